@@ -1,0 +1,1 @@
+"""Tilewright: GPU kernels written in Python."""

@@ -1,0 +1,1 @@
+"""Dtypes, strided views, and the adapters that read arrays of other libraries."""

@@ -1,0 +1,50 @@
+"""What Tilewright needs from an array library."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.view import Device, View
+from tilewright.base.errors import ArgumentError
+
+
+class Framework(abc.ABC):
+    """The adapter for one library's arrays. Wherever a method takes `name`, it is the argument's, for errors."""
+
+    name: str
+
+    @abc.abstractmethod
+    def device(self, array: Any, name: str) -> Device:
+        """Where `array` lies."""
+
+    @abc.abstractmethod
+    def view(self, array: Any, name: str, stream: int) -> View:
+        """A view of `array` for work on `stream`. Refuses an array whose memory does not tell its whole meaning."""
+
+    @abc.abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
+        """A new row-major array on the device of `like`."""
+
+    def stream(self, device: Device) -> int:
+        """The handle of the library's current stream on a CUDA device."""
+        return 0
+
+    def passes_directly(self, values: Sequence[Any]) -> bool:
+        """Whether the native launcher can read all of `values`, and their stream, with no view made in Python."""
+        return False
+
+    def mark_written(self, array: Any) -> None:  # noqa: B027
+        """Tells the library that `array` changed behind its back."""
+
+    def finish(self, device: Device, stream: int) -> None:  # noqa: B027
+        """Runs after a launch on a CUDA device, before the caller sees the result."""
+
+
+def element_strides(shape: Sequence[int], byte_strides: Sequence[int], dtype: DType, name: str) -> tuple[int, ...]:
+    """Converts strides in bytes to strides in elements."""
+    itemsize = dtype.itemsize
+    for size, stride in zip(shape, byte_strides, strict=True):
+        if stride % itemsize and size > 1:
+            raise ArgumentError(f"{name} has a stride of {stride} bytes, which is not a whole number of {dtype}s")
+    return tuple([stride // itemsize for stride in byte_strides])

@@ -1,0 +1,49 @@
+"""The adapter for JAX arrays, in eager use.
+
+JAX exposes no stream. DLPack makes our stream wait for the inputs; nothing can make JAX wait for our kernel, so a
+call returns only when the kernel has finished.
+"""
+
+from typing import Any
+
+import jax
+
+from tilewright import driver
+from tilewright.arrays import dlpack
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.frameworks.numpy import numpy_dtype
+from tilewright.arrays.view import Device, View
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+
+
+class Jax(Framework):
+    name = "JAX"
+
+    def device(self, array: Any, name: str) -> Device:
+        if isinstance(array, jax.core.Tracer):
+            raise ArgumentTypeError(
+                f"{name} is a JAX tracer; Tilewright works on concrete arrays, outside jit, grad and vmap"
+            )
+        if array.is_deleted():
+            raise ArgumentError(f"{name} has been deleted or donated")
+        return dlpack.device_of(array, name)
+
+    def view(self, array: Any, name: str, stream: int) -> View:
+        self.device(array, name)
+        view = dlpack.view_of(array, name, stream)
+        view.readonly = True
+        return view
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
+        wanted = numpy_dtype(dtype)
+        if jax.dtypes.canonicalize_dtype(wanted) != wanted:
+            raise ArgumentTypeError(f"the result would be {dtype}, which JAX allows only with jax_enable_x64")
+        with jax.ensure_compile_time_eval():
+            return jax.numpy.zeros(shape, wanted, device=like.device)
+
+    def finish(self, device: Device, stream: int) -> None:
+        driver.Stream.from_handle(stream, driver.Device(device.ordinal)).synchronize()
+
+
+FRAMEWORK = Jax()

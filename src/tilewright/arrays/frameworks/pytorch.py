@@ -1,0 +1,80 @@
+"""The adapter for PyTorch tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tilewright.arrays.dtypes import BY_NAME, DType, as_dtype
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.view import HOST, Device, View
+from tilewright.base.errors import ArgumentError, ArgumentTypeError, GradientError
+
+_TO_TORCH = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
+_FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NOT_ARRAYS = frozenset((type(None), int, float, bool))
+
+_grad_enabled = torch.is_grad_enabled
+_increment_version = torch._C._increment_version
+
+
+class PyTorch(Framework):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._devices: dict[Any, Device] = {torch.device("cpu"): HOST}
+
+    def device(self, array: Any, name: str) -> Device:
+        theirs = array.device
+        if (device := self._devices.get(theirs)) is None:
+            if theirs.type != "cuda":
+                raise ArgumentError(f"{name} is on {theirs}; only cpu and cuda tensors are supported")
+            device = self._devices[theirs] = Device("cuda", theirs.index)
+        return device
+
+    def view(self, array: Any, name: str, stream: int) -> View:
+        if not self.passes_directly((array,)):
+            _refuse_hidden_meaning(array, name)
+        dtype = _FROM_TORCH.get(array.dtype) or as_dtype(array.dtype, f"the dtype of {name}")
+        try:
+            address, shape, strides = array.data_ptr(), tuple(array.shape), array.stride()
+        except RuntimeError as error:
+            raise ArgumentTypeError(f"{name} is not a dense tensor with memory of its own: {error}") from error
+        return View(address, shape, strides, dtype, self.device(array, name), False, array)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
+        return like.new_empty(shape, dtype=_TO_TORCH[dtype])
+
+    def stream(self, device: Device) -> int:
+        handle: int = torch._C._cuda_getCurrentRawStream(device.ordinal)
+        return handle
+
+    def passes_directly(self, values: Sequence[Any]) -> bool:
+        for value in values:
+            if type(value) in _PLAIN:
+                if (value.requires_grad and _grad_enabled()) or value.is_neg():
+                    return False
+            elif type(value) not in _NOT_ARRAYS:
+                return False
+        no_tangents: bool = forward_ad._current_level < 0
+        return no_tangents
+
+    def mark_written(self, array: Any) -> None:
+        _increment_version((array,))
+
+
+def _refuse_hidden_meaning(array: Any, name: str) -> None:
+    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ArgumentTypeError(f"{name} is a {type(array).__name__}, whose values are not plain memory")
+    if (array.requires_grad and _grad_enabled()) or forward_ad.unpack_dual(array).tangent is not None:
+        raise GradientError(
+            f"{name} needs a gradient, and this operation has none; "
+            f"call it under torch.no_grad() or pass {name}.detach()"
+        )
+    if array.is_neg():
+        raise ArgumentError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+
+
+FRAMEWORK = PyTorch()

@@ -1,0 +1,104 @@
+"""A strided view of memory that some array owns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.arrays.dtypes import DType
+
+
+class Device(NamedTuple):
+    """Where memory lies: `kind` is "cpu" or "cuda"."""
+
+    kind: str
+    ordinal: int = 0
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"
+
+
+HOST = Device("cpu")
+
+
+class View:
+    """An address with a shape and strides in elements, outermost axis first. Treat it as immutable.
+
+    `owner` keeps the memory alive. `slot` is the array's position among the values of a call: views derived from
+    this one inherit it, which is how a launch plan knows whose address to patch in.
+    """
+
+    __slots__ = ("address", "device", "dtype", "owner", "readonly", "shape", "slot", "strides")
+
+    def __init__(
+        self,
+        address: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: DType,
+        device: Device,
+        readonly: bool = False,
+        owner: object = None,
+        slot: int = -1,
+    ) -> None:
+        self.address = address
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+        self.device = device
+        self.readonly = readonly
+        self.owner = owner
+        self.slot = slot
+
+    def restrided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
+        """The same first element under another shape and strides."""
+        return View(self.address, shape, strides, self.dtype, self.device, self.readonly, self.owner, self.slot)
+
+    def transposed(self) -> View:
+        """The view with its last two axes swapped."""
+        shape, strides = self.shape, self.strides
+        return self.restrided((*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
+
+    def with_axis(self, position: int) -> View:
+        """The view with an axis of size 1 inserted at `position`, counted from the front."""
+        shape, strides = self.shape, self.strides
+        return self.restrided((*shape[:position], 1, *shape[position:]), (*strides[:position], 0, *strides[position:]))
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> View | None:
+        """The view stretched to `shape` with zero strides, or None if it does not broadcast to it."""
+        if shape == self.shape:
+            return self
+        missing = len(shape) - len(self.shape)
+        if missing < 0:
+            return None
+        strides = [0] * missing
+        for size, stride, wanted in zip(self.shape, self.strides, shape[missing:], strict=True):
+            if size != wanted and size != 1:
+                return None
+            strides.append(stride if size == wanted else 0)
+        return self.restrided(shape, tuple(strides))
+
+    def extent(self) -> tuple[int, int]:
+        """The first byte's address and the address past the last byte. They are equal for an empty view."""
+        low = high = 0
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size == 0:
+                return self.address, self.address
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        itemsize = self.dtype.itemsize
+        return self.address + low * itemsize, self.address + (high + 1) * itemsize
+
+    def __repr__(self) -> str:
+        return f"View({self.dtype}, shape={self.shape}, strides={self.strides}, device={self.device})"
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Row-major strides for `shape`."""
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))

@@ -1,0 +1,56 @@
+"""The global switches. Each starts from its `TILEWRIGHT_*` environment variable."""
+
+import os
+from pathlib import Path
+
+from tilewright.base.errors import ArgumentError
+
+_ON_COMPILE = ("allow", "warn", "error")
+
+
+class Options:
+    """The type of `tilewright.options`. Assign to an attribute to override its variable."""
+
+    __slots__ = ("_cache_dir", "_on_compile")
+
+    def __init__(self) -> None:
+        self._cache_dir: Path | None = None
+        self._on_compile: str | None = None
+
+    @property
+    def cache_dir(self) -> Path:
+        """Where compiled kernels are kept (`TILEWRIGHT_CACHE_DIR`)."""
+        if self._cache_dir is not None:
+            return self._cache_dir
+        if named := os.environ.get("TILEWRIGHT_CACHE_DIR"):
+            return Path(named).expanduser().absolute()
+        import platformdirs
+
+        return platformdirs.user_cache_path("tilewright")
+
+    @cache_dir.setter
+    def cache_dir(self, path: str | os.PathLike[str] | None) -> None:
+        self._cache_dir = None if path is None else Path(path).expanduser().absolute()
+
+    @property
+    def on_compile(self) -> str:
+        """What to do when a kernel is not in the cache: "allow", "warn" or "error" (`TILEWRIGHT_ON_COMPILE`)."""
+        return self._on_compile or _choice(
+            "TILEWRIGHT_ON_COMPILE", os.environ.get("TILEWRIGHT_ON_COMPILE", "").strip().lower() or "allow"
+        )
+
+    @on_compile.setter
+    def on_compile(self, policy: str | None) -> None:
+        self._on_compile = None if policy is None else _choice("options.on_compile", policy)
+
+    def __repr__(self) -> str:
+        return f"Options(cache_dir={str(self.cache_dir)!r}, on_compile={self.on_compile!r})"
+
+
+def _choice(name: str, policy: str) -> str:
+    if policy not in _ON_COMPILE:
+        raise ArgumentError(f"{name} is {policy!r}; it must be one of {', '.join(map(repr, _ON_COMPILE))}")
+    return policy
+
+
+options = Options()

@@ -1,0 +1,1 @@
+"""Tensor maps: the descriptors that the Tensor Memory Accelerator copies by."""
