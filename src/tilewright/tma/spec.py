@@ -2,21 +2,71 @@
 
 import dataclasses
 import math
+from typing import Any, Literal
 
 from tilewright.arrays.dtypes import DType
+from tilewright.tma.enums import TensorMapDataType
+
+Kind = Literal["tiled", "im2col", "im2col_wide"]
+
+_DATA_TYPES = frozenset(map(str, TensorMapDataType))
+
+
+def data_type_of(dtype: DType) -> str:
+    """The data type that moves `dtype`: its own, or else the unsigned one of its width."""
+    return dtype.name if dtype.name in _DATA_TYPES else f"uint{dtype.bits}"
 
 
 @dataclasses.dataclass(frozen=True)
 class MapSpec:
-    """What a kernel is compiled for. Axes are in row-major order."""
+    """What a kernel is compiled for. Axes are in row-major order, and choices are the strings of the enums.
+
+    The `box_dim` of an im2col map is (pixels per column, channels per pixel). A wide map's corners have one value,
+    for W. `element_strides` and `data_type` are filled in when left empty. Nothing is checked here: see `rules`.
+    """
 
     dtype: DType
     rank: int
     box_dim: tuple[int, ...]
     swizzle: str = "none"
     l2_promotion: str = "none"
+    kind: Kind = "tiled"
+    element_strides: tuple[int, ...] = ()
+    data_type: str = ""
+    interleave: str = "none"
+    oob_fill: str = "zero"
+    lower_corner: tuple[int, ...] = ()
+    upper_corner: tuple[int, ...] = ()
+    mode: str = "W"
+
+    def __post_init__(self) -> None:
+        attributes = self.__dict__
+        attributes["element_strides"] = self.element_strides or (1,) * self.rank
+        attributes["data_type"] = self.data_type or data_type_of(self.dtype)
+        attributes["_hash"] = hash(self._values())
+
+    @property
+    def tile_shape(self) -> tuple[int, ...]:
+        """The shape of what one copy leaves in shared memory."""
+        if self.kind != "tiled":
+            return self.box_dim
+        return tuple([-(-size // step) for size, step in zip(self.box_dim, self.element_strides, strict=True)])
 
     @property
     def transfer_bytes(self) -> int:
         """The bytes that one copy moves, and that its mbarrier must expect."""
-        return math.prod(self.box_dim) * self.dtype.itemsize
+        return math.prod(self.tile_shape) * self.dtype.itemsize
+
+    @property
+    def alignment(self) -> int:
+        """The bytes that the array's address and outer strides must be multiples of."""
+        return 32 if self.interleave == "32B" else 16
+
+    def __hash__(self) -> int:
+        return self._hash  # type: ignore[attr-defined, no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MapSpec, self._values()  # the hash holds only in this process
+
+    def _values(self) -> tuple[Any, ...]:
+        return tuple([getattr(self, name) for name in self.__dataclass_fields__])

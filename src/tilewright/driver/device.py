@@ -1,0 +1,130 @@
+"""A GPU and its primary context."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.driver import api, pointers
+from tilewright.driver.checks import integer
+
+
+class Device:
+    """A GPU. There is one object per ordinal. All work runs in its primary context, the one PyTorch and CuPy use."""
+
+    _all: ClassVar[dict[int, Device]] = {}
+    ordinal: int
+
+    def __new__(cls, ordinal: int = 0) -> Device:
+        try:
+            return cls._all[ordinal]
+        except (KeyError, TypeError):
+            pass
+        ordinal = integer("the device ordinal", ordinal, 0)
+        if ordinal >= (count := api.call("cuDeviceGetCount")):
+            raise ArgumentError(f"there is no cuda:{ordinal}; the number of visible GPUs is {count}")
+        device = super().__new__(cls)
+        device.ordinal = ordinal
+        return cls._all.setdefault(ordinal, device)
+
+    @classmethod
+    def current(cls) -> Device:
+        """The device of this thread's current context, or device 0 if it has none."""
+        return cls(int(api.call("cuCtxGetDevice")) if int(api.call("cuCtxGetCurrent")) else 0)
+
+    @classmethod
+    def of_address(cls, address: int) -> Device:
+        """The device that allocated the memory at `address`."""
+        placement = pointers.locate(integer("address", address, 0, 2**64 - 1))
+        if placement.kind == "pageable":
+            raise ArgumentError(f"address {address:#x} is not in device, pinned or managed memory")
+        return cls(placement.ordinal)
+
+    @functools.cached_property
+    def name(self) -> str:
+        padded: bytes = api.call("cuDeviceGetName", 256, self._handle)
+        return padded.partition(b"\0")[0].decode()
+
+    @functools.cached_property
+    def compute_capability(self) -> tuple[int, int]:
+        return self.attribute("compute_capability_major"), self.attribute("compute_capability_minor")
+
+    @functools.cached_property
+    def multiprocessors(self) -> int:
+        return self.attribute("multiprocessor_count")
+
+    @functools.cached_property
+    def shared_memory_per_block(self) -> int:
+        """The most bytes that a block can opt in to, static and dynamic together."""
+        return self.attribute("max_shared_memory_per_block_optin")
+
+    @functools.cached_property
+    def l2_bytes(self) -> int:
+        return self.attribute("l2_cache_size")
+
+    @functools.cached_property
+    def total_memory(self) -> int:
+        return int(api.call("cuDeviceTotalMem", self._handle))
+
+    @property
+    def free_memory(self) -> int:
+        return int(self._call("cuMemGetInfo")[0])
+
+    @functools.cached_property
+    def context(self) -> int:
+        """The handle of the primary context, which stays retained for the life of the process."""
+        return int(api.call("cuDevicePrimaryCtxRetain", self._handle))
+
+    def attribute(self, name: str) -> int:
+        """Any `CU_DEVICE_ATTRIBUTE_*` of cuda.h, by the rest of its name: "warp_size"."""
+        members = api.cuda().CUdevice_attribute.__members__
+        if (found := members.get(f"CU_DEVICE_ATTRIBUTE_{str(name).upper()}")) is None:
+            raise ArgumentError(f"there is no device attribute {name!r}; cuda.h lists them under CUdevice_attribute")
+        return int(api.call("cuDeviceGetAttribute", found, self._handle))
+
+    def synchronize(self) -> None:
+        """Waits for all work on the device."""
+        self._call("cuCtxSynchronize")
+
+    def __repr__(self) -> str:
+        return f"Device({self.ordinal})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self.ordinal,)
+
+    @functools.cached_property
+    def _handle(self) -> Any:
+        return api.call("cuDeviceGet", self.ordinal)
+
+    @contextlib.contextmanager
+    def _activated(self) -> Iterator[None]:
+        # The CUDA runtime takes its current device from the current context, so even "none" must be put back.
+        previous = api.call("cuCtxGetCurrent")
+        if int(previous) == self.context:
+            yield
+            return
+        api.call("cuCtxSetCurrent", self.context)
+        try:
+            yield
+        finally:
+            api.call("cuCtxSetCurrent", previous)
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        if int(api.call("cuCtxGetCurrent")) == self.context:
+            return api.call(name, *arguments)
+        with self._activated():
+            return api.call(name, *arguments)
+
+
+def as_device(device: Device | int | None) -> Device:
+    """The device that an argument names. None is the current one."""
+    if isinstance(device, Device):
+        return device
+    if device is None:
+        return Device.current()
+    if not hasattr(device, "__index__"):
+        raise ArgumentTypeError(f"device is {device!r}; it must be a tilewright.driver.Device or an ordinal")
+    return Device(device)

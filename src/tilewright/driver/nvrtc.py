@@ -1,0 +1,117 @@
+"""Compiles CUDA C++ with NVRTC. It needs no GPU and no driver."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError, SetupError
+
+_INSTALL = "run: pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'"
+_WHEEL_LIBRARY = "nvidia/cu13/lib/libnvrtc.so.13"
+_WHEEL_PREFIX, _WHEEL_SUFFIX = "nvidia_cuda_nvrtc-", ".dist-info"
+
+
+class Compiled(NamedTuple):
+    """`cubin` is empty when the options name a virtual architecture."""
+
+    cubin: bytes
+    ptx: str
+    log: str
+
+
+class Resources(NamedTuple):
+    """What ptxas reports for a kernel. Shared memory is per block, and the other bytes are per thread."""
+
+    registers: int
+    spill_store_bytes: int
+    spill_load_bytes: int
+    stack_bytes: int
+    static_shared_bytes: int
+    barriers: int
+
+
+@functools.cache
+def version() -> str:
+    """NVRTC's version. A wheel's is read from its folder's name, because loading the library takes 0.1 s or more."""
+    for folder in sys.path:
+        if os.path.exists(os.path.join(folder, _WHEEL_LIBRARY)):
+            for entry in os.listdir(folder or "."):
+                if entry.startswith(_WHEEL_PREFIX) and entry.endswith(_WHEEL_SUFFIX):
+                    return entry.removeprefix(_WHEEL_PREFIX).removesuffix(_WHEEL_SUFFIX)
+    major, minor = _call("nvrtcVersion")
+    return f"{major}.{minor}"
+
+
+def compile_source(source: str, name: str, options: Sequence[str]) -> Compiled:
+    """Compiles `source`, which messages call `name`."""
+    if not isinstance(source, str):
+        raise ArgumentTypeError(f"source is a {type(source).__name__}; it must be a string")
+    # NVRTC's own cache starts CUDA, which breaks a later fork, and a hit in it leaves ptxas's report out of the log.
+    flags = [flag.encode() for flag in (*checked_options(options), "--no-cache")]
+    (program,) = _call("nvrtcCreateProgram", source.encode(), name.encode(), 0, [], [])
+    try:
+        (code,) = _bindings().nvrtcCompileProgram(program, len(flags), flags)
+        log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if code.name == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE":
+            raise SetupError(f"NVRTC is incomplete ({log.strip()}); {_INSTALL}")
+        if code:
+            raise CompileError(f"NVRTC cannot compile {name} ({code.name}):\n{log.strip()}")
+        return Compiled(_output(program, "CUBIN"), _output(program, "PTX").rstrip(b"\0").decode(errors="replace"), log)
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def checked_options(options: Sequence[str]) -> list[str]:
+    """`options` as a new list of strings."""
+    if isinstance(options, str) or not isinstance(options, Sequence) or not all(isinstance(x, str) for x in options):
+        raise ArgumentTypeError(f"options is {options!r}; it must be a list of strings")
+    return list(options)
+
+
+def resources(log: str) -> Resources:
+    """Reads the log of a compilation with `-Xptxas=-v`. Of several functions, each figure is the largest."""
+
+    def largest(pattern: str) -> int:
+        return max(map(int, re.findall(pattern, log)), default=0)
+
+    if not re.search(r"Used \d+ registers", log):
+        raise ArgumentError("the log has no report from ptxas; compile a kernel for a real GPU with -Xptxas=-v")
+    return Resources(
+        registers=largest(r"Used (\d+) registers"),
+        spill_store_bytes=largest(r"(\d+) bytes spill stores"),
+        spill_load_bytes=largest(r"(\d+) bytes spill loads"),
+        stack_bytes=largest(r"(\d+) bytes (?:stack frame|cumulative stack size)"),
+        static_shared_bytes=largest(r"(\d+) bytes smem"),
+        barriers=largest(r"used (\d+) barriers"),
+    )
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the first call loads the library
+    except (ImportError, OSError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise SetupError(f"cannot load NVRTC ({reason}); {_INSTALL}") from error
+    return nvrtc
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    code, *results = getattr(_bindings(), name)(*arguments)
+    if code:
+        raise CompileError(f"{name} failed with {code.name}")
+    return results
+
+
+def _output(program: Any, kind: str) -> bytes:
+    (size,) = _call(f"nvrtcGet{kind}Size", program)
+    if size <= 1:  # an empty text; Python shares its one-byte objects, so NVRTC must not write into one
+        return b""
+    output = bytes(size)
+    _call(f"nvrtcGet{kind}", program, output)
+    return output

@@ -1,0 +1,134 @@
+"""A checked tensor map over one array."""
+
+from typing import Any
+
+from tilewright import driver
+from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.view import View
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.driver import pointers
+from tilewright.tma import rules
+from tilewright.tma.encode import encode
+from tilewright.tma.spec import MapSpec
+
+
+class TensorMapDescriptor:
+    """What a kernel copies an array by. It keeps the array alive, and passes to a kernel by value."""
+
+    # `_array` is what the caller passed. The driver is first asked for the bytes when a GPU needs them.
+    __slots__ = ("__weakref__", "_array", "_spec", "_view")
+
+    _array: object
+    _spec: MapSpec
+    _view: View
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        raise ArgumentTypeError("a TensorMapDescriptor is made by tensor_map, im2col_map or im2col_wide_map")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The array's shape."""
+        return self._view.shape
+
+    @property
+    def box_dim(self) -> tuple[int, ...]:
+        """The box. That of an im2col map is (pixels per column, channels per pixel)."""
+        return self._spec.box_dim
+
+    @property
+    def transfer_bytes(self) -> int:
+        """The bytes that one copy moves, and that its mbarrier must expect."""
+        return self._spec.transfer_bytes
+
+    @property
+    def device(self) -> driver.Device | None:
+        """The array's GPU, or None for host memory."""
+        kind, ordinal = self._view.device
+        return driver.Device(ordinal) if kind == "cuda" else None
+
+    @property
+    def context(self) -> int | None:
+        """The handle of the context that owns the array, or None for host memory."""
+        if (device := self.device) is None:
+            return None
+        return pointers.locate(self._view.address).context or device.context
+
+    def replace_address(self, x: object) -> None:
+        """Points the map at `x`, an array with the same layout. Launches already queued keep the old address."""
+        old, new = self._view, view_of(x)
+        if new.dtype is not old.dtype:
+            raise ArgumentTypeError(f"x is {new.dtype}, but the map is of {old.dtype}; make a new map")
+        if new.shape != old.shape:
+            raise ArgumentError(f"x has shape {new.shape}, but the map has {old.shape}; make a new map")
+        if any(a != b and size > 1 for a, b, size in zip(new.strides, old.strides, old.shape, strict=True)):
+            raise ArgumentError(f"x has strides {new.strides}, but the map has {old.strides}; make a new map")
+        if new.device != old.device and not (_suits_any_device(new) or (_suits_any_device(old) and _on_gpu(new))):
+            raise ArgumentError(f"x is on {new.device}, but the map is on {old.device}; make a new map")
+        if new.address % self._spec.alignment:
+            rules.check(self._spec, new)
+        self._view, self._array = new, x
+
+    def __bytes__(self) -> bytes:
+        """The driver's CUtensorMap, for launching through another library."""
+        return self._kernel_argument("the tensor map", self.device or driver.Device.current())[0]
+
+    def __repr__(self) -> str:
+        spec, view = self._spec, self._view
+        parts = [spec.kind, f"{view.dtype}{list(view.shape)} on {view.device}", f"box_dim={spec.box_dim}"]
+        plain = MapSpec(spec.dtype, spec.rank, spec.box_dim, kind=spec.kind)
+        for name in spec.__dataclass_fields__:
+            if (value := getattr(spec, name)) != getattr(plain, name):
+                parts.append(f"{name}={value!r}")
+        return f"<TensorMapDescriptor {', '.join(parts)}, {spec.transfer_bytes} bytes a copy>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise ArgumentTypeError("a TensorMapDescriptor holds an address, so it cannot be pickled or copied")
+
+    def _kernel_argument(self, name: str, device: driver.Device) -> tuple[bytes, object]:
+        view = self._view
+        require_usable(name, self._spec, view, device)
+        return encode(self._spec, view, device), view.owner
+
+
+def describe(spec: MapSpec, view: View, array: object) -> TensorMapDescriptor:
+    """The descriptor for a map that has passed the rules."""
+    descriptor = object.__new__(TensorMapDescriptor)
+    descriptor._spec, descriptor._view, descriptor._array = spec, view, array
+    return descriptor
+
+
+def view_of(x: object) -> View:
+    """The view of the array argument `x`."""
+    if isinstance(x, View):
+        return x
+    if (framework := framework_of(x)) is None:
+        raise ArgumentTypeError(f"x is a {type(x).__name__}; it must be an array")
+    return framework.view(x, "x", 0)
+
+
+def require_usable(name: str, spec: MapSpec, view: View, device: driver.Device) -> None:
+    """Refuses a map that a kernel on `device` cannot use. Pinned and managed memory suit any device."""
+    require_capability(spec, device)
+    pointers.require_reachable(
+        f"the array behind {name}", pointers.locate(view.address), device.ordinal, device.context
+    )
+
+
+def require_capability(spec: MapSpec, device: driver.Device) -> None:
+    """Refuses a map of a kind that `device` is too old for."""
+    needed, mend = (10, "use im2col_map") if spec.kind == "im2col_wide" else (9, "use plain loads, or the simulator")
+    major, minor = device.compute_capability
+    if major < needed:
+        raise rules.refusal(
+            "compute-capability",
+            f"a map of kind {spec.kind!r} needs compute capability {needed}.0, but {device.name} has {major}.{minor}; "
+            + mend,
+        )
+
+
+def _on_gpu(view: View) -> bool:
+    return view.device.kind == "cuda"
+
+
+def _suits_any_device(view: View) -> bool:
+    return driver.device_count() > 0 and pointers.suits_any_device(view.address)

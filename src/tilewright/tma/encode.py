@@ -1,0 +1,105 @@
+"""Has the driver write a tensor map's 128 bytes.
+
+This is on the path of every unseen shape, so it goes through ctypes with no `argtypes`: that converts nothing, and
+costs a fraction of the same call through cuda-bindings. Ints then pass as C ints, and bytes as pointers.
+"""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tilewright.arrays.view import View
+from tilewright.base.bounded import BoundedDict
+from tilewright.driver import Device, api
+from tilewright.driver.errors import raise_for
+from tilewright.tma import enums
+from tilewright.tma.rules import STRIDE_LIMIT
+from tilewright.tma.spec import MapSpec
+
+MAP_BYTES = 128
+
+_MAP_ALIGNMENT = 64
+_ZEROS = bytes(MAP_BYTES)
+_CALLS = {
+    "tiled": "cuTensorMapEncodeTiled",
+    "im2col": "cuTensorMapEncodeIm2col",
+    "im2col_wide": "cuTensorMapEncodeIm2colWide",
+}
+
+_Encoder = Callable[[View, Device | None], bytes]
+_encoders: BoundedDict[MapSpec, _Encoder] = BoundedDict(1024)
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        storage = (ctypes.c_char * (MAP_BYTES + _MAP_ALIGNMENT))()
+        output = (ctypes.c_char * MAP_BYTES).from_buffer(storage, -ctypes.addressof(storage) % _MAP_ALIGNMENT)
+        self.cells = output, ctypes.c_void_p()
+
+
+_scratch = _Scratch()
+
+
+def encode(spec: MapSpec, view: View, device: Device | None = None) -> bytes:
+    """The map of `view`, for `device` or else the view's own. Only the driver's checks are made: see `rules`."""
+    encoder = _encoders.get(spec)
+    if encoder is None:
+        encoder = _encoders[spec] = _encoder(spec)
+    return encoder(view, device)
+
+
+def _encoder(spec: MapSpec) -> _Encoder:
+    api.cuda()
+    name, only_one_device = _CALLS[spec.kind], api.device_count() == 1
+    function, fixed = api.library()[name], _fixed_arguments(spec)
+    data_type, rank, itemsize = _code(enums.TensorMapDataType, spec.data_type), spec.rank, spec.dtype.itemsize
+    pack_sizes, pack_strides = struct.Struct(f"{rank}q").pack, struct.Struct(f"{max(rank - 1, 0)}q8x").pack
+    outer_axes = range(rank - 2, -1, -1)
+    illegal_bits = -STRIDE_LIMIT | (spec.alignment - 1)  # any of them makes a stride negative, huge or misaligned
+
+    def encoder(view: View, device: Device | None) -> bytes:
+        shape, strides, byte_strides = view.shape, view.strides, []
+        for axis in outer_axes:
+            stride = strides[axis] * itemsize
+            byte_strides.append(0 if shape[axis] == 1 and stride & illegal_bits else stride)
+        sizes, pitches = pack_sizes(*shape[::-1]), pack_strides(*byte_strides)
+        output, address = _scratch.cells
+        output.raw, address.value = _ZEROS, view.address
+        # With one device, a context that is current is on the right chip, and the call fails if there is none.
+        if not only_one_device or function(output, data_type, rank, address, sizes, pitches, *fixed):
+            owner = device or (Device(view.device.ordinal) if view.device.kind == "cuda" else Device.current())
+            with owner._activated():
+                code = function(output, data_type, rank, address, sizes, pitches, *fixed)
+            if code:
+                raise_for(code, name, f"the map was {spec} over {view} at {view.address:#x}")
+        return output.raw
+
+    return encoder
+
+
+def _fixed_arguments(spec: MapSpec) -> tuple[Any, ...]:
+    """The call's arguments from the box onwards."""
+    steps, interleave = _innermost_first(spec.element_strides), _code(enums.TensorMapInterleave, spec.interleave)
+    choices = (
+        _code(enums.TensorMapSwizzle, spec.swizzle),
+        _code(enums.TensorMapL2Promotion, spec.l2_promotion),
+        _code(enums.TensorMapOOBFill, spec.oob_fill),
+    )
+    if spec.kind == "tiled":
+        return _innermost_first(spec.box_dim), steps, interleave, *choices
+    pixels, channels = spec.box_dim
+    if spec.kind == "im2col":
+        corners = _innermost_first(spec.lower_corner), _innermost_first(spec.upper_corner)
+        return *corners, channels, pixels, steps, interleave, *choices
+    mode = _code(enums.TensorMapIm2ColWideMode, spec.mode)
+    return *spec.lower_corner, *spec.upper_corner, channels, pixels, steps, interleave, mode, *choices
+
+
+def _innermost_first(values: tuple[int, ...]) -> bytes:
+    return struct.pack(f"{len(values)}i", *reversed(values))
+
+
+def _code(choices: Iterable[str], value: str) -> int:
+    return list(choices).index(value)
