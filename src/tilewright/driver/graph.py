@@ -31,7 +31,7 @@ class Graph(Resource):
             raise ArgumentError("this Graph already holds a capture; make a new one")
         device = self.device
         recorded = Stream(device) if stream is None else Stream.from_handle(stream, device)
-        handle = handle_on(device, recorded if stream is None else stream)
+        handle = recorded.handle
         if handle <= _LAST_DEFAULT_STREAM:
             raise ArgumentError("the default stream cannot be captured; pass another stream, or none")
         mode = api.cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL

@@ -1,11 +1,14 @@
 """Asks the driver what kind of memory lies at an address."""
 
+import ctypes
 from typing import Literal, NamedTuple
 
 from tilewright.base.errors import ArgumentError
 from tilewright.driver import api
+from tilewright.driver.errors import raise_for
 
 _HOST_MEMORY = 1
+_ATTRIBUTES = (ctypes.c_int * 4)(2, 8, 9, 1)  # MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL and CONTEXT
 
 
 class Placement(NamedTuple):
@@ -18,19 +21,19 @@ class Placement(NamedTuple):
 
 def locate(address: int) -> Placement:
     """Where `address` lies. It needs no current context."""
-    attribute = api.cuda().CUpointer_attribute
-    wanted = [
-        attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-        attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED,
-        attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-        attribute.CU_POINTER_ATTRIBUTE_CONTEXT,
-    ]
-    memory_type, managed, ordinal, context = api.call("cuPointerGetAttributes", len(wanted), wanted, address)
+    api.cuda()
+    # Through ctypes, because cuda-bindings 13.3 gives ordinal 0 for every device.
+    cells = (ctypes.c_uint64 * len(_ATTRIBUTES))()
+    first = ctypes.addressof(cells)
+    outputs = (ctypes.c_void_p * len(cells))(*range(first, first + ctypes.sizeof(cells), 8))
+    code = api.library().cuPointerGetAttributes(len(cells), _ATTRIBUTES, outputs, ctypes.c_uint64(address))
+    raise_for(code, "cuPointerGetAttributes")
+    memory_type, managed, ordinal, context = cells
     if not memory_type:
         return Placement("pageable")
     if managed:
-        return Placement("managed", ordinal, int(context))
-    return Placement("pinned" if memory_type == _HOST_MEMORY else "device", ordinal, int(context))
+        return Placement("managed", ordinal, context)
+    return Placement("pinned" if memory_type == _HOST_MEMORY else "device", ordinal, context)
 
 
 def suits_any_device(address: int) -> bool:

@@ -28,8 +28,9 @@ class Stream(Resource):
     @classmethod
     def from_handle(cls, handle: object, device: Device | int | None = None) -> Stream:
         """Wraps a handle, or another library's stream, without owning it. 0, 1 and 2 are the default streams."""
+        owner = handle.device if isinstance(handle, Stream) and device is None else as_device(device)
         stream = cls.__new__(cls)
-        Resource.__init__(stream, as_device(device), handle_of(handle), None)
+        Resource.__init__(stream, owner, handle_on(owner, handle), None)
         stream._owner = handle
         return stream
 
