@@ -1,7 +1,7 @@
 """Has the driver write a tensor map's 128 bytes.
 
-This is on the path of every unseen shape, so it goes through ctypes with no `argtypes`: that converts nothing, and
-costs a fraction of the same call through cuda-bindings. Ints then pass as C ints, and bytes as pointers.
+This is on the path of every unseen shape. It goes through ctypes, so that what depends on the spec alone is packed
+once. `argtypes` would slow the call and is left unset: ints then pass as C ints, and bytes as pointers.
 """
 
 import ctypes
@@ -22,6 +22,8 @@ MAP_BYTES = 128
 
 _MAP_ALIGNMENT = 64
 _ZEROS = bytes(MAP_BYTES)
+_BLACKWELL = (10, 11, 12)
+_LARGE_BYTES, _LARGE_BIT = 128 * 1024, 1 << 85
 _CALLS = {
     "tiled": "cuTensorMapEncodeTiled",
     "im2col": "cuTensorMapEncodeIm2col",
@@ -52,7 +54,7 @@ def encode(spec: MapSpec, view: View, device: Device | None = None) -> bytes:
 
 def _encoder(spec: MapSpec) -> _Encoder:
     api.cuda()
-    name, only_one_device = _CALLS[spec.kind], api.device_count() == 1
+    name, lone_hopper = _CALLS[spec.kind], api.device_count() == 1 and Device(0).compute_capability[0] == 9
     function, fixed = api.library()[name], _fixed_arguments(spec)
     data_type, rank, itemsize = _code(enums.TensorMapDataType, spec.data_type), spec.rank, spec.dtype.itemsize
     pack_sizes, pack_strides = struct.Struct(f"{rank}q").pack, struct.Struct(f"{max(rank - 1, 0)}q8x").pack
@@ -68,15 +70,25 @@ def _encoder(spec: MapSpec) -> _Encoder:
         output, address = _scratch.cells
         output.raw, address.value = _ZEROS, view.address
         # With one device, a context that is current is on the right chip, and the call fails if there is none.
-        if not only_one_device or function(output, data_type, rank, address, sizes, pitches, *fixed):
+        if not lone_hopper or function(output, data_type, rank, address, sizes, pitches, *fixed):
             owner = device or (Device(view.device.ordinal) if view.device.kind == "cuda" else Device.current())
             with owner._activated():
                 code = function(output, data_type, rank, address, sizes, pitches, *fixed)
             if code:
                 raise_for(code, name, f"the map was {spec} over {view} at {view.address:#x}")
+            if owner.compute_capability[0] in _BLACKWELL:
+                return _mended_for_blackwell(output.raw, view)
         return output.raw
 
     return encoder
+
+
+def _mended_for_blackwell(data: bytes, view: View) -> bytes:
+    """Some drivers set bit 85 for a small array that is not dense, and the copy then faults now and then."""
+    start, end = view.extent()
+    if end - start >= _LARGE_BYTES:
+        return data
+    return (int.from_bytes(data, "little") & ~_LARGE_BIT).to_bytes(MAP_BYTES, "little")
 
 
 def _fixed_arguments(spec: MapSpec) -> tuple[Any, ...]:
