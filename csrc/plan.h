@@ -1,0 +1,35 @@
+// A launch with everything decided but the arrays' addresses and the scalars. runtime/plans.py writes these bytes.
+#pragma once
+
+#include <cstdint>
+
+namespace tilewright {
+
+inline constexpr uint32_t kMaxParameterBytes = 4096;
+
+enum class Backend : uint32_t { kNothing, kCuda, kHost };
+
+struct Launch {
+  uint64_t function;
+  uint64_t context;
+  Backend backend;
+  uint32_t block[3];
+  uint32_t cluster[3];
+  uint32_t shared_bytes;
+  uint32_t stack_bytes;   // of each fiber on the host; 0 if the kernel never waits for another thread
+  uint32_t starts_early;  // the kernel itself waits for the one before it in the stream
+  uint32_t patch_count;
+  uint32_t grid[3];
+};
+
+enum class PatchKind : uint32_t { kPointer, kTensorMap, kBool, kInt, kFloat };
+
+// Copies something from the call's value number `slot` to `offset` in the parameters.
+struct Patch {
+  PatchKind kind;
+  uint32_t offset;
+  uint64_t slot;
+  uint64_t address;  // of the view when the plan was made; the table rebases it on the array's address
+};
+
+}  // namespace tilewright

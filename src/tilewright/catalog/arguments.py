@@ -1,0 +1,32 @@
+"""The arguments of each operation, in the form that kernels take."""
+
+from collections.abc import Sequence
+
+from tilewright.arrays.view import View
+from tilewright.catalog.machine import Machine
+from tilewright.lang.parameters import Fixed
+from tilewright.runtime.specs import Scalar
+
+
+class Arguments:
+    """The base of the operations' argument classes."""
+
+    machine: Machine
+
+
+class GemmArguments(Arguments):
+    """`out = epilogue(a @ b, *extras)`, where `a` is (..., M, K), `b` is (..., K, N) and `out` is (..., M, N).
+
+    All views share the batch axes, and those among `extras` have the shape of `out`. The value of `epilogue` is a
+    function in the kernel language.
+    """
+
+    def __init__(
+        self, a: View, b: View, out: View, epilogue: Fixed, extras: Sequence[View | Scalar | Fixed], machine: Machine
+    ) -> None:
+        self.a, self.b, self.out, self.epilogue, self.extras, self.machine = a, b, out, epilogue, extras, machine
+        self.m, self.k = a.shape[-2:]
+        self.n = b.shape[-1]
+        self.batches = 1
+        for size in a.shape[:-2]:
+            self.batches *= size

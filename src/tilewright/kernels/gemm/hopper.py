@@ -1,0 +1,138 @@
+"""The Hopper product: persistent and warp-specialised, with TMA loads and wgmma, for bfloat16 and float16."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from tilewright import lang
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.view import View
+from tilewright.catalog.arguments import GemmArguments
+from tilewright.catalog.kernel import SUPPORTED, KernelMetadata, Status
+from tilewright.kernels.gemm.composed import ComposedGemm
+from tilewright.kernels.gemm.epilogues import DirectStore, Finisher, TmaStore
+from tilewright.kernels.gemm.geometry import BlockShape, Precision, Problem
+from tilewright.kernels.gemm.loaders import TmaLoader
+from tilewright.kernels.gemm.mainloops import warp_specialised
+from tilewright.kernels.gemm.readers import TmaReader
+from tilewright.kernels.gemm.schedules import Persistent
+from tilewright.kernels.gemm.stages import SWIZZLE_BYTES, SwizzledStage
+from tilewright.kernels.gemm.tiles import WGMMA_ROWS
+from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
+from tilewright.lang.parameters import Fixed
+from tilewright.lang.threads import HOPPER
+from tilewright.lang.values import Index
+from tilewright.runtime.kernel import kernel
+from tilewright.runtime.specs import Mapped
+from tilewright.targets.cuda import Cuda
+from tilewright.targets.target import Target
+from tilewright.tma.rules import why_unaddressable
+from tilewright.tma.spec import MapSpec
+
+_SHARED_BYTES = 227 * 1024
+_BARRIER_BYTES = 1024
+_MAX_COORDINATE = 2**31 - 2**16  # a tile's far corner must fit int32 too
+_HALVES = (lang.bfloat16, lang.float16)
+
+# The cost model, in the multiply-adds that the portable kernel does in the same time.
+_TENSOR_CORE_SPEEDUP = 32
+_LOAD_COST = 24  # of one operand element that a block fetches from L2, in tensor-core multiply-adds
+_STEPS_PER_TILE = 2  # what filling the pipeline and storing a tile take
+
+
+class _Variant(NamedTuple):
+    design: HopperGemm
+    a_is_k_major: bool
+    b_is_k_major: bool
+
+
+@kernel
+def hopper_gemm(
+    variant: _Variant, a: lang.TensorMap, b: lang.TensorMap, out: Any, epilogue: Callable[..., Any], *extras: Any
+) -> None:
+    design, a_is_k_major, b_is_k_major = variant
+    block, buffers = design.block, design.metadata.stages
+    precision = Precision(a.dtype, a.dtype, lang.float32, out.dtype)
+    problem = Problem(a.shape[:-2], out.shape[-2], out.shape[-1], a.shape[-1 if a_is_k_major else -2])
+    finisher = Finisher(epilogue, extras, precision.output)
+
+    def make_epilogue(warpgroup: Index) -> DirectStore | TmaStore:
+        if isinstance(out, lang.Tensor):
+            return DirectStore(out, finisher)
+        return TmaStore(out, finisher, warpgroup, block.m // WGMMA_ROWS)
+
+    warp_specialised(
+        design.schedule.walk(problem, block),
+        block,
+        problem.k,
+        precision,
+        TmaLoader(TmaReader(a, a_is_k_major), SwizzledStage(a.dtype, block.m, buffers, a_is_k_major), 1),
+        TmaLoader(
+            TmaReader(b, b_is_k_major), SwizzledStage(b.dtype, block.n, buffers, b_is_k_major), lang.cluster_size()
+        ),
+        buffers,
+        make_epilogue,
+    )
+
+
+class HopperGemm(ComposedGemm):
+    """The blocks of a cluster lie under one another and share B."""
+
+    function = hopper_gemm
+
+    def __init__(self, m: int, n: int, cluster: int, band: int = 16) -> None:
+        consumers = m // WGMMA_ROWS
+        room = _SHARED_BYTES - _BARRIER_BYTES - consumers * TmaStore.BYTES_PER_WARPGROUP
+        stages = room // ((m + n) * SWIZZLE_BYTES)
+        metadata = KernelMetadata(f"hopper_{m}x{n}_cluster{cluster}", BlockShape(m, n, 64), cluster, stages)
+        super().__init__(metadata, (1 + consumers) * WARPGROUP_SIZE, Persistent(band))
+        self._step_cost = 64 * (m * n + _LOAD_COST * (m + n / cluster)) / _TENSOR_CORE_SPEEDUP
+        self._variant = functools.cache(self._make_variant)
+
+    def supports(self, arguments: GemmArguments) -> Status:
+        if arguments.a.dtype not in _HALVES:
+            return Status(f"it takes bfloat16 and float16, not {arguments.a.dtype}")
+        if max(arguments.m, arguments.n, arguments.k, self.tiles(arguments)) > _MAX_COORDINATE:
+            return Status("a size does not fit TMA's 32-bit coordinates")
+        for name, view in (("a", arguments.a), ("b", arguments.b)):
+            if reason := why_unaddressable(_as_stored(view)):
+                return Status(f"TMA cannot address {name}: {reason}")
+        return SUPPORTED
+
+    def cost(self, arguments: GemmArguments) -> float:
+        waves = -(-self.tiles(arguments) // (arguments.machine.units // self.metadata.cluster))
+        return waves * (arguments.k / 64 + _STEPS_PER_TILE) * self._step_cost
+
+    def operands(self, arguments: GemmArguments) -> list[Any]:
+        a, b, out = _as_stored(arguments.a), _as_stored(arguments.b), arguments.out
+        variant, a_spec, b_spec, out_spec = self._variant(
+            a.dtype, out.dtype, len(a.shape), a is arguments.a, b is not arguments.b
+        )
+        by_tma = out.dtype in _HALVES and not why_unaddressable(out)
+        return [variant, Mapped(a, a_spec), Mapped(b, b_spec), Mapped(out, out_spec) if by_tma else out]
+
+    def _make_variant(
+        self, dtype: DType, out_dtype: DType, rank: int, a_is_k_major: bool, b_is_k_major: bool
+    ) -> tuple[Fixed, MapSpec, MapSpec, MapSpec]:
+        variant = _Variant(self, a_is_k_major, b_is_k_major)
+        return (
+            Fixed(variant, variant),
+            TmaLoader.map_spec(dtype, rank, self.block.m, a_is_k_major, 1),
+            TmaLoader.map_spec(dtype, rank, self.block.n, b_is_k_major, self.metadata.cluster),
+            TmaStore.map_spec(out_dtype, rank),
+        )
+
+
+def _as_stored(view: View) -> View:
+    """The matrix, or its transpose if that is the one whose rows are contiguous."""
+    return view.transposed() if view.strides[-2] == 1 and view.strides[-1] != 1 else view
+
+
+def hopper_kernels(target: Target) -> Iterator[HopperGemm]:
+    """Three tile widths, alone and in clusters of two."""
+    if isinstance(target, Cuda) and target.capability == HOPPER:
+        for n in (256, 192, 128):
+            for cluster in (1, 2):
+                yield HopperGemm(128, n, cluster)

@@ -1,0 +1,49 @@
+"""A ring of buffers between a producer and its consumers."""
+
+from typing import NamedTuple
+
+from tilewright import lang
+from tilewright.lang.values import Index, where
+
+
+class Cursor(NamedTuple):
+    """A position in the ring, and the parity of the lap."""
+
+    buffer: Index = 0
+    lap: Index = 0
+
+
+class Pipeline:
+    """Each buffer has a barrier that says it is full, and one that says every block of the cluster has emptied it."""
+
+    def __init__(self, buffers: int, consumers: int) -> None:
+        self._buffers, self._consumers = buffers, consumers
+        self._full, self._empty = lang.mbarriers(buffers), lang.mbarriers(buffers)
+
+    def initialise(self) -> None:
+        """One thread calls this, and the cluster then synchronises."""
+        for buffer in range(self._buffers):
+            self._full[buffer].init(1)
+            self._empty[buffer].init(self._consumers * lang.cluster_size())
+        lang.fence_mbarrier_init()
+
+    def advance(self, cursor: Cursor) -> Cursor:
+        wraps = cursor.buffer == self._buffers - 1
+        return Cursor(where(wraps, 0, cursor.buffer + 1), cursor.lap ^ wraps)
+
+    def acquire(self, cursor: Cursor, nbytes: int) -> lang.MBarrier:
+        """Waits for a buffer to be empty, and returns the barrier that must count the bytes put in it."""
+        self._empty[cursor.buffer].wait(cursor.lap ^ 1)
+        full = self._full[cursor.buffer]
+        full.arrive_expecting(nbytes)
+        return full
+
+    def wait(self, cursor: Cursor) -> None:
+        """Waits for a buffer to be full."""
+        self._full[cursor.buffer].wait(cursor.lap)
+
+    @lang.function
+    def release(self, buffer: Index, thread: lang.Value) -> None:
+        """Tells every producer of the cluster that one consumer is done with a buffer."""
+        if thread < lang.cluster_size():
+            self._empty[buffer].arrive(thread if lang.cluster_size() > 1 else None)

@@ -1,0 +1,108 @@
+"""Copies by the Tensor Memory Accelerator. Coordinates are in row-major order."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from tilewright.arrays.dtypes import DType, int32, uint16
+from tilewright.base.errors import CompileError
+from tilewright.lang.hopper import instruction
+from tilewright.lang.hopper.mbarrier import MBarrier
+from tilewright.lang.joins import FIXED
+from tilewright.lang.tensor import Memory, Tensor
+from tilewright.lang.values import Index, Value, multiple_of, scalar
+from tilewright.tma.spec import MapSpec
+
+_BOX_ALIGNMENT = 128
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TensorMap:
+    """A tensor-map argument, as a kernel sees it. `shape` is the array's, known at run time."""
+
+    _memory: Memory
+    _spec: MapSpec = dataclasses.field(metadata=FIXED)
+    _address: Value
+    shape: tuple[Value, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def box_dim(self) -> tuple[int, ...]:
+        return self._spec.box_dim
+
+    @property
+    def transfer_bytes(self) -> int:
+        """The bytes that one load brings, which its barrier must expect."""
+        return self._spec.transfer_bytes
+
+
+def _coordinates(tensor_map: TensorMap, coordinates: Sequence[Index], first: int) -> tuple[str, list[Value]]:
+    rank = tensor_map._spec.rank
+    if len(coordinates) != rank:
+        raise CompileError(f"a tensor map of rank {rank} takes {rank} coordinates, not {len(coordinates)}")
+    names = ", ".join(f"%{first + axis}" for axis in range(rank))
+    return f"{{{names}}}", [scalar(x, int32, "a coordinate") for x in reversed(coordinates)]
+
+
+def _box(buffer: Tensor, tensor_map: TensorMap) -> Value:
+    address = buffer._require("shared", "a TMA copy").address
+    if buffer._memory.alignment < _BOX_ALIGNMENT or (
+        isinstance(buffer._offset, int) and multiple_of(address) < _BOX_ALIGNMENT
+    ):
+        raise CompileError(f"a TMA copy needs shared memory aligned to 128 bytes; give {buffer!r} alignment=128")
+    if buffer.shape and math.prod(map(int, buffer.shape)) * buffer.dtype.itemsize < tensor_map.transfer_bytes:
+        raise CompileError(f"{buffer!r} is smaller than the box of {tensor_map.transfer_bytes} bytes")
+    return address
+
+
+def tma_load(
+    buffer: Tensor,
+    tensor_map: TensorMap,
+    coordinates: Sequence[Index],
+    barrier: MBarrier,
+    *,
+    multicast: Index | None = None,
+) -> None:
+    """Starts copying the box at `coordinates` into `buffer`. `barrier` counts the bytes as they arrive.
+
+    `multicast` is a bit mask of cluster ranks. Each of those blocks gets the box, and the count, at the same place.
+    """
+    names, position = _coordinates(tensor_map, coordinates, 3)
+    operands = [_box(buffer, tensor_map), tensor_map._address, barrier.address, *position]
+    opcode = f"cp.async.bulk.tensor.{len(position)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    arguments = f"[%0], [%1, {names}], [%2]"
+    if multicast is not None:
+        opcode, arguments = f"{opcode}.multicast::cluster", f"{arguments}, %{len(operands)}"
+        operands.append(scalar(multicast, uint16, "the multicast mask"))
+    instruction("tma_load", f"{opcode} {arguments};", *operands)
+
+
+def tma_store(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:
+    """Starts copying `buffer` to the box at `coordinates`. Whatever lies outside the array is dropped."""
+    names, position = _coordinates(tensor_map, coordinates, 2)
+    tensor_map._memory.written = True
+    text = f"cp.async.bulk.tensor.{len(position)}d.global.shared::cta.bulk_group [%1, {names}], [%0];"
+    instruction("tma_store", text, _box(buffer, tensor_map), tensor_map._address, *position)
+
+
+def tma_store_commit() -> None:
+    """Closes a group of this thread's stores."""
+    instruction("tma_store_commit", "cp.async.bulk.commit_group;")
+
+
+def tma_store_wait(pending: int = 0, *, written: bool = False) -> None:
+    """Waits until all but the last `pending` groups have read their buffers or, with `written`, have finished."""
+    instruction("tma_store_wait", f"cp.async.bulk.wait_group{'' if written else '.read'} {int(pending)};")
+
+
+def tma_prefetch_map(tensor_map: TensorMap) -> None:
+    """Brings the descriptor into the copy engine's cache."""
+    instruction("tma_prefetch_map", "prefetch.tensormap [%0];", tensor_map._address)
+
+
+def fence_proxy_async() -> None:
+    """Orders this thread's ordinary shared-memory accesses before those of TMA and wgmma."""
+    instruction("fence_proxy_async", "fence.proxy.async.shared::cta;")

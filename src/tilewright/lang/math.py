@@ -1,0 +1,220 @@
+"""Mathematical functions of scalars and lines. On plain Python numbers they give plain Python numbers.
+
+Where the result will be rounded to 16 bits or fewer, some use the GPU's approximate instructions.
+"""
+
+import builtins
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.dtypes import DType
+from tilewright.lang.conversions import working
+from tilewright.lang.ir import Helper, Intrinsic
+from tilewright.lang.operators import lanewise
+from tilewright.lang.trace import current
+from tilewright.lang.values import Operand, Value, apply, as_operand, cast, common_dtype, rounded, where
+
+Function = Callable[..., Any]
+
+_LOG2_E = 1 / math.log(2)
+
+# log2 of the weight w(t) that GELU gives to x = -t, fitted on [0, 5.5] and falling for ever beyond. The relative
+# error of w is below (1 + t^2) times 4.4e-5 for erf and 4.5e-4 for tanh; rounding x to 16 bits first costs more.
+_ERF_TAIL = (-1.0000632, -1.1497877, -0.4633684, -0.048354948, 0.0057482619, -0.00030328155)
+_TANH_TAIL = (-1.0006378, -1.1377502, -0.5015324, -0.0092890923, -0.0063590257)
+
+
+def _float32_instruction(name: str, opcode: str, host: str, arity: int = 1) -> Intrinsic:
+    parameters = ", ".join(f"float x{i}" for i in range(arity))
+    registers = ", ".join(f"%{i}" for i in range(arity + 1))
+    inputs = ", ".join(f'"f"(x{i})' for i in range(arity))
+    helper = Helper(
+        f'TW_FUNCTION float {name}({parameters}) {{ float r; asm("{opcode} {registers};" : "=f"(r) : {inputs}); '
+        "return r; }",
+        f"TW_FUNCTION float {name}({parameters}) {{ return {host}; }}",
+    )
+    return lanewise(name, f"{name}({', '.join(f'${i}' for i in range(arity))})", helper)
+
+
+_FAST_EXP2 = _float32_instruction("fast_exp2", "ex2.approx.ftz.f32", "__builtin_exp2f(x0)")
+_FAST_RECIPROCAL = _float32_instruction("fast_reciprocal", "rcp.approx.ftz.f32", "1 / x0")
+_FAST_TANH = _float32_instruction("fast_tanh", "tanh.approx.f32", "__builtin_tanhf(x0)")
+_MAXIMUM = _float32_instruction("maximum", "max.NaN.f32", "x0 > x1 || x0 != x0 ? x0 : x1", 2)
+_MINIMUM = _float32_instruction("minimum", "min.NaN.f32", "x0 < x1 || x0 != x0 ? x0 : x1", 2)
+
+
+def _in_floats(function: Function) -> Function:
+    """Gives `function` Python floats, or values in their working float dtype, and rounds what it returns."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Operand) -> Any:
+        operands = [as_operand(x) for x in arguments]
+        if not any(isinstance(x, Value) for x in operands):
+            return function(*map(float, operands))
+        dtype, weak = common_dtype(*operands)
+        dtype = dtype if dtype.is_float else dtypes.float32
+        return rounded(function(*(cast(x, working(dtype)) for x in operands)), dtype, weak)
+
+    return wrapper
+
+
+def _library(name: str, python: Function, *operands: Any) -> Any:
+    """The C library's function of that name."""
+    if not isinstance(x := operands[0], Value):
+        return python(*operands)
+    arguments = ", ".join(f"${i}" for i in range(len(operands)))
+    return apply(lanewise(name, f"TW_MATH({name}{'f' * (x.dtype is dtypes.float32)})({arguments})"), x.dtype, *operands)
+
+
+def _plain(name: str, python: Function) -> Function:
+    def function(*operands: Any) -> Any:
+        return _library(name, python, *operands)
+
+    function.__name__ = function.__qualname__ = name
+    return _in_floats(function)
+
+
+def _destination(x: Any) -> DType | None:
+    """The narrow float that float32 `x` is on its way to, if that is known."""
+    destination = current().result_dtype if isinstance(x, Value) and x.dtype is dtypes.float32 else None
+    return destination if destination is not None and working(destination) is not destination else None
+
+
+def _is_coarse(x: Any) -> bool:
+    """Whether `x` is on its way to a float with at most 8 bits of precision."""
+    return _destination(x) not in (None, dtypes.float16)
+
+
+exp = _plain("exp", math.exp)
+exp2 = _plain("exp2", math.exp2)
+expm1 = _plain("expm1", math.expm1)
+log = _plain("log", math.log)
+log2 = _plain("log2", math.log2)
+log1p = _plain("log1p", math.log1p)
+sqrt = _plain("sqrt", math.sqrt)
+sin = _plain("sin", math.sin)
+cos = _plain("cos", math.cos)
+erf = _plain("erf", math.erf)
+erfc = _plain("erfc", math.erfc)
+copysign = _plain("copysign", math.copysign)
+fma = _plain("fma", lambda a, b, c: a * b + c)
+
+
+def _rounding(name: str, python: Function) -> Function:
+    in_floats = _plain(name, lambda x: float(python(x)) if math.isfinite(x) else x)
+    return lambda x: in_floats(x) if common_dtype(as_operand(x))[0].is_float else x
+
+
+floor = _rounding("floor", math.floor)
+ceil = _rounding("ceil", math.ceil)
+trunc = _rounding("trunc", math.trunc)
+round = _rounding("rint", builtins.round)
+
+
+def abs(x: Any) -> Any:
+    """The magnitude of `x`."""
+    return builtins.abs(x)
+
+
+def pow(base: Any, exponent: Any) -> Any:
+    """`base ** exponent`."""
+    return base**exponent
+
+
+def isnan(x: Any) -> Any:
+    """Whether `x` is not a number."""
+    return x != x
+
+
+def isinf(x: Any) -> Any:
+    """Whether `x` is infinite."""
+    return builtins.abs(x) == math.inf
+
+
+def isfinite(x: Any) -> Any:
+    """Whether `x` is neither infinite nor NaN."""
+    return builtins.abs(x) < math.inf
+
+
+def _extreme(instruction: Intrinsic, wins: Function, a: Operand, b: Operand) -> Any:
+    a, b = as_operand(a), as_operand(b)
+    dtype, _ = common_dtype(a, b)
+    if working(dtype) is dtypes.float32:
+        return cast(apply(instruction, dtypes.float32, cast(a, dtypes.float32), cast(b, dtypes.float32)), dtype)
+    return where(wins(a, b) | isnan(a) if dtype.is_float else wins(a, b), a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Any:
+    """The larger, or NaN if either is."""
+    return _extreme(_MAXIMUM, lambda x, y: x > y, a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Any:
+    """The smaller, or NaN if either is."""
+    return _extreme(_MINIMUM, lambda x, y: x < y, a, b)
+
+
+def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Any:
+    """`x` held between the bounds that are given. NaN stays."""
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def relu(x: Operand) -> Any:
+    """`x` where it is positive or NaN, and zero elsewhere."""
+    return maximum(x, 0)
+
+
+@_in_floats
+def rsqrt(x: Any) -> Any:
+    """`1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+@_in_floats
+def tanh(x: Any) -> Any:
+    """The hyperbolic tangent."""
+    return apply(_FAST_TANH, x.dtype, x) if _is_coarse(x) else _library("tanh", math.tanh, x)
+
+
+@_in_floats
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`."""
+    if not isinstance(x, Value):
+        return 1 / (1 + math.exp(-x)) if x > -700 else math.exp(x)
+    if _destination(x):
+        return apply(_FAST_RECIPROCAL, x.dtype, 1 + apply(_FAST_EXP2, x.dtype, x * -_LOG2_E))
+    return 1 / (1 + exp(-x))
+
+
+@_in_floats
+def silu(x: Any) -> Any:
+    """`x * sigmoid(x)`."""
+    return x * sigmoid(x)
+
+
+def _gelu_by_tail(x: Value, coefficients: Sequence[float]) -> Value:
+    """One special-function instruction, and no cancellation for negative `x` as `1 + tanh.approx` has."""
+    t = builtins.abs(x)
+    exponent = t * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        exponent = exponent * t + coefficient
+    return x * builtins.abs(cast(x > 0, x.dtype) - apply(_FAST_EXP2, x.dtype, exponent))
+
+
+@_in_floats
+def gelu(x: Any) -> Any:
+    """`x` times the normal distribution function at `x`."""
+    return _gelu_by_tail(x, _ERF_TAIL) if _destination(x) else 0.5 * x * erfc(x * -math.sqrt(0.5))
+
+
+@_in_floats
+def gelu_tanh(x: Any) -> Any:
+    """GELU in its tanh form: `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))`."""
+    if _is_coarse(x):
+        return _gelu_by_tail(x, _TANH_TAIL)
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * sigmoid(x * (scale + scale * 0.044715 * x * x))

@@ -1,0 +1,306 @@
+"""Tensors in global memory, shared memory and registers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.view import contiguous_strides
+from tilewright.base.errors import CompileError
+from tilewright.lang import ir, joins
+from tilewright.lang.flow import condition
+from tilewright.lang.trace import compute, current, emit
+from tilewright.lang.values import Index, Operand, Value, as_operand, as_value, cast, line, multiple_of, require_lanes
+
+MAX_SHARED_BYTES = 1 << 20
+MAX_REGISTER_BYTES = 1 << 19
+
+# ALIGNMENT is what the tracer has proved of the address. It decides how wide the GPU's accesses are.
+_ACCESS = ir.Helper(
+    """
+template <int BYTES> struct alignas(BYTES) Word { u32 parts[BYTES / 4]; };
+template <> struct Word<2> { u16 part; };
+template <> struct Word<1> { u8 part; };
+template <class T, int ALIGNMENT> struct Words { Word<ALIGNMENT> words[sizeof(T) / ALIGNMENT]; };
+template <class T, int ALIGNMENT> TW_FUNCTION T load(const void* p) {
+  const Words<T, ALIGNMENT> copy = *(const Words<T, ALIGNMENT>*)p;
+  return bit_cast<T>(copy);
+}
+template <class T, int ALIGNMENT> TW_FUNCTION void store(void* p, T x) {
+  *(Words<T, ALIGNMENT>*)p = bit_cast<Words<T, ALIGNMENT>>(x);
+}""",
+    """
+template <class T, int ALIGNMENT> TW_FUNCTION T load(const void* p, TW_SITE) {
+  T x;
+  TW_READS(p, sizeof x, ALIGNMENT);
+  __builtin_memcpy(&x, p, sizeof x);
+  return x;
+}
+template <class T, int ALIGNMENT> TW_FUNCTION void store(void* p, T x, TW_SITE) {
+  TW_WRITES(p, sizeof x, ALIGNMENT);
+  __builtin_memcpy(p, &x, sizeof x);
+}""",
+)
+
+_SHARED_ADDRESS = ir.Intrinsic(
+    "shared address", "(int)__cvta_generic_to_shared($0)", "int((char*)$0 - self->shared) + SHARED_WINDOW"
+)
+_PREFETCH = ir.Intrinsic("prefetch", 'if ($2) asm volatile("prefetch.global.L1 [%0];" :: "l"($0 + $1));', ";")
+
+
+@functools.cache
+def _access(form: str) -> ir.Intrinsic:
+    return ir.Intrinsic("memory access", form, form, (_ACCESS,))
+
+
+@dataclasses.dataclass(eq=False)
+class Memory:
+    """One allocation or array argument. `alignment` is in bytes."""
+
+    pointer: ir.Symbol
+    dtype: DType
+    space: Literal["global", "shared", "register"]
+    alignment: int
+    written: bool = False
+    shared_address: Value | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """A strided window on memory. `x[i, j]` is an element, and fewer indices or a `:` give a smaller tensor.
+
+    A constant index is checked against a constant size, and counts from the end if negative. A run-time index must
+    lie within the size.
+    """
+
+    _memory: Memory
+    _offset: Index
+    shape: tuple[Index, ...] = dataclasses.field(metadata=joins.FIXED)
+    strides: tuple[Index, ...] = dataclasses.field(metadata=joins.FIXED)
+
+    @property
+    def dtype(self) -> DType:
+        return self._memory.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        window = self._select(index)
+        return window if window.shape else window._read(1, None, 0)
+
+    def __setitem__(self, index: Any, x: Operand) -> None:
+        if isinstance(x, Value) and x.lanes > 1:
+            raise CompileError("one element cannot hold a line; use .store(index, line)")
+        self.store(index, x)
+
+    def load(self, index: Any, lanes: int = 1, *, mask: Any = None, other: Operand = 0) -> Value:
+        """The `lanes` elements from `index` along the last axis. Where `mask` is false, `other` and no access."""
+        require_lanes(lanes)
+        first = self._element(index, lanes)
+        if lanes == 1 or self._has_unit_stride():
+            return first._read(lanes, mask, other)
+        fill = list(other) if isinstance(other, Value) and other.lanes == lanes else [other] * lanes
+        return line([self._lane(first, lane)._read(1, mask, fill[lane]) for lane in range(lanes)])
+
+    def store(self, index: Any, x: Operand, *, mask: Any = None) -> None:
+        """Writes a scalar or a line, converted to this tensor's dtype, from `index` along the last axis."""
+        value = cast(x, self.dtype)
+        first = self._element(index, value.lanes)
+        if value.lanes == 1 or self._has_unit_stride():
+            first._write(value, mask)
+        else:
+            for lane, element in enumerate(value):
+                self._lane(first, lane)._write(element, mask)
+
+    def prefetch(self, index: Any, *, mask: Any = True) -> None:
+        """Asks for the global memory at `index` to be brought into the nearest cache."""
+        emit(_PREFETCH, *self._element(index, 1)._require("global", "prefetch")._pointer(), _mask(mask))
+
+    def reshape(self, *shape: int) -> Tensor:
+        """The same elements under another constant shape. The tensor must be contiguous and of constant shape."""
+        constant = not any(isinstance(x, Value) for x in (*self.shape, *self.strides, *shape))
+        sizes: Any = self.shape
+        if not constant or self.strides != contiguous_strides(sizes) or math.prod(shape) != math.prod(sizes):
+            raise CompileError(f"cannot reshape {self!r} to {shape}")
+        return Tensor(self._memory, self._offset, shape, contiguous_strides(shape))
+
+    def at(self, *index: Index) -> Tensor:
+        """The element at `index` as a tensor of no axes, for an intrinsic that takes an address."""
+        return self._element(index, 1)
+
+    @property
+    def address(self) -> Value:
+        """The first element's address for inline PTX: int32 in shared memory, uint64 in global memory."""
+        if (base := self._memory.shared_address) is not None:
+            return cast(base + self._offset * self.dtype.itemsize, dtypes.int32)
+        self._require("global", ".address")._memory.written = True  # nothing is known of what the PTX does
+        return compute(Value(dtypes.uint64), _access("(u64)($0 + $1)"), *self._pointer())
+
+    def _pointer(self) -> tuple[ir.Symbol, Value]:
+        return self._memory.pointer, as_value(self._offset)
+
+    def _require(self, space: str, what: str) -> Tensor:
+        if self._memory.space != space:
+            raise CompileError(f"{what} needs {space} memory, and got {self!r}")
+        return self
+
+    def _has_unit_stride(self) -> bool:
+        return isinstance(self.strides[-1], int) and self.strides[-1] == 1
+
+    def _lane(self, first: Tensor, lane: int) -> Tensor:
+        return Tensor(self._memory, first._offset + lane * self.strides[-1], (), ())
+
+    def _select(self, index: Any, lanes: int = 1) -> Tensor:
+        indices = index if isinstance(index, tuple) else (index,)
+        if len(indices) > self.ndim:
+            raise CompileError(f"{len(indices)} indices for {self!r}")
+        offset, kept = self._offset, list(range(len(indices), self.ndim))
+        for axis, position in enumerate(indices):
+            if isinstance(position, slice):
+                if not all(bound is None for bound in (position.start, position.stop, position.step)):
+                    raise CompileError("the only slice is `:`; use .load(index, lanes) for several elements")
+                kept.append(axis)
+                continue
+            position = _position(position, self.shape[axis], lanes if axis == self.ndim - 1 else 1)
+            stride = self.strides[axis]
+            if not any(isinstance(x, int) and x == 0 for x in (position, stride)):
+                offset = offset + position * stride
+        kept.sort()
+        return Tensor(self._memory, offset, tuple(self.shape[i] for i in kept), tuple(self.strides[i] for i in kept))
+
+    def _element(self, index: Any, lanes: int) -> Tensor:
+        element = self._select(index, lanes)
+        if element.shape or (lanes > 1 and not self.shape):
+            raise CompileError(f"{self!r} needs {self.ndim} indices here, and no `:`")
+        return element
+
+    def _types(self, lanes: int) -> str:
+        proved = min(self._memory.alignment, multiple_of(self._offset) * self.dtype.itemsize)
+        return f"{ir.c_type(self.dtype, lanes)}, {min(proved, lanes * self.dtype.itemsize, 16)}"
+
+    def _read(self, lanes: int, mask: Any, other: Operand) -> Value:
+        plain = self._memory.space == "register" and lanes == 1
+        form = "$0[$1]" if plain else f"load<{self._types(lanes)}>($0 + $1)"
+        if mask is None or mask is True:
+            return compute(Value(self.dtype, lanes), _access(form), *self._pointer())
+        fill = cast(other, self.dtype)
+        if fill.lanes != lanes:
+            fill = line([fill] * lanes)
+        return compute(Value(self.dtype, lanes), _access(f"$2 ? {form} : $3"), *self._pointer(), _mask(mask), fill)
+
+    def _write(self, value: Value, mask: Any) -> None:
+        self._memory.written = True
+        plain = self._memory.space == "register" and value.lanes == 1
+        form = "$0[$1] = $2;" if plain else f"store<{self._types(value.lanes)}>($0 + $1, $2);"
+        if mask is None or mask is True:
+            emit(_access(form), *self._pointer(), value)
+        else:
+            emit(_access(f"if ($3) {form}"), *self._pointer(), value, _mask(mask))
+
+    def __len__(self) -> int:
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Any:
+        return iter([self[i] for i in range(len(self))])
+
+    def __bool__(self) -> NoReturn:
+        raise CompileError(f"{self!r} has no truth value; index it, or compare it with `is None`")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise CompileError(f"{self!r} cannot be compared; index it first")
+
+    def __repr__(self) -> str:
+        sizes = ", ".join("?" if isinstance(size, Value) else str(size) for size in self.shape)
+        return f"<{self._memory.space} {self.dtype} tensor {self._memory.pointer.hint} of shape ({sizes})>"
+
+
+def _mask(mask: Any) -> Value:
+    return condition(as_value(mask))
+
+
+def _position(position: Any, size: Index, lanes: int) -> Index:
+    position = as_operand(position)
+    if isinstance(position, Value) and position.dtype.is_integer and position.lanes == 1:
+        wide = position.dtype.bits == 64 or position.dtype is dtypes.uint32
+        return cast(position, dtypes.int64 if wide else dtypes.int32)
+    if type(position) is not int:
+        raise CompileError(f"an index must be an integer, not {position!r}")
+    if isinstance(size, int) and not -size <= position <= (size if position >= 0 else 0) - lanes:
+        raise CompileError(f"index {position}{f' with {lanes} lanes' * (lanes > 1)} is outside an axis of size {size}")
+    return size + position if position < 0 else position
+
+
+def _constant_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+    if any(size < 1 for size in sizes):
+        raise CompileError(f"every size must be at least 1, and the shape is {sizes}")
+    return sizes
+
+
+def shared(dtype: object, shape: int | Sequence[int], *, alignment: int = 16) -> Tensor:
+    """A new row-major tensor in the block's shared memory, not initialised. `alignment` is in bytes."""
+    trace, element, sizes = current(), as_dtype(dtype), _constant_shape(shape)
+    if alignment not in [1 << power for power in range(11)]:
+        raise CompileError(f"alignment must be a power of two up to 1024, not {alignment}")
+    alignment = max(alignment, element.itemsize)
+    start = -(-trace.shared_bytes // alignment) * alignment
+    trace.shared_bytes = start + math.prod(sizes) * element.itemsize
+    if trace.shared_bytes > MAX_SHARED_BYTES:
+        raise CompileError(f"the kernel needs {trace.shared_bytes:,} bytes of shared memory, more than any target has")
+    ctype = f"{ir.c_type(element)}*"
+    place = ir.Intrinsic("shared", f"({ctype})(shared_memory + {start})", f"({ctype})(self->shared + {start})")
+    with trace.revisiting(trace.preamble):
+        pointer = compute(ir.Symbol(ctype), place)
+        address = compute(Value(dtypes.int32, multiple=alignment), _SHARED_ADDRESS, pointer)
+    pointer.hint, pointer.serial, address.serial = "shared", 0, 0
+    memory = Memory(pointer, element, "shared", alignment, shared_address=address)
+    return Tensor(memory, 0, sizes, contiguous_strides(sizes))
+
+
+def registers(dtype: object, shape: int | Sequence[int], fill: Operand | None = None) -> Tensor:
+    """A new row-major tensor that is private to the thread. On a GPU, a run-time index moves it to slow memory."""
+    trace, element, sizes = current(), as_dtype(dtype), _constant_shape(shape)
+    count = math.prod(sizes)
+    trace.register_bytes += count * element.itemsize
+    if trace.register_bytes > MAX_REGISTER_BYTES:
+        raise CompileError(f"a thread's register tensors exceed {MAX_REGISTER_BYTES:,} bytes")
+    pointer = trace.declare(ir.Symbol(ir.c_type(element)), count)
+    pointer.hint = "registers"
+    if fill is not None:
+        form = f"TW_UNROLL for (int i = 0; i < {count}; ++i) $0[i] = $1;"
+        emit(ir.Intrinsic("fill", form, form), pointer, cast(fill, element))
+    return Tensor(Memory(pointer, element, "register", element.itemsize), 0, sizes, contiguous_strides(sizes))
+
+
+class Variable:
+    """A mutable scalar or line, for state that an object keeps across run-time control flow."""
+
+    __slots__ = ("_local",)
+
+    def __init__(self, initial: Operand) -> None:
+        value = as_value(initial)
+        self._local = current().declare(Value(value.dtype, value.lanes))
+        joins.assign(self._local, value)
+
+    @property
+    def value(self) -> Value:
+        """Reading gives a copy of what the variable holds now. Assigning converts to its dtype."""
+        return joins.read(self._local)
+
+    @value.setter
+    def value(self, x: Operand) -> None:
+        joins.assign(self._local, x)
+
+    def __bool__(self) -> NoReturn:
+        raise CompileError("a Variable has no truth value; test its .value")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise CompileError("a Variable cannot be compared; compare its .value")

@@ -1,0 +1,295 @@
+"""Run-time values: immutable scalars and lines whose Python operators add to the trace."""
+
+from __future__ import annotations
+
+import numbers
+import operator as python
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.dtypes import DType, as_dtype, promote
+from tilewright.base.errors import CompileError
+from tilewright.lang import conversions, ir, operators
+from tilewright.lang.conversions import working
+from tilewright.lang.trace import compute
+
+_LARGEST_MULTIPLE = 1 << 30
+
+
+def _forward(operator: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: binary(operator, self, other)
+
+
+def _reflected(operator: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: binary(operator, other, self)
+
+
+class Value(ir.Symbol):
+    """A scalar, or a line of `lanes` scalars, that exists only while the kernel runs."""
+
+    __slots__ = ("_multiple", "_weak", "dtype")
+    __array_ufunc__ = None  # NumPy scalars defer to our reflected operators
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, dtype: DType, lanes: int = 1, text: str | None = None, multiple: int = 1, weak: bool = False):
+        super().__init__(ir.c_type(dtype, lanes), lanes, text)
+        self.dtype = dtype
+        self._multiple = multiple  # a power of two known to divide an integer
+        self._weak = weak  # a Python float: it takes the dtype of the float it meets
+
+    def to(self, dtype: object) -> Value:
+        """This value converted to `dtype`."""
+        return cast(self, dtype)
+
+    def bitcast(self, dtype: object) -> Value:
+        """The same bits read as `dtype`. The number of lanes changes if the widths differ."""
+        target = as_dtype(dtype)
+        lanes, rest = divmod(self.lanes * self.dtype.bits, target.bits)
+        if rest or target is dtypes.bool_:
+            raise CompileError(f"cannot read the bits of {self!r} as {target}")
+        form = f"bit_cast<{ir.c_type(target, lanes)}>($0)"
+        return compute(Value(target, lanes), ir.Intrinsic("bitcast", form, form), self)
+
+    def __getitem__(self, lane: int) -> Value:
+        if self.lanes == 1:
+            raise CompileError(f"{self!r} is a scalar and cannot be indexed")
+        position = range(self.lanes)[python.index(lane)]
+        return compute(Value(self.dtype), operators.LANE, self, cast(position, dtypes.int32))
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter([self] if self.lanes == 1 else [self[lane] for lane in range(self.lanes)])
+
+    __add__, __radd__ = _forward("+"), _reflected("+")
+    __sub__, __rsub__ = _forward("-"), _reflected("-")
+    __mul__, __rmul__ = _forward("*"), _reflected("*")
+    __truediv__, __rtruediv__ = _forward("/"), _reflected("/")
+    __floordiv__, __rfloordiv__ = _forward("//"), _reflected("//")
+    __mod__, __rmod__ = _forward("%"), _reflected("%")
+    __and__, __rand__ = _forward("&"), _reflected("&")
+    __or__, __ror__ = _forward("|"), _reflected("|")
+    __xor__, __rxor__ = _forward("^"), _reflected("^")
+    __lshift__, __rlshift__ = _forward("<<"), _reflected("<<")
+    __rshift__, __rrshift__ = _forward(">>"), _reflected(">>")
+    __lt__, __le__, __gt__, __ge__ = _forward("<"), _forward("<="), _forward(">"), _forward(">=")
+    __eq__, __ne__ = _forward("=="), _forward("!=")  # type: ignore[assignment]
+    __rpow__ = _reflected("**")
+
+    def __pow__(self, exponent: Operand) -> Value:
+        if not isinstance(exponent, int) or not 0 <= exponent <= (8 if self.dtype.is_float else 64):
+            return binary("**", self, exponent)
+        base = self if self._weak else cast(self, working(self.dtype))
+        power = base if exponent else apply(operators.COPY, base.dtype, cast(1, base.dtype), lanes=self.lanes)
+        for _ in range(exponent - 1):
+            power = power * base
+        return power if self._weak else cast(power, self.dtype)
+
+    def __divmod__(self, other: Operand) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand) -> tuple[Value, Value]:
+        return other // self, other % self
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __neg__(self) -> Value:
+        return unary(operators.NEGATE, cast(self, dtypes.int32) if self.dtype is dtypes.bool_ else self)
+
+    def __abs__(self) -> Value:
+        if not self.dtype.is_float:
+            return where(self < 0, -self, self) if self.dtype.kind == "int" else self
+        suffix = "" if self.dtype is dtypes.float64 else "f"
+        return unary(operators.lanewise("abs", f"TW_MATH(fabs{suffix})($0)"), self)
+
+    def __invert__(self) -> Value:
+        if self.dtype.is_float:
+            raise CompileError(f"`~` needs an integer or a bool, not {self.dtype}")
+        return unary(operators.NOT if self.dtype is dtypes.bool_ else operators.INVERT, self)
+
+    def __bool__(self) -> NoReturn:
+        raise CompileError(
+            f"Python needs the truth of {self!r}, which is known only at run time. Test it with if, while, and, or, "
+            "not or tw.math.where. Those statements need the function's unchanged source, and @tw.lang.function "
+            "unless a kernel calls the function directly"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise CompileError(
+            f"Python needs the number in {self!r}, which is known only at run time. Use tw.math for functions, "
+            ".to(dtype) to convert, tw.lang.registers for a run-time index, or tw.lang.Constant for an argument"
+        )
+
+    __int__ = __float__ = __index__
+
+    def __repr__(self) -> str:
+        kind = self.dtype.name if self.lanes == 1 else f"{self.dtype} x {self.lanes}"
+        return f"<{kind} {self.hint or 'value'}>"
+
+
+Operand: TypeAlias = Value | int | float
+Index: TypeAlias = Value | int
+
+
+def as_operand(x: Any) -> Operand:
+    """`x` as a run-time value or a Python number."""
+    if isinstance(x, Value | int) or type(x) is float:
+        return x
+    if isinstance(x, numbers.Real):
+        return int(x) if isinstance(x, numbers.Integral) else float(x)
+    raise CompileError(f"expected a number or a run-time value, and got {type(x).__name__}")
+
+
+def multiple_of(x: Index) -> int:
+    """A power of two that is known to divide `x`."""
+    return x._multiple if isinstance(x, Value) else min(x & -x, _LARGEST_MULTIPLE) or _LARGEST_MULTIPLE
+
+
+def lanes_of(*operands: Operand) -> int:
+    """The number of lanes that an operation on `operands` has."""
+    counts = {x.lanes for x in operands if isinstance(x, Value)} - {1}
+    if len(counts) > 1:
+        raise CompileError(f"cannot combine lines of {' and '.join(map(str, sorted(counts)))} lanes")
+    return counts.pop() if counts else 1
+
+
+def common_dtype(*operands: Operand) -> tuple[DType, bool]:
+    """The dtype that `operands` promote to, and whether it stands for a Python float."""
+    strong: DType | None = None
+    has_float = False
+    integers = []
+    for x in operands:
+        if isinstance(x, Value) and not x._weak:
+            strong = x.dtype if strong is None else promote(strong, x.dtype)
+        elif isinstance(x, Value | float):
+            has_float = True
+        elif not isinstance(x, bool):
+            integers.append(x)
+    if has_float and strong is None:
+        return dtypes.float64, True
+    if has_float and strong is not None:
+        return strong if strong.is_float else dtypes.float32, False
+    if integers and strong in (None, dtypes.bool_):
+        return dtypes.int32 if all(-(2**31) <= x < 2**31 for x in integers) else dtypes.int64, False
+    return strong or dtypes.bool_, False
+
+
+def as_value(x: Any) -> Value:
+    """`x` as a run-time value. A Python int becomes int32 if it fits, and a Python float becomes float32."""
+    x = as_operand(x)
+    return x if isinstance(x, Value) else cast(x, dtypes.float32 if isinstance(x, float) else common_dtype(x)[0])
+
+
+def cast(x: Operand, dtype: object) -> Value:
+    """`x`, a value or a Python number, as a run-time value of `dtype`."""
+    target, x = as_dtype(dtype), as_operand(x)
+    if not isinstance(x, Value):
+        if working(target) is not target:
+            conversions.require_fit(x, target)
+            return cast(cast(x, dtypes.float32), target)
+        text = conversions.literal(x, target)
+        return Value(target, text=text, multiple=multiple_of(int(x)) if target.is_integer else 1)
+    if x.dtype is target and not x._weak:
+        return x
+    if x.dtype is dtypes.float32 and x.lanes > 1 and target in (dtypes.bfloat16, dtypes.float16):
+        return compute(Value(target, x.lanes), conversions.paired_conversion(target, x.lanes), x)
+    multiple = x._multiple if target.is_integer else 1
+    return compute(Value(target, x.lanes, multiple=multiple), conversions.conversion(x.dtype, target), x)
+
+
+def apply(intrinsic: ir.Intrinsic, dtype: DType, *operands: Value, lanes: int | None = None) -> Value:
+    """The result of a lanewise intrinsic."""
+    return compute(Value(dtype, lanes or lanes_of(*operands)), intrinsic, *operands)
+
+
+def rounded(result: Value, dtype: DType, weak: bool) -> Value:
+    """A fresh `result` brought from its working dtype to `dtype`."""
+    result = cast(result, dtype)
+    result._weak = weak
+    return result
+
+
+def unary(intrinsic: ir.Intrinsic, x: Value) -> Value:
+    """`intrinsic` applied in the working dtype of `x`."""
+    wide = cast(x, working(x.dtype))
+    return rounded(apply(intrinsic, wide.dtype, wide), x.dtype, x._weak)
+
+
+def binary(operator: str, a: Any, b: Any) -> Value:
+    """`a operator b`, where at least one is a run-time value."""
+    a, b = as_operand(a), as_operand(b)
+    dtype, weak = common_dtype(a, b)
+    if dtype is dtypes.bool_ and operator not in ("&", "|", "^"):
+        dtype = dtypes.int32
+    if operator == "**" and not dtype.is_float:
+        raise CompileError("an integer's exponent must be a constant from 0 to 64; convert the base to a float")
+    if operator == "/" and not dtype.is_float:
+        dtype = dtypes.float32
+    if operator in ("/", "//", "%") and not isinstance(b, Value) and b == 0:
+        raise CompileError("division by zero")
+    if operator in ("<<", ">>") and isinstance(b, int) and b < 0:
+        raise CompileError("negative shift count")
+    if dtype.is_integer and (shortcut := _integer_shortcut(operator, a, b, dtype)) is not None:
+        return shortcut
+    wide = working(dtype)
+    x, y = cast(a, wide), cast(b, wide)
+    if operator in operators.COMPARISONS:
+        return apply(operators.binary(operator, wide), dtypes.bool_, x, y)
+    result = rounded(apply(operators.binary(operator, wide), wide, x, y), dtype, weak)
+    if operator in ("+", "-"):
+        result._multiple = min(x._multiple, y._multiple)
+    elif operator == "*":
+        result._multiple = min(x._multiple * y._multiple, _LARGEST_MULTIPLE)
+    return result
+
+
+def _integer_shortcut(operator: str, a: Operand, b: Operand, dtype: DType) -> Value | None:
+    if operator in ("+", "*") and isinstance(b, Value):
+        a, b = b, a
+    if not isinstance(a, Value) or not isinstance(b, int) or a.dtype is not dtype:
+        return None
+    if (operator, b) in (("+", 0), ("-", 0), ("*", 1), ("//", 1)):
+        return a
+    if operator in ("//", "%") and 0 < b <= dtype.largest and b & (b - 1) == 0:
+        if operator == "%":
+            return a & (b - 1)
+        return apply(operators.SHIFT_RIGHT_IN_RANGE, dtype, a, cast(b.bit_length() - 1, dtypes.int32))
+    return None
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """`a` where `condition` holds and `b` elsewhere, lane by lane. Both are computed."""
+    if not isinstance(condition, Value):
+        return a if condition else b
+    a, b = as_operand(a), as_operand(b)
+    dtype, weak = common_dtype(a, b)
+    chosen = apply(operators.SELECT, dtype, cast(condition, dtypes.bool_), cast(a, dtype), cast(b, dtype))
+    return rounded(chosen, dtype, weak)
+
+
+def line(values: Sequence[Operand], dtype: object = None) -> Value:
+    """A line of the given scalars, whose number must be a power of two."""
+    scalars = [as_operand(x) for x in values]
+    require_lanes(len(scalars))
+    if lanes_of(*scalars) != 1:
+        raise CompileError("a line is made of scalars, not of lines")
+    common, weak = common_dtype(*scalars)
+    target = as_dtype(dtype) if dtype is not None else dtypes.float32 if weak else common
+    if len(scalars) == 1:
+        return cast(scalars[0], target)
+    form = f"{ir.c_type(target, len(scalars))}{{{', '.join(f'${i}' for i in range(len(scalars)))}}}"
+    return compute(Value(target, len(scalars)), ir.Intrinsic("line", form, form), *(cast(x, target) for x in scalars))
+
+
+def require_lanes(lanes: int) -> None:
+    """Refuses a number of lanes that no line has."""
+    if python.index(lanes) not in (1, 2, 4, 8, 16, 32, 64):
+        raise CompileError(f"a line has 1, 2, 4, 8, 16, 32 or 64 lanes, not {lanes}")
+
+
+def scalar(x: Any, dtype: DType, what: str) -> Value:
+    """`x`, an integer or a bool that is no line, as `dtype`. `what` names it in the error."""
+    x = as_operand(x)
+    if isinstance(x, float) or (isinstance(x, Value) and (x.dtype.is_float or x.lanes != 1)):
+        raise CompileError(f"{what} must be an integer, not {x!r}")
+    return cast(x, dtype)

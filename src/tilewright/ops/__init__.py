@@ -1,0 +1,1 @@
+"""The array functions: check arguments, allocate the result, ask the catalogue."""

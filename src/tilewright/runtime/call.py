@@ -1,0 +1,120 @@
+"""The values of one call, read into views and scalars."""
+
+import numbers
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.frameworks.foreign import FOREIGN
+from tilewright.arrays.view import Device, View
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.runtime.specs import Scalar
+
+MAX_RANK = 16
+
+_PACKED = [struct.Struct(f"<QiiiBB?x{2 * rank}q").pack for rank in range(MAX_RANK + 1)]  # PackedArray in csrc/
+
+
+class Call:
+    """Checks what every operation needs: arrays of one library on one device, whose memory can be read.
+
+    `items` has a `View` for each array, a `Scalar` for each number and None for each None.
+    """
+
+    __slots__ = ("allocation", "device", "framework", "items", "like", "names", "stream", "values")
+
+    def __init__(self, values: Sequence[Any], names: Sequence[str], stream: int | None, default: Device | None) -> None:
+        self.values, self.names = list(values), names
+        self.allocation: tuple[tuple[int, ...], DType] | None = None
+        frameworks = [framework_of(value) for value in values]
+        self.like = self._leader(frameworks)
+        self.framework = (frameworks[self.like] if self.like >= 0 else None) or FOREIGN
+        if self.like >= 0:
+            self.device = self.framework.device(values[self.like], names[self.like])
+        elif default is not None:
+            self.device = default
+        else:
+            raise ArgumentTypeError(f"{names[0]} is {describe(values[0])}; it must be an array")
+        if stream is None:
+            stream = self.framework.stream(self.device) if self.device.kind == "cuda" else 0
+        self.stream = stream
+        self.items: list[Any] = [
+            self._number(slot) if framework is None else self._view(framework, slot)
+            for slot, framework in enumerate(frameworks)
+        ]
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> View:
+        """Makes the call's last value a new array of its library."""
+        self.allocation = shape, dtype
+        self.values[-1] = array = self.framework.empty(shape, dtype, self.values[self.like])
+        view = self.items[-1] = self._view(framework_of(array) or FOREIGN, len(self.values) - 1)
+        view.readonly = False  # even an immutable array is ours until we return it
+        return view
+
+    def packed(self) -> list[Any]:
+        """The values in a form that the native launcher reads whatever their library."""
+        return [_pack(x) if type(x) is View else x and x.value for x in self.items]
+
+    def _leader(self, frameworks: list[Framework | None]) -> int:
+        """The position of the array that decides the library, or -1."""
+        leader = -1
+        for slot, framework in enumerate(frameworks):
+            if framework is None or (leader >= 0 and framework in (FOREIGN, frameworks[leader])):
+                continue
+            if leader >= 0 and (first := frameworks[leader]) is not None and first is not FOREIGN:
+                raise ArgumentTypeError(
+                    f"{self.names[slot]} is from {framework.name} and {self.names[leader]} from {first.name}; "
+                    "the arrays of a call must come from one library"
+                )
+            leader = slot
+        return leader
+
+    def _view(self, framework: Framework, slot: int) -> View:
+        name = self.names[slot]
+        view = framework.view(self.values[slot], name, self.stream)
+        view.slot = slot
+        if view.device != self.device:
+            raise ArgumentError(f"{name} is on {view.device} and {self.names[self.like]} on {self.device}")
+        if view.address % view.dtype.itemsize:
+            raise ArgumentError(f"{name} is not aligned to the size of its {view.dtype} elements")
+        if not view.address and 0 not in view.shape:
+            raise ArgumentError(f"{name} has no memory")
+        if len(view.shape) > MAX_RANK:
+            raise ArgumentError(f"{name} has {len(view.shape)} axes; the limit is {MAX_RANK}")
+        return view
+
+    def _number(self, slot: int) -> Scalar | None:
+        value = self.values[slot]
+        if value is None:
+            return None
+        number = self.values[slot] = as_number(value)
+        if number is None:
+            raise ArgumentTypeError(f"{self.names[slot]} is {describe(value)}, which is neither an array nor a number")
+        if type(number) is int and not -(2**63) <= number < 2**63:
+            raise ArgumentError(f"{self.names[slot]} is {number}, which does not fit in int64")
+        return Scalar(number, slot)
+
+
+def as_number(value: Any) -> float | None:
+    """`value` as a Python bool, int or float, or None if it is no real number."""
+    if type(value) in (bool, int, float):
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if getattr(value, "shape", None) == () and hasattr(value, "item") and framework_of(value) is None:
+        return as_number(value.item())  # NumPy's bool, and the scalars of ml_dtypes
+    return None
+
+
+def describe(value: Any) -> str:
+    """What to call a value of the wrong type in an error."""
+    return "None" if value is None else f"of type {type(value).__name__}"
+
+
+def _pack(view: View) -> bytes:
+    rank, dtype, (kind, ordinal) = len(view.shape), view.dtype, view.device
+    header = view.address, 2 if kind == "cuda" else 1, ordinal, rank, dtype.dlpack_code, dtype.bits, view.readonly
+    return _PACKED[rank](*header, *view.shape, *view.strides)

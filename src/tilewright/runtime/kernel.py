@@ -1,0 +1,183 @@
+"""`@tw.kernel`: a Python function that is traced, compiled and launched."""
+
+import functools
+import inspect
+import math
+import operator
+import re
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, NoReturn
+
+from tilewright import driver
+from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.overlap import overlaps_itself
+from tilewright.arrays.view import HOST, Device
+from tilewright.base.bounded import BoundedDict
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.driver.stream import handle_of
+from tilewright.lang.keys import key_of
+from tilewright.lang.parameters import Fixed, Spec
+from tilewright.lang.tracing import Shape
+from tilewright.runtime.call import Call, as_number, describe
+from tilewright.runtime.compiled import CompiledKernel, Plan, target_of
+from tilewright.runtime.dispatch import MISS, Dispatcher
+from tilewright.runtime.specs import Mapped, spec_of
+from tilewright.targets.target import Target
+from tilewright.tma.descriptor import TensorMapDescriptor
+
+MAX_BLOCK_THREADS, MAX_BLOCK_DEPTH, MAX_CLUSTER_BLOCKS = 1024, 64, 8
+
+_ROLES = re.compile(r"\b(Constant)\b|^(?:<class ')?(?:[\w.]+\.)?(float|int|bool|Tensor|TensorMap)(?:'>)?$")
+
+
+class KernelFunction:
+    """What `@tw.kernel` makes of a function."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        if not isinstance(function, FunctionType) or inspect.isgeneratorfunction(function):
+            raise ArgumentTypeError(f"a kernel is a plain Python function, not {function!r}")
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._signature = inspect.signature(function)
+        self._roles = {name: _role(parameter.annotation) for name, parameter in self._signature.parameters.items()}
+        self._bindings: dict[int, tuple[list[tuple[str, str | None]], tuple[Any, ...]]] = {}
+        self._compiled: BoundedDict[Any, CompiledKernel] = BoundedDict(1024)
+        self._dispatchers: BoundedDict[Any, Dispatcher] = BoundedDict(1024)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise ArgumentTypeError(f"run a kernel with {self._function.__name__}.launch(..., grid=..., block=...)")
+
+    def launch(
+        self,
+        *arguments: Any,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        cluster: int | Sequence[int] | None = None,
+        stream: Any = None,
+    ) -> None:
+        """Runs the kernel on `grid` blocks of `block` threads, on the device of its arrays.
+
+        Arrays, tensor maps and numbers are run-time arguments. Anything else, and a number whose parameter is annotated
+        `tw.lang.Constant`, is compiled in. `stream` defaults to the current one of the arrays' library.
+        """
+        shapes = (
+            _shape(grid, "grid", 0),
+            _shape(block, "block", 1),
+            _shape(1 if cluster is None else cluster, "cluster", 1),
+        )
+        parameters, defaults = self._bind(len(arguments))
+        values, statics, leader = [], [], 0
+        for slot, (argument, (name, role)) in enumerate(zip(arguments + defaults, parameters, strict=True)):
+            value, static = _sorted(argument, name, role)
+            values.append(value)
+            statics.append(static)
+            if value is not None and type(value) not in (bool, int, float):
+                leader = slot
+        version = key_of(self._function, self._function.__name__)
+        key = version, shapes, *statics
+        if (dispatcher := self._dispatchers.get(key)) is None:
+            _check_shapes(*shapes)
+            dispatcher = self._dispatchers[key] = Dispatcher([name for name, _ in parameters] + [""], leader)
+        given, handle = (*values, None), None if stream is None else handle_of(stream)
+        if dispatcher.warm(given, handle) is MISS:
+            planner = functools.partial(self._plan, statics, version, *shapes)
+            dispatcher.cold(
+                given,
+                planner,
+                handle,
+                None if given[leader] is not None and framework_of(given[leader]) else _default_device(),
+            )
+
+    def _specialised(
+        self, specs: tuple[Spec, ...], block: Shape, cluster: Shape, target: Target, version: Any = None
+    ) -> CompiledKernel:
+        key = specs, block, cluster, target, version
+        if (compiled := self._compiled.get(key)) is None:
+            names = [name for name, _ in self._bind(len(specs))[0]]
+            compiled = self._compiled[key] = CompiledKernel(self._function, specs, names, block, cluster, target)
+        return compiled
+
+    def _bind(self, count: int) -> tuple[list[tuple[str, str | None]], tuple[Any, ...]]:
+        """The name and role of each argument when `count` are given, and the defaults that follow them."""
+        if count not in self._bindings:
+            try:
+                bound = self._signature.bind(*range(count))
+            except TypeError as error:
+                raise ArgumentTypeError(f"the kernel {self._function.__name__}: {error}") from None
+            bound.apply_defaults()
+            parameters = []
+            for name, value in bound.arguments.items():
+                kind = self._signature.parameters[name].kind
+                if kind is inspect.Parameter.VAR_POSITIONAL:
+                    parameters += [(f"{name}[{i}]", self._roles[name]) for i in range(len(value))]
+                elif kind < inspect.Parameter.VAR_POSITIONAL:
+                    parameters.append((name, self._roles[name]))
+            self._bindings[count] = parameters, bound.args[count:]
+        return self._bindings[count]
+
+    def _plan(self, statics: list[Any], version: Any, grid: Shape, block: Shape, cluster: Shape, call: Call) -> Plan:
+        arguments = []
+        for item, static, name in zip(call.items, statics, call.names, strict=False):
+            if static is not None and not isinstance(static, Fixed) and call.device == HOST:
+                raise ArgumentError(f"{name} is a tensor map over host memory, which a GPU cannot reach")
+            arguments.append(item if static is None else static if isinstance(static, Fixed) else Mapped(item, static))
+        compiled = self._specialised(tuple(map(spec_of, arguments)), block, cluster, target_of(call.device), version)
+        for slot in compiled.written:
+            if call.items[slot].readonly:
+                raise ArgumentError(f"the kernel writes to {call.names[slot]}, which is read-only")
+            if overlaps_itself(call.items[slot]):
+                raise ArgumentError(f"the kernel writes to {call.names[slot]}, whose elements overlap each other")
+        return compiled.plan(arguments, grid, call.device)
+
+
+def kernel(function: Callable[..., None]) -> KernelFunction:
+    """Makes a kernel of a function written in `tw.lang`. Run it with `.launch(...)`."""
+    return KernelFunction(function)
+
+
+def _role(annotation: Any) -> str | None:
+    match = _ROLES.search(str(annotation))
+    return match and (match[1] or match[2])
+
+
+def _sorted(argument: Any, name: str, role: str | None) -> tuple[Any, Any]:
+    """The run-time part and the compile-time part of an argument."""
+    if role != "Constant":
+        if isinstance(argument, TensorMapDescriptor):
+            if role in (None, "TensorMap"):
+                return argument._array, argument._spec
+        elif framework_of(argument) is not None:
+            if role in (None, "Tensor"):
+                return argument, None
+        elif (number := as_number(argument)) is not None:
+            if role in (None, type(number).__name__):
+                return number, None
+            if role == "float" or (role == "int" and type(number) is bool):
+                return float(number) if role == "float" else int(number), None
+        if role is not None and argument is not None:
+            raise ArgumentTypeError(f"{name} is annotated {role}, and the argument is {describe(argument)}")
+    return None, Fixed(argument, key_of(argument, name))
+
+
+def _shape(sizes: Any, name: str, least: int) -> Shape:
+    try:
+        x, y, z, *rest = (*map(operator.index, sizes if isinstance(sizes, tuple | list) else (sizes,)), 1, 1)
+    except (TypeError, ValueError):
+        raise ArgumentTypeError(f"{name} is {sizes!r}; it must be one to three integers") from None
+    if len(rest) > 2 or min(x, y, z) < least:
+        raise ArgumentError(f"{name} is {sizes!r}; it must be one to three integers, each at least {least}")
+    return x, y, z
+
+
+def _check_shapes(grid: Shape, block: Shape, cluster: Shape) -> None:
+    if math.prod(block) > MAX_BLOCK_THREADS or block[2] > MAX_BLOCK_DEPTH:
+        raise ArgumentError(f"block is {block}; the limit is {MAX_BLOCK_THREADS} threads, {MAX_BLOCK_DEPTH} on axis 2")
+    if math.prod(cluster) > MAX_CLUSTER_BLOCKS:
+        raise ArgumentError(f"cluster is {cluster}; the limit is {MAX_CLUSTER_BLOCKS} blocks")
+    if any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
+        raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
+
+
+def _default_device() -> Device:
+    return Device("cuda", driver.Device.current().ordinal) if driver.device_count() else HOST

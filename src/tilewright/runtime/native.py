@@ -1,0 +1,64 @@
+"""Loads the native launcher, whose source is in `csrc/`."""
+
+import functools
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import tilewright.runtime
+from tilewright.base.errors import Error, SetupError
+from tilewright.driver.errors import raise_for
+
+_LIBRARY = "libtilewright_launcher.so"
+_DEADLOCK, _OUT_OF_MEMORY = -1, -2
+
+
+class DeadlockError(Error, RuntimeError):
+    """The threads of a block wait for each other for ever."""
+
+
+class _Withheld:
+    """An import hook that hides some packages from the thread that made it."""
+
+    def __init__(self, *packages: str) -> None:
+        self._packages, self._thread = packages, threading.get_ident()
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name in self._packages and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError(f"{name} has not been imported", name=name)
+
+
+@functools.cache
+def _launcher() -> Any:
+    # tvm_ffi imports these if it can, which takes seconds, and reads PyTorch's tensors without them.
+    hook: Any = _Withheld("torch", "ml_dtypes")
+    sys.meta_path.insert(0, hook)
+    try:
+        tvm_ffi = importlib.import_module("tvm_ffi")
+    except ImportError as error:
+        raise SetupError(f"cannot import tvm_ffi ({error}); run: pip install apache-tvm-ffi") from error
+    finally:
+        sys.meta_path.remove(hook)
+    for folder in tilewright.runtime.__path__:
+        if os.path.exists(path := os.path.join(folder, _LIBRARY)):
+            return tvm_ffi.load_module(path).make_table
+    raise SetupError(f"{_LIBRARY} has not been built; install Tilewright with pip, which needs a C++ compiler")
+
+
+def make_table() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The `run` and `add` functions of a new table of plans: see `csrc/plan_table.cc`."""
+    run, add = _launcher()()
+    return run, add
+
+
+def raise_status(status: int) -> NoReturn:
+    """Raises the error for a launch that failed."""
+    if status == _DEADLOCK:
+        raise DeadlockError("the kernel deadlocked: some threads wait at a barrier that the others never reach")
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("there is no room for the kernel's stacks and shared memory")
+    raise_for(status, "cuLaunchKernelEx")
+    raise AssertionError(f"status {status} is no failure")

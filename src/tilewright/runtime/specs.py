@@ -1,0 +1,56 @@
+"""Sorts a kernel's arguments into the classes that it is compiled for."""
+
+from typing import Any
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.view import View
+from tilewright.lang.parameters import ALIGNED, ANY, VECTOR_BYTES, Fixed, Spec, TensorSpec
+from tilewright.tma.spec import MapSpec
+
+# Leaves room for an index that has stepped a whole grid past the end.
+_NARROW_LIMIT = 2**31 - 2**26
+
+_SCALAR_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
+
+
+class Scalar:
+    """A number among the values of a call, with its position there."""
+
+    __slots__ = ("dtype", "slot", "value")
+
+    def __init__(self, value: float, slot: int) -> None:
+        self.value, self.slot, self.dtype = value, slot, _SCALAR_DTYPES[type(value)]
+
+
+class Mapped:
+    """A view that the kernel receives as a tensor map."""
+
+    __slots__ = ("spec", "view")
+
+    def __init__(self, view: View, spec: MapSpec) -> None:
+        self.view, self.spec = view, spec
+
+
+Argument = View | Mapped | Scalar | Fixed
+
+
+def spec_of(argument: Any) -> Spec:
+    """The class of one argument."""
+    kind = type(argument)
+    if kind is View:
+        return tensor_spec(argument)
+    spec: Spec = argument.spec if kind is Mapped else argument.dtype if kind is Scalar else argument
+    return spec
+
+
+def tensor_spec(view: View) -> TensorSpec:
+    """The class of a view. Sizes matter only through alignment and index width."""
+    vector = VECTOR_BYTES // view.dtype.itemsize
+    kinds, reach, largest = [], 0, 0
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        kinds.append(stride if stride in (0, 1) else ANY if stride % vector else ALIGNED)
+        reach += (size - 1) * abs(stride)
+        largest = max(largest, size, abs(stride))
+    aligned_rows = bool(kinds) and kinds[-1] == 1 and view.shape[-1] % vector == 0
+    wide = max(reach, largest) >= _NARROW_LIMIT
+    return TensorSpec(view.dtype, tuple(kinds), view.address % VECTOR_BYTES == 0, aligned_rows, wide)

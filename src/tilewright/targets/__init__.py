@@ -1,0 +1,1 @@
+"""Turns a traced kernel into C++, and that into machine code."""

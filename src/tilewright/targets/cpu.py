@@ -1,0 +1,98 @@
+"""The host's processors, through its C++ compiler."""
+
+import functools
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+
+from tilewright.base.errors import CompileError, SetupError
+from tilewright.lang import ir
+from tilewright.targets.emitter import Emitter, header
+from tilewright.targets.target import Binary, Source, Target
+
+ENTRY = "tw_thread"
+
+# Nothing here may reorder floating-point sums: compensated accumulators depend on that.
+_FLAGS = (
+    *("-std=gnu++17", "-O3", "-w", "-shared", "-fPIC", "-fno-exceptions", "-fno-rtti"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
+)
+_UNCHECKED = """
+#define TW_SITE int = 0
+#define TW_READS(pointer, bytes, alignment)
+#define TW_WRITES(pointer, bytes, alignment)
+#define TW_UPDATES(pointer, bytes)
+"""
+_INSTALL = "install g++ or clang++ (on Debian or Ubuntu: apt install g++), or name one in the CXX variable"
+
+
+class Compiler:
+    """The host's C++ compiler, set up for this processor."""
+
+    def __init__(self, named: str) -> None:
+        command = shlex.split(named) or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
+        if shutil.which(command[0]) is None:
+            raise SetupError(f"kernels on host arrays need a C++ compiler, and {command[0]!r} is not found; {_INSTALL}")
+        for tuning in (["-march=native"], []):
+            self.command = [*command, *_FLAGS, *tuning]
+            probe = self.run("-dM", "-E", "-x", "c++", os.devnull)
+            if probe.returncode == 0:
+                break
+        else:
+            raise SetupError(f"{command[0]!r} does not work as a C++ compiler ({probe.stderr.strip()}); {_INSTALL}")
+        # The predefined macros name the compiler's version and every feature that "native" resolved to.
+        self.macros = probe.stdout
+        self.fingerprint = hashlib.sha256("\n".join(sorted(self.macros.splitlines())).encode()).hexdigest()
+
+    def run(self, *arguments: str, source: str = "") -> subprocess.CompletedProcess[str]:
+        try:
+            command = [*self.command, *arguments]
+            return subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
+        except OSError as error:
+            raise SetupError(f"cannot run {self.command[0]!r} ({error}); {_INSTALL}") from error
+
+
+_compiler = functools.lru_cache(8)(Compiler)
+
+
+def compiler() -> Compiler:
+    """The compiler that `CXX` names, or else the first usual one on the path."""
+    return _compiler(os.environ.get("CXX", ""))
+
+
+class Cpu(Target):
+    name = "cpu"
+
+    @functools.cached_property
+    def vector_bytes(self) -> int:
+        """The width of the processor's vector registers."""
+        macros = compiler().macros
+        return 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
+
+    def toolchain(self) -> str:
+        return f"{shlex.join(compiler().command[1:])} {compiler().fingerprint}"
+
+    def emit(self, program: ir.Program) -> Source:
+        emitter = Emitter(program, self.name, None)
+        text = emitter.source(
+            header("host_abi.h"),
+            header("host.h") + _UNCHECKED,
+            f"void {ENTRY}(const void* parameters, Thread* self)",
+            "\n  const Parameters& p = *(const Parameters*)parameters;",
+        )
+        return Source(text, ENTRY, emitter.synchronises)
+
+    def build(self, source: Source) -> Binary:
+        with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
+            path = os.path.join(folder, "kernel.so")
+            result = compiler().run("-x", "c++", "-", "-o", path, source=source.text)
+            if result.returncode:
+                raise CompileError(f"the host compiler failed:\n{result.stderr.strip()}")
+            with open(path, "rb") as file:
+                return Binary(file.read(), result.stderr)
+
+
+CPU = Cpu()

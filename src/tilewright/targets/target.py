@@ -1,0 +1,39 @@
+"""What every target offers."""
+
+import abc
+from typing import NamedTuple
+
+from tilewright.lang import ir
+
+
+class Source(NamedTuple):
+    """A whole C++ file, and the function to call in it."""
+
+    text: str
+    entry: str
+    synchronises: bool
+
+
+class Binary(NamedTuple):
+    """A cubin or a shared object, and what the compiler said."""
+
+    image: bytes
+    log: str
+
+
+class Target(abc.ABC):
+    """A kind of machine. There is one object per kind."""
+
+    name: str
+
+    @abc.abstractmethod
+    def toolchain(self) -> str:
+        """Everything but the source that decides the binary: machine, compiler version and flags."""
+
+    @abc.abstractmethod
+    def emit(self, program: ir.Program) -> Source:
+        """The C++ of `program`."""
+
+    @abc.abstractmethod
+    def build(self, source: Source) -> Binary:
+        """Compiles `source`."""

@@ -1,0 +1,30 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from tilewright import driver
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_configure(config):
+    """Gives the run an empty cache, which its workers share, unless TILEWRIGHT_CACHE_DIR names one."""
+    if "TILEWRIGHT_CACHE_DIR" not in os.environ:
+        os.environ["TILEWRIGHT_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="tilewright-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_runtest_setup(item):
+    needs_hopper = item.get_closest_marker("hopper")
+    if (needs_hopper or item.get_closest_marker("gpu")) and not driver.device_count():
+        pytest.skip("needs a GPU")
+    if needs_hopper and driver.Device(0).compute_capability != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on host tensors and, where there is a GPU, on CUDA tensors."""
+    return request.param
