@@ -28,16 +28,17 @@ template <int BYTES> struct alignas(BYTES) Word { u32 parts[BYTES / 4]; };
 template <> struct Word<2> { u16 part; };
 template <> struct Word<1> { u8 part; };
 template <class T, int ALIGNMENT> struct Words { Word<ALIGNMENT> words[sizeof(T) / ALIGNMENT]; };
-template <class T, int ALIGNMENT> TW_FUNCTION T load(const void* p) {
-  const Words<T, ALIGNMENT> copy = *(const Words<T, ALIGNMENT>*)p;
+template <class T, int ALIGNMENT> TW_FUNCTION T load(const void* p, bool mask = true, T other = {}) {
+  Words<T, ALIGNMENT> copy = bit_cast<Words<T, ALIGNMENT>>(other);
+  if (mask) copy = *(const Words<T, ALIGNMENT>*)p;
   return bit_cast<T>(copy);
 }
 template <class T, int ALIGNMENT> TW_FUNCTION void store(void* p, T x) {
   *(Words<T, ALIGNMENT>*)p = bit_cast<Words<T, ALIGNMENT>>(x);
 }""",
     """
-template <class T, int ALIGNMENT> TW_FUNCTION T load(const void* p, TW_SITE) {
-  T x;
+template <class T, int ALIGNMENT> TW_FUNCTION T load(const void* p, bool mask = true, T x = {}, TW_SITE) {
+  if (!mask) return x;
   TW_READS(p, sizeof x, ALIGNMENT);
   __builtin_memcpy(&x, p, sizeof x);
   return x;
@@ -187,14 +188,15 @@ class Tensor:
         return f"{ir.c_type(self.dtype, lanes)}, {min(proved, lanes * self.dtype.itemsize, 16)}"
 
     def _read(self, lanes: int, mask: Any, other: Operand) -> Value:
-        plain = self._memory.space == "register" and lanes == 1
-        form = "$0[$1]" if plain else f"load<{self._types(lanes)}>($0 + $1)"
         if mask is None or mask is True:
+            plain = self._memory.space == "register" and lanes == 1
+            form = "$0[$1]" if plain else f"load<{self._types(lanes)}>($0 + $1)"
             return compute(Value(self.dtype, lanes), _access(form), *self._pointer())
         fill = cast(other, self.dtype)
         if fill.lanes != lanes:
             fill = line([fill] * lanes)
-        return compute(Value(self.dtype, lanes), _access(f"$2 ? {form} : $3"), *self._pointer(), _mask(mask), fill)
+        form = f"load<{self._types(lanes)}>($0 + $1, $2, $3)"
+        return compute(Value(self.dtype, lanes), _access(form), *self._pointer(), _mask(mask), fill)
 
     def _write(self, value: Value, mask: Any) -> None:
         self._memory.written = True
