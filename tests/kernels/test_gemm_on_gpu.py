@@ -32,7 +32,10 @@ def guarded(m, n, dtype):
 def test_layouts_and_tails(name, a_transposed, b_transposed):
     dtype = torch.float16 if a_transposed == b_transposed else torch.bfloat16
     for m, n, k in SHAPES:
-        a, b = integers(m, k, dtype=dtype, transposed=a_transposed), integers(k, n, dtype=dtype, transposed=b_transposed)
+        a, b = (
+            integers(m, k, dtype=dtype, transposed=a_transposed),
+            integers(k, n, dtype=dtype, transposed=b_transposed),
+        )
         whole, out = guarded(m, n, dtype)
         tw.matmul(a, b, out=out, kernel=name)
         assert torch.equal(out, (a.double() @ b.double()).to(dtype)), (m, n, k)
@@ -68,7 +71,7 @@ def test_a_chain_of_products_sees_each_earlier_result():
 def test_offsets_beyond_32_bits():
     a, b = integers(70_000, 64), integers(64, 32_768)
     out = torch.ones(70_000, 32_768, dtype=torch.bfloat16, device="cuda")
-    for name in ("hopper_128x256_cluster2", "portable_128x64"):
+    for name in ("hopper_cooperative_128x256_cluster2", "portable_128x64"):
         tw.matmul(a, b, out=out.fill_(1), epilogue=lambda acc, old: acc + old, epilogue_args=(out,), kernel=name)
         for rows in (slice(0, 200), slice(65_400, 65_700), slice(-200, None)):
             assert torch.equal(out[rows], a[rows] @ b + 1)

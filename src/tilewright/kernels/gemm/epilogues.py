@@ -8,10 +8,8 @@ from tilewright.arrays.dtypes import DType
 from tilewright.kernels.gemm.geometry import BlockShape, Place
 from tilewright.kernels.gemm.readers import StridedReader, pieces_inside
 from tilewright.kernels.gemm.stages import SWIZZLE, SWIZZLE_BYTES, SWIZZLE_PERIOD
-from tilewright.kernels.gemm.tiles import WGMMA_ROWS, Fragments
+from tilewright.kernels.gemm.tiles import WARP_ROWS, Fragments
 from tilewright.lang.conversions import working
-from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
-from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.trace import current
 from tilewright.lang.values import Index
 from tilewright.tma.spec import MapSpec
@@ -76,49 +74,48 @@ class DirectStore:
 
 
 class TmaStore:
-    """A warpgroup puts 16-bit results in shared memory, 64 x 64 at a time, and the copy engine writes them out."""
+    """Each warp puts 16-bit results in shared memory, 16 x 64 at a time, and the copy engine writes them out."""
 
-    BUFFERS = 2  # for each warpgroup, so that one fills while the other empties
+    BUFFERS = 2  # for each warp, so that one fills while the other empties
     COLUMNS = SWIZZLE_BYTES // 2
-    BYTES_PER_WARPGROUP = BUFFERS * WGMMA_ROWS * SWIZZLE_BYTES
+    BYTES_PER_WARP = BUFFERS * WARP_ROWS * SWIZZLE_BYTES
 
-    def __init__(self, out: lang.TensorMap, finisher: Finisher, warpgroup: Index, warpgroups: int) -> None:
-        self._out, self.finisher, self._warpgroup = out, finisher, warpgroup
-        shape = warpgroups, self.BUFFERS, WGMMA_ROWS, self.COLUMNS
-        self._buffers = lang.shared(out.dtype, shape, alignment=SWIZZLE_PERIOD)[warpgroup]
-        self._thread = lang.thread_index() % WARPGROUP_SIZE
+    def __init__(self, out: lang.TensorMap, finisher: Finisher, warp: Index, warps: int) -> None:
+        self._out, self.finisher = out, finisher
+        shape = warps, self.BUFFERS, WARP_ROWS, self.COLUMNS
+        self._buffers = lang.shared(out.dtype, shape, alignment=SWIZZLE_PERIOD)[warp]
         self._turn = lang.Variable(0)
 
     @classmethod
     def map_spec(cls, dtype: DType, rank: int) -> MapSpec:
         """The tensor map that this store needs."""
-        return MapSpec(dtype, rank, (1,) * (rank - 2) + (WGMMA_ROWS, cls.COLUMNS), swizzle=SWIZZLE)
+        return MapSpec(dtype, rank, (1,) * (rank - 2) + (WARP_ROWS, cls.COLUMNS), swizzle=SWIZZLE)
 
     @lang.function
     def store(self, place: Place, fragments: Fragments) -> None:
-        warp, lane = divmod(self._thread, WARP_SIZE)
-        row = warp * 16 + lane % 16
-        chunks = len(fragments.sums) // 16
-        for chunk in lang.loop(chunks, unroll=chunks):
+        lane, stacks = lang.lane_index(), self.COLUMNS // 8
+        boxes = len(fragments.sums) // (2 * stacks)
+        for box in lang.loop(boxes, unroll=boxes):
+            matrices = lang.registers(lang.uint32, 2 * stacks)
+            for stack in lang.loop(stacks, unroll=stacks):
+                for i, line in enumerate(self.finisher.lines(place, fragments, box * stacks + stack)):
+                    matrices[2 * stack + i] = line.bitcast(lang.uint32)
             buffer = self._buffers[self._turn.value]
             self._turn.value ^= 1
-            if self._thread == 0:
-                lang.tma_store_wait(self.BUFFERS - 1)
-            self._sync()
-            for step in lang.loop(4, unroll=4):
-                lines = [x for i in (0, 1) for x in self.finisher.lines(place, fragments, chunk * 8 + step * 2 + i)]
-                lang.stmatrix(buffer.at(row, ((2 * step + lane // 16) ^ row % 8) * 8), lines)
+            self._wait(self.BUFFERS - 1)
+            for stack in range(0, stacks, 2):
+                row_start = buffer.at(lane % WARP_ROWS, ((stack + lane // WARP_ROWS) ^ lane % 8) * 8)
+                lang.stmatrix(row_start, [matrices[2 * stack + i] for i in range(4)])
             lang.fence_proxy_async()
-            self._sync()
-            if self._thread == 0:
-                corner = place.row + self._warpgroup * WGMMA_ROWS, place.column + chunk * self.COLUMNS
-                lang.tma_store(self._out, (*place.batch, *corner), buffer)
+            lang.sync_warp()
+            if lane == 0:  # whose first result is the box's corner
+                row, column = fragments.position(2 * stacks * box)
+                lang.tma_store(self._out, (*place.batch, place.row + row, place.column + column), buffer)
                 lang.tma_store_commit()
 
-    @lang.function
     def drain(self) -> None:
-        if self._thread == 0:
-            lang.tma_store_wait()
+        self._wait(0)
 
-    def _sync(self) -> None:
-        lang.sync_named(1 + self._warpgroup, WARPGROUP_SIZE)
+    def _wait(self, pending: int) -> None:
+        lang.tma_store_wait(pending)
+        lang.sync_warp()

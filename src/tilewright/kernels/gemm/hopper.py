@@ -15,11 +15,10 @@ from tilewright.kernels.gemm.composed import ComposedGemm
 from tilewright.kernels.gemm.epilogues import DirectStore, Finisher, TmaStore
 from tilewright.kernels.gemm.geometry import BlockShape, Precision, Problem
 from tilewright.kernels.gemm.loaders import TmaLoader
-from tilewright.kernels.gemm.mainloops import warp_specialised
+from tilewright.kernels.gemm.mainloops import CONSUMERS, WARPS, Cooperative, warp_specialised
 from tilewright.kernels.gemm.readers import TmaReader
 from tilewright.kernels.gemm.schedules import Persistent
 from tilewright.kernels.gemm.stages import SWIZZLE_BYTES, SwizzledStage
-from tilewright.kernels.gemm.tiles import WGMMA_ROWS
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.threads import HOPPER
@@ -58,10 +57,10 @@ def hopper_gemm(
     problem = Problem(a.shape[:-2], out.shape[-2], out.shape[-1], a.shape[-1 if a_is_k_major else -2])
     finisher = Finisher(epilogue, extras, precision.output)
 
-    def make_epilogue(warpgroup: Index) -> DirectStore | TmaStore:
+    def make_epilogue(warp: Index) -> DirectStore | TmaStore:
         if isinstance(out, lang.Tensor):
             return DirectStore(out, finisher)
-        return TmaStore(out, finisher, warpgroup, block.m // WGMMA_ROWS)
+        return TmaStore(out, finisher, warp, CONSUMERS * WARPS)
 
     warp_specialised(
         design.schedule.walk(problem, block),
@@ -73,6 +72,7 @@ def hopper_gemm(
             TmaReader(b, b_is_k_major), SwizzledStage(b.dtype, block.n, buffers, b_is_k_major), lang.cluster_size()
         ),
         buffers,
+        design.teamwork,
         make_epilogue,
     )
 
@@ -82,12 +82,12 @@ class HopperGemm(ComposedGemm):
 
     function = hopper_gemm
 
-    def __init__(self, m: int, n: int, cluster: int, band: int = 16) -> None:
-        consumers = m // WGMMA_ROWS
-        room = _SHARED_BYTES - _BARRIER_BYTES - consumers * TmaStore.BYTES_PER_WARPGROUP
-        stages = room // ((m + n) * SWIZZLE_BYTES)
-        metadata = KernelMetadata(f"hopper_{m}x{n}_cluster{cluster}", BlockShape(m, n, 64), cluster, stages)
-        super().__init__(metadata, (1 + consumers) * WARPGROUP_SIZE, Persistent(band))
+    def __init__(self, teamwork: type[Cooperative], m: int, n: int, cluster: int, band: int = 16) -> None:
+        room = _SHARED_BYTES - _BARRIER_BYTES - CONSUMERS * WARPS * TmaStore.BYTES_PER_WARP
+        name = f"hopper_{teamwork.__name__.lower()}_{m}x{n}_cluster{cluster}"
+        metadata = KernelMetadata(name, BlockShape(m, n, 64), cluster, room // ((m + n) * SWIZZLE_BYTES))
+        super().__init__(metadata, (1 + CONSUMERS) * WARPGROUP_SIZE, Persistent(band))
+        self.teamwork = teamwork
         self._step_cost = 64 * (m * n + _LOAD_COST * (m + n / cluster)) / _TENSOR_CORE_SPEEDUP
         self._variant = functools.cache(self._make_variant)
 
@@ -135,4 +135,4 @@ def hopper_kernels(target: Target) -> Iterator[HopperGemm]:
     if isinstance(target, Cuda) and target.capability == HOPPER:
         for n in (256, 192, 128):
             for cluster in (1, 2):
-                yield HopperGemm(128, n, cluster)
+                yield HopperGemm(Cooperative, 128, n, cluster)

@@ -31,6 +31,10 @@ class Pipeline:
         wraps = cursor.buffer == self._buffers - 1
         return Cursor(where(wraps, 0, cursor.buffer + 1), cursor.lap ^ wraps)
 
+    def skip(self, cursor: Cursor, steps: Index) -> Cursor:
+        laps, buffer = divmod(cursor.buffer + steps, self._buffers)
+        return Cursor(lang.cast(buffer, lang.int32), cursor.lap ^ lang.cast(laps % 2, lang.int32))
+
     def acquire(self, cursor: Cursor, nbytes: int) -> lang.MBarrier:
         """Waits for a buffer to be empty, and returns the barrier that must count the bytes put in it."""
         self._empty[cursor.buffer].wait(cursor.lap ^ 1)

@@ -21,11 +21,13 @@ class Walk:
         self._rows = ceil_div(problem.m, block.m * self._cluster)
         self._columns = ceil_div(problem.n, block.n)
 
-    def tiles(self) -> Range:
+    def tiles(self, first: Index = 0, every: int = 1) -> Range:
+        """The numbers of the block's tiles, or of one in `every` of them."""
         count = self._rows * self._columns
         for size in self._batch:
             count = count * size
-        return lang.loop(lang.cluster_index(), count, lang.grid_size() // self._cluster, unroll=1)
+        clusters = lang.grid_size() // self._cluster
+        return lang.loop(lang.cluster_index() + first * clusters, count, every * clusters, unroll=1)
 
     def place(self, tile: Index) -> Place:
         batch: tuple[Index, ...] = ()

@@ -14,6 +14,7 @@ from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
 
 WGMMA_ROWS, WGMMA_DEPTH = 64, 16
+WARP_ROWS = 16  # of the 64
 
 
 class Fragments(NamedTuple):
@@ -77,32 +78,38 @@ class RegisterTile:
 
 
 class WgmmaTile:
-    """One warpgroup's 64 rows of the block's tile, multiplied straight from the stages."""
+    """One warpgroup's `rows` of the block's tile, multiplied straight from the stages."""
 
-    def __init__(self, dtype: DType, columns: int, warpgroup: Index) -> None:
-        self._dtype, self._first_row = dtype, warpgroup * WGMMA_ROWS
-        self._sums = lang.registers(lang.float32, columns // 2)
+    def __init__(self, dtype: DType, rows: int, columns: int, first_row: Index) -> None:
+        self._dtype, self._first_row = dtype, first_row
+        self._sums = lang.registers(lang.float32, (rows // WGMMA_ROWS, columns // 2))
 
     def start(self, a: SwizzledStage, b: SwizzledStage, buffer: Index, accumulate: lang.Value) -> None:
         """Starts one step's products, as one group."""
-        left, right = a.descriptor(buffer, self._first_row), b.descriptor(buffer, 0)
+        lefts = [a.descriptor(buffer, self._first_row + i * WGMMA_ROWS) for i in range(len(self._sums))]
+        right = b.descriptor(buffer, 0)
         lang.wgmma_fence()
         for k in range(0, a.k, WGMMA_DEPTH):
-            lang.wgmma(
-                self._sums,
-                left + a.descriptor_step(k),
-                right + b.descriptor_step(k),
-                self._dtype,
-                accumulate=True if k else accumulate,
-                transpose_a=not a.k_major,
-                transpose_b=not b.k_major,
-            )
+            for sums, left in zip(self._sums, lefts, strict=True):
+                lang.wgmma(
+                    sums,
+                    left + a.descriptor_step(k),
+                    right + b.descriptor_step(k),
+                    self._dtype,
+                    accumulate=True if k else accumulate,
+                    transpose_a=not a.k_major,
+                    transpose_b=not b.k_major,
+                )
         lang.wgmma_commit()
 
     def finish(self) -> Fragments:
         """Waits for every product."""
-        lang.wgmma_wait(0, self._sums)
+        lang.wgmma_wait(0, *self._sums)
         warp, lane = divmod(lang.thread_index() % WARPGROUP_SIZE, WARP_SIZE)
-        row, column = self._first_row + warp * 16 + lane // 4, lane % 4 * 2
-        pairs = self._sums.reshape(len(self._sums) // 2, 2)
-        return Fragments(pairs, lambda index: (row + index % 2 * 8, column + index // 2 * 8), stack=2)
+        row, column = self._first_row + warp * WARP_ROWS + lane // 4, lane % 4 * 2
+        pairs = len(self._sums[0]) // 2
+
+        def position(index: Index) -> tuple[Index, Index]:
+            return row + index // pairs * WGMMA_ROWS + index % 2 * 8, column + index % pairs // 2 * 8
+
+        return Fragments(self._sums.reshape(len(self._sums) * pairs, 2), position, stack=2)
