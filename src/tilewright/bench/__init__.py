@@ -1,0 +1,1 @@
+"""Checks and times Tilewright beside its peers."""

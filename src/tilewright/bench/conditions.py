@@ -1,0 +1,71 @@
+"""The machine, versions and method of a run."""
+
+import contextlib
+import datetime
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+from tilewright import driver
+from tilewright.bench import accuracy, host_cost, timing
+from tilewright.bench.libraries import Library, PyTorch
+from tilewright.driver import nvrtc
+from tilewright.targets.cpu import compiler
+
+
+def processor() -> str:
+    """The host's processor, and how many of its cores this process may use."""
+    name = platform.machine()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    return f"{name}, {len(os.sched_getaffinity(0))} cores"
+
+
+def compiler_version() -> str:
+    """The first line of what the host's compiler says of itself."""
+    return compiler().run("--version").stdout.partition("\n")[0]
+
+
+def conditions(library: Library, tilewright_version: str) -> dict[str, Any]:
+    """What someone needs to know to repeat the run."""
+    import numpy
+
+    machine: dict[str, Any] = {"processor": processor(), "system": platform.platform(), "gpu": None}
+    versions = {"tilewright": tilewright_version, "python": platform.python_version(), "numpy": numpy.__version__}
+    if isinstance(library, PyTorch):
+        versions["torch"] = str(library.torch.__version__)
+    if library.on_gpu:
+        gpu = driver.Device(0)
+        machine["gpu"] = {
+            "name": gpu.name,
+            "compute_capability": gpu.compute_capability,
+            "multiprocessors": gpu.multiprocessors,
+            "l2_bytes": gpu.l2_bytes,
+            "memory_bytes": gpu.total_memory,
+        }
+        versions |= {"cuda_driver": ".".join(map(str, driver.version())), "nvrtc": nvrtc.version()}
+    else:
+        versions["compiler"] = compiler_version()
+    date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return {"date": date, "machine": machine, "versions": versions, "method": _method(library)}
+
+
+def _method(library: Library) -> dict[str, str]:
+    clock = "plain calls over two input sets, by the host's clock"
+    if library.on_gpu:
+        clock = f"CUDA-graph replays over input sets that together are at least {timing.L2_MULTIPLE} times L2"
+    return {
+        "peer": library.name,
+        "dtype": library.dtype,
+        "data": "seeded, normally distributed",
+        "products": f"{clock}; the median of {timing.ROUNDS} turns of about {timing.TURN_SECONDS * 1e3:g} ms each, "
+        "contestants interleaved in rotating order",
+        "host": f"the median of {host_cost.BURSTS} interleaved bursts of {host_cost.BURST} calls, each on other "
+        f"arrays; for new shapes the median of {host_cost.NEW_SHAPES} single calls",
+        "first-call": "one call and the wait for it, after the imports and the inputs are done",
+        "accuracy": f"every element against float64; root-mean-square error at most {accuracy.RMS_LIMIT} times the "
+        f"peer's, worst error at most {accuracy.WORST_LIMIT} times",
+        "speedups": "the peer's time over Tilewright's",
+    }

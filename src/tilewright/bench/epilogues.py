@@ -1,0 +1,46 @@
+"""The suite of products with a fused bias and GELU."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tilewright.bench.contest import contest, input_sets
+from tilewright.bench.libraries import Library, PyTorch
+from tilewright.bench.results import OURS, Progress, Row
+from tilewright.bench.timing import Contestant
+from tilewright.lang import math
+from tilewright.ops.products import matmul
+
+
+def layer_shape(library: Library) -> tuple[int, int, int]:
+    """M, N and K of the layer."""
+    return (8192, 3072, 768) if library.on_gpu else (256, 768, 192)
+
+
+def with_gelu(x: Any, w: Any, bias: Any) -> Any:
+    return matmul(x, w.T, epilogue=lambda acc, bias: math.gelu(acc + bias), epilogue_args=(bias,))
+
+
+def with_gelu_tanh(x: Any, w: Any, bias: Any) -> Any:
+    return matmul(x, w.T, epilogue=lambda acc, bias: math.gelu_tanh(acc + bias), epilogue_args=(bias,))
+
+
+def eager(library: Library, tanh: bool) -> Contestant:
+    """The same layer from the library's own operators."""
+    return lambda x, w, bias: library.gelu(library.linear(x, w, bias), tanh)
+
+
+def fused(library: Library, progress: Progress) -> Iterator[Row]:
+    for tanh in (True, False) if isinstance(library, PyTorch) else (True,):
+        progress(case := f"{'tanh' if tanh else 'erf'} GELU, {' x '.join(map(str, layer_shape(library)))}")
+        yield _row(library, case, tanh)
+
+
+def _row(library: Library, case: str, tanh: bool) -> Row:
+    m, n, k = layer_shape(library)
+    peers = {"eager": eager(library, tanh)}
+    if tanh and isinstance(library, PyTorch) and library.on_gpu:
+        addmm = library.torch._addmm_activation
+        peers["cuBLASLt"] = lambda x, w, bias: addmm(bias, x, w.T, use_gelu=True)
+    sets = input_sets(library, case, lambda: library.layer(m, n, k))
+    microseconds, errors = contest(library, case, with_gelu_tanh if tanh else with_gelu, peers, sets)
+    return Row(case, microseconds, errors, 2 * m * n * k / microseconds[OURS] * 1e6)

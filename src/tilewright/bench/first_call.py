@@ -1,0 +1,70 @@
+"""The suite of first calls. Each is made by a new process, which runs this module."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from tilewright.base.errors import Error
+from tilewright.bench.accuracy import Errors, WrongResultError, check
+from tilewright.bench.epilogues import eager, layer_shape, with_gelu
+from tilewright.bench.libraries import Library, library_named
+from tilewright.bench.results import OURS, Progress, Row
+
+_TIMEOUT_SECONDS = 600
+
+
+class FirstCallError(Error, RuntimeError):
+    """The process that makes a first call failed."""
+
+
+def first_call(library: Library, progress: Progress) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory(prefix="tilewright-bench-") as cache:
+        # Forbidding compilation proves that the second process is served by the cache.
+        for case, on_compile in (("empty cache", "allow"), ("filled cache", "error")):
+            progress(case)
+            answer = _ask_new_process(library, case, TILEWRIGHT_CACHE_DIR=cache, TILEWRIGHT_ON_COMPILE=on_compile)
+            if "wrong" in answer:
+                raise WrongResultError(answer["wrong"])
+            yield Row(case, {OURS: answer["seconds"] * 1e6}, Errors(*answer["errors"]))
+
+
+def _ask_new_process(library: Library, case: str, **variables: str) -> Any:
+    command = [sys.executable, "-P", "-m", __name__, library.name, library.device, case]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+    try:
+        process = subprocess.run(
+            command, env=environment, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise FirstCallError(f"{case}: {error}") from None
+    if process.returncode:
+        raise FirstCallError(f"{case}: the process ended with status {process.returncode}\n{process.stderr.strip()}")
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def _measure(name: str, device: str, case: str) -> dict[str, Any]:
+    library = library_named(name, device)
+    library.seed(case)
+    inputs = library.layer(*layer_shape(library))
+    library.synchronize()
+    start = time.perf_counter()
+    result = with_gelu(*inputs)
+    library.synchronize()
+    seconds = time.perf_counter() - start
+    peer = eager(library, tanh=False)
+    try:
+        return {"seconds": seconds, "errors": check(case, result, peer(*inputs), peer(*map(library.widen, inputs)))}
+    except WrongResultError as error:
+        return {"wrong": str(error)}
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(_measure(*sys.argv[1:])))
+    except Error as failure:
+        sys.exit(str(failure))

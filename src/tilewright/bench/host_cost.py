@@ -1,0 +1,92 @@
+"""The suite of what a call costs the host, on arrays too small for the arithmetic to matter."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tilewright.bench import timing
+from tilewright.bench.accuracy import Errors, check
+from tilewright.bench.libraries import Library
+from tilewright.bench.results import OURS, Progress, Row
+from tilewright.bench.timing import Contestant, InputSets
+from tilewright.lang import math
+from tilewright.ops.products import matmul
+
+BURST = 200  # calls between waits: a full launch queue would make the host wait for the GPU
+BURSTS = 30
+NEW_SHAPES = 100
+
+
+def host(library: Library, progress: Progress) -> Iterator[Row]:
+    size, mm = 128 if library.on_gpu else 16, library.mm
+
+    def ours_into(a: Any, b: Any, c: Any, *_: Any) -> Any:
+        return matmul(a, b, out=c)
+
+    def peer_into(a: Any, b: Any, c: Any, *_: Any) -> Any:
+        return mm(a, b, out=c)
+
+    cases: dict[str, tuple[Contestant, Contestant]] = {
+        "matmul(a, b, out=c)": (ours_into, peer_into),
+        "matmul(a, b)": (lambda a, b, *_: matmul(a, b), lambda a, b, *_: mm(a, b)),
+        "matmul(a, b, epilogue=lambda ...)": (
+            lambda a, b, c, w, bias: matmul(
+                a, b, epilogue=lambda acc, bias: math.gelu_tanh(acc + bias), epilogue_args=(bias,)
+            ),
+            lambda a, b, c, w, bias: library.gelu(library.linear(a, w, bias), True),
+        ),
+    }
+    for case, (ours, peer) in cases.items():
+        progress(case)
+        library.seed(case)
+        sets = [_inputs(library, size, size) for _ in range(BURST)]
+        errors = _check(library, case, [ours(*inputs) for inputs in sets], peer, sets)
+        samplers = {OURS: _burst(library, ours, sets), library.name: _burst(library, peer, sets)}
+        yield Row(case, timing.medians(samplers, BURSTS), errors)
+
+    progress(case := "a new shape, with out=")
+    yield _new_shapes(library, case, size, ours_into, peer_into)
+
+
+def _inputs(library: Library, rows: int, size: int) -> tuple[Any, ...]:
+    x, w, bias = library.layer(rows, size, size)
+    return x, w.T, library.unwritten(rows, size), w, bias
+
+
+def _check(library: Library, case: str, results: list[Any], peer: Contestant, sets: InputSets) -> Errors:
+    ours = library.join(results)  # a copy, made before the peer writes to the same outputs
+    theirs = library.join([peer(*inputs) for inputs in sets])
+    return check(case, ours, theirs, library.join([peer(*map(library.widen, inputs)) for inputs in sets]))
+
+
+def _burst(library: Library, contestant: Contestant, sets: InputSets) -> Callable[[], float]:
+    return functools.partial(_microseconds, library, timing.HostLap(contestant, sets))
+
+
+def _microseconds(library: Library, lap: timing.Lap) -> float:
+    library.synchronize()
+    return lap.seconds(1) / lap.calls * 1e6
+
+
+def _new_shapes(library: Library, case: str, size: int, ours: Contestant, peer: Contestant) -> Row:
+    """Even row counts bring in the kernels, and the odd ones between them are each timed once."""
+    library.seed(case)
+    sets = [_inputs(library, size + 2 + more, size) for more in range(2 * NEW_SHAPES)]
+    known, new = sets[::2], sets[1::2]
+    _check(library, case, [ours(*inputs) for inputs in known], peer, known)
+
+    def one_at_a_time(contestant: Contestant, waiting: Iterator[tuple[Any, ...]]) -> float:
+        inputs = next(waiting)
+        start = time.perf_counter()
+        contestant(*inputs)
+        return (time.perf_counter() - start) * 1e6
+
+    with_other_outputs = [(a, b, library.unwritten(*c.shape)) for a, b, c, *_ in new]
+    samplers = {
+        OURS: functools.partial(one_at_a_time, ours, iter(new)),
+        library.name: functools.partial(one_at_a_time, peer, iter(with_other_outputs)),
+    }
+    library.synchronize()
+    microseconds = timing.medians(samplers, NEW_SHAPES)
+    return Row(case, microseconds, _check(library, case, [c for _, _, c, *_ in new], peer, new))

@@ -1,0 +1,165 @@
+"""The array libraries that make the inputs, and whose own operators are the peers."""
+
+import abc
+import importlib
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright import driver
+from tilewright.base.errors import SetupError
+
+INSTALL_CUDA_TORCH = "install a CUDA build of PyTorch (pip install 'torch>=2.11')"
+
+
+class Library(abc.ABC):
+    """One library on one device, with the dtype that is measured there."""
+
+    name: str
+    device: str
+    dtype: str
+    product_name: str  # of what computes the library's own products
+    mm: Callable[..., Any]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @abc.abstractmethod
+    def seed(self, label: str) -> None:
+        """Restarts the random numbers. No two labels share data, so a stale result is never a right one."""
+
+    @abc.abstractmethod
+    def normal(self, *shape: int, scale: float = 1.0) -> Any:
+        """A new array of normally distributed numbers."""
+
+    @abc.abstractmethod
+    def unwritten(self, *shape: int) -> Any:
+        """A new array of NaNs."""
+
+    @abc.abstractmethod
+    def widen(self, array: Any) -> Any:
+        """The array in float64."""
+
+    @abc.abstractmethod
+    def join(self, arrays: Sequence[Any]) -> Any:
+        """The rows of all the arrays."""
+
+    @abc.abstractmethod
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        """`x @ weight.T + bias`."""
+
+    @abc.abstractmethod
+    def gelu(self, x: Any, tanh: bool) -> Any:
+        """GELU in its tanh or its erf form."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Waits for the device."""
+
+    def layer(self, m: int, n: int, k: int) -> tuple[Any, Any, Any]:
+        """An input, a weight and a bias, scaled so that the layer's output is of order one."""
+        return self.normal(m, k), self.normal(n, k, scale=k**-0.5), self.normal(n)
+
+
+class PyTorch(Library):
+    name = "PyTorch"
+
+    def __init__(self, device: str) -> None:
+        self.torch: Any = importlib.import_module("torch")
+        self.device, self.mm = device, self.torch.mm
+        self.dtype, self.product_name = ("bfloat16", "cuBLAS") if self.on_gpu else ("float32", self.name)
+        self._generator = self.torch.Generator(device)
+        self._kind = {"dtype": getattr(self.torch, self.dtype), "device": device}
+        self._functional = self.torch.nn.functional
+
+    def seed(self, label: str) -> None:
+        self._generator.manual_seed(zlib.crc32(label.encode()))
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Any:
+        return self.torch.empty(shape, **self._kind).normal_(0.0, scale, generator=self._generator)
+
+    def unwritten(self, *shape: int) -> Any:
+        return self.torch.full(shape, math.nan, **self._kind)
+
+    def widen(self, array: Any) -> Any:
+        return array.double()
+
+    def join(self, arrays: Sequence[Any]) -> Any:
+        return self.torch.cat(list(arrays))
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        return self._functional.linear(x, weight, bias)
+
+    def gelu(self, x: Any, tanh: bool) -> Any:
+        return self._functional.gelu(x, approximate="tanh" if tanh else "none")
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            self.torch.cuda.synchronize()
+
+
+class NumPy(Library):
+    name = product_name = "NumPy"
+    device, dtype = "cpu", "float32"
+
+    def __init__(self) -> None:
+        self.numpy: Any = importlib.import_module("numpy")
+        self.mm = self.numpy.matmul
+        self.seed("")
+
+    def seed(self, label: str) -> None:
+        self._generator = self.numpy.random.default_rng(zlib.crc32(label.encode()))
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Any:
+        return self._generator.standard_normal(shape, self.dtype) * scale
+
+    def unwritten(self, *shape: int) -> Any:
+        return self.numpy.full(shape, math.nan, self.dtype)
+
+    def widen(self, array: Any) -> Any:
+        return array.astype("float64")
+
+    def join(self, arrays: Sequence[Any]) -> Any:
+        return self.numpy.concatenate(arrays)
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        return x @ weight.T + bias
+
+    def gelu(self, x: Any, tanh: bool) -> Any:
+        """NumPy has no erf, so that form goes through Python and is fit only for checking."""
+        if tanh:
+            return 0.5 * x * (1 + self.numpy.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return 0.5 * x * (1 + self.numpy.vectorize(math.erf, otypes=[x.dtype])(x * math.sqrt(0.5)))
+
+    def synchronize(self) -> None:
+        pass
+
+
+def library_named(name: str, device: str) -> Library:
+    """The library with this `name` and `device`. It leaves Tilewright's driver layer unloaded."""
+    return PyTorch(device) if name == PyTorch.name else NumPy()
+
+
+def cuda_library() -> Library:
+    """PyTorch on the first GPU."""
+    needs = "on a GPU the peer is cuBLAS through PyTorch"
+    instead = "or set CUDA_VISIBLE_DEVICES= to use the host"
+    try:
+        torch = importlib.import_module("torch")
+    except (ImportError, OSError) as error:
+        raise SetupError(f"{needs}, which cannot be imported ({error}); {INSTALL_CUDA_TORCH}, {instead}") from None
+    if not torch.cuda.is_available():
+        raise SetupError(f"{needs}, and PyTorch {torch.__version__} sees no GPU; {INSTALL_CUDA_TORCH}, {instead}")
+    return PyTorch("cuda")
+
+
+def best_library() -> Library:
+    """PyTorch on the GPU if there is a GPU. Otherwise PyTorch, or else NumPy, on the host."""
+    if driver.device_count():
+        return cuda_library()
+    try:
+        return PyTorch("cpu")
+    except (ImportError, OSError):
+        return NumPy()

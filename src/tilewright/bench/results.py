@@ -1,0 +1,50 @@
+"""What a suite measures."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tilewright.bench.accuracy import Errors
+
+OURS = "Tilewright"
+
+Progress = Callable[[str], None]
+
+
+class Memory(NamedTuple):
+    """Device bytes that a call takes beyond its output, by PyTorch's peak allocation and the driver's free memory."""
+
+    pytorch: int
+    driver: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One case. `microseconds` has each contestant's time per call. The rates are Tilewright's."""
+
+    case: str
+    microseconds: dict[str, float]
+    errors: Errors
+    flops_per_second: float | None = None
+    bytes_per_second: float | None = None
+    extra_memory: Memory | None = None
+    kernel: str | None = None
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        """Each peer's time over ours."""
+        return {name: time / self.microseconds[OURS] for name, time in self.microseconds.items() if name != OURS}
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        fields = {name: value._asdict() if hasattr(value, "_asdict") else value for name, value in fields.items()}
+        return fields | {"speedups": self.speedups}
+
+
+def geometric_means(rows: Sequence[Row]) -> dict[str, float]:
+    """The mean speed-up over each peer that ran in every row. A lone row has no mean."""
+    if len(rows) < 2:
+        return {}
+    peers = [peer for peer in rows[0].speedups if all(peer in row.speedups for row in rows)]
+    return {peer: statistics.geometric_mean(row.speedups[peer] for row in rows) for peer in peers}

@@ -1,0 +1,113 @@
+"""Times contestants side by side.
+
+A GPU's clock falls as it draws power, so whoever runs first wins unfairly. Contestants therefore take turns in an order
+that rotates, and each figure is a median.
+"""
+
+import abc
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+ROUNDS = 12  # two or three contestants each lead equally often
+TURN_SECONDS = 0.025
+L2_MULTIPLE = 3
+
+_FEWEST_CALLS_PER_GRAPH = 8
+
+Contestant = Callable[..., Any]
+InputSets = Sequence[tuple[Any, ...]]
+
+
+def rotated(names: Sequence[str], turn: int) -> list[str]:
+    """The order of round number `turn`."""
+    first = turn % len(names)
+    return [*names[first:], *names[:first]]
+
+
+def medians(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each sampler's figures, drawn in rotating order."""
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    for turn in range(rounds):
+        for name in rotated(list(samplers), turn):
+            samples[name].append(samplers[name]())
+    return {name: statistics.median(figures) for name, figures in samples.items()}
+
+
+def sets_to_exceed(l2_bytes: int, set_bytes: int) -> int:
+    """How many input sets it takes for a call never to find its operands in L2."""
+    return max(2, math.ceil(L2_MULTIPLE * l2_bytes / set_bytes))
+
+
+class Lap(abc.ABC):
+    """One pass of a contestant over the input sets."""
+
+    calls: int
+
+    @abc.abstractmethod
+    def result(self) -> Any:
+        """Runs the lap, and gives what it computes from the last input set."""
+
+    @abc.abstractmethod
+    def seconds(self, laps: int) -> float:
+        """The time that this many laps take."""
+
+
+class HostLap(Lap):
+    """Plain calls, timed by the host's clock."""
+
+    def __init__(self, contestant: Contestant, sets: InputSets) -> None:
+        self._contestant, self._sets, self.calls = contestant, sets, len(sets)
+
+    def result(self) -> Any:
+        return self._contestant(*self._sets[-1])
+
+    def seconds(self, laps: int) -> float:
+        contestant, calls = self._contestant, [*self._sets] * laps
+        start = time.perf_counter()
+        for inputs in calls:
+            contestant(*inputs)
+        return time.perf_counter() - start
+
+
+class GraphLap(Lap):
+    """A CUDA graph of the calls, timed by the GPU's clock, so that the host's cost plays no part."""
+
+    def __init__(self, torch: Any, contestant: Contestant, sets: InputSets) -> None:
+        self._torch, self._sets = torch, sets  # the graph holds only their addresses
+        for inputs in sets[:2]:
+            contestant(*inputs)
+        torch.cuda.synchronize()
+        calls = [*sets] * math.ceil(_FEWEST_CALLS_PER_GRAPH / len(sets))
+        self._graph, self.calls = torch.cuda.CUDAGraph(), len(calls)
+        with torch.cuda.graph(self._graph):
+            for inputs in calls[:-1]:
+                contestant(*inputs)
+            self._result = contestant(*calls[-1])
+
+    def result(self) -> Any:
+        self._result.fill_(math.nan)  # work that escaped the capture must not pass the check
+        self._graph.replay()
+        return self._result
+
+    def seconds(self, laps: int) -> float:
+        start, end = (self._torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(laps):
+            self._graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+
+def race(laps: Mapping[str, Lap]) -> dict[str, float]:
+    """Each contestant's median microseconds per call."""
+    return medians({name: _sampler(lap) for name, lap in laps.items()}, ROUNDS)
+
+
+def _sampler(lap: Lap) -> Callable[[], float]:
+    lap.seconds(1)
+    count = max(1, round(TURN_SECONDS / (lap.seconds(2) / 2)))
+    return lambda: lap.seconds(count) / (count * lap.calls) * 1e6

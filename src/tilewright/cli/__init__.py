@@ -1,0 +1,30 @@
+"""The `tilewright` command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from tilewright.base.errors import Error
+from tilewright.cli.bench import bench
+
+_app = typer.Typer(
+    help="GPU kernels written in Python.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_app.callback()(lambda: None)
+for _command in (bench,):
+    _app.command()(_command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command line, and exits."""
+    try:
+        _app(args=arguments, prog_name="tilewright")
+    except Error as error:
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,113 @@
+"""`tilewright bench`."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tilewright
+from tilewright.bench.accuracy import WrongResultError
+from tilewright.bench.conditions import conditions
+from tilewright.bench.libraries import Library, best_library
+from tilewright.bench.record import Record
+from tilewright.bench.results import Row, geometric_means
+from tilewright.bench.suites import SUITES, Suite, suites_named
+from tilewright.cli.output import duration, print_table, rate, size
+
+
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SUITE]...", help=f"Any of {', '.join(SUITES)}. By default all.", show_default=False),
+    ] = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results to this new file.")] = None,
+) -> None:
+    """Check Tilewright against float64, and time it beside its peers."""
+    suites = suites_named(names or ())
+    with contextlib.nullcontext() if json is None else Record(json) as record:
+        library = best_library()
+        results = conditions(library, tilewright.__version__)
+        results |= {"complete": False, "suites": {}}
+        _introduce(library, results["machine"])
+        wrong = []
+        for position, suite in enumerate(suites, 1):
+            outcome = results["suites"][suite.name] = _run(suite, library, f"[{position}/{len(suites)}]")
+            if "failure" in outcome:
+                wrong.append(f"{suite.name}: {outcome['failure']}")
+            results["complete"] = position == len(suites) and not wrong
+            if record is not None:
+                record.save(results)
+    if json is not None:
+        print(f"\nWrote {json}")
+    if wrong:
+        raise WrongResultError("\n".join(wrong))
+
+
+def _introduce(library: Library, machine: dict[str, Any]) -> None:
+    if library.on_gpu:
+        print(f"{machine['gpu']['name']}, {library.dtype}, beside {library.name}.")
+    else:
+        print(f"No GPU: small {library.dtype} cases on the host ({machine['processor']}), beside {library.name}.")
+    print("Speed is the peer's time over Tilewright's. Error is Tilewright's against float64, over the peer's.")
+    if library.on_gpu:
+        print("Memory is what a call takes beyond its output, by PyTorch's count and by the driver's.")
+
+
+def _run(suite: Suite, library: Library, position: str) -> dict[str, Any]:
+    """Measures and prints a suite. A wrong result ends the suite, but not the run."""
+    rows: list[Row] = []
+    outcome: dict[str, Any] = {"summary": suite.summary}
+    print(f"\n{suite.name}: {suite.summary}", flush=True)
+    try:
+        for row in suite.measure(library, functools.partial(_show_progress, f"{position} {suite.name}")):
+            rows.append(row)
+    except WrongResultError as error:
+        outcome["failure"] = str(error)
+    finally:
+        if sys.stderr.isatty():
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+    means = geometric_means(rows) if suite.averaged and "failure" not in outcome else {}
+    if rows:
+        _print_rows(rows, means)
+    if "failure" in outcome:
+        print("Stopped at a wrong result.", flush=True)
+    return outcome | {"rows": [row.as_json() for row in rows], "geometric_mean_speedups": means}
+
+
+def _show_progress(suite: str, case: str) -> None:
+    # No animation: its thread would disturb the host's timings.
+    start, end = ("\r\033[K", "") if sys.stderr.isatty() else ("", "\n")
+    print(f"{start}{suite}: {case}", end=end, file=sys.stderr, flush=True)
+
+
+def _print_rows(rows: Sequence[Row], means: dict[str, float]) -> None:
+    lines = [_cells(row) for row in rows]
+    if means:
+        lines.append({("Case", ""): "geometric mean"} | {("Speed", peer): f"{x:.3f}x" for peer, x in means.items()})
+    columns = list(dict.fromkeys(column for line in lines for column in line))
+    headers = [header for header, _ in columns]
+    left = [position for position, header in enumerate(headers) if header in ("Case", "Kernel")]
+    print_table(headers, ([line.get(column, "") for column in columns] for line in lines), left)
+
+
+def _cells(row: Row) -> dict[tuple[str, str], str]:
+    """The row's text, by its column's header and contestant."""
+    cells = {("Case", ""): row.case}
+    for name, microseconds in row.microseconds.items():
+        cells[name, name] = duration(microseconds)
+        if name in row.speedups:
+            cells["Speed", name] = f"{row.speedups[name]:.3f}x"
+    if row.flops_per_second is not None:
+        cells["Rate", ""] = rate(row.flops_per_second, "FLOP")
+    if row.bytes_per_second is not None:
+        cells["Rate", ""] = rate(row.bytes_per_second, "B")
+    cells["Error", ""] = f"{row.errors.ours / row.errors.peer:.2f}x"
+    if row.extra_memory is not None:
+        cells["Memory", ""] = ", ".join(map(size, row.extra_memory))
+    if row.kernel is not None:
+        cells["Kernel", ""] = row.kernel
+    return cells
