@@ -1,27 +1,17 @@
 """The suite of products with a fused bias and GELU."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from tilewright.bench.contest import contest, input_sets
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS, Progress, Row
 from tilewright.bench.timing import Contestant
-from tilewright.lang import math
-from tilewright.ops.products import matmul
+from tilewright.bench.user import with_gelu, with_gelu_tanh
 
 
 def layer_shape(library: Library) -> tuple[int, int, int]:
     """M, N and K of the layer."""
     return (8192, 3072, 768) if library.on_gpu else (256, 768, 192)
-
-
-def with_gelu(x: Any, w: Any, bias: Any) -> Any:
-    return matmul(x, w.T, epilogue=lambda acc, bias: math.gelu(acc + bias), epilogue_args=(bias,))
-
-
-def with_gelu_tanh(x: Any, w: Any, bias: Any) -> Any:
-    return matmul(x, w.T, epilogue=lambda acc, bias: math.gelu_tanh(acc + bias), epilogue_args=(bias,))
 
 
 def eager(library: Library, tanh: bool) -> Contestant:

@@ -11,9 +11,10 @@ from typing import Any
 
 from tilewright.base.errors import Error
 from tilewright.bench.accuracy import Errors, WrongResultError, check
-from tilewright.bench.epilogues import eager, layer_shape, with_gelu
+from tilewright.bench.epilogues import eager, layer_shape
 from tilewright.bench.libraries import Library, library_named
 from tilewright.bench.results import OURS, Progress, Row
+from tilewright.bench.user import with_gelu
 
 _TIMEOUT_SECONDS = 600
 

@@ -10,7 +10,7 @@ from tilewright.bench.accuracy import Errors, check
 from tilewright.bench.libraries import Library
 from tilewright.bench.results import OURS, Progress, Row
 from tilewright.bench.timing import Contestant, InputSets
-from tilewright.lang import math
+from tilewright.bench.user import with_gelu_tanh
 from tilewright.ops.products import matmul
 
 BURST = 200  # calls between waits: a full launch queue would make the host wait for the GPU
@@ -30,10 +30,8 @@ def host(library: Library, progress: Progress) -> Iterator[Row]:
     cases: dict[str, tuple[Contestant, Contestant]] = {
         "matmul(a, b, out=c)": (ours_into, peer_into),
         "matmul(a, b)": (lambda a, b, *_: matmul(a, b), lambda a, b, *_: mm(a, b)),
-        "matmul(a, b, epilogue=lambda ...)": (
-            lambda a, b, c, w, bias: matmul(
-                a, b, epilogue=lambda acc, bias: math.gelu_tanh(acc + bias), epilogue_args=(bias,)
-            ),
+        "matmul(x, w.T, epilogue=lambda ...)": (
+            lambda a, b, c, w, bias: with_gelu_tanh(a, w, bias),
             lambda a, b, c, w, bias: library.gelu(library.linear(a, w, bias), True),
         ),
     }
