@@ -25,6 +25,7 @@ class Target(abc.ABC):
     """A kind of machine. There is one object per kind."""
 
     name: str
+    capability: tuple[int, int] | None = None  # of the GPU that it is or models
 
     @abc.abstractmethod
     def toolchain(self) -> str:

@@ -25,7 +25,6 @@ from tilewright.lang.threads import HOPPER
 from tilewright.lang.values import Index
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.specs import Mapped
-from tilewright.targets.cuda import Cuda
 from tilewright.targets.target import Target
 from tilewright.tma.rules import why_unaddressable
 from tilewright.tma.spec import MapSpec
@@ -35,10 +34,13 @@ _BARRIER_BYTES = 1024
 _MAX_COORDINATE = 2**31 - 2**16  # a tile's far corner must fit int32 too
 _HALVES = (lang.bfloat16, lang.float16)
 
-# The cost model, in the multiply-adds that the portable kernel does in the same time.
-_TENSOR_CORE_SPEEDUP = 32
-_LOAD_COST = 24  # of one operand element that a block fetches from L2, in tensor-core multiply-adds
-_STEPS_PER_TILE = 2  # what filling the pipeline and storing a tile take
+# The cost model, in cycles of one multiprocessor.
+_PRODUCTS_PER_CYCLE = 2048
+_BYTES_PER_CYCLE = 64  # from L2; half as many if rows straddle its lines
+_LINE_BYTES = 128
+_LOAD_TOLL = 0.03  # loads that the products hide still take power from them
+_RESULTS_PER_CYCLE = 12
+_CLUSTER_CYCLES = 1000
 
 
 class _Variant(NamedTuple):
@@ -82,13 +84,17 @@ class HopperGemm(ComposedGemm):
 
     function = hopper_gemm
 
-    def __init__(self, teamwork: type[Cooperative], m: int, n: int, cluster: int, band: int = 16) -> None:
+    def __init__(self, teamwork: type[Cooperative], m: int, n: int, cluster: int) -> None:
         room = _SHARED_BYTES - _BARRIER_BYTES - CONSUMERS * WARPS * TmaStore.BYTES_PER_WARP
         name = f"hopper_{teamwork.__name__.lower()}_{m}x{n}_cluster{cluster}"
         metadata = KernelMetadata(name, BlockShape(m, n, 64), cluster, room // ((m + n) * SWIZZLE_BYTES))
-        super().__init__(metadata, (1 + CONSUMERS) * WARPGROUP_SIZE, Persistent(band))
+        super().__init__(metadata, (1 + CONSUMERS) * WARPGROUP_SIZE, Persistent())
         self.teamwork = teamwork
-        self._step_cost = 64 * (m * n + _LOAD_COST * (m + n / cluster)) / _TENSOR_CORE_SPEEDUP
+        self._step_products = m * n * self.block.k / _PRODUCTS_PER_CYCLE
+        self._step_loads = (m + n / cluster) * SWIZZLE_BYTES / _BYTES_PER_CYCLE
+        store = m * n / _RESULTS_PER_CYCLE
+        self._per_tile = store if teamwork is Cooperative else 0
+        self._per_launch = store - self._per_tile + _CLUSTER_CYCLES * (cluster > 1)
         self._variant = functools.cache(self._make_variant)
 
     def supports(self, arguments: GemmArguments) -> Status:
@@ -103,7 +109,10 @@ class HopperGemm(ComposedGemm):
 
     def cost(self, arguments: GemmArguments) -> float:
         waves = -(-self.tiles(arguments) // (arguments.machine.units // self.metadata.cluster))
-        return waves * (arguments.k / 64 + _STEPS_PER_TILE) * self._step_cost
+        pitches = (max(arguments.a.strides[-2:]) | max(arguments.b.strides[-2:])) * 2
+        loads = self._step_loads * (2 if pitches % _LINE_BYTES else 1)
+        step = max(self._step_products, loads) + _LOAD_TOLL * loads
+        return waves * (arguments.k / self.block.k * step + self._per_tile) + self._per_launch
 
     def operands(self, arguments: GemmArguments) -> list[Any]:
         a, b, out = _as_stored(arguments.a), _as_stored(arguments.b), arguments.out
@@ -131,8 +140,9 @@ def _as_stored(view: View) -> View:
 
 
 def hopper_kernels(target: Target) -> Iterator[HopperGemm]:
-    """Three tile widths, alone and in clusters of two."""
-    if isinstance(target, Cuda) and target.capability == HOPPER:
-        for n in (256, 192, 128):
-            for cluster in (1, 2):
-                yield HopperGemm(Cooperative, 128, n, cluster)
+    """Ping-pong is the quickest unless loads set the pace, which the wide cooperative tile has the fewest of."""
+    if target.capability == HOPPER:
+        yield HopperGemm(PingPong, 128, 128, cluster=1)
+        yield HopperGemm(PingPong, 128, 128, cluster=2)
+        yield HopperGemm(PingPong, 64, 128, cluster=1)
+        yield HopperGemm(Cooperative, 128, 256, cluster=2)

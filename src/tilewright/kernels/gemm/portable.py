@@ -22,9 +22,10 @@ from tilewright.kernels.gemm.stages import StridedStage
 from tilewright.kernels.gemm.tiles import RegisterTile
 from tilewright.lang.parameters import Fixed
 from tilewright.runtime.kernel import kernel
-from tilewright.targets.cpu import Cpu
+from tilewright.targets.cpu import CPU
 from tilewright.targets.target import Target
 
+_PRODUCTS_PER_CYCLE = 64
 _LOAD_COST = 12  # of bringing one element to a stage, in multiply-adds of one lane
 
 
@@ -65,7 +66,7 @@ class PortableGemm(ComposedGemm):
     def cost(self, arguments: GemmArguments) -> float:
         m, n, k = self.block
         waves = -(-self.tiles(arguments) // arguments.machine.units)
-        return waves * (arguments.k // k + 1) * k * (m * n + _LOAD_COST * (m + n))
+        return waves * (arguments.k // k + 1) * k * (m * n + _LOAD_COST * (m + n)) / _PRODUCTS_PER_CYCLE
 
     def operands(self, arguments: GemmArguments) -> list[Any]:
         return [self._fixed, arguments.a, arguments.b.transposed(), arguments.out]
@@ -77,9 +78,9 @@ def _host_tile(vector_bytes: int, rows: int, lines: int, dtype: DType) -> Regist
 
 def portable_kernels(target: Target) -> Iterator[PortableGemm]:
     """A large tile and a small one."""
-    if isinstance(target, Cpu):
-        yield PortableGemm(BlockShape(96, 128, 64), functools.partial(_host_tile, target.vector_bytes, 6, 2), 0)
-        yield PortableGemm(BlockShape(4, 16, 16), functools.partial(_host_tile, target.vector_bytes, 4, 1), 0)
+    if target is CPU:
+        yield PortableGemm(BlockShape(96, 128, 64), functools.partial(_host_tile, CPU.vector_bytes, 6, 2), 0)
+        yield PortableGemm(BlockShape(4, 16, 16), functools.partial(_host_tile, CPU.vector_bytes, 4, 1), 0)
     else:
         yield PortableGemm(BlockShape(128, 64, 16), lambda _: RegisterTile((16, 16), 8, 1, 4, row_lanes=4), 4)
         yield PortableGemm(BlockShape(32, 32, 16), lambda _: RegisterTile((16, 16), 2, 1, 2, row_lanes=2), 4)
