@@ -21,6 +21,7 @@ class Library(abc.ABC):
     dtype: str
     product_name: str  # of what computes the library's own products
     mm: Callable[..., Any]
+    out_of_memory: type[Exception] = MemoryError
 
     @property
     def on_gpu(self) -> bool:
@@ -68,7 +69,7 @@ class PyTorch(Library):
 
     def __init__(self, device: str) -> None:
         self.torch: Any = importlib.import_module("torch")
-        self.device, self.mm = device, self.torch.mm
+        self.device, self.mm, self.out_of_memory = device, self.torch.mm, self.torch.cuda.OutOfMemoryError
         self.dtype, self.product_name = ("bfloat16", "cuBLAS") if self.on_gpu else ("float32", self.name)
         self._generator = self.torch.Generator(device)
         self._kind = {"dtype": getattr(self.torch, self.dtype), "device": device}

@@ -7,6 +7,9 @@ import typer
 
 from tilewright.base.errors import Error
 from tilewright.cli.bench import bench
+from tilewright.cli.demo import demo
+from tilewright.cli.info import info
+from tilewright.cli.inspect import inspect
 
 _app = typer.Typer(
     help="GPU kernels written in Python.",
@@ -16,8 +19,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_app.callback()(lambda: None)
-for _command in (bench,):
+for _command in (info, demo, bench, inspect):
     _app.command()(_command)
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import tilewright
+from tilewright.base.errors import Error
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.conditions import conditions
 from tilewright.bench.libraries import Library, best_library
@@ -20,31 +21,31 @@ from tilewright.cli.output import duration, print_table, rate, size
 
 
 def bench(
-    names: Annotated[
+    suites: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SUITE]...", help=f"Any of {', '.join(SUITES)}. By default all.", show_default=False),
+        typer.Argument(help=f"Any of {', '.join(SUITES)}. By default all.", show_default=False),
     ] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results to this new file.")] = None,
 ) -> None:
     """Check Tilewright against float64, and time it beside its peers."""
-    suites = suites_named(names or ())
+    chosen = suites_named(suites or ())
     with contextlib.nullcontext() if json is None else Record(json) as record:
         library = best_library()
         results = conditions(library, tilewright.__version__)
         results |= {"complete": False, "suites": {}}
         _introduce(library, results["machine"])
-        wrong = []
-        for position, suite in enumerate(suites, 1):
-            outcome = results["suites"][suite.name] = _run(suite, library, f"[{position}/{len(suites)}]")
+        failures = []
+        for position, suite in enumerate(chosen, 1):
+            outcome = results["suites"][suite.name] = _run(suite, library, f"[{position}/{len(chosen)}]")
             if "failure" in outcome:
-                wrong.append(f"{suite.name}: {outcome['failure']}")
-            results["complete"] = position == len(suites) and not wrong
+                failures.append(f"{suite.name}: {outcome['failure']}")
+            results["complete"] = position == len(chosen) and not failures
             if record is not None:
                 record.save(results)
     if json is not None:
         print(f"\nWrote {json}")
-    if wrong:
-        raise WrongResultError("\n".join(wrong))
+    if failures:
+        raise Error("\n".join(failures))
 
 
 def _introduce(library: Library, machine: dict[str, Any]) -> None:
@@ -58,7 +59,7 @@ def _introduce(library: Library, machine: dict[str, Any]) -> None:
 
 
 def _run(suite: Suite, library: Library, position: str) -> dict[str, Any]:
-    """Measures and prints a suite. A wrong result ends the suite, but not the run."""
+    """Measures and prints a suite. A wrong result or a lack of memory ends the suite, but not the run."""
     rows: list[Row] = []
     outcome: dict[str, Any] = {"summary": suite.summary}
     print(f"\n{suite.name}: {suite.summary}", flush=True)
@@ -67,6 +68,8 @@ def _run(suite: Suite, library: Library, position: str) -> dict[str, Any]:
             rows.append(row)
     except WrongResultError as error:
         outcome["failure"] = str(error)
+    except library.out_of_memory:
+        outcome["failure"] = "the device has too little free memory for the inputs and their float64 check"
     finally:
         if sys.stderr.isatty():
             print("\r\033[K", end="", file=sys.stderr, flush=True)
@@ -74,7 +77,7 @@ def _run(suite: Suite, library: Library, position: str) -> dict[str, Any]:
     if rows:
         _print_rows(rows, means)
     if "failure" in outcome:
-        print("Stopped at a wrong result.", flush=True)
+        print(f"Stopped: {outcome['failure']}", flush=True)
     return outcome | {"rows": [row.as_json() for row in rows], "geometric_mean_speedups": means}
 
 

@@ -20,17 +20,22 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: Con
     Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _UNLIMITED).print(table)
 
 
+def fact_line(name: str, value: str) -> str:
+    """A name and its value, which starts in a fixed column."""
+    return f"{name:<15} {value}"
+
+
 def print_facts(facts: Iterable[tuple[str, str]]) -> None:
     """Prints one name and value on each line. Lines are never broken, so a command in them can be copied."""
     for name, value in facts:
-        print(f"{name:<15} {value}", flush=True)
+        print(fact_line(name, value), flush=True)
 
 
 def duration(microseconds: float) -> str:
     """A time in a unit that suits it."""
     if microseconds >= 1e5:
         return f"{microseconds / 1e6:.3f} s"
-    return f"{microseconds / 1e3:.2f} ms" if microseconds >= 1e4 else f"{microseconds:.1f} us"
+    return f"{microseconds / 1e3:.3f} ms" if microseconds >= 1e3 else f"{microseconds:.1f} us"
 
 
 def size(nbytes: int) -> str:

@@ -1,0 +1,82 @@
+"""Finds a user's kernel, and compiles it for described arguments."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tilewright.arrays.view import View
+from tilewright.base.errors import ArgumentError
+from tilewright.cli.described import described
+from tilewright.lang.origins import is_library
+from tilewright.lang.parameters import Fixed, Spec
+from tilewright.runtime.compiled import CompiledKernel
+from tilewright.runtime.kernel import KernelFunction, _check_shapes, _shape, _sorted
+from tilewright.runtime.specs import Scalar, spec_of
+from tilewright.targets.target import Target
+from tilewright.tma.descriptor import view_of
+from tilewright.tma.spec import MapSpec
+
+
+class Array:
+    """Passes for an array where a launch sorts its arguments."""
+
+    __cuda_array_interface__ = None
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+
+def compile_user_kernel(
+    reference: str, descriptions: Sequence[str], block: Sequence[int], cluster: Sequence[int], target: Target
+) -> CompiledKernel:
+    """Compiles `file.py:kernel` or `module:kernel` as a launch on such arguments would."""
+    threads, blocks = _shape(block, "--block", 1), _shape(cluster, "--cluster", 1)
+    _check_shapes(blocks, threads, blocks)
+    place, _, name = reference.rpartition(":")
+    names = vars(_imported(place))
+    if not isinstance(kernel := names.get(name), KernelFunction):
+        kernels = ", ".join(key for key, value in names.items() if isinstance(value, KernelFunction)) or "none"
+        raise ArgumentError(f"{place} has no @tw.kernel function named {name!r}; it has: {kernels}")
+    parameters, defaults = kernel._bind(len(descriptions))
+    arguments = [*(described(text, names) for text in descriptions), *defaults]
+    specs = tuple(_spec(argument, *parameter) for argument, parameter in zip(arguments, parameters, strict=True))
+    return kernel._specialised(specs, threads, blocks, target)
+
+
+def _spec(argument: Any, name: str, role: str | None) -> Spec:
+    value, static = _sorted(Array(argument) if isinstance(argument, View) else argument, name, role)
+    if isinstance(static, Fixed | MapSpec):
+        return static
+    if isinstance(value, int | float):
+        return spec_of(Scalar(value, 0))
+    return spec_of(value.view if isinstance(value, Array) else view_of(value))
+
+
+def _imported(place: str) -> ModuleType:
+    """The module, with the search path that `python FILE` or `python -m MODULE` would give it."""
+    is_file = place.endswith(".py")
+    if is_file and not os.path.isfile(place):
+        raise ArgumentError(f"there is no file {place}")
+    sys.path.insert(0, str(Path(place).resolve().parent) if is_file else os.getcwd())
+    try:
+        return _executed(Path(place)) if is_file else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [
+            f"{f.f_code.co_filename}:{line}: " for f, line in frames if not is_library(f.f_globals.get("__name__"))
+        ]
+        raise ArgumentError(f"cannot import {place}: {''.join(lines[-1:])}{type(error).__name__}: {error}") from None
+
+
+def _executed(path: Path) -> ModuleType:
+    # Under its own name, a file such as copy.py would pass for the standard library's.
+    spec: Any = importlib.util.spec_from_file_location(f"inspected_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
