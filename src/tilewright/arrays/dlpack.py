@@ -47,14 +47,16 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def device_of(array: Any, name: str) -> Device:
     """The device that `array` reports."""
+    if not hasattr(array, "__dlpack_device__"):
+        raise ArgumentTypeError(f"{name} is a {type(array).__name__}, which has no __dlpack_device__")
     try:
         kind, ordinal = array.__dlpack_device__()
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{name} cannot be shared through DLPack: {error}") from error
     if kind in _HOST_TYPES:
         return HOST
     if kind in _CUDA_TYPES:
-        return Device("cuda", ordinal)
+        return Device("cuda", int(ordinal))
     raise ArgumentError(f"{name} is on DLPack device type {int(kind)}; only host and CUDA memory are supported")
 
 
@@ -67,9 +69,11 @@ def view_of(array: Any, name: str, stream: int) -> View:
             capsule = array.__dlpack__(max_version=(1, 1), **keywords)
         except TypeError:
             capsule = array.__dlpack__(**keywords)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{name} cannot be shared through DLPack: {error}") from error
 
+    if type(capsule).__name__ != "PyCapsule":
+        raise ArgumentTypeError(f"{name}.__dlpack__() gave a {type(capsule).__name__}; it must give a capsule")
     # The capsule is never marked as used, so it stays the owner and calls the producer's deleter when dropped.
     kind = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, kind)

@@ -15,7 +15,7 @@ class BoundedDict(dict[K, V]):
         self.capacity = capacity
 
     def __setitem__(self, key: K, value: V) -> None:
-        while len(self) >= self.capacity:
+        while len(self) >= self.capacity and key not in self:
             with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # another thread got there first
                 del self[next(iter(self))]
         super().__setitem__(key, value)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tilewright.base.errors import ArgumentError
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 _ON_COMPILE = ("allow", "warn", "error")
 
@@ -23,14 +23,14 @@ class Options:
         if self._cache_dir is not None:
             return self._cache_dir
         if named := os.environ.get("TILEWRIGHT_CACHE_DIR"):
-            return Path(named).expanduser().absolute()
+            return _folder("TILEWRIGHT_CACHE_DIR", named)
         import platformdirs
 
         return platformdirs.user_cache_path("tilewright")
 
     @cache_dir.setter
     def cache_dir(self, path: str | os.PathLike[str] | None) -> None:
-        self._cache_dir = None if path is None else Path(path).expanduser().absolute()
+        self._cache_dir = None if path is None else _folder("options.cache_dir", path)
 
     @property
     def on_compile(self) -> str:
@@ -47,8 +47,17 @@ class Options:
         return f"Options(cache_dir={str(self.cache_dir)!r}, on_compile={self.on_compile!r})"
 
 
+def _folder(name: str, path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"{name} is of type {type(path).__name__}; it must be a path, or None for the default")
+    text = os.path.expanduser(os.fsdecode(path))
+    if not text or "\0" in text:
+        raise ArgumentError(f"{name} is {text!r}; it must name a folder")
+    return Path(text).absolute()
+
+
 def _choice(name: str, policy: str) -> str:
-    if policy not in _ON_COMPILE:
+    if not isinstance(policy, str) or policy not in _ON_COMPILE:
         raise ArgumentError(f"{name} is {policy!r}; it must be one of {', '.join(map(repr, _ON_COMPILE))}")
     return policy
 

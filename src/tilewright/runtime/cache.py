@@ -9,10 +9,10 @@ import hashlib
 import os
 import struct
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from tilewright.base.callers import warn
 from tilewright.base.errors import CompileError
 from tilewright.base.options import options
 from tilewright.targets.target import Binary, Source, Target
@@ -34,10 +34,13 @@ def binary_for(source: Source, target: Target, digest: str, kernel_name: str) ->
     if binary := _read(path):
         return binary
     if (policy := options.on_compile) != "allow":
-        message = f"the kernel {kernel_name} for {target.name} is not in the cache, and on_compile is {policy!r}"
+        # Python shows a warning once for each text and line, so the text names the entry.
+        message = (
+            f"the kernel {kernel_name} for {target.name} is not in the cache ({path}), and on_compile is {policy!r}"
+        )
         if policy == "error":
             raise CompileError(message)
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     with _locked(path):
         if not (binary := _read(path)):
             _write(path, binary := target.build(source))
@@ -63,7 +66,7 @@ def _read(path: Path) -> Binary | None:
 def _write(path: Path, binary: Binary) -> None:
     payload = binary.image + binary.log.encode()
     try:
-        handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+        handle, partial = tempfile.mkstemp(dir=path.parent, prefix=f"{path.stem}.", suffix=".partial")
         try:
             with open(handle, "wb") as file:
                 file.write(
@@ -73,10 +76,9 @@ def _write(path: Path, binary: Binary) -> None:
         finally:
             Path(partial).unlink(missing_ok=True)
     except OSError as error:
-        warnings.warn(
+        warn(
             f"cannot write to the kernel cache in {path.parent} ({error.strerror}), so kernels will be compiled again "
-            "next time; set TILEWRIGHT_CACHE_DIR to a writable folder",
-            stacklevel=1,
+            "next time; set TILEWRIGHT_CACHE_DIR to a writable folder"
         )
 
 
@@ -90,4 +92,6 @@ def _locked(path: Path) -> Iterator[None]:
             for folder in (path.parent.parent, path.parent):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+            for abandoned in path.parent.glob(f"{path.stem}.*.partial"):  # by a writer that died
+                abandoned.unlink()
         yield

@@ -17,7 +17,10 @@ class Foreign(Framework):
         if hasattr(array, "__dlpack__"):
             return dlpack.device_of(array, name)
         address = array.__cuda_array_interface__["data"][0]
-        return Device("cuda", (driver.Device.of_address(address) if address else driver.Device.current()).ordinal)
+        try:
+            return Device("cuda", (driver.Device.of_address(address) if address else driver.Device.current()).ordinal)
+        except ArgumentError as error:
+            raise ArgumentError(f"{name} has a CUDA array interface, but its {error}") from None
 
     def view(self, array: Any, name: str, stream: int) -> View:
         if hasattr(array, "__dlpack__"):

@@ -42,6 +42,8 @@ class PyTorch(Framework):
             address, shape, strides = array.data_ptr(), tuple(array.shape), array.stride()
         except RuntimeError as error:
             raise ArgumentTypeError(f"{name} is not a dense tensor with memory of its own: {error}") from error
+        if address and address == array.storage_offset() * dtype.itemsize:  # an offset from a null pointer
+            raise ArgumentError(f"{name} has no memory")
         return View(address, shape, strides, dtype, self.device(array, name), False, array)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
