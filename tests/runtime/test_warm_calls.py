@@ -1,0 +1,119 @@
+"""A remembered plan is used only where it is right, and keeps nothing of the caller's alive."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.runtime.dispatch import Dispatcher
+
+from support.products import K, Kind, M, N, assert_equal, each_kernel, exact, options, product, unseen_identity
+
+
+@each_kernel
+def test_a_repeated_call_on_other_tensors_is_not_planned_again(kind, monkeypatch):
+    def check():
+        x, w, bias = kind.integers(M, K), kind.integers(N, K), kind.integers(N)
+        for out in (None, kind.out(M, N)):
+            result = tw.matmul(x, w.T, epilogue=lambda acc, bias: acc + bias, epilogue_args=(bias,), out=out)
+            assert_equal(result, product(x, w.T) + exact(bias))
+
+    check()
+    monkeypatch.setattr(Dispatcher, "cold", lambda *_: pytest.fail("the call took the cold path"))
+    check()
+
+
+@each_kernel
+def test_one_array_twice_and_then_two_arrays(kind):
+    a, b, both = kind.integers(K, K), kind.integers(K, K), kind.integers(2 * K, K)
+    pairs = [(a, a), (a, b), (b, a), (b, b), (both[:K], both[8 : K + 8]), (both[16 : K + 16], both[:K])]
+    for order in (pairs, pairs[::-1]):
+        epilogue = unseen_identity()
+        for first, second in order * 2:
+            assert_equal(tw.matmul(first, second, epilogue=epilogue), product(first, second))
+
+
+def test_settings_never_share_a_plan(device):
+    a, b = Kind(device).integers(16, 16), Kind(device).integers(16, 16)
+    for _ in range(2):
+        assert_equal(tw.matmul(a, b), product(a, b))
+        assert_equal(tw.linear(a, b), product(a, b.T))
+        assert_equal(tw.matmul(a, b, activation="relu"), product(a, b).relu())
+        assert tw.matmul(a, b, out_dtype=torch.float64).dtype == torch.float64
+
+
+def test_dtypes_of_one_width_and_libraries_never_share_a_plan():
+    a, b = Kind("cpu").integers(M, K), Kind("cpu").integers(K, N)
+    for _ in range(2):
+        for dtype in (torch.float16, torch.bfloat16, torch.float32):
+            assert_equal(tw.matmul(a.to(dtype), b.to(dtype)), product(a, b))
+        assert type(tw.matmul(a.numpy(), b.numpy())) is np.ndarray
+
+
+@each_kernel
+def test_every_number_of_rows_shares_a_few_kernels(kind, tmp_path):
+    a, b = kind.integers(600, 64), kind.integers(64, 64)
+    expected = product(a, b).to(kind.device, kind.dtype)
+
+    def sweep(epilogue):
+        for m in range(1, 601):
+            assert torch.equal(tw.matmul(a[:m], b, epilogue=epilogue), expected[:m]), m
+
+    with options(cache_dir=tmp_path):
+        sweep(unseen_identity())
+        assert 1 <= len(list(tmp_path.rglob("*.bin"))) <= 6
+        with options(on_compile="error"):
+            sweep(unseen_identity())
+
+
+def test_more_layouts_than_the_table_holds():
+    a, b, epilogue = Kind("cpu").integers(70, 16), Kind("cpu").integers(16, 70, layout="pitched"), unseen_identity()
+    expected = product(a, b).float()
+    for m in (*range(1, 70, 2), 1):
+        for n in range(1, 71):
+            assert torch.equal(tw.matmul(a[:m], b[:, :n], epilogue=epilogue), expected[:m, :n])
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@each_kernel
+def test_arrays_are_freed_at_once(kind, no_collector):
+    epilogue = unseen_identity()
+    for _ in ("cold", "warm"):
+        arrays = [kind.ones(M, K), kind.ones(N, K), kind.ones(N), kind.ones(M, N)]
+        tw.linear(*arrays[:3], out=arrays[3], epilogue=epilogue)
+        arrays.append(tw.linear(*arrays[:3], epilogue=epilogue))
+        alive = [weakref.ref(x) for array in arrays for x in (array, array.untyped_storage())]
+        del arrays
+        assert all(ref() is None for ref in alive)
+
+
+def test_numpy_arrays_are_freed_at_once(no_collector):
+    a = np.ones((8, 8), np.float32)
+    alive = [weakref.ref(a), weakref.ref(tw.matmul(a, a, epilogue=unseen_identity()))]
+    del a
+    assert all(ref() is None for ref in alive)
+
+
+def test_a_layer_whose_method_is_the_epilogue_is_freed():
+    class Layer:
+        def __init__(self):
+            self.weight, self.scale = torch.ones(8, 16), 2
+
+        def finish(self, acc):
+            return acc * self.scale
+
+    layer = Layer()
+    assert (tw.linear(torch.ones(8, 16), layer.weight, epilogue=layer.finish) == 32).all()
+    alive = weakref.ref(layer.weight)
+    del layer
+    gc.collect()
+    assert alive() is None
