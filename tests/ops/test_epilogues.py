@@ -180,3 +180,13 @@ def test_results_that_are_no_floats(device):
     a, b = Kind(device).integers(4, 16), Kind(device).integers(16, 8)
     assert_equal(tw.matmul(a, b, epilogue=lambda acc: acc > 0, out_dtype=torch.bool), product(a, b) > 0)
     assert_equal(tw.matmul(a, b, epilogue=lambda acc: np.True_), torch.ones(4, 8))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("k", [K, 2056])
+def test_an_update_in_place_over_several_waves_of_large_tiles(dtype, k):
+    kind, m, n = Kind("cuda", dtype), 2056, 4104
+    x, w, bias, c = kind.integers(m, k), kind.integers(n, k), kind.integers(n), kind.out(m, n)
+    expected = (x.double() @ w.double().T + bias).cpu() + exact(c.copy_(kind.integers(m, n)))
+    assert_wrote(tw.linear(x, w, bias, epilogue=lambda y, c: y + c, epilogue_args=(c,), out=c), expected)
