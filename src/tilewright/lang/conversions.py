@@ -68,6 +68,12 @@ template <class To, class From> TW_FUNCTION To truncate(From x) {
 }""",
 )
 
+# g++ 12 can vectorise the integer of a bool as its comparison's mask, which is -1. So the host hides the bool.
+_COUNT = Helper(
+    "TW_FUNCTION int count_of(bool x) { return x; }",
+    'TW_FUNCTION int count_of(bool x) { asm("" : "+r"(x)); return x; }',
+)
+
 NARROW_HELPERS = {
     dtypes.bfloat16: (_BFLOAT16,),
     dtypes.float16: (_ROUND, _FLOAT16),
@@ -87,6 +93,8 @@ def conversion(source: DType, target: DType) -> Intrinsic:
     form, helpers = "$0", NARROW_HELPERS.get(source, ()) + NARROW_HELPERS.get(target, ())
     if source in NARROW_HELPERS:
         form = f"from_{source}({form})"
+    elif source is dtypes.bool_ and target.is_integer:
+        form, helpers = "count_of($0)", (_COUNT,)
     if target in NARROW_HELPERS:
         form = f"to_{target}((float){form})"
     elif source.is_float and target.is_integer:
@@ -124,7 +132,8 @@ def paired_conversion(target: DType, lanes: int) -> Intrinsic:
 def require_fit(number: float, dtype: DType) -> None:
     """Refuses a literal beyond the range of `dtype`."""
     infinite = isinstance(number, float) and not math.isfinite(number)
-    if not (dtype.smallest <= number <= dtype.largest or (infinite and dtype.is_float)):
+    slack = 1 + 2**-25 if dtype is dtypes.float32 else 1  # 3.4028235e38 rounds to the largest float32
+    if not (dtype.smallest * slack <= number <= dtype.largest * slack or (infinite and dtype.is_float)):
         raise CompileError(f"the literal {number!r} does not fit in {dtype}; convert to a wider type with .to(dtype)")
 
 

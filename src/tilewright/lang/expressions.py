@@ -3,11 +3,27 @@
 import builtins
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.base.errors import CompileError
 from tilewright.lang.flow import choose, condition, loop
+from tilewright.lang.trace import active
 from tilewright.lang.values import Value, where
+
+
+def _is(a: Any, b: Any) -> bool:
+    if a is not b and any(isinstance(x, Value) and isinstance(y, Value | int | float) for x, y in ((a, b), (b, a))):
+        raise CompileError(f"`is` cannot compare {a!r} with {b!r}, since a run-time value has no identity; use ==")
+    return a is b
+
+
+def _in(item: Any, container: Any) -> Any:
+    if isinstance(item, Value) and isinstance(container, tuple | list | set | frozenset | range):
+        return functools.reduce(operator.or_, [item == x for x in container], False)
+    return item in container
+
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "Lt": operator.lt,
@@ -16,10 +32,10 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "GtE": operator.ge,
     "Eq": operator.eq,
     "NotEq": operator.ne,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
-    "In": lambda item, container: item in container,
-    "NotIn": lambda item, container: item not in container,
+    "Is": _is,
+    "IsNot": lambda a, b: not _is(a, b),
+    "In": _in,
+    "NotIn": lambda item, container: negate(_in(item, container)),
 }
 
 
@@ -43,11 +59,26 @@ def either(first: Any, second: Callable[[], Any]) -> Any:
     return choose(first, lambda: first, second)
 
 
-def chain(left: Any, comparison: str, right: Callable[[], Any], *rest: Any) -> Any:
-    """`left < right() < ...`, with each comparison named as in `ast`."""
-    middle = right()
-    result = _COMPARISONS[comparison](left, middle)
-    return both(result, lambda: chain(middle, *rest)) if rest else result
+def chain(left: Any, comparison: str, right: Any, *rest: Any) -> Any:
+    """`left < right < rest[1]() < ...`, with each comparison named as in `ast`."""
+    result = _COMPARISONS[comparison](left, right)
+    return both(result, lambda: chain(right, rest[0], rest[1](), *rest[2:])) if rest else result
+
+
+def subject(x: Any) -> Any:
+    """The subject of a `match`, whose patterns test types and identities."""
+    if any(isinstance(item, Value) for item in (x if isinstance(x, tuple) else (x,))):
+        raise CompileError(f"`match` needs a constant, and {x!r} is known only at run time; use if and elif")
+    return x
+
+
+def caught() -> None:
+    """Opens an `except` block, and lets through the errors that Python itself would not have raised."""
+    error, trace = sys.exception(), active.get()
+    if trace is not None and error is not None:
+        dropped = isinstance(error, NameError) and any(f"'{name}'" in str(error) for name in trace.dropped)
+        if dropped or isinstance(error, CompileError):
+            raise error
 
 
 def named(x: Any, name: str) -> Any:

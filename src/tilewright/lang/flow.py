@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import CellType, FrameType, FunctionType
 from typing import Any, NoReturn
 
 from tilewright.arrays import dtypes
 from tilewright.base.errors import CompileError
 from tilewright.lang import ir
 from tilewright.lang.guard import Guard
-from tilewright.lang.joins import UNSET, Carried, Join, Mismatch, Names
+from tilewright.lang.joins import UNSET, Carried, Join, Mismatch, Names, contents, detach
 from tilewright.lang.trace import Trace, active, current, location
 from tilewright.lang.values import Index, Value, as_operand, cast, common_dtype, multiple_of, scalar
+
+_RESULT = "the result"  # no Python name
 
 
 class Unreachable(BaseException):
@@ -32,23 +34,21 @@ def condition(x: Value) -> Value:
 
 
 class Construct:
-    """A statement that may rebind `names` in the frame that made it."""
+    """A statement that may rebind some variables. `names` is a lambda that closes over them."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self.names = names
-        self.updates: Names | None = None
-        self.reachable = True
+    reachable = True
 
-    def read(self, frame: FrameType) -> Names:
-        if self.updates is not None:
-            return self.updates
-        scope = frame.f_locals
-        return {name: scope.get(name, UNSET) for name in self.names}
+    def __init__(self, names: FunctionType) -> None:
+        self.cells: dict[str, CellType] = dict(zip(names.__code__.co_freevars, names.__closure__ or (), strict=True))
 
-    def take(self) -> Iterable[Any]:
-        """The new values of `names`, for the rewritten code to bind."""
-        updates, self.updates = self.updates or {}, None
-        return updates.values()
+    def read(self) -> Names:
+        return {name: contents(cell) for name, cell in self.cells.items()}
+
+    def bind(self, names: Names) -> None:
+        for name, cell in self.cells.items():
+            cell.cell_contents = names[name]
+            if names[name] is UNSET:
+                del cell.cell_contents
 
     def __enter__(self) -> None:
         self.reachable = True
@@ -61,27 +61,26 @@ class Construct:
 class Branch(Construct):
     """An `if` statement."""
 
-    def __init__(self, test: Any, names: tuple[str, ...], frame: FrameType | None = None) -> None:
-        super().__init__(names)
-        self.statement: ir.If | None = None
-        if not isinstance(test, Value):
-            self.first = bool(test)
-            self.second = not self.first
-            return
-        frame = frame or sys._getframe(1)
-        self.first = self.second = True
-        self.before, self.guard, self.trace = self.read(frame), Guard(frame, names), current()
-        self.statement = ir.If(condition(test), ir.Block(), ir.Block())
-        self.join = Join(self.trace)
-        self.trace.add(self.statement)
-        self.trace.enter(self.statement.then)
+    statement: ir.If | None = None
 
-    def switch(self) -> None:
-        """Ends the first arm and starts the second."""
-        if self.statement is not None:
-            self._end_arm(self.statement.then, sys._getframe(1))
-            self.trace.enter(self.statement.otherwise)
-            self.updates = self.before
+    def __init__(self, test: Any, names: FunctionType) -> None:
+        self.first = isinstance(test, Value) or bool(test)
+        if isinstance(test, Value):
+            super().__init__(names)
+            self.before, self.guard, self.trace = self.read(), Guard(sys._getframe(1), self.cells), current()
+            self.statement = ir.If(condition(test), ir.Block(), ir.Block())
+            self.join = Join(self.trace)
+            self.trace.add(self.statement)
+            self.trace.enter(self.statement.then)
+
+    def switch(self) -> bool:
+        """Ends the first arm, and tells whether to run the second."""
+        if self.statement is None:
+            return not self.first
+        self._end_arm(self.statement.then, sys._getframe(1))
+        self.trace.enter(self.statement.otherwise)
+        self.bind(self.before)
+        return True
 
     def finish(self) -> None:
         """Ends the second arm."""
@@ -90,12 +89,12 @@ class Branch(Construct):
         if not (self.reachable if self.statement is None else self.join.edges):
             raise Unreachable
         if self.statement is not None:
-            self.updates = self.join.close("`if`")
+            self.bind(self.join.close("`if`"))
 
     def _end_arm(self, arm: ir.Block, frame: FrameType) -> None:
-        self.guard.check("`if`")
+        self.guard.check(frame, "`if`")
         if self.reachable:
-            self.join.arrive(self.read(frame))
+            self.join.arrive(self.read())
         self.reachable = True
         self.trace.leave(arm)
 
@@ -104,71 +103,72 @@ def choose(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> An
     """`first() if test else second()`."""
     if not isinstance(test, Value):
         return first() if test else second()
-    trace, guard = current(), Guard(sys._getframe(), (), {"first": first, "second": second})
+    trace, guard = current(), Guard(sys._getframe(), {}, {"first": first, "second": second})
     statement = ir.If(condition(test), ir.Block(), ir.Block())
     join = Join(trace)
     trace.add(statement)
     for arm, evaluate in ((statement.then, first), (statement.otherwise, second)):
         trace.enter(arm)
-        join.arrive({"choice": evaluate()})
-        guard.check("condition")
+        join.arrive({_RESULT: evaluate()})
+        guard.check(sys._getframe(), "condition")
         trace.leave(arm)
-    return _merged_value(join, "choice", "condition", "this expression")
+    return _result(join.close("condition"), "this expression")
 
 
-def _merged_value(join: Join, key: str, construct: str, what: str) -> Any:
-    value = join.close(construct)[key]
-    if value is UNSET:
-        raise CompileError(f"{what} {join.trace.dropped[key]}")
-    return value
+def _result(merged: Names, what: str) -> Any:
+    if merged[_RESULT] is UNSET:
+        raise CompileError(f"{what} {current().dropped[_RESULT]}")
+    return merged[_RESULT]
 
 
-class Exit:
+class Exit(Join):
     """Where `break`, `continue` or `return` goes."""
 
-    def __init__(self, trace: Trace, construct: str) -> None:
-        self.join = Join(trace)
-        self.construct = construct
-        self.guard: Guard | None = None
+    guard: Guard | None = None
 
-    def jump(self, names: Names, guard: Callable[[], Guard], in_handler: bool) -> NoReturn:
+    def __init__(self, trace: Trace, construct: str) -> None:
+        super().__init__(trace)
+        self.construct = construct
+
+    def take(self, names: Names, guard: Callable[[], Guard], in_handler: bool) -> NoReturn:
         if in_handler:
             raise CompileError(f"a run-time {self.construct} cannot leave a `try` or `with` block")
         self.guard = self.guard or guard()  # what follows runs only if this jump is not taken
-        self.join.jump(names)
+        self.jump(names)
         raise Unreachable
 
-    def settle(self, falling_through: Names | None) -> None:
+    def settle(self, frame: FrameType, falling_through: Names | None, construct: str) -> Names:
         if self.guard is not None:
-            self.guard.check(self.construct)
+            self.guard.check(frame, self.construct)
         if falling_through is not None:
-            self.join.arrive(falling_through)
+            self.arrive(falling_through)
+        return self.close(construct)
 
 
 class Function(Construct):
-    """The body of a function that may return early. `outer` names its parameters."""
+    """The body of a function that may return early. The variables it may rebind are its `nonlocal` ones."""
 
-    def __init__(self, outer: tuple[str, ...]) -> None:
-        super().__init__(())
-        self.outer = outer
+    def __init__(self, names: FunctionType) -> None:
+        super().__init__(names)
+        self.arguments = {name: x for name, x in sys._getframe(1).f_locals.items() if name.isidentifier()}
         self.exit = Exit(active.get() or Trace(), "`return`")
 
-    def jump(self, value: Any, in_handler: bool) -> None:
-        """Comes before a `return`, and lets it go ahead if it is certain."""
-        if not self.exit.join.is_certain():
-            frame = sys._getframe(1)
-            scope = frame.f_locals
-            roots = {name: scope[name] for name in (*self.outer, *frame.f_code.co_freevars) if name in scope}
-            self.exit.jump({"result": value}, lambda: Guard(frame, (), {**roots, "the result": value}), in_handler)
+    def jump(self, value: Any, in_handler: bool) -> Any:
+        """Takes the value of a `return`, and gives it back if the statement is certain."""
+        if self.exit.is_certain():
+            return value
+        frame, outer = sys._getframe(1), {**self.arguments, _RESULT: value}
+        self.exit.take({**self.read(), _RESULT: value}, lambda: Guard(frame, self.cells, outer), in_handler)
 
     def result(self) -> Any:
         """What the function returns if no plain `return` was reached."""
-        if not self.exit.join.edges:
+        if not self.exit.edges:
             if not self.reachable:
                 raise CompileError("this run-time loop never ends")
             return None
-        self.exit.settle({"result": None} if self.reachable else None)
-        return _merged_value(self.exit.join, "result", "`return`", "the result of this function")
+        last = {**self.read(), _RESULT: None} if self.reachable else None
+        self.bind(merged := self.exit.settle(sys._getframe(1), last, "`return` of the function"))
+        return _result(merged, "the result of this function")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -185,6 +185,8 @@ class Range:
             "a run-time range works only directly in a `for` statement. That needs the function's unchanged "
             "source, and @tw.lang.function unless a kernel calls the function directly"
         )
+
+    __len__ = __reversed__ = __iter__
 
     def counter(self) -> ir.Counter:
         bounds = [as_operand(x) for x in (self.start, self.stop, self.step)]
@@ -204,38 +206,62 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1, *, unroll: in
     return Range(0, start, step, unroll) if stop is None else Range(start, stop, step, unroll)
 
 
-class Loop(Construct):
-    """A `for` or `while` statement. Python runs its passes, the last of which may stand for a run-time loop."""
+class Checkpoint:
+    """A place that tracing can go back to. `joins` are those that the code after it may jump to."""
 
-    def __init__(self, names: tuple[str, ...], items: Any = UNSET) -> None:
+    def __init__(self, trace: Trace, joins: list[Join]) -> None:
+        self._trace, self._bytes = trace, (trace.shared_bytes, trace.register_bytes)
+        self._blocks = [(block, len(block.statements)) for block in (trace.block, trace.preamble)]
+        self._joins = [(join, len(join.edges)) for join in joins]
+
+    def restore(self) -> None:
+        self._trace.shared_bytes, self._trace.register_bytes = self._bytes
+        for block, length in self._blocks:
+            detach(block, length)
+        for join, count in self._joins:
+            del join.edges[count:]
+
+
+class Loop(Construct):
+    """A `for` or `while` statement. Python runs its passes, the last of which may stand for a run-time loop.
+
+    That pass is traced again if it shows that a name needs a wider type, or cannot be carried.
+    """
+
+    item: Any = None
+    continues: Exit | None = None
+    statement: ir.Loop | None = None
+    checkpoint: Checkpoint
+    go_on = True
+
+    def __init__(self, names: FunctionType, function: Function | None, items: Any = UNSET) -> None:
         super().__init__(names)
         self.trace = active.get() or Trace()
         self.items: Any = items if items is UNSET or isinstance(items, Range) else iter(items)
-        self.item: Any = None
         self.breaks = Exit(self.trace, "`break`")
-        self.continues: Exit | None = None
-        self.statement: ir.Loop | None = None
-        self.go_on = True
+        self.exits: list[Join] = [self.breaks] if function is None else [self.breaks, function.exit]
         self.needs_run_time = isinstance(items, Range)
-        self.jumps_before = len(self.trace.pending)
+        self.jumps_before = self._jumps()
 
     def advance(self) -> bool:
         """Ends a pass, if one is open, and tells whether another begins."""
         frame = sys._getframe(1)
-        if self.continues is not None and self.continues.join.edges:
-            self.continues.settle(self.read(frame) if self.reachable else None)
-            self.updates, self.reachable = self.continues.join.close("loop"), True
+        if self.continues is not None and self.continues.edges:
+            self.bind(self.continues.settle(frame, self.read() if self.reachable else None, "loop"))
+            self.reachable = True
         if self.statement is not None:
-            return self._end_run_time(self.statement, frame)
-        if not (self.reachable and self.go_on):
+            if self._end_run_time(self.statement, frame):
+                return self._end(frame)
+            self.checkpoint.restore()
+            self._begin_run_time()
+        elif not (self.reachable and self.go_on):
             return self._end(frame)
-        if self.items is UNSET:
-            # After a run-time jump out of a `while`, no number of unrolled passes is known to be enough.
-            self.needs_run_time |= len(self.trace.pending) > self.jumps_before
-        if self.needs_run_time:
-            self._begin_run_time(frame)
+        # After a run-time jump out of a `while`, no number of unrolled passes is known to be enough.
+        elif self.needs_run_time or (self.items is UNSET and self._jumps() > self.jumps_before):
+            self._prepare_run_time(frame)
+            self._begin_run_time()
         elif self.items is UNSET:
-            self.before_test = len(self.trace.block.statements), self.read(frame)
+            self.checkpoint, self.before = Checkpoint(self.trace, []), self.read()
         else:
             self.item = next(self.items, UNSET)
             if self.item is UNSET:
@@ -247,8 +273,8 @@ class Loop(Construct):
         """Takes the condition of a `while`, and tells whether to run the body."""
         if self.statement is None:
             if isinstance(x, Value):  # forget this evaluation: it is repeated inside a run-time loop
-                position, self.updates = self.before_test
-                del self.trace.block.statements[position:]
+                self.checkpoint.restore()
+                self.bind(self.before)
                 self.needs_run_time = True
                 return False
             self.go_on = bool(x)
@@ -257,67 +283,81 @@ class Loop(Construct):
             stop = ir.If(condition(x if isinstance(x, Value) else cast(False, dtypes.bool_)), ir.Block(), ir.Block())
             self.trace.add(stop)
             self.trace.enter(stop.otherwise)
-            self.breaks.join.jump(self.read(sys._getframe(1)))
+            self.breaks.jump(self.read())
             self.trace.leave(stop.otherwise)
         return True
 
     def jump(self, keyword: str, in_handler: bool) -> None:
         """Comes before a `break` or `continue`, and lets it go ahead if it is certain."""
         target = self.breaks if keyword == "break" or self.continues is None else self.continues
-        if not target.join.is_certain():
+        if not target.is_certain():
             frame = sys._getframe(1)
-            target.jump(self.read(frame), lambda: Guard(frame, self.names), in_handler)
+            target.take(self.read(), lambda: Guard(frame, self.cells), in_handler)
 
     def require_plain_else(self) -> None:
-        if self.needs_run_time or self.breaks.join.edges:
-            raise CompileError("a loop with run-time bounds or a run-time `break` cannot have an `else`")
+        if self.breaks.guard is not None:
+            raise CompileError("a loop with a run-time `break` cannot have an `else`; set a flag before the `break`")
 
-    def _begin_run_time(self, frame: FrameType) -> None:
-        before = self.read(frame)
-        self.guard = Guard(frame, self.names)
-        self.carried = {name: Carried(name, x) for name, x in before.items() if Carried.can_carry(x)}
-        for name in before.keys() - self.carried.keys():
-            held = "has no value" if before[name] is UNSET else f"is a {type(before[name]).__name__}"
-            self.trace.dropped[name] = (
-                f"is set in the run-time loop on line {location()[1]} and {held} before it; a loop carries numbers, "
-                "tensors, tuples and frozen dataclasses"
-            )
-        self.statement = ir.Loop(ir.Block())
+    def _jumps(self) -> int:
+        return sum(len(join.edges) for join in self.exits)
+
+    def _prepare_run_time(self, frame: FrameType) -> None:
+        self.guard, self.checkpoint = Guard(frame, self.cells), Checkpoint(self.trace, self.exits)
+        self.where = f"the run-time loop on line {location()[1]}"
+        self.carried: dict[str, Carried] = {}
+        self.dropped: dict[str, str] = {}
+        for name, x in self.read().items():
+            if Carried.can_carry(x):
+                self.carried[name] = Carried(name, x)
+            elif x is UNSET:
+                self.dropped[name] = f"is set in {self.where} and has no value before it"
+            else:
+                self.dropped[name] = (
+                    f"is set in {self.where} and is a {type(x).__name__} before it, whereas a loop carries only "
+                    "numbers, tensors, tuples and frozen dataclasses"
+                )
+
+    def _begin_run_time(self) -> None:
+        for carried in self.carried.values():
+            carried.declare()
+        self.statement, self.reachable = ir.Loop(ir.Block()), True
         if isinstance(self.items, Range):
             self.statement.counter, self.statement.unroll = self.items.counter(), self.items.unroll
         self.trace.add(self.statement)
         self.trace.enter(self.statement.body)
         if self.statement.counter is not None:
             self.item = self.trace.define(self.statement.counter.index)
-        self.updates = self.at_top = self._read_carried()
+        self._bind_carried()
 
-    def _read_carried(self) -> Names:
-        return {name: self.carried[name].read() if name in self.carried else UNSET for name in self.names}
+    def _bind_carried(self) -> None:
+        self.bind({name: self.carried[name].read() if name in self.carried else UNSET for name in self.cells})
+        self.trace.dropped.update(self.dropped)
 
     def _end_run_time(self, statement: ir.Loop, frame: FrameType) -> bool:
-        self.guard.check("loop")
-        after, mismatches = self.read(frame), {}
+        """Tells whether this tracing of the body stands."""
+        self.guard.check(frame, "loop")
+        after, fits, reasons = self.read(), True, {}
         for name, carried in self.carried.items() if self.reachable else ():
             try:
-                carried.write(after[name])
+                fits &= carried.write(after[name])
             except Mismatch as mismatch:
-                mismatches[name] = str(mismatch)
+                reasons[name] = f"is {mismatch}, depending on the pass of {self.where}"
+                if after[name] is UNSET:
+                    reasons[name] = self.trace.dropped.get(name, reasons[name])
         self.trace.leave(statement.body)
-        self.updates, self.reachable = self._read_carried(), statement.counter is not None
-        # A name that the body sets before reading it is only a temporary, and may change its type.
-        for name, reason in mismatches.items():
-            if not isinstance(self.at_top[name], Value) or self.at_top[name].used:
-                raise CompileError(reason)
-        self._end(frame)
-        for name in mismatches:
-            self.updates[name] = UNSET
-            self.trace.dropped[name] = f"changes its type in the run-time loop on line {location()[1]}"
-        return False
+        # Such a name may be only a temporary. Tracing again without it finds the line that reads it, if one does.
+        for name in reasons if fits else ():
+            self.dropped[name] = reasons[name]
+            del self.carried[name]
+        if reasons or not fits:
+            return False
+        self._bind_carried()
+        self.reachable = statement.counter is not None
+        return True
 
     def _end(self, frame: FrameType) -> bool:
-        if self.breaks.join.edges:
-            self.breaks.settle(self.read(frame) if self.reachable else None)
-            self.updates = self.breaks.join.close("loop")
+        if self.breaks.edges:
+            self.bind(self.breaks.settle(frame, self.read() if self.reachable else None, "loop"))
         elif not self.reachable:
             raise Unreachable
         return False

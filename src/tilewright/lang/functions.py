@@ -7,10 +7,10 @@ from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 from tilewright.base.bounded import BoundedDict
-from tilewright.lang import expressions, flow, joins
+from tilewright.lang import expressions, flow
 from tilewright.lang.origins import is_library
-from tilewright.lang.rewrite import Rewriter
-from tilewright.lang.source import definition_of
+from tilewright.lang.rewrite import NAMESPACE, Rewriter
+from tilewright.lang.source import FUTURE_FLAGS, definition_of
 from tilewright.lang.trace import active
 
 P = ParamSpec("P")
@@ -52,14 +52,14 @@ def rewritten(python: Any) -> Any:
     if not isinstance(python, FunctionType):
         return callee(python)
     code = python.__code__
-    if "_tw" in code.co_freevars:
+    if NAMESPACE in code.co_freevars:
         return python
     key = code, code.co_filename
     if (twin := _rewritten_code.get(key, code)) is code:
         twin = _rewritten_code[key] = _rewrite(code, python.__globals__)
     if twin is None:
         return python
-    cells = dict(zip(code.co_freevars, python.__closure__ or (), strict=True), _tw=_NAMESPACE)
+    cells = dict(zip(code.co_freevars, python.__closure__ or (), strict=True)) | {NAMESPACE: _NAMESPACE}
     closure = tuple(cells[name] for name in twin.co_freevars)
     result = FunctionType(twin, python.__globals__, python.__name__, python.__defaults__, closure)
     result.__kwdefaults__ = python.__kwdefaults__
@@ -73,36 +73,37 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
     Rewriter().function(node)
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     if isinstance(node, ast.FunctionDef):
-        node.name, node.decorator_list = "_tw_function", []
+        vars(node).update(name="<function>", decorator_list=[], type_params=[])
 
     # The outer function supplies the free variables. The class keeps private names mangled as they were.
-    text = f"def _tw_outer({', '.join(('_tw', *code.co_freevars))}): pass"
-    module: Any = ast.parse(f"class {owner}:\n {text}" if owner else text)
+    module: Any = ast.parse(f"class {owner}:\n def outer(): pass" if owner else "def outer(): pass")
     outer = module.body[0].body[0] if owner else module.body[0]
+    outer.args.args = [ast.copy_location(ast.arg(name), outer) for name in (NAMESPACE, *code.co_freevars)]
     outer.body = [node if isinstance(node, ast.FunctionDef) else ast.copy_location(ast.Expr(node), node)]
-    twin = compile(module, code.co_filename, "exec", dont_inherit=True)
+    twin: CodeType = compile(module, code.co_filename, "exec", code.co_flags & FUTURE_FLAGS, dont_inherit=True)
     for _ in range(3 if owner else 2):
         twin = [constant for constant in twin.co_consts if isinstance(constant, CodeType)][-1]
     return twin.replace(co_name=code.co_name, co_qualname=code.co_qualname)
 
 
 class _Namespace(SimpleNamespace):
-    """What rewritten code knows as `_tw`."""
+    """What rewritten code calls. A guard would look inside a plain `SimpleNamespace`."""
 
 
 _NAMESPACE = CellType(
     _Namespace(
-        UNSET=joins.UNSET,
         Branch=flow.Branch,
         Function=flow.Function,
         Loop=flow.Loop,
         both=expressions.both,
         callee=callee,
+        caught=expressions.caught,
         chain=expressions.chain,
         choose=flow.choose,
         either=expressions.either,
         named=expressions.named,
         negate=expressions.negate,
+        subject=expressions.subject,
         truth=expressions.truth,
     )
 )

@@ -1,125 +1,116 @@
 """Refuses a change to Python state under run-time control flow.
 
-A branch or a loop body is traced exactly once, whatever happens at run time. Plain names are merged afterwards; a
-changed attribute, list item or captured variable cannot be, and would silently take the traced value.
+A branch or a loop body is traced whatever happens at run time. Plain names are merged afterwards; a changed
+attribute, list item or captured variable cannot be, and would silently take the traced value.
 """
 
+import array
 import collections
-import contextlib
 import functools
+import gc
 import operator
 import sys
-import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
+from types import BuiltinMethodType, CellType, CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from tilewright.base.errors import CompileError
 from tilewright.lang.ir import Symbol
-from tilewright.lang.origins import attributes, is_library
+from tilewright.lang.joins import UNSET, Names, contents, same
+from tilewright.lang.origins import attributes, is_library, is_users, members
 
-Contents = Callable[[], dict[Any, Any]]
+# How an object's parts are spelled, given the object's path and a key, and the parts by their keys.
+Parts = list[tuple[str, dict[Any, Any]]]
 
+_NAME, _ATTRIBUTE, _ITEM, _INSIDE = "{1}", "{0}.{1}", "{0}[{1!r}]", "{0}"
 _LEAVES = (Symbol, int, float, str, bytes, type(None))
+_WATCHED_LIBRARIES = ("tilewright.kernels", "types", "argparse", "collections", "torch.nn")
 
 
 class Guard:
-    """A record of all the state that a frame can reach, but for the `merged` names."""
+    """A record of all the state that a frame can reach, but for the `merged` variables.
 
-    def __init__(self, frame: types.FrameType, merged: Collection[str], roots: dict[str, Any] | None = None) -> None:
-        self._merged = merged
-        self._locals = _locals_of(frame)
-        self._records: list[tuple[str, Contents, dict[Any, Any]]] = []
-        self._seen: dict[int, object] = {}
-        self._queue = collections.deque((self._locals if roots is None else roots).items())
-        if roots is None:
-            self._records.append(("{1}", lambda: self._unmerged(frame), self._unmerged(frame)))
-        self._watch_globals(frame.f_code, frame.f_globals)
-        while self._queue:
-            self._visit(*self._queue.popleft())
+    With `outer`, only what those values and the frame's free variables reach, which is what outlives the call. The
+    frame is not kept: that would be a cycle, through which its callers' arrays would stay alive.
+    """
 
-    def check(self, construct: str) -> None:
+    def __init__(self, frame: FrameType, merged: dict[str, CellType], outer: Names | None = None) -> None:
+        self._merged, self._only_free = merged, outer is not None
+        self._variables = self._variables_of(frame)
+        self._records: list[tuple[Any, Any, Parts]] = []
+        seen = set(map(id, merged.values()))
+        roots = [*self._variables, (_NAME, outer or {}), (_NAME, {k: contents(cell) for k, cell in merged.items()})]
+        queue = collections.deque([(None, roots)])
+        while queue:
+            parent, parts = queue.popleft()
+            for pattern, items in parts:
+                for key, x in items.items():
+                    if not isinstance(x, _LEAVES) and id(x) not in seen and (inner := _parts_of(x)):
+                        seen.add(id(x))
+                        path: Any = pattern, parent, key
+                        self._records.append((path, x, inner))
+                        queue.append((path, inner))
+
+    def check(self, frame: FrameType, construct: str) -> None:
         """Raises if any of the state has changed."""
-        for pattern, contents, before in self._records:
-            after = contents()
-            for key in (*before, *after):
-                if key not in before or key not in after or not _unchanged(before[key], after[key]):
-                    raise CompileError(
-                        f"`{pattern.format(repr(key), key)}` is changed under this run-time {construct}, where only "
-                        "plain local names can be; keep it in a tw.lang.Variable or tw.lang.registers"
-                    )
+        _compare(None, self._variables, self._variables_of(frame), construct)
+        for path, x, before in self._records:
+            _compare(path, before, _parts_of(x), construct)
 
-    def _unmerged(self, frame: types.FrameType) -> dict[str, Any]:
-        return {name: x for name, x in _locals_of(frame).items() if name not in self._merged}
-
-    def _watch(self, pattern: str, contents: Contents) -> None:
-        before = contents()
-        self._records.append((pattern, contents, before))
-        self._queue.extend((pattern.format(repr(k), k), x) for k, x in before.items() if not isinstance(x, _LEAVES))
-
-    def _watch_globals(self, code: types.CodeType, scope: dict[str, Any]) -> None:
-        if not is_library(scope.get("__name__")):
-            names = _names_in(code)
-            self._watch("{1}", lambda: {name: scope[name] for name in names if name in scope})
-
-    def _visit(self, path: str, x: Any) -> None:
-        if isinstance(x, _LEAVES) or id(x) in self._seen:
-            return
-        self._seen[id(x)] = x
-        path = path.replace("{", "{{").replace("}", "}}")
-        if isinstance(x, list | tuple | collections.deque | bytearray):
-            self._watch(path + "[{0}]", lambda: dict(enumerate(x)))
-        elif isinstance(x, dict):
-            self._watch(path + "[{0}]", lambda: dict(x))
-        elif isinstance(x, set):
-            self._watch(path, lambda: dict.fromkeys(x))
-        elif isinstance(x, types.FunctionType):
-            self._visit_function(x)
-        elif isinstance(x, types.MethodType | types.BuiltinMethodType):
-            self._queue.extend(((path, x.__self__), (path, getattr(x, "__func__", None))))
-        elif isinstance(x, functools.partial):
-            self._queue.extend((path, part) for part in (x.func, x.args, x.keywords))
-        elif isinstance(x, types.ModuleType | type):
-            if not is_library(x.__name__ if isinstance(x, types.ModuleType) else x.__module__):
-                self._watch(path + ".{1}", lambda: {k: v for k, v in vars(x).items() if not k.startswith("__")})
-        elif isinstance(x, types.GeneratorType):
-            self._watch(path, lambda: {**x.gi_frame.f_locals, 0: x.gi_frame.f_lasti} if x.gi_frame else {})
-        elif isinstance(x, getattr(sys.modules.get("numpy"), "ndarray", ())):
-            self._watch(path, lambda: {0: x.tobytes()})  # type: ignore[union-attr, unused-ignore]
-        elif type(x).__module__.startswith(("tilewright.kernels", "types")) or not is_library(type(x).__module__):
-            self._watch(path + ".{1}", lambda: attributes(x))
-            self._queue.append((type(x).__name__, type(x)))
-        elif isinstance(x, Iterator):
-            self._watch(path, lambda: {0: operator.length_hint(x), 1: repr(x)})
-            with contextlib.suppress(TypeError):  # enumerate, zip and map advance the iterators they wrap
-                self._queue.append((path, x.__reduce__()[1] if type(x) in (enumerate, zip, map) else None))
-
-    def _visit_function(self, function: types.FunctionType) -> None:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for name, x in _cell_contents(cells).items():
-            if name in self._merged and self._locals.get(name) is x:  # the frame's own variable
-                del cells[name]
-        for name in set(self._merged) & cells.keys() - _cell_contents(cells).keys():
-            del cells[name]
-        self._watch("{1}", lambda: _cell_contents(cells))
-        self._watch_globals(function.__code__, function.__globals__)
-        self._queue.append((function.__name__, function.__defaults__))
+    def _variables_of(self, frame: FrameType) -> Parts:
+        scope = frame.f_locals
+        names = frame.f_code.co_freevars if self._only_free else scope.keys()
+        own = {name: scope.get(name, UNSET) for name in names if name not in self._merged and name.isidentifier()}
+        return [(_NAME, own), (_NAME, _globals_of(frame.f_code, frame.f_globals))]
 
 
-def _unchanged(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)
+def _compare(path: Any, before: Parts, after: Parts, construct: str) -> None:
+    for (pattern, old), (_, new) in zip(before, after, strict=True):
+        for key in old if len(new) <= len(old) else new:
+            if not same(old.get(key, UNSET), new.get(key, UNSET)):
+                raise CompileError(
+                    f"`{_spell((pattern, path, key))}` is changed under this run-time {construct}, where only the "
+                    "function's own names can be; keep it in a tw.lang.Variable or tw.lang.registers"
+                )
 
 
-def _locals_of(frame: types.FrameType) -> dict[str, Any]:
-    return {name: x for name, x in frame.f_locals.items() if not name.startswith("_tw")}
+def _spell(path: Any) -> str:
+    return "" if path is None else str(path[0].format(_spell(path[1]), path[2]))
 
 
-def _cell_contents(cells: dict[str, types.CellType]) -> dict[str, Any]:
-    contents = {}
-    for name, cell in cells.items():
-        with contextlib.suppress(ValueError):  # an empty cell
-            contents[name] = cell.cell_contents
-    return contents
+def _parts_of(x: Any) -> Parts:
+    if type(x) is CellType:
+        return [(_INSIDE, {0: contents(x)})]
+    if type(x) is FunctionType:
+        cells = dict(zip(x.__code__.co_freevars, x.__closure__ or (), strict=True))
+        defaults = {0: x.__defaults__, 1: x.__kwdefaults__}
+        return [(_NAME, cells | _globals_of(x.__code__, x.__globals__)), (_INSIDE, defaults), (_ATTRIBUTE, {**vars(x)})]
+    if isinstance(x, ModuleType | type):
+        return [(_ATTRIBUTE, members(x)), (_INSIDE, {0: getattr(x, "__bases__", 0)})] if is_users(x) else []
+    parts: Parts = []
+    if isinstance(x, list | tuple | collections.deque):
+        parts.append((_ITEM, dict(enumerate(x))))
+    elif isinstance(x, dict):
+        parts += (_ITEM, dict(x)), (_INSIDE, dict(enumerate(x)))
+    elif isinstance(x, set | frozenset):
+        parts.append((_INSIDE, dict(enumerate(x))))
+    elif isinstance(x, bytearray | array.array | getattr(sys.modules.get("numpy"), "ndarray", bytearray)):
+        parts.append((_INSIDE, {0: x.tobytes() if hasattr(x, "tobytes") else bytes(x)}))
+    elif isinstance(x, GeneratorType):
+        parts.append((_INSIDE, {**x.gi_frame.f_locals, 0: x.gi_frame.f_lasti} if x.gi_frame else {}))
+    elif isinstance(x, MethodType | BuiltinMethodType | functools.partial | property | staticmethod | classmethod):
+        parts.append((_INSIDE, dict(enumerate(gc.get_referents(x)))))
+    elif isinstance(x, Iterator) and not is_users(type(x)):  # `zip` and its like advance the iterators they wrap
+        parts.append((_INSIDE, dict(enumerate((operator.length_hint(x), repr(x), *gc.get_referents(x))))))
+    if type(x).__module__.startswith(_WATCHED_LIBRARIES) or is_users(type(x)):
+        parts += (_ATTRIBUTE, attributes(x)), (_NAME, {type(x).__name__: type(x)})
+    return parts
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+def _globals_of(code: CodeType, scope: Names) -> Names:
+    return {} if is_library(scope.get("__name__")) else {name: scope.get(name, UNSET) for name in _names_in(code)}
+
+
+@functools.lru_cache(1024)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    return sum((_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)), code.co_names)

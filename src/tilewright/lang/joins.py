@@ -2,52 +2,106 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from types import CellType
 from typing import Any
 
-from tilewright.arrays import dtypes
-from tilewright.base.errors import CompileError
+from tilewright.base.errors import CompileError, Error
 from tilewright.lang import conversions, ir, operators
+from tilewright.lang.origins import attributes
 from tilewright.lang.trace import Trace, compute, current, emit, location
-from tilewright.lang.values import Value, as_value, cast, common_dtype, multiple_of
+from tilewright.lang.values import Value, cast, common_dtype, lanes_of, multiple_of
 
 Names = dict[str, Any]
 
 UNSET: Any = object()
 FIXED = {"fixed": True}  # metadata of a dataclass field that no loop may change, and that so stays a constant
 
+_NUMBERS = (Value, int, float)
+
 
 class Mismatch(Exception):
     """Two paths give a name values that one run-time variable cannot hold."""
 
-
-def _parts(x: Any) -> Names | None:
-    if isinstance(x, tuple):
-        return {str(position): item for position, item in enumerate(x)}
-    if dataclasses.is_dataclass(x) and not isinstance(x, type) and x.__dataclass_params__.frozen:  # type: ignore[attr-defined, unused-ignore]
-        return {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
-    return None
+    def __init__(self, candidates: Sequence[Any]) -> None:
+        super().__init__(" or ".join(dict.fromkeys(map(_describe, candidates))))
 
 
-def _with_parts(x: Any, parts: Names) -> Any:
-    if isinstance(x, tuple):
-        return tuple.__new__(type(x), parts.values())
-    changed = copy.copy(x)
-    for name, part in parts.items():
-        object.__setattr__(changed, name, part)
-    return changed
+def contents(cell: CellType) -> Any:
+    """What a variable holds, or `UNSET`."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNSET
 
 
-def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
+def same(a: Any, b: Any) -> bool:
+    """Whether two compile-time values cannot be told apart."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    return repr(a) == repr(b) if isinstance(a, float) else isinstance(a, int | str | bytes | range) and a == b
 
 
 def _describe(x: Any) -> str:
     if isinstance(x, Value):
-        return x.dtype.name if x.lanes == 1 else f"a line of {x.lanes} {x.dtype}"
-    return repr(x) if isinstance(x, int | float | None) else f"a {type(x).__name__}"
+        return "a float" if x._weak else x.dtype.name if x.lanes == 1 else f"a line of {x.lanes} {x.dtype}"
+    if isinstance(x, tuple):
+        return f"a {type(x).__name__} of {len(x)}"
+    return "unset" if x is UNSET else repr(x) if isinstance(x, int | float | str | None) else f"a {type(x).__name__}"
+
+
+def _parts(x: Any) -> dict[Any, Any] | None:
+    if isinstance(x, tuple):
+        return dict(enumerate(x))
+    if not getattr(getattr(type(x), "__dataclass_params__", None), "frozen", False):
+        return None
+    caches = _caches(x.__class__)
+    return {name: part for name, part in attributes(x).items() if name not in caches}
+
+
+@functools.lru_cache(256)
+def _caches(cls: Any) -> set[str]:
+    """What an instance of a dataclass may hold that would go stale in a changed copy: these are left behind."""
+    class_variables = [name for name, field in cls.__dataclass_fields__.items() if "ClassVar" in str(field.type)]
+    return {*class_variables, *(x for x in dir(cls) if isinstance(getattr(cls, x, None), functools.cached_property))}
+
+
+def _zip(visit: Callable[[Sequence[Any], bool], Any], trees: Sequence[Any], fixed: bool = False) -> Any:
+    """The first of some tuples or frozen dataclasses, with each leaf replaced by `visit(that leaf of each, fixed)`."""
+    first = trees[0]
+    if (parts := _parts(first)) is None:
+        return visit(trees, fixed)
+    each = [parts, *(_parts(x) or {} for x in trees[1:])]
+    if any(type(x) is not type(first) or other.keys() != parts.keys() for x, other in zip(trees, each, strict=True)):
+        raise Mismatch(trees)
+    fields = getattr(first, "__dataclass_fields__", {})
+    new = {
+        key: _zip(visit, [other[key] for other in each], fixed or (key in fields and "fixed" in fields[key].metadata))
+        for key in parts
+    }
+    if all(new[key] is part for key, part in parts.items()):
+        return first
+    if isinstance(first, tuple):
+        return tuple.__new__(type(first), new.values())
+    changed = object.__new__(type(first))
+    for name, part in new.items():
+        object.__setattr__(changed, name, part)
+    return changed
+
+
+def _holder(candidates: Sequence[Any]) -> Value:
+    """A variable, not yet declared, of the type that `candidates` promote to. No run-time integer becomes a float."""
+    if all(isinstance(x, _NUMBERS) for x in candidates):
+        with contextlib.suppress(Error):
+            dtype, weak = common_dtype(*candidates)
+            for x in candidates:
+                if not isinstance(x, Value):
+                    conversions.require_fit(x, dtype)
+            if not (dtype.is_float and any(isinstance(x, Value) and x.dtype.is_integer for x in candidates)):
+                return Value(dtype, lanes_of(*candidates), weak=weak)
+    raise Mismatch(candidates)
 
 
 def read(variable: Value) -> Value:
@@ -64,6 +118,16 @@ def assign(variable: Value, x: Any) -> None:
     if value.lanes != variable.lanes:
         value = compute(Value(value.dtype, variable.lanes), operators.COPY, value)
     emit(operators.ASSIGN, variable, value)
+
+
+def detach(block: ir.Block, start: int) -> ir.Block:
+    """Takes the statements from `start` on out of `block`, and so their results out of scope."""
+    scope = ir.Block(block.statements[start:], is_open=False)
+    del block.statements[start:]
+    for statement in scope.statements:
+        if isinstance(statement, ir.Call | ir.Declare) and statement.result is not None:
+            statement.result.block = scope
+    return scope
 
 
 class Join:
@@ -100,49 +164,31 @@ class Join:
         self.trace.expect(self.block)
         if self.label is not None:
             self.trace.pending.remove(self.serial)
-            scope = ir.Block(self.block.statements[self.start :], is_open=False)
-            for statement in scope.statements:
-                if isinstance(statement, ir.Call | ir.Declare) and statement.result is not None:
-                    statement.result.block = scope
-            self.block.statements[self.start :] = [ir.Labelled(scope, self.label)]
+            self.trace.add(ir.Labelled(detach(self.block, self.start), self.label))
         merged = {}
         for name in self.edges[0][1]:
             try:
-                merged[name] = self._merge([names[name] for _, names in self.edges], name)
+                merged[name] = _zip(functools.partial(self._merge, name), [names[name] for _, names in self.edges])
             except Mismatch as mismatch:
                 merged[name] = UNSET
-                self.trace.dropped[name] = f"{mismatch} through the run-time {construct} on line {location()[1]}"
+                self.trace.dropped[name] = (
+                    f"is {mismatch}, depending on the path through the run-time {construct} on line {location()[1]}"
+                )
         self.block.statements[self.start : self.start] = self._declarations
         return merged
 
-    def _merge(self, candidates: Sequence[Any], name: str) -> Any:
+    def _merge(self, name: str, candidates: Sequence[Any], _: bool) -> Any:
         first = candidates[0]
-        if any(x is UNSET for x in candidates):
-            if all(x is UNSET for x in candidates):
-                return UNSET
-            raise Mismatch("is set on only some of the paths")
-        if (parts := _parts(first)) is not None:
-            others = [_parts(x) if type(x) is type(first) else None for x in candidates]
-            if all(other is not None and other.keys() == parts.keys() for other in others):
-                merged = {key: self._merge([other[key] for other in others if other], name) for key in parts}
-                return first if all(merged[key] is parts[key] for key in parts) else _with_parts(first, merged)
-        elif all(_same(first, x) for x in candidates) and not (isinstance(first, Value) and first.serial > self.serial):
+        if all(same(first, x) for x in candidates) and not (isinstance(first, Value) and first.serial > self.serial):
             return first
-        elif all(isinstance(x, Value | int | float) for x in candidates):
-            return self._merge_numbers(candidates, name)
-        raise Mismatch(f"is {' or '.join(map(_describe, candidates))}, depending on the path")
-
-    def _merge_numbers(self, candidates: Sequence[Any], name: str) -> Value:
-        values = [x for x in candidates if isinstance(x, Value)]
-        dtype, weak = common_dtype(*candidates)
-        lanes = {x.lanes for x in values} - {1}
-        if len(lanes) > 1 or (dtype.is_float and any(x.dtype.is_integer for x in values)):
-            raise Mismatch(f"is {' or '.join(map(_describe, candidates))}, depending on the path")
-        multiple = min(map(multiple_of, candidates)) if dtype.is_integer else 1
-        variable = self.trace.define(Value(dtype, max(lanes, default=1), multiple=multiple, weak=weak))
+        variable = self.trace.define(_holder(candidates))
         variable.hint = name
+        if variable.dtype.is_integer:
+            variable._multiple = min(map(multiple_of, candidates))
         self._declarations.append(ir.Declare(variable))
-        for (assignments, _), candidate in zip(self.edges, candidates, strict=True):
+        for (assignments, _names), candidate in zip(self.edges, candidates, strict=True):
+            if isinstance(candidate, Value) and candidate.serial < self.serial:
+                self.trace.use(candidate)  # `revisiting` would not notice one that left its scope before the start
             with self.trace.revisiting(assignments):
                 assign(variable, candidate)
         return read(variable)
@@ -152,68 +198,56 @@ class Carried:
     """The C++ locals that take one Python name from each pass of a run-time loop to the next."""
 
     def __init__(self, name: str, initial: Any) -> None:
-        self.name = name
-        self._locals: list[Value] = []
-        self._variables = self._declare(initial)
+        self._name, self._initial = name, initial
+        self._wider: dict[int, Value] = {}  # by the position of a leaf, the type that an earlier tracing asked for
 
     @staticmethod
     def can_carry(x: Any) -> bool:
-        return isinstance(x, Value | int | float) or _parts(x) is not None
+        return isinstance(x, _NUMBERS) or _parts(x) is not None
 
-    def _declare(self, x: Any) -> Any:
-        if isinstance(x, Value | int | float):
-            value = as_value(x)
-            variable = current().declare(Value(value.dtype, value.lanes, weak=value._weak))
-            variable.hint = self.name
-            assign(variable, value)
-            self._locals.append(variable)
-            return variable
-        if (parts := _parts(x)) is None:
-            return x
-        fixed = [] if isinstance(x, tuple) else [f.name for f in dataclasses.fields(x) if f.metadata.get("fixed")]
-        return _with_parts(x, {key: part if key in fixed else self._declare(part) for key, part in parts.items()})
+    def declare(self) -> None:
+        """Comes before the loop."""
+        self._locals: dict[int, tuple[int, Any]] = {}  # by a local's id, its position and its first value
+        self._variables = _zip(self._declare, [self._initial])
 
-    def _is_local(self, x: Any) -> bool:
-        return any(x is variable for variable in self._locals)
+    def _declare(self, leaf: Sequence[Any], fixed: bool) -> Any:
+        if fixed or not isinstance(leaf[0], _NUMBERS):
+            return leaf[0]
+        position = len(self._locals)
+        like = self._wider[position] if position in self._wider else _holder(leaf)
+        variable = current().declare(Value(like.dtype, like.lanes, weak=like._weak))
+        variable.hint = self._name
+        assign(variable, leaf[0])
+        self._locals[id(variable)] = position, leaf[0]
+        return variable
 
     def read(self) -> Any:
         """What the name stands for now."""
+        return _zip(lambda leaf, _: read(leaf[0]) if id(leaf[0]) in self._locals else leaf[0], [self._variables])
 
-        def visit(x: Any) -> Any:
-            if (parts := _parts(x)) is not None:
-                return _with_parts(x, {key: visit(part) for key, part in parts.items()})
-            return read(x) if self._is_local(x) else x
+    def write(self, new: Any) -> bool:
+        """Hands `new` to the next pass. False if that takes a wider type, which the next `declare` will give."""
+        self._fits = True
+        _zip(self._write, [self._variables, new])
+        return self._fits
 
-        return visit(self._variables)
-
-    def write(self, new: Any) -> None:
-        """Hands `new` to the next pass."""
-
-        def visit(old: Any, x: Any) -> None:
-            if (parts := _parts(old)) is not None and type(x) is type(old):
-                if (others := _parts(x)) is not None and others.keys() == parts.keys():
-                    for key, part in parts.items():
-                        visit(part, others[key])
-                    return
-            elif self._is_local(old) and _keeps_type(old, x):
-                return assign(old, x)
-            elif _same(old, x):
-                return
-            after = "unset" if x is UNSET else _describe(x)
-            mend = f"; start it as tw.lang.cast(..., tw.lang.{x.dtype})" if isinstance(x, Value) else ""
-            raise Mismatch(f"`{self.name}` holds {_describe(old)} before this run-time loop and {after} in it{mend}")
-
-        visit(self._variables, new)
-
-
-def _keeps_type(variable: Value, x: Any) -> bool:
-    if isinstance(x, Value):
-        if x._weak:
-            return variable.dtype.is_float
-        return x.dtype is variable.dtype and x.lanes in (1, variable.lanes) and not variable._weak
-    if not isinstance(x, int | float) or (isinstance(x, float) and not variable.dtype.is_float):
-        return False
-    if variable.dtype is dtypes.bool_:
-        return isinstance(x, bool)
-    conversions.require_fit(x, variable.dtype)
-    return True
+    def _write(self, leaves: Sequence[Any], _: bool) -> Any:
+        old, new = leaves
+        if id(old) not in self._locals:
+            if not same(old, new):
+                raise Mismatch(leaves)
+            return old
+        position, first = self._locals[id(old)]
+        try:
+            like = _holder(leaves)
+        except Mismatch:
+            if position in self._wider:
+                raise
+            like = _holder((first, new))  # a Python int can still become a float
+        if (like.dtype, like.lanes, like._weak) == (old.dtype, old.lanes, old._weak):
+            assign(old, new)
+        else:
+            # A sum that starts as a Python number must not be kept in 16 bits.
+            dtype = like.dtype if like.dtype is old.dtype else conversions.working(like.dtype)
+            self._wider[position], self._fits = Value(dtype, like.lanes, weak=like._weak), False
+        return old

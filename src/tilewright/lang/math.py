@@ -21,10 +21,10 @@ Function = Callable[..., Any]
 
 _LOG2_E = 1 / math.log(2)
 
-# log2 of the weight w(t) that GELU gives to x = -t, fitted on [0, 5.5] and falling for ever beyond. The relative
-# error of w is below (1 + t^2) times 4.4e-5 for erf and 4.5e-4 for tanh; rounding x to 16 bits first costs more.
-_ERF_TAIL = (-1.0000632, -1.1497877, -0.4633684, -0.048354948, 0.0057482619, -0.00030328155)
-_TANH_TAIL = (-1.0006378, -1.1377502, -0.5015324, -0.0092890923, -0.0063590257)
+# log2 of the weight w(t) that GELU gives to x = -t, a minimax fit on [0, 5.5] that falls for ever beyond. The error
+# of w is below 3.8e-5 w + 8e-9 for erf and 1e-3 w + 3e-9 for tanh. PyTorch's own float32 forms err by 3e-8.
+_ERF_TAIL = (-1.0000543, -1.1501357, -0.46194963, -0.049922073, 0.0063519671, -0.00037689414)
+_TANH_TAIL = (-1.0014356, -1.1282969, -0.51678143, -0.0022008515, -0.0073113385)
 
 
 def _float32_instruction(name: str, opcode: str, host: str, arity: int = 1) -> Intrinsic:
@@ -64,7 +64,13 @@ def _in_floats(function: Function) -> Function:
 def _library(name: str, python: Function, *operands: Any) -> Any:
     """The C library's function of that name."""
     if not isinstance(x := operands[0], Value):
-        return python(*operands)
+        try:
+            return python(*operands)
+        except (ValueError, OverflowError):  # where a kernel gives NaN or an infinity
+            import numpy
+
+            with numpy.errstate(all="ignore"):
+                return float(getattr(numpy, name)(*operands))
     arguments = ", ".join(f"${i}" for i in range(len(operands)))
     return apply(lanewise(name, f"TW_MATH({name}{'f' * (x.dtype is dtypes.float32)})({arguments})"), x.dtype, *operands)
 
@@ -104,7 +110,7 @@ fma = _plain("fma", lambda a, b, c: a * b + c)
 
 
 def _rounding(name: str, python: Function) -> Function:
-    in_floats = _plain(name, lambda x: float(python(x)) if math.isfinite(x) else x)
+    in_floats = _plain(name, lambda x: math.copysign(python(x), x) if math.isfinite(x) else x)
     return lambda x: in_floats(x) if common_dtype(as_operand(x))[0].is_float else x
 
 
@@ -121,7 +127,9 @@ def abs(x: Any) -> Any:
 
 def pow(base: Any, exponent: Any) -> Any:
     """`base ** exponent`."""
-    return base**exponent
+    if any(isinstance(x, Value) for x in (base, exponent)) or not common_dtype(base, exponent)[0].is_float:
+        return base**exponent
+    return _library("pow", math.pow, float(base), float(exponent))
 
 
 def isnan(x: Any) -> Any:
@@ -129,19 +137,26 @@ def isnan(x: Any) -> Any:
     return x != x
 
 
+def _magnitude(x: Any) -> Any:
+    """Not rounded back, which would saturate a float8's infinity."""
+    return builtins.abs(cast(x, working(x.dtype)) if isinstance(x, Value) else x)
+
+
 def isinf(x: Any) -> Any:
     """Whether `x` is infinite."""
-    return builtins.abs(x) == math.inf
+    return _magnitude(x) == math.inf
 
 
 def isfinite(x: Any) -> Any:
     """Whether `x` is neither infinite nor NaN."""
-    return builtins.abs(x) < math.inf
+    return _magnitude(x) < math.inf
 
 
 def _extreme(instruction: Intrinsic, wins: Function, a: Operand, b: Operand) -> Any:
     a, b = as_operand(a), as_operand(b)
     dtype, _ = common_dtype(a, b)
+    if dtype.is_float:
+        a, b = (x if isinstance(x, Value) else float(x) for x in (a, b))
     if working(dtype) is dtypes.float32:
         return cast(apply(instruction, dtypes.float32, cast(a, dtypes.float32), cast(b, dtypes.float32)), dtype)
     return where(wins(a, b) | isnan(a) if dtype.is_float else wins(a, b), a, b)
@@ -171,7 +186,7 @@ def relu(x: Operand) -> Any:
 @_in_floats
 def rsqrt(x: Any) -> Any:
     """`1 / sqrt(x)`."""
-    return 1 / sqrt(x)
+    return 1 / sqrt(x) if isinstance(x, Value) or x else math.copysign(math.inf, x)
 
 
 @_in_floats
@@ -183,8 +198,6 @@ def tanh(x: Any) -> Any:
 @_in_floats
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`."""
-    if not isinstance(x, Value):
-        return 1 / (1 + math.exp(-x)) if x > -700 else math.exp(x)
     if _destination(x):
         return apply(_FAST_RECIPROCAL, x.dtype, 1 + apply(_FAST_EXP2, x.dtype, x * -_LOG2_E))
     return 1 / (1 + exp(-x))

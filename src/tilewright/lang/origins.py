@@ -1,24 +1,46 @@
 """Tells the user's code, which is rewritten and watched, from libraries, which are taken as they are."""
 
+import functools
+import os
 import sys
+from types import MemberDescriptorType, ModuleType
 
-_LIBRARIES = sys.stdlib_module_names | {
-    *("tilewright", "numpy", "ml_dtypes", "scipy", "torch", "cupy", "jax", "jaxlib"),
-    *("pytest", "_pytest", "hypothesis"),
-}
+_LIBRARIES = frozenset(
+    ("tilewright", "numpy", "ml_dtypes", "scipy", "torch", "cupy", "jax", "jaxlib", "pytest", "_pytest", "hypothesis")
+)
+_PYTHON_DIRECTORY = os.path.dirname(functools.__file__) + os.sep
 
 
+@functools.lru_cache(4096)
 def is_library(module: str | None) -> bool:
     """Whether the module of that name is Python's, Tilewright's or a well-known library's."""
-    return module is not None and module.partition(".")[0] in _LIBRARIES
+    package = (module or "").partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    path = getattr(sys.modules.get(package), "__file__", None) or ""  # a user's own `profile.py` hides Python's
+    return not path.endswith(".py") or path.startswith(_PYTHON_DIRECTORY)
+
+
+def is_users(x: type | ModuleType) -> bool:
+    """Whether a class or a module is the user's."""
+    if isinstance(x, ModuleType):
+        return not is_library(x.__name__)
+    if x.__module__ in ("builtins", "types", "abc") and x.__flags__ & 1 << 9:  # a heap type, so perhaps generated
+        return not hasattr(sys.modules[x.__module__], x.__name__)
+    return not is_library(x.__module__)
+
+
+def members(x: type | ModuleType) -> dict[str, object]:
+    """What a class or a module defines, less Python's bookkeeping."""
+    return {k: v for k, v in vars(x).items() if not k.startswith("__") or (isinstance(x, type) and callable(v))}
 
 
 def attributes(x: object) -> dict[str, object]:
     """The instance attributes of `x`, whether in its dictionary or in slots."""
     found = dict(getattr(x, "__dict__", ()))
     for cls in type(x).__mro__:
-        if "__slots__" in vars(cls):
+        if vars(cls).get("__slots__"):
             for name, member in vars(cls).items():
-                if type(member).__name__ == "member_descriptor" and hasattr(x, name):
+                if type(member) is MemberDescriptorType and hasattr(x, name):
                     found[name] = getattr(x, name)
     return found

@@ -6,7 +6,7 @@ from tilewright.arrays import dtypes
 from tilewright.base.errors import CompileError
 from tilewright.lang.ir import Intrinsic, string_literal
 from tilewright.lang.trace import emit
-from tilewright.lang.values import Operand, Value, as_operand, cast, scalar
+from tilewright.lang.values import Operand, Value, as_operand, cast, common_dtype, scalar
 
 MAX_PRINTED = 32  # CUDA's limit
 
@@ -26,9 +26,12 @@ def printf(template: str, *values: Operand) -> None:
         flags, kind = match.groups()
         x = as_operand(values[len(operands)])
         if kind and kind in "diuxXo":
-            unsigned = isinstance(x, Value) and x.dtype is dtypes.uint64
-            operands.append(scalar(x, dtypes.uint64 if unsigned else dtypes.int64, f"the value for {match[0]}"))
-            return f"%{flags}ll{'u' if unsigned and kind in 'di' else kind}"
+            x = scalar(x, (own := common_dtype(x)[0]), f"the value for {match[0]}")
+            if kind in "di" and own.kind == "int":
+                operands.append(cast(x, dtypes.int64))
+                return f"%{flags}ll{kind}"
+            operands.append(x.to(f"uint{own.bits}").to(dtypes.uint64))
+            return f"%{flags}ll{'u' if kind in 'di' else kind}"
         if kind and kind in "fFeEgG" and getattr(x, "lanes", 1) == 1:
             operands.append(cast(x, dtypes.float64))
             return f"%{flags}{kind}"

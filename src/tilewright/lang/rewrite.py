@@ -1,98 +1,49 @@
 """Rewrites a function's syntax so that its control flow can see run-time values.
 
-Statements stay in the function's own frame, so scoping is untouched. `_tw` is the namespace in `functions.py`.
+Statements stay in the function's own frame, so scoping is untouched. With `tw` the namespace in `functions.py`, and
+NAMES a lambda that closes over the variables which the statement binds:
+
+    c = tw.Branch(TEST, NAMES)       c = tw.Loop(NAMES, f, ITEMS)      f = tw.Function(NAMES)
+    if c.first:                      while c.advance():                with f:
+        with c: BODY                     TARGET = c.item                   ...
+    if c.switch():                       with c: BODY                      return f.jump(VALUE)
+        with c: ELSE                                                   return f.result()
+    c.finish()
+
+The added variables have names that are no identifiers, so they cannot meet the user's.
 """
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 N = TypeVar("N", bound=ast.AST)
 
+NAMESPACE = "<tw>"
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_JUMPS = (ast.Return, ast.Break, ast.Continue)
-
-_IF = """
-{c} = _tw.Branch(TEST, {names})
-if {c}.first: FIRST
-{c}.switch()
-UPDATE
-if {c}.second: SECOND
-{c}.finish()
-UPDATE
-"""
-_LOOP = """
-{c} = _tw.Loop({names}, ITEMS)
-while {c}.advance():
-    UPDATE
-    START
-    BODY
-else:
-    UPDATE
-    OTHERWISE
-"""
-_FUNCTION = """
-{c} = _tw.Function({names})
-BODY
-return {c}.result()
-"""
+_NAMING = (ast.FunctionDef, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandler)
+_MAY_JUMP = (ast.Return, ast.Break, ast.Continue, ast.While)  # an endless loop also makes what follows unreachable
+_LOAD = ast.Load()
 
 
-def _walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+def _walk_scope(roots: Iterable[ast.AST]) -> list[ast.AST]:
     """The nodes that belong to one function, not to those defined in it."""
+    nodes = list(roots)
     for node in nodes:
-        yield node
         if isinstance(node, ast.comprehension):
-            yield from _walk_scope((node.iter, *node.ifs))
-        elif not isinstance(node, _SCOPES):
-            yield from _walk_scope(ast.iter_child_nodes(node))
+            nodes += (node.iter, *node.ifs)
+        elif not isinstance(node, (ast.Name, ast.Constant, *_SCOPES)):
+            nodes += ast.iter_child_nodes(node)
+    return nodes
 
 
-def _bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            yield node.id
-        elif isinstance(node, ast.alias):
-            yield node.asname or node.name.partition(".")[0]
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.MatchAs | ast.MatchStar) and node.name:
-            yield node.name
-
-
-def _expand(template: str, at: ast.AST, **holes: Any) -> list[ast.stmt]:
-    """Parses `template`, places it on the line of `at`, and fills each name in capitals with nodes."""
-
-    def fill(node: Any) -> Any:
-        if isinstance(node, list):
-            filled = [fill(item) for item in node]
-            return [leaf for item in filled for leaf in (item if isinstance(item, list) else [item])]
-        hole = node.value if isinstance(node, ast.Expr) else node
-        if isinstance(hole, ast.Name) and hole.id.startswith("_tw_hole_"):
-            return holes[hole.id.removeprefix("_tw_hole_")]
-        if isinstance(node, ast.AST):
-            for field in node._fields:
-                setattr(node, field, fill(getattr(node, field, None)))
-            _place(node, at)
-        return node
-
-    for name in holes:
-        template = template.replace(name, f"_tw_hole_{name}")
-    statements: list[ast.stmt] = fill(ast.parse(template).body)
-    return statements
-
-
-def _place(node: N, at: Any) -> N:
-    vars(node).update(lineno=at.lineno, end_lineno=at.lineno, col_offset=at.col_offset, end_col_offset=at.col_offset)
-    return node
-
-
-def _helper(name: str, at: ast.AST, *arguments: ast.expr | str) -> ast.expr:
-    function = _place(ast.Attribute(_place(ast.Name("_tw", ast.Load()), at), name, ast.Load()), at)
-    nodes = [_place(ast.Constant(x), at) if isinstance(x, str) else x for x in arguments]
-    return ast.copy_location(ast.Call(function, nodes, []), at)
-
-
-def _deferred(node: ast.expr) -> ast.expr:
-    return ast.copy_location(ast.Lambda(ast.arguments([], [], None, [], [], None, []), node), node)
+def _bound_name(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name):
+        return None if isinstance(node.ctx, ast.Load) else node.id
+    if isinstance(node, ast.alias):
+        return node.asname or node.name.partition(".")[0]
+    return node.name if isinstance(node, _NAMING) else node.rest if isinstance(node, ast.MatchMapping) else None
 
 
 def _can_defer(*nodes: ast.expr) -> bool:
@@ -103,118 +54,140 @@ def _can_defer(*nodes: ast.expr) -> bool:
     )
 
 
+class _At:
+    """Makes nodes on the first line of `node`, which is then the line that their errors show."""
+
+    def __init__(self, node: Any) -> None:
+        line, column = node.lineno, node.col_offset
+        self._position = {"lineno": line, "end_lineno": line, "col_offset": column, "end_col_offset": column}
+
+    def __call__(self, kind: type[N], *fields: Any) -> N:
+        return kind(*fields, **self._position)
+
+    def member(self, owner: str, name: str) -> ast.expr:
+        return self(ast.Attribute, self(ast.Name, owner, _LOAD), name, _LOAD)
+
+    def call(self, owner: str, name: str, *arguments: ast.expr | str | bool | None) -> ast.expr:
+        nodes = [x if isinstance(x, ast.expr) else self(ast.Constant, x) for x in arguments]
+        return self(ast.Call, self.member(owner, name), nodes, [])
+
+    def run(self, owner: str, name: str, *arguments: str | bool) -> ast.stmt:
+        return self(ast.Expr, self.call(owner, name, *arguments))
+
+    def assign(self, name: str, value: ast.expr) -> ast.stmt:
+        return self(ast.Assign, [self(ast.Name, name, ast.Store())], value)
+
+    def deferred(self, value: ast.expr) -> ast.expr:
+        return self(ast.Lambda, ast.arguments([], [], None, [], [], None, []), value)
+
+    def closing_over(self, names: Iterable[str | None]) -> ast.expr:
+        return self.deferred(self(ast.Tuple, [self(ast.Name, x, _LOAD) for x in dict.fromkeys(names) if x], _LOAD))
+
+    def catching(self, construct: str, body: list[ast.stmt]) -> list[ast.stmt]:
+        return [self(ast.With, [ast.withitem(self(ast.Name, construct, _LOAD), None)], body)]
+
+
 class Rewriter(ast.NodeTransformer):
     """Rewrites one function in place. Those defined inside it get a rewriter each."""
 
     def __init__(self) -> None:
         self._count = 0
-        self._globals: set[str] = set()
-        self._function: str | None = None
-        self._loop = ""
+        self._function = self._loop = ""
         self._handlers = self._handlers_at_loop = 0
 
     def function(self, node: N) -> N:
         """Rewrites the body of a `def` or a `lambda`. A generator is left alone."""
         assert isinstance(node, ast.FunctionDef | ast.Lambda)
-        inside = list(_walk_scope(node.body if isinstance(node, ast.FunctionDef) else [node.body]))
+        inside = _walk_scope(node.body if isinstance(node, ast.FunctionDef) else [node.body])
         if any(isinstance(child, ast.Yield | ast.YieldFrom) for child in inside):
             return node
         if isinstance(node, ast.Lambda):
             node.body = self.visit(node.body)
-            return node
-        self._globals = {name for child in inside if isinstance(child, ast.Global) for name in child.names}
-        if any(isinstance(child, ast.Return) and child not in node.body for child in inside):
-            self._function = self._fresh()
-        # A declaration must come before the updates that bind its names.
-        declarations: list[ast.stmt] = [child for child in inside if isinstance(child, ast.Global | ast.Nonlocal)]
-        body = self._block(node.body)
-        if self._function:
-            parameters = tuple(child.arg for child in ast.walk(node.args) if isinstance(child, ast.arg))
-            template = _FUNCTION.format(c=self._function, names="NAMES")
-            names = _place(ast.Constant(parameters), node)  # type: ignore[arg-type]
-            body = _expand(template, node, NAMES=names, BODY=self._catching(self._function, node, body))
-        node.body = declarations + body
+        elif any(isinstance(child, ast.Return) and child not in node.body for child in inside):
+            at, f = _At(node), self._fresh()
+            self._function = f
+            names = at.closing_over(name for x in inside if isinstance(x, ast.Nonlocal) for name in x.names)
+            body = at.catching(f, self._block(node.body))
+            node.body = [at.assign(f, at.call(NAMESPACE, "Function", names)), *body]
+            node.body.append(at(ast.Return, at.call(f, "result")))
+        else:
+            node.body = self._block(node.body)
         return node
 
     def _fresh(self) -> str:
         self._count += 1
-        return f"_tw_{self._count}"
+        return f"<{self._count}>"
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        module = ast.Module(statements, [])
+        module = ast.Module(list(statements), [])
         self.generic_visit(module)
         return module.body
-
-    def _catching(self, construct: str, at: ast.AST, body: list[ast.stmt]) -> list[ast.stmt]:
-        return _expand(f"with {construct}: BODY", at, BODY=body)
-
-    def _survey(self, *nodes: ast.AST) -> tuple[tuple[str, ...], bool]:
-        """The names that the nodes bind, and whether their end can be unreachable."""
-        inside = list(_walk_scope(nodes))
-        names = tuple(name for name in dict.fromkeys(_bound_names(inside)) if name not in self._globals)
-        return names, any(isinstance(node, (*_JUMPS, ast.While)) for node in inside)
-
-    def _update(self, construct: str, names: tuple[str, ...], at: ast.AST) -> list[ast.stmt]:
-        unset = "".join(f"\n    if {name} is _tw.UNSET: del {name}" for name in names)
-        return _expand(f"if {construct}.updates is not None:\n    [{', '.join(names)}] = {construct}.take(){unset}", at)
-
-    def _statement(self, template: str, c: str, names: tuple[str, ...], at: ast.AST, **holes: Any) -> list[ast.stmt]:
-        constant = _place(ast.Constant(names), at)  # type: ignore[arg-type]
-        update = self._update(c, names, at)
-        return _expand(template.format(c=c, names="NAMES"), at, NAMES=constant, UPDATE=update, **holes)
 
     def _test(self, node: ast.expr) -> ast.expr:
         """Rewrites an expression of which only the truth matters."""
         if isinstance(node, ast.BoolOp) and _can_defer(*node.values[1:]):
-            return self._fold(node, [_helper("truth", value, self._test(value)) for value in node.values])
+            return self._fold(node, [_At(x).call(NAMESPACE, "truth", self._test(x)) for x in node.values])
         rewritten: ast.expr = self.visit(node)
         return rewritten
 
     def _fold(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
-        result = values.pop()
+        at, result = _At(node), values.pop()
         for value in reversed(values):
-            result = _helper("both" if isinstance(node.op, ast.And) else "either", node, value, _deferred(result))
+            result = at.call(
+                NAMESPACE, "both" if isinstance(node.op, ast.And) else "either", value, at.deferred(result)
+            )
         return result
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
-        c = self._fresh()
-        names, jumps = self._survey(*node.body, *node.orelse)
-        arms = [self._block(arm or [_place(ast.Pass(), node)]) for arm in (node.body, node.orelse)]
-        first, second = (self._catching(c, node, arm) if jumps else arm for arm in arms)
-        return self._statement(_IF, c, names, node, TEST=self._test(node.test), FIRST=first, SECOND=second)
+        at, c, inside = _At(node), self._fresh(), _walk_scope((*node.body, *node.orelse))
+        names = at.closing_over(map(_bound_name, inside))
+        first, second = self._block(node.body), self._block(node.orelse) or [at(ast.Pass)]
+        if any(isinstance(child, _MAY_JUMP) for child in inside):
+            # Python allows 20 nested `with`. Of an `elif`, only the closing `finish()` needs one.
+            plain = 3 if len(node.orelse) == 1 and isinstance(node.orelse[0], ast.If) else 0
+            first, second = at.catching(c, first), second[:plain] + at.catching(c, second[plain:])
+        return [
+            at.assign(c, at.call(NAMESPACE, "Branch", self._test(node.test), names)),
+            at(ast.If, at.member(c, "first"), first, []),
+            at(ast.If, at.call(c, "switch"), second, []),
+            at.run(c, "finish"),
+        ]
 
     def _visit_loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
-        c = self._fresh()
-        names, jumps = self._survey(node.target if isinstance(node, ast.For) else node.test, *node.body)
+        at, c = _At(node), self._fresh()
+        inside = _walk_scope((node.target if isinstance(node, ast.For) else node.test, *node.body))
+        function = at(ast.Name, self._function, _LOAD) if self._function else None
+        arguments = [at.closing_over(map(_bound_name, inside)), function]
         if isinstance(node, ast.For):
-            items = self.visit(node.iter)
-            item: ast.expr = _place(ast.Attribute(_place(ast.Name(c, ast.Load()), node), "item", ast.Load()), node)
-            start = [self._named(_place(ast.Assign([node.target], item), node))]
+            arguments.append(self.visit(node.iter))
+            start = self.visit(at(ast.Assign, [node.target], at.member(c, "item")))
         else:
-            items = _place(ast.Attribute(_place(ast.Name("_tw", ast.Load()), node), "UNSET", ast.Load()), node)
-            start = _expand(f"if not {c}.test(TEST): continue", node, TEST=self._test(node.test))
+            start = at(ast.If, at.call(c, "test", self._test(node.test)), [at(ast.Pass)], [at(ast.Continue)])
         outer = self._loop, self._handlers_at_loop
         self._loop, self._handlers_at_loop = c, self._handlers
         body = self._block(node.body)
         self._loop, self._handlers_at_loop = outer
-        otherwise = _expand(f"{c}.require_plain_else()", node) + self._block(node.orelse) if node.orelse else []
-        body = self._catching(c, node, body) if jumps else body
-        return self._statement(_LOOP, c, names, node, ITEMS=items, START=start, BODY=body, OTHERWISE=otherwise)
+        if any(isinstance(child, _MAY_JUMP) for child in inside):
+            body = at.catching(c, body)
+        otherwise = [at.run(c, "require_plain_else"), *self._block(node.orelse)] if node.orelse else []
+        return [
+            at.assign(c, at.call(NAMESPACE, "Loop", *arguments)),
+            at(ast.While, at.call(c, "advance"), [start, *body], otherwise),
+        ]
 
     visit_For = visit_While = _visit_loop
 
     def _visit_loop_jump(self, node: ast.Break | ast.Continue) -> list[ast.stmt]:
         keyword = type(node).__name__.lower()
-        return [*_expand(f"{self._loop}.jump({keyword!r}, {self._handlers > self._handlers_at_loop})", node), node]
+        return [_At(node).run(self._loop, "jump", keyword, self._handlers > self._handlers_at_loop), node]
 
     visit_Break = visit_Continue = _visit_loop_jump
 
-    def visit_Return(self, node: ast.Return) -> Any:
+    def visit_Return(self, node: ast.Return) -> ast.AST:
         self.generic_visit(node)
-        if self._function is None:
-            return node
-        template = f"_tw_result = VALUE\n{self._function}.jump(_tw_result, {self._handlers > 0})\nreturn _tw_result"
-        return _expand(template, node, VALUE=node.value or _place(ast.Constant(None), node))
+        if self._function:
+            node.value = _At(node).call(self._function, "jump", node.value, self._handlers > 0)
+        return node
 
     def _visit_handler(self, node: ast.AST) -> ast.AST:
         self._handlers += 1
@@ -224,19 +197,21 @@ class Rewriter(ast.NodeTransformer):
 
     visit_Try = visit_TryStar = visit_With = _visit_handler
 
-    def _visit_declaration(self, node: ast.AST) -> ast.AST:
-        return _place(ast.Pass(), node)
-
-    visit_Global = visit_Nonlocal = _visit_declaration
-
-    def _named(self, node: ast.Assign) -> ast.stmt:
-        if isinstance(target := node.targets[0], ast.Name):
-            node.value = _helper("named", node.value, node.value, target.id)
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        self.generic_visit(node)
+        node.body.insert(0, _At(node).run(NAMESPACE, "caught"))
         return node
 
-    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+    def visit_Match(self, node: ast.Match) -> ast.AST:
         self.generic_visit(node)
-        return self._named(node)
+        node.subject = _At(node).call(NAMESPACE, "subject", node.subject)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(target := node.targets[0], ast.Name):
+            node.value = _At(node).call(NAMESPACE, "named", node.value, target.id)
+        return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if not _can_defer(*node.values[1:]):
@@ -245,29 +220,31 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
-            return _helper("negate", node, self._test(node.operand))
+            return _At(node).call(NAMESPACE, "negate", self._test(node.operand))
         return self.generic_visit(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         if not _can_defer(node.body, node.orelse):
             return self.generic_visit(node)
-        arms = (_deferred(self.visit(arm)) for arm in (node.body, node.orelse))
-        return _helper("choose", node, self._test(node.test), *arms)
+        at = _At(node)
+        arms = (at.deferred(self.visit(arm)) for arm in (node.body, node.orelse))
+        return at.call(NAMESPACE, "choose", self._test(node.test), *arms)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        chained = len(node.ops) > 1 and _can_defer(*node.comparators)
+        overloadable = len(node.ops) == 1 and not isinstance(node.ops[0], ast.Is | ast.IsNot | ast.In | ast.NotIn)
+        left_alone = overloadable or not _can_defer(*node.comparators[1:])
         self.generic_visit(node)
-        if not chained:
+        if left_alone:
             return node
+        at = _At(node)
         links: list[ast.expr | str] = []
         for comparison, right in zip(node.ops, node.comparators, strict=True):
-            links += [type(comparison).__name__, _deferred(right)]
-        return _helper("chain", node, node.left, *links)
+            links += [type(comparison).__name__, at.deferred(right) if links else right]
+        return at.call(NAMESPACE, "chain", node.left, *links)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if not (isinstance(node.func, ast.Name) and node.func.id == "super"):
-            node.func = _helper("callee", node.func, node.func)
+        node.func = _At(node.func).call(NAMESPACE, "callee", node.func)
         return node
 
     def _visit_function(self, node: ast.AST) -> ast.AST:
@@ -278,4 +255,4 @@ class Rewriter(ast.NodeTransformer):
     def _leave_alone(self, node: ast.AST) -> ast.AST:
         return node
 
-    visit_ClassDef = visit_AsyncFunctionDef = _leave_alone
+    visit_ClassDef = visit_AsyncFunctionDef = visit_Name = visit_Constant = _leave_alone

@@ -1,6 +1,10 @@
 """Finds the syntax tree that a code object was compiled from."""
 
+import __future__
+
 import ast
+import bisect
+import dis
 import functools
 import linecache
 import os
@@ -13,26 +17,60 @@ from typing import Any
 from tilewright.lang.trace import LANGUAGE_DIRECTORY
 
 Definition = ast.FunctionDef | ast.Lambda
+Found = tuple[Definition, str | None]
 
 PACKAGE_DIRECTORY = os.path.dirname(LANGUAGE_DIRECTORY.rstrip(os.sep)) + os.sep
+FUTURE_FLAGS = __future__.annotations.compiler_flag
 
 
-def definition_of(code: CodeType, module_globals: dict[str, Any]) -> tuple[Definition, str | None] | None:
-    """A private copy of the definition and the name of the class around it, or None if the source is not at hand."""
+def definition_of(code: CodeType, module_globals: dict[str, Any]) -> Found | None:
+    """A private copy of the definition and the name of the class around it, or None if the source is not at hand.
+
+    The text must still compile to `code`: a file edited since its import would give another function.
+    """
     for _ in range(2):
-        text = "".join(linecache.getlines(code.co_filename, module_globals))
-        if text and _is_current(code, text) and (found := _find(code, text)):
-            return found
+        lines = linecache.getlines(code.co_filename, module_globals)
+        # pytest compiles assertions to other code, which no plain compilation reproduces.
+        if code.co_filename.startswith(PACKAGE_DIRECTORY) or any("@pytest_ar" in x.co_names for x in _nested(code)):
+            return _find(code, "".join(lines))
+        for text in (_statement_around(code, lines), "".join(lines)):
+            if (fresh := _recompiled(code, text)) is not None:
+                return _find(fresh, text)
         linecache.checkcache(code.co_filename)
     return None
 
 
-def _is_current(code: CodeType, text: str) -> bool:
-    """Whether `text` still compiles to `code`. A file edited since its import would give another function."""
-    if code.co_filename.startswith(PACKAGE_DIRECTORY) or not os.path.isfile(code.co_filename):
-        return True
-    # pytest compiles assertions to other code, which no plain compilation reproduces.
-    return any("@pytest_ar" in inner.co_names for inner in _nested(code)) or code in _compiled(text)
+def _statement_around(code: CodeType, lines: list[str]) -> str:
+    """A guess at the top-level statement that holds `code`, which saves compiling the whole of a long file."""
+    starts = [number for number, line in enumerate(lines) if line[:1].isidentifier() or line[:1] == "@"]
+    last = max(line or 0 for inner in _nested(code) for _, _, line in inner.co_lines())
+    first = max((number for number in starts if number < code.co_firstlineno), default=0)
+    return "\n" * first + "".join(lines[first : min((n for n in starts if n >= last), default=len(lines))])
+
+
+def _recompiled(code: CodeType, text: str) -> CodeType | None:
+    module = _compile(text, code.co_flags & FUTURE_FLAGS)
+    rivals = [x for x in _nested(module) if (x.co_name, x.co_firstlineno) == (code.co_name, code.co_firstlineno)]
+    return code if code in rivals else next((x for x in rivals if _meaning(x) == _meaning(code)), None)
+
+
+def _meaning(x: Any) -> Any:
+    """What code does. Python calls `name.method()` by other instructions if it has compiled `import name` with it."""
+    if not isinstance(x, CodeType):
+        return x if isinstance(x, frozenset) else repr(x)
+    kept = [step for step in dis.get_instructions(x) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
+    offsets = [step.offset for step in kept]
+    steps = [
+        (
+            step.opname.replace("LOAD_METHOD", "LOAD_ATTR"),
+            bisect.bisect_left(offsets, step.argval)
+            if step.opcode in dis.hasjrel
+            else (step.argval if step.opcode in dis.hasname else step.arg),
+        )
+        for step in kept
+    ]
+    signature = x.co_argcount, x.co_posonlyargcount, x.co_kwonlyargcount, x.co_flags
+    return steps, signature, x.co_varnames, x.co_cellvars, x.co_freevars, [_meaning(c) for c in x.co_consts]
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -42,27 +80,17 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
+@functools.lru_cache(64)
 def _compile(text: str, flags: int) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the import has given them already
         try:
-            return compile(text, "<source>", "exec", flags, dont_inherit=True)
+            return compile(text, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         except (SyntaxError, ValueError):
             return compile("", "<source>", "exec", flags)
 
 
-@functools.lru_cache(32)
-def _compiled(text: str) -> frozenset[CodeType]:
-    return frozenset(_nested(_compile(text, 0)))
-
-
-@functools.lru_cache(32)
-def _parsed(text: str) -> ast.AST:
-    tree: ast.AST = _compile(text, ast.PyCF_ONLY_AST)
-    return tree
-
-
-def _around_line(node: ast.AST, line: int, owner: str | None) -> Iterator[tuple[Definition, str | None]]:
+def _around_line(node: ast.AST, line: int, owner: str | None) -> Iterator[Found]:
     """The definitions that start on `line`, outermost first."""
     for child in ast.iter_child_nodes(node):
         first = min(getattr(part, "lineno", 0) for part in (child, *getattr(child, "decorator_list", ())))
@@ -72,10 +100,10 @@ def _around_line(node: ast.AST, line: int, owner: str | None) -> Iterator[tuple[
             yield from _around_line(child, line, child.name if isinstance(child, ast.ClassDef) else owner)
 
 
-def _find(code: CodeType, text: str) -> tuple[Definition, str | None] | None:
+def _find(code: CodeType, text: str) -> Found | None:
     found = [
         (node, owner)
-        for node, owner in _around_line(_parsed(text), code.co_firstlineno, None)
+        for node, owner in _around_line(_compile(text, ast.PyCF_ONLY_AST), code.co_firstlineno, None)
         if getattr(node, "name", "<lambda>") == code.co_name
     ]
     if len(found) > 1:  # several lambdas on a line: take the innermost whose body holds all the instructions

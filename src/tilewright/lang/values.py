@@ -48,6 +48,7 @@ class Value(ir.Symbol):
         lanes, rest = divmod(self.lanes * self.dtype.bits, target.bits)
         if rest or target is dtypes.bool_:
             raise CompileError(f"cannot read the bits of {self!r} as {target}")
+        require_lanes(lanes)
         form = f"bit_cast<{ir.c_type(target, lanes)}>($0)"
         return compute(Value(target, lanes), ir.Intrinsic("bitcast", form, form), self)
 
@@ -122,6 +123,14 @@ class Value(ir.Symbol):
 
     __int__ = __float__ = __index__
 
+    def __round__(self, digits: object = None) -> NoReturn:
+        self.__index__()
+
+    def __deepcopy__(self, memo: object = None) -> Value:
+        return self  # a copy would name nothing in the generated code
+
+    __copy__ = __deepcopy__
+
     def __repr__(self) -> str:
         kind = self.dtype.name if self.lanes == 1 else f"{self.dtype} x {self.lanes}"
         return f"<{kind} {self.hint or 'value'}>"
@@ -177,7 +186,8 @@ def common_dtype(*operands: Operand) -> tuple[DType, bool]:
 def as_value(x: Any) -> Value:
     """`x` as a run-time value. A Python int becomes int32 if it fits, and a Python float becomes float32."""
     x = as_operand(x)
-    return x if isinstance(x, Value) else cast(x, dtypes.float32 if isinstance(x, float) else common_dtype(x)[0])
+    dtype, weak = common_dtype(x)
+    return cast(x, dtypes.float32 if weak else dtype)
 
 
 def cast(x: Operand, dtype: object) -> Value:
@@ -232,9 +242,11 @@ def binary(operator: str, a: Any, b: Any) -> Value:
     if dtype.is_integer and (shortcut := _integer_shortcut(operator, a, b, dtype)) is not None:
         return shortcut
     wide = working(dtype)
-    x, y = cast(a, wide), cast(b, wide)
     if operator in operators.COMPARISONS:
-        return apply(operators.binary(operator, wide), dtypes.bool_, x, y)
+        if dtype.is_float and dtype.bits == 16:  # as in PyTorch, a bfloat16 0.1 equals 0.1
+            a, b = (cast(x, dtype) if isinstance(x, Value) or abs(x) <= dtype.largest else x for x in (a, b))
+        return apply(operators.binary(operator, wide), dtypes.bool_, cast(a, wide), cast(b, wide))
+    x, y = cast(a, wide), cast(b, wide)
     result = rounded(apply(operators.binary(operator, wide), wide, x, y), dtype, weak)
     if operator in ("+", "-"):
         result._multiple = min(x._multiple, y._multiple)
@@ -263,7 +275,10 @@ def where(condition: Any, a: Any, b: Any) -> Any:
         return a if condition else b
     a, b = as_operand(a), as_operand(b)
     dtype, weak = common_dtype(a, b)
-    chosen = apply(operators.SELECT, dtype, cast(condition, dtypes.bool_), cast(a, dtype), cast(b, dtype))
+    test = cast(condition, dtypes.bool_)
+    if dtype.is_integer and isinstance(a, int) and isinstance(b, int):
+        test = cast(test, dtypes.int32)  # or the compiler finds that conversion itself: see `conversions._COUNT`
+    chosen = apply(operators.SELECT, dtype, test, cast(a, dtype), cast(b, dtype))
     return rounded(chosen, dtype, weak)
 
 
