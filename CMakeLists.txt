@@ -10,7 +10,7 @@ execute_process(
   OUTPUT_VARIABLE TVM_FFI OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_library(TVM_FFI_LIBRARY tvm_ffi PATHS "${TVM_FFI}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cc)
+file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cc csrc/simulator/*.cc)
 add_library(tilewright_launcher MODULE ${SOURCES})
 target_compile_features(tilewright_launcher PRIVATE cxx_std_20)
 target_compile_options(tilewright_launcher PRIVATE -Wall -Wextra -fvisibility=hidden)

@@ -56,7 +56,8 @@ class Cluster {
       named_.resize(blocks * kNamedBarriers);
     }
     for (int block = 0; block < blocks; ++block) {
-      tw::Thread thread{.thread = {}, .block = {}, .grid = {}, .rank = 0, .shared = shared + block * shared_span, .services = &kServices};
+      tw::Thread thread{};
+      thread.shared = shared + block * shared_span, thread.shared_span = shared_span, thread.services = &kServices;
       geometry_.PlaceBlock(thread, number, block);
       for (int rank = 0; rank < threads; ++rank) {
         geometry_.PlaceThread(thread, rank);
@@ -127,7 +128,7 @@ class Cluster {
     barrier.waiting.clear();
   }
 
-  static constexpr tw::Services kServices{Sync, Exchange, [] { std::fflush(stdout); }};
+  static constexpr tw::Services kServices{Sync, Exchange, [] { std::fflush(stdout); }, nullptr};
 
   const Launch& launch_;
   const Geometry geometry_;

@@ -7,11 +7,11 @@ namespace tilewright {
 
 inline constexpr uint32_t kMaxParameterBytes = 4096;
 
-enum class Backend : uint32_t { kNothing, kCuda, kHost };
+enum class Backend : uint32_t { kNothing, kCuda, kHost, kSimulator };
 
 struct Launch {
   uint64_t function;
-  uint64_t context;
+  uint64_t context;  // or the simulator's seed
   Backend backend;
   uint32_t block[3];
   uint32_t cluster[3];

@@ -9,6 +9,7 @@
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/string.h>
 
+#include <bit>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -19,6 +20,7 @@
 
 #include "cuda_launch.h"
 #include "host_launch.h"
+#include "simulator/simulator.h"
 
 namespace tilewright {
 namespace {
@@ -27,6 +29,7 @@ namespace ffi = tvm::ffi;
 
 constexpr size_t kCapacity = 4096;
 constexpr uint64_t kAlignmentClass = 16;
+constexpr int kOrdinaryAddressBits = 38;
 
 // How runtime/dispatch.py passes an array that TVM-FFI cannot read. The shape and the strides follow.
 struct PackedArray {
@@ -107,7 +110,9 @@ class Call {
     }
     values.push_back(empty ? Value{array.address} : value);
     if (array.device_type == kDLCUDA && cuda_device_ < 0) cuda_device_ = array.device_id;
-    array.address = array.address ? array.address % kAlignmentClass : kAlignmentClass;
+    // A view into storage that has been freed has only its offset for an address, and must not pass for a live one.
+    const int magnitude = std::min<int>(std::bit_width(array.address), kOrdinaryAddressBits);
+    array.address = array.address % kAlignmentClass + magnitude * kAlignmentClass;
     key.push_back('A');
     Append(&array, 1);
     Append(shape, array.rank);
@@ -135,7 +140,7 @@ class Plan {
     TVM_FFI_ICHECK_LE(parameters_.size(), kMaxParameterBytes);
   }
 
-  // The plan's outcome, or the status of a launch that failed.
+  // The plan's outcome, or the status of a launch that failed, or the simulator's report.
   ffi::Any Run(const Call& call, ffi::AnyView stream) const {
     if (launch_.backend == Backend::kNothing) return outcome_;
     std::optional<ContextScope> context;
@@ -144,6 +149,12 @@ class Plan {
     std::memcpy(parameters, parameters_.data(), parameters_.size());
     for (auto patch = patches_.begin(); patch != patches_.end() && status == 0; ++patch)
       status = Apply(*patch, call.values[patch->slot].word, parameters + patch->offset);
+    if (launch_.backend == Backend::kSimulator) {
+      std::vector<simulator::Region> regions;
+      for (const Value& value : call.values) regions.push_back({value.start, value.end});
+      const std::string report = simulator::Simulate(launch_, parameters, regions);
+      return report.empty() ? outcome_ : ffi::Any(ffi::Bytes(report));
+    }
     if (status == 0)
       status = context ? LaunchOnCuda(launch_, parameters, call.Stream(stream)) : LaunchOnHost(launch_, parameters);
     return status ? ffi::Any(status) : outcome_;

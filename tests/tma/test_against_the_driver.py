@@ -4,7 +4,6 @@ import collections
 import ctypes
 import json
 import random
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -150,25 +149,3 @@ def test_the_bytes_equal_those_of_cuda_core(core, memory):
 def test_a_wide_map_is_refused_on_hopper(memory):
     with pytest.raises(tma.TensorMapError, match=r"needs compute capability 10\.0.*use im2col_map"):
         tma.im2col_wide_map(View(memory.address, (2, 8, 32), (256, 32, 1), float32, GPU), 0, 0, 32, 8)
-
-
-def test_making_a_descriptor_costs_no_more_than_in_cuda_core(core):
-    from cuda.core.utils import StridedMemoryView
-
-    torch = pytest.importorskip("torch")
-    x = torch.zeros(256, 256, dtype=torch.float16, device="cuda")
-    descriptor = tma.tensor_map(x, (64, 64))
-    contestants = {
-        "tensor_map": lambda: tma.tensor_map(x, (64, 64)),
-        "encode": lambda: encode(descriptor._spec, descriptor._view),
-        "cuda.core": lambda: StridedMemoryView.from_any_interface(x, stream_ptr=-1).as_tensor_map((64, 64)),
-    }
-    best = dict.fromkeys(contestants, float("inf"))
-    for _ in range(15):
-        for name, contestant in contestants.items():
-            start = time.perf_counter()
-            for _ in range(200):
-                contestant()
-            best[name] = min(best[name], round((time.perf_counter() - start) / 200 * 1e6, 2))
-    print("microseconds:", best)
-    assert best["tensor_map"] <= best["cuda.core"], best

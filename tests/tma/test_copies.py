@@ -1,8 +1,6 @@
 """A CUDA C++ kernel loads through our descriptors, and shared memory must hold what row-major order promises."""
 
 import functools
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -107,31 +105,10 @@ def test_pinned_and_managed_memory_work_and_ordinary_host_memory_is_refused():
 
 
 @hopper
-def test_interleaved_copies_move_transfer_bytes():
-    # In a process of its own, because a copy that the hardware rejects would end this one's use of the GPU.
-    result = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr[-2000:]
-
-
-def interleaved_copies_that_differ():
-    values, wrong = counting(1 << 20), 0
-    for interleave, swizzle in (("16B", "none"), ("32B", "32B")):
-        for shape, box, steps in [
-            ((4, 4, 8), (1, 1, 8), (1, 1, 1)),
-            ((4, 4, 8), (2, 3, 8), (1, 1, 1)),
-            ((4, 4, 8), (1, 1, 16), (1, 1, 1)),
-            ((4, 4, 16), (2, 1, 16), (1, 1, 2)),
-            ((4, 4, 4, 8), (2, 3, 4, 8), (1, 1, 1, 1)),
-        ]:
-            x = on_gpu(values, shape, (65536, 8192, 1024, 1)[-len(shape) :])
-            descriptor = tma.tensor_map(x, box, element_strides=steps, interleave=interleave, swizzle=swizzle)
-            words, completed = launch(descriptor, (0,) * len(shape))
-            landed = words[words != UNTOUCHED].view(np.float32)
-            wrong += not completed or landed.nbytes != descriptor.transfer_bytes
-            offsets = (landed[::4].astype(int) - 1).tolist()  # of the element that starts each 16 bytes; -1 is fill
-            print(f"{descriptor}: completed {completed}, {landed.nbytes} bytes from {offsets[:48]}", flush=True)
-    return wrong
-
-
-if __name__ == "__main__":
-    sys.exit(interleaved_copies_that_differ())
+def test_an_interleaved_copy_takes_slices_of_one_group_of_channels():
+    x = counting(3, 2, 5, 8, 4)  # images, groups of channels, rows, columns, channels of a group
+    slices = on_gpu(x, (3, 2, 5, 8), (320, 160, 32, 1))
+    tile = load(tma.tensor_map(slices, (2, 2, 3, 4), interleave="16B"), 1, 1, 2, 3)
+    np.testing.assert_array_equal(tile, x[1:3, 1:2, 2:5, 3:7])
+    with pytest.raises(tma.TensorMapError, match="a row spans 512 bytes, and rows lie 128 apart"):
+        load(tma.tensor_map(on_gpu(x.reshape(3, 2, 5, 32)), (2, 2, 3, 4), interleave="16B"), 0, 0, 0, 0)

@@ -1,5 +1,6 @@
 """The arguments of each operation, in the form that kernels take."""
 
+import math
 from collections.abc import Sequence
 
 from tilewright.arrays.view import View
@@ -27,6 +28,5 @@ class GemmArguments(Arguments):
         self.a, self.b, self.out, self.epilogue, self.extras, self.machine = a, b, out, epilogue, extras, machine
         self.m, self.k = a.shape[-2:]
         self.n = b.shape[-1]
-        self.batches = 1
-        for size in a.shape[:-2]:
-            self.batches *= size
+        self.batches = math.prod(a.shape[:-2])
+        self.common_pitch = math.gcd(max(a.strides[-2:]), max(b.strides[-2:]))  # divides both operands' rows

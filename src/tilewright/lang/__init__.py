@@ -17,6 +17,7 @@ from tilewright.arrays.dtypes import (
     uint32,
     uint64,
 )
+from tilewright.lang.async_copies import cp_async, cp_async_commit, cp_async_wait
 from tilewright.lang.atomics import (
     atomic_add,
     atomic_and,
@@ -51,6 +52,7 @@ from tilewright.lang.hopper.warpgroup import (
     wgmma_wait,
 )
 from tilewright.lang.inline import ptx
+from tilewright.lang.matrices import ldmatrix, mma
 from tilewright.lang.parameters import Constant
 from tilewright.lang.printing import printf
 from tilewright.lang.tensor import Tensor, Variable, registers, shared
@@ -100,6 +102,9 @@ __all__ = [
     "cluster_index",
     "cluster_rank",
     "cluster_size",
+    "cp_async",
+    "cp_async_commit",
+    "cp_async_wait",
     "fence",
     "fence_mbarrier_init",
     "fence_proxy_async",
@@ -116,9 +121,11 @@ __all__ = [
     "int32",
     "int64",
     "lane_index",
+    "ldmatrix",
     "line",
     "loop",
     "mbarriers",
+    "mma",
     "printf",
     "ptx",
     "registers",

@@ -15,8 +15,8 @@ _INTEGERS = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64)
 _UPDATE = Helper(
     "",
     """
-template <class T, class Change> TW_FUNCTION T atomic_update(T* p, Change change, TW_SITE) {
-  TW_UPDATES(p, sizeof(T));
+template <class T, class Change> TW_FUNCTION T atomic_update(Thread* self, T* p, Change change) {
+  observe(self, p, sizeof(T), sizeof(T), UPDATE);
   T old, next;
   __atomic_load(p, &old, __ATOMIC_RELAXED);
   do next = change(old);
@@ -41,11 +41,13 @@ def _atomic(
     intrinsic = Intrinsic(
         "atomic",
         f"atomic{cuda}(({ctype}*)($0 + $1), {arguments})",
-        f"atomic_update($0 + $1, [&]({c_type(dtype)} old) {{ return {update}; }})",
+        f"atomic_update(self, $0 + $1, [&]({c_type(dtype)} old) {{ return {update}; }})",
         (_UPDATE,),
     )
     target._memory.written = True
-    return compute(Value(dtype), intrinsic, *target._element(index, 1)._pointer(), *values)
+    element = target._element(index, 1)
+    element._check_bounds(None)
+    return compute(Value(dtype), intrinsic, *element._pointer(), *values)
 
 
 def atomic_add(target: Tensor, index: Any, x: Operand) -> Value:

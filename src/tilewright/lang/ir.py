@@ -58,6 +58,12 @@ class Intrinsic(NamedTuple):
     synchronises: bool = False  # waits for other threads, so the host needs fibers
     lanewise: bool = False  # the form is scalar, and applies to each lane of a line
     host_vector: bool = False  # the host form also works on whole lines
+    simulated: str | None = None  # the simulator's form, if that is not the host's
+
+
+def simulated(operation: str, *operands: object) -> str:
+    """The form that hands an operation of `simulator_abi.h` to the simulator. An integer stands for `$n`."""
+    return f"execute({', '.join(['self', operation, *(f'${x}' if type(x) is int else str(x) for x in operands)])});"
 
 
 class Symbol:

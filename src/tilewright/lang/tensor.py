@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType, as_dtype
@@ -15,8 +15,20 @@ from tilewright.arrays.view import contiguous_strides
 from tilewright.base.errors import CompileError
 from tilewright.lang import ir, joins
 from tilewright.lang.flow import condition
+from tilewright.lang.threads import HOPPER, cluster_rank
 from tilewright.lang.trace import compute, current, emit
-from tilewright.lang.values import Index, Operand, Value, as_operand, as_value, cast, line, multiple_of, require_lanes
+from tilewright.lang.values import (
+    Index,
+    Operand,
+    Value,
+    as_operand,
+    as_value,
+    cast,
+    line,
+    multiple_of,
+    require_lanes,
+    scalar,
+)
 
 MAX_SHARED_BYTES = 1 << 20
 MAX_REGISTER_BYTES = 1 << 19
@@ -37,16 +49,24 @@ template <class T, int ALIGNMENT> TW_FUNCTION void store(void* p, T x) {
   *(Words<T, ALIGNMENT>*)p = bit_cast<Words<T, ALIGNMENT>>(x);
 }""",
     """
-template <class T, int ALIGNMENT> TW_FUNCTION T load(const void* p, bool mask = true, T x = {}, TW_SITE) {
+template <class T, int ALIGNMENT> TW_FUNCTION T load(Thread* self, const void* p, bool mask = true, T x = T()) {
   if (!mask) return x;
-  TW_READS(p, sizeof x, ALIGNMENT);
+  observe(self, p, sizeof x, ALIGNMENT, READ);
   __builtin_memcpy(&x, p, sizeof x);
   return x;
 }
-template <class T, int ALIGNMENT> TW_FUNCTION void store(void* p, T x, TW_SITE) {
-  TW_WRITES(p, sizeof x, ALIGNMENT);
+template <class T, int ALIGNMENT> TW_FUNCTION void store(Thread* self, void* p, T x) {
+  observe(self, p, sizeof x, ALIGNMENT, WRITE);
   __builtin_memcpy(p, &x, sizeof x);
 }""",
+)
+_MAP_TO_RANK = ir.Helper(
+    """
+template <class T> TW_FUNCTION T* map_to_rank(T* p, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(p) : "r"(rank));
+  return p;
+}""",
+    "",
 )
 
 _SHARED_ADDRESS = ir.Intrinsic(
@@ -57,7 +77,13 @@ _PREFETCH = ir.Intrinsic("prefetch", 'if ($2) asm volatile("prefetch.global.L1 [
 
 @functools.cache
 def _access(form: str) -> ir.Intrinsic:
-    return ir.Intrinsic("memory access", form, form, (_ACCESS,))
+    return ir.Intrinsic("memory access", form, form.replace(">(", ">(self, "), (_ACCESS,))
+
+
+@functools.lru_cache(1024)
+def _bounds_check(name: str, lanes: int) -> ir.Intrinsic:
+    report = ir.simulated("OUT_OF_BOUNDS", ir.string_literal(name).replace("$", "$$"), 0, str(lanes), 1)
+    return ir.Intrinsic("bounds check", "", "", simulated=f"if ($2 && ($0 < 0 || $0 > $1 - {lanes})) {report}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,7 +92,7 @@ class Memory:
 
     pointer: ir.Symbol
     dtype: DType
-    space: Literal["global", "shared", "register"]
+    space: Literal["global", "shared", "cluster", "register"]
     alignment: int
     written: bool = False
     shared_address: Value | None = None
@@ -84,6 +110,13 @@ class Tensor:
     _offset: Index
     shape: tuple[Index, ...] = dataclasses.field(metadata=joins.FIXED)
     strides: tuple[Index, ...] = dataclasses.field(metadata=joins.FIXED)
+
+    # The run-time indices that led here, each with its axis's size and its lanes, for the simulator to check. It is
+    # no field, so a copy that merges two paths has none.
+    _indices: ClassVar[tuple[tuple[Index, Index, int], ...]] = ()
+
+    def __copy__(self) -> Tensor:
+        return dataclasses.replace(self)
 
     @property
     def dtype(self) -> DType:
@@ -137,6 +170,16 @@ class Tensor:
         """The element at `index` as a tensor of no axes, for an intrinsic that takes an address."""
         return self._element(index, 1)
 
+    def in_block(self, rank: Index) -> Tensor:
+        """This shared tensor as the block of that rank in the cluster has it. That block must still be running."""
+        memory = self._require("shared", "in_block")._memory
+        host = f"({memory.pointer.ctype})((char*)$0 + ($1 - $2) * self->shared_span)"
+        intrinsic = ir.Intrinsic("in_block", "map_to_rank($0, $1)", host, (_MAP_TO_RANK,), HOPPER, synchronises=True)
+        ranks = scalar(rank, dtypes.int32, "a rank"), cluster_rank()
+        pointer = compute(ir.Symbol(memory.pointer.ctype), intrinsic, memory.pointer, *ranks)
+        pointer.hint = memory.pointer.hint
+        return dataclasses.replace(self, _memory=Memory(pointer, self.dtype, "cluster", memory.alignment))
+
     @property
     def address(self) -> Value:
         """The first element's address for inline PTX: int32 in shared memory, uint64 in global memory."""
@@ -157,25 +200,40 @@ class Tensor:
         return isinstance(self.strides[-1], int) and self.strides[-1] == 1
 
     def _lane(self, first: Tensor, lane: int) -> Tensor:
-        return Tensor(self._memory, first._offset + lane * self.strides[-1], (), ())
+        element = Tensor(self._memory, first._offset + lane * self.strides[-1], (), ())
+        return element._indexed_by(() if lane else first._indices)
+
+    def _indexed_by(self, indices: tuple[tuple[Index, Index, int], ...]) -> Tensor:
+        object.__setattr__(self, "_indices", indices)
+        return self
+
+    def _check_bounds(self, mask: Any) -> None:
+        name = self._memory.pointer.hint or ""
+        for position, size, lanes in self._indices:
+            operands = as_value(position), as_value(size)
+            if all(x.block is None or x.block.is_open for x in operands):
+                emit(_bounds_check(name, lanes), *operands, _mask(True if mask is None else mask))
 
     def _select(self, index: Any, lanes: int = 1) -> Tensor:
         indices = index if isinstance(index, tuple) else (index,)
         if len(indices) > self.ndim:
             raise CompileError(f"{len(indices)} indices for {self!r}")
-        offset, kept = self._offset, list(range(len(indices), self.ndim))
+        offset, kept, unchecked = self._offset, list(range(len(indices), self.ndim)), self._indices
         for axis, position in enumerate(indices):
             if isinstance(position, slice):
                 if not all(bound is None for bound in (position.start, position.stop, position.step)):
                     raise CompileError("the only slice is `:`; use .load(index, lanes) for several elements")
                 kept.append(axis)
                 continue
-            position = _position(position, self.shape[axis], lanes if axis == self.ndim - 1 else 1)
-            stride = self.strides[axis]
+            size, stride, count = self.shape[axis], self.strides[axis], lanes if axis == self.ndim - 1 else 1
+            position = _position(position, size, count)
+            if isinstance(position, Value) or isinstance(size, Value):
+                unchecked += ((position, size, count),)
             if not any(isinstance(x, int) and x == 0 for x in (position, stride)):
                 offset = offset + position * stride
         kept.sort()
-        return Tensor(self._memory, offset, tuple(self.shape[i] for i in kept), tuple(self.strides[i] for i in kept))
+        shape, strides = tuple(self.shape[i] for i in kept), tuple(self.strides[i] for i in kept)
+        return Tensor(self._memory, offset, shape, strides)._indexed_by(unchecked)
 
     def _element(self, index: Any, lanes: int) -> Tensor:
         element = self._select(index, lanes)
@@ -188,6 +246,7 @@ class Tensor:
         return f"{ir.c_type(self.dtype, lanes)}, {min(proved, lanes * self.dtype.itemsize, 16)}"
 
     def _read(self, lanes: int, mask: Any, other: Operand) -> Value:
+        self._check_bounds(mask)
         if mask is None or mask is True:
             plain = self._memory.space == "register" and lanes == 1
             form = "$0[$1]" if plain else f"load<{self._types(lanes)}>($0 + $1)"
@@ -199,6 +258,7 @@ class Tensor:
         return compute(Value(self.dtype, lanes), _access(form), *self._pointer(), _mask(mask), fill)
 
     def _write(self, value: Value, mask: Any) -> None:
+        self._check_bounds(mask)
         self._memory.written = True
         plain = self._memory.space == "register" and value.lanes == 1
         form = "$0[$1] = $2;" if plain else f"store<{self._types(value.lanes)}>($0 + $1, $2);"

@@ -1,5 +1,6 @@
 """`matmul` and `linear`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments import GemmArguments
 from tilewright.catalog.machine import machine_of
-from tilewright.catalog.selection import select
+from tilewright.catalog.selection import require_kernel, select
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
 from tilewright.ops.batches import broadcast_shapes, merge_batches
@@ -18,7 +19,7 @@ from tilewright.ops.fusion import fused
 from tilewright.ops.outputs import array_at, result
 from tilewright.runtime.call import Call, describe
 from tilewright.runtime.compiled import Plan
-from tilewright.runtime.dispatch import MISS, Dispatcher
+from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher
 
 _MATMUL, _LINEAR, _LINEAR_WITH_BIAS = ("a", "b"), ("x", "weight"), ("x", "weight", "bias")
 _NONE = Fixed(None, None)
@@ -86,20 +87,20 @@ def _product(
         dispatcher = _dispatchers[fusion, out_dtype, kernel]
     except (KeyError, TypeError):
         dispatcher = None
-    if dispatcher is not None and (returned := dispatcher.warm(values)) is not MISS:
+    returned = INDIRECT if dispatcher is None else dispatcher.warm(values)
+    if returned is not INDIRECT and returned is not UNPLANNED:
         return returned
 
-    function = fused(len(names) == 3, activation, epilogue, count)
+    function = Fixed(fused(len(names) == 3, activation, epilogue, count), fusion)
     dtype = None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
     if dispatcher is None:
+        require_kernel(kernel)
         dispatcher = Dispatcher([*names, *(f"epilogue_args[{i}]" for i in range(count)), "out"])
-        returned = dispatcher.cold(values, lambda call: _plan(call, Fixed(function, fusion), dtype, kernel))
         _dispatchers[fusion, out_dtype, kernel] = dispatcher
-        return returned
-    return dispatcher.cold(values, lambda call: _plan(call, Fixed(function, fusion), dtype, kernel))
+    return dispatcher.cold(returned, values, functools.partial(_plan, function, dtype, kernel))
 
 
-def _plan(call: Call, epilogue: Fixed, out_dtype: DType | None, kernel: Any) -> Plan:
+def _plan(epilogue: Fixed, out_dtype: DType | None, kernel: Any, call: Call) -> Plan:
     arguments = gemm_arguments(call, epilogue, out_dtype)
     return Plan() if 0 in arguments.out.shape else select(arguments, kernel).plan(arguments)
 

@@ -2,7 +2,7 @@
 
 import numbers
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.arrays.dtypes import DType
@@ -11,6 +11,7 @@ from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.arrays.view import Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.runtime import simulation
 from tilewright.runtime.specs import Scalar
 
 MAX_RANK = 16
@@ -21,36 +22,50 @@ _PACKED = [struct.Struct(f"<QiiiBB?x{2 * rank}q").pack for rank in range(MAX_RAN
 class Call:
     """Checks what every operation needs: arrays of one library on one device, whose memory can be read.
 
-    `items` has a `View` for each array, a `Scalar` for each number and None for each None.
+    `items` has a `View` for each array, a `Scalar` for each number and None for each None. `plain` is the position of
+    an array whose library has passed all the values directly, if one has. `default` serves a call with no array.
     """
 
-    __slots__ = ("allocation", "device", "framework", "items", "like", "names", "stream", "values")
+    __slots__ = ("allocation", "device", "framework", "items", "like", "names", "place", "stream", "values")
 
-    def __init__(self, values: Sequence[Any], names: Sequence[str], stream: int | None, default: Device | None) -> None:
+    def __init__(
+        self,
+        values: Sequence[Any],
+        names: Sequence[str],
+        stream: int | None,
+        default: Device | None,
+        plain: int | None = None,
+    ) -> None:
         self.values, self.names = list(values), names
         self.allocation: tuple[tuple[int, ...], DType] | None = None
-        frameworks = [framework_of(value) for value in values]
-        self.like = self._leader(frameworks)
-        self.framework = (frameworks[self.like] if self.like >= 0 else None) or FOREIGN
-        if self.like >= 0:
-            self.device = self.framework.device(values[self.like], names[self.like])
+        frameworks = list(map(framework_of, values))
+        self.like = like = self._leader(frameworks) if plain is None else plain
+        self.framework = (frameworks[like] if like >= 0 else None) or FOREIGN
+        if like >= 0:
+            place = self.framework.device(values[like], names[like])
         elif default is not None:
-            self.device = default
+            place = default
         else:
             raise ArgumentTypeError(f"{names[0]} is {describe(values[0])}; it must be an array")
-        if stream is None:
-            stream = self.framework.stream(self.device) if self.device.kind == "cuda" else 0
-        self.stream = stream
-        self.items: list[Any] = [
-            self._number(slot) if framework is None else self._view(framework, slot)
-            for slot, framework in enumerate(frameworks)
-        ]
+        self.place = self.device = place  # where the arrays lie, and what runs the kernel
+        if place.kind == "cuda":
+            self.stream = self.framework.stream(place) if stream is None else stream
+        else:
+            self.stream = 0
+            if (running := simulation.active.get()) is not None:
+                self.device = running.device
+        self.items: list[Any] = []
+        for slot, framework in enumerate(frameworks):
+            if framework is None:
+                self.items.append(self._other(slot))
+            else:
+                self.items.append(self._view(framework.view if plain is None else framework.direct_view, slot))
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> View:
         """Makes the call's last value a new array of its library."""
         self.allocation = shape, dtype
         self.values[-1] = array = self.framework.empty(shape, dtype, self.values[self.like])
-        view = self.items[-1] = self._view(framework_of(array) or FOREIGN, len(self.values) - 1)
+        view = self.items[-1] = self._view((framework_of(array) or FOREIGN).view, len(self.values) - 1)
         view.readonly = False  # even an immutable array is ours until we return it
         return view
 
@@ -72,12 +87,12 @@ class Call:
             leader = slot
         return leader
 
-    def _view(self, framework: Framework, slot: int) -> View:
+    def _view(self, read: Callable[[Any, str, int], View], slot: int) -> View:
         name = self.names[slot]
-        view = framework.view(self.values[slot], name, self.stream)
+        view = read(self.values[slot], name, self.stream)
         view.slot = slot
-        if view.device != self.device:
-            raise ArgumentError(f"{name} is on {view.device} and {self.names[self.like]} on {self.device}")
+        if view.device != self.place:
+            raise ArgumentError(f"{name} is on {view.device} and {self.names[self.like]} on {self.place}")
         if view.address % view.dtype.itemsize:
             raise ArgumentError(f"{name} is not aligned to the size of its {view.dtype} elements")
         if not view.address and 0 not in view.shape:
@@ -86,10 +101,12 @@ class Call:
             raise ArgumentError(f"{name} has {len(view.shape)} axes; the limit is {MAX_RANK}")
         return view
 
-    def _number(self, slot: int) -> Scalar | None:
+    def _other(self, slot: int) -> View | Scalar | None:
         value = self.values[slot]
         if value is None:
             return None
+        if type(value) is View:  # behind a tensor map, which has been checked against the device
+            return View(value.address, value.shape, value.strides, value.dtype, self.place, value.readonly, value, slot)
         number = self.values[slot] = as_number(value)
         if number is None:
             raise ArgumentTypeError(f"{self.names[slot]} is {describe(value)}, which is neither an array nor a number")

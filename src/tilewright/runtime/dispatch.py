@@ -11,13 +11,15 @@ from tilewright.arrays import frameworks
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.arrays.view import Device
-from tilewright.runtime import native
+from tilewright.runtime import native, simulation
 from tilewright.runtime.call import Call
 from tilewright.runtime.compiled import Plan
 
-MISS: Any = object()
+# What `warm` gives in place of a result: the values must be read in Python, or were read and have no plan.
+INDIRECT: Any = object()
+UNPLANNED: Any = object()
 
-_known = frameworks.known
+_known, _simulation = frameworks.known, simulation.active.get
 
 # A planner checks a call and chooses its launch. It may depend on nothing but the dispatcher's settings and what the
 # table's key holds. If it allocates the result, that is the call's last value.
@@ -27,7 +29,7 @@ Planner = Callable[[Call], Plan]
 class _Launched:
     __slots__ = ("written",)
 
-    def __init__(self, written: tuple[int, ...]) -> None:
+    def __init__(self, written: Sequence[int]) -> None:
         self.written = written
 
 
@@ -48,11 +50,11 @@ class Dispatcher:
         self._run, self._add = native.make_table()
 
     def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
-        """Launches with no view made in Python, and returns the last value. Returns `MISS` if that cannot be done."""
+        """Launches with no view made in Python, and returns the last value, or else `INDIRECT` or `UNPLANNED`."""
         leader = values[self._leader]
         framework = _known.get(type(leader))
-        if framework is None or not framework.passes_directly(values):
-            return MISS
+        if framework is None or not framework.passes_directly(values) or _simulation() is not None:
+            return INDIRECT
         try:
             outcome = self._run(stream, *values)
             if type(outcome) is _NeedsResult:
@@ -61,39 +63,47 @@ class Dispatcher:
                 if type(outcome) is _Launched:
                     return values[-1]
         except (BufferError, RuntimeError, TypeError, ValueError):
-            return MISS  # the library cannot export some array; `Call` will say which and why
+            return INDIRECT  # the library cannot export some array; `Call` will say which and why
         if type(outcome) is _Launched:
             for slot in outcome.written:
                 framework.mark_written(values[slot])
             return values[-1]
         if outcome is not None:
             native.raise_status(outcome)
-        return MISS
+        return UNPLANNED
 
     def cold(
-        self, values: tuple[Any, ...], planner: Planner, stream: int | None = None, device: Device | None = None
+        self,
+        miss: Any,
+        values: tuple[Any, ...],
+        planner: Planner,
+        stream: int | None = None,
+        device: Device | None = None,
     ) -> Any:
-        """Reads the values, plans them if their layout is new, launches, and returns the last value."""
-        call = Call(values, self._names, stream, device)
-        framework = call.framework
-        direct = framework.passes_directly(call.values)
-        given = tuple(call.values) if direct else call.packed()
-        outcome = None if direct else self._run(call.stream, *given)
-        if type(outcome) is _NeedsResult:
-            call.allocate(outcome.shape, outcome.dtype)
-            outcome = self._run(call.stream, *call.packed())
+        """Carries on from what `warm` gave: reads the values, plans them if need be, and launches."""
+        call = Call(values, self._names, stream, device, self._leader if miss is UNPLANNED else None)
+        framework, run, add = call.framework, self._run, self._add
+        direct = miss is UNPLANNED or framework.passes_directly(call.values)
+        given: Sequence[Any] = tuple(call.values) if direct else call.packed()
+        outcome = None
+        if miss is not UNPLANNED:
+            if call.device.kind == simulation.SIMULATED:
+                run, add = native.make_table()  # a simulated plan holds a seed, so it is used once
+            outcome = run(call.stream, *given)
+            if type(outcome) is _NeedsResult:
+                call.allocate(outcome.shape, outcome.dtype)
+                outcome = run(call.stream, *(call.values if direct else call.packed()))
         if outcome is None:
-            plan = planner(call)
-            final = given
+            encoded, written = planner(call)
             if call.allocation is not None:
-                self._add(b"", _NeedsResult(*call.allocation), None, *given)
-                final = call.values if direct else call.packed()
-            outcome = self._add(plan.encoded, _Launched(plan.written), call.stream, *final)
+                add(b"", _NeedsResult(*call.allocation), None, *given)
+                given = call.values if direct else call.packed()
+            outcome = add(encoded, _Launched(written), call.stream, *given)
         if type(outcome) is not _Launched:
             native.raise_status(outcome)
         if call.allocation is None:
             for slot in outcome.written:
-                (frameworks.framework_of(values[slot]) or FOREIGN).mark_written(values[slot])
-        if call.device.kind == "cuda":
+                (framework if direct else frameworks.framework_of(values[slot]) or FOREIGN).mark_written(values[slot])
+        if not direct and call.device.kind == "cuda":
             framework.finish(call.device, call.stream)
         return call.values[-1]

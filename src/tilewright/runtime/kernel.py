@@ -5,6 +5,7 @@ import inspect
 import math
 import operator
 import re
+import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NoReturn
@@ -12,19 +13,20 @@ from typing import Any, NoReturn
 from tilewright import driver
 from tilewright.arrays.frameworks import framework_of
 from tilewright.arrays.overlap import overlaps_itself
-from tilewright.arrays.view import HOST, Device
+from tilewright.arrays.view import HOST, Device, View
 from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver.stream import handle_of
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed, Spec
 from tilewright.lang.tracing import Shape
+from tilewright.runtime import simulation
 from tilewright.runtime.call import Call, as_number, describe
 from tilewright.runtime.compiled import CompiledKernel, Plan, target_of
-from tilewright.runtime.dispatch import MISS, Dispatcher
+from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher
 from tilewright.runtime.specs import Mapped, spec_of
 from tilewright.targets.target import Target
-from tilewright.tma.descriptor import TensorMapDescriptor
+from tilewright.tma.descriptor import TensorMapDescriptor, require_usable
 
 MAX_BLOCK_THREADS, MAX_BLOCK_DEPTH, MAX_CLUSTER_BLOCKS = 1024, 64, 8
 
@@ -67,32 +69,33 @@ class KernelFunction:
             _shape(1 if cluster is None else cluster, "cluster", 1),
         )
         parameters, defaults = self._bind(len(arguments))
-        values, statics, leader = [], [], 0
-        for slot, (argument, (name, role)) in enumerate(zip(arguments + defaults, parameters, strict=True)):
+        arguments += defaults
+        values, statics, arrays, maps = [], [], [], []
+        for slot, (argument, (name, role)) in enumerate(zip(arguments, parameters, strict=True)):
             value, static = _sorted(argument, name, role)
             values.append(value)
             statics.append(static)
-            if value is not None and type(value) not in (bool, int, float):
-                leader = slot
+            if static is None and type(value) not in (bool, int, float):
+                arrays.append(slot)
+            elif static is not None and value is not None:
+                maps.append(slot)
+        names = [name for name, _ in parameters]
+        device = _device_for(arguments, names, arrays, maps) if maps or not arrays else None
+        for slot in maps:
+            values[slot] = _array_behind(arguments[slot], names[slot], device)
         version = key_of(self._function, self._function.__name__)
-        key = version, shapes, *statics
+        key = version, shapes, *map(_key_of_spec, statics)
         if (dispatcher := self._dispatchers.get(key)) is None:
             _check_shapes(*shapes)
-            dispatcher = self._dispatchers[key] = Dispatcher([name for name, _ in parameters] + [""], leader)
+            dispatcher = self._dispatchers[key] = Dispatcher([*names, ""], (arrays or maps or [0])[0])
         given, handle = (*values, None), None if stream is None else handle_of(stream)
-        if dispatcher.warm(given, handle) is MISS:
-            planner = functools.partial(self._plan, statics, version, *shapes)
-            dispatcher.cold(
-                given,
-                planner,
-                handle,
-                None if given[leader] is not None and framework_of(given[leader]) else _default_device(),
-            )
+        if (miss := dispatcher.warm(given, handle)) is INDIRECT or miss is UNPLANNED:
+            dispatcher.cold(miss, given, functools.partial(self._plan, statics, version, *shapes), handle, device)
 
     def _specialised(
         self, specs: tuple[Spec, ...], block: Shape, cluster: Shape, target: Target, version: Any = None
     ) -> CompiledKernel:
-        key = specs, block, cluster, target, version
+        key = block, cluster, target, version, *map(_key_of_spec, specs)
         if (compiled := self._compiled.get(key)) is None:
             names = [name for name, _ in self._bind(len(specs))[0]]
             compiled = self._compiled[key] = CompiledKernel(self._function, specs, names, block, cluster, target)
@@ -117,11 +120,10 @@ class KernelFunction:
         return self._bindings[count]
 
     def _plan(self, statics: list[Any], version: Any, grid: Shape, block: Shape, cluster: Shape, call: Call) -> Plan:
-        arguments = []
-        for item, static, name in zip(call.items, statics, call.names, strict=False):
-            if static is not None and not isinstance(static, Fixed) and call.device == HOST:
-                raise ArgumentError(f"{name} is a tensor map over host memory, which a GPU cannot reach")
-            arguments.append(item if static is None else static if isinstance(static, Fixed) else Mapped(item, static))
+        arguments = [
+            item if static is None else static if isinstance(static, Fixed) else Mapped(item, static)
+            for item, static in zip(call.items, statics, strict=False)
+        ]
         compiled = self._specialised(tuple(map(spec_of, arguments)), block, cluster, target_of(call.device), version)
         for slot in compiled.written:
             if call.items[slot].readonly:
@@ -153,6 +155,8 @@ def _sorted(argument: Any, name: str, role: str | None) -> tuple[Any, Any]:
         elif (number := as_number(argument)) is not None:
             if role in (None, type(number).__name__):
                 return number, None
+            if role == "float" and abs(number) > sys.float_info.max:
+                raise ArgumentError(f"{name} is annotated float, and the argument is too large for one")
             if role == "float" or (role == "int" and type(number) is bool):
                 return float(number) if role == "float" else int(number), None
         if role is not None and argument is not None:
@@ -179,5 +183,32 @@ def _check_shapes(grid: Shape, block: Shape, cluster: Shape) -> None:
         raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
 
 
-def _default_device() -> Device:
-    return Device("cuda", driver.Device.current().ordinal) if driver.device_count() else HOST
+def _key_of_spec(spec: Any) -> Any:
+    """A cache holds a compile-time argument's key alone: the argument itself may refer to arrays."""
+    return (Fixed, spec.key) if type(spec) is Fixed else spec
+
+
+def _device_for(arguments: Sequence[Any], names: list[str], arrays: list[int], maps: list[int]) -> Device:
+    """That of the arrays, or else of the tensor maps, or else the current GPU if there is one."""
+    if arrays and (framework := framework_of(arguments[arrays[0]])):
+        return framework.device(arguments[arrays[0]], names[arrays[0]])
+    for slot in maps:
+        if (device := arguments[slot]._view.device) != HOST:
+            return device  # type: ignore[no-any-return]
+    if simulation.active.get() is None and driver.device_count():
+        return Device("cuda", driver.Device.current().ordinal)
+    return HOST
+
+
+def _array_behind(descriptor: TensorMapDescriptor, name: str, device: Device | None) -> Any:
+    """What stands for a tensor map among a call's values: its array, or its view if that lies elsewhere."""
+    view = descriptor._view
+    if device is None or device == HOST:
+        if view.device != HOST:
+            raise ArgumentError(f"the array behind {name} is on {view.device}, and the other arrays are on the host")
+        if simulation.active.get() is None:
+            raise ArgumentError(f"{name} is a tensor map over host memory; launch the kernel under tw.simulate()")
+    elif descriptor._usable_on != device:
+        require_usable(name, descriptor._spec, view, driver.Device(device.ordinal))
+        descriptor._usable_on = device
+    return descriptor._array if view.device == device and type(descriptor._array) is not View else view

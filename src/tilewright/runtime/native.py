@@ -11,8 +11,10 @@ from typing import Any, NoReturn
 import tilewright.runtime
 from tilewright.base.errors import Error, SetupError
 from tilewright.driver.errors import raise_for
+from tilewright.runtime.simulation import error_for
 
 _LIBRARY = "libtilewright_launcher.so"
+_NO_SHIM = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
 _DEADLOCK, _OUT_OF_MEMORY = -1, -2
 
 
@@ -36,12 +38,17 @@ def _launcher() -> Any:
     # tvm_ffi imports these if it can, which takes seconds, and reads PyTorch's tensors without them.
     hook: Any = _Withheld("torch", "ml_dtypes")
     sys.meta_path.insert(0, hook)
+    # Its shim for older PyTorch asks for a GPU, after which a forked child cannot have one.
+    shim_was_set = _NO_SHIM in os.environ
+    os.environ.setdefault(_NO_SHIM, "1")
     try:
         tvm_ffi = importlib.import_module("tvm_ffi")
     except ImportError as error:
         raise SetupError(f"cannot import tvm_ffi ({error}); run: pip install apache-tvm-ffi") from error
     finally:
         sys.meta_path.remove(hook)
+        if not shim_was_set:
+            os.environ.pop(_NO_SHIM, None)
     for folder in tilewright.runtime.__path__:
         if os.path.exists(path := os.path.join(folder, _LIBRARY)):
             return tvm_ffi.load_module(path).make_table
@@ -54,8 +61,10 @@ def make_table() -> tuple[Callable[..., Any], Callable[..., Any]]:
     return run, add
 
 
-def raise_status(status: int) -> NoReturn:
+def raise_status(status: int | bytes) -> NoReturn:
     """Raises the error for a launch that failed."""
+    if isinstance(status, bytes):
+        raise error_for(status)
     if status == _DEADLOCK:
         raise DeadlockError("the kernel deadlocked: some threads wait at a barrier that the others never reach")
     if status == _OUT_OF_MEMORY:

@@ -17,6 +17,7 @@ class Scalar:
     """A number among the values of a call, with its position there."""
 
     __slots__ = ("dtype", "slot", "value")
+    address = 0
 
     def __init__(self, value: float, slot: int) -> None:
         self.value, self.slot, self.dtype = value, slot, _SCALAR_DTYPES[type(value)]
@@ -25,10 +26,10 @@ class Scalar:
 class Mapped:
     """A view that the kernel receives as a tensor map."""
 
-    __slots__ = ("spec", "view")
+    __slots__ = ("slot", "spec", "view")
 
     def __init__(self, view: View, spec: MapSpec) -> None:
-        self.view, self.spec = view, spec
+        self.view, self.spec, self.slot = view, spec, view.slot
 
 
 Argument = View | Mapped | Scalar | Fixed

@@ -17,15 +17,10 @@ ENTRY = "tw_thread"
 
 # Nothing here may reorder floating-point sums: compensated accumulators depend on that.
 _FLAGS = (
-    *("-std=gnu++17", "-O3", "-w", "-shared", "-fPIC", "-fno-exceptions", "-fno-rtti"),
+    *("-std=gnu++17", "-w", "-Wfatal-errors", "-shared", "-fPIC", "-fno-exceptions", "-fno-rtti"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
 )
-_UNCHECKED = """
-#define TW_SITE int = 0
-#define TW_READS(pointer, bytes, alignment)
-#define TW_WRITES(pointer, bytes, alignment)
-#define TW_UPDATES(pointer, bytes)
-"""
+_UNOBSERVED = "TW_FUNCTION void observe(Thread*, const void*, int, int, Access) {}"
 _INSTALL = "install g++ or clang++ (on Debian or Ubuntu: apt install g++), or name one in the CXX variable"
 
 
@@ -65,6 +60,7 @@ def compiler() -> Compiler:
 
 class Cpu(Target):
     name = "cpu"
+    flags: tuple[str, ...] = ("-O3",)
 
     @functools.cached_property
     def vector_bytes(self) -> int:
@@ -73,13 +69,15 @@ class Cpu(Target):
         return 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
 
     def toolchain(self) -> str:
-        return f"{shlex.join(compiler().command[1:])} {compiler().fingerprint}"
+        return f"{shlex.join([*compiler().command[1:], *self.flags])} {compiler().fingerprint}"
 
     def emit(self, program: ir.Program) -> Source:
-        emitter = Emitter(program, self.name, None)
+        return self._source(Emitter(program, self.name, "host"), "", _UNOBSERVED)
+
+    def _source(self, emitter: Emitter, interface: str, prelude: str) -> Source:
         text = emitter.source(
-            header("host_abi.h"),
-            header("host.h") + _UNCHECKED,
+            header("host_abi.h") + interface,
+            header("host.h") + prelude,
             f"void {ENTRY}(const void* parameters, Thread* self)",
             "\n  const Parameters& p = *(const Parameters*)parameters;",
         )
@@ -88,7 +86,7 @@ class Cpu(Target):
     def build(self, source: Source) -> Binary:
         with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
             path = os.path.join(folder, "kernel.so")
-            result = compiler().run("-x", "c++", "-", "-o", path, source=source.text)
+            result = compiler().run(*self.flags, "-x", "c++", "-", "-o", path, source=source.text)
             if result.returncode:
                 raise CompileError(f"the host compiler failed:\n{result.stderr.strip()}")
             with open(path, "rb") as file:

@@ -14,6 +14,8 @@ OLDEST = (8, 0)
 
 
 class Cuda(Target):
+    capability: tuple[int, int]
+
     def __init__(self, capability: tuple[int, int]) -> None:
         if capability < OLDEST:
             raise SetupError(
@@ -33,7 +35,7 @@ class Cuda(Target):
             if self.capability < HOPPER:
                 raise CompileError(f"a cluster needs compute capability 9.0, not {self.name}")
             attributes += f" __cluster_dims__{program.cluster}"
-        emitter = Emitter(program, self.name, self.capability)
+        emitter = Emitter(program, self.name, "cuda", self.capability)
         signature = f"__global__ void {attributes} {entry}(const __grid_constant__ Parameters p)"
         return Source(emitter.source("", header("device.h"), signature), entry, emitter.synchronises)
 

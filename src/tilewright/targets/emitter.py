@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Sequence
+from typing import Literal
 
 from tilewright.lang import ir
 from tilewright.lang.tracing import at_line
@@ -30,12 +31,18 @@ def _format_of(form: str) -> str:
 
 
 class Emitter:
-    """The C++ of one program for a GPU of the given compute capability or, with None, for the host."""
+    """The C++ of one program, in the given forms of its intrinsics. `capability` is that of the GPU, for "cuda"."""
 
-    def __init__(self, program: ir.Program, target_name: str, capability: tuple[int, int] | None) -> None:
+    def __init__(
+        self,
+        program: ir.Program,
+        target_name: str,
+        forms: Literal["cuda", "host", "simulated"],
+        capability: tuple[int, int] = (0, 0),
+    ) -> None:
         self.synchronises = False
-        self._program, self._target_name, self._capability = program, target_name, capability
-        self._on_host = capability is None
+        self._target_name, self._forms, self._capability = target_name, forms, capability
+        self._on_host = forms != "cuda"
         self._helpers: dict[str, None] = {}
         self._names: dict[int, str] = {}
         self._lines: list[str] = []
@@ -112,7 +119,7 @@ class Emitter:
                     self._write(f"goto {self._name(label)};")
 
     def _loop(self, loop: ir.Loop) -> None:
-        if loop.unroll is not None:
+        if loop.unroll is not None and self._forms != "simulated":
             self._write(f"#pragma {'GCC ' * self._on_host}unroll {loop.unroll}")
         if (counter := loop.counter) is None:
             return self._nested("for (;;) {", loop.body)
@@ -123,11 +130,14 @@ class Emitter:
 
     def _call(self, call: ir.Call) -> None:
         intrinsic, result = call.intrinsic, call.result
-        form = _format_of(self._form(call))
+        if not (form := _format_of(self._form(call))):
+            return
         self.synchronises |= intrinsic.synchronises
         for helper in intrinsic.helpers:
             self._helpers[helper.host if self._on_host and helper.host is not None else helper.cuda] = None
         names = [self._name(operand) for operand in call.operands]
+        if self._forms == "simulated" and "self" in form:  # whatever can fail is given the thread
+            self._write(f"self->file = {ir.string_literal(call.location[0])}, self->line = {call.location[1]};")
         self._lines.append(_line_directive(*call.location))
         if result is None:
             return self._write(form.format(*names))
@@ -140,9 +150,12 @@ class Emitter:
 
     def _form(self, call: ir.Call) -> str:
         intrinsic = call.intrinsic
-        if self._capability is None:
+        if self._forms == "simulated" and intrinsic.simulated is not None:
+            return intrinsic.simulated
+        if self._on_host:
             if intrinsic.host is None:
-                raise at_line(f"{intrinsic.name} runs only on a GPU, and the arrays are on the host", call.location)
+                where = "on a GPU or under tw.simulate()" if intrinsic.simulated else "on a GPU"
+                raise at_line(f"{intrinsic.name} runs only {where}, and the arrays are on the host", call.location)
             return intrinsic.host
         if self._capability < intrinsic.capability:
             needed = ".".join(map(str, intrinsic.capability))

@@ -16,10 +16,11 @@ class TensorMapDescriptor:
     """What a kernel copies an array by. It keeps the array alive, and passes to a kernel by value."""
 
     # `_array` is what the caller passed. The driver is first asked for the bytes when a GPU needs them.
-    __slots__ = ("__weakref__", "_array", "_spec", "_view")
+    __slots__ = ("__weakref__", "_array", "_spec", "_usable_on", "_view")
 
     _array: object
     _spec: MapSpec
+    _usable_on: object  # the device that a launch last checked it against
     _view: View
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
@@ -66,11 +67,13 @@ class TensorMapDescriptor:
             raise ArgumentError(f"x is on {new.device}, but the map is on {old.device}; make a new map")
         if new.address % self._spec.alignment:
             rules.check(self._spec, new)
-        self._view, self._array = new, x
+        self._view, self._array, self._usable_on = new, x, None
 
     def __bytes__(self) -> bytes:
         """The driver's CUtensorMap, for launching through another library."""
-        return self._kernel_argument("the tensor map", self.device or driver.Device.current())[0]
+        device = self.device or driver.Device.current()
+        _require_reachable("the tensor map", self._spec, self._view, device)
+        return encode(self._spec, self._view, device)
 
     def __repr__(self) -> str:
         spec, view = self._spec, self._view
@@ -93,7 +96,7 @@ class TensorMapDescriptor:
 def describe(spec: MapSpec, view: View, array: object) -> TensorMapDescriptor:
     """The descriptor for a map that has passed the rules."""
     descriptor = object.__new__(TensorMapDescriptor)
-    descriptor._spec, descriptor._view, descriptor._array = spec, view, array
+    descriptor._spec, descriptor._view, descriptor._array, descriptor._usable_on = spec, view, array, None
     return descriptor
 
 
@@ -108,6 +111,11 @@ def view_of(x: object) -> View:
 
 def require_usable(name: str, spec: MapSpec, view: View, device: driver.Device) -> None:
     """Refuses a map that a kernel on `device` cannot use. Pinned and managed memory suit any device."""
+    _require_reachable(name, spec, view, device)
+    rules.require_room_for_slices(spec, view)
+
+
+def _require_reachable(name: str, spec: MapSpec, view: View, device: driver.Device) -> None:
     require_capability(spec, device)
     pointers.require_reachable(
         f"the array behind {name}", pointers.locate(view.address), device.ordinal, device.context

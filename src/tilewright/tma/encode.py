@@ -5,13 +5,13 @@ once. `argtypes` would slow the call and is left unset: ints then pass as C ints
 """
 
 import ctypes
+import functools
 import struct
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewright.arrays.view import View
-from tilewright.base.bounded import BoundedDict
 from tilewright.driver import Device, api
 from tilewright.driver.errors import raise_for
 from tilewright.tma import enums
@@ -30,9 +30,6 @@ _CALLS = {
     "im2col_wide": "cuTensorMapEncodeIm2colWide",
 }
 
-_Encoder = Callable[[View, Device | None], bytes]
-_encoders: BoundedDict[MapSpec, _Encoder] = BoundedDict(1024)
-
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
@@ -46,22 +43,20 @@ _scratch = _Scratch()
 
 def encode(spec: MapSpec, view: View, device: Device | None = None) -> bytes:
     """The map of `view`, for `device` or else the view's own. Only the driver's checks are made: see `rules`."""
-    encoder = _encoders.get(spec)
-    if encoder is None:
-        encoder = _encoders[spec] = _encoder(spec)
-    return encoder(view, device)
+    return encoder_for(spec)(view, device)
 
 
-def _encoder(spec: MapSpec) -> _Encoder:
-    api.cuda()
-    name, lone_hopper = _CALLS[spec.kind], api.device_count() == 1 and Device(0).compute_capability[0] == 9
-    function, fixed = api.library()[name], _fixed_arguments(spec)
+@functools.lru_cache(1024)
+def encoder_for(spec: MapSpec) -> Callable[..., bytes]:
+    """`encode` for one spec. The driver is not needed until it is called."""
+    name, fixed = _CALLS[spec.kind], _fixed_arguments(spec)
     data_type, rank, itemsize = _code(enums.TensorMapDataType, spec.data_type), spec.rank, spec.dtype.itemsize
     pack_sizes, pack_strides = struct.Struct(f"{rank}q").pack, struct.Struct(f"{max(rank - 1, 0)}q8x").pack
     outer_axes = range(rank - 2, -1, -1)
     illegal_bits = -STRIDE_LIMIT | (spec.alignment - 1)  # any of them makes a stride negative, huge or misaligned
 
-    def encoder(view: View, device: Device | None) -> bytes:
+    def encoder(view: View, device: Device | None = None) -> bytes:
+        function, lone_hopper = _entry_point(name)
         shape, strides, byte_strides = view.shape, view.strides, []
         for axis in outer_axes:
             stride = strides[axis] * itemsize
@@ -89,6 +84,12 @@ def _mended_for_blackwell(data: bytes, view: View) -> bytes:
     if end - start >= _LARGE_BYTES:
         return data
     return (int.from_bytes(data, "little") & ~_LARGE_BIT).to_bytes(MAP_BYTES, "little")
+
+
+@functools.cache
+def _entry_point(name: str) -> tuple[Any, bool]:
+    api.cuda()
+    return api.library()[name], api.device_count() == 1 and Device(0).compute_capability[0] == 9
 
 
 def _fixed_arguments(spec: MapSpec) -> tuple[Any, ...]:

@@ -36,6 +36,20 @@ def check(spec: MapSpec, view: View) -> None:
             raise refusal(rule.name, problem)
 
 
+def require_room_for_slices(spec: MapSpec, view: View) -> None:
+    """Refuses to launch with an interleaved map that would read past its rows, which the driver cannot see."""
+    if spec.interleave == "none":
+        return
+    needed = view.shape[-1] * int(spec.interleave[:-1])
+    pitch = min(filter(None, view.strides[:-1]), default=0) * view.dtype.itemsize
+    if needed > pitch:
+        raise refusal(
+            "interleave-reach",
+            f"with interleave the last axis counts {spec.interleave} slices, so a row spans {needed} bytes, and rows "
+            f"lie {pitch} apart; map x[..., :slices] of an array whose rows hold that many slices",
+        )
+
+
 def refusal(rule: str, problem: str) -> TensorMapError:
     """The error for a broken rule."""
     error = TensorMapError(f"the tensor map breaks the rule '{rule}': {problem}")
@@ -223,7 +237,7 @@ def _corner_range(spec: MapSpec, view: View) -> str | None:
 
 
 def _corner_area(spec: MapSpec, view: View) -> str | None:
-    first = spec.rank - 1 - len(spec.lower_corner)
+    first = spec.rank - len(spec.lower_corner) - (spec.interleave == "none")  # interleaved channels come first
     for axis, (lower, upper) in enumerate(zip(spec.lower_corner, spec.upper_corner, strict=True), first):
         if view.shape[axis] + upper - lower < 1:
             return (

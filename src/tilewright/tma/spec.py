@@ -50,7 +50,10 @@ class MapSpec:
         """The shape of what one copy leaves in shared memory."""
         if self.kind != "tiled":
             return self.box_dim
-        return tuple([-(-size // step) for size, step in zip(self.box_dim, self.element_strides, strict=True)])
+        shape = [-(-size // step) for size, step in zip(self.box_dim, self.element_strides, strict=True)]
+        if self.interleave != "none":  # a copy takes one group of channels, and the last axis counts such groups
+            return shape[0], 1, *shape[2:], int(self.interleave[:-1]) // self.dtype.itemsize
+        return tuple(shape)
 
     @property
     def transfer_bytes(self) -> int:

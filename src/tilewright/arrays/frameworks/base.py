@@ -34,6 +34,10 @@ class Framework(abc.ABC):
         """Whether the native launcher can read all of `values`, and their stream, with no view made in Python."""
         return False
 
+    def direct_view(self, array: Any, name: str, stream: int) -> View:
+        """`view` of an array that `passes_directly` has accepted."""
+        return self.view(array, name, stream)
+
     def mark_written(self, array: Any) -> None:  # noqa: B027
         """Tells the library that `array` changed behind its back."""
 

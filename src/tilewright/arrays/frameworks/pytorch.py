@@ -18,6 +18,8 @@ _NOT_ARRAYS = frozenset((type(None), int, float, bool))
 
 _grad_enabled = torch.is_grad_enabled
 _increment_version = torch._C._increment_version
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
 
 
 class PyTorch(Framework):
@@ -37,6 +39,9 @@ class PyTorch(Framework):
     def view(self, array: Any, name: str, stream: int) -> View:
         if not self.passes_directly((array,)):
             _refuse_hidden_meaning(array, name)
+        return self.direct_view(array, name, stream)
+
+    def direct_view(self, array: Any, name: str, stream: int) -> View:
         dtype = _FROM_TORCH.get(array.dtype) or as_dtype(array.dtype, f"the dtype of {name}")
         try:
             address, shape, strides = array.data_ptr(), tuple(array.shape), array.stride()
@@ -60,8 +65,7 @@ class PyTorch(Framework):
                     return False
             elif type(value) not in _NOT_ARRAYS:
                 return False
-        no_tangents: bool = forward_ad._current_level < 0
-        return no_tangents
+        return not (forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing())
 
     def mark_written(self, array: Any) -> None:
         _increment_version((array,))
@@ -75,6 +79,8 @@ def _refuse_hidden_meaning(array: Any, name: str) -> None:
             f"{name} needs a gradient, and this operation has none; "
             f"call it under torch.no_grad() or pass {name}.detach()"
         )
+    if _is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        raise ArgumentTypeError(f"{name} is being traced by PyTorch, which would leave this call out of its graph")
     if array.is_neg():
         raise ArgumentError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
 

@@ -20,6 +20,7 @@ class ComposedGemm(Kernel[GemmArguments]):
     def __init__(self, metadata: KernelMetadata, threads: int, schedule: TilePerBlock) -> None:
         self.metadata, self.schedule = metadata, schedule
         self.block = BlockShape(*metadata.tile)
+        self._cluster, self._rows, self._columns = metadata.cluster, self.block.m * metadata.cluster, self.block.n
         self._shapes = (threads, 1, 1), (metadata.cluster, 1, 1)
 
     @abc.abstractmethod
@@ -28,17 +29,16 @@ class ComposedGemm(Kernel[GemmArguments]):
 
     def tiles(self, arguments: GemmArguments) -> int:
         """How many clusters' worth of output tiles there are."""
-        m, n, _ = self.block
-        return arguments.batches * -(-arguments.m // (m * self.metadata.cluster)) * -(-arguments.n // n)
+        return arguments.batches * (-arguments.m // self._rows) * (-arguments.n // self._columns)
 
     def compile(self, arguments: GemmArguments) -> CompiledKernel:
         return self._bind(arguments)[0]
 
     def plan(self, arguments: GemmArguments) -> Plan:
         compiled, values = self._bind(arguments)
-        device = arguments.out.device
-        resident = compiled.resident_clusters(device) if device.kind == "cuda" else arguments.machine.units
-        blocks = self.schedule.clusters(self.tiles(arguments), resident) * self.metadata.cluster
+        _, units, device = arguments.machine
+        resident = compiled.resident_clusters(device) if device.kind == "cuda" else units // self._cluster
+        blocks = self.schedule.clusters(self.tiles(arguments), resident) * self._cluster
         return compiled.plan(values, (blocks, 1, 1), device)
 
     def _bind(self, arguments: GemmArguments) -> tuple[CompiledKernel, list[Any]]:

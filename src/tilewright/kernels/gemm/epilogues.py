@@ -103,9 +103,9 @@ class TmaStore:
             buffer = self._buffers[self._turn.value]
             self._turn.value ^= 1
             self._wait(self.BUFFERS - 1)
-            for stack in range(0, stacks, 2):
-                row_start = buffer.at(lane % WARP_ROWS, ((stack + lane // WARP_ROWS) ^ lane % 8) * 8)
-                lang.stmatrix(row_start, [matrices[2 * stack + i] for i in range(4)])
+            for chunk in range(0, stacks, 2):  # of 16 bytes, which the swizzle permutes within a row
+                row_start = buffer.at(lane % WARP_ROWS, ((chunk + lane // WARP_ROWS) ^ lane % 8) * 8)
+                lang.stmatrix(row_start, [matrices[2 * chunk + i] for i in range(4)])
             lang.fence_proxy_async()
             lang.sync_warp()
             if lane == 0:  # whose first result is the box's corner

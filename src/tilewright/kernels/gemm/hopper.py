@@ -15,7 +15,7 @@ from tilewright.kernels.gemm.composed import ComposedGemm
 from tilewright.kernels.gemm.epilogues import DirectStore, Finisher, TmaStore
 from tilewright.kernels.gemm.geometry import BlockShape, Precision, Problem
 from tilewright.kernels.gemm.loaders import TmaLoader
-from tilewright.kernels.gemm.mainloops import CONSUMERS, WARPS, Cooperative, warp_specialised
+from tilewright.kernels.gemm.mainloops import CONSUMERS, WARPS, Cooperative, PingPong, warp_specialised
 from tilewright.kernels.gemm.readers import TmaReader
 from tilewright.kernels.gemm.schedules import Persistent
 from tilewright.kernels.gemm.stages import SWIZZLE_BYTES, SwizzledStage
@@ -36,8 +36,8 @@ _HALVES = (lang.bfloat16, lang.float16)
 
 # The cost model, in cycles of one multiprocessor.
 _PRODUCTS_PER_CYCLE = 2048
-_BYTES_PER_CYCLE = 64  # from L2; half as many if rows straddle its lines
-_LINE_BYTES = 128
+_ELEMENTS_PER_CYCLE = 32  # from L2; half as many if rows straddle its lines
+_LINE_ELEMENTS = 64
 _LOAD_TOLL = 0.03  # loads that the products hide still take power from them
 _RESULTS_PER_CYCLE = 12
 _CLUSTER_CYCLES = 1000
@@ -90,8 +90,8 @@ class HopperGemm(ComposedGemm):
         metadata = KernelMetadata(name, BlockShape(m, n, 64), cluster, room // ((m + n) * SWIZZLE_BYTES))
         super().__init__(metadata, (1 + CONSUMERS) * WARPGROUP_SIZE, Persistent())
         self.teamwork = teamwork
-        self._step_products = m * n * self.block.k / _PRODUCTS_PER_CYCLE
-        self._step_loads = (m + n / cluster) * SWIZZLE_BYTES / _BYTES_PER_CYCLE
+        products, loads = m * n / _PRODUCTS_PER_CYCLE, (m + n / cluster) / _ELEMENTS_PER_CYCLE  # for one k
+        self._step, self._straddling_step = (max(products, x) + _LOAD_TOLL * x for x in (loads, 2 * loads))
         store = m * n / _RESULTS_PER_CYCLE
         self._per_tile = store if teamwork is Cooperative else 0
         self._per_launch = store - self._per_tile + _CLUSTER_CYCLES * (cluster > 1)
@@ -108,11 +108,9 @@ class HopperGemm(ComposedGemm):
         return SUPPORTED
 
     def cost(self, arguments: GemmArguments) -> float:
-        waves = -(-self.tiles(arguments) // (arguments.machine.units // self.metadata.cluster))
-        pitches = (max(arguments.a.strides[-2:]) | max(arguments.b.strides[-2:])) * 2
-        loads = self._step_loads * (2 if pitches % _LINE_BYTES else 1)
-        step = max(self._step_products, loads) + _LOAD_TOLL * loads
-        return waves * (arguments.k / self.block.k * step + self._per_tile) + self._per_launch
+        waves = -(-self.tiles(arguments) // (arguments.machine.units // self._cluster))
+        step = self._straddling_step if arguments.common_pitch % _LINE_ELEMENTS else self._step
+        return waves * (arguments.k * step + self._per_tile) + self._per_launch
 
     def operands(self, arguments: GemmArguments) -> list[Any]:
         a, b, out = _as_stored(arguments.a), _as_stored(arguments.b), arguments.out

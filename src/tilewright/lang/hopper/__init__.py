@@ -7,6 +7,6 @@ from tilewright.lang.trace import emit
 from tilewright.lang.values import Value
 
 
-def instruction(name: str, text: str, *operands: Value) -> None:
-    """Adds PTX that has no result and that only Hopper runs."""
-    emit(Intrinsic(name, assembly(text, operands), None, capability=HOPPER), *operands)
+def instruction(name: str, text: str, simulated: str, *operands: Value) -> None:
+    """Adds PTX that has no result and that only Hopper runs. `simulated` is the simulator's form."""
+    emit(Intrinsic(name, assembly(text, operands), None, capability=HOPPER, simulated=simulated), *operands)

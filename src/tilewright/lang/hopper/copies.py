@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from tilewright.arrays.dtypes import DType, int32, uint16
 from tilewright.base.errors import CompileError
+from tilewright.lang.async_copies import pending_groups
 from tilewright.lang.hopper import instruction
 from tilewright.lang.hopper.mbarrier import MBarrier
+from tilewright.lang.ir import simulated
 from tilewright.lang.joins import FIXED
 from tilewright.lang.tensor import Memory, Tensor
 from tilewright.lang.values import Index, Value, multiple_of, scalar
@@ -39,12 +41,15 @@ class TensorMap:
         return self._spec.transfer_bytes
 
 
+def _names(first: int, count: int) -> str:
+    return f"{{{', '.join(f'%{first + i}' for i in range(count))}}}"
+
+
 def _coordinates(tensor_map: TensorMap, coordinates: Sequence[Index], first: int) -> tuple[str, list[Value]]:
     rank = tensor_map._spec.rank
     if len(coordinates) != rank:
         raise CompileError(f"a tensor map of rank {rank} takes {rank} coordinates, not {len(coordinates)}")
-    names = ", ".join(f"%{first + axis}" for axis in range(rank))
-    return f"{{{names}}}", [scalar(x, int32, "a coordinate") for x in reversed(coordinates)]
+    return _names(first, rank), [scalar(x, int32, "a coordinate") for x in reversed(coordinates)]
 
 
 def _box(buffer: Tensor, tensor_map: TensorMap) -> Value:
@@ -64,45 +69,60 @@ def tma_load(
     coordinates: Sequence[Index],
     barrier: MBarrier,
     *,
+    offsets: Sequence[Index] | None = None,
     multicast: Index | None = None,
 ) -> None:
     """Starts copying the box at `coordinates` into `buffer`. `barrier` counts the bytes as they arrive.
 
-    `multicast` is a bit mask of cluster ranks. Each of those blocks gets the box, and the count, at the same place.
+    With an im2col map, `coordinates` are the column's first pixel and channel, and `offsets` are added to each pixel's
+    spatial position. `multicast` is a bit mask of cluster ranks, whose blocks each get the box and the count.
     """
     names, position = _coordinates(tensor_map, coordinates, 3)
     operands = [_box(buffer, tensor_map), tensor_map._address, barrier.address, *position]
-    opcode = f"cp.async.bulk.tensor.{len(position)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    arguments = f"[%0], [%1, {names}], [%2]"
+    opcode = f"cp.async.bulk.tensor.{len(position)}d.shared::cluster.global"
+    arguments, kind, spatial = f"[%0], [%1, {names}], [%2]", tensor_map._spec.kind, len(position) - 2
+    if kind == "im2col_wide" or (kind == "tiled" and offsets is not None):
+        raise CompileError("tma_load takes a tiled map, or an im2col map with offsets; Hopper has no wide mode")
+    if kind == "im2col":
+        if len(offsets := [0] * spatial if offsets is None else offsets) != spatial:
+            raise CompileError(f"this im2col map takes {spatial} offsets, not {len(offsets)}")
+        opcode, arguments = f"{opcode}.im2col", f"{arguments}, {_names(len(operands), spatial)}"
+        operands += [scalar(x, uint16, "an offset") for x in reversed(offsets)]
+    opcode += ".mbarrier::complete_tx::bytes"
+    form = simulated("TMA_LOAD", 0, 1, 2, "-1" if multicast is None else len(operands), *range(3, len(operands)))
     if multicast is not None:
         opcode, arguments = f"{opcode}.multicast::cluster", f"{arguments}, %{len(operands)}"
         operands.append(scalar(multicast, uint16, "the multicast mask"))
-    instruction("tma_load", f"{opcode} {arguments};", *operands)
+    instruction("tma_load", f"{opcode} {arguments};", form, *operands)
 
 
 def tma_store(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:
-    """Starts copying `buffer` to the box at `coordinates`. Whatever lies outside the array is dropped."""
+    """Starts copying `buffer` to the box at `coordinates`. Whatever lies past the array's end is dropped."""
+    if tensor_map._spec.kind != "tiled":
+        raise CompileError("tma_store takes a tiled map")
     names, position = _coordinates(tensor_map, coordinates, 2)
     tensor_map._memory.written = True
     text = f"cp.async.bulk.tensor.{len(position)}d.global.shared::cta.bulk_group [%1, {names}], [%0];"
-    instruction("tma_store", text, _box(buffer, tensor_map), tensor_map._address, *position)
+    form = simulated("TMA_STORE", *range(2 + len(position)))
+    instruction("tma_store", text, form, _box(buffer, tensor_map), tensor_map._address, *position)
 
 
 def tma_store_commit() -> None:
     """Closes a group of this thread's stores."""
-    instruction("tma_store_commit", "cp.async.bulk.commit_group;")
+    instruction("tma_store_commit", "cp.async.bulk.commit_group;", simulated("TMA_STORE_COMMIT"))
 
 
 def tma_store_wait(pending: int = 0, *, written: bool = False) -> None:
     """Waits until all but the last `pending` groups have read their buffers or, with `written`, have finished."""
-    instruction("tma_store_wait", f"cp.async.bulk.wait_group{'' if written else '.read'} {int(pending)};")
+    text = f"cp.async.bulk.wait_group{'' if written else '.read'} {pending_groups(pending)};"
+    instruction("tma_store_wait", text, simulated("TMA_STORE_WAIT", str(pending)))
 
 
 def tma_prefetch_map(tensor_map: TensorMap) -> None:
     """Brings the descriptor into the copy engine's cache."""
-    instruction("tma_prefetch_map", "prefetch.tensormap [%0];", tensor_map._address)
+    instruction("tma_prefetch_map", "prefetch.tensormap [%0];", ";", tensor_map._address)
 
 
 def fence_proxy_async() -> None:
     """Orders this thread's ordinary shared-memory accesses before those of TMA and wgmma."""
-    instruction("fence_proxy_async", "fence.proxy.async.shared::cta;")
+    instruction("fence_proxy_async", "fence.proxy.async.shared::cta;", simulated("FENCE_PROXY_ASYNC"))

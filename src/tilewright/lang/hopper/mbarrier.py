@@ -5,6 +5,7 @@ import dataclasses
 from tilewright.arrays.dtypes import int32, uint64
 from tilewright.base.errors import CompileError
 from tilewright.lang.hopper import instruction
+from tilewright.lang.ir import simulated
 from tilewright.lang.tensor import Tensor, shared
 from tilewright.lang.values import Index, Value, scalar
 
@@ -36,25 +37,32 @@ class MBarrier:
     def init(self, arrivals: Index) -> None:
         """Sets how many arrivals end a phase. One thread does this, then `fence_mbarrier_init` and a sync."""
         text = "mbarrier.init.shared::cta.b64 [%0], %1;"
-        instruction("mbarrier.init", text, self.address, _count(arrivals, "arrivals", 1))
+        instruction(
+            "mbarrier.init", text, simulated("MBARRIER_INIT", 0, 1), self.address, _count(arrivals, "arrivals", 1)
+        )
 
     def arrive(self, rank: Index | None = None) -> None:
         """Arrives at this barrier, or at its twin in the block of that rank in the cluster."""
         if rank is None:
-            instruction("mbarrier.arrive", "mbarrier.arrive.shared::cta.b64 _, [%0];", self.address)
+            text = "mbarrier.arrive.shared::cta.b64 _, [%0];"
+            instruction("mbarrier.arrive", text, simulated("MBARRIER_ARRIVE", 0), self.address)
         else:
             text = "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
-            instruction("mbarrier.arrive", text, self.address, scalar(rank, int32, "a rank"))
+            form = simulated("MBARRIER_ARRIVE", 0, 1)
+            instruction("mbarrier.arrive", text, form, self.address, scalar(rank, int32, "a rank"))
 
     def arrive_expecting(self, nbytes: Index) -> None:
         """Arrives, and makes the phase wait for `nbytes` of asynchronous copies too."""
         text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-        instruction("mbarrier.arrive_expecting", text, self.address, _count(nbytes, "a byte count", 0))
+        form = simulated("MBARRIER_ARRIVE_EXPECTING", 0, 1)
+        instruction("mbarrier.arrive_expecting", text, form, self.address, _count(nbytes, "a byte count", 0))
 
     def wait(self, parity: Index) -> None:
         """Waits for the phase of this parity to end. The first phase has parity 0, so waiting for 1 passes at once."""
         text = "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
-        instruction("mbarrier.wait", text, self.address, scalar(parity, int32, "a parity"))
+        instruction(
+            "mbarrier.wait", text, simulated("MBARRIER_WAIT", 0, 1), self.address, scalar(parity, int32, "a parity")
+        )
 
 
 def mbarriers(count: int) -> MBarrier:
@@ -64,4 +72,4 @@ def mbarriers(count: int) -> MBarrier:
 
 def fence_mbarrier_init() -> None:
     """Makes initialised barriers visible to the cluster and to the copy engine."""
-    instruction("fence_mbarrier_init", "fence.mbarrier_init.release.cluster;")
+    instruction("fence_mbarrier_init", "fence.mbarrier_init.release.cluster;", ";")

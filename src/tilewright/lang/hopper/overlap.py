@@ -10,9 +10,9 @@ def wait_for_previous_kernel() -> None:
     Every thread must call it before it touches global memory.
     """
     current().starts_early = True
-    instruction("wait_for_previous_kernel", "griddepcontrol.wait;")
+    instruction("wait_for_previous_kernel", "griddepcontrol.wait;", ";")
 
 
 def allow_next_kernel() -> None:
     """Lets a following kernel that waits for itself start once every block has said so, or ended."""
-    instruction("allow_next_kernel", "griddepcontrol.launch_dependents;")
+    instruction("allow_next_kernel", "griddepcontrol.launch_dependents;", ";")

@@ -6,7 +6,9 @@ from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.base.errors import CompileError
 from tilewright.lang import ir
+from tilewright.lang.async_copies import pending_groups
 from tilewright.lang.hopper import instruction
+from tilewright.lang.matrices import accumulators_of, names, operand_types, words
 from tilewright.lang.tensor import Tensor
 from tilewright.lang.threads import HOPPER
 from tilewright.lang.trace import current, emit
@@ -15,7 +17,6 @@ from tilewright.lang.values import Index, Value, as_value, cast
 WARPGROUP_SIZE = 128
 
 _SWIZZLE_MODES = {"none": 0, "128B": 1, "64B": 2, "32B": 3}
-_OPERAND_TYPES = {dtypes.bfloat16: "bf16", dtypes.float16: "f16"}
 
 
 def wgmma_descriptor(start: Tensor, *, leading_bytes: int, stride_bytes: int, swizzle: str = "none") -> Value:
@@ -33,17 +34,9 @@ def wgmma_descriptor(start: Tensor, *, leading_bytes: int, stride_bytes: int, sw
     return ((address & 0x3FFFF) // 16).to(dtypes.uint32).to(dtypes.uint64) | layout
 
 
-def _accumulators(accumulator: Tensor) -> tuple[ir.Symbol, list[str]]:
-    """The array's symbol, and an in-out assembly operand for each element."""
-    first, count = accumulator._require("register", "an accumulator")._offset, len(accumulator)
-    if accumulator.dtype is not dtypes.float32 or isinstance(first, Value) or accumulator.strides != (1,):
-        raise CompileError(f"an accumulator is a row of float32 registers at a constant index, not {accumulator!r}")
-    return accumulator._memory.pointer, [f'"+f"($0[{first + i}])' for i in range(count)]
-
-
 def wgmma(
     accumulator: Tensor,
-    a: Value,
+    a: Value | Sequence[Value],
     b: Value,
     dtype: object,
     *,
@@ -51,62 +44,74 @@ def wgmma(
     transpose_a: bool = False,
     transpose_b: bool = False,
 ) -> None:
-    """Starts a 64 x N x 16 product of the matrices that descriptors `a` and `b` name.
+    """Starts a product of 64 rows of A with N rows of B, over 32 bytes of K.
 
-    `accumulator` is N / 2 float32 registers, which are added to if `accumulate` and overwritten otherwise. An operand
-    has K as its contiguous axis unless it is transposed.
+    `b` is a descriptor, and `a` is one too or else four fragments as for `mma`. `accumulator` is N / 2 registers,
+    which are added to if `accumulate` and overwritten otherwise. In shared memory K is an operand's contiguous axis
+    unless it is transposed, which only 16-bit dtypes can be.
     """
-    array, registers = _accumulators(accumulator)
-    count, kind = len(registers), _OPERAND_TYPES.get(as_dtype(dtype))
-    if kind is None or count not in range(4, 129, 4):
-        raise CompileError(f"wgmma takes bfloat16 or float16 and 4, 8, ... 128 accumulators, not {dtype} and {count}")
+    element = as_dtype(dtype)
+    kind, sum_kind = operand_types(element, accumulator)
+    array, first, registers = accumulators_of(accumulator)
+    count, from_registers = len(registers), not isinstance(a, Value)
+    if count not in range(4, 129, 4) or (element is dtypes.int8 and count > 16 and count % 8):
+        raise CompileError(f"wgmma takes 4, 8, ... 128 accumulators, and for int8 past 16 every other, not {count}")
+    if (element.bits != 16 and (transpose_a or transpose_b)) or (from_registers and transpose_a):
+        raise CompileError("wgmma transposes only 16-bit operands in shared memory")
+    left = [cast(a, dtypes.uint64)] if isinstance(a, Value) else words(a, 4, "a")
+    modifiers = ["p"] + ["1", "1"] * element.is_float
+    if element.bits == 16:
+        modifiers += [str(int(transpose_a))] * (not from_registers) + [str(int(transpose_b))]
     text = (
-        f"{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
-        f"{{{', '.join(f'%{i}' for i in range(count))}}}, %{count}, %{count + 1}, "
-        f"p, 1, 1, {int(transpose_a)}, {int(transpose_b)};}}"
+        f"{{.reg .pred p; setp.ne.b32 p, %{count}, 0; "
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{256 // element.bits}.{sum_kind}.{kind}.{kind} "
+        f"{names(0, count)}, {names(count + 2, 4) if from_registers else f'%{count + 2}'}, %{count + 1}, "
+        f"{', '.join(modifiers)};}}"
     )
-    form = f'asm volatile("{text}" : {", ".join(registers)} : "l"($1), "l"($2), "r"((int)$3));'
-    operands = cast(a, dtypes.uint64), cast(b, dtypes.uint64), as_value(accumulate).to(dtypes.bool_)
-    emit(ir.Intrinsic("wgmma", form, None, capability=HOPPER), array, *operands)
+    inputs = ", ".join(f'"{"r" if from_registers else "l"}"(${3 + i})' for i in range(len(left)))
+    form = f'asm volatile("{text}" : {", ".join(registers)} : "r"((int)$1), "l"($2), {inputs});'
+    flags = f"{2 * count}, $1, {int(transpose_a)}, {int(transpose_b)}"
+    simulated = ir.simulated("WGMMA", f"$0 + {first}", element.name.upper(), flags, *range(2, 3 + len(left)))
+    intrinsic = ir.Intrinsic("wgmma", form, None, capability=HOPPER, simulated=simulated)
+    emit(intrinsic, array, as_value(accumulate).to(dtypes.bool_), cast(b, dtypes.uint64), *left)
 
 
 def wgmma_fence() -> None:
-    """Orders earlier accesses to the accumulators before the products that follow."""
-    instruction("wgmma_fence", "wgmma.fence.sync.aligned;")
+    """Orders earlier accesses to the accumulators and fragments before the products that follow."""
+    instruction("wgmma_fence", "wgmma.fence.sync.aligned;", ";")
 
 
 def wgmma_commit() -> None:
     """Closes a group of products."""
-    instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;")
+    instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;", ir.simulated("WGMMA_COMMIT"))
 
 
 def wgmma_wait(pending: int = 0, *accumulators: Tensor) -> None:
     """Waits for all but the last `pending` groups. Name the accumulators that are read next, or a read may be early."""
-    instruction("wgmma_wait", f"wgmma.wait_group.sync.aligned {int(pending)};")
+    text = f"wgmma.wait_group.sync.aligned {pending_groups(pending)};"
+    instruction("wgmma_wait", text, ir.simulated("WGMMA_WAIT", str(pending)))
     for accumulator in accumulators:
-        array, registers = _accumulators(accumulator)
+        array, _, registers = accumulators_of(accumulator)
         emit(ir.Intrinsic("wgmma_wait", f'asm volatile("" : {", ".join(registers)} :: "memory");', ";"), array)
 
 
 def stmatrix(row: Tensor, fragments: Sequence[Value], *, transpose: bool = False) -> None:
-    """Stores 1, 2 or 4 matrices of 8 x 8 16-bit elements from a warp's registers to shared memory.
-
-    Each fragment is a line of two elements. Lanes 8 i to 8 i + 7 pass the starts of the rows of matrix i as `row`.
-    """
-    if len(fragments) not in (1, 2, 4) or any(x.lanes * x.dtype.bits != 32 for x in fragments):
-        raise CompileError(f"stmatrix takes 1, 2 or 4 fragments of 32 bits, not {list(fragments)}")
-    names = ", ".join(f"%{1 + i}" for i in range(len(fragments)))
-    text = f"stmatrix.sync.aligned.m8n8.x{len(fragments)}{'.trans' * transpose}.shared.b16 [%0], {{{names}}};"
-    address = row._require("shared", "stmatrix").address
-    instruction("stmatrix", text, address, *(x.bitcast(dtypes.uint32) for x in fragments))
+    """Stores 1, 2 or 4 matrices of 8 x 8 16-bit elements from a warp's registers: the reverse of `ldmatrix`."""
+    count = len(fragments)
+    if count not in (1, 2, 4):
+        raise CompileError(f"stmatrix takes 1, 2 or 4 fragments of 32 bits, not {count}")
+    text = f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16 [%0], {names(1, count)};"
+    form = ir.simulated("STMATRIX", 0, str(int(transpose)), *range(1, 1 + count))
+    instruction(
+        "stmatrix", text, form, row._require("shared", "stmatrix").address, *words(fragments, count, "stmatrix")
+    )
 
 
 def _set_registers(direction: str, count: int) -> None:
     if count not in range(24, 257, 8):
         raise CompileError(f"a register budget is a multiple of 8 from 24 to 256, not {count}")
     current().owns_multiprocessor = True  # the instruction is ignored unless the budget at entry is fixed
-    instruction("setmaxnreg", f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
+    instruction("setmaxnreg", f"setmaxnreg.{direction}.sync.aligned.u32 {count};", ";")
 
 
 def release_registers(count: int) -> None:

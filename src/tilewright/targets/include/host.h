@@ -2,9 +2,6 @@
 #define TW_MATH(name) __builtin_##name
 #define TW_UNROLL
 
-// Where shared addresses start, as on a GPU whose first kilobyte is reserved.
-constexpr int SHARED_WINDOW = 1024;
-
 template <class T, int N>
 struct Vector {
   typedef T type __attribute__((vector_size(N * sizeof(T))));

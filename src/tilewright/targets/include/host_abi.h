@@ -6,7 +6,11 @@ namespace tw {
 
 using u64 = unsigned long long;
 
+// Where shared addresses start, as on a GPU whose first kilobyte is reserved.
+constexpr int SHARED_WINDOW = 1024;
+
 enum Scope : int { WARP, BLOCK, CLUSTER };
+enum Access : unsigned char { READ, WRITE, UPDATE };
 
 struct Thread;
 
@@ -16,6 +20,8 @@ struct Services {
   // Offers a value to the warp, waits for it, and returns what each lane offered.
   const u64* (*exchange)(Thread*, u64);
   void (*flush)();
+  // Only the simulator has this: see simulator_abi.h.
+  void (*execute)(Thread*, int operation, const long long* operands, int count);
 };
 
 struct Thread {
@@ -23,6 +29,9 @@ struct Thread {
   int rank;  // within the block
   char* shared;
   const Services* services;
+  long long shared_span;  // from one block's shared memory to the next one's in the cluster
+  const char* file;       // the Python line being run, for the simulator's reports
+  int line;
 };
 
 using Entry = void (*)(const void* parameters, Thread*);

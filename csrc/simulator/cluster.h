@@ -1,0 +1,177 @@
+// The state of one simulated cluster. Its methods are defined by topic in the files beside this one.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <random>
+#include <span>
+#include <sstream>
+
+#include "../fiber.h"
+#include "../geometry.h"
+#include "shadow.h"
+#include "simulator.h"
+#include "simulator_abi.h"
+
+namespace tilewright::simulator {
+
+inline constexpr int kWarpSize = 32, kWarpgroupSize = 128;
+
+using Operands = std::span<const long long>;
+
+template <class... Parts>
+std::string Text(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+// Ends the simulation.
+struct Fault {
+  std::string report;
+};
+
+// A thread's asynchronous work of one kind. Nothing in it takes effect until the thread waits for its group.
+struct Queue {
+  int agent = -1;
+  uint32_t committed = 0;
+  struct Work {
+    uint32_t group;
+    Touch origin;
+    std::function<void()> finish;
+  };
+  std::deque<Work> pending;
+};
+
+class Cluster;
+struct Block;
+
+struct Fiber : tw::Thread {
+  Cluster* cluster;
+  Block* home;
+  int number;  // within the cluster; also its agent
+  void* stack;
+  char* stack_top;
+  Clock clock;
+  Queue copies, stores, products;
+  Operands operands;  // of the collective operation that it waits in
+  tw::u64 offered[kWarpSize];
+  std::function<std::string()> awaited;  // says what it waits for; empty while it can run
+  bool finished;
+};
+
+// A place where threads meet: a barrier, or an instruction that a warp or a warpgroup runs together.
+struct Meeting {
+  std::vector<Fiber*> waiting;
+  size_t members = 0;  // the threads of its scope that have not returned
+  size_t expected = 0;  // if it is not all of them
+  const char* name = "";
+  Clock gathered;
+  std::function<void()> action;
+};
+
+struct MBarrier {
+  int agent;
+  long long arrivals, missing;
+  long long expected = 0, started = 0, landed = 0;  // bytes in this phase
+  uint32_t phase = 0;                               // the number of phases that have ended
+  Clock gathered, released;
+  Touch announcement;  // the latest operation that changed the byte counts
+  std::vector<Fiber*> waiting;
+};
+
+struct Block {
+  char* memory;
+  Shadow shadow;
+  std::span<Fiber> fibers;
+  Meeting named[16];
+  std::vector<Meeting> warps, warpgroups;
+  std::map<size_t, MBarrier> barriers;  // by offset
+  bool has_ended() const { return named[0].members == 0; }
+};
+
+class Cluster {
+ public:
+  Cluster(const Launch& launch, const void* parameters, const std::vector<Region>& regions);
+
+  // scheduler.cc
+  void Run(uint64_t number);
+
+ private:
+  static void Start(void* fiber);
+  template <class Action>
+  static void Guarded(tw::Thread* thread, Action action);
+  static const tw::Services kServices;
+  void Populate(uint64_t number);
+  void Execute(Fiber&, tw::Operation, Operands);
+  void Finish(Fiber&);
+  void Suspend(Fiber&, std::function<std::string()> awaited);
+  void Wake(std::vector<Fiber*>& fibers);
+  void Yield(Fiber&);
+  void LandOne();
+  void Meet(Fiber&, Meeting&, const char* name, size_t expected, std::function<void()> action = {});
+  void ReleaseIfFull(Meeting&);
+  void Sync(Fiber&, tw::Scope, int barrier, int count);
+  void Together(Fiber&, int threads, const char* name, Operands, std::function<void(std::span<Fiber>)> action);
+  void Release(Fiber&, Clock& into);
+  Touch Enqueue(Fiber&, Queue&, tw::Access, Engine, std::function<void()> finish);
+  void Drain(Fiber&, Queue&, long long pending);
+
+  // reports.cc
+  std::string Name(const Fiber&) const;
+  std::string Describe(const Touch&) const;
+  [[noreturn]] void Fail(const Touch&, const char* kind, const std::string& detail) const;
+  [[noreturn]] void Fail(const Fiber&, const char* kind, const std::string& detail) const;
+  [[noreturn]] void FailOnConflict(const Touch&, const Conflict&) const;
+  [[noreturn]] void FailOnDeadlock() const;
+
+  // memory.cc
+  static Touch TouchBy(const Fiber&, tw::Access, Engine = Engine::kThread);
+  void Access(Fiber&, Operands);
+  void RequireGlobal(const Fiber&, const void* pointer, size_t bytes, size_t alignment) const;
+  size_t SharedOffset(const Fiber&, long long address, size_t bytes, size_t alignment) const;
+  void Record(Block&, size_t offset, size_t bytes, const Touch&, const Clock&);
+  Block& Peer(const Fiber&, long long rank);
+  void CpAsync(Fiber&, Operands);
+
+  // mbarrier.cc
+  void InitBarrier(Fiber&, long long address, long long arrivals);
+  MBarrier& BarrierAt(Fiber&, Block&, long long address);
+  void Arrive(Fiber&, Block&, long long address, long long bytes);
+  void WaitOnBarrier(Fiber&, long long address, long long parity);
+  void Settle(MBarrier&);
+  void RequireBytesBalanced(const MBarrier&) const;
+
+  // tma.cc
+  struct Transfer;
+  Transfer Walk(const Fiber&, long long address, long long map, Operands position);
+  void TmaLoad(Fiber&, Operands);
+  void TmaStore(Fiber&, Operands);
+
+  // matrices.cc
+  void MoveMatrices(Fiber&, Operands, tw::Access);
+  void Mma(Fiber&, Operands);
+  void Wgmma(Fiber&, Operands);
+
+  const Launch& launch_;
+  const Geometry geometry_;
+  const void* parameters_;
+  const std::vector<Region>& regions_;
+  std::mt19937_64 random_;
+  Arena shared_arena_, stack_arena_;
+  size_t shared_span_;
+  std::vector<Fiber> fibers_;
+  std::vector<Block> blocks_;
+  Meeting everyone_;
+  int agents_ = 0;
+  std::vector<Fiber*> ready_;
+  std::vector<std::function<void()>> in_flight_;  // TMA loads, which land only when no thread can go on
+  void* scheduler_ = nullptr;
+  std::optional<Fault> fault_;
+};
+
+// Where a byte at a shared-memory address lies under a swizzle of `span` bytes. A span of 16 is no swizzle.
+inline size_t Swizzled(size_t address, size_t span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }
+
+}  // namespace tilewright::simulator

@@ -1,0 +1,70 @@
+// Checks of ordinary accesses, and cp.async.
+
+#include <cstring>
+
+#include "cluster.h"
+
+namespace tilewright::simulator {
+
+Touch Cluster::TouchBy(const Fiber& fiber, tw::Access access, Engine engine) {
+  const uint16_t number = fiber.number;
+  return {fiber.file, fiber.line, fiber.clock.seen[number], number, number, access, engine};
+}
+
+void Cluster::Access(Fiber& fiber, Operands x) {
+  const uint64_t pointer = x[0], bytes = x[1], alignment = x[2];
+  const auto access = tw::Access(x[3]);
+  if (access == tw::UPDATE) Yield(fiber);  // a thread may be spinning on this word
+  if (reinterpret_cast<uint64_t>(fiber.stack_top) - pointer <= launch_.stack_bytes) return;  // registers
+  const uint64_t distance = pointer - reinterpret_cast<uint64_t>(blocks_[0].memory);
+  if (distance >= shared_span_ * blocks_.size())
+    return RequireGlobal(fiber, reinterpret_cast<const void*>(pointer), bytes, alignment);
+  const size_t offset = SharedOffset(fiber, distance % shared_span_ + tw::SHARED_WINDOW, bytes, alignment);
+  Record(Peer(fiber, distance / shared_span_), offset, bytes, TouchBy(fiber, access), fiber.clock);
+}
+
+void Cluster::RequireGlobal(const Fiber& fiber, const void* pointer, size_t bytes, size_t alignment) const {
+  const auto start = reinterpret_cast<uint64_t>(pointer);
+  const auto holds = [&](Region region) { return region.start <= start && start < region.end && bytes <= region.end - start; };
+  if (std::ranges::none_of(regions_, holds))
+    Fail(fiber, "out-of-bounds access", Text("touches ", bytes, " bytes that lie outside every array of the launch"));
+  if (start % alignment)
+    Fail(fiber, "misaligned access",
+         Text("uses a global address that is ", start % alignment, " bytes past a multiple of ", alignment));
+}
+
+size_t Cluster::SharedOffset(const Fiber& fiber, long long address, size_t bytes, size_t alignment) const {
+  const long long offset = address - tw::SHARED_WINDOW;
+  if (offset < 0 || offset + bytes > launch_.shared_bytes)
+    Fail(fiber, "out-of-bounds access",
+         Text("touches ", bytes, " bytes from shared byte ", offset, ", and the block has ", launch_.shared_bytes));
+  if (offset % alignment)
+    Fail(fiber, "misaligned access", Text("uses shared byte ", offset, " where a multiple of ", alignment, " is needed"));
+  return offset;
+}
+
+void Cluster::Record(Block& block, size_t offset, size_t bytes, const Touch& touch, const Clock& clock) {
+  if (const auto conflict = block.shadow.Record(offset, bytes, touch, clock)) FailOnConflict(touch, *conflict);
+}
+
+Block& Cluster::Peer(const Fiber& fiber, long long rank) {
+  if (size_t(rank) >= blocks_.size())
+    Fail(fiber, "out-of-bounds access", Text("reaches for rank ", rank, " in a cluster of ", blocks_.size()));
+  if (blocks_[rank].has_ended())
+    Fail(fiber, "block has ended",
+         Text("reaches into the block of rank ", rank, ", which has returned; end the kernel with sync_cluster()"));
+  return blocks_[rank];
+}
+
+void Cluster::CpAsync(Fiber& fiber, Operands x) {
+  const char* source = reinterpret_cast<const char*>(x[1]);
+  const size_t bytes = x[2], read = x[3], offset = SharedOffset(fiber, x[0], bytes, bytes);
+  if (read) RequireGlobal(fiber, source, read, bytes);
+  const auto copy = [=, destination = fiber.home->memory + offset] {
+    std::memset(destination, 0, bytes);
+    if (read) std::memcpy(destination, source, read);
+  };
+  Record(*fiber.home, offset, bytes, Enqueue(fiber, fiber.copies, tw::WRITE, Engine::kCpAsync, copy), fiber.clock);
+}
+
+}  // namespace tilewright::simulator

@@ -1,0 +1,19 @@
+// Runs a GPU kernel that was compiled for the host, with a model of the Hopper features that it uses.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "../plan.h"
+
+namespace tilewright::simulator {
+
+// The bytes that an array argument spans.
+struct Region {
+  uint64_t start, end;
+};
+
+// Returns the report of the first fault, or nothing. `launch.context` seeds the order of threads and copies.
+std::string Simulate(const Launch& launch, const void* parameters, const std::vector<Region>& regions);
+
+}  // namespace tilewright::simulator

@@ -1,0 +1,163 @@
+// The Tensor Memory Accelerator: tiled and im2col copies.
+
+#include <cstring>
+#include <memory>
+
+#include "cluster.h"
+
+namespace tilewright::simulator {
+namespace {
+
+constexpr size_t kBoxAlignment = 128, kChunk = 16;
+constexpr uint16_t kNanFill = 0x7FF7;  // repeated to the element's width
+
+// What tma/simulated.py writes in place of the driver's opaque bytes. Axes are innermost first.
+struct Map {
+  char* start;
+  int64_t sizes[5], strides[4];  // strides in bytes, from the second axis on
+  uint16_t box[5];               // channels and pixels for im2col
+  int16_t lower[3], upper[3];
+  uint8_t steps[5];
+  uint8_t rank, im2col, element_bytes, swizzle, interleave, nan_fill, tfloat32;
+
+  size_t unit() const { return interleave ? interleave : element_bytes; }
+
+  char* At(const int64_t* position) const {
+    char* pointer = start;
+    for (int axis = 0; axis < rank; ++axis) {
+      if (position[axis] < 0 || position[axis] >= sizes[axis]) return nullptr;
+      pointer += position[axis] * (axis ? strides[axis - 1] : int64_t(unit()));
+    }
+    return pointer;
+  }
+};
+
+// Calls `row(position)` for the start of each row of the box.
+template <class Row>
+void TiledRows(const Map& map, Operands start, Row row) {
+  int64_t position[5] = {};
+  std::copy_n(start.begin(), map.rank, position);
+  for (int axis;;) {
+    row(position);
+    for (axis = 1; axis < map.rank; position[axis] = start[axis], ++axis) {
+      if (map.interleave && axis == map.rank - 2) continue;  // one group of channels a copy
+      if ((position[axis] += map.steps[axis]) < start[axis] + map.box[axis]) break;
+    }
+    if (axis >= map.rank) return;
+  }
+}
+
+// The same for each pixel of the column. The window wraps at its corners, and the offsets shift what is read.
+template <class Row>
+void Im2colRows(const Map& map, Operands start, Row row) {
+  const int images = map.rank - 1;
+  int64_t position[5] = {}, shifted[5] = {};
+  std::copy_n(start.begin(), map.rank, position);
+  for (int pixel = 0; pixel < map.box[1]; ++pixel) {
+    for (int axis = 0; axis <= images; ++axis)
+      shifted[axis] = position[axis] + (axis && axis < images ? start[images + axis] : 0);
+    row(shifted);
+    int axis = 1;
+    for (; axis < images && (position[axis] += map.steps[axis]) >= map.sizes[axis] + map.upper[axis - 1]; ++axis)
+      position[axis] = map.lower[axis - 1];
+    if (axis == images) position[images] += map.steps[images];
+  }
+}
+
+void RoundToTfloat32(char* element) {
+  uint32_t bits;
+  std::memcpy(&bits, element, 4);
+  const bool is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
+  bits = (is_nan ? 0x7FFFFFFF : bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu;
+  std::memcpy(element, &bits, 4);
+}
+
+}  // namespace
+
+struct Cluster::Transfer {
+  struct Piece {
+    size_t offset;  // in shared memory
+    char* global;   // null outside the array
+  };
+  Map map;
+  size_t piece_bytes;
+  std::vector<Piece> pieces;
+
+  size_t bytes() const { return pieces.size() * piece_bytes; }
+};
+
+Cluster::Transfer Cluster::Walk(const Fiber& fiber, long long address, long long map_pointer, Operands start) {
+  Transfer transfer;
+  const Map& map = *static_cast<Map*>(std::memcpy(&transfer.map, reinterpret_cast<void*>(map_pointer), sizeof map));
+  SharedOffset(fiber, address, kChunk, kBoxAlignment);
+  if (const size_t excess = start[0] * map.unit() % kChunk)
+    Fail(fiber, "misaligned access",
+         Text("starts a TMA copy at coordinate ", start[0], " of the last axis, ", excess, " bytes past a multiple of 16"));
+  if (map.im2col)
+    for (int axis = 1; axis < map.rank - 1; ++axis)
+      if (start[axis] < map.lower[axis - 1] || start[axis] >= map.sizes[axis] + map.upper[axis - 1])
+        Fail(fiber, "out-of-bounds access", Text("starts an im2col copy at ", start[axis], ", outside the map's corners"));
+
+  transfer.piece_bytes = std::min(map.unit(), kChunk);
+  const auto row = [&](const int64_t* first) {
+    int64_t position[5] = {};
+    std::copy_n(first, map.rank, position);
+    const size_t row_start = address;
+    for (; position[0] < first[0] + map.box[0]; position[0] += map.steps[0]) {
+      char* global = map.At(position);
+      for (size_t part = 0; part < map.unit(); part += transfer.piece_bytes, address += transfer.piece_bytes) {
+        const size_t offset = SharedOffset(fiber, Swizzled(address, map.swizzle), transfer.piece_bytes, 1);
+        transfer.pieces.push_back({offset, global ? global + part : nullptr});
+      }
+    }
+    if (!map.interleave) address = std::max<size_t>(address, row_start + map.swizzle);  // a row takes a whole span
+  };
+  map.im2col ? Im2colRows(map, start, row) : TiledRows(map, start, row);
+  return transfer;
+}
+
+void Cluster::TmaLoad(Fiber& fiber, Operands x) {
+  const auto transfer = std::make_shared<const Transfer>(Walk(fiber, x[0], x[1], x.subspan(4)));
+  const unsigned ranks = x[3] < 0 ? 1 << (fiber.home - blocks_.data()) : x[3];
+  for (int rank = 0; ranks >> rank; ++rank) {
+    if (!(ranks >> rank & 1)) continue;
+    Block& block = Peer(fiber, rank);
+    MBarrier& barrier = BarrierAt(fiber, block, x[2]);
+    Touch touch = TouchBy(fiber, tw::WRITE, Engine::kTma);
+    if (!barrier.expected) barrier.announcement = touch;
+    barrier.started += transfer->bytes();
+    Settle(barrier);
+    touch.agent = barrier.agent, touch.epoch = barrier.phase + 1;
+    for (const auto& piece : transfer->pieces)
+      if (piece.offset % kChunk == 0) Record(block, piece.offset, kChunk, touch, fiber.clock);
+
+    in_flight_.push_back([this, transfer, &block, &barrier, touch] {
+      if (block.has_ended()) Fail(touch, "missing wait", "starts a copy into a block that returns before it lands");
+      const Map& map = transfer->map;
+      for (const auto& [offset, global] : transfer->pieces) {
+        char* piece = block.memory + offset;
+        for (size_t i = 0; i < transfer->piece_bytes; ++i)
+          piece[i] = global ? global[i] : map.nan_fill ? kNanFill >> i % 2 * 8 : 0;
+        if (global && map.tfloat32)
+          for (size_t i = 0; i < transfer->piece_bytes; i += 4) RoundToTfloat32(piece + i);
+      }
+      barrier.landed += transfer->bytes();
+      Settle(barrier);
+    });
+  }
+}
+
+void Cluster::TmaStore(Fiber& fiber, Operands x) {
+  if (const long long least = std::ranges::min(x.subspan(2)); least < 0)
+    Fail(fiber, "out-of-bounds access", Text("starts a TMA store at coordinate ", least, "; only loads may start below 0"));
+  const auto transfer = std::make_shared<const Transfer>(Walk(fiber, x[0], x[1], x.subspan(2)));
+  const auto copy = [transfer, memory = fiber.home->memory] {
+    for (const auto& [offset, global] : transfer->pieces)
+      if (global) std::memcpy(global, memory + offset, transfer->piece_bytes);
+  };
+  const Touch touch = Enqueue(fiber, fiber.stores, tw::READ, Engine::kTma, copy);
+  for (const auto& piece : transfer->pieces)
+    if (piece.offset % kChunk == 0) Record(*fiber.home, piece.offset, kChunk, touch, fiber.clock);
+}
+
+}  // namespace tilewright::simulator

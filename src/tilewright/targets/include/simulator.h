@@ -1,0 +1,9 @@
+template <class... Operands>
+TW_FUNCTION void execute(Thread* self, Operation operation, Operands... operands) {
+  const i64 words[] = {(i64)operands..., 0};
+  self->services->execute(self, operation, words, sizeof...(operands));
+}
+
+TW_FUNCTION void observe(Thread* self, const void* pointer, int bytes, int alignment, Access access) {
+  execute(self, ACCESS, pointer, bytes, alignment, access);
+}

@@ -1,0 +1,131 @@
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright import lang
+
+
+@tw.kernel
+def peek(out):
+    out[lang.global_index()] = lang.shared(out.dtype, 4)[lang.thread_index()]
+
+
+def test_fresh_shared_memory_is_poisoned():
+    out = np.zeros(8, np.float32)
+    with tw.simulate():
+        peek.launch(out, grid=2, block=4)
+    assert np.isnan(out).all()
+
+
+@tw.kernel
+def queue_up(counter, order):
+    order[lang.atomic_add(counter, 0, 1)] = lang.global_index()
+
+
+def order_under(seed):
+    counter, order = np.zeros(1, np.int32), np.zeros(192, np.int32)
+    with tw.simulate(seed=seed):
+        queue_up.launch(counter, order, grid=3, block=64)
+    assert sorted(order) == list(range(192))
+    return order.tolist()
+
+
+def test_the_seed_decides_the_order():
+    assert order_under(1) == order_under(1) != order_under(2)
+
+
+@tw.kernel
+def hand_over(flag, out):
+    if lang.thread_index() == 0:
+        while lang.atomic_add(flag, 0, 0) == 0:
+            pass
+        out[0] = 7
+    elif lang.thread_index() == 63:
+        lang.atomic_exchange(flag, 0, 1)
+
+
+def test_a_thread_may_spin_on_an_atomic():
+    flag, out = np.zeros(1, np.int32), np.zeros(1, np.int32)
+    with tw.simulate():
+        hand_over.launch(flag, out, grid=1, block=64)
+    assert out[0] == 7
+
+
+@tw.kernel
+def fetch(source, out):
+    buffer, barrier = lang.shared(source.dtype, source.box_dim, alignment=128), lang.mbarriers(1)[0]
+    barrier.init(1)
+    lang.fence_mbarrier_init()
+    barrier.arrive_expecting(source.transfer_bytes)
+    lang.tma_load(buffer, source, (0,) * len(source.shape), barrier)
+    barrier.wait(0)
+    out[0] = buffer.reshape(source.transfer_bytes // 4)[3]
+
+
+def test_a_map_over_host_memory_needs_the_simulator_and_follows_its_array():
+    x, out = np.arange(8, dtype=np.float32), np.zeros(1, np.float32)
+    source = tw.tensor_map(x, (4,))
+    with pytest.raises(ValueError, match=r"source is a tensor map over host memory.*tw\.simulate"):
+        fetch.launch(source, out, grid=1, block=1)
+    with tw.simulate():
+        fetch.launch(source, out, grid=1, block=1)
+        assert out[0] == 3
+        source.replace_address(-x)
+        fetch.launch(source, out, grid=1, block=1)
+        assert out[0] == -3
+
+
+@pytest.mark.hopper
+def test_a_gpu_launch_takes_a_pinned_array_and_refuses_an_ordinary_one():
+    x, out = torch.arange(8.0), torch.zeros(1, device="cuda")
+    fetch.launch(tw.tensor_map(x.pin_memory(), (4,)), out, grid=1, block=1)
+    assert out.item() == 3
+    with pytest.raises(ValueError, match="the array behind source is in ordinary host memory"):
+        fetch.launch(tw.tensor_map(x, (4,)), out, grid=1, block=1)
+    with tw.simulate():  # device arrays are not simulated
+        fetch.launch(tw.tensor_map(-x.cuda(), (4,)), out, grid=1, block=1)
+    assert out.item() == -3
+
+
+def test_maps_that_the_model_cannot_run_are_refused():
+    x, out = np.zeros((2, 4, 32), np.float32), np.zeros(1, np.float32)
+    with tw.simulate():
+        with pytest.raises(tw.Error, match="wide"):
+            fetch.launch(tw.im2col_wide_map(x, 0, 0, 32, 8), out, grid=1, block=1)
+        with pytest.raises(tw.Error, match="a row spans 512 bytes, and rows lie 128 apart"):
+            fetch.launch(tw.tensor_map(x, (4, 4, 4), interleave="16B"), out, grid=1, block=1)
+
+
+def test_hoppers_shared_memory_is_the_limit():
+    @tw.kernel
+    def greedy(out):
+        out[0] = lang.shared(lang.uint8, 227 * 1024 + 1)[0]
+
+    with pytest.raises(tw.CompileError, match="232449 bytes of shared memory"), tw.simulate():
+        greedy.launch(np.zeros(1, np.uint8), grid=1, block=1)
+
+
+def test_simulation_ends_with_its_block_and_stays_in_its_thread():
+    a, name, errors = torch.ones(8, 8, dtype=torch.bfloat16), "hopper_pingpong_64x128_cluster1", []
+
+    def attempt():
+        try:
+            tw.matmul(a, a, kernel=name)
+        except ValueError as error:
+            errors.append(str(error))
+
+    with tw.simulate():
+        assert (tw.matmul(a, a, kernel=name) == 8).all()
+        (thread := threading.Thread(target=attempt)).start()
+        thread.join()
+    attempt()
+    assert ["those for cpu are" in error for error in errors] == [True, True]
+
+
+@pytest.mark.parametrize("settings", [{"seed": -1}, {"seed": 0.5}, {"multiprocessors": 0}])
+def test_bad_settings_are_named(settings):
+    with pytest.raises(tw.Error, match=next(iter(settings))), tw.simulate(**settings):
+        pass

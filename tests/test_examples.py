@@ -1,0 +1,49 @@
+"""Runs the examples, and the Python in the manual."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tilewright import driver
+from tilewright.driver import nvrtc
+
+ROOT = Path(__file__).parents[1]
+NEEDS_HOPPER = "# Needs a Hopper GPU."
+
+
+def run(path):
+    result = subprocess.run([sys.executable, path], capture_output=True, text=True, cwd=path.parent)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    "name", ["first_kernel.py", "tma_swizzle.py", pytest.param("cuda_source.py", marks=pytest.mark.hopper)]
+)
+def test_an_example_checks_its_result_and_says_so(name):
+    assert re.search("right|transposed", run(ROOT / "examples" / name))
+
+
+def test_the_cuda_source_example_compiles():
+    source = runpy.run_path(str(ROOT / "examples/cuda_source.py"))["SOURCE"]
+    assert "cp.async.bulk.tensor" in nvrtc.compile_source(source, "example.cu", ["-arch=sm_90a"]).ptx
+
+
+def blocks_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if blocks_of(page)],
+    ids=lambda x: x.name,
+)
+def test_the_python_of_a_page_runs(page, tmp_path):
+    on_hopper = driver.device_count() and driver.Device(0).compute_capability == (9, 0)
+    script = tmp_path / "page.py"  # a file, because a kernel's branches need its source
+    script.write_text("\n".join(x for x in blocks_of(page) if on_hopper or not x.startswith(NEEDS_HOPPER)))
+    run(script)
