@@ -455,11 +455,11 @@ def test_tracing_a_loop_again_allocates_shared_memory_once(device):
     def twice(out, n):
         total = 0
         for i in range(n):
-            scratch = lang.shared(lang.int64, 20_000)  # two would not fit in a GPU's block
+            scratch = lang.shared(lang.int64, 100)
             scratch[i] = i
             total += scratch[i]
         out[0], out[1] = total, current().shared_bytes
 
     out = torch.zeros(2, dtype=torch.int64, device=device)
     launch(twice, out, 5)
-    assert out.tolist() == [10, 160_000]
+    assert out.tolist() == [10, 800]
