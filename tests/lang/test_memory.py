@@ -171,6 +171,7 @@ def table():
         (lambda a, b: lang.shared(lang.int32, 4, alignment=24), "alignment must be a power of two"),
         (lambda a, b: 1 if lang.Variable(a) else 0, "test its .value"),
         (lambda a, b: setattr(lang.Variable(a), "value", lang.line([a, b])), "cannot assign a line of 2 int32"),
+        (lambda a, b: setattr(lang.Variable(0), "value", a / b), "cannot assign float32 to int32"),
     ],
 )
 def test_is_refused(function, message):

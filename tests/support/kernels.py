@@ -89,6 +89,17 @@ class Cases(list):
         assert self._results(device)[function].tolist() == [function(a, b) for a, b in PAIRS]
 
 
+class Refusals(list):
+    """Parameters for `assert_refused`, collected by decorating each function with its message."""
+
+    def __call__(self, message):
+        def add(function):
+            self.append(pytest.param(function, message, id=function.__name__))
+            return function
+
+        return add
+
+
 def error_of(function, block=1):
     """The error from a kernel that calls `function` with two run-time int32."""
 

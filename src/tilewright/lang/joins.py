@@ -113,8 +113,8 @@ def read(variable: Value) -> Value:
 def assign(variable: Value, x: Any) -> None:
     """Stores `x`, converted and if need be repeated over the lanes, in a mutable local."""
     value = cast(x, variable.dtype)
-    if value.lanes not in (1, variable.lanes):
-        raise CompileError(f"cannot assign {_describe(value)} to {_describe(variable)}")
+    if value.lanes not in (1, variable.lanes) or (common_dtype(x)[0].is_float and not variable.dtype.is_float):
+        raise CompileError(f"cannot assign {_describe(x)} to {_describe(variable)}")
     if value.lanes != variable.lanes:
         value = compute(Value(value.dtype, variable.lanes), operators.COPY, value)
     emit(operators.ASSIGN, variable, value)
