@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
 # The folder is listed so that removing a file rebuilds too.
-NATIVE := csrc $(wildcard csrc/*) CMakeLists.txt src/tilewright/targets/include/host_abi.h
+NATIVE := csrc $(wildcard csrc/* csrc/*/* src/tilewright/targets/include/*_abi.h) CMakeLists.txt
 CHECKED := $(wildcard src tests examples)
 
 .PHONY: help install demo test test-all lint

@@ -39,7 +39,10 @@ struct Warp {
 class Cluster {
  public:
   Cluster(const Launch& launch, const void* parameters)
-      : launch_(launch), geometry_(launch), parameters_(parameters), entry_(reinterpret_cast<tw::Entry>(launch.function)) {}
+      : launch_(launch),
+        geometry_(launch),
+        parameters_(parameters),
+        entry_(reinterpret_cast<tw::Entry>(launch.function)) {}
 
   int Run(uint64_t number) {
     thread_local Arena shared_arena, stack_arena;
@@ -67,7 +70,8 @@ class Cluster {
         }
         Fiber& fiber = fibers_[block * threads + rank];
         stacks += launch_.stack_bytes;
-        fiber = {thread, this, PrepareFiber(stacks, Start, &fiber), block, block * block_warps + rank / kWarpSize, 0, false};
+        fiber = {thread, this, PrepareFiber(stacks, Start, &fiber), block, block * block_warps + rank / kWarpSize,
+                 0,      false};
         for (tw::Scope scope : {tw::WARP, tw::BLOCK, tw::CLUSTER}) ++BarrierOf(fiber, scope, 0).members;
         ready_.push_back(&fiber);
       }
@@ -119,7 +123,8 @@ class Cluster {
 
   Barrier& BarrierOf(const Fiber& fiber, tw::Scope scope, int number) {
     if (scope == tw::WARP) return warps_[fiber.warp_number].barrier;
-    return scope == tw::BLOCK ? named_[fiber.block_number * kNamedBarriers + unsigned(number) % kNamedBarriers] : everyone_;
+    return scope == tw::BLOCK ? named_[fiber.block_number * kNamedBarriers + unsigned(number) % kNamedBarriers]
+                              : everyone_;
   }
 
   void ReleaseIfFull(Barrier& barrier, size_t count) {

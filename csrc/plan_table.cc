@@ -39,7 +39,7 @@ struct PackedArray {
 };
 
 struct Value {
-  uint64_t word;            // an array's address, or a scalar's bits
+  uint64_t word;                // an array's address, or a scalar's bits
   uint64_t start = 0, end = 0;  // the bytes that an array spans
 };
 
@@ -87,7 +87,8 @@ class Call {
       const DLTensor& t = *TVMFFITensorGetDLTensorPtr(raw.v_obj);
       if (t.dtype.lanes != 1 || (t.ndim > 0 && !t.strides)) return false;
       const uint64_t address = reinterpret_cast<uint64_t>(t.data) + t.byte_offset;
-      ReadArray({address, t.device.device_type, t.device.device_id, t.ndim, t.dtype.code, t.dtype.bits, 0, 0}, t.shape, t.strides);
+      ReadArray({address, t.device.device_type, t.device.device_id, t.ndim, t.dtype.code, t.dtype.bits, 0, 0}, t.shape,
+                t.strides);
       return true;
     }
     if (auto bytes = value.try_cast<ffi::Bytes>()) {
@@ -176,7 +177,8 @@ class Plan {
 
 // One lock for all tables, so that a fork can hold it and the child never inherits it locked.
 std::mutex tables_mutex;
-const int kForkHook = pthread_atfork([] { tables_mutex.lock(); }, [] { tables_mutex.unlock(); }, [] { tables_mutex.unlock(); });
+const int kForkHook =
+    pthread_atfork([] { tables_mutex.lock(); }, [] { tables_mutex.unlock(); }, [] { tables_mutex.unlock(); });
 
 // A plan's outcome is a Python object, whose release takes the GIL: no plan may be destroyed under the lock.
 class Table {

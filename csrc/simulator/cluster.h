@@ -64,7 +64,7 @@ struct Fiber : tw::Thread {
 // A place where threads meet: a barrier, or an instruction that a warp or a warpgroup runs together.
 struct Meeting {
   std::vector<Fiber*> waiting;
-  size_t members = 0;  // the threads of its scope that have not returned
+  size_t members = 0;   // the threads of its scope that have not returned
   size_t expected = 0;  // if it is not all of them
   const char* name = "";
   Clock gathered;

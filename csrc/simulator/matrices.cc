@@ -25,7 +25,9 @@ double SmallFloat(uint32_t bits, int exponent_bits, int mantissa_bits, bool has_
 class Matrix {
  public:
   Matrix(tw::Element element, int rows)
-      : bytes(element == tw::FLOAT32 ? 4 : element <= tw::FLOAT16 ? 2 : 1),
+      : bytes(element == tw::FLOAT32   ? 4
+              : element <= tw::FLOAT16 ? 2
+                                       : 1),
         depth(kDepthBytes / bytes),
         element_(element),
         values_(rows * depth) {}
@@ -124,14 +126,16 @@ void Cluster::Mma(Fiber& fiber, Operands operands) {
       a.SetFragmentsOfA(lane, warp[lane].operands.subspan(2));
       for (int i = 0; i < 2; ++i) b.SetWord(lane / 4, i * 16 + lane % 4 * 4, warp[lane].operands[6 + i]);
     }
-    for (int lane = 0; lane < kWarpSize; ++lane) a.Multiply(b, lane, reinterpret_cast<void*>(warp[lane].operands[0]), true);
+    for (int lane = 0; lane < kWarpSize; ++lane)
+      a.Multiply(b, lane, reinterpret_cast<void*>(warp[lane].operands[0]), true);
   });
 }
 
 void Cluster::Wgmma(Fiber& fiber, Operands x) {
   Together(fiber, kWarpgroupSize, "wgmma", x, [&](std::span<Fiber> group) {
     const bool a_in_registers = x.size() > 8;
-    const auto a = std::make_shared<Matrix>(tw::Element(x[1]), 64), b = std::make_shared<Matrix>(tw::Element(x[1]), x[2]);
+    const auto a = std::make_shared<Matrix>(tw::Element(x[1]), 64),
+               b = std::make_shared<Matrix>(tw::Element(x[1]), x[2]);
     Clock common = fiber.clock;
     Touch touch{};
     for (int thread = kWarpgroupSize - 1; thread >= 0; --thread) {
@@ -149,7 +153,8 @@ void Cluster::Wgmma(Fiber& fiber, Operands x) {
     const auto read = [&](Matrix& matrix, int rows, uint64_t descriptor, bool transposed) {
       for (int row = 0; row < rows; ++row)
         for (int k = 0; k < matrix.depth; ++k) {
-          const size_t offset = SharedOffset(fiber, AddressIn(descriptor, transposed, row, k, matrix.bytes), matrix.bytes, 1);
+          const size_t offset =
+              SharedOffset(fiber, AddressIn(descriptor, transposed, row, k, matrix.bytes), matrix.bytes, 1);
           if (offset % 16 == 0) Record(*fiber.home, offset, 16, touch, common);
           matrix.Set(row, k, fiber.home->memory + offset);
         }

@@ -31,10 +31,12 @@ MBarrier& Cluster::BarrierAt(Fiber& fiber, Block& block, long long address) {
 
 void Cluster::Arrive(Fiber& fiber, Block& block, long long address, long long bytes) {
   MBarrier& barrier = BarrierAt(fiber, block, address);
-  if (bytes < 0 || barrier.expected + bytes >= kCountLimit) Fail(fiber, "wrong byte count", Text("expects ", bytes, " bytes"));
+  if (bytes < 0 || barrier.expected + bytes >= kCountLimit)
+    Fail(fiber, "wrong byte count", Text("expects ", bytes, " bytes"));
   if (barrier.missing == 0)
     Fail(fiber, "bad mbarrier",
-         Text("arrives at an mbarrier whose phase has had its ", barrier.arrivals, " arrivals and still waits for bytes"));
+         Text("arrives at an mbarrier whose phase has had its ", barrier.arrivals,
+              " arrivals and still waits for bytes"));
   Release(fiber, barrier.gathered);
   if (bytes) barrier.announcement = TouchBy(fiber, tw::READ);
   barrier.expected += bytes;
@@ -56,17 +58,19 @@ void Cluster::Settle(MBarrier& barrier) {
 void Cluster::RequireBytesBalanced(const MBarrier& barrier) const {
   if (barrier.started != barrier.expected)
     Fail(barrier.announcement, "wrong byte count",
-         Text("uses an mbarrier whose phase expects ", barrier.expected, " bytes, and its copies bring ", barrier.started));
+         Text("uses an mbarrier whose phase expects ", barrier.expected, " bytes, and its copies bring ",
+              barrier.started));
 }
 
 void Cluster::WaitOnBarrier(Fiber& fiber, long long address, long long parity) {
   MBarrier& barrier = BarrierAt(fiber, *fiber.home, address);
-  if (parity != 0 && parity != 1) Fail(fiber, "bad mbarrier", Text("waits for parity ", parity, ", which is not 0 or 1"));
+  if (parity != 0 && parity != 1)
+    Fail(fiber, "bad mbarrier", Text("waits for parity ", parity, ", which is not 0 or 1"));
   while (barrier.phase % 2 == parity) {
     barrier.waiting.push_back(&fiber);
     Suspend(fiber, [&barrier, address] {
-      return Text("the mbarrier at shared byte ", address - tw::SHARED_WINDOW, ", whose phase ", barrier.phase, " has had ",
-                  barrier.arrivals - barrier.missing, " of ", barrier.arrivals, " arrivals");
+      return Text("the mbarrier at shared byte ", address - tw::SHARED_WINDOW, ", whose phase ", barrier.phase,
+                  " has had ", barrier.arrivals - barrier.missing, " of ", barrier.arrivals, " arrivals");
     });
   }
   fiber.clock.Join(barrier.released);

@@ -25,7 +25,9 @@ void Cluster::Access(Fiber& fiber, Operands x) {
 
 void Cluster::RequireGlobal(const Fiber& fiber, const void* pointer, size_t bytes, size_t alignment) const {
   const auto start = reinterpret_cast<uint64_t>(pointer);
-  const auto holds = [&](Region region) { return region.start <= start && start < region.end && bytes <= region.end - start; };
+  const auto holds = [&](Region region) {
+    return region.start <= start && start < region.end && bytes <= region.end - start;
+  };
   if (std::ranges::none_of(regions_, holds))
     Fail(fiber, "out-of-bounds access", Text("touches ", bytes, " bytes that lie outside every array of the launch"));
   if (start % alignment)
@@ -39,7 +41,8 @@ size_t Cluster::SharedOffset(const Fiber& fiber, long long address, size_t bytes
     Fail(fiber, "out-of-bounds access",
          Text("touches ", bytes, " bytes from shared byte ", offset, ", and the block has ", launch_.shared_bytes));
   if (offset % alignment)
-    Fail(fiber, "misaligned access", Text("uses shared byte ", offset, " where a multiple of ", alignment, " is needed"));
+    Fail(fiber, "misaligned access",
+         Text("uses shared byte ", offset, " where a multiple of ", alignment, " is needed"));
   return offset;
 }
 

@@ -5,11 +5,11 @@
 namespace tilewright::simulator {
 namespace {
 
-std::string Triple(const int (&x)[3], bool flat) { return flat ? Text(x[0]) : Text("(", x[0], ", ", x[1], ", ", x[2], ")"); }
-
-std::string BlockName(const Fiber& fiber) {
-  return "block " + Triple(fiber.block, fiber.grid[1] * fiber.grid[2] == 1);
+std::string Triple(const int (&x)[3], bool flat) {
+  return flat ? Text(x[0]) : Text("(", x[0], ", ", x[1], ", ", x[2], ")");
 }
+
+std::string BlockName(const Fiber& fiber) { return "block " + Triple(fiber.block, fiber.grid[1] * fiber.grid[2] == 1); }
 
 std::string Verb(const Touch& touch) {
   const char* verb = touch.access == tw::READ ? "reads" : touch.access == tw::WRITE ? "writes" : "atomically updates";
@@ -71,8 +71,8 @@ void Cluster::FailOnDeadlock() const {
       groups[Text(" at ", fiber.file, ":", fiber.line, " in ", fiber.awaited())].push_back(fiber.rank);
     }
     for (const auto& [where, ranks] : groups)
-      lines += Text("\n  ", ranks.size() > 1 ? "threads " : "thread ", Ranges(ranks), " of ", BlockName(block.fibers[0]),
-                    ranks.size() > 1 ? " wait" : " waits", where);
+      lines += Text("\n  ", ranks.size() > 1 ? "threads " : "thread ", Ranges(ranks), " of ",
+                    BlockName(block.fibers[0]), ranks.size() > 1 ? " wait" : " waits", where);
   }
   throw Fault{first + ": deadlock: no thread can go on" + lines};
 }

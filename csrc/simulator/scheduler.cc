@@ -212,7 +212,8 @@ void Cluster::Meet(Fiber& fiber, Meeting& meeting, const char* name, size_t expe
     const Fiber& other = *meeting.waiting.front();
     Fail(fiber, "divergence",
          Text("reaches ", name, " while ", Name(other), " waits in ", meeting.name,
-              meeting.expected != expected ? " for another number of threads" : "", " at ", other.file, ":", other.line));
+              meeting.expected != expected ? " for another number of threads" : "", " at ", other.file, ":",
+              other.line));
   }
   if (!action) Release(fiber, meeting.gathered);
   meeting.name = name, meeting.expected = expected, meeting.action = std::move(action);
@@ -225,7 +226,8 @@ void Cluster::Meet(Fiber& fiber, Meeting& meeting, const char* name, size_t expe
 }
 
 void Cluster::ReleaseIfFull(Meeting& meeting) {
-  if (meeting.waiting.empty() || meeting.waiting.size() < (meeting.expected ? meeting.expected : meeting.members)) return;
+  if (meeting.waiting.empty() || meeting.waiting.size() < (meeting.expected ? meeting.expected : meeting.members))
+    return;
   if (meeting.action) {
     meeting.action();
   } else {

@@ -20,6 +20,7 @@ struct Map {
   uint8_t steps[5];
   uint8_t rank, im2col, element_bytes, swizzle, interleave, nan_fill, tfloat32;
 
+  int first_spatial_axis() const { return interleave ? 0 : 1; }
   size_t unit() const { return interleave ? interleave : element_bytes; }
 
   char* At(const int64_t* position) const {
@@ -50,17 +51,17 @@ void TiledRows(const Map& map, Operands start, Row row) {
 // The same for each pixel of the column. The window wraps at its corners, and the offsets shift what is read.
 template <class Row>
 void Im2colRows(const Map& map, Operands start, Row row) {
-  const int images = map.rank - 1;
+  const int images = map.rank - 1, spatial = map.rank - 2, first = map.first_spatial_axis();
   int64_t position[5] = {}, shifted[5] = {};
   std::copy_n(start.begin(), map.rank, position);
   for (int pixel = 0; pixel < map.box[1]; ++pixel) {
-    for (int axis = 0; axis <= images; ++axis)
-      shifted[axis] = position[axis] + (axis && axis < images ? start[images + axis] : 0);
+    std::ranges::copy(position, shifted);
+    for (int i = 0; i < spatial; ++i) shifted[first + i] += start[map.rank + i];
     row(shifted);
-    int axis = 1;
-    for (; axis < images && (position[axis] += map.steps[axis]) >= map.sizes[axis] + map.upper[axis - 1]; ++axis)
-      position[axis] = map.lower[axis - 1];
-    if (axis == images) position[images] += map.steps[images];
+    int i = 0;
+    for (; i < spatial && (position[first + i] += map.steps[first + i]) >= map.sizes[first + i] + map.upper[i]; ++i)
+      position[first + i] = map.lower[i];
+    if (i == spatial) position[images] += map.steps[images];
   }
 }
 
@@ -92,18 +93,20 @@ Cluster::Transfer Cluster::Walk(const Fiber& fiber, long long address, long long
   SharedOffset(fiber, address, kChunk, kBoxAlignment);
   if (const size_t excess = start[0] * map.unit() % kChunk)
     Fail(fiber, "misaligned access",
-         Text("starts a TMA copy at coordinate ", start[0], " of the last axis, ", excess, " bytes past a multiple of 16"));
+         Text("starts a TMA copy at coordinate ", start[0], " of the last axis, ", excess,
+              " bytes past a multiple of 16"));
   if (map.im2col)
-    for (int axis = 1; axis < map.rank - 1; ++axis)
-      if (start[axis] < map.lower[axis - 1] || start[axis] >= map.sizes[axis] + map.upper[axis - 1])
-        Fail(fiber, "out-of-bounds access", Text("starts an im2col copy at ", start[axis], ", outside the map's corners"));
+    for (int i = 0, axis = map.first_spatial_axis(); i < map.rank - 2; ++i, ++axis)
+      if (start[axis] < map.lower[i] || start[axis] >= map.sizes[axis] + map.upper[i])
+        Fail(fiber, "out-of-bounds access",
+             Text("starts an im2col copy at ", start[axis], ", outside the map's corners"));
 
   transfer.piece_bytes = std::min(map.unit(), kChunk);
   const auto row = [&](const int64_t* first) {
     int64_t position[5] = {};
     std::copy_n(first, map.rank, position);
     const size_t row_start = address;
-    for (; position[0] < first[0] + map.box[0]; position[0] += map.steps[0]) {
+    for (; position[0] < first[0] + (map.im2col && map.interleave ? 1 : map.box[0]); position[0] += map.steps[0]) {
       char* global = map.At(position);
       for (size_t part = 0; part < map.unit(); part += transfer.piece_bytes, address += transfer.piece_bytes) {
         const size_t offset = SharedOffset(fiber, Swizzled(address, map.swizzle), transfer.piece_bytes, 1);
@@ -149,8 +152,15 @@ void Cluster::TmaLoad(Fiber& fiber, Operands x) {
 
 void Cluster::TmaStore(Fiber& fiber, Operands x) {
   if (const long long least = std::ranges::min(x.subspan(2)); least < 0)
-    Fail(fiber, "out-of-bounds access", Text("starts a TMA store at coordinate ", least, "; only loads may start below 0"));
+    Fail(fiber, "out-of-bounds access",
+         Text("starts a TMA store at coordinate ", least, "; only loads may start below 0"));
   const auto transfer = std::make_shared<const Transfer>(Walk(fiber, x[0], x[1], x.subspan(2)));
+  const auto& pieces = transfer->pieces;
+  for (size_t i = 1; i < pieces.size(); ++i)
+    if (pieces[i].offset % kChunk && pieces[i - 1].global && !pieces[i].global)
+      Fail(fiber, "out-of-bounds access",
+           Text("starts a TMA store that overwrites ", kChunk - pieces[i].offset % kChunk,
+                " bytes past the end of a row, since the hardware writes whole 16-byte chunks"));
   const auto copy = [transfer, memory = fiber.home->memory] {
     for (const auto& [offset, global] : transfer->pieces)
       if (global) std::memcpy(global, memory + offset, transfer->piece_bytes);

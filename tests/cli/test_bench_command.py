@@ -23,14 +23,14 @@ def test_every_suite_on_the_host(cli, no_gpu, tmp_path):
     outcome = cli("bench", "--json", tmp_path / "run.json")
     assert outcome.status == 0, outcome.err
     assert "No GPU: small float32 cases on the host" in outcome.out
-    assert "[6/6] first-call: filled cache" in outcome.err
+    assert "[7/7] first-call: filled cache" in outcome.err
     results = json.loads((tmp_path / "run.json").read_text())
     assert results["complete"]
     assert results["machine"]["gpu"] is None
     assert results["versions"]["tilewright"] == tw.__version__
     assert results["method"]["peer"] == "PyTorch"
     assert list(results["suites"]) == list(SUITES)
-    assert [len(suite["rows"]) for suite in results["suites"].values()] == [2, 2, 2, 2, 4, 2]
+    assert [len(suite["rows"]) for suite in results["suites"].values()] == [2, 2, 2, 2, 4, 1, 2]
 
     large = results["suites"]["large"]
     ratios = [row["microseconds"]["PyTorch"] / row["microseconds"]["Tilewright"] for row in large["rows"]]

@@ -57,6 +57,13 @@ def test_batched_epilogue_with_every_kind_of_argument(on_gpu, name, out_dtype, n
     assert torch.equal(out, epilogue(a.double() @ b.double(), row, column, full, 0.5).to(out_dtype))
 
 
+@pytest.mark.parametrize("n", [1, 61])
+def test_nothing_is_written_past_a_row_that_ends_within_16_bytes(on_gpu, n):
+    a, b, whole = integers(9, 8), integers(8, n, transposed=True), torch.full((9, 64), 77, dtype=torch.bfloat16)
+    assert torch.equal(tw.matmul(a, b, out=whole[:, :n], kernel=NAMES[0]), a @ b)
+    assert (whole[:, n:] == 77).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_wide_floats_take_a_portable_kernel(on_gpu, dtype):
     a, b = integers(70, 37, dtype=dtype), integers(37, 45, dtype=dtype)

@@ -77,7 +77,7 @@ def test_the_portable_kernels_compile_for_ampere(dtype):
     ("dtype", "shape", "family"),
     [
         ("bfloat16", (4096, 4096, 4096), "hopper_pingpong_128x128"),
-        ("float16", (1, 8, 8), "hopper"),
+        ("float16", (1, 4096, 4096), "hopper"),
         ("bfloat16", (3000, 5000, 2008), "hopper_cooperative"),
         ("bfloat16", (4096, 4096, 4095), "portable"),
         ("float32", (4096, 4096, 4096), "portable_128x64"),

@@ -96,7 +96,7 @@ def write_out(target, fault):
             lang.fence_proxy_async()
         lang.sync_block()
         if i == 0:
-            lang.tma_store(target, (32 * step,), buffer)  # no fence, no last wait
+            lang.tma_store(target, (32 * step,), buffer)  # no fence, no last wait, ragged row
             lang.tma_store_commit()
             if fault != ("no wait for the store", "no last wait")[step]:
                 lang.tma_store_wait()
@@ -105,7 +105,7 @@ def write_out(target, fault):
 
 def run_write_out(fault):
     out = torch.zeros(64)
-    write_out.launch(tw.tensor_map(out, (32,)), fault, grid=1, block=32)
+    write_out.launch(tw.tensor_map(out[: 61 if fault == "ragged row" else 64], (32,)), fault, grid=1, block=32)
     return torch.equal(out, torch.arange(64.0))
 
 
@@ -187,6 +187,7 @@ def test_without_a_fault_every_order_gives_the_right_answer(run):
     [
         (run_reverse, "past row", "out-of-bounds access", "thread 63 of block 0 uses index 64 on an axis of `x`"),
         (run_reverse, "past shared", "out-of-bounds access", "whose size is 64"),
+        (run_write_out, "ragged row", "out-of-bounds access", "overwrites 12 bytes past the end of a row"),
         (run_ring, "odd buffer", "misaligned access", "shared byte 16 where a multiple of 128"),
         (run_ring, "odd coordinate", "misaligned access", "4 bytes past a multiple of 16"),
         (run_copy_async, "odd source", "misaligned access", "4 bytes past a multiple of 16"),
@@ -223,6 +224,13 @@ def test_a_barrier_used_before_its_init_is_visible_is_reported():
     for seed in SEEDS:
         with pytest.raises(tw.SimulationError, match=r"before it is initialised|race"), tw.simulate(seed=seed):
             run_ring("no sync after init")
+
+
+@pytest.mark.hopper
+def test_the_hardware_does_write_past_a_ragged_row():
+    out = torch.zeros(64, device="cuda")
+    write_out.launch(tw.tensor_map(out[:57], (32,)), None, grid=1, block=32)
+    assert out[56:].tolist() == [56, 57, 58, 59, 0, 0, 0, 0]
 
 
 def test_accumulators_change_only_at_the_wait():

@@ -69,10 +69,10 @@ def noise(rng, nbytes, device):
     return torch.frombuffer(bytearray(rng.randbytes(nbytes)), dtype=torch.uint8).clone().to(device)
 
 
-def random_array(rng, rank, device, slice_bytes=None):
+def random_array(rng, rank, device, slice_bytes=None, lengths=(1, 7, 16, 24, 40)):
     """A padded view and the memory under it. The padding covers what an interleaved map reaches."""
     dtype = rng.choice(ELEMENTS)
-    shape = [rng.choice((1, 2, 3, 5, 9)[: 8 - rank]) for _ in range(rank - 1)] + [rng.choice((1, 7, 16, 24, 40))]
+    shape = [rng.choice((1, 2, 3, 5, 9)[: 8 - rank]) for _ in range(rank - 1)] + [rng.choice(lengths)]
     strides, nbytes = [1], shape[-1] * (slice_bytes or dtype.itemsize)
     for size in reversed(shape[:-1]):
         nbytes = -(-nbytes // 32) * 32 + rng.choice((0, 32))
@@ -95,9 +95,9 @@ def random_options(rng, x, interleave="none"):
     return options, (row_bytes if interleave == "none" else rng.choice((16, 32))) // x.itemsize
 
 
-def random_tiled(rng, device, interleave, lowest):
+def random_tiled(rng, device, interleave, lowest, **sizes):
     rank = rng.randint(1 if interleave == "none" else 3, 5)
-    memory, x = random_array(rng, rank, device, None if interleave == "none" else SPANS["none"] * 2)
+    memory, x = random_array(rng, rank, device, None if interleave == "none" else 32, **sizes)
     options, row = random_options(rng, x, interleave)
     most = 64 if interleave == "none" else 12
     while math.prod(box := [rng.choice((1, 2, 3, 4, 8, 11)) for _ in range(rank - 1)]) > most:
@@ -131,21 +131,30 @@ def multicast_load(rng, device):
 
 
 def tiled_store(rng, device):
-    memory, tensor_map, position = random_tiled(rng, device, "none", 0)
+    memory, tensor_map, position = random_tiled(rng, device, "none", 0, lengths=(16, 32, 48))
     words = noise(rng, 4 * WORDS, device).view(torch.int32)
     store.launch(tensor_map, words, 32 * rng.choice((0, 1, 8)), *position, grid=1, block=32)
     return memory
 
 
-def im2col_load(rng, device):
-    _, x = random_array(rng, rng.randint(3, 5), device)
-    options, channels = random_options(rng, x)
-    lower = [rng.randint(-2, min(1, size - 1)) for size in x.shape[1:-1]]
-    upper = [rng.randint(max(-2, low - size + 1), 2) for low, size in zip(lower, x.shape[1:-1], strict=True)]
-    pixel = [rng.randint(low, size - 1 + high) for low, high, size in zip(lower, upper, x.shape[1:-1], strict=True)]
-    position = [rng.randrange(x.shape[0]) // 2, *pixel, rng.choice((0, 0, 16 // x.itemsize))]
+def im2col_load(rng, device, interleave="none"):
+    _, x = random_array(rng, rng.randint(3, 5), device, None if interleave == "none" else 32)
+    options, channels = random_options(rng, x, interleave)
+    sizes = x.shape[1:-1] if interleave == "none" else x.shape[2:]
+    lower = [rng.randint(-2, min(1, size - 1)) for size in sizes]
+    upper = [rng.randint(max(-2, low - size + 1), 2) for low, size in zip(lower, sizes, strict=True)]
+    pixel = [rng.randint(low, size - 1 + high) for low, high, size in zip(lower, upper, sizes, strict=True)]
+    image = rng.randrange(x.shape[0]) // 2
+    if interleave == "none":
+        position = [image, *pixel, rng.choice((0, 0, 16 // x.itemsize))]
+    else:
+        position = [image, rng.randrange(x.shape[1]), *pixel]
     tensor_map = tw.im2col_map(x, lower, upper, channels, rng.choice((1, 8, 21, 64)), **options)
     return loaded(rng, device, tensor_map, [*position, *(rng.randint(0, 2) for _ in pixel)], spatial=len(pixel))
+
+
+def interleaved_im2col_load(rng, device):
+    return im2col_load(rng, device, rng.choice(("16B", "32B")))
 
 
 @tw.kernel
@@ -230,6 +239,7 @@ EXPERIMENTS = {
     multicast_load: 10,
     tiled_store: 60,
     im2col_load: 120,
+    interleaved_im2col_load: 40,
     matrix_moves: 20,
     mma: 20,
     wgmma: 100,

@@ -133,15 +133,10 @@ def test_the_bytes_equal_those_of_cuda_core(core, memory):
         # cuda.core has no accessor for the bytes, but holds them inside the object.
         held = ctypes.string_at(id(reference), type(reference).__basicsize__)
         compared[case["kind"]] += 1
-        # After the driver, cuda.core edits bit 85 of some tiled maps. Only Blackwell reads that bit.
-        edited = (int.from_bytes(data, "little") ^ 1 << 85).to_bytes(128, "little")
-        if tiled and edited in held:
-            compared["equal but for bit 85"] += 1
-        elif len(data) != 128 or data not in held:
+        if len(data) != 128 or data not in held:
             different.append(
                 f"{case} {ours}\n  ours   {data.hex()}\n  theirs {held[max(held.find(data[:6]), 0) :].hex()}"
             )
-    print(compared)
     assert not different, f"{len(different)} of {compared} differ:\n" + "\n".join(different[:5])
     assert min(compared["tiled"], compared["im2col"]) > 100, refused
 

@@ -9,10 +9,11 @@ _SEARCH_EFFORT = 100_000
 
 def overlaps_itself(view: View) -> bool:
     """Whether two elements of `view` may lie at one address."""
-    if 0 in view.shape:
+    shape, strides = view.shape, view.strides
+    if (len(shape) == 2 and strides[1] == 1 and strides[0] >= shape[1]) or 0 in shape:
         return False
     reach = 0
-    for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
         if size > 1 and stride <= reach:
             return True
         reach += (size - 1) * stride

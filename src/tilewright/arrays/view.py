@@ -81,10 +81,11 @@ class View:
     def extent(self) -> tuple[int, int]:
         """The first byte's address and the address past the last byte. They are equal for an empty view."""
         low = high = 0
-        for size, stride in zip(self.shape, self.strides, strict=True):
+        strides = self.strides
+        for axis, size in enumerate(self.shape):
             if size == 0:
                 return self.address, self.address
-            if stride < 0:
+            if (stride := strides[axis]) < 0:
                 low += (size - 1) * stride
             else:
                 high += (size - 1) * stride

@@ -25,7 +25,7 @@ class Row:
 
     case: str
     microseconds: dict[str, float]
-    errors: Errors
+    errors: Errors | None = None
     flops_per_second: float | None = None
     bytes_per_second: float | None = None
     extra_memory: Memory | None = None

@@ -29,4 +29,7 @@ class GemmArguments(Arguments):
         self.m, self.k = a.shape[-2:]
         self.n = b.shape[-1]
         self.batches = math.prod(a.shape[:-2])
-        self.common_pitch = math.gcd(max(a.strides[-2:]), max(b.strides[-2:]))  # divides both operands' rows
+        # Each operand, or its transpose if that is the one whose rows are contiguous.
+        self.a_as_stored = a = a.transposed() if a.strides[-2] == 1 and a.strides[-1] != 1 else a
+        self.b_as_stored = b = b.transposed() if b.strides[-2] == 1 and b.strides[-1] != 1 else b
+        self.common_pitch = math.gcd(a.strides[-2], b.strides[-2])

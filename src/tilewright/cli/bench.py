@@ -108,7 +108,8 @@ def _cells(row: Row) -> dict[tuple[str, str], str]:
         cells["Rate", ""] = rate(row.flops_per_second, "FLOP")
     if row.bytes_per_second is not None:
         cells["Rate", ""] = rate(row.bytes_per_second, "B")
-    cells["Error", ""] = f"{row.errors.ours / row.errors.peer:.2f}x"
+    if row.errors is not None:
+        cells["Error", ""] = f"{row.errors.ours / row.errors.peer:.2f}x"
     if row.extra_memory is not None:
         cells["Memory", ""] = ", ".join(map(size, row.extra_memory))
     if row.kernel is not None:

@@ -38,6 +38,7 @@ def demo() -> None:
     sizes = f"{block.tokens} tokens, width {block.width}, hidden width {block.hidden}"
     print_facts([("Device", device), ("Arrays", arrays), ("Sizes", sizes)])
     row = run()
+    assert row.errors is not None
     ours, eager = row.errors
     print_facts([("Check", f"passed: the error against float64 is {ours:.1e}, and eager arithmetic has {eager:.1e}")])
     for name, microseconds in row.microseconds.items():

@@ -221,7 +221,10 @@ def _gelu_by_tail(x: Value, coefficients: Sequence[float]) -> Value:
 @_in_floats
 def gelu(x: Any) -> Any:
     """`x` times the normal distribution function at `x`."""
-    return _gelu_by_tail(x, _ERF_TAIL) if _destination(x) else 0.5 * x * erfc(x * -math.sqrt(0.5))
+    if _destination(x):
+        return _gelu_by_tail(x, _ERF_TAIL)
+    z = x * math.sqrt(0.5)
+    return 0.5 * x * where(x > -1, 1 + erf(z), erfc(-z))  # erf is the more accurate, until the sum cancels
 
 
 @_in_floats

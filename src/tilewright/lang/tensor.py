@@ -115,9 +115,6 @@ class Tensor:
     # no field, so a copy that merges two paths has none.
     _indices: ClassVar[tuple[tuple[Index, Index, int], ...]] = ()
 
-    def __copy__(self) -> Tensor:
-        return dataclasses.replace(self)
-
     @property
     def dtype(self) -> DType:
         return self._memory.dtype

@@ -30,7 +30,7 @@ _FENCE = Intrinsic("fence", "__threadfence();", "__atomic_thread_fence(__ATOMIC_
 
 
 def _axis(axis: int) -> int:
-    if isinstance(axis, Value) or axis not in (0, 1, 2):
+    if type(axis) is not int or axis not in (0, 1, 2):
         raise CompileError(f"the axis must be the constant 0, 1 or 2, not {axis!r}")
     return axis
 

@@ -60,7 +60,7 @@ def compiler() -> Compiler:
 
 class Cpu(Target):
     name = "cpu"
-    flags: tuple[str, ...] = ("-O3",)
+    flags: tuple[str, ...] = ("-O3", "-fno-tree-slp-vectorize")  # g++ 12 miscompiles bools in straight-line vectors
 
     @functools.cached_property
     def vector_bytes(self) -> int:

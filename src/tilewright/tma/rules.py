@@ -1,5 +1,6 @@
 """What makes a tensor map legal. It needs no GPU."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -220,10 +221,10 @@ def _swizzle_span(spec: MapSpec, view: View) -> str | None:
 
 
 def _box_bytes(spec: MapSpec, view: View) -> str | None:
-    if spec.transfer_bytes <= BOX_BYTES_LIMIT:
+    if (nbytes := math.prod(spec.stepped_box) * spec.dtype.itemsize) <= BOX_BYTES_LIMIT:
         return None
     return (
-        f"one copy moves {spec.transfer_bytes} bytes, but a block has at most {BOX_BYTES_LIMIT} of shared memory; "
+        f"one copy moves {nbytes} bytes, but a block has at most {BOX_BYTES_LIMIT} of shared memory; "
         "make the box smaller"
     )
 

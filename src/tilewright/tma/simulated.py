@@ -14,8 +14,6 @@ def encode_simulated(spec: MapSpec, view: View) -> bytes:
     """The map of `view`, which has passed the rules."""
     if spec.kind == "im2col_wide":
         raise refusal("compute-capability", "a wide map needs compute capability 10.0, and the simulator models 9.0")
-    if spec.kind == "im2col" and spec.interleave != "none":
-        raise refusal("simulator", "the simulator does not model interleaved im2col maps; run this one on a GPU")
     require_room_for_slices(spec, view)
     itemsize = spec.dtype.itemsize
     return _MAP.pack(

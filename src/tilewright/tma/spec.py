@@ -48,12 +48,18 @@ class MapSpec:
     @property
     def tile_shape(self) -> tuple[int, ...]:
         """The shape of what one copy leaves in shared memory."""
+        if self.interleave == "none":
+            return self.stepped_box
+        # The last axis counts slices of channels, and a copy takes one group of channels.
+        shape, channels = self.stepped_box, int(self.interleave[:-1]) // self.dtype.itemsize
+        return (shape[0], 1, *shape[2:], channels) if self.kind == "tiled" else (shape[0], channels)
+
+    @property
+    def stepped_box(self) -> tuple[int, ...]:
+        """The box less the positions that its element strides pass over."""
         if self.kind != "tiled":
             return self.box_dim
-        shape = [-(-size // step) for size, step in zip(self.box_dim, self.element_strides, strict=True)]
-        if self.interleave != "none":  # a copy takes one group of channels, and the last axis counts such groups
-            return shape[0], 1, *shape[2:], int(self.interleave[:-1]) // self.dtype.itemsize
-        return tuple(shape)
+        return tuple([-(-size // step) for size, step in zip(self.box_dim, self.element_strides, strict=True)])
 
     @property
     def transfer_bytes(self) -> int:

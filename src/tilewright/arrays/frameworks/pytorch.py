@@ -14,6 +14,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError, GradientErr
 _TO_TORCH = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_ORDINARY_ADDRESS = 1 << 40
 _NOT_ARRAYS = frozenset((type(None), int, float, bool))
 
 _grad_enabled = torch.is_grad_enabled
@@ -47,9 +48,10 @@ class PyTorch(Framework):
             address, shape, strides = array.data_ptr(), tuple(array.shape), array.stride()
         except RuntimeError as error:
             raise ArgumentTypeError(f"{name} is not a dense tensor with memory of its own: {error}") from error
-        if address and address == array.storage_offset() * dtype.itemsize:  # an offset from a null pointer
-            raise ArgumentError(f"{name} has no memory")
-        return View(address, shape, strides, dtype, self.device(array, name), False, array)
+        if 0 < address < _ORDINARY_ADDRESS and address == array.storage_offset() * dtype.itemsize:
+            raise ArgumentError(f"{name} has no memory")  # its address is an offset from a null pointer
+        device = self._devices.get(array.device) or self.device(array, name)
+        return View(address, shape, strides, dtype, device, False, array)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
         return like.new_empty(shape, dtype=_TO_TORCH[dtype])

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
-from tilewright.arrays.view import View
 from tilewright.catalog.arguments import GemmArguments
 from tilewright.catalog.kernel import SUPPORTED, KernelMetadata, Status
 from tilewright.kernels.gemm.composed import ComposedGemm
@@ -102,9 +101,10 @@ class HopperGemm(ComposedGemm):
             return Status(f"it takes bfloat16 and float16, not {arguments.a.dtype}")
         if max(arguments.m, arguments.n, arguments.k, self.tiles(arguments)) > _MAX_COORDINATE:
             return Status("a size does not fit TMA's 32-bit coordinates")
-        for name, view in (("a", arguments.a), ("b", arguments.b)):
-            if reason := why_unaddressable(_as_stored(view)):
-                return Status(f"TMA cannot address {name}: {reason}")
+        if reason := why_unaddressable(arguments.a_as_stored):
+            return Status(f"TMA cannot address a: {reason}")
+        if reason := why_unaddressable(arguments.b_as_stored):
+            return Status(f"TMA cannot address b: {reason}")
         return SUPPORTED
 
     def cost(self, arguments: GemmArguments) -> float:
@@ -113,11 +113,12 @@ class HopperGemm(ComposedGemm):
         return waves * (arguments.k * step + self._per_tile) + self._per_launch
 
     def operands(self, arguments: GemmArguments) -> list[Any]:
-        a, b, out = _as_stored(arguments.a), _as_stored(arguments.b), arguments.out
+        a, b, out = arguments.a_as_stored, arguments.b_as_stored, arguments.out
         variant, a_spec, b_spec, out_spec = self._variant(
             a.dtype, out.dtype, len(a.shape), a is arguments.a, b is not arguments.b
         )
-        by_tma = out.dtype in _HALVES and not why_unaddressable(out)
+        # A TMA store writes whole 16-byte chunks, even past the end of a row.
+        by_tma = out.dtype in _HALVES and arguments.n % 8 == 0 and not why_unaddressable(out)
         return [variant, Mapped(a, a_spec), Mapped(b, b_spec), Mapped(out, out_spec) if by_tma else out]
 
     def _make_variant(
@@ -130,11 +131,6 @@ class HopperGemm(ComposedGemm):
             TmaLoader.map_spec(dtype, rank, self.block.n, b_is_k_major, self.metadata.cluster),
             TmaStore.map_spec(out_dtype, rank),
         )
-
-
-def _as_stored(view: View) -> View:
-    """The matrix, or its transpose if that is the one whose rows are contiguous."""
-    return view.transposed() if view.strides[-2] == 1 and view.strides[-1] != 1 else view
 
 
 def hopper_kernels(target: Target) -> Iterator[HopperGemm]:

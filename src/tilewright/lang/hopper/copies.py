@@ -97,7 +97,7 @@ def tma_load(
 
 
 def tma_store(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:
-    """Starts copying `buffer` to the box at `coordinates`. Whatever lies past the array's end is dropped."""
+    """Starts copying `buffer` to the box at `coordinates`. What lies past the array is dropped, 16 bytes at a time."""
     if tensor_map._spec.kind != "tiled":
         raise CompileError("tma_store takes a tiled map")
     names, position = _coordinates(tensor_map, coordinates, 2)
