@@ -170,6 +170,14 @@ def takes_two(acc, bias):  # here
     return acc + bias
 
 
+def sums_a_row(acc):
+    return acc / sum(acc)  # here
+
+
+def takes_a_rows_maximum(acc):
+    return acc - max(acc)  # here
+
+
 class TakesTwo:
     def __call__(self, acc, bias):  # here
         return acc + bias
@@ -182,6 +190,8 @@ class TakesTwo:
         (calls_torch, calls_torch, "relu"),
         (misspells, misspells, "gleu"),
         (sets_in_one_branch, sets_in_one_branch, "`y`"),
+        (sums_a_row, sums_a_row, "one element"),
+        (takes_a_rows_maximum, takes_a_rows_maximum, "one element"),
         (forgets_to_return, forgets_to_return, "must return a number"),
         (returns_two, returns_two, "must return a number"),
         (takes_two, takes_two, "0 more from epilogue_args.*bias"),

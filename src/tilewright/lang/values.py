@@ -12,7 +12,7 @@ from tilewright.arrays.dtypes import DType, as_dtype, promote
 from tilewright.base.errors import CompileError
 from tilewright.lang import conversions, ir, operators
 from tilewright.lang.conversions import working
-from tilewright.lang.trace import compute
+from tilewright.lang.trace import active, compute
 
 _LARGEST_MULTIPLE = 1 << 30
 
@@ -59,6 +59,12 @@ class Value(ir.Symbol):
         return compute(Value(self.dtype), operators.LANE, self, cast(position, dtypes.int32))
 
     def __iter__(self) -> Iterator[Value]:
+        # Elsewhere a scalar is a line of one lane. In an epilogue, `acc / sum(acc)` would be 1 without a word.
+        if self.lanes == 1 and (trace := active.get()) is not None and trace.result_dtype is not None:
+            raise CompileError(
+                f"{self!r} is one element and cannot be iterated over; an epilogue never sees a row, so it cannot "
+                "sum one or take its maximum"
+            )
         return iter([self] if self.lanes == 1 else [self[lane] for lane in range(self.lanes)])
 
     __add__, __radd__ = _forward("+"), _reflected("+")
