@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextvars
 import dataclasses
 import functools
 import gc
@@ -97,6 +98,16 @@ def test_captured_values_have_a_key_each():
     first, second = ([key(capturing(value)) for value in values()] for _ in range(2))
     assert first == second
     assert len(set(first)) == len(first)
+
+
+def test_a_change_behind_a_view_or_a_reference_gives_another_key():
+    table, scaler, variable = {"scale": 1}, Scaler(1), contextvars.ContextVar("scale")
+    functions = [capturing(x) for x in (table.values(), weakref.ref(scaler), variable, variable.get)]
+    before = list(map(key, functions))
+    assert list(map(key, functions)) == before
+    table["scale"] = scaler.scale = 2
+    variable.set(2)
+    assert all(key(function) != old for function, old in zip(functions, before, strict=True))
 
 
 @functools.wraps(tw.math.gelu)

@@ -5,12 +5,15 @@ key, and changing a constant or a helper that it uses gives another.
 """
 
 import collections
+import contextlib
 import dis
 import enum
 import functools
 import importlib.util
 import sys
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, ItemsView, KeysView, ValuesView
+from contextvars import ContextVar
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -22,7 +25,7 @@ from tilewright.lang.origins import attributes, is_library, is_users, members
 
 _ATOMS = frozenset((int, str, bytes, type(None), DType))
 _BY_TEXT = frozenset((float, bool, complex, range))  # 1, 1.0 and True are equal, as are 0.0 and -0.0, and no NaN is
-_COLLECTIONS = (tuple, list, set, frozenset, collections.deque)
+_COLLECTIONS = (tuple, list, set, frozenset, collections.deque, KeysView, ValuesView, ItemsView)
 _OPEN_LIBRARIES = ("types", "argparse", "collections", "torch.nn", "tilewright.tma")  # whose objects hold the user's
 _MAX_ARRAY_BYTES = 4096
 
@@ -128,6 +131,11 @@ def _object_key(x: Any, name: str, seen: Seen) -> Any:
         inside = tuple([(_key(k, name, seen), _key(v, f"{name}[{k!r}]", seen)) for k, v in x.items()])
     elif isinstance(x, _COLLECTIONS):
         inside = _key(list(x), name, seen)
+    elif isinstance(x, weakref.ref):
+        inside = _key(x(), name, seen)
+    elif isinstance(x, ContextVar):
+        with contextlib.suppress(LookupError):
+            inside = _key([x.get()], name, seen)
     elif isinstance(x, int | float | str):
         inside = repr(x)
     elif not (is_users(kind) or hasattr(kind, "__dataclass_fields__") or kind.__module__.startswith(_OPEN_LIBRARIES)):
