@@ -148,6 +148,26 @@ def test_the_result_ignores_the_default_device(device):
         assert_equal(result, product(a, b))
 
 
+@tw.kernel
+def increment(x):
+    x[0, 0] += 1
+
+
+def test_torch_compile_breaks_its_graph_and_traces_no_further():
+    from torch._dynamo.utils import counters
+
+    def model(a, b):
+        y = tw.matmul(a + 1, b, epilogue=lambda acc: acc * 7)
+        increment.launch(y, grid=1, block=1)
+        return y * 2
+
+    compiled, before = torch.compile(model, backend="eager"), counters["frames"]["total"]
+    for rows in (8, 8, 9):
+        a, b = Kind("cpu").integers(rows, 16), Kind("cpu").integers(16, 8)
+        assert torch.equal(compiled(a, b), model(a, b))
+    assert counters["frames"]["total"] - before < 30
+
+
 @pytest.mark.gpu
 def test_pinned_tensors_run_on_the_host():
     for _ in range(2):

@@ -1,6 +1,7 @@
 """`matmul` and `linear`."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from tilewright.lang.parameters import Fixed
 from tilewright.ops.batches import broadcast_shapes, merge_batches
 from tilewright.ops.fusion import fused
 from tilewright.ops.outputs import array_at, result
+from tilewright.runtime import dynamo
 from tilewright.runtime.call import Call, describe
 from tilewright.runtime.compiled import Plan
 from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher
@@ -79,6 +81,8 @@ def _product(
     epilogue_args: Any,
     kernel: Any,
 ) -> Any:
+    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        return dynamo.untraced(_product, names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel)
     if type(epilogue_args) is not tuple and not isinstance(epilogue_args, list | tuple):
         raise ArgumentTypeError(f"epilogue_args is {describe(epilogue_args)}; it must be a tuple, such as (bias,)")
     values, count = (*inputs, *epilogue_args, out), len(epilogue_args)

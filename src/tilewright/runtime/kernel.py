@@ -20,7 +20,7 @@ from tilewright.driver.stream import handle_of
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed, Spec
 from tilewright.lang.tracing import Shape
-from tilewright.runtime import simulation
+from tilewright.runtime import dynamo, simulation
 from tilewright.runtime.call import Call, as_number, describe
 from tilewright.runtime.compiled import CompiledKernel, Plan, target_of
 from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher
@@ -63,6 +63,9 @@ class KernelFunction:
         Arrays, tensor maps and numbers are run-time arguments. Anything else, and a number whose parameter is annotated
         `tw.lang.Constant`, is compiled in. `stream` defaults to the current one of the arrays' library.
         """
+        if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+            dynamo.untraced(self.launch, *arguments, grid=grid, block=block, cluster=cluster, stream=stream)
+            return
         shapes = (
             _shape(grid, "grid", 0),
             _shape(block, "block", 1),

@@ -1,0 +1,21 @@
+"""Keeps `torch.compile` out of Tilewright's own code, where it would compile a thousand frames of planner and tracer.
+
+An entry point tests `MODULE in sys.modules and is_tracing()`, so that most calls pay for one dictionary look-up.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+MODULE = "torch._dynamo"
+
+
+def is_tracing() -> bool:
+    """Whether `torch.compile` is tracing the caller. PyTorch must have been imported."""
+    tracing: bool = sys.modules["torch"].compiler.is_dynamo_compiling()
+    return tracing
+
+
+def untraced(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Breaks the graph, and calls `function` as plain Python."""
+    return sys.modules["torch"].compiler.disable(function)(*arguments, **keywords)
