@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -214,6 +215,18 @@ def test_a_bad_epilogue_is_shown_at_the_users_line(device, epilogue, source, wor
 def test_a_librarys_function_that_cannot_be_an_epilogue_is_shown_at_the_call(epilogue):
     with refused(RuntimeError, r"test_errors\.py:\d+: the epilogue .*\n +tw\.matmul\(torch\.ones"):
         tw.matmul(torch.ones(8, 16), torch.ones(16, 8), epilogue=epilogue)
+
+
+def test_a_captured_numpy_bias_is_sent_to_epilogue_args():
+    a, bias = np.ones((8, 8), np.float32), np.ones(8, np.float32)
+    with refused(RuntimeError, "got ndarray; pass an array .* in epilogue_args"):
+        tw.matmul(a, a, epilogue=lambda acc: acc + bias)
+
+
+@pytest.mark.parametrize("one", [np.True_, np.array(1.0), ml_dtypes.bfloat16(1)], ids=repr)
+def test_a_captured_numpy_scalar_is_a_number(one):
+    a = np.ones((8, 8), np.float32)
+    assert (tw.matmul(a, a, epilogue=lambda acc: acc + one) == 9).all()
 
 
 def test_a_captured_tensor_is_refused(device):

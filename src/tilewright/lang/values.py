@@ -152,7 +152,10 @@ def as_operand(x: Any) -> Operand:
         return x
     if isinstance(x, numbers.Real):
         return int(x) if isinstance(x, numbers.Integral) else float(x)
-    raise CompileError(f"expected a number or a run-time value, and got {type(x).__name__}")
+    if getattr(x, "shape", None) == () and hasattr(x, "item"):  # NumPy's bool and 0-d array, ml_dtypes' scalars
+        return as_operand(x.item())
+    mend = "; pass an array as an argument of the kernel, or in epilogue_args" if hasattr(x, "__dlpack__") else ""
+    raise CompileError(f"expected a number or a run-time value, and got {type(x).__name__}{mend}")
 
 
 def multiple_of(x: Index) -> int:
