@@ -88,6 +88,8 @@ struct Block {
   Meeting named[16];
   std::vector<Meeting> warps, warpgroups;
   std::map<size_t, MBarrier> barriers;  // by offset
+  std::map<int, Touch> visits;          // the latest access or arrival by each thread of another block
+  Epochs outlived;                      // what the threads that have returned had seen
   bool has_ended() const { return named[0].members == 0; }
 };
 
@@ -133,6 +135,8 @@ class Cluster {
   size_t SharedOffset(const Fiber&, long long address, size_t bytes, size_t alignment) const;
   void Record(Block&, size_t offset, size_t bytes, const Touch&, const Clock&);
   Block& Peer(const Fiber&, long long rank);
+  Block& Visit(const Fiber&, long long rank);
+  void RequireVisitsOver(const Block&) const;
   void CpAsync(Fiber&, Operands);
 
   // mbarrier.cc

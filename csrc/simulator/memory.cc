@@ -20,7 +20,7 @@ void Cluster::Access(Fiber& fiber, Operands x) {
   if (distance >= shared_span_ * blocks_.size())
     return RequireGlobal(fiber, reinterpret_cast<const void*>(pointer), bytes, alignment);
   const size_t offset = SharedOffset(fiber, distance % shared_span_ + tw::SHARED_WINDOW, bytes, alignment);
-  Record(Peer(fiber, distance / shared_span_), offset, bytes, TouchBy(fiber, access), fiber.clock);
+  Record(Visit(fiber, distance / shared_span_), offset, bytes, TouchBy(fiber, access), fiber.clock);
 }
 
 void Cluster::RequireGlobal(const Fiber& fiber, const void* pointer, size_t bytes, size_t alignment) const {
@@ -57,6 +57,25 @@ Block& Cluster::Peer(const Fiber& fiber, long long rank) {
     Fail(fiber, "block has ended",
          Text("reaches into the block of rank ", rank, ", which has returned; end the kernel with sync_cluster()"));
   return blocks_[rank];
+}
+
+// A block's shared memory exists only while it runs, so a visit must be ordered after its start and before its end.
+Block& Cluster::Visit(const Fiber& fiber, long long rank) {
+  Block& block = Peer(fiber, rank);
+  if (&block == fiber.home) return block;
+  if (std::ranges::none_of(block.fibers, [&](const Fiber& host) { return fiber.clock.seen[host.number] > 0; }))
+    Fail(fiber, "block has not started",
+         Text("reaches into the block of rank ", rank, ", which may not be running yet; call sync_cluster() first"));
+  block.visits[fiber.number] = TouchBy(fiber, tw::READ);
+  return block;
+}
+
+void Cluster::RequireVisitsOver(const Block& block) const {
+  for (const auto& [thread, visit] : block.visits)
+    if (visit.epoch > block.outlived[thread])
+      Fail(visit, "block has ended",
+           Text("reaches into the block of rank ", &block - blocks_.data(),
+                ", which may have returned; end the kernel with sync_cluster()"));
 }
 
 void Cluster::CpAsync(Fiber& fiber, Operands x) {

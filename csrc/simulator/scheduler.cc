@@ -61,6 +61,8 @@ void Cluster::Populate(uint64_t number) {
     block.warps.assign((threads + kWarpSize - 1) / kWarpSize, {});
     block.warpgroups.assign((threads + kWarpgroupSize - 1) / kWarpgroupSize, {});
     block.barriers.clear();
+    block.visits.clear();
+    block.outlived = {};
     for (size_t i = 0; i < threads; ++i) {
       Fiber& fiber = block.fibers[i];
       geometry_.PlaceBlock(fiber, number, rank);
@@ -153,7 +155,7 @@ void Cluster::Execute(Fiber& fiber, tw::Operation operation, Operands x) {
       fiber.clock.fenced.Join(fiber.clock.seen);
       return fiber.clock.seen.Raise(fiber.number, fiber.clock.seen[fiber.number] + 1);
     case tw::MBARRIER_INIT: return InitBarrier(fiber, x[0], x[1]);
-    case tw::MBARRIER_ARRIVE: return Arrive(fiber, x.size() > 1 ? Peer(fiber, x[1]) : *fiber.home, x[0], 0);
+    case tw::MBARRIER_ARRIVE: return Arrive(fiber, x.size() > 1 ? Visit(fiber, x[1]) : *fiber.home, x[0], 0);
     case tw::MBARRIER_ARRIVE_EXPECTING: return Arrive(fiber, *fiber.home, x[0], x[1]);
     case tw::MBARRIER_WAIT: return WaitOnBarrier(fiber, x[0], x[1]);
     case tw::CP_ASYNC: return CpAsync(fiber, x);
@@ -178,10 +180,15 @@ void Cluster::Finish(Fiber& fiber) {
       Fail(queue->pending.front().origin, "missing wait",
            "returns before this operation has finished; commit it and wait for its group");
   fiber.finished = true;
+  if (blocks_.size() > 1) {
+    fiber.home->outlived.Join(fiber.clock.seen);
+    Release(fiber, everyone_.gathered);  // returning counts as arriving at the cluster's barrier
+  }
   for (Meeting* meeting : {&fiber.home->warps[fiber.rank / kWarpSize], &fiber.home->named[0], &everyone_}) {
     --meeting->members;
     ReleaseIfFull(*meeting);
   }
+  if (fiber.home->has_ended()) RequireVisitsOver(*fiber.home);
 }
 
 void Cluster::Suspend(Fiber& fiber, std::function<std::string()> awaited) {

@@ -236,3 +236,30 @@ def test_the_hardware_does_write_past_a_ragged_row():
 def test_accumulators_change_only_at_the_wait():
     with tw.simulate():
         assert not run_product("early result")
+
+
+@tw.kernel
+def gather(out, fault):
+    """One thread leaves a number in the other block, and reads it back."""
+    slot = lang.shared(lang.int32, 1)
+    if fault != "no first sync":
+        lang.sync_cluster()
+    if lang.global_index() == 0:
+        slot.in_block(1)[0] = 7  # no first sync
+        out[0] = slot.in_block(1)[0]  # no last sync
+    if fault != "no last sync" and (fault != "only the host waits" or lang.cluster_rank() == 1):
+        lang.sync_cluster()
+
+
+def run_gather(fault):
+    out = torch.zeros(1, dtype=torch.int32)
+    gather.launch(out, fault, grid=2, block=128, cluster=2)
+    return out.item() == 7
+
+
+def test_a_visit_outside_a_blocks_life_is_reported_even_when_the_order_is_lucky():
+    report_of(run_gather, "no first sync", "block has not started")
+    report_of(run_gather, "no last sync", "block has ended")
+    with tw.simulate():
+        assert run_gather(None)
+        assert run_gather("only the host waits")
