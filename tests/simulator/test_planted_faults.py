@@ -263,3 +263,42 @@ def test_a_visit_outside_a_blocks_life_is_reported_even_when_the_order_is_lucky(
     with tw.simulate():
         assert run_gather(None)
         assert run_gather("only the host waits")
+
+
+@tw.kernel
+def one_stage_too_far(source, out, stage: int, fault):
+    """What follows the stages and the barriers is shared memory too, so only the index shows the fault."""
+    stages, _ = lang.shared(lang.float16, (2, 8, 8), alignment=128), lang.shared(lang.float16, 64)
+    full, empty, i = lang.mbarriers(2), lang.mbarriers(1), lang.thread_index()
+    if i == 0:
+        for barrier in (full[0], full[1], empty[0]):
+            barrier.init(1)
+        if fault == "far barrier":
+            full[stage].arrive()  # far barrier
+        if fault == "far box":
+            lang.tma_load(stages[stage], source, (0, 0), full[0])  # far box
+    if fault == "far ldmatrix":
+        lang.ldmatrix(stages.at(stage, i, 0), 1)  # far ldmatrix
+    if fault == "far stmatrix":
+        lang.stmatrix(stages.at(stage, i, 0), [i])  # far stmatrix
+    if fault == "far descriptor":
+        lang.wgmma_descriptor(stages[stage], leading_bytes=16, stride_bytes=16)  # far descriptor
+    if fault == "far reshape":
+        out[i] = stages[stage].reshape(64)[i]  # far reshape
+    if fault == "far twin":
+        out[i] = stages[stage].in_block(0)[0, 0]  # far twin
+
+
+def run_one_stage_too_far(fault, stage=2):
+    source = tw.tensor_map(torch.zeros(8, 8, dtype=torch.float16), (8, 8))
+    one_stage_too_far.launch(source, torch.zeros(32), stage, fault, grid=1, block=32)
+
+
+@pytest.mark.parametrize("use", ["barrier", "box", "ldmatrix", "stmatrix", "descriptor", "reshape", "twin"])
+def test_an_index_is_checked_wherever_its_address_goes(use):
+    assert "uses index 2 on an axis" in report_of(run_one_stage_too_far, f"far {use}", "out-of-bounds access")
+
+
+def test_the_rows_that_ldmatrix_ignores_may_lie_outside():
+    with tw.simulate():
+        run_one_stage_too_far("far ldmatrix", stage=1)

@@ -7,6 +7,7 @@ from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.base.errors import CompileError
 from tilewright.lang import ir
 from tilewright.lang.tensor import Tensor, registers
+from tilewright.lang.threads import lane_index
 from tilewright.lang.trace import emit
 from tilewright.lang.values import Value
 
@@ -51,6 +52,11 @@ def accumulators_of(accumulator: Tensor) -> tuple[ir.Symbol, int, list[str]]:
     return accumulator._memory.pointer, first, [f'"+{constraint}"($0[{first + i}])' for i in range(len(accumulator))]
 
 
+def row_address(row: Tensor, count: int, what: str) -> Value:
+    """The address that a lane gives for `count` matrices. The instruction ignores those of the later lanes."""
+    return row._shared_address(what, None if count == 4 else lane_index() < 8 * count)
+
+
 def ldmatrix(row: Tensor, count: int = 4, *, transpose: bool = False) -> tuple[Value, ...]:
     """Loads 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory, and returns a fragment of each.
 
@@ -70,7 +76,7 @@ def ldmatrix(row: Tensor, count: int = 4, *, transpose: bool = False) -> tuple[V
         None,
         simulated=ir.simulated("LDMATRIX", 1, f"{int(transpose)}, {count}", 0),
     )
-    emit(intrinsic, loaded._memory.pointer, row._require("shared", "ldmatrix").address)
+    emit(intrinsic, loaded._memory.pointer, row_address(row, count, "ldmatrix"))
     return tuple(word.bitcast(row.dtype) for word in loaded)
 
 

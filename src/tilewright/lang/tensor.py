@@ -161,7 +161,7 @@ class Tensor:
         sizes: Any = self.shape
         if not constant or self.strides != contiguous_strides(sizes) or math.prod(shape) != math.prod(sizes):
             raise CompileError(f"cannot reshape {self!r} to {shape}")
-        return Tensor(self._memory, self._offset, shape, contiguous_strides(shape))
+        return Tensor(self._memory, self._offset, shape, contiguous_strides(shape))._indexed_by(self._indices)
 
     def at(self, *index: Index) -> Tensor:
         """The element at `index` as a tensor of no axes, for an intrinsic that takes an address."""
@@ -175,7 +175,8 @@ class Tensor:
         ranks = scalar(rank, dtypes.int32, "a rank"), cluster_rank()
         pointer = compute(ir.Symbol(memory.pointer.ctype), intrinsic, memory.pointer, *ranks)
         pointer.hint = memory.pointer.hint
-        return dataclasses.replace(self, _memory=Memory(pointer, self.dtype, "cluster", memory.alignment))
+        twin = dataclasses.replace(self, _memory=Memory(pointer, self.dtype, "cluster", memory.alignment))
+        return twin._indexed_by(self._indices)
 
     @property
     def address(self) -> Value:
@@ -184,6 +185,11 @@ class Tensor:
             return cast(base + self._offset * self.dtype.itemsize, dtypes.int32)
         self._require("global", ".address")._memory.written = True  # nothing is known of what the PTX does
         return compute(Value(dtypes.uint64), _access("(u64)($0 + $1)"), *self._pointer())
+
+    def _shared_address(self, what: str, mask: Any = None) -> Value:
+        """The address for an instruction that uses it where `mask` holds."""
+        self._require("shared", what)._check_bounds(mask)
+        return self.address
 
     def _pointer(self) -> tuple[ir.Symbol, Value]:
         return self._memory.pointer, as_value(self._offset)

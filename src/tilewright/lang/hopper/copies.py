@@ -53,7 +53,7 @@ def _coordinates(tensor_map: TensorMap, coordinates: Sequence[Index], first: int
 
 
 def _box(buffer: Tensor, tensor_map: TensorMap) -> Value:
-    address = buffer._require("shared", "a TMA copy").address
+    address = buffer._shared_address("a TMA copy")
     if buffer._memory.alignment < _BOX_ALIGNMENT or (
         isinstance(buffer._offset, int) and multiple_of(address) < _BOX_ALIGNMENT
     ):

@@ -8,7 +8,7 @@ from tilewright.base.errors import CompileError
 from tilewright.lang import ir
 from tilewright.lang.async_copies import pending_groups
 from tilewright.lang.hopper import instruction
-from tilewright.lang.matrices import accumulators_of, names, operand_types, words
+from tilewright.lang.matrices import accumulators_of, names, operand_types, row_address, words
 from tilewright.lang.tensor import Tensor
 from tilewright.lang.threads import HOPPER
 from tilewright.lang.trace import current, emit
@@ -29,7 +29,7 @@ def wgmma_descriptor(start: Tensor, *, leading_bytes: int, stride_bytes: int, sw
     for name, offset in (("leading_bytes", leading_bytes), ("stride_bytes", stride_bytes)):
         if offset not in range(0, 1 << 18, 16):
             raise CompileError(f"{name} must be a multiple of 16 below 2^18, not {offset}")
-    address = start._require("shared", "wgmma").address
+    address = start._shared_address("wgmma")
     layout = leading_bytes // 16 << 16 | stride_bytes // 16 << 32 | _SWIZZLE_MODES[swizzle] << 62
     return ((address & 0x3FFFF) // 16).to(dtypes.uint32).to(dtypes.uint64) | layout
 
@@ -102,9 +102,7 @@ def stmatrix(row: Tensor, fragments: Sequence[Value], *, transpose: bool = False
         raise CompileError(f"stmatrix takes 1, 2 or 4 fragments of 32 bits, not {count}")
     text = f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16 [%0], {names(1, count)};"
     form = ir.simulated("STMATRIX", 0, str(int(transpose)), *range(1, 1 + count))
-    instruction(
-        "stmatrix", text, form, row._require("shared", "stmatrix").address, *words(fragments, count, "stmatrix")
-    )
+    instruction("stmatrix", text, form, row_address(row, count, "stmatrix"), *words(fragments, count, "stmatrix"))
 
 
 def _set_registers(direction: str, count: int) -> None:
