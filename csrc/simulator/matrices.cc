@@ -99,9 +99,13 @@ size_t AddressIn(uint64_t descriptor, bool transposed, int row, int k, int eleme
 
 void Cluster::MoveMatrices(Fiber& fiber, Operands operands, tw::Access access) {
   const bool loads = access == tw::READ, transpose = operands[1];
-  const int count = loads ? operands[2] : operands.size() - 2;
+  const auto count_in = [loads](Operands x) -> int { return loads ? x[2] : x.size() - 2; };
+  const int count = count_in(operands);
   if (fiber.rank % kWarpSize < 8 * count) SharedOffset(fiber, operands[0], 16, 16);
   Together(fiber, kWarpSize, loads ? "ldmatrix" : "stmatrix", operands, [&](std::span<Fiber> warp) {
+    for (const Fiber& lane : warp)
+      if (count_in(lane.operands) != count || lane.operands[1] != transpose)
+        Fail(lane, "divergence", Text("gives another count or transposition than ", Name(fiber), " does"));
     for (int lane = 0; lane < kWarpSize; ++lane)
       for (int half = 0; half < 2 * count; ++half) {
         const int across = lane / 4, along = lane % 4 * 2 + half % 2;

@@ -255,9 +255,16 @@ void Cluster::Together(Fiber& fiber, int threads, const char* name, Operands ope
                        std::function<void(std::span<Fiber>)> action) {
   Block& block = *fiber.home;
   const size_t group = fiber.rank / threads;
+  Meeting& meeting = (threads == kWarpSize ? block.warps : block.warpgroups)[group];
+  if (!meeting.waiting.empty()) {
+    const Fiber& other = *meeting.waiting.front();
+    if (other.line != fiber.line || std::strcmp(other.file, fiber.file))
+      Fail(fiber, "divergence",
+           Text("reaches ", name, " while ", Name(other), " waits in ", meeting.name, " at ", other.file, ":",
+                other.line));
+  }
   fiber.operands = operands;
-  Meet(fiber, (threads == kWarpSize ? block.warps : block.warpgroups)[group], name, threads,
-       [&] { action(block.fibers.subspan(group * threads, threads)); });
+  Meet(fiber, meeting, name, threads, [&] { action(block.fibers.subspan(group * threads, threads)); });
 }
 
 Touch Cluster::Enqueue(Fiber& fiber, Queue& queue, tw::Access access, Engine engine, std::function<void()> finish) {

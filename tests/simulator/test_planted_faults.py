@@ -302,3 +302,19 @@ def test_an_index_is_checked_wherever_its_address_goes(use):
 def test_the_rows_that_ldmatrix_ignores_may_lie_outside():
     with tw.simulate():
         run_one_stage_too_far("far ldmatrix", stage=1)
+
+
+@tw.kernel
+def split_warp(out, fault):
+    tile, i = lang.shared(lang.float16, (32, 8)), lang.thread_index()
+    if fault == "two counts":
+        _ = lang.ldmatrix(tile.at(i, 0))[0] if i < 8 else lang.ldmatrix(tile.at(i << 20, 0), 1)[0]  # two counts
+    elif i < 16:
+        lang.ldmatrix(tile.at(i, 0))  # two lines
+    else:
+        lang.ldmatrix(tile.at(i, 0))
+
+
+@pytest.mark.parametrize("fault", ["two lines", "two counts"])
+def test_a_warp_split_between_two_instructions_of_one_kind_is_reported(fault):
+    report_of(lambda fault: split_warp.launch(torch.zeros(32), fault, grid=1, block=32), fault, "divergence")
