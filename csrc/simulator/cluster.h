@@ -58,6 +58,7 @@ struct Fiber : tw::Thread {
   Operands operands;  // of the collective operation that it waits in
   tw::u64 offered[kWarpSize];
   std::function<std::string()> awaited;  // says what it waits for; empty while it can run
+  std::pair<uint64_t, uint64_t> polled;  // the pointer of its latest access, and what lay there
   bool finished;
 };
 
@@ -131,6 +132,7 @@ class Cluster {
   // memory.cc
   static Touch TouchBy(const Fiber&, tw::Access, Engine = Engine::kThread);
   void Access(Fiber&, Operands);
+  void RequireProgress(Fiber&, uint64_t pointer, size_t bytes, tw::Access);
   void RequireGlobal(const Fiber&, const void* pointer, size_t bytes, size_t alignment) const;
   size_t SharedOffset(const Fiber&, long long address, size_t bytes, size_t alignment) const;
   void Record(Block&, size_t offset, size_t bytes, const Touch&, const Clock&);
@@ -169,6 +171,7 @@ class Cluster {
   std::vector<Block> blocks_;
   Meeting everyone_;
   int agents_ = 0;
+  int idle_polls_ = 0;  // accesses in a row, by any thread, that found what its last one found
   std::vector<Fiber*> ready_;
   std::vector<std::function<void()>> in_flight_;  // TMA loads, which land only when no thread can go on
   void* scheduler_ = nullptr;

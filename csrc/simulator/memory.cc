@@ -17,10 +17,26 @@ void Cluster::Access(Fiber& fiber, Operands x) {
   if (access == tw::UPDATE) Yield(fiber);  // a thread may be spinning on this word
   if (reinterpret_cast<uint64_t>(fiber.stack_top) - pointer <= launch_.stack_bytes) return;  // registers
   const uint64_t distance = pointer - reinterpret_cast<uint64_t>(blocks_[0].memory);
-  if (distance >= shared_span_ * blocks_.size())
-    return RequireGlobal(fiber, reinterpret_cast<const void*>(pointer), bytes, alignment);
-  const size_t offset = SharedOffset(fiber, distance % shared_span_ + tw::SHARED_WINDOW, bytes, alignment);
-  Record(Visit(fiber, distance / shared_span_), offset, bytes, TouchBy(fiber, access), fiber.clock);
+  if (distance >= shared_span_ * blocks_.size()) {
+    RequireGlobal(fiber, reinterpret_cast<const void*>(pointer), bytes, alignment);
+  } else {
+    const size_t offset = SharedOffset(fiber, distance % shared_span_ + tw::SHARED_WINDOW, bytes, alignment);
+    Record(Visit(fiber, distance / shared_span_), offset, bytes, TouchBy(fiber, access), fiber.clock);
+  }
+  RequireProgress(fiber, pointer, bytes, access);
+}
+
+// A launch cannot be interrupted, so a spin that nothing ends must become a report.
+void Cluster::RequireProgress(Fiber& fiber, uint64_t pointer, size_t bytes, tw::Access access) {
+  constexpr int kMostIdlePolls = 1 << 23;
+  std::pair<uint64_t, uint64_t> found{pointer, 0};
+  std::memcpy(&found.second, reinterpret_cast<const void*>(pointer), std::min(bytes, sizeof found.second));
+  idle_polls_ = access != tw::WRITE && found == fiber.polled ? idle_polls_ + 1 : 0;
+  fiber.polled = found;
+  if (idle_polls_ == kMostIdlePolls)
+    Fail(fiber, "deadlock",
+         access == tw::READ ? "spins on a plain load, which need never see another thread's write; use an atomic"
+                            : "spins on a word that its cluster never changes, and clusters run one after another");
 }
 
 void Cluster::RequireGlobal(const Fiber& fiber, const void* pointer, size_t bytes, size_t alignment) const {

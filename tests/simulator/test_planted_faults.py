@@ -318,3 +318,20 @@ def split_warp(out, fault):
 @pytest.mark.parametrize("fault", ["two lines", "two counts"])
 def test_a_warp_split_between_two_instructions_of_one_kind_is_reported(fault):
     report_of(lambda fault: split_warp.launch(torch.zeros(32), fault, grid=1, block=32), fault, "divergence")
+
+
+@tw.kernel
+def spin(flag, fault):
+    if fault == "atomic spin":
+        while lang.atomic_add(flag, 0, 0) == 0:  # atomic spin
+            pass
+    else:
+        while flag[0] == 0:  # plain spin
+            pass
+
+
+@pytest.mark.parametrize("fault", ["atomic spin", "plain spin"])
+def test_a_spin_that_nothing_ends_is_a_deadlock(fault):
+    words = re.escape(place(fault)) + r": deadlock: thread \d of block 0 spins"
+    with pytest.raises(tw.SimulationError, match=words), tw.simulate():
+        spin.launch(torch.zeros(1, dtype=torch.int32), fault, grid=1, block=2)
