@@ -99,6 +99,12 @@ def test_maps_that_the_model_cannot_run_are_refused():
             fetch.launch(tw.tensor_map(x, (4, 4, 4), interleave="16B"), out, grid=1, block=1)
 
 
+def test_a_buffer_must_hold_a_whole_swizzle_span_for_each_row():
+    source = tw.tensor_map(np.zeros((8, 32), np.float32), (8, 8), swizzle="128B")
+    with pytest.raises(tw.CompileError, match="box of 1024 bytes, in which each row takes"), tw.simulate():
+        fetch.launch(source, np.zeros(1, np.float32), grid=1, block=1)
+
+
 def test_hoppers_shared_memory_is_the_limit():
     @tw.kernel
     def greedy(out):

@@ -67,6 +67,13 @@ class MapSpec:
         return math.prod(self.tile_shape) * self.dtype.itemsize
 
     @property
+    def buffer_bytes(self) -> int:
+        """The shared memory that one copy spreads over: a row takes at least the swizzle's span."""
+        if self.interleave != "none" or self.swizzle == "none":
+            return self.transfer_bytes
+        return math.prod(self.tile_shape[:-1]) * int(self.swizzle[:-1])
+
+    @property
     def alignment(self) -> int:
         """The bytes that the array's address and outer strides must be multiples of."""
         return 32 if self.interleave == "32B" else 16

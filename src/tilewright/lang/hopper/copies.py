@@ -58,8 +58,10 @@ def _box(buffer: Tensor, tensor_map: TensorMap) -> Value:
         isinstance(buffer._offset, int) and multiple_of(address) < _BOX_ALIGNMENT
     ):
         raise CompileError(f"a TMA copy needs shared memory aligned to 128 bytes; give {buffer!r} alignment=128")
-    if buffer.shape and math.prod(map(int, buffer.shape)) * buffer.dtype.itemsize < tensor_map.transfer_bytes:
-        raise CompileError(f"{buffer!r} is smaller than the box of {tensor_map.transfer_bytes} bytes")
+    needed = tensor_map._spec.buffer_bytes
+    if buffer.shape and math.prod(map(int, buffer.shape)) * buffer.dtype.itemsize < needed:
+        why = ", in which each row takes the swizzle's whole span" * (needed > tensor_map.transfer_bytes)
+        raise CompileError(f"{buffer!r} is smaller than the box of {needed} bytes{why}")
     return address
 
 
