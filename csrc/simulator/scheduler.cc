@@ -9,7 +9,8 @@
 namespace tilewright::simulator {
 namespace {
 
-constexpr int kPoison = 0xFF;  // NaN in every float dtype, and -1 in the signed integers
+constexpr int kPoison = 0xFF;           // NaN in every float dtype, and -1 in the signed integers
+constexpr tw::u64 kAbsentLane = ~1ull;  // NaN in 16 bits or more, and false in a ballot
 
 template <class T>
 T TakeAny(std::vector<T>& items, std::mt19937_64& random) {
@@ -128,7 +129,8 @@ const tw::Services Cluster::kServices{
         fiber.operands = {&operand, 1};
         Meeting& warp = fiber.home->warps[fiber.rank / kWarpSize];
         cluster.Meet(fiber, warp, "a shuffle or ballot", 0, [&warp] {
-          tw::u64 offered[kWarpSize] = {};
+          tw::u64 offered[kWarpSize];
+          std::ranges::fill(offered, kAbsentLane);
           for (Fiber* lane : warp.waiting) offered[lane->rank % kWarpSize] = lane->operands[0];
           for (Fiber* lane : warp.waiting) std::ranges::copy(offered, lane->offered);
         });

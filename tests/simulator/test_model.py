@@ -21,6 +21,20 @@ def test_fresh_shared_memory_is_poisoned():
 
 
 @tw.kernel
+def ask_a_lane_that_left(out):
+    if lang.thread_index() == 0:
+        out[0], out[1] = lang.shuffle_xor(1.0, 16), lang.ballot(True)
+
+
+def test_a_lane_that_has_returned_offers_poison_and_no_vote():
+    out = np.zeros(2, np.float32)
+    with tw.simulate():
+        ask_a_lane_that_left.launch(out, grid=1, block=32)
+    assert np.isnan(out[0])
+    assert out[1] == 1
+
+
+@tw.kernel
 def queue_up(counter, order):
     order[lang.atomic_add(counter, 0, 1)] = lang.global_index()
 
