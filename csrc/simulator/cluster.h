@@ -59,7 +59,7 @@ struct Fiber : tw::Thread {
   tw::u64 offered[kWarpSize];
   std::function<std::string()> awaited;  // says what it waits for; empty while it can run
   std::pair<uint64_t, uint64_t> polled;  // the pointer of its latest access, and what lay there
-  bool finished;
+  bool has_fenced_registers, finished;
 };
 
 // A place where threads meet: a barrier, or an instruction that a warp or a warpgroup runs together.

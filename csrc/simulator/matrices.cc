@@ -136,6 +136,7 @@ void Cluster::Mma(Fiber& fiber, Operands operands) {
 }
 
 void Cluster::Wgmma(Fiber& fiber, Operands x) {
+  if (!fiber.has_fenced_registers) Fail(fiber, "missing wgmma.fence", "starts its first wgmma without wgmma_fence()");
   Together(fiber, kWarpgroupSize, "wgmma", x, [&](std::span<Fiber> group) {
     const bool a_in_registers = x.size() > 8;
     const auto a = std::make_shared<Matrix>(tw::Element(x[1]), 64),

@@ -171,6 +171,7 @@ void Cluster::Execute(Fiber& fiber, tw::Operation operation, Operands x) {
     case tw::STMATRIX: return MoveMatrices(fiber, x, tw::WRITE);
     case tw::MMA: return Mma(fiber, x);
     case tw::WGMMA: return Wgmma(fiber, x);
+    case tw::WGMMA_FENCE: return void(fiber.has_fenced_registers = true);
     case tw::WGMMA_COMMIT: return void(++fiber.products.committed);
     case tw::WGMMA_WAIT: return Drain(fiber, fiber.products, x[0]);
   }

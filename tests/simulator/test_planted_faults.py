@@ -121,8 +121,9 @@ def product(out, fault):
         lang.fence_proxy_async()
     lang.sync_block()
     matrix = lang.wgmma_descriptor(tile, leading_bytes=128, stride_bytes=256)
-    lang.wgmma_fence()
-    lang.wgmma(sums, matrix, matrix, lang.float16)  # no fence for wgmma
+    if fault != "no wgmma_fence":
+        lang.wgmma_fence()
+    lang.wgmma(sums, matrix, matrix, lang.float16)  # no fence for wgmma, no wgmma_fence
     lang.wgmma_commit()
     if fault == "overwritten under wgmma":
         lang.sync_block()
@@ -201,6 +202,7 @@ def test_without_a_fault_every_order_gives_the_right_answer(run):
         (run_reverse, "no barrier", "shared-memory race", "with no barrier between them"),
         (run_write_out, "no fence", "missing fence.proxy.async", "needs fence_proxy_async()"),
         (run_product, "no fence for wgmma", "missing fence.proxy.async", "starts a wgmma that reads"),
+        (run_product, "no wgmma_fence", "missing wgmma.fence", "without wgmma_fence()"),
         (run_write_out, "no last wait", "missing wait", "returns before this operation has finished"),
         (run_copy_async, "no wait for cp.async", "missing wait", "cp.async that writes"),
         (run_swap, "early exit", "block has ended", "sync_cluster()"),

@@ -78,7 +78,7 @@ def wgmma(
 
 def wgmma_fence() -> None:
     """Orders earlier accesses to the accumulators and fragments before the products that follow."""
-    instruction("wgmma_fence", "wgmma.fence.sync.aligned;", ";")
+    instruction("wgmma_fence", "wgmma.fence.sync.aligned;", ir.simulated("WGMMA_FENCE"))
 
 
 def wgmma_commit() -> None:

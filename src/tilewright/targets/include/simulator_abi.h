@@ -24,6 +24,7 @@ enum Operation : int {
   STMATRIX,                   // address, transpose, fragments
   MMA,                        // accumulators, Element, 4 fragments of A, 2 of B
   WGMMA,                      // accumulators, Element, N, accumulate, transpose A, transpose B, B, A or its 4 fragments
+  WGMMA_FENCE,                //
   WGMMA_COMMIT,               //
   WGMMA_WAIT,                 // groups that may stay pending
 };
