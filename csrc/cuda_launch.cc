@@ -58,7 +58,7 @@ ContextScope::~ContextScope() {
 
 int ReplaceAddress(void* tensor_map, uint64_t address) { return driver().replace_address(tensor_map, address); }
 
-int LaunchOnCuda(const Launch& launch, void* parameters, void* stream) {
+int LaunchOnCuda(const Launch& launch, void** parameters, void* stream) {
   LaunchAttribute early{kProgrammaticStreamSerialization, {1}};
   const LaunchConfig config{{launch.grid[0], launch.grid[1], launch.grid[2]},
                             {launch.block[0], launch.block[1], launch.block[2]},
@@ -66,7 +66,7 @@ int LaunchOnCuda(const Launch& launch, void* parameters, void* stream) {
                             stream,
                             &early,
                             launch.starts_early};
-  return driver().launch(&config, launch.function, &parameters, nullptr);
+  return driver().launch(&config, launch.function, parameters, nullptr);
 }
 
 }  // namespace tilewright

@@ -20,6 +20,6 @@ class ContextScope {
 
 // Each returns a CUresult.
 int ReplaceAddress(void* tensor_map, uint64_t address);
-int LaunchOnCuda(const Launch& launch, void* parameters, void* stream);
+int LaunchOnCuda(const Launch& launch, void** parameters, void* stream);
 
 }  // namespace tilewright

@@ -1,11 +1,12 @@
-// A launch with everything decided but the arrays' addresses and the scalars. runtime/plans.py writes these bytes.
+// A launch with everything decided but the arrays' addresses and the scalars. runtime/plans.py writes these bytes:
+// a Launch, its patches, the 32-bit offset of each parameter, and the parameters.
 #pragma once
 
 #include <cstdint>
 
 namespace tilewright {
 
-inline constexpr uint32_t kMaxParameterBytes = 4096;
+inline constexpr uint32_t kMaxParameterBytes = 4096, kMaxParameters = 256;
 
 enum class Backend : uint32_t { kNothing, kCuda, kHost, kSimulator };
 
@@ -18,11 +19,13 @@ struct Launch {
   uint32_t shared_bytes;
   uint32_t stack_bytes;   // of each fiber on the host; 0 if the kernel never waits for another thread
   uint32_t starts_early;  // the kernel itself waits for the one before it in the stream
+  uint32_t parameter_count;  // 0 if the kernel takes one structure
   uint32_t patch_count;
   uint32_t grid[3];
+  uint32_t unused;
 };
 
-enum class PatchKind : uint32_t { kPointer, kTensorMap, kBool, kInt, kFloat };
+enum class PatchKind : uint32_t { kPointer, kTensorMap, kBool, kInt64, kFloat64, kInt32, kFloat32 };
 
 // Copies something from the call's value number `slot` to `offset` in the parameters.
 struct Patch {

@@ -20,6 +20,7 @@
 
 #include "cuda_launch.h"
 #include "host_launch.h"
+#include "packed_array.h"
 #include "simulator/simulator.h"
 
 namespace tilewright {
@@ -28,15 +29,8 @@ namespace {
 namespace ffi = tvm::ffi;
 
 constexpr size_t kCapacity = 4096;
-constexpr uint64_t kAlignmentClass = 16;
+constexpr uint64_t kVectorBytes = 16;
 constexpr int kOrdinaryAddressBits = 38;
-
-// How runtime/dispatch.py passes an array that TVM-FFI cannot read. The shape and the strides follow.
-struct PackedArray {
-  uint64_t address;
-  int32_t device_type, device_id, rank;
-  uint8_t code, bits, readonly, unused;
-};
 
 struct Value {
   uint64_t word;                // an array's address, or a scalar's bits
@@ -48,8 +42,9 @@ class Call {
   std::string key;
   std::vector<Value> values;
 
-  // False if some value is of a type that no plan takes.
-  bool Read(ffi::PackedArgs arguments) {
+  // False if some value is of a type that no plan takes. Addresses aligned to more than `alignment_bits` are alike.
+  bool Read(ffi::PackedArgs arguments, int alignment_bits) {
+    alignment_bits_ = alignment_bits;
     key.clear();
     values.clear();
     cuda_device_ = -1;
@@ -92,11 +87,8 @@ class Call {
       return true;
     }
     if (auto bytes = value.try_cast<ffi::Bytes>()) {
-      PackedArray array;
-      std::memcpy(&array, bytes->data(), sizeof array);
-      numbers_.resize(2 * array.rank + 1);
-      std::memcpy(numbers_.data(), bytes->data() + sizeof array, 2 * array.rank * sizeof(int64_t));
-      ReadArray(array, numbers_.data(), numbers_.data() + array.rank);
+      const UnpackedArray array(bytes->data());
+      ReadArray(array.header, array.shape(), array.strides());
       return true;
     }
     return false;
@@ -113,15 +105,15 @@ class Call {
     if (array.device_type == kDLCUDA && cuda_device_ < 0) cuda_device_ = array.device_id;
     // A view into storage that has been freed has only its offset for an address, and must not pass for a live one.
     const int magnitude = std::min<int>(std::bit_width(array.address), kOrdinaryAddressBits);
-    array.address = array.address % kAlignmentClass + magnitude * kAlignmentClass;
+    const int alignment = std::min(std::countr_zero(array.address), alignment_bits_);
+    array.address = array.address % kVectorBytes | alignment << 8 | magnitude << 16;
     key.push_back('A');
     Append(&array, 1);
     Append(shape, array.rank);
     Append(strides, array.rank);
   }
 
-  std::vector<int64_t> numbers_;
-  int cuda_device_ = -1;
+  int cuda_device_ = -1, alignment_bits_ = 0;
 };
 
 class Plan {
@@ -137,6 +129,10 @@ class Plan {
       cursor += sizeof patch;
       patch.address -= call.values.at(patch.slot).word;
     }
+    TVM_FFI_ICHECK_LE(launch_.parameter_count, kMaxParameters);
+    offsets_.resize(std::max(launch_.parameter_count, 1u));
+    std::memcpy(offsets_.data(), cursor, launch_.parameter_count * sizeof(uint32_t));
+    cursor += launch_.parameter_count * sizeof(uint32_t);
     parameters_.assign(cursor, bytes.data() + bytes.size());
     TVM_FFI_ICHECK_LE(parameters_.size(), kMaxParameterBytes);
   }
@@ -156,8 +152,10 @@ class Plan {
       const std::string report = simulator::Simulate(launch_, parameters, regions);
       return report.empty() ? outcome_ : ffi::Any(ffi::Bytes(report));
     }
+    void* starts[kMaxParameters];
+    for (size_t i = 0; i < offsets_.size(); ++i) starts[i] = parameters + offsets_[i];
     if (status == 0)
-      status = context ? LaunchOnCuda(launch_, parameters, call.Stream(stream)) : LaunchOnHost(launch_, parameters);
+      status = context ? LaunchOnCuda(launch_, starts, call.Stream(stream)) : LaunchOnHost(launch_, parameters);
     return status ? ffi::Any(status) : outcome_;
   }
 
@@ -165,13 +163,15 @@ class Plan {
   static int Apply(const Patch& patch, uint64_t word, char* field) {
     if (patch.kind == PatchKind::kPointer || patch.kind == PatchKind::kTensorMap) word += patch.address;
     if (patch.kind == PatchKind::kTensorMap) return ReplaceAddress(field, word);
-    std::memcpy(field, &word, patch.kind == PatchKind::kBool ? 1 : sizeof word);
+    if (patch.kind == PatchKind::kFloat32) word = std::bit_cast<uint32_t>(float(std::bit_cast<double>(word)));
+    std::memcpy(field, &word, patch.kind == PatchKind::kBool ? 1 : patch.kind >= PatchKind::kInt32 ? 4 : 8);
     return 0;
   }
 
   ffi::Any outcome_;
   Launch launch_{};
   std::vector<Patch> patches_;
+  std::vector<uint32_t> offsets_;
   std::string parameters_;
 };
 
@@ -205,16 +205,17 @@ thread_local Call this_call;
 // Two functions over a new table. Both return what `Plan::Run` does.
 //   run(stream, *values) returns None if it has no plan for such values.
 //   add(plan, outcome, stream, *values) stores a plan and runs it.
-ffi::Array<ffi::Function> MakeTable() {
+ffi::Array<ffi::Function> MakeTable(int alignment_bits) {
   const auto table = std::make_shared<Table>();
-  const auto run = [table](ffi::PackedArgs arguments, ffi::Any* result) {
+  const auto run = [table, alignment_bits](ffi::PackedArgs arguments, ffi::Any* result) {
     Call& call = this_call;
-    if (!call.Read(arguments.Slice(1))) return;
+    if (!call.Read(arguments.Slice(1), alignment_bits)) return;
     if (const auto plan = table->Find(call.key)) *result = plan->Run(call, arguments[0]);
   };
-  const auto add = [table](ffi::PackedArgs arguments, ffi::Any* result) {
+  const auto add = [table, alignment_bits](ffi::PackedArgs arguments, ffi::Any* result) {
     Call& call = this_call;
-    if (!call.Read(arguments.Slice(3))) TVM_FFI_THROW(TypeError) << "the launcher cannot read one of the values";
+    if (!call.Read(arguments.Slice(3), alignment_bits))
+      TVM_FFI_THROW(TypeError) << "the launcher cannot read one of the values";
     const auto plan = std::make_shared<const Plan>(arguments[0].cast<ffi::Bytes>(), arguments[1], call);
     *result = plan->Run(call, arguments[2]);
     table->Insert(call.key, plan);

@@ -1,8 +1,12 @@
 """Tilewright: GPU kernels written in Python."""
 
-from tilewright import driver, lang, math
+from tilewright import catalog, driver, lang, math, vendors  # noqa: F401
 from tilewright.base.errors import CompileError, Error, SetupError
 from tilewright.base.options import options
+from tilewright.catalog import Artifact, KernelMetadata, TensorAttributes
+from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.arguments.stand_ins import ArraySpec
+from tilewright.catalog.selection import explain, find_kernels
 from tilewright.ops.products import linear, matmul
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.simulation import SimulationError, simulate
@@ -11,12 +15,20 @@ from tilewright.tma import TensorMapDescriptor, im2col_map, im2col_wide_map, ten
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArraySpec",
+    "Artifact",
     "CompileError",
     "Error",
+    "GemmArguments",
+    "KernelMetadata",
     "SetupError",
     "SimulationError",
+    "TensorAttributes",
     "TensorMapDescriptor",
+    "catalog",
     "driver",
+    "explain",
+    "find_kernels",
     "im2col_map",
     "im2col_wide_map",
     "kernel",

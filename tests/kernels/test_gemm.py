@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.catalog.arguments import GemmArguments
-from tilewright.catalog.selection import kernels_for
-from tilewright.targets.cuda import cuda_target
 
-NAMES = [kernel.metadata.name for kernel in kernels_for(GemmArguments, cuda_target((9, 0)))]
+from support.catalogue import GPU_PRODUCTS as NAMES
+
+RAGGED = "hopper_pingpong_128x128_cluster1_ragged"
 SHAPES = [(8, 8, 8), (128, 256, 64), (392, 264, 72), (136, 72, 520)]
 
 
@@ -53,14 +52,19 @@ def test_batched_epilogue_with_every_kind_of_argument(on_gpu, name, out_dtype, n
     def epilogue(acc, row, column, full, scale):
         return (acc + row) * column - full * scale
 
-    out = tw.matmul(a, b, out_dtype=out_dtype, epilogue=epilogue, epilogue_args=(row, column, full, 0.5), kernel=name)
+    keywords = {"out_dtype": out_dtype, "epilogue": epilogue, "epilogue_args": (row, column, full, 0.5), "kernel": name}
+    if n % 8 and name.startswith("hopper") and name != RAGGED:
+        with pytest.raises(ValueError, match="not divisible by 8"):
+            tw.matmul(a, b, **keywords)
+        return
+    out = tw.matmul(a, b, **keywords)
     assert torch.equal(out, epilogue(a.double() @ b.double(), row, column, full, 0.5).to(out_dtype))
 
 
 @pytest.mark.parametrize("n", [1, 61])
 def test_nothing_is_written_past_a_row_that_ends_within_16_bytes(on_gpu, n):
     a, b, whole = integers(9, 8), integers(8, n, transposed=True), torch.full((9, 64), 77, dtype=torch.bfloat16)
-    assert torch.equal(tw.matmul(a, b, out=whole[:, :n], kernel=NAMES[0]), a @ b)
+    assert torch.equal(tw.matmul(a, b, out=whole[:, :n], kernel=RAGGED), a @ b)
     assert (whole[:, n:] == 77).all()
 
 

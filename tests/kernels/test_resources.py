@@ -6,17 +6,11 @@ import pytest
 
 import tilewright as tw
 from tilewright import driver
-from tilewright.arrays.dtypes import as_dtype
-from tilewright.arrays.view import HOST, Device, View
-from tilewright.catalog.arguments import GemmArguments
-from tilewright.catalog.machine import Machine
-from tilewright.catalog.selection import kernels_for, select
+from tilewright.arrays.view import Device
 from tilewright.driver import nvrtc
-from tilewright.lang.parameters import Fixed
-from tilewright.targets.cuda import cuda_target
 
-HOPPER = Machine(cuda_target((9, 0)), 132)
-KERNELS = kernels_for(GemmArguments, HOPPER.target)
+from support.catalogue import GPU_PRODUCTS
+
 LAYOUTS = ["nn", "nt", "tn", "tt"]
 
 # A function, and the strides of its arguments.
@@ -27,19 +21,20 @@ EPILOGUES = {
 }
 
 
-def product(dtype, layout, epilogue, out_dtype=None, machine=HOPPER, m=4096, n=4096, k=4096):
+def product(dtype, layout, epilogue, out_dtype=None, m=4096, n=4096, k=4096):
     def matrix(dtype, rows, columns, letter="n"):
-        return View(256, (rows, columns), (columns, 1) if letter == "n" else (1, rows), as_dtype(dtype), HOST)
+        return tw.ArraySpec((rows, columns), dtype, (columns, 1) if letter == "n" else (1, rows))
 
     function, strides = EPILOGUES[epilogue]
-    extras = [matrix(dtype, m, n).restrided((m, n), x) for x in strides]
     operands = matrix(dtype, m, k, layout[0]), matrix(dtype, k, n, layout[1]), matrix(out_dtype or dtype, m, n)
-    return GemmArguments(*operands, Fixed(function, (__name__, epilogue)), extras, machine)
+    extras = [tw.ArraySpec((m, n), dtype, x) for x in strides]
+    return tw.GemmArguments(*operands, epilogue=function, epilogue_args=extras)
 
 
-def resources_of(kernel, arguments):
+def resources_of(name, arguments, cc=90):
     """Fails on a spill, on local memory, and on ptxas's notes that it ignored setmaxnreg or serialised wgmma."""
-    compiled = kernel.compile(arguments)
+    (kernel,) = tw.find_kernels(arguments, filter=lambda metadata: metadata.name == name, cc=cc)
+    compiled = kernel.compile(arguments)._loaded
     used = nvrtc.resources(compiled.binary.log)
     assert (used.spill_store_bytes, used.spill_load_bytes, used.stack_bytes) == (0, 0, 0), compiled.binary.log
     assert "C75" not in compiled.binary.log and "Performance Loss" not in compiled.binary.log
@@ -56,7 +51,7 @@ QUICK = [
 ALL = itertools.product(["bfloat16", "float16"], LAYOUTS, EPILOGUES, [None, "float32"])
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.metadata.name)
+@pytest.mark.parametrize("kernel", GPU_PRODUCTS)
 @pytest.mark.parametrize(
     "case", QUICK + [pytest.param(x, marks=pytest.mark.exhaustive) for x in ALL if x not in QUICK], ids=str
 )
@@ -66,11 +61,11 @@ def test_nothing_spills(kernel, case):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float8_e4m3fn"])
 def test_the_portable_kernels_compile_for_ampere(dtype):
-    machine = Machine(cuda_target((8, 0)), 108)
-    kernels = kernels_for(GemmArguments, machine.target)
-    assert [kernel.metadata.name for kernel in kernels] == ["portable_128x64", "portable_32x32"]
-    for kernel in kernels:
-        resources_of(kernel, product(dtype, "nt", "none", "float32", machine))
+    arguments = product(dtype, "nt", "none", "float32")
+    names = [kernel.metadata.name for kernel in tw.find_kernels(arguments, cc=80)]
+    assert names == ["portable_128x64", "portable_32x32"]
+    for name in names:
+        resources_of(name, arguments, cc=80)
 
 
 @pytest.mark.parametrize(
@@ -85,11 +80,11 @@ def test_the_portable_kernels_compile_for_ampere(dtype):
 )
 def test_the_choice_of_kernel(dtype, shape, family):
     m, n, k = shape
-    assert select(product(dtype, "nt", "none", m=m, n=n, k=k)).metadata.name.startswith(family)
+    assert tw.find_kernels(product(dtype, "nt", "none", m=m, n=n, k=k), cc=90)[0].metadata.name.startswith(family)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.metadata.name)
+@pytest.mark.parametrize("kernel", GPU_PRODUCTS)
 @pytest.mark.parametrize("case", QUICK, ids=str)
 def test_the_occupancy_model_agrees_with_the_driver(kernel, case):
     compiled, used = resources_of(kernel, product(*case))

@@ -4,9 +4,6 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.catalog.arguments import GemmArguments
-from tilewright.catalog.selection import kernels_for
-from tilewright.targets.cuda import cuda_target
 
 from support.products import K, Kind, M, N, assert_equal, assert_wrote, exact, options, product, unseen_identity
 
@@ -103,7 +100,7 @@ def test_no_memory_is_taken_beyond_the_result(kind):
 def test_a_cluster_finishes_an_odd_number_of_tiles(batch, m, n):
     kind = Kind("cuda", torch.bfloat16)
     a, b = kind.integers(batch, m, K), kind.integers(batch, K, n)
-    clustered = [x for x in kernels_for(GemmArguments, cuda_target((9, 0))) if x.metadata.cluster > 1]
+    clustered = tw.find_kernels(tw.GemmArguments(a, b, kind.out(batch, m, n)), filter=lambda x: x.design.cluster > 1)
     assert clustered
     expected = product(a, b)
     for kernel in clustered:

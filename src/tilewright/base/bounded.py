@@ -1,7 +1,8 @@
 """A dictionary that cannot grow without limit."""
 
 import contextlib
-from typing import TypeVar
+import weakref
+from typing import Any, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -19,3 +20,21 @@ class BoundedDict(dict[K, V]):
             with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # another thread got there first
                 del self[next(iter(self))]
         super().__setitem__(key, value)
+
+
+_choices: "weakref.WeakValueDictionary[int, Choices[Any, Any]]" = weakref.WeakValueDictionary()
+
+
+class Choices(BoundedDict[K, V]):
+    """A cache of what follows from the options and from the registered kernels and vendors."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        _choices[id(self)] = self
+
+
+def forget_choices() -> None:
+    """Empties every `Choices`."""
+    for reference in _choices.valuerefs():
+        if (cache := reference()) is not None:
+            cache.clear()

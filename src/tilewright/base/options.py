@@ -3,19 +3,23 @@
 import os
 from pathlib import Path
 
+from tilewright.base.bounded import forget_choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 _ON_COMPILE = ("allow", "warn", "error")
+_TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 class Options:
     """The type of `tilewright.options`. Assign to an attribute to override its variable."""
 
-    __slots__ = ("_cache_dir", "_on_compile")
+    __slots__ = ("_cache_dir", "_on_compile", "_use_tvm_ffi", "_vendor")
 
     def __init__(self) -> None:
         self._cache_dir: Path | None = None
         self._on_compile: str | None = None
+        self._use_tvm_ffi: bool | None = None
+        self._vendor: str | None = None
 
     @property
     def cache_dir(self) -> Path:
@@ -43,8 +47,38 @@ class Options:
     def on_compile(self, policy: str | None) -> None:
         self._on_compile = None if policy is None else _choice("options.on_compile", policy)
 
+    @property
+    def use_tvm_ffi(self) -> bool:
+        """False launches kernels from plain Python, for debugging (`TILEWRIGHT_USE_TVM_FFI`)."""
+        if self._use_tvm_ffi is not None:
+            return self._use_tvm_ffi
+        text = os.environ.get("TILEWRIGHT_USE_TVM_FFI", "").strip().lower() or "1"
+        if text not in _TRUTHS:
+            raise ArgumentError(f"TILEWRIGHT_USE_TVM_FFI is {text!r}; it must be one of {', '.join(_TRUTHS)}")
+        return _TRUTHS[text]
+
+    @use_tvm_ffi.setter
+    def use_tvm_ffi(self, native: bool | None) -> None:
+        if not isinstance(native, bool | None):
+            raise ArgumentTypeError(f"options.use_tvm_ffi is {native!r}; it must be True, False or None")
+        self._use_tvm_ffi = native
+        forget_choices()
+
+    @property
+    def vendor(self) -> str | None:
+        """The name of the vendor to use whatever the hardware, or None to detect it (`TILEWRIGHT_VENDOR`)."""
+        return self._vendor or os.environ.get("TILEWRIGHT_VENDOR", "").strip().lower() or None
+
+    @vendor.setter
+    def vendor(self, name: str | None) -> None:
+        if not isinstance(name, str | None):
+            raise ArgumentTypeError(f"options.vendor is {name!r}; it must be a name, or None")
+        self._vendor = name and name.strip().lower()
+        forget_choices()
+
     def __repr__(self) -> str:
-        return f"Options(cache_dir={str(self.cache_dir)!r}, on_compile={self.on_compile!r})"
+        settings = {"cache_dir": str(self.cache_dir)} | {x[1:]: getattr(self, x[1:]) for x in self.__slots__[1:]}
+        return f"Options({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
 
 
 def _folder(name: str, path: str | os.PathLike[str]) -> Path:

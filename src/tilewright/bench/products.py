@@ -7,15 +7,11 @@ from tilewright import driver
 from tilewright.bench.contest import contest, input_sets
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS, Memory, Progress, Row
+from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.selection import select
-from tilewright.lang.parameters import Fixed
-from tilewright.ops.fusion import fused
-from tilewright.ops.products import gemm_arguments, matmul
-from tilewright.runtime.call import Call
+from tilewright.ops.products import matmul
 
 Shape = tuple[int, int, int]  # M, N, K
-
-_PLAIN = Fixed(fused(False, None, None, 0), __name__)
 
 
 def large(library: Library, progress: Progress) -> Iterator[Row]:
@@ -61,11 +57,9 @@ def _row(library: Library, case: str, m: int, n: int, k: int, memory_bound: bool
 
 def _load_kernel(a: Any, b: Any, out: Any) -> str:
     """Names the product's kernel, and loads it without a launch, so that its code does not count as working memory."""
-    call = Call((a, b, out), ("a", "b", "out"), None, None)
-    arguments = gemm_arguments(call, _PLAIN, None)
-    kernel = select(arguments)
-    if call.device.kind == "cuda":
-        kernel.compile(arguments).function_on(call.device)
+    kernel = select(arguments := GemmArguments(a, b, out))
+    if arguments.out.device.kind == "cuda":
+        kernel.compile(arguments)._loaded.function_on(arguments.out.device)
     return kernel.metadata.name
 
 

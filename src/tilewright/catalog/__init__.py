@@ -1,1 +1,27 @@
-"""Describes kernels by metadata, and chooses one for a set of arguments. It knows no particular kernel."""
+"""Describes kernels by metadata, and chooses one for a set of arguments. It knows no particular kernel.
+
+These are the names for adding kernels and vendors. Those for finding and running kernels are in `tilewright`.
+"""
+
+from tilewright.catalog.artifact import Artifact, ArtifactError
+from tilewright.catalog.kernel import Kernel
+from tilewright.catalog.metadata import KernelDesign, KernelMetadata, TensorAttributes
+from tilewright.catalog.providers.declared import Launch
+from tilewright.catalog.providers.language import LanguageKernel
+from tilewright.catalog.registry import register, unregister
+from tilewright.catalog.vendor import Vendor, register_vendor
+
+__all__ = [
+    "Artifact",
+    "ArtifactError",
+    "Kernel",
+    "KernelDesign",
+    "KernelMetadata",
+    "LanguageKernel",
+    "Launch",
+    "TensorAttributes",
+    "Vendor",
+    "register",
+    "register_vendor",
+    "unregister",
+]

@@ -1,58 +1,273 @@
-"""What every kernel in the catalogue offers."""
+"""The base of every kernel in the catalogue."""
 
 import abc
-import dataclasses
-from typing import Generic, TypeVar
+import copy
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from tilewright.catalog.arguments import Arguments
-from tilewright.runtime.compiled import CompiledKernel, Plan
+from tilewright.arrays import dtypes
+from tilewright.arrays.overlap import overlap
+from tilewright.arrays.view import View, contiguous_strides
+from tilewright.base.bounded import BoundedDict, Choices
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.base.options import options
+from tilewright.catalog.arguments.base import Arguments
+from tilewright.catalog.arguments.outputs import array_at
+from tilewright.catalog.artifact import Artifact, ArtifactError
+from tilewright.catalog.fingerprint import PYTHON, fingerprint
+from tilewright.catalog.machine import Machine
+from tilewright.catalog.metadata import SUPPORTED, KernelMetadata, Status
+from tilewright.driver.stream import handle_of
+from tilewright.runtime import dynamo
+from tilewright.runtime.call import Allocation, Call
+from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher, make_dispatcher
+from tilewright.runtime.plans import Plan
+from tilewright.targets.target import Target
 
 A = TypeVar("A", bound=Arguments)
 
-
-@dataclasses.dataclass(frozen=True)
-class KernelMetadata:
-    """A kernel's name and design."""
-
-    name: str
-    tile: tuple[int, ...]
-    cluster: int = 1
-    stages: int = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Status:
-    """True if a kernel supports the arguments. Otherwise false, with the reason."""
-
-    reason: str | None = None
-
-    def __bool__(self) -> bool:
-        return self.reason is None
-
-
-SUPPORTED = Status()
+WORKSPACE_ALIGNMENT = 16
 
 
 class Kernel(abc.ABC, Generic[A]):
-    """One way to carry out an operation on one target."""
+    """One way to carry out an operation. A subclass gives `generate_kernels`, `compile` and `execute`.
 
-    metadata: KernelMetadata
+    Attributes:
+        operation: The arguments class of the operation.
+        fuses: Whether the kernel applies whatever `args.function` is.
+        implements: If not, the one `args.function` that it computes. None is a plain product, copy or fill.
+    """
+
+    operation: ClassVar[type[Arguments]]
+    fuses: ClassVar[bool] = False
+    implements: ClassVar[Any] = None
+
+    def __init__(self, metadata: KernelMetadata) -> None:
+        if not isinstance(metadata, KernelMetadata):
+            raise ArgumentTypeError(f"metadata is of type {type(metadata).__name__}; it must be a KernelMetadata")
+        self.metadata = metadata
+        self._machine: Machine | None = None
+        self._attributes = tuple(metadata.operands.items())
+        self._artifacts: BoundedDict[Any, Artifact] = BoundedDict(256)
+        self._dispatchers: Choices[Any, Dispatcher] = Choices(256)
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "compile" in vars(cls):
+            cls.compile = _stamping(vars(cls)["compile"])  # type: ignore[method-assign]
+
+    @classmethod
+    @abc.abstractmethod
+    def generate_kernels(cls, args: A) -> Iterable[Self]:
+        """The class's kernels for arguments of this kind. The answer is kept, so it must not depend on sizes."""
 
     @abc.abstractmethod
-    def supports(self, arguments: A) -> Status:
-        """Whether the kernel gives the right result for these arguments."""
+    def compile(self, args: A) -> Artifact:
+        """The artifact for the class of these arguments. It needs no GPU."""
 
     @abc.abstractmethod
-    def cost(self, arguments: A) -> float:
-        """An estimate of the run time, comparable among the kernels of one operation and target."""
+    def execute(self, args: A, artifact: Artifact, stream: int, workspace: Any) -> None:
+        """Starts the work on arguments that are supported. `stream` is a handle, and `workspace` an array or None."""
 
-    @abc.abstractmethod
-    def compile(self, arguments: A) -> CompiledKernel:
-        """The binary for the class of these arguments. It needs no GPU."""
+    def refusal(self, args: A) -> str | None:
+        """Why the kernel cannot take arguments that its metadata allows, or None."""
+        return None
 
-    @abc.abstractmethod
-    def plan(self, arguments: A) -> Plan:
-        """The launch on these arguments."""
+    def cost(self, args: A) -> float:
+        """The estimated cycles of the device. The default of 0 puts a kernel before all of Tilewright's own."""
+        return 0.0
+
+    def workspace_bytes(self, args: A) -> int:
+        """How much scratch memory a run needs."""
+        return 0
+
+    def supports(self, args: A) -> Status:
+        """True if the kernel can run `args`. Otherwise false, with the reason."""
+        reason = self._why_not(args, natively=False)
+        return SUPPORTED if reason is None else Status(reason)
+
+    def run(
+        self,
+        args: A,
+        artifact: Artifact | None = None,
+        *,
+        stream: Any = None,
+        workspace: Any = None,
+        assume_supported_args: bool = False,
+    ) -> None:
+        """Runs the kernel on the arrays of `args`. Without an artifact, it compiles one and keeps it.
+
+        `stream` defaults to the current one of the arrays' library, and `workspace` to a new array of that library.
+        `assume_supported_args` skips `supports`; the launcher still refuses what would fault.
+        """
+        if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+            keywords = {"stream": stream, "workspace": workspace, "assume_supported_args": assume_supported_args}
+            dynamo.untraced(self.run, args, artifact, **keywords)
+            return
+        try:
+            dispatcher = self._dispatchers[args._settings, artifact, assume_supported_args]
+        except (AttributeError, KeyError, TypeError):
+            dispatcher = self._new_dispatcher(args, artifact, assume_supported_args)
+        values, handle = (*args._values, workspace), None if stream is None else handle_of(stream)
+        if (miss := dispatcher.warm(values, handle)) is INDIRECT or miss is UNPLANNED:
+            args._require_arrays()
+            dispatcher.cold(
+                miss, values, functools.partial(self._plan_run, args, artifact, assume_supported_args), handle
+            )
 
     def __repr__(self) -> str:
         return f"<kernel {self.metadata.name}>"
+
+    def _for(self, machine: Machine) -> Self:
+        """The kernel as the catalogue offers it on one machine."""
+        if not hasattr(self, "_machine"):
+            raise ArgumentTypeError(f"{type(self).__name__}.__init__ must call super().__init__(metadata)")
+        kernel = self
+        if self._machine not in (None, machine):
+            Kernel.__init__(kernel := copy.copy(self), self.metadata)
+        kernel._machine = machine
+        return kernel
+
+    def _target(self, args: Arguments) -> Target:
+        return (self._machine or args.machine).target
+
+    def _why_not_on(self, machine: Machine) -> str | None:
+        metadata, target, vendor = self.metadata, machine.target, machine.vendor
+        if self.operation.name in vendor.lacks:
+            return f"the vendor {vendor.name} lacks {self.operation.name}"
+        if metadata.vendor not in (None, vendor.name) or metadata.architecture not in (None, machine.architecture):
+            here = " ".join(filter(None, (vendor.name, machine.architecture)))
+            return f"it is for {' '.join(filter(None, (metadata.vendor, metadata.architecture)))}, not {here}"
+        if target.kind not in metadata.targets and target.name not in metadata.targets:
+            return f"it runs on {' and '.join(metadata.targets)}, not on {target.name}"
+        if target.capability is not None and target.capability < metadata.min_cc:
+            return f"it needs compute capability {'.'.join(map(str, metadata.min_cc))}, not {target.name}"
+        return None
+
+    def _why_not(self, args: A, natively: bool) -> str | None:
+        if type(args) is not self.operation:
+            return f"it takes {self.operation.__name__}, not {type(args).__name__}"
+        # Stand-ins lie on no device, so they suit the one that the kernel was found for.
+        machine = self._machine if self._machine is not None and args._stands_in else args.machine
+        if machine.target is not self._target(args):
+            return f"it was found for {self._target(args).name}, and the arrays are on {machine.target.name}"
+        if reason := self._why_not_on(machine):
+            return reason
+        if not self.fuses and args.function is not type(self).implements:
+            return f"it cannot apply {args._function_name}"
+        operands = args.operands
+        if self._attributes and self.metadata.operands.keys() != operands.keys():
+            return f"it takes the arrays {', '.join(self.metadata.operands)}, not {', '.join(operands)}"
+        for name, attributes in self._attributes + args._stated:
+            if (natively or attributes._first_fault(operands[name])) and (
+                reason := attributes._refusal(name, operands[name], natively)
+            ):
+                return reason
+        return self.refusal(args)
+
+    def _require(self, status: Any) -> None:
+        if not status:
+            raise ArgumentError(f"the kernel {self.metadata.name} cannot run these arguments: {status}")
+
+    def _new_dispatcher(self, args: Any, artifact: Any, assumed: bool) -> Dispatcher:
+        if not isinstance(args, Arguments):
+            raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a {self.operation.__name__}")
+        if not isinstance(artifact, Artifact | None):
+            raise ArgumentTypeError(f"artifact is of type {type(artifact).__name__}; it must be an Artifact or None")
+        dispatcher = make_dispatcher([*args._names, "workspace"], args._leader)
+        self._dispatchers[args._settings, artifact, assumed] = dispatcher
+        return dispatcher
+
+    def _plan_run(self, given: A, artifact: Artifact | None, assumed: bool, call: Call) -> Plan:
+        args = given._of(call)
+        self._require(Status(self._why_not(args, options.use_tvm_ffi)) if assumed else self.supports(args))
+        if artifact is not None:
+            self._check_artifact(args, artifact)
+        return self._planned(args, call, artifact, None if call.items[-1] is None else array_at(call, -1))
+
+    def _planned(self, args: A, call: Call, artifact: Artifact | None = None, workspace: View | None = None) -> Plan:
+        """The plan for arguments that are supported."""
+        if args._is_empty:
+            return Plan()
+        if not (nbytes := self.workspace_bytes(args)):
+            return self._plan(args, call, artifact, None)
+        if workspace is not None:
+            return self._plan(args, call, artifact, _checked_workspace(workspace, nbytes, call))
+        workspace = call.append(Allocation((nbytes,), dtypes.uint8))
+        return self._plan(args, call, artifact, workspace)._replace(reusable=False)
+
+    def _plan(self, args: A, call: Call, artifact: Artifact | None, workspace: View | None) -> Plan:
+        """Does the work at once. A provider that can describe its launch gives a reusable plan instead."""
+        artifact = artifact or self._compiled(args, self._class_of(args))
+        self.execute(args, artifact, call.stream, workspace and call.values[workspace.slot])
+        return Plan(b"", args._written, reusable=False)
+
+    def _class_of(self, args: A) -> Hashable:
+        """What one artifact serves."""
+        return args._kind
+
+    def _compiled(self, args: A, of_class: Hashable) -> Artifact:
+        key = of_class, args._function.key, args.machine
+        if (artifact := self._artifacts.get(key)) is None:
+            artifact = self._artifacts[key] = self.compile(args)
+        return artifact
+
+    def _check_artifact(self, args: A, artifact: Artifact) -> None:
+        made_for, wanted = artifact._made_for, self._identity(args)
+        for what in ("operation", "kernel", "target", "operands", "named function"):
+            if made_for.get(what) != wanted[what]:
+                raise ArtifactError(
+                    f"the artifact was compiled for the {what} {made_for.get(what)}, not {wanted[what]}"
+                )
+        if artifact._function_key is not None:
+            same = artifact._function_key == args._function.key
+        else:
+            same = made_for.get("python") != PYTHON or made_for.get("function") == wanted["function"]
+        if not same:
+            raise ArtifactError(f"the artifact was compiled for another function than {args._function_name}")
+
+    def _identity(self, args: A) -> dict[str, Any]:
+        return {
+            "operation": self.operation.name,
+            "kernel": self.metadata.name,
+            "target": self._target(args).name,
+            "operands": {
+                name: f"{x.dtype} {list(x.stride)} /{x.divisibility} @{x.alignment}" for name, x in self._attributes
+            },
+            "named function": args._named_function,
+            "function": fingerprint(args._users_function),
+            "python": PYTHON,
+        }
+
+
+def _stamping(compile: Callable[..., Any]) -> Any:
+    """Makes a class's `compile` check its arguments, and note in the artifact what it was made for."""
+
+    @functools.wraps(compile)
+    def stamped(self: Kernel[Any], args: Any) -> Artifact:
+        if not isinstance(args, Arguments):
+            raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a {self.operation.__name__}")
+        args = args._on(self._machine) if args.machine.target is not self._target(args) else args
+        self._require(self.supports(args))
+        args._require_unchanged()
+        if not isinstance(artifact := compile(self, args), Artifact):
+            raise ArgumentTypeError(f"{type(self).__name__}.compile gave {artifact!r}; it must give an Artifact")
+        artifact._made_for, artifact._function_key = self._identity(args), args._function.key
+        return artifact
+
+    return stamped
+
+
+def _checked_workspace(view: View, nbytes: int, call: Call) -> View:
+    """The first `nbytes` of the caller's workspace, as uint8."""
+    start, end = view.extent()
+    if end - start < nbytes:
+        raise ArgumentError(f"workspace has {end - start} bytes, and the kernel needs {nbytes}")
+    if view.readonly or view.strides != contiguous_strides(view.shape) or view.address % WORKSPACE_ALIGNMENT:
+        raise ArgumentError(f"workspace must be writable, contiguous and aligned to {WORKSPACE_ALIGNMENT} bytes")
+    for item in call.items[:-1]:
+        if type(item) is View and overlap(item, view):
+            raise ArgumentError(f"workspace overlaps {call.names[item.slot]} in memory")
+    return View(view.address, (nbytes,), (1,), dtypes.uint8, view.device, False, view.owner, view.slot)

@@ -1,29 +1,76 @@
-"""The register of kernels, and the choice among them."""
+"""The choice among kernels, and the reasons for it."""
 
-import functools
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.arguments import Arguments
+from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import A, Kernel
-from tilewright.targets.target import Target
-
-Generator = Callable[[Target], Iterable[Kernel[Any]]]
-
-_generators: dict[type[Arguments], list[Generator]] = {}
-
-
-def register(operation: type[Arguments], generator: Generator) -> None:
-    """Adds the kernels that `generator` gives for each target."""
-    _generators.setdefault(operation, []).append(generator)
-    kernels_for.cache_clear()
+from tilewright.catalog.machine import imagined
+from tilewright.catalog.metadata import KernelMetadata, capability
+from tilewright.catalog.registry import candidates
+from tilewright.runtime.call import Call
+from tilewright.runtime.plans import Plan
 
 
-@functools.cache
-def kernels_for(operation: type[Arguments], target: Target) -> tuple[Kernel[Any], ...]:
-    """Every kernel of an operation that runs on `target`."""
-    return tuple(kernel for generator in _generators.get(operation, ()) for kernel in generator(target))
+def _ranked(arguments: A) -> Iterator[Kernel[A]]:
+    for kernels in candidates(arguments).tiers:
+        costs = [kernel.cost(arguments) for kernel in kernels]
+        for position in sorted(range(len(costs)), key=costs.__getitem__):
+            if kernels[position].supports(arguments):
+                yield kernels[position]
+
+
+def _placed(args: A, cc: Any) -> A:
+    if not isinstance(args, Arguments):
+        raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a GemmArguments or the like")
+    return args._on(None if cc is None else imagined(capability(cc, "cc")))
+
+
+def find_kernels(args: A, *, filter: Callable[[KernelMetadata], Any] | None = None, cc: Any = None) -> list[Kernel[A]]:
+    """The kernels that support `args`, best first. It compiles nothing.
+
+    Args:
+        filter: A function of a kernel's metadata, which keeps the kernel if it is true.
+        cc: The compute capability of a GPU to choose for, in place of the device of the arrays.
+    """
+    if filter is not None and not callable(filter):
+        raise ArgumentTypeError(f"filter is of type {type(filter).__name__}; it must be a function of the metadata")
+    return [kernel for kernel in _ranked(_placed(args, cc)) if filter is None or filter(kernel.metadata)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """The kernel that the array functions take, if any, and by name why each other one is not taken."""
+
+    chosen: Kernel[Any] | None
+    reasons: dict[str, str]
+
+    def __str__(self) -> str:
+        first = f"{self.chosen.metadata.name}: chosen" if self.chosen else "No kernel supports these arguments."
+        return "\n".join([first, *(f"{name}: {reason}" for name, reason in self.reasons.items())])
+
+
+def explain(args: Arguments, *, cc: Any = None) -> Explanation:
+    """Which kernel is chosen for `args`, and why each other one is not."""
+    args = _placed(args, cc)
+    best, *others = [*_ranked(args)] or [None]  # type: ignore[list-item]
+    reasons = {kernel.metadata.name: _why_second(kernel, best, args) for kernel in others}
+    for kernel in candidates(args).everything:
+        if kernel is not best and kernel not in others:
+            reasons[kernel.metadata.name] = str(kernel.supports(args))
+    return Explanation(best, reasons)
+
+
+def _why_second(kernel: Kernel[Any], best: Any, arguments: Arguments) -> str:
+    ours, theirs = kernel.metadata, best.metadata
+    if (ours.vendor, ours.architecture) != (theirs.vendor, theirs.architecture):
+        return f"supported, but {theirs.name} is made for {theirs.architecture or theirs.vendor}"
+    cost, least = kernel.cost(arguments), best.cost(arguments)
+    if cost == least:
+        return f"supported at the same cost, but {theirs.name} comes first"
+    return f"supported, but estimated to take {f'{cost / least:.2f} times as long' if least else 'longer'}"
 
 
 def require_kernel(wanted: object) -> None:
@@ -32,17 +79,23 @@ def require_kernel(wanted: object) -> None:
         raise ArgumentTypeError(f"kernel is of type {type(wanted).__name__}; it must be a kernel or its name")
 
 
-def select(arguments: A, wanted: object = None) -> Kernel[A]:
-    """The cheapest kernel that supports `arguments`, or the one that `wanted` is or names."""
-    kernels = kernels_for(type(arguments), arguments.machine.target)  # type: ignore[arg-type]
-    if wanted is not None:
-        names = ", ".join(kernel.metadata.name for kernel in kernels)
-        kernels = tuple(kernel for kernel in kernels if wanted in (kernel, kernel.metadata.name))
-        if not kernels:
-            raise ArgumentError(f"kernel is {wanted!r}; those for {arguments.machine.target.name} are {names}")
-    costs = [kernel.cost(arguments) for kernel in kernels]
-    for position in sorted(range(len(costs)), key=costs.__getitem__):
-        if kernels[position].supports(arguments).reason is None:
-            return kernels[position]
-    reasons = "; ".join(f"{kernel.metadata.name}: {kernel.supports(arguments).reason}" for kernel in kernels)
-    raise ArgumentError(f"no kernel takes these arguments ({reasons})")
+def select(arguments: A, wanted: Any = None) -> Kernel[A]:
+    """The best kernel for `arguments`, or the one that `wanted` is or names."""
+    if wanted is None:
+        for kernel in _ranked(arguments):
+            return kernel
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in explain(arguments).reasons.items())
+        raise ArgumentError(f"no kernel takes these arguments ({reasons})")
+    if isinstance(wanted, str):
+        named = {kernel.metadata.name: kernel for kernel in candidates(arguments).everything}
+        if wanted not in named:
+            here = ", ".join(name for name, x in named.items() if x._why_not_on(arguments.machine) is None)
+            raise ArgumentError(f"kernel is {wanted!r}; those for {arguments.machine.target.name} are {here}")
+        wanted = named[wanted]
+    wanted._require(wanted.supports(arguments))
+    return wanted  # type: ignore[no-any-return]
+
+
+def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
+    """The plan of an array function's call."""
+    return Plan() if arguments._is_empty else select(arguments, wanted)._planned(arguments, call)

@@ -8,13 +8,13 @@ from typer import Argument, Option
 
 from tilewright import driver
 from tilewright.base.errors import ArgumentError
+from tilewright.catalog.arguments.fusion import ACTIVATIONS
 from tilewright.cli.our_kernels import LAYOUTS, Product, catalogue, compile_our_kernel
 from tilewright.cli.output import fact_line, print_facts, print_table
 from tilewright.cli.resources import resource_facts
 from tilewright.cli.user_kernels import compile_user_kernel
 from tilewright.driver import nvrtc
 from tilewright.lang.threads import HOPPER
-from tilewright.ops.fusion import ACTIVATIONS
 from tilewright.targets.cuda import OLDEST, Cuda, cuda_target
 
 _KERNEL = "A name from the catalogue, FILE.py:KERNEL or MODULE:KERNEL. Leave it out to list the catalogue."
@@ -68,6 +68,7 @@ def inspect(
         return
     # As comments, so that the output can be saved and compiled.
     print(*(f"// {fact_line(name, ' '.join(value.split()))}" for name, value in facts), sep="\n")
+    assert compiled.source is not None  # only a loaded artifact has none
     if source:
         print(compiled.source.text)
     if ptx:
@@ -109,5 +110,6 @@ def _require_in_catalogue(name: str, target: Cuda) -> None:
 
 
 def _list(target: Cuda) -> None:
-    rows = [(x.name, " x ".join(map(str, x.tile)), str(x.cluster), str(x.stages)) for x in catalogue(target)]
+    designs = {metadata.name: metadata.design for metadata in catalogue(target)}
+    rows = [(name, " x ".join(map(str, x.tile)), str(x.cluster), str(x.stages)) for name, x in designs.items()]
     print_table((f"Kernels for {target.name}", "Tile (M x N x K)", "Cluster", "Stages"), rows)

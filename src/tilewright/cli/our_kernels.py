@@ -4,19 +4,16 @@ from typing import NamedTuple
 
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.base.errors import ArgumentError
-from tilewright.catalog.arguments import GemmArguments
-from tilewright.catalog.kernel import KernelMetadata
-from tilewright.catalog.machine import Machine
-from tilewright.catalog.selection import kernels_for, select
-from tilewright.cli.described import stand_in
-from tilewright.lang.parameters import Fixed
-from tilewright.ops.fusion import fused
+from tilewright.catalog import KernelMetadata
+from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.arguments.stand_ins import ArraySpec
+from tilewright.catalog.machine import imagined
+from tilewright.catalog.registry import candidates
+from tilewright.catalog.selection import select
 from tilewright.runtime.compiled import CompiledKernel
-from tilewright.targets.target import Target
+from tilewright.targets.cuda import Cuda
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
-
-_MULTIPROCESSORS = 132  # only the cost model reads this, and naming a kernel leaves it no choice
 
 
 class Product(NamedTuple):
@@ -33,24 +30,28 @@ class Product(NamedTuple):
         return ", ".join(filter(None, [*words, self.activation]))
 
 
-def catalogue(target: Target) -> list[KernelMetadata]:
+def catalogue(target: Cuda) -> list[KernelMetadata]:
     """The kernels that there are for `target`."""
-    return [kernel.metadata for kernel in kernels_for(GemmArguments, target)]
+    return [kernel.metadata for tier in candidates(_arguments(Product(), target)).tiers for kernel in tier]
 
 
-def compile_our_kernel(name: str, product: Product, target: Target) -> CompiledKernel:
+def compile_our_kernel(name: str, product: Product, target: Cuda) -> CompiledKernel:
     """Compiles the kernel as `tw.matmul(..., kernel=name)` would on aligned arrays."""
+    arguments = _arguments(product, target)
+    compiled: CompiledKernel = select(arguments, name).compile(arguments)._loaded
+    return compiled
+
+
+def _arguments(product: Product, target: Cuda) -> GemmArguments:
     if len(product.shape) != 3:
         raise ArgumentError(f"--shape has {len(product.shape)} sizes; it must be M,N,K")
     if product.layout not in LAYOUTS:
         raise ArgumentError(f"--layout is {product.layout!r}; it must be one of {', '.join(LAYOUTS)}")
     dtype, (m, n, k) = as_dtype(product.dtype, "--dtype"), product.shape
     a, b = (
-        stand_in(dtype, rows, columns) if letter == "n" else stand_in(dtype, columns, rows).transposed()
+        ArraySpec((rows, columns), dtype) if letter == "n" else ArraySpec((columns, rows), dtype).T
         for letter, (rows, columns) in zip(product.layout, ((m, k), (k, n)), strict=True)
     )
-    out = stand_in(as_dtype("bfloat16") if dtype.bits == 8 else dtype, m, n)
-    extras = [out.restrided((m, n), (0, 1))] if product.bias else []
-    epilogue = Fixed(fused(product.bias, product.activation, None, 0), (__name__, product.bias, product.activation))
-    arguments = GemmArguments(a, b, out, epilogue, extras, Machine(target, _MULTIPROCESSORS))
-    return select(arguments, name).compile(arguments)
+    out = ArraySpec((m, n), "bfloat16" if dtype.bits == 8 else dtype)
+    bias = ArraySpec((n,), out.dtype) if product.bias else None
+    return GemmArguments(a, b, out, bias=bias, activation=product.activation)._on(imagined(target.capability))

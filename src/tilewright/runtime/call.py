@@ -3,7 +3,7 @@
 import numbers
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.frameworks import framework_of
@@ -16,7 +16,23 @@ from tilewright.runtime.specs import Scalar
 
 MAX_RANK = 16
 
-_PACKED = [struct.Struct(f"<QiiiBB?x{2 * rank}q").pack for rank in range(MAX_RANK + 1)]  # PackedArray in csrc/
+_PACKED = [struct.Struct(f"<QiiiBB?x{2 * rank}q").pack for rank in range(MAX_RANK + 1)]
+
+
+class Allocation(NamedTuple):
+    """An array to be made. `order` has its axes as they lie in memory, and None is row-major."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    order: tuple[int, ...] | None = None
+
+    def make(self, framework: Framework, like: Any) -> Any:
+        shape, dtype, order = self
+        return (
+            framework.empty(shape, dtype, like)
+            if order is None
+            else framework.empty_in_order(shape, dtype, like, order)
+        )
 
 
 class Call:
@@ -26,7 +42,7 @@ class Call:
     an array whose library has passed all the values directly, if one has. `default` serves a call with no array.
     """
 
-    __slots__ = ("allocation", "device", "framework", "items", "like", "names", "place", "stream", "values")
+    __slots__ = ("allocations", "device", "framework", "items", "like", "names", "place", "stream", "values")
 
     def __init__(
         self,
@@ -37,7 +53,7 @@ class Call:
         plain: int | None = None,
     ) -> None:
         self.values, self.names = list(values), names
-        self.allocation: tuple[tuple[int, ...], DType] | None = None
+        self.allocations: list[Allocation] = []
         frameworks = list(map(framework_of, values))
         self.like = like = self._leader(frameworks) if plain is None else plain
         self.framework = (frameworks[like] if like >= 0 else None) or FOREIGN
@@ -61,17 +77,24 @@ class Call:
             else:
                 self.items.append(self._view(framework.view if plain is None else framework.direct_view, slot))
 
-    def allocate(self, shape: tuple[int, ...], dtype: DType) -> View:
-        """Makes the call's last value a new array of its library."""
-        self.allocation = shape, dtype
-        self.values[-1] = array = self.framework.empty(shape, dtype, self.values[self.like])
-        view = self.items[-1] = self._view((framework_of(array) or FOREIGN).view, len(self.values) - 1)
+    def allocate(self, shape: tuple[int, ...], dtype: DType, order: tuple[int, ...] | None = None) -> View:
+        """Adds a result. The first takes the place of the call's last value, which is None."""
+        if not self.allocations:
+            del self.values[-1], self.items[-1]
+        self.allocations.append(allocation := Allocation(shape, dtype, order))
+        return self.append(allocation)
+
+    def append(self, allocation: "Allocation") -> View:
+        """Adds a new array of the call's library to its values."""
+        self.values.append(array := allocation.make(self.framework, self.values[self.like]))
+        self.names = [*self.names, "out"][: len(self.values)]
+        self.items.append(view := self._view((framework_of(array) or FOREIGN).view, len(self.items)))
         view.readonly = False  # even an immutable array is ours until we return it
         return view
 
     def packed(self) -> list[Any]:
         """The values in a form that the native launcher reads whatever their library."""
-        return [_pack(x) if type(x) is View else x and x.value for x in self.items]
+        return [pack(x) if type(x) is View else x and x.value for x in self.items]
 
     def _leader(self, frameworks: list[Framework | None]) -> int:
         """The position of the array that decides the library, or -1."""
@@ -131,7 +154,8 @@ def describe(value: Any) -> str:
     return "None" if value is None else f"of type {type(value).__name__}"
 
 
-def _pack(view: View) -> bytes:
+def pack(view: View) -> bytes:
+    """A view as csrc/packed_array.h reads it."""
     rank, dtype, (kind, ordinal) = len(view.shape), view.dtype, view.device
     header = view.address, 2 if kind == "cuda" else 1, ordinal, rank, dtype.dlpack_code, dtype.bits, view.readonly
     return _PACKED[rank](*header, *view.shape, *view.strides)

@@ -14,7 +14,7 @@ from tilewright import driver
 from tilewright.arrays.frameworks import framework_of
 from tilewright.arrays.overlap import overlaps_itself
 from tilewright.arrays.view import HOST, Device, View
-from tilewright.base.bounded import BoundedDict
+from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver.stream import handle_of
 from tilewright.lang.keys import key_of
@@ -22,9 +22,10 @@ from tilewright.lang.parameters import Fixed, Spec
 from tilewright.lang.tracing import Shape
 from tilewright.runtime import dynamo, simulation
 from tilewright.runtime.call import Call, as_number, describe
-from tilewright.runtime.compiled import CompiledKernel, Plan, target_of
-from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher
-from tilewright.runtime.specs import Mapped, spec_of
+from tilewright.runtime.compiled import CompiledKernel, compile_kernel, target_of
+from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher, make_dispatcher
+from tilewright.runtime.plans import Plan
+from tilewright.runtime.specs import Mapped, key_of_spec, spec_of
 from tilewright.targets.target import Target
 from tilewright.tma.descriptor import TensorMapDescriptor, require_usable
 
@@ -45,7 +46,7 @@ class KernelFunction:
         self._roles = {name: _role(parameter.annotation) for name, parameter in self._signature.parameters.items()}
         self._bindings: dict[int, tuple[list[tuple[str, str | None]], tuple[Any, ...]]] = {}
         self._compiled: BoundedDict[Any, CompiledKernel] = BoundedDict(1024)
-        self._dispatchers: BoundedDict[Any, Dispatcher] = BoundedDict(1024)
+        self._dispatchers: Choices[Any, Dispatcher] = Choices(1024)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise ArgumentTypeError(f"run a kernel with {self._function.__name__}.launch(..., grid=..., block=...)")
@@ -87,10 +88,10 @@ class KernelFunction:
         for slot in maps:
             values[slot] = _array_behind(arguments[slot], names[slot], device)
         version = key_of(self._function, self._function.__name__)
-        key = version, shapes, *map(_key_of_spec, statics)
+        key = version, shapes, *map(key_of_spec, statics)
         if (dispatcher := self._dispatchers.get(key)) is None:
             _check_shapes(*shapes)
-            dispatcher = self._dispatchers[key] = Dispatcher([*names, ""], (arrays or maps or [0])[0])
+            dispatcher = self._dispatchers[key] = make_dispatcher([*names, ""], (arrays or maps or [0])[0])
         given, handle = (*values, None), None if stream is None else handle_of(stream)
         if (miss := dispatcher.warm(given, handle)) is INDIRECT or miss is UNPLANNED:
             dispatcher.cold(miss, given, functools.partial(self._plan, statics, version, *shapes), handle, device)
@@ -98,10 +99,10 @@ class KernelFunction:
     def _specialised(
         self, specs: tuple[Spec, ...], block: Shape, cluster: Shape, target: Target, version: Any = None
     ) -> CompiledKernel:
-        key = block, cluster, target, version, *map(_key_of_spec, specs)
+        key = block, cluster, target, version, *map(key_of_spec, specs)
         if (compiled := self._compiled.get(key)) is None:
             names = [name for name, _ in self._bind(len(specs))[0]]
-            compiled = self._compiled[key] = CompiledKernel(self._function, specs, names, block, cluster, target)
+            compiled = self._compiled[key] = compile_kernel(self._function, specs, names, block, cluster, target)
         return compiled
 
     def _bind(self, count: int) -> tuple[list[tuple[str, str | None]], tuple[Any, ...]]:
@@ -184,11 +185,6 @@ def _check_shapes(grid: Shape, block: Shape, cluster: Shape) -> None:
         raise ArgumentError(f"cluster is {cluster}; the limit is {MAX_CLUSTER_BLOCKS} blocks")
     if any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
         raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
-
-
-def _key_of_spec(spec: Any) -> Any:
-    """A cache holds a compile-time argument's key alone: the argument itself may refer to arrays."""
-    return (Fixed, spec.key) if type(spec) is Fixed else spec
 
 
 def _device_for(arguments: Sequence[Any], names: list[str], arrays: list[int], maps: list[int]) -> Device:

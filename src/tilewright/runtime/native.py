@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import tilewright.runtime
+from tilewright.base.bounded import forget_choices
 from tilewright.base.errors import Error, SetupError
 from tilewright.driver.errors import raise_for
 from tilewright.runtime.simulation import error_for
@@ -16,6 +17,8 @@ from tilewright.runtime.simulation import error_for
 _LIBRARY = "libtilewright_launcher.so"
 _NO_SHIM = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
 _DEADLOCK, _OUT_OF_MEMORY = -1, -2
+
+alignment = 16  # the most that any kernel has asked for; to tell more apart would multiply the plans
 
 
 class DeadlockError(Error, RuntimeError):
@@ -49,15 +52,34 @@ def _launcher() -> Any:
         sys.meta_path.remove(hook)
         if not shim_was_set:
             os.environ.pop(_NO_SHIM, None)
+    module = tvm_ffi.load_module(library_path())
+    return module.make_table, module.first_fault
+
+
+def library_path() -> str:
+    """Where the launcher's library is."""
     for folder in tilewright.runtime.__path__:
         if os.path.exists(path := os.path.join(folder, _LIBRARY)):
-            return tvm_ffi.load_module(path).make_table
+            return path
     raise SetupError(f"{_LIBRARY} has not been built; install Tilewright with pip, which needs a C++ compiler")
+
+
+def first_fault(array: bytes, requirement: bytes) -> int:
+    """Checks a packed array: see `csrc/requirements.cc`."""
+    return int(_launcher()[1](array, requirement))
+
+
+def distinguish(wanted: int) -> None:
+    """Makes new tables tell whether an address is aligned to `wanted` bytes, and retires the others."""
+    global alignment
+    if wanted > alignment:
+        alignment = wanted
+        forget_choices()
 
 
 def make_table() -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The `run` and `add` functions of a new table of plans: see `csrc/plan_table.cc`."""
-    run, add = _launcher()()
+    run, add = _launcher()[0](alignment.bit_length() - 1)
     return run, add
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.view import View
-from tilewright.lang.parameters import ALIGNED, ANY, VECTOR_BYTES, Fixed, Spec, TensorSpec
+from tilewright.lang.parameters import ALIGNED, ANY, VECTOR_BYTES, ZERO, Fixed, Spec, TensorSpec
 from tilewright.tma.spec import MapSpec
 
 # Leaves room for an index that has stepped a whole grid past the end.
@@ -14,7 +14,7 @@ _SCALAR_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
 
 
 class Scalar:
-    """A number among the values of a call, with its position there."""
+    """A number among the values of a call, with its position there. A position of -1 makes it part of the plan."""
 
     __slots__ = ("dtype", "slot", "value")
     address = 0
@@ -42,6 +42,29 @@ def spec_of(argument: Any) -> Spec:
         return tensor_spec(argument)
     spec: Spec = argument.spec if kind is Mapped else argument.dtype if kind is Scalar else argument
     return spec
+
+
+def key_of_spec(spec: Any) -> Any:
+    """A cache holds a compile-time argument's key alone: the argument itself may refer to arrays."""
+    return (Fixed, spec.key) if type(spec) is Fixed else spec
+
+
+def why_outside(spec: Spec, argument: Any) -> str | None:
+    """Why a kernel compiled for `spec` cannot take `argument`, or None. It may be more regular than the class."""
+    actual = spec_of(argument)
+    if not isinstance(spec, TensorSpec) or not isinstance(actual, TensorSpec):
+        return None if spec == actual else f"is {actual}, not {spec}"
+    if (actual.dtype, len(actual.strides)) != (spec.dtype, len(spec.strides)):
+        return f"is {actual.dtype} of rank {len(actual.strides)}, not {spec.dtype} of rank {len(spec.strides)}"
+    for axis, (wanted, kind) in enumerate(zip(spec.strides, actual.strides, strict=True)):
+        if argument.shape[axis] > 1 and wanted not in (kind, ANY) and (wanted, kind) != (ALIGNED, ZERO):
+            needed = "divisible by 16 bytes" if wanted == ALIGNED else wanted
+            return f"has stride {argument.strides[axis]} on axis {axis}, which is not {needed}"
+    if spec.aligned_address and not actual.aligned_address:
+        return "is not aligned to 16 bytes"
+    if spec.aligned_rows and not actual.aligned_rows:
+        return "has rows whose length is not divisible by 16 bytes"
+    return None
 
 
 def tensor_spec(view: View) -> TensorSpec:

@@ -1,8 +1,11 @@
 """The host's processors, through its C++ compiler."""
 
+import contextlib
 import functools
 import hashlib
 import os
+import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -21,6 +24,10 @@ _FLAGS = (
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
 )
 _UNOBSERVED = "TW_FUNCTION void observe(Thread*, const void*, int, int, Access) {}"
+# Those that a compiler may use. The other flags differ among machines that run the same code.
+_INSTRUCTION_SETS = re.compile(
+    r"s?sse|avx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|xop|tbm|apx|asimd|sve|fphp|atomics|bf16|i8mm|lrcpc|sha3"
+)
 _INSTALL = "install g++ or clang++ (on Debian or Ubuntu: apt install g++), or name one in the CXX variable"
 
 
@@ -39,8 +46,7 @@ class Compiler:
         else:
             raise SetupError(f"{command[0]!r} does not work as a C++ compiler ({probe.stderr.strip()}); {_INSTALL}")
         # The predefined macros name the compiler's version and every feature that "native" resolved to.
-        self.macros = probe.stdout
-        self.fingerprint = hashlib.sha256("\n".join(sorted(self.macros.splitlines())).encode()).hexdigest()
+        self.fingerprint = hashlib.sha256("\n".join(sorted(probe.stdout.splitlines())).encode()).hexdigest()
 
     def run(self, *arguments: str, source: str = "") -> subprocess.CompletedProcess[str]:
         try:
@@ -58,15 +64,24 @@ def compiler() -> Compiler:
     return _compiler(os.environ.get("CXX", ""))
 
 
+@functools.cache
+def processor_features() -> frozenset[str]:
+    """The processor's architecture and instruction sets, found with no compiler."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
+        for line in file:
+            if line.startswith(("flags", "Features")):
+                return frozenset([platform.machine(), *filter(_INSTRUCTION_SETS.match, line.partition(":")[2].split())])
+    return frozenset([platform.machine()])
+
+
 class Cpu(Target):
-    name = "cpu"
+    name = kind = "cpu"
     flags: tuple[str, ...] = ("-O3", "-fno-tree-slp-vectorize")  # g++ 12 miscompiles bools in straight-line vectors
 
     @functools.cached_property
     def vector_bytes(self) -> int:
         """The width of the processor's vector registers."""
-        macros = compiler().macros
-        return 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
+        return 64 if "avx512f" in processor_features() else 32 if "avx" in processor_features() else 16
 
     def toolchain(self) -> str:
         return f"{shlex.join([*compiler().command[1:], *self.flags])} {compiler().fingerprint}"

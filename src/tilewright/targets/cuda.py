@@ -14,6 +14,7 @@ OLDEST = (8, 0)
 
 
 class Cuda(Target):
+    kind = "cuda"
     capability: tuple[int, int]
 
     def __init__(self, capability: tuple[int, int]) -> None:

@@ -11,7 +11,7 @@ MAX_SHARED_BYTES = 227 * 1024
 
 
 class Simulator(Cpu):
-    name = "simulator"
+    name = kind = "simulator"
     capability = HOPPER
     flags = ("-O1",)  # the time goes into compiling and into the model, not into the kernel's own code
 

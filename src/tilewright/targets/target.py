@@ -25,6 +25,7 @@ class Target(abc.ABC):
     """A kind of machine. There is one object per kind."""
 
     name: str
+    kind: str  # "cuda", "cpu", "simulator", or a vendor's word for a chip that only its providers can compile for
     capability: tuple[int, int] | None = None  # of the GPU that it is or models
 
     @abc.abstractmethod

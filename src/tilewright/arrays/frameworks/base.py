@@ -26,6 +26,11 @@ class Framework(abc.ABC):
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
         """A new row-major array on the device of `like`."""
 
+    def empty_in_order(self, shape: tuple[int, ...], dtype: DType, like: Any, order: tuple[int, ...]) -> Any:
+        """A new dense array whose axes lie in memory in `order`, outermost first, if the library can have that."""
+        stored = self.empty(tuple(shape[axis] for axis in order), dtype, like)
+        return stored.transpose(tuple(map(order.index, range(len(order)))))
+
     def stream(self, device: Device) -> int:
         """The handle of the library's current stream on a CUDA device."""
         return 0

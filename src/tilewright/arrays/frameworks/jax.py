@@ -42,6 +42,9 @@ class Jax(Framework):
         with jax.ensure_compile_time_eval():
             return jax.numpy.zeros(shape, wanted, device=like.device)
 
+    def empty_in_order(self, shape: tuple[int, ...], dtype: DType, like: Any, order: tuple[int, ...]) -> Any:
+        return self.empty(shape, dtype, like)
+
     def finish(self, device: Device, stream: int) -> None:
         driver.Stream.from_handle(stream, driver.Device(device.ordinal)).synchronize()
 

@@ -56,6 +56,9 @@ class PyTorch(Framework):
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
         return like.new_empty(shape, dtype=_TO_TORCH[dtype])
 
+    def empty_in_order(self, shape: tuple[int, ...], dtype: DType, like: Any, order: tuple[int, ...]) -> Any:
+        return torch.empty_permuted(shape, order, dtype=_TO_TORCH[dtype], device=like.device)
+
     def stream(self, device: Device) -> int:
         handle: int = torch._C._cuda_getCurrentRawStream(device.ordinal)
         return handle

@@ -3,44 +3,49 @@
 import abc
 from typing import Any
 
-from tilewright.catalog.arguments import GemmArguments
-from tilewright.catalog.kernel import Kernel, KernelMetadata
+from tilewright.arrays.view import View
+from tilewright.catalog import Artifact, KernelMetadata, LanguageKernel, Launch
+from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.kernels.gemm.geometry import BlockShape
 from tilewright.kernels.gemm.schedules import TilePerBlock
-from tilewright.runtime.compiled import CompiledKernel, Plan
+from tilewright.lang.parameters import Fixed
 from tilewright.runtime.kernel import KernelFunction
-from tilewright.runtime.specs import spec_of
+from tilewright.runtime.plans import MAX_GRID
 
 
-class ComposedGemm(Kernel[GemmArguments]):
-    """A subclass gives the kernel's function, and its arguments for a product."""
+class ComposedGemm(LanguageKernel[GemmArguments]):
+    """A subclass gives the kernel's function, and its operands for a product."""
 
+    operation = GemmArguments
+    fuses = True
     function: KernelFunction
 
     def __init__(self, metadata: KernelMetadata, threads: int, schedule: TilePerBlock) -> None:
-        self.metadata, self.schedule = metadata, schedule
-        self.block = BlockShape(*metadata.tile)
-        self._cluster, self._rows, self._columns = metadata.cluster, self.block.m * metadata.cluster, self.block.n
-        self._shapes = (threads, 1, 1), (metadata.cluster, 1, 1)
+        super().__init__(metadata)
+        self.block, self.schedule, self._threads = BlockShape(*metadata.design.tile), schedule, threads
+        self._cluster = metadata.design.cluster
+        self._rows, self._columns = self.block.m * self._cluster, self.block.n
+        self._design = Fixed(self, repr((metadata.name, metadata.design, metadata.operands, threads)))
 
     @abc.abstractmethod
-    def operands(self, arguments: GemmArguments) -> list[Any]:
-        """The function's arguments up to the epilogue."""
+    def operands(self, args: GemmArguments) -> tuple[Any, Any, Any]:
+        """`a`, `b` and `out` as the function takes them."""
 
-    def tiles(self, arguments: GemmArguments) -> int:
+    def tiles(self, args: GemmArguments) -> int:
         """How many clusters' worth of output tiles there are."""
-        return arguments.batches * (-arguments.m // self._rows) * (-arguments.n // self._columns)
+        return args.batches * (-args.m // self._rows) * (-args.n // self._columns)
 
-    def compile(self, arguments: GemmArguments) -> CompiledKernel:
-        return self._bind(arguments)[0]
+    def compile(self, args: GemmArguments) -> Artifact:
+        return self.build(args, self.function, block=self._threads, cluster=self._cluster)
 
-    def plan(self, arguments: GemmArguments) -> Plan:
-        compiled, values = self._bind(arguments)
-        _, units, device = arguments.machine
-        resident = compiled.resident_clusters(device) if device.kind == "cuda" else units // self._cluster
-        blocks = self.schedule.clusters(self.tiles(arguments), resident) * self._cluster
-        return compiled.plan(values, (blocks, 1, 1), device)
+    def launch(self, args: GemmArguments, workspace: View | None) -> Launch:
+        grid = min(self.tiles(args), MAX_GRID[0] // self._cluster) * self._cluster
+        operands = self.operands(args)
+        return Launch(
+            self._design, *operands, args._function, *args.extras, grid=grid, persistent=self.schedule.persists
+        )
 
-    def _bind(self, arguments: GemmArguments) -> tuple[CompiledKernel, list[Any]]:
-        values = [*self.operands(arguments), arguments.epilogue, *arguments.extras]
-        return self.function._specialised(tuple(map(spec_of, values)), *self._shapes, arguments.machine.target), values
+
+def stride_pattern(rank: int, unit_axis: int) -> tuple[int, ...]:
+    """The pattern with its 1 on the axis that counts from the end, or with none if that is 0."""
+    return tuple(int(axis == unit_axis) for axis in range(-rank, 0))

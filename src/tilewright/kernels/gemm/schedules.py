@@ -1,12 +1,12 @@
 """Schedules: which block computes which output tile."""
 
 import dataclasses
+from typing import ClassVar
 
 from tilewright import lang
 from tilewright.kernels.gemm.geometry import BlockShape, Place, Problem, ceil_div
 from tilewright.lang.flow import Range
 from tilewright.lang.values import Index, common_dtype, where
-from tilewright.runtime.compiled import MAX_GRID
 
 
 class Walk:
@@ -56,10 +56,7 @@ class TilePerBlock:
     """A block for each tile."""
 
     band: int = 8
-
-    def clusters(self, tiles: int, resident: int) -> int:
-        """The size of the grid, given how many clusters' worth of tiles there are and how many run at once."""
-        return min(tiles, MAX_GRID[0])
+    persists: ClassVar[bool] = False
 
     def walk(self, problem: Problem, block: BlockShape) -> Walk:
         return Walk(problem, block, self.band)
@@ -70,6 +67,4 @@ class Persistent(TilePerBlock):
     """Only as many blocks as run at once, so that one tile's loads overlap the store of the last."""
 
     band: int = 16
-
-    def clusters(self, tiles: int, resident: int) -> int:
-        return min(tiles, resident)
+    persists: ClassVar[bool] = True

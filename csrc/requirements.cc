@@ -1,0 +1,36 @@
+// The launcher's own check of an operand, for a caller that skips the catalogue's. catalog/metadata.py words the fault.
+
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/string.h>
+
+#include "packed_array.h"
+
+namespace tilewright {
+namespace {
+
+struct Requirement {
+  int32_t code, bits, rank, unit_axis, divisibility, alignment;
+};
+
+// A fault on an axis is reported as kStride plus the axis.
+enum Fault : int { kNone, kDtype, kRank, kAlignment, kStride };
+
+int FirstFault(const tvm::ffi::Bytes& packed, const tvm::ffi::Bytes& wanted) {
+  const UnpackedArray array(packed.data());
+  Requirement requirement;
+  std::memcpy(&requirement, wanted.data(), sizeof requirement);
+  if (array.header.code != requirement.code || array.header.bits != requirement.bits) return kDtype;
+  if (array.header.rank != requirement.rank) return kRank;
+  for (int axis = 0; axis < requirement.rank; ++axis) {
+    const int64_t stride = array.strides()[axis];
+    if (array.shape()[axis] > 1 && (axis == requirement.unit_axis ? stride != 1 : stride % requirement.divisibility))
+      return kStride + axis;
+  }
+  return array.header.address % requirement.alignment ? kAlignment : kNone;
+}
+
+}  // namespace
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(first_fault, FirstFault);
+
+}  // namespace tilewright

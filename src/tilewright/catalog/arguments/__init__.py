@@ -1,0 +1,1 @@
+"""An arguments class for each operation. Building one checks the values, and puts them as kernels take them."""

@@ -1,0 +1,130 @@
+"""What the arguments of all operations share."""
+
+import abc
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.view import View
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.base.options import options
+from tilewright.catalog.arguments.stand_ins import ArraySpec, ImaginedCall, as_stand_in, stand_in_view
+from tilewright.catalog.machine import Machine, imagined, machine_of
+from tilewright.catalog.metadata import TensorAttributes
+from tilewright.lang.keys import key_of
+from tilewright.lang.parameters import Fixed
+from tilewright.lang.threads import HOPPER
+from tilewright.runtime.call import Call
+
+Stated = int | Mapping[str, int] | None
+
+
+class Arguments(abc.ABC):
+    """The checked values of one operation.
+
+    Attributes:
+        operands: The arrays that a kernel's metadata describes, by name. Each has `shape`, `strides` in elements,
+            `dtype` and `address`.
+        function: What is applied to each element, in the kernel language; None if nothing is.
+        machine: Where the arrays are, with its `vendor`, `units` and `policy`.
+    """
+
+    name: ClassVar[str]
+
+    operands: dict[str, View]
+    function: Any
+    machine: Machine
+
+    # Set before `_read`.
+    _function: Fixed  # as the language takes it; its key covers all the settings that a trace depends on
+    _users_function: Any = None
+    _users_key: Any = None
+    _named_function = ""  # the part of the function that is Tilewright's own
+    _stands_in = False
+    # Set by `_read`.
+    _kind: Hashable  # all that `generate_kernels` may depend on
+    _written: Sequence[int]
+    _is_empty: bool
+    # Set only on arguments that a user has built.
+    _values: tuple[Any, ...]
+    _names: Sequence[str]
+    _leader: int
+    _settings: Hashable
+    _statements: tuple[Stated, Stated] = None, None
+    _stated: tuple[tuple[str, TensorAttributes], ...] = ()
+
+    @abc.abstractmethod
+    def _read(self, call: Call, count: int) -> None:
+        """Checks the call's first `count` values, of which the last ones are outputs."""
+
+    def _build(self, values: Sequence[Any], names: Sequence[str], divisibility: Stated, alignment: Stated) -> None:
+        self._values, self._names, self._statements = tuple(values), names, (divisibility, alignment)
+        stand_ins = list(map(as_stand_in, values))
+        self._stands_in = any(stand_ins)
+        call = ImaginedCall(values, names, stand_ins) if self._stands_in else Call(values, names, None, None)
+        self._take(call)
+        self._leader = max(call.like, 0)
+        self._settings = type(self), self._function.key, tuple(names), self._stated
+        if not options.use_tvm_ffi:  # there is no launcher that would check later
+            for name, attributes in self._stated:
+                if reason := attributes._refusal(name, self.operands[name]):
+                    raise ArgumentError(reason)
+
+    def _take(self, call: Call) -> None:
+        self.machine = imagined(HOPPER) if call.device is None else machine_of(call.device)
+        self._read(call, len(self._values))
+        self._stated = tuple(_stated(self.operands, *self._statements)) if self._statements != (None, None) else ()
+
+    def _of(self, call: Call) -> Self:
+        """These arguments as their arrays are now."""
+        fresh = copy.copy(self)
+        fresh._take(call)
+        return fresh
+
+    def _on(self, machine: Machine | None) -> Self:
+        """These arguments as stand-ins on another machine or, with None, on their own as the options now have it."""
+        moved = copy.copy(self)
+        if machine is not None:
+            moved.machine, moved._stands_in = machine, True
+        elif self.machine.device is not None:
+            moved.machine = machine_of(self.machine.device)
+        else:
+            moved.machine = imagined(self.machine.target.capability or HOPPER)
+        return moved
+
+    def _require_arrays(self) -> None:
+        if self._stands_in:
+            raise ArgumentError("these arguments hold stand-ins, which serve only to choose and compile kernels")
+
+    def _require_unchanged(self) -> None:
+        if self._users_function is not None and key_of(self._users_function, "the function") != self._users_key:
+            raise ArgumentError(f"what {self._function_name} refers to has changed; build the arguments again")
+
+    def _stand_in_workspace(self, nbytes: int) -> View:
+        return stand_in_view(ArraySpec((nbytes,), dtypes.uint8), 30)
+
+    @property
+    def _function_name(self) -> str:
+        name = self._users_function and getattr(self._users_function, "__name__", type(self._users_function).__name__)
+        return " and ".join(filter(None, (self._named_function, name and f"the function {name}"))) or "no function"
+
+    def __repr__(self) -> str:
+        parts = (f"{name}={view.dtype}{list(view.shape)}" for name, view in self.operands.items())
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+
+def _stated(operands: dict[str, View], divisibility: Stated, alignment: Stated) -> list[tuple[str, TensorAttributes]]:
+    """What the caller says of each operand, as attributes around its own unit stride."""
+    for what, statement in (("divisibility", divisibility), ("alignment", alignment)):
+        if isinstance(statement, Mapping) and (unknown := statement.keys() - operands.keys()):
+            raise ArgumentError(f"{what} names {', '.join(map(repr, unknown))}; the operands are {', '.join(operands)}")
+        if not isinstance(statement, Mapping | None) and not hasattr(statement, "__index__"):
+            raise ArgumentTypeError(f"{what} is {statement!r}; it must be an integer, or a mapping of names to them")
+    stated = []
+    for name, view in operands.items():
+        elements, nbytes = (x.get(name) if isinstance(x, Mapping) else x for x in (divisibility, alignment))
+        units = [axis for axis, stride in enumerate(view.strides) if stride == 1 and view.shape[axis] > 1]
+        pattern = tuple(int([axis] == units[-1:]) for axis in range(len(view.shape)))
+        stated.append((name, TensorAttributes(view.dtype, pattern, 1 if elements is None else elements, nbytes)))
+    return stated

@@ -1,0 +1,105 @@
+"""A compiled kernel that can be saved, and loaded where there is no compiler. `docs/catalogue.md` gives the format."""
+
+import hashlib
+import json
+import os
+import struct
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+
+FORMAT_VERSION = 1
+
+_MAGIC = b"tilewright artifact\n"
+_HEADER = struct.Struct(f"<{len(_MAGIC)}sI32s")  # the magic, the version, and the checksum of all that follows
+_LENGTH = struct.Struct("<Q")
+
+
+class ArtifactError(ArgumentError):
+    """An artifact is damaged, too new, or not the one for this kernel and these arguments."""
+
+
+class Artifact:
+    """What `Kernel.compile` gives. It serves every size of its class of arguments.
+
+    `payload` and `details`, which must suit JSON, are whatever the kernel needs to run without compiling.
+    """
+
+    def __init__(self, payload: bytes = b"", details: dict[str, Any] | None = None) -> None:
+        if not isinstance(payload, bytes) or not isinstance(details, dict | None):
+            raise ArgumentTypeError("an artifact's payload must be bytes, and its details a dictionary")
+        self.payload, self.details = payload, details or {}
+        self._made_for: dict[str, Any] = {}  # the kernel, the target and the function, which the catalogue fills in
+        self._function_key: Any = None  # the exact key, which only this process has
+        self._loaded: Any = None  # the provider's live form
+
+    @property
+    def kernel_name(self) -> str:
+        """The name of the kernel that runs it."""
+        return str(self._made_for.get("kernel", ""))
+
+    @property
+    def target(self) -> str:
+        """What it was compiled for: "sm_90a", "cpu" or the like."""
+        return str(self._made_for.get("target", ""))
+
+    def __bytes__(self) -> bytes:
+        try:
+            text = json.dumps({"made_for": self._made_for, "details": self.details}).encode()
+        except (TypeError, ValueError) as error:
+            raise ArgumentTypeError(f"the details of {self} do not suit JSON: {error}") from None
+        body = _LENGTH.pack(len(text)) + text + self.payload
+        return _HEADER.pack(_MAGIC, FORMAT_VERSION, hashlib.sha256(body).digest()) + body
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the file whole or not at all. It replaces only an artifact that this version can read."""
+        path, data = Path(path), bytes(self)
+        try:
+            if path.exists() and path.stat().st_size:
+                with path.open("rb") as file:
+                    _check_header(file.read(_HEADER.size), f"{path}, which is left as it is,")
+            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tilewright-") as folder:
+                (partial := Path(folder, "artifact")).write_bytes(data)
+                partial.replace(path)
+        except OSError as error:
+            raise ArtifactError(f"cannot write {path}: {error.strerror}") from error
+
+    @staticmethod
+    def load(source: str | os.PathLike[str] | bytes) -> "Artifact":
+        """Reads a file, or the `bytes()` of an artifact. It is code, so load only what you trust."""
+        if not isinstance(source, str | os.PathLike | bytes):
+            raise ArgumentTypeError(f"source is of type {type(source).__name__}; it must be a path or bytes")
+        name = "the artifact" if isinstance(source, bytes) else os.fspath(source)
+        try:
+            data = source if isinstance(source, bytes) else Path(source).read_bytes()
+        except OSError as error:
+            raise ArtifactError(f"cannot read {name}: {error.strerror}") from error
+        checksum, body = _check_header(data, name), data[_HEADER.size :]
+        if hashlib.sha256(body).digest() != checksum:
+            raise ArtifactError(f"{name} is damaged: its checksum is wrong")
+        try:
+            end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
+            fields = json.loads(body[_LENGTH.size : end])
+            artifact = Artifact(body[end:], dict(fields["details"]))
+            artifact._made_for = dict(fields["made_for"])
+        except (struct.error, KeyError, TypeError, ValueError) as error:
+            raise ArtifactError(f"{name} is damaged: its description cannot be read ({error!r})") from None
+        return artifact
+
+    def __repr__(self) -> str:
+        return f"<artifact of {self.kernel_name} for {self.target}, {len(self.payload)} bytes>"
+
+
+def _check_header(data: bytes, name: str) -> bytes:
+    if not data.startswith(_MAGIC):
+        raise ArtifactError(f"{name} is not a Tilewright artifact, or its start is damaged")
+    if len(data) < _HEADER.size:
+        raise ArtifactError(f"{name} is damaged: it is cut short")
+    _, version, checksum = _HEADER.unpack_from(data)
+    if version > FORMAT_VERSION:
+        raise ArtifactError(f"{name} has the newer format {version}; this Tilewright reads up to {FORMAT_VERSION}")
+    if version < 1:
+        raise ArtifactError(f"{name} is damaged: there is no format {version}")
+    return bytes(checksum)

@@ -1,0 +1,83 @@
+"""Descriptors of hardware vendors, and the register of them."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from tilewright.base.bounded import forget_choices
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog import plugins
+
+Policies = Mapping[str, Mapping[str, Any]]  # by operation, then by setting
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Vendor:
+    """A maker of chips.
+
+    Attributes:
+        name: In lower case, as `TILEWRIGHT_VENDOR` gives it.
+        detect: Whether the machine has this vendor's chips.
+        device_name: What array libraries call the devices: "cuda" or "cpu".
+        dispatch_key: PyTorch's key for them.
+        compute_units: Their number, or a function of a device's ordinal that gives it.
+        target: "cuda" or "cpu" if Tilewright's compilers serve the chip, or else a word of the vendor's own.
+        architecture: A function of a device's ordinal that names its generation.
+        lacks: The operations that the chips must not be given: "gemm", "elementwise", "fill".
+        policies: Launch settings, which beat a kernel's generic ones.
+        architecture_policies: The same by architecture, which beat the vendor's.
+    """
+
+    name: str
+    detect: Callable[[], bool]
+    device_name: str
+    dispatch_key: str
+    compute_units: int | Callable[[int], int]
+    target: str
+    architecture: Callable[[int], str] | None = None
+    lacks: Collection[str] = ()
+    policies: Policies = dataclasses.field(default_factory=dict)
+    architecture_policies: Mapping[str, Policies] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name or self.name != self.name.strip().lower():
+            raise ArgumentError(f"a vendor's name is {self.name!r}; it must be a word in lower case")
+        if self.device_name not in ("cuda", "cpu"):
+            raise ArgumentError(f"the device_name of {self.name} is {self.device_name!r}; it must be 'cuda' or 'cpu'")
+        if not callable(self.detect) or isinstance(self.lacks, str):
+            raise ArgumentTypeError(f"{self.name} needs a function as detect, and a collection of names as lacks")
+
+
+_vendors: dict[str, Vendor] = {}
+
+
+def register_vendor(vendor: Vendor) -> Vendor:
+    """Adds a vendor. Of those that are detected, the latest wins."""
+    if not isinstance(vendor, Vendor):
+        raise ArgumentTypeError(f"expected a Vendor, and got {vendor!r}")
+    if _vendors.setdefault(vendor.name, vendor) is not vendor:
+        raise ArgumentError(f"there is already a vendor named {vendor.name!r}")
+    forget_choices()
+    return vendor
+
+
+def vendors() -> dict[str, Vendor]:
+    """Every vendor by name, the earliest first."""
+    plugins.load_once(plugins.VENDORS, register_vendor)
+    return _vendors
+
+
+def vendor_named(name: str) -> Vendor:
+    """The vendor that an option or a kernel names."""
+    if name not in vendors():
+        raise ArgumentError(
+            f"there is no vendor {name!r} (see TILEWRIGHT_VENDOR); the vendors are {', '.join(_vendors)}"
+        )
+    return _vendors[name]
+
+
+def detected(device_name: str) -> Vendor:
+    """The vendor of this machine's devices of that kind."""
+    fitting = [vendor for vendor in vendors().values() if vendor.device_name == device_name]
+    # With none detected, the earliest is left to say what is missing.
+    return next((vendor for vendor in reversed(fitting) if vendor.detect()), fitting[0])

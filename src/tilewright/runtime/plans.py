@@ -1,0 +1,54 @@
+"""A launch in the form that the launcher takes. The structures are those of `csrc/plan.h`."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.arrays import dtypes
+from tilewright.base.errors import ArgumentError
+from tilewright.lang.tracing import Shape
+
+MAX_PARAMETER_BYTES, MAX_PARAMETERS = 4096, 256
+MAX_GRID = (2**31 - 1, 65535, 65535)
+
+HEADER = struct.Struct("<QQ10I")
+TAIL = struct.Struct("<5I4x")
+PATCH = struct.Struct("<IIQQ")  # kind, offset, slot, address
+
+CUDA, HOST, SIMULATED = 1, 2, 3
+POINTER, TENSOR_MAP = 0, 1
+# By the parameter's dtype. An integer parameter takes a Python int or bool, and a float one a Python float.
+SCALAR_PATCHES = {dtypes.bool_: 2, dtypes.int64: 3, dtypes.float64: 4, dtypes.int32: 5, dtypes.float32: 6}
+
+
+class Plan(NamedTuple):
+    """A launch, if there is one to make, and the positions of the call's values that get written.
+
+    A plan that is not `reusable` serves only the call that it was made for.
+    """
+
+    encoded: bytes = b""
+    written: Sequence[int] = ()
+    reusable: bool = True
+
+
+def launch_header(
+    function: int,
+    context: int,
+    backend: int,
+    block: Shape,
+    cluster: Shape,
+    shared_bytes: int,
+    stack_bytes: int = 0,
+    starts_early: bool = False,
+) -> bytes:
+    """The start of a plan, which is the same for all launches of a kernel on a device."""
+    return HEADER.pack(function, context, backend, *block, *cluster, shared_bytes, stack_bytes, starts_early)
+
+
+def launch_tail(parameters: int, patches: int, grid: Shape) -> bytes:
+    """What follows the header. Then come the patches, the 32-bit offset of each parameter, and the parameters."""
+    x, y, z = grid
+    if x > MAX_GRID[0] or y > MAX_GRID[1] or z > MAX_GRID[2]:
+        raise ArgumentError(f"the grid {grid} is beyond the limit of {MAX_GRID}")
+    return TAIL.pack(parameters, patches, x, y, z)

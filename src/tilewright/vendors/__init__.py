@@ -1,0 +1,8 @@
+"""The vendors that Tilewright knows. Importing this package registers them, the most ordinary first."""
+
+from tilewright.catalog.vendor import register_vendor
+from tilewright.vendors.cpu import CPU
+from tilewright.vendors.nvidia import NVIDIA
+
+for _vendor in (CPU, NVIDIA):
+    register_vendor(_vendor)
