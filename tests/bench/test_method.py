@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.bench import first_call, products, timing, user
+from tilewright.bench import bandwidth, first_call, products, timing, user
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.contest import input_sets
 from tilewright.bench.libraries import NumPy, PyTorch
+from tilewright.bench.results import OURS, Target
 from tilewright.runtime.dispatch import Dispatcher
 
 needs_cuda_torch = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of PyTorch")
@@ -65,6 +66,26 @@ def test_a_measured_inline_lambda_takes_the_warm_path(monkeypatch):
     first = user.with_gelu_tanh(*inputs)
     monkeypatch.setattr(Dispatcher, "cold", lambda *_: pytest.fail("the second call was planned again"))
     assert torch.equal(user.with_gelu_tanh(*inputs), first)
+
+
+def test_a_copy_is_timed_for_as_many_bytes_as_the_case_moves(monkeypatch):
+    monkeypatch.setattr(timing, "race", lambda laps: dict.fromkeys(laps, 10.0))
+    rows = {row.case: row for row in bandwidth.bandwidth(NumPy(), print)}
+    assert [rows[case].speedups["copy"] for case in ("zero_", "transposed copy", "add")] == [0.5, 1, 1.5]
+    assert rows["add"].bytes_per_second == pytest.approx(3 * 512 * 256 * 4 / 10e-6)
+
+
+def test_a_fill_that_writes_nothing_is_wrong(monkeypatch):
+    monkeypatch.setattr(timing, "race", lambda laps: dict.fromkeys(laps, 10.0))
+    monkeypatch.setattr(tw, "zero_", lambda x: x)
+    with pytest.raises(WrongResultError, match="zero_: the result is wrong"):
+        list(bandwidth.bandwidth(NumPy(), print))
+
+
+def test_targets():
+    assert Target.of_speed({OURS: 10, "copy": 9.1}, "copy", 0.9) == ("0.90x copy", True)
+    assert not Target.of_speed({OURS: 10, "copy": 8.9}, "copy", 0.9).met
+    assert Target.of_time({OURS: 5001}, 5000) == ("under 5 ms", False)
 
 
 def test_a_first_call_is_checked(monkeypatch):

@@ -23,14 +23,16 @@ def test_every_suite_on_the_host(cli, no_gpu, tmp_path):
     outcome = cli("bench", "--json", tmp_path / "run.json")
     assert outcome.status == 0, outcome.err
     assert "No GPU: small float32 cases on the host" in outcome.out
-    assert "[7/7] first-call: filled cache" in outcome.err
+    assert f"[{len(SUITES)}/{len(SUITES)}] {list(SUITES)[-1]}: " in outcome.err
     results = json.loads((tmp_path / "run.json").read_text())
     assert results["complete"]
     assert results["machine"]["gpu"] is None
     assert results["versions"]["tilewright"] == tw.__version__
     assert results["method"]["peer"] == "PyTorch"
     assert list(results["suites"]) == list(SUITES)
-    assert [len(suite["rows"]) for suite in results["suites"].values()] == [2, 2, 2, 2, 4, 1, 2]
+    counts = {"large": 2, "middle": 2, "decode": 2, "fused": 2, "bandwidth": 6, "host": 4, "catalogue": 5}
+    counts |= {"tensor-map": 1, "first-call": 2}
+    assert {name: len(results["suites"][name]["rows"]) for name in counts} == counts
 
     large = results["suites"]["large"]
     ratios = [row["microseconds"]["PyTorch"] / row["microseconds"]["Tilewright"] for row in large["rows"]]
@@ -41,7 +43,7 @@ def test_every_suite_on_the_host(cli, no_gpu, tmp_path):
 
 
 def test_numpy_is_the_peer_without_pytorch(fresh_cli):
-    outcome = fresh_cli("bench", "middle", "fused", without=("torch",), CUDA_VISIBLE_DEVICES="")
+    outcome = fresh_cli("bench", "middle", "fused", "bandwidth", without=("torch",), CUDA_VISIBLE_DEVICES="")
     assert outcome.status == 0, outcome.err
     assert "beside NumPy" in outcome.out
     assert "tanh GELU" in outcome.out
@@ -49,7 +51,12 @@ def test_numpy_is_the_peer_without_pytorch(fresh_cli):
 
 @pytest.mark.parametrize(
     ("suite", "module", "name"),
-    [("middle", products, "matmul"), ("fused", epilogues, "with_gelu_tanh"), ("host", host_cost, "matmul")],
+    [
+        ("middle", products, "matmul"),
+        ("fused", epilogues, "with_gelu_tanh"),
+        ("host", host_cost, "matmul"),
+        ("bandwidth", tw, "copy_"),
+    ],
 )
 def test_a_wrong_result_fails_before_it_is_timed(cli, no_gpu, monkeypatch, suite, module, name):
     monkeypatch.setattr(module, name, spoiled(getattr(module, name)))

@@ -35,7 +35,7 @@ def check(case: str, ours: Any, peer: Any, exact: Any) -> Errors:
                 f"{case}: the result is wrong; its {kind} error against float64 is {error:.3g}, "
                 f"and the limit is {limit} times the peer's {usual:.3g}"
             )
-    scale = _sizes(exact)[0]
+    scale = _sizes(exact)[0] or 1.0
     return Errors(our_rms / scale, peer_rms / scale)
 
 

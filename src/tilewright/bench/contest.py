@@ -21,16 +21,18 @@ def input_sets(library: Library, label: str, make: Callable[[], tuple[Any, ...]]
     return [first, *(make() for _ in range(count - 1))]
 
 
+def lap_of(library: Library, contestant: Contestant, sets: InputSets) -> timing.Lap:
+    """A graph on a GPU, and plain calls on the host."""
+    if isinstance(library, PyTorch) and library.on_gpu:
+        return timing.GraphLap(library.torch, contestant, sets)
+    return timing.HostLap(contestant, sets)
+
+
 def contest(
     library: Library, case: str, ours: Contestant, peers: Mapping[str, Contestant], sets: InputSets
 ) -> tuple[dict[str, float], Errors]:
     """Microseconds per call, and errors. The first peer sets the accuracy limit and, in float64, the right answer."""
-    laps: dict[str, timing.Lap] = {}
-    for name, contestant in {OURS: ours, **peers}.items():
-        if isinstance(library, PyTorch) and library.on_gpu:
-            laps[name] = timing.GraphLap(library.torch, contestant, sets)
-        else:
-            laps[name] = timing.HostLap(contestant, sets)
+    laps = {name: lap_of(library, contestant, sets) for name, contestant in {OURS: ours, **peers}.items()}
     judge = next(iter(peers))
     errors = check(case, laps[OURS].result(), laps[judge].result(), peers[judge](*map(library.widen, sets[-1])))
     return timing.race(laps), errors

@@ -39,8 +39,8 @@ def host(library: Library, progress: Progress) -> Iterator[Row]:
         progress(case)
         library.seed(case)
         sets = [_inputs(library, size, size) for _ in range(BURST)]
-        errors = _check(library, case, [ours(*inputs) for inputs in sets], peer, sets)
-        samplers = {OURS: _burst(library, ours, sets), library.name: _burst(library, peer, sets)}
+        errors = check_results(library, case, [ours(*inputs) for inputs in sets], peer, sets)
+        samplers = {OURS: burst(library, ours, sets), library.name: burst(library, peer, sets)}
         yield Row(case, timing.medians(samplers, BURSTS), errors)
 
     progress(case := "a new shape, with out=")
@@ -52,13 +52,15 @@ def _inputs(library: Library, rows: int, size: int) -> tuple[Any, ...]:
     return x, w.T, library.unwritten(rows, size), w, bias
 
 
-def _check(library: Library, case: str, results: list[Any], peer: Contestant, sets: InputSets) -> Errors:
+def check_results(library: Library, case: str, results: list[Any], peer: Contestant, sets: InputSets) -> Errors:
+    """Checks our result for each input set."""
     ours = library.join(results)  # a copy, made before the peer writes to the same outputs
     theirs = library.join([peer(*inputs) for inputs in sets])
     return check(case, ours, theirs, library.join([peer(*map(library.widen, inputs)) for inputs in sets]))
 
 
-def _burst(library: Library, contestant: Contestant, sets: InputSets) -> Callable[[], float]:
+def burst(library: Library, contestant: Contestant, sets: InputSets) -> Callable[[], float]:
+    """A sampler of the host's microseconds per call."""
     return functools.partial(_microseconds, library, timing.HostLap(contestant, sets))
 
 
@@ -72,7 +74,7 @@ def _new_shapes(library: Library, case: str, size: int, ours: Contestant, peer: 
     library.seed(case)
     sets = [_inputs(library, size + 2 + more, size) for more in range(2 * NEW_SHAPES)]
     known, new = sets[::2], sets[1::2]
-    _check(library, case, [ours(*inputs) for inputs in known], peer, known)
+    check_results(library, case, [ours(*inputs) for inputs in known], peer, known)
 
     def one_at_a_time(contestant: Contestant, waiting: Iterator[tuple[Any, ...]]) -> float:
         inputs = next(waiting)
@@ -87,4 +89,4 @@ def _new_shapes(library: Library, case: str, size: int, ours: Contestant, peer: 
     }
     library.synchronize()
     microseconds = timing.medians(samplers, NEW_SHAPES)
-    return Row(case, microseconds, _check(library, case, [c for _, _, c, *_ in new], peer, new))
+    return Row(case, microseconds, check_results(library, case, [c for _, _, c, *_ in new], peer, new))

@@ -21,6 +21,7 @@ class Library(abc.ABC):
     dtype: str
     product_name: str  # of what computes the library's own products
     mm: Callable[..., Any]
+    add: Callable[..., Any]
     out_of_memory: type[Exception] = MemoryError
 
     @property
@@ -56,6 +57,14 @@ class Library(abc.ABC):
         """GELU in its tanh or its erf form."""
 
     @abc.abstractmethod
+    def copy(self, destination: Any, source: Any) -> Any:
+        """Writes to `destination`, and returns it."""
+
+    @abc.abstractmethod
+    def zero(self, array: Any) -> Any:
+        """Clears the array, and returns it."""
+
+    @abc.abstractmethod
     def synchronize(self) -> None:
         """Waits for the device."""
 
@@ -73,7 +82,7 @@ class PyTorch(Library):
         self.dtype, self.product_name = ("bfloat16", "cuBLAS") if self.on_gpu else ("float32", self.name)
         self._generator = self.torch.Generator(device)
         self._kind = {"dtype": getattr(self.torch, self.dtype), "device": device}
-        self._functional = self.torch.nn.functional
+        self.add, self._functional = self.torch.add, self.torch.nn.functional
 
     def seed(self, label: str) -> None:
         self._generator.manual_seed(zlib.crc32(label.encode()))
@@ -96,6 +105,12 @@ class PyTorch(Library):
     def gelu(self, x: Any, tanh: bool) -> Any:
         return self._functional.gelu(x, approximate="tanh" if tanh else "none")
 
+    def copy(self, destination: Any, source: Any) -> Any:
+        return destination.copy_(source)
+
+    def zero(self, array: Any) -> Any:
+        return array.zero_()
+
     def synchronize(self) -> None:
         if self.on_gpu:
             self.torch.cuda.synchronize()
@@ -107,7 +122,7 @@ class NumPy(Library):
 
     def __init__(self) -> None:
         self.numpy: Any = importlib.import_module("numpy")
-        self.mm = self.numpy.matmul
+        self.mm, self.add = self.numpy.matmul, self.numpy.add
         self.seed("")
 
     def seed(self, label: str) -> None:
@@ -133,6 +148,14 @@ class NumPy(Library):
         if tanh:
             return 0.5 * x * (1 + self.numpy.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
         return 0.5 * x * (1 + self.numpy.vectorize(math.erf, otypes=[x.dtype])(x * math.sqrt(0.5)))
+
+    def copy(self, destination: Any, source: Any) -> Any:
+        self.numpy.copyto(destination, source)
+        return destination
+
+    def zero(self, array: Any) -> Any:
+        array.fill(0)
+        return array
 
     def synchronize(self) -> None:
         pass

@@ -19,6 +19,21 @@ class Memory(NamedTuple):
     driver: int
 
 
+class Target(NamedTuple):
+    """What a case should reach, and whether this run did."""
+
+    goal: str
+    met: bool
+
+    @classmethod
+    def of_speed(cls, microseconds: dict[str, float], peer: str, least: float) -> "Target":
+        return cls(f"{least:.2f}x {peer}", microseconds[peer] / microseconds[OURS] >= least)
+
+    @classmethod
+    def of_time(cls, microseconds: dict[str, float], limit: float) -> "Target":
+        return cls(f"under {limit / 1e3:g} ms", microseconds[OURS] < limit)
+
+
 @dataclasses.dataclass(frozen=True)
 class Row:
     """One case. `microseconds` has each contestant's time per call. The rates are Tilewright's."""
@@ -30,6 +45,7 @@ class Row:
     bytes_per_second: float | None = None
     extra_memory: Memory | None = None
     kernel: str | None = None
+    target: Target | None = None
 
     @property
     def speedups(self) -> dict[str, float]:

@@ -6,6 +6,7 @@ inline lambda take the road that a user's takes, and cost what it costs.
 
 import importlib.machinery
 import types
+from collections.abc import Callable
 from pathlib import Path
 
 from tilewright.bench.timing import Contestant
@@ -16,3 +17,5 @@ importlib.machinery.SourceFileLoader("user_code", str(Path(__file__).with_name("
 with_gelu: Contestant = _module.with_gelu
 with_gelu_tanh: Contestant = _module.with_gelu_tanh
 mlp: Contestant = _module.mlp
+adder: Callable[[], Contestant] = _module.adder
+gelu_operator: Callable[[], Contestant] = _module.gelu_operator

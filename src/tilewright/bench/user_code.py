@@ -1,4 +1,4 @@
-"""The measured calls that take an epilogue, as a user writes them. Reach them through `user.py`."""
+"""The measured calls that take a function, as a user writes them. Reach them through `user.py`."""
 
 from typing import Any
 
@@ -11,6 +11,14 @@ def with_gelu(x: Any, w: Any, bias: Any) -> Any:
 
 def with_gelu_tanh(x: Any, w: Any, bias: Any) -> Any:
     return tw.matmul(x, w.T, epilogue=lambda acc, bias: tw.math.gelu_tanh(acc + bias), epilogue_args=(bias,))
+
+
+def adder() -> Any:
+    return tw.elementwise(lambda x, y: x + y)
+
+
+def gelu_operator() -> Any:
+    return tw.elementwise(lambda x: tw.math.gelu(x))
 
 
 def mlp(x: Any, w1: Any, b1: Any, w2: Any, b2: Any, hidden: Any = None, out: Any = None) -> Any:

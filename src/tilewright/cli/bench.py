@@ -93,7 +93,7 @@ def _print_rows(rows: Sequence[Row], means: dict[str, float]) -> None:
         lines.append({("Case", ""): "geometric mean"} | {("Speed", peer): f"{x:.3f}x" for peer, x in means.items()})
     columns = list(dict.fromkeys(column for line in lines for column in line))
     headers = [header for header, _ in columns]
-    left = [position for position, header in enumerate(headers) if header in ("Case", "Kernel")]
+    left = [position for position, header in enumerate(headers) if header in ("Case", "Kernel", "Target")]
     print_table(headers, ([line.get(column, "") for column in columns] for line in lines), left)
 
 
@@ -109,9 +109,11 @@ def _cells(row: Row) -> dict[tuple[str, str], str]:
     if row.bytes_per_second is not None:
         cells["Rate", ""] = rate(row.bytes_per_second, "B")
     if row.errors is not None:
-        cells["Error", ""] = f"{row.errors.ours / row.errors.peer:.2f}x"
+        cells["Error", ""] = f"{row.errors.ours / row.errors.peer:.2f}x" if row.errors.peer else "exact"
     if row.extra_memory is not None:
         cells["Memory", ""] = ", ".join(map(size, row.extra_memory))
     if row.kernel is not None:
         cells["Kernel", ""] = row.kernel
+    if row.target is not None:
+        cells["Target", ""] = f"{row.target.goal}: {'met' if row.target.met else 'missed'}"
     return cells
