@@ -45,6 +45,12 @@ def version() -> str:
     return f"{major}.{minor}"
 
 
+def architectures() -> list[tuple[int, int]]:
+    """The compute capabilities that NVRTC compiles for."""
+    (numbers,) = _call("nvrtcGetSupportedArchs")
+    return [divmod(number, 10) for number in numbers]
+
+
 def compile_source(source: str, name: str, options: Sequence[str]) -> Compiled:
     """Compiles `source`, which messages call `name`."""
     if not isinstance(source, str):
