@@ -4,9 +4,11 @@ from tilewright import catalog, driver, lang, math, vendors  # noqa: F401
 from tilewright.base.errors import CompileError, Error, SetupError
 from tilewright.base.options import options
 from tilewright.catalog import Artifact, KernelMetadata, TensorAttributes
+from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
 from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.selection import explain, find_kernels
+from tilewright.ops.pointwise import copy_, elementwise, fill_, zero_
 from tilewright.ops.products import linear, matmul
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.simulation import SimulationError, simulate
@@ -18,7 +20,9 @@ __all__ = [
     "ArraySpec",
     "Artifact",
     "CompileError",
+    "ElementwiseArguments",
     "Error",
+    "FillArguments",
     "GemmArguments",
     "KernelMetadata",
     "SetupError",
@@ -26,8 +30,11 @@ __all__ = [
     "TensorAttributes",
     "TensorMapDescriptor",
     "catalog",
+    "copy_",
     "driver",
+    "elementwise",
     "explain",
+    "fill_",
     "find_kernels",
     "im2col_map",
     "im2col_wide_map",
@@ -39,4 +46,5 @@ __all__ = [
     "options",
     "simulate",
     "tensor_map",
+    "zero_",
 ]

@@ -12,7 +12,7 @@ from tilewright.base.errors import CompileError, Error
 from tilewright.lang import conversions, ir, operators
 from tilewright.lang.origins import attributes
 from tilewright.lang.trace import Trace, compute, current, emit, location
-from tilewright.lang.values import Value, cast, common_dtype, lanes_of, multiple_of
+from tilewright.lang.values import NUMBER, Value, cast, common_dtype, lanes_of, multiple_of
 
 Names = dict[str, Any]
 
@@ -46,7 +46,9 @@ def same(a: Any, b: Any) -> bool:
 
 def _describe(x: Any) -> str:
     if isinstance(x, Value):
-        return "a float" if x._weak else x.dtype.name if x.lanes == 1 else f"a line of {x.lanes} {x.dtype}"
+        if x._weak == NUMBER and x.dtype.is_float:
+            return "a float"
+        return x.dtype.name if x.lanes == 1 else f"a line of {x.lanes} {x.dtype}"
     if isinstance(x, tuple):
         return f"a {type(x).__name__} of {len(x)}"
     return "unset" if x is UNSET else repr(x) if isinstance(x, int | float | str | None) else f"a {type(x).__name__}"

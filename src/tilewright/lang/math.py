@@ -15,7 +15,7 @@ from tilewright.lang.conversions import working
 from tilewright.lang.ir import Helper, Intrinsic
 from tilewright.lang.operators import lanewise
 from tilewright.lang.trace import current
-from tilewright.lang.values import Operand, Value, apply, as_operand, cast, common_dtype, rounded, where
+from tilewright.lang.values import Operand, Value, apply, as_operand, cast, common_dtype, float_for, rounded, where
 
 Function = Callable[..., Any]
 
@@ -42,6 +42,7 @@ def _float32_instruction(name: str, opcode: str, host: str, arity: int = 1) -> I
 _FAST_EXP2 = _float32_instruction("fast_exp2", "ex2.approx.ftz.f32", "__builtin_exp2f(x0)")
 _FAST_RECIPROCAL = _float32_instruction("fast_reciprocal", "rcp.approx.ftz.f32", "1 / x0")
 _FAST_TANH = _float32_instruction("fast_tanh", "tanh.approx.f32", "__builtin_tanhf(x0)")
+_TANH = Intrinsic("tanh", "::tanhf($0)", "(float)__builtin_tanh($0)", lanewise=True)  # glibc errs by 2 ulp
 _MAXIMUM = _float32_instruction("maximum", "max.NaN.f32", "x0 > x1 || x0 != x0 ? x0 : x1", 2)
 _MINIMUM = _float32_instruction("minimum", "min.NaN.f32", "x0 < x1 || x0 != x0 ? x0 : x1", 2)
 
@@ -55,8 +56,13 @@ def _in_floats(function: Function) -> Function:
         if not any(isinstance(x, Value) for x in operands):
             return function(*map(float, operands))
         dtype, weak = common_dtype(*operands)
-        dtype = dtype if dtype.is_float else dtypes.float32
-        return rounded(function(*(cast(x, working(dtype)) for x in operands)), dtype, weak)
+        dtype, trace = float_for(dtype, weak), current()
+        destination = trace.result_dtype
+        if trace.as_arrays and working(dtype) is not dtype:
+            trace.result_dtype = dtype
+        result = function(*(cast(x, working(dtype)) for x in operands))
+        trace.result_dtype = destination
+        return rounded(result, dtype, weak)
 
     return wrapper
 
@@ -154,11 +160,12 @@ def isfinite(x: Any) -> Any:
 
 def _extreme(instruction: Intrinsic, wins: Function, a: Operand, b: Operand) -> Any:
     a, b = as_operand(a), as_operand(b)
-    dtype, _ = common_dtype(a, b)
+    dtype, weak = common_dtype(a, b)
     if dtype.is_float:
         a, b = (x if isinstance(x, Value) else float(x) for x in (a, b))
     if working(dtype) is dtypes.float32:
-        return cast(apply(instruction, dtypes.float32, cast(a, dtypes.float32), cast(b, dtypes.float32)), dtype)
+        winner = apply(instruction, dtypes.float32, cast(a, dtypes.float32), cast(b, dtypes.float32))
+        return rounded(winner, dtype, weak)
     return where(wins(a, b) | isnan(a) if dtype.is_float else wins(a, b), a, b)
 
 
@@ -192,7 +199,9 @@ def rsqrt(x: Any) -> Any:
 @_in_floats
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
-    return apply(_FAST_TANH, x.dtype, x) if _is_coarse(x) else _library("tanh", math.tanh, x)
+    if isinstance(x, Value) and x.dtype is dtypes.float32:
+        return apply(_FAST_TANH if _is_coarse(x) else _TANH, x.dtype, x)
+    return _library("tanh", math.tanh, x)
 
 
 @_in_floats

@@ -9,7 +9,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.lang import ir
 from tilewright.lang.hopper.copies import TensorMap
 from tilewright.lang.tensor import Memory, Tensor
-from tilewright.lang.values import Index, Value
+from tilewright.lang.values import NUMBER, STRONG, Index, Value
 from tilewright.tma.spec import MapSpec
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Layout:
         self.format += code
 
     def _number(self, dtype: DType, name: str, multiple: int = 1) -> Value:
-        value = Value(dtype, multiple=multiple, weak=dtype.is_float)
+        value = Value(dtype, multiple=multiple, weak=NUMBER if dtype.is_float else STRONG)
         self._add(value, name, _CODES[dtype], dtype.itemsize)
         return value
 

@@ -40,6 +40,7 @@ class Trace:
         self.owns_multiprocessor = False
         self.starts_early = False
         self.result_dtype: DType | None = None  # what the values being computed will be rounded to, if known
+        self.as_arrays = False  # whether values stand for whole arrays, and so follow PyTorch's rules throughout
         self.pending: list[int] = []  # the joins that a run-time jump has yet to reach
         self.dropped: dict[str, str] = {}  # why a Python name has been unbound
         self._outer: list[ir.Block] = []

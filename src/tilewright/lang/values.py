@@ -16,6 +16,9 @@ from tilewright.lang.trace import active, compute
 
 _LARGEST_MULTIPLE = 1 << 30
 
+# How weak a value's dtype is. A weaker one counts in promotion only if it is of a higher kind: bool, integer, float.
+STRONG, ZERO_DIMENSIONAL, NUMBER = range(3)
+
 
 def _forward(operator: str) -> Callable[[Value, Operand], Value]:
     return lambda self, other: binary(operator, self, other)
@@ -32,15 +35,15 @@ class Value(ir.Symbol):
     __array_ufunc__ = None  # NumPy scalars defer to our reflected operators
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, dtype: DType, lanes: int = 1, text: str | None = None, multiple: int = 1, weak: bool = False):
+    def __init__(self, dtype: DType, lanes: int = 1, text: str | None = None, multiple: int = 1, weak: int = STRONG):
         super().__init__(ir.c_type(dtype, lanes), lanes, text)
         self.dtype = dtype
         self._multiple = multiple  # a power of two known to divide an integer
-        self._weak = weak  # a Python float: it takes the dtype of the float it meets
+        self._weak = weak
 
     def to(self, dtype: object) -> Value:
         """This value converted to `dtype`."""
-        return cast(self, dtype)
+        return rounded(cast(self, dtype), as_dtype(dtype), self._weak % NUMBER)
 
     def bitcast(self, dtype: object) -> Value:
         """The same bits read as `dtype`. The number of lanes changes if the widths differ."""
@@ -62,7 +65,7 @@ class Value(ir.Symbol):
         # Elsewhere a scalar is a line of one lane. In an epilogue, `acc / sum(acc)` would be 1 without a word.
         if self.lanes == 1 and (trace := active.get()) is not None and trace.result_dtype is not None:
             raise CompileError(
-                f"{self!r} is one element and cannot be iterated over; an epilogue never sees a row, so it cannot "
+                f"{self!r} is one element and cannot be iterated over; the function never sees a row, so it cannot "
                 "sum one or take its maximum"
             )
         return iter([self] if self.lanes == 1 else [self[lane] for lane in range(self.lanes)])
@@ -85,11 +88,13 @@ class Value(ir.Symbol):
     def __pow__(self, exponent: Operand) -> Value:
         if not isinstance(exponent, int) or not 0 <= exponent <= (8 if self.dtype.is_float else 64):
             return binary("**", self, exponent)
-        base = self if self._weak else cast(self, working(self.dtype))
+        base = cast(self, working(self.dtype))
         power = base if exponent else apply(operators.COPY, base.dtype, cast(1, base.dtype), lanes=self.lanes)
         for _ in range(exponent - 1):
             power = power * base
-        return power if self._weak else cast(power, self.dtype)
+        return rounded(
+            power, _whole_number() if self.dtype is dtypes.bool_ and exponent > 1 else self.dtype, self._weak
+        )
 
     def __divmod__(self, other: Operand) -> tuple[Value, Value]:
         return self // other, self % other
@@ -101,7 +106,7 @@ class Value(ir.Symbol):
         return self
 
     def __neg__(self) -> Value:
-        return unary(operators.NEGATE, cast(self, dtypes.int32) if self.dtype is dtypes.bool_ else self)
+        return unary(operators.NEGATE, cast(self, _whole_number()) if self.dtype is dtypes.bool_ else self)
 
     def __abs__(self) -> Value:
         if not self.dtype.is_float:
@@ -171,32 +176,50 @@ def lanes_of(*operands: Operand) -> int:
     return counts.pop() if counts else 1
 
 
-def common_dtype(*operands: Operand) -> tuple[DType, bool]:
-    """The dtype that `operands` promote to, and whether it stands for a Python float."""
-    strong: DType | None = None
-    has_float = False
-    integers = []
+def _as_arrays() -> bool:
+    return (trace := active.get()) is not None and trace.as_arrays
+
+
+def _whole_number() -> DType:
+    return dtypes.int64 if _as_arrays() else dtypes.int32
+
+
+def _kind(dtype: DType) -> int:
+    return 2 * dtype.is_float + dtype.is_integer
+
+
+def common_dtype(*operands: Operand) -> tuple[DType, int]:
+    """The dtype that `operands` promote to, and how weak it is."""
+    by_weakness: dict[int, DType] = {}
     for x in operands:
-        if isinstance(x, Value) and not x._weak:
-            strong = x.dtype if strong is None else promote(strong, x.dtype)
-        elif isinstance(x, Value | float):
-            has_float = True
-        elif not isinstance(x, bool):
-            integers.append(x)
-    if has_float and strong is None:
-        return dtypes.float64, True
-    if has_float and strong is not None:
-        return strong if strong.is_float else dtypes.float32, False
-    if integers and strong in (None, dtypes.bool_):
-        return dtypes.int32 if all(-(2**31) <= x < 2**31 for x in integers) else dtypes.int64, False
-    return strong or dtypes.bool_, False
+        if isinstance(x, Value):
+            dtype, weak = x.dtype, x._weak
+        elif isinstance(x, float | bool):
+            dtype, weak = dtypes.float64 if isinstance(x, float) else dtypes.bool_, NUMBER
+        else:
+            dtype, weak = _whole_number() if -(2**31) <= x < 2**31 else dtypes.int64, NUMBER
+        by_weakness[weak] = promote(by_weakness.get(weak, dtype), dtype)
+    if (weak := min(by_weakness)) == NUMBER:
+        dtype = by_weakness[NUMBER]
+        return dtype, NUMBER if dtype.is_float or _as_arrays() else STRONG
+    if by_weakness.get(NUMBER) is dtypes.float64:
+        by_weakness[NUMBER] = dtypes.float32
+    return max((by_weakness[level] for level in sorted(by_weakness)), key=_kind), weak
+
+
+def float_for(dtype: DType, weak: int) -> DType:
+    """The dtype of a quotient or a transcendental function of `dtype`."""
+    return dtype if dtype.is_float else dtypes.float64 if weak == NUMBER else dtypes.float32
+
+
+def _settled(dtype: DType, weak: int) -> DType:
+    return dtypes.float32 if weak == NUMBER and dtype.is_float else dtype
 
 
 def as_value(x: Any) -> Value:
     """`x` as a run-time value. A Python int becomes int32 if it fits, and a Python float becomes float32."""
     x = as_operand(x)
-    dtype, weak = common_dtype(x)
-    return cast(x, dtypes.float32 if weak else dtype)
+    return cast(x, _settled(*common_dtype(x)))
 
 
 def cast(x: Operand, dtype: object) -> Value:
@@ -208,8 +231,8 @@ def cast(x: Operand, dtype: object) -> Value:
             return cast(cast(x, dtypes.float32), target)
         text = conversions.literal(x, target)
         return Value(target, text=text, multiple=multiple_of(int(x)) if target.is_integer else 1)
-    if x.dtype is target and not x._weak:
-        return x
+    if x.dtype is target:
+        return apply(operators.COPY, target, x) if x._weak else x
     if x.dtype is dtypes.float32 and x.lanes > 1 and target in (dtypes.bfloat16, dtypes.float16):
         return compute(Value(target, x.lanes), conversions.paired_conversion(target, x.lanes), x)
     multiple = x._multiple if target.is_integer else 1
@@ -221,7 +244,7 @@ def apply(intrinsic: ir.Intrinsic, dtype: DType, *operands: Value, lanes: int | 
     return compute(Value(dtype, lanes or lanes_of(*operands)), intrinsic, *operands)
 
 
-def rounded(result: Value, dtype: DType, weak: bool) -> Value:
+def rounded(result: Value, dtype: DType, weak: int) -> Value:
     """A fresh `result` brought from its working dtype to `dtype`."""
     result = cast(result, dtype)
     result._weak = weak
@@ -238,23 +261,26 @@ def binary(operator: str, a: Any, b: Any) -> Value:
     """`a operator b`, where at least one is a run-time value."""
     a, b = as_operand(a), as_operand(b)
     dtype, weak = common_dtype(a, b)
+    if dtype is dtypes.bool_ and weak != NUMBER and _as_arrays():
+        operator = {"+": "|", "*": "&"}.get(operator, operator)
     if dtype is dtypes.bool_ and operator not in ("&", "|", "^"):
-        dtype = dtypes.int32
+        dtype = _whole_number()
     if operator == "**" and not dtype.is_float:
         raise CompileError("an integer's exponent must be a constant from 0 to 64; convert the base to a float")
-    if operator == "/" and not dtype.is_float:
-        dtype = dtypes.float32
+    if operator == "/":
+        dtype = float_for(dtype, weak)
     if operator in ("/", "//", "%") and not isinstance(b, Value) and b == 0:
         raise CompileError("division by zero")
     if operator in ("<<", ">>") and isinstance(b, int) and b < 0:
         raise CompileError("negative shift count")
     if dtype.is_integer and (shortcut := _integer_shortcut(operator, a, b, dtype)) is not None:
-        return shortcut
+        return rounded(shortcut, dtype, weak)
     wide = working(dtype)
     if operator in operators.COMPARISONS:
         if dtype.is_float and dtype.bits == 16:  # as in PyTorch, a bfloat16 0.1 equals 0.1
             a, b = (cast(x, dtype) if isinstance(x, Value) or abs(x) <= dtype.largest else x for x in (a, b))
-        return apply(operators.binary(operator, wide), dtypes.bool_, cast(a, wide), cast(b, wide))
+        verdict = apply(operators.binary(operator, wide), dtypes.bool_, cast(a, wide), cast(b, wide))
+        return rounded(verdict, dtypes.bool_, weak if _as_arrays() else STRONG)
     x, y = cast(a, wide), cast(b, wide)
     result = rounded(apply(operators.binary(operator, wide), wide, x, y), dtype, weak)
     if operator in ("+", "-"):
@@ -284,6 +310,8 @@ def where(condition: Any, a: Any, b: Any) -> Any:
         return a if condition else b
     a, b = as_operand(a), as_operand(b)
     dtype, weak = common_dtype(a, b)
+    if _as_arrays() and condition._weak < weak:
+        dtype, weak = _settled(dtype, weak), condition._weak
     test = cast(condition, dtypes.bool_)
     if dtype.is_integer and isinstance(a, int) and isinstance(b, int):
         test = cast(test, dtypes.int32)  # or the compiler finds that conversion itself: see `conversions._COUNT`
@@ -297,8 +325,7 @@ def line(values: Sequence[Operand], dtype: object = None) -> Value:
     require_lanes(len(scalars))
     if lanes_of(*scalars) != 1:
         raise CompileError("a line is made of scalars, not of lines")
-    common, weak = common_dtype(*scalars)
-    target = as_dtype(dtype) if dtype is not None else dtypes.float32 if weak else common
+    target = _settled(*common_dtype(*scalars)) if dtype is None else as_dtype(dtype)
     if len(scalars) == 1:
         return cast(scalars[0], target)
     form = f"{ir.c_type(target, len(scalars))}{{{', '.join(f'${i}' for i in range(len(scalars)))}}}"

@@ -13,6 +13,5 @@ CPU = Vendor(
     compute_units=lambda _: len(os.sched_getaffinity(0)),
     target="cpu",
     architecture=lambda _: platform.machine(),
-    # A block is one thread, with enough work to be worth handing to another core.
-    policies={name: {"threads": 1, "unroll": 1, "rounds": 4096} for name in ("elementwise", "fill")},
+    policies={name: {"patch": 1 << 15} for name in ("elementwise", "fill")},  # elements worth handing to a core
 )

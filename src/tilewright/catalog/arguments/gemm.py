@@ -7,8 +7,8 @@ from typing import Any, Self
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.axes import broadcast_shapes, merge_batches
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.batches import broadcast_shapes, merge_batches
 from tilewright.catalog.arguments.fusion import fused
 from tilewright.catalog.arguments.outputs import array_at, check_output
 from tilewright.catalog.machine import machine_of

@@ -38,7 +38,10 @@ class ArraySpec:
             raise ArgumentError(f"shape is {sizes} and strides {steps}; they must be as long, and at most {MAX_RANK}")
         if device not in ("cuda", "cpu"):
             raise ArgumentError(f"device is {device!r}; it must be 'cuda' or 'cpu'")
-        vars(self).update(shape=sizes, dtype=as_dtype(dtype), strides=steps, device=device)
+        element = as_dtype(dtype)
+        if sum(size * abs(step) for size, step in zip(sizes, steps, strict=True)) * element.itemsize >= _SPACING // 2:
+            raise ArgumentError(f"shape is {sizes} and strides {steps}, which span more bytes than any memory has")
+        vars(self).update(shape=sizes, dtype=element, strides=steps, device=device)
 
     @property
     def T(self) -> "ArraySpec":

@@ -1,6 +1,7 @@
-"""Brings the operands of a product to common batch axes, and as few of them as their strides allow."""
+"""Brings operands to common axes, and as few of them as their strides allow."""
 
 import itertools
+from collections.abc import Sequence
 
 from tilewright.arrays.view import View
 
@@ -28,6 +29,43 @@ def merge_batches(b: View, others: list[View]) -> tuple[View, list[View]]:
         elif rows_are_next and views[0].strides[axis] == 0 and all(_can_merge(view, axis) for view in views[1:]):
             views = [_without(views[0], axis), *(_merged(view, axis) for view in views[1:])]
     return views[0], views[1:]
+
+
+def memory_order(views: Sequence[View]) -> tuple[int, ...]:
+    """The axes of views of one shape, outermost in memory first. As in PyTorch, the first view that tells decides."""
+
+    def lies_outside(axis: int, other: int) -> bool | None:
+        for view in views:
+            ours, theirs = abs(view.strides[axis]), abs(view.strides[other])
+            if ours and theirs and (ours != theirs or view.shape[axis] > view.shape[other]):
+                return ours >= theirs
+        return None
+
+    order = list(reversed(range(len(views[0].shape))))
+    for start in range(1, len(order)):
+        moving = start
+        for earlier in reversed(range(start)):
+            if (verdict := lies_outside(order[earlier], order[moving])) is False:
+                break
+            if verdict:
+                order[earlier], order[moving], moving = order[moving], order[earlier], earlier
+    return tuple(reversed(order))
+
+
+def merge_axes(views: Sequence[View], leader: View) -> list[View]:
+    """Views of one shape with their axes in the order that `leader` has in memory, merged where all of them allow."""
+    axes = sorted((x for x, size in enumerate(leader.shape) if size != 1), key=lambda x: -abs(leader.strides[x]))
+    if not axes:
+        return [view.restrided((1,), (1,)) for view in views]
+    sizes, kept = [leader.shape[axes[0]]], axes[:1]
+    for axis in axes[1:]:
+        size = leader.shape[axis]
+        if all(view.strides[kept[-1]] == size * view.strides[axis] for view in views):
+            sizes[-1], kept[-1] = sizes[-1] * size, axis
+        else:
+            sizes.append(size)
+            kept.append(axis)
+    return [view.restrided(tuple(sizes), tuple([view.strides[axis] for axis in kept])) for view in views]
 
 
 def _without(view: View, axis: int) -> View:

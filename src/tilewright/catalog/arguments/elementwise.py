@@ -1,0 +1,259 @@
+"""The arguments of an elementwise function, and of a fill."""
+
+import copy
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.view import View
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.axes import broadcast_shapes, memory_order, merge_axes
+from tilewright.catalog.arguments.base import Arguments, Stated
+from tilewright.catalog.arguments.elements import of_elements, result_dtypes
+from tilewright.catalog.arguments.outputs import array_at, check_output
+from tilewright.catalog.machine import machine_of
+from tilewright.lang.keys import key_of
+from tilewright.lang.parameters import Fixed
+from tilewright.lang.values import NUMBER, STRONG, ZERO_DIMENSIONAL
+from tilewright.runtime.call import Call, as_number, describe
+from tilewright.runtime.specs import Scalar
+
+MAX_INPUTS = MAX_OUTPUTS = 16
+
+_CONVERSION = Fixed(lambda x=0: x, "conversion")
+
+
+class PointwiseArguments(Arguments):
+    """Operands of one shape, where each element of the outputs depends on the matching elements of the inputs."""
+
+    inputs: list[Any]
+    outputs: list[View]
+    function: Any = None
+
+    _inputs: int  # how many of the call's values
+    _out_dtype_named = False
+
+    @property
+    def out(self) -> View:
+        """The first output."""
+        return self.outputs[0]
+
+    @classmethod
+    def _planning(cls, call: Call, inputs: int, function: Any = None, key: Any = None, out_dtype: Any = None) -> Self:
+        """The arguments of an array function's call, whose last values are the outputs, or one None."""
+        self = object.__new__(cls)
+        self.function = self._users_function = function
+        self.machine, self._users_key, self._inputs = machine_of(call.device), key, inputs
+        items = self._read_inputs(call)
+        results = self._result_dtypes(items)
+        if out_dtype is not None and not isinstance(out_dtype, DType) and len(out_dtype) != len(results):
+            raise ArgumentError(f"the function returns {len(results)} values, and out_dtype names {len(out_dtype)}")
+        wanted = (out_dtype,) * len(results) if isinstance(out_dtype, DType) else out_dtype
+        if call.items[-1] is None and function is not None:
+            _allocate(call, items, wanted or results)
+        self._read_outputs(call, items, len(call.items))
+        if wanted is None:
+            self._require_results()
+        elif (given := tuple(x.dtype for x in self.outputs)) != wanted:
+            raise ArgumentTypeError(f"out is {_listed(given)}, and out_dtype is {_listed(wanted)}")
+        self._out_dtype_named = wanted is not None
+        self._merge()
+        return self
+
+    def _merged(self) -> Self:
+        """These arguments as the array functions would put them."""
+        merged = copy.copy(self)
+        merged._merge()
+        return merged
+
+    def _read(self, call: Call, count: int) -> None:
+        self._read_outputs(call, self._read_inputs(call), count)
+        self._describe()
+
+    def _read_inputs(self, call: Call) -> list[Any]:
+        items = call.items[: self._inputs]
+        if None in items:
+            raise ArgumentTypeError(f"{call.names[items.index(None)]} is None; it must be an array or a number")
+        weaknesses = tuple([NUMBER if type(x) is Scalar else STRONG if x.shape else ZERO_DIMENSIONAL for x in items])
+        self._function = _CONVERSION
+        if self.function is not None:
+            self._function = Fixed(of_elements(self.function, weaknesses), (self._users_key, weaknesses))
+            if positions := [str(i) for i, weak in enumerate(weaknesses) if weak == ZERO_DIMENSIONAL]:
+                self._named_function = f"the promotion of 0-d inputs ({', '.join(positions)})"
+        return items
+
+    def _read_outputs(self, call: Call, items: list[Any], count: int) -> None:
+        outputs = [array_at(call, slot) for slot in range(self._inputs, count)]
+        shape, self.inputs = outputs[0].shape, []
+        for item in items:
+            if (stretched := item.broadcast_to(shape) if type(item) is View else item) is None:
+                name, first = call.names[item.slot], call.names[self._inputs]
+                raise ArgumentError(f"{name} has shape {item.shape}, which does not broadcast to {shape} of {first}")
+            self.inputs.append(stretched)
+        for out in () if call.allocations else outputs:
+            check_output(call, out, shape, range(self._inputs))
+        self.outputs, self._written, self._is_empty = outputs, range(self._inputs, count), 0 in shape
+        if not shape:
+            self._merge()
+
+    def _merge(self) -> None:
+        arrays = merge_axes([x for x in (*self.inputs, *self.outputs) if type(x) is View], self.out)
+        self.inputs = [arrays.pop(0) if type(x) is View else x for x in self.inputs]
+        self.outputs = arrays
+        self._describe()
+
+    def _describe(self) -> None:
+        names = operand_names(len(self.inputs), len(self.outputs))
+        self.operands = {name: x for name, x in zip(names, self.inputs + self.outputs, strict=True) if type(x) is View}
+        shape, strides = self.out.shape, self.out.strides
+        self._size = math.prod(shape)
+        long = [axis for axis, size in enumerate(shape) if size > 1]
+        self._inner = inner = min(reversed(long), key=lambda axis: abs(strides[axis]), default=len(shape) - 1)
+        self._repeats = tuple([bool(long) and x.strides[inner] == 0 for x in self.operands.values()])
+        self._unit_axes = tuple([_unit_axis(x, inner, long) for x in self.operands.values()])
+        types = tuple((name, x.dtype) for name, x in self.operands.items())
+        self._kind = self.name, types, len(shape), inner, self._unit_axes, self._repeats
+
+    def _result_dtypes(self, inputs: Sequence[Any]) -> tuple[DType, ...]:
+        return () if self.function is None else result_dtypes(self._function, tuple([x.dtype for x in inputs]))
+
+    def _require_results(self) -> None:
+        """Refuses outputs that cannot take what the function returns, as PyTorch does."""
+        if self.function is None or self._out_dtype_named:
+            return
+        results = self._result_dtypes(self.inputs)
+        if len(results) != len(self.outputs):
+            raise ArgumentError(f"the function returns {len(results)} values, and out has {len(self.outputs)} arrays")
+        for result, out in zip(results, self.outputs, strict=True):
+            if (result.is_float and not out.dtype.is_float) or (result.is_integer and out.dtype is dtypes.bool_):
+                raise ArgumentTypeError(
+                    f"out is {out.dtype} and cannot hold a {result} result; convert with .to(dtype)"
+                )
+
+
+class ElementwiseArguments(PointwiseArguments):
+    """`out = function(a, b, *more)`, with the rules of `tilewright.elementwise`. `out` may be a tuple of arrays.
+
+    `function` defaults to `operator.add` for two inputs. For one it stays None, which is a converting copy.
+    Kernels see `inputs`, which are numbers and arrays of the outputs' shape, and `outputs`, with at least one axis.
+
+    `divisibility` and `alignment` state what the operands have, as in `TensorAttributes`: one number, or one by name.
+    """
+
+    name = "elementwise"
+
+    def __init__(
+        self,
+        a: Any,
+        b: Any = None,
+        out: Any = None,
+        *,
+        more: Sequence[Any] = (),
+        function: Callable[..., Any] | None = None,
+        divisibility: Stated = None,
+        alignment: Stated = None,
+    ) -> None:
+        if not isinstance(more, tuple | list):
+            raise ArgumentTypeError(f"more is {describe(more)}; it must be a tuple of inputs")
+        inputs = (a,) if b is None and not more else (a, b, *more)
+        outputs = out if isinstance(out, tuple | list) else (out,)
+        if out is None:
+            raise ArgumentTypeError("out is None; it must be an array or a stand-in")
+        require_counts(len(inputs), len(outputs))
+        if function is None and (more or len(outputs) > 1):
+            raise ArgumentError("function is None, which serves only one or two inputs and one output")
+        if function is not None or len(inputs) == 2:
+            self.function = self._users_function = require_function(operator.add if function is None else function)
+            self._users_key = key_of(self.function, "function")
+        self._inputs = len(inputs)
+        self._build((*inputs, *outputs), operand_names(len(inputs), len(outputs)), divisibility, alignment)
+
+    @property
+    def a(self) -> Any:
+        """The first input."""
+        return self.inputs[0]
+
+    @property
+    def b(self) -> Any:
+        """The second input, or None."""
+        return self.inputs[1] if len(self.inputs) > 1 else None
+
+
+class FillArguments(PointwiseArguments):
+    """Every element of `out` becomes `value`, or zero if that is None. The other keywords are as for the others."""
+
+    name = "fill"
+
+    def __init__(self, out: Any, value: Any = None, *, divisibility: Stated = None, alignment: Stated = None) -> None:
+        if value is not None and as_number(value) is None:
+            raise ArgumentTypeError(f"value is {describe(value)}; it must be a number")
+        self._inputs = int(value is not None)
+        self._build((value, out)[value is None :], ("value", "out")[value is None :], divisibility, alignment)
+        if self.value is not None:
+            require_fit(self.value.value, self.out.dtype)
+
+    @property
+    def value(self) -> Scalar | None:
+        """The number, as `Launch` takes it."""
+        return self.inputs[0] if self.inputs else None
+
+
+@functools.lru_cache(256)
+def operand_names(inputs: int, outputs: int) -> tuple[str, ...]:
+    """What metadata calls the inputs and outputs."""
+    return *("a", "b")[:inputs], *(f"more[{i}]" for i in range(inputs - 2)), *output_names(outputs)
+
+
+def output_names(count: int) -> list[str]:
+    """What errors call the outputs."""
+    return ["out"] if count == 1 else [f"out[{i}]" for i in range(count)]
+
+
+def require_function(function: Any) -> Any:
+    """Refuses what cannot be called."""
+    if not callable(function):
+        raise ArgumentTypeError(f"function is {describe(function)}; it must be a function")
+    return function
+
+
+def require_counts(inputs: int, outputs: int) -> None:
+    """Refuses more operands than a kernel takes."""
+    if inputs > MAX_INPUTS:
+        raise ArgumentError(f"there are {inputs} inputs; the limit is {MAX_INPUTS}")
+    if not 1 <= outputs <= MAX_OUTPUTS:
+        raise ArgumentError(f"there are {outputs} outputs; there must be from 1 to {MAX_OUTPUTS}")
+
+
+def require_fit(value: float, dtype: DType) -> None:
+    """Refuses a value that PyTorch would not fill with. A negative integer wraps into an unsigned type."""
+    smallest = -dtype.largest if dtype.kind == "uint" and type(value) is int else dtype.smallest
+    if not (smallest <= value <= dtype.largest or dtype is dtypes.bool_ or (dtype.is_float and value - value != 0)):
+        raise ArgumentError(f"value is {value!r}, which does not fit in {dtype}")
+
+
+def _unit_axis(view: View, inner: int, long: list[int]) -> int | None:
+    """The contiguous axis, which is the `inner` one if it can be. A view that repeats along that one has none."""
+    if not long or view.strides[inner] == 1:
+        return inner
+    return next((axis for axis in long if view.strides[axis] == 1), None) if view.strides[inner] else None
+
+
+def _allocate(call: Call, items: list[Any], results: Sequence[DType]) -> None:
+    require_counts(len(items), len(results))
+    arrays, shape = [x for x in items if type(x) is View], ()
+    for view in arrays:
+        if (joint := broadcast_shapes(shape, view.shape)) is None:
+            name = call.names[view.slot]
+            raise ArgumentError(f"{name} has shape {view.shape}, which does not broadcast with {shape} before it")
+        shape = joint  # type: ignore[assignment]
+    order = memory_order([x.broadcast_to(shape) or x for x in arrays])
+    for dtype in results:
+        call.allocate(shape, dtype, None if order == tuple(sorted(order)) else order)
+
+
+def _listed(types: Sequence[DType]) -> str:
+    return " and ".join(map(str, types))

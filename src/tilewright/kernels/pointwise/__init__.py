@@ -1,0 +1,9 @@
+"""Elementwise functions, copies and fills. Importing this package puts them in the catalogue."""
+
+from tilewright.catalog import register
+from tilewright.kernels.pointwise.rows import RowsElementwise, RowsFill
+from tilewright.kernels.pointwise.tiles import TiledElementwise
+
+register(RowsFill)
+register(TiledElementwise)
+register(RowsElementwise)

@@ -1,0 +1,86 @@
+"""The catalogue's side of the pointwise kernels."""
+
+import abc
+from typing import Any
+
+from tilewright import lang
+from tilewright.arrays.view import View
+from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, LanguageKernel, TensorAttributes
+from tilewright.catalog.arguments.elementwise import PointwiseArguments
+from tilewright.lang.parameters import VECTOR_BYTES, ZERO, Fixed, TensorSpec
+from tilewright.lang.threads import HOPPER
+from tilewright.runtime.kernel import KernelFunction
+
+_BYTES_PER_CYCLE = 18  # of one multiprocessor's share of the memory
+_SECTOR_BYTES = 32
+
+
+class Pointwise(LanguageKernel[PointwiseArguments]):
+    """A kernel that walks the axes in `order`. A vector kernel moves 16 bytes of the widest operand at a time.
+
+    It needs alignment only of the operands that are `contiguous` along its lines; it gathers from the others.
+    """
+
+    fuses = True
+
+    def __init__(
+        self,
+        args: PointwiseArguments,
+        name: str,
+        function: KernelFunction,
+        order: tuple[int, ...],
+        contiguous: list[bool],
+        vector: bool,
+    ) -> None:
+        views = args.operands
+        widest = max(x.dtype.itemsize for x, repeats in zip(views.values(), args._repeats, strict=True) if not repeats)
+        self.function, self.order, self.lanes = function, order, VECTOR_BYTES // widest if vector else 1
+        self.starts_early = (args.machine.target.capability or (0, 0)) >= HOPPER
+        self.outputs, (self.threads, tile) = len(args.outputs), self.configure(args)
+        operands = {
+            name: TensorAttributes(
+                view.dtype,
+                tuple(int(axis == unit and is_lined) for axis in range(len(order))),
+                VECTOR_BYTES // view.dtype.itemsize if vector and is_lined else 1,
+            )
+            for (name, view), unit, is_lined in zip(views.items(), args._unit_axes, contiguous, strict=True)
+        }
+        name = f"{args.name}_{name}{'vector' if vector else 'scalar'}"
+        super().__init__(KernelMetadata(name, type(self), operands, design=KernelDesign(tile)))
+        self._repeated = [name for name, repeats in zip(views, args._repeats, strict=True) if repeats and vector]
+        self._design = Fixed(self, repr((name, order, operands, tile, self.threads, self.starts_early)))
+
+    @abc.abstractmethod
+    def configure(self, args: PointwiseArguments) -> tuple[int, tuple[int, ...]]:
+        """The threads of a block, and its tile."""
+
+    def refusal(self, args: PointwiseArguments) -> str | None:
+        for name in self._repeated:
+            view, axis = args.operands[name], self.order[-1]
+            if view.strides[axis] and view.shape[axis] > 1:
+                return f"{name} has stride {view.strides[axis]} on axis {axis}, which is not 0"
+        return None
+
+    def cost(self, args: PointwiseArguments) -> float:
+        """Narrow accesses fall short of the memory's speed, and a gather uses little of each sector."""
+        nbytes = 0.0
+        for (_, attributes), repeats in zip(self._attributes, args._repeats, strict=True):
+            itemsize = attributes.dtype.itemsize
+            nbytes += 0 if repeats else max(itemsize, 4 / self.lanes) if 1 in attributes.stride else _SECTOR_BYTES / 2
+        return (1 + args._size * (nbytes + 1 / self.lanes)) / (_BYTES_PER_CYCLE * args.machine.units)
+
+    def compile(self, args: PointwiseArguments) -> Artifact:
+        args._require_results()
+        return self.build(args, self.function, block=self.threads)
+
+    def begin(self) -> None:
+        """Comes before the first access to global memory."""
+        if self.starts_early:
+            lang.allow_next_kernel()
+            lang.wait_for_previous_kernel()
+
+    def _spec(self, args: Any, view: View) -> TensorSpec:
+        spec = super()._spec(args, view)
+        if any(args.operands[name] is view for name in self._repeated):
+            return spec._replace(strides=tuple(ZERO if i == self.order[-1] else x for i, x in enumerate(spec.strides)))
+        return spec

@@ -1,0 +1,97 @@
+"""The kernel for transposes, which turns tiles round in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from tilewright import lang
+from tilewright.arrays.view import View
+from tilewright.catalog import Launch
+from tilewright.catalog.arguments.elementwise import ElementwiseArguments, PointwiseArguments
+from tilewright.kernels.pointwise.base import Pointwise
+from tilewright.kernels.pointwise.lines import Span, Spot, permuted, spots, transform, unravel
+from tilewright.lang.values import where
+from tilewright.runtime.kernel import kernel
+from tilewright.targets.cpu import CPU
+
+_MAX_STAGED = 4  # further transposed inputs are gathered
+_BANK_BYTES = 4
+
+
+@kernel
+def pointwise_tiles(design: TiledElementwise, function: Callable[..., Any], *operands: Any) -> None:
+    tensors, (height, width) = permuted(operands, design.order), design.metadata.design.tile
+    inputs, outputs = tensors[: -design.outputs], tensors[-design.outputs :]
+    *outer, rows, columns = outputs[0].shape
+    tiles = (rows + (height - 1)) // height, (columns + (width - 1)) // width
+    *batch, down, along = unravel(lang.block_index(), (*outer, *tiles))
+    top, left = down * height, along * width
+
+    staged = [i for i, x in enumerate(inputs) if isinstance(x, lang.Tensor) and _is_unit(x.strides[-2])]
+    sources = permuted([inputs[i] for i in staged], (*range(len(outer)), -1, -2))
+    stages = [lang.shared(x.dtype, (width, height + -(-_BANK_BYTES // x.dtype.itemsize))) for x in sources]
+    spans = [
+        Span(
+            spots(sources, *batch, left + x, top + y), spots(stages, x, y), where(left + x < columns, rows - top - y, 0)
+        )
+        for x, y in _shares(width, height, design.lanes)
+    ]
+    design.begin()
+    transform(lambda *elements: elements, spans, design.lanes)
+    lang.sync_block()
+
+    turned, spans = dict(zip(staged, permuted(stages, (1, 0)), strict=True)), []
+    for y, x in _shares(height, width, design.lanes):
+        direct, results = spots(inputs, *batch, top + y, left + x), spots(outputs, *batch, top + y, left + x)
+        reads = [Spot(turned[i], (y, x)) if i in turned else spot for i, spot in enumerate(direct)]
+        spans.append(Span(reads, results, where(top + y < rows, columns - left - x, 0)))
+    transform(function, spans, design.lanes)
+
+
+def _is_unit(stride: Any) -> bool:
+    return isinstance(stride, int) and stride == 1
+
+
+def _shares(rows: int, columns: int, lanes: int) -> list[tuple[Any, Any]]:
+    """Where the thread's lines start in a tile."""
+    lines = columns // lanes
+    row, column = divmod(lang.thread_index(), lines)
+    return [(row + first, column * lanes) for first in range(0, rows, lang.block_size() // lines)]
+
+
+class TiledElementwise(Pointwise):
+    """Inputs that are contiguous `across` the output's rows are read along that axis, and all else along the rows."""
+
+    operation = ElementwiseArguments
+
+    def __init__(self, args: PointwiseArguments, across: int, vector: bool) -> None:
+        inner, arrays = args._inner, len(args.operands) - len(args.outputs)
+        staged = [i for i, axis in enumerate(args._unit_axes[:arrays]) if axis == across]
+        contiguous = [axis == inner or i in staged[:_MAX_STAGED] for i, axis in enumerate(args._unit_axes)]
+        order = sorted(range(len(args.out.shape)), key=lambda axis: (axis == inner, axis == across))
+        super().__init__(args, "tiled_", pointwise_tiles, tuple(order), contiguous, vector)
+
+    @classmethod
+    def generate_kernels(cls, args: PointwiseArguments) -> Iterator[Self]:
+        across = next((axis for axis in args._unit_axes[: -len(args.outputs)] if axis not in (args._inner, None)), None)
+        if across is not None and args.machine.target is not CPU:
+            yield cls(args, across, vector=True)
+            yield cls(args, across, vector=False)
+
+    def configure(self, args: PointwiseArguments) -> tuple[int, tuple[int, ...]]:
+        policy = args.machine.policy(args.name, threads=256, tile=(64, 64))
+        return policy["threads"], policy["tile"] if self.lanes > 2 else (32, 64)
+
+    def cost(self, args: PointwiseArguments) -> float:
+        covered = self._tiles(args) * math.prod(self.metadata.design.tile)
+        return super().cost(args) * max(1.0, covered / max(2 * args._size, 1))
+
+    def launch(self, args: PointwiseArguments, workspace: View | None) -> Launch:
+        return Launch(self._design, args._function, *args.inputs, *args.outputs, grid=self._tiles(args))
+
+    def _tiles(self, args: PointwiseArguments) -> int:
+        *outer, rows, columns = (args.out.shape[axis] for axis in self.order)
+        height, width = self.metadata.design.tile
+        return math.prod(outer) * (-rows // height) * (-columns // width)

@@ -1,0 +1,151 @@
+"""`elementwise`, `copy_`, `fill_` and `zero_`."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tilewright.kernels.pointwise  # noqa: F401  (registers the kernels)
+from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.frameworks import framework_of
+from tilewright.base.bounded import BoundedDict, Choices
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.elementwise import (
+    ElementwiseArguments,
+    FillArguments,
+    PointwiseArguments,
+    output_names,
+    require_counts,
+    require_fit,
+    require_function,
+)
+from tilewright.catalog.arguments.outputs import array_at
+from tilewright.catalog.selection import plan_of, require_kernel
+from tilewright.lang.keys import key_of
+from tilewright.runtime import dynamo
+from tilewright.runtime.call import Call, as_number, describe
+from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher, make_dispatcher
+
+_NUMBERS = frozenset((bool, int, float))
+_COPY, _FILL, _ZERO = ("src", "dst"), ("value", "x"), ("x",)
+
+_dispatchers: Choices[Any, Dispatcher] = Choices(1024)
+_dtypes: BoundedDict[Any, DType] = BoundedDict(256)  # by the libraries' own
+
+
+class Operator:
+    """What `elementwise` makes of a function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, require_function(function), updated=())
+        self._function = function
+
+    def __call__(self, *inputs: Any, out: Any = None, out_dtype: Any = None, kernel: Any = None) -> Any:
+        """The function of each element: an array, or a tuple of them if the function returns a tuple.
+
+        Args:
+            inputs: Numbers, and arrays of one library and device that broadcast together.
+            out: An array to write to and return, or a tuple of them. It may be an input, and may overlap nothing else.
+            out_dtype: The result's dtype, or a tuple of them. By default, what PyTorch's promotion gives.
+            kernel: A kernel of the catalogue, or its name, to use in place of the best.
+        """
+        if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+            return dynamo.untraced(self.__call__, *inputs, out=out, out_dtype=out_dtype, kernel=kernel)
+        several = isinstance(out, (tuple, list))
+        values, leader = (*inputs, *out) if several else (*inputs, out), 0
+        while leader < len(inputs) and type(values[leader]) in _NUMBERS:
+            leader += 1
+        if type(out_dtype) is list:
+            out_dtype = tuple(out_dtype)
+        key = key_of(self._function, "function")
+        settings = key, len(inputs), len(values), leader, out_dtype, kernel
+        try:
+            dispatcher = _dispatchers[settings]
+        except (KeyError, TypeError):
+            dispatcher = None
+        returned = INDIRECT if dispatcher is None else dispatcher.warm(values)
+        if returned is INDIRECT or returned is UNPLANNED:
+            wanted = _as_dtypes(out_dtype)
+            if several and any(x is None for x in out):
+                raise ArgumentTypeError("out holds None; give every output, or leave out out")
+            if dispatcher is None:
+                require_counts(len(inputs), len(values) - len(inputs))
+                names = [*(f"inputs[{i}]" for i in range(len(inputs))), *output_names(len(values) - len(inputs))]
+                dispatcher = _new_dispatcher(settings, names, leader, kernel)
+            details = len(inputs), self._function, key, wanted
+            returned = dispatcher.cold(
+                returned, values, lambda call: plan_of(ElementwiseArguments._planning(call, *details), call, kernel)
+            )
+        return tuple(out) if several else returned
+
+    def __repr__(self) -> str:
+        return f"elementwise({self._function!r})"
+
+
+def elementwise(function: Callable[..., Any]) -> Operator:
+    """Makes an operator on arrays of a function of numbers, written with Python's operators and `tilewright.math`."""
+    return Operator(function)
+
+
+def copy_(dst: Any, src: Any, *, kernel: Any = None) -> Any:
+    """Writes `src`, an array or a number, broadcast and converted, to `dst`. Returns `dst`."""
+    return _write(ElementwiseArguments, _COPY, (src, dst), kernel)
+
+
+def zero_(x: Any, *, kernel: Any = None) -> Any:
+    """Sets every element of `x` to zero, and reads none. Returns `x`."""
+    return _write(FillArguments, _ZERO, (x,), kernel)
+
+
+def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
+    """Sets every element of `x` to `value`, a number or a 0-d array, and reads none. Returns `x`."""
+    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        return dynamo.untraced(fill_, x, value, kernel=kernel)
+    if (number := as_number(value)) is None:
+        if framework_of(value) is None:
+            raise ArgumentTypeError(f"value is {describe(value)}; it must be a number or a 0-d array")
+        if shape := _view(value, "value").shape:
+            raise ArgumentError(f"value has shape {shape}; it must be a number or a 0-d array")
+        return _write(ElementwiseArguments, _FILL, (value, x), kernel)
+    if not 0 <= number <= 127:  # which every dtype holds
+        require_fit(number, _dtype_of(x))
+    return _write(FillArguments, _FILL, (number, x), kernel)
+
+
+def _write(operation: type[PointwiseArguments], names: tuple[str, ...], values: tuple[Any, ...], kernel: Any) -> Any:
+    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        return dynamo.untraced(_write, operation, names, values, kernel)
+    try:
+        dispatcher = _dispatchers[operation, names, kernel]
+    except (KeyError, TypeError):
+        dispatcher = _new_dispatcher((operation, names, kernel), names, len(names) - 1, kernel)
+    if (miss := dispatcher.warm(values)) is INDIRECT or miss is UNPLANNED:
+        if framework_of(values[-1]) is None:
+            raise ArgumentTypeError(f"{names[-1]} is {describe(values[-1])}; it must be an array")
+        dispatcher.cold(miss, values, lambda call: plan_of(operation._planning(call, len(names) - 1), call, kernel))
+    return values[-1]
+
+
+def _new_dispatcher(settings: Any, names: Sequence[str], leader: int, kernel: Any) -> Dispatcher:
+    require_kernel(kernel)
+    dispatcher = _dispatchers[settings] = make_dispatcher(names, leader)
+    return dispatcher
+
+
+def _as_dtypes(named: Any) -> Any:
+    if isinstance(named, tuple):
+        return tuple(as_dtype(x, "out_dtype") for x in named)
+    return None if named is None else as_dtype(named, "out_dtype")
+
+
+def _view(array: Any, name: str) -> Any:
+    return array_at(Call((array,), (name,), None, None), 0)
+
+
+def _dtype_of(x: Any) -> DType:
+    theirs = getattr(x, "dtype", None)
+    if (dtype := _dtypes.get(theirs)) is None:
+        dtype = _view(x, "x").dtype
+        if theirs is not None:
+            _dtypes[theirs] = dtype
+    return dtype
