@@ -185,3 +185,15 @@ def test_the_last_block_sees_every_shared_sum(dtype, device):
 )
 def test_is_refused(function, message):
     assert_refused(function, message, block=64)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (lambda x: lang.atomic_add(x, 0, 0.5), "takes an integer"),
+        (lambda x: lang.atomic_add(x[0], 0, 1), "takes a tensor"),
+    ],
+)
+def test_an_atomic_refuses_a_float_for_integers_and_a_value_for_a_tensor(body, words):
+    with pytest.raises(RuntimeError, match=words):
+        launch(body, torch.zeros(1, dtype=torch.int32))

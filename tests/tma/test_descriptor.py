@@ -79,6 +79,7 @@ def test_every_form_of_options_gives_the_same_map():
         ({"options": {"box": (4,)}}, "no tensor map option 'box'"),
         ({"options": (4,)}, "options is a tuple"),
         ({"box_dim": 4}, "box_dim is 4; it must be a sequence"),
+        ({"box_dim": {16, 8}}, "it must be a sequence"),
         ({"box_dim": (4.0,)}, "sequence of integers"),
         ({"box_dim": (4,), "swizzle": "128b"}, "'none', '32B', '64B', '128B'"),
         ({"box_dim": (4,), "swizzle": 3}, "must be a TensorMapSwizzle"),

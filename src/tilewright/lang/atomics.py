@@ -8,7 +8,7 @@ from tilewright.base.errors import CompileError
 from tilewright.lang.ir import Helper, Intrinsic, c_type
 from tilewright.lang.tensor import Tensor
 from tilewright.lang.trace import compute
-from tilewright.lang.values import Operand, Value, cast
+from tilewright.lang.values import Operand, Value, as_operand, cast, common_dtype
 
 _INTEGERS = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64)
 
@@ -29,9 +29,13 @@ template <class T, class Change> TW_FUNCTION T atomic_update(Thread* self, T* p,
 def _atomic(
     cuda: str, update: str, target: Tensor, index: Any, *operands: Operand, floats: tuple[DType, ...] = ()
 ) -> Value:
+    if not isinstance(target, Tensor):
+        raise CompileError(f"an atomic takes a tensor and an index, and got {target!r}")
     dtype, allowed = target.dtype, _INTEGERS + floats
     if dtype not in allowed or target._memory.space == "register":
         raise CompileError(f"this atomic needs global or shared {', '.join(map(str, allowed))}, and got {target!r}")
+    if dtype.is_integer and common_dtype(*map(as_operand, operands))[0].is_float:
+        raise CompileError(f"an atomic on {dtype} takes an integer; convert the float with .to(dtype)")
     values = [cast(x, dtype) for x in operands]
     if any(value.lanes > 1 for value in values):
         raise CompileError("an atomic takes a scalar, not a line")

@@ -63,9 +63,11 @@ def unbundle(options: object) -> tuple[Any, ...]:
 def integers(name: str, values: Any) -> tuple[int, ...]:
     """A sequence of Python or NumPy integers as a tuple of ints."""
     try:
-        return tuple(map(operator.index, values))
+        if not isinstance(values, (set, frozenset, dict)):  # whose order is not the caller's
+            return tuple(map(operator.index, values))
     except TypeError:
-        raise ArgumentTypeError(f"{name} is {values!r}; it must be a sequence of integers") from None
+        pass
+    raise ArgumentTypeError(f"{name} is {values!r}; it must be a sequence of integers")
 
 
 def choice(name: str, value: object, choices: type[enum.StrEnum]) -> str:
