@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import struct
 import tempfile
 from pathlib import Path
@@ -55,20 +56,25 @@ class Artifact:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file whole or not at all. It replaces only an artifact that this version can read."""
-        path, data = Path(path), bytes(self)
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentTypeError(f"path is of type {type(path).__name__}; it must be a path")
+        data, kept = bytes(self), f"{os.fspath(path)}, which is left as it is,"
         try:
-            if path.exists() and path.stat().st_size:
-                with path.open("rb") as file:
-                    _check_header(file.read(_HEADER.size), f"{path}, which is left as it is,")
-            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tilewright-") as folder:
-                (partial := Path(folder, "artifact")).write_bytes(data)
-                partial.replace(path)
+            place = Path(os.path.realpath(path))  # a link stays a link
+            if os.path.lexists(place):
+                if not place.is_file():
+                    raise ArtifactError(f"{kept} is not a regular file")
+                with place.open("r+b") as file:  # renaming over it would ignore that it is read-only
+                    if header := file.read(_HEADER.size):
+                        _check_header(header, kept)
+            _replace(place, data)
         except OSError as error:
-            raise ArtifactError(f"cannot write {path}: {error.strerror}") from error
+            raise ArtifactError(f"cannot write {os.fspath(path)}: {error.strerror}") from error
 
     @staticmethod
     def load(source: str | os.PathLike[str] | bytes) -> "Artifact":
         """Reads a file, or the `bytes()` of an artifact. It is code, so load only what you trust."""
+        source = bytes(source) if isinstance(source, bytearray | memoryview) else source
         if not isinstance(source, str | os.PathLike | bytes):
             raise ArgumentTypeError(f"source is of type {type(source).__name__}; it must be a path or bytes")
         name = "the artifact" if isinstance(source, bytes) else os.fspath(source)
@@ -92,8 +98,19 @@ class Artifact:
         return f"<artifact of {self.kernel_name} for {self.target}, {len(self.payload)} bytes>"
 
 
+def _replace(path: Path, data: bytes) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tilewright-") as folder:
+        with (partial := Path(folder, "artifact")).open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+
+
 def _check_header(data: bytes, name: str) -> bytes:
-    if not data.startswith(_MAGIC):
+    if not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise ArtifactError(f"{name} is not a Tilewright artifact, or its start is damaged")
     if len(data) < _HEADER.size:
         raise ArtifactError(f"{name} is damaged: it is cut short")

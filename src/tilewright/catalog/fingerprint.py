@@ -1,55 +1,105 @@
 """Tells a user's functions apart across processes, so that a saved artifact is not run for the wrong one.
 
-Saved artifacts hold these, so the recipe must not change. It is coarser than `lang/keys.py`: it covers code, and the
-numbers, strings and functions that the code names, but not the insides of other objects.
+Saved artifacts hold these, so the recipe must not change. It covers code, the values that the code names, and those
+attributes of the user's objects, classes and modules whose names appear in that code.
 """
 
+import dis
+import enum
 import functools
 import hashlib
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from tilewright.arrays.dtypes import DType
 from tilewright.lang.joins import contents
-from tilewright.lang.origins import is_library
+from tilewright.lang.origins import attributes, is_library, is_users
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # bytecode can be compared only within one
+
+_MAX_ARRAY_BYTES = 4096  # larger ones cannot be compiled in
 
 
 def fingerprint(function: Any) -> str:
     """A digest of `function`, which may be None."""
-    return hashlib.sha256("\0".join(_parts(function, set())).encode(errors="backslashreplace")).hexdigest()[:32]
+    return hashlib.sha256("\0".join(_Walk().parts(function)).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _parts(x: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(x, int | float | str | bytes | None):
-        yield repr(x)
-        return
-    if id(x) in seen:
-        return
-    inside: Any = ()
-    if isinstance(x, tuple | list):
-        inside = x
-    elif isinstance(x, CodeType):
-        inside = x.co_code, x.co_names, x.co_consts
-    elif isinstance(x, functools.partial):
-        inside = x.func, x.args, sorted(x.keywords.items())
-    elif isinstance(x, MethodType):
-        inside = (x.__func__,)
-    elif isinstance(x, FunctionType) and not is_library(x.__module__):
-        seen.add(id(x))
-        named = [x.__globals__[name] for name in _names(x.__code__) if name in x.__globals__]
-        cells = [contents(cell) for cell in x.__closure__ or ()]
-        inside = x.__code__, x.__defaults__, sorted((x.__kwdefaults__ or {}).items()), cells, named
-    elif callable(x):
-        yield str(getattr(x, "__name__", type(x).__name__))
-    for part in inside:
-        yield from _parts(part, seen)
+class _Walk:
+    """An object's attributes are read last, when the names in more of the code are known."""
+
+    def __init__(self) -> None:
+        self._names = {"__call__"}
+        self._seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that its id is not reused
+        self._unread: list[dict[str, Any]] = []
+
+    def parts(self, function: Any) -> Iterator[str]:
+        yield from self._of(function)
+        while due := [(i, name) for i, x in enumerate(self._unread) for name in sorted(self._names & x.keys())]:
+            for position, name in due:
+                yield f"{position}.{name}"
+                yield from self._of(self._unread[position].pop(name))
+
+    def _of(self, x: Any) -> Iterator[str]:
+        if isinstance(x, int | float | complex | str | bytes | range | enum.Enum | DType | None):
+            yield repr(x)
+        elif isinstance(x, tuple):
+            yield from self._each(x)
+        elif id(x) in self._seen:
+            yield f"@{self._seen[id(x)][0]}"
+        else:
+            self._seen[id(x)] = len(self._seen), x
+            yield from self._each(self._inside(x))
+
+    def _each(self, items: Any) -> Iterator[str]:
+        yield "("
+        for item in items:
+            yield from self._of(item)
+        yield ")"
+
+    def _inside(self, x: Any) -> Any:
+        if isinstance(x, list | deque):
+            return x
+        if isinstance(x, set | frozenset):
+            return sorted(map(fingerprint, x))
+        if isinstance(x, Mapping):
+            return tuple(x.items())
+        if isinstance(x, CodeType):
+            self._names.update(x.co_names)
+            return x.co_code, x.co_names, x.co_consts
+        if isinstance(x, functools.partial):
+            return x.func, x.args, sorted(x.keywords.items())
+        if isinstance(x, MethodType):
+            return x.__func__, x.__self__
+        if isinstance(x, staticmethod | classmethod | property):
+            return (x.fget if isinstance(x, property) else x.__func__,)
+        if isinstance(x, FunctionType) and not is_library(x.__globals__.get("__name__")):
+            named = [x.__globals__.get(name) for name in _globals(x.__code__)]
+            cells = [contents(cell) for cell in x.__closure__ or ()]
+            self._unread.append(dict(vars(x)))
+            return x.__code__, x.__defaults__, sorted((x.__kwdefaults__ or {}).items()), cells, named
+        numpy = sys.modules.get("numpy")
+        if numpy is not None and isinstance(x, numpy.ndarray | numpy.generic):
+            return str(x.dtype), x.shape, x.tolist() if x.nbytes <= _MAX_ARRAY_BYTES else None
+        return self._opaque(x)
+
+    def _opaque(self, x: Any) -> tuple[Any, ...]:
+        if isinstance(x, ModuleType | type):
+            if not is_users(x):
+                return (x.__name__,)
+            self._unread.append(dict(vars(x)))
+            return getattr(x, "__bases__", ())
+        if callable(x) and not is_users(type(x)) and hasattr(x, "__name__"):
+            return x.__name__, getattr(x, "__wrapped__", None)
+        self._unread.append(attributes(x) | getattr(x, "_modules", {}))  # where PyTorch keeps a module's children
+        return type(x), str(x) if type(x).__name__ == "dtype" else None
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _globals(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from _globals(inner)

@@ -8,18 +8,20 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from tilewright.arrays import dtypes
-from tilewright.arrays.overlap import overlap
-from tilewright.arrays.view import View, contiguous_strides
+from tilewright.arrays.frameworks.foreign import FOREIGN
+from tilewright.arrays.view import View
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.arguments.outputs import array_at
-from tilewright.catalog.artifact import Artifact, ArtifactError
-from tilewright.catalog.fingerprint import PYTHON, fingerprint
+from tilewright.catalog.artifact import Artifact
+from tilewright.catalog.identity import check_artifact, identity_of, stamp
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.metadata import SUPPORTED, KernelMetadata, Status
+from tilewright.catalog.workspace import Loan, checked_workspace, on_another_stream
 from tilewright.driver.stream import handle_of
+from tilewright.lang.parameters import Fixed
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher, make_dispatcher
@@ -27,8 +29,6 @@ from tilewright.runtime.plans import Plan
 from tilewright.targets.target import Target
 
 A = TypeVar("A", bound=Arguments)
-
-WORKSPACE_ALIGNMENT = 16
 
 
 class Kernel(abc.ABC, Generic[A]):
@@ -55,8 +55,8 @@ class Kernel(abc.ABC, Generic[A]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if "compile" in vars(cls):
-            cls.compile = _stamping(vars(cls)["compile"])  # type: ignore[method-assign]
+        if not {"_stamps", "__isabstractmethod__"} & vars(cls.compile).keys():  # it may come from a mixin
+            cls.compile = _stamping(cls.compile)  # type: ignore[method-assign]
 
     @classmethod
     @abc.abstractmethod
@@ -113,9 +113,13 @@ class Kernel(abc.ABC, Generic[A]):
         values, handle = (*args._values, workspace), None if stream is None else handle_of(stream)
         if (miss := dispatcher.warm(values, handle)) is INDIRECT or miss is UNPLANNED:
             args._require_arrays()
-            dispatcher.cold(
-                miss, values, functools.partial(self._plan_run, args, artifact, assume_supported_args), handle
-            )
+            loans: list[Loan] = []
+            planner = functools.partial(self._plan_run, args, artifact, assume_supported_args, loans)
+            try:
+                dispatcher.cold(miss, values, planner, handle)
+            finally:
+                for loan in loans:
+                    loan.repay()
 
     def __repr__(self) -> str:
         return f"<kernel {self.metadata.name}>"
@@ -180,12 +184,15 @@ class Kernel(abc.ABC, Generic[A]):
         self._dispatchers[args._settings, artifact, assumed] = dispatcher
         return dispatcher
 
-    def _plan_run(self, given: A, artifact: Artifact | None, assumed: bool, call: Call) -> Plan:
+    def _plan_run(self, given: A, artifact: Artifact | None, assumed: bool, loans: list[Loan], call: Call) -> Plan:
         args = given._of(call)
         self._require(Status(self._why_not(args, options.use_tvm_ffi)) if assumed else self.supports(args))
         if artifact is not None:
-            self._check_artifact(args, artifact)
-        return self._planned(args, call, artifact, None if call.items[-1] is None else array_at(call, -1))
+            check_artifact(artifact, self._identity(args), args)
+        workspace = None if call.items[-1] is None else array_at(call, -1)
+        if workspace is None and on_another_stream(call) and self.workspace_bytes(args):
+            loans.append(Loan(call))
+        return self._planned(args, call, artifact, workspace)
 
     def _planned(self, args: A, call: Call, artifact: Artifact | None = None, workspace: View | None = None) -> Plan:
         """The plan for arguments that are supported."""
@@ -194,7 +201,12 @@ class Kernel(abc.ABC, Generic[A]):
         if not (nbytes := self.workspace_bytes(args)):
             return self._plan(args, call, artifact, None)
         if workspace is not None:
-            return self._plan(args, call, artifact, _checked_workspace(workspace, nbytes, call))
+            return self._plan(args, call, artifact, checked_workspace(workspace, nbytes, call))
+        if call.framework is FOREIGN and call.place.kind == "cuda":
+            raise ArgumentError(
+                f"the kernel {self.metadata.name} needs a workspace of {nbytes} bytes, which cannot be allocated for "
+                f"arrays of {FOREIGN.name}; pass workspace= to its run"
+            )
         workspace = call.append(Allocation((nbytes,), dtypes.uint8))
         return self._plan(args, call, artifact, workspace)._replace(reusable=False)
 
@@ -214,32 +226,9 @@ class Kernel(abc.ABC, Generic[A]):
             artifact = self._artifacts[key] = self.compile(args)
         return artifact
 
-    def _check_artifact(self, args: A, artifact: Artifact) -> None:
-        made_for, wanted = artifact._made_for, self._identity(args)
-        for what in ("operation", "kernel", "target", "operands", "named function"):
-            if made_for.get(what) != wanted[what]:
-                raise ArtifactError(
-                    f"the artifact was compiled for the {what} {made_for.get(what)}, not {wanted[what]}"
-                )
-        if artifact._function_key is not None:
-            same = artifact._function_key == args._function.key
-        else:
-            same = made_for.get("python") != PYTHON or made_for.get("function") == wanted["function"]
-        if not same:
-            raise ArtifactError(f"the artifact was compiled for another function than {args._function_name}")
-
     def _identity(self, args: A) -> dict[str, Any]:
-        return {
-            "operation": self.operation.name,
-            "kernel": self.metadata.name,
-            "target": self._target(args).name,
-            "operands": {
-                name: f"{x.dtype} {list(x.stride)} /{x.divisibility} @{x.alignment}" for name, x in self._attributes
-            },
-            "named function": args._named_function,
-            "function": fingerprint(args._users_function),
-            "python": PYTHON,
-        }
+        design = getattr(self, "_design", None)  # Tilewright's own kernels pass themselves to their functions
+        return identity_of(self.metadata, str(design.key) if type(design) is Fixed else "", self._target(args), args)
 
 
 def _stamping(compile: Callable[..., Any]) -> Any:
@@ -254,20 +243,8 @@ def _stamping(compile: Callable[..., Any]) -> Any:
         args._require_unchanged()
         if not isinstance(artifact := compile(self, args), Artifact):
             raise ArgumentTypeError(f"{type(self).__name__}.compile gave {artifact!r}; it must give an Artifact")
-        artifact._made_for, artifact._function_key = self._identity(args), args._function.key
+        stamp(artifact, self._identity(args), args)
         return artifact
 
+    vars(stamped)["_stamps"] = True
     return stamped
-
-
-def _checked_workspace(view: View, nbytes: int, call: Call) -> View:
-    """The first `nbytes` of the caller's workspace, as uint8."""
-    start, end = view.extent()
-    if end - start < nbytes:
-        raise ArgumentError(f"workspace has {end - start} bytes, and the kernel needs {nbytes}")
-    if view.readonly or view.strides != contiguous_strides(view.shape) or view.address % WORKSPACE_ALIGNMENT:
-        raise ArgumentError(f"workspace must be writable, contiguous and aligned to {WORKSPACE_ALIGNMENT} bytes")
-    for item in call.items[:-1]:
-        if type(item) is View and overlap(item, view):
-            raise ArgumentError(f"workspace overlaps {call.names[item.slot]} in memory")
-    return View(view.address, (nbytes,), (1,), dtypes.uint8, view.device, False, view.owner, view.slot)

@@ -1,6 +1,7 @@
 """What a kernel says of itself, and of the operands that it takes."""
 
 import dataclasses
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,9 @@ from tilewright.runtime import native
 from tilewright.runtime.call import pack
 
 MAX_ALIGNMENT = 256  # what GPU allocators give
+
+# No major number is 1, so a bare 12 is not taken for 1.2.
+_CAPABILITY = re.compile(r"(?:sm_?)?([2-9]|[1-9][0-9])\.?([0-9])a?")
 
 _DTYPE, _RANK, _ALIGNMENT, _STRIDE = 1, 2, 3, 4  # the faults of csrc/requirements.cc
 
@@ -143,8 +147,7 @@ SUPPORTED = Status()
 
 def capability(cc: Any, name: str) -> tuple[int, int]:
     """A compute capability given as (9, 0), 90, 9.0, "9.0" or "sm_90a"."""
-    text = "".join(map(str, cc)) if isinstance(cc, tuple | list) and len(cc) == 2 else str(cc)
-    digits = text.lower().removeprefix("sm_").removesuffix("a").replace(".", "", 1)
-    if not (digits.isascii() and digits.isdigit() and len(digits) in (2, 3)):
-        raise ArgumentError(f"{name} is {cc!r}; it must be a compute capability, such as (9, 0), 90 or 'sm_90'")
-    return divmod(int(digits), 10)
+    text = ".".join(map(str, cc)) if isinstance(cc, tuple | list) and len(cc) == 2 else str(cc)
+    if not (match := _CAPABILITY.fullmatch(text.strip().lower())):
+        raise ArgumentError(f"{name} is {cc!r}; it must be a compute capability, such as 9.0, 90 or sm_90")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,58 @@
+"""A saved artifact knows its function by a fingerprint."""
+
+import pytest
+
+from tilewright.catalog.fingerprint import fingerprint
+
+from support.products import run_python
+
+PRELUDE = "import dataclasses, enum, functools, types, numpy, torch, tilewright as tw\n"
+
+# Each defines f, and takes a number.
+PROGRAMS = {
+    "constant": "f = lambda x: x * {}",
+    "global": "c = {}\nf = lambda x: x * c",
+    "closure": "f = (lambda c: lambda x: x * c)({})",
+    "default": "def f(x, *, c={}): return x * c",
+    "helper": "def g(x): return x * {}\nf = lambda x: g(x) + g(x)",
+    "partial": "f = functools.partial(max, {})",
+    "dictionary": "d = dict(c={})\nf = lambda x: x * d['c']",
+    "set": "s = set(['a', 'b', str({})])\nf = lambda x: x * ('2' in s)",
+    "numpy": "c = numpy.float32({})\nf = lambda x: x * c",
+    "namespace": "n = types.SimpleNamespace(c={})\nf = lambda x: x * n.c",
+    "passed on": "n = types.SimpleNamespace(c={})\ng = lambda x, y: x * y.c\nf = lambda x: (n, g)[1](x, n)",
+    "class": "class A: c = {}\nclass B(A): pass\nf = lambda x: x * B.c",
+    "callable": "class A:\n def __call__(self, x): return x * {}\nf = A()",
+    "method": "class A:\n def g(self, x): return x * self.c\na = A(); a.c = {}; f = a.g",
+    "cached": "@functools.cache\ndef g(): return {}\nf = lambda x: x * g()",
+    "dtype": "d = [0, 0, torch.float16, torch.bfloat16][{}]\nf = lambda x: x.to(d)",
+    "library": "g = [0, 0, tw.math.gelu, tw.math.silu][{}]\nf = lambda x: g(x)",
+    "recursive": "def f(x, n=2): return f(x, n - 1) * {} if n else x",
+}
+
+
+def of(source):
+    exec(PRELUDE + source, scope := {"__name__": "users_program"})
+    return fingerprint(scope["f"])
+
+
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_it_follows_what_the_function_refers_to(program):
+    assert of(program.format(2)) == of(f"\n\n{program.format(2)}") != of(program.format(3))
+
+
+def test_it_ignores_what_the_function_does_not_read():
+    program = "n = types.SimpleNamespace(c=2, step={0})\nc = {0}\nf = lambda x: x * n.c"
+    assert of(program.format(2)) == of(program.format(3))
+
+
+def test_it_is_the_same_in_another_process():
+    script = """
+        import sys
+        from tilewright.catalog.fingerprint import fingerprint
+        for source in sys.argv[1:]:
+            exec(source, scope := {"__name__": "users_program"})
+            print(fingerprint(scope["f"]))
+    """
+    sources = [program.format(2) for program in PROGRAMS.values()]
+    assert run_python(script, *(PRELUDE + x for x in sources)).split() == list(map(of, sources))

@@ -1,0 +1,133 @@
+"""`find_kernels`, `supports` and `explain`."""
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.targets.cpu import Cpu
+from tilewright.targets.cuda import Cuda
+
+from support.catalogue import GPU_PRODUCTS
+from support.catalogue_kernels import PlusOne, Recorder, named, registered
+from support.products import refused, run_python
+
+
+def product(m=512, n=512, k=512, dtype="bfloat16", **keywords):
+    a, w, out = (tw.ArraySpec(shape, dtype) for shape in ((m, k), (n, k), (m, n)))
+    return tw.GemmArguments(a, w.T, out, **keywords)
+
+
+def names(kernels):
+    return [kernel.metadata.name for kernel in kernels]
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_generated(monkeypatch):
+    for target in (Cuda, Cpu):
+        monkeypatch.setattr(target, "emit", lambda *_: pytest.fail("a kernel was generated"))
+
+
+def test_the_best_comes_first():
+    kernels = tw.find_kernels(args := product(), cc=90)
+    assert sorted(names(kernels)) == GPU_PRODUCTS
+    assert names(kernels)[0].startswith("hopper") and names(kernels)[-1].startswith("portable")
+    assert all(kernel.supports(args) for kernel in kernels)
+
+
+def test_the_order_depends_on_the_sizes():
+    small, large = (names(tw.find_kernels(product(m, m, dtype="float32"), cc=90)) for m in (64, 4096))
+    assert small == large[::-1] == ["portable_32x32", "portable_128x64"]
+
+
+def test_a_filter_keeps_the_order():
+    everything = tw.find_kernels(product(), cc=90)
+    clustered = tw.find_kernels(product(), cc=90, filter=lambda metadata: metadata.design.cluster == 2)
+    assert names(clustered) == [name for name in names(everything) if name.endswith("cluster2")] != []
+    assert tw.find_kernels(product(), filter=lambda _: False) == []
+
+
+@pytest.mark.parametrize("cc", [80, (8, 9), "sm_100", 12.0])
+def test_other_gpus_have_the_portable_kernels(cc):
+    assert sorted(names(tw.find_kernels(product(), cc=cc))) == ["portable_128x64", "portable_32x32"]
+
+
+def test_cc_chooses_for_a_gpu_whatever_the_arrays_lie_on():
+    args = tw.GemmArguments(*(torch.ones(64, 64, dtype=torch.bfloat16) for _ in range(3)))
+    kernel = tw.find_kernels(args, cc=90)[0]
+    assert kernel.metadata.name in GPU_PRODUCTS
+    assert not set(names(tw.find_kernels(args))) & set(GPU_PRODUCTS)
+    with refused(ValueError, "found for sm_90a, and the arrays are on cpu"):
+        kernel.run(args)
+
+
+def test_finding_loads_no_compiler_and_writes_nothing(tmp_path):
+    script = """
+        import tilewright as tw
+        for device in ("cuda", "cpu"):
+            x = tw.ArraySpec((64, 64), "float16", device=device)
+            for args in (tw.GemmArguments(x, x, x), tw.ElementwiseArguments(x, x.T, x), tw.FillArguments(x)):
+                assert tw.find_kernels(args)
+        print("libnvrtc" in open("/proc/self/maps").read())
+    """
+    assert run_python(script, TILEWRIGHT_CACHE_DIR=tmp_path, CXX="no-such-compiler") == "False"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (product(k=63), "a has stride 63 on axis 0, which is not divisible by 8"),
+        (product(dtype="float16"), "a is float16, not bfloat16"),
+        (product(k=0), "not divisible|empty axis"),
+        (tw.GemmArguments(*[tw.ArraySpec((64, 64), "bfloat16")] * 3), "b has stride 64 on axis 0, which is not 1"),
+        (tw.GemmArguments(*[tw.ArraySpec((2, 64, 64), "bfloat16")] * 3), "a has 3 axes, not 2"),
+        (tw.FillArguments(tw.ArraySpec((8,), "bfloat16")), "it takes GemmArguments, not FillArguments"),
+    ],
+)
+def test_supports_gives_the_reason(args, words):
+    kernel = tw.find_kernels(product(), cc=90)[0]
+    assert (status := kernel.supports(product(8, 16, 24))) and status.reason is None
+    assert not (status := kernel.supports(args))
+    assert any(part in str(status) for part in words.split("|"))
+    with refused(ValueError, words):
+        kernel.compile(args)
+
+
+def test_a_kernel_that_does_not_fuse_takes_only_its_own_function():
+    x = tw.ArraySpec((8,), "float32")
+    with registered(Recorder):
+        kernel = named(tw.ElementwiseArguments(x, x, x), "recorder")
+    assert str(kernel.supports(tw.ElementwiseArguments(x, x, x, function=max))) == "it cannot apply the function max"
+
+
+def test_explain_accounts_for_every_kernel():
+    explanation = tw.explain(args := product(n=100), cc=90)
+    assert explanation.chosen is tw.find_kernels(args, cc=90)[0]
+    assert sorted([explanation.chosen.metadata.name, *explanation.reasons]) == GPU_PRODUCTS
+    assert "not divisible by 8" in explanation.reasons["hopper_pingpong_64x128_cluster1"]
+    assert "times as long" in explanation.reasons["portable_128x64"]
+    assert str(explanation).splitlines()[0] == f"{explanation.chosen.metadata.name}: chosen"
+
+
+def test_explain_with_nothing_to_choose():
+    explanation = tw.explain(args := tw.GemmArguments(*[tw.ArraySpec((12, 12), "float16")] * 3, divisibility=8))
+    assert tw.find_kernels(args) == [] and explanation.chosen is None
+    assert all("divisible" in reason for name, reason in explanation.reasons.items() if "portable" in name)
+    assert str(explanation).startswith("No kernel supports")
+
+
+def test_registering_changes_the_answer_at_once():
+    args = tw.ElementwiseArguments(x := tw.ArraySpec((8,), "float32"), out=x)
+    before = names(tw.find_kernels(args))
+    with registered(PlusOne):
+        assert names(tw.find_kernels(args)) == ["plus_one", *before]
+    assert names(tw.find_kernels(args)) == before
+
+
+def test_wrong_calls():
+    with refused(TypeError, "args is of type tuple"):
+        tw.find_kernels((1, 2))
+    with refused(TypeError, "filter is of type str"):
+        tw.find_kernels(product(), filter="hopper")
+    with refused(ValueError, "cc is 'ampere'"):
+        tw.explain(product(), cc="ampere")
