@@ -3,14 +3,15 @@ from pathlib import Path
 
 import pytest
 
+from tilewright.catalog.machine import imagined
 from tilewright.cli.our_kernels import catalogue
 from tilewright.driver import nvrtc
 from tilewright.targets.cuda import cuda_target
 
 KERNELS = Path(__file__).with_name("inspected_kernels.py")
-NAMES = [metadata.name for metadata in catalogue(cuda_target((9, 0)))]
+NAMES = list(catalogue(imagined((9, 0))))
 HOPPER = next(name for name in NAMES if name.startswith("hopper") and name.endswith("cluster2"))
-PORTABLE = NAMES[-1]
+PORTABLE = "portable_32x32"
 AXPY = (f"{KERNELS}:axpy", "2.0", "float32[1024]", "float32[1024]")
 
 
@@ -35,10 +36,23 @@ def test_a_hopper_kernel(inspect):
 
 
 def test_each_option_changes_the_source(inspect):
-    options = [(), ("--dtype", "float32"), ("--shape", "33,35,37"), ("--layout", "nn"), ("--layout", "tt")]
-    options += [("--bias",), ("--activation", "relu")]
+    options = [(), ("--dtype", "float32"), ("--out-dtype", "float32"), ("--layout", "nn"), ("--layout", "tt")]
+    options += [("--bias",), ("--activation", "relu"), ("--function", f"{KERNELS}:double")]
     outputs = [inspect(PORTABLE, "--source", *option).out for option in options]
     assert len({re.sub(r"(?m)^// .*\n", "", output) for output in outputs} - {""}) == len(options)
+
+
+def test_one_source_serves_every_shape(inspect):
+    outputs = [inspect(PORTABLE, "--source", "--shape", shape).out for shape in ("33,35,37", "4096,4096,4096")]
+    assert outputs[0] != outputs[1]
+    assert len({re.sub(r"(?m)^// .*\n", "", output) for output in outputs}) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith(("elementwise", "fill"))])
+def test_a_pointwise_kernel(inspect, name):
+    outcome = inspect(name, "--dtype", "float16")
+    assert outcome.fact("Arguments").startswith("float16, 4096 x 4096")
+    assert (outcome.fact("Shared memory") != "0 bytes per block") == ("tiled" in name)
 
 
 def test_the_printed_source_compiles_to_the_printed_figures(inspect):
@@ -97,8 +111,8 @@ def test_a_tensor_map(inspect):
     [
         (["gemm"], f"no kernel 'gemm' for sm_90a; it has {NAMES[0]}"),
         ([HOPPER, "--arch", "8.0"], f"no kernel {HOPPER!r} for sm_80"),
-        ([HOPPER, "--dtype", "float32"], "not float32"),
-        ([HOPPER, "--shape", "64x64x63"], "TMA cannot address"),
+        ([HOPPER, "--dtype", "float32"], "a is float32"),
+        ([HOPPER, "--shape", "64x64x63"], "not divisible by 8"),
         ([PORTABLE, "--dtype", "half"], "--dtype is half"),
         ([PORTABLE, "--shape", "64,64"], "must be M,N,K"),
         ([PORTABLE, "--shape", "64,0,64"], "positive integers"),
@@ -109,6 +123,14 @@ def test_a_tensor_map(inspect):
         (["--ptx"], "--ptx needs a KERNEL"),
         (["--arch", "hopper"], "such as 9.0"),
         (["--arch", "7.5"], "oldest supported is 8.0"),
+        (["--arch", "9.9"], "compiles for 8.0, 8.6"),
+        ([PORTABLE, "--arch", "9.9"], "compiles for 8.0, 8.6"),
+        (["--arch", "cpu"], "inspect is for NVIDIA GPUs"),
+        (["fill_vector", "--bias"], "--bias is not for fill"),
+        (
+            [f"{KERNELS}:load_box", "tensor_map(float16[512,512],(32,64))", "--block", "32", "--arch", "8.0"],
+            "source is a tensor map that needs compute capability 9.0, not sm_80",
+        ),
         (AXPY, "--block 256"),
         ([*AXPY, "--block", "2048"], "1024 threads"),
         ([*AXPY, "--block", "1,1,1,1"], "one to three"),

@@ -7,9 +7,11 @@ import typer
 
 from tilewright.base.errors import Error
 from tilewright.cli.bench import bench
+from tilewright.cli.cache import cache
 from tilewright.cli.demo import demo
 from tilewright.cli.info import info
 from tilewright.cli.inspect import inspect
+from tilewright.cli.kernels import kernels
 
 _app = typer.Typer(
     help="GPU kernels written in Python.",
@@ -19,8 +21,9 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (info, demo, bench, inspect):
+for _command in (info, demo, bench, kernels, inspect):
     _app.command()(_command)
+_app.add_typer(cache, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

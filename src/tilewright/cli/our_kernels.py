@@ -1,57 +1,44 @@
-"""Lists the catalogue's kernels, and compiles one for a described product."""
+"""Lists the catalogue's kernels, which are generated for each kind of arguments."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from tilewright.arrays.dtypes import as_dtype
-from tilewright.base.errors import ArgumentError
 from tilewright.catalog import KernelMetadata
-from tilewright.catalog.arguments.gemm import GemmArguments
-from tilewright.catalog.arguments.stand_ins import ArraySpec
-from tilewright.catalog.machine import imagined
+from tilewright.catalog.machine import Machine
 from tilewright.catalog.registry import candidates
-from tilewright.catalog.selection import select
-from tilewright.runtime.compiled import CompiledKernel
-from tilewright.targets.cuda import Cuda
+from tilewright.cli.output import print_table
+from tilewright.cli.problems import OPERATIONS, Problem
 
-LAYOUTS = ("nn", "nt", "tn", "tt")
-
-
-class Product(NamedTuple):
-    """A product, and its defaults. `layout` has a letter for each operand: "n" row-major, "t" transposed."""
-
-    dtype: str = "bfloat16"
-    shape: tuple[int, ...] = (4096, 4096, 4096)
-    layout: str = "nt"
-    bias: bool = False
-    activation: str | None = None
-
-    def __str__(self) -> str:
-        words = [self.dtype, " x ".join(map(str, self.shape)), f"layout {self.layout}", "bias" * self.bias]
-        return ", ".join(filter(None, [*words, self.activation]))
+_FURTHER_LAYOUTS = {"elementwise": ("t",)}  # that have kernels of their own
 
 
-def catalogue(target: Cuda) -> list[KernelMetadata]:
-    """The kernels that there are for `target`."""
-    return [kernel.metadata for tier in candidates(_arguments(Product(), target)).tiers for kernel in tier]
+class Listed(NamedTuple):
+    """A kernel, and the layout that brought it out if the default does not."""
+
+    operation: str
+    metadata: KernelMetadata
+    layout: str | None
 
 
-def compile_our_kernel(name: str, product: Product, target: Cuda) -> CompiledKernel:
-    """Compiles the kernel as `tw.matmul(..., kernel=name)` would on aligned arrays."""
-    arguments = _arguments(product, target)
-    compiled: CompiledKernel = select(arguments, name).compile(arguments)._loaded
-    return compiled
+def catalogue(machine: Machine, operations: Iterable[str] = OPERATIONS) -> dict[str, Listed]:
+    """By name, the kernels that there are on `machine` for each operation's default dtype."""
+    found: dict[str, Listed] = {}
+    for operation in operations:
+        for layout in (None, *_FURTHER_LAYOUTS.get(operation, ())):
+            for kernel in candidates(Problem(layout=layout).arguments(operation, machine)).everything:
+                if kernel._why_not_on(machine) is None:
+                    found.setdefault(kernel.metadata.name, Listed(operation, kernel.metadata, layout))
+    return found
 
 
-def _arguments(product: Product, target: Cuda) -> GemmArguments:
-    if len(product.shape) != 3:
-        raise ArgumentError(f"--shape has {len(product.shape)} sizes; it must be M,N,K")
-    if product.layout not in LAYOUTS:
-        raise ArgumentError(f"--layout is {product.layout!r}; it must be one of {', '.join(LAYOUTS)}")
-    dtype, (m, n, k) = as_dtype(product.dtype, "--dtype"), product.shape
-    a, b = (
-        ArraySpec((rows, columns), dtype) if letter == "n" else ArraySpec((columns, rows), dtype).T
-        for letter, (rows, columns) in zip(product.layout, ((m, k), (k, n)), strict=True)
-    )
-    out = ArraySpec((m, n), "bfloat16" if dtype.bits == 8 else dtype)
-    bias = ArraySpec((n,), out.dtype) if product.bias else None
-    return GemmArguments(a, b, out, bias=bias, activation=product.activation)._on(imagined(target.capability))
+def print_catalogue(machine: Machine, operations: Iterable[str] = OPERATIONS) -> None:
+    """A table of the kernels."""
+    headers = f"Kernels for {machine.target.name}", "Operation", "Tile", "Cluster", "Stages", "Divisibility"
+    print_table(headers, map(_cells, catalogue(machine, operations).values()), left=(0, 1))
+
+
+def _cells(listed: Listed) -> list[str]:
+    metadata, design = listed.metadata, listed.metadata.design
+    divisibility = max((x.divisibility for x in metadata.operands.values()), default=1)
+    tile = " x ".join(map(str, design.tile))
+    return [metadata.name, listed.operation, tile, *map(str, (design.cluster, design.stages, divisibility))]

@@ -31,6 +31,11 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
         print(fact_line(name, value), flush=True)
 
 
+def count(number: int, noun: str) -> str:
+    """A number of things."""
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def duration(microseconds: float) -> str:
     """A time in a unit that suits it."""
     if microseconds >= 1e5:

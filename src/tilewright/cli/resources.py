@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tilewright import driver
 from tilewright.arrays.view import Device
 from tilewright.base.errors import ArgumentError, Error
+from tilewright.cli.output import count
 from tilewright.driver import nvrtc
 from tilewright.runtime.compiled import CompiledKernel
 from tilewright.targets.cuda import Cuda
@@ -17,7 +18,7 @@ def resource_facts(compiled: CompiledKernel, target: Cuda) -> Iterator[tuple[str
     threads, cluster = math.prod(compiled.block), math.prod(compiled.cluster)
     shared_bytes = used.static_shared_bytes + compiled.shared_bytes
     yield "Target", target.name
-    yield "Block", _count(threads, "thread") + (f", in clusters of {cluster} blocks" if cluster > 1 else "")
+    yield "Block", count(threads, "thread") + (f", in clusters of {cluster} blocks" if cluster > 1 else "")
     yield "Registers", f"{used.registers} per thread"
     spills = f"{used.spill_store_bytes} bytes stored and {used.spill_load_bytes} loaded per thread"
     yield "Spills", spills if used.spill_store_bytes or used.spill_load_bytes else "none"
@@ -34,7 +35,7 @@ def resource_facts(compiled: CompiledKernel, target: Cuda) -> Iterator[tuple[str
     except ArgumentError as error:
         yield "Occupancy", f"unknown: {error}"
     else:
-        yield "Occupancy", f"{_count(fit.blocks, 'block')} per multiprocessor, {fit.fraction:.0%} of its warps"
+        yield "Occupancy", f"{count(fit.blocks, 'block')} per multiprocessor, {fit.fraction:.0%} of its warps"
         yield "Limited by", " and ".join(name for name, blocks in fit.limits.items() if blocks == fit.blocks)
         yield "Blocks allowed", ", ".join(f"{blocks} by {name}" for name, blocks in fit.limits.items())
     if driver.device_count() and driver.Device(0).compute_capability == target.capability:
@@ -46,14 +47,10 @@ def _from_the_driver(compiled: CompiledKernel) -> str:
     try:
         function = compiled.function_on(gpu)
         blocks = function.max_active_blocks(compiled.block, compiled.shared_bytes)
-        answer = f"{_count(blocks, 'block')} per multiprocessor of the {function.device.name}"
+        answer = f"{count(blocks, 'block')} per multiprocessor of the {function.device.name}"
         if math.prod(compiled.cluster) > 1:
             clusters = function.max_active_clusters(compiled.block, compiled.cluster, compiled.shared_bytes)
-            answer += f", {_count(clusters, 'cluster')} in all"
+            answer += f", {count(clusters, 'cluster')} in all"
     except Error as error:
         return f"refuses the kernel: {error}"
     return answer
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

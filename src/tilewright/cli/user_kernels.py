@@ -1,4 +1,4 @@
-"""Finds a user's kernel, and compiles it for described arguments."""
+"""Finds a user's kernel or function, and compiles a kernel for described arguments."""
 
 import importlib
 import importlib.util
@@ -15,6 +15,7 @@ from tilewright.base.errors import ArgumentError
 from tilewright.cli.described import described
 from tilewright.lang.origins import is_library
 from tilewright.lang.parameters import Fixed, Spec
+from tilewright.ops.pointwise import Operator
 from tilewright.runtime.compiled import CompiledKernel
 from tilewright.runtime.kernel import KernelFunction, _check_shapes, _shape, _sorted
 from tilewright.runtime.specs import Scalar, spec_of
@@ -46,7 +47,27 @@ def compile_user_kernel(
     parameters, defaults = kernel._bind(len(descriptions))
     arguments = [*(described(text, names) for text in descriptions), *defaults]
     specs = tuple(_spec(argument, *parameter) for argument, parameter in zip(arguments, parameters, strict=True))
+    for spec, (parameter, _) in zip(specs, parameters, strict=True):
+        if isinstance(spec, MapSpec):
+            needed = 10 if spec.kind == "im2col_wide" else 9
+            if (target.capability or (0, 0)) < (needed, 0):
+                raise ArgumentError(
+                    f"{parameter} is a tensor map that needs compute capability {needed}.0, not {target.name}; "
+                    f"pass --arch {needed}.0"
+                )
     return kernel._specialised(specs, threads, blocks, target)
+
+
+def function_named(reference: str | None) -> Any:
+    """The function that `file.py:name` or `module:name` is, or that `tw.elementwise` has made an operator of."""
+    if reference is None:
+        return None
+    place, _, name = reference.rpartition(":")
+    if not place:
+        raise ArgumentError(f"--function is {reference!r}; it must be FILE.py:NAME or MODULE:NAME")
+    if not callable(function := getattr(_imported(place), name, None)):
+        raise ArgumentError(f"{place} has no function named {name!r}")
+    return function._function if isinstance(function, Operator) else function
 
 
 def _spec(argument: Any, name: str, role: str | None) -> Spec:
@@ -76,7 +97,7 @@ def _imported(place: str) -> ModuleType:
 
 def _executed(path: Path) -> ModuleType:
     # Under its own name, a file such as copy.py would pass for the standard library's.
-    spec: Any = importlib.util.spec_from_file_location(f"inspected_{path.stem}", path)
+    spec: Any = importlib.util.spec_from_file_location(f"inspected_{path.stem}", path.resolve())
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -23,6 +23,22 @@ _HEADER = struct.Struct(f"<{len(FORMAT)}s32sQ")  # the format, the checksum, the
 _LOCK_SECONDS = 600
 
 
+def folder() -> Path:
+    """Where the entries are."""
+    return options.cache_dir / "kernels"
+
+
+def make_folders(entries: Path) -> None:
+    """Makes the folder of entries and the cache around it, private to their owner."""
+    for path in (entries.parent, entries):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def is_sound(path: Path) -> bool:
+    """Whether the entry would be used."""
+    return _read(path) is not None
+
+
 def digest_of(source: Source, target: Target) -> str:
     """The name of the entry for `source`."""
     return hashlib.sha256(FORMAT + f"{target.name}\0{target.toolchain()}\0{source.text}".encode()).hexdigest()
@@ -30,8 +46,10 @@ def digest_of(source: Source, target: Target) -> str:
 
 def binary_for(source: Source, target: Target, digest: str, kernel_name: str) -> Binary:
     """The compiled `source`, from the cache if it is there. Of several processes that miss, one compiles."""
-    path = options.cache_dir / "kernels" / f"{digest}.bin"
+    path = folder() / f"{digest}.bin"
     if binary := _read(path):
+        with contextlib.suppress(OSError):
+            os.utime(path)  # pruning goes by the last use
         return binary
     if (policy := options.on_compile) != "allow":
         # Python shows a warning once for each text and line, so the text names the entry.
@@ -89,8 +107,7 @@ def _locked(path: Path) -> Iterator[None]:
 
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):  # a time-out is an OSError
-            for folder in (path.parent.parent, path.parent):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_folders(path.parent)
             held.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS))
             for abandoned in path.parent.glob(f"{path.stem}.*.partial"):  # by a writer that died
                 abandoned.unlink()

@@ -1,0 +1,86 @@
+import re
+
+import pytest
+
+import tilewright as tw
+from tilewright.targets.cuda import Cuda
+
+from support.catalogue import GPU_PRODUCTS
+
+
+@pytest.fixture
+def kernels(cli, no_gpu, monkeypatch):
+    monkeypatch.setattr(Cuda, "emit", lambda *_: pytest.fail("a kernel was generated"))
+    return lambda *arguments: cli("kernels", *arguments)
+
+
+def listed(outcome):
+    return dict(line.split()[:2] for line in outcome.out.splitlines()[2:])
+
+
+def reasons(outcome):
+    return dict(re.split(" +", line.strip(), maxsplit=1) for line in outcome.out.splitlines()[6:])
+
+
+def test_the_list(kernels):
+    operations = listed(kernels())
+    assert sorted(name for name, operation in operations.items() if operation == "gemm") == GPU_PRODUCTS
+    assert operations["elementwise_tiled_vector"] == "elementwise"
+    assert listed(kernels("fill")) == {"fill_vector": "fill", "fill_scalar": "fill"}
+
+
+@pytest.mark.parametrize(("arch", "absent"), [("8.0", "hopper"), ("sm_100", "hopper"), ("cpu", "tiled")])
+def test_the_list_follows_the_architecture(kernels, arch, absent):
+    outcome = kernels("--arch", arch)
+    assert "elementwise_vector" in listed(outcome)
+    assert absent not in outcome.out
+
+
+def test_the_choice_is_the_catalogues(kernels):
+    outcome = kernels("--dtype", "float16", "--shape", "512,1024,256")
+    a, b, out = (tw.ArraySpec(shape, "float16") for shape in ((512, 256), (1024, 256), (512, 1024)))
+    explanation = tw.explain(tw.GemmArguments(a, b.T, out), cc=90)
+    assert outcome.fact("Chosen") == explanation.chosen.metadata.name
+    assert reasons(outcome) == explanation.reasons
+
+
+@pytest.mark.parametrize(
+    ("arguments", "chosen", "other", "why"),
+    [
+        ("--shape 100,200,63", "portable", "hopper_pingpong_64x128_cluster1", "not divisible by 8"),
+        ("gemm --dtype float32", "portable", "hopper_pingpong_64x128_cluster1", "a is float32"),
+        ("--bias --arch 8.0", "portable", "hopper_pingpong_64x128_cluster1", "not on sm_80"),
+        ("elementwise --shape 12,10", "elementwise_vector", "elementwise_scalar", "times as long"),
+        ("elementwise --shape 12,10 --layout nr", "elementwise_scalar", "elementwise_vector", "not divisible by 8"),
+        ("elementwise --layout t", "elementwise_tiled_vector", "elementwise_vector", "times as long"),
+        ("elementwise --function builtins:divmod", "elementwise_vector", "elementwise_scalar", "supported"),
+        ("fill --value 2.5 --arch cpu", "fill_vector", "fill_scalar", "supported"),
+    ],
+)
+def test_reasons(kernels, arguments, chosen, other, why):
+    outcome = kernels(*arguments.split())
+    assert outcome.fact("Chosen").startswith(chosen)
+    assert why in reasons(outcome)[other]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("conv", "no operation 'conv'; the operations are gemm, elementwise, fill"),
+        ("conv --bias", "no operation 'conv'"),
+        ("--dtype int32", "must be floats"),
+        ("--shape 99999999999,99999999999,8", "more bytes than any memory"),
+        ("--value 1", "--value is not for gemm"),
+        ("--function double", "FILE.py:NAME or MODULE:NAME"),
+        ("--function operator:absent", "operator has no function named 'absent'"),
+        ("--arch 12", "must be a compute capability"),
+        ("elementwise --layout nx", "n, t or r for each input"),
+        ("elementwise --layout nnn", "needs a --function"),
+        ("elementwise --layout t --shape 64", "two sizes or more"),
+        ("fill --value many", "must be a number"),
+        ("fill --value 300 --dtype uint8", "does not fit in uint8"),
+        ("fill --layout nn", "must be n or t"),
+    ],
+)
+def test_wrong_options(kernels, arguments, words):
+    assert words in kernels(*arguments.split()).refusal()
