@@ -118,7 +118,7 @@ def _checked(
         *window,
     )
     rules.check(spec, view)
-    if view.device.kind == "cuda":
+    if view.device.kind == "cuda" and driver.device_count():  # a stand-in may be for a GPU that is absent
         require_capability(spec, driver.Device(view.device.ordinal))
     return spec
 
