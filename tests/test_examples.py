@@ -28,6 +28,15 @@ def test_an_example_checks_its_result_and_says_so(name):
     assert re.search("right|transposed", run(ROOT / "examples" / name))
 
 
+@pytest.mark.parametrize("provider", ["language", "cuda", "triton"])
+def test_a_providers_example_is_chosen(provider):
+    if provider == "triton":
+        pytest.importorskip("triton")
+    output = run(ROOT / "examples" / f"provider_{provider}.py")
+    assert "chose" in output
+    assert "right" in output or (provider == "cuda" and not driver.device_count())
+
+
 def test_the_cuda_source_example_compiles():
     source = runpy.run_path(str(ROOT / "examples/cuda_source.py"))["SOURCE"]
     assert "cp.async.bulk.tensor" in nvrtc.compile_source(source, "example.cu", ["-arch=sm_90a"]).ptx

@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tilewright.base.bounded import forget_choices
+from tilewright.base.callers import warn
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog import plugins
+from tilewright.driver.checks import integer
 
 Policies = Mapping[str, Mapping[str, Any]]  # by operation, then by setting
 
@@ -44,8 +46,25 @@ class Vendor:
             raise ArgumentError(f"a vendor's name is {self.name!r}; it must be a word in lower case")
         if self.device_name not in ("cuda", "cpu"):
             raise ArgumentError(f"the device_name of {self.name} is {self.device_name!r}; it must be 'cuda' or 'cpu'")
-        if not callable(self.detect) or isinstance(self.lacks, str):
-            raise ArgumentTypeError(f"{self.name} needs a function as detect, and a collection of names as lacks")
+        for field, fits, wanted in (
+            ("detect", callable(self.detect), "a function"),
+            ("dispatch_key", isinstance(self.dispatch_key, str), "a string"),
+            ("target", isinstance(self.target, str), "a string"),
+            ("architecture", self.architecture is None or callable(self.architecture), "a function, or None"),
+            ("lacks", isinstance(self.lacks, Collection) and not isinstance(self.lacks, str), "a collection of names"),
+            ("policies", _nests(self.policies, 2), "a dictionary of settings for each operation"),
+            ("architecture_policies", _nests(self.architecture_policies, 3), "policies for each architecture"),
+        ):
+            if not fits:
+                raise ArgumentTypeError(f"the {field} of {self.name} is {getattr(self, field)!r}; it must be {wanted}")
+        if not callable(self.compute_units):
+            integer(f"the compute_units of {self.name}", self.compute_units, 1)
+        if self.target in ("cuda", "cpu", "simulator") and self.target != self.device_name:
+            raise ArgumentError(f"the target {self.target!r} of {self.name} cannot run on {self.device_name} arrays")
+
+
+def _nests(x: Any, depth: int) -> bool:
+    return depth == 0 or (isinstance(x, Mapping) and all(_nests(item, depth - 1) for item in x.values()))
 
 
 _vendors: dict[str, Vendor] = {}
@@ -80,4 +99,13 @@ def detected(device_name: str) -> Vendor:
     """The vendor of this machine's devices of that kind."""
     fitting = [vendor for vendor in vendors().values() if vendor.device_name == device_name]
     # With none detected, the earliest is left to say what is missing.
-    return next((vendor for vendor in reversed(fitting) if vendor.detect()), fitting[0])
+    return next((vendor for vendor in reversed(fitting) if _is_here(vendor)), fitting[0])
+
+
+def _is_here(vendor: Vendor) -> bool:
+    """Another package's detector must not stop work on chips that are not its own."""
+    try:
+        return vendor.detect()
+    except Exception as error:
+        warn(f"the vendor {vendor.name} is passed over, because its detection failed: {error!r}")
+        return False

@@ -1,0 +1,162 @@
+"""A GPU binary with separate parameters, as NVRTC and Triton make them, and its launch as a native plan."""
+
+import ctypes
+import hashlib
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright import driver
+from tilewright.arrays import dtypes
+from tilewright.base.errors import ArgumentError
+from tilewright.catalog.artifact import Artifact, ArtifactError
+from tilewright.catalog.providers.parameters import ARRAY, CONSTANT, MAP, NUMBER, Parameter, first_misfit, is_wide
+from tilewright.lang.tracing import Shape
+from tilewright.runtime import loading, plans
+from tilewright.runtime.call import Allocation, Call
+from tilewright.runtime.plans import Plan
+from tilewright.runtime.specs import Scalar
+from tilewright.targets.target import Binary
+from tilewright.tma.encode import encoder_for
+
+MAP_BYTES = 128
+
+_NULL = bytes(8)
+
+
+class Interface(NamedTuple):
+    """All that a launch must know beside the binary."""
+
+    entry: str
+    parameters: Sequence[Parameter]
+    block: Shape
+    cluster: Shape
+    shared_bytes: int
+    starts_early: bool = False
+    narrow: bool = False  # some integers were given 32 bits because the arrays were small
+    grid_in_clusters: bool = False
+    scratch_bytes: Sequence[int] = ()  # for each block, behind each hidden pointer that follows the parameters
+
+    def misfit(self, arguments: Sequence[Any]) -> str | None:
+        """Why the flattened `arguments` cannot be passed, or None."""
+        if self.narrow and is_wide(arguments):
+            return "an array needs 64-bit offsets"
+        return first_misfit(self.parameters, arguments)
+
+    def sizes(self) -> list[int]:
+        """The bytes of each parameter of the binary."""
+        passed = [x for x in self.parameters if x.kind != CONSTANT]
+        sizes = [
+            dtypes.BY_NAME[x.type].itemsize if x.kind == NUMBER else MAP_BYTES if x.kind == MAP else 8 for x in passed
+        ]
+        return sizes + [8] * len(self.scratch_bytes)
+
+
+class Cubin:
+    """Loads itself once on each device."""
+
+    def __init__(self, image: bytes, interface: Interface) -> None:
+        sizes = interface.sizes()
+        if len(sizes) > plans.MAX_PARAMETERS or _offsets([*sizes, 1])[-1] > plans.MAX_PARAMETER_BYTES:
+            limits = f"{plans.MAX_PARAMETERS} parameters and {plans.MAX_PARAMETER_BYTES} bytes"
+            raise ArgumentError(f"{interface.entry} has too many parameters; the limits are {limits}")
+        self.image, self.interface, self.misfit, self._offsets = image, interface, interface.misfit, _offsets(sizes)
+        self._loaded: dict[int, tuple[driver.Function, bytes]] = {}
+
+    def artifact(self) -> Artifact:
+        artifact = Artifact(self.image, {"interface": self.interface._asdict()})
+        artifact._loaded = self
+        return artifact
+
+    @staticmethod
+    def restored(artifact: Artifact) -> "Cubin":
+        try:
+            fields: Any = {
+                name: tuple(x) if type(x) is list else x for name, x in artifact.details["interface"].items()
+            }
+            fields["parameters"] = [Parameter(*x) for x in fields["parameters"]]
+            return Cubin(artifact.payload, Interface(**fields))
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ArtifactError(f"{artifact} was not made from CUDA C++ or Triton ({error!r})") from None
+
+    def plan(self, arguments: Sequence[Any], grid: Shape, persistent: bool, call: Call) -> Plan:
+        """The launch on arguments that fit."""
+        interface = self.interface
+        cluster = interface.cluster
+        if interface.grid_in_clusters:
+            grid = grid[0] * cluster[0], grid[1] * cluster[1], grid[2] * cluster[2]
+        elif any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
+            raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
+        function, header = self._loaded.get(call.device.ordinal) or self._load(call.device.ordinal)
+        if persistent:
+            if math.prod(cluster) > 1:
+                resident = function.max_active_clusters(interface.block, cluster, interface.shared_bytes)
+            else:
+                resident = function.max_active_blocks(interface.block, interface.shared_bytes)
+                resident *= function.device.multiprocessors
+            grid = min(grid[0], max(resident, 1) * cluster[0]), grid[1], grid[2]
+
+        passed = [(p, x) for p, x in zip(interface.parameters, arguments, strict=True) if p.kind != CONSTANT]
+        if any(interface.scratch_bytes) and call.stream != call.framework.stream(call.place):
+            raise ArgumentError(f"{interface.entry} needs scratch memory, so it runs only on the current stream")
+        for nbytes in interface.scratch_bytes:
+            scratch = call.append(Allocation((nbytes * math.prod(grid),), dtypes.uint8)) if nbytes else None
+            passed.append((Parameter("scratch", ARRAY), scratch))
+        data, patches, reusable = b"", [], not any(interface.scratch_bytes)
+        for offset, (parameter, x) in zip(self._offsets, passed, strict=True):
+            field, patch, source = _field(parameter, x)
+            data = data.ljust(offset, b"\0") + field
+            if source is not None and source.slot >= 0:
+                if patch is None:
+                    reusable = False
+                else:
+                    patches.append(plans.PATCH.pack(patch, offset, source.slot, source.address))
+        tail, offsets = (
+            plans.launch_tail(len(passed), len(patches), grid),
+            struct.pack(f"<{len(passed)}I", *self._offsets),
+        )
+        return Plan(b"".join([header, tail, *patches, offsets, data]), (), reusable)
+
+    def _load(self, ordinal: int) -> tuple[driver.Function, bytes]:
+        entry, _, block, cluster, shared_bytes, starts_early, *_ = self.interface
+        device, digest = driver.Device(ordinal), hashlib.sha256(self.image + entry.encode()).hexdigest()
+        function = loading.load_on_gpu(Binary(self.image, ""), entry, digest, device)
+        if (threads := math.prod(block)) > function.max_threads_per_block:
+            raise ArgumentError(f"block has {threads} threads, and {entry} allows {function.max_threads_per_block}")
+        function.reserve_shared(shared_bytes)
+        header = plans.launch_header(
+            function.handle, device.context, plans.CUDA, block, cluster, shared_bytes, starts_early=starts_early
+        )
+        return self._loaded.setdefault(ordinal, (function, header))
+
+
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(-(-end // size) * size)
+        end = offsets[-1] + size
+    return offsets
+
+
+def _field(parameter: Parameter, x: Any) -> tuple[bytes, int | None, Any]:
+    """A parameter's bytes, the kind of patch that renews them if there is one, and what they are renewed from."""
+    if x is None:
+        return _NULL, None, None
+    if parameter.kind == ARRAY:
+        return x.address.to_bytes(8, "little"), plans.POINTER, x
+    if parameter.kind == MAP:
+        return encoder_for(x.spec)(x.view), plans.TENSOR_MAP, x.view
+    dtype = dtypes.BY_NAME[parameter.type]
+    return _bytes(x, dtype), plans.SCALAR_PATCHES.get(dtype) if _always_fits(x, dtype) else None, x
+
+
+def _bytes(x: Scalar, dtype: dtypes.DType) -> bytes:
+    if dtype.is_float:
+        return bytes((ctypes.c_float if dtype is dtypes.float32 else ctypes.c_double)(x.value))
+    return int(x.value).to_bytes(dtype.itemsize, "little", signed=dtype.kind == "int")
+
+
+def _always_fits(x: Scalar, dtype: dtypes.DType) -> bool:
+    """A patch checks no range and turns no integer into a float, so other numbers are planned at every call."""
+    return dtype.is_float == x.dtype.is_float and (x.dtype is not dtypes.int64 or dtype is dtypes.int64)
