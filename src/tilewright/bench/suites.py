@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.base.errors import ArgumentError
-from tilewright.bench import bandwidth, catalogue_cost, descriptors, epilogues, first_call, host_cost, products
+from tilewright.bench import (
+    bandwidth,
+    catalogue_cost,
+    descriptors,
+    epilogues,
+    first_call,
+    host_cost,
+    products,
+    triton_launch,
+)
 from tilewright.bench.libraries import Library
 from tilewright.bench.results import Progress, Row
 
@@ -28,6 +37,9 @@ SUITES = {
         Suite("bandwidth", "memory-bound operators; copy is a plain copy of as many bytes", bandwidth.bandwidth),
         Suite("host", "the host's time for a call on small arrays that change", host_cost.host),
         Suite("catalogue", "the host's time to find a kernel and to run it, checks included", catalogue_cost.catalogue),
+        Suite(
+            "triton", "the host's time to launch a Triton kernel; needs a GPU and Triton", triton_launch.triton_launch
+        ),
         Suite("tensor-map", "the host's time to make a descriptor, checks included", descriptors.descriptors),
         Suite("first-call", "gelu(x @ w.T + bias) as the first call of a new process", first_call.first_call),
     )
