@@ -140,3 +140,13 @@ def test_an_artifact_for_another_processor():
     with refused(ValueError, "needs a processor with avx1024"):
         kernel.run(args, artifact)
     assert_untouched(out)
+
+
+def test_only_an_artifact_for_long_offsets_takes_them():
+    short, long = (tw.FillArguments(tw.ArraySpec((n,), "int8", device="cpu"), 5) for n in (8, 2**32))
+    kernel, x = named(short, "fill_scalar"), torch.ones(8, dtype=torch.int8)
+    kernel.run(tw.FillArguments(x, 5), reloaded(kernel.compile(long)))
+    assert x.tolist() == [5] * 8
+    far = x.as_strided((1,), (2**32,))
+    with refused(ValueError, "needs 64-bit offsets"):
+        kernel.run(tw.FillArguments(far, 6), reloaded(kernel.compile(short)))

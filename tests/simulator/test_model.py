@@ -142,7 +142,7 @@ def test_simulation_ends_with_its_block_and_stays_in_its_thread():
         (thread := threading.Thread(target=attempt)).start()
         thread.join()
     attempt()
-    assert ["those for cpu are" in error for error in errors] == [True, True]
+    assert ["not on cpu" in error for error in errors] == [True, True]
 
 
 @pytest.mark.parametrize("settings", [{"seed": -1}, {"seed": 0.5}, {"multiprocessors": 0}])
