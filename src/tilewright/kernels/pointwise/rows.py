@@ -79,7 +79,9 @@ class Rows(Pointwise):
         yield cls(args, vector=False)
 
     def configure(self, args: PointwiseArguments) -> tuple[int, tuple[int, ...]]:
-        policy = args.machine.policy(args.name, threads=256, unroll=2, scalar_unroll=8, patch=1 << 15)
+        # Blocks start at a limited rate, so each must move 8 KB or so. A fill moves half what a copy does.
+        threads = 256 if isinstance(args, FillArguments) else 128
+        policy = args.machine.policy(args.name, threads=threads, unroll=2, scalar_unroll=16, patch=1 << 15)
         if self._on_host:
             return 1, (policy["patch"],)
         self.unroll = policy["unroll" if self.lanes > 1 else "scalar_unroll"]

@@ -16,6 +16,7 @@ from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel
 from tilewright.targets.cpu import CPU
 
+_THREADS = 256
 _MAX_STAGED = 4  # further transposed inputs are gathered
 _BANK_BYTES = 4
 
@@ -81,8 +82,8 @@ class TiledElementwise(Pointwise):
             yield cls(args, across, vector=False)
 
     def configure(self, args: PointwiseArguments) -> tuple[int, tuple[int, ...]]:
-        policy = args.machine.policy(args.name, threads=256, tile=(64, 64))
-        return policy["threads"], policy["tile"] if self.lanes > 2 else (32, 64)
+        widest = max(x.dtype.itemsize for x in args.operands.values())
+        return _THREADS, (128 if self.lanes >= 8 else 32 if widest == 8 and self.lanes <= 2 else 64, 64)
 
     def cost(self, args: PointwiseArguments) -> float:
         covered = self._tiles(args) * math.prod(self.metadata.design.tile)
