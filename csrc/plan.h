@@ -17,12 +17,12 @@ struct Launch {
   uint32_t block[3];
   uint32_t cluster[3];
   uint32_t shared_bytes;
-  uint32_t stack_bytes;   // of each fiber on the host; 0 if the kernel never waits for another thread
-  uint32_t starts_early;  // the kernel itself waits for the one before it in the stream
+  uint32_t stack_bytes;      // of each fiber on the host; 0 if the kernel never waits for another thread
+  uint32_t starts_early;     // the kernel itself waits for the one before it in the stream
   uint32_t parameter_count;  // 0 if the kernel takes one structure
   uint32_t patch_count;
   uint32_t grid[3];
-  uint32_t unused;
+  uint32_t next;  // the distance in bytes to another launch that follows this one, or 0
 };
 
 enum class PatchKind : uint32_t { kPointer, kTensorMap, kBool, kInt64, kFloat64, kInt32, kFloat32 };

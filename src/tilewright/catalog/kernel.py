@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from tilewright.arrays import dtypes
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.arrays.view import View
 from tilewright.base.bounded import BoundedDict, Choices
@@ -23,8 +22,8 @@ from tilewright.catalog.workspace import Loan, checked_workspace, on_another_str
 from tilewright.driver.stream import handle_of
 from tilewright.lang.parameters import Fixed
 from tilewright.runtime import dynamo
-from tilewright.runtime.call import Allocation, Call
-from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher, make_dispatcher
+from tilewright.runtime.call import Call
+from tilewright.runtime.dispatch import Dispatcher, Miss, make_dispatcher
 from tilewright.runtime.plans import Plan
 from tilewright.targets.target import Target
 
@@ -43,6 +42,7 @@ class Kernel(abc.ABC, Generic[A]):
     operation: ClassVar[type[Arguments]]
     fuses: ClassVar[bool] = False
     implements: ClassVar[Any] = None
+    _costs_by_class: ClassVar[bool] = False  # whether `cost` reads no more of the sizes than `args._size_class`
 
     def __init__(self, metadata: KernelMetadata) -> None:
         if not isinstance(metadata, KernelMetadata):
@@ -107,14 +107,15 @@ class Kernel(abc.ABC, Generic[A]):
             dynamo.untraced(self.run, args, artifact, **keywords)
             return
         try:
-            dispatcher = self._dispatchers[args._settings, artifact, assume_supported_args]
+            dispatcher = self._dispatchers[args._settings, artifact, assume_supported_args, stream is None]
         except (AttributeError, KeyError, TypeError):
-            dispatcher = self._new_dispatcher(args, artifact, assume_supported_args)
+            dispatcher = self._new_dispatcher(args, artifact)
+            self._dispatchers[args._settings, artifact, assume_supported_args, stream is None] = dispatcher
         values, handle = (*args._values, workspace), None if stream is None else handle_of(stream)
-        if (miss := dispatcher.warm(values, handle)) is INDIRECT or miss is UNPLANNED:
+        if type(miss := dispatcher.warm(values, handle)) is Miss:
             args._require_arrays()
             loans: list[Loan] = []
-            planner = functools.partial(self._plan_run, args, artifact, assume_supported_args, loans)
+            planner = functools.partial(self._plan_run, args, artifact, assume_supported_args, handle, loans)
             try:
                 dispatcher.cold(miss, values, planner, handle)
             finally:
@@ -159,6 +160,10 @@ class Kernel(abc.ABC, Generic[A]):
             return f"it was found for {self._target(args).name}, and the arrays are on {machine.target.name}"
         if reason := self._why_not_on(machine):
             return reason
+        return self._why_not_these(args, natively)
+
+    def _why_not_these(self, args: A, natively: bool = False) -> str | None:
+        """The part of `_why_not` that is left once the operation and the machine are known to suit."""
         if not self.fuses and args.function is not type(self).implements:
             return f"it cannot apply {args._function_name}"
         operands = args.operands
@@ -175,16 +180,16 @@ class Kernel(abc.ABC, Generic[A]):
         if not status:
             raise ArgumentError(f"the kernel {self.metadata.name} cannot run these arguments: {status}")
 
-    def _new_dispatcher(self, args: Any, artifact: Any, assumed: bool) -> Dispatcher:
+    def _new_dispatcher(self, args: Any, artifact: Any) -> Dispatcher:
         if not isinstance(args, Arguments):
             raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a {self.operation.__name__}")
         if not isinstance(artifact, Artifact | None):
             raise ArgumentTypeError(f"artifact is of type {type(artifact).__name__}; it must be an Artifact or None")
-        dispatcher = make_dispatcher([*args._names, "workspace"], args._leader)
-        self._dispatchers[args._settings, artifact, assumed] = dispatcher
-        return dispatcher
+        return make_dispatcher([*args._names, "workspace"], args._leader)
 
-    def _plan_run(self, given: A, artifact: Artifact | None, assumed: bool, loans: list[Loan], call: Call) -> Plan:
+    def _plan_run(
+        self, given: A, artifact: Artifact | None, assumed: bool, stream: int | None, loans: list[Loan], call: Call
+    ) -> Plan:
         args = given._of(call)
         self._require(Status(self._why_not(args, options.use_tvm_ffi)) if assumed else self.supports(args))
         if artifact is not None:
@@ -192,7 +197,8 @@ class Kernel(abc.ABC, Generic[A]):
         workspace = None if call.items[-1] is None else array_at(call, -1)
         if workspace is None and on_another_stream(call) and self.workspace_bytes(args):
             loans.append(Loan(call))
-        return self._planned(args, call, artifact, workspace)
+        plan = self._planned(args, call, artifact, workspace)
+        return plan if stream is None or call.scratch is None else plan._replace(reusable=False)  # it may need a loan
 
     def _planned(self, args: A, call: Call, artifact: Artifact | None = None, workspace: View | None = None) -> Plan:
         """The plan for arguments that are supported."""
@@ -207,8 +213,7 @@ class Kernel(abc.ABC, Generic[A]):
                 f"the kernel {self.metadata.name} needs a workspace of {nbytes} bytes, which cannot be allocated for "
                 f"arrays of {FOREIGN.name}; pass workspace= to its run"
             )
-        workspace = call.append(Allocation((nbytes,), dtypes.uint8))
-        return self._plan(args, call, artifact, workspace)._replace(reusable=False)
+        return self._plan(args, call, artifact, call.lend(nbytes))
 
     def _plan(self, args: A, call: Call, artifact: Artifact | None, workspace: View | None) -> Plan:
         """Does the work at once. A provider that can describe its launch gives a reusable plan instead."""

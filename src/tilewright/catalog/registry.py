@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, TypeVar
 
-from tilewright.base.bounded import Choices, forget_choices
+from tilewright.base.bounded import BoundedDict, Choices, forget_choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog import plugins
 from tilewright.catalog.arguments.base import Arguments
@@ -12,10 +12,14 @@ C = TypeVar("C", bound=type[Kernel[Any]])
 
 
 class Candidates(NamedTuple):
-    """The kernels for one kind of arguments. `tiers` has those that may suit, the most particular first."""
+    """The kernels for one kind of arguments. `tiers` has those that may suit, the most particular first.
+
+    `rankings` keeps their order by class of sizes, and is None if some kernel's cost may tell more apart.
+    """
 
     everything: tuple[Kernel[Any], ...]
     tiers: tuple[tuple[Kernel[Any], ...], ...]
+    rankings: BoundedDict[Any, list[Kernel[Any]]] | None
 
 
 _classes: list[type[Kernel[Any]]] = []
@@ -71,4 +75,6 @@ def _generated(arguments: Arguments) -> Candidates:
         dtypes_fit = all(x.dtype is operands[name].dtype for name, x in metadata.operands.items() if name in operands)
         if dtypes_fit and kernel._why_not_on(arguments.machine) is None:
             tiers[0 if metadata.architecture else 1 if metadata.vendor else 2].append(kernel)
-    return Candidates(tuple(kernels.values()), tuple(tuple(tier) for tier in tiers if tier))
+    by_class = all(x._costs_by_class or type(x).cost is Kernel.cost for tier in tiers for x in tier)
+    rankings: Any = BoundedDict(1024) if by_class and arguments._size_class is not None else None
+    return Candidates(tuple(kernels.values()), tuple(tuple(tier) for tier in tiers if tier), rankings)

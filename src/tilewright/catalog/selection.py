@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import A, Kernel
@@ -14,12 +15,18 @@ from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
 
+def _by_cost(arguments: A) -> list[Kernel[A]]:
+    """The kernels that may suit, best first."""
+    _, tiers, rankings = candidates(arguments)
+    if rankings is None or (ranking := rankings.get(arguments._size_class)) is None:
+        ranking = [kernel for tier in tiers for kernel in sorted(tier, key=lambda x: x.cost(arguments))]
+        if rankings is not None:
+            rankings[arguments._size_class] = ranking
+    return ranking
+
+
 def _ranked(arguments: A) -> Iterator[Kernel[A]]:
-    for kernels in candidates(arguments).tiers:
-        costs = [kernel.cost(arguments) for kernel in kernels]
-        for position in sorted(range(len(costs)), key=costs.__getitem__):
-            if kernels[position].supports(arguments):
-                yield kernels[position]
+    return (kernel for kernel in _by_cost(arguments) if kernel.supports(arguments))
 
 
 def _placed(args: A, cc: Any) -> A:
@@ -79,11 +86,13 @@ def require_kernel(wanted: object) -> None:
         raise ArgumentTypeError(f"kernel is of type {type(wanted).__name__}; it must be a kernel or its name")
 
 
-def select(arguments: A, wanted: Any = None) -> Kernel[A]:
-    """The best kernel for `arguments`, or the one that `wanted` is or names."""
+def select(arguments: A, wanted: Any = None, can_lend: bool = True) -> Kernel[A]:
+    """The best kernel for `arguments`, or the one that `wanted` is or names. `can_lend` is about a workspace."""
     if wanted is None:
-        for kernel in _ranked(arguments):
-            return kernel
+        for kernel in _by_cost(arguments):
+            fits = kernel._why_not_these(arguments) is None if kernel._costs_by_class else kernel.supports(arguments)
+            if fits and (can_lend or not kernel.workspace_bytes(arguments)):
+                return kernel
         reasons = "; ".join(f"{name}: {reason}" for name, reason in explain(arguments).reasons.items())
         raise ArgumentError(f"no kernel takes these arguments ({reasons})")
     if isinstance(wanted, str):
@@ -98,4 +107,8 @@ def select(arguments: A, wanted: Any = None) -> Kernel[A]:
 
 def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
     """The plan of an array function's call."""
-    return Plan() if arguments._is_empty else select(arguments, wanted)._planned(arguments, call)
+    if arguments._is_empty:
+        return Plan()
+    return select(arguments, wanted, call.framework is not FOREIGN or call.place.kind != "cuda")._planned(
+        arguments, call
+    )

@@ -76,6 +76,13 @@ def key_of(x: Any, name: str) -> Any:
     return _key(x, name, {})
 
 
+def never_changes(function: Any) -> bool:
+    """Whether `function` is a library's own, so that its key will always be the same."""
+    if isinstance(function, BuiltinFunctionType):
+        return isinstance(function.__self__, ModuleType)
+    return isinstance(function, FunctionType) and _is_published(function)
+
+
 def _key(x: Any, name: str, seen: Seen) -> Any:
     kind = type(x)
     if kind in _ATOMS:

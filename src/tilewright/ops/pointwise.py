@@ -21,10 +21,10 @@ from tilewright.catalog.arguments.elementwise import (
 )
 from tilewright.catalog.arguments.outputs import array_at
 from tilewright.catalog.selection import plan_of, require_kernel
-from tilewright.lang.keys import key_of
+from tilewright.lang.keys import key_of, never_changes
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Call, as_number, describe
-from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher, make_dispatcher
+from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
 
 _NUMBERS = frozenset((bool, int, float))
 _COPY, _FILL, _ZERO = ("src", "dst"), ("value", "x"), ("x",)
@@ -39,6 +39,7 @@ class Operator:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, require_function(function), updated=())
         self._function = function
+        self._key = key_of(function, "function") if never_changes(function) else None
 
     def __call__(self, *inputs: Any, out: Any = None, out_dtype: Any = None, kernel: Any = None) -> Any:
         """The function of each element: an array, or a tuple of them if the function returns a tuple.
@@ -57,14 +58,14 @@ class Operator:
             leader += 1
         if type(out_dtype) is list:
             out_dtype = tuple(out_dtype)
-        key = key_of(self._function, "function")
+        key = self._key or key_of(self._function, "function")
         settings = key, len(inputs), len(values), leader, out_dtype, kernel
         try:
             dispatcher = _dispatchers[settings]
         except (KeyError, TypeError):
             dispatcher = None
-        returned = INDIRECT if dispatcher is None else dispatcher.warm(values)
-        if returned is INDIRECT or returned is UNPLANNED:
+        returned = UNREAD if dispatcher is None else dispatcher.warm(values)
+        if type(returned) is Miss:
             wanted = _as_dtypes(out_dtype)
             if several and any(x is None for x in out):
                 raise ArgumentTypeError("out holds None; give every output, or leave out out")
@@ -119,7 +120,7 @@ def _write(operation: type[PointwiseArguments], names: tuple[str, ...], values: 
         dispatcher = _dispatchers[operation, names, kernel]
     except (KeyError, TypeError):
         dispatcher = _new_dispatcher((operation, names, kernel), names, len(names) - 1, kernel)
-    if (miss := dispatcher.warm(values)) is INDIRECT or miss is UNPLANNED:
+    if type(miss := dispatcher.warm(values)) is Miss:
         if framework_of(values[-1]) is None:
             raise ArgumentTypeError(f"{names[-1]} is {describe(values[-1])}; it must be an array")
         dispatcher.cold(miss, values, lambda call: plan_of(operation._planning(call, len(names) - 1), call, kernel))

@@ -13,7 +13,7 @@ from tilewright.catalog.selection import plan_of, require_kernel
 from tilewright.lang.keys import key_of
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Call
-from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher, make_dispatcher
+from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
 from tilewright.runtime.plans import Plan
 
 _MATMUL, _LINEAR, _LINEAR_WITH_BIAS = ("a", "b"), ("x", "weight"), ("x", "weight", "bias")
@@ -83,8 +83,8 @@ def _product(
         dispatcher = _dispatchers[names, activation, key, count, out_dtype, kernel]
     except (KeyError, TypeError):
         dispatcher = None
-    returned = INDIRECT if dispatcher is None else dispatcher.warm(values)
-    if returned is not INDIRECT and returned is not UNPLANNED:
+    returned = UNREAD if dispatcher is None else dispatcher.warm(values)
+    if type(returned) is not Miss:
         return returned
 
     has_bias, dtype = len(names) == 3, None if out_dtype is None else as_dtype(out_dtype, "out_dtype")

@@ -5,8 +5,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tilewright.arrays.dtypes import DType
-from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.dtypes import BY_DLPACK, DType, uint8
+from tilewright.arrays.frameworks import framework_of, known
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.arrays.view import Device, View
@@ -16,6 +16,7 @@ from tilewright.runtime.specs import Scalar
 
 MAX_RANK = 16
 
+_NUMBERS = frozenset((bool, int, float))
 _PACKED = [struct.Struct(f"<QiiiBB?x{2 * rank}q").pack for rank in range(MAX_RANK + 1)]
 
 
@@ -40,9 +41,22 @@ class Call:
 
     `items` has a `View` for each array, a `Scalar` for each number and None for each None. `plain` is the position of
     an array whose library has passed all the values directly, if one has. `default` serves a call with no array.
+    `apart` says that no two arrays share memory, if that is known.
     """
 
-    __slots__ = ("allocations", "device", "framework", "items", "like", "names", "place", "stream", "values")
+    __slots__ = (
+        "allocations",
+        "apart",
+        "device",
+        "framework",
+        "items",
+        "like",
+        "names",
+        "place",
+        "scratch",
+        "stream",
+        "values",
+    )
 
     def __init__(
         self,
@@ -54,6 +68,8 @@ class Call:
     ) -> None:
         self.values, self.names = list(values), names
         self.allocations: list[Allocation] = []
+        self.scratch: Allocation | None = None
+        self.apart = False
         frameworks = list(map(framework_of, values))
         self.like = like = self._leader(frameworks) if plain is None else plain
         self.framework = (frameworks[like] if like >= 0 else None) or FOREIGN
@@ -77,6 +93,30 @@ class Call:
             else:
                 self.items.append(self._view(framework.view if plain is None else framework.direct_view, slot))
 
+    @classmethod
+    def described(
+        cls, values: Sequence[Any], names: Sequence[str], stream: int | None, leader: int, description: bytes
+    ) -> "Call":
+        """The call that the launcher has read and checked already: see `Describe` in csrc/call.h."""
+        self = object.__new__(cls)
+        self.values, self.names, self.like, self.allocations, self.scratch = list(values), names, leader, [], None
+        self.framework = framework = known[type(values[leader])] or FOREIGN
+        self.place = self.device = place = framework.device(values[leader], names[leader])
+        self.stream = 0 if place.kind != "cuda" else framework.stream(place) if stream is None else stream
+        self.items, self.apart = (items := []), True
+        numbers, end = struct.unpack(f"{len(description) >> 3}q", description), 0
+        for slot, value in enumerate(values):
+            if value is None or type(value) in _NUMBERS:
+                items.append(self._other(slot))
+                continue
+            address, code, bits, rank = numbers[end : end + 4]
+            middle = end + 4 + rank
+            shape, strides, end = numbers[end + 4 : middle], numbers[middle : middle + rank], middle + rank
+            if (dtype := BY_DLPACK.get((code, bits))) is None:
+                return cls(values, names, stream, None, leader)
+            items.append(View(address, shape, strides, dtype, place, False, value, slot))
+        return self
+
     def allocate(self, shape: tuple[int, ...], dtype: DType, order: tuple[int, ...] | None = None) -> View:
         """Adds a result. The first takes the place of the call's last value, which is None."""
         if not self.allocations:
@@ -84,7 +124,12 @@ class Call:
         self.allocations.append(allocation := Allocation(shape, dtype, order))
         return self.append(allocation)
 
-    def append(self, allocation: "Allocation") -> View:
+    def lend(self, nbytes: int) -> View:
+        """Adds scratch memory, after any results."""
+        self.scratch = Allocation((nbytes,), uint8)
+        return self.append(self.scratch)
+
+    def append(self, allocation: Allocation) -> View:
         """Adds a new array of the call's library to its values."""
         self.values.append(array := allocation.make(self.framework, self.values[self.like]))
         self.names = [*self.names, "out"][: len(self.values)]
@@ -140,7 +185,7 @@ class Call:
 
 def as_number(value: Any) -> float | None:
     """`value` as a Python bool, int or float, or None if it is no real number."""
-    if type(value) in (bool, int, float):
+    if type(value) in _NUMBERS:
         return value  # type: ignore[no-any-return]
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)

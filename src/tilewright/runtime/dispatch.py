@@ -15,9 +15,17 @@ from tilewright.runtime import native, python_launcher, simulation
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.plans import Plan
 
-# What `warm` gives in place of a result: the values must be read in Python, or were read and have no plan.
-INDIRECT: Any = object()
-UNPLANNED: Any = object()
+
+class Miss:
+    """What `warm` gives in place of a result. `description` is None unless the launcher could read the values."""
+
+    __slots__ = ("description",)
+
+    def __init__(self, description: bytes | None) -> None:
+        self.description = description
+
+
+UNREAD = Miss(None)
 
 _known, _simulation = frameworks.known, simulation.active.get
 
@@ -33,11 +41,11 @@ class _Launched:
         self.written = written
 
 
-class _NeedsResults:
-    __slots__ = ("allocations",)
+class _NeedsArrays:
+    __slots__ = ("results", "scratch")
 
-    def __init__(self, allocations: list[Allocation]) -> None:
-        self.allocations = allocations
+    def __init__(self, results: list[Allocation], scratch: Allocation | None) -> None:
+        self.results, self.scratch = results, scratch
 
 
 class Dispatcher:
@@ -50,66 +58,76 @@ class Dispatcher:
         self._run, self._add = native.make_table()
 
     def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
-        """Launches with no view made in Python, and returns the new results or else the last value.
-
-        Returns `INDIRECT` or `UNPLANNED` if it cannot.
-        """
+        """Launches with no view made in Python, and returns the new results or else the last value. Or a `Miss`."""
         leader = values[self._leader]
         framework = _known.get(type(leader))
         if framework is None or not framework.passes_directly(values) or _simulation() is not None:
-            return INDIRECT
+            return UNREAD
         try:
-            outcome = self._run(stream, *values)
-            if type(outcome) is _NeedsResults:
-                made = [allocation.make(framework, leader) for allocation in outcome.allocations]
-                outcome = self._run(stream, *values[:-1], *made)
-                if type(outcome) is _Launched:
-                    return made[0] if len(made) == 1 else tuple(made)
+            outcome, returned = self._run(stream, *values), values[-1]
+            if type(outcome) is _NeedsArrays:
+                scratch = () if outcome.scratch is None else (outcome.scratch.make(framework, leader),)
+                if made := [allocation.make(framework, leader) for allocation in outcome.results]:
+                    returned = made[0] if len(made) == 1 else tuple(made)
+                outcome = self._run(stream, *(values[:-1] if made else values), *made, *scratch)
+                if isinstance(outcome, bytes):
+                    outcome = b""  # it describes other values than the caller's
         except (BufferError, RuntimeError, TypeError, ValueError):
-            return INDIRECT  # the library cannot export some array; `Call` will say which and why
+            return UNREAD  # the library cannot export some array; `Call` will say which and why
         if type(outcome) is _Launched:
             for slot in outcome.written:
                 framework.mark_written(values[slot])
-            return values[-1]
-        if outcome is not None:
+            return returned
+        if type(outcome) is int:
             native.raise_status(outcome)
-        return UNPLANNED
+        return Miss(outcome)
 
     def cold(
         self,
-        miss: Any,
+        miss: Miss,
         values: tuple[Any, ...],
         planner: Planner,
         stream: int | None = None,
         device: Device | None = None,
     ) -> Any:
         """Carries on from what `warm` gave: reads the values, plans them if need be, and launches."""
-        call = Call(values, self._names, stream, device, self._leader if miss is UNPLANNED else None)
-        framework, run, add = call.framework, self._run, self._add
-        direct = miss is UNPLANNED or framework.passes_directly(call.values)
-        given: Sequence[Any] = tuple(call.values) if direct else call.packed()
-        outcome = None
-        if miss is not UNPLANNED:
+        add, direct, outcome = self._add, True, None
+        if miss.description:
+            call = Call.described(values, self._names, stream, self._leader, miss.description)
+        elif miss.description is not None:
+            call = Call(values, self._names, stream, device, self._leader)
+        else:
+            call = Call(values, self._names, stream, device)
+            direct = call.framework.passes_directly(call.values)
             if call.device.kind == simulation.SIMULATED:
-                run, add = native.make_table()  # a simulated plan holds a seed, so it is used once
-            outcome = run(call.stream, *given)
-            if type(outcome) is _NeedsResults:
-                for allocation in outcome.allocations:
-                    call.allocate(*allocation)
-                if (outcome := run(call.stream, *(call.values if direct else call.packed()))) is None:
-                    call = Call(values, self._names, stream, device)  # the planner allocates for itself
+                add = native.make_table()[1]  # a simulated plan holds a seed, so it is used once
+            elif (outcome := self._find(call, direct)) is None and (call.allocations or call.scratch):
+                call = Call(values, self._names, stream, device)  # the planner allocates for itself
         if outcome is None:
+            given: Sequence[Any] = tuple(call.values) if direct else call.packed()
             encoded, written, reusable = planner(call)
             if not reusable or self._alignment < native.alignment:
                 add = native.make_table()[1]
-            if call.allocations:
-                add(b"", _NeedsResults(call.allocations), None, *given)
-            if call.allocations or not reusable:
+            if call.allocations or call.scratch:
+                add(b"", _NeedsArrays(call.allocations, call.scratch), None, *given)
+                written = [slot for slot in written if slot < len(values) - bool(call.allocations)]
+            if call.allocations or call.scratch or not reusable:
                 given = call.values if direct else call.packed()
             outcome = add(encoded, _Launched(written), call.stream, *given)
         if type(outcome) is not _Launched:
             native.raise_status(outcome)
         return _finished(call, len(values), outcome.written, direct)
+
+    def _find(self, call: Call, direct: bool) -> Any:
+        """Runs the plan for values that were read in Python, and gives its outcome. None if there is no plan."""
+        outcome = self._run(call.stream, *(call.values if direct else call.packed()))
+        if type(outcome) is _NeedsArrays:
+            for allocation in outcome.results:
+                call.allocate(*allocation)
+            if outcome.scratch is not None:
+                call.lend(outcome.scratch.shape[0])
+            outcome = self._run(call.stream, *(call.values if direct else call.packed()))
+        return None if isinstance(outcome, bytes) else outcome
 
 
 class PythonDispatcher(Dispatcher):
@@ -119,11 +137,11 @@ class PythonDispatcher(Dispatcher):
         self._names = names
 
     def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
-        return INDIRECT
+        return UNREAD
 
     def cold(
         self,
-        miss: Any,
+        miss: Miss,
         values: tuple[Any, ...],
         planner: Planner,
         stream: int | None = None,

@@ -23,7 +23,7 @@ from tilewright.lang.tracing import Shape
 from tilewright.runtime import dynamo, simulation
 from tilewright.runtime.call import Call, as_number, describe
 from tilewright.runtime.compiled import CompiledKernel, compile_kernel, target_of
-from tilewright.runtime.dispatch import INDIRECT, UNPLANNED, Dispatcher, make_dispatcher
+from tilewright.runtime.dispatch import Dispatcher, Miss, make_dispatcher
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.specs import Mapped, key_of_spec, spec_of
 from tilewright.targets.target import Target
@@ -93,7 +93,7 @@ class KernelFunction:
             _check_shapes(*shapes)
             dispatcher = self._dispatchers[key] = make_dispatcher([*names, ""], (arrays or maps or [0])[0])
         given, handle = (*values, None), None if stream is None else handle_of(stream)
-        if (miss := dispatcher.warm(given, handle)) is INDIRECT or miss is UNPLANNED:
+        if type(miss := dispatcher.warm(given, handle)) is Miss:
             dispatcher.cold(miss, given, functools.partial(self._plan, statics, version, *shapes), handle, device)
 
     def _specialised(

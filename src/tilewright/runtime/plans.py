@@ -12,7 +12,7 @@ MAX_PARAMETER_BYTES, MAX_PARAMETERS = 4096, 256
 MAX_GRID = (2**31 - 1, 65535, 65535)
 
 HEADER = struct.Struct("<QQ10I")
-TAIL = struct.Struct("<5I4x")
+TAIL = struct.Struct("<6I")
 PATCH = struct.Struct("<IIQQ")  # kind, offset, slot, address
 
 CUDA, HOST, SIMULATED = 1, 2, 3
@@ -51,4 +51,12 @@ def launch_tail(parameters: int, patches: int, grid: Shape) -> bytes:
     x, y, z = grid
     if x > MAX_GRID[0] or y > MAX_GRID[1] or z > MAX_GRID[2]:
         raise ArgumentError(f"the grid {grid} is beyond the limit of {MAX_GRID}")
-    return TAIL.pack(parameters, patches, x, y, z)
+    return TAIL.pack(parameters, patches, x, y, z, 0)
+
+
+def chained(first: Plan, second: Plan) -> Plan:
+    """One launch and then the others, in the same stream."""
+    encoded = bytearray(first.encoded)
+    if encoded and second.encoded:
+        struct.pack_into("<I", encoded, HEADER.size + TAIL.size - 4, len(encoded))
+    return Plan(bytes(encoded) + second.encoded, [*first.written, *second.written], first.reusable and second.reusable)

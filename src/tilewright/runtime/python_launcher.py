@@ -18,10 +18,16 @@ _ALIGNMENT = 128
 
 def launch(plan: plans.Plan, call: Call) -> None:
     """Runs a plan that was made for this very call."""
-    if not (encoded := plan.encoded):
-        return
+    encoded = plan.encoded
+    while encoded:
+        length = plans.TAIL.unpack_from(encoded, plans.HEADER.size)[-1] or len(encoded)
+        _launch(encoded[:length], call)
+        encoded = encoded[length:]
+
+
+def _launch(encoded: bytes, call: Call) -> None:
     function, _, backend, *shapes = plans.HEADER.unpack_from(encoded)
-    count, patches, *grid = plans.TAIL.unpack_from(encoded, plans.HEADER.size)
+    count, patches, *grid, _ = plans.TAIL.unpack_from(encoded, plans.HEADER.size)
     start = plans.HEADER.size + plans.TAIL.size + patches * plans.PATCH.size
     offsets, parameters = struct.unpack_from(f"<{count}I", encoded, start) or (0,), encoded[start + 4 * count :]
     storage = ctypes.create_string_buffer(len(parameters) + 2 * _ALIGNMENT)

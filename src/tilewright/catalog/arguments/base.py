@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -44,6 +45,7 @@ class Arguments(abc.ABC):
     _stands_in = False
     # Set by `_read`.
     _kind: Hashable  # all that `generate_kernels` may depend on
+    _size_class: Hashable = None  # sizes that Tilewright's own cost models do not tell apart
     _written: Sequence[int]
     _is_empty: bool
     # Set only on arguments that a user has built.
@@ -65,7 +67,8 @@ class Arguments(abc.ABC):
         call = ImaginedCall(values, names, stand_ins) if self._stands_in else Call(values, names, None, None)
         self._take(call)
         self._leader = max(call.like, 0)
-        self._settings = type(self), self._function.key, tuple(names), self._stated
+        settings = type(self), self._function.key, tuple(names), self._stated
+        self._settings = _token(settings)
         if not options.use_tvm_ffi:  # there is no launcher that would check later
             for name, attributes in self._stated:
                 if reason := attributes._refusal(name, self.operands[name]):
@@ -112,6 +115,12 @@ class Arguments(abc.ABC):
     def __repr__(self) -> str:
         parts = (f"{name}={view.dtype}{list(view.shape)}" for name, view in self.operands.items())
         return f"{type(self).__name__}({', '.join(parts)})"
+
+
+@functools.lru_cache(1024)
+def _token(settings: Hashable) -> object:
+    """Stands for the settings in a key, and hashes faster."""
+    return object()
 
 
 def _stated(operands: dict[str, View], divisibility: Stated, alignment: Stated) -> list[tuple[str, TensorAttributes]]:

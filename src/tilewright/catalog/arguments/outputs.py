@@ -27,6 +27,8 @@ def check_output(call: Call, out: View, shape: tuple[int, ...], elementwise: Con
         raise ArgumentError(f"{name} is read-only or immutable{'; leave it out to get a new array' * (name == 'out')}")
     if overlaps_itself(out):
         raise ArgumentError(f"{name} has elements that overlap each other (shape {out.shape}, strides {out.strides})")
+    if call.apart:
+        return
     start, end = out.extent()
     for item in call.items[: out.slot]:
         if type(item) is View and (extent := item.extent())[0] < end and start < extent[1] and overlap(item, out):
