@@ -130,3 +130,14 @@ def test_approximate_forms_at_the_extremes(name, dtype, device):
     extreme = ~(wide.abs() < 200)
     expected = to_numpy(EXACT[name](wide[extreme]).to(getattr(torch, dtype)))
     np.testing.assert_array_equal(results[name][extreme.numpy()].astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("name", ["exp", "exp2", "expm1", "tanh", "erf", "erfc"])
+def test_float32_on_the_host_is_all_but_correctly_rounded(name):
+    x = np.concatenate([np.arange(0, 2**32, 4099).astype(np.uint32).view(np.float32), POINTS], dtype=np.float32)
+    ours, exact = tw.elementwise(getattr(tw.math, name))(x), getattr(torch, name)(torch.from_numpy(x).double())
+    nearest, exact = exact.float().numpy(), exact.numpy()
+    finite = np.isfinite(nearest)
+    np.testing.assert_array_equal(ours[~finite], nearest[~finite])
+    assert (np.signbit(ours) == np.signbit(nearest))[finite].all()
+    assert (np.abs(ours[finite] - exact[finite]) / np.spacing(np.abs(nearest[finite]))).max() <= 0.53

@@ -91,6 +91,8 @@ def working(dtype: DType) -> DType:
 def conversion(source: DType, target: DType) -> Intrinsic:
     """Converts one lane. A float truncates to an integer and saturates at 32 or 64 bits; float8 saturates."""
     form, helpers = "$0", NARROW_HELPERS.get(source, ()) + NARROW_HELPERS.get(target, ())
+    if source is dtypes.bool_ and target is dtypes.float32:  # g++ 12 does not vectorise the plain cast
+        return Intrinsic("cast", "(float)$0", "($0 ? 1.0f : 0.0f)", lanewise=True)
     if source in NARROW_HELPERS:
         form = f"from_{source}({form})"
     elif source is dtypes.bool_ and target.is_integer:

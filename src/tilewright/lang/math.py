@@ -11,6 +11,7 @@ from typing import Any
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
+from tilewright.lang import host_math
 from tilewright.lang.conversions import working
 from tilewright.lang.ir import Helper, Intrinsic
 from tilewright.lang.operators import lanewise
@@ -27,7 +28,7 @@ _ERF_TAIL = (-1.0000543, -1.1501357, -0.46194963, -0.049922073, 0.0063519671, -0
 _TANH_TAIL = (-1.0014356, -1.1282969, -0.51678143, -0.0022008515, -0.0073113385)
 
 
-def _float32_instruction(name: str, opcode: str, host: str, arity: int = 1) -> Intrinsic:
+def _float32_instruction(name: str, opcode: str, host: str, arity: int = 1, *needs: Helper) -> Intrinsic:
     parameters = ", ".join(f"float x{i}" for i in range(arity))
     registers = ", ".join(f"%{i}" for i in range(arity + 1))
     inputs = ", ".join(f'"f"(x{i})' for i in range(arity))
@@ -36,13 +37,12 @@ def _float32_instruction(name: str, opcode: str, host: str, arity: int = 1) -> I
         "return r; }",
         f"TW_FUNCTION float {name}({parameters}) {{ return {host}; }}",
     )
-    return lanewise(name, f"{name}({', '.join(f'${i}' for i in range(arity))})", helper)
+    return lanewise(name, f"{name}({', '.join(f'${i}' for i in range(arity))})", *needs, helper)
 
 
-_FAST_EXP2 = _float32_instruction("fast_exp2", "ex2.approx.ftz.f32", "__builtin_exp2f(x0)")
+_FAST_EXP2 = _float32_instruction("fast_exp2", "ex2.approx.ftz.f32", "host_exp2(x0)", 1, host_math.HELPER)
 _FAST_RECIPROCAL = _float32_instruction("fast_reciprocal", "rcp.approx.ftz.f32", "1 / x0")
-_FAST_TANH = _float32_instruction("fast_tanh", "tanh.approx.f32", "__builtin_tanhf(x0)")
-_TANH = Intrinsic("tanh", "::tanhf($0)", "(float)__builtin_tanh($0)", lanewise=True)  # glibc errs by 2 ulp
+_FAST_TANH = _float32_instruction("fast_tanh", "tanh.approx.f32", "host_tanh(x0)", 1, host_math.HELPER)
 _MAXIMUM = _float32_instruction("maximum", "max.NaN.f32", "x0 > x1 || x0 != x0 ? x0 : x1", 2)
 _MINIMUM = _float32_instruction("minimum", "min.NaN.f32", "x0 < x1 || x0 != x0 ? x0 : x1", 2)
 
@@ -77,6 +77,9 @@ def _library(name: str, python: Function, *operands: Any) -> Any:
 
             with numpy.errstate(all="ignore"):
                 return float(getattr(numpy, name)(*operands))
+    if x.dtype is dtypes.float32 and name in host_math.NAMES:
+        forms = f"TW_MATH({name}f)($0)", f"host_{name}($0)"
+        return apply(Intrinsic(name, *forms, (host_math.HELPER,), lanewise=True), x.dtype, x)
     arguments = ", ".join(f"${i}" for i in range(len(operands)))
     return apply(lanewise(name, f"TW_MATH({name}{'f' * (x.dtype is dtypes.float32)})({arguments})"), x.dtype, *operands)
 
@@ -199,9 +202,7 @@ def rsqrt(x: Any) -> Any:
 @_in_floats
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
-    if isinstance(x, Value) and x.dtype is dtypes.float32:
-        return apply(_FAST_TANH if _is_coarse(x) else _TANH, x.dtype, x)
-    return _library("tanh", math.tanh, x)
+    return apply(_FAST_TANH, x.dtype, x) if _is_coarse(x) else _library("tanh", math.tanh, x)
 
 
 @_in_floats
