@@ -266,3 +266,10 @@ def test_bad_arguments_are_refused_and_nothing_is_written(device):
         with refused(builtin, words):
             call()
     assert_untouched(out)
+
+
+def test_none_among_the_outputs_is_refused_on_a_warm_call_too():
+    x = torch.ones(4)
+    assert add(x, 1).tolist() == [2] * 4
+    with refused(TypeError, "out holds None"):
+        add(x, 1, out=[None])

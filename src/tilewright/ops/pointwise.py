@@ -53,6 +53,8 @@ class Operator:
         if dynamo.MODULE in sys.modules and dynamo.is_tracing():
             return dynamo.untraced(self.__call__, *inputs, out=out, out_dtype=out_dtype, kernel=kernel)
         several = isinstance(out, (tuple, list))
+        if several and any(x is None for x in out):
+            raise ArgumentTypeError("out holds None; give every output, or leave out out")
         values, leader = (*inputs, *out) if several else (*inputs, out), 0
         while leader < len(inputs) and type(values[leader]) in _NUMBERS:
             leader += 1
@@ -67,8 +69,6 @@ class Operator:
         returned = UNREAD if dispatcher is None else dispatcher.warm(values)
         if type(returned) is Miss:
             wanted = _as_dtypes(out_dtype)
-            if several and any(x is None for x in out):
-                raise ArgumentTypeError("out holds None; give every output, or leave out out")
             if dispatcher is None:
                 require_counts(len(inputs), len(values) - len(inputs))
                 names = [*(f"inputs[{i}]" for i in range(len(inputs))), *output_names(len(values) - len(inputs))]
