@@ -273,3 +273,13 @@ def test_none_among_the_outputs_is_refused_on_a_warm_call_too():
     assert add(x, 1).tolist() == [2] * 4
     with refused(TypeError, "out holds None"):
         add(x, 1, out=[None])
+
+
+def test_an_operator_fuses_into_another_function():
+    x, slope = np.array([-2, 3], np.float32), [2]
+    leaky = tw.elementwise(lambda x: x if x > 0 else x * slope[0])
+    outer = tw.elementwise(lambda x: add(leaky(x), 1))
+    assert outer(x).tolist() == [-3, 4]
+    slope[0] = 4
+    assert outer(x).tolist() == [-7, 4]
+    assert tw.matmul(x, np.eye(2, dtype=np.float32), epilogue=leaky).tolist() == [-8, 3]

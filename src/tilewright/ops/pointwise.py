@@ -21,7 +21,9 @@ from tilewright.catalog.arguments.elementwise import (
 )
 from tilewright.catalog.arguments.outputs import array_at
 from tilewright.catalog.selection import plan_of, require_kernel
+from tilewright.lang.functions import callee
 from tilewright.lang.keys import key_of, never_changes
+from tilewright.lang.values import Value
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Call, as_number, describe
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
@@ -68,6 +70,8 @@ class Operator:
             dispatcher = None
         returned = UNREAD if dispatcher is None else dispatcher.warm(values)
         if type(returned) is Miss:
+            if out is out_dtype is kernel is None and any(isinstance(x, Value) for x in inputs):
+                return callee(self._function)(*inputs)
             wanted = _as_dtypes(out_dtype)
             if dispatcher is None:
                 require_counts(len(inputs), len(values) - len(inputs))
