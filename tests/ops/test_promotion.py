@@ -81,3 +81,10 @@ def test_error_is_at_most_twice_pytorchs(device, dtype):
         truth = peer(x.double())
         for measure in (torch.amax, torch.mean):
             assert measure((ours - truth).abs()) <= 2 * measure((peer(x) - truth).abs()), peer
+
+
+def test_a_python_float_reaches_a_float64_output_whole(device):
+    x = torch.tensor([-1.0, 1.0], dtype=torch.float64, device=device)
+    numbers = tw.elementwise(lambda x, step: (0.1, step * 2, 0.1 if x > 0 else 0.2))
+    assert [y.tolist() for y in numbers(x, 0.3, out_dtype="float64")] == [[0.1, 0.1], [0.6, 0.6], [0.2, 0.1]]
+    assert [y.dtype for y in numbers(x, 0.3)] == [torch.float32] * 3

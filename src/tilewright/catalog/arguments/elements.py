@@ -11,7 +11,7 @@ from tilewright.lang import operators
 from tilewright.lang.parameters import Fixed, Layout
 from tilewright.lang.trace import current
 from tilewright.lang.tracing import trace_kernel
-from tilewright.lang.values import Value, apply, as_value, rounded
+from tilewright.lang.values import NUMBER, Operand, Value, apply, as_value, cast, common_dtype, rounded
 
 _ROLE = "the function"
 
@@ -32,11 +32,22 @@ def of_elements(function: Callable[..., Any], weaknesses: Sequence[int]) -> Call
         several = isinstance(returned, tuple | list)
         if several and len(returned) < 2:
             raise misused(function, f"{_ROLE} must return a number or a tuple of two or more, and returns {returned!r}")
-        results = tuple(as_value(one_number(x, function, _ROLE)) for x in (returned if several else [returned]))
+        results = tuple(_result(one_number(x, function, _ROLE)) for x in (returned if several else [returned]))
         trace.as_arrays, trace.result_dtype = False, None
         return results if several else results[0]
 
     return traced
+
+
+def _result(x: Operand) -> Value:
+    """A Python float keeps its precision until it is stored, since the output may be float64."""
+    if _is_python_float(x):
+        return x if isinstance(x, Value) else rounded(cast(x, dtypes.float64), dtypes.float64, NUMBER)
+    return as_value(x)
+
+
+def _is_python_float(x: Operand) -> bool:
+    return common_dtype(x) == (dtypes.float64, NUMBER)
 
 
 def result_dtypes(function: Fixed, inputs: tuple[DType, ...]) -> tuple[DType, ...]:
@@ -51,5 +62,7 @@ def result_dtypes(function: Fixed, inputs: tuple[DType, ...]) -> tuple[DType, ..
         trace_kernel(
             lambda: probe(*(current().declare(Value(x)) for x in inputs)), Layout((), ()), (1, 1, 1), (1, 1, 1)
         )
-        found = _result_dtypes[function.key, inputs] = tuple(x.dtype for x in results)
+        found = _result_dtypes[function.key, inputs] = tuple(
+            dtypes.float32 if _is_python_float(x) else x.dtype for x in results
+        )
     return found
