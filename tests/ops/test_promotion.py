@@ -88,3 +88,9 @@ def test_a_python_float_reaches_a_float64_output_whole(device):
     numbers = tw.elementwise(lambda x, step: (0.1, step * 2, 0.1 if x > 0 else 0.2))
     assert [y.tolist() for y in numbers(x, 0.3, out_dtype="float64")] == [[0.1, 0.1], [0.6, 0.6], [0.2, 0.1]]
     assert [y.dtype for y in numbers(x, 0.3)] == [torch.float32] * 3
+
+
+def test_a_bound_beyond_an_integer_dtype_does_not_wrap(device):
+    x, clamp = torch.tensor([0, 100, 255], dtype=torch.uint8, device=device), tw.elementwise(tw.math.clamp)
+    assert clamp(x, -1, 300).tolist() == [0, 100, 255]
+    assert (clamp(x, 1, 200).tolist(), clamp(x, 1, 200).dtype) == ([1, 100, 200], torch.uint8)
