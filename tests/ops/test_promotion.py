@@ -39,6 +39,7 @@ def test_the_dtype_for_every_pair_of_arrays_0_d_arrays_and_numbers(function):
         lambda m: lambda x, y: m.where(x > 0, x, y),
         lambda m: lambda x, y: m.exp(x) * y,
         lambda m: lambda x, y: x**2 * y,
+        lambda m: lambda x, y: x**1 + x**0 * y,
     ],
 )
 def test_the_dtype_of_a_longer_expression(function):

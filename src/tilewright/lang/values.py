@@ -92,9 +92,8 @@ class Value(ir.Symbol):
         power = base if exponent else apply(operators.COPY, base.dtype, cast(1, base.dtype), lanes=self.lanes)
         for _ in range(exponent - 1):
             power = power * base
-        return rounded(
-            power, _whole_number() if self.dtype is dtypes.bool_ and exponent > 1 else self.dtype, self._weak
-        )
+        counts = self.dtype is dtypes.bool_ and type(exponent) is not bool
+        return rounded(power, _whole_number() if counts else self.dtype, self._weak)
 
     def __divmod__(self, other: Operand) -> tuple[Value, Value]:
         return self // other, self % other
