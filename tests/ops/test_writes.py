@@ -108,3 +108,8 @@ def test_bad_arguments_are_refused_and_nothing_is_written(device):
         with refused(builtin, words):
             call()
     assert_untouched(x)
+
+
+def test_an_integer_beyond_int64_fills_a_dtype_that_holds_it():
+    assert tw.fill_(np.empty(3, np.uint64), 2**64 - 1).tolist() == [2**64 - 1] * 3
+    assert tw.fill_(np.empty(3, np.float32), -(2**70)).tolist() == [-(2.0**70)] * 3

@@ -113,7 +113,9 @@ def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
             raise ArgumentError(f"value has shape {shape}; it must be a number or a 0-d array")
         return _write(ElementwiseArguments, _FILL, (value, x), kernel)
     if not 0 <= number <= 127:  # which every dtype holds
-        require_fit(number, _dtype_of(x))
+        require_fit(number, dtype := _dtype_of(x))
+        if type(number) is int and not -(2**63) <= number < 2**63:  # integers travel as int64
+            number = float(number) if dtype.is_float else (number + 2**63) % 2**64 - 2**63 if dtype.is_integer else True
     return _write(FillArguments, _FILL, (number, x), kernel)
 
 
