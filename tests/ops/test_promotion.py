@@ -95,3 +95,8 @@ def test_a_bound_beyond_an_integer_dtype_does_not_wrap(device):
     x, clamp = torch.tensor([0, 100, 255], dtype=torch.uint8, device=device), tw.elementwise(tw.math.clamp)
     assert clamp(x, -1, 300).tolist() == [0, 100, 255]
     assert (clamp(x, 1, 200).tolist(), clamp(x, 1, 200).dtype) == ([1, 100, 200], torch.uint8)
+
+
+def test_an_integer_is_not_rounded_on_its_way_into_a_16_bit_step(device):
+    x, y = torch.tensor([257], device=device), torch.tensor([256], dtype=torch.bfloat16, device=device)
+    assert tw.elementwise(operator.sub)(x, y).tolist() == [1]
