@@ -2,6 +2,7 @@
 
 import pytest
 
+import tilewright as tw
 from tilewright.catalog.fingerprint import fingerprint
 
 from support.products import run_python
@@ -56,3 +57,7 @@ def test_it_is_the_same_in_another_process():
     """
     sources = [program.format(2) for program in PROGRAMS.values()]
     assert run_python(script, *(PRELUDE + x for x in sources)).split() == list(map(of, sources))
+
+
+def test_no_two_functions_of_math_are_alike():
+    assert len({fingerprint(getattr(tw.math, name)) for name in tw.math.__all__}) == len(tw.math.__all__)

@@ -131,7 +131,12 @@ fma = _plain("fma", lambda a, b, c: a * b + c)
 
 def _rounding(name: str, python: Function) -> Function:
     in_floats = _plain(name, lambda x: math.copysign(python(x), x) if math.isfinite(x) else x)
-    return lambda x: in_floats(x) if common_dtype(as_operand(x))[0].is_float else x
+
+    def function(x: Any) -> Any:
+        return in_floats(x) if common_dtype(as_operand(x))[0].is_float else x
+
+    function.__name__ = function.__qualname__ = python.__name__  # a saved artifact knows it by this
+    return function
 
 
 floor = _rounding("floor", math.floor)
