@@ -7,7 +7,7 @@ from tilewright.catalog.fingerprint import fingerprint
 
 from support.products import run_python
 
-PRELUDE = "import dataclasses, enum, functools, types, numpy, torch, tilewright as tw\n"
+PRELUDE = "import dataclasses, enum, fractions, functools, operator, types, numpy, torch, tilewright as tw\n"
 
 # Each defines f, and takes a number.
 PROGRAMS = {
@@ -28,6 +28,11 @@ PROGRAMS = {
     "cached": "@functools.cache\ndef g(): return {}\nf = lambda x: x * g()",
     "dtype": "d = [0, 0, torch.float16, torch.bfloat16][{}]\nf = lambda x: x.to(d)",
     "library": "g = [0, 0, tw.math.gelu, tw.math.silu][{}]\nf = lambda x: g(x)",
+    "getattr": "n = types.SimpleNamespace(c={})\nf = lambda x: x * getattr(n, 'c')",
+    "operator": "class A:\n def __getitem__(self, i): return self.c\na = A(); a.c = {}\nf = lambda x: x * a[0]",
+    "fraction": "c = fractions.Fraction(1, {})\nf = lambda x: x * c",
+    "methodcaller": "f = operator.methodcaller('__mul__', {})",
+    "builtin method": "g = dict(c={}).get\nf = lambda x: x * g('c')",
     "recursive": "def f(x, n=2): return f(x, n - 1) * {} if n else x",
 }
 

@@ -8,10 +8,12 @@ import dis
 import enum
 import functools
 import hashlib
+import numbers
+import operator
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 from tilewright.arrays.dtypes import DType
@@ -21,6 +23,15 @@ from tilewright.lang.origins import attributes, is_library, is_users
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # bytecode can be compared only within one
 
 _MAX_ARRAY_BYTES = 4096  # larger ones cannot be compiled in
+
+# The methods that Python calls although no code names them.
+_OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
+_PROTOCOLS = "call getitem getattr iter len contains bool int index float neg pos abs invert lt le gt ge"
+_IMPLICIT = frozenset(
+    [f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")]
+    + [f"__{name}__" for name in _PROTOCOLS.split()]
+)
+_BY_TEXT = (numbers.Number, operator.attrgetter, operator.itemgetter, operator.methodcaller)
 
 
 def fingerprint(function: Any) -> str:
@@ -32,7 +43,7 @@ class _Walk:
     """An object's attributes are read last, when the names in more of the code are known."""
 
     def __init__(self) -> None:
-        self._names = {"__call__"}
+        self._names = set(_IMPLICIT)
         self._seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that its id is not reused
         self._unread: list[dict[str, Any]] = []
 
@@ -45,6 +56,8 @@ class _Walk:
 
     def _of(self, x: Any) -> Iterator[str]:
         if isinstance(x, int | float | complex | str | bytes | range | enum.Enum | DType | None):
+            if isinstance(x, str):
+                self._names.add(x)  # `getattr` may be given it
             yield repr(x)
         elif isinstance(x, tuple):
             yield from self._each(x)
@@ -92,6 +105,10 @@ class _Walk:
                 return (x.__name__,)
             self._unread.append(dict(vars(x)))
             return getattr(x, "__bases__", ())
+        if isinstance(x, _BY_TEXT) and not is_users(type(x)):
+            return (repr(x),)
+        if isinstance(x, BuiltinMethodType | MethodWrapperType) and not isinstance(x.__self__, ModuleType | None):
+            return x.__name__, x.__self__
         if callable(x) and not is_users(type(x)) and hasattr(x, "__name__"):
             return x.__name__, getattr(x, "__wrapped__", None)
         self._unread.append(attributes(x) | getattr(x, "_modules", {}))  # where PyTorch keeps a module's children
