@@ -10,15 +10,43 @@ _ON_COMPILE = ("allow", "warn", "error")
 _TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
+class _Switch:
+    """An option that is true or false."""
+
+    def __init__(self, default: bool) -> None:
+        self._default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self._slot, self._variable = name, f"_{name}", f"TILEWRIGHT_{name.upper()}"
+
+    def __get__(self, instance: object, owner: type | None = None) -> bool:
+        if (chosen := getattr(instance, self._slot, None)) is not None:
+            return bool(chosen)
+        text = os.environ.get(self._variable, "").strip().lower()
+        if text and text not in _TRUTHS:
+            raise ArgumentError(f"{self._variable} is {text!r}; it must be one of {', '.join(_TRUTHS)}")
+        return _TRUTHS.get(text, self._default)
+
+    def __set__(self, instance: object, chosen: bool | None) -> None:
+        if not isinstance(chosen, bool | None):
+            raise ArgumentTypeError(f"options.{self._name} is {chosen!r}; it must be True, False or None")
+        setattr(instance, self._slot, chosen)
+        forget_choices()
+
+
 class Options:
     """The type of `tilewright.options`. Assign to an attribute to override its variable."""
 
-    __slots__ = ("_cache_dir", "_on_compile", "_use_tvm_ffi", "_vendor")
+    __slots__ = ("_allow_tf32", "_batch_invariant", "_cache_dir", "_on_compile", "_use_tvm_ffi", "_vendor")
+
+    allow_tf32 = _Switch(False)  # float32 products may use the tensor cores, with 11 bits of precision
+    batch_invariant = _Switch(False)  # the bits of a product's row do not depend on the other rows
+    use_tvm_ffi = _Switch(True)  # False launches kernels from plain Python, for debugging
 
     def __init__(self) -> None:
         self._cache_dir: Path | None = None
         self._on_compile: str | None = None
-        self._use_tvm_ffi: bool | None = None
+        self._allow_tf32 = self._batch_invariant = self._use_tvm_ffi = None
         self._vendor: str | None = None
 
     @property
@@ -46,23 +74,6 @@ class Options:
     @on_compile.setter
     def on_compile(self, policy: str | None) -> None:
         self._on_compile = None if policy is None else _choice("options.on_compile", policy)
-
-    @property
-    def use_tvm_ffi(self) -> bool:
-        """False launches kernels from plain Python, for debugging (`TILEWRIGHT_USE_TVM_FFI`)."""
-        if self._use_tvm_ffi is not None:
-            return self._use_tvm_ffi
-        text = os.environ.get("TILEWRIGHT_USE_TVM_FFI", "").strip().lower() or "1"
-        if text not in _TRUTHS:
-            raise ArgumentError(f"TILEWRIGHT_USE_TVM_FFI is {text!r}; it must be one of {', '.join(_TRUTHS)}")
-        return _TRUTHS[text]
-
-    @use_tvm_ffi.setter
-    def use_tvm_ffi(self, native: bool | None) -> None:
-        if not isinstance(native, bool | None):
-            raise ArgumentTypeError(f"options.use_tvm_ffi is {native!r}; it must be True, False or None")
-        self._use_tvm_ffi = native
-        forget_choices()
 
     @property
     def vendor(self) -> str | None:

@@ -59,7 +59,8 @@ def _load_kernel(a: Any, b: Any, out: Any) -> str:
     """Names the product's kernel, and loads it without a launch, so that its code does not count as working memory."""
     kernel = select(arguments := GemmArguments(a, b, out))
     if arguments.out.device.kind == "cuda":
-        kernel.compile(arguments)._loaded.function_on(arguments.out.device)
+        for compiled in kernel.compile(arguments)._loaded:
+            compiled.function_on(arguments.out.device)
     return kernel.metadata.name
 
 

@@ -20,7 +20,6 @@ from tilewright.catalog.machine import Machine
 from tilewright.catalog.metadata import SUPPORTED, KernelMetadata, Status
 from tilewright.catalog.workspace import Loan, checked_workspace, on_another_stream
 from tilewright.driver.stream import handle_of
-from tilewright.lang.parameters import Fixed
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import Dispatcher, Miss, make_dispatcher
@@ -232,8 +231,11 @@ class Kernel(abc.ABC, Generic[A]):
         return artifact
 
     def _identity(self, args: A) -> dict[str, Any]:
-        design = getattr(self, "_design", None)  # Tilewright's own kernels pass themselves to their functions
-        return identity_of(self.metadata, str(design.key) if type(design) is Fixed else "", self._target(args), args)
+        return identity_of(self.metadata, self._settings(), self._target(args), args)
+
+    def _settings(self) -> str:
+        """What is compiled in that the metadata does not show. A saved artifact is refused if this changes."""
+        return ""
 
 
 def _stamping(compile: Callable[..., Any]) -> Any:

@@ -1,5 +1,6 @@
 """The choice among kernels, and the reasons for it."""
 
+import abc
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -80,10 +81,20 @@ def _why_second(kernel: Kernel[Any], best: Any, arguments: Arguments) -> str:
     return f"supported, but estimated to take {f'{cost / least:.2f} times as long' if least else 'longer'}"
 
 
+class Recipe(abc.ABC):
+    """What `kernel=` may be in place of a kernel: something that makes one for each kind of arguments."""
+
+    @abc.abstractmethod
+    def kernel(self, args: Any) -> Kernel[Any]:
+        """The kernel for arguments of this kind."""
+
+
 def require_kernel(wanted: object) -> None:
     """Refuses a `kernel=` argument of the wrong type."""
-    if not isinstance(wanted, str | Kernel | None):
-        raise ArgumentTypeError(f"kernel is of type {type(wanted).__name__}; it must be a kernel or its name")
+    if not isinstance(wanted, str | Kernel | Recipe | None):
+        raise ArgumentTypeError(
+            f"kernel is of type {type(wanted).__name__}; it must be a kernel, its name or a Composition"
+        )
 
 
 def select(arguments: A, wanted: Any = None, can_lend: bool = True) -> Kernel[A]:
@@ -101,6 +112,8 @@ def select(arguments: A, wanted: Any = None, can_lend: bool = True) -> Kernel[A]
             here = ", ".join(name for name, x in named.items() if x._why_not_on(arguments.machine) is None)
             raise ArgumentError(f"kernel is {wanted!r}; those for {arguments.machine.target.name} are {here}")
         wanted = named[wanted]
+    elif isinstance(wanted, Recipe):
+        wanted = wanted.kernel(arguments)
     wanted._require(wanted.supports(arguments))
     return wanted  # type: ignore[no-any-return]
 

@@ -94,4 +94,4 @@ def _from_catalogue(
     problem = problem._replace(layout=layout) if problem.layout is None else problem
     if not isinstance(kernel := select(arguments := problem.arguments(operation, machine), name), LanguageKernel):
         raise ArgumentError(f"{name} is not written in Tilewright's language, so it cannot be inspected")
-    return kernel.compile(arguments)._loaded, str(problem.completed(operation))
+    return kernel.compile(arguments)._loaded[0], str(problem.completed(operation))

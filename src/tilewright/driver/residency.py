@@ -45,6 +45,11 @@ class Occupancy(NamedTuple):
     limits: dict[str, int]
 
 
+def shared_limit(capability: tuple[int, int]) -> int:
+    """The bytes of shared memory that one block can have. An unknown GPU counts as the smallest."""
+    return _MULTIPROCESSORS.get(capability, _MULTIPROCESSORS[8, 6]).shared_kb * 1024 - _SHARED_RESERVED
+
+
 def occupancy(
     *,
     registers: int,

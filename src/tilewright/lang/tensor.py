@@ -72,7 +72,10 @@ template <class T> TW_FUNCTION T* map_to_rank(T* p, int rank) {
 _SHARED_ADDRESS = ir.Intrinsic(
     "shared address", "(int)__cvta_generic_to_shared($0)", "int((char*)$0 - self->shared) + SHARED_WINDOW"
 )
-_PREFETCH = ir.Intrinsic("prefetch", 'if ($2) asm volatile("prefetch.global.L1 [%0];" :: "l"($0 + $1));', ";")
+_PREFETCHES = {
+    cache: ir.Intrinsic("prefetch", f'if ($2) asm volatile("prefetch.global.{cache} [%0];" :: "l"($0 + $1));', ";")
+    for cache in ("L1", "L2")
+}
 
 
 @functools.cache
@@ -151,9 +154,11 @@ class Tensor:
             for lane, element in enumerate(value):
                 self._lane(first, lane)._write(element, mask)
 
-    def prefetch(self, index: Any, *, mask: Any = True) -> None:
-        """Asks for the global memory at `index` to be brought into the nearest cache."""
-        emit(_PREFETCH, *self._element(index, 1)._require("global", "prefetch")._pointer(), _mask(mask))
+    def prefetch(self, index: Any, *, mask: Any = True, cache: str = "L1") -> None:
+        """Asks for the global memory at `index` to be brought into the cache "L1" or "L2"."""
+        if cache not in _PREFETCHES:
+            raise CompileError(f"cache is {cache!r}; it must be 'L1' or 'L2'")
+        emit(_PREFETCHES[cache], *self._element(index, 1)._require("global", "prefetch")._pointer(), _mask(mask))
 
     def reshape(self, *shape: int) -> Tensor:
         """The same elements under another constant shape. The tensor must be contiguous and of constant shape."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilewright.kernels.pointwise  # noqa: F401  (registers the kernels)
-from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.dtypes import DType
 from tilewright.arrays.frameworks import framework_of
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
@@ -14,12 +14,11 @@ from tilewright.catalog.arguments.elementwise import (
     ElementwiseArguments,
     FillArguments,
     PointwiseArguments,
-    output_names,
     require_counts,
     require_fit,
     require_function,
 )
-from tilewright.catalog.arguments.outputs import array_at
+from tilewright.catalog.arguments.outputs import array_at, as_dtypes, output_names, require_outputs
 from tilewright.catalog.selection import plan_of, require_kernel
 from tilewright.lang.functions import callee
 from tilewright.lang.keys import key_of, never_changes
@@ -55,8 +54,8 @@ class Operator:
         if dynamo.MODULE in sys.modules and dynamo.is_tracing():
             return dynamo.untraced(self.__call__, *inputs, out=out, out_dtype=out_dtype, kernel=kernel)
         several = isinstance(out, (tuple, list))
-        if several and any(x is None for x in out):
-            raise ArgumentTypeError("out holds None; give every output, or leave out out")
+        if several:
+            require_outputs(out)
         values, leader = (*inputs, *out) if several else (*inputs, out), 0
         while leader < len(inputs) and type(values[leader]) in _NUMBERS:
             leader += 1
@@ -72,7 +71,7 @@ class Operator:
         if type(returned) is Miss:
             if out is out_dtype is kernel is None and any(isinstance(x, Value) for x in inputs):
                 return callee(self._function)(*inputs)
-            wanted = _as_dtypes(out_dtype)
+            wanted = as_dtypes(out_dtype)
             if dispatcher is None:
                 require_counts(len(inputs), len(values) - len(inputs))
                 names = [*(f"inputs[{i}]" for i in range(len(inputs))), *output_names(len(values) - len(inputs))]
@@ -137,12 +136,6 @@ def _new_dispatcher(settings: Any, names: Sequence[str], leader: int, kernel: An
     require_kernel(kernel)
     dispatcher = _dispatchers[settings] = make_dispatcher(names, leader)
     return dispatcher
-
-
-def _as_dtypes(named: Any) -> Any:
-    if isinstance(named, tuple):
-        return tuple(as_dtype(x, "out_dtype") for x in named)
-    return None if named is None else as_dtype(named, "out_dtype")
 
 
 def _view(array: Any, name: str) -> Any:

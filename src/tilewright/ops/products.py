@@ -5,16 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilewright.kernels.gemm  # noqa: F401  (registers the kernels)
-from tilewright.arrays.dtypes import as_dtype
 from tilewright.base.bounded import Choices
-from tilewright.catalog.arguments.fusion import fused
+from tilewright.catalog.arguments.fusion import fusion_of
 from tilewright.catalog.arguments.gemm import GemmArguments, extra_names, require_sequence
+from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
 from tilewright.catalog.selection import plan_of, require_kernel
 from tilewright.lang.keys import key_of
 from tilewright.runtime import dynamo
-from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
-from tilewright.runtime.plans import Plan
 
 _MATMUL, _LINEAR, _LINEAR_WITH_BIAS = ("a", "b"), ("x", "weight"), ("x", "weight", "bias")
 
@@ -35,13 +33,14 @@ def matmul(
     """`epilogue(activation(a @ b), *epilogue_args)` in one kernel, with NumPy's rules for vectors and batches.
 
     Args:
-        a, b: Arrays of one library, device and float dtype. The result belongs to that library.
-        out: An array to write to and return. It may be one of `epilogue_args`, and may overlap nothing else.
-        out_dtype: The result's dtype. By default that of `out`, or else that of `a`.
-        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        a, b: Arrays of one library, device and dtype, a float or int8. The result belongs to that library.
+        out: An array to write to and return, or a tuple. It may be one of `epilogue_args`, and overlap nothing else.
+        out_dtype: The result's dtype, or a tuple. By default that of `out`, or else that of `a`; int32 for int8.
+        activation: "relu", "gelu", "gelu_tanh", "silu", or "swiglu": SiLU of the left half times the right half.
         epilogue: A function of one accumulated element and of the matching element of each of `epilogue_args`.
+            If it returns a tuple, so does the product.
         epilogue_args: Numbers, and arrays that broadcast against the result.
-        kernel: A kernel of the catalogue, or its name, to use in place of the best.
+        kernel: A kernel of the catalogue, its name or a `Composition`, to use in place of the best.
     """
     return _product(_MATMUL, (a, b), out, out_dtype, activation, epilogue, epilogue_args, kernel)
 
@@ -77,24 +76,24 @@ def _product(
         return dynamo.untraced(_product, names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel)
     if type(epilogue_args) is not tuple:
         require_sequence(epilogue_args)
-    values, count = (*inputs, *epilogue_args, out), len(epilogue_args)
+    several, count = isinstance(out, (tuple, list)), len(epilogue_args)
+    values = (*inputs, *epilogue_args, *require_outputs(out)) if several else (*inputs, *epilogue_args, out)
+    if type(out_dtype) is list:
+        out_dtype = tuple(out_dtype)
     key = None if epilogue is None else key_of(epilogue, "epilogue")
+    settings = names, activation, key, count, len(values), out_dtype, kernel
     try:
-        dispatcher = _dispatchers[names, activation, key, count, out_dtype, kernel]
+        dispatcher = _dispatchers[settings]
     except (KeyError, TypeError):
         dispatcher = None
-    returned = UNREAD if dispatcher is None else dispatcher.warm(values)
-    if type(returned) is not Miss:
-        return returned
-
-    has_bias, dtype = len(names) == 3, None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
-    if dispatcher is None:
-        fused(has_bias, activation, epilogue, count)  # refuses what could not be a key
-        require_kernel(kernel)
-        dispatcher = make_dispatcher([*names, *extra_names(count), "out"])
-        _dispatchers[names, activation, key, count, out_dtype, kernel] = dispatcher
-
-    def plan(call: Call) -> Plan:
-        return plan_of(GemmArguments._planning(call, (has_bias, activation, epilogue, key, count), dtype), call, kernel)
-
-    return dispatcher.cold(returned, values, plan)
+    if type(returned := UNREAD if dispatcher is None else dispatcher.warm(values)) is Miss:
+        given, wanted = len(inputs) + count, as_dtypes(out_dtype)
+        fusion = fusion_of(len(names) == 3, activation, epilogue, key, count)
+        if dispatcher is None:
+            require_kernel(kernel)
+            dispatcher = make_dispatcher([*names, *extra_names(count), *output_names(len(values) - given)])
+            _dispatchers[settings] = dispatcher
+        returned = dispatcher.cold(
+            returned, values, lambda call: plan_of(GemmArguments._planning(call, fusion, given, wanted), call, kernel)
+        )
+    return tuple(out) if several else returned

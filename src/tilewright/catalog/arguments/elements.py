@@ -6,12 +6,13 @@ from typing import Any
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
 from tilewright.base.bounded import BoundedDict
-from tilewright.catalog.arguments.functions import call_checked, misused, one_number
+from tilewright.catalog.arguments.functions import call_checked, one_or_more
 from tilewright.lang import operators
 from tilewright.lang.parameters import Fixed, Layout
 from tilewright.lang.trace import current
 from tilewright.lang.tracing import trace_kernel
-from tilewright.lang.values import NUMBER, Operand, Value, apply, as_value, cast, common_dtype, rounded
+from tilewright.lang.values import NUMBER, STRONG, Operand, Value, apply, as_value, cast, common_dtype, rounded
+from tilewright.runtime.specs import Scalar
 
 _ROLE = "the function"
 
@@ -28,13 +29,11 @@ def of_elements(function: Callable[..., Any], weaknesses: Sequence[int]) -> Call
         )
         trace = current()
         trace.as_arrays, trace.result_dtype = True, dtypes.float64
-        returned = call_checked(function, arguments, _ROLE, f"{len(arguments)} input{'s' * (len(arguments) != 1)}")
-        several = isinstance(returned, tuple | list)
-        if several and len(returned) < 2:
-            raise misused(function, f"{_ROLE} must return a number or a tuple of two or more, and returns {returned!r}")
-        results = tuple(_result(one_number(x, function, _ROLE)) for x in (returned if several else [returned]))
+        takes = f"{len(arguments)} input{'s' * (len(arguments) != 1)}"
+        returned = one_or_more(call_checked(function, arguments, _ROLE, takes), function, _ROLE)
+        results = tuple(map(_result, returned)) if isinstance(returned, tuple) else _result(returned)
         trace.as_arrays, trace.result_dtype = False, None
-        return results if several else results[0]
+        return results
 
     return traced
 
@@ -50,19 +49,26 @@ def _is_python_float(x: Operand) -> bool:
     return common_dtype(x) == (dtypes.float64, NUMBER)
 
 
-def result_dtypes(function: Fixed, inputs: tuple[DType, ...]) -> tuple[DType, ...]:
-    """What a function from `of_elements` gives for these inputs. It is traced, and nothing is compiled."""
+def result_dtypes(function: Fixed, inputs: tuple[Any, ...]) -> tuple[DType, ...]:
+    """The dtypes of what `function` returns. It is traced, and nothing is compiled.
+
+    An input is a dtype, a tuple of them, the type of a number among a call's values, or None.
+    """
     if (found := _result_dtypes.get((function.key, inputs))) is None:
-        results: list[Value] = []
+        results: list[DType] = []
 
-        def probe(*elements: Value) -> None:
-            returned = function.value(*elements)
-            results.extend(returned if isinstance(returned, tuple) else [returned])
+        def probe() -> None:
+            current().result_dtype = dtypes.float64
+            returned = function.value(*map(_stand_in, inputs))
+            results.extend(as_value(x).dtype for x in (returned if isinstance(returned, tuple) else [returned]))
 
-        trace_kernel(
-            lambda: probe(*(current().declare(Value(x)) for x in inputs)), Layout((), ()), (1, 1, 1), (1, 1, 1)
-        )
-        found = _result_dtypes[function.key, inputs] = tuple(
-            dtypes.float32 if _is_python_float(x) else x.dtype for x in results
-        )
+        trace_kernel(lambda: probe(), Layout((), ()), (1, 1, 1), (1, 1, 1))  # the lambda spares `probe` a rewrite
+        found = _result_dtypes[function.key, inputs] = tuple(results)
     return found
+
+
+def _stand_in(x: Any) -> Any:
+    if x is None or isinstance(x, tuple):
+        return x and tuple(map(_stand_in, x))
+    dtype = x if isinstance(x, DType) else Scalar(x(), -1).dtype
+    return current().declare(Value(dtype, weak=NUMBER if x is float else STRONG))

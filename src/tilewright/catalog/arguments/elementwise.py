@@ -14,7 +14,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import broadcast_shapes, memory_order, merge_axes
 from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.elements import of_elements, result_dtypes
-from tilewright.catalog.arguments.outputs import array_at, check_output
+from tilewright.catalog.arguments.outputs import array_at, check_output, listed, output_names, require_outputs
 from tilewright.catalog.machine import machine_of
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
@@ -22,7 +22,7 @@ from tilewright.lang.values import NUMBER, STRONG, ZERO_DIMENSIONAL
 from tilewright.runtime.call import Call, as_number, describe
 from tilewright.runtime.specs import Scalar
 
-MAX_INPUTS = MAX_OUTPUTS = 16
+MAX_INPUTS = 16
 
 _CONVERSION = Fixed(lambda x=0: x, "conversion")
 
@@ -59,7 +59,7 @@ class PointwiseArguments(Arguments):
         if wanted is None:
             self._require_results()
         elif (given := tuple(x.dtype for x in self.outputs)) != wanted:
-            raise ArgumentTypeError(f"out is {_listed(given)}, and out_dtype is {_listed(wanted)}")
+            raise ArgumentTypeError(f"out is {listed(given)}, and out_dtype is {listed(wanted)}")
         self._out_dtype_named = wanted is not None
         self._merge()
         return self
@@ -208,11 +208,6 @@ def operand_names(inputs: int, outputs: int) -> tuple[str, ...]:
     return *("a", "b")[:inputs], *(f"more[{i}]" for i in range(inputs - 2)), *output_names(outputs)
 
 
-def output_names(count: int) -> list[str]:
-    """What errors call the outputs."""
-    return ["out"] if count == 1 else [f"out[{i}]" for i in range(count)]
-
-
 def require_function(function: Any) -> Any:
     """Refuses what cannot be called."""
     if not callable(function):
@@ -224,8 +219,7 @@ def require_counts(inputs: int, outputs: int) -> None:
     """Refuses more operands than a kernel takes."""
     if inputs > MAX_INPUTS:
         raise ArgumentError(f"there are {inputs} inputs; the limit is {MAX_INPUTS}")
-    if not 1 <= outputs <= MAX_OUTPUTS:
-        raise ArgumentError(f"there are {outputs} outputs; there must be from 1 to {MAX_OUTPUTS}")
+    require_outputs(range(outputs))
 
 
 def require_fit(value: float, dtype: DType) -> None:
@@ -253,7 +247,3 @@ def _allocate(call: Call, items: list[Any], results: Sequence[DType]) -> None:
     order = memory_order([x.broadcast_to(shape) or x for x in arrays])
     for dtype in results:
         call.allocate(shape, dtype, None if order == tuple(sorted(order)) else order)
-
-
-def _listed(types: Sequence[DType]) -> str:
-    return " and ".join(map(str, types))

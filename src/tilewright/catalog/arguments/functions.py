@@ -38,6 +38,15 @@ def one_number(returned: Any, function: Callable[..., Any], role: str) -> Any:
     return number
 
 
+def one_or_more(returned: Any, function: Callable[..., Any], role: str) -> Any:
+    """The same for a function that may return a tuple of two or more."""
+    if not isinstance(returned, tuple | list):
+        return one_number(returned, function, role)
+    if len(returned) < 2:
+        raise misused(function, f"{role} must return a number or a tuple of two or more, and returns {returned!r}")
+    return tuple(one_number(x, function, role) for x in returned)
+
+
 def _mismatch(function: Callable[..., Any], arguments: tuple[Any, ...]) -> str | None:
     """Why `function` cannot be called with so many arguments, or None."""
     try:

@@ -1,45 +1,70 @@
 """Joins a product's bias, activation and epilogue into one function of the accumulator."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.arguments.functions import call_checked, one_number
+from tilewright.catalog.arguments.functions import call_checked, one_or_more
 from tilewright.lang import math
-from tilewright.lang.values import Value
+from tilewright.lang.parameters import Fixed
 
 MAX_EPILOGUE_ARGUMENTS = 16
 
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "relu": math.relu,
     "gelu": math.gelu,
     "gelu_tanh": math.gelu_tanh,
     "silu": math.silu,
+    "swiglu": lambda gate, up: math.silu(gate) * up,
 }
 
 
-def fused(has_bias: bool, activation: Any, epilogue: Any, count: int) -> Callable[..., Any]:
-    """A function of the accumulator, the bias if there is one, and the `count` arguments of `epilogue`."""
+class Fusion(NamedTuple):
+    """`function` takes the accumulator, the bias if there is one, and the arguments of `epilogue`.
+
+    If it is `gated`, the accumulator is a pair, and there is a bias for each. `named` is the part that is our own.
+    """
+
+    function: Fixed
+    has_bias: bool
+    gated: bool
+    named: str
+    epilogue: Any
+    key: Any
+
+
+def fusion_of(has_bias: bool, activation: Any, epilogue: Any, key: Any, count: int) -> Fusion:
+    """Checks and joins the parts. `key` is the epilogue's, and `count` the number of its arguments."""
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         mend = "pass a function as epilogue=" if callable(activation) else f"it must be one of {', '.join(ACTIVATIONS)}"
         raise ArgumentError(f"activation is {activation!r}; {mend}")
-    if epilogue is None and count:
-        raise ArgumentError("epilogue_args is given without an epilogue")
-    if epilogue is not None and not callable(epilogue):
+    if epilogue is None:
+        if count:
+            raise ArgumentError("epilogue_args is given without an epilogue")
+        return _without_epilogue(has_bias, activation)
+    if not callable(epilogue):
         raise ArgumentTypeError(f"epilogue is of type {type(epilogue).__name__}; it must be a function")
     if count > MAX_EPILOGUE_ARGUMENTS:
         raise ArgumentError(f"epilogue_args has {count} items; the limit is {MAX_EPILOGUE_ARGUMENTS}")
+    return _joined(has_bias, activation, epilogue, key, count)
 
-    def function(accumulator: Value, *extras: Any) -> Any:
+
+def _joined(has_bias: bool, activation: Any, epilogue: Any = None, key: Any = None, count: int = 0) -> Fusion:
+    gated = activation == "swiglu"
+
+    def function(accumulator: Any, *extras: Any) -> Any:
+        sums = accumulator if gated else (accumulator,)
         if has_bias:
-            accumulator, extras = accumulator + extras[0], extras[1:]
-        if activation is not None:
-            accumulator = ACTIVATIONS[activation](accumulator)
-        return accumulator if epilogue is None else _checked(epilogue, accumulator, *extras)
+            sums, extras = [x + bias for x, bias in zip(sums, extras, strict=False)], extras[len(sums) :]
+        x = sums[0] if activation is None else ACTIVATIONS[activation](*sums)
+        if epilogue is None:
+            return x
+        takes = f"the accumulator and {len(extras)} more from epilogue_args"
+        return one_or_more(call_checked(epilogue, (x, *extras), "the epilogue", takes), epilogue, "the epilogue")
 
-    return function
+    named = " and ".join(filter(None, ("a bias" * has_bias, activation)))
+    return Fusion(Fixed(function, (has_bias, activation, key, count)), has_bias, gated, named, epilogue, key)
 
 
-def _checked(epilogue: Callable[..., Any], *arguments: Any) -> Any:
-    takes = f"the accumulator and {len(arguments) - 1} more from epilogue_args"
-    return one_number(call_checked(epilogue, arguments, "the epilogue", takes), epilogue, "the epilogue")
+_without_epilogue = functools.cache(_joined)

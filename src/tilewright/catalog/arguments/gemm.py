@@ -4,34 +4,40 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import broadcast_shapes, merge_batches
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.fusion import fused
-from tilewright.catalog.arguments.outputs import array_at, check_output
+from tilewright.catalog.arguments.elements import result_dtypes
+from tilewright.catalog.arguments.fusion import Fusion, fusion_of
+from tilewright.catalog.arguments.outputs import array_at, check_output, listed, output_names, require_outputs
 from tilewright.catalog.machine import machine_of
+from tilewright.lang.conversions import working
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
 from tilewright.runtime.call import Call, describe
 
 _NONE = Fixed(None, None)
+_CACHE_LINE_BYTES = 128
 
 
 class GemmArguments(Arguments):
     """`out = epilogue(activation(a @ b + bias), *epilogue_args)`, with the rules of `tilewright.matmul`.
 
-    Kernels see `a` as (..., M, K), `b` as (..., K, N) and `out` as (..., M, N), with the same batch axes, as few as the
-    strides allow. `function` takes the accumulator and an element of each of `extras`, which are numbers and arrays of
-    the shape of `out`. `m`, `n`, `k` and `batches` are the sizes.
+    Kernels see `a` as (..., M, K), `b` as (..., K, N) and each of `outputs` as (..., M, N), with the same batch axes,
+    as few as the strides allow. `function` takes the accumulator and an element of each of `extras`, which are numbers
+    and arrays of the shape of `out`, the first output. `m`, `n`, `k` and `batches` are the sizes. Under "swiglu", `b`
+    is the gate's half, the operand `up` is the other, and the accumulator is a pair.
 
     `divisibility` and `alignment` state what the operands have, as in `TensorAttributes`: one number, or one by name.
     """
 
     name = "gemm"
 
-    _out_dtype: DType | None = None
+    extras: list[Any]
+    _out_dtype: Any = None
 
     def __init__(
         self,
@@ -49,30 +55,30 @@ class GemmArguments(Arguments):
         require_sequence(epilogue_args)
         if out is None:
             raise ArgumentTypeError("out is None; it must be an array or a stand-in")
+        outputs = require_outputs(out) if isinstance(out, tuple | list) else (out,)
         biases, count = [] if bias is None else [bias], len(epilogue_args)
-        self._fuse(
-            bool(biases), activation, epilogue, None if epilogue is None else key_of(epilogue, "epilogue"), count
-        )
-        names = ["a", "b", *["bias"] * len(biases), *extra_names(count), "out"]
-        self._build((a, b, *biases, *epilogue_args, out), names, divisibility, alignment)
+        key = None if epilogue is None else key_of(epilogue, "epilogue")
+        self._fuse(fusion_of(bool(biases), activation, epilogue, key, count), 2 + len(biases) + count)
+        names = ["a", "b", *["bias"] * len(biases), *extra_names(count), *output_names(len(outputs))]
+        self._build((a, b, *biases, *epilogue_args, *outputs), names, divisibility, alignment)
 
     @classmethod
-    def _planning(cls, call: Call, fusion: tuple[Any, ...], out_dtype: DType | None) -> Self:
-        """The arguments of an array function's call, whose last value is the output or None."""
+    def _planning(cls, call: Call, fusion: Fusion, inputs: int, out_dtype: Any) -> Self:
+        """The arguments of an array function's call, whose values after the `inputs` are outputs, or one None."""
         self = object.__new__(cls)
-        self._fuse(*fusion)
+        self._fuse(fusion, inputs)
         self.machine, self._out_dtype = machine_of(call.device), out_dtype
         self._read(call, len(call.items))
+        if fusion.epilogue is not None or len(self.outputs) > 1:
+            self._require_results()
         return self
 
-    def _fuse(self, has_bias: bool, activation: Any, epilogue: Any, key: Any, count: int) -> None:
-        self._function = Fixed(
-            function := fused(has_bias, activation, epilogue, count), (has_bias, activation, key, count)
+    def _fuse(self, fusion: Fusion, inputs: int) -> None:
+        self._function, self._has_bias, self._gated, self._named_function, self._users_function, self._users_key = (
+            fusion
         )
-        self.function = None
-        if has_bias or activation or epilogue is not None:
-            self.function, self._users_function, self._users_key = function, epilogue, key
-            self._named_function = " and ".join(filter(None, ("a bias" * has_bias, activation)))
+        self._inputs = inputs
+        self.function = self._function.value if fusion.named or fusion.epilogue is not None else None
 
     def _read(self, call: Call, count: int) -> None:
         a, b = _factors(call)
@@ -83,38 +89,98 @@ class GemmArguments(Arguments):
             why = "their batch axes do not broadcast" if batch is None else f"{a.shape[-1]} is not {b.shape[-2]}"
             first, second = (f"{call.names[i]} of shape {call.items[i].shape}" for i in range(2))
             raise ArgumentError(f"cannot multiply {first} by {second}: {why}")
-        shape = batch + a.shape[-2:-1] * has_rows + b.shape[-1:] * has_columns
-        extras = [_extra(call, item, shape) for item in call.items[2 : count - 1]] if count > 3 else []
-        out = self._output(call, count - 1, shape)
+        self.a, self._sums = a, sum_dtype(a.dtype)
+        shape = self._read_extras(call, batch + a.shape[-2:-1] * has_rows + b.shape[-1:] * has_columns, b.shape[-1])
+        outputs = self._read_outputs(call, count, shape)
 
         if batch or not (has_rows and has_columns):
-            outputs = [out, *(extra for extra in extras if type(extra) is View)]
-            outputs = [view if has_rows else view.with_axis(len(batch)) for view in outputs]
-            outputs = [view if has_columns else view.with_axis(len(batch) + 1) for view in outputs]
+            views = [*outputs, *(extra for extra in self.extras if type(extra) is View)]
+            views = [view if has_rows else view.with_axis(len(batch)) for view in views]
+            views = [view if has_columns else view.with_axis(len(batch) + 1) for view in views]
             a, b = (view.broadcast_to(batch + view.shape[-2:]) or view for view in (a, b))
-            b, (a, out, *arrays) = merge_batches(b, [a, *outputs])
-            extras = [arrays.pop(0) if type(extra) is View else extra for extra in extras]
+            b, (a, *views) = merge_batches(b, [a, *views])
+            outputs = [views.pop(0) for _ in outputs]
+            self.extras = [views.pop(0) if type(extra) is View else extra for extra in self.extras]
+        self._describe(a, b, outputs)
 
-        self.a, self.b, self.out, self.extras = a, b, out, extras
-        self.operands, self._written = {"a": a, "b": b, "out": out}, (count - 1,)
-        *batch_sizes, self.m, self.k = a.shape
-        self.n, self.batches, self._is_empty = b.shape[-1], math.prod(batch_sizes), 0 in out.shape
-        axes = _unit_axis(a), _unit_axis(b), _unit_axis(out)
-        self._unit_axes, self._kind = axes, ("gemm", a.dtype, out.dtype, len(a.shape), axes)
-        self._common_pitch = math.gcd(a.strides[-3 - (axes[0] or -1)], b.strides[-3 - (axes[1] or -1)])
+    def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
+        """Takes the product's shape, and gives the outputs'."""
+        items, biases = call.items[2 : self._inputs], []
+        if self._gated:
+            if columns % 2:
+                raise ArgumentError(f"swiglu needs an even number of columns, and the product has {columns}")
+            if self._has_bias:
+                bias = _extra(call, items.pop(0), shape)
+                biases = [*_halves(bias)] if type(bias) is View else [bias, bias]
+            shape = (*shape[:-1], columns // 2)
+        self.extras = biases + [_extra(call, item, shape) for item in items] if items else biases
+        return shape
 
-    def _output(self, call: Call, slot: int, shape: tuple[int, ...]) -> View:
-        if call.items[slot] is None:
-            dtype: DType = self._out_dtype or call.items[0].dtype
-            if self._out_dtype is None and dtype.bits == 8:
-                raise ArgumentTypeError(
-                    f"{call.names[0]} is {dtype}, which is too narrow for the result; pass out_dtype"
-                )
-            return call.allocate(shape, dtype)
-        check_output(call, out := array_at(call, slot), shape, range(2, slot))
-        if self._out_dtype not in (None, out.dtype):
-            raise ArgumentTypeError(f"out is {out.dtype}, and out_dtype is {self._out_dtype}")
-        return out
+    def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
+        wanted, first = self._out_dtype, self._inputs
+        if call.items[first] is None and count == first + 1:
+            return [call.allocate(shape, dtype) for dtype in self._new_dtypes(call)]
+        outputs = [array_at(call, slot) for slot in range(first, count)]
+        for out in outputs:  # each half of a gated bias is read for another element
+            check_output(call, out, shape, range(2 + (self._gated and self._has_bias), first))
+        if wanted is not None:
+            given, wanted = (
+                tuple(x.dtype for x in outputs),
+                wanted if type(wanted) is tuple else (wanted,) * len(outputs),
+            )
+            if given != wanted:
+                raise ArgumentTypeError(f"out is {listed(given)}, and out_dtype is {listed(wanted)}")
+        return outputs
+
+    def _new_dtypes(self, call: Call) -> Sequence[DType]:
+        dtype, wanted = self.a.dtype, self._out_dtype
+        results = self._results() if self._users_function is not None or not dtype.is_float else (dtype,)
+        if type(wanted) is tuple:
+            if len(wanted) != len(results):
+                raise ArgumentError(f"the epilogue returns {len(results)} values, and out_dtype names {len(wanted)}")
+            return wanted
+        if wanted is None and dtype.is_float and dtype.bits == 8:
+            raise ArgumentTypeError(f"{call.names[0]} is {dtype}, which is too narrow for the result; pass out_dtype")
+        return [wanted or (dtype if dtype.is_float else x if x.is_float else self._sums) for x in results]
+
+    def _results(self) -> tuple[DType, ...]:
+        """The dtypes of what the function returns."""
+        sums = (self._sums,) * 2 if self._gated else self._sums
+        extras = [
+            working(x.dtype) if isinstance(x, View) else None if x is _NONE else type(x.value) for x in self.extras
+        ]
+        return result_dtypes(self._function, (sums, *extras))
+
+    def _require_results(self) -> None:
+        count = 1 if self._users_function is None else len(self._results())
+        if count != len(self.outputs):
+            raise ArgumentError(f"the epilogue returns {count} values, and out has {len(self.outputs)} arrays")
+
+    def _describe(self, a: View, b: View, outputs: list[View]) -> None:
+        out, self._whole_b = outputs[0], b
+        self.a, self.b, self.out, self.outputs, self.operands = a, b, out, outputs, {"a": a, "b": b}
+        if self._gated:
+            self.b, self.operands["up"] = _halves(b)
+            self.operands["b"] = self.b
+        axes: tuple[int, ...] = _unit_axis(a), _unit_axis(b), _unit_axis(out)
+        if len(outputs) == 1:
+            self.operands["out"], self._written, types = out, (out.slot,), out.dtype
+        else:
+            self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
+            self._written, types = tuple(x.slot for x in outputs), tuple(x.dtype for x in outputs)  # type: ignore[assignment]
+            axes += tuple(map(_unit_axis, outputs[1:]))
+        *batch, m, self.k = a.shape
+        self.m, self.n, self.batches, self._is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
+        self._unit_axes, self._kind = axes, ("gemm", a.dtype, types, len(batch), axes, self._gated)
+        # What the cost models see: M rounded up, and whether the rows of each operand straddle cache lines.
+        self._rows, line = (m + 7 & -8) if m <= 64 else (m + 31 & -32), _CACHE_LINE_BYTES // a.dtype.itemsize
+        self._straddles = a.strides[-3 - (axes[0] or -1)] % line > 0, b.strides[-3 - (axes[1] or -1)] % line > 0
+        self._size_class = self._rows, self.n, self.k, self.batches, self._straddles
+
+
+def sum_dtype(operands: DType) -> DType:
+    """The dtype that products of `operands` are summed in."""
+    return dtypes.int32 if not operands.is_float else operands if operands is dtypes.float64 else dtypes.float32
 
 
 def require_sequence(epilogue_args: Any) -> None:
@@ -133,8 +199,8 @@ def _factors(call: Call) -> tuple[View, View]:
     first, second = call.names[:2]
     if a.dtype is not b.dtype:
         raise ArgumentTypeError(f"{first} is {a.dtype} and {second} is {b.dtype}; they must have one dtype")
-    if not a.dtype.is_float:
-        raise ArgumentTypeError(f"{first} and {second} are {a.dtype}; they must be floats")
+    if not a.dtype.is_float and a.dtype is not dtypes.int8:
+        raise ArgumentTypeError(f"{first} and {second} are {a.dtype}; they must be floats or int8")
     if not a.shape or not b.shape:
         raise ArgumentError(f"{second if a.shape else first} has no axes; it must be a vector or a matrix")
     if second == "weight" and len(b.shape) > 1:
@@ -151,6 +217,13 @@ def _extra(call: Call, item: Any, shape: tuple[int, ...]) -> Any:
         name = call.names[item.slot]
         raise ArgumentError(f"{name} has shape {item.shape}, which does not broadcast to the result's {shape}")
     return stretched
+
+
+def _halves(view: View) -> tuple[View, View]:
+    """The left and the right half of the columns."""
+    left, right = (view.restrided((*view.shape[:-1], view.shape[-1] // 2), view.strides) for _ in range(2))
+    right.address += right.shape[-1] * view.strides[-1] * view.dtype.itemsize
+    return left, right
 
 
 def _unit_axis(view: View) -> int:

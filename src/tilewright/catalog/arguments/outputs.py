@@ -1,11 +1,41 @@
 """The checks on an output."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from typing import Any
 
+from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.arrays.overlap import overlap, overlaps_itself, same_elements
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.runtime.call import Call, describe
+
+MAX_OUTPUTS = 16
+
+
+def output_names(count: int) -> list[str]:
+    """What errors and metadata call the outputs."""
+    return ["out"] if count == 1 else [f"out[{i}]" for i in range(count)]
+
+
+def require_outputs(outputs: Sequence[Any]) -> Sequence[Any]:
+    """Refuses a tuple given as `out` that is too short or long, or has a gap."""
+    if not 1 <= len(outputs) <= MAX_OUTPUTS:
+        raise ArgumentError(f"there are {len(outputs)} outputs; there must be from 1 to {MAX_OUTPUTS}")
+    if any(x is None for x in outputs):
+        raise ArgumentTypeError("out holds None; give every output, or leave out out")
+    return outputs
+
+
+def as_dtypes(out_dtype: Any) -> Any:
+    """An `out_dtype` argument as None, a `DType` or a tuple of them."""
+    if isinstance(out_dtype, tuple):
+        return tuple(as_dtype(x, "out_dtype") for x in out_dtype)
+    return None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
+
+
+def listed(types: Sequence[DType]) -> str:
+    """Some dtypes, for an error."""
+    return " and ".join(map(str, types))
 
 
 def array_at(call: Call, slot: int) -> View:

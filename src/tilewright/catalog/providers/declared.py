@@ -1,7 +1,6 @@
 """The base of kernels whose run step describes a launch, which the native launcher then repeats."""
 
 import abc
-import operator
 from typing import Any, NoReturn
 
 from tilewright.arrays.view import View
@@ -19,11 +18,12 @@ class Launch:
     With `persistent`, the grid is cut to the blocks that run at once, so the kernel must loop.
     """
 
-    __slots__ = ("arguments", "grid", "persistent")
+    __slots__ = ("_next", "arguments", "grid", "persistent")
 
     def __init__(self, *arguments: Any, grid: Any, persistent: bool = False) -> None:
         self.arguments, self.persistent = arguments, persistent
-        self.grid: Shape = (operator.index(grid), 1, 1) if type(grid) is int and grid >= 0 else _shape(grid, "grid", 0)
+        self._next: Launch | None = None  # of the artifact's next function
+        self.grid: Shape = (grid, 1, 1) if type(grid) is int and grid >= 0 else _shape(grid, "grid", 0)
 
 
 class DeclaredKernel(Kernel[A]):

@@ -1,26 +1,22 @@
 """Kernels for the catalogue that are written in Tilewright's language."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.artifact import Artifact, ArtifactError
+from tilewright.catalog.artifact import Artifact
 from tilewright.catalog.kernel import A
 from tilewright.catalog.providers.declared import DeclaredKernel, Launch
+from tilewright.catalog.providers.stored import artifact_of, checked_chain
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, Fixed, Spec, TensorSpec
 from tilewright.runtime.call import Call
-from tilewright.runtime.compiled import CompiledKernel, Outline
+from tilewright.runtime.compiled import CompiledKernel
 from tilewright.runtime.kernel import KernelFunction, _check_shapes, _shape
-from tilewright.runtime.plans import Plan
-from tilewright.runtime.specs import Mapped, Scalar, key_of_spec, spec_of, tensor_spec, why_outside
-from tilewright.targets.cpu import processor_features
-from tilewright.targets.target import Binary
+from tilewright.runtime.plans import Plan, chained
+from tilewright.runtime.specs import Mapped, Scalar, key_of_spec, spec_of, tensor_spec
 from tilewright.tma.descriptor import TensorMapDescriptor
-from tilewright.tma.spec import MapSpec
 
 _READY = frozenset((View, Mapped, Scalar, Fixed))
 
@@ -34,19 +30,21 @@ class LanguageKernel(DeclaredKernel[A]):
 
     def build(self, args: A, function: KernelFunction, *, block: Any, cluster: Any = 1) -> Artifact:
         """Compiles `function` for blocks of `block` threads."""
-        if not isinstance(function, KernelFunction):
-            raise ArgumentTypeError(f"function is {function!r}; it must be made by @tw.kernel")
-        threads, blocks = _shape(block, "block", 1), _shape(cluster, "cluster", 1)
-        _check_shapes(blocks, threads, blocks)
-        specs = self._specs(args, _ready(self._launch_to_compile(args), args))
-        target, version = self._target(args), key_of(function._function, function._function.__name__)
-        compiled = function._specialised(specs, threads, blocks, target, version)
-        details = {"outline": compiled.outline._asdict(), "arguments": [_stored(spec) for spec in compiled.specs]}
-        if target.kind != "cuda":
-            details["processor"] = sorted(processor_features())
-        artifact = Artifact(compiled.binary.image, details)
-        artifact._loaded = compiled
-        return artifact
+        return self._build(args, (function, block, cluster))
+
+    def _build(self, args: A, *steps: tuple[KernelFunction, Any, Any]) -> Artifact:
+        """The artifact for a chain of launches, given the function, block and cluster of each."""
+        target, chain = self._target(args), []
+        for (function, block, cluster), launch in zip(steps, _chain(self._launch_to_compile(args)), strict=True):
+            if not isinstance(function, KernelFunction):
+                raise ArgumentTypeError(f"function is {function!r}; it must be made by @tw.kernel")
+            threads, blocks = _shape(block, "block", 1), _shape(cluster, "cluster", 1)
+            _check_shapes(blocks, threads, blocks)
+            version = key_of(function._function, function._function.__name__)
+            chain.append(
+                function._specialised(self._specs(args, _ready(launch, args)), threads, blocks, target, version)
+            )
+        return artifact_of(chain, on_host=target.kind != "cuda")
 
     def _specs(self, args: A, arguments: Sequence[Any]) -> tuple[Spec, ...]:
         return tuple([self._spec(args, x) if type(x) is View else spec_of(x) for x in arguments])
@@ -62,24 +60,38 @@ class LanguageKernel(DeclaredKernel[A]):
         strides = tuple([ANY if kind == ALIGNED else kind for kind in spec.strides])
         return TensorSpec(view.dtype, strides, False, False, spec.wide)
 
+    def _class_key(self, args: A, arguments: Sequence[Any]) -> Hashable:
+        """What tells apart the artifacts for a launch's arguments."""
+        return tuple(map(key_of_spec, self._specs(args, arguments)))
+
     def _plan(self, args: A, call: Call, artifact: Artifact | None, workspace: View | None) -> Plan:
-        launch = self._launch_of(args, workspace)
-        arguments, device = _ready(launch, args), call.device
+        launches = _chain(self._launch_of(args, workspace))
+        each = [_ready(launch, args) for launch in launches]
         if artifact is None:
-            compiled = self._compiled(args, tuple(map(key_of_spec, self._specs(args, arguments))))._loaded
+            chain = self._compiled(args, tuple([self._class_key(args, arguments) for arguments in each]))._loaded
         else:
-            compiled = _loaded(artifact, arguments, call)
-        grid, (cluster, *others) = launch.grid, compiled.cluster
-        if grid[0] % cluster or grid[1] % others[0] or grid[2] % others[1]:
-            raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {compiled.cluster}")
-        if launch.persistent:
-            resident = compiled.resident_clusters(device) if device.kind == "cuda" else args.machine.units // cluster
-            grid = min(grid[0], max(resident, 1) * cluster), grid[1], grid[2]
-        plan: Plan = compiled.plan(arguments, grid, device)
+            chain = checked_chain(artifact, each, call)
+        plan = _plan_one(chain[-1], launches[-1], each[-1], args, call)
+        for position in reversed(range(len(chain) - 1)):
+            plan = chained(_plan_one(chain[position], launches[position], each[position], args, call), plan)
         for slot in plan.written:
             if slot not in args._written and (workspace is None or slot != workspace.slot):
                 raise ArgumentError(f"the kernel {self.metadata.name} writes to {call.names[slot]}, which is an input")
         return plan
+
+
+def _chain(launch: Launch) -> list[Launch]:
+    return [launch] if launch._next is None else [launch, *_chain(launch._next)]
+
+
+def _plan_one(compiled: CompiledKernel, launch: Launch, arguments: list[Any], args: Any, call: Call) -> Plan:
+    grid, cluster, device = launch.grid, compiled.cluster, call.device
+    if grid[0] % cluster[0] or grid[1] % cluster[1] or grid[2] % cluster[2]:
+        raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
+    if launch.persistent:
+        resident = compiled.resident_clusters(device) if device.kind == "cuda" else args.machine.units // cluster[0]
+        grid = min(grid[0], (resident or 1) * cluster[0]), grid[1], grid[2]
+    return compiled.plan(arguments, grid, device)
 
 
 def _ready(launch: Launch, args: Any) -> list[Any]:
@@ -92,51 +104,3 @@ def _converted(x: Any, args: Any) -> Any:
     if type(x) in (bool, int, float):
         return Scalar(x, -1)
     return args._function if x is args.function and x is not None else Fixed(x, key_of(x, "an argument of the launch"))
-
-
-def _stored(spec: Spec | None) -> Any:
-    if isinstance(spec, TensorSpec):
-        return {"tensor": spec._asdict() | {"dtype": spec.dtype.name}}
-    if isinstance(spec, MapSpec):
-        return {"map": {x.name: getattr(spec, x.name) for x in dataclasses.fields(spec)} | {"dtype": spec.dtype.name}}
-    return {"scalar": spec.name} if isinstance(spec, DType) else None
-
-
-def _restored(stored: Any) -> Spec | None:
-    if stored is None:
-        return None
-    ((kind, fields),) = stored.items()
-    if kind == "scalar":
-        return as_dtype(fields)
-    spec: Spec = {"tensor": TensorSpec, "map": MapSpec}[kind](
-        **_with_tuples(fields) | {"dtype": as_dtype(fields["dtype"])}
-    )
-    return spec
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
-
-
-def _loaded(artifact: Artifact, arguments: Sequence[Any], call: Call) -> CompiledKernel:
-    """The artifact's kernel, once it is known to run here and to take these arguments."""
-    if artifact._loaded is None:
-        try:
-            outline = Outline(**_with_tuples(artifact.details["outline"]))
-            specs = [_restored(stored) for stored in artifact.details["arguments"]]
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ArtifactError(f"{artifact} was not made by a kernel in the language ({error!r})") from None
-        if missing := set(artifact.details.get("processor", ())) - processor_features():
-            raise ArtifactError(f"{artifact} needs a processor with {', '.join(sorted(missing))}")
-        artifact._loaded = CompiledKernel(outline, Binary(artifact.payload, ""), specs, artifact.target == "simulator")
-    compiled: CompiledKernel = artifact._loaded
-    if [spec is None for spec in compiled.specs] != [type(x) is Fixed for x in arguments]:
-        raise ArtifactError("the artifact was compiled for another number or kind of arguments")
-    for spec, x in zip(compiled.specs, arguments, strict=True):
-        reason = spec and why_outside(spec, x)
-        if not reason and type(x) is View and tensor_spec(x).wide and not compiled.wide:
-            reason = "needs 64-bit offsets"
-        if reason:
-            name = call.names[x.slot] if x.slot >= 0 else "an argument"
-            raise ArtifactError(f"the artifact was compiled for another class of arguments: {name} {reason}")
-    return compiled

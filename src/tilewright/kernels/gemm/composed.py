@@ -1,51 +1,221 @@
 """The catalogue's side of a product that is composed from components."""
 
-import abc
-from typing import Any
+from __future__ import annotations
 
-from tilewright.arrays.view import View
-from tilewright.catalog import Artifact, KernelMetadata, LanguageKernel, Launch
-from tilewright.catalog.arguments.gemm import GemmArguments
-from tilewright.kernels.gemm.geometry import BlockShape
-from tilewright.kernels.gemm.schedules import TilePerBlock
-from tilewright.lang.parameters import Fixed
-from tilewright.runtime.kernel import KernelFunction
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from tilewright import lang
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.view import View, contiguous_strides
+from tilewright.base.bounded import Choices
+from tilewright.base.errors import ArgumentTypeError
+from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, LanguageKernel, Launch
+from tilewright.catalog.arguments.gemm import GemmArguments, sum_dtype
+from tilewright.driver.residency import shared_limit
+from tilewright.kernels.gemm import costs
+from tilewright.kernels.gemm.functions import SUM_LANES, SUM_THREADS, composed_gemm, sum_of_parts
+from tilewright.kernels.gemm.geometry import BlockShape, Operand
+from tilewright.kernels.gemm.passages import MAX_COORDINATE, Passage
+from tilewright.kernels.gemm.tma import Tma
+from tilewright.lang.keys import key_of
+from tilewright.lang.parameters import Fixed, Spec
+from tilewright.lang.threads import HOPPER
 from tilewright.runtime.plans import MAX_GRID
+from tilewright.runtime.specs import key_of_spec, spec_of, tensor_spec
+
+if TYPE_CHECKING:
+    from tilewright.kernels.gemm.composition import Composition
+
+_NO_EPILOGUE = Fixed(None, None)
+
+_made: Choices[Any, ComposedGemm] = Choices(256)
 
 
 class ComposedGemm(LanguageKernel[GemmArguments]):
-    """A subclass gives the kernel's function, and its operands for a product."""
+    """A composition as a kernel of the catalogue. To register some, yield them from a subclass's `generate_kernels`.
+
+    A `swapped` kernel computes the transposed product: the composition's A is the call's B, and its M the call's N.
+    `dtype` is the operands', if the kernel is not for whichever they have.
+    """
 
     operation = GemmArguments
     fuses = True
-    function: KernelFunction
 
-    def __init__(self, metadata: KernelMetadata, threads: int, schedule: TilePerBlock) -> None:
+    def __init__(
+        self, args: GemmArguments, composition: Composition, name: str, *, swapped: bool = False, dtype: Any = None
+    ) -> None:
+        self.composition, self.block, self.swapped = composition, BlockShape(*composition.block), swapped
+        self.gated, self.outputs, self._splits = args._gated, len(args.outputs), composition.schedule.splits
+        self.pairs, self._cluster = self.gated and not self._splits, composition.cluster
+        self._starts_early = (args.machine.target.capability or (0, 0)) >= HOPPER
+        self._capability, dtype = args.machine.target.capability, dtype or args.a.dtype
+        a_axis, b_axis, *out_axes = args._unit_axes
+        operands = Operand(dtype, a_axis != -2), Operand(dtype, b_axis == -2)
+        self.operands = operands[::-1] if swapped else operands
+        self._a = self._operand_passage(args, a_axis, int(swapped))
+        self._b = self._operand_passage(args, b_axis, int(not swapped))
+        self._outs = [self._output_passage(x, axis) for x, axis in zip(args.outputs, out_axes, strict=True)]
+        self._passages = dict(zip(args.operands, [self._a, *[self._b] * (1 + self.gated), *self._outs], strict=True))
+        targets = composition.tile.targets
+        metadata = KernelMetadata(
+            name,
+            type(self),
+            {name: passage.attributes() for name, passage in self._passages.items()},
+            design=KernelDesign(self.block, self._cluster, composition.mainloop.stages),
+            targets=tuple(x for x in targets if x != "cpu") if composition.a.kind != "sync" else targets,
+            min_cc=HOPPER if "sm_90a" in targets else (8, 0),
+        )
         super().__init__(metadata)
-        self.block, self.schedule, self._threads = BlockShape(*metadata.design.tile), schedule, threads
-        self._cluster = metadata.design.cluster
-        self._rows, self._columns = self.block.m * self._cluster, self.block.n
-        self._design = Fixed(self, repr((metadata.name, metadata.design, metadata.operands, threads)))
 
-    @abc.abstractmethod
-    def operands(self, args: GemmArguments) -> tuple[Any, Any, Any]:
-        """`a`, `b` and `out` as the function takes them."""
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls._costs_by_class = cls.cost is ComposedGemm.cost
 
-    def tiles(self, args: GemmArguments) -> int:
-        """How many clusters' worth of output tiles there are."""
-        return args.batches * (-args.m // self._rows) * (-args.n // self._columns)
+    @classmethod
+    def generate_kernels(cls, args: GemmArguments) -> Iterable[Self]:
+        return ()
+
+    def refusal(self, args: GemmArguments) -> str | None:
+        if self._misfit:
+            return self._misfit
+        for name, view in args.operands.items():
+            if reason := self._passages[name].refusal(name, view):
+                return reason
+        if args.m * args.n * args.batches > MAX_COORDINATE and self._tiles(args.m, args) > MAX_COORDINATE:
+            return "the number of tiles does not fit in 32 bits"
+        return None
+
+    def cost(self, args: GemmArguments) -> float:
+        return self._model.cycles(args, self._tiles(args._rows, args), self._parts(args))
+
+    def workspace_bytes(self, args: GemmArguments) -> int:
+        if not self._splits:
+            return 0
+        return self._parts(args) * args.batches * args.m * self._pitch(args) * args._sums.itemsize
 
     def compile(self, args: GemmArguments) -> Artifact:
-        return self.build(args, self.function, block=self._threads, cluster=self._cluster)
+        args._require_results()
+        first = composed_gemm, self.composition.threads, self._cluster
+        return self._build(args, first, *[(sum_of_parts, SUM_THREADS, 1)] * self._splits)
 
     def launch(self, args: GemmArguments, workspace: View | None) -> Launch:
-        grid = min(self.tiles(args), MAX_GRID[0] // self._cluster) * self._cluster
-        operands = self.operands(args)
-        return Launch(
-            self._design, *operands, args._function, *args.extras, grid=grid, persistent=self.schedule.persists
+        a, b, persistent = self._a.argument(args.a), self._b.argument(args._whole_b), self.composition.schedule.persists
+        factors, parts = (b, a) if self.swapped else (a, b), self._parts(args)
+        grid = min(self._tiles(args.m, args) * parts, MAX_GRID[0] // self._cluster) * self._cluster
+        rest = list(map(Passage.argument, self._outs, args.outputs))
+        if workspace is None:
+            rest += [x.transposed() if type(x) is View else x for x in args.extras] if self.swapped else args.extras
+            return Launch(self._design, args._function, *factors, *rest, grid=grid, persistent=persistent)
+        shape = parts, *args.out.shape[:-1], self._pitch(args)
+        sums = workspace.restrided(shape, contiguous_strides(shape))
+        sums.dtype = args._sums
+        stored = self._partials.argument(sums)
+        launch = Launch(self._design, _NO_EPILOGUE, *factors, stored, grid=grid, persistent=persistent)
+        lines = args.batches * args.m * -(-args.n // SUM_LANES)
+        launch._next = Launch(self._design, args._function, sums, *rest, *args.extras, grid=-(-lines // SUM_THREADS))
+        return launch
+
+    def begin(self) -> None:
+        """Comes before a kernel's first access to global memory."""
+        if self._starts_early:
+            lang.allow_next_kernel()
+            lang.wait_for_previous_kernel()
+
+    def _tiles(self, rows: int, args: GemmArguments) -> int:
+        """How many clusters' worth of output tiles there are."""
+        m, n = (args.n << self.gated, rows) if self.swapped else (rows, args.n << self.gated)
+        return args.batches * (-m // (self.block.m * self._cluster)) * (-n // self.block.n)
+
+    def _parts(self, args: GemmArguments) -> int:
+        if not self._splits:
+            return 1
+        steps, fixed = -(-args.k // self.block.k) or 1, getattr(self.composition.schedule, "parts", None)
+        wanted = fixed or self._model.parts(args, self._tiles(args._rows, args))
+        return -(-steps // -(-steps // wanted))  # no part is empty
+
+    def _pitch(self, args: GemmArguments) -> int:
+        return -(-(args.n << self.gated) // SUM_LANES) * SUM_LANES
+
+    def _operand_passage(self, args: GemmArguments, axis: int, role: int) -> Passage:
+        strategy, operand, rank = (self.composition.a, self.composition.b)[role], self.operands[role], len(args.a.shape)
+        if isinstance(strategy, Tma):
+            strategy, share, _ = self.composition._route(operand, bool(role), self.pairs)
+            assert isinstance(strategy, Tma)
+            return Passage(
+                operand.dtype, rank, axis or -1, axis == -2, True, False, strategy.map_spec(share.sheet, rank)
+            )
+        aligned = strategy.aligned and strategy.line_bytes > operand.dtype.itemsize
+        return Passage(operand.dtype, rank, axis or -aligned, axis == -2, aligned, aligned)
+
+    def _output_passage(self, out: View, axis: int) -> Passage:
+        store, rank = self.composition.store, len(out.shape)
+        if self._splits or not store.aligned:
+            return Passage(out.dtype, rank, axis, self.swapped and not self._splits, False, False)
+        return Passage(out.dtype, rank, -1 - self.swapped, self.swapped, True, True, store.map_spec(out.dtype, rank))
+
+    @functools.cached_property
+    def _partials(self) -> Passage:
+        return Passage(sum_dtype(self._a.dtype), self._a.rank + 1, -1, self.swapped, True, not self.swapped)
+
+    @functools.cached_property
+    def _model(self) -> costs.Model:
+        return costs.Model(self.composition, self.operands, self._outs[0].dtype, self.swapped)
+
+    @functools.cached_property
+    def _design(self) -> Fixed:
+        return Fixed(self, (self._settings(), key_of(self.composition, "the composition")))
+
+    @functools.cached_property
+    def _misfit(self) -> str | None:
+        """Why the composition cannot take arguments of this kind, whatever their sizes."""
+        composition = self.composition
+        outputs: list[DType] = [self._partials.dtype] if self._splits else [x.dtype for x in self._outs]
+        if self.swapped and self.pairs:
+            return "a swapped kernel cannot pair the halves of swiglu"
+        if reason := composition.refusal(*self.operands, outputs, self.pairs):
+            return reason
+        needed = composition.shared_bytes(*self.operands)
+        if self._capability and needed > (limit := shared_limit(self._capability)):
+            return f"it needs {needed} bytes of shared memory, and a block has {limit}"
+        return None
+
+    def _settings(self) -> str:
+        return repr((self.composition, self.swapped, self.operands, self._passages, self._starts_early))
+
+    def _specs(self, args: GemmArguments, arguments: Sequence[Any]) -> tuple[Spec, ...]:
+        factors = [self._b, self._a] if self.swapped else [self._a, self._b]
+        if not self._splits:
+            passages = factors + self._outs
+        elif arguments[1] is _NO_EPILOGUE:
+            passages = [*factors, self._partials]
+        else:
+            passages = [self._partials._replace(transposed=False, whole=True), *self._outs]
+        ours = (
+            x.spec(type(view) is View and tensor_spec(view).wide)
+            for x, view in zip(passages, arguments[2:], strict=False)
         )
+        return *arguments[:2], *ours, *(self._extra_spec(args, x) for x in arguments[2 + len(passages) :])
+
+    def _class_key(self, args: GemmArguments, arguments: Sequence[Any]) -> Hashable:
+        if args.extras:
+            return tuple(map(key_of_spec, self._specs(args, arguments)[2:]))
+        return tuple([tensor_spec(x).wide for x in arguments if type(x) is View])
+
+    def _extra_spec(self, args: GemmArguments, x: Any) -> Spec:
+        if type(x) is not View:
+            return spec_of(x)
+        # Every size that such a kernel takes gives the view whole rows, so its own class does not depend on sizes.
+        whole = self._outs[0].whole and x.dtype.itemsize >= self._outs[0].dtype.itemsize
+        return tensor_spec(x) if whole else self._spec(args, x)
 
 
-def stride_pattern(rank: int, unit_axis: int) -> tuple[int, ...]:
-    """The pattern with its 1 on the axis that counts from the end, or with none if that is 0."""
-    return tuple(int(axis == unit_axis) for axis in range(-rank, 0))
+def kernel_of(composition: Composition, args: GemmArguments) -> ComposedGemm:
+    """The kernel that a composition passed as `kernel=` stands for."""
+    if not isinstance(args, GemmArguments):
+        raise ArgumentTypeError(f"a Composition takes GemmArguments, not {type(args).__name__}")
+    key = key_of(composition, "the composition"), args._kind, args.machine
+    if (kernel := _made.get(key)) is None:
+        kernel = _made[key] = ComposedGemm(args, composition, "composition")._for(args.machine)
+    return kernel

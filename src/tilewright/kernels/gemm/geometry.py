@@ -1,14 +1,13 @@
 """The sizes, places and types that the components share.
 
-Inside a kernel both operands have K as their last axis: A is (..., M, K) and B is (..., N, K). M or N is an operand's
-outer axis, so one loader serves either.
+M or N is an operand's outer axis, and K its other one, so that one loader serves either operand.
 """
 
 from typing import Any, NamedTuple
 
-from tilewright.arrays import dtypes
+from tilewright import lang
 from tilewright.arrays.dtypes import DType
-from tilewright.lang.values import Index
+from tilewright.lang.values import Index, common_dtype, multiple_of
 
 
 class BlockShape(NamedTuple):
@@ -20,24 +19,58 @@ class BlockShape(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The product's sizes at run time."""
+    """The product's sizes at run time. K is cut into `parts`."""
 
     batch: tuple[Index, ...]
     m: Index
     n: Index
     k: Index
+    parts: Index = 1
 
 
 class Place(NamedTuple):
-    """The first element of an output tile."""
+    """The first element of an output tile, and which part of K it sums, starting at `k`."""
 
     batch: tuple[Index, ...]
     row: Index
     column: Index
+    part: Index = 0
+    k: Index = 0
+
+
+class Operand(NamedTuple):
+    """What the host knows of an operand: its dtype in memory, and whether K is its contiguous axis."""
+
+    dtype: DType
+    k_major: bool
+
+
+class Sheet(NamedTuple):
+    """One step's share of an operand. Its rows are contiguous: they run along K if `k_major`."""
+
+    dtype: DType
+    outer: int
+    k: int
+    k_major: bool
+
+    @property
+    def rows(self) -> int:
+        return self.outer if self.k_major else self.k
+
+    @property
+    def columns(self) -> int:
+        return self.k if self.k_major else self.outer
+
+    def turn(self, first: Any, second: Any) -> tuple[Any, Any]:
+        """(outer, k) for (row, column), and the other way round."""
+        return (first, second) if self.k_major else (second, first)
+
+    def __str__(self) -> str:
+        return f"{self.rows} x {self.columns} {self.dtype}"
 
 
 class Precision(NamedTuple):
-    """The dtypes along the way from the operands to the output."""
+    """The dtypes along the way from an operand to the output."""
 
     input: DType
     stage: DType
@@ -45,11 +78,23 @@ class Precision(NamedTuple):
     output: DType
 
 
-def accumulator_dtype(operands: DType) -> DType:
-    """The dtype that products of `operands` are summed in."""
-    return dtypes.float64 if operands is dtypes.float64 else dtypes.float32
-
-
-def ceil_div(size: Any, step: int) -> Any:
+def ceil_div(size: Any, step: Any) -> Any:
     """How many steps cover `size`."""
     return (size + (step - 1)) // step
+
+
+def divide(a: Index, b: Index) -> tuple[Any, Any]:
+    """`divmod` of numbers that are not negative. It is shorter, and keeps what is known of the remainder's factors."""
+    if isinstance(a, int) and isinstance(b, int):
+        return divmod(a, b)
+    if isinstance(b, int) and b & (b - 1) == 0:
+        factor = multiple_of(a)
+        return a // b, 0 if factor >= b else a // factor % (b // factor) * factor
+    signed = common_dtype(a, b)[0]
+    quotient = (lang.cast(a, f"uint{signed.bits}") // lang.cast(b, f"uint{signed.bits}")).to(signed)
+    return quotient, a - quotient * b
+
+
+def is_constant(x: Index, number: int) -> bool:
+    """Whether `x` is known while tracing to be `number`."""
+    return isinstance(x, int) and x == number

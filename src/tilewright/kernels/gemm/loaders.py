@@ -1,55 +1,110 @@
-"""Loaders: one operand's way from its reader to its stage."""
+"""Loaders: one operand's way from its reader, by its strategy, to its stage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from tilewright import lang
-from tilewright.arrays.dtypes import DType
-from tilewright.kernels.gemm.readers import StridedReader, TmaReader
-from tilewright.kernels.gemm.stages import SWIZZLE, SWIZZLE_BYTES, StridedStage, SwizzledStage
+from tilewright.base.errors import CompileError
+from tilewright.kernels.gemm.geometry import divide
+from tilewright.kernels.gemm.readers import Reader
+from tilewright.kernels.gemm.stages import Stage
+from tilewright.kernels.gemm.strategies import Share, Strategy
+from tilewright.kernels.gemm.tma import Tma
 from tilewright.lang.values import Index
-from tilewright.tma.spec import MapSpec
 
-_UNROLLED_TASKS = 16
+MAX_TASKS = 64  # that are unrolled, or held in registers
+_LOADS_IN_FLIGHT = 64  # registers' worth
+_CACHE_LINE_BYTES = 128
 
 
-class CyclicLoader:
-    """The block's threads take the tile's elements in turn, along the axis that is contiguous in memory."""
+class Loader(NamedTuple):
+    """`packing` values of K share one stored element. `prepare` is what the tile wants done to a line."""
 
-    def __init__(self, reader: StridedReader, stage: StridedStage) -> None:
-        self.reader, self.stage = reader, stage
+    reader: Reader
+    strategy: Strategy
+    share: Share
+    stage: Stage
+    packing: int
+    prepare: Callable[[lang.Value], lang.Value]
+
+    @property
+    def nbytes(self) -> int:
+        """Of one sheet."""
+        sheet = self.share.sheet
+        return sheet.rows * sheet.columns * sheet.dtype.itemsize
+
+    def prefetch_map(self) -> None:
+        """Brings a tensor map into the copy engine's cache. It reads no array, so it may come before any wait."""
+        if (tensor_map := getattr(self.reader, "tensor_map", None)) is not None:
+            lang.tma_prefetch_map(tensor_map)
+
+
+class Feed:
+    """A loader at work on one output tile, for one of its threads."""
+
+    def __init__(self, loader: Loader, batch: Sequence[Index], outer: Index, thread: Index) -> None:
+        self._loader, self._batch, self._outer, self._thread = loader, batch, outer, thread
+        self._count, self.kind = loader.strategy.tasks(loader.share), loader.strategy.kind
+        self._located = self._lines(range(self._count)) if loader.strategy.precompute_job else None
+
+    def start(self, buffer: Index, k: Index) -> list[Any]:
+        """Starts the loads of the sheet at `k`, and gives what `finish` takes. Only cp.async touches the buffer yet."""
+        return self._start(self._located or self._lines(range(self._count)), buffer, k)
+
+    def finish(self, buffer: Index, started: list[Any]) -> None:
+        """Stores what synchronous loads have brought."""
+        reader, _, share, stage, _, prepare = self._loader
+        for outer, k, loaded in started:
+            stage.write(buffer, outer, k, prepare(reader.decode(loaded)), share.sheet.k_major)
 
     @lang.function
-    def fill(self, batch: Sequence[Index], outer: Index, k: Index) -> None:
-        threads, stage = lang.block_size(), self.stage
-        tasks = stage.outer * stage.k // threads
-        for task in lang.loop(tasks, unroll=tasks if tasks <= _UNROLLED_TASKS else None):
-            element = task * threads + lang.thread_index()
-            if self.reader.rows_are_contiguous:
-                i, j = divmod(element, stage.k)
-            else:
-                j, i = divmod(element, stage.outer)
-            stage.write(i, j, self.reader.read(batch, outer + i, k + j))
+    def fill(self, buffer: Index, k: Index) -> None:
+        """`start` and `finish`, for as many lines at a time as registers hold."""
+        share = self._loader.share
+        most = 1 if share.threads == 1 else _LOADS_IN_FLIGHT // (4 if self._loader.strategy.aligned else share.lanes)
+        if self._located or self._count <= most:
+            self.finish(buffer, self.start(buffer, k))
+        else:
+            group = max(x for x in range(1, most + 1) if self._count % x == 0)
+            for turn in lang.loop(self._count // group, unroll=1):
+                self.finish(buffer, self._start(self._lines([turn * group + i for i in range(group)]), buffer, k))
 
+    def request(self, buffer: Index, k: Index, barrier: lang.MBarrier) -> None:
+        """Has TMA fill a buffer. `barrier` will count the loader's `nbytes`."""
+        reader, strategy, share, stage, packing, _ = self._loader
+        assert isinstance(strategy, Tma)
+        for outer, first, spot in self._located or self._lines(range(self._count)):
+            tensor_map, coordinates = reader.box(spot, k // packing)
+            wanted, spec = strategy.map_spec(share.sheet, len(coordinates)), tensor_map._spec
+            if (spec.box_dim[-2:], spec.swizzle) != (wanted.box_dim[-2:], wanted.swizzle):
+                raise CompileError(f"the tensor map must have the box {wanted.box_dim} and swizzle {wanted.swizzle}")
+            multicast = (1 << share.threads) - 1 if share.threads > 1 else None
+            lang.tma_load(stage.at(buffer, outer, first), tensor_map, coordinates, barrier, multicast=multicast)
 
-class TmaLoader:
-    """One thread has the copy engine fetch the tile. Blocks that share it fetch a part each, for all of them."""
+    def prefetch(self, k: Index) -> None:
+        """Asks for the sheet at `k` to be brought into the L2 cache."""
+        reader, _, (sheet, _, threads), _, packing, _ = self._loader
+        width = min(_CACHE_LINE_BYTES // sheet.dtype.itemsize, sheet.columns)
+        for first in range(0, sheet.rows * (sheet.columns // width), threads):
+            row, line = divide(first + self._thread, sheet.columns // width)
+            outer, within = sheet.turn(row, line * width + (width - 1))  # a row that straddles lines needs the last
+            reader.prefetch(reader.locate(self._batch, self._outer + outer, within), k // packing)
 
-    def __init__(self, reader: TmaReader, stage: SwizzledStage, sharers: int) -> None:
-        self.reader, self.stage, self._sharers = reader, stage, sharers
+    def _lines(self, numbers: Sequence[Index]) -> list[tuple[Index, Index, Any]]:
+        """For each task, its place in the sheet and its spot in the operand."""
+        reader, strategy, share, *_ = self._loader
+        row, column = strategy.job(share, self._thread)
+        places = [
+            share.sheet.turn(row + down, column + along) for down, along in (strategy.task(share, x) for x in numbers)
+        ]
+        return [(outer, k, reader.locate(self._batch, self._outer + outer, k)) for outer, k in places]
 
-    @staticmethod
-    def map_spec(dtype: DType, rank: int, outer: int, k_major: bool, sharers: int) -> MapSpec:
-        """The tensor map that this loader needs."""
-        width = SWIZZLE_BYTES // dtype.itemsize
-        box = (1,) * (rank - 2) + ((outer if k_major else width) // sharers, width)
-        return MapSpec(dtype, rank, box, swizzle=SWIZZLE, l2_promotion="256B")
-
-    def start(self, buffer: Index, batch: Sequence[Index], outer: Index, k: Index, barrier: lang.MBarrier) -> None:
-        """Starts filling a buffer. `barrier` will count `stage.nbytes`."""
-        stage, tensor_map = self.stage, self.reader.tensor_map
-        multicast = (1 << self._sharers) - 1 if self._sharers > 1 else None
-        share = lang.cluster_rank() * tensor_map.box_dim[-2] if multicast else 0
-        boxes = [(share, 0)] if stage.k_major else [(panel, share) for panel in range(0, stage.outer, stage.width)]
-        for i, j in boxes:
-            coordinates = self.reader.coordinates(batch, outer + i, k + j)
-            lang.tma_load(stage.start(buffer, i, j), tensor_map, coordinates, barrier, multicast=multicast)
+    def _start(self, lines: list[tuple[Index, Index, Any]], buffer: Index, k: Index) -> list[Any]:
+        reader, _, (sheet, lanes, _), stage, packing, _ = self._loader
+        k = k if packing == 1 else k // (sheet.k * packing) * sheet.k
+        if self.kind == "sync":
+            return [(outer, first, reader.read(spot, k, lanes)) for outer, first, spot in lines]
+        for outer, first, spot in lines:
+            source, inside = reader.source(spot, k, lanes)
+            lang.cp_async(stage.at(buffer, outer, first), source, lanes * sheet.dtype.itemsize, mask=inside)
+        return []

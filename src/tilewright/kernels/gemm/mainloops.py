@@ -1,165 +1,141 @@
-"""Mainloops: a block's loop over its tiles and over K, and the synchronisation between loading and multiplying."""
+"""Mainloops in which every thread both loads and multiplies. A mainloop owns a block's loop over K and its barriers."""
 
-from collections.abc import Callable
+import abc
+import dataclasses
+from typing import Any, ClassVar
 
 from tilewright import lang
-from tilewright.kernels.gemm.accumulators import PlainAccumulator
-from tilewright.kernels.gemm.epilogues import DirectStore, TmaStore
-from tilewright.kernels.gemm.geometry import BlockShape, Precision, ceil_div
-from tilewright.kernels.gemm.loaders import CyclicLoader, TmaLoader
-from tilewright.kernels.gemm.pipeline import Cursor, Pipeline
-from tilewright.kernels.gemm.schedules import Walk
-from tilewright.kernels.gemm.tiles import RegisterTile, WgmmaTile
-from tilewright.lang.flow import Range
-from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
-from tilewright.lang.values import Index, where
-
-CONSUMERS = 2
-WARPS = 4  # of a warpgroup
-
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+from tilewright.kernels.gemm.loaders import Feed
+from tilewright.kernels.gemm.tiles.base import Tile
+from tilewright.kernels.gemm.work import Product, Work
+from tilewright.lang.threads import WARP_SIZE
+from tilewright.lang.values import where
 
 
-@lang.function
-def single_stage(
-    walk: Walk,
-    block: BlockShape,
-    depth: Index,
-    precision: Precision,
-    a: CyclicLoader,
-    b: CyclicLoader,
-    tile: RegisterTile,
-    accumulation: type[PlainAccumulator],
-    epilogue: DirectStore,
-) -> None:
-    """All threads load, then all multiply."""
-    for number in walk.tiles():
-        place = walk.place(number)
-        accumulator = accumulation(precision.accumulator, tile.count(block), tile.lanes)
-        for k in lang.loop(0, depth, block.k, unroll=1):
-            a.fill(place.batch, place.row, k)
-            b.fill(place.batch, place.column, k)
-            lang.sync_block()
-            tile.multiply(block, a.stage, b.stage, accumulator)
-            lang.sync_block()
-        epilogue.store(place, tile.fragments(block, accumulator))
+@dataclasses.dataclass(frozen=True)
+class Mainloop(abc.ABC):
+    """`kinds` are those of the strategies that it can run. Each stage has `stages` buffers."""
+
+    kinds: ClassVar[tuple[str, ...]]
+    holds_loads: ClassVar[bool] = False  # a whole sheet's synchronous loads are in registers at once
+    starts_early: ClassVar[bool] = False  # it waits for the previous kernel itself
+
+    stages: int
+
+    def threads(self, tile: Tile) -> int:
+        """Of a block."""
+        return tile.threads
+
+    def loading_threads(self, tile: Tile) -> int:
+        return tile.threads
+
+    def multiplying_warps(self, tile: Tile) -> int:
+        return -(-tile.threads // WARP_SIZE)
+
+    def refusal(self, tile: Tile) -> str | None:
+        return None
+
+    @abc.abstractmethod
+    def run(self, work: Work) -> None:
+        """Computes and stores all the block's tiles."""
 
 
-class Cooperative:
-    """The two consumers share each tile, half the rows each."""
+@dataclasses.dataclass(frozen=True)
+class Lockstep(Mainloop):
+    """A subclass gives the loop over K for one output tile. It leaves the stages free for the next."""
 
-    sharers = CONSUMERS
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-
-    def initialise(self) -> None:
-        self._pipeline.initialise()
-
-    def tiles(self, walk: Walk, consumer: Index) -> Range:
-        return walk.tiles()
-
-    def begin(self, cursor: Cursor, consumer: Index, steps: Index) -> Cursor:
-        """Comes before a tile's first product, and returns where its steps start in the pipeline."""
-        return cursor
-
-    def end(self, consumer: Index, thread: lang.Value) -> None:
-        """Comes when a tile's last product has been started."""
-
-
-class PingPong(Cooperative):
-    """The consumers take whole tiles by turns, so that one's epilogue runs beside the other's products."""
-
-    sharers = 1
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        super().__init__(pipeline)
-        self._turns, self._rounds = lang.mbarriers(CONSUMERS), lang.Variable(0)
-
-    def initialise(self) -> None:
-        for turn in range(CONSUMERS):
-            self._turns[turn].init(1)
-        super().initialise()
-
-    def tiles(self, walk: Walk, consumer: Index) -> Range:
-        return walk.tiles(consumer, CONSUMERS)
-
-    def begin(self, cursor: Cursor, consumer: Index, steps: Index) -> Cursor:
-        rounds = self._rounds.value
-        self._turns[consumer].wait((rounds + consumer + 1) % 2)
-        self._rounds.value = rounds + 1
-        return self._pipeline.skip(cursor, where(rounds + consumer > 0, steps, 0))
+    kinds: ClassVar[tuple[str, ...]] = ("sync", "async")
 
     @lang.function
-    def end(self, consumer: Index, thread: lang.Value) -> None:
-        if thread == 0:
-            self._turns[1 - consumer].arrive()
+    def run(self, work: Work) -> None:
+        warp, thread = (lang.warp_index(), lang.thread_index()) if work.tile.threads > 1 else (0, 0)
+        writer = work.writer(warp, self.multiplying_warps(work.tile))
+        for number in work.walk.tiles():
+            place = work.walk.place(number)
+            product = Product(work, place, warp)
+            self.steps(work, work.feeds(place, thread, *self.kinds), product)
+            writer.store(place, product.fragments())
+        writer.drain()
+
+    @abc.abstractmethod
+    def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
+        """Multiplies `work.walk.steps` steps."""
 
 
-@lang.function
-def warp_specialised(
-    walk: Walk,
-    block: BlockShape,
-    depth: Index,
-    precision: Precision,
-    a: TmaLoader,
-    b: TmaLoader,
-    buffers: int,
-    teamwork: type[Cooperative],
-    make_epilogue: Callable[[Index], DirectStore | TmaStore],
-) -> None:
-    """The first warpgroup loads, and the other two multiply. `depth` is at least 1."""
-    pipeline = Pipeline(buffers, teamwork.sharers)
-    team, steps = teamwork(pipeline), ceil_div(depth, block.k)
-    thread = lang.thread_index() % WARPGROUP_SIZE
-    # The shuffle tells the compiler that a warp agrees, so descriptors stay in uniform registers.
-    warp = lang.shuffle(lang.warp_index(), 0) - WARPS
-    if lang.thread_index() == 0:
-        lang.tma_prefetch_map(a.reader.tensor_map)
-        lang.tma_prefetch_map(b.reader.tensor_map)
-        team.initialise()
-    lang.sync_cluster()
-    lang.wait_for_previous_kernel()
-    lang.allow_next_kernel()
-
-    cursor = Cursor()
-    if warp < 0:
-        lang.release_registers(_PRODUCER_REGISTERS)
-        if thread == 0:
-            for number in walk.tiles():
-                place = walk.place(number)
-                for k in lang.loop(0, depth, block.k, unroll=1):
-                    barrier = pipeline.acquire(cursor, a.stage.nbytes + b.stage.nbytes)
-                    a.start(cursor.buffer, place.batch, place.row, k, barrier)
-                    b.start(cursor.buffer, place.batch, place.column, k, barrier)
-                    cursor = pipeline.advance(cursor)
-        _leave_together()
-    else:
-        lang.claim_registers(_CONSUMER_REGISTERS)
-        consumer, rows = warp // WARPS, block.m // team.sharers
-        tile, epilogue = WgmmaTile(precision.stage, rows, block.n, consumer % team.sharers * rows), make_epilogue(warp)
-        for number in team.tiles(walk, consumer):
-            place = walk.place(number)
-            epilogue.finisher.prefetch(place, block, thread, WARPGROUP_SIZE)
-            cursor = team.begin(cursor, consumer, steps)
-            previous: Index = 0
-            for step in lang.loop(steps, unroll=1):
-                pipeline.wait(cursor)
-                tile.start(a.stage, b.stage, cursor.buffer, accumulate=step > 0)
-                lang.wgmma_wait(1)
-                if step > 0:
-                    pipeline.release(previous, thread)
-                previous, cursor = cursor.buffer, pipeline.advance(cursor)
-            team.end(consumer, thread)
-            fragments = tile.finish()
-            pipeline.release(previous, thread)
-            epilogue.store(place, fragments)
-        epilogue.drain()
-        _leave_together()
+def _publish(work: Work, pending: int = 0) -> None:
+    """Makes what has been loaded visible to the whole block, but for the last `pending` groups of cp.async."""
+    if work.uses("async"):
+        lang.cp_async_commit()
+        lang.cp_async_wait(pending)
+    if work.tile.asynchronous:
+        lang.fence_proxy_async()
+    lang.sync_block()
 
 
-def _leave_together() -> None:
-    """A block must outlive the arrivals that the others of its cluster send to it."""
-    if lang.cluster_size() > 1:
-        lang.sync_warp()
-        lang.sync_cluster()
+@dataclasses.dataclass(frozen=True)
+class SingleStage(Lockstep):
+    """All load, and then all multiply."""
+
+    stages: int = dataclasses.field(default=1, init=False)
+
+    @lang.function
+    def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
+        for step in lang.loop(work.walk.steps, unroll=1):
+            for feed in feeds:
+                feed.fill(0, product.k(step))
+            _publish(work)
+            product.multiply(0, step)
+            product.wait()
+            lang.sync_block()
+
+
+@dataclasses.dataclass(frozen=True)
+class DoubleBuffered(Lockstep):
+    """The next step's loads are under way while this one's products are, and there is one barrier for each step."""
+
+    holds_loads = True
+    stages: int = dataclasses.field(default=2, init=False)
+
+    @lang.function
+    def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
+        for feed in feeds:
+            feed.fill(0, product.k(0))
+        _publish(work)
+        for step in lang.loop(work.walk.steps, unroll=1):
+            buffer = lang.cast(step % 2, lang.int32)
+            started = [feed.start(1 - buffer, product.k(step + 1)) for feed in feeds]
+            product.multiply(buffer, step)
+            for feed, loads in zip(feeds, started, strict=True):
+                feed.finish(1 - buffer, loads)
+            product.wait()
+            _publish(work)
+
+
+@dataclasses.dataclass(frozen=True)
+class Multistage(Lockstep):
+    """cp.async runs `stages - 1` steps ahead of the products."""
+
+    kinds = ("async",)
+    stages: int = 3
+
+    def refusal(self, tile: Tile) -> str | None:
+        return None if self.stages >= 2 else f"it needs at least 2 stages, not {self.stages}"
+
+    @lang.function
+    def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
+        ahead = self.stages - 1
+        for step in lang.loop(ahead, unroll=1):
+            if step > 0:
+                lang.cp_async_commit()
+            for feed in feeds:
+                feed.start(step, product.k(step))
+        buffer: Any = 0
+        free: Any = ahead
+        for step in lang.loop(work.walk.steps, unroll=1):
+            _publish(work, ahead - 1)
+            for feed in feeds:
+                feed.start(free, product.k(step + ahead))
+            product.multiply(buffer, step)
+            product.wait()
+            free, buffer = buffer, where(buffer == ahead, 0, buffer + 1)
+        _publish(work)

@@ -16,14 +16,14 @@ class Cursor(NamedTuple):
 class Pipeline:
     """Each buffer has a barrier that says it is full, and one that says every block of the cluster has emptied it."""
 
-    def __init__(self, buffers: int, consumers: int) -> None:
-        self._buffers, self._consumers = buffers, consumers
+    def __init__(self, buffers: int, producers: int, consumers: int) -> None:
+        self._buffers, self._producers, self._consumers = buffers, producers, consumers
         self._full, self._empty = lang.mbarriers(buffers), lang.mbarriers(buffers)
 
     def initialise(self) -> None:
         """One thread calls this, and the cluster then synchronises."""
         for buffer in range(self._buffers):
-            self._full[buffer].init(1)
+            self._full[buffer].init(self._producers)
             self._empty[buffer].init(self._consumers * lang.cluster_size())
         lang.fence_mbarrier_init()
 
@@ -35,12 +35,10 @@ class Pipeline:
         laps, buffer = divmod(cursor.buffer + steps, self._buffers)
         return Cursor(lang.cast(buffer, lang.int32), cursor.lap ^ lang.cast(laps % 2, lang.int32))
 
-    def acquire(self, cursor: Cursor, nbytes: int) -> lang.MBarrier:
-        """Waits for a buffer to be empty, and returns the barrier that must count the bytes put in it."""
+    def acquire(self, cursor: Cursor) -> lang.MBarrier:
+        """Waits for a buffer to be empty, and returns the barrier that each producer arrives at once it is full."""
         self._empty[cursor.buffer].wait(cursor.lap ^ 1)
-        full = self._full[cursor.buffer]
-        full.arrive_expecting(nbytes)
-        return full
+        return self._full[cursor.buffer]
 
     def wait(self, cursor: Cursor) -> None:
         """Waits for a buffer to be full."""

@@ -1,91 +1,65 @@
-"""The portable product: any shape, strides and float dtype, on any GPU and on the host."""
-
-from __future__ import annotations
+"""The portable products: fused multiply-adds on any shape, strides and dtype, on any GPU and on the host."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Self
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
-from tilewright.catalog import KernelDesign, KernelMetadata, TensorAttributes
 from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.kernels.gemm.accumulators import CompensatedAccumulator, PlainAccumulator
-from tilewright.kernels.gemm.composed import ComposedGemm, stride_pattern
-from tilewright.kernels.gemm.epilogues import DirectStore, Finisher
-from tilewright.kernels.gemm.geometry import BlockShape, Precision, Problem, accumulator_dtype
-from tilewright.kernels.gemm.loaders import CyclicLoader
-from tilewright.kernels.gemm.mainloops import single_stage
-from tilewright.kernels.gemm.readers import StridedReader
-from tilewright.kernels.gemm.schedules import TilePerBlock
-from tilewright.kernels.gemm.stages import StridedStage
-from tilewright.kernels.gemm.tiles import RegisterTile
-from tilewright.runtime.kernel import kernel
+from tilewright.kernels.gemm.composition import Composition
+from tilewright.kernels.gemm.family import Family, tensor_core_dtype
+from tilewright.kernels.gemm.layouts import ContiguousLayout, StridedLayout
+from tilewright.kernels.gemm.mainloops import DoubleBuffered, SingleStage
+from tilewright.kernels.gemm.schedules import SplitK
+from tilewright.kernels.gemm.stores import DirectStore
+from tilewright.kernels.gemm.strategies import SyncStrided
+from tilewright.kernels.gemm.tiles.registers import RegisterTile
 from tilewright.targets.cpu import CPU
 
-_PRODUCTS_PER_CYCLE = 64
-_LOAD_COST = 12  # of bringing one element to a stage, in multiply-adds of one lane
 
-
-@kernel
-def portable_gemm(
-    design: PortableGemm, a: lang.Tensor, b: lang.Tensor, out: lang.Tensor, epilogue: Callable[..., Any], *extras: Any
-) -> None:
-    block, wide = design.block, accumulator_dtype(a.dtype)
-    precision = Precision(a.dtype, wide, wide, out.dtype)
-    b = dataclasses.replace(b, shape=_swapped(b.shape), strides=_swapped(b.strides))
-    problem = Problem(a.shape[:-2], a.shape[-2], b.shape[-2], a.shape[-1])
-    single_stage(
-        design.schedule.walk(problem, block),
-        block,
-        problem.k,
-        precision,
-        CyclicLoader(StridedReader(a), StridedStage(precision.stage, block.m, block.k, design.padding)),
-        CyclicLoader(StridedReader(b), StridedStage(precision.stage, block.n, block.k, design.padding)),
-        design.tile(wide),
-        CompensatedAccumulator if out.dtype.bits >= wide.bits else PlainAccumulator,
-        DirectStore(out, Finisher(epilogue, extras, precision.output)),
-    )
-
-
-def _swapped(axes: tuple[Any, ...]) -> tuple[Any, ...]:
-    return *axes[:-2], axes[-1], axes[-2]
-
-
-class PortableGemm(ComposedGemm):
-    """Single stage, cyclic loaders, a register tile for each accumulator dtype, and a direct store."""
-
-    function = portable_gemm
-
-    def __init__(self, args: GemmArguments, block: BlockShape, tile: Callable[[DType], RegisterTile], padding: int):
-        operands = {
-            name: TensorAttributes(view.dtype, stride_pattern(len(view.shape), axis))
-            for (name, view), axis in zip(args.operands.items(), args._unit_axes, strict=True)
-        }
-        metadata = KernelMetadata(f"portable_{block.m}x{block.n}", type(self), operands, design=KernelDesign(block))
-        super().__init__(metadata, math.prod(tile(lang.float32).threads), TilePerBlock())
-        self.tile, self.padding = tile, padding
+class PortableGemm(Family):
+    """The small kernels compensate their sums where the output would show the error, as a library's gemv avoids it."""
 
     @classmethod
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
-        """A large tile and a small one."""
-        if args.machine.target is CPU:
-            yield cls(args, BlockShape(96, 128, 64), functools.partial(_host_tile, CPU.vector_bytes, 6, 2), 0)
-            yield cls(args, BlockShape(4, 16, 16), functools.partial(_host_tile, CPU.vector_bytes, 4, 1), 0)
-        else:
-            yield cls(args, BlockShape(128, 64, 16), lambda _: RegisterTile((16, 16), 8, 1, 4, row_lanes=4), 4)
-            yield cls(args, BlockShape(32, 32, 16), lambda _: RegisterTile((16, 16), 2, 1, 2, row_lanes=2), 4)
-
-    def cost(self, args: GemmArguments) -> float:
-        m, n, k = self.block
-        waves = -(-self.tiles(args) // args.machine.units)
-        return waves * (args.k // k + 1) * k * (m * n + _LOAD_COST * (m + n)) / _PRODUCTS_PER_CYCLE
-
-    def operands(self, args: GemmArguments) -> tuple[Any, Any, Any]:
-        return args.a, args.b, args.out
+        sums, dtype = args._sums, args.a.dtype
+        shows = sums.is_float and any(x.dtype.bits >= sums.bits for x in args.outputs)
+        accumulator = CompensatedAccumulator if shows else PlainAccumulator
+        on_host = args.machine.target is CPU
+        careful, quick = _for_the_host(dtype, sums) if on_host else _for_a_gpu(sums)
+        for name, composition in careful.items():
+            composition = dataclasses.replace(composition, accumulator=accumulator)
+            yield cls(args, composition, f"portable_{name}", on_host or tensor_core_dtype(args) is not dtype)
+        for name, composition in quick.items():
+            yield cls(args, composition, f"portable_{name}", False, dtype=dtype if on_host else lang.float32)
 
 
-def _host_tile(vector_bytes: int, rows: int, lines: int, dtype: DType) -> RegisterTile:
-    return RegisterTile((1, 1), rows, lines, vector_bytes // dtype.itemsize)
+def _for_a_gpu(sums: DType) -> tuple[dict[str, Composition], dict[str, Composition]]:
+    any_strides, lines = SyncStrided(line_bytes=1, aligned=False), SyncStrided()
+
+    def careful(m: int, n: int, lanes: int) -> Composition:
+        tile = RegisterTile((16, 16), m // 16, 1, lanes, row_lanes=lanes)
+        return Composition((m, n, 16), any_strides, any_strides, SingleStage(), tile, stage_dtype=sums)
+
+    small, tile = careful(32, 32, 2), RegisterTile((16, 16), 16, 2, 4, row_lanes=4, unroll=16)
+    large = Composition((256, 128, 16), lines, lines, DoubleBuffered(), tile, store=DirectStore(aligned=True))
+    return (
+        {"128x64": careful(128, 64, 4), "32x32": small, "32x32_split": dataclasses.replace(small, schedule=SplitK())},
+        {"256x128": large},
+    )
+
+
+def _for_the_host(dtype: DType, sums: DType) -> tuple[dict[str, Composition], dict[str, Composition]]:
+    """A block is one thread. It packs B in panels as wide as one pass, which then stay in the nearest cache."""
+    lanes, lines = CPU.vector_bytes // sums.itemsize, 4 if CPU.vector_bytes == 64 else 2
+    a = SyncStrided(layout=StridedLayout(64), line_bytes=min(16 * dtype.itemsize, 64), aligned=False)
+
+    def composition(m: int, n: int, k: int, rows: int, lines: int) -> Composition:
+        b = dataclasses.replace(a, layout=ContiguousLayout("column", lines * CPU.vector_bytes))
+        tile = RegisterTile((1, 1), rows, lines, lanes, restarts=True)
+        return Composition((m, n, k), a, b, SingleStage(), tile, stage_dtype=sums)
+
+    careful = {"96x128": composition(96, 128, 64, 6, lines), "4x32": composition(4, 32, 64, 4, 1)}
+    return careful, {"192x256": composition(192, 256, 128, 6, lines)}

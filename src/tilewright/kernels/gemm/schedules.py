@@ -1,54 +1,53 @@
-"""Schedules: which block computes which output tile."""
+"""Schedules: which block computes which output tile, and which part of K."""
 
 import dataclasses
 from typing import ClassVar
 
 from tilewright import lang
-from tilewright.kernels.gemm.geometry import BlockShape, Place, Problem, ceil_div
+from tilewright.kernels.gemm.geometry import BlockShape, Place, Problem, ceil_div, divide, is_constant
 from tilewright.lang.flow import Range
-from tilewright.lang.values import Index, common_dtype, where
+from tilewright.lang.values import Index, where
 
 
 class Walk:
-    """One block's share of the tiles. The blocks of a cluster take tiles that lie under one another.
+    """One block's share of the tiles, each of `steps` steps. The blocks of a cluster take tiles under one another.
 
     Tiles are numbered down bands of `band` rows, so that those in flight together share operands in the L2 cache.
     """
 
     def __init__(self, problem: Problem, block: BlockShape, band: int) -> None:
-        self._batch, self._block, self._cluster = problem.batch, block, lang.cluster_size()
+        self._block, self._cluster, self._splits = block, lang.cluster_size(), not is_constant(problem.parts, 1)
+        self._outer = (*problem.batch, problem.parts) if self._splits else problem.batch
         self._band = max(band // self._cluster, 1)
         self._rows = ceil_div(problem.m, block.m * self._cluster)
         self._columns = ceil_div(problem.n, block.n)
+        steps = ceil_div(where(problem.k > 0, problem.k, 1), block.k)
+        self.steps = divide(steps + problem.parts - 1, problem.parts)[0] if self._splits else steps
 
     def tiles(self, first: Index = 0, every: int = 1) -> Range:
         """The numbers of the block's tiles, or of one in `every` of them."""
         count = self._rows * self._columns
-        for size in self._batch:
+        for size in self._outer:
             count = count * size
         clusters = lang.grid_size() // self._cluster
         return lang.loop(lang.cluster_index() + first * clusters, count, every * clusters, unroll=1)
 
     def place(self, tile: Index) -> Place:
-        batch: tuple[Index, ...] = ()
-        if self._batch:
-            rest, tile = _divide(tile, self._rows * self._columns)
-            for size in reversed(self._batch[1:]):
-                rest, position = _divide(rest, size)
-                batch = (position, *batch)
-            batch = (rest, *batch)
-        band, within = _divide(tile, self._band * self._columns)
+        outer: tuple[Index, ...] = ()
+        if self._outer:
+            rest, tile = divide(tile, self._rows * self._columns)
+            for size in reversed(self._outer[1:]):
+                rest, position = divide(rest, size)
+                outer = (position, *outer)
+            outer = (rest, *outer)
+        band, within = divide(tile, self._band * self._columns)
         top = band * self._band
-        column, row = _divide(within, where(self._rows - top < self._band, self._rows - top, self._band))
-        return Place(batch, ((top + row) * self._cluster + lang.cluster_rank()) * self._block.m, column * self._block.n)
-
-
-def _divide(a: Index, b: Index) -> tuple[lang.Value, lang.Value]:
-    """`divmod` of numbers that are not negative, which is shorter without a sign."""
-    signed = common_dtype(a, b)[0]
-    unsigned = f"uint{signed.bits}"
-    quotient = (lang.cast(a, unsigned) // lang.cast(b, unsigned)).to(signed)
-    return quotient, a - quotient * b
+        column, row = divide(within, where(self._rows - top < self._band, self._rows - top, self._band))
+        row = (top + row) * self._cluster + lang.cluster_rank() if self._cluster > 1 else top + row
+        if self._splits:
+            k = outer[-1] * self.steps * self._block.k
+            return Place(outer[:-1], row * self._block.m, column * self._block.n, outer[-1], k)
+        return Place(outer, row * self._block.m, column * self._block.n)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +56,7 @@ class TilePerBlock:
 
     band: int = 8
     persists: ClassVar[bool] = False
+    splits: ClassVar[bool] = False
 
     def walk(self, problem: Problem, block: BlockShape) -> Walk:
         return Walk(problem, block, self.band)
@@ -68,3 +68,14 @@ class Persistent(TilePerBlock):
 
     band: int = 16
     persists: ClassVar[bool] = True
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitK(Persistent):
+    """Cuts K into `parts`, or by default into as many as fill the device.
+
+    Each part's sums go to a workspace. A second kernel adds them up in a fixed order, and applies the epilogue.
+    """
+
+    parts: int | None = None
+    splits: ClassVar[bool] = True

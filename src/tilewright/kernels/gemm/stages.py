@@ -1,52 +1,45 @@
-"""Stages: the shared-memory buffers that an operand passes through, and how a tile lies in them."""
+"""Stages: the shared-memory buffers that an operand passes through."""
+
+from typing import Any
 
 from tilewright import lang
-from tilewright.arrays.dtypes import DType
+from tilewright.kernels.gemm.geometry import Sheet, ceil_div
+from tilewright.kernels.gemm.layouts import Layout
 from tilewright.lang.values import Index
 
-SWIZZLE = "128B"
-SWIZZLE_BYTES = 128
-SWIZZLE_PERIOD = 8 * SWIZZLE_BYTES  # the pattern repeats every eight rows, and a buffer must start on it
+
+def buffer_bytes(layout: Layout, sheet: Sheet) -> int:
+    """The distance from one buffer of a stage to the next."""
+    alignment = layout.alignment(sheet)
+    return int(ceil_div(layout.size(sheet) * sheet.dtype.itemsize, alignment) * alignment)
 
 
-class StridedStage:
-    """One tile with the outer axis contiguous. `padding` spreads a column over the banks."""
+class Stage:
+    """`buffers` sheets in one layout."""
 
-    def __init__(self, dtype: DType, outer: int, k: int, padding: int) -> None:
-        self.outer, self.k = outer, k
-        self._elements = lang.shared(dtype, (k, outer + padding), alignment=64)
+    def __init__(self, layout: Layout, sheet: Sheet, buffers: int) -> None:
+        self.layout, self.sheet = layout, sheet
+        size = buffer_bytes(layout, sheet) // sheet.dtype.itemsize
+        self._elements = lang.shared(sheet.dtype, (buffers, size), alignment=layout.alignment(sheet))
 
-    def write(self, outer: Index, k: Index, x: lang.Value) -> None:
-        self._elements[k, outer] = x
+    def offset(self, outer: Index, k: Index) -> Any:
+        """An element's place within a buffer."""
+        return self.layout.offset(self.sheet, *self.sheet.turn(outer, k))
 
-    def read(self, outer: Index, k: Index, lanes: int) -> lang.Value:
-        """A line along the outer axis."""
-        return self._elements.load((k, outer), lanes)
+    def at(self, buffer: Index, outer: Index, k: Index) -> lang.Tensor:
+        """An element, for an instruction that takes its address."""
+        return self._elements.at(buffer, self.offset(outer, k))
 
+    def read(self, buffer: Index, outer: Index, k: Index, lanes: int = 1) -> lang.Value:
+        """A line along the outer axis, which starts on a multiple of its length."""
+        run = 1 if self.sheet.k_major else min(lanes, self.layout.run(self.sheet))
+        pieces = [self._elements.load((buffer, self.offset(outer + i, k)), run) for i in range(0, lanes, run)]
+        return pieces[0] if len(pieces) == 1 else lang.line([x for piece in pieces for x in piece])
 
-class SwizzledStage:
-    """`count` tiles in rows of 128 swizzled bytes, as TMA writes them and wgmma reads them.
-
-    A K-major tile has a row for each outer index. Any other is cut into panels one row wide, with a row for each k.
-    """
-
-    def __init__(self, dtype: DType, outer: int, count: int, k_major: bool) -> None:
-        self.outer, self.k_major = outer, k_major
-        self.k = self.width = SWIZZLE_BYTES // dtype.itemsize
-        self.nbytes = outer * SWIZZLE_BYTES
-        self._rows = lang.shared(dtype, (count, outer, self.width), alignment=SWIZZLE_PERIOD)
-
-    def start(self, buffer: Index, outer: Index, k: Index = 0) -> lang.Tensor:
-        """Where a part of a tile begins, before swizzling. `outer` starts a panel or a group of eight rows."""
-        return self._rows.at(buffer, outer, k) if self.k_major else self._rows.at(buffer, outer + k, 0)
-
-    def descriptor(self, buffer: Index, outer: Index) -> lang.Value:
-        """What wgmma reads the tile by, from `outer` on."""
-        panel_bytes = self.k * SWIZZLE_BYTES
-        return lang.wgmma_descriptor(
-            self.start(buffer, outer), leading_bytes=panel_bytes, stride_bytes=SWIZZLE_PERIOD, swizzle=SWIZZLE
-        )
-
-    def descriptor_step(self, k: int) -> int:
-        """What to add to a descriptor to move it along K."""
-        return k * (SWIZZLE_BYTES // self.width if self.k_major else SWIZZLE_BYTES) // 16
+    def write(self, buffer: Index, outer: Index, k: Index, line: lang.Value, along_k: bool) -> None:
+        """Converts and stores a line, which starts on a multiple of its length."""
+        line = line.to(self.sheet.dtype)
+        run = min(line.lanes, self.layout.run(self.sheet)) if along_k == self.sheet.k_major else 1
+        for i in range(0, line.lanes, run):
+            piece = line if run == line.lanes else lang.line([line[i + j] for j in range(run)])
+            self._elements.store((buffer, self.offset(outer, k + i) if along_k else self.offset(outer + i, k)), piece)

@@ -79,6 +79,9 @@ class Pointwise(LanguageKernel[PointwiseArguments]):
             lang.allow_next_kernel()
             lang.wait_for_previous_kernel()
 
+    def _settings(self) -> str:
+        return str(self._design.key)
+
     def _spec(self, args: Any, view: View) -> TensorSpec:
         spec = super()._spec(args, view)
         if any(args.operands[name] is view for name in self._repeated):

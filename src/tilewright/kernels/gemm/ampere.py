@@ -1,0 +1,35 @@
+"""The products for tensor cores before and after Hopper: cp.async and mma.sync."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Self
+
+from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.kernels.gemm.composition import Composition
+from tilewright.kernels.gemm.family import Family, tensor_core_dtype
+from tilewright.kernels.gemm.mainloops import DoubleBuffered, Multistage
+from tilewright.kernels.gemm.schedules import SplitK
+from tilewright.kernels.gemm.stores import DirectStore
+from tilewright.kernels.gemm.strategies import AsyncCyclic, SyncCyclic
+from tilewright.kernels.gemm.tiles.mma import MmaTile
+from tilewright.lang.threads import HOPPER
+
+_ASYNC, _ANY = AsyncCyclic(precompute_job=True), SyncCyclic(line_bytes=4, aligned=False)
+
+
+class AmpereGemm(Family):
+    """Each fits in the 99 KB of shared memory that the smaller GPUs have."""
+
+    @classmethod
+    def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
+        dtype = tensor_core_dtype(args)
+        k, aligned = 64 // dtype.itemsize, DirectStore(aligned=True)
+        small = Composition((64, 64, 2 * k), _ASYNC, _ASYNC, Multistage(4), MmaTile((2, 2)))
+        compositions = {
+            "128x256": Composition((128, 256, k), _ASYNC, _ASYNC, Multistage(4), MmaTile((2, 4)), store=aligned),
+            "64x64": small,
+            "64x64_split": dataclasses.replace(small, schedule=SplitK()),
+            "128x64_any": Composition((128, 64, k), _ANY, _ANY, DoubleBuffered(), MmaTile((4, 2))),
+        }
+        for name, composition in compositions.items():
+            yield cls(args, composition, f"ampere_{name}", args.machine.target.capability != HOPPER, dtype=dtype)

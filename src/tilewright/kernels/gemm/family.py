@@ -1,0 +1,31 @@
+"""The base of Tilewright's own products."""
+
+from typing import Any
+
+from tilewright import lang
+from tilewright.arrays.dtypes import DType
+from tilewright.base.options import options
+from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.kernels.gemm.composed import ComposedGemm
+from tilewright.kernels.gemm.composition import Composition
+
+HALVES = (lang.bfloat16, lang.float16)
+
+
+class Family(ComposedGemm):
+    """Under `options.batch_invariant` only `invariant` kernels run, which all add up a row's products alike."""
+
+    def __init__(
+        self, args: GemmArguments, composition: Composition, name: str, invariant: bool, **keywords: Any
+    ) -> None:
+        super().__init__(args, composition, name, **keywords)
+        self._varies = (not invariant or composition.schedule.splits) and options.batch_invariant
+
+    def refusal(self, args: GemmArguments) -> str | None:
+        return "its order of summation is not the batch-invariant one" if self._varies else super().refusal(args)
+
+
+def tensor_core_dtype(args: GemmArguments) -> DType:
+    """The operands' dtype if tensor cores may take it. Otherwise bfloat16, so that their kernels say why not."""
+    dtype = args.a.dtype
+    return dtype if dtype in (*HALVES, lang.int8) or (dtype is lang.float32 and options.allow_tf32) else lang.bfloat16

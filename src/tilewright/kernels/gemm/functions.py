@@ -1,0 +1,54 @@
+"""The kernel functions behind every composed product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tilewright import lang
+from tilewright.kernels.gemm.epilogues import Finisher
+from tilewright.kernels.gemm.fragments import FragmentLayout, Fragments
+from tilewright.kernels.gemm.geometry import Place, ceil_div
+from tilewright.kernels.gemm.readers import Reader, StridedReader, TmaReader
+from tilewright.kernels.gemm.stores import DirectStore
+from tilewright.kernels.pointwise.lines import unravel
+from tilewright.runtime.kernel import kernel
+
+if TYPE_CHECKING:
+    from tilewright.kernels.gemm.composed import ComposedGemm
+
+SUM_LANES, SUM_THREADS = 4, 128
+
+
+@kernel
+def composed_gemm(design: ComposedGemm, epilogue: Callable[..., Any] | None, a: Any, b: Any, *rest: Any) -> None:
+    """`rest` is the outputs and then the epilogue's arguments. With no epilogue, it is the partial sums."""
+    composition, outputs = design.composition, len(rest) if epilogue is None else design.outputs
+    if not composition.mainloop.starts_early:
+        design.begin()
+    first, second = (_reader(x, operand.k_major) for x, operand in zip((a, b), design.operands, strict=True))
+    composition.multiply(first, second, rest[:outputs], epilogue, rest[outputs:], gated=design.pairs)
+
+
+@kernel
+def sum_of_parts(design: ComposedGemm, epilogue: Callable[..., Any], parts: lang.Tensor, *rest: Any) -> None:
+    """Each thread adds up one line of the partial sums, in the order of K, and finishes it."""
+    outputs, extras = rest[: design.outputs], rest[design.outputs :]
+    shape = outputs[0].shape
+    *batch, row, line = index = unravel(lang.global_index(), (*shape[:-1], ceil_div(shape[-1], SUM_LANES)))
+    column = line * SUM_LANES
+    design.begin()
+    if index[0] < shape[0]:
+        sums = lang.registers(parts.dtype, (1, 1 + design.gated, 1, SUM_LANES), 0)
+        for part in lang.loop(parts.shape[0], unroll=4):
+            found = parts[(part, *batch, row)]
+            sums.store((0, 0, 0, 0), sums.load((0, 0, 0, 0), SUM_LANES) + found.load(column, SUM_LANES))
+            for lane in range(SUM_LANES * design.gated):
+                sums[0, 1, 0, lane] += found.load(shape[-1] + column + lane, mask=column + lane < shape[-1])
+        fragments = Fragments.of(FragmentLayout(1, 1 + design.gated, 1, SUM_LANES, lambda *_: (0, 0)), sums)
+        finisher, place = Finisher(epilogue, extras, [x.dtype for x in outputs]), Place(tuple(batch), row, column)
+        DirectStore().store(outputs, finisher, place, fragments.paired() if design.gated else fragments, None)
+
+
+def _reader(x: Any, k_major: bool) -> Reader:
+    return TmaReader(x, k_major) if isinstance(x, lang.TensorMap) else StridedReader(x, k_major)

@@ -1,0 +1,161 @@
+"""Warp-specialised mainloops, in which one warpgroup loads and the others multiply."""
+
+import dataclasses
+from typing import ClassVar
+
+from tilewright import lang
+from tilewright.kernels.gemm.mainloops import Mainloop
+from tilewright.kernels.gemm.pipeline import Cursor, Pipeline
+from tilewright.kernels.gemm.tiles.base import Tile
+from tilewright.kernels.gemm.tiles.wgmma import WARPS
+from tilewright.kernels.gemm.work import Product, Work
+from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
+from tilewright.lang.values import Index, where
+
+# Of the producer and of each of two consumers. Synchronous loads in flight need the more.
+_REGISTERS, _REGISTERS_WITH_LOADS = (40, 232), (120, 192)
+_PREFETCH_STEPS = 4
+
+
+class _Turns:
+    """Lets teams multiply one after another, a whole output tile each. One team never waits."""
+
+    def __init__(self, teams: int, pipeline: Pipeline) -> None:
+        self._teams, self._pipeline = teams, pipeline
+        if teams > 1:
+            self._barriers, self._rounds = lang.mbarriers(teams), lang.Variable(0)
+
+    def initialise(self) -> None:
+        for team in range(self._teams if self._teams > 1 else 0):
+            self._barriers[team].init(1)
+
+    def take(self, team: Index, cursor: Cursor, steps: Index) -> Cursor:
+        """Comes before a tile's first product, and returns where its steps start in the pipeline."""
+        if self._teams == 1:
+            return cursor
+        rounds = self._rounds.value
+        self._barriers[team].wait((rounds + team + 1) % 2)
+        self._rounds.value = rounds + 1
+        return self._pipeline.skip(cursor, where(rounds + team > 0, steps, 0))
+
+    @lang.function
+    def give(self, team: Index, thread: lang.Value) -> None:
+        """Comes when a tile's last product has been started."""
+        if self._teams > 1 and thread == 0:
+            self._barriers[1 - team].arrive()
+
+
+@dataclasses.dataclass(frozen=True)
+class Cooperative(Mainloop):
+    """The tile's one or two warpgroups share each output tile."""
+
+    kinds = ("tma", "sync")
+    starts_early = True
+    teams: ClassVar[int] = 1
+
+    stages: int = 4
+
+    def threads(self, tile: Tile) -> int:
+        return WARPGROUP_SIZE + self.teams * tile.threads
+
+    def loading_threads(self, tile: Tile) -> int:
+        return WARPGROUP_SIZE
+
+    def multiplying_warps(self, tile: Tile) -> int:
+        return self.teams * super().multiplying_warps(tile)
+
+    def refusal(self, tile: Tile) -> str | None:
+        if not tile.asynchronous or self.multiplying_warps(tile) > 2 * WARPS:
+            return f"it needs a wgmma tile of {'one warpgroup' if self.teams > 1 else 'one or two warpgroups'}"
+        return None if self.stages >= 2 else f"it needs at least 2 stages, not {self.stages}"
+
+    @lang.function
+    def run(self, work: Work) -> None:
+        producers = work.uses("tma") + WARPS * work.uses("sync")
+        pipeline = Pipeline(self.stages, producers, work.tile.threads // WARPGROUP_SIZE)
+        turns = _Turns(self.teams, pipeline)
+        # The shuffle tells the compiler that a warp agrees, so descriptors stay in uniform registers.
+        warp = lang.shuffle(lang.warp_index(), 0) - WARPS
+        if lang.thread_index() == 0:
+            work.a.prefetch_map()
+            work.b.prefetch_map()
+            turns.initialise()
+            pipeline.initialise()
+        lang.sync_cluster()
+        lang.wait_for_previous_kernel()
+        lang.allow_next_kernel()
+
+        registers = _REGISTERS_WITH_LOADS if work.uses("sync") else _REGISTERS
+        rebalances = self.multiplying_warps(work.tile) > WARPS
+        if warp < 0:
+            if rebalances:
+                lang.release_registers(registers[0])
+            if work.uses("sync") or lang.thread_index() == 0:
+                _produce(work, pipeline)
+            _leave_together()
+        else:
+            if rebalances:
+                lang.claim_registers(registers[1])
+            self._consume(work, pipeline, turns, warp)
+            _leave_together()
+
+    @lang.function
+    def _consume(self, work: Work, pipeline: Pipeline, turns: _Turns, warp: Index) -> None:
+        writer, steps = work.writer(warp, self.multiplying_warps(work.tile)), work.walk.steps
+        team, warp = divmod(warp, WARPS) if self.teams > 1 else (0, warp)
+        thread, cursor = lang.thread_index() % WARPGROUP_SIZE, Cursor()
+        for number in work.walk.tiles(team, self.teams):
+            place = work.walk.place(number)
+            writer.prefetch(place, thread, WARPGROUP_SIZE)
+            product, cursor = Product(work, place, warp), turns.take(team, cursor, steps)
+            previous: Index = 0
+            for step in lang.loop(steps, unroll=1):
+                pipeline.wait(cursor)
+                product.multiply(cursor.buffer, step)
+                product.wait(1)
+                if step > 0:
+                    pipeline.release(previous, thread)
+                previous, cursor = cursor.buffer, pipeline.advance(cursor)
+            turns.give(team, thread)
+            product.wait()
+            pipeline.release(previous, thread)
+            writer.store(place, product.fragments())
+        writer.drain()
+
+
+@dataclasses.dataclass(frozen=True)
+class PingPong(Cooperative):
+    """Two warpgroups take whole output tiles by turns, so that one's epilogue runs beside the other's products."""
+
+    teams = 2
+
+
+@lang.function
+def _produce(work: Work, pipeline: Pipeline) -> None:
+    thread, cursor = lang.thread_index(), Cursor()
+    nbytes = sum(loader.nbytes for loader in (work.a, work.b) if loader.strategy.kind == "tma")
+    for number in work.walk.tiles():
+        place = work.walk.place(number)
+        by_engine, by_threads = work.feeds(place, 0, "tma"), work.feeds(place, thread, "sync")
+        for step in lang.loop(work.walk.steps, unroll=1):
+            k, full = place.k + step * work.block.k, pipeline.acquire(cursor)
+            if by_engine and (not by_threads or thread == 0):
+                full.arrive_expecting(nbytes)
+                for feed in by_engine:
+                    feed.request(cursor.buffer, k, full)
+            for feed in by_threads:
+                feed.prefetch(k + _PREFETCH_STEPS * work.block.k)
+                feed.fill(cursor.buffer, k)
+            if by_threads:
+                lang.fence_proxy_async()
+                lang.sync_warp()
+                if lang.lane_index() == 0:
+                    full.arrive()
+            cursor = pipeline.advance(cursor)
+
+
+def _leave_together() -> None:
+    """A block must outlive the arrivals that the others of its cluster send to it."""
+    if lang.cluster_size() > 1:
+        lang.sync_warp()
+        lang.sync_cluster()

@@ -1,0 +1,177 @@
+"""Stores: the way from a thread's results to the outputs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from tilewright import lang
+from tilewright.arrays.dtypes import DType
+from tilewright.base.errors import CompileError
+from tilewright.kernels.gemm.epilogues import Finisher
+from tilewright.kernels.gemm.fragments import Fragments
+from tilewright.kernels.gemm.geometry import Place, Sheet
+from tilewright.kernels.gemm.layouts import SwizzledLayout
+from tilewright.kernels.gemm.readers import pieces_inside
+from tilewright.kernels.gemm.stages import Stage
+from tilewright.kernels.gemm.tiles.base import WARP_ROWS, Tile
+from tilewright.lang.threads import WARP_SIZE
+from tilewright.lang.values import Index
+from tilewright.tma.spec import MapSpec
+
+_BOX_COLUMNS, _BUFFERS = 64, 2  # of each warp, so that one fills while the other empties
+
+
+@dataclasses.dataclass(frozen=True)
+class DirectStore:
+    """Each thread writes its own results, under any strides and dtype. `aligned` asks for rows of whole 16 bytes."""
+
+    aligned: bool = False
+
+    bytes_per_warp: ClassVar[int] = 0
+
+    def refusal(self, tile: Tile, columns: int, dtypes: Sequence[DType]) -> str | None:
+        """Why it cannot store output tiles of that width, or None."""
+        return None
+
+    def map_spec(self, dtype: DType, rank: int) -> MapSpec | None:
+        """The tensor map that an output must be given as, if any."""
+        return None
+
+    def buffers(self, warp: Index, warps: int) -> Any:
+        """What one warp keeps from tile to tile."""
+        return None
+
+    @lang.function
+    def store(self, outputs: Sequence[Any], finisher: Finisher, place: Place, fragments: Fragments, _: Any) -> None:
+        layout, (rows, columns) = fragments.layout, outputs[0].shape[-2:]
+
+        @lang.function
+        def visit(row: Index, column: Index) -> None:
+            positions = [layout.position(row, column, line) for line in range(layout.stack)]
+            indices = [(*place.batch, place.row + top, place.column + left) for top, left in positions]
+            if layout.in_registers or (indices[0][-2] < rows and indices[0][-1] < columns):
+                for out, lines in zip(outputs, finisher.lines(place, fragments, row, column), strict=True):
+                    for index, line in zip(indices, lines, strict=True):
+                        _write_line(out, index, line)
+
+        layout.for_each(visit)
+
+    def drain(self) -> None:
+        """Runs after a thread's last tile."""
+
+
+@lang.function
+def _write_line(out: lang.Tensor, index: tuple[Index, ...], line: lang.Value) -> None:
+    pieces = pieces_inside(out, index, line.lanes)
+    if len(pieces) > 4 and pieces[-1][2]:  # a long line that lies wholly inside
+        out.store(index, line)
+    else:
+        for (start, _, inside), x in zip(pieces, [line] if len(pieces) == 1 else line, strict=True):
+            out.store(start, x, mask=inside)
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedStore(DirectStore):
+    """Each warp puts 16-bit results in shared memory, 16 x 64 at a time, and writes them out a row at a time."""
+
+    bytes_per_warp = _BUFFERS * WARP_ROWS * _BOX_COLUMNS * 2
+
+    def refusal(self, tile: Tile, columns: int, dtypes: Sequence[DType]) -> str | None:
+        if not tile.asynchronous or columns % _BOX_COLUMNS:
+            return f"it needs a wgmma tile, and output tiles a multiple of {_BOX_COLUMNS} wide"
+        return None if all(x.bits == 16 for x in dtypes) else "it stores only 16-bit outputs"
+
+    def buffers(self, warp: Index, warps: int) -> Any:
+        stage = Stage(SwizzledLayout(), Sheet(lang.uint16, WARP_ROWS, _BOX_COLUMNS, True), warps * _BUFFERS)
+        return stage, lang.Variable(warp * _BUFFERS)
+
+    @lang.function
+    def store(self, outputs: Sequence[Any], finisher: Finisher, place: Place, fragments: Fragments, kept: Any) -> None:
+        layout, (stage, turn), stacks, lane = fragments.layout, kept, _BOX_COLUMNS // 8, lang.lane_index()
+
+        @lang.function
+        def visit(row: Index, box: Index) -> None:
+            matrices = lang.registers(lang.uint32, (len(outputs), stacks, 2))
+            for i in lang.loop(stacks, unroll=stacks):
+                for n, lines in enumerate(finisher.lines(place, fragments, row, box * stacks + i)):
+                    matrices.store((n, i, 0), lang.line([line.bitcast(lang.uint32) for line in lines]))
+            top, left = layout.position(row, box * stacks, 0)  # lane 0 has the box's corner
+            for out, words in zip(outputs, matrices, strict=True):
+                buffer = turn.value
+                turn.value = buffer ^ 1
+                self.reclaim()
+                for stack in range(0, stacks, 2):
+                    start = stage.at(buffer, lane % WARP_ROWS, (stack + lane // WARP_ROWS) * 8)
+                    lang.stmatrix(start, [*words[stack], *words[stack + 1]])
+                self.send(out, (*place.batch, place.row + top, place.column + left), stage, buffer)
+
+        layout._replace(columns=layout.columns // stacks).for_each(visit)
+
+    def reclaim(self) -> None:
+        """Waits until the buffer before the last is free. The barrier in the last `send` has seen to that."""
+
+    @lang.function
+    def send(self, out: Any, corner: tuple[Index, ...], stage: Stage, buffer: Index) -> None:
+        """Empties a buffer that the warp has just filled."""
+        lane = lang.lane_index()
+        top, left = corner[-2] - lane // 4, corner[-1] - lane % 4 * 2
+        lang.sync_warp()
+        for group in lang.loop(0, WARP_ROWS, 8, unroll=1):
+            places = [(group + row, lane + column) for row in range(8) for column in range(0, _BOX_COLUMNS, WARP_SIZE)]
+            for (row, column), x in zip(places, [stage.read(buffer, *place) for place in places], strict=True):
+                _write_line(out, (*corner[:-2], top + row, left + column), x.bitcast(out.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class TmaStore(StagedStore):
+    """As `StagedStore`, but the copy engine writes the results out."""
+
+    aligned: bool = dataclasses.field(default=True, init=False)  # it writes whole chunks, even past a row's end
+
+    def map_spec(self, dtype: DType, rank: int) -> MapSpec:
+        return MapSpec(dtype, rank, (1,) * (rank - 2) + (WARP_ROWS, _BOX_COLUMNS), swizzle="128B")
+
+    def reclaim(self) -> None:
+        lang.tma_store_wait(_BUFFERS - 1)
+        lang.sync_warp()
+
+    @lang.function
+    def send(self, out: Any, corner: tuple[Index, ...], stage: Stage, buffer: Index) -> None:
+        wanted = self.map_spec(out.dtype, len(corner))
+        if not isinstance(out, lang.TensorMap) or (out.box_dim, out._spec.swizzle) != (wanted.box_dim, wanted.swizzle):
+            raise CompileError(f"an output must be a tensor map with the box {wanted.box_dim} and swizzle 128B")
+        lang.fence_proxy_async()
+        lang.sync_warp()
+        if lang.lane_index() == 0:
+            lang.tma_store(out, corner, stage.at(buffer, 0, 0))
+            lang.tma_store_commit()
+
+    def drain(self) -> None:
+        lang.tma_store_wait(0)
+        lang.sync_warp()
+
+
+class Writer:
+    """A store at work for one warp. A `paired` output tile is half as wide as the block's."""
+
+    def __init__(
+        self, store: DirectStore, outputs: Sequence[Any], finisher: Finisher, width: int, paired: bool, kept: Any
+    ) -> None:
+        self._store, self._outputs, self._finisher = store, outputs, finisher
+        self._width, self._paired, self._kept = width, paired, kept
+
+    def prefetch(self, place: Place, thread: Index, threads: int) -> None:
+        self._finisher.prefetch(self._moved(place), self._width, thread, threads)
+
+    def store(self, place: Place, fragments: Fragments) -> None:
+        fragments = fragments.paired() if self._paired else fragments
+        self._store.store(self._outputs, self._finisher, self._moved(place), fragments, self._kept)
+
+    def drain(self) -> None:
+        self._store.drain()
+
+    def _moved(self, place: Place) -> Place:
+        if self._paired:
+            return place._replace(column=place.column // (2 * self._width) * self._width)
+        has_parts = len(self._outputs[0].shape) > len(place.batch) + 2
+        return place._replace(batch=(place.part, *place.batch)) if has_parts else place

@@ -1,0 +1,1 @@
+"""Tiles: the small products that a step is made of."""

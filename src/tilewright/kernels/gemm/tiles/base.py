@@ -1,0 +1,73 @@
+"""What a mainloop needs of a tile."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+from tilewright import lang
+from tilewright.arrays.dtypes import DType
+from tilewright.catalog.arguments.gemm import sum_dtype
+from tilewright.kernels.gemm.fragments import FragmentLayout
+from tilewright.kernels.gemm.geometry import BlockShape, Sheet
+from tilewright.kernels.gemm.layouts import Layout
+from tilewright.kernels.gemm.stages import Stage
+from tilewright.lang.values import Index, where
+
+DEPTH_BYTES = 32  # of K, in one instruction of the tensor cores
+WARP_ROWS = 16
+
+TENSOR_CORE_DTYPES = (lang.bfloat16, lang.float16, lang.float32, lang.int8, lang.float8_e4m3fn, lang.float8_e5m2)
+
+Staged = tuple[Layout, Sheet]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile(abc.ABC):
+    """A team of `threads` that multiplies one buffer of each stage. `warp` counts within the team."""
+
+    asynchronous: ClassVar[bool] = False  # it reads the stages after `multiply` returns, and can overwrite its sums
+    targets: ClassVar[tuple[str, ...]] = ("cuda", "simulator")
+
+    @property
+    @abc.abstractmethod
+    def threads(self) -> int:
+        """How many take part."""
+
+    @abc.abstractmethod
+    def wants_k_major(self, dtype: DType, is_b: bool) -> bool | None:
+        """Whether a stage should have K contiguous. None leaves it as the operand is."""
+
+    @abc.abstractmethod
+    def refusal(self, block: BlockShape, a: Staged, b: Staged, paired: bool) -> str | None:
+        """Why it cannot multiply such stages, or None. With `paired`, a thread's columns must come in two halves."""
+
+    @abc.abstractmethod
+    def layout(self, block: BlockShape, dtype: DType, warp: Index) -> FragmentLayout:
+        """Where this thread's sums, of `dtype`, lie."""
+
+    @abc.abstractmethod
+    def multiply(
+        self, block: BlockShape, warp: Index, a: Stage, b: Stage, buffer: Index, sums: lang.Tensor, continues: Any
+    ) -> None:
+        """Adds one step's products to `sums`. An asynchronous tile overwrites them unless the step `continues`."""
+
+    def wait(self, pending: int, sums: lang.Tensor) -> None:  # noqa: B027
+        """Waits for all but the last `pending` steps."""
+
+    def accumulator_dtype(self, staged: DType) -> DType:
+        """Of the sums, given that of A's stage."""
+        return sum_dtype(staged)
+
+    def packing(self, is_b: bool) -> int:
+        """How many values of K share one stored element."""
+        return 1
+
+    def prepare(self, line: lang.Value) -> lang.Value:
+        """What a synchronous loader stores for a line."""
+        return line
+
+
+def to_tf32(bits: lang.Value) -> lang.Value:
+    """Rounds the uint32 of a float32 for the tensor cores, which drop its last 13 bits. Infinity and NaN stay."""
+    rounded: lang.Value = where(bits & 0x7F800000 == 0x7F800000, bits, bits + 0x1000)
+    return rounded

@@ -1,0 +1,65 @@
+"""What a mainloop is given: the other components, bound to one product."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tilewright.kernels.gemm.accumulators import PlainAccumulator
+from tilewright.kernels.gemm.fragments import Fragments
+from tilewright.kernels.gemm.geometry import BlockShape, Place, Precision
+from tilewright.kernels.gemm.loaders import Feed, Loader
+from tilewright.kernels.gemm.schedules import Walk
+from tilewright.kernels.gemm.stores import Writer
+from tilewright.kernels.gemm.tiles.base import Tile
+from tilewright.lang.values import Index
+
+
+class Work(NamedTuple):
+    """`writer(warp, warps)` gives the way out for one of the warps that multiply."""
+
+    block: BlockShape
+    precision: Precision
+    walk: Walk
+    a: Loader
+    b: Loader
+    tile: Tile
+    accumulator: Callable[..., PlainAccumulator]
+    writer: Callable[[Index, int], Writer]
+
+    def feeds(self, place: Place, thread: Index, *kinds: str) -> list[Feed]:
+        """The loaders whose strategies are of these kinds, at work on one output tile."""
+        pairs = (self.a, place.row), (self.b, place.column)
+        return [Feed(loader, place.batch, outer, thread) for loader, outer in pairs if loader.strategy.kind in kinds]
+
+    def uses(self, kind: str) -> bool:
+        """Whether either strategy is of that kind."""
+        return kind in (self.a.strategy.kind, self.b.strategy.kind)
+
+
+class Product:
+    """One output tile on its way through K."""
+
+    def __init__(self, work: Work, place: Place, warp: Index) -> None:
+        self._work, self._place, self._warp, dtype = work, place, warp, work.precision.accumulator
+        self._layout = work.tile.layout(work.block, dtype, warp)
+        self._accumulator = work.accumulator(self._layout, dtype, place, None if work.tile.asynchronous else 0)
+
+    def k(self, step: Index) -> Any:
+        """Where a step starts."""
+        return self._place.k + step * self._work.block.k
+
+    def multiply(self, buffer: Index, step: Index) -> None:
+        """Starts one step's products."""
+        work, accumulator = self._work, self._accumulator
+        stages = work.a.stage, work.b.stage
+        work.tile.multiply(work.block, self._warp, *stages, buffer, accumulator.sums, accumulator.continues(step))
+        if accumulator.settles:
+            self.wait()
+            accumulator.settle(self.k(step))
+
+    def wait(self, pending: int = 0) -> None:
+        """Waits until all but the last `pending` steps are done with their buffers."""
+        self._work.tile.wait(pending, self._accumulator.sums)
+
+    def fragments(self) -> Fragments:
+        """The results, once every step has been waited for."""
+        return Fragments.of(self._layout, self._accumulator.total)
