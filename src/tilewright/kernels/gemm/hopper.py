@@ -54,7 +54,7 @@ DESIGNS = [
     Design(Cooperative, 64, 16, split=True, panels=2),
     Design(PingPong, 128, 128, unaligned=("out",)),
     Design(Cooperative, 128, 256, unaligned=("a", "out")),
-    Design(Cooperative, 128, 256, unaligned=("b", "out"), swapped=True),
+    Design(Cooperative, 256, 128, unaligned=("b", "out")),
     Design(Cooperative, 128, 128, unaligned=("a", "b", "out")),
     Design(Cooperative, 128, 128, unaligned=("a", "b", "out"), split=True),
 ]

@@ -28,7 +28,7 @@ class PortableGemm(Family):
         shows = sums.is_float and any(x.dtype.bits >= sums.bits for x in args.outputs)
         accumulator = CompensatedAccumulator if shows else PlainAccumulator
         on_host = args.machine.target is CPU
-        careful, quick = _for_the_host(dtype, sums) if on_host else _for_a_gpu(sums)
+        careful, quick = _for_the_host(dtype, sums) if on_host else _for_a_gpu(sums, args._gated)
         for name, composition in careful.items():
             composition = dataclasses.replace(composition, accumulator=accumulator)
             yield cls(args, composition, f"portable_{name}", on_host or tensor_core_dtype(args) is not dtype)
@@ -36,11 +36,11 @@ class PortableGemm(Family):
             yield cls(args, composition, f"portable_{name}", False, dtype=dtype if on_host else lang.float32)
 
 
-def _for_a_gpu(sums: DType) -> tuple[dict[str, Composition], dict[str, Composition]]:
+def _for_a_gpu(sums: DType, gated: bool) -> tuple[dict[str, Composition], dict[str, Composition]]:
     any_strides, lines = SyncStrided(line_bytes=1, aligned=False), SyncStrided()
 
     def careful(m: int, n: int, lanes: int) -> Composition:
-        tile = RegisterTile((16, 16), m // 16, 1, lanes, row_lanes=lanes)
+        tile = RegisterTile((16, 16), m // 16, 1 + gated, lanes >> gated, row_lanes=lanes)
         return Composition((m, n, 16), any_strides, any_strides, SingleStage(), tile, stage_dtype=sums)
 
     small, tile = careful(32, 32, 2), RegisterTile((16, 16), 16, 2, 4, row_lanes=4, unroll=16)
@@ -54,10 +54,12 @@ def _for_a_gpu(sums: DType) -> tuple[dict[str, Composition], dict[str, Compositi
 def _for_the_host(dtype: DType, sums: DType) -> tuple[dict[str, Composition], dict[str, Composition]]:
     """A block is one thread. It packs B in panels as wide as one pass, which then stay in the nearest cache."""
     lanes, lines = CPU.vector_bytes // sums.itemsize, 4 if CPU.vector_bytes == 64 else 2
-    a = SyncStrided(layout=StridedLayout(64), line_bytes=min(16 * dtype.itemsize, 64), aligned=False)
 
     def composition(m: int, n: int, k: int, rows: int, lines: int) -> Composition:
-        b = dataclasses.replace(a, layout=ContiguousLayout("column", lines * CPU.vector_bytes))
+        a, b = (
+            SyncStrided(layout=layout, line_bytes=min(min(outer, 16) * dtype.itemsize, 64), aligned=False)
+            for outer, layout in ((m, StridedLayout(64)), (n, ContiguousLayout("column", lines * CPU.vector_bytes)))
+        )
         tile = RegisterTile((1, 1), rows, lines, lanes, restarts=True)
         return Composition((m, n, k), a, b, SingleStage(), tile, stage_dtype=sums)
 

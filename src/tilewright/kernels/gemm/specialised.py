@@ -14,6 +14,7 @@ from tilewright.lang.values import Index, where
 
 # Of the producer and of each of two consumers. Synchronous loads in flight need the more.
 _REGISTERS, _REGISTERS_WITH_LOADS = (40, 232), (120, 192)
+_FEW_SUMS = 64  # of a thread, for which an equal share of the registers is enough
 _PREFETCH_STEPS = 4
 
 
@@ -86,7 +87,8 @@ class Cooperative(Mainloop):
         lang.allow_next_kernel()
 
         registers = _REGISTERS_WITH_LOADS if work.uses("sync") else _REGISTERS
-        rebalances = self.multiplying_warps(work.tile) > WARPS
+        sums = work.block.m * work.block.n // work.tile.threads
+        rebalances = self.multiplying_warps(work.tile) > WARPS and not (work.uses("sync") and sums <= _FEW_SUMS)
         if warp < 0:
             if rebalances:
                 lang.release_registers(registers[0])

@@ -35,7 +35,7 @@ class RegisterTile(Tile):
         return self.grid[0] * self.grid[1]
 
     def wants_k_major(self, dtype: DType, is_b: bool) -> bool | None:
-        return False if (self.lanes if is_b else self.row_lanes) > 1 else None
+        return False if is_b or self.row_lanes > 1 else None
 
     def refusal(self, block: BlockShape, a: Staged, b: Staged, paired: bool) -> str | None:
         rows, columns = self.grid[0] * self.rows, self.grid[1] * self.lines * self.lanes
