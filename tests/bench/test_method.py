@@ -112,14 +112,13 @@ def test_a_graph_gives_only_what_it_captured():
 
 @pytest.mark.gpu
 @needs_cuda_torch
-def test_a_workspace_shows_as_extra_memory(monkeypatch):
+def test_a_workspace_shows_as_extra_memory():
     kept = []
 
-    def greedy(*_, **__):
+    def greedy():
         torch.empty(1 << 18, dtype=torch.uint8, device="cuda")
         kept.append(tw.driver.Buffer(1 << 28))
 
-    monkeypatch.setattr(products, "matmul", greedy)
-    memory = products._extra_memory(torch, None, None, None)
+    memory = products._extra_memory(torch, greedy)
     assert memory.pytorch >= 1 << 18
     assert memory.driver != 0  # other processes move the figure too

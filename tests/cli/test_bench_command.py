@@ -31,7 +31,8 @@ def test_every_suite_on_the_host(cli, no_gpu, tmp_path):
     assert results["method"]["peer"] == "PyTorch"
     assert list(results["suites"]) == list(SUITES)
     counts = {"large": 2, "middle": 2, "decode": 2, "fused": 2, "bandwidth": 6, "host": 4, "catalogue": 5}
-    counts |= {"tensor-map": 1, "first-call": 2}
+    counts |= {"tensor-map": 1, "first-call": 2, "large-nn": 2, "large-tn": 2, "models": 2, "head": 3, "swiglu": 1}
+    counts |= {"batched": 1, "float32": 0, "ampere": 0, "cpu": 1}
     assert {name: len(results["suites"][name]["rows"]) for name in counts} == counts
 
     large = results["suites"]["large"]
@@ -101,7 +102,7 @@ def test_the_file_is_checked_before_the_run(cli, tmp_path):
 
 
 def test_an_unknown_suite(cli):
-    assert "no suite 'huge'; the suites are large, middle" in cli("bench", "large", "huge").refusal()
+    assert "no suite 'huge'; the suites are large, large-nn" in cli("bench", "large", "huge").refusal()
 
 
 @pytest.mark.parametrize("words", ["cannot be imported", "sees no GPU"])

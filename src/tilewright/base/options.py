@@ -1,6 +1,8 @@
 """The global switches. Each starts from its `TILEWRIGHT_*` environment variable."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from tilewright.base.bounded import forget_choices
@@ -108,3 +110,16 @@ def _choice(name: str, policy: str) -> str:
 
 
 options = Options()
+
+
+@contextlib.contextmanager
+def overridden(**settings: object) -> Iterator[None]:
+    """Sets some options for a while. One that followed its variable does so again afterwards."""
+    before = {name: getattr(options, f"_{name}") for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(options, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(options, name, value)

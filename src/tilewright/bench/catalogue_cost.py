@@ -14,7 +14,6 @@ from tilewright.bench.libraries import Library
 from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.bench.timing import Contestant, InputSets
 
-RUN_COST = 0.7  # of the peer's
 FIND_MICROSECONDS = 5000
 
 
@@ -34,7 +33,7 @@ def catalogue(library: Library, progress: Progress) -> Iterator[Row]:
         return sum_into(a, b, out=c)
 
     runs: list[tuple[Any, Contestant, bool, float | None]] = [
-        (tw.GemmArguments, peer_product, True, RUN_COST),
+        (tw.GemmArguments, peer_product, True, host_cost.WARM_COST),
         (tw.ElementwiseArguments, peer_sum, False, None),
     ]
     for operation, peer, transposed, cost in runs:

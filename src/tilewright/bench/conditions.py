@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright import driver
-from tilewright.bench import accuracy, host_cost, timing
+from tilewright.bench import accuracy, contest, host_cost, timing
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.driver import nvrtc
 from tilewright.targets.cpu import compiler
@@ -66,6 +66,7 @@ def _method(library: Library) -> dict[str, str]:
         f"arrays; for new shapes the median of {host_cost.NEW_SHAPES} single calls",
         "first-call": "one call and the wait for it, after the imports and the inputs are done",
         "accuracy": f"every element against float64; root-mean-square error at most {accuracy.RMS_LIMIT} times the "
-        f"peer's, worst error at most {accuracy.WORST_LIMIT} times",
+        f"peer's, worst error at most {accuracy.WORST_LIMIT} times; of a product with more than "
+        f"{contest.MOST_CHECKED} elements in A or in the result, about {contest.SAMPLED_ROWS} rows",
         "speedups": "the peer's time over Tilewright's",
     }

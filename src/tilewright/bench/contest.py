@@ -1,14 +1,18 @@
 """Checks a result, then races it against its peers."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewright import driver
 from tilewright.bench import timing
-from tilewright.bench.accuracy import Errors, check
+from tilewright.bench.accuracy import Errors, WrongResultError, check
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS
 from tilewright.bench.timing import Contestant, InputSets
+
+MOST_CHECKED = 1 << 27  # elements of a result or of its first operand, each of which takes several float64 copies
+SAMPLED_ROWS = 1024
 
 
 def input_sets(library: Library, label: str, make: Callable[[], tuple[Any, ...]]) -> InputSets:
@@ -29,10 +33,28 @@ def lap_of(library: Library, contestant: Contestant, sets: InputSets) -> timing.
 
 
 def contest(
-    library: Library, case: str, ours: Contestant, peers: Mapping[str, Contestant], sets: InputSets
+    library: Library,
+    case: str,
+    ours: Contestant,
+    peers: Mapping[str, Contestant],
+    sets: InputSets,
+    by_rows: bool = False,
 ) -> tuple[dict[str, float], Errors]:
-    """Microseconds per call, and errors. The first peer sets the accuracy limit and, in float64, the right answer."""
+    """Microseconds per call, and errors. The first peer sets the accuracy limit and, in float64, the right answer.
+
+    `by_rows` says that a row of the first input gives that row of the result, so a huge one can be checked by a sample.
+    """
     laps = {name: lap_of(library, contestant, sets) for name, contestant in {OURS: ours, **peers}.items()}
     judge = next(iter(peers))
-    errors = check(case, laps[OURS].result(), laps[judge].result(), peers[judge](*map(library.widen, sets[-1])))
+    result, theirs, (first, *others) = laps[OURS].result(), laps[judge].result(), sets[-1]
+    if by_rows and max(math.prod(result.shape), math.prod(first.shape)) > MOST_CHECKED:
+        if (result != result).any():
+            raise WrongResultError(f"{case}: the result is wrong; some of it is NaN, or was not written")
+        result, theirs, first = (x[..., _sample(result.shape[-2]), :] for x in (result, theirs, first))
+    errors = check(case, result, theirs, peers[judge](*map(library.widen, (first, *others))))
     return timing.race(laps), errors
+
+
+def _sample(rows: int) -> list[int]:
+    """Counted from the last row, which ends a ragged tile. An odd step meets every position within a tile."""
+    return list(range(rows - 1, -1, -(rows // SAMPLED_ROWS | 1)))

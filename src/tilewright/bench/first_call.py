@@ -13,7 +13,7 @@ from tilewright.base.errors import Error
 from tilewright.bench.accuracy import Errors, WrongResultError, check
 from tilewright.bench.epilogues import eager, layer_shape
 from tilewright.bench.libraries import Library, library_named
-from tilewright.bench.results import OURS, Progress, Row
+from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.bench.user import with_gelu
 
 _TIMEOUT_SECONDS = 600
@@ -26,12 +26,14 @@ class FirstCallError(Error, RuntimeError):
 def first_call(library: Library, progress: Progress) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(prefix="tilewright-bench-") as cache:
         # Forbidding compilation proves that the second process is served by the cache.
-        for case, on_compile in (("empty cache", "allow"), ("filled cache", "error")):
+        for case, on_compile, limit in (("empty cache", "allow", 2e6), ("filled cache", "error", 0.3e6)):
             progress(case)
             answer = _ask_new_process(library, case, TILEWRIGHT_CACHE_DIR=cache, TILEWRIGHT_ON_COMPILE=on_compile)
             if "wrong" in answer:
                 raise WrongResultError(answer["wrong"])
-            yield Row(case, {OURS: answer["seconds"] * 1e6}, Errors(*answer["errors"]))
+            microseconds = {OURS: answer["seconds"] * 1e6}
+            target = Target.of_time(microseconds, limit) if library.on_gpu else None
+            yield Row(case, microseconds, Errors(*answer["errors"]), target=target)
 
 
 def _ask_new_process(library: Library, case: str, **variables: str) -> Any:

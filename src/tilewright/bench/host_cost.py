@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.bench import timing
 from tilewright.bench.accuracy import Errors, check
 from tilewright.bench.libraries import Library
-from tilewright.bench.results import OURS, Progress, Row
+from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.bench.timing import Contestant, InputSets
 from tilewright.bench.user import with_gelu_tanh
 from tilewright.ops.products import matmul
@@ -16,6 +16,8 @@ from tilewright.ops.products import matmul
 BURST = 200  # calls between waits: a full launch queue would make the host wait for the GPU
 BURSTS = 30
 NEW_SHAPES = 100
+WARM_COST = 0.7  # of the peer's
+NEW_SHAPE_MICROSECONDS = 100
 
 
 def host(library: Library, progress: Progress) -> Iterator[Row]:
@@ -41,7 +43,9 @@ def host(library: Library, progress: Progress) -> Iterator[Row]:
         sets = [_inputs(library, size, size) for _ in range(BURST)]
         errors = check_results(library, case, [ours(*inputs) for inputs in sets], peer, sets)
         samplers = {OURS: burst(library, ours, sets), library.name: burst(library, peer, sets)}
-        yield Row(case, timing.medians(samplers, BURSTS), errors)
+        microseconds, judged = timing.medians(samplers, BURSTS), library.on_gpu and ours is ours_into
+        target = Target.of_speed(microseconds, library.name, 1 / WARM_COST) if judged else None
+        yield Row(case, microseconds, errors, target=target)
 
     progress(case := "a new shape, with out=")
     yield _new_shapes(library, case, size, ours_into, peer_into)
@@ -89,4 +93,6 @@ def _new_shapes(library: Library, case: str, size: int, ours: Contestant, peer: 
     }
     library.synchronize()
     microseconds = timing.medians(samplers, NEW_SHAPES)
-    return Row(case, microseconds, check_results(library, case, [c for _, _, c, *_ in new], peer, new))
+    errors = check_results(library, case, [c for _, _, c, *_ in new], peer, new)
+    target = Target.of_time(microseconds, NEW_SHAPE_MICROSECONDS) if library.on_gpu else None
+    return Row(case, microseconds, errors, target=target)

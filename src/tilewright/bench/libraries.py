@@ -1,10 +1,12 @@
 """The array libraries that make the inputs, and whose own operators are the peers."""
 
 import abc
+import contextlib
 import importlib
 import math
+import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright import driver
@@ -27,6 +29,15 @@ class Library(abc.ABC):
     @property
     def on_gpu(self) -> bool:
         return self.device != "cpu"
+
+    @abc.abstractmethod
+    def with_dtype(self, dtype: str | None) -> "Library":
+        """The library on the same device, making arrays of another dtype. None keeps this one."""
+
+    @contextlib.contextmanager
+    def on_every_core(self) -> Iterator[None]:
+        """Gives the library as many threads as Tilewright has, if it can be told."""
+        yield
 
     @abc.abstractmethod
     def seed(self, label: str) -> None:
@@ -57,6 +68,10 @@ class Library(abc.ABC):
         """GELU in its tanh or its erf form."""
 
     @abc.abstractmethod
+    def swiglu(self, x: Any) -> Any:
+        """SiLU of the left half of the columns, times the right half."""
+
+    @abc.abstractmethod
     def copy(self, destination: Any, source: Any) -> Any:
         """Writes to `destination`, and returns it."""
 
@@ -76,13 +91,26 @@ class Library(abc.ABC):
 class PyTorch(Library):
     name = "PyTorch"
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, dtype: str | None = None) -> None:
         self.torch: Any = importlib.import_module("torch")
         self.device, self.mm, self.out_of_memory = device, self.torch.mm, self.torch.cuda.OutOfMemoryError
         self.dtype, self.product_name = ("bfloat16", "cuBLAS") if self.on_gpu else ("float32", self.name)
+        self.dtype = dtype or self.dtype
         self._generator = self.torch.Generator(device)
         self._kind = {"dtype": getattr(self.torch, self.dtype), "device": device}
         self.add, self._functional = self.torch.add, self.torch.nn.functional
+
+    def with_dtype(self, dtype: str | None) -> Library:
+        return PyTorch(self.device, dtype or self.dtype)
+
+    @contextlib.contextmanager
+    def on_every_core(self) -> Iterator[None]:
+        before = self.torch.get_num_threads()
+        self.torch.set_num_threads(len(os.sched_getaffinity(0)))
+        try:
+            yield
+        finally:
+            self.torch.set_num_threads(before)
 
     def seed(self, label: str) -> None:
         self._generator.manual_seed(zlib.crc32(label.encode()))
@@ -105,6 +133,10 @@ class PyTorch(Library):
     def gelu(self, x: Any, tanh: bool) -> Any:
         return self._functional.gelu(x, approximate="tanh" if tanh else "none")
 
+    def swiglu(self, x: Any) -> Any:
+        gate, up = x.chunk(2, dim=-1)
+        return self._functional.silu(gate) * up
+
     def copy(self, destination: Any, source: Any) -> Any:
         return destination.copy_(source)
 
@@ -124,6 +156,11 @@ class NumPy(Library):
         self.numpy: Any = importlib.import_module("numpy")
         self.mm, self.add = self.numpy.matmul, self.numpy.add
         self.seed("")
+
+    def with_dtype(self, dtype: str | None) -> Library:
+        if dtype not in (None, self.dtype):
+            raise SetupError(f"NumPy is a peer only in {self.dtype}; for {dtype}, run: pip install 'torch>=2.11'")
+        return self
 
     def seed(self, label: str) -> None:
         self._generator = self.numpy.random.default_rng(zlib.crc32(label.encode()))
@@ -148,6 +185,10 @@ class NumPy(Library):
         if tanh:
             return 0.5 * x * (1 + self.numpy.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
         return 0.5 * x * (1 + self.numpy.vectorize(math.erf, otypes=[x.dtype])(x * math.sqrt(0.5)))
+
+    def swiglu(self, x: Any) -> Any:
+        gate, up = self.numpy.split(x, 2, axis=-1)
+        return gate / (1 + self.numpy.exp(-gate)) * up
 
     def copy(self, destination: Any, source: Any) -> Any:
         self.numpy.copyto(destination, source)
@@ -180,9 +221,12 @@ def cuda_library() -> Library:
 
 
 def best_library() -> Library:
-    """PyTorch on the GPU if there is a GPU. Otherwise PyTorch, or else NumPy, on the host."""
-    if driver.device_count():
-        return cuda_library()
+    """PyTorch on the GPU if there is a GPU, and otherwise the host's library."""
+    return cuda_library() if driver.device_count() else host_library()
+
+
+def host_library() -> Library:
+    """PyTorch, or else NumPy, on the host."""
     try:
         return PyTorch("cpu")
     except (ImportError, OSError):

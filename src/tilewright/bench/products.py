@@ -1,75 +1,83 @@
-"""The suites of plain products, `x @ w.T`."""
+"""Checks and times one product beside the library's own."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from tilewright import driver
 from tilewright.bench.contest import contest, input_sets
 from tilewright.bench.libraries import Library, PyTorch
-from tilewright.bench.results import OURS, Memory, Progress, Row
+from tilewright.bench.results import OURS, Memory, Row
 from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.selection import select
 from tilewright.ops.products import matmul
 
-Shape = tuple[int, int, int]  # M, N, K
+_FEW_ROWS = 128  # up to here, reading the operands sets the pace
 
 
-def large(library: Library, progress: Progress) -> Iterator[Row]:
-    on_gpu = [
-        (4096, 4096, 4096),
-        (8192, 8192, 8192),
-        (4096, 6144, 4096),
-        (4096, 28672, 4096),
-        (4096, 4096, 14336),
-        (8192, 3072, 768),
-        (8192, 768, 3072),
-    ]
-    return _rows(library, progress, on_gpu if library.on_gpu else [(512, 512, 512), (384, 1536, 384)])
+class Product(NamedTuple):
+    """`layout` has a letter for each operand: n is row-major, and t transposed. `dtype` defaults to the library's."""
+
+    m: int
+    n: int
+    k: int
+    layout: str = "nt"
+    name: str = ""
+    batches: int = 1
+    dtype: str | None = None
+
+    def __str__(self) -> str:
+        sizes = f"{self.batches} of " * (self.batches > 1) + f"{self.m} x {self.n} x {self.k}"
+        return ", ".join(filter(None, (self.name, sizes, self.layout.upper() * (self.layout != "nt"), self.dtype)))
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return (self.batches,) * (self.batches > 1)
+
+    def operands(self, library: Library) -> tuple[Any, Any]:
+        """Random ones, scaled so that the result is of order one."""
+
+        def matrix(letter: str, rows: int, columns: int, scale: float) -> Any:
+            if letter == "t":
+                return library.normal(*self.batch, columns, rows, scale=scale).mT
+            return library.normal(*self.batch, rows, columns, scale=scale)
+
+        return matrix(self.layout[0], self.m, self.k, 1.0), matrix(self.layout[1], self.k, self.n, self.k**-0.5)
 
 
-def middle(library: Library, progress: Progress) -> Iterator[Row]:
-    on_gpu = [(1024, 1024, 1024), (2048, 2048, 2048), (3000, 5000, 2008), (512, 4096, 4096)]
-    return _rows(library, progress, on_gpu if library.on_gpu else [(192, 256, 256), (300, 500, 200)])
+def measure(library: Library, product: Product, *, swiglu: bool = False, kernel: str | None = None) -> Row:
+    """The product's row. `kernel` names one to use in place of the catalogue's choice."""
+    library, case, activation = library.with_dtype(product.dtype), str(product), "swiglu" if swiglu else None
+    ours = functools.partial(matmul, activation=activation, kernel=kernel)
+    peers = {"eager": lambda a, b: library.swiglu(a @ b)} if swiglu else {library.product_name: operator.matmul}
+    sets = input_sets(library, case, lambda: product.operands(library))
+    (a, b), out = sets[0], library.unwritten(*product.batch, product.m, product.n >> swiglu)
+    name, memory = _load_kernel(GemmArguments(a, b, out, activation=activation), kernel), None
+    if isinstance(library, PyTorch) and library.on_gpu:
+        memory = _extra_memory(library.torch, lambda: ours(a, b, out=out))
+    microseconds, errors = contest(library, case, ours, peers, sets, by_rows=True)
+    row, seconds = Row(case, microseconds, errors, extra_memory=memory, kernel=name), microseconds[OURS] / 1e6
+    if min(product.m, product.n) <= _FEW_ROWS:
+        return row._replace(bytes_per_second=(a.nbytes + b.nbytes + out.nbytes) / seconds)
+    return row._replace(flops_per_second=2 * product.batches * product.m * product.n * product.k / seconds)
 
 
-def decode(library: Library, progress: Progress) -> Iterator[Row]:
-    on_gpu = [(128, 4096, 14336), (16, 6144, 4096), (1, 28672, 4096)]
-    return _rows(library, progress, on_gpu if library.on_gpu else [(16, 768, 512), (1, 2048, 512)], memory_bound=True)
-
-
-def _rows(library: Library, progress: Progress, shapes: Sequence[Shape], memory_bound: bool = False) -> Iterator[Row]:
-    for shape in shapes:
-        progress(case := " x ".join(map(str, shape)))
-        yield _row(library, case, *shape, memory_bound)
-
-
-def _row(library: Library, case: str, m: int, n: int, k: int, memory_bound: bool) -> Row:
-    sets = input_sets(library, case, lambda: (library.normal(m, k), library.normal(n, k, scale=k**-0.5).T))
-    (a, b), out = sets[0], library.unwritten(m, n)
-    kernel = _load_kernel(a, b, out)
-    memory = _extra_memory(library.torch, a, b, out) if isinstance(library, PyTorch) and library.on_gpu else None
-    microseconds, errors = contest(library, case, matmul, {library.product_name: library.mm}, sets)
-    seconds = microseconds[OURS] / 1e6
-    if memory_bound:
-        return Row(case, microseconds, errors, None, (a.nbytes + b.nbytes + out.nbytes) / seconds, memory, kernel)
-    return Row(case, microseconds, errors, 2 * m * n * k / seconds, None, memory, kernel)
-
-
-def _load_kernel(a: Any, b: Any, out: Any) -> str:
+def _load_kernel(arguments: GemmArguments, wanted: str | None) -> str:
     """Names the product's kernel, and loads it without a launch, so that its code does not count as working memory."""
-    kernel = select(arguments := GemmArguments(a, b, out))
+    kernel = select(arguments, wanted)
     if arguments.out.device.kind == "cuda":
-        for compiled in kernel.compile(arguments)._loaded:
+        for compiled in kernel.compile(arguments)._loaded or ():
             compiled.function_on(arguments.out.device)
     return kernel.metadata.name
 
 
-def _extra_memory(torch: Any, a: Any, b: Any, out: Any) -> Memory:
+def _extra_memory(torch: Any, call: Callable[[], Any]) -> Memory:
     """Measured over the first call of a shape, because a workspace that is kept would not show in a later one."""
     device = driver.Device(0)
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     allocated, free = torch.cuda.memory_allocated(), device.free_memory
-    matmul(a, b, out=out)
+    call()
     torch.cuda.synchronize()
     return Memory(torch.cuda.max_memory_allocated() - allocated, free - device.free_memory)

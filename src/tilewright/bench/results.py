@@ -1,6 +1,5 @@
 """What a suite measures."""
 
-import dataclasses
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -33,9 +32,19 @@ class Target(NamedTuple):
     def of_time(cls, microseconds: dict[str, float], limit: float) -> "Target":
         return cls(f"under {limit / 1e3:g} ms", microseconds[OURS] < limit)
 
+    @classmethod
+    def of_mean(cls, means: dict[str, float], least: float) -> "Target":
+        peer = next(iter(means))
+        return cls(f"{least:.2f}x {peer}", means[peer] >= least)
 
-@dataclasses.dataclass(frozen=True)
-class Row:
+    def __and__(self, other: "Target") -> "Target":
+        return Target(f"{self.goal}, {other.goal}", self.met and other.met)
+
+    def and_no(self, memory: Memory) -> "Target":
+        return self & Target("no memory", max(memory) <= 0)
+
+
+class Row(NamedTuple):
     """One case. `microseconds` has each contestant's time per call. The rates are Tilewright's."""
 
     case: str
@@ -53,7 +62,7 @@ class Row:
         return {name: time / self.microseconds[OURS] for name, time in self.microseconds.items() if name != OURS}
 
     def as_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if value is not None}
+        fields = {name: value for name, value in self._asdict().items() if value is not None}
         fields = {name: value._asdict() if hasattr(value, "_asdict") else value for name, value in fields.items()}
         return fields | {"speedups": self.speedups}
 

@@ -1,5 +1,6 @@
 """The suites, by name."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from tilewright.bench import (
     epilogues,
     first_call,
     host_cost,
-    products,
+    product_suites,
     triton_launch,
 )
 from tilewright.bench.libraries import Library
@@ -19,20 +20,35 @@ from tilewright.bench.results import Progress, Row
 
 
 class Suite(NamedTuple):
-    """`averaged` says that the cases are alike enough for a geometric mean."""
+    """`averaged` says that the cases are alike enough for a geometric mean, whose target on a GPU is `least`."""
 
     name: str
     summary: str
     measure: Callable[[Library, Progress], Iterator[Row]]
     averaged: bool = False
+    least: float | None = None
+
+
+def _large(name: str, formula: str, layout: str) -> Suite:
+    summary = f"{formula}, M x N x K, large enough to fill the device"
+    return Suite(name, summary, functools.partial(product_suites.large, layout), True, 1.02)
 
 
 SUITES = {
     suite.name: suite
     for suite in (
-        Suite("large", "x @ w.T, M x N x K, large enough to fill the device", products.large, averaged=True),
-        Suite("middle", "x @ w.T, M x N x K, with few or ragged tiles", products.middle, averaged=True),
-        Suite("decode", "x @ w.T, M x N x K, with few rows", products.decode, averaged=True),
+        _large("large", "x @ w.T", "nt"),
+        _large("large-nn", "a @ b", "nn"),
+        _large("large-tn", "a.T @ b", "tn"),
+        Suite("middle", "x @ w.T, M x N x K, with few or ragged tiles", product_suites.middle, True, 0.98),
+        Suite("decode", "x @ w.T, M x N x K, with few rows", product_suites.decode, True, 1.00),
+        Suite("models", "layers of published models, M x N x K", product_suites.models, True, 0.98),
+        Suite("head", "GPT-2's head and its gradients, M x N x K, with an odd vocabulary", product_suites.head),
+        Suite("swiglu", "swiglu(x @ w.T), M x N x K, beside mm, chunk, silu and mul", product_suites.swiglu),
+        Suite("batched", "q @ k.mT, M x N x K", product_suites.batched),
+        Suite("float32", "x @ w.T, M x N x K, without TF32; needs a GPU", product_suites.float32),
+        Suite("ampere", "x @ w.T, M x N x K, forced onto cp.async and mma.sync; needs a GPU", product_suites.ampere),
+        Suite("cpu", "x @ w.T, M x N x K, in float32 on all the host's cores", product_suites.cpu),
         Suite("fused", "gelu(x @ w.T + bias), M x N x K, through an epilogue", epilogues.fused),
         Suite("bandwidth", "memory-bound operators; copy is a plain copy of as many bytes", bandwidth.bandwidth),
         Suite("host", "the host's time for a call on small arrays that change", host_cost.host),

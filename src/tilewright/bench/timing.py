@@ -15,7 +15,7 @@ ROUNDS = 12  # two or three contestants each lead equally often
 TURN_SECONDS = 0.025
 L2_MULTIPLE = 3
 
-_FEWEST_CALLS_PER_GRAPH = 8
+_FEWEST_CALLS_PER_GRAPH = 8  # unless they would outlast a turn
 
 Contestant = Callable[..., Any]
 InputSets = Sequence[tuple[Any, ...]]
@@ -78,9 +78,11 @@ class GraphLap(Lap):
     def __init__(self, torch: Any, contestant: Contestant, sets: InputSets) -> None:
         self._torch, self._sets = torch, sets  # the graph holds only their addresses
         for inputs in sets[:2]:
+            start = time.perf_counter()
             contestant(*inputs)
-        torch.cuda.synchronize()
-        calls = [*sets] * math.ceil(_FEWEST_CALLS_PER_GRAPH / len(sets))
+            torch.cuda.synchronize()
+        fewest = min(_FEWEST_CALLS_PER_GRAPH, TURN_SECONDS / (time.perf_counter() - start))
+        calls = [*sets] * math.ceil(fewest / len(sets))
         self._graph, self.calls = torch.cuda.CUDAGraph(), len(calls)
         with torch.cuda.graph(self._graph):
             for inputs in calls[:-1]:

@@ -15,7 +15,7 @@ from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.conditions import conditions
 from tilewright.bench.libraries import Library, best_library
 from tilewright.bench.record import Record
-from tilewright.bench.results import Row, geometric_means
+from tilewright.bench.results import Row, Target, geometric_means
 from tilewright.bench.suites import SUITES, Suite, suites_named
 from tilewright.cli.output import duration, print_table, rate, size
 
@@ -74,8 +74,11 @@ def _run(suite: Suite, library: Library, position: str) -> dict[str, Any]:
         if sys.stderr.isatty():
             print("\r\033[K", end="", file=sys.stderr, flush=True)
     means = geometric_means(rows) if suite.averaged and "failure" not in outcome else {}
+    target = Target.of_mean(means, suite.least) if means and suite.least and library.on_gpu else None
+    if target:
+        outcome["target"] = target._asdict()
     if rows:
-        _print_rows(rows, means)
+        _print_rows(rows, means, target)
     if "failure" in outcome:
         print(f"Stopped: {outcome['failure']}", flush=True)
     return outcome | {"rows": [row.as_json() for row in rows], "geometric_mean_speedups": means}
@@ -87,10 +90,12 @@ def _show_progress(suite: str, case: str) -> None:
     print(f"{start}{suite}: {case}", end=end, file=sys.stderr, flush=True)
 
 
-def _print_rows(rows: Sequence[Row], means: dict[str, float]) -> None:
+def _print_rows(rows: Sequence[Row], means: dict[str, float], target: Target | None) -> None:
     lines = [_cells(row) for row in rows]
     if means:
         lines.append({("Case", ""): "geometric mean"} | {("Speed", peer): f"{x:.3f}x" for peer, x in means.items()})
+    if target:
+        lines[-1]["Target", ""] = _verdict(target)
     columns = list(dict.fromkeys(column for line in lines for column in line))
     headers = [header for header, _ in columns]
     left = [position for position, header in enumerate(headers) if header in ("Case", "Kernel", "Target")]
@@ -115,5 +120,9 @@ def _cells(row: Row) -> dict[tuple[str, str], str]:
     if row.kernel is not None:
         cells["Kernel", ""] = row.kernel
     if row.target is not None:
-        cells["Target", ""] = f"{row.target.goal}: {'met' if row.target.met else 'missed'}"
+        cells["Target", ""] = _verdict(row.target)
     return cells
+
+
+def _verdict(target: Target) -> str:
+    return f"{target.goal}: {'met' if target.met else 'missed'}"
