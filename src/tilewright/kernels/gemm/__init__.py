@@ -11,7 +11,7 @@ from tilewright.kernels.gemm.accumulators import (
 from tilewright.kernels.gemm.ampere import AmpereGemm
 from tilewright.kernels.gemm.composed import ComposedGemm
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.geometry import Operand, Sheet
+from tilewright.kernels.gemm.geometry import Operand
 from tilewright.kernels.gemm.hopper import HopperGemm
 from tilewright.kernels.gemm.layouts import ContiguousLayout, StridedLayout, SwizzledLayout
 from tilewright.kernels.gemm.mainloops import DoubleBuffered, Multistage, SingleStage
@@ -58,7 +58,6 @@ __all__ = [
     "ScaledAccumulator",
     "ScaledReader",
     "Scales",
-    "Sheet",
     "SingleStage",
     "SplitK",
     "StageReader",

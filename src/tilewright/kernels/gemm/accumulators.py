@@ -1,12 +1,15 @@
 """Accumulators: how the products of successive steps add up. One is made for each output tile."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
+from tilewright.base.errors import CompileError
 from tilewright.kernels.gemm.fragments import FragmentLayout
 from tilewright.kernels.gemm.geometry import Place, divide
-from tilewright.kernels.gemm.readers import read_line
+from tilewright.kernels.gemm.readers import read_line, require_scales
 from tilewright.lang.math import isfinite
 from tilewright.lang.values import Index, where
 
@@ -73,6 +76,7 @@ class Scales:
     """A tensor of (..., outer blocks, K blocks), with a scale for each `block` of (outer, K) of an operand."""
 
     def __init__(self, tensor: lang.Tensor, block: tuple[int, int]) -> None:
+        require_scales(tensor, block)
         self.tensor, self.block = tensor, block
 
     def of(self, place: Place, outer: Index, k: Index) -> lang.Value:
@@ -82,19 +86,36 @@ class Scales:
 
 
 class ScaledAccumulator(PromotedAccumulator):
-    """Multiplies each step's products by the operands' scales. A step must not span two blocks of K.
-
-    Bind `a` and `b` with `functools.partial`.
-    """
+    """Multiplies each step's products by the `scales` that `Composition.multiply` is given."""
 
     def __init__(self, *arguments: Any, a: Scales | None = None, b: Scales | None = None) -> None:
         super().__init__(*arguments)
         self._a, self._b = a, b
+        if (a or b) and not self.total.dtype.is_float:
+            self.total = lang.registers(lang.float32, self.layout.shape, 0)
 
     def add(self, total: lang.Value, partial: lang.Value, index: Any, k: Index) -> tuple[lang.Value, Any]:
         place, (row, column) = self.place, self.layout.position(*index)
-        scale: Any = 1.0 if self._a is None else self._a.of(place, place.row + row, k)
+        scale: Any = 1 if self._a is None else self._a.of(place, place.row + row, k)
         if self._b is not None:
             lanes = 1 if self._b.block[0] % partial.lanes == 0 else partial.lanes
             scale = scale * lang.line([self._b.of(place, place.column + column + i, k) for i in range(lanes)])
         return total + partial * scale, 0
+
+
+def scaled(accumulator: Any, scales: Any, batch_axes: int, depth: int, gated: bool) -> Callable[..., PlainAccumulator]:
+    """A class of accumulators with the operands' scales, if any, bound to it. A step is `depth` deep."""
+    if scales is None:
+        return accumulator  # type: ignore[no-any-return]
+    if not (isinstance(accumulator, type) and issubclass(accumulator, ScaledAccumulator)):
+        raise CompileError("scales need a composition with accumulator=ScaledAccumulator")
+    if not (isinstance(scales, tuple) and len(scales) == 2 and all(isinstance(x, Scales | None) for x in scales)):
+        raise CompileError("scales must be a pair, with Scales or None for each of a and b")
+    for name, x in zip("ab", scales, strict=True):
+        if x and x.tensor.ndim != batch_axes + 2:
+            raise CompileError(f"the scales of {name} have {x.tensor.ndim} axes, and {name} has {batch_axes + 2}")
+        if x and x.block[1] % depth:
+            raise CompileError(f"a step of {depth} would span two of {name}'s blocks of {x.block[1]} along K")
+    if gated and scales[1]:
+        raise CompileError("a gated product cannot scale b in the accumulator")
+    return functools.partial(accumulator, a=scales[0], b=scales[1])

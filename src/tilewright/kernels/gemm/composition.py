@@ -6,24 +6,29 @@ from typing import Any
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType, as_dtype
-from tilewright.base.errors import ArgumentTypeError, CompileError
+from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
 from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.selection import Recipe
-from tilewright.kernels.gemm.accumulators import PlainAccumulator
+from tilewright.driver.checks import integer
+from tilewright.kernels.gemm.accumulators import PlainAccumulator, Scales, scaled
 from tilewright.kernels.gemm.composed import ComposedGemm, kernel_of
 from tilewright.kernels.gemm.epilogues import Finisher
-from tilewright.kernels.gemm.geometry import BlockShape, Operand, Precision, Problem, Sheet
+from tilewright.kernels.gemm.geometry import BlockShape, Operand, Precision, Problem, Sheet, ceil_div
 from tilewright.kernels.gemm.layouts import CHUNK_BYTES
-from tilewright.kernels.gemm.loaders import MAX_TASKS, Loader
+from tilewright.kernels.gemm.loaders import Loader
 from tilewright.kernels.gemm.mainloops import Mainloop
 from tilewright.kernels.gemm.readers import GatedReader, Reader
-from tilewright.kernels.gemm.schedules import TilePerBlock
+from tilewright.kernels.gemm.routes import Route
+from tilewright.kernels.gemm.schedules import SplitK, TilePerBlock
 from tilewright.kernels.gemm.stages import Stage, buffer_bytes
 from tilewright.kernels.gemm.stores import DirectStore, Writer
-from tilewright.kernels.gemm.strategies import Share, Strategy
+from tilewright.kernels.gemm.strategies import Strategy
 from tilewright.kernels.gemm.tiles.base import Tile
 from tilewright.kernels.gemm.tma import Tma
 from tilewright.kernels.gemm.work import Work
+from tilewright.runtime.kernel import MAX_BLOCK_THREADS
+from tilewright.tma.descriptor import TensorMapDescriptor, view_of
+from tilewright.tma.maps import tensor_map
 
 _BARRIER_BYTES = 1024
 _LEVELS = {
@@ -63,9 +68,14 @@ class Composition(Recipe):
                 raise ArgumentTypeError(
                     f"{name} is {getattr(self, name)!r}; it must be an instance of {level.__name__}"
                 )
-        vars(self).update(
-            block=tuple(block), stage_dtype=self.stage_dtype and as_dtype(self.stage_dtype, "stage_dtype")
-        )
+        if not callable(self.accumulator):
+            raise ArgumentTypeError(f"accumulator is {self.accumulator!r}; it must be a class of accumulators")
+        if self.tile.threads < 1 or self.threads > MAX_BLOCK_THREADS:
+            raise ArgumentError(f"the tile has {self.tile.threads} threads; a block has 1 to {MAX_BLOCK_THREADS}")
+        if isinstance(self.schedule, SplitK) and self.schedule.parts is not None:
+            integer("parts", self.schedule.parts, 1)
+        stage_dtype = None if self.stage_dtype is None else as_dtype(self.stage_dtype, "stage_dtype")
+        vars(self).update(block=tuple(block), stage_dtype=stage_dtype)
 
     @property
     def threads(self) -> int:
@@ -76,6 +86,27 @@ class Composition(Recipe):
     def cluster(self) -> int:
         """The blocks that lie under one another and share B."""
         return self.b.multicast if isinstance(self.b, Tma) else 1
+
+    def grid(self, m: int, n: int, count: int = 1) -> int:
+        """The blocks that give each its own tile of `count` products of `m` by `n`."""
+        return int(count * ceil_div(m, self.block[0] * self.cluster) * ceil_div(n, self.block[1]) * self.cluster)
+
+    def tensor_map(self, name: str, array: Any, k_major: bool = True, gated: bool = False) -> TensorMapDescriptor:
+        """The map that `multiply` needs for "a" or "b" under `Tma`, or for "out" under `TmaStore`."""
+        if name not in ("a", "b", "out"):
+            raise ArgumentError(f"name is {name!r}; it must be 'a', 'b' or 'out'")
+        view = view_of(array)
+        if len(view.shape) < 2:
+            raise ArgumentError(f"{name} has shape {view.shape}; it must be a matrix")
+        strategy, share, _ = self._route(Operand(view.dtype, k_major), name == "b", gated)
+        if name == "out":
+            spec = self.store.map_spec(view.dtype, len(view.shape))
+        else:
+            spec = strategy.map_spec(share.sheet, len(view.shape)) if isinstance(strategy, Tma) else None
+        if spec is None:
+            raise ArgumentError(f"{name} does not go through TMA in this composition; pass the array itself")
+        options: Any = {key: getattr(spec, key) for key in ("data_type", "swizzle", "l2_promotion")}
+        return tensor_map(array, spec.box_dim, **options)
 
     def kernel(self, args: GemmArguments) -> ComposedGemm:
         """The kernel for arguments of this kind. Its `supports` says whether the components suit them."""
@@ -88,12 +119,14 @@ class Composition(Recipe):
             return f"{type(self.mainloop).__name__}: {reason}"
         if isinstance(self.a, Tma) and self.a.multicast > 1:
             return "only b can be multicast, since the blocks of a cluster lie under one another"
-        for name, (strategy, share, staged) in zip("ab", routes, strict=True):
-            if reason := self._route_refusal(strategy, share, staged):
-                return f"{name}, {type(strategy).__name__}: {reason}"
+        for name, route in zip("ab", routes, strict=True):
+            if reason := route.refusal(self.mainloop):
+                return f"{name}, {type(route.strategy).__name__}: {reason}"
         first, second = ((strategy.layout, staged) for strategy, _, staged in routes)
         if reason := self.tile.refusal(block, first, second, gated):
             return f"{type(self.tile).__name__}: {reason}"
+        if second[1].dtype.is_float and not self.tile.accumulator_dtype(first[1].dtype).is_float:
+            return f"the sums of {first[1].dtype} are integers, and b is {second[1].dtype}; set stage_dtype"
         strategy, share, _ = routes[1]
         if (
             gated
@@ -118,14 +151,17 @@ class Composition(Recipe):
         epilogue: Callable[..., Any] | None = None,
         extras: Sequence[Any] = (),
         *,
-        accumulator: Callable[..., PlainAccumulator] | None = None,
+        scales: tuple[Scales | None, Scales | None] | None = None,
         gated: bool = False,
     ) -> None:
         """The whole body of a kernel: `out[..., m, n] = epilogue(sum of a[..., m, k] * b[..., n, k], *extras)`.
 
         Launch it with blocks of `threads`, clusters of `cluster`, and any number of those. `out` may be a tuple, and
         under `SplitK` has a first axis of parts. With `gated`, the epilogue gets a pair of sums, one of each half of B.
+        `scales` are those of A and B for a `ScaledAccumulator`.
         """
+        if not (isinstance(a, Reader) and isinstance(b, Reader)):
+            raise CompileError("a and b must be readers, such as StridedReader(tensor) or TmaReader(tensor_map)")
         outputs, block = out if isinstance(out, tuple) else (out,), BlockShape(*self.block)
         dtypes = [x.dtype for x in outputs]
         if reason := self.refusal(a.operand, b.operand, dtypes, gated):
@@ -134,6 +170,7 @@ class Composition(Recipe):
             raise CompileError(f"launch this composition with block={self.threads} and cluster={self.cluster}")
         if len(outputs[0].shape) != len(a.batch) + 2 + self.schedule.splits or len(a.batch) != len(b.batch):
             raise CompileError("a, b and out must have the same batch axes, and under SplitK out has one more before")
+        accumulator = scaled(self.accumulator, scales, len(a.batch), block.k, gated)
         rows, columns = outputs[0].shape[-2:]
         problem = Problem(a.batch, rows, columns * (1 + gated), a.k * self.tile.packing(False))
         problem = problem._replace(parts=outputs[0].shape[0]) if self.schedule.splits else problem
@@ -149,39 +186,24 @@ class Composition(Recipe):
             return Writer(self.store, outputs, finisher, block.n // (1 + gated), gated, self.store.buffers(warp, warps))
 
         walk = self.schedule.walk(problem, block)
-        self.mainloop.run(Work(block, precision, walk, *loaders, self.tile, accumulator or self.accumulator, writer))
+        self.mainloop.run(Work(block, precision, walk, *loaders, self.tile, accumulator, writer))
 
-    def _route(self, operand: Operand, is_b: bool, gated: bool) -> tuple[Strategy, Share, Sheet]:
-        """An operand's strategy, its sheet as the threads share it, and its sheet as the stage holds it."""
+    def _route(self, operand: Operand, is_b: bool, gated: bool) -> Route:
         strategy, outer, dtype = (self.a, self.b)[is_b], self.block[is_b], self.stage_dtype or operand.dtype
         if gated and is_b and isinstance(strategy, Tma) and operand.k_major:
             strategy = dataclasses.replace(strategy, pieces=max(strategy.pieces, 2))
         sheet = Sheet(operand.dtype, outer, self.block[2] // self.tile.packing(is_b), operand.k_major)
         wanted = self.tile.wants_k_major(dtype, is_b)
         staged = sheet._replace(dtype=dtype, k_major=operand.k_major if wanted is None else wanted)
-        return strategy, strategy.share(sheet, self.mainloop.loading_threads(self.tile)), staged
-
-    def _route_refusal(self, strategy: Strategy, share: Share, staged: Sheet) -> str | None:
-        if strategy.kind not in self.mainloop.kinds:
-            return f"{type(self.mainloop).__name__} runs only {' and '.join(self.mainloop.kinds)} strategies"
-        if strategy.kind != "sync" and staged.dtype is not share.sheet.dtype:
-            return f"only a synchronous strategy converts {share.sheet.dtype} to {staged.dtype}"
-        if (
-            strategy.kind != "sync"
-            and staged.k_major != share.sheet.k_major
-            and (strategy.kind == "tma" or share.lanes > 1)
-        ):
-            return f"the tile needs {'K' if staged.k_major else 'the outer axis'} contiguous, and it cannot transpose"
-        if reason := strategy.refusal(share) or strategy.layout.refusal(staged):
-            return reason
-        holds = strategy.precompute_job or self.mainloop.holds_loads or strategy.kind != "sync"
-        if holds and (tasks := strategy.tasks(share)) > MAX_TASKS:
-            return f"each thread would hold {tasks} tasks, and the limit is {MAX_TASKS}"
-        return None
+        return Route(strategy, strategy.share(sheet, self.mainloop.loading_threads(self.tile)), staged)
 
     def _loader(self, reader: Reader, is_b: bool, gated: bool) -> Loader:
         strategy, share, staged = self._route(reader.operand, is_b, gated)
+
+        def prepare(line: lang.Value) -> lang.Value:
+            if self.stage_dtype is None and line.dtype is not staged.dtype:
+                raise CompileError(f"the reader of {'ab'[is_b]} turns {staged.dtype} to {line.dtype}; set stage_dtype")
+            return self.tile.prepare(line.to(staged.dtype))
+
         stage = Stage(strategy.layout, staged, self.mainloop.stages)
-        return Loader(
-            reader, strategy, share, stage, self.tile.packing(is_b), lambda x: self.tile.prepare(x.to(staged.dtype))
-        )
+        return Loader(reader, strategy, share, stage, self.tile.packing(is_b), prepare)

@@ -68,6 +68,8 @@ class StridedReader(Reader):
     """A tensor under any strides, whose last axis is K if `k_major` and the outer one if not."""
 
     def __init__(self, tensor: lang.Tensor, k_major: bool = True) -> None:
+        if not isinstance(tensor, lang.Tensor):
+            raise CompileError(f"{type(self).__name__} takes an array, not a {type(tensor).__name__}")
         self.tensor = tensor
         self._take_shape(tensor, k_major)
 
@@ -96,6 +98,9 @@ class ScaledReader(StridedReader):
 
     def __init__(self, tensor: lang.Tensor, scales: lang.Tensor, block: tuple[int, int], k_major: bool = True) -> None:
         super().__init__(tensor, k_major)
+        require_scales(scales, block)
+        if scales.ndim != tensor.ndim:
+            raise CompileError(f"the scales have {scales.ndim} axes, and the values have {tensor.ndim}")
         self._scales, self._block = scales, block
 
     def read(self, spot: Any, k: Index, lanes: int) -> Any:
@@ -120,6 +125,8 @@ class TmaReader(Reader):
     """A tensor map whose last axis is K if `k_major` and the outer one if not."""
 
     def __init__(self, tensor_map: lang.TensorMap, k_major: bool = True) -> None:
+        if not isinstance(tensor_map, lang.TensorMap):
+            raise CompileError(f"{type(self).__name__} takes a tensor map, as Composition.tensor_map makes them")
         self.tensor_map = tensor_map
         self._take_shape(tensor_map, k_major)
 
@@ -144,6 +151,14 @@ class GatedReader(Reader):
         piece, within = divide(outer, half)
         position = piece // 2 * half + within + piece % 2 * (self.outer // 2)
         return self._whole.locate(batch, position // factor * factor, k)
+
+
+def require_scales(scales: Any, block: Any) -> None:
+    """Refuses what cannot be a tensor of scales and the shape of the block that each covers."""
+    if not isinstance(scales, lang.Tensor):
+        raise CompileError(f"the scales must be an array, not a {type(scales).__name__}")
+    if not (isinstance(block, tuple) and len(block) == 2 and all(type(x) is int and x > 0 for x in block)):
+        raise CompileError(f"the scales' block is {block!r}; it must be two positive constants")
 
 
 @lang.function

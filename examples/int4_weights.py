@@ -1,0 +1,62 @@
+"""float16 activations times int4 weights, with a scale for each group of 128 along K.
+
+The weights stay packed in shared memory, and are unpacked on their way to the tensor cores' registers. With no GPU, the
+same kernel runs in the simulator.
+"""
+
+import torch
+
+import tilewright as tw
+from tilewright import lang
+from tilewright.kernels import gemm
+
+GROUP = 128
+
+
+class Int4Reader(gemm.StageReader):
+    """A byte holds two neighbours along K, the first in its low half, each as its value plus 8."""
+
+    packing = 2
+
+    def dtype(self, stored):
+        return lang.float16
+
+    def fragment(self, stage, buffer, outer, k):
+        byte = stage.read(buffer, outer, k // 2).to(lang.int32)
+        return lang.line([(byte & 15) - 8, (byte >> 4) - 8], lang.float16)
+
+    def fragments(self, stage, buffer, outer, k, is_b):
+        row, pair = divmod(lang.lane_index(), 4)
+        corners = [(0, 0), (0, 8), (8, 0), (8, 8)] if is_b else [(0, 0), (8, 0), (0, 8), (8, 8)]
+        return [self.fragment(stage, buffer, outer + down + row, k + along + 2 * pair) for down, along in corners]
+
+
+product = gemm.Composition(
+    (32, 64, GROUP),
+    gemm.AsyncCyclic(),
+    gemm.AsyncCyclic(),
+    gemm.Multistage(3),
+    gemm.MmaTile((1, 4), b=Int4Reader()),
+    accumulator=gemm.ScaledAccumulator,
+)
+
+
+@tw.kernel
+def int4_linear(x, packed, scales, out):
+    of_weights = gemm.Scales(scales, (1, GROUP))
+    product.multiply(gemm.StridedReader(x), gemm.StridedReader(packed), out, scales=(None, of_weights))
+
+
+m, n, k = 40, 100, 4 * GROUP + 32
+x, w = torch.randint(-2, 3, (m, k)).half(), torch.randint(-8, 8, (n, k))
+scales = (2 ** torch.randint(0, 4, (n, -(-k // GROUP))) / 4).half()
+packed = ((w[:, ::2] + 8) | (w[:, 1::2] + 8) << 4).to(torch.uint8)
+expected = x.float() @ (w * scales.repeat_interleave(GROUP, 1)[:, :k]).float().T
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+out = torch.empty(m, n, device=device)
+with tw.simulate():  # which leaves arrays on a GPU alone
+    arrays = [array.to(device) for array in (x, packed, scales)]
+    int4_linear.launch(*arrays, out, grid=product.grid(m, n), block=product.threads)
+assert torch.equal(out.cpu(), expected)
+print("The product with int4 weights is right.")
