@@ -90,7 +90,8 @@ def _plan_one(compiled: CompiledKernel, launch: Launch, arguments: list[Any], ar
         raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
     if launch.persistent:
         resident = compiled.resident_clusters(device) if device.kind == "cuda" else args.machine.units // cluster[0]
-        grid = min(grid[0], (resident or 1) * cluster[0]), grid[1], grid[2]
+        waves = -(-grid[0] // ((resident or 1) * cluster[0])) or 1
+        grid = -(-grid[0] // (waves * cluster[0])) * cluster[0], grid[1], grid[2]  # a short last wave would run alone
     return compiled.plan(arguments, grid, device)
 
 

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 from tilewright import lang
 from tilewright.kernels.gemm.epilogues import Finisher
 from tilewright.kernels.gemm.fragments import FragmentLayout, Fragments
-from tilewright.kernels.gemm.geometry import Place, ceil_div
+from tilewright.kernels.gemm.geometry import Operand, Place, ceil_div
 from tilewright.kernels.gemm.readers import Reader, StridedReader, TmaReader
+from tilewright.kernels.gemm.realigning import RealigningReader
 from tilewright.kernels.gemm.stores import DirectStore
+from tilewright.kernels.gemm.strategies import Strategy
 from tilewright.kernels.pointwise.lines import unravel
 from tilewright.runtime.kernel import kernel
 
@@ -26,7 +28,7 @@ def composed_gemm(design: ComposedGemm, epilogue: Callable[..., Any] | None, a: 
     composition, outputs = design.composition, len(rest) if epilogue is None else design.outputs
     if not composition.mainloop.starts_early:
         design.begin()
-    first, second = (_reader(x, operand.k_major) for x, operand in zip((a, b), design.operands, strict=True))
+    first, second = map(_reader, (a, b), design.operands, (composition.a, composition.b))
     composition.multiply(first, second, rest[:outputs], epilogue, rest[outputs:], gated=design.pairs)
 
 
@@ -50,5 +52,8 @@ def sum_of_parts(design: ComposedGemm, epilogue: Callable[..., Any], parts: lang
         DirectStore().store(outputs, finisher, place, fragments.paired() if design.gated else fragments, None)
 
 
-def _reader(x: Any, k_major: bool) -> Reader:
-    return TmaReader(x, k_major) if isinstance(x, lang.TensorMap) else StridedReader(x, k_major)
+def _reader(x: Any, operand: Operand, strategy: Strategy) -> Reader:
+    if isinstance(x, lang.TensorMap):
+        return TmaReader(x, operand.k_major)
+    realigns = not strategy.aligned and x.dtype.itemsize < 4 and lang.block_size() > 1
+    return (RealigningReader if realigns else StridedReader)(x, operand.k_major)

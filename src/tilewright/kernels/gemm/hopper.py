@@ -1,5 +1,6 @@
 """The Hopper products: persistent and warp-specialised, with wgmma."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
@@ -17,7 +18,6 @@ from tilewright.kernels.gemm.tma import Tma
 _ROOM = 226 * 1024  # for the stages and the store
 _ROOM_WITH_LOADS = 195 * 1024  # loads through registers need the L1 cache, which has what shared memory leaves
 _MAX_STAGES = 12
-_BY_THREADS = SyncCyclic(line_bytes=4, aligned=False)
 
 
 class Design(NamedTuple):
@@ -70,17 +70,19 @@ class HopperGemm(Family):
     @classmethod
     def of(cls, args: GemmArguments, design: Design) -> Self:
         mainloop, m, n, cluster, unaligned, split, swapped, panels, room = design
-        dtype, thin = tensor_core_dtype(args), n <= WGMMA_ROWS
-        if not thin and not split and not args._gated and not {"a", "b"} & {*unaligned}:
-            swapped = args._unit_axes[2] == -2  # so that the stores run along a column-major output
+        dtype, by_columns = tensor_core_dtype(args), args._unit_axes[2] == -2
+        any_out = split or swapped or "out" in unaligned
+        if min(m, n) > WGMMA_ROWS and not (split or args._gated or {"a", "b"} & {*unaligned}):
+            swapped = by_columns  # so that the stores run along the output
         tile = WgmmaTile(min(m // WGMMA_ROWS, 2) if mainloop is Cooperative else 1)
-        a, b = (_BY_THREADS if name in unaligned else Tma() for name in ("ba" if swapped else "ab"))
-        staged = not (thin or split or n % (64 << args._gated)) and all(x.dtype.bits == 16 for x in args.outputs)
-        if split or thin or "out" in unaligned:
-            store = StagedStore() if staged and (args._unit_axes[2] == -2) == swapped else DirectStore()
+        by_threads = SyncCyclic(line_bytes=4 if dtype.itemsize == 4 else 16, aligned=False)
+        a, b = (by_threads if name in unaligned else Tma() for name in ("ba" if swapped else "ab"))
+        columns = math.gcd(n >> args._gated, 64)
+        if split or columns < 32 or by_columns != swapped or any(x.dtype.bits != 16 for x in args.outputs):
+            store = DirectStore(aligned=not any_out)
         else:
-            store = TmaStore() if staged else DirectStore(aligned=True)
-        room = min(room, _ROOM_WITH_LOADS) if _BY_THREADS in (a, b) else room
+            store = StagedStore(columns=columns) if any_out else TmaStore(columns=columns)
+        room = min(room, _ROOM_WITH_LOADS) if by_threads in (a, b) else room
         room -= store.bytes_per_warp * WARPS * tile.warpgroups * mainloop.teams
         composition = Composition(
             (m, n, panels * WIDEST_SWIZZLE // dtype.itemsize),

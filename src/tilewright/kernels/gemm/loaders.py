@@ -39,6 +39,15 @@ class Loader(NamedTuple):
             lang.tma_prefetch_map(tensor_map)
 
 
+class _Line(NamedTuple):
+    """A task: its place in the sheet, its spot in the operand, and its displacement from the job."""
+
+    outer: Index
+    k: Index
+    spot: Any
+    move: tuple[Index, Index]
+
+
 class Feed:
     """A loader at work on one output tile, for one of its threads."""
 
@@ -61,7 +70,11 @@ class Feed:
     def fill(self, buffer: Index, k: Index) -> None:
         """`start` and `finish`, for as many lines at a time as registers hold."""
         share = self._loader.share
-        most = 1 if share.threads == 1 else _LOADS_IN_FLIGHT // (4 if self._loader.strategy.aligned else share.lanes)
+        most = (
+            1
+            if share.threads == 1
+            else _LOADS_IN_FLIGHT // (4 if self._loader.strategy.aligned else min(share.lanes, 8))
+        )
         if self._located or self._count <= most:
             self.finish(buffer, self.start(buffer, k))
         else:
@@ -73,7 +86,7 @@ class Feed:
         """Has TMA fill a buffer. `barrier` will count the loader's `nbytes`."""
         reader, strategy, share, stage, packing, _ = self._loader
         assert isinstance(strategy, Tma)
-        for outer, first, spot in self._located or self._lines(range(self._count)):
+        for outer, first, spot, _ in self._located or self._lines(range(self._count)):
             tensor_map, coordinates = reader.box(spot, k // packing)
             wanted, spec = strategy.map_spec(share.sheet, len(coordinates)), tensor_map._spec
             if (spec.box_dim[-2:], spec.swizzle) != (wanted.box_dim[-2:], wanted.swizzle):
@@ -90,21 +103,21 @@ class Feed:
             outer, within = sheet.turn(row, line * width + (width - 1))  # a row that straddles lines needs the last
             reader.prefetch(reader.locate(self._batch, self._outer + outer, within), k // packing)
 
-    def _lines(self, numbers: Sequence[Index]) -> list[tuple[Index, Index, Any]]:
-        """For each task, its place in the sheet and its spot in the operand."""
+    def _lines(self, numbers: Sequence[Index]) -> list[_Line]:
         reader, strategy, share, *_ = self._loader
-        row, column = strategy.job(share, self._thread)
-        places = [
-            share.sheet.turn(row + down, column + along) for down, along in (strategy.task(share, x) for x in numbers)
-        ]
-        return [(outer, k, reader.locate(self._batch, self._outer + outer, k)) for outer, k in places]
+        (row, column), lines = strategy.job(share, self._thread), []
+        for down, along in (strategy.task(share, number) for number in numbers):
+            outer, k = share.sheet.turn(row + down, column + along)
+            lines.append(_Line(outer, k, reader.locate(self._batch, self._outer + outer, k), (down, along)))
+        return lines
 
-    def _start(self, lines: list[tuple[Index, Index, Any]], buffer: Index, k: Index) -> list[Any]:
+    def _start(self, lines: list[_Line], buffer: Index, k: Index) -> list[Any]:
         reader, _, (sheet, lanes, _), stage, packing, _ = self._loader
         k = k if packing == 1 else k // (sheet.k * packing) * sheet.k
         if self.kind == "sync":
-            return [(outer, first, reader.read(spot, k, lanes)) for outer, first, spot in lines]
-        for outer, first, spot in lines:
-            source, inside = reader.source(spot, k, lanes)
-            lang.cp_async(stage.at(buffer, outer, first), source, lanes * sheet.dtype.itemsize, mask=inside)
+            loaded = reader.read_all([x.spot for x in lines], [x.move for x in lines], k, lanes)
+            return [(line.outer, line.k, x) for line, x in zip(lines, loaded, strict=True)]
+        for line in lines:
+            source, inside = reader.source(line.spot, k, lanes)
+            lang.cp_async(stage.at(buffer, line.outer, line.k), source, lanes * sheet.dtype.itemsize, mask=inside)
         return []

@@ -117,6 +117,7 @@ class Multistage(Lockstep):
 
     kinds = ("async",)
     stages: int = 3
+    late: bool = False
 
     def refusal(self, tile: Tile) -> str | None:
         return None if self.stages >= 2 else f"it needs at least 2 stages, not {self.stages}"
@@ -133,9 +134,12 @@ class Multistage(Lockstep):
         free: Any = ahead
         for step in lang.loop(work.walk.steps, unroll=1):
             _publish(work, ahead - 1)
+            if self.late:
+                product.multiply(buffer, step)
             for feed in feeds:
                 feed.start(free, product.k(step + ahead))
-            product.multiply(buffer, step)
+            if not self.late:
+                product.multiply(buffer, step)
             product.wait()
             free, buffer = buffer, where(buffer == ahead, 0, buffer + 1)
         _publish(work)

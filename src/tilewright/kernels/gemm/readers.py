@@ -37,6 +37,12 @@ class Reader(abc.ABC):
         """Starts the loads of the line `k` further along. Arithmetic on them belongs in `decode`, or it will wait."""
         raise CompileError(f"{type(self).__name__} does not serve a synchronous strategy")
 
+    def read_all(
+        self, spots: Sequence[Any], moves: Sequence[tuple[Index, Index]], k: Index, lanes: int
+    ) -> Sequence[Any]:
+        """`read` of a thread's lines. `moves` are their rows and columns, counted from the thread's first."""
+        return [self.read(spot, k, lanes) for spot in spots]
+
     def decode(self, loaded: Any) -> lang.Value:
         """The line for what `read` gave."""
         line: lang.Value = loaded

@@ -16,6 +16,7 @@ from tilewright.lang.values import Index, where
 _REGISTERS, _REGISTERS_WITH_LOADS = (40, 232), (120, 192)
 _FEW_SUMS = 64  # of a thread, for which an equal share of the registers is enough
 _PREFETCH_STEPS = 4
+_BY_THREADS = ("sync", "async")
 
 
 class _Turns:
@@ -50,7 +51,7 @@ class _Turns:
 class Cooperative(Mainloop):
     """The tile's one or two warpgroups share each output tile."""
 
-    kinds = ("tma", "sync")
+    kinds = ("tma", *_BY_THREADS)
     starts_early = True
     teams: ClassVar[int] = 1
 
@@ -72,7 +73,7 @@ class Cooperative(Mainloop):
 
     @lang.function
     def run(self, work: Work) -> None:
-        producers = work.uses("tma") + WARPS * work.uses("sync")
+        producers = work.uses("tma") + WARPS * work.uses(*_BY_THREADS)
         pipeline = Pipeline(self.stages, producers, work.tile.threads // WARPGROUP_SIZE)
         turns = _Turns(self.teams, pipeline)
         # The shuffle tells the compiler that a warp agrees, so descriptors stay in uniform registers.
@@ -86,13 +87,13 @@ class Cooperative(Mainloop):
         lang.wait_for_previous_kernel()
         lang.allow_next_kernel()
 
-        registers = _REGISTERS_WITH_LOADS if work.uses("sync") else _REGISTERS
+        registers = _REGISTERS_WITH_LOADS if work.uses(*_BY_THREADS) else _REGISTERS
         sums = work.block.m * work.block.n // work.tile.threads
         rebalances = self.multiplying_warps(work.tile) > WARPS and not (work.uses("sync") and sums <= _FEW_SUMS)
         if warp < 0:
             if rebalances:
                 lang.release_registers(registers[0])
-            if work.uses("sync") or lang.thread_index() == 0:
+            if work.uses(*_BY_THREADS) or lang.thread_index() == 0:
                 _produce(work, pipeline)
             _leave_together()
         else:
@@ -138,7 +139,7 @@ def _produce(work: Work, pipeline: Pipeline) -> None:
     nbytes = sum(loader.nbytes for loader in (work.a, work.b) if loader.strategy.kind == "tma")
     for number in work.walk.tiles():
         place = work.walk.place(number)
-        by_engine, by_threads = work.feeds(place, 0, "tma"), work.feeds(place, thread, "sync")
+        by_engine, by_threads = work.feeds(place, 0, "tma"), work.feeds(place, thread, *_BY_THREADS)
         for step in lang.loop(work.walk.steps, unroll=1):
             k, full = place.k + step * work.block.k, pipeline.acquire(cursor)
             if by_engine and (not by_threads or thread == 0):
@@ -148,6 +149,9 @@ def _produce(work: Work, pipeline: Pipeline) -> None:
             for feed in by_threads:
                 feed.prefetch(k + _PREFETCH_STEPS * work.block.k)
                 feed.fill(cursor.buffer, k)
+            if work.uses("async"):
+                lang.cp_async_commit()
+                lang.cp_async_wait()
             if by_threads:
                 lang.fence_proxy_async()
                 lang.sync_warp()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -18,7 +18,7 @@ from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
 from tilewright.tma.spec import MapSpec
 
-_BOX_COLUMNS, _BUFFERS = 64, 2  # of each warp, so that one fills while the other empties
+_BUFFERS = 2  # of each warp, so that one fills while the other empties
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,10 @@ class DirectStore:
 
     aligned: bool = False
 
-    bytes_per_warp: ClassVar[int] = 0
+    @property
+    def bytes_per_warp(self) -> int:
+        """Of shared memory."""
+        return 0
 
     def refusal(self, tile: Tile, columns: int, dtypes: Sequence[DType]) -> str | None:
         """Why it cannot store output tiles of that width, or None."""
@@ -72,22 +75,28 @@ def _write_line(out: lang.Tensor, index: tuple[Index, ...], line: lang.Value) ->
 
 @dataclasses.dataclass(frozen=True)
 class StagedStore(DirectStore):
-    """Each warp puts 16-bit results in shared memory, 16 x 64 at a time, and writes them out a row at a time."""
+    """Each warp puts 16-bit results in shared memory, 16 rows of `columns` at a time, and writes them out by rows."""
 
-    bytes_per_warp = _BUFFERS * WARP_ROWS * _BOX_COLUMNS * 2
+    columns: int = 64
+
+    @property
+    def bytes_per_warp(self) -> int:
+        return _BUFFERS * WARP_ROWS * self.columns * 2
 
     def refusal(self, tile: Tile, columns: int, dtypes: Sequence[DType]) -> str | None:
-        if not tile.asynchronous or columns % _BOX_COLUMNS:
-            return f"it needs a wgmma tile, and output tiles a multiple of {_BOX_COLUMNS} wide"
+        if self.columns not in (32, 64):
+            return f"columns is {self.columns}; it must be 32 or 64"
+        if not tile.asynchronous or columns % self.columns:
+            return f"it needs a wgmma tile, and output tiles a multiple of {self.columns} wide"
         return None if all(x.bits == 16 for x in dtypes) else "it stores only 16-bit outputs"
 
     def buffers(self, warp: Index, warps: int) -> Any:
-        stage = Stage(SwizzledLayout(), Sheet(lang.uint16, WARP_ROWS, _BOX_COLUMNS, True), warps * _BUFFERS)
+        stage = Stage(SwizzledLayout(), Sheet(lang.uint16, WARP_ROWS, self.columns, True), warps * _BUFFERS)
         return stage, lang.Variable(warp * _BUFFERS)
 
     @lang.function
     def store(self, outputs: Sequence[Any], finisher: Finisher, place: Place, fragments: Fragments, kept: Any) -> None:
-        layout, (stage, turn), stacks, lane = fragments.layout, kept, _BOX_COLUMNS // 8, lang.lane_index()
+        layout, (stage, turn), stacks, lane = fragments.layout, kept, self.columns // 8, lang.lane_index()
 
         @lang.function
         def visit(row: Index, box: Index) -> None:
@@ -117,7 +126,7 @@ class StagedStore(DirectStore):
         top, left = corner[-2] - lane // 4, corner[-1] - lane % 4 * 2
         lang.sync_warp()
         for group in lang.loop(0, WARP_ROWS, 8, unroll=1):
-            places = [(group + row, lane + column) for row in range(8) for column in range(0, _BOX_COLUMNS, WARP_SIZE)]
+            places = [(group + row, lane + column) for row in range(8) for column in range(0, self.columns, WARP_SIZE)]
             for (row, column), x in zip(places, [stage.read(buffer, *place) for place in places], strict=True):
                 _write_line(out, (*corner[:-2], top + row, left + column), x.bitcast(out.dtype))
 
@@ -129,7 +138,7 @@ class TmaStore(StagedStore):
     aligned: bool = dataclasses.field(default=True, init=False)  # it writes whole chunks, even past a row's end
 
     def map_spec(self, dtype: DType, rank: int) -> MapSpec:
-        return MapSpec(dtype, rank, (1,) * (rank - 2) + (WARP_ROWS, _BOX_COLUMNS), swizzle="128B")
+        return MapSpec(dtype, rank, (1,) * (rank - 2) + (WARP_ROWS, self.columns), swizzle=f"{2 * self.columns}B")
 
     def reclaim(self) -> None:
         lang.tma_store_wait(_BUFFERS - 1)
@@ -139,7 +148,9 @@ class TmaStore(StagedStore):
     def send(self, out: Any, corner: tuple[Index, ...], stage: Stage, buffer: Index) -> None:
         wanted = self.map_spec(out.dtype, len(corner))
         if not isinstance(out, lang.TensorMap) or (out.box_dim, out._spec.swizzle) != (wanted.box_dim, wanted.swizzle):
-            raise CompileError(f"an output must be a tensor map with the box {wanted.box_dim} and swizzle 128B")
+            raise CompileError(
+                f"an output must be a tensor map with the box {wanted.box_dim} and swizzle {wanted.swizzle}"
+            )
         lang.fence_proxy_async()
         lang.sync_warp()
         if lang.lane_index() == 0:

@@ -30,9 +30,9 @@ class Work(NamedTuple):
         pairs = (self.a, place.row), (self.b, place.column)
         return [Feed(loader, place.batch, outer, thread) for loader, outer in pairs if loader.strategy.kind in kinds]
 
-    def uses(self, kind: str) -> bool:
-        """Whether either strategy is of that kind."""
-        return kind in (self.a.strategy.kind, self.b.strategy.kind)
+    def uses(self, *kinds: str) -> bool:
+        """Whether either strategy is of one of these kinds."""
+        return self.a.strategy.kind in kinds or self.b.strategy.kind in kinds
 
 
 class Product:
