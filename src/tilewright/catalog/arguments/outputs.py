@@ -28,7 +28,7 @@ def require_outputs(outputs: Sequence[Any]) -> Sequence[Any]:
 
 def as_dtypes(out_dtype: Any) -> Any:
     """An `out_dtype` argument as None, a `DType` or a tuple of them."""
-    if isinstance(out_dtype, tuple):
+    if isinstance(out_dtype, tuple) and out_dtype:
         return tuple(as_dtype(x, "out_dtype") for x in out_dtype)
     return None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
 
