@@ -1,9 +1,11 @@
+import contextlib
 import os
 import shutil
 import tempfile
 
 import pytest
 
+import tilewright as tw
 from tilewright import driver
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -28,3 +30,13 @@ def pytest_runtest_setup(item):
 def device(request):
     """Runs a test on host tensors and, where there is a GPU, on CUDA tensors."""
     return request.param
+
+
+@pytest.fixture(params=["simulator", pytest.param("gpu", marks=pytest.mark.hopper)])
+def hopper(request):
+    """Runs a test of the GPU's kernels in the simulator and on a Hopper GPU, and gives the device for its tensors.
+
+    Two multiprocessors give a simulated block several tiles, as a large product does on a GPU.
+    """
+    with tw.simulate(multiprocessors=2) if request.param == "simulator" else contextlib.nullcontext():
+        yield "cpu" if request.param == "simulator" else "cuda"

@@ -12,6 +12,7 @@ from tilewright import driver
 from tilewright.driver import nvrtc
 
 ROOT = Path(__file__).parents[1]
+COMPOSITIONS = "gathering_loader.py", "block_scaled_fp8.py", "int4_weights.py"
 NEEDS_HOPPER = "# Needs a Hopper GPU."
 
 
@@ -22,7 +23,11 @@ def run(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["first_kernel.py", "tma_swizzle.py", pytest.param("cuda_source.py", marks=pytest.mark.hopper)]
+    "name",
+    [
+        *("first_kernel.py", "tma_swizzle.py", *COMPOSITIONS),
+        *(pytest.param(x, marks=pytest.mark.hopper, id=f"gpu-{x}") for x in ("cuda_source.py", *COMPOSITIONS)),
+    ],
 )
 def test_an_example_checks_its_result_and_says_so(name):
     assert re.search("right|transposed", run(ROOT / "examples" / name))

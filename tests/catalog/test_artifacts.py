@@ -78,6 +78,9 @@ def fused(out=None, dtype=torch.float32, **fusion):
     return tw.GemmArguments(a, b, HOST.out(8, 8) if out is None else out, **fusion)
 
 
+PRODUCT = tw.find_kernels(fused(dtype=torch.float64))[0].metadata.name
+
+
 def scaled(by):
     return lambda acc: acc * by
 
@@ -93,11 +96,11 @@ def scaled(by):
     ],
 )
 def test_an_artifact_is_not_run_for_other_arguments(restore, changes, words):
-    artifact = restore(named(args := fused(epilogue=scaled(2)), "portable_4x16").compile(args))
-    named(args, "portable_4x16").run(fused(epilogue=scaled(2)), artifact)
+    artifact = restore(named(args := fused(epilogue=scaled(2)), PRODUCT).compile(args))
+    named(args, PRODUCT).run(fused(epilogue=scaled(2)), artifact)
     other = fused(out := HOST.out(8, 8), **{"epilogue": scaled(2)} | changes)
     with refused(ValueError, words):
-        named(other, "portable_4x16").run(other, artifact)
+        named(other, PRODUCT).run(other, artifact)
     assert_untouched(out)
 
 
@@ -125,7 +128,7 @@ def test_an_artifact_is_not_run_along_another_axis():
 
 
 def test_under_another_python_a_function_is_not_taken_on_trust(monkeypatch):
-    kernel = named(plain := fused(), "portable_4x16")
+    kernel = named(plain := fused(), PRODUCT)
     artifact = reloaded(kernel.compile(plain))
     monkeypatch.setattr(identity, "PYTHON", "4.0")
     kernel.run(plain, artifact)

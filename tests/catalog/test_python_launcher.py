@@ -8,6 +8,7 @@ import tilewright as tw
 from tilewright import lang
 from tilewright.runtime import native
 
+from support.catalogue import first_named
 from support.products import Kind, each_kernel, options, refused, run_python
 
 
@@ -49,7 +50,7 @@ def test_the_same_bits(kind, monkeypatch):
 def test_a_kernel_with_clusters_and_tensor_maps():
     a, b = (Kind("cuda", torch.bfloat16).integers(512, 512) for _ in range(2))
     with options(use_tvm_ffi=False):
-        assert torch.equal(tw.matmul(a, b, kernel="hopper_pingpong_128x128_cluster2"), (a.float() @ b.float()).to(a))
+        assert torch.equal(tw.matmul(a, b, kernel=first_named("cluster2")), (a.float() @ b.float()).to(a))
 
 
 def test_the_simulator_still_reports():

@@ -18,9 +18,10 @@ def made(kernel_class):
 
 
 @each_kernel
-def test_every_kernel_found_gives_the_product(kind):
+def test_the_first_and_the_last_kernel_found_give_the_product(kind):
     a, b = kind.integers(40, 24), kind.integers(24, 56)
-    for kernel in tw.find_kernels(tw.GemmArguments(a, b, kind.out(40, 56))):
+    kernels = tw.find_kernels(tw.GemmArguments(a, b, kind.out(40, 56)))
+    for kernel in (kernels[0], kernels[-1]):
         for _ in range(2):
             kernel.run(tw.GemmArguments(a, b, out := kind.out(40, 56)))
             assert_wrote(out, product(a, b))

@@ -7,7 +7,7 @@ import tilewright as tw
 from tilewright.targets.cpu import Cpu
 from tilewright.targets.cuda import Cuda
 
-from support.catalogue import GPU_PRODUCTS
+from support.catalogue import EVERY_GPU_PRODUCT, GPU_PRODUCTS, first_named
 from support.catalogue_kernels import PlusOne, Recorder, named, registered
 from support.products import refused, run_python
 
@@ -36,19 +36,19 @@ def test_the_best_comes_first():
 
 def test_the_order_depends_on_the_sizes():
     small, large = (names(tw.find_kernels(product(m, m, dtype="float32"), cc=90)) for m in (64, 4096))
-    assert small == large[::-1] == ["portable_32x32", "portable_128x64"]
+    assert sorted(small) == sorted(large) and small[0] != large[0]
 
 
 def test_a_filter_keeps_the_order():
     everything = tw.find_kernels(product(), cc=90)
     clustered = tw.find_kernels(product(), cc=90, filter=lambda metadata: metadata.design.cluster == 2)
-    assert names(clustered) == [name for name in names(everything) if name.endswith("cluster2")] != []
+    assert names(clustered) == [name for name in names(everything) if "cluster2" in name] != []
     assert tw.find_kernels(product(), filter=lambda _: False) == []
 
 
 @pytest.mark.parametrize("cc", [80, (8, 9), "sm_100", 12.0])
-def test_other_gpus_have_the_portable_kernels(cc):
-    assert sorted(names(tw.find_kernels(product(), cc=cc))) == ["portable_128x64", "portable_32x32"]
+def test_other_gpus_have_all_but_the_hopper_kernels(cc):
+    assert sorted(names(tw.find_kernels(product(), cc=cc))) == [x for x in GPU_PRODUCTS if "hopper" not in x]
 
 
 def test_cc_chooses_for_a_gpu_whatever_the_arrays_lie_on():
@@ -85,7 +85,7 @@ def test_finding_loads_no_compiler_and_writes_nothing(tmp_path):
     ],
 )
 def test_supports_gives_the_reason(args, words):
-    kernel = tw.find_kernels(product(), cc=90)[0]
+    kernel = named(product(), first_named("hopper_pingpong", without="any"), cc=90)
     assert (status := kernel.supports(product(8, 16, 24))) and status.reason is None
     assert not (status := kernel.supports(args))
     assert any(part in str(status) for part in words.split("|"))
@@ -103,16 +103,16 @@ def test_a_kernel_that_does_not_fuse_takes_only_its_own_function():
 def test_explain_accounts_for_every_kernel():
     explanation = tw.explain(args := product(n=100), cc=90)
     assert explanation.chosen is tw.find_kernels(args, cc=90)[0]
-    assert sorted([explanation.chosen.metadata.name, *explanation.reasons]) == GPU_PRODUCTS
-    assert "not divisible by 8" in explanation.reasons["hopper_pingpong_64x128_cluster1"]
-    assert "times as long" in explanation.reasons["portable_128x64"]
+    assert sorted([explanation.chosen.metadata.name, *explanation.reasons]) == EVERY_GPU_PRODUCT
+    assert "not divisible by 8" in explanation.reasons[first_named("hopper_pingpong", without="any")]
+    assert "times as long" in explanation.reasons[first_named("portable")]
     assert str(explanation).splitlines()[0] == f"{explanation.chosen.metadata.name}: chosen"
 
 
 def test_explain_with_nothing_to_choose():
     explanation = tw.explain(args := tw.GemmArguments(*[tw.ArraySpec((12, 12), "float16")] * 3, divisibility=8))
     assert tw.find_kernels(args) == [] and explanation.chosen is None
-    assert all("divisible" in reason for name, reason in explanation.reasons.items() if "portable" in name)
+    assert all("divisible" in explanation.reasons[name] for name in GPU_PRODUCTS if "portable" in name)
     assert str(explanation).startswith("No kernel supports")
 
 

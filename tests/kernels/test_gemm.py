@@ -1,105 +1,118 @@
 """Every GPU product in the catalogue, on a GPU and in the simulator, with integer data that makes the answer exact."""
 
-import itertools
-
 import pytest
 import torch
 
 import tilewright as tw
 
-from support.catalogue import GPU_PRODUCTS as NAMES
+from support.catalogue import Variant, case, first_named, sampled
+from support.products import Kind, assert_equal, assert_wrote, options, product
 
-RAGGED = "hopper_pingpong_128x128_cluster1_ragged"
-SHAPES = [(8, 8, 8), (128, 256, 64), (392, 264, 72), (136, 72, 520)]
-
-
-@pytest.fixture(params=["simulator", pytest.param("gpu", marks=pytest.mark.hopper)])
-def on_gpu(request):
-    """Two multiprocessors give a simulated block several tiles, as a large product does on a GPU."""
-    on_gpu = request.param == "gpu"
-    with torch.device("cuda") if on_gpu else tw.simulate(multiprocessors=2):
-        yield on_gpu
-
-
-def integers(*shape, dtype=torch.bfloat16, transposed=False, device=None):
-    stored = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
-    x = torch.randint(-2, 3, stored, device=device).to(dtype)
-    return x.mT if transposed else x
-
-
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("a_transposed", "b_transposed"), list(itertools.product([False, True], repeat=2)))
-def test_layouts_and_tails(on_gpu, name, a_transposed, b_transposed):
-    dtype = torch.float16 if a_transposed == b_transposed else torch.bfloat16
-    for m, n, k in SHAPES + [(3000, 2504, 328)] * on_gpu:
-        a, b = (
-            integers(m, k, dtype=dtype, transposed=a_transposed),
-            integers(k, n, dtype=dtype, transposed=b_transposed),
-        )
-        whole = torch.full((m + 2, n + 16), 77, dtype=dtype)
-        out = tw.matmul(a, b, out=whole[1:-1, 8:-8], kernel=name)
-        assert torch.equal(out, (a.double() @ b.double()).to(dtype)), (m, n, k)
-        out.fill_(77)
-        assert (whole == 77).all(), (m, n, k)
+LAYOUTS = "nnn", "ntn", "tnn", "ttn"
+PREFERRED = [
+    Variant("bfloat16", "ntn", "arguments"),
+    Variant("float16", "nnn"),
+    Variant("bfloat16", "nnn", "swiglu"),
+    Variant("int8", "ntn", "none", "int32"),
+    Variant("float16", "tnn", "two_outputs"),
+    Variant("float32", "ntn"),
+    Variant("bfloat16", "ttt"),
+    Variant("bfloat16", "ntn", "swiglu"),
+    Variant("float16", "tnn", "arguments", "float32"),
+]
+OTHERS = [
+    *(Variant("bfloat16", x, y) for x in (*LAYOUTS, "ntt") for y in ("none", "arguments", "swiglu", "two_outputs")),
+    *(Variant(x, y, "none", "float32") for x in ("float16", "float32", "float64", "int8") for y in LAYOUTS),
+    *(Variant("float32", x, "swiglu") for x in LAYOUTS),
+]
+CASES = [
+    *(case("simulator", name, x, quick=quick) for name, x, quick in sampled(PREFERRED, OTHERS)),
+    *(case("gpu", name, x, quick=y, marks=[pytest.mark.hopper]) for name, x, y in sampled(PREFERRED, OTHERS, 3)),
+]
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("out_dtype", "n"), [(torch.bfloat16, 136), (torch.bfloat16, 133), (torch.float32, 136)])
-def test_batched_epilogue_with_every_kind_of_argument(on_gpu, name, out_dtype, n):
-    a, b = integers(3, 1, 132, 72), integers(2, 72, n, transposed=True)
-    row, column, full = integers(n), integers(132, 1, dtype=torch.float32), integers(3, 2, 132, n, dtype=torch.int8)
+def combine(acc, row, column, full, scale):
+    return (acc + row) * column - full * scale
 
-    def epilogue(acc, row, column, full, scale):
-        return (acc + row) * column - full * scale
 
-    keywords = {"out_dtype": out_dtype, "epilogue": epilogue, "epilogue_args": (row, column, full, 0.5), "kernel": name}
-    if n % 8 and name.startswith("hopper") and name != RAGGED:
-        with pytest.raises(ValueError, match="not divisible by 8"):
-            tw.matmul(a, b, **keywords)
-        return
-    out = tw.matmul(a, b, **keywords)
-    assert torch.equal(out, epilogue(a.double() @ b.double(), row, column, full, 0.5).to(out_dtype))
+def check(name, variant, device, m, n, k):
+    kind, out_dtype = Kind(device, getattr(torch, variant.dtype)), getattr(torch, variant.out_dtype or variant.dtype)
+    of_a, of_b, of_out = ("dense" if x == "n" else "transposed" for x in variant.layout)
+    batches = ((2, 1), (2,), (2, 2)) if variant.fusion == "arguments" else ((), (), ())
+    a = kind.integers(*batches[0], m, k, layout=of_a)
+    b = kind.integers(*batches[1], k, n * (1 + (variant.fusion == "swiglu")), layout=of_b)
+    out = kind.out(*batches[2], m, n, layout="pitched" if of_out == "dense" else of_out, dtype=out_dtype)
+    expected = a.double() @ b.double()
+    if variant.fusion == "arguments":
+        full = kind.integers(*out.shape, dtype=torch.int8)
+        extras = kind.integers(n), kind.integers(m, 1, dtype=torch.float32), full, 0.5
+        tw.matmul(a, b, out=out, epilogue=combine, epilogue_args=extras, kernel=name)
+        expected = combine(expected, *extras)
+    elif variant.fusion == "swiglu":
+        bias = kind.integers(2 * n, dtype=torch.float32)
+        bias[:n] += 2048  # SiLU leaves so large a gate as it is
+        tw.linear(a, b.T, bias, out=out, activation="swiglu", kernel=name)
+        expected = torch.mul(*(expected + bias).chunk(2, -1))
+    elif variant.fusion == "two_outputs":
+        other = kind.out(m, n, layout=of_out, dtype=torch.bfloat16)
+        tw.matmul(a, b, out=(out, other), epilogue=lambda acc: (acc, 1 - acc), kernel=name)
+        assert_wrote(other, 1 - expected)
+    else:
+        tw.matmul(a, b, out=out, kernel=name)
+    assert_wrote(out, expected)
+
+
+@pytest.mark.parametrize(("hopper", "name", "variant"), CASES, indirect=["hopper"])
+def test_layouts_tails_and_fusions(hopper, name, variant):
+    """A contiguous axis is whole 16 bytes, which every product takes. The last shape is several waves of a GPU."""
+    unit = 16 // getattr(torch, variant.dtype).itemsize
+    odd_rows = variant.layout[::2] == "nn"
+    shapes = [(unit, unit, unit), (128, 128, 64), (272 + unit, 144 + unit, 64 + unit), (64 + unit, unit, 528 + unit)]
+    with options(allow_tf32=True):
+        for m, n, k in shapes + [(1408 + unit, 3200 + unit, 320 + unit)] * (hopper == "cuda"):
+            check(name, variant, hopper, m - odd_rows * (m != 128), n, k)
 
 
 @pytest.mark.parametrize("n", [1, 61])
-def test_nothing_is_written_past_a_row_that_ends_within_16_bytes(on_gpu, n):
-    a, b, whole = integers(9, 8), integers(8, n, transposed=True), torch.full((9, 64), 77, dtype=torch.bfloat16)
-    assert torch.equal(tw.matmul(a, b, out=whole[:, :n], kernel=RAGGED), a @ b)
-    assert (whole[:, n:] == 77).all()
+def test_nothing_is_written_past_a_row_that_ends_within_16_bytes(hopper, n):
+    kind = Kind(hopper, torch.bfloat16)
+    a, b, out = kind.integers(9, 8), kind.integers(n, 8).T, kind.out(9, n, layout="pitched")
+    assert_wrote(tw.matmul(a, b, out=out, kernel=first_named("hopper", "any_out")), product(a, b))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_wide_floats_take_a_portable_kernel(on_gpu, dtype):
-    a, b = integers(70, 37, dtype=dtype), integers(37, 45, dtype=dtype)
-    assert torch.equal(tw.matmul(a, b), a @ b)
-
-
-def test_a_row_of_one_and_an_epilogue_with_64_bit_offsets(on_gpu):
-    a, b = integers(2, 8), integers(8, 8)
-    far = torch.empty(2**31 + 8, dtype=torch.int8).as_strided((2, 8), (2**31, 1)).copy_(integers(2, 8))
+def test_a_row_of_one_and_an_epilogue_with_64_bit_offsets(hopper):
+    kind, name = Kind(hopper, torch.bfloat16), first_named("hopper_pingpong")
+    a, b = kind.integers(2, 8), kind.integers(8, 8)
+    far = torch.empty(2**31 + 8, dtype=torch.int8, device=hopper).as_strided((2, 8), (2**31, 1)).copy_(a)
     for rows in (1, 2):
-        out = tw.matmul(a[:rows], b, epilogue=lambda acc, x: acc + x, epilogue_args=(far[:rows],), kernel=NAMES[0])
-        assert torch.equal(out, a[:rows] @ b + far[:rows])
+        out = tw.matmul(a[:rows], b, epilogue=lambda acc, x: acc + x, epilogue_args=(far[:rows],), kernel=name)
+        assert_equal(out, product(a[:rows], b) + a[:rows].cpu())
 
 
 @pytest.mark.hopper
-def test_a_chain_of_products_sees_each_earlier_result():
+@pytest.mark.parametrize("words", [None, ("hopper", "split"), ("ampere",), ("portable",)], ids=str)
+def test_a_chain_of_products_sees_each_earlier_result(words):
     """Each kernel starts before the last has ended, and must still wait for its output."""
-    x = integers(2048, 2048, device="cuda")
+    x, name = Kind("cuda", torch.bfloat16).integers(2048, 2048), words and first_named(*words)
     y, shift, expected = torch.empty_like(x), torch.eye(2048).to(x).roll(1, 0), x.clone()
     for _ in range(100):
-        tw.matmul(shift, x, out=y)
-        tw.matmul(y.T, shift, out=x)
+        tw.matmul(shift, x, out=y, kernel=name)
+        tw.matmul(y.T, shift, out=x, kernel=name)
     for _ in range(100):
         expected = expected.roll(1, 0).T.roll(-1, 1)
     assert torch.equal(x, expected)
 
 
 @pytest.mark.hopper
-def test_an_output_beyond_32_bits():
-    a, b = integers(70_000, 64, device="cuda"), integers(64, 32_768, device="cuda")
-    out = a.new_empty(70_000, 32_768)
-    for name in NAMES:
-        tw.matmul(a, b, out=out.fill_(1), epilogue=lambda acc, old: acc + old, epilogue_args=(out,), kernel=name)
-        for rows in (slice(0, 200), slice(65_400, 65_700), slice(-200, None)):
-            assert torch.equal(out[rows], a[rows] @ b + 1)
+@pytest.mark.parametrize(
+    "words", [("hopper_pingpong",), ("hopper", "any_a_b"), ("hopper", "split"), ("ampere",), ("portable",)], ids=str
+)
+def test_an_output_beyond_32_bits(words):
+    kind, name = Kind("cuda", torch.bfloat16), first_named(*words)
+    a, b = kind.integers(66_000, 16), kind.integers(16, 32_768)
+    out = a.new_ones(66_000, 32_768)
+    tw.matmul(a, b, out=out, epilogue=lambda acc, old: acc + old, epilogue_args=(out,), kernel=name)
+    for rows in (slice(0, 200), slice(65_400, 65_700), slice(-200, None)):
+        assert torch.equal(out[rows], a[rows] @ b + 1)
+    del out
+    torch.cuda.empty_cache()

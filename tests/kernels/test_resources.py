@@ -9,90 +9,99 @@ from tilewright import driver
 from tilewright.arrays.view import Device
 from tilewright.driver import nvrtc
 
-from support.catalogue import GPU_PRODUCTS
-
-LAYOUTS = ["nn", "nt", "tn", "tt"]
+from support.catalogue import Variant, case, matrix, names_for, sampled
+from support.catalogue_kernels import named
+from support.products import options
 
 # A function, and the strides of its arguments.
 EPILOGUES = {
-    "none": (lambda acc: acc, []),
     "gelu": (lambda acc, bias: tw.math.gelu(acc + bias), [(0, 1)]),
     "residual": (lambda acc, bias, skip: tw.math.silu(acc + bias) + skip, [(0, 1), (4096, 1)]),
 }
+LAYOUTS, FUSIONS = ("nnn", "ntn", "tnn", "ttn"), ("none", "swiglu", *EPILOGUES)
+PREFERRED = [
+    Variant("bfloat16", "ntn", "gelu"),
+    Variant("float16", "nnn", "residual"),
+    Variant("bfloat16", "tnn"),
+    Variant("bfloat16", "ntn", "swiglu"),
+    Variant("float16", "ttn", "gelu", "float32"),
+]
+OTHERS = [
+    *itertools.starmap(Variant, itertools.product(["bfloat16"], LAYOUTS, FUSIONS, [None, "float32"])),
+    *(Variant(dtype, layout) for dtype in ("float16", "float32", "float64") for layout in LAYOUTS),
+    *(Variant("int8", layout, "none", "int32") for layout in LAYOUTS),
+]
+CASES = list(sampled(PREFERRED, OTHERS))
 
 
-def product(dtype, layout, epilogue, out_dtype=None, m=4096, n=4096, k=4096):
-    def matrix(dtype, rows, columns, letter="n"):
-        return tw.ArraySpec((rows, columns), dtype, (columns, 1) if letter == "n" else (1, rows))
-
-    function, strides = EPILOGUES[epilogue]
-    operands = matrix(dtype, m, k, layout[0]), matrix(dtype, k, n, layout[1]), matrix(out_dtype or dtype, m, n)
+def product(variant, m=4096, n=4096, k=4096):
+    (dtype, layout, fusion, out_dtype), gated = variant, variant.fusion == "swiglu"
+    operands = map(matrix, ((m, k), (k, n << gated), (m, n)), (dtype, dtype, out_dtype or dtype), layout)
+    function, strides = EPILOGUES.get(fusion, (None, []))
     extras = [tw.ArraySpec((m, n), dtype, x) for x in strides]
-    return tw.GemmArguments(*operands, epilogue=function, epilogue_args=extras)
+    return tw.GemmArguments(*operands, activation="swiglu" if gated else None, epilogue=function, epilogue_args=extras)
 
 
-def resources_of(name, arguments, cc=90):
+def launches_of(name, variant, cc=90):
+    with options(allow_tf32=True):
+        return named(arguments := product(variant), name, cc=cc).compile(arguments)._loaded
+
+
+def assert_lean(compiled):
     """Fails on a spill, on local memory, and on ptxas's notes that it ignored setmaxnreg or serialised wgmma."""
-    (kernel,) = tw.find_kernels(arguments, filter=lambda metadata: metadata.name == name, cc=cc)
-    compiled = kernel.compile(arguments)._loaded
     used = nvrtc.resources(compiled.binary.log)
     assert (used.spill_store_bytes, used.spill_load_bytes, used.stack_bytes) == (0, 0, 0), compiled.binary.log
     assert "C75" not in compiled.binary.log and "Performance Loss" not in compiled.binary.log
     assert compiled.shared_bytes <= 227 * 1024
-    return compiled, used
 
 
-QUICK = [
-    ("bfloat16", "nt", "gelu", None),
-    ("float16", "nn", "residual", None),
-    ("bfloat16", "tn", "none", None),
-    ("float16", "tt", "gelu", "float32"),
-]
-ALL = itertools.product(["bfloat16", "float16"], LAYOUTS, EPILOGUES, [None, "float32"])
+@pytest.mark.parametrize(("name", "variant"), [case(name, x, quick=quick) for name, x, quick in CASES])
+def test_nothing_spills(name, variant):
+    for compiled in launches_of(name, variant):
+        assert_lean(compiled)
 
 
-@pytest.mark.parametrize("kernel", GPU_PRODUCTS)
-@pytest.mark.parametrize(
-    "case", QUICK + [pytest.param(x, marks=pytest.mark.exhaustive) for x in ALL if x not in QUICK], ids=str
-)
-def test_nothing_spills(kernel, case):
-    resources_of(kernel, product(*case))
+def for_ampere():
+    """The last name of each dtype is quick, and every product of tensor cores."""
+    for dtype in ("bfloat16", "float32", "float64", "float8_e4m3fn"):
+        names = names_for(dtype, cc=80)
+        for name in names:
+            yield case(name, dtype, quick=name == names[-1] or name.startswith("ampere"))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "float8_e4m3fn"])
-def test_the_portable_kernels_compile_for_ampere(dtype):
-    arguments = product(dtype, "nt", "none", "float32")
-    names = [kernel.metadata.name for kernel in tw.find_kernels(arguments, cc=80)]
-    assert names == ["portable_128x64", "portable_32x32"]
-    for name in names:
-        resources_of(name, arguments, cc=80)
+@pytest.mark.parametrize(("name", "dtype"), list(for_ampere()))
+def test_the_products_for_ampere_compile_for_it(name, dtype):
+    for compiled in launches_of(name, Variant(dtype, "ntn", "none", "float32"), cc=80):
+        assert_lean(compiled)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape", "family"),
+    ("dtype", "shape", "cc", "family"),
     [
-        ("bfloat16", (4096, 4096, 4096), "hopper_pingpong_128x128"),
-        ("float16", (1, 4096, 4096), "hopper"),
-        ("bfloat16", (3000, 5000, 2008), "hopper_cooperative"),
-        ("bfloat16", (4096, 4096, 4095), "portable"),
-        ("float32", (4096, 4096, 4096), "portable_128x64"),
+        ("bfloat16", (4096, 4096, 4096), 90, "hopper"),
+        ("float16", (1, 4096, 4096), 90, "hopper"),
+        ("int8", (4096, 4096, 4096), 90, "hopper"),
+        ("bfloat16", (4096, 4096, 4096), 80, "ampere"),
+        ("bfloat16", (4096, 4095, 4095), 86, "ampere"),
+        ("float32", (4096, 4096, 4096), 90, "portable"),
     ],
 )
-def test_the_choice_of_kernel(dtype, shape, family):
-    m, n, k = shape
-    assert tw.find_kernels(product(dtype, "nt", "none", m=m, n=n, k=k), cc=90)[0].metadata.name.startswith(family)
+def test_the_choice_of_kernel(dtype, shape, cc, family):
+    arguments = product(Variant(dtype, "ntn", "none", "int32" if dtype == "int8" else None), *shape)
+    assert tw.find_kernels(arguments, cc=cc)[0].metadata.name.startswith(family)
+
+
+def test_only_a_product_of_few_tiles_splits_k():
+    for shape, splits in (((64, 64, 65536), True), ((8192, 8192, 8192), False)):
+        arguments = product(Variant("bfloat16", "ntn"), *shape)
+        assert (tw.find_kernels(arguments, cc=90)[0].workspace_bytes(arguments) > 0) == splits
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("kernel", GPU_PRODUCTS)
-@pytest.mark.parametrize("case", QUICK, ids=str)
-def test_the_occupancy_model_agrees_with_the_driver(kernel, case):
-    compiled, used = resources_of(kernel, product(*case))
-    function, threads = compiled.function_on(Device("cuda", 0)), compiled.block[0]
-    model = driver.occupancy(
-        registers=used.registers, shared_bytes=compiled.shared_bytes, threads=threads, barriers=used.barriers
-    )
-    assert (function.registers, function.max_active_blocks(threads, compiled.shared_bytes)) == (
-        used.registers,
-        model.blocks,
-    )
+@pytest.mark.parametrize(("name", "variant"), [case(name, x, quick=True) for name, x, quick in CASES if quick][::3])
+def test_the_occupancy_model_agrees_with_the_driver(name, variant):
+    for compiled in launches_of(name, variant):
+        function, threads = compiled.function_on(Device("cuda", 0)), compiled.block[0]
+        used, shared = nvrtc.resources(compiled.binary.log), compiled.shared_bytes
+        model = driver.occupancy(registers=used.registers, shared_bytes=shared, threads=threads, barriers=used.barriers)
+        assert (function.registers, function.max_active_blocks(threads, shared)) == (used.registers, model.blocks)

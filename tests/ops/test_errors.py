@@ -41,6 +41,7 @@ CASES = {
     "activation": (lambda k: {"activation": "swish"}, ValueError, "^activation is 'swish'.*silu"),
     "activation function": (lambda k: {"activation": torch.relu}, ValueError, "pass a function as epilogue="),
     "epilogue": (lambda k: {"epilogue": "relu"}, TypeError, "^epilogue is of type str"),
+    "two results": (lambda k: {"epilogue": lambda acc, x: (acc, x)}, ValueError, "returns 2 values, and out has 1"),
     "no epilogue": (lambda k: {"epilogue": None}, ValueError, "^epilogue_args is given without an epilogue"),
     "bare argument": (lambda k: {"epilogue_args": k.ones(8)}, TypeError, "^epilogue_args is .*must be a tuple"),
     "17 arguments": (lambda k: {"epilogue_args": (1,) * 17}, ValueError, "^epilogue_args has 17 items"),
@@ -163,10 +164,6 @@ def forgets_to_return(acc):  # here
     acc + 1
 
 
-def returns_two(acc):  # here
-    return acc, acc
-
-
 def takes_two(acc, bias):  # here
     return acc + bias
 
@@ -194,7 +191,6 @@ class TakesTwo:
         (sums_a_row, sums_a_row, "one element"),
         (takes_a_rows_maximum, takes_a_rows_maximum, "one element"),
         (forgets_to_return, forgets_to_return, "must return a number"),
-        (returns_two, returns_two, "must return a number"),
         (takes_two, takes_two, "0 more from epilogue_args.*bias"),
         (functools.partial(takes_two), takes_two, "0 more from epilogue_args.*bias"),
         (TakesTwo(), TakesTwo, "0 more from epilogue_args.*bias"),

@@ -87,12 +87,13 @@ def test_graph_capture(kind, compiled, tmp_path):
         assert_wrote(out, expected)
 
 
-def test_no_memory_is_taken_beyond_the_result(kind):
+def test_no_memory_is_taken_beyond_the_result_and_the_workspace(kind):
     a, b = kind.ones(512, 512), kind.ones(512, 512).T
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = tw.matmul(a, b)
-    assert torch.cuda.max_memory_allocated() - before <= result.nbytes
+    taken, args = torch.cuda.max_memory_allocated() - before, tw.GemmArguments(a, b, result)
+    assert taken <= result.nbytes + tw.find_kernels(args)[0].workspace_bytes(args)
 
 
 @pytest.mark.hopper

@@ -7,6 +7,8 @@ import torch
 import tilewright as tw
 from tilewright import lang
 
+from support.catalogue import first_named
+
 
 @tw.kernel
 def peek(out):
@@ -129,7 +131,7 @@ def test_hoppers_shared_memory_is_the_limit():
 
 
 def test_simulation_ends_with_its_block_and_stays_in_its_thread():
-    a, name, errors = torch.ones(8, 8, dtype=torch.bfloat16), "hopper_pingpong_64x128_cluster1", []
+    a, name, errors = torch.ones(8, 8, dtype=torch.bfloat16), first_named("hopper_pingpong"), []
 
     def attempt():
         try:
