@@ -36,6 +36,15 @@ def test_one_array_twice_and_then_two_arrays(kind):
             assert_equal(tw.matmul(first, second, epilogue=epilogue), product(first, second))
 
 
+@pytest.mark.parametrize("given_first", [False, True])
+def test_a_new_result_and_a_given_one_of_its_layout_share_a_plan(device, given_first):
+    a, epilogue = Kind(device).integers(16, 16), unseen_identity()
+    for given in (given_first, not given_first) * 2:
+        out = tw.matmul(a, a, out=torch.empty_like(a) if given else None, epilogue=epilogue)
+        assert out._version == given
+        assert_equal(out, product(a, a))
+
+
 def test_settings_never_share_a_plan(device):
     a, b = Kind(device).integers(16, 16), Kind(device).integers(16, 16)
     for _ in range(2):

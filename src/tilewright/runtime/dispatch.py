@@ -76,7 +76,8 @@ class Dispatcher:
             return UNREAD  # the library cannot export some array; `Call` will say which and why
         if type(outcome) is _Launched:
             for slot in outcome.written:
-                framework.mark_written(values[slot])
+                if (array := values[slot]) is not None:  # a new result shares its plan with a given one
+                    framework.mark_written(array)
             return returned
         if type(outcome) is int:
             native.raise_status(outcome)
@@ -110,7 +111,7 @@ class Dispatcher:
                 add = native.make_table()[1]
             if call.allocations or call.scratch:
                 add(b"", _NeedsArrays(call.allocations, call.scratch), None, *given)
-                written = [slot for slot in written if slot < len(values) - bool(call.allocations)]
+                written = [slot for slot in written if slot < len(values)]
             if call.allocations or call.scratch or not reusable:
                 given = call.values if direct else call.packed()
             outcome = add(encoded, _Launched(written), call.stream, *given)
