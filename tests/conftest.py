@@ -40,3 +40,10 @@ def hopper(request):
     """
     with tw.simulate(multiprocessors=2) if request.param == "simulator" else contextlib.nullcontext():
         yield "cpu" if request.param == "simulator" else "cuda"
+
+
+@pytest.fixture(params=["cpu", "simulator", pytest.param("gpu", marks=pytest.mark.hopper)])
+def everywhere(request):
+    """As `hopper`, and with the host's own kernels too. The simulated GPU has its full size, and so its choices."""
+    with tw.simulate() if request.param == "simulator" else contextlib.nullcontext():
+        yield "cuda" if request.param == "gpu" else "cpu"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 
-from support.products import K, M, N, assert_equal, each_kernel, exact, kinds, product
+from support.products import K, M, N, assert_as_accurate, assert_equal, each_kernel, exact, kinds, product
 
 ACTIVATIONS = {
     "relu": F.relu,
@@ -17,12 +17,6 @@ ACTIVATIONS = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
-
-
-def assert_as_accurate(ours, theirs, expected):
-    our_error, their_error = exact(ours) - expected, exact(theirs) - expected
-    assert our_error.abs().max() <= 2 * their_error.abs().max()
-    assert our_error.norm() <= 2 * their_error.norm()
 
 
 @kinds(torch.float32, torch.bfloat16, gpu_only=[torch.float16])

@@ -95,6 +95,12 @@ def assert_equal(result, expected):
     torch.testing.assert_close(exact(result), exact(expected.to(result.dtype)), rtol=0, atol=0, equal_nan=True)
 
 
+def assert_as_accurate(ours, theirs, expected):
+    our_error, their_error = exact(ours) - expected, exact(theirs) - expected
+    assert our_error.abs().max() <= 2 * their_error.abs().max()
+    assert our_error.norm() <= 2 * their_error.norm()
+
+
 def assert_wrote(out, expected):
     """An array from `Kind.out` holds `expected`, and nothing around it has changed."""
     assert_equal(out, expected)
