@@ -8,6 +8,7 @@ from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillA
 from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.selection import explain, find_kernels
+from tilewright.catalog.tuning.winners import autotune
 from tilewright.ops.pointwise import copy_, elementwise, fill_, zero_
 from tilewright.ops.products import linear, matmul
 from tilewright.runtime.kernel import kernel
@@ -29,6 +30,7 @@ __all__ = [
     "SimulationError",
     "TensorAttributes",
     "TensorMapDescriptor",
+    "autotune",
     "catalog",
     "copy_",
     "driver",

@@ -5,8 +5,6 @@ import pytest
 import tilewright as tw
 from tilewright.targets.cuda import Cuda
 
-from support.catalogue import GPU_PRODUCTS
-
 
 @pytest.fixture
 def kernels(cli, no_gpu, monkeypatch):
@@ -24,7 +22,10 @@ def reasons(outcome):
 
 def test_the_list(kernels):
     operations = listed(kernels())
-    assert sorted(name for name, operation in operations.items() if operation == "gemm") == GPU_PRODUCTS
+    square = tw.ArraySpec((256, 256), "bfloat16")
+    explanation = tw.explain(tw.GemmArguments(square, square.T, square), cc=90)
+    products = {name for name, operation in operations.items() if operation == "gemm"}
+    assert products == {explanation.chosen.metadata.name, *explanation.reasons}
     assert operations["elementwise_tiled_vector"] == "elementwise"
     assert listed(kernels("fill")) == {"fill_vector": "fill", "fill_scalar": "fill"}
 
@@ -47,9 +48,6 @@ def test_the_choice_is_the_catalogues(kernels):
 @pytest.mark.parametrize(
     ("arguments", "chosen", "other", "why"),
     [
-        ("--shape 100,200,63", "portable", "hopper_pingpong_64x128_cluster1", "not divisible by 8"),
-        ("gemm --dtype float32", "portable", "hopper_pingpong_64x128_cluster1", "a is float32"),
-        ("--bias --arch 8.0", "portable", "hopper_pingpong_64x128_cluster1", "not on sm_80"),
         ("elementwise --shape 12,10", "elementwise_vector", "elementwise_scalar", "times as long"),
         ("elementwise --shape 12,10 --layout nr", "elementwise_scalar", "elementwise_vector", "not divisible by 8"),
         ("elementwise --layout t", "elementwise_tiled_vector", "elementwise_vector", "times as long"),
@@ -61,6 +59,22 @@ def test_reasons(kernels, arguments, chosen, other, why):
     outcome = kernels(*arguments.split())
     assert outcome.fact("Chosen").startswith(chosen)
     assert why in reasons(outcome)[other]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        ("--shape 100,200,63", "not divisible by 8"),
+        ("gemm --dtype float32", "a is float32"),
+        ("--bias --arch 8.0", "not on sm_80"),
+        ("--activation swiglu", "times as long"),
+        ("--dtype int8", "times as long"),
+    ],
+)
+def test_reasons_for_products(kernels, arguments, why):
+    outcome = kernels(*arguments.split())
+    assert outcome.status == 0
+    assert any(why in reason for name, reason in reasons(outcome).items() if name.startswith("hopper"))
 
 
 @pytest.mark.parametrize(

@@ -39,16 +39,29 @@ class _Switch:
 class Options:
     """The type of `tilewright.options`. Assign to an attribute to override its variable."""
 
-    __slots__ = ("_allow_tf32", "_batch_invariant", "_cache_dir", "_on_compile", "_use_tvm_ffi", "_vendor")
+    __slots__ = (
+        "_allow_tf32",
+        "_autotune",
+        "_batch_invariant",
+        "_cache_dir",
+        "_on_compile",
+        "_tuning_file",
+        "_use_tuning",
+        "_use_tvm_ffi",
+        "_vendor",
+    )
 
     allow_tf32 = _Switch(False)  # float32 products may use the tensor cores, with 11 bits of precision
+    autotune = _Switch(False)  # the first product of each class times its best kernels
     batch_invariant = _Switch(False)  # the bits of a product's row do not depend on the other rows
+    use_tuning = _Switch(True)  # False ignores the tuning file, and tunes nothing
     use_tvm_ffi = _Switch(True)  # False launches kernels from plain Python, for debugging
 
     def __init__(self) -> None:
         self._cache_dir: Path | None = None
         self._on_compile: str | None = None
-        self._allow_tf32 = self._batch_invariant = self._use_tvm_ffi = None
+        self._tuning_file: Path | None = None
+        self._allow_tf32 = self._autotune = self._batch_invariant = self._use_tuning = self._use_tvm_ffi = None
         self._vendor: str | None = None
 
     @property
@@ -57,14 +70,29 @@ class Options:
         if self._cache_dir is not None:
             return self._cache_dir
         if named := os.environ.get("TILEWRIGHT_CACHE_DIR"):
-            return _folder("TILEWRIGHT_CACHE_DIR", named)
+            return _path("TILEWRIGHT_CACHE_DIR", named)
         import platformdirs
 
         return platformdirs.user_cache_path("tilewright")
 
     @cache_dir.setter
     def cache_dir(self, path: str | os.PathLike[str] | None) -> None:
-        self._cache_dir = None if path is None else _folder("options.cache_dir", path)
+        self._cache_dir = None if path is None else _path("options.cache_dir", path)
+        forget_choices()  # the tuning file may have moved with it
+
+    @property
+    def tuning_file(self) -> Path:
+        """Where the winners of tuning are kept (`TILEWRIGHT_TUNING_FILE`). By default it is in the cache."""
+        if self._tuning_file is not None:
+            return self._tuning_file
+        if named := os.environ.get("TILEWRIGHT_TUNING_FILE"):
+            return _path("TILEWRIGHT_TUNING_FILE", named, "file")
+        return self.cache_dir / "tuning.json"
+
+    @tuning_file.setter
+    def tuning_file(self, path: str | os.PathLike[str] | None) -> None:
+        self._tuning_file = None if path is None else _path("options.tuning_file", path, "file")
+        forget_choices()
 
     @property
     def on_compile(self) -> str:
@@ -90,16 +118,17 @@ class Options:
         forget_choices()
 
     def __repr__(self) -> str:
-        settings = {"cache_dir": str(self.cache_dir)} | {x[1:]: getattr(self, x[1:]) for x in self.__slots__[1:]}
+        settings = {slot[1:]: getattr(self, slot[1:]) for slot in self.__slots__}
+        settings = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
         return f"Options({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
 
 
-def _folder(name: str, path: str | os.PathLike[str]) -> Path:
+def _path(name: str, path: str | os.PathLike[str], kind: str = "folder") -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"{name} is of type {type(path).__name__}; it must be a path, or None for the default")
     text = os.path.expanduser(os.fsdecode(path))
     if not text or "\0" in text:
-        raise ArgumentError(f"{name} is {text!r}; it must name a folder")
+        raise ArgumentError(f"{name} is {text!r}; it must name a {kind}")
     return Path(text).absolute()
 
 

@@ -1,26 +1,21 @@
 """The machine, versions and method of a run."""
 
-import contextlib
 import datetime
 import os
 import platform
-from pathlib import Path
 from typing import Any
 
 from tilewright import driver
+from tilewright.base.options import options
 from tilewright.bench import accuracy, contest, host_cost, timing
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.driver import nvrtc
-from tilewright.targets.cpu import compiler
+from tilewright.targets.cpu import compiler, processor_name
 
 
 def processor() -> str:
     """The host's processor, and how many of its cores this process may use."""
-    name = platform.machine()
-    with contextlib.suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return f"{name}, {len(os.sched_getaffinity(0))} cores"
+    return f"{processor_name()}, {len(os.sched_getaffinity(0))} cores"
 
 
 def compiler_version() -> str:
@@ -59,6 +54,7 @@ def _method(library: Library) -> dict[str, str]:
     return {
         "peer": library.name,
         "dtype": library.dtype,
+        "kernels": f"the winners in {options.tuning_file}" if options.use_tuning else "untuned",
         "data": "seeded, normally distributed",
         "products": f"{clock}; the median of {timing.ROUNDS} turns of about {timing.TURN_SECONDS * 1e3:g} ms each, "
         "contestants interleaved in rotating order",

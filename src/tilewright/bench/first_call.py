@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewright.base.errors import Error
+from tilewright.base.options import options
 from tilewright.bench.accuracy import Errors, WrongResultError, check
 from tilewright.bench.epilogues import eager, layer_shape
 from tilewright.bench.libraries import Library, library_named
@@ -39,6 +40,7 @@ def first_call(library: Library, progress: Progress) -> Iterator[Row]:
 def _ask_new_process(library: Library, case: str, **variables: str) -> Any:
     command = [sys.executable, "-P", "-m", __name__, library.name, library.device, case]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+    environment |= {"TILEWRIGHT_AUTOTUNE": "0", "TILEWRIGHT_USE_TUNING": str(options.use_tuning)}
     try:
         process = subprocess.run(
             command, env=environment, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS

@@ -16,7 +16,10 @@ from tilewright.bench import (
     triton_launch,
 )
 from tilewright.bench.libraries import Library
+from tilewright.bench.products import Product
 from tilewright.bench.results import Progress, Row
+
+_RACED_DTYPES = ("bfloat16", "float16", "float32")
 
 
 class Suite(NamedTuple):
@@ -62,9 +65,17 @@ SUITES = {
 }
 
 
+def suite_of(products: Sequence[Product]) -> Suite:
+    """A suite of the user's own shapes."""
+    for product in products:
+        if product.dtype not in (None, *_RACED_DTYPES):
+            raise ArgumentError(f"{product}: the peer races only in {', '.join(_RACED_DTYPES)}")
+    return Suite("shapes", "a @ b, M x N x K", functools.partial(product_suites.rows, products=products), True)
+
+
 def suites_named(names: Sequence[str]) -> list[Suite]:
-    """These suites, each once. No names means all."""
+    """These suites, each once."""
     for name in names:
         if name not in SUITES:
             raise ArgumentError(f"there is no suite {name!r}; the suites are {', '.join(SUITES)}")
-    return [SUITES[name] for name in dict.fromkeys(names or SUITES)]
+    return [SUITES[name] for name in dict.fromkeys(names)]

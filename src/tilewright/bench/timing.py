@@ -6,10 +6,11 @@ that rotates, and each figure is a median.
 
 import abc
 import math
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from tilewright.runtime.timing import medians as medians
 
 ROUNDS = 12  # two or three contestants each lead equally often
 TURN_SECONDS = 0.025
@@ -19,21 +20,6 @@ _FEWEST_CALLS_PER_GRAPH = 8  # unless they would outlast a turn
 
 Contestant = Callable[..., Any]
 InputSets = Sequence[tuple[Any, ...]]
-
-
-def rotated(names: Sequence[str], turn: int) -> list[str]:
-    """The order of round number `turn`."""
-    first = turn % len(names)
-    return [*names[first:], *names[:first]]
-
-
-def medians(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each sampler's figures, drawn in rotating order."""
-    samples: dict[str, list[float]] = {name: [] for name in samplers}
-    for turn in range(rounds):
-        for name in rotated(list(samplers), turn):
-            samples[name].append(samplers[name]())
-    return {name: statistics.median(figures) for name, figures in samples.items()}
 
 
 def sets_to_exceed(l2_bytes: int, set_bytes: int) -> int:

@@ -42,6 +42,7 @@ class Kernel(abc.ABC, Generic[A]):
     fuses: ClassVar[bool] = False
     implements: ClassVar[Any] = None
     _costs_by_class: ClassVar[bool] = False  # whether `cost` reads no more of the sizes than `args._size_class`
+    _varies = True  # False only if it is known to honour `options.batch_invariant`
 
     def __init__(self, metadata: KernelMetadata) -> None:
         if not isinstance(metadata, KernelMetadata):

@@ -8,16 +8,19 @@ from typing import Any
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.base import Arguments
+from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.kernel import A, Kernel
 from tilewright.catalog.machine import imagined
 from tilewright.catalog.metadata import KernelMetadata, capability
 from tilewright.catalog.registry import candidates
+from tilewright.catalog.tuning.tuner import tune_if_new
+from tilewright.catalog.tuning.winners import open_blocks, winners_on
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
 
-def _by_cost(arguments: A) -> list[Kernel[A]]:
-    """The kernels that may suit, best first."""
+def by_cost(arguments: A) -> list[Kernel[A]]:
+    """The kernels that may suit, best first as their own estimates have it."""
     _, tiers, rankings = candidates(arguments)
     if rankings is None or (ranking := rankings.get(arguments._size_class)) is None:
         ranking = [kernel for tier in tiers for kernel in sorted(tier, key=lambda x: x.cost(arguments))]
@@ -26,8 +29,16 @@ def _by_cost(arguments: A) -> list[Kernel[A]]:
     return ranking
 
 
+def _preferred(arguments: A) -> list[Kernel[A]]:
+    """`by_cost`, with a tuned winner in front. Whether it supports these very arguments is still to be asked."""
+    ranking = by_cost(arguments)
+    if type(arguments) is GemmArguments and (winners := winners_on(arguments.machine)).by_class:
+        return winners.reordered(arguments, ranking)  # type: ignore[arg-type]
+    return ranking
+
+
 def _ranked(arguments: A) -> Iterator[Kernel[A]]:
-    return (kernel for kernel in _by_cost(arguments) if kernel.supports(arguments))
+    return (kernel for kernel in _preferred(arguments) if kernel.supports(arguments))
 
 
 def _placed(args: A, cc: Any) -> A:
@@ -73,6 +84,8 @@ def explain(args: Arguments, *, cc: Any = None) -> Explanation:
 
 def _why_second(kernel: Kernel[Any], best: Any, arguments: Arguments) -> str:
     ours, theirs = kernel.metadata, best.metadata
+    if (ranking := by_cost(arguments)).index(kernel) < ranking.index(best):
+        return f"supported, but {theirs.name} won in tuning"
     if (ours.vendor, ours.architecture) != (theirs.vendor, theirs.architecture):
         return f"supported, but {theirs.name} is made for {theirs.architecture or theirs.vendor}"
     cost, least = kernel.cost(arguments), best.cost(arguments)
@@ -100,7 +113,7 @@ def require_kernel(wanted: object) -> None:
 def select(arguments: A, wanted: Any = None, can_lend: bool = True) -> Kernel[A]:
     """The best kernel for `arguments`, or the one that `wanted` is or names. `can_lend` is about a workspace."""
     if wanted is None:
-        for kernel in _by_cost(arguments):
+        for kernel in _preferred(arguments):
             fits = kernel._why_not_these(arguments) is None if kernel._costs_by_class else kernel.supports(arguments)
             if fits and (can_lend or not kernel.workspace_bytes(arguments)):
                 return kernel
@@ -122,6 +135,11 @@ def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
     """The plan of an array function's call."""
     if arguments._is_empty:
         return Plan()
-    return select(arguments, wanted, call.framework is not FOREIGN or call.place.kind != "cuda")._planned(
-        arguments, call
-    )
+    settled = True
+    if type(arguments) is GemmArguments and wanted is None:
+        winners = winners_on(arguments.machine)
+        if (open_blocks or winners.always_tunes) and winners.usable:
+            settled = tune_if_new(winners, arguments, call, by_cost(arguments))
+    kernel = select(arguments, wanted, call.framework is not FOREIGN or call.place.kind != "cuda")
+    plan = kernel._planned(arguments, call)
+    return plan if settled else plan._replace(reusable=False)  # so that a call after the capture is tuned

@@ -12,6 +12,7 @@ from tilewright.cli.demo import demo
 from tilewright.cli.info import info
 from tilewright.cli.inspect import inspect
 from tilewright.cli.kernels import kernels
+from tilewright.cli.tune import tune
 
 _app = typer.Typer(
     help="GPU kernels written in Python.",
@@ -21,7 +22,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (info, demo, bench, kernels, inspect):
+for _command in (info, demo, bench, tune, kernels, inspect):
     _app.command()(_command)
 _app.add_typer(cache, name="cache")
 

@@ -10,26 +10,40 @@ from typing import Annotated, Any
 import typer
 
 import tilewright
-from tilewright.base.errors import Error
+from tilewright.base.errors import ArgumentError, Error
+from tilewright.base.options import overridden
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.conditions import conditions
 from tilewright.bench.libraries import Library, best_library
 from tilewright.bench.record import Record
 from tilewright.bench.results import Row, Target, geometric_means
-from tilewright.bench.suites import SUITES, Suite, suites_named
+from tilewright.bench.suites import SUITES, Suite, suite_of, suites_named
 from tilewright.cli.output import duration, print_table, rate, size
+from tilewright.cli.shapes import names_products, products_named
+
+_SUITES = f"Products as MxNxK, CSV files of them, or any of the suites {', '.join(SUITES)}. By default every suite."
 
 
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Any of {', '.join(SUITES)}. By default all.", show_default=False),
+        typer.Argument(help=_SUITES, show_default=False),
     ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of your shapes. By default bfloat16, or float32 on the host.")
+    ] = None,
+    layout: Annotated[
+        str | None, typer.Option(metavar="LETTERS", help="Of your shapes: nn, nt, tn or tt. By default nt.")
+    ] = None,
+    tuned: Annotated[bool, typer.Option("--tuned", help="Use the tuning file, which is otherwise ignored.")] = False,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results to this new file.")] = None,
 ) -> None:
     """Check Tilewright against float64, and time it beside its peers."""
-    chosen = suites_named(suites or ())
-    with contextlib.nullcontext() if json is None else Record(json) as record:
+    chosen = _chosen(suites or list(SUITES), layout, dtype)
+    with (
+        overridden(use_tuning=tuned, autotune=False),
+        contextlib.nullcontext() if json is None else Record(json) as record,
+    ):
         library = best_library()
         results = conditions(library, tilewright.__version__)
         results |= {"complete": False, "suites": {}}
@@ -46,6 +60,14 @@ def bench(
         print(f"\nWrote {json}")
     if failures:
         raise Error("\n".join(failures))
+
+
+def _chosen(words: Sequence[str], layout: str | None, dtype: str | None) -> list[Suite]:
+    shapes = [word for word in words if word not in SUITES and names_products(word)]
+    suites = suites_named([word for word in words if word not in shapes])
+    if not shapes and (layout or dtype):
+        raise ArgumentError("--dtype and --layout are for shapes of your own; each suite has its own")
+    return [*suites, suite_of(products_named(shapes, layout, dtype))] if shapes else suites
 
 
 def _introduce(library: Library, machine: dict[str, Any]) -> None:

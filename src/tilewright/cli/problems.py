@@ -44,11 +44,13 @@ class Problem(NamedTuple):
     activation: str | None = None
     function: str | None = None
     value: str | None = None
+    batch: tuple[int, ...] | None = None  # only a table of shapes gives it
 
     @property
     def flags(self) -> list[str]:
         """Those that were given."""
-        return [f"--{name.replace('_', '-')}" for name, x in self._asdict().items() if x not in (None, False)]
+        given = self._replace(batch=None)._asdict().items()
+        return [f"--{name.replace('_', '-')}" for name, x in given if x not in (None, False)]
 
     def completed(self, operation: str) -> "Problem":
         """With the operation's defaults. Refuses an option that it has no use for."""
@@ -102,11 +104,11 @@ def _product(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType,
         raise ArgumentError(f"--shape has {len(shape)} sizes; it must be M,N,K")
     if (layout := problem.layout or "") not in ("nn", "nt", "tn", "tt"):
         raise ArgumentError(f"--layout is {layout!r}; it must be one of nn, nt, tn, tt")
-    m, n, k = shape
-    a, b = _laid_out(layout[0], make, (m, k), dtype), _laid_out(layout[1], make, (k, n), dtype)
-    usual = as_dtype("bfloat16") if dtype.bits == 8 else dtype
+    (m, n, k), batch = shape, problem.batch or ()
+    a, b = _laid_out(layout[0], make, (*batch, m, k), dtype), _laid_out(layout[1], make, (*batch, k, n), dtype)
+    usual = dtype if dtype.bits > 8 else as_dtype("bfloat16" if dtype.is_float else "int32")
     bias, epilogue = make((n,), usual) if problem.bias else None, function_named(problem.function)
-    out = make((m, n), out_dtype or usual)
+    out = make((*batch, m, n >> (problem.activation == "swiglu")), out_dtype or usual)
     return GemmArguments(a, b, out, bias=bias, activation=problem.activation, epilogue=epilogue)
 
 

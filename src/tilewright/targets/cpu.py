@@ -74,6 +74,16 @@ def processor_features() -> frozenset[str]:
     return frozenset([platform.machine()])
 
 
+@functools.cache
+def processor_name() -> str:
+    """The processor's model, or else its architecture."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
+        for line in file:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
 class Cpu(Target):
     name = kind = "cpu"
     flags: tuple[str, ...] = ("-O3", "-fno-tree-slp-vectorize")  # g++ 12 miscompiles bools in straight-line vectors

@@ -1,0 +1,123 @@
+"""The tuning file. Readers take no lock, because it is only ever replaced whole."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilewright.base.errors import Error
+from tilewright.catalog.artifact import _replace
+
+FORMAT, VERSION = "tilewright tuning", 1
+
+_LOCK_SECONDS = 600
+
+
+class TuningFileError(Error, OSError):
+    """The tuning file is damaged, too new, or cannot be read or written."""
+
+
+class Winner(NamedTuple):
+    """`microseconds` has each kernel that ran, with None for one whose result was wrong."""
+
+    kernel: str
+    microseconds: dict[str, float | None]
+
+
+def read(path: Path, device: str) -> dict[str, Winner]:
+    """The device's winners, by class."""
+    entries = _document(path)["devices"].get(device, {})
+    return {key: Winner(entry["kernel"], entry.get("microseconds", {})) for key, entry in entries.items()}
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other writers out, and refuses a file that must not be replaced. A process that dies releases its lock."""
+    import filelock
+
+    _document(path)
+    with contextlib.ExitStack() as held:
+        with _writing(path) as place:
+            place.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                place.open("r+b").close()  # renaming over it would ignore that it is read-only
+            held.enter_context(filelock.FileLock(f"{place}.lock", timeout=_LOCK_SECONDS))
+        yield
+
+
+def add(path: Path, device: str, key: str, winner: Winner) -> None:
+    """Keeps all else that the file holds. Call it within `locked`."""
+    document = _document(path)
+    document["devices"].setdefault(device, {})[key] = winner._asdict()
+    with _writing(path) as place:
+        _replace(place, json.dumps(document, indent=1).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        yield Path(os.path.realpath(path))  # a link stays a link
+    except (OSError, NotImplementedError) as error:
+        raise TuningFileError(
+            f"cannot write the tuning file {path} ({getattr(error, 'strerror', None) or error}); "
+            "set TILEWRIGHT_TUNING_FILE to a file that can be written"
+        ) from None
+
+
+def _document(path: Path) -> Any:
+    try:
+        if path.exists() and not path.is_file():
+            raise _refusal(path, "is not a regular file")
+        data = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        data = b""
+    except OSError as error:
+        raise _refusal(path, f"cannot be read ({error.strerror})") from None
+    if not data.strip():
+        return {"format": FORMAT, "version": VERSION, "devices": {}}
+    try:
+        document = json.loads(data, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise _refusal(path, f"is damaged ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise _refusal(path, f'is damaged or something else (it lacks "format": "{FORMAT}")')
+    if not isinstance(version := document.get("version"), int | float) or not version >= 1:
+        raise _refusal(path, f"is damaged (its version is {json.dumps(version)})")
+    if version > VERSION:
+        raise _refusal(path, f"has the newer format {version} (this Tilewright reads up to {VERSION})")
+    if fault := next(_faults(document.get("devices")), None):
+        raise _refusal(path, f"is damaged ({fault})")
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            raise ValueError(f"{name!r} is given twice")
+    return found
+
+
+def _faults(devices: Any) -> Iterator[str]:
+    if not isinstance(devices, dict) or not all(isinstance(x, dict) for x in devices.values()):
+        yield '"devices" must hold an object for each device'
+        return
+    for entries in devices.values():
+        for key, entry in entries.items():
+            if not isinstance(entry, dict) or not isinstance(entry.get("kernel"), str):
+                yield f"the entry {key!r} names no kernel"
+            elif not isinstance(times := entry.get("microseconds", {}), dict) or not all(map(_is_time, times.values())):
+                yield f"the microseconds of {key!r} must be positive numbers, or null"
+
+
+def _is_time(x: Any) -> bool:
+    return x is None or (type(x) in (int, float) and 0 < x < math.inf)
+
+
+def _refusal(path: Path, why: str) -> TuningFileError:
+    return TuningFileError(
+        f"the tuning file {path} {why}, and is left as it is; move it away, or name another in TILEWRIGHT_TUNING_FILE"
+    )

@@ -1,0 +1,144 @@
+"""Products named on the command line, as 4096x4096x4096 or in a table."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tilewright.arrays.dtypes import BY_NAME
+from tilewright.base.errors import ArgumentError
+from tilewright.bench.products import Product
+
+_TIMES = "[xX*\N{MULTIPLICATION SIGN}]"
+_SEPARATORS = ",;\t| "
+_COLUMNS = {name: name for name in ("m", "n", "k", "shape", "layout", "dtype", "name", "batches")} | {
+    "mxnxk": "shape",
+    "batch": "batches",
+    "batchcount": "batches",
+    "batchsize": "batches",
+    "datatype": "dtype",
+}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+_EXPECTED = "a header with the columns M, N and K, or rows of just those three sizes"
+
+Rows = list[tuple[int, list[str]]]  # each with its line
+
+
+def names_products(word: str) -> bool:
+    """Whether the word is meant as a shape or a file."""
+    return bool(re.search("^[0-9]|[./]", word)) or Path(word).exists()
+
+
+def products_named(words: Iterable[str], layout: str | None, dtype: str | None) -> list[Product]:
+    """Each once. `layout` and `dtype` serve where a table has none."""
+    defaults = Product(0, 0, 0, _layout(layout or "nt", "--layout"), dtype=dtype and _dtype(dtype, "--dtype"))
+    found: list[Product] = []
+    for word in words:
+        if re.fullmatch(f"(?:[-0-9, ]|{_TIMES})+", word):
+            m, n, k = _shape(word if re.search(_TIMES, word) else word.replace(",", "x"), "the shape")
+            found.append(defaults._replace(m=m, n=n, k=k))
+        else:
+            found += _table(word, defaults)
+    return list(dict.fromkeys(found))
+
+
+def _table(path: str, defaults: Product) -> list[Product]:
+    try:
+        text = Path(path).read_text("utf-8-sig", "replace")
+        readings = [list(_rows(text, separator)) for separator in _SEPARATORS]
+    except OSError as error:
+        raise ArgumentError(
+            f"cannot read {path}: {error.strerror}; give a table, or a shape such as 64x64x64"
+        ) from None
+    except csv.Error as error:
+        raise ArgumentError(f"{path} is not a table: {error}") from None
+    for starts in (_columns, _is_bare):
+        for rows in readings:
+            if any(starts(cells) for _, cells in rows):
+                if not (products := list(_products(path, rows, defaults))):
+                    raise ArgumentError(f"{path} has a header and no shapes")
+                return products
+    where = f" from line {readings[0][0][0]} on" if readings[0] else ""
+    raise ArgumentError(f"{path} has no shapes{where}; it must be UTF-8 text with {_EXPECTED}")
+
+
+def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        if any(cells) and (not cells[0].startswith("#") or _columns(cells)):
+            yield reader.line_num, cells
+
+
+def _columns(cells: list[str]) -> list[str | None]:
+    """What each cell names if the row is a header, and otherwise nothing."""
+    names = [_COLUMNS.get(re.sub(r"\(.*\)|[\W_]", "", cell.lower())) for cell in cells]
+    return names if {"m", "n", "k"} <= set(names) or "shape" in names else []
+
+
+def _is_bare(cells: list[str]) -> bool:
+    """Whether the row holds one shape and nothing else."""
+    return bool(re.fullmatch(f"[0-9]+(?: *{_TIMES} *[0-9]+){{2}}", "x".join(filter(None, cells))))
+
+
+def _products(path: str, rows: Rows, defaults: Product) -> Iterator[Product]:
+    columns: list[str | None] = []
+    started, headed = False, any(_columns(cells) for _, cells in rows)
+    for line, cells in rows:
+        where, filled = f"{path}, line {line}", [cell for cell in cells if cell]
+        if header := _columns(cells):
+            if twice := [x for x in header if x and header.count(x) + (x == "shape" and "m" in header) > 1]:
+                raise ArgumentError(f"{where}: two columns give {twice[0]}; remove one")
+            columns = header
+        elif columns:
+            if any(cells[len(columns) :]):
+                raise ArgumentError(f"{where}: there are more cells than columns; is there a separator in a number?")
+            yield _product({name: cell for name, cell in zip(columns, cells, strict=False) if name}, where, defaults)
+        elif _is_bare(cells) and not headed:
+            started = True
+            yield _product({"shape": "x".join(filled)}, where, defaults)
+        elif started or _is_bare(cells) or (not headed and (len(filled) > 1 or filled[0][0].isdigit())):
+            raise ArgumentError(f"{where}: cannot tell what {', '.join(filled)!r} means; start with {_EXPECTED}")
+
+
+def _product(cells: dict[str, str], where: str, defaults: Product) -> Product:
+    if "shape" in cells:
+        m, n, k = _shape(cells["shape"], f"{where}: the shape")
+    else:
+        m, n, k = (_size(cells.get(name, ""), f"{where}: {name.upper()}") for name in "mnk")
+    layout = _layout(cells.get("layout") or defaults.layout, f"{where}: the layout")
+    dtype = _dtype(cells["dtype"], f"{where}: the dtype") if cells.get("dtype") else defaults.dtype
+    batches = _size(cells.get("batches") or "1", f"{where}: the number of batches")
+    return Product(m, n, k, layout, " ".join(cells.get("name", "").split()), batches, dtype)
+
+
+def _shape(text: str, what: str) -> tuple[int, int, int]:
+    if len(parts := re.split(_TIMES, text)) != 3:
+        raise ArgumentError(f"{what} is {text!r}; it must be MxNxK, such as 4096x4096x4096")
+    m, n, k = (_size(part.strip(), f"{what} is {text!r}, and its {x}") for x, part in zip("MNK", parts, strict=True))
+    return m, n, k
+
+
+def _size(text: str, what: str) -> int:
+    """No size has a fraction, so 4,096 and 4.096 can only be 4096. 4,000 may be 4 with three decimals."""
+    if re.fullmatch("[1-9][0-9]{0,2}[.,]000", text):
+        raise ArgumentError(f"{what} is {text!r}, which may be {text[:-4]} or {text[:-4]}000; write only the digits")
+    match = re.fullmatch(r"([1-9][0-9]{0,2}(?:[.,\s'_][0-9]{3}){1,3}|[1-9][0-9]{0,11})(?:[.,]0+)?", text)
+    if match is None:
+        raise ArgumentError(f"{what} is {text!r}; it must be a positive integer, in digits")
+    return int(re.sub("[^0-9]", "", match[1]))
+
+
+def _layout(text: str, what: str) -> str:
+    if text.lower() not in ("nn", "nt", "tn", "tt"):
+        raise ArgumentError(f"{what} is {text!r}; it must be one of nn, nt, tn, tt")
+    return text.lower()
+
+
+def _dtype(text: str, what: str) -> str:
+    name = text.lower().removeprefix("torch.")
+    known = [x.name for x in BY_NAME.values() if x.is_float or x.name == "int8"]
+    if (name := _DTYPES.get(name, name)) not in known:
+        raise ArgumentError(f"{what} is {text!r}; it must be one of {', '.join(known)}")
+    return name

@@ -1,0 +1,75 @@
+"""Times launches on their own device."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tilewright import driver
+from tilewright.base.options import options
+from tilewright.runtime import native, python_launcher
+from tilewright.runtime.call import Call
+from tilewright.runtime.dispatch import Planner
+
+_MOST_LAUNCHES = 256  # in one turn
+
+Launch = Callable[[], object]
+
+
+class _Launched:
+    """The outcome of a launch that went well."""
+
+
+def rotated(names: Sequence[str], turn: int) -> list[str]:
+    """The order of round number `turn`."""
+    first = turn % len(names)
+    return [*names[first:], *names[:first]]
+
+
+def medians(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each sampler's figures, drawn in rotating order."""
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    for turn in range(rounds):
+        for name in rotated(list(samplers), turn):
+            samples[name].append(samplers[name]())
+    return {name: statistics.median(figures) for name, figures in samples.items()}
+
+
+def launched(planner: Planner, call: Call) -> Launch:
+    """Runs the call once, and gives what runs it again."""
+    plan = planner(call)
+    if not plan.encoded:  # the planner has done the work itself
+        return functools.partial(planner, call)
+    if not options.use_tvm_ffi:
+        python_launcher.launch(plan, call)
+        return functools.partial(python_launcher.launch, plan, call)
+    (run, add), values = native.make_table(), call.packed()
+    _check(add(plan.encoded, _Launched(), call.stream, *values))
+    return lambda: _check(run(call.stream, *values))
+
+
+def sampler(launches: Sequence[Launch], stream: driver.Stream | None, turn_seconds: float) -> Callable[[], float]:
+    """What measures the microseconds of a launch. On a GPU it replays a graph, so the host's cost plays no part."""
+    passes = round(turn_seconds / max(_seconds(launches, stream), 1e-6))
+    turn = [*launches] * max(1, min(passes, _MOST_LAUNCHES // len(launches)))
+    count = len(turn)
+    if stream is not None:
+        graph = driver.Graph(stream.device)
+        with graph.capture(stream):
+            for launch in turn:
+                launch()
+        turn = [functools.partial(graph.launch, stream)]
+    return lambda: _seconds(turn, stream) / count * 1e6
+
+
+def _seconds(launches: Sequence[Launch], stream: driver.Stream | None) -> float:
+    start: Any = time.perf_counter() if stream is None else stream.record(timing=True)
+    for launch in launches:
+        launch()
+    return float(time.perf_counter() - start if stream is None else stream.record(timing=True).seconds_since(start))
+
+
+def _check(outcome: Any) -> None:
+    if type(outcome) is not _Launched:
+        native.raise_status(outcome)

@@ -1,0 +1,86 @@
+import pytest
+
+from tilewright.bench.products import Product
+from tilewright.cli.shapes import products_named
+
+from support.products import refused
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(text):
+        (tmp_path / "shapes.csv").write_text(text, "utf-8", newline="")
+        return products_named([str(tmp_path / "shapes.csv")], None, None)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "m,n,k\n4096,128,64\n1,2,3",
+        "\ufeffM;N;K\r\n4096;128;64\r\n;;\r\n\r\n1;2;3\r\n",
+        "sep=,\nShapes, March 2025\n\nK, Note, N, M\n64, big, 128, 4096\n# small\n3,, 2, 1\n",
+        "M (rows)\tN\tK\r4 096\t128.0\t64,00\r1\t2\t3\r",
+        ',"M","N","K",\n0,"4,096",128,64,\n1,1,2,3,\n',
+        "M     N    K\n4096  128  64\nM N K\n1     2    3\n",
+        "Our shapes\n4096|128|64\n1|2|3\n4096|128|64\n",
+        "4096x128x64\n1 X 2 X 3\n",
+        "Shape,calls\n4096x128x64,5\n1x2x3,6\n",
+    ],
+)
+def test_tables_as_people_save_them(read, text):
+    assert read(text) == [Product(4096, 128, 64), Product(1, 2, 3)]
+
+
+def test_further_columns(read):
+    assert read("Name,Batch,M,N,K,Layout,DType\nscores,8,1,2,3,TN,BF16\n,,4,5,6,,\n") == [
+        Product(1, 2, 3, "tn", "scores", 8, "bfloat16"),
+        Product(4, 5, 6),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("m;n;k\n1;2;3\n4.000;2;3", "line 3: M is '4.000', which may be 4 or 4000"),
+        ("m,n,k\n4,096,128,64", "line 2: there are more cells than columns"),
+        ("m,n,k,note\n4,096,128,64", "line 2: N is '096'"),
+        ("m,n,k\n\n1,2", "line 3: K is ''"),
+        ("m,n,k\n1,2,0", "line 2: K is '0'; it must be a positive integer"),
+        ("m,n,k\n1,2.5,3", "line 2: N is '2.5'"),
+        ("m,n,k,M\n1,2,3,4", "line 1: two columns give m"),
+        ("m,n,k,shape\n1,2,3,4x5x6", "line 1: two columns give shape"),
+        ("rows,depth,columns\n1,2,3", "line 1: cannot tell what 'rows, depth, columns' means"),
+        ("1,2,3\n4,5,6,7", "line 2: cannot tell"),
+        ("1,2,3\nm,n,k\n4,5,6", "line 1: cannot tell"),
+        ("\n8,1,2,3\n", "no shapes from line 2 on"),
+        ("m,n,k,layout\n1,2,3,row", "line 2: the layout is 'row'"),
+        ("m,n,k,dtype\n1,2,3,int32", "line 2: the dtype is 'int32'"),
+        ("m,n,k\n", "a header and no shapes"),
+        ("", "has no shapes"),
+    ],
+)
+def test_an_unclear_table_is_refused_with_its_line(read, text, words):
+    with refused(ValueError, f"shapes.csv.* {words}"):
+        read(text)
+
+
+def test_shapes_on_the_command_line():
+    assert products_named(["1x2x3", "1,2,3", "4X5X6"], "NN", "fp16") == [
+        Product(*sizes, "nn", dtype="float16") for sizes in ((1, 2, 3), (4, 5, 6))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("64x64", "it must be MxNxK"),
+        ("64x0x64", "its N is '0'"),
+        ("absent.csv", "cannot read absent.csv"),
+        ("8x8x8 --dtype int8", "races only in bfloat16"),
+        ("large --layout nn", "are for shapes of your own"),
+    ],
+)
+def test_wrong_shapes(cli, arguments, words):
+    assert words in cli("bench", *arguments.split()).refusal()
