@@ -1,5 +1,6 @@
 """The `tilewright` command."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -29,6 +30,8 @@ _app.add_typer(cache, name="cache")
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command line, and exits."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a letter of a name from a table
     try:
         _app(args=arguments, prog_name="tilewright")
     except Error as error:

@@ -20,6 +20,8 @@ _COLUMNS = {name: name for name in ("m", "n", "k", "shape", "layout", "dtype", "
     "datatype": "dtype",
 }
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+# A comment or a summary. A spreadsheet's errors start with # too, and stand where a size should be.
+_REMARK = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)|(?i:(grand |sub)?totals?|sum|average|mean):?$")
 _EXPECTED = "a header with the columns M, N and K, or rows of just those three sizes"
 
 Rows = list[tuple[int, list[str]]]  # each with its line
@@ -67,7 +69,7 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
-        if any(cells) and (not cells[0].startswith("#") or _columns(cells)):
+        if (first := next(filter(None, cells), None)) and (not _REMARK.match(first) or _columns(cells)):
             yield reader.line_num, cells
 
 

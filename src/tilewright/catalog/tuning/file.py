@@ -96,8 +96,9 @@ def _document(path: Path) -> Any:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
-        if found.setdefault(name, value) != value:
+        if name in found:
             raise ValueError(f"{name!r} is given twice")
+        found[name] = value
     return found
 
 
