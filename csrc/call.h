@@ -21,6 +21,7 @@ namespace tilewright {
 namespace ffi = tvm::ffi;
 
 inline constexpr uint64_t kVectorBytes = 16;
+inline constexpr int kRegularBytes = 1 << 30;
 inline constexpr int kOrdinaryAddressBits = 41;
 
 struct Value {
@@ -59,10 +60,11 @@ class Call {
     return TVMFFIEnvGetStream(kDLCUDA, cuda_device_);
   }
 
-  // For each array its address, dtype code, bits, rank, shape and strides, which spares Python from asking for them.
-  // Empty unless the arrays lie apart on one device, each at an ordinary address that is aligned to its elements.
+  // Whether all arrays are `IsRegular`; then for each its address, dtype code, bits, rank, shape and strides, which
+  // spares Python from asking for them. Empty unless the arrays lie apart on one device, each at an ordinary address
+  // that is aligned to its elements.
   ffi::Bytes Describe() const {
-    std::vector<int64_t> numbers;
+    std::vector<int64_t> numbers{true};
     int64_t place = -1;
     for (const Value& value : values) {
       if (!value.in_key) continue;
@@ -76,11 +78,27 @@ class Call {
       numbers.insert(numbers.end(), {int64_t(value.word), array.code, array.bits, array.rank});
       numbers.resize(numbers.size() + 2 * array.rank);
       std::memcpy(numbers.data() + numbers.size() - 2 * array.rank, &key[value.in_key + sizeof array], 16 * array.rank);
+      const int64_t* shape = numbers.data() + numbers.size() - 2 * array.rank;
+      numbers[0] &= IsRegular(value, array.rank, array.bits / 8, shape, shape + array.rank);
     }
     return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
   }
 
  private:
+  // Not empty, under a gigabyte, and made of whole, aligned vectors along one of its last two axes.
+  static bool IsRegular(const Value& value, int rank, int itemsize, const int64_t* shape, const int64_t* strides) {
+    int contiguous = 0;
+    for (int axis = 0; axis < rank; ++axis) {
+      if (strides[axis] < 0 || shape[axis] < 1) return false;
+      if (shape[axis] == 1) continue;
+      const bool is_unit = strides[axis] == 1 && axis >= rank - 2;
+      if (strides[axis] == 0 || (is_unit ? shape[axis] : strides[axis]) * itemsize % kVectorBytes) return false;
+      contiguous += is_unit;
+    }
+    const bool small = std::all_of(strides, strides + rank, [](int64_t stride) { return stride < kRegularBytes; });
+    return contiguous == 1 && small && value.word % kVectorBytes == 0 && value.end - value.start < kRegularBytes;
+  }
+
   template <class T>
   void Append(const T* items, size_t count) {
     key.append(reinterpret_cast<const char*>(items), count * sizeof(T));

@@ -57,7 +57,8 @@ class View:
     def transposed(self) -> View:
         """The view with its last two axes swapped."""
         shape, strides = self.shape, self.strides
-        return self.restrided((*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
+        shape, strides = shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1]
+        return View(self.address, shape, strides, self.dtype, self.device, self.readonly, self.owner, self.slot)
 
     def with_axis(self, position: int) -> View:
         """The view with an axis of size 1 inserted at `position`, counted from the front."""

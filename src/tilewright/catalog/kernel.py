@@ -111,8 +111,9 @@ class Kernel(abc.ABC, Generic[A]):
         except (AttributeError, KeyError, TypeError):
             dispatcher = self._new_dispatcher(args, artifact)
             self._dispatchers[args._settings, artifact, assume_supported_args, stream is None] = dispatcher
-        values, handle = (*args._values, workspace), None if stream is None else handle_of(stream)
-        if type(miss := dispatcher.warm(values, handle)) is Miss:
+        handle = None if stream is None else handle_of(stream)
+        values = args._without_workspace if workspace is None else (*args._values, workspace)
+        if type(miss := dispatcher.warm(values, handle, args._passed and workspace is None)) is Miss:
             args._require_arrays()
             loans: list[Loan] = []
             planner = functools.partial(self._plan_run, args, artifact, assume_supported_args, handle, loans)

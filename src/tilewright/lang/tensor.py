@@ -196,6 +196,14 @@ class Tensor:
         self._require("shared", what)._check_bounds(mask)
         return self.address
 
+    def _rebased(self) -> Tensor:
+        """This shared tensor with its offset moved into its address, so that indexing it adds only one term."""
+        memory = self._memory
+        pointer = compute(ir.Symbol(memory.pointer.ctype), _access("$0 + $1"), *self._pointer())
+        pointer.hint, alignment = memory.pointer.hint, min(memory.alignment, multiple_of(address := self.address))
+        moved = Memory(pointer, self.dtype, "shared", alignment, shared_address=address)
+        return Tensor(moved, 0, self.shape, self.strides)._indexed_by(self._indices)
+
     def _pointer(self) -> tuple[ir.Symbol, Value]:
         return self._memory.pointer, as_value(self._offset)
 

@@ -1,5 +1,6 @@
 """The values of one call, read into views and scalars."""
 
+import math
 import numbers
 import struct
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from tilewright.runtime.specs import Scalar
 
 MAX_RANK = 16
 
+_REGULAR_ELEMENTS = 1 << 30
 _NUMBERS = frozenset((bool, int, float))
 _PACKED = [struct.Struct(f"<QiiiBB?x{2 * rank}q").pack for rank in range(MAX_RANK + 1)]
 
@@ -41,7 +43,8 @@ class Call:
 
     `items` has a `View` for each array, a `Scalar` for each number and None for each None. `plain` is the position of
     an array whose library has passed all the values directly, if one has. `default` serves a call with no array.
-    `apart` says that no two arrays share memory, if that is known.
+    If the launcher has seen so, `apart` says that no two arrays share memory, and `regular` that all are small and
+    aligned throughout.
     """
 
     __slots__ = (
@@ -53,6 +56,7 @@ class Call:
         "like",
         "names",
         "place",
+        "regular",
         "scratch",
         "stream",
         "values",
@@ -69,7 +73,7 @@ class Call:
         self.values, self.names = list(values), names
         self.allocations: list[Allocation] = []
         self.scratch: Allocation | None = None
-        self.apart = False
+        self.apart = self.regular = False
         frameworks = list(map(framework_of, values))
         self.like = like = self._leader(frameworks) if plain is None else plain
         self.framework = (frameworks[like] if like >= 0 else None) or FOREIGN
@@ -104,7 +108,8 @@ class Call:
         self.place = self.device = place = framework.device(values[leader], names[leader])
         self.stream = 0 if place.kind != "cuda" else framework.stream(place) if stream is None else stream
         self.items, self.apart = (items := []), True
-        numbers, end = struct.unpack(f"{len(description) >> 3}q", description), 0
+        numbers, end = struct.unpack(f"{len(description) >> 3}q", description), 1
+        self.regular = numbers[0] == 1
         for slot, value in enumerate(values):
             if value is None or type(value) in _NUMBERS:
                 items.append(self._other(slot))
@@ -122,6 +127,7 @@ class Call:
         if not self.allocations:
             del self.values[-1], self.items[-1]
         self.allocations.append(allocation := Allocation(shape, dtype, order))
+        self.regular &= order is None and bool(shape) and shape[-1] % 16 == 0 and math.prod(shape) < _REGULAR_ELEMENTS
         return self.append(allocation)
 
     def lend(self, nbytes: int) -> View:

@@ -120,6 +120,7 @@ class CompiledKernel:
             for position, (spec, offset) in enumerate(zip(self.specs, layout.offsets, strict=True))
             if spec is not None
         ]
+        self._maps: list[tuple[Any, ...]] = [()] * len(specs)
         self._launches: dict[Device, bytes] = {}
         self._resident: dict[Device, int] = {}
 
@@ -148,7 +149,10 @@ class CompiledKernel:
             x = arguments[position]
             if encode is not None:
                 x = x.view
-                numbers.append(encode(x))
+                # A weight's map is the same for every M.
+                if (last := self._maps[position])[:3] != (key := (x.address, x.shape, x.strides)):
+                    last = self._maps[position] = *key, encode(x)
+                numbers.append(last[3])
                 numbers += x.shape
             elif patch == POINTER:
                 numbers += (x.address, *x.shape, *x.strides)

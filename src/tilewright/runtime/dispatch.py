@@ -57,11 +57,16 @@ class Dispatcher:
         self._names, self._leader, self._alignment = names, leader, native.alignment
         self._run, self._add = native.make_table()
 
-    def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
-        """Launches with no view made in Python, and returns the new results or else the last value. Or a `Miss`."""
+    def warm(self, values: tuple[Any, ...], stream: int | None = None, passed: bool = False) -> Any:
+        """Launches with no view made in Python, and returns the new results or else the last value. Or a `Miss`.
+
+        `passed` says that these very objects have passed directly before.
+        """
         leader = values[self._leader]
         framework = _known.get(type(leader))
-        if framework is None or not framework.passes_directly(values) or _simulation() is not None:
+        if framework is None or _simulation() is not None:
+            return UNREAD
+        if not (framework.still_passes(values) if passed else framework.passes_directly(values)):
             return UNREAD
         try:
             outcome, returned = self._run(stream, *values), values[-1]
@@ -137,7 +142,7 @@ class PythonDispatcher(Dispatcher):
     def __init__(self, names: Sequence[str], leader: int = 0) -> None:
         self._names = names
 
-    def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
+    def warm(self, values: tuple[Any, ...], stream: int | None = None, passed: bool = False) -> Any:
         return UNREAD
 
     def cold(

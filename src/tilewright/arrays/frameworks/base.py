@@ -39,6 +39,10 @@ class Framework(abc.ABC):
         """Whether the native launcher can read all of `values`, and their stream, with no view made in Python."""
         return False
 
+    def still_passes(self, values: Sequence[Any]) -> bool:
+        """`passes_directly` for the very objects that it has accepted before, which leaves less to ask."""
+        return self.passes_directly(values)
+
     def direct_view(self, array: Any, name: str, stream: int) -> View:
         """`view` of an array that `passes_directly` has accepted."""
         return self.view(array, name, stream)

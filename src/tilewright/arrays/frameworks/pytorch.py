@@ -18,6 +18,7 @@ _ORDINARY_ADDRESS = 1 << 40
 _NOT_ARRAYS = frozenset((type(None), int, float, bool))
 
 _grad_enabled = torch.is_grad_enabled
+_any_requires_grad = torch._C._any_requires_grad
 _increment_version = torch._C._increment_version
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
@@ -70,6 +71,11 @@ class PyTorch(Framework):
                     return False
             elif type(value) not in _NOT_ARRAYS:
                 return False
+        return not (forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing())
+
+    def still_passes(self, values: Sequence[Any]) -> bool:
+        if _any_requires_grad(*values) and _grad_enabled():
+            return False
         return not (forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing())
 
     def mark_written(self, array: Any) -> None:

@@ -52,6 +52,8 @@ class Arguments(abc.ABC):
     _values: tuple[Any, ...]
     _names: Sequence[str]
     _leader: int
+    _without_workspace: tuple[Any, ...]
+    _passed: bool  # directly to the launcher
     _settings: Hashable
     _statements: tuple[Stated, Stated] = None, None
     _stated: tuple[tuple[str, TensorAttributes], ...] = ()
@@ -66,7 +68,8 @@ class Arguments(abc.ABC):
         self._stands_in = any(stand_ins)
         call = ImaginedCall(values, names, stand_ins) if self._stands_in else Call(values, names, None, None)
         self._take(call)
-        self._leader = max(call.like, 0)
+        self._leader, self._without_workspace = max(call.like, 0), (*values, None)
+        self._passed = not self._stands_in and call.framework.passes_directly(values)
         settings = type(self), self._function.key, tuple(names), self._stated
         self._settings = _token(settings)
         if not options.use_tvm_ffi:  # there is no launcher that would check later

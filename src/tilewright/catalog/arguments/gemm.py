@@ -101,6 +101,7 @@ class GemmArguments(Arguments):
             b, (a, *views) = merge_batches(b, [a, *views])
             outputs = [views.pop(0) for _ in outputs]
             self.extras = [views.pop(0) if type(extra) is View else extra for extra in self.extras]
+        self._regular = call.regular and not self._gated
         self._describe(a, b, outputs)
 
     def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
@@ -172,10 +173,12 @@ class GemmArguments(Arguments):
         *batch, m, self.k = a.shape
         self.m, self.n, self.batches, self._is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
         self._unit_axes, self._kind = axes, ("gemm", a.dtype, types, len(batch), axes, self._gated)
-        # What the cost models see: M rounded up, and whether the rows of each operand straddle cache lines.
-        self._rows, line = (m + 7 & -8) if m <= 64 else (m + 31 & -32), _CACHE_LINE_BYTES // a.dtype.itemsize
-        self._straddles = a.strides[-3 - (axes[0] or -1)] % line > 0, b.strides[-3 - (axes[1] or -1)] % line > 0
-        self._size_class = self._rows, self.n, self.k, self.batches, self._straddles
+        # The cost models see M rounded up, and how far the rows of each operand are aligned, up to a cache line.
+        self._rows, itemsize = (m + 7 & -8) if m <= 64 else (m + 31 & -32), a.dtype.itemsize
+        x = a.strides[-3 - (axes[0] or -1)] * itemsize | _CACHE_LINE_BYTES
+        y = b.strides[-3 - (axes[1] or -1)] * itemsize | _CACHE_LINE_BYTES
+        self._alignments = x & -x, y & -y
+        self._size_class = self._rows, self.n, self.k, self.batches, self._alignments
 
 
 def sum_dtype(operands: DType) -> DType:

@@ -1,5 +1,6 @@
 """Kernels for the catalogue that are written in Tilewright's language."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -65,26 +66,33 @@ class LanguageKernel(DeclaredKernel[A]):
         return tuple(map(key_of_spec, self._specs(args, arguments)))
 
     def _plan(self, args: A, call: Call, artifact: Artifact | None, workspace: View | None) -> Plan:
-        launches = _chain(self._launch_of(args, workspace))
+        launch = self._launch_of(args, workspace)
+        if launch._next is None and artifact is None:
+            arguments = _ready(launch, args)
+            (compiled,) = self._compiled(args, self._class_key(args, arguments))._loaded
+            plan = _plan_one(compiled, launch, arguments, args, call)
+        else:
+            plan = self._plan_chain(args, call, artifact, _chain(launch))
+        for slot in plan.written:
+            if slot not in args._written and (workspace is None or slot != workspace.slot):
+                raise ArgumentError(f"the kernel {self.metadata.name} writes to {call.names[slot]}, which is an input")
+        return plan
+
+    def _plan_chain(self, args: A, call: Call, artifact: Artifact | None, launches: list[Launch]) -> Plan:
         each = [_ready(launch, args) for launch in launches]
         if artifact is None:
             chain = self._compiled(args, tuple([self._class_key(args, arguments) for arguments in each]))._loaded
         else:
             chain = checked_chain(artifact, each, call)
-        plan = _plan_one(chain[-1], launches[-1], each[-1], args, call)
-        for position in reversed(range(len(chain) - 1)):
-            plan = chained(_plan_one(chain[position], launches[position], each[position], args, call), plan)
-        for slot in plan.written:
-            if slot not in args._written and (workspace is None or slot != workspace.slot):
-                raise ArgumentError(f"the kernel {self.metadata.name} writes to {call.names[slot]}, which is an input")
-        return plan
+        plans = [_plan_one(*step, args, call) for step in zip(chain, launches, each, strict=True)]
+        return functools.reduce(lambda later, earlier: chained(earlier, later), reversed(plans))
 
 
 def _chain(launch: Launch) -> list[Launch]:
     return [launch] if launch._next is None else [launch, *_chain(launch._next)]
 
 
-def _plan_one(compiled: CompiledKernel, launch: Launch, arguments: list[Any], args: Any, call: Call) -> Plan:
+def _plan_one(compiled: CompiledKernel, launch: Launch, arguments: Sequence[Any], args: Any, call: Call) -> Plan:
     grid, cluster, device = launch.grid, compiled.cluster, call.device
     if grid[0] % cluster[0] or grid[1] % cluster[1] or grid[2] % cluster[2]:
         raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
@@ -95,7 +103,9 @@ def _plan_one(compiled: CompiledKernel, launch: Launch, arguments: list[Any], ar
     return compiled.plan(arguments, grid, device)
 
 
-def _ready(launch: Launch, args: Any) -> list[Any]:
+def _ready(launch: Launch, args: Any) -> Sequence[Any]:
+    if _READY.issuperset(map(type, launch.arguments)):
+        return launch.arguments
     return [x if type(x) in _READY else _converted(x, args) for x in launch.arguments]
 
 

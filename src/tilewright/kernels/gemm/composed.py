@@ -201,7 +201,9 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
     def _class_key(self, args: GemmArguments, arguments: Sequence[Any]) -> Hashable:
         if args.extras:
             return tuple(map(key_of_spec, self._specs(args, arguments)[2:]))
-        return tuple([tensor_spec(x).wide for x in arguments if type(x) is View])
+        if args._regular and not self._splits:
+            return False
+        return any(tensor_spec(x).wide for x in arguments if type(x) is View)
 
     def _extra_spec(self, args: GemmArguments, x: Any) -> Spec:
         if type(x) is not View:

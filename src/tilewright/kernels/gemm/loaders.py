@@ -14,7 +14,8 @@ from tilewright.lang.values import Index
 
 MAX_TASKS = 64  # that are unrolled, or held in registers
 _LOADS_IN_FLIGHT = 64  # registers' worth
-_CACHE_LINE_BYTES = 128
+_SECTOR_BYTES = 32
+_ALL = slice(None)
 
 
 class Loader(NamedTuple):
@@ -56,9 +57,9 @@ class Feed:
         self._count, self.kind = loader.strategy.tasks(loader.share), loader.strategy.kind
         self._located = self._lines(range(self._count)) if loader.strategy.precompute_job else None
 
-    def start(self, buffer: Index, k: Index) -> list[Any]:
+    def start(self, buffer: Index, k: Index, tasks: slice = _ALL) -> list[Any]:
         """Starts the loads of the sheet at `k`, and gives what `finish` takes. Only cp.async touches the buffer yet."""
-        return self._start(self._located or self._lines(range(self._count)), buffer, k)
+        return self._start(self._located[tasks] if self._located else self._lines(range(self._count)[tasks]), buffer, k)
 
     def finish(self, buffer: Index, started: list[Any]) -> None:
         """Stores what synchronous loads have brought."""
@@ -97,10 +98,10 @@ class Feed:
     def prefetch(self, k: Index) -> None:
         """Asks for the sheet at `k` to be brought into the L2 cache."""
         reader, _, (sheet, _, threads), _, packing, _ = self._loader
-        width = min(_CACHE_LINE_BYTES // sheet.dtype.itemsize, sheet.columns)
+        width = min(_SECTOR_BYTES // sheet.dtype.itemsize, sheet.columns)
         for first in range(0, sheet.rows * (sheet.columns // width), threads):
             row, line = divide(first + self._thread, sheet.columns // width)
-            outer, within = sheet.turn(row, line * width + (width - 1))  # a row that straddles lines needs the last
+            outer, within = sheet.turn(row, line * width + (width - 1))  # a row that straddles sectors needs the last
             reader.prefetch(reader.locate(self._batch, self._outer + outer, within), k // packing)
 
     def _lines(self, numbers: Sequence[Index]) -> list[_Line]:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 from tilewright import lang
@@ -9,7 +10,7 @@ from tilewright.kernels.gemm.loaders import Feed
 from tilewright.kernels.gemm.tiles.base import Tile
 from tilewright.kernels.gemm.work import Product, Work
 from tilewright.lang.threads import WARP_SIZE
-from tilewright.lang.values import where
+from tilewright.lang.values import Index, where
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +118,6 @@ class Multistage(Lockstep):
 
     kinds = ("async",)
     stages: int = 3
-    late: bool = False
 
     def refusal(self, tile: Tile) -> str | None:
         return None if self.stages >= 2 else f"it needs at least 2 stages, not {self.stages}"
@@ -134,12 +134,13 @@ class Multistage(Lockstep):
         free: Any = ahead
         for step in lang.loop(work.walk.steps, unroll=1):
             _publish(work, ahead - 1)
-            if self.late:
-                product.multiply(buffer, step)
-            for feed in feeds:
-                feed.start(free, product.k(step + ahead))
-            if not self.late:
-                product.multiply(buffer, step)
+            product.multiply(buffer, step, functools.partial(_start_some, feeds, free, product.k(step + ahead)))
             product.wait()
             free, buffer = buffer, where(buffer == ahead, 0, buffer + 1)
         _publish(work)
+
+
+def _start_some(feeds: list[Feed], buffer: Index, k: Index, number: int, count: int) -> None:
+    """Copies queue with the tile's reads of shared memory, so a burst of them would starve the tensor cores."""
+    for feed in feeds:
+        feed.start(buffer, k, slice(number, None, count))

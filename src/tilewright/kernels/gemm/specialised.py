@@ -15,7 +15,7 @@ from tilewright.lang.values import Index, where
 # Of the producer and of each of two consumers. Synchronous loads in flight need the more.
 _REGISTERS, _REGISTERS_WITH_LOADS = (40, 232), (120, 192)
 _FEW_SUMS = 64  # of a thread, for which an equal share of the registers is enough
-_PREFETCH_STEPS = 4
+_PREFETCH_STEPS = 2
 _BY_THREADS = ("sync", "async")
 
 

@@ -28,7 +28,7 @@ class Stage:
 
     def at(self, buffer: Index, outer: Index, k: Index) -> lang.Tensor:
         """An element, for an instruction that takes its address."""
-        return self._elements.at(buffer, self.offset(outer, k))
+        return self._elements[buffer]._rebased().at(self.offset(outer, k))
 
     def read(self, buffer: Index, outer: Index, k: Index, lanes: int = 1) -> lang.Value:
         """A line along the outer axis, which starts on a multiple of its length."""

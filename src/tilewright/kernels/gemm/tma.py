@@ -8,6 +8,7 @@ from tilewright.kernels.gemm.geometry import Sheet, divide
 from tilewright.kernels.gemm.layouts import GROUP_ROWS, SwizzledLayout
 from tilewright.kernels.gemm.strategies import Share, Strategy
 from tilewright.lang.values import Index
+from tilewright.tma.enums import TensorMapL2Promotion
 from tilewright.tma.spec import MapSpec
 
 _MAX_BOX = 256
@@ -23,6 +24,7 @@ class Tma(Strategy):
 
     kind = "tma"
     multicast: int = 1
+    l2_promotion: str = "256B"
     pieces: int = 1  # of the rows, at the least
 
     def share(self, sheet: Sheet, threads: int) -> Share:
@@ -41,6 +43,8 @@ class Tma(Strategy):
     def refusal(self, share: Share) -> str | None:
         if self.layout != _SWIZZLED:
             return "TMA needs the swizzled layout"
+        if self.l2_promotion not in list(TensorMapL2Promotion):
+            return f"l2_promotion is {self.l2_promotion!r}; it must be one of {', '.join(TensorMapL2Promotion)}"
         if self.multicast not in (1, 2, 4, 8):
             return f"multicast is {self.multicast}; it must be 1, 2, 4 or 8"
         if not share.lanes or share.lanes % GROUP_ROWS or share.sheet.rows % (share.lanes * share.threads):
@@ -51,7 +55,7 @@ class Tma(Strategy):
         """The tensor map that the reader must have. Tensor cores would truncate float32, so the copy rounds it."""
         box = (1,) * (rank - 2) + (self.share(sheet, 1).lanes, self.layout.tile(sheet)[1])
         data_type = "tfloat32" if sheet.dtype is lang.float32 else ""
-        return MapSpec(sheet.dtype, rank, box, f"{_SWIZZLED.span(sheet)}B", "256B", data_type=data_type)
+        return MapSpec(sheet.dtype, rank, box, f"{_SWIZZLED.span(sheet)}B", self.l2_promotion, data_type=data_type)
 
     def _boxes_down(self, share: Share) -> int:
         return share.sheet.rows // (share.lanes * share.threads)

@@ -9,7 +9,7 @@ from tilewright.kernels.gemm.geometry import BlockShape, Place, Precision
 from tilewright.kernels.gemm.loaders import Feed, Loader
 from tilewright.kernels.gemm.schedules import Walk
 from tilewright.kernels.gemm.stores import Writer
-from tilewright.kernels.gemm.tiles.base import Tile
+from tilewright.kernels.gemm.tiles.base import Step, Tile
 from tilewright.lang.values import Index
 
 
@@ -47,11 +47,11 @@ class Product:
         """Where a step starts."""
         return self._place.k + step * self._work.block.k
 
-    def multiply(self, buffer: Index, step: Index) -> None:
-        """Starts one step's products."""
+    def multiply(self, buffer: Index, step: Index, between: Callable[[int, int], None] = lambda *_: None) -> None:
+        """Starts one step's products. `between` is as in `Step`."""
         work, accumulator = self._work, self._accumulator
-        stages = work.a.stage, work.b.stage
-        work.tile.multiply(work.block, self._warp, *stages, buffer, accumulator.sums, accumulator.continues(step))
+        stages = Step(work.a.stage, work.b.stage, buffer, accumulator.continues(step), between)
+        work.tile.multiply(work.block, self._warp, stages, accumulator.sums)
         if accumulator.settles:
             self.wait()
             accumulator.settle(self.k(step))

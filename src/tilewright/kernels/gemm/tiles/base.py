@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -19,6 +20,16 @@ WARP_ROWS = 16
 TENSOR_CORE_DTYPES = (lang.bfloat16, lang.float16, lang.float32, lang.int8, lang.float8_e4m3fn, lang.float8_e5m2)
 
 Staged = tuple[Layout, Sheet]
+
+
+class Step(NamedTuple):
+    """One buffer of each stage. A tile that works in `count` slices calls `between(number, count)` in each."""
+
+    a: Stage
+    b: Stage
+    buffer: Index
+    continues: Any
+    between: Callable[[int, int], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +57,7 @@ class Tile(abc.ABC):
         """Where this thread's sums, of `dtype`, lie."""
 
     @abc.abstractmethod
-    def multiply(
-        self, block: BlockShape, warp: Index, a: Stage, b: Stage, buffer: Index, sums: lang.Tensor, continues: Any
-    ) -> None:
+    def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
         """Adds one step's products to `sums`. An asynchronous tile overwrites them unless the step `continues`."""
 
     def wait(self, pending: int, sums: lang.Tensor) -> None:  # noqa: B027

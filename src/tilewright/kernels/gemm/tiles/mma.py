@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -10,7 +10,7 @@ from tilewright.kernels.gemm.fragments import FragmentLayout
 from tilewright.kernels.gemm.geometry import BlockShape, divide
 from tilewright.kernels.gemm.layouts import CHUNK_BYTES
 from tilewright.kernels.gemm.stages import Stage
-from tilewright.kernels.gemm.tiles.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Tile, to_tf32
+from tilewright.kernels.gemm.tiles.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, Tile, to_tf32
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
 
@@ -84,15 +84,16 @@ class MmaTile(Tile):
 
         return FragmentLayout(height // WARP_ROWS, block.n // (8 * self.warps[1]), 2, 2, position)
 
-    def multiply(
-        self, block: BlockShape, warp: Index, a: Stage, b: Stage, buffer: Index, sums: lang.Tensor, continues: Any
-    ) -> None:
+    def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
+        a, b, buffer, *_ = step
         dtype, (down, across) = self.a.dtype(a.sheet.dtype), divide(warp, self.warps[1])
         tops = [down * (block.m // self.warps[0]) + i * WARP_ROWS for i in range(len(sums))]
-        for k in range(0, block.k, DEPTH_BYTES // dtype.itemsize):
+        slices = range(0, block.k, DEPTH_BYTES // dtype.itemsize)
+        for number, k in enumerate(slices):
             lefts = [self.a.fragments(a, buffer, top, k, False) for top in tops]
             for turn in range(len(sums[0]) // 2):
                 right = self.b.fragments(b, buffer, (turn * self.warps[1] + across) * 16, k, True)
                 for i, left in enumerate(lefts):
                     lang.mma(sums[i, 2 * turn].reshape(4), left, right[:2], dtype)
                     lang.mma(sums[i, 2 * turn + 1].reshape(4), left, right[2:], dtype)
+            step.between(number, len(slices))

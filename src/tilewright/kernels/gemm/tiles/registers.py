@@ -1,14 +1,12 @@
 """The tile of fused multiply-adds, for any dtype and any target."""
 
 import dataclasses
-from typing import Any
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.kernels.gemm.fragments import FragmentLayout
 from tilewright.kernels.gemm.geometry import BlockShape, divide
-from tilewright.kernels.gemm.stages import Stage
-from tilewright.kernels.gemm.tiles.base import Staged, Tile
+from tilewright.kernels.gemm.tiles.base import Staged, Step, Tile
 from tilewright.lang.values import Index
 
 
@@ -58,9 +56,9 @@ class RegisterTile(Tile):
         return FragmentLayout(*shape, 1, self.lanes, position, in_registers=self.threads > 1)
 
     @lang.function
-    def multiply(
-        self, block: BlockShape, warp: Index, a: Stage, b: Stage, buffer: Index, sums: lang.Tensor, continues: Any
-    ) -> None:
+    def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
+        a, b, buffer, *_ = step
+        step.between(0, 1)
         layout, count = self.layout(block, sums.dtype, warp), self.rows * self.lines
         down, across = layout.rows // self.rows, layout.columns // self.lines
         for turn in lang.loop(down * across, unroll=down * across if layout.in_registers else 1):

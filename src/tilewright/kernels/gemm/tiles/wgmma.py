@@ -1,7 +1,6 @@
 """The tile of Hopper's wgmma, which reads the stages itself."""
 
 import dataclasses
-from typing import Any
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -9,7 +8,7 @@ from tilewright.kernels.gemm.fragments import FragmentLayout
 from tilewright.kernels.gemm.geometry import BlockShape, divide
 from tilewright.kernels.gemm.layouts import CHUNK_BYTES, GROUP_ROWS, SwizzledLayout
 from tilewright.kernels.gemm.stages import Stage
-from tilewright.kernels.gemm.tiles.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Tile, to_tf32
+from tilewright.kernels.gemm.tiles.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, Tile, to_tf32
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.values import Index
 
@@ -64,9 +63,8 @@ class WgmmaTile(Tile):
 
         return FragmentLayout(height // WGMMA_ROWS, block.n // 8, 2, 2, position)
 
-    def multiply(
-        self, block: BlockShape, warp: Index, a: Stage, b: Stage, buffer: Index, sums: lang.Tensor, continues: Any
-    ) -> None:
+    def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
+        a, b, buffer, continues, _ = step
         dtype, top = a.sheet.dtype, self._seat(warp)[0] * (block.m // self.warpgroups)
         left, right = _descriptor(a, buffer, top), _descriptor(b, buffer, 0)
         lang.wgmma_fence()
@@ -82,6 +80,7 @@ class WgmmaTile(Tile):
                     transpose_b=not b.sheet.k_major,
                 )
         lang.wgmma_commit()
+        step.between(0, 1)
 
     def wait(self, pending: int, sums: lang.Tensor) -> None:
         lang.wgmma_wait(pending, *(() if pending else _rows(sums)))
