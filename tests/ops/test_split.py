@@ -22,7 +22,6 @@ from support.products import (
     assert_untouched,
     assert_wrote,
     exact,
-    kinds,
     options,
     product,
     refused,
@@ -77,17 +76,12 @@ def test_two_hundred_runs_have_the_same_bits(split):
     assert all(torch.equal(first, other) for other in others)
 
 
-@kinds(torch.float32)
-def test_split_sums_of_badly_scaled_data_are_as_accurate_as_pytorchs(kind):
-    a, b = kind.normal(16, 8192, seed=0) + 1000, kind.normal(8192, 16, seed=1)
-    b[4096:] -= 3
-    b[:4096] += 3
-    choice = (
-        first_named("portable", "split")
-        if kind.device == "cuda"
-        else dataclasses.replace(THIRDS, accumulator=gemm.CompensatedAccumulator)
-    )
-    assert_as_accurate(tw.matmul(a, b, kernel=choice), a @ b, product(a, b))
+def test_many_parts_that_cancel_are_as_accurate_as_pytorchs_sum(hopper):
+    kind, many = Kind(hopper), dataclasses.replace(THIRDS, schedule=gemm.SplitK(parts=128))
+    a, b = kind.normal(16, 8192, seed=0) + 1000, kind.normal(8192, 16, seed=1) + 3
+    b[4096:] -= 6
+    result = tw.matmul(a, b, kernel=dataclasses.replace(many, accumulator=gemm.CompensatedAccumulator))
+    assert_as_accurate(result, (a.cpu()[:, :, None] * b.cpu()).sum(1), product(a, b))
 
 
 @pytest.mark.parametrize("k", [0, 1, 17, 49, 64])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tilewright import lang
+from tilewright.kernels.gemm.accumulators import CompensatedAccumulator
 from tilewright.kernels.gemm.epilogues import Finisher
 from tilewright.kernels.gemm.fragments import FragmentLayout, Fragments
 from tilewright.kernels.gemm.geometry import Operand, Place, ceil_div
@@ -41,13 +42,15 @@ def sum_of_parts(design: ComposedGemm, epilogue: Callable[..., Any], parts: lang
     column = line * SUM_LANES
     design.begin()
     if index[0] < shape[0]:
-        sums = lang.registers(parts.dtype, (1, 1 + design.gated, 1, SUM_LANES), 0)
+        careful = design.composition.accumulator is CompensatedAccumulator and parts.dtype.is_float
+        sums = lang.registers(lang.float64 if careful else parts.dtype, (1, 1 + design.gated, 1, SUM_LANES), 0)
         for part in lang.loop(parts.shape[0], unroll=4):
             found = parts[(part, *batch, row)]
             sums.store((0, 0, 0, 0), sums.load((0, 0, 0, 0), SUM_LANES) + found.load(column, SUM_LANES))
             for lane in range(SUM_LANES * design.gated):
                 sums[0, 1, 0, lane] += found.load(shape[-1] + column + lane, mask=column + lane < shape[-1])
-        fragments = Fragments.of(FragmentLayout(1, 1 + design.gated, 1, SUM_LANES, lambda *_: (0, 0)), sums)
+        layout = FragmentLayout(1, 1 + design.gated, 1, SUM_LANES, lambda *_: (0, 0))
+        fragments = Fragments(layout, lambda *at: list(sums.load((*at, 0), SUM_LANES).to(parts.dtype)))
         finisher, place = Finisher(epilogue, extras, [x.dtype for x in outputs]), Place(tuple(batch), row, column)
         DirectStore().store(outputs, finisher, place, fragments.paired() if design.gated else fragments, None)
 
