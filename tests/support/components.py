@@ -1,5 +1,6 @@
 """Seeded combinations of the matmul components."""
 
+import functools
 import itertools
 import random
 from typing import NamedTuple
@@ -99,9 +100,10 @@ def every_combination():
     rng, flags = random.Random(0), (False, True)
     return [
         _accepted(
-            lambda x=x: _drawn(rng, (x[0], x[0]), x[1], x[2:4], (x[4], x[4])), 400 if x[0] in MAINLOOPS[x[1]] else 1
+            functools.partial(_drawn, rng, (strategy, strategy), mainloop, (a, b), (precompute, precompute)),
+            400 if strategy in MAINLOOPS[mainloop] else 1,
         )
-        for x in itertools.product(STRATEGIES, MAINLOOPS, flags, flags, flags)
+        for strategy, mainloop, a, b, precompute in itertools.product(STRATEGIES, MAINLOOPS, flags, flags, flags)
     ]
 
 
