@@ -116,3 +116,13 @@ def test_an_output_beyond_32_bits(words):
         assert torch.equal(out[rows], a[rows] @ b + 1)
     del out
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("m", [1, 200])
+def test_an_output_that_the_epilogue_reads_is_written_once(hopper, m):
+    """Otherwise the last tiles are drawn back over their neighbours."""
+    kind = Kind(hopper, torch.bfloat16)
+    a, b, out = kind.integers(m, 16), kind.integers(16, 200), kind.out(m, 200)
+    for name in (first_named("hopper_pingpong", "cluster2"), first_named("hopper", "any_a_b", without="split")):
+        tw.linear(a.squeeze(0), b.T, out.fill_(1).squeeze(0), out=out.squeeze(0), kernel=name)
+        assert_wrote(out, product(a, b) + 1)

@@ -26,7 +26,7 @@ class AmpereGemm(Family):
         k, aligned = 64 // dtype.itemsize, DirectStore(aligned=True)
         small = Composition((64, 64, 2 * k), _ASYNC, _ASYNC, Multistage(4), MmaTile((2, 2)))
         compositions = {
-            "128x256": Composition((128, 256, k), _ASYNC, _ASYNC, Multistage(4), MmaTile((2, 4)), store=aligned),
+            "128x128": Composition((128, 128, 2 * k), _ASYNC, _ASYNC, Multistage(3), MmaTile((2, 2)), store=aligned),
             "64x64": small,
             "64x64_split": dataclasses.replace(small, schedule=SplitK()),
             "128x64_any": Composition((128, 64, k), _ANY, _ANY, DoubleBuffered(), MmaTile((4, 2))),

@@ -23,12 +23,13 @@ from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed, Spec
 from tilewright.lang.threads import HOPPER
 from tilewright.runtime.plans import MAX_GRID
-from tilewright.runtime.specs import key_of_spec, spec_of, tensor_spec
+from tilewright.runtime.specs import Scalar, key_of_spec, spec_of, tensor_spec
 
 if TYPE_CHECKING:
     from tilewright.kernels.gemm.composition import Composition
 
 _NO_EPILOGUE = Fixed(None, None)
+_NO, _YES = Scalar(False, -1), Scalar(True, -1)
 
 _made: Choices[Any, ComposedGemm] = Choices(256)
 
@@ -107,12 +108,13 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
         rest = list(map(Passage.argument, self._outs, args.outputs))
         if workspace is None:
             rest += [x.transposed() if type(x) is View else x for x in args.extras] if self.swapped else args.extras
+            rest.append(_NO if args.extras and _reads_an_output(args) else _YES)
             return Launch(self._design, args._function, *factors, *rest, grid=grid, persistent=persistent)
         shape = parts, *args.out.shape[:-1], self._pitch(args)
         sums = workspace.restrided(shape, contiguous_strides(shape))
         sums.dtype = args._sums
         stored = self._partials.argument(sums)
-        launch = Launch(self._design, _NO_EPILOGUE, *factors, stored, grid=grid, persistent=persistent)
+        launch = Launch(self._design, _NO_EPILOGUE, *factors, stored, _YES, grid=grid, persistent=persistent)
         lines = args.batches * args.m * -(-args.n // SUM_LANES)
         launch._next = Launch(self._design, args._function, sums, *rest, *args.extras, grid=-(-lines // SUM_THREADS))
         return launch
@@ -161,7 +163,7 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
 
     @functools.cached_property
     def _model(self) -> costs.Model:
-        return costs.Model(self.composition, self.operands, self._outs[0].dtype, self.swapped)
+        return costs.Model(self.composition, self.operands, self.swapped)
 
     @functools.cached_property
     def _design(self) -> Fixed:
@@ -211,6 +213,10 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
         # Every size that such a kernel takes gives the view whole rows, so its own class does not depend on sizes.
         whole = self._outs[0].whole and x.dtype.itemsize >= self._outs[0].dtype.itemsize
         return tensor_spec(x) if whole else self._spec(args, x)
+
+
+def _reads_an_output(args: GemmArguments) -> bool:
+    return any(extra.address == out.address for extra in args.extras if type(extra) is View for out in args.outputs)
 
 
 def kernel_of(composition: Composition, args: GemmArguments) -> ComposedGemm:

@@ -153,12 +153,14 @@ class Composition(Recipe):
         *,
         scales: tuple[Scales | None, Scales | None] | None = None,
         gated: bool = False,
+        may_overlap: Any = False,
     ) -> None:
         """The whole body of a kernel: `out[..., m, n] = epilogue(sum of a[..., m, k] * b[..., n, k], *extras)`.
 
         Launch it with blocks of `threads`, clusters of `cluster`, and any number of those. `out` may be a tuple, and
         under `SplitK` has a first axis of parts. With `gated`, the epilogue gets a pair of sums, one of each half of B.
-        `scales` are those of A and B for a `ScaledAccumulator`.
+        `scales` are those of A and B for a `ScaledAccumulator`. `may_overlap` says, at run time if need be, that the
+        epilogue reads no output, so that a schedule which `overlaps` may store a result twice.
         """
         if not (isinstance(a, Reader) and isinstance(b, Reader)):
             raise CompileError("a and b must be readers, such as StridedReader(tensor) or TmaReader(tensor_map)")
@@ -185,7 +187,7 @@ class Composition(Recipe):
         def writer(warp: Any, warps: int) -> Writer:
             return Writer(self.store, outputs, finisher, block.n // (1 + gated), gated, self.store.buffers(warp, warps))
 
-        walk = self.schedule.walk(problem, block)
+        walk = self.schedule.walk(problem, block, False if gated else may_overlap)
         self.mainloop.run(Work(block, precision, walk, *loaders, self.tile, accumulator, writer))
 
     def _route(self, operand: Operand, is_b: bool, gated: bool) -> Route:

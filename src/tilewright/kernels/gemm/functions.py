@@ -15,6 +15,7 @@ from tilewright.kernels.gemm.realigning import RealigningReader
 from tilewright.kernels.gemm.stores import DirectStore
 from tilewright.kernels.gemm.strategies import Strategy
 from tilewright.kernels.pointwise.lines import unravel
+from tilewright.lang.trace import current
 from tilewright.runtime.kernel import kernel
 
 if TYPE_CHECKING:
@@ -25,12 +26,14 @@ SUM_LANES, SUM_THREADS = 4, 128
 
 @kernel
 def composed_gemm(design: ComposedGemm, epilogue: Callable[..., Any] | None, a: Any, b: Any, *rest: Any) -> None:
-    """`rest` is the outputs and then the epilogue's arguments. With no epilogue, it is the partial sums."""
-    composition, outputs = design.composition, len(rest) if epilogue is None else design.outputs
+    """`rest` is the outputs, the epilogue's arguments and `may_overlap`. With no epilogue, the output is the parts."""
+    composition, outputs = design.composition, 1 if epilogue is None else design.outputs
     if not composition.mainloop.starts_early:
         design.begin()
     first, second = map(_reader, (a, b), design.operands, (composition.a, composition.b))
-    composition.multiply(first, second, rest[:outputs], epilogue, rest[outputs:], gated=design.pairs)
+    composition.multiply(
+        first, second, rest[:outputs], epilogue, rest[outputs:-1], gated=design.pairs, may_overlap=rest[-1]
+    )
 
 
 @kernel
@@ -40,6 +43,7 @@ def sum_of_parts(design: ComposedGemm, epilogue: Callable[..., Any], parts: lang
     shape = outputs[0].shape
     *batch, row, line = index = unravel(lang.global_index(), (*shape[:-1], ceil_div(shape[-1], SUM_LANES)))
     column = line * SUM_LANES
+    current().owns_multiprocessor = True  # or the compiler spills a register to fit in more blocks than there are
     design.begin()
     if index[0] < shape[0]:
         careful = design.composition.accumulator is CompensatedAccumulator and parts.dtype.is_float

@@ -31,27 +31,31 @@ class Design(NamedTuple):
     split: bool = False
     swapped: bool = False
     panels: int = 1
-    room: int = _ROOM
+    shallow: bool = False  # so that two blocks fit on a multiprocessor
 
     @property
     def name(self) -> str:
         m, n = (self.n, self.m) if self.swapped else (self.m, self.n)
         traits = [f"cluster{self.cluster}"] * (self.cluster > 1) + ["swapped"] * self.swapped + ["split"] * self.split
-        traits += ["any", *self.unaligned] * bool(self.unaligned)
+        traits += ["shallow"] * self.shallow + ["any", *self.unaligned] * bool(self.unaligned)
         return "_".join(["hopper", self.mainloop.__name__.lower(), f"{m}x{n}", *traits])
 
 
 DESIGNS = [
-    Design(PingPong, 128, 128),
-    Design(PingPong, 128, 128, cluster=2),
-    Design(PingPong, 64, 128),
-    Design(Cooperative, 128, 256, cluster=2),
-    Design(Cooperative, 128, 192, cluster=2),
+    # Several widths, so that one of them fills its last wave.
+    *(Design(PingPong, m, n) for m, n in ((128, 128), (128, 160), (128, 96), (64, 128), (64, 96))),
+    *(Design(PingPong, m, 128, cluster=2) for m in (128, 64)),
+    *(Design(Cooperative, 128, 256, cluster=cluster) for cluster in (2, 4)),
+    # Few tiles.
+    *(Design(Cooperative, 64, n, panels=2) for n in (64, 32)),
     Design(Cooperative, 128, 128, split=True),
-    Design(Cooperative, 64, 64, panels=2),
-    # For few rows the weights take the place of A, of which wgmma needs 64 rows.
-    *(Design(Cooperative, 64, n, swapped=True, split=split, panels=2) for n in (16, 64) for split in (False, True)),
-    Design(Cooperative, 64, 16, split=True, panels=2),
+    Design(Cooperative, 64, 32, split=True, panels=2),
+    # Few rows. The weights take the place of A, of which wgmma needs 64 rows.
+    *(Design(Cooperative, 64, n, swapped=True, panels=2) for n in (16, 32)),
+    Design(Cooperative, 64, 16, swapped=True, panels=2, shallow=True),
+    Design(Cooperative, 64, 32, swapped=True, panels=2, shallow=True, split=True),
+    Design(Cooperative, 64, 128, cluster=2, swapped=True, split=True),
+    # What TMA cannot address.
     Design(PingPong, 128, 128, unaligned=("out",)),
     Design(Cooperative, 128, 256, unaligned=("a", "out")),
     Design(Cooperative, 256, 128, unaligned=("b", "out")),
@@ -69,20 +73,22 @@ class HopperGemm(Family):
 
     @classmethod
     def of(cls, args: GemmArguments, design: Design) -> Self:
-        mainloop, m, n, cluster, unaligned, split, swapped, panels, room = design
+        mainloop, m, n, cluster, unaligned, split, swapped, panels, shallow = design
         dtype, by_columns = tensor_core_dtype(args), args._unit_axes[2] == -2
         any_out = split or swapped or "out" in unaligned
         if min(m, n) > WGMMA_ROWS and not (split or args._gated or {"a", "b"} & {*unaligned}):
             swapped = by_columns  # so that the stores run along the output
         tile = WgmmaTile(min(m // WGMMA_ROWS, 2) if mainloop is Cooperative else 1)
         by_threads = SyncCyclic(line_bytes=4 if dtype.itemsize == 4 else 16, aligned=False)
-        a, b = (by_threads if name in unaligned else Tma() for name in ("ba" if swapped else "ab"))
+        # Reading ahead by 256 bytes suits operands that are used again, and slows one that streams from memory.
+        tma = Tma(l2_promotion="128B" if min(m, n) <= 32 else "256B")
+        a, b = (by_threads if name in unaligned else tma for name in ("ba" if swapped else "ab"))
         columns = math.gcd(n >> args._gated, 64)
         if split or columns < 32 or by_columns != swapped or any(x.dtype.bits != 16 for x in args.outputs):
             store = DirectStore(aligned=not any_out)
         else:
             store = StagedStore(columns=columns) if any_out else TmaStore(columns=columns)
-        room = min(room, _ROOM_WITH_LOADS) if by_threads in (a, b) else room
+        room = _ROOM_WITH_LOADS if by_threads in (a, b) else _ROOM // 2 - 1024 if shallow else _ROOM
         room -= store.bytes_per_warp * WARPS * tile.warpgroups * mainloop.teams
         composition = Composition(
             (m, n, panels * WIDEST_SWIZZLE // dtype.itemsize),
@@ -90,7 +96,7 @@ class HopperGemm(Family):
             Tma(multicast=cluster) if cluster > 1 else b,
             mainloop(min(room // ((m + n) * panels * WIDEST_SWIZZLE), _MAX_STAGES)),
             tile,
-            SplitK() if split else Persistent(),
+            (SplitK if split else Persistent)(overlaps=True),
             store=store,
         )
         return cls(args, composition, design.name, True, swapped=swapped, dtype=dtype)

@@ -118,7 +118,9 @@ class Feed:
         if self.kind == "sync":
             loaded = reader.read_all([x.spot for x in lines], [x.move for x in lines], k, lanes)
             return [(line.outer, line.k, x) for line, x in zip(lines, loaded, strict=True)]
+        first = sheet.turn(*self._loader.strategy.job(self._loader.share, self._thread))
         for line in lines:
             source, inside = reader.source(line.spot, k, lanes)
-            lang.cp_async(stage.at(buffer, line.outer, line.k), source, lanes * sheet.dtype.itemsize, mask=inside)
+            destination = stage.moved(*sheet.turn(*line.move)).at(buffer, *first)
+            lang.cp_async(destination, source, lanes * sheet.dtype.itemsize, mask=inside)
         return []

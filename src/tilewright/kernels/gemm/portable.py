@@ -43,11 +43,11 @@ def _for_a_gpu(sums: DType, gated: bool) -> tuple[dict[str, Composition], dict[s
         tile = RegisterTile((16, 16), m // 16, 1 + gated, lanes >> gated, row_lanes=lanes)
         return Composition((m, n, 16), any_strides, any_strides, SingleStage(), tile, stage_dtype=sums)
 
-    small, tile = careful(32, 32, 2), RegisterTile((16, 16), 16, 2, 4, row_lanes=4, unroll=16)
-    large = Composition((256, 128, 16), lines, lines, DoubleBuffered(), tile, store=DirectStore(aligned=True))
+    small, tile = careful(32, 32, 2), RegisterTile((16, 8), 8, 4, 4, row_lanes=4, unroll=8)
+    large = Composition((128, 128, 8), lines, lines, DoubleBuffered(), tile, store=DirectStore(aligned=True))
     return (
         {"128x64": careful(128, 64, 4), "32x32": small, "32x32_split": dataclasses.replace(small, schedule=SplitK())},
-        {"256x128": large},
+        {"128x128": large},
     )
 
 

@@ -51,7 +51,7 @@ class RealigningReader(StridedReader):
                 _around(memory, start + down * pitch + along, lanes, row + down < rows) for down, along in moves
             )
         else:
-            shift, lines = 0, [self.read(spot, k, lanes).bitcast(lang.uint32) for spot in spots]
+            shift, lines = lang.cast(0, shift.dtype), [self.read(spot, k, lanes).bitcast(lang.uint32) for spot in spots]
             pairs = tuple((line, line) for line in lines)
         return [_Chunks(low, high, lang.cast(shift, lang.int32) * itemsize) for low, high in pairs]
 

@@ -1,12 +1,15 @@
 """Schedules: which block computes which output tile, and which part of K."""
 
 import dataclasses
-from typing import ClassVar
+import math
+from typing import Any, ClassVar
 
 from tilewright import lang
 from tilewright.kernels.gemm.geometry import BlockShape, Place, Problem, ceil_div, divide, is_constant
 from tilewright.lang.flow import Range
 from tilewright.lang.values import Index, where
+
+_OVERLAP_GRAIN = 16  # keeps every line aligned
 
 
 class Walk:
@@ -15,7 +18,8 @@ class Walk:
     Tiles are numbered down bands of `band` rows, so that those in flight together share operands in the L2 cache.
     """
 
-    def __init__(self, problem: Problem, block: BlockShape, band: int) -> None:
+    def __init__(self, problem: Problem, block: BlockShape, band: int, overlaps: Any) -> None:
+        self._sizes, self._overlaps = (problem.m, problem.n), overlaps
         self._block, self._cluster, self._splits = block, lang.cluster_size(), not is_constant(problem.parts, 1)
         self._outer = (*problem.batch, problem.parts) if self._splits else problem.batch
         self._band = max(band // self._cluster, 1)
@@ -44,22 +48,34 @@ class Walk:
         top = band * self._band
         column, row = divide(within, where(self._rows - top < self._band, self._rows - top, self._band))
         row = (top + row) * self._cluster + lang.cluster_rank() if self._cluster > 1 else top + row
+        row, column = row * self._block.m, column * self._block.n
+        if self._overlaps is not False:
+            row, column = map(self._drawn_back, (row, column), self._sizes, self._block[:2])
         if self._splits:
-            k = outer[-1] * self.steps * self._block.k
-            return Place(outer[:-1], row * self._block.m, column * self._block.n, outer[-1], k)
-        return Place(outer, row * self._block.m, column * self._block.n)
+            return Place(outer[:-1], row, column, outer[-1], outer[-1] * self.steps * self._block.k)
+        return Place(outer, row, column)
+
+    def _drawn_back(self, start: Index, size: Index, tile: int) -> Any:
+        grain = math.gcd(tile, _OVERLAP_GRAIN)
+        last = ceil_div(size, grain) - tile // grain
+        return where((start // grain > last) & self._overlaps, where(last > 0, last, 0), start // grain) * grain
 
 
 @dataclasses.dataclass(frozen=True)
 class TilePerBlock:
-    """A block for each tile."""
+    """A block for each tile.
+
+    TMA is slow to fill in rows past an operand's end. With `overlaps`, a tile that would hang over the edge is drawn
+    back, so some results are stored twice.
+    """
 
     band: int = 8
+    overlaps: bool = dataclasses.field(default=False, kw_only=True)
     persists: ClassVar[bool] = False
     splits: ClassVar[bool] = False
 
-    def walk(self, problem: Problem, block: BlockShape) -> Walk:
-        return Walk(problem, block, self.band)
+    def walk(self, problem: Problem, block: BlockShape, may_overlap: Any) -> Walk:
+        return Walk(problem, block, self.band, self.overlaps and may_overlap)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Stages: the shared-memory buffers that an operand passes through."""
 
+import copy
 from typing import Any
 
 from tilewright import lang
@@ -17,18 +18,34 @@ def buffer_bytes(layout: Layout, sheet: Sheet) -> int:
 class Stage:
     """`buffers` sheets in one layout."""
 
+    _origin: tuple[Index, Index] = 0, 0
+    _constant = 0
+
     def __init__(self, layout: Layout, sheet: Sheet, buffers: int) -> None:
         self.layout, self.sheet = layout, sheet
         size = buffer_bytes(layout, sheet) // sheet.dtype.itemsize
         self._elements = lang.shared(sheet.dtype, (buffers, size), alignment=layout.alignment(sheet))
 
+    def moved(self, outer: Index, k: Index) -> "Stage":
+        """The stage counted from another origin. A move by whole tiles becomes a constant in each address."""
+        moved, steps = copy.copy(self), zip(self.sheet.turn(outer, k), self.layout.tile(self.sheet), strict=True)
+        if all(isinstance(step, int) and step % size == 0 for step, size in steps):
+            moved._constant += self.layout.offset(self.sheet, *self.sheet.turn(outer, k))
+        else:
+            moved._origin = self._origin[0] + outer, self._origin[1] + k
+        return moved
+
     def offset(self, outer: Index, k: Index) -> Any:
         """An element's place within a buffer."""
-        return self.layout.offset(self.sheet, *self.sheet.turn(outer, k))
+        return self._from_origin(outer, k) + self._constant
 
     def at(self, buffer: Index, outer: Index, k: Index) -> lang.Tensor:
         """An element, for an instruction that takes its address."""
-        return self._elements[buffer]._rebased().at(self.offset(outer, k))
+        element = self._elements[buffer]._rebased().at(self._from_origin(outer, k))._rebased()
+        return lang.Tensor(element._memory, self._constant, (), ())._indexed_by(element._indices)
+
+    def _from_origin(self, outer: Index, k: Index) -> Any:
+        return self.layout.offset(self.sheet, *self.sheet.turn(self._origin[0] + outer, self._origin[1] + k))
 
     def read(self, buffer: Index, outer: Index, k: Index, lanes: int = 1) -> lang.Value:
         """A line along the outer axis, which starts on a multiple of its length."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -87,13 +87,21 @@ class MmaTile(Tile):
     def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
         a, b, buffer, *_ = step
         dtype, (down, across) = self.a.dtype(a.sheet.dtype), divide(warp, self.warps[1])
-        tops = [down * (block.m // self.warps[0]) + i * WARP_ROWS for i in range(len(sums))]
-        slices = range(0, block.k, DEPTH_BYTES // dtype.itemsize)
+        top, slices = down * (block.m // self.warps[0]), range(0, block.k, DEPTH_BYTES // dtype.itemsize)
+        lefts = [a.moved(i * WARP_ROWS, 0) for i in range(len(sums))]
+        rights = [b.moved(j * self.warps[1] * 16, 0) for j in range(len(sums[0]) // 2)]
+
+        def read(k: int) -> tuple[list[Any], list[Any]]:
+            return (
+                [self.a.fragments(stage, buffer, top, k, False) for stage in lefts],
+                [self.b.fragments(stage, buffer, across * 16, k, True) for stage in rights],
+            )
+
+        ahead = read(0)
         for number, k in enumerate(slices):
-            lefts = [self.a.fragments(a, buffer, top, k, False) for top in tops]
-            for turn in range(len(sums[0]) // 2):
-                right = self.b.fragments(b, buffer, (turn * self.warps[1] + across) * 16, k, True)
-                for i, left in enumerate(lefts):
-                    lang.mma(sums[i, 2 * turn].reshape(4), left, right[:2], dtype)
-                    lang.mma(sums[i, 2 * turn + 1].reshape(4), left, right[2:], dtype)
+            (xs, ys), ahead = ahead, ahead if k == slices[-1] else read(k + slices.step)
             step.between(number, len(slices))
+            for j, y in enumerate(ys):
+                for i, x in enumerate(xs):
+                    lang.mma(sums[i, 2 * j].reshape(4), x, y[:2], dtype)
+                    lang.mma(sums[i, 2 * j + 1].reshape(4), x, y[2:], dtype)
