@@ -19,8 +19,8 @@ MAINLOOPS = {
     gemm.SingleStage(): (*SYNC, *ASYNC),
     gemm.DoubleBuffered(): (*SYNC, *ASYNC),
     gemm.Multistage(3): ASYNC,
-    gemm.Cooperative(3): (*SYNC, gemm.Tma),
-    gemm.PingPong(2): (*SYNC, gemm.Tma),
+    gemm.Cooperative(3): STRATEGIES,
+    gemm.PingPong(2): STRATEGIES,
 }
 LAYOUTS = gemm.SwizzledLayout(), gemm.StridedLayout(), gemm.ContiguousLayout("row"), gemm.ContiguousLayout("column")
 TILES = gemm.RegisterTile((8, 16)), gemm.MmaTile((2, 2)), gemm.WgmmaTile(1)
