@@ -48,7 +48,7 @@ def sum_of_parts(design: ComposedGemm, epilogue: Callable[..., Any], parts: lang
     if index[0] < shape[0]:
         careful = design.composition.accumulator is CompensatedAccumulator and parts.dtype.is_float
         sums = lang.registers(lang.float64 if careful else parts.dtype, (1, 1 + design.gated, 1, SUM_LANES), 0)
-        for part in lang.loop(parts.shape[0], unroll=4):
+        for part in lang.loop(parts.shape[0], unroll=2 if careful else 4):
             found = parts[(part, *batch, row)]
             sums.store((0, 0, 0, 0), sums.load((0, 0, 0, 0), SUM_LANES) + found.load(column, SUM_LANES))
             for lane in range(SUM_LANES * design.gated):
