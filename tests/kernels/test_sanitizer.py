@@ -1,0 +1,68 @@
+"""compute-sanitizer's memcheck on every kernel of the catalogue, with each array an allocation of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = [pytest.mark.hopper, pytest.mark.exhaustive]
+
+PRELUDE = """
+import torch
+import tilewright as tw
+
+def ones(*shape, dtype=torch.bfloat16):
+    return torch.ones(shape, dtype=dtype).cuda()
+
+def run_all(make, family):
+    kernels = tw.find_kernels(make(), filter=lambda metadata: metadata.name.startswith(family))
+    assert kernels
+    for kernel in kernels:
+        kernel.run(make())
+    torch.cuda.synchronize()
+
+def product(m, n, k, dtype=torch.bfloat16, transposed=False):
+    a = ones(k, m, dtype=dtype).T if transposed else ones(m, k, dtype=dtype)
+    return lambda: tw.GemmArguments(a, ones(n, k, dtype=dtype).T, ones(m, n, dtype=dtype), bias=ones(n, dtype=dtype))
+"""
+FAMILIES = {
+    "pingpong": "run_all(product(203, 264, 136), 'hopper_pingpong')",
+    "cooperative": "run_all(product(203, 264, 136), 'hopper_cooperative')",
+    "unaligned": "for t in (False, True): run_all(product(203, 261, 135, transposed=t), 'hopper')",
+    "ampere": "run_all(product(203, 264, 136), 'ampere'); run_all(product(203, 261, 135), 'ampere')",
+    "portable": "run_all(product(203, 264, 132, torch.float32), 'portable')",
+    "pointwise": """
+for n in (136, 131):
+    run_all(lambda: tw.ElementwiseArguments(ones(n, 72).T, ones(n), ones(72, n)), 'elementwise')
+    run_all(lambda: tw.FillArguments(ones(n), 2), 'fill')
+""",
+}
+OVERRUN = """
+@tw.kernel
+def overrun(x):
+    x[x.shape[0]] = 1
+
+overrun.launch(ones(5), grid=1, block=1)
+torch.cuda.synchronize()
+"""
+
+
+def memcheck(script, folder):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("needs compute-sanitizer")
+    (path := folder / "script.py").write_text(PRELUDE + script)
+    command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", sys.executable, path]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_access_is_out_of_bounds(family, tmp_path):
+    result = memcheck(FAMILIES[family], tmp_path)
+    assert result.returncode == 0 and "0 errors" in result.stdout, result.stdout[:3000] + result.stderr[-3000:]
+
+
+def test_one_element_too_far_would_be_seen(tmp_path):
+    assert "Invalid __global__ write of size 2" in memcheck(OVERRUN, tmp_path).stdout
