@@ -115,7 +115,7 @@ def _with_registers(composition: Composition, tile: RegisterTile) -> tuple[float
     m, n, k = composition.block
     if tile.threads == 1:  # two multiply-adds in a cycle, if there are enough sums to fill the pipeline
         lanes = 2 * tile.lanes * min(tile.rows * tile.lines / 12, 1)
-        return k * (m * n / lanes + m + n) + m * n * 4 / tile.lanes, 1
+        return k * (m * n / lanes + m / 2 + 3 * n) + m * n * 4 / tile.lanes, 1
     if composition.mainloop.stages > 1:
         return 2 * k * m * n / 140, 2
     return k * (m * n + 12 * (m + n)) / 64, 1

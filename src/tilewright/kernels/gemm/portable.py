@@ -52,7 +52,10 @@ def _for_a_gpu(sums: DType, gated: bool) -> tuple[dict[str, Composition], dict[s
 
 
 def _for_the_host(dtype: DType, sums: DType) -> tuple[dict[str, Composition], dict[str, Composition]]:
-    """A block is one thread. It packs B in panels as wide as one pass, which then stay in the nearest cache."""
+    """A block is one thread. It packs B in panels as wide as one pass, which then stay in the nearest cache.
+
+    Packing B may transpose it, so the large tiles are tall. Each just covers a power of two in passes of 6 rows.
+    """
     lanes, lines = CPU.vector_bytes // sums.itemsize, 4 if CPU.vector_bytes == 64 else 2
 
     def composition(m: int, n: int, k: int, rows: int, lines: int) -> Composition:
@@ -64,4 +67,4 @@ def _for_the_host(dtype: DType, sums: DType) -> tuple[dict[str, Composition], di
         return Composition((m, n, k), a, b, SingleStage(), tile, stage_dtype=sums)
 
     careful = {"96x128": composition(96, 128, 64, 6, lines), "4x32": composition(4, 32, 64, 4, 1)}
-    return careful, {"192x256": composition(192, 256, 128, 6, lines)}
+    return careful, {f"{m}x128": composition(m, 128, 128, 6, lines) for m in (528, 264)}
