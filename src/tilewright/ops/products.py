@@ -15,6 +15,7 @@ from tilewright.runtime import dynamo
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
 
 _MATMUL, _LINEAR, _LINEAR_WITH_BIAS = ("a", "b"), ("x", "weight"), ("x", "weight", "bias")
+_SEQUENCES = (tuple, list)
 
 _dispatchers: Choices[Any, Dispatcher] = Choices(1024)
 
@@ -76,24 +77,30 @@ def _product(
         return dynamo.untraced(_product, names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel)
     if type(epilogue_args) is not tuple:
         require_sequence(epilogue_args)
-    several, count = isinstance(out, (tuple, list)), len(epilogue_args)
-    values = (*inputs, *epilogue_args, *require_outputs(out)) if several else (*inputs, *epilogue_args, out)
+        epilogue_args = tuple(epilogue_args)
+    several = issubclass(type(out), _SEQUENCES)
+    values = inputs + epilogue_args + (tuple(require_outputs(out)) if several else (out,))
     if type(out_dtype) is list:
         out_dtype = tuple(out_dtype)
     key = None if epilogue is None else key_of(epilogue, "epilogue")
-    settings = names, activation, key, count, len(values), out_dtype, kernel
+    settings = names, activation, key, len(epilogue_args), len(values), out_dtype, kernel
     try:
         dispatcher = _dispatchers[settings]
     except (KeyError, TypeError):
         dispatcher = None
     if type(returned := UNREAD if dispatcher is None else dispatcher.warm(values)) is Miss:
-        given, wanted = len(inputs) + count, as_dtypes(out_dtype)
-        fusion = fusion_of(len(names) == 3, activation, epilogue, key, count)
-        if dispatcher is None:
-            require_kernel(kernel)
-            dispatcher = make_dispatcher([*names, *extra_names(count), *output_names(len(values) - given)])
-            _dispatchers[settings] = dispatcher
-        returned = dispatcher.cold(
-            returned, values, lambda call: plan_of(GemmArguments._planning(call, fusion, given, wanted), call, kernel)
-        )
+        returned = _cold(dispatcher, returned, values, settings, epilogue)
     return tuple(out) if several else returned
+
+
+def _cold(dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], settings: Any, epilogue: Any) -> Any:
+    names, activation, key, count, _, out_dtype, kernel = settings
+    inputs, wanted = len(names) + count, as_dtypes(out_dtype)
+    fusion = fusion_of(len(names) == 3, activation, epilogue, key, count)
+    if dispatcher is None:
+        require_kernel(kernel)
+        all_names = [*names, *extra_names(count), *output_names(len(values) - inputs)]
+        dispatcher = _dispatchers[settings] = make_dispatcher(all_names)
+    return dispatcher.cold(
+        miss, values, lambda call: plan_of(GemmArguments._planning(call, fusion, inputs, wanted), call, kernel)
+    )

@@ -17,7 +17,8 @@ from tilewright.driver.residency import shared_limit
 from tilewright.kernels.gemm import costs
 from tilewright.kernels.gemm.functions import SUM_LANES, SUM_THREADS, composed_gemm, sum_of_parts
 from tilewright.kernels.gemm.geometry import BlockShape, Operand
-from tilewright.kernels.gemm.passages import MAX_COORDINATE, Passage
+from tilewright.kernels.gemm.passages import MAX_COORDINATE, Later, Passage
+from tilewright.kernels.gemm.stores import TmaStore
 from tilewright.kernels.gemm.tma import Tma
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed, Spec
@@ -79,7 +80,7 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
         return ()
 
     def refusal(self, args: GemmArguments) -> str | None:
-        if self._misfit:
+        if self._misfit or args._is_empty:
             return self._misfit
         for name, view in args.operands.items():
             if reason := self._passages[name].refusal(name, view):
@@ -143,11 +144,8 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
     def _operand_passage(self, args: GemmArguments, axis: int, role: int) -> Passage:
         strategy, operand, rank = (self.composition.a, self.composition.b)[role], self.operands[role], len(args.a.shape)
         if isinstance(strategy, Tma):
-            strategy, share, _ = self.composition._route(operand, bool(role), self.pairs)
-            assert isinstance(strategy, Tma)
-            return Passage(
-                operand.dtype, rank, axis or -1, axis == -2, True, False, strategy.map_spec(share.sheet, rank)
-            )
+            spec = Later(self.composition._map_spec, operand, bool(role), self.pairs, rank)
+            return Passage(operand.dtype, rank, axis or -1, axis == -2, True, False, spec)
         aligned = strategy.aligned and strategy.line_bytes > operand.dtype.itemsize
         return Passage(operand.dtype, rank, axis or -aligned, axis == -2, aligned, aligned)
 
@@ -155,7 +153,8 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
         store, rank = self.composition.store, len(out.shape)
         if self._splits or not store.aligned:
             return Passage(out.dtype, rank, axis, self.swapped and not self._splits, False, False)
-        return Passage(out.dtype, rank, -1 - self.swapped, self.swapped, True, True, store.map_spec(out.dtype, rank))
+        spec = Later(store.map_spec, out.dtype, rank) if isinstance(store, TmaStore) else None
+        return Passage(out.dtype, rank, -1 - self.swapped, self.swapped, True, True, spec)
 
     @functools.cached_property
     def _partials(self) -> Passage:

@@ -29,6 +29,7 @@ from tilewright.kernels.gemm.work import Work
 from tilewright.runtime.kernel import MAX_BLOCK_THREADS
 from tilewright.tma.descriptor import TensorMapDescriptor, view_of
 from tilewright.tma.maps import tensor_map
+from tilewright.tma.spec import MapSpec
 
 _BARRIER_BYTES = 1024
 _LEVELS = {
@@ -98,11 +99,10 @@ class Composition(Recipe):
         view = view_of(array)
         if len(view.shape) < 2:
             raise ArgumentError(f"{name} has shape {view.shape}; it must be a matrix")
-        strategy, share, _ = self._route(Operand(view.dtype, k_major), name == "b", gated)
         if name == "out":
             spec = self.store.map_spec(view.dtype, len(view.shape))
         else:
-            spec = strategy.map_spec(share.sheet, len(view.shape)) if isinstance(strategy, Tma) else None
+            spec = self._map_spec(Operand(view.dtype, k_major), name == "b", gated, len(view.shape))
         if spec is None:
             raise ArgumentError(f"{name} does not go through TMA in this composition; pass the array itself")
         options: Any = {key: getattr(spec, key) for key in ("data_type", "swizzle", "l2_promotion")}
@@ -198,6 +198,10 @@ class Composition(Recipe):
         wanted = self.tile.wants_k_major(dtype, is_b)
         staged = sheet._replace(dtype=dtype, k_major=operand.k_major if wanted is None else wanted)
         return Route(strategy, strategy.share(sheet, self.mainloop.loading_threads(self.tile)), staged)
+
+    def _map_spec(self, operand: Operand, is_b: bool, gated: bool, rank: int) -> MapSpec | None:
+        strategy, share, _ = self._route(operand, is_b, gated)
+        return strategy.map_spec(share.sheet, rank) if isinstance(strategy, Tma) else None
 
     def _loader(self, reader: Reader, is_b: bool, gated: bool) -> Loader:
         strategy, share, staged = self._route(reader.operand, is_b, gated)

@@ -35,7 +35,7 @@ _HIDDEN_SHARE = 0.03  # of loads that the products hide, which still take power 
 _HIDDEN_SHARE_WHEN_HOT, _HOT_CYCLES = 0.12, 200_000  # a kernel this long runs at the power limit
 _LOCKSTEP = 0.03  # what two warpgroups lose by waiting for the same buffer
 _WIDE_RESULT, _NARROW_RESULT = 0.025, 0.155  # stored in whole sectors, and not
-_SMALL_BLOCK_BYTES = 113 * 1024
+_SMALL_BLOCK_BYTES = 112 * 1024
 _FEWEST_STEPS = 4  # of a part of K
 
 
@@ -48,7 +48,8 @@ class Model:
         self._depth = depth = k * operands[0].dtype.itemsize / WIDEST_SWIZZLE
         self._splits = composition.schedule.splits
         self._launch = _LAUNCH + _CLUSTER_LAUNCH * (cluster > 1)
-        self._overlap = _OVERLAP * (tile.asynchronous and composition.shared_bytes(*operands) <= _SMALL_BLOCK_BYTES)
+        staged = composition.mainloop.stages * (m + n) * depth * WIDEST_SWIZZLE
+        self._overlap = _OVERLAP * (tile.asynchronous and staged <= _SMALL_BLOCK_BYTES)
         self._wait = _LATENCY / max(composition.mainloop.stages - 1, 1) * tile.asynchronous
         self._rows, self._fixed = [0.0, 0.0], 0.0
         if isinstance(tile, RegisterTile):

@@ -1,5 +1,6 @@
 """The base of Tilewright's own products."""
 
+import functools
 from typing import Any
 
 from tilewright import lang
@@ -31,6 +32,12 @@ class Family(ComposedGemm):
         if (reason := super()._why_not_these(args, natively)) is None and regular:
             self._takes_regular = args._kind
         return reason
+
+    @functools.cached_property
+    def _misfit(self) -> str | None:
+        """Our components fit unless they must pair or transpose. A search has no time to ask, and a compile does."""
+        transposes = any(not x.k_major and x.dtype.bits != 16 for x in self.operands)
+        return super()._misfit if self.gated or transposes else None
 
     def refusal(self, args: GemmArguments) -> str | None:
         return "its order of summation is not the batch-invariant one" if self._varies else super().refusal(args)

@@ -1,5 +1,6 @@
 """The Hopper products: persistent and warp-specialised, with wgmma."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple, Self
@@ -46,6 +47,7 @@ DESIGNS = [
     *(Design(PingPong, m, n) for m, n in ((128, 128), (128, 160), (128, 96), (64, 128), (64, 96))),
     *(Design(PingPong, m, 128, cluster=2) for m in (128, 64)),
     *(Design(Cooperative, 128, 256, cluster=cluster) for cluster in (2, 4)),
+    Design(Cooperative, 128, 224, cluster=2),
     # Few tiles.
     *(Design(Cooperative, 64, n, panels=2) for n in (64, 32)),
     Design(Cooperative, 128, 128, split=True),
@@ -69,34 +71,41 @@ class HopperGemm(Family):
 
     @classmethod
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
-        return (cls.of(args, design) for design in DESIGNS)
-
-    @classmethod
-    def of(cls, args: GemmArguments, design: Design) -> Self:
-        mainloop, m, n, cluster, unaligned, split, swapped, panels, shallow = design
         dtype, by_columns = tensor_core_dtype(args), args._unit_axes[2] == -2
-        any_out = split or swapped or "out" in unaligned
-        if min(m, n) > WGMMA_ROWS and not (split or args._gated or {"a", "b"} & {*unaligned}):
-            swapped = by_columns  # so that the stores run along the output
-        tile = WgmmaTile(min(m // WGMMA_ROWS, 2) if mainloop is Cooperative else 1)
-        by_threads = SyncCyclic(line_bytes=4 if dtype.itemsize == 4 else 16, aligned=False)
-        # Reading ahead by 256 bytes suits operands that are used again, and slows one that streams from memory.
-        tma = Tma(l2_promotion="128B" if min(m, n) <= 32 else "256B")
-        a, b = (by_threads if name in unaligned else tma for name in ("ba" if swapped else "ab"))
-        columns = math.gcd(n >> args._gated, 64)
-        if split or columns < 32 or by_columns != swapped or any(x.dtype.bits != 16 for x in args.outputs):
-            store = DirectStore(aligned=not any_out)
-        else:
-            store = StagedStore(columns=columns) if any_out else TmaStore(columns=columns)
-        room = _ROOM_WITH_LOADS if by_threads in (a, b) else _ROOM // 2 - 1024 if shallow else _ROOM
-        room -= store.bytes_per_warp * WARPS * tile.warpgroups * mainloop.teams
-        composition = Composition(
-            (m, n, panels * WIDEST_SWIZZLE // dtype.itemsize),
-            a,
-            Tma(multicast=cluster) if cluster > 1 else b,
-            mainloop(min(room // ((m + n) * panels * WIDEST_SWIZZLE), _MAX_STAGES)),
-            tile,
-            (SplitK if split else Persistent)(overlaps=True),
-            store=store,
-        )
-        return cls(args, composition, design.name, True, swapped=swapped, dtype=dtype)
+        to_halves = all(x.dtype.bits == 16 for x in args.outputs)
+        for design in DESIGNS:
+            name, composition, swapped = _composed(design, dtype.itemsize, by_columns, args._gated, to_halves)
+            yield cls(args, composition, name, True, swapped=swapped, dtype=dtype)
+
+
+@functools.cache
+def _composed(
+    design: Design, itemsize: int, by_columns: bool, gated: bool, to_halves: bool
+) -> tuple[str, Composition, bool]:
+    """A design's name, its composition and whether it is swapped. `by_columns` says that the output is column-major."""
+    mainloop, m, n, cluster, unaligned, split, swapped, panels, shallow = design
+    any_out = split or swapped or "out" in unaligned
+    if min(m, n) > WGMMA_ROWS and not (split or gated or {"a", "b"} & {*unaligned}):
+        swapped = by_columns  # so that the stores run along the output
+    tile = WgmmaTile(min(m // WGMMA_ROWS, 2) if mainloop is Cooperative else 1)
+    by_threads = SyncCyclic(line_bytes=4 if itemsize == 4 else 16, aligned=False)
+    # Reading ahead by 256 bytes suits operands that are used again, and slows one that streams from memory.
+    tma = Tma(l2_promotion="128B" if min(m, n) <= 32 else "256B")
+    a, b = (by_threads if name in unaligned else tma for name in ("ba" if swapped else "ab"))
+    columns = math.gcd(n >> gated, 64)
+    if split or columns < 32 or by_columns != swapped or not to_halves:
+        store = DirectStore(aligned=not any_out)
+    else:
+        store = StagedStore(columns=columns) if any_out else TmaStore(columns=columns)
+    room = _ROOM_WITH_LOADS if by_threads in (a, b) else _ROOM // 2 - 1024 if shallow else _ROOM
+    room -= store.bytes_per_warp * WARPS * tile.warpgroups * mainloop.teams
+    composition = Composition(
+        (m, n, panels * WIDEST_SWIZZLE // itemsize),
+        a,
+        Tma(multicast=cluster) if cluster > 1 else b,
+        mainloop(min(room // ((m + n) * panels * WIDEST_SWIZZLE), _MAX_STAGES)),
+        tile,
+        (SplitK if split else Persistent)(overlaps=True),
+        store=store,
+    )
+    return design.name, composition, swapped

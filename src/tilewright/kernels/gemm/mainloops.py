@@ -132,12 +132,29 @@ class Multistage(Lockstep):
                 feed.start(step, product.k(step))
         buffer: Any = 0
         free: Any = ahead
+        _publish(work, ahead - 1)
+        primed = product.prime(0)
         for step in lang.loop(work.walk.steps, unroll=1):
-            _publish(work, ahead - 1)
-            product.multiply(buffer, step, functools.partial(_start_some, feeds, free, product.k(step + ahead)))
-            product.wait()
-            free, buffer = buffer, where(buffer == ahead, 0, buffer + 1)
+            following = where(buffer == ahead, 0, buffer + 1)
+            copies = functools.partial(_start_some, feeds, free, product.k(step + ahead))
+            primed = _step(work, product, step, (buffer, following), copies, primed, ahead - 1)
+            free, buffer = buffer, following
         _publish(work)
+
+
+def _step(work: Work, product: Product, step: Index, buffers: Any, copies: Any, primed: Any, pending: int) -> Any:
+    """Multiplies one buffer and publishes the next. A tile that reads ahead has its last products hide the barrier."""
+    read: list[Any] = []
+
+    def turn() -> None:
+        product.wait()
+        _publish(work, pending)
+        read.append(product.prime(buffers[1]))
+
+    product.multiply(buffers[0], step, copies, primed, turn)
+    if not read:
+        turn()
+    return read[0]
 
 
 def _start_some(feeds: list[Feed], buffer: Index, k: Index, number: int, count: int) -> None:

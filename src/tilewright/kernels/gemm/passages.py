@@ -1,5 +1,7 @@
 """How an array of a call reaches a composed kernel: what it must be like, and the form that it is passed in."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import DType
@@ -13,10 +15,28 @@ MAX_COORDINATE = 2**31 - 2**16  # a tile's far corner must fit int32 too
 MAX_MAP_RANK = 5
 
 
+class Later:
+    """A value that is made when it is first asked for. Most kernels are never run."""
+
+    __slots__ = ("_make", "_value")
+
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self._make, self._value = functools.partial(make, *arguments), None
+
+    def __call__(self) -> Any:
+        if self._value is None:
+            self._value = self._make()
+        return self._value
+
+    def __repr__(self) -> str:
+        return repr(self())
+
+
 class Passage(NamedTuple):
     """An array with its unit stride on `axis`, which is -1, -2 or 0 for none. The kernel gets it `transposed` or not.
 
-    If it is `aligned` its rows start on 16 bytes, and if they must be `whole` they end there too.
+    If it is `aligned` its rows start on 16 bytes, and if they must be `whole` they end there too. `map_spec` gives the
+    tensor map, if it needs one.
     """
 
     dtype: DType
@@ -25,11 +45,10 @@ class Passage(NamedTuple):
     transposed: bool
     aligned: bool
     whole: bool
-    map_spec: MapSpec | None = None
+    map_spec: Later | None = None
 
     def attributes(self) -> TensorAttributes:
-        pattern = tuple([int(axis == self.axis) for axis in range(-self.rank, 0)])
-        return TensorAttributes(self.dtype, pattern, VECTOR_BYTES // self.dtype.itemsize if self.aligned else 1)
+        return _attributes(self.dtype, self.rank, self.axis, self.aligned)
 
     def refusal(self, name: str, view: View) -> str | None:
         """What the attributes cannot say."""
@@ -45,12 +64,19 @@ class Passage(NamedTuple):
 
     def argument(self, view: View) -> Any:
         view = view.transposed() if self.transposed else view
-        return view if self.map_spec is None else Mapped(view, self.map_spec)
+        return view if self.map_spec is None else Mapped(view, self.map_spec())
 
     def spec(self, wide: bool) -> TensorSpec | MapSpec:
         """The class that every size has."""
         if self.map_spec is not None:
-            return self.map_spec
+            spec: MapSpec = self.map_spec()
+            return spec
         unit = -3 - self.axis if self.transposed and self.axis else self.axis
         strides = tuple([UNIT if axis == unit else ALIGNED if self.aligned else ANY for axis in range(-self.rank, 0)])
         return TensorSpec(self.dtype, strides, self.aligned, self.whole, wide)
+
+
+@functools.cache
+def _attributes(dtype: DType, rank: int, unit: int, aligned: bool) -> TensorAttributes:
+    pattern = tuple([int(axis == unit) for axis in range(-rank, 0)])
+    return TensorAttributes(dtype, pattern, VECTOR_BYTES // dtype.itemsize if aligned else 1)

@@ -47,10 +47,15 @@ class Product:
         """Where a step starts."""
         return self._place.k + step * self._work.block.k
 
-    def multiply(self, buffer: Index, step: Index, between: Callable[[int, int], None] = lambda *_: None) -> None:
-        """Starts one step's products. `between` is as in `Step`."""
+    def prime(self, buffer: Index) -> tuple[Any, ...]:
+        """What the tile reads ahead of a step, if anything."""
+        work = self._work
+        return work.tile.prime(work.block, self._warp, work.a.stage, work.b.stage, buffer)
+
+    def multiply(self, buffer: Index, step: Index, between: Any = lambda *_: None, *ahead: Any) -> None:
+        """Starts one step's products. `between` and the rest are as in `Step`."""
         work, accumulator = self._work, self._accumulator
-        stages = Step(work.a.stage, work.b.stage, buffer, accumulator.continues(step), between)
+        stages = Step(work.a.stage, work.b.stage, buffer, accumulator.continues(step), between, *ahead)
         work.tile.multiply(work.block, self._warp, stages, accumulator.sums)
         if accumulator.settles:
             self.wait()

@@ -23,13 +23,18 @@ Staged = tuple[Layout, Sheet]
 
 
 class Step(NamedTuple):
-    """One buffer of each stage. A tile that works in `count` slices calls `between(number, count)` in each."""
+    """One buffer of each stage. A tile that works in `count` slices calls `between(number, count)` in each.
+
+    With `turn`, a tile that reads ahead starts from `primed`, and calls `turn` when it has read all of this buffer.
+    """
 
     a: Stage
     b: Stage
     buffer: Index
     continues: Any
     between: Callable[[int, int], None]
+    primed: tuple[Any, ...] = ()
+    turn: Callable[[], None] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +64,10 @@ class Tile(abc.ABC):
     @abc.abstractmethod
     def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
         """Adds one step's products to `sums`. An asynchronous tile overwrites them unless the step `continues`."""
+
+    def prime(self, block: BlockShape, warp: Index, a: Stage, b: Stage, buffer: Index) -> tuple[Any, ...]:
+        """What the tile reads ahead of a step, if anything."""
+        return ()
 
     def wait(self, pending: int, sums: lang.Tensor) -> None:  # noqa: B027
         """Waits for all but the last `pending` steps."""

@@ -11,6 +11,7 @@ from tilewright.kernels.gemm.geometry import BlockShape, divide
 from tilewright.kernels.gemm.layouts import CHUNK_BYTES
 from tilewright.kernels.gemm.stages import Stage
 from tilewright.kernels.gemm.tiles.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, Tile, to_tf32
+from tilewright.lang.matrices import words
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
 
@@ -84,24 +85,26 @@ class MmaTile(Tile):
 
         return FragmentLayout(height // WARP_ROWS, block.n // (8 * self.warps[1]), 2, 2, position)
 
+    def prime(self, block: BlockShape, warp: Index, a: Stage, b: Stage, buffer: Index, k: int = 0) -> tuple[Any, ...]:
+        (down, across), height, width = divide(warp, self.warps[1]), block.m // self.warps[0], self.warps[1] * 16
+        lefts = [self.a.fragments(a.moved(i, 0), buffer, down * height, k, False) for i in range(0, height, WARP_ROWS)]
+        rights = [self.b.fragments(b.moved(j, 0), buffer, across * 16, k, True) for j in range(0, block.n, width)]
+        return tuple(tuple(tuple(words(x, 4, "a stage reader")) for x in side) for side in (lefts, rights))
+
     def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
+        """Each slice's fragments are read while the slice before is multiplied."""
         a, b, buffer, *_ = step
-        dtype, (down, across) = self.a.dtype(a.sheet.dtype), divide(warp, self.warps[1])
-        top, slices = down * (block.m // self.warps[0]), range(0, block.k, DEPTH_BYTES // dtype.itemsize)
-        lefts = [a.moved(i * WARP_ROWS, 0) for i in range(len(sums))]
-        rights = [b.moved(j * self.warps[1] * 16, 0) for j in range(len(sums[0]) // 2)]
-
-        def read(k: int) -> tuple[list[Any], list[Any]]:
-            return (
-                [self.a.fragments(stage, buffer, top, k, False) for stage in lefts],
-                [self.b.fragments(stage, buffer, across * 16, k, True) for stage in rights],
-            )
-
-        ahead = read(0)
+        dtype = self.a.dtype(a.sheet.dtype)
+        slices = range(0, block.k, DEPTH_BYTES // dtype.itemsize)
+        ahead = step.primed or self.prime(block, warp, a, b, buffer)
         for number, k in enumerate(slices):
-            (xs, ys), ahead = ahead, ahead if k == slices[-1] else read(k + slices.step)
+            lefts, rights = ahead
+            if k != slices[-1]:
+                ahead = self.prime(block, warp, a, b, buffer, k + slices.step)
             step.between(number, len(slices))
-            for j, y in enumerate(ys):
-                for i, x in enumerate(xs):
-                    lang.mma(sums[i, 2 * j].reshape(4), x, y[:2], dtype)
-                    lang.mma(sums[i, 2 * j + 1].reshape(4), x, y[2:], dtype)
+            if k == slices[-1] and step.turn is not None:
+                step.turn()
+            for j, right in enumerate(rights):
+                for i, left in enumerate(lefts):
+                    lang.mma(sums[i, 2 * j].reshape(4), left, right[:2], dtype)
+                    lang.mma(sums[i, 2 * j + 1].reshape(4), left, right[2:], dtype)

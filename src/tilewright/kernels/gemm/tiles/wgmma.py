@@ -64,7 +64,7 @@ class WgmmaTile(Tile):
         return FragmentLayout(height // WGMMA_ROWS, block.n // 8, 2, 2, position)
 
     def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
-        a, b, buffer, continues, _ = step
+        a, b, buffer, continues, *_ = step
         dtype, top = a.sheet.dtype, self._seat(warp)[0] * (block.m // self.warpgroups)
         left, right = _descriptor(a, buffer, top), _descriptor(b, buffer, 0)
         lang.wgmma_fence()
