@@ -96,7 +96,7 @@ def float32(library: Library, progress: Progress) -> Iterator[Row]:
 
 def ampere(library: Library, progress: Progress) -> Iterator[Row]:
     if library.on_gpu:
-        yield from rows(library, progress, [Product(4096, 4096, 4096)], 0.55, kernel="ampere_128x128")
+        yield from rows(library, progress, [Product(4096, 4096, 4096)], 0.55, kernel="ampere_128x256")
 
 
 def cpu(_: Library, progress: Progress) -> Iterator[Row]:

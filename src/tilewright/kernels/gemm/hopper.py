@@ -1,4 +1,4 @@
-"""The Hopper products: persistent and warp-specialised, with wgmma."""
+"""The Hopper products: warp-specialised, with wgmma."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.family import Family, tensor_core_dtype
 from tilewright.kernels.gemm.layouts import WIDEST_SWIZZLE
-from tilewright.kernels.gemm.schedules import Persistent, SplitK
+from tilewright.kernels.gemm.schedules import Persistent, SplitK, TilePerBlock
 from tilewright.kernels.gemm.specialised import Cooperative, PingPong
 from tilewright.kernels.gemm.stores import DirectStore, StagedStore, TmaStore
 from tilewright.kernels.gemm.strategies import SyncCyclic
@@ -53,7 +53,7 @@ DESIGNS = [
     Design(Cooperative, 128, 128, split=True),
     Design(Cooperative, 64, 32, split=True, panels=2),
     # Few rows. The weights take the place of A, of which wgmma needs 64 rows.
-    *(Design(Cooperative, 64, n, swapped=True, panels=2) for n in (16, 32)),
+    *(Design(Cooperative, 64, n, swapped=True, panels=panels) for n, panels in ((8, 4), (16, 2), (32, 2))),
     Design(Cooperative, 64, 16, swapped=True, panels=2, shallow=True),
     Design(Cooperative, 64, 32, swapped=True, panels=2, shallow=True, split=True),
     Design(Cooperative, 64, 128, cluster=2, swapped=True, split=True),
@@ -99,13 +99,15 @@ def _composed(
         store = StagedStore(columns=columns) if any_out else TmaStore(columns=columns)
     room = _ROOM_WITH_LOADS if by_threads in (a, b) else _ROOM // 2 - 1024 if shallow else _ROOM
     room -= store.bytes_per_warp * WARPS * tile.warpgroups * mainloop.teams
+    # Multiprocessors get unequal shares of the memory's speed, which handing out streamed tiles one by one evens out.
+    schedule = SplitK if split else TilePerBlock if n <= 32 and not shallow else Persistent
     composition = Composition(
         (m, n, panels * WIDEST_SWIZZLE // itemsize),
         a,
         Tma(multicast=cluster) if cluster > 1 else b,
         mainloop(min(room // ((m + n) * panels * WIDEST_SWIZZLE), _MAX_STAGES)),
         tile,
-        (SplitK if split else Persistent)(overlaps=True),
+        schedule(overlaps=True),
         store=store,
     )
     return design.name, composition, swapped
