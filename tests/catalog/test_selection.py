@@ -46,9 +46,10 @@ def test_a_filter_keeps_the_order():
     assert tw.find_kernels(product(), filter=lambda _: False) == []
 
 
-@pytest.mark.parametrize("cc", [80, (8, 9), "sm_100", 12.0])
-def test_other_gpus_have_all_but_the_hopper_kernels(cc):
-    assert sorted(names(tw.find_kernels(product(), cc=cc))) == [x for x in GPU_PRODUCTS if "hopper" not in x]
+@pytest.mark.parametrize(("cc", "roomy"), [(80, True), ((8, 9), False), ("sm_100", True), (12.0, False)])
+def test_other_gpus_have_all_but_the_hopper_kernels_and_those_too_large_for_them(cc, roomy):
+    expected = [x for x in GPU_PRODUCTS if "hopper" not in x and (roomy or x != "ampere_128x256")]
+    assert sorted(names(tw.find_kernels(product(), cc=cc))) == expected
 
 
 def test_cc_chooses_for_a_gpu_whatever_the_arrays_lie_on():

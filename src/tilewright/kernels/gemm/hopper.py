@@ -92,7 +92,7 @@ def _composed(
     # Reading ahead by 256 bytes suits operands that are used again, and slows one that streams from memory.
     tma = Tma(l2_promotion="128B" if min(m, n) <= 32 else "256B")
     a, b = (by_threads if name in unaligned else tma for name in ("ba" if swapped else "ab"))
-    columns = math.gcd(n >> gated, 64)
+    columns = math.gcd(n >> gated, 32 if by_threads in (a, b) else 64)  # loads by threads leave fewer registers
     if split or columns < 32 or by_columns != swapped or not to_halves:
         store = DirectStore(aligned=not any_out)
     else:
