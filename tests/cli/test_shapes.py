@@ -34,6 +34,12 @@ def test_tables_as_people_save_them(read, text):
     assert read(text) == [Product(4096, 128, 64), Product(1, 2, 3)]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_table_in_utf_16(tmp_path, encoding):
+    (path := tmp_path / "shapes.txt").write_bytes("\ufeffM\tN\tK\r\n1\t2\t3\r\n".encode(encoding))
+    assert products_named([str(path)], None, None) == [Product(1, 2, 3)]
+
+
 def test_further_columns(read):
     assert read("Name,Batch,M,N,K,Layout,DType\nscores,8,1,2,3,TN,BF16\n,,4,5,6,,\n") == [
         Product(1, 2, 3, "tn", "scores", 8, "bfloat16"),

@@ -1,5 +1,6 @@
 """Products named on the command line, as 4096x4096x4096 or in a table."""
 
+import codecs
 import csv
 import io
 import re
@@ -47,7 +48,7 @@ def products_named(words: Iterable[str], layout: str | None, dtype: str | None) 
 
 def _table(path: str, defaults: Product) -> list[Product]:
     try:
-        text = Path(path).read_text("utf-8-sig", "replace")
+        text = _decoded(Path(path).read_bytes())
         readings = [list(_rows(text, separator)) for separator in _SEPARATORS]
     except OSError as error:
         raise ArgumentError(
@@ -63,6 +64,11 @@ def _table(path: str, defaults: Product) -> list[Product]:
                 return products
     where = f" from line {readings[0][0][0]} on" if readings[0] else ""
     raise ArgumentError(f"{path} has no shapes{where}; it must be UTF-8 text with {_EXPECTED}")
+
+
+def _decoded(data: bytes) -> str:
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return io.TextIOWrapper(io.BytesIO(data), encoding, "replace").read()
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
