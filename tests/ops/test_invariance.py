@@ -47,6 +47,15 @@ def test_any_number_of_rows_in_the_simulator(dtype):
         check_rows(*weights_and_rows("cpu", dtype, 130, 72, 1032), (5, 33))
 
 
+def test_tf32_rounds_a_tie_alike_through_tma_and_through_registers(hopper):
+    """One row has no pitch, so TMA takes it, and several rows of this pitch go through registers."""
+    x, w = torch.zeros(3, 33, device=hopper)[:, :32], torch.eye(32, device=hopper)
+    x[:, :2] = torch.tensor([1 + 2**-11, 1 + 3 * 2**-11])
+    with options(batch_invariant=True, allow_tf32=True):
+        for rows in (x, x[:1]):
+            assert tw.linear(rows, w)[0, :2].tolist() == [1, 1 + 2**-9]
+
+
 def test_a_narrow_result_after_an_activation(device):
     x, w = weights_and_rows(device, "bfloat16", 600, 264, 520)
     with options(batch_invariant=True):

@@ -85,7 +85,8 @@ class Tile(abc.ABC):
         return line
 
 
-def to_tf32(bits: lang.Value) -> lang.Value:
+def to_tf32(bits: lang.Value, ties_to_even: bool = False) -> lang.Value:
     """Rounds the uint32 of a float32 for the tensor cores, which drop its last 13 bits. Infinity and NaN stay."""
-    rounded: lang.Value = where(bits & 0x7F800000 == 0x7F800000, bits, bits + 0x1000)
+    special = bits & 0x7F800000 == 0x7F800000
+    rounded: lang.Value = where(special, bits, bits + (0xFFF + (bits >> 13 & 1) if ties_to_even else 0x1000))
     return rounded

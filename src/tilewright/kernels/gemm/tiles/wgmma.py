@@ -33,7 +33,10 @@ class WgmmaTile(Tile):
         return None if dtype.bits == 16 else True
 
     def prepare(self, line: lang.Value) -> lang.Value:
-        return to_tf32(line.bitcast(lang.uint32)).bitcast(line.dtype) if line.dtype is lang.float32 else line
+        """float32 must round as in TMA, or a row's bits would depend on which of the two loads it."""
+        if line.dtype is not lang.float32:
+            return line
+        return to_tf32(line.bitcast(lang.uint32), ties_to_even=True).bitcast(line.dtype)
 
     def refusal(self, block: BlockShape, a: Staged, b: Staged, paired: bool) -> str | None:
         dtype = a[1].dtype
