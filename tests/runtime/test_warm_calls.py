@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.kernels import gemm
+from tilewright.kernels.gemm.family import Family
 from tilewright.runtime.dispatch import Dispatcher
 
-from support.products import K, Kind, M, N, assert_equal, each_kernel, exact, options, product, unseen_identity
+from support.products import K, Kind, M, N, assert_equal, each_kernel, exact, options, product, refused, unseen_identity
 
 
 @each_kernel
@@ -126,3 +128,39 @@ def test_a_layer_whose_method_is_the_epilogue_is_freed():
     del layer
     gc.collect()
     assert alive() is None
+
+
+def test_a_kernel_that_took_one_column_still_refuses_a_transposed_operand():
+    kind = Kind("cpu", torch.float32)
+    kernel = tw.find_kernels(tw.GemmArguments(kind.integers(64, 32), kind.integers(32, 64), torch.empty(64, 64)))[0]
+    for m in (64, 128):
+        a, b = torch.ones(m, 1), torch.ones(1, 64)
+        assert (tw.matmul(a, b, kernel=kernel) == 1).all()
+    with refused(ValueError, "a has stride 64 on axis 1"):
+        tw.matmul(torch.ones(32, 64).T, torch.ones(32, 64), kernel=kernel)
+
+
+def test_an_output_that_is_contiguous_along_a_batch_axis_after_an_aligned_product():
+    kind, store = Kind("cpu", torch.float32), gemm.DirectStore(aligned=True)
+    loader, tile = gemm.SyncStrided(aligned=False), gemm.RegisterTile((1, 1))
+    composition = gemm.Composition((16, 16, 16), loader, loader, gemm.SingleStage(), tile, store=store)
+
+    class Aligned(Family):
+        @classmethod
+        def generate_kernels(cls, args):
+            yield cls(args, composition, "aligned", True)
+
+        def cost(self, args):
+            return 0.0
+
+    tw.catalog.register(Aligned)
+    try:
+        for m in (32, 16):
+            a, b = torch.ones(8, m, 16), torch.ones(8, 16, 16)
+            assert (tw.matmul(a, b.mT) == 16).all()
+        a, vector, out = kind.integers(128, 16).contiguous().view(8, 16, 16), torch.ones(16), torch.zeros(144, 8)
+        tw.matmul(a, vector, out=out[:16].T)
+    finally:
+        tw.catalog.unregister(Aligned)
+    assert_equal(out[:16].T, product(a, vector))
+    assert not out[16:].any()

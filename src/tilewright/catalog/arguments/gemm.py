@@ -101,7 +101,8 @@ class GemmArguments(Arguments):
             b, (a, *views) = merge_batches(b, [a, *views])
             outputs = [views.pop(0) for _ in outputs]
             self.extras = [views.pop(0) if type(extra) is View else extra for extra in self.extras]
-        self._regular = call.regular and not self._gated
+        # Beside a vector, the output's contiguous axis may be a batch axis.
+        self._regular = call.regular and not self._gated and (not batch or (has_rows and has_columns))
         self._describe(a, b, outputs)
 
     def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:

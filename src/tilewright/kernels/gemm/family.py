@@ -16,21 +16,25 @@ HALVES = (lang.bfloat16, lang.float16)
 class Family(ComposedGemm):
     """Under `options.batch_invariant` only `invariant` kernels run, which all add up a row's products alike."""
 
-    _takes_regular: Any = None
+    _takes_regular = False
 
     def __init__(
         self, args: GemmArguments, composition: Composition, name: str, invariant: bool, **keywords: Any
     ) -> None:
         super().__init__(args, composition, name, **keywords)
+        self._kind = args._kind
         self._varies = (not invariant or composition.schedule.splits) and options.batch_invariant
 
     def _why_not_these(self, args: GemmArguments, natively: bool = False) -> str | None:
-        """Regular arguments of one kind all get the same answer, and an unseen shape has no time to ask again."""
-        regular = args._regular and not args._stated
-        if regular and args._kind == self._takes_regular:
+        """Regular arguments of the kernel's kind all get one answer, and an unseen shape has no time to ask again.
+
+        Those of another kind may pass only because an axis has size 1.
+        """
+        regular = args._regular and not args._stated and args._kind == self._kind
+        if regular and self._takes_regular:
             return None
         if (reason := super()._why_not_these(args, natively)) is None and regular:
-            self._takes_regular = args._kind
+            self._takes_regular = True
         return reason
 
     @functools.cached_property
