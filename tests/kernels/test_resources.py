@@ -8,6 +8,7 @@ import tilewright as tw
 from tilewright import driver
 from tilewright.arrays.view import Device
 from tilewright.driver import nvrtc
+from tilewright.kernels.gemm import ComposedGemm
 
 from support.catalogue import Variant, case, matrix, names_for, sampled
 from support.catalogue_kernels import named
@@ -105,3 +106,15 @@ def test_the_occupancy_model_agrees_with_the_driver(name, variant):
         used, shared = nvrtc.resources(compiled.binary.log), compiled.shared_bytes
         model = driver.occupancy(registers=used.registers, shared_bytes=shared, threads=threads, barriers=used.barriers)
         assert (function.registers, function.max_active_blocks(threads, shared)) == (used.registers, model.blocks)
+
+
+@pytest.mark.parametrize("cc", [80, 86, 90, None])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "int8", "float8_e4m3fn"])
+def test_the_components_of_every_kernel_on_offer_fit_together(dtype, cc):
+    x = tw.ArraySpec((256, 256), dtype, device="cuda" if cc else "cpu")
+    with options(allow_tf32=True):
+        for a, b, out_dtype in itertools.product((x, x.T), (x, x.T), ("float16", "float32")):
+            out = tw.ArraySpec((256, 256), out_dtype, device="cuda" if cc else "cpu")
+            for arguments in (tw.GemmArguments(a, b, out), tw.GemmArguments(a, b, out.T)):
+                for kernel in tw.find_kernels(arguments, cc=cc):
+                    assert ComposedGemm._misfit.func(kernel) is None, kernel

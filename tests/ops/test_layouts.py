@@ -115,3 +115,9 @@ def test_offsets_beyond_32_bits(kind, far):
     arrays[far] = vast(kind, (rows - 1) * pitch + columns).as_strided((rows, columns), (pitch, 1)).copy_(arrays[far])
     a, b, bias, out = arrays.values()
     assert_equal(tw.linear(a, b.T, bias, out=out), expected)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(8, 64, 1024), (256, 64, 256)])
+def test_a_column_major_a_whose_rows_are_not_whole_lines(everywhere, m, n, k):
+    a, b = (torch.ones(k, size, dtype=torch.bfloat16, device=everywhere) for size in (m, n))
+    assert (tw.matmul(a.T, b) == k).all()

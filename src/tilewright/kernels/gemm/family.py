@@ -39,9 +39,9 @@ class Family(ComposedGemm):
 
     @functools.cached_property
     def _misfit(self) -> str | None:
-        """Our components fit unless they must pair or transpose. A search has no time to ask, and a compile does."""
+        """Our components fit unless they pair, transpose or load along M. A search has no time to ask otherwise."""
         transposes = any(not x.k_major and x.dtype.bits != 16 for x in self.operands)
-        return super()._misfit if self.gated or transposes else None
+        return super()._misfit if self.gated or transposes or not self.operands[self.swapped].k_major else None
 
     def refusal(self, args: GemmArguments) -> str | None:
         return "its order of summation is not the batch-invariant one" if self._varies else super().refusal(args)
