@@ -193,7 +193,7 @@ class Composition(Recipe):
     def _route(self, operand: Operand, is_b: bool, gated: bool) -> Route:
         strategy, outer, dtype = (self.a, self.b)[is_b], self.block[is_b], self.stage_dtype or operand.dtype
         if gated and is_b and isinstance(strategy, Tma) and operand.k_major:
-            strategy = dataclasses.replace(strategy, pieces=max(strategy.pieces, 2))
+            strategy = dataclasses.replace(strategy, _pieces=2)
         sheet = Sheet(operand.dtype, outer, self.block[2] // self.tile.packing(is_b), operand.k_major)
         wanted = self.tile.wants_k_major(dtype, is_b)
         staged = sheet._replace(dtype=dtype, k_major=operand.k_major if wanted is None else wanted)

@@ -25,10 +25,10 @@ class Tma(Strategy):
     kind = "tma"
     multicast: int = 1
     l2_promotion: str = "256B"
-    pieces: int = 1  # of the rows, at the least
+    _pieces: int = 1  # of the rows, at the least
 
     def share(self, sheet: Sheet, threads: int) -> Share:
-        return Share(sheet, sheet.rows // max(self.multicast, self.pieces, -(-sheet.rows // _MAX_BOX)), self.multicast)
+        return Share(sheet, sheet.rows // max(self.multicast, self._pieces, -(-sheet.rows // _MAX_BOX)), self.multicast)
 
     def tasks(self, share: Share) -> int:
         return self._boxes_down(share) * (share.sheet.columns // self.layout.tile(share.sheet)[1])
