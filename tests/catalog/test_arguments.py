@@ -110,3 +110,7 @@ def test_ways_to_write_a_compute_capability(cc):
 def test_what_is_no_compute_capability(cc):
     with refused(ValueError, "must be a compute capability"):
         capability(cc, "cc")
+
+
+def test_a_stand_in_takes_a_librarys_device():
+    assert [tw.ArraySpec((2,), "int8", device=x).device for x in ("cuda:0", torch.device("cpu"))] == ["cuda", "cpu"]

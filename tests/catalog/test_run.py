@@ -136,3 +136,21 @@ def test_work_goes_to_the_given_stream(launcher, kernel_class):
         side.synchronize()
         assert out.tolist() == [value + 1] * 64
         assert not reused.any()
+
+
+def test_arguments_that_have_run_are_still_watched(device):
+    a, out = torch.ones(8, device=device), torch.zeros(8, device=device)
+    kernel = tw.find_kernels(args := tw.ElementwiseArguments(a, 1.0, out))[0]
+    for _ in range(3):
+        version = out._version
+        kernel.run(args)
+        assert (out._version, a._version) == (version + 1, 0)
+    a.set_(torch.arange(8.0, device=device))
+    kernel.run(args)
+    assert out.tolist() == list(range(1, 9))
+    a.requires_grad_()
+    with refused(RuntimeError, "needs a gradient"):
+        kernel.run(args)
+    out.resize_(9)
+    with torch.no_grad(), refused(ValueError, "does not broadcast"):
+        kernel.run(args)

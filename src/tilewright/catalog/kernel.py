@@ -111,17 +111,11 @@ class Kernel(abc.ABC, Generic[A]):
         except (AttributeError, KeyError, TypeError):
             dispatcher = self._new_dispatcher(args, artifact)
             self._dispatchers[args._settings, artifact, assume_supported_args, stream is None] = dispatcher
-        handle = None if stream is None else handle_of(stream)
-        values = args._without_workspace if workspace is None else (*args._values, workspace)
-        if type(miss := dispatcher.warm(values, handle, args._passed and workspace is None)) is Miss:
-            args._require_arrays()
-            loans: list[Loan] = []
-            planner = functools.partial(self._plan_run, args, artifact, assume_supported_args, handle, loans)
-            try:
-                dispatcher.cold(miss, values, planner, handle)
-            finally:
-                for loan in loans:
-                    loan.repay()
+        if stream is workspace is None and (direct := args._direct) and dispatcher.again(*direct):
+            return
+        values, handle = (*args._values, workspace), None if stream is None else handle_of(stream)
+        if type(miss := dispatcher.warm(values, handle)) is Miss:
+            self._run_cold(dispatcher, miss, values, args, artifact, assume_supported_args, handle)
 
     def __repr__(self) -> str:
         return f"<kernel {self.metadata.name}>"
@@ -187,6 +181,19 @@ class Kernel(abc.ABC, Generic[A]):
         if not isinstance(artifact, Artifact | None):
             raise ArgumentTypeError(f"artifact is of type {type(artifact).__name__}; it must be an Artifact or None")
         return make_dispatcher([*args._names, "workspace"], args._leader)
+
+    def _run_cold(
+        self, dispatcher: Dispatcher, miss: Miss, values: Any, args: A, artifact: Any, assumed: bool, stream: Any
+    ) -> None:
+        args._require_arrays()
+        loans: list[Loan] = []
+        try:
+            dispatcher.cold(
+                miss, values, functools.partial(self._plan_run, args, artifact, assumed, stream, loans), stream
+            )
+        finally:
+            for loan in loans:
+                loan.repay()
 
     def _plan_run(
         self, given: A, artifact: Artifact | None, assumed: bool, stream: int | None, loans: list[Loan], call: Call

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.arrays import frameworks
+from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.arrays.view import Device
 from tilewright.base.options import options
@@ -57,16 +58,26 @@ class Dispatcher:
         self._names, self._leader, self._alignment = names, leader, native.alignment
         self._run, self._add = native.make_table()
 
-    def warm(self, values: tuple[Any, ...], stream: int | None = None, passed: bool = False) -> Any:
-        """Launches with no view made in Python, and returns the new results or else the last value. Or a `Miss`.
+    def again(self, framework: Framework, values: tuple[Any, ...], outputs: tuple[Any, ...]) -> bool:
+        """The short way for objects that have passed directly before. If it is false, nothing has run: try `warm`."""
+        if not framework.still_passes(values) or _simulation() is not None:
+            return False
+        try:
+            outcome = self._run(None, *values)
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            return False
+        if type(outcome) is _Launched:
+            framework.mark_all_written(outputs)
+            return True
+        if type(outcome) is int:
+            native.raise_status(outcome)
+        return False
 
-        `passed` says that these very objects have passed directly before.
-        """
+    def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
+        """Launches with no view made in Python, and returns the new results or else the last value. Or a `Miss`."""
         leader = values[self._leader]
         framework = _known.get(type(leader))
-        if framework is None or _simulation() is not None:
-            return UNREAD
-        if not (framework.still_passes(values) if passed else framework.passes_directly(values)):
+        if framework is None or not framework.passes_directly(values) or _simulation() is not None:
             return UNREAD
         try:
             outcome, returned = self._run(stream, *values), values[-1]
@@ -142,7 +153,10 @@ class PythonDispatcher(Dispatcher):
     def __init__(self, names: Sequence[str], leader: int = 0) -> None:
         self._names = names
 
-    def warm(self, values: tuple[Any, ...], stream: int | None = None, passed: bool = False) -> Any:
+    def again(self, framework: Framework, values: tuple[Any, ...], outputs: tuple[Any, ...]) -> bool:
+        return False
+
+    def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
         return UNREAD
 
     def cold(

@@ -50,6 +50,11 @@ class Framework(abc.ABC):
     def mark_written(self, array: Any) -> None:  # noqa: B027
         """Tells the library that `array` changed behind its back."""
 
+    def mark_all_written(self, arrays: Sequence[Any]) -> None:
+        """`mark_written` of each."""
+        for array in arrays:
+            self.mark_written(array)
+
     def finish(self, device: Device, stream: int) -> None:  # noqa: B027
         """Runs after a launch on a CUDA device, before the caller sees the result."""
 

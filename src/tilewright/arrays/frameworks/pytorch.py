@@ -26,6 +26,7 @@ _is_tracing = torch._C._is_tracing
 
 class PyTorch(Framework):
     name = "PyTorch"
+    mark_all_written = staticmethod(_increment_version)
 
     def __init__(self) -> None:
         self._devices: dict[Any, Device] = {torch.device("cpu"): HOST}

@@ -52,8 +52,7 @@ class Arguments(abc.ABC):
     _values: tuple[Any, ...]
     _names: Sequence[str]
     _leader: int
-    _without_workspace: tuple[Any, ...]
-    _passed: bool  # directly to the launcher
+    _direct: tuple[Any, ...] | None  # what `Dispatcher.again` takes, if the launcher can read the values itself
     _settings: Hashable
     _statements: tuple[Stated, Stated] = None, None
     _stated: tuple[tuple[str, TensorAttributes], ...] = ()
@@ -68,8 +67,9 @@ class Arguments(abc.ABC):
         self._stands_in = any(stand_ins)
         call = ImaginedCall(values, names, stand_ins) if self._stands_in else Call(values, names, None, None)
         self._take(call)
-        self._leader, self._without_workspace = max(call.like, 0), (*values, None)
-        self._passed = not self._stands_in and call.framework.passes_directly(values)
+        self._leader, self._direct = max(call.like, 0), None
+        if not self._stands_in and call.framework.passes_directly(values):
+            self._direct = call.framework, (*values, None), tuple(values[slot] for slot in self._written)
         settings = type(self), self._function.key, tuple(names), self._stated
         self._settings = _token(settings)
         if not options.use_tvm_ffi:  # there is no launcher that would check later

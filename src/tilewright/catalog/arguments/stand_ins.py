@@ -26,7 +26,7 @@ class ArraySpec:
     device: str
 
     def __init__(
-        self, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None, device: str = "cuda"
+        self, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None, device: Any = "cuda"
     ) -> None:
         if not isinstance(shape, Sequence) or not isinstance(strides, Sequence | None):
             raise ArgumentTypeError(f"shape is {shape!r} and strides {strides!r}; each must be a sequence of integers")
@@ -36,7 +36,7 @@ class ArraySpec:
         )
         if len(steps) != len(sizes) or len(sizes) > MAX_RANK:
             raise ArgumentError(f"shape is {sizes} and strides {steps}; they must be as long, and at most {MAX_RANK}")
-        if device not in ("cuda", "cpu"):
+        if (device := str(device).partition(":")[0]) not in ("cuda", "cpu"):
             raise ArgumentError(f"device is {device!r}; it must be 'cuda' or 'cpu'")
         element = as_dtype(dtype)
         if sum(size * abs(step) for size, step in zip(sizes, steps, strict=True)) * element.itemsize >= _SPACING // 2:
