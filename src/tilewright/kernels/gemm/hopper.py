@@ -74,6 +74,8 @@ class HopperGemm(Family):
         dtype, by_columns = tensor_core_dtype(args), args._unit_axes[2] == -2
         to_halves = all(x.dtype.bits == 16 for x in args.outputs)
         for design in DESIGNS:
+            if dtype.itemsize == 1 and len({"a", "b"} & {*design.unaligned}) == 1:
+                continue  # a wide tile leaves the loading threads too few registers for lines of 16 elements
             name, composition, swapped = _composed(design, dtype.itemsize, by_columns, args._gated, to_halves)
             yield cls(args, composition, name, True, swapped=swapped, dtype=dtype)
 

@@ -10,7 +10,10 @@ from tilewright.kernels.gemm.loaders import Feed
 from tilewright.kernels.gemm.tiles.base import Tile
 from tilewright.kernels.gemm.work import Product, Work
 from tilewright.lang.threads import WARP_SIZE
+from tilewright.lang.trace import current
 from tilewright.lang.values import Index, where
+
+_FEW_SUMS = 32  # of a thread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +127,8 @@ class Multistage(Lockstep):
 
     @lang.function
     def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
+        if work.block.m * work.block.n <= _FEW_SUMS * work.tile.threads:
+            current().owns_multiprocessor = True  # or the compiler spills fragments to fit in one more block
         ahead = self.stages - 1
         for step in lang.loop(ahead, unroll=1):
             if step > 0:
