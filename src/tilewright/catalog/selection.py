@@ -114,7 +114,9 @@ def select(arguments: A, wanted: Any = None, can_lend: bool = True) -> Kernel[A]
     """The best kernel for `arguments`, or the one that `wanted` is or names. `can_lend` is about a workspace."""
     if wanted is None:
         for kernel in _preferred(arguments):
-            fits = kernel._why_not_these(arguments) is None if kernel._costs_by_class else kernel.supports(arguments)
+            # The ranking has settled the machine, which leaves less to ask unless a class asks in its own way.
+            own_way = type(kernel).supports is not Kernel.supports
+            fits = kernel.supports(arguments) if own_way else kernel._why_not_these(arguments) is None
             if fits and (can_lend or not kernel.workspace_bytes(arguments)):
                 return kernel
         reasons = "; ".join(f"{name}: {reason}" for name, reason in explain(arguments).reasons.items())

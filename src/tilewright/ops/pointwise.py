@@ -53,7 +53,7 @@ class Operator:
         """
         if dynamo.MODULE in sys.modules and dynamo.is_tracing():
             return dynamo.untraced(self.__call__, *inputs, out=out, out_dtype=out_dtype, kernel=kernel)
-        several = isinstance(out, (tuple, list))
+        several = issubclass(type(out), (tuple, list))
         if several:
             require_outputs(out)
         values, leader = (*inputs, *out) if several else (*inputs, out), 0
@@ -67,20 +67,22 @@ class Operator:
             dispatcher = _dispatchers[settings]
         except (KeyError, TypeError):
             dispatcher = None
-        returned = UNREAD if dispatcher is None else dispatcher.warm(values)
-        if type(returned) is Miss:
-            if out is out_dtype is kernel is None and any(isinstance(x, Value) for x in inputs):
-                return callee(self._function)(*inputs)
-            wanted = as_dtypes(out_dtype)
-            if dispatcher is None:
-                require_counts(len(inputs), len(values) - len(inputs))
-                names = [*(f"inputs[{i}]" for i in range(len(inputs))), *output_names(len(values) - len(inputs))]
-                dispatcher = _new_dispatcher(settings, names, leader, kernel)
-            details = len(inputs), self._function, key, wanted
-            returned = dispatcher.cold(
-                returned, values, lambda call: plan_of(ElementwiseArguments._planning(call, *details), call, kernel)
-            )
+        if type(returned := UNREAD if dispatcher is None else dispatcher.warm(values)) is Miss:
+            returned = self._cold(dispatcher, returned, values, settings)
         return tuple(out) if several else returned
+
+    def _cold(self, dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], settings: Any) -> Any:
+        key, count, _, leader, out_dtype, kernel = settings
+        if values[-1] is out_dtype is kernel is None and any(isinstance(x, Value) for x in values):
+            return callee(self._function)(*values[:count])  # inside another function, so it fuses
+        details = count, self._function, key, as_dtypes(out_dtype)
+        if dispatcher is None:
+            require_counts(count, len(values) - count)
+            names = [*(f"inputs[{i}]" for i in range(count)), *output_names(len(values) - count)]
+            dispatcher = _new_dispatcher(settings, names, leader, kernel)
+        return dispatcher.cold(
+            miss, values, lambda call: plan_of(ElementwiseArguments._planning(call, *details), call, kernel)
+        )
 
     def __repr__(self) -> str:
         return f"elementwise({self._function!r})"

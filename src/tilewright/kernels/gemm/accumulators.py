@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
+from tilewright.kernels.common import divide
 from tilewright.kernels.gemm.fragments import FragmentLayout
-from tilewright.kernels.gemm.geometry import Place, divide
+from tilewright.kernels.gemm.geometry import Place
 from tilewright.kernels.gemm.readers import read_line, require_scales
 from tilewright.lang.math import isfinite
 from tilewright.lang.values import Index, where

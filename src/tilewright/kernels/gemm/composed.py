@@ -6,7 +6,6 @@ import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.bounded import Choices
@@ -14,6 +13,7 @@ from tilewright.base.errors import ArgumentTypeError
 from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, LanguageKernel, Launch
 from tilewright.catalog.arguments.gemm import GemmArguments, sum_dtype
 from tilewright.driver.residency import shared_limit
+from tilewright.kernels.common import can_start_early
 from tilewright.kernels.gemm import costs
 from tilewright.kernels.gemm.functions import SUM_LANES, SUM_THREADS, composed_gemm, sum_of_parts
 from tilewright.kernels.gemm.geometry import BlockShape, Operand
@@ -51,7 +51,7 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
         self.composition, self.block, self.swapped = composition, BlockShape(*composition.block), swapped
         self.gated, self.outputs, self._splits = args._gated, len(args.outputs), composition.schedule.splits
         self.pairs, self._cluster = self.gated and not self._splits, composition.cluster
-        self._starts_early = (args.machine.target.capability or (0, 0)) >= HOPPER
+        self.starts_early = can_start_early(args.machine.target)
         self._capability, dtype = args.machine.target.capability, dtype or args.a.dtype
         a_axis, b_axis, *out_axes = args._unit_axes
         operands = Operand(dtype, a_axis != -2), Operand(dtype, b_axis == -2)
@@ -120,12 +120,6 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
         launch._next = Launch(self._design, args._function, sums, *rest, *args.extras, grid=-(-lines // SUM_THREADS))
         return launch
 
-    def begin(self) -> None:
-        """Comes before a kernel's first access to global memory."""
-        if self._starts_early:
-            lang.allow_next_kernel()
-            lang.wait_for_previous_kernel()
-
     def _tiles(self, rows: int, args: GemmArguments) -> int:
         """How many clusters' worth of output tiles there are."""
         m, n = (args.n << self.gated, rows) if self.swapped else (rows, args.n << self.gated)
@@ -183,7 +177,7 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
         return None
 
     def _settings(self) -> str:
-        return repr((self.composition, self.swapped, self.operands, self._passages, self._starts_early))
+        return repr((self.composition, self.swapped, self.operands, self._passages, self.starts_early))
 
     def _specs(self, args: GemmArguments, arguments: Sequence[Any]) -> tuple[Spec, ...]:
         factors = [self._b, self._a] if self.swapped else [self._a, self._b]

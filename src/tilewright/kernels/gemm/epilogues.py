@@ -6,8 +6,9 @@ from typing import Any
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
+from tilewright.kernels.common import is_constant
 from tilewright.kernels.gemm.fragments import Fragments
-from tilewright.kernels.gemm.geometry import Place, is_constant
+from tilewright.kernels.gemm.geometry import Place
 from tilewright.kernels.gemm.readers import read_line
 from tilewright.lang.conversions import working
 from tilewright.lang.functions import callee

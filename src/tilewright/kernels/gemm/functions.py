@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tilewright import lang
+from tilewright.kernels.common import begin, unravel
 from tilewright.kernels.gemm.accumulators import CompensatedAccumulator
 from tilewright.kernels.gemm.epilogues import Finisher
 from tilewright.kernels.gemm.fragments import FragmentLayout, Fragments
@@ -14,7 +15,6 @@ from tilewright.kernels.gemm.readers import Reader, StridedReader, TmaReader
 from tilewright.kernels.gemm.realigning import RealigningReader
 from tilewright.kernels.gemm.stores import DirectStore
 from tilewright.kernels.gemm.strategies import Strategy
-from tilewright.kernels.pointwise.lines import unravel
 from tilewright.lang.trace import current
 from tilewright.runtime.kernel import kernel
 
@@ -29,7 +29,7 @@ def composed_gemm(design: ComposedGemm, epilogue: Callable[..., Any] | None, a: 
     """`rest` is the outputs, the epilogue's arguments and `may_overlap`. With no epilogue, the output is the parts."""
     composition, outputs = design.composition, 1 if epilogue is None else design.outputs
     if not composition.mainloop.starts_early:
-        design.begin()
+        begin(design.starts_early)
     first, second = map(_reader, (a, b), design.operands, (composition.a, composition.b))
     composition.multiply(
         first, second, rest[:outputs], epilogue, rest[outputs:-1], gated=design.pairs, may_overlap=rest[-1]
@@ -44,7 +44,7 @@ def sum_of_parts(design: ComposedGemm, epilogue: Callable[..., Any], parts: lang
     *batch, row, line = index = unravel(lang.global_index(), (*shape[:-1], ceil_div(shape[-1], SUM_LANES)))
     column = line * SUM_LANES
     current().owns_multiprocessor = True  # or the compiler spills a register to fit in more blocks than there are
-    design.begin()
+    begin(design.starts_early)
     if index[0] < shape[0]:
         careful = design.composition.accumulator is CompensatedAccumulator and parts.dtype.is_float
         sums = lang.registers(lang.float64 if careful else parts.dtype, (1, 1 + design.gated, 1, SUM_LANES), 0)

@@ -5,9 +5,8 @@ M or N is an operand's outer axis, and K its other one, so that one loader serve
 
 from typing import Any, NamedTuple
 
-from tilewright import lang
 from tilewright.arrays.dtypes import DType
-from tilewright.lang.values import Index, common_dtype, multiple_of
+from tilewright.lang.values import Index
 
 
 class BlockShape(NamedTuple):
@@ -81,20 +80,3 @@ class Precision(NamedTuple):
 def ceil_div(size: Any, step: Any) -> Any:
     """How many steps cover `size`."""
     return (size + (step - 1)) // step
-
-
-def divide(a: Index, b: Index) -> tuple[Any, Any]:
-    """`divmod` of numbers that are not negative. It is shorter, and keeps what is known of the remainder's factors."""
-    if isinstance(a, int) and isinstance(b, int):
-        return divmod(a, b)
-    if isinstance(b, int) and b & (b - 1) == 0:
-        factor = multiple_of(a)
-        return a // b, 0 if factor >= b else a // factor % (b // factor) * factor
-    signed = common_dtype(a, b)[0]
-    quotient = (lang.cast(a, f"uint{signed.bits}") // lang.cast(b, f"uint{signed.bits}")).to(signed)
-    return quotient, a - quotient * b
-
-
-def is_constant(x: Index, number: int) -> bool:
-    """Whether `x` is known while tracing to be `number`."""
-    return isinstance(x, int) and x == number

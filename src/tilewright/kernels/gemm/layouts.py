@@ -4,7 +4,8 @@ import abc
 import dataclasses
 from typing import Any
 
-from tilewright.kernels.gemm.geometry import Sheet, divide
+from tilewright.kernels.common import divide
+from tilewright.kernels.gemm.geometry import Sheet
 from tilewright.lang.values import Index
 
 CHUNK_BYTES = 16

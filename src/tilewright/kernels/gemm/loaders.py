@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.base.errors import CompileError
-from tilewright.kernels.gemm.geometry import divide
+from tilewright.kernels.common import divide
 from tilewright.kernels.gemm.readers import Reader
 from tilewright.kernels.gemm.stages import Stage
 from tilewright.kernels.gemm.strategies import Share, Strategy

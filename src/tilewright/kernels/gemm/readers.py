@@ -7,7 +7,8 @@ from typing import Any
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
-from tilewright.kernels.gemm.geometry import Operand, divide
+from tilewright.kernels.common import divide
+from tilewright.kernels.gemm.geometry import Operand
 from tilewright.lang.values import Index, multiple_of, where
 
 _MASKED_LANES = 4  # a longer line that may cross the edge is worth a branch

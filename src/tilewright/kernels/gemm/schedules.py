@@ -5,7 +5,8 @@ import math
 from typing import Any, ClassVar
 
 from tilewright import lang
-from tilewright.kernels.gemm.geometry import BlockShape, Place, Problem, ceil_div, divide, is_constant
+from tilewright.kernels.common import divide, is_constant, unravel
+from tilewright.kernels.gemm.geometry import BlockShape, Place, Problem, ceil_div
 from tilewright.lang.flow import Range
 from tilewright.lang.values import Index, where
 
@@ -40,10 +41,7 @@ class Walk:
         outer: tuple[Index, ...] = ()
         if self._outer:
             rest, tile = divide(tile, self._rows * self._columns)
-            for size in reversed(self._outer[1:]):
-                rest, position = divide(rest, size)
-                outer = (position, *outer)
-            outer = (rest, *outer)
+            outer = unravel(rest, self._outer)
         band, within = divide(tile, self._band * self._columns)
         top = band * self._band
         column, row = divide(within, where(self._rows - top < self._band, self._rows - top, self._band))

@@ -7,7 +7,8 @@ import abc
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
-from tilewright.kernels.gemm.geometry import Sheet, divide
+from tilewright.kernels.common import divide
+from tilewright.kernels.gemm.geometry import Sheet
 from tilewright.kernels.gemm.layouts import CHUNK_BYTES, ContiguousLayout, Layout, StridedLayout, SwizzledLayout
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index

@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 from tilewright import lang
-from tilewright.kernels.gemm.geometry import Sheet, divide
+from tilewright.kernels.common import divide
+from tilewright.kernels.gemm.geometry import Sheet
 from tilewright.kernels.gemm.layouts import GROUP_ROWS, SwizzledLayout
 from tilewright.kernels.gemm.strategies import Share, Strategy
 from tilewright.lang.values import Index

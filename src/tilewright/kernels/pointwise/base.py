@@ -3,12 +3,11 @@
 import abc
 from typing import Any
 
-from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, LanguageKernel, TensorAttributes
 from tilewright.catalog.arguments.elementwise import PointwiseArguments
+from tilewright.kernels.common import can_start_early
 from tilewright.lang.parameters import VECTOR_BYTES, ZERO, Fixed, TensorSpec
-from tilewright.lang.threads import HOPPER
 from tilewright.runtime.kernel import KernelFunction
 
 _BYTES_PER_CYCLE = 18  # of one multiprocessor's share of the memory
@@ -35,7 +34,7 @@ class Pointwise(LanguageKernel[PointwiseArguments]):
         views = args.operands
         widest = max(x.dtype.itemsize for x, repeats in zip(views.values(), args._repeats, strict=True) if not repeats)
         self.function, self.order, self.lanes = function, order, VECTOR_BYTES // widest if vector else 1
-        self.starts_early = (args.machine.target.capability or (0, 0)) >= HOPPER
+        self.starts_early = can_start_early(args.machine.target)
         self.outputs, (self.threads, tile) = len(args.outputs), self.configure(args)
         operands = {
             name: TensorAttributes(
@@ -72,12 +71,6 @@ class Pointwise(LanguageKernel[PointwiseArguments]):
     def compile(self, args: PointwiseArguments) -> Artifact:
         args._require_results()
         return self.build(args, self.function, block=self.threads)
-
-    def begin(self) -> None:
-        """Comes before the first access to global memory."""
-        if self.starts_early:
-            lang.allow_next_kernel()
-            lang.wait_for_previous_kernel()
 
     def _settings(self) -> str:
         return str(self._design.key)

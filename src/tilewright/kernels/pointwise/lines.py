@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
+from tilewright.kernels.common import is_constant
 from tilewright.lang.values import Index
 
 
@@ -41,16 +42,6 @@ def permuted(operands: Sequence[Any], order: Sequence[int]) -> list[Any]:
     ]
 
 
-def unravel(index: lang.Value, shape: Sequence[Index]) -> tuple[lang.Value, ...]:
-    """The coordinates of a row-major index. The first is not reduced, so it shows an index past the end."""
-    unsigned, coordinates = lang.uint32 if index.dtype.bits == 32 else lang.uint64, []
-    for size in reversed(shape[1:]):
-        quotient = (index.to(unsigned) // lang.cast(size, unsigned)).to(index.dtype)
-        coordinates.append(index - quotient * size)
-        index = quotient
-    return (index, *reversed(coordinates))[: len(shape)]
-
-
 @lang.function
 def transform(function: Callable[..., Any], spans: Sequence[Span], lanes: int) -> None:
     """Every load of a whole line is under way before the first result is needed."""
@@ -72,7 +63,7 @@ def transform_each(function: Callable[..., Any], span: Span, unroll: int | None 
 def _elements(x: Any, step: Index, lanes: int, mask: Any) -> list[Any]:
     if not isinstance(x, Spot):
         return [x] * lanes
-    repeats = isinstance(stride := x.tensor.strides[-1], int) and stride == 0
+    repeats = is_constant(x.tensor.strides[-1], 0)
     elements = list(x.tensor.load(x.after(step), 1 if repeats else lanes, mask=mask))
     return elements * (lanes // len(elements))
 

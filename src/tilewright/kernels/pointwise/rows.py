@@ -10,8 +10,9 @@ from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch
 from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments, PointwiseArguments
+from tilewright.kernels.common import begin, unravel
 from tilewright.kernels.pointwise.base import Pointwise
-from tilewright.kernels.pointwise.lines import Span, permuted, spots, transform, transform_each, unravel
+from tilewright.kernels.pointwise.lines import Span, permuted, spots, transform, transform_each
 from tilewright.lang.trace import current
 from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel
@@ -40,7 +41,7 @@ def pointwise_rows(design: Rows, function: Callable[..., Any], shift: Any, patch
         Span(spots(tensors[: -design.outputs], *row, x), spots(tensors[-design.outputs :], *row, x), size - x)
         for x in columns
     ]
-    design.begin()
+    begin(design.starts_early)
     transform(function, spans, design.lanes)
 
 

@@ -10,8 +10,9 @@ from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch
 from tilewright.catalog.arguments.elementwise import ElementwiseArguments, PointwiseArguments
+from tilewright.kernels.common import begin, is_constant, unravel
 from tilewright.kernels.pointwise.base import Pointwise
-from tilewright.kernels.pointwise.lines import Span, Spot, permuted, spots, transform, unravel
+from tilewright.kernels.pointwise.lines import Span, Spot, permuted, spots, transform
 from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel
 from tilewright.targets.cpu import CPU
@@ -30,7 +31,7 @@ def pointwise_tiles(design: TiledElementwise, function: Callable[..., Any], *ope
     *batch, down, along = unravel(lang.block_index(), (*outer, *tiles))
     top, left = down * height, along * width
 
-    staged = [i for i, x in enumerate(inputs) if isinstance(x, lang.Tensor) and _is_unit(x.strides[-2])]
+    staged = [i for i, x in enumerate(inputs) if isinstance(x, lang.Tensor) and is_constant(x.strides[-2], 1)]
     sources = permuted([inputs[i] for i in staged], (*range(len(outer)), -1, -2))
     stages = [lang.shared(x.dtype, (width, height + -(-_BANK_BYTES // x.dtype.itemsize))) for x in sources]
     spans = [
@@ -39,7 +40,7 @@ def pointwise_tiles(design: TiledElementwise, function: Callable[..., Any], *ope
         )
         for x, y in _shares(width, height, design.lanes)
     ]
-    design.begin()
+    begin(design.starts_early)
     transform(lambda *elements: elements, spans, design.lanes)
     lang.sync_block()
 
@@ -49,10 +50,6 @@ def pointwise_tiles(design: TiledElementwise, function: Callable[..., Any], *ope
         reads = [Spot(turned[i], (y, x)) if i in turned else spot for i, spot in enumerate(direct)]
         spans.append(Span(reads, results, where(top + y < rows, columns - left - x, 0)))
     transform(function, spans, design.lanes)
-
-
-def _is_unit(stride: Any) -> bool:
-    return isinstance(stride, int) and stride == 1
 
 
 def _shares(rows: int, columns: int, lanes: int) -> list[tuple[Any, Any]]:

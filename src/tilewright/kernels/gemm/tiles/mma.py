@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
+from tilewright.kernels.common import divide
 from tilewright.kernels.gemm.fragments import FragmentLayout
-from tilewright.kernels.gemm.geometry import BlockShape, divide
+from tilewright.kernels.gemm.geometry import BlockShape
 from tilewright.kernels.gemm.layouts import CHUNK_BYTES
 from tilewright.kernels.gemm.stages import Stage
 from tilewright.kernels.gemm.tiles.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, Tile, to_tf32

@@ -4,8 +4,9 @@ import dataclasses
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
+from tilewright.kernels.common import divide
 from tilewright.kernels.gemm.fragments import FragmentLayout
-from tilewright.kernels.gemm.geometry import BlockShape, divide
+from tilewright.kernels.gemm.geometry import BlockShape
 from tilewright.kernels.gemm.tiles.base import Staged, Step, Tile
 from tilewright.lang.values import Index
 

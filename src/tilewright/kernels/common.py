@@ -1,0 +1,47 @@
+"""What the families of kernels share: index arithmetic, and the start of a kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright import lang
+from tilewright.lang.threads import HOPPER
+from tilewright.lang.values import Index, common_dtype, multiple_of
+from tilewright.targets.target import Target
+
+
+def can_start_early(target: Target) -> bool:
+    """Whether a kernel can be launched while the one before it is still running."""
+    return (target.capability or (0, 0)) >= HOPPER
+
+
+def begin(starts_early: bool) -> None:
+    """Comes before a kernel's first access to global memory."""
+    if starts_early:
+        lang.allow_next_kernel()
+        lang.wait_for_previous_kernel()
+
+
+def divide(a: Index, b: Index) -> tuple[Any, Any]:
+    """`divmod` of numbers that are not negative. It is shorter, and keeps what is known of the remainder's factors."""
+    if isinstance(a, int) and isinstance(b, int):
+        return divmod(a, b)
+    if isinstance(b, int) and b & (b - 1) == 0:
+        factor = multiple_of(a)
+        return a // b, 0 if factor >= b else a // factor % (b // factor) * factor
+    signed = common_dtype(a, b)[0]
+    quotient = (lang.cast(a, f"uint{signed.bits}") // lang.cast(b, f"uint{signed.bits}")).to(signed)
+    return quotient, a - quotient * b
+
+
+def is_constant(x: Index, number: int) -> bool:
+    """Whether `x` is known while tracing to be `number`."""
+    return isinstance(x, int) and x == number
+
+
+def unravel(index: Index, shape: Sequence[Index]) -> tuple[Any, ...]:
+    """The coordinates of a row-major index. The first is not reduced, so it shows an index past the end."""
+    coordinates: tuple[Any, ...] = ()
+    for size in reversed(shape[1:]):
+        index, position = divide(index, size)
+        coordinates = position, *coordinates
+    return (index, *coordinates)[: len(shape)]
