@@ -57,9 +57,7 @@ def assert_lean(compiled):
 
 
 @pytest.mark.parametrize(("name", "variant"), [case(name, x, quick=quick) for name, x, quick in CASES])
-def test_nothing_spills(name, variant, request):
-    if (name, variant) == ("ampere_128x256", Variant("bfloat16", "ttn", "residual", "float32")):
-        request.applymarker(pytest.mark.xfail(reason="one register spills", raises=AssertionError))
+def test_nothing_spills(name, variant):
     for compiled in launches_of(name, variant):
         assert_lean(compiled)
 
@@ -100,14 +98,39 @@ def test_only_a_product_of_few_tiles_splits_k():
         assert (tw.find_kernels(arguments, cc=90)[0].workspace_bytes(arguments) > 0) == splits
 
 
+def pointwise_kernels():
+    x = tw.ArraySpec((256, 256), "bfloat16")
+    for arguments in (tw.ElementwiseArguments(x.T, x, x), tw.FillArguments(x, 1.5)):
+        for kernel in tw.find_kernels(arguments, cc=90):
+            yield pytest.param(kernel, arguments, id=kernel.metadata.name)
+
+
+each_pointwise_kernel = pytest.mark.parametrize(("kernel", "arguments"), list(pointwise_kernels()))
+
+
+@each_pointwise_kernel
+def test_no_pointwise_kernel_spills(kernel, arguments):
+    assert_lean(*kernel.compile(arguments)._loaded)
+
+
+def assert_the_occupancy_agrees(compiled):
+    function, threads = compiled.function_on(Device("cuda", 0)), compiled.block[0]
+    used, shared = nvrtc.resources(compiled.binary.log), compiled.shared_bytes
+    model = driver.occupancy(registers=used.registers, shared_bytes=shared, threads=threads, barriers=used.barriers)
+    assert (function.registers, function.max_active_blocks(threads, shared)) == (used.registers, model.blocks)
+
+
 @pytest.mark.hopper
-@pytest.mark.parametrize(("name", "variant"), [case(name, x, quick=True) for name, x, quick in CASES if quick][::3])
+@pytest.mark.parametrize(("name", "variant"), [case(name, x, quick=True) for name, x, quick in CASES if quick])
 def test_the_occupancy_model_agrees_with_the_driver(name, variant):
     for compiled in launches_of(name, variant):
-        function, threads = compiled.function_on(Device("cuda", 0)), compiled.block[0]
-        used, shared = nvrtc.resources(compiled.binary.log), compiled.shared_bytes
-        model = driver.occupancy(registers=used.registers, shared_bytes=shared, threads=threads, barriers=used.barriers)
-        assert (function.registers, function.max_active_blocks(threads, shared)) == (used.registers, model.blocks)
+        assert_the_occupancy_agrees(compiled)
+
+
+@pytest.mark.hopper
+@each_pointwise_kernel
+def test_the_occupancy_model_agrees_on_pointwise_kernels(kernel, arguments):
+    assert_the_occupancy_agrees(*kernel.compile(arguments)._loaded)
 
 
 @pytest.mark.parametrize("cc", [80, 86, 90, None])

@@ -24,6 +24,14 @@ def test_only_the_array_is_written(device, layout):
     assert_wrote(x, exact(source))
 
 
+@pytest.mark.parametrize("name", ["fill_vector", "fill_scalar"])
+def test_the_gpus_fills_in_the_simulator(name):
+    x = Kind("cpu", torch.bfloat16).out(37, 50, layout="pitched")
+    with tw.simulate():
+        assert_wrote(tw.fill_(x, -2.5, kernel=name), torch.full((37, 50), -2.5))
+        assert_wrote(tw.zero_(x, kernel=name), torch.zeros(37, 50))
+
+
 def test_a_strided_zero_changes_only_its_columns(device):
     b = torch.ones(3, 10, device=device)
     tw.zero_(b[:, 1::3])
