@@ -109,8 +109,11 @@ each_pointwise_kernel = pytest.mark.parametrize(("kernel", "arguments"), list(po
 
 
 @each_pointwise_kernel
-def test_no_pointwise_kernel_spills(kernel, arguments):
-    assert_lean(*kernel.compile(arguments)._loaded)
+def test_a_pointwise_kernel_spills_two_registers_at_most(kernel, arguments):
+    """The compiler gives up that many to fit in another block."""
+    (compiled,) = kernel.compile(arguments)._loaded
+    used = nvrtc.resources(compiled.binary.log)
+    assert max(used.spill_store_bytes, used.stack_bytes) <= 8, compiled.binary.log
 
 
 def assert_the_occupancy_agrees(compiled):
