@@ -1,0 +1,1 @@
+"""PyTorch's operators taken over, and gradients and compilation for the array functions."""
