@@ -21,6 +21,11 @@ def begin(starts_early: bool) -> None:
         lang.wait_for_previous_kernel()
 
 
+def pinned(x: Any) -> Any:
+    """`x` in 32 bits, as a value that the GPU's compiler cannot work with any earlier, and so hold in registers."""
+    return lang.ptx("mov.b32 %0, %1;", x, returns=x.dtype, host=lambda x: x) if isinstance(x, lang.Value) else x
+
+
 def divide(a: Index, b: Index) -> tuple[Any, Any]:
     """`divmod` of numbers that are not negative. It is shorter, and keeps what is known of the remainder's factors."""
     if isinstance(a, int) and isinstance(b, int):

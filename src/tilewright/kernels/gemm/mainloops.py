@@ -6,6 +6,7 @@ import functools
 from typing import Any, ClassVar
 
 from tilewright import lang
+from tilewright.kernels.common import pinned
 from tilewright.kernels.gemm.loaders import Feed
 from tilewright.kernels.gemm.tiles.base import Tile
 from tilewright.kernels.gemm.work import Product, Work
@@ -56,7 +57,7 @@ class Lockstep(Mainloop):
         writer = work.writer(warp, self.multiplying_warps(work.tile))
         for number in work.walk.tiles():
             place = work.walk.place(number)
-            product = Product(work, place, warp)
+            product = Product(work, place, pinned(warp))  # or the stages' addresses stay in registers throughout
             self.steps(work, work.feeds(place, thread, *self.kinds), product)
             writer.store(place, product.fragments())
         writer.drain()
