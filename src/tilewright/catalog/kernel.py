@@ -20,13 +20,15 @@ from tilewright.catalog.machine import Machine
 from tilewright.catalog.metadata import SUPPORTED, KernelMetadata, Status
 from tilewright.catalog.workspace import Loan, checked_workspace, on_another_stream
 from tilewright.driver.stream import handle_of
-from tilewright.runtime import dynamo
+from tilewright.runtime import dynamo, native, simulation
 from tilewright.runtime.call import Call
-from tilewright.runtime.dispatch import Dispatcher, Miss, make_dispatcher
+from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss, make_dispatcher
 from tilewright.runtime.plans import Plan
 from tilewright.targets.target import Target
 
 A = TypeVar("A", bound=Arguments)
+
+_simulation = simulation.active.get
 
 
 class Kernel(abc.ABC, Generic[A]):
@@ -111,8 +113,14 @@ class Kernel(abc.ABC, Generic[A]):
         except (AttributeError, KeyError, TypeError):
             dispatcher = self._new_dispatcher(args, artifact)
             self._dispatchers[args._settings, artifact, assume_supported_args, stream is None] = dispatcher
-        if stream is workspace is None and (direct := args._direct) and dispatcher.again(*direct):
-            return
+        if stream is workspace is None and (repeat := args._repeat) is not None and _simulation() is None:
+            try:
+                if type(outcome := repeat(dispatcher._run)) is Launched:
+                    return
+            except UNEXPORTED:
+                outcome = None
+            if type(outcome) is int:
+                native.raise_status(outcome)
         values, handle = (*args._values, workspace), None if stream is None else handle_of(stream)
         if type(miss := dispatcher.warm(values, handle)) is Miss:
             self._run_cold(dispatcher, miss, values, args, artifact, assume_supported_args, handle)

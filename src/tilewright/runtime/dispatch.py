@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.arrays import frameworks
-from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.arrays.view import Device
 from tilewright.base.options import options
@@ -27,6 +26,7 @@ class Miss:
 
 
 UNREAD = Miss(None)
+UNEXPORTED = BufferError, RuntimeError, TypeError, ValueError  # from a library that cannot export some array
 
 _known, _simulation = frameworks.known, simulation.active.get
 
@@ -35,7 +35,7 @@ _known, _simulation = frameworks.known, simulation.active.get
 Planner = Callable[[Call], Plan]
 
 
-class _Launched:
+class Launched:
     __slots__ = ("written",)
 
     def __init__(self, written: Sequence[int]) -> None:
@@ -58,21 +58,6 @@ class Dispatcher:
         self._names, self._leader, self._alignment = names, leader, native.alignment
         self._run, self._add = native.make_table()
 
-    def again(self, framework: Framework, values: tuple[Any, ...], outputs: tuple[Any, ...]) -> bool:
-        """The short way for objects that have passed directly before. If it is false, nothing has run: try `warm`."""
-        if not framework.still_passes(values) or _simulation() is not None:
-            return False
-        try:
-            outcome = self._run(None, *values)
-        except (BufferError, RuntimeError, TypeError, ValueError):
-            return False
-        if type(outcome) is _Launched:
-            framework.mark_all_written(outputs)
-            return True
-        if type(outcome) is int:
-            native.raise_status(outcome)
-        return False
-
     def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
         """Launches with no view made in Python, and returns the new results or else the last value. Or a `Miss`."""
         leader = values[self._leader]
@@ -88,9 +73,9 @@ class Dispatcher:
                 outcome = self._run(stream, *(values[:-1] if made else values), *made, *scratch)
                 if isinstance(outcome, bytes):
                     outcome = b""  # it describes other values than the caller's
-        except (BufferError, RuntimeError, TypeError, ValueError):
-            return UNREAD  # the library cannot export some array; `Call` will say which and why
-        if type(outcome) is _Launched:
+        except UNEXPORTED:
+            return UNREAD  # `Call` will say which array and why
+        if type(outcome) is Launched:
             for slot in outcome.written:
                 if (array := values[slot]) is not None:  # a new result shares its plan with a given one
                     framework.mark_written(array)
@@ -130,8 +115,8 @@ class Dispatcher:
                 written = [slot for slot in written if slot < len(values)]
             if call.allocations or call.scratch or not reusable:
                 given = call.values if direct else call.packed()
-            outcome = add(encoded, _Launched(written), call.stream, *given)
-        if type(outcome) is not _Launched:
+            outcome = add(encoded, Launched(written), call.stream, *given)
+        if type(outcome) is not Launched:
             native.raise_status(outcome)
         return _finished(call, len(values), outcome.written, direct)
 
@@ -151,10 +136,7 @@ class PythonDispatcher(Dispatcher):
     """Plans every call anew, and launches it from Python."""
 
     def __init__(self, names: Sequence[str], leader: int = 0) -> None:
-        self._names = names
-
-    def again(self, framework: Framework, values: tuple[Any, ...], outputs: tuple[Any, ...]) -> bool:
-        return False
+        self._names, self._run = names, lambda *_: None
 
     def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
         return UNREAD

@@ -1,12 +1,14 @@
 """What Tilewright needs from an array library."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import Device, View
 from tilewright.base.errors import ArgumentError
+
+Repeater = Callable[[Callable[..., Any]], Any]
 
 
 class Framework(abc.ABC):
@@ -39,9 +41,13 @@ class Framework(abc.ABC):
         """Whether the native launcher can read all of `values`, and their stream, with no view made in Python."""
         return False
 
-    def still_passes(self, values: Sequence[Any]) -> bool:
-        """`passes_directly` for the very objects that it has accepted before, which leaves less to ask."""
-        return self.passes_directly(values)
+    def repeater(self, values: Sequence[Any], outputs: Sequence[Any], launched: type) -> Repeater | None:
+        """The short way for `values` that have passed directly, if the library has one.
+
+        It calls a native table on them unless that would now be wrong, and gives the outcome or None. If that is of
+        the type `launched`, it marks the `outputs` as written.
+        """
+        return None
 
     def direct_view(self, array: Any, name: str, stream: int) -> View:
         """`view` of an array that `passes_directly` has accepted."""
@@ -49,11 +55,6 @@ class Framework(abc.ABC):
 
     def mark_written(self, array: Any) -> None:  # noqa: B027
         """Tells the library that `array` changed behind its back."""
-
-    def mark_all_written(self, arrays: Sequence[Any]) -> None:
-        """`mark_written` of each."""
-        for array in arrays:
-            self.mark_written(array)
 
     def finish(self, device: Device, stream: int) -> None:  # noqa: B027
         """Runs after a launch on a CUDA device, before the caller sees the result."""

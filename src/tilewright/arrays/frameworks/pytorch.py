@@ -1,13 +1,13 @@
 """The adapter for PyTorch tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from tilewright.arrays.dtypes import BY_NAME, DType, as_dtype
-from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.frameworks.base import Framework, Repeater
 from tilewright.arrays.view import HOST, Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, GradientError
 
@@ -26,7 +26,6 @@ _is_tracing = torch._C._is_tracing
 
 class PyTorch(Framework):
     name = "PyTorch"
-    mark_all_written = staticmethod(_increment_version)
 
     def __init__(self) -> None:
         self._devices: dict[Any, Device] = {torch.device("cpu"): HOST}
@@ -74,10 +73,19 @@ class PyTorch(Framework):
                 return False
         return not (forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing())
 
-    def still_passes(self, values: Sequence[Any]) -> bool:
-        if _any_requires_grad(*values) and _grad_enabled():
-            return False
-        return not (forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing())
+    def repeater(self, values: Sequence[Any], outputs: Sequence[Any], launched: type) -> Repeater:
+        tensors = tuple(x for x in values if type(x) in _PLAIN)
+
+        def repeat(run: Callable[..., Any]) -> Any:
+            if _any_requires_grad(*tensors) and _grad_enabled():
+                return None
+            if forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing():
+                return None
+            if type(outcome := run(*values)) is launched:
+                _increment_version(outputs)
+            return outcome
+
+        return repeat
 
     def mark_written(self, array: Any) -> None:
         _increment_version((array,))

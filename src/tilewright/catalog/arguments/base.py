@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from tilewright.arrays import dtypes
+from tilewright.arrays.frameworks.base import Repeater
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
@@ -17,6 +18,7 @@ from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.threads import HOPPER
 from tilewright.runtime.call import Call
+from tilewright.runtime.dispatch import Launched
 
 Stated = int | Mapping[str, int] | None
 
@@ -52,7 +54,7 @@ class Arguments(abc.ABC):
     _values: tuple[Any, ...]
     _names: Sequence[str]
     _leader: int
-    _direct: tuple[Any, ...] | None  # what `Dispatcher.again` takes, if the launcher can read the values itself
+    _repeat: Repeater | None  # if the launcher can read the values itself
     _settings: Hashable
     _statements: tuple[Stated, Stated] = None, None
     _stated: tuple[tuple[str, TensorAttributes], ...] = ()
@@ -67,9 +69,10 @@ class Arguments(abc.ABC):
         self._stands_in = any(stand_ins)
         call = ImaginedCall(values, names, stand_ins) if self._stands_in else Call(values, names, None, None)
         self._take(call)
-        self._leader, self._direct = max(call.like, 0), None
+        self._leader, self._repeat = max(call.like, 0), None
         if not self._stands_in and call.framework.passes_directly(values):
-            self._direct = call.framework, (*values, None), tuple(values[slot] for slot in self._written)
+            outputs = tuple(values[slot] for slot in self._written)
+            self._repeat = call.framework.repeater((None, *values, None), outputs, Launched)  # no stream or workspace
         settings = type(self), self._function.key, tuple(names), self._stated
         self._settings = _token(settings)
         if not options.use_tvm_ffi:  # there is no launcher that would check later
