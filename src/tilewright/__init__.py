@@ -6,11 +6,15 @@ from tilewright.base.options import options
 from tilewright.catalog import Artifact, KernelMetadata, TensorAttributes
 from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
 from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.arguments.reduction import ReductionArguments
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.selection import explain, find_kernels
 from tilewright.catalog.tuning.winners import autotune
+from tilewright.ops.losses import cross_entropy
+from tilewright.ops.norms import add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
 from tilewright.ops.pointwise import copy_, elementwise, fill_, zero_
 from tilewright.ops.products import linear, matmul
+from tilewright.ops.reductions import amax, amin, argmax, argmin, mean, sum, var
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.simulation import SimulationError, simulate
 from tilewright.tma import TensorMapDescriptor, im2col_map, im2col_wide_map, tensor_map
@@ -26,13 +30,20 @@ __all__ = [
     "FillArguments",
     "GemmArguments",
     "KernelMetadata",
+    "ReductionArguments",
     "SetupError",
     "SimulationError",
     "TensorAttributes",
     "TensorMapDescriptor",
+    "add_rms_norm",
+    "amax",
+    "amin",
+    "argmax",
+    "argmin",
     "autotune",
     "catalog",
     "copy_",
+    "cross_entropy",
     "driver",
     "elementwise",
     "explain",
@@ -42,11 +53,18 @@ __all__ = [
     "im2col_wide_map",
     "kernel",
     "lang",
+    "layer_norm",
     "linear",
+    "log_softmax",
     "math",
     "matmul",
+    "mean",
     "options",
+    "rms_norm",
     "simulate",
+    "softmax",
+    "sum",
     "tensor_map",
+    "var",
     "zero_",
 ]

@@ -37,7 +37,8 @@ class Kernel(abc.ABC, Generic[A]):
     Attributes:
         operation: The arguments class of the operation.
         fuses: Whether the kernel applies whatever `args.function` is.
-        implements: If not, the one `args.function` that it computes. None is a plain product, copy or fill.
+        implements: If not, the one `args.function` that it computes. None is a plain product, copy or fill,
+            and a reduction's function is a name.
     """
 
     operation: ClassVar[type[Arguments]]
@@ -167,7 +168,7 @@ class Kernel(abc.ABC, Generic[A]):
 
     def _why_not_these(self, args: A, natively: bool = False) -> str | None:
         """The part of `_why_not` that is left once the operation and the machine are known to suit."""
-        if not self.fuses and args.function is not type(self).implements:
+        if not self.fuses and args.function != type(self).implements:
             return f"it cannot apply {args._function_name}"
         operands = args.operands
         if self._attributes and self.metadata.operands.keys() != operands.keys():

@@ -25,7 +25,7 @@ class Vendor:
         compute_units: Their number, or a function of a device's ordinal that gives it.
         target: "cuda" or "cpu" if Tilewright's compilers serve the chip, or else a word of the vendor's own.
         architecture: A function of a device's ordinal that names its generation.
-        lacks: The operations that the chips must not be given: "gemm", "elementwise", "fill".
+        lacks: The operations that the chips must not be given: "gemm", "elementwise", "fill", "reduction".
         policies: Launch settings, which beat a kernel's generic ones.
         architecture_policies: The same by architecture, which beat the vendor's.
     """

@@ -1,5 +1,6 @@
 """What the families of kernels share: index arithmetic, and the start of a kernel."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,16 @@ def divide(a: Index, b: Index) -> tuple[Any, Any]:
     signed = common_dtype(a, b)[0]
     quotient = (lang.cast(a, f"uint{signed.bits}") // lang.cast(b, f"uint{signed.bits}")).to(signed)
     return quotient, a - quotient * b
+
+
+def permuted(operands: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    """The operands with the axes of each tensor in another order."""
+    return [
+        dataclasses.replace(x, shape=tuple(x.shape[i] for i in order), strides=tuple(x.strides[i] for i in order))
+        if isinstance(x, lang.Tensor)
+        else x
+        for x in operands
+    ]
 
 
 def is_constant(x: Index, number: int) -> bool:

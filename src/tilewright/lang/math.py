@@ -129,6 +129,11 @@ copysign = _plain("copysign", math.copysign)
 fma = _plain("fma", lambda a, b, c: a * b + c)
 
 
+def coarse_exp(x: Value) -> Value:
+    """`exp` of float32, for a result that will be rounded to 16 bits."""
+    return apply(_FAST_EXP2, x.dtype, x * _LOG2_E)
+
+
 def _rounding(name: str, python: Function) -> Function:
     in_floats = _plain(name, lambda x: math.copysign(python(x), x) if math.isfinite(x) else x)
 

@@ -26,6 +26,14 @@ _SYNC_CLUSTER = Intrinsic(
     capability=HOPPER,
     synchronises=True,
 )
+_ANNOUNCE = Intrinsic("announce_block", 'asm volatile("barrier.cluster.arrive.relaxed;");', ";", capability=HOPPER)
+_AWAIT = Intrinsic(
+    "await_blocks",
+    'asm volatile("barrier.cluster.wait;" ::: "memory");',
+    "sync(self, CLUSTER, 0, 0);",
+    capability=HOPPER,
+    synchronises=True,
+)
 _FENCE = Intrinsic("fence", "__threadfence();", "__atomic_thread_fence(__ATOMIC_SEQ_CST);")
 
 
@@ -124,6 +132,16 @@ def sync_cluster() -> None:
         emit(_SYNC_CLUSTER)
     else:
         sync_block()
+
+
+def announce_block() -> None:
+    """Tells the cluster that this block has started. `await_blocks` must follow before any `sync_cluster`."""
+    emit(_ANNOUNCE)
+
+
+def await_blocks() -> None:
+    """Waits until every block of the cluster has started, so that its shared memory may be written."""
+    emit(_AWAIT)
 
 
 def fence() -> None:

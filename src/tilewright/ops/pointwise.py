@@ -18,13 +18,13 @@ from tilewright.catalog.arguments.elementwise import (
     require_fit,
     require_function,
 )
-from tilewright.catalog.arguments.outputs import array_at, as_dtypes, output_names, require_outputs
+from tilewright.catalog.arguments.outputs import as_dtypes, lone_view, output_names, require_outputs
 from tilewright.catalog.selection import plan_of, require_kernel
 from tilewright.lang.functions import callee
 from tilewright.lang.keys import key_of, never_changes
 from tilewright.lang.values import Value
 from tilewright.runtime import dynamo
-from tilewright.runtime.call import Call, as_number, describe
+from tilewright.runtime.call import as_number, describe
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
 
 _NUMBERS = frozenset((bool, int, float))
@@ -110,7 +110,7 @@ def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
     if (number := as_number(value)) is None:
         if framework_of(value) is None:
             raise ArgumentTypeError(f"value is {describe(value)}; it must be a number or a 0-d array")
-        if shape := _view(value, "value").shape:
+        if shape := lone_view(value, "value").shape:
             raise ArgumentError(f"value has shape {shape}; it must be a number or a 0-d array")
         return _write(ElementwiseArguments, _FILL, (value, x), kernel)
     if not 0 <= number <= 127:  # which every dtype holds
@@ -140,14 +140,10 @@ def _new_dispatcher(settings: Any, names: Sequence[str], leader: int, kernel: An
     return dispatcher
 
 
-def _view(array: Any, name: str) -> Any:
-    return array_at(Call((array,), (name,), None, None), 0)
-
-
 def _dtype_of(x: Any) -> DType:
     theirs = getattr(x, "dtype", None)
     if (dtype := _dtypes.get(theirs)) is None:
-        dtype = _view(x, "x").dtype
+        dtype = lone_view(x, "x").dtype
         if theirs is not None:
             _dtypes[theirs] = dtype
     return dtype

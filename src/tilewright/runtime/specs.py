@@ -8,7 +8,7 @@ from tilewright.lang.parameters import ALIGNED, ANY, VECTOR_BYTES, ZERO, Fixed, 
 from tilewright.tma.spec import MapSpec
 
 # Leaves room for an index that has stepped a whole grid past the end.
-_NARROW_LIMIT = 2**31 - 2**26
+NARROW_LIMIT = 2**31 - 2**26
 
 _SCALAR_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
 
@@ -76,5 +76,5 @@ def tensor_spec(view: View) -> TensorSpec:
         reach += (size - 1) * abs(stride)
         largest = max(largest, size, abs(stride))
     aligned_rows = bool(kinds) and kinds[-1] == 1 and view.shape[-1] % vector == 0
-    wide = max(reach, largest) >= _NARROW_LIMIT
+    wide = max(reach, largest) >= NARROW_LIMIT
     return TensorSpec(view.dtype, tuple(kinds), view.address % VECTOR_BYTES == 0, aligned_rows, wide)

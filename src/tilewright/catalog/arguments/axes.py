@@ -1,9 +1,12 @@
 """Brings operands to common axes, and as few of them as their strides allow."""
 
 import itertools
+import operator
 from collections.abc import Sequence
+from typing import Any
 
-from tilewright.arrays.view import View
+from tilewright.arrays.view import View, contiguous_strides
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 
 def broadcast_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -66,6 +69,38 @@ def merge_axes(views: Sequence[View], leader: View) -> list[View]:
             sizes.append(size)
             kept.append(axis)
     return [view.restrided(tuple(sizes), tuple([view.strides[axis] for axis in kept])) for view in views]
+
+
+def axes_named(axis: Any, rank: int, name: str) -> tuple[int, ...]:
+    """An `axis` argument as sorted axes. As in PyTorch, None and () mean all, and a 0-d array answers to 0 and -1."""
+    given = () if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    if any(isinstance(x, bool) or not hasattr(x, "__index__") for x in given):
+        raise ArgumentTypeError(f"axis is {axis!r}; it must be an integer, a tuple of them or None")
+    count = max(rank, 1)
+    if not all(-count <= operator.index(x) < count for x in given):
+        raise ArgumentError(f"axis is {axis!r}, and {name} has {rank} axes")
+    if len(axes := sorted({operator.index(x) % count for x in given})) < len(given):
+        raise ArgumentError(f"axis is {axis!r}, which names an axis twice")
+    return tuple(axes if given and rank else range(rank))
+
+
+def merge_groups(
+    views: Sequence[View], leader: View, first: Sequence[int], second: Sequence[int], ordered: bool
+) -> tuple[list[View], int]:
+    """`merge_axes` within each of two groups of axes, and the number left of the first.
+
+    If `ordered`, the axes of the second keep their order.
+    """
+
+    def part(view: View, axes: Sequence[int]) -> View:
+        return view.restrided(tuple([view.shape[x] for x in axes]), tuple([view.strides[x] for x in axes]))
+
+    guide = part(leader, second)
+    guide = guide.restrided(guide.shape, contiguous_strides(guide.shape)) if ordered else guide
+    outer = merge_axes([part(x, first) for x in views], part(leader, first))
+    inner = merge_axes([part(x, second) for x in views], guide)
+    joined = [x.restrided(x.shape + y.shape, x.strides + y.strides) for x, y in zip(outer, inner, strict=True)]
+    return joined, len(outer[0].shape)
 
 
 def _without(view: View, axis: int) -> View:

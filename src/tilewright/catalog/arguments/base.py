@@ -73,12 +73,17 @@ class Arguments(abc.ABC):
         if not self._stands_in and call.framework.passes_directly(values):
             outputs = tuple(values[slot] for slot in self._written)
             self._repeat = call.framework.repeater((None, *values, None), outputs, Launched)  # no stream or workspace
-        settings = type(self), self._function.key, tuple(names), self._stated
+        settings = type(self), self._settings_key(), tuple(names), self._stated
         self._settings = _token(settings)
         if not options.use_tvm_ffi:  # there is no launcher that would check later
             for name, attributes in self._stated:
                 if reason := attributes._refusal(name, self.operands[name]):
                     raise ArgumentError(reason)
+
+    def _settings_key(self) -> Hashable:
+        """All that a plan depends on beside the values."""
+        key: Hashable = self._function.key
+        return key
 
     def _take(self, call: Call) -> None:
         self.machine = imagined(HOPPER) if call.device is None else machine_of(call.device)

@@ -45,6 +45,11 @@ def array_at(call: Call, slot: int) -> View:
     return view
 
 
+def lone_view(array: Any, name: str) -> View:
+    """The view of an array outside any launch."""
+    return array_at(Call((array,), (name,), None, None), 0)
+
+
 def check_output(call: Call, out: View, shape: tuple[int, ...], elementwise: Container[int]) -> None:
     """Refuses an output that cannot take a result of `shape`, or that overlaps a value before it.
 

@@ -1,6 +1,5 @@
 """What every pointwise kernel does with a thread's share: read all, apply the function, write."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,16 +29,6 @@ class Span(NamedTuple):
 def spots(operands: Sequence[Any], *position: Index) -> list[Any]:
     """The same place in each operand that is a tensor."""
     return [Spot(x, position) if isinstance(x, lang.Tensor) else x for x in operands]
-
-
-def permuted(operands: Sequence[Any], order: Sequence[int]) -> list[Any]:
-    """The operands with their axes in another order."""
-    return [
-        dataclasses.replace(x, shape=tuple(x.shape[i] for i in order), strides=tuple(x.strides[i] for i in order))
-        if isinstance(x, lang.Tensor)
-        else x
-        for x in operands
-    ]
 
 
 @lang.function

@@ -10,9 +10,9 @@ from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch
 from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments, PointwiseArguments
-from tilewright.kernels.common import begin, unravel
+from tilewright.kernels.common import begin, permuted, unravel
 from tilewright.kernels.pointwise.base import Pointwise
-from tilewright.kernels.pointwise.lines import Span, permuted, spots, transform, transform_each
+from tilewright.kernels.pointwise.lines import Span, spots, transform, transform_each
 from tilewright.lang.trace import current
 from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel

@@ -1,0 +1,6 @@
+"""Reductions, softmax, norms and losses. Importing this package puts them in the catalogue."""
+
+from tilewright.catalog import register
+from tilewright.kernels.reduce.family import RowKernel
+
+register(RowKernel)

@@ -1,0 +1,54 @@
+"""`softmax`, `log_softmax`, `rms_norm`, `add_rms_norm` and `layer_norm`. `out` may be an input itself.
+
+Their statistics and gradients are further outputs and functions of `over_rows`.
+"""
+
+from typing import Any
+
+from tilewright.ops.rows import over_rows, real
+
+
+def softmax(x: Any, axis: Any = -1, *, out_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
+    """`exp(x)` over its sum along `axis`."""
+    return over_rows("softmax", (x,), axis, dtype=out_dtype, out=out, kernel=kernel)
+
+
+def log_softmax(x: Any, axis: Any = -1, *, out_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
+    """The logarithm of `softmax`."""
+    return over_rows("log_softmax", (x,), axis, dtype=out_dtype, out=out, kernel=kernel)
+
+
+def rms_norm(
+    x: Any, weight: Any = None, *, eps: float = 1e-6, out_dtype: Any = None, out: Any = None, kernel: Any = None
+) -> Any:
+    """`x / sqrt(mean(x * x) + eps) * weight` along the last axis."""
+    return over_rows("rms_norm", (x, weight, real(eps, "eps")), -1, dtype=out_dtype, out=out, kernel=kernel)
+
+
+def add_rms_norm(
+    x: Any,
+    residual: Any,
+    weight: Any = None,
+    *,
+    eps: float = 1e-6,
+    out_dtype: Any = None,
+    out: Any = None,
+    kernel: Any = None,
+) -> Any:
+    """`rms_norm(x + residual, weight)` and that sum, which has the wider dtype of the two. `out` is such a pair."""
+    inputs = x, residual, weight, real(eps, "eps")
+    return over_rows("add_rms_norm", inputs, -1, dtype=out_dtype, outputs=2, out=out, kernel=kernel)
+
+
+def layer_norm(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    out_dtype: Any = None,
+    out: Any = None,
+    kernel: Any = None,
+) -> Any:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` along the last axis."""
+    return over_rows("layer_norm", (x, weight, bias, real(eps, "eps")), -1, dtype=out_dtype, out=out, kernel=kernel)

@@ -1,0 +1,77 @@
+"""The road that every function of the reduction family takes."""
+
+import sys
+from typing import Any
+
+import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
+from tilewright.arrays.dtypes import as_dtype
+from tilewright.base.bounded import Choices
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.outputs import require_outputs
+from tilewright.catalog.arguments.reduction import ReductionArguments, Request
+from tilewright.catalog.arguments.signatures import SIGNATURES
+from tilewright.catalog.selection import plan_of, require_kernel
+from tilewright.runtime import dynamo
+from tilewright.runtime.call import as_number, describe
+from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
+
+_FIRST_NAMES = {"cross_entropy": "logits"}
+
+_dispatchers: Choices[Any, Dispatcher] = Choices(1024)
+
+
+def over_rows(
+    function: str,
+    inputs: tuple[Any, ...],
+    axis: Any,
+    *,
+    keepdims: bool | None = None,
+    dtype: Any = None,
+    outputs: int = 1,
+    out: Any = None,
+    kernel: Any = None,
+) -> Any:
+    """Runs a function of `SIGNATURES` on all its inputs, and returns its first result, or a tuple of `outputs`.
+
+    `dtype` is that of the first. `out` is an array or a tuple of `outputs` arrays.
+    """
+    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        keywords = {"keepdims": keepdims, "dtype": dtype, "outputs": outputs, "out": out, "kernel": kernel}
+        return dynamo.untraced(over_rows, function, inputs, axis, **keywords)
+    several = out is not None and outputs > 1
+    if several and not (isinstance(out, tuple | list) and len(require_outputs(out)) == outputs):
+        raise ArgumentError(f"out must be a tuple of {outputs} arrays, one for each result of {function}")
+    values = (*inputs, *out) if several else (*inputs, out)
+    settings = function, tuple(axis) if type(axis) is list else axis, keepdims, dtype, outputs, several, kernel
+    try:
+        dispatcher = _dispatchers[settings]
+    except (KeyError, TypeError):
+        dispatcher = None
+    if type(returned := UNREAD if dispatcher is None else dispatcher.warm(values)) is Miss:
+        returned = _cold(dispatcher, returned, values, settings)
+    return tuple(out) if several else returned
+
+
+def _cold(dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], settings: Any) -> Any:
+    function, axis, keepdims, dtype, outputs, _, kernel = settings
+    request = Request(function, axis, keepdims, None if dtype is None else as_dtype(dtype), outputs)
+    require_kernel(kernel)
+    if is_new := dispatcher is None:
+        _, *names = *SIGNATURES[function].inputs, *SIGNATURES[function].outputs
+        dispatcher = make_dispatcher([_FIRST_NAMES.get(function, "x"), *names][: len(values)])
+    assert dispatcher is not None
+    returned = dispatcher.cold(
+        miss, values, lambda call: plan_of(ReductionArguments._planning(call, request), call, kernel)
+    )
+    if is_new:  # only now are the settings known to be sound
+        _dispatchers[settings] = dispatcher
+    return returned
+
+
+def real(value: Any, name: str, least: float = 0.0, most: float = float("inf")) -> float:
+    """A setting as a Python float, so that 0 and 0.0 share a kernel."""
+    if (number := as_number(value)) is None:
+        raise ArgumentTypeError(f"{name} is {describe(value)}; it must be a number")
+    if not least <= number <= most:
+        raise ArgumentError(f"{name} is {number}; it must be from {least:g} to {most:g}")
+    return float(number)
