@@ -32,7 +32,7 @@ REFERENCES = {name: EXACT.get(name) or getattr(torch, name, None) for name in tw
     "clamp": lambda x, low, high: torch.minimum(torch.maximum(x, low), high),
     "where": lambda test, a, b: torch.where(test != 0, a, b),
 }
-ARITY = {"copysign": 2, "maximum": 2, "minimum": 2, "pow": 2, "fma": 3, "clamp": 3, "where": 3}
+ARITY = {"atan2": 2, "copysign": 2, "maximum": 2, "minimum": 2, "pow": 2, "fma": 3, "clamp": 3, "where": 3}
 POINTS = [-math.inf, -100, -6, -2.5, -1, -0.5, -1e-3, -0.0, 0, 1e-3, 0.5, 1, 1.5, 2.5, 7, 100, math.inf, math.nan]
 
 

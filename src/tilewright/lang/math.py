@@ -119,10 +119,23 @@ exp2 = _plain("exp2", math.exp2)
 expm1 = _plain("expm1", math.expm1)
 log = _plain("log", math.log)
 log2 = _plain("log2", math.log2)
+log10 = _plain("log10", math.log10)
 log1p = _plain("log1p", math.log1p)
 sqrt = _plain("sqrt", math.sqrt)
 sin = _plain("sin", math.sin)
 cos = _plain("cos", math.cos)
+tan = _plain("tan", math.tan)
+asin = _plain("asin", math.asin)
+acos = _plain("acos", math.acos)
+atan = _plain("atan", math.atan)
+atan2 = _plain("atan2", math.atan2)
+sinh = _plain("sinh", math.sinh)
+cosh = _plain("cosh", math.cosh)
+asinh = _plain("asinh", math.asinh)
+acosh = _plain("acosh", math.acosh)
+atanh = _plain("atanh", math.atanh)
+hypot = _plain("hypot", math.hypot)
+fmod = _plain("fmod", math.fmod)
 erf = _plain("erf", math.erf)
 erfc = _plain("erfc", math.erfc)
 copysign = _plain("copysign", math.copysign)
@@ -243,20 +256,20 @@ def silu(x: Any) -> Any:
     return x * sigmoid(x)
 
 
-def _gelu_by_tail(x: Value, coefficients: Sequence[float]) -> Value:
+def _weight_by_tail(x: Value, coefficients: Sequence[float]) -> Value:
     """One special-function instruction, and no cancellation for negative `x` as `1 + tanh.approx` has."""
     t = builtins.abs(x)
     exponent = t * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         exponent = exponent * t + coefficient
-    return x * builtins.abs(cast(x > 0, x.dtype) - apply(_FAST_EXP2, x.dtype, exponent))
+    return builtins.abs(cast(x > 0, x.dtype) - apply(_FAST_EXP2, x.dtype, exponent))
 
 
 @_in_floats
 def gelu(x: Any) -> Any:
     """`x` times the normal distribution function at `x`."""
     if _destination(x):
-        return _gelu_by_tail(x, _ERF_TAIL)
+        return x * _weight_by_tail(x, _ERF_TAIL)
     z = x * math.sqrt(0.5)
     return 0.5 * x * where(x > -1, 1 + erf(z), erfc(-z))  # erf is the more accurate, until the sum cancels
 
@@ -265,6 +278,24 @@ def gelu(x: Any) -> Any:
 def gelu_tanh(x: Any) -> Any:
     """GELU in its tanh form: `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))`."""
     if _is_coarse(x):
-        return _gelu_by_tail(x, _TANH_TAIL)
+        return x * _weight_by_tail(x, _TANH_TAIL)
     scale = 2 * math.sqrt(2 / math.pi)
     return x * sigmoid(x * (scale + scale * 0.044715 * x * x))
+
+
+@_in_floats
+def gelu_slope(x: Any) -> Any:
+    """The derivative of `gelu`."""
+    if _destination(x):
+        weight, bell = _weight_by_tail(x, _ERF_TAIL), apply(_FAST_EXP2, x.dtype, x * x * (-_LOG2_E / 2))
+    else:
+        weight, bell = 0.5 * erfc(x * -math.sqrt(0.5)), exp(-0.5 * x * x)
+    return weight + x * bell * (1 / math.sqrt(2 * math.pi))
+
+
+@_in_floats
+def gelu_tanh_slope(x: Any) -> Any:
+    """The derivative of `gelu_tanh`."""
+    scale, square = 2 * math.sqrt(2 / math.pi), x * x
+    weight = sigmoid(x * (scale + scale * 0.044715 * square))
+    return weight + x * weight * (1 - weight) * (scale + 3 * scale * 0.044715 * square)
