@@ -1,0 +1,1 @@
+"""Puts Tilewright's kernels in the place of ATen's, below autograd."""

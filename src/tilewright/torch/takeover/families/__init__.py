@@ -1,0 +1,1 @@
+"""How each family of operators checks a call, lays out its results and plans its launch."""

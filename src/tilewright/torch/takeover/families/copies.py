@@ -1,0 +1,114 @@
+"""Copies, casts, fills and `cat`."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from tilewright.arrays.view import View
+from tilewright.catalog.arguments.axes import broadcast_shapes
+from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
+from tilewright.runtime.call import Call
+from tilewright.runtime.plans import Plan, chained
+from tilewright.torch.takeover import strides
+from tilewright.torch.takeover.entries import Job, Layout, require, row_major
+from tilewright.torch.takeover.families.pointwise import plan_pointwise
+from tilewright.torch.takeover.promotion import class_of, common_dtype, require_fit, require_supported
+
+Read = tuple[Hashable, tuple[Any, ...]]
+
+_NEGATED = "a tensor is lazily negated"  # which only copies get to see
+_MOST_PIECES = 64
+
+
+def _like(x: Any, dtype: Any = None, memory_format: Any = None) -> list[Layout]:
+    return [Layout(tuple(x.shape), strides.in_format(x, memory_format), dtype or x.dtype)]
+
+
+def _copy_last(call: Call, *items: Any) -> Plan:
+    return plan_pointwise(ElementwiseArguments, call, items[-2:-1], items[-1])
+
+
+def read_copy(x: Any, source: Any, non_blocking: bool = False) -> Read:
+    return x.is_neg() or source.is_neg(), (x, source)
+
+
+def prepare_copy(negated: bool, x: Any, source: Any) -> Job:
+    require(not negated, _NEGATED)
+    require(broadcast_shapes(tuple(x.shape), tuple(source.shape)) == x.shape, "the shapes do not broadcast")
+    return Job(_like(x), _copy_last, (0, 1))
+
+
+def read_clone(x: Any, *, memory_format: Any = None) -> Read:
+    return (x.is_neg(), None, memory_format), (x,)
+
+
+def read_cast(
+    x: Any,
+    *,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: Any = None,
+) -> Read:
+    stays = (device is None or device == x.device) and layout in (None, torch.strided) and not pin_memory
+    require(stays, "the copy is to another device or kind of memory")
+    return (x.is_neg(), dtype, memory_format), (x,)
+
+
+def prepare_cast(settings: tuple[bool, Any, Any], x: Any) -> Job:
+    negated, dtype, memory_format = settings
+    require(not negated, _NEGATED)
+    require_supported(dtype or x.dtype)
+    return Job(_like(x, dtype, memory_format), _copy_last)
+
+
+def prepare_zero(settings: None, x: Any) -> Job:
+    return Job(_like(x), lambda call, _, out: plan_pointwise(FillArguments, call, (), out), (0,))
+
+
+def read_fill(x: Any, value: Any) -> Read:
+    return class_of(value), (x, value)
+
+
+def prepare_fill(settings: int, x: Any, value: Any) -> Job:
+    require_fit(value, x.dtype)
+    return Job(_like(x), lambda call, _, number, out: plan_pointwise(FillArguments, call, (number,), out), (0,))
+
+
+def prepare_fill_from_tensor(settings: None, x: Any, value: Any) -> Job:
+    require(isinstance(value, torch.Tensor) and value.dim() == 0, "the value is not a 0-d tensor")
+    require(value.dtype is x.dtype, "the tensors differ in dtype")
+    return Job(_like(x), _copy_last, (0,))
+
+
+def read_cat(tensors: list[Any], dim: int = 0) -> Read:
+    return (len(tensors), dim), tuple(tensors)
+
+
+def prepare_cat(settings: tuple[int, int], *tensors: Any) -> Job:
+    (count, dim), rank = settings, tensors[0].dim()
+    require(count <= _MOST_PIECES, f"there are more than {_MOST_PIECES} tensors")
+    require(-rank <= dim < rank, "the axis is out of range")
+    dim %= rank
+    others = {(x.dim(), *x.shape[:dim], *x.shape[dim + 1 :]) for x in tensors}
+    require(len(others) == 1, "the shapes do not match")
+    shape = (*tensors[0].shape[:dim], sum(x.shape[dim] for x in tensors), *tensors[0].shape[dim + 1 :])
+    layout = row_major(shape, common_dtype(tensors))
+    if all(map(strides.suggests_channels_last, tensors)):
+        layout = layout._replace(strides=strides.in_order(shape, strides.channels_last(rank)))
+    return Job([layout], functools.partial(_plan_cat, dim))
+
+
+def _plan_cat(dim: int, call: Call, *views: View) -> Plan:
+    *sources, out = views
+    plans, start = [], 0
+    for source in sources:
+        piece = out.restrided(source.shape, out.strides)
+        piece.address += start * out.strides[dim] * out.dtype.itemsize
+        plans.append(plan_pointwise(ElementwiseArguments, call, (source,), piece))
+        start += source.shape[dim]
+    return functools.reduce(lambda later, earlier: chained(earlier, later), reversed(plans))

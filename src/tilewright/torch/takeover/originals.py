@@ -1,0 +1,75 @@
+"""PyTorch's own kernels, for the calls that are handed back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.base.bounded import BoundedDict
+from tilewright.torch.takeover.entries import Form, Overload
+from tilewright.torch.takeover.report import Tally
+
+_NUMBERS = frozenset((bool, int, float, complex))
+
+_wrapped: BoundedDict[str, Any] = BoundedDict(1024)  # by text, which tells 1 from 1.0 and 0.0 from -0.0
+
+
+class Original:
+    """An overload's kernel as it was before the takeover. Make it before registering over it."""
+
+    def __init__(self, overload: Overload, key: str, tally: Tally) -> None:
+        keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+        self._run = functools.partial(torch.library.get_kernel(overload.name, key).call_boxed, keys)
+        self._declined, self.writes = tally.declined, overload.form is not Form.FUNCTIONAL
+        self._is_tensor = [str(x.type) in ("Tensor", "Optional[Tensor]") for x in overload.schema.arguments]
+
+    def hand_back(self, reason: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs PyTorch's kernel, and counts the call as declined if there is a reason."""
+        for x in args:
+            if type(x) in _NUMBERS:
+                if self.is_only_wrapping(args):
+                    return torch.empty((), dtype=torch.complex128, device="cpu")
+                args = tuple(map(_as_given, args, self._is_tensor))
+                break
+        if reason is not None:
+            self._declined[reason] += 1
+        return self._run(*args, **kwargs)
+
+    @staticmethod
+    def is_only_wrapping(args: tuple[Any, ...]) -> bool:
+        """Whether this is the product that `wrapped_number` makes, whose result nobody reads."""
+        return args[0] is _leaf()
+
+
+def _as_given(x: Any, is_tensor: bool) -> Any:
+    return wrapped_number(x) if is_tensor and type(x) in _NUMBERS else x
+
+
+def wrapped_number(number: complex) -> Any:
+    """The tensor that ATen makes of a Python number, which promotes more weakly than any other.
+
+    The dispatcher unwraps it for a Python kernel, and `call_boxed` does not wrap it again. Python cannot make one, but
+    autograd saves the one in a product.
+    """
+    if (tensor := _wrapped.get(text := repr(number))) is None:
+        with _as_a_new_thread(), torch.inference_mode(False), torch.enable_grad(), torch._C.DisableTorchFunction():
+            tensor = _wrapped[text] = torch.mul(_leaf(), number).grad_fn._saved_other
+    return tensor
+
+
+def _keys(*names: str) -> Any:
+    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return functools.reduce(lambda a, b: a | b, sets)
+
+
+_as_a_new_thread: Callable[[], Any] = functools.partial(
+    torch._C._ForceDispatchKeyGuard, _keys("BackendSelect", "ADInplaceOrView"), _keys("AutocastCPU", "Python")
+)
+
+
+@functools.cache
+def _leaf() -> Any:
+    """It is complex, so that a takeover of the CPU declines its product, which `hand_back` then leaves out."""
+    with _as_a_new_thread(), torch.inference_mode(False), torch._C.DisableTorchFunction():
+        return torch.empty((), dtype=torch.complex128, device="cpu", requires_grad=True)

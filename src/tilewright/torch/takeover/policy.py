@@ -1,0 +1,35 @@
+"""Where Tilewright is faster than PyTorch. `force=True` sets all of this aside."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm"))
+
+# The operators that are registered unless `include` names others. Casts and clones arrive as `copy_`.
+BY_DEFAULT = _PRODUCTS | {
+    *("add", "sub", "mul", "div", "where", "masked_fill", "addcmul", "addcdiv", "lerp"),
+    *("gelu", "gelu_backward", "silu", "silu_backward", "tanh", "sigmoid", "mish", "mish_backward"),
+    *("copy_", "cat", "fill", "zero"),
+}
+
+TOO_SMALL = "PyTorch is faster on tensors this small"
+
+# Tests of an operator's first argument, made before any lookup. They suit calls whose shapes seldom repeat.
+SMALL: dict[str, Callable[[Any], bool]] = {
+    "cat": lambda tensors: not tensors or tensors[-1].numel() < 1 << 20,
+}
+
+
+def why_slower(operator: str, values: Sequence[Any]) -> str | None:
+    """Why PyTorch would be faster on values that can be served, or None. It is asked once for each layout."""
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    if operator in _PRODUCTS:
+        if not tensors[0].is_cuda:
+            return "PyTorch's products are faster on the CPU"
+        if tensors[0].dtype.itemsize > 2:
+            return "PyTorch's float32 and float64 products are faster"
+    if operator == "cat" and all(x.is_contiguous() for x in tensors):
+        return "PyTorch joins contiguous tensors in one launch"
+    return None

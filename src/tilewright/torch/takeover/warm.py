@@ -1,0 +1,121 @@
+"""The functions that PyTorch's dispatcher calls. A warm call does no more here than it must."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.base.bounded import Choices
+from tilewright.runtime.dispatch import Launched
+from tilewright.torch.takeover import policy
+from tilewright.torch.takeover.entries import Decline, Form, Overload
+from tilewright.torch.takeover.report import Tally
+from tilewright.torch.takeover.routes import CANNOT_READ, UNREADABLE, Declined, Result, Route
+
+Kernel = Callable[..., Any]
+HandBack = Callable[[str, tuple[Any, ...], dict[str, Any]], Any]  # takes the reason and the arguments
+
+_NOT_WARM = (Decline, KeyError, *UNREADABLE)
+
+
+@functools.cache
+def _routes_of(name: str, force: bool) -> Choices[Any, Route]:
+    """An overload's routes by their settings. They outlive a takeover, so that the next one starts warm."""
+    return Choices(256)
+
+
+def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBack) -> Kernel:
+    """The function to register for an overload."""
+    routes, read, plain, names = (
+        _routes_of(overload.name, force),
+        overload.entry.read,
+        overload.entry.plain,
+        overload.outputs,
+    )
+
+    def functional(*args: Any, **kwargs: Any) -> Any:
+        try:
+            settings, values = read(*args, **kwargs) if kwargs or len(args) != plain else (None, args)
+            route = routes[settings]
+            outcome = route.run(None, *values, None)
+        except _NOT_WARM:
+            return cold(args, kwargs)
+        if type(outcome) is Result:
+            made = outcome.make()
+            values = (*values, *made) if type(made) is tuple else (*values, made)
+            if type(outcome := route.run(None, *values)) is Launched or route.lend(outcome, *values):
+                tally.served += 1
+                return made
+            del made, values  # or there would be two results at once
+        return hand_back(outcome.reason, args, kwargs) if type(outcome) is Declined else cold(args, kwargs)
+
+    def in_place(*args: Any, **kwargs: Any) -> Any:
+        try:
+            settings, values = read(*args, **kwargs) if kwargs or len(args) != plain else (None, args)
+            route = routes[settings]
+            outcome = route.run(None, *values)
+        except _NOT_WARM:
+            return cold(args, kwargs)
+        if type(outcome) is Launched or route.lend(outcome, *values):
+            tally.served += 1
+            return args[0]
+        return hand_back(outcome.reason, args, kwargs) if type(outcome) is Declined else cold(args, kwargs)
+
+    def out(*args: Any, **kwargs: Any) -> Any:
+        others = kwargs.copy()
+        outputs = tuple(map(others.pop, names))
+        try:
+            settings, values = read(*args, **others) if others or len(args) != plain else (None, args)
+            route = routes[settings]
+            outcome = route.run(None, *values, *outputs)
+        except _NOT_WARM:
+            return cold(args, kwargs)
+        if type(outcome) is Launched or route.lend(outcome, *values, *outputs):
+            tally.served += 1
+            return outputs if len(outputs) > 1 else outputs[0]
+        return hand_back(outcome.reason, args, kwargs) if type(outcome) is Declined else cold(args, kwargs)
+
+    def cold(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            with torch._C.DisableTorchFunction():
+                returned = _serve(overload, routes, force, args, kwargs)
+        except Decline as decline:
+            reason = str(decline)
+        else:
+            tally.served += 1
+            return returned
+        return hand_back(reason, args, kwargs)  # outside the handler, so that PyTorch's error has no other behind it
+
+    kernel = {Form.FUNCTIONAL: functional, Form.IN_PLACE: in_place, Form.OUT: out}[overload.form]
+    if force or (is_small := policy.SMALL.get(overload.operator)) is None:
+        return unseen_by_dynamo(kernel)
+
+    def gated(*args: Any, **kwargs: Any) -> Any:
+        return hand_back(policy.TOO_SMALL, args, kwargs) if is_small(args[0]) else kernel(*args, **kwargs)
+
+    return unseen_by_dynamo(gated)
+
+
+def _serve(overload: Overload, routes: Choices[Any, Route], force: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+    others, entry = kwargs.copy(), overload.entry
+    outputs = tuple(map(others.pop, overload.outputs))
+    try:
+        settings, values = entry.read(*args, **others) if others or len(args) != entry.plain else (None, args)
+        route = routes.get(settings)
+    except UNREADABLE:
+        raise Decline(CANNOT_READ) from None
+    if route is None:
+        route = routes[settings] = Route(overload, settings, len(values), force)
+    made = route.serve((*values, *outputs))
+    if overload.form is Form.OUT:
+        return outputs if len(outputs) > 1 else outputs[0]
+    return made if overload.form is Form.FUNCTIONAL else args[0]
+
+
+def unseen_by_dynamo(kernel: Kernel) -> Kernel:
+    """Keeps `torch.compile` from tracing a kernel, and all that it calls, when eager code between graphs reaches it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel

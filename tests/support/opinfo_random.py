@@ -1,0 +1,60 @@
+"""Random arguments for an overload, from its schema. Many are wrong."""
+
+import math
+
+import torch
+
+DTYPES = [torch.float32] * 3 + [torch.bfloat16, torch.float16, torch.float64]
+DTYPES += [torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
+NUMBERS = [0, 1, 2, -1, 0.5, -2.5, 3.0, True, 200, 300, -200, 7e4, 2**40, 1e39, math.inf, math.nan]
+FORMATS = [torch.preserve_format, torch.contiguous_format, torch.channels_last, torch.channels_last_3d]
+WORDS = {"approximate": ["none", "tanh", "other"], "rounding_mode": ["floor", "trunc", "other"]}
+
+
+def random_tensor(chance, shape, dtype, device):
+    """Ones, which are valid divisors and indices, with the axes in any order and some stepped or expanded."""
+    order = list(range(len(shape)))
+    if (luck := chance.random()) < 0.4:
+        chance.shuffle(order)
+    elif luck < 0.55 and len(shape) > 3:
+        order.append(order.pop(1))
+    steps = [chance.choices([1, 2, 0], [12, 1, 1])[0] for _ in shape]
+    stored = torch.ones([max(shape[axis] * steps[axis], 1) for axis in order], dtype=dtype, device=device)
+    whole = stored.permute([order.index(axis) for axis in range(len(shape))])
+    return whole[tuple(slice(None, None, step or 1) for step in steps)].expand(shape)
+
+
+def random_arguments(chance, schema, device):
+    """The positional arguments and the keywords, without outputs."""
+    shape, dtype = [chance.choice([1, 2, 2, 3]) for _ in range(chance.randrange(6))], chance.choice(DTYPES)
+    if "mm" in schema.name:
+        shape = [chance.choice([1, 2, 2, 2])] * (3 if "bmm" in schema.name else 2)
+
+    def tensor(name):
+        own = shape if chance.random() < 0.7 else [chance.choice([x, x, 1]) for x in shape[chance.randrange(4) :]]
+        usual = torch.bool if name in ("mask", "condition") else dtype
+        own = [] if name == "value" and chance.random() < 0.8 else own
+        return random_tensor(chance, own, usual if chance.random() < 0.8 else chance.choice(DTYPES), device)
+
+    def value(argument):
+        kind, name = str(argument.real_type), argument.name
+        if kind.startswith("Optional[") and (chance.random() < 0.3 or name in ("layout", "device", "pin_memory")):
+            return None
+        if name == "other" and schema.name[6:].rstrip("_") in ("add", "sub", "mul", "div") and chance.random() < 0.3:
+            return chance.choice(NUMBERS)
+        return {
+            "Tensor": lambda: tensor(name),
+            "List[Tensor]": lambda: [tensor(name) for _ in range(chance.randint(1, 3))],
+            "number": lambda: chance.choice(NUMBERS),
+            "float": lambda: float(chance.choice(NUMBERS)),
+            "int": lambda: chance.randint(-3, 3),
+            "List[int]": lambda: [chance.randint(-3, 3) for _ in range(chance.randrange(3))],
+            "bool": lambda: chance.random() < 0.5,
+            "str": lambda: chance.choice(WORDS[name]),
+            "ScalarType": lambda: chance.choice(DTYPES),
+            "MemoryFormat": lambda: chance.choice(FORMATS),
+        }[kind[9:-1] if kind.startswith("Optional[") else kind]()
+
+    inputs = [x for x in schema.arguments if not x.is_out]
+    keywords = [x for x in inputs if x.kwarg_only and not (x.has_default_value() and chance.random() < 0.5)]
+    return tuple(value(x) for x in inputs if not x.kwarg_only), {x.name: value(x) for x in keywords}

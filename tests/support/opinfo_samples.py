@@ -1,0 +1,46 @@
+"""Where PyTorch's OpInfos have another name than an operator, and samples for the overloads that they never reach."""
+
+import torch
+
+OPINFO_NAMES = {
+    "_to_copy": ("to", "half", "long"),
+    "copy_": ("to",),
+    "zero": ("zero_",),
+    "special_xlog1py": ("special.xlog1py",),
+    "threshold": ("nn.functional.threshold", "nn.functional.relu"),
+    "elu": ("nn.functional.elu", "nn.functional.selu"),
+}
+
+
+def _calls(*rows):
+    """A row is the arguments. A tuple stands for a tensor of that shape, and a last dictionary for the keywords."""
+
+    def samples(make):
+        for row in rows:
+            args = [make(x) if isinstance(x, tuple) else x(make) if callable(x) else x for x in row]
+            yield (args[:-1], args[-1]) if isinstance(args[-1], dict) else (args, {})
+
+    return samples
+
+
+def _mask(make):
+    return make((5, 7), dtype=torch.bool)
+
+
+def _whole(make):
+    return make((5, 7), low=0, high=5, dtype=torch.int32).to(make(()).dtype)
+
+
+OWN_SAMPLES = {
+    **{f"{name}.Scalar": _calls([_whole, 1], [_whole, 2.5], [(), 0]) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{f"{name}.Tensor": _calls([(5, 7), 3], [(5, 7), 0.3]) for name in ("add", "sub", "mul", "div")},
+    "pow.Tensor_Scalar": _calls(*([(5, 7), exponent] for exponent in (0, 1, 2, 3.0, 0.5, -0.5, -1, -2, 1.5, 5))),
+    "clamp": _calls([(5, 7), -1, 2], [(5, 7), None, 1], [(5, 7), 1], [(5, 7), 2, 1]),
+    "clamp_min": _calls([(5, 7), 1]),
+    "clamp_max": _calls([(5, 7), 1]),
+    "copy_": _calls([(5, 7), (5, 7)], [(3, 5, 7), (5, 1)], [(5, 7), _mask], [(5, 7), _whole], [_mask, (5, 7)]),
+    "fill.Scalar": _calls([(5, 7), 1], [(), 0.5]),
+    "fill.Tensor": _calls([(5, 7), ()]),
+    "masked_fill.Tensor": _calls([(5, 7), _mask, ()]),
+    "gelu_backward": _calls([(5, 7), (5, 7), {"approximate": "tanh"}]),
+}

@@ -1,0 +1,170 @@
+"""`enable`, `disable` and `use`, the report, and the log."""
+
+import logging
+import warnings
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.torch
+from tilewright.torch.takeover import policy
+from tilewright.torch.takeover.allocation import allocator
+from tilewright.torch.takeover.originals import wrapped_number
+from tilewright.torch.takeover.tables import overloads
+
+from support.products import options, run_python
+
+ADD = "aten::add.Tensor"
+
+
+@pytest.fixture(autouse=True)
+def given_back():
+    yield
+    tilewright.torch.disable()
+
+
+def test_there_are_enough_overloads_and_the_policy_names_only_real_ones():
+    assert len(overloads()) >= 250
+    assert {x.operator for x in overloads().values()} >= policy.BY_DEFAULT | policy.SMALL.keys()
+
+
+def test_disable_restores_the_dispatch_tables(device):
+    def tables():
+        return {name: torch._C._dispatch_dump_table(name) for name in overloads()}
+
+    x, before = torch.ones(3, device=device), tables()
+    with warnings.catch_warnings(action="error"):
+        report = tilewright.torch.enable(device=device, force=True)
+    assert all(table != before[name] for name, table in tables().items())
+    assert (x + x).tolist() == [2, 2, 2]
+    tilewright.torch.disable()
+    tilewright.torch.disable()
+    assert tables() == before
+    x + x
+    assert report.served[ADD] == 1
+
+
+def test_use_nests_and_ends_with_an_error(device):
+    x = torch.ones(3, device=device)
+    outer = tilewright.torch.enable(include="add", device=device)
+    with pytest.raises(ZeroDivisionError), tilewright.torch.use(include="mul", device=device) as inner:
+        x * x + x
+        raise ZeroDivisionError
+    x * x + x
+    assert (outer.served, inner.served) == ({ADD: 1}, {"aten::mul.Tensor": 1})
+
+
+@pytest.mark.parametrize(
+    ("lists", "served"),
+    [
+        ({"include": ["add"]}, ["add.Tensor", "add.out", "add_.Tensor"]),
+        ({"include": ["aten::add.Tensor", "neg.default"]}, ["add.Tensor", "neg"]),
+        ({"include": ["add_"]}, ["add_.Tensor"]),
+        ({"include": ["add"], "exclude": ["add.out"]}, ["add.Tensor", "add_.Tensor"]),
+        ({"exclude": ["add"]}, ["mul.Tensor"]),
+        ({"exclude": ["add", "mul"], "force": True}, ["neg", "neg_"]),
+        ({"include": []}, []),
+    ],
+)
+def test_the_lists(lists, served, device):
+    x = torch.ones(3, device=device)
+    with tilewright.torch.use(device=device, **lists) as report:
+        torch.add(x + x, -x * x, out=x).add_(x).neg_()
+    assert sorted(report.served) == [f"aten::{name}" for name in served]
+    assert x.tolist() == [-2, -2, -2]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"include": ["gleu"]}, ValueError, "include names 'gleu', .* did you mean .*'gelu'"),
+        ({"exclude": ["aten::add.Tenser"]}, ValueError, "exclude names 'aten::add.Tenser'"),
+        ({"include": [torch.add]}, TypeError, "include holds .* it must hold names"),
+        ({"exclude": 3}, TypeError, "exclude is 3"),
+        ({"device": "cuda:1"}, ValueError, "device is 'cuda:1'"),
+        ({"force": "yes"}, TypeError, "force is 'yes'"),
+    ],
+)
+def test_bad_settings_leave_the_takeover_as_it_was(keywords, error, message):
+    x, report = torch.ones(3), tilewright.torch.enable(device="cpu")
+    with pytest.raises(error, match=message) as caught:
+        tilewright.torch.enable(**{"device": "cpu", **keywords})
+    x + x
+    assert isinstance(caught.value, tw.Error)
+    assert report.served == {ADD: 1}
+
+
+def test_without_a_gpu_the_error_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(tw.SetupError, match="device='cpu'"):
+        tilewright.torch.enable()
+
+
+def test_the_report(device):
+    x, empty, waves = (torch.ones(n, dtype=dtype, device=device) for n, dtype in ((3, None), (0, None), (3, complex)))
+    with tilewright.torch.use(include=["add", "mul"], device=device) as report:
+        x + x, x + 1, x * x, empty + 1, waves + 1, waves + waves
+    reasons = {"a tensor is empty": 1, "torch.complex128 is not supported": 2}
+    assert (report.served, report.declined) == ({ADD: 2, "aten::mul.Tensor": 1}, {ADD: reasons})
+    assert str(report).splitlines() == [
+        "Operator          Served  Declined  Reason",
+        "aten::add.Tensor       2         2  torch.complex128 is not supported",
+        "                                 1  a tensor is empty",
+        "aten::mul.Tensor       1         0",
+        "Total                  3         3",
+    ]
+
+
+def test_the_log_names_each_call(device, caplog):
+    x, empty = torch.ones(2, 3, device=device), torch.ones(0, device=device)
+    with caplog.at_level(logging.DEBUG, "tilewright.torch"), tilewright.torch.use(exclude="copy_", device=device):
+        torch.add(x.T, 1, alpha=2), empty * 1.25
+    assert caplog.messages == [
+        "aten::add.Tensor(float32[3, 2] strides (1, 3), 1, alpha=2): served",
+        "aten::mul.Tensor(float32[0], 1.25): declined (a tensor is empty)",
+    ]
+
+
+def test_what_would_be_slower_is_served_only_by_force(device):
+    x = torch.ones(8, 8, device=device)
+    for force in (False, True, False):
+        with tilewright.torch.use(include=["mm", "cat"], device=device, force=force) as report:
+            assert torch.cat([x @ x, x]).sum() == 9 * 64
+        assert (len(report.served), len(report.declined)) == ((2, 0) if force else (0, 2))
+    assert all("faster" in reason for reasons in report.declined.values() for reason in reasons)
+
+
+def test_a_change_of_options_reaches_a_takeover_in_force(device):
+    x = torch.ones(3, device=device)
+    with tilewright.torch.use(include="add", device=device) as report:
+        x + x
+        with options(use_tvm_ffi=False):
+            x + x
+        with tw.simulate():
+            x + x
+    assert (report.served, report.declined) == ({ADD: 2}, {ADD: {"options.use_tvm_ffi is off": 1}})
+
+
+def test_the_private_allocator_gives_ordinary_tensors(device):
+    x = allocator(torch.empty(0, device=device).device)((2, 3), (1, 2), torch.bfloat16)
+    assert (x.shape, x.stride(), x.dtype, x.device.type) == ((2, 3), (1, 2), torch.bfloat16, device)
+    assert x.resize_(100).untyped_storage().nbytes() == 200
+
+
+def test_the_private_wrapped_number_promotes_as_a_number():
+    with torch.inference_mode():
+        number = wrapped_number(1234.5)
+    assert (number.item(), number.dtype) == (1234.5, torch.float64)
+    assert (torch.ones((), dtype=torch.float16) + number).dtype is torch.float16
+
+
+def test_a_first_call_imports_no_compiler_of_pytorchs(device):
+    run_python(f"""
+import sys, torch, tilewright.torch
+with tilewright.torch.use(device={device!r}, force=True) as report:
+    x = torch.ones(8, 8, device={device!r})
+    torch.cat([x @ x + 1.5, x.T]).to(torch.complex64) * 2
+assert report.served and report.declined
+assert not {{"torch._dynamo", "sympy"}} & sys.modules.keys()
+""")

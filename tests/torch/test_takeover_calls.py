@@ -1,0 +1,235 @@
+"""Calls under the takeover behave as PyTorch's do."""
+
+import concurrent.futures
+import gc
+import itertools
+import math
+import weakref
+
+import pytest
+import torch
+
+import tilewright.torch
+from tilewright.vendors import kunlunxin
+
+from support.products import options
+from support.providers import in_interpreter, where_triton_runs
+
+aten = torch.ops.aten
+
+
+@pytest.fixture
+def report(device):
+    with tilewright.torch.use(device=device, force=True) as report:
+        yield report
+
+
+def test_the_three_forms_of_zero(device, report):
+    x, out = torch.ones(3, 10, device=device), torch.ones(3, 10, device=device)
+    assert aten.zero(x).count_nonzero() == 0
+    assert aten.zero.out(x, out=out) is out
+    assert (x.sum(), out.count_nonzero()) == (30, 0)
+    columns = x[:, 1::3]
+    assert columns.zero_() is columns
+    assert x[2].tolist() == [1, 0, 1, 1, 0, 1, 1, 0, 1, 1]
+    assert {"aten::zero", "aten::zero.out", "aten::zero_"} <= report.served.keys()
+
+
+def test_tritons_interpreter():
+    pytest.importorskip("triton")
+    in_interpreter(__file__)
+
+
+@where_triton_runs
+def test_zero_reaches_a_forced_vendors_kernel(place, monkeypatch):
+    launches, launch = [], kunlunxin.Fill.launch
+    monkeypatch.setattr(kunlunxin.Fill, "launch", lambda self, *rest: launches.append(self) or launch(self, *rest))
+    x = torch.ones(100, device=place)
+    with options(vendor="kunlunxin"), tilewright.torch.use(device=place) as report:
+        x.zero_()
+    assert {kernel.metadata.name for kernel in launches} == {"kunlunxin_zero"}
+    assert (report.served, x.count_nonzero()) == ({"aten::zero_": 1}, 0)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_declined_number_keeps_its_promotion(device):
+    dtypes = torch.bool, torch.uint8, torch.int32, torch.float16, torch.float64, torch.complex64
+    tensors = [torch.ones(shape, dtype=dtype, device=device) for dtype in dtypes for shape in ((0,), (), (2,))]
+    cases = list(itertools.product(tensors, (True, 1, 1.0, -0.0, 0.0, 300, 1.5j)))
+    expected = [repr(x * number) for x, number in cases]
+    with options(use_tvm_ffi=False), tilewright.torch.use(include="mul", device=device) as report:
+        results = [x * number for x, number in cases]
+    assert list(map(repr, results)) == expected
+    assert (report.served, sum(report.declined["aten::mul.Tensor"].values())) == ({}, len(cases))
+
+
+def test_a_warm_call_still_refuses_a_number_out_of_range(device, report):
+    x = torch.ones(4, dtype=torch.int8, device=device)
+    for number in (5, 127, -128):
+        assert x.fill_(number).tolist() == [number] * 4
+    for refused in (lambda: x.fill_(128), lambda: x.add_(x, alpha=300), lambda: x.masked_fill_(x < 0, -129)):
+        with pytest.raises(RuntimeError, match="overflow"):
+            refused()
+    assert x.tolist() == [-128] * 4
+
+
+def test_numbers_do_not_recompile(device, report):
+    x = torch.ones(4, device=device)
+    for number, on_compile in ((1.5, "allow"), (-2.25, "error"), (7e5, "error")):
+        with options(on_compile=on_compile):
+            results = x * number, x.add(x, alpha=number), x**number, x.clamp(number)
+        assert [y[0].item() for y in results] == [number, 1 + number, 1, max(1, number)]
+    assert not report.declined
+
+
+def test_sixteen_bits_are_rounded_once(device, report):
+    x, a, b = (torch.tensor([n], dtype=torch.bfloat16, device=device) for n in (-289, 17, 17))
+    assert torch.addcmul(x, a, b).item() == 1  # -289 is stored as -288, and 17 * 17 would round to 288
+    assert (torch.tensor([2.0**-10], dtype=torch.float16, device=device) * 2.0**20).item() == 1024
+
+
+def test_the_default_dtype_is_followed_when_warm(device, report):
+    x = torch.arange(3, device=device)
+    try:
+        for dtype in (torch.float32, torch.float64, torch.float32):
+            torch.set_default_dtype(dtype)
+            assert (x * 1.5).dtype is x.sin().dtype is (x / x).dtype is dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert report.served["aten::sin"] == 2
+
+
+def test_overlap_is_an_error_even_after_the_same_layout_was_served(device, report):
+    x, y = torch.arange(8.0, device=device), torch.ones(8, device=device)
+    y[1:].add_(x[:-1])
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[1:].add_(x[:-1])
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[:1].expand(8).mul_(y)
+    assert x.add_(x).tolist() == list(range(0, 16, 2))
+
+
+def test_an_output_of_another_shape_is_resized(device, report):
+    x = torch.ones(2, 3, device=device)
+    assert torch.add(x, x, out=x.new_empty(0)).tolist() == [[2] * 3] * 2
+
+
+def test_negated_views(device, report):
+    x = torch.ones(4, device=device)
+    for source, value in ((x, 1), (torch._neg_view(x), -1)):
+        results = torch.empty_like(x).copy_(source), source.clone(), source.double(), source + 0
+        assert [y.tolist() for y in results] == [[value] * 4] * 4
+    torch._neg_view(y := torch.empty_like(x)).copy_(x)
+    assert y.tolist() == [-1] * 4
+
+
+def test_a_write_counts_once_as_a_version(device, report):
+    x = torch.ones(4, device=device, requires_grad=True).exp()
+    for version in (1, 2):
+        assert x.mul_(2)._version == version
+    assert (x + 1)._version == 0
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        x.sum().backward()
+
+
+def test_gradients_with_zero_strides(device, report):
+    x, w = (torch.ones(shape, device=device, requires_grad=True) for shape in ((24, 32), (32, 40)))
+    (x @ w).sum().backward()
+    assert (x.grad.unique().tolist(), w.grad.unique().tolist(), report.served["aten::mm"]) == ([40], [24], 3)
+
+
+def test_forward_gradients_and_vmap(device, report):
+    x = torch.tensor([[1.0, 2.0]], device=device)
+    assert torch.func.jvp(lambda y: y * y + 3, (x,), (torch.ones_like(x),))[1].tolist() == [[2, 4]]
+    assert torch.vmap(torch.func.grad(lambda y: (y * y).sum()))(x).tolist() == [[2, 4]]
+
+
+def test_a_product_added_in_place_and_a_term_that_is_ignored(device, report):
+    c, a = torch.ones(64, 64, device=device), torch.ones(64, 32, device=device)
+    assert [c.addmm_(a, a.T).unique().item() for _ in range(2)] == [33, 65]
+    assert c.fill_(math.nan).addmm(a, a.T, beta=0, alpha=2).unique().item() == 64
+    assert not report.declined.keys() & {"aten::addmm", "aten::addmm_"}
+
+
+def test_subclasses_and_inference_mode(device, report):
+    class Tagged(torch.Tensor):
+        pass
+
+    assert type(torch.ones(5, 1, 1, device=device).as_subclass(Tagged) * 2) is Tagged
+    with torch.inference_mode():
+        assert (torch.ones(5, device=device) * 2).is_inference()
+    assert report.served["aten::mul.Tensor"] == 2
+
+
+def test_threads_make_the_first_call_at_once(device, report):
+    x = torch.ones(7, 3, 1, device=device)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda n: (x - n)[6, 2].item(), range(40))) == [1 - n for n in range(40)]
+    assert report.served["aten::sub.Tensor"] == 40
+
+
+def test_no_tensor_is_kept(device, report):
+    gc.disable()
+    try:
+        x, waves = torch.ones(11, 13, device=device), torch.ones(11, dtype=torch.complex64, device=device)
+        references = [weakref.ref(y) for y in (x, x + 1, x.T.mul_(2), x @ x.T, waves, waves + 1)]
+        del x, waves
+        assert [reference() for reference in references] == [None] * 6
+    finally:
+        gc.enable()
+
+
+def test_torch_compile_does_not_trace_the_kernels(device, report):
+    graphs = []
+
+    def eager(x):
+        return x * 3
+
+    torch._dynamo.eval_frame.skip_code(eager.__code__)
+    compiled = torch.compile(eager, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    frames = torch._dynamo.utils.counters["frames"]["total"]
+    assert compiled(torch.ones(9, 1, device=device)).sum() == 27
+    assert (graphs, torch._dynamo.utils.counters["frames"]["total"]) == ([], frames)
+    assert report.served["aten::mul.Tensor"] == 1
+
+
+@pytest.mark.gpu
+def test_a_number_on_the_host_mixes_with_cuda_tensors():
+    x, two = torch.ones(4, device="cuda"), torch.tensor(2.0)
+    with tilewright.torch.use(force=True) as report:
+        assert [y.tolist() for y in (x * two, two * x, x.clone().copy_(two), two.cuda() * x)] == [[2] * 4] * 4
+    assert report.declined["aten::mul.Tensor"] == {"the tensors are on different devices": 2}
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_shapes_not_seen_before():
+    x, w = (torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((5, 8192), (8192, 72)))
+    graph = torch.cuda.CUDAGraph()
+    with tilewright.torch.use(force=True, check=True) as report, torch.cuda.graph(graph):
+        y = (x @ w).T * 0.5
+    x.fill_(2)
+    graph.replay()
+    assert (y.unique().item(), report.served["aten::mm"]) == (8192, 1)
+
+
+@pytest.mark.gpu
+def test_a_side_stream():
+    x, stream = torch.ones(1 << 20, device="cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with tilewright.torch.use(include="add") as report, torch.cuda.stream(stream):
+        for value in (3, 4):
+            torch.cuda._sleep(50_000_000)
+            assert (x.fill_(value) + 1).unique().item() == value + 1
+    assert report.served == {"aten::add.Tensor": 2}
+
+
+@pytest.mark.gpu
+def test_float32_products_follow_the_tf32_setting(monkeypatch):
+    x = torch.full((256, 256), 1 + 2**-14, device="cuda")
+    with tilewright.torch.use(include="mm", force=True) as report:
+        with options(allow_tf32=True):
+            assert (x @ x).min() > 256
+        assert (x @ x).min() > 256
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+        x @ x
+    assert (report.served["aten::mm"], sum(report.declined["aten::mm"].values())) == (1, 2)
