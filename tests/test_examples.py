@@ -33,6 +33,11 @@ def test_an_example_checks_its_result_and_says_so(name):
     assert re.search("right|transposed", run(ROOT / "examples" / name))
 
 
+def test_distilgpt2_generates_the_same_tokens_under_the_takeover():
+    pytest.importorskip("transformers")
+    assert "The tokens are right." in run(ROOT / "examples/distilgpt2.py")
+
+
 @pytest.mark.parametrize("provider", ["language", "cuda", "triton"])
 def test_a_providers_example_is_chosen(provider):
     if provider == "triton":

@@ -1,0 +1,59 @@
+"""One of two ranks, which trains with and without the takeover and prints both runs as JSON.
+
+Run as: distributed_steps.py RANK STORE_FILE
+"""
+
+import json
+import sys
+
+import torch
+import torch.distributed as distributed
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import tilewright.torch
+
+
+def data_parallel(model, mesh):
+    return nn.parallel.DistributedDataParallel(model)
+
+
+def sharded(model, mesh):
+    fully_shard(model[1], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def tensor_parallel(model, mesh):
+    return parallelize_module(model, mesh, {"1": ColwiseParallel(), "3": RowwiseParallel()})
+
+
+def losses(spread, mesh, rank):
+    torch.manual_seed(0)
+    model = spread(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 16)), mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
+    torch.manual_seed(1 if spread is tensor_parallel else 1 + rank)
+    x, target, history = torch.randn(24, 32), torch.randint(16, (24,)), []
+    for _ in range(4):
+        loss = nn.functional.cross_entropy(model(x), target)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        history.append(loss.item())
+    return history
+
+
+def main(rank, store):
+    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    mesh, runs = init_device_mesh("cpu", (2,)), {}
+    for spread in (data_parallel, sharded, tensor_parallel):
+        with tilewright.torch.use(device="cpu", force=True) as report:
+            ours = losses(spread, mesh, rank)
+        runs[spread.__name__] = {"ours": ours, "theirs": losses(spread, mesh, rank), "served": report.served}
+    distributed.destroy_process_group()
+    print(json.dumps(runs))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
