@@ -80,7 +80,7 @@ def test_a_view_into_freed_storage_is_refused(warm):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_parameters_work_only_while_gradients_are_off(device, mode):
+def test_parameters_are_plain_memory_only_while_gradients_are_off(device, mode):
     kind = Kind(device)
     x, weight = kind.integers(8, 16), torch.nn.Parameter(kind.integers(8, 16))
     for _ in range(2):
@@ -91,8 +91,9 @@ def test_parameters_work_only_while_gradients_are_off(device, mode):
             assert_equal(result, product(x, weight.T))
             assert_equal(tw.linear(x, weight, out=result.zero_()), product(x, weight.T))
             assert_wrote(tw.linear(x, weight, out=out), product(x, weight.T))
+        assert tw.linear(x, weight).requires_grad
         with refused(RuntimeError, r"^weight needs a gradient.*torch\.no_grad"):
-            tw.linear(x, weight)
+            tw.linear(x, weight, out=out)
 
 
 def test_transforms_are_refused(device):

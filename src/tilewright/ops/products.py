@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilewright.kernels.gemm  # noqa: F401  (registers the kernels)
+from tilewright.arrays.frameworks import hook
 from tilewright.base.bounded import Choices
-from tilewright.catalog.arguments.fusion import fusion_of
+from tilewright.catalog.arguments.fusion import ACTIVATIONS, Fusion, fusion_of
 from tilewright.catalog.arguments.gemm import GemmArguments, extra_names, require_sequence
 from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
 from tilewright.catalog.selection import plan_of, require_kernel
 from tilewright.lang.keys import key_of
+from tilewright.lang.parameters import Fixed
 from tilewright.runtime import dynamo
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
 
@@ -74,7 +76,9 @@ def _product(
     kernel: Any,
 ) -> Any:
     if dynamo.MODULE in sys.modules and dynamo.is_tracing():
-        return dynamo.untraced(_product, names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel)
+        call = names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel
+        returned = hook.functions().product(*call)
+        return dynamo.untraced(_product, *call) if returned is NotImplemented else returned
     if type(epilogue_args) is not tuple:
         require_sequence(epilogue_args)
         epilogue_args = tuple(epilogue_args)
@@ -88,7 +92,12 @@ def _product(
         dispatcher = _dispatchers[settings]
     except (KeyError, TypeError):
         dispatcher = None
-    if type(returned := UNREAD if dispatcher is None else dispatcher.warm(values)) is Miss:
+    unready = dispatcher is None or (out is None and hook.casting())
+    if type(returned := UNREAD if unready else dispatcher.warm(values)) is Miss:  # type: ignore[union-attr]
+        if returned is UNREAD and hook.wanted(values):
+            call = names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel
+            if (hooked := hook.functions().product(*call)) is not NotImplemented:
+                return hooked
         returned = _cold(dispatcher, returned, values, settings, epilogue)
     return tuple(out) if several else returned
 
@@ -96,7 +105,10 @@ def _product(
 def _cold(dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], settings: Any, epilogue: Any) -> Any:
     names, activation, key, count, _, out_dtype, kernel = settings
     inputs, wanted = len(names) + count, as_dtypes(out_dtype)
-    fusion = fusion_of(len(names) == 3, activation, epilogue, key, count)
+    if epilogue is with_sums:
+        fusion = _with_sums(fusion_of(len(names) == 3, activation, None, None, 0), activation, key)
+    else:
+        fusion = fusion_of(len(names) == 3, activation, epilogue, key, count)
     if dispatcher is None:
         require_kernel(kernel)
         all_names = [*names, *extra_names(count), *output_names(len(values) - inputs)]
@@ -104,3 +116,17 @@ def _cold(dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], se
     return dispatcher.cold(
         miss, values, lambda call: plan_of(GemmArguments._planning(call, fusion, inputs, wanted), call, kernel)
     )
+
+
+def with_sums() -> None:
+    """As the epilogue of a product with an activation, asks for the activation's inputs too, after its result."""
+
+
+def _with_sums(plain: Fusion, activation: str, key: Any) -> Fusion:
+    def function(accumulator: Any, *biases: Any) -> Any:
+        sums = accumulator if plain.gated else (accumulator,)
+        if biases:
+            sums = [x + bias for x, bias in zip(sums, biases, strict=True)]
+        return ACTIVATIONS[activation](*sums), *sums
+
+    return plain._replace(function=Fixed(function, (plain.has_bias, activation, key)), epilogue=with_sums, key=key)

@@ -49,6 +49,10 @@ class Framework(abc.ABC):
         """
         return None
 
+    def wants_hook(self, values: Sequence[Any]) -> bool:
+        """Whether the library must see a call on `values`: to differentiate it, cast for it or put it in a graph."""
+        return False
+
     def direct_view(self, array: Any, name: str, stream: int) -> View:
         """`view` of an array that `passes_directly` has accepted."""
         return self.view(array, name, stream)

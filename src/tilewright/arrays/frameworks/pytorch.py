@@ -7,6 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tilewright.arrays.dtypes import BY_NAME, DType, as_dtype
+from tilewright.arrays.frameworks import hook
 from tilewright.arrays.frameworks.base import Framework, Repeater
 from tilewright.arrays.view import HOST, Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, GradientError
@@ -22,6 +23,7 @@ _any_requires_grad = torch._C._any_requires_grad
 _increment_version = torch._C._increment_version
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
+_casting = hook.casting = torch._C._is_any_autocast_enabled
 
 
 class PyTorch(Framework):
@@ -86,6 +88,11 @@ class PyTorch(Framework):
             return outcome
 
         return repeat
+
+    def wants_hook(self, values: Sequence[Any]) -> bool:
+        if _casting() or _dispatch_modes() or forward_ad._current_level >= 0:
+            return True
+        return bool(_grad_enabled() and _any_requires_grad(*values))
 
     def mark_written(self, array: Any) -> None:
         _increment_version((array,))

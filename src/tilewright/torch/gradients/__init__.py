@@ -1,0 +1,1 @@
+"""The array functions' gradients and their operators in PyTorch's graphs, both made from one `Rule` each."""

@@ -1,0 +1,86 @@
+"""Chooses the road of a call that PyTorch must see: a custom operator, an autograd function, or the plain one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tilewright.arrays.dtypes import as_dtype
+from tilewright.base.errors import GradientError
+from tilewright.torch.gradients.autograd import recorder, without_autocast
+from tilewright.torch.gradients.operators import register
+from tilewright.torch.gradients.rule import Rule, Tensor
+
+DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+is_casting = torch._C._is_any_autocast_enabled
+
+_MODES = torch._C._TorchDispatchModeKey
+
+
+class Roads:
+    """The ways to run one rule."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.recorded, self.operator = rule, recorder(rule), register(rule)
+
+    def run(self, tensors: Sequence[Tensor], settings: Sequence[Any], obstacle: str | None = None) -> Any:
+        """A tensor or a tuple of them, or `NotImplemented`. `obstacle` names what keeps the call from a gradient."""
+        training = needs_gradient(self.rule.tensors, tensors, obstacle)
+        if is_traced():
+            outputs = self.operator(*tensors, *settings, training)
+        elif training or is_casting():
+            with without_autocast():
+                outputs = (self.recorded if training else self.rule.forward)(*tensors, *settings, training)
+        else:
+            return NotImplemented
+        return outputs[0] if self.rule.results == 1 else tuple(outputs[: self.rule.results])
+
+
+def is_traced() -> bool:
+    """Whether the call is to become a node of a graph, or is made on fake tensors."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    modes = (_MODES.PROXY, _MODES.FAKE, _MODES.FUNCTIONAL) if torch._C._len_torch_dispatch_stack() else ()
+    return any(torch._C._get_dispatch_mode(mode) is not None for mode in modes)
+
+
+def needs_gradient(names: Sequence[str], values: Sequence[Any], obstacle: str | None) -> bool:
+    """Whether autograd must record a call on `values`. Refuses a gradient that cannot be given."""
+    needed = False
+    for name, x in zip(names, values, strict=True):
+        if not isinstance(x, torch.Tensor):
+            continue
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise GradientError(f"{name} needs a gradient in forward mode, and Tilewright has only the reverse mode")
+        if x.requires_grad and torch.is_grad_enabled():
+            needed, why = True, obstacle or unless_differentiable(x.dtype, "a tensor")
+            if torch._C._are_functorch_transforms_active():
+                why = "a call inside torch.func"
+            if why:
+                mend = f"call it under torch.no_grad() or pass {name}.detach()"
+                raise GradientError(f"{name} needs a gradient, and {why} has none; {mend}")
+    return needed
+
+
+def unless_differentiable(dtype: Any, thing: str) -> str | None:
+    """The obstacle that a `thing` of this dtype is to a gradient, if it is one."""
+    return None if dtype is None or dtype in DIFFERENTIABLE else f"{thing} of {str(dtype).removeprefix('torch.')}"
+
+
+def torch_dtype(dtype: Any, name: str) -> Any:
+    """PyTorch's dtype for a name or any library's dtype. None stays."""
+    return dtype if dtype is None or isinstance(dtype, torch.dtype) else getattr(torch, as_dtype(dtype, name).name)
+
+
+def is_cast(x: Any) -> bool:
+    """Whether autocast is on for `x`. It leaves float64 alone, and here float8 too."""
+    if not isinstance(x, torch.Tensor) or x.dtype not in DIFFERENTIABLE[1:]:
+        return False
+    return bool(x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type))
+
+
+def lowered(x: Any) -> Any:
+    """`x` as autocast gives it to a product."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast(x) else x
