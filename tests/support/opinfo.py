@@ -5,6 +5,7 @@ import functools
 import warnings
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -19,6 +20,12 @@ for _overload in overloads().values():
     FORMS.setdefault(_overload.entry.name, []).append(_overload)
 
 
+def forms_on(device, name):
+    """An entry's overloads, the functional one first. The test is skipped if PyTorch has none for the device."""
+    forms = sorted((x for x in FORMS[name] if x.has_kernel(device.upper())), key=lambda x: x.form.value)
+    return forms or pytest.skip(f"PyTorch has no {name} on {device}")
+
+
 class Sample(NamedTuple):
     """The arguments of an entry's first overload."""
 
@@ -27,6 +34,9 @@ class Sample(NamedTuple):
 
     def mapped(self, change):
         return Sample(*tree_map_only(torch.Tensor, change, tuple(self)))
+
+    def shown(self):
+        return tuple(self.mapped(lambda x: f"{x.dtype}{list(x.shape)} by {x.stride()}"))
 
 
 def operator_of(name):
@@ -65,7 +75,7 @@ def _database():
 def opinfos_for(name):
     """The OpInfos whose forward or backward reaches an entry."""
     operator = name.partition(".")[0]
-    stem = operator.removesuffix("_backward")
+    stem = operator.partition("_backward")[0]
     names = OPINFO_NAMES.get(operator) or OPINFO_NAMES.get(stem) or (stem, f"nn.functional.{stem}")
     return [info for info in _database() if info.name in names]
 

@@ -11,15 +11,15 @@ FORMATS = [torch.preserve_format, torch.contiguous_format, torch.channels_last, 
 WORDS = {"approximate": ["none", "tanh", "other"], "rounding_mode": ["floor", "trunc", "other"]}
 
 
-def random_tensor(chance, shape, dtype, device):
-    """Ones, which are valid divisors and indices, with the axes in any order and some stepped or expanded."""
+def random_tensor(chance, shape, dtype, device, value=1):
+    """One value throughout, with the axes in any order and some stepped or expanded."""
     order = list(range(len(shape)))
     if (luck := chance.random()) < 0.4:
         chance.shuffle(order)
     elif luck < 0.55 and len(shape) > 3:
         order.append(order.pop(1))
     steps = [chance.choices([1, 2, 0], [12, 1, 1])[0] for _ in shape]
-    stored = torch.ones([max(shape[axis] * steps[axis], 1) for axis in order], dtype=dtype, device=device)
+    stored = torch.full([max(shape[axis] * steps[axis], 1) for axis in order], value, dtype=dtype, device=device)
     whole = stored.permute([order.index(axis) for axis in range(len(shape))])
     return whole[tuple(slice(None, None, step or 1) for step in steps)].expand(shape)
 
@@ -30,11 +30,25 @@ def random_arguments(chance, schema, device):
     if "mm" in schema.name:
         shape = [chance.choice([1, 2, 2, 2])] * (3 if "bmm" in schema.name else 2)
 
+    if "nll" in schema.name:
+        shape = [chance.randint(1, 3) for _ in range(chance.choice([1, 2, 2, 2]))]
+    outer = chance.randint(0, max(len(shape) - 1, 0)) if "_norm" in schema.name else 1
+    statistic = shape[:outer] + [1] * len(shape[outer:])
+    shapes = {"weight": shape[outer:], "bias": shape[outer:], "mean": statistic, "rstd": statistic}
+    if "nll" in schema.name:
+        shapes |= {"target": shape[:1], "total_weight": [], "grad_output": chance.choice([[], shape[:1]])}
+    elif "_norm" not in schema.name:
+        shapes = {}
+
     def tensor(name):
         own = shape if chance.random() < 0.7 else [chance.choice([x, x, 1]) for x in shape[chance.randrange(4) :]]
         usual = torch.bool if name in ("mask", "condition") else dtype
         own = [] if name == "value" and chance.random() < 0.8 else own
-        return random_tensor(chance, own, usual if chance.random() < 0.8 else chance.choice(DTYPES), device)
+        own = shapes[name] if name in shapes and chance.random() < 0.95 else own
+        usual = torch.int64 if (is_index := name in ("target", "indices")) else usual
+        return random_tensor(
+            chance, own, usual if chance.random() < 0.8 else chance.choice(DTYPES), device, not is_index
+        )
 
     def value(argument):
         kind, name = str(argument.real_type), argument.name
@@ -42,7 +56,10 @@ def random_arguments(chance, schema, device):
             return None
         if name == "other" and schema.name[6:].rstrip("_") in ("add", "sub", "mul", "div") and chance.random() < 0.3:
             return chance.choice(NUMBERS)
+        if name in ("normalized_shape", "input_dtype") and chance.random() < 0.9:
+            return dtype if name == "input_dtype" else shape[outer:]
         return {
+            "List[bool]": lambda: [chance.random() < 0.7 for _ in schema.returns],
             "Tensor": lambda: tensor(name),
             "List[Tensor]": lambda: [tensor(name) for _ in range(chance.randint(1, 3))],
             "number": lambda: chance.choice(NUMBERS),

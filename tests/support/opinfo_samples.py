@@ -8,6 +8,11 @@ OPINFO_NAMES = {
     "zero": ("zero_",),
     "special_xlog1py": ("special.xlog1py",),
     "threshold": ("nn.functional.threshold", "nn.functional.relu"),
+    "linalg_vector_norm": ("linalg.vector_norm",),
+    "_softmax": ("softmax",),
+    "_log_softmax": ("log_softmax",),
+    "_fused_rms_norm": ("nn.functional.rms_norm",),
+    "nll_loss_forward": ("nn.functional.nll_loss",),
     "elu": ("nn.functional.elu", "nn.functional.selu"),
 }
 

@@ -9,7 +9,7 @@ import torch
 import tilewright.torch
 from tilewright.torch.takeover.entries import Form
 
-from support.opinfo import FORMS, opinfos_for, outcome_of, samples_of, strided
+from support.opinfo import FORMS, forms_on, opinfos_for, outcome_of, samples_of, strided
 
 # Why a sample that PyTorch takes may be declined.
 EXCUSES = (
@@ -25,6 +25,9 @@ EXCUSES = (
     "the output has another",
     "the output overlaps itself",
     "alpha is zero",
+    "no axis is",
+    "no degree of freedom",
+    "the norm is not the Euclidean one",
 )
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2.4e-2}
 
@@ -37,7 +40,7 @@ def is_pointwise(name):
     return FORMS[name][0].entry.prepare.__module__.endswith("pointwise")
 
 
-def assert_same(ours, theirs, context):
+def assert_same(ours, theirs, context, strides_too):
     if isinstance(theirs, str) or isinstance(ours, str):
         assert ours == theirs, context
         return
@@ -48,27 +51,28 @@ def assert_same(ours, theirs, context):
         rtol = TOLERANCES.get(y.dtype, 0)
         atol = rtol * max(1, y.double().abs().nan_to_num(0, 0).median().item() if y.numel() else 0)
         torch.testing.assert_close(x, y, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text: f"{text}\n{context}")
-        assert x.stride() == y.stride(), context
+        assert x.stride() == y.stride() or not strides_too, context
 
 
 def run_all_forms(name, sample, layout, device):
     """Compares each form with PyTorch, and gives the names of those that were served."""
     sample, served = sample.mapped(layout), set()
-    first = outcome_of(next(x for x in FORMS[name] if x.form is not Form.OUT), sample, ())()
+    first = outcome_of(forms_on(device, name)[0], sample, ())()
     has_outputs = not isinstance(first, str) and all(x is not None for x in first)
-    like = [layout(torch.ones_like(x, memory_format=torch.contiguous_format)) for x in first] if has_outputs else ()
-    for overload in FORMS[name]:
+    dense = [torch.ones_like(x, memory_format=torch.contiguous_format) for x in first] if has_outputs else ()
+    for overload in forms_on(device, name):
         if overload.outputs and not has_outputs:
             continue
-        theirs, call = outcome_of(overload, sample, like)(), outcome_of(overload, sample, like)
+        # Some of PyTorch's kernels take any output for a contiguous one.
+        theirs, call = outcome_of(overload, sample, dense)(), outcome_of(overload, sample, map(layout, dense))
         with tilewright.torch.use(include=[overload.name], device=device, force=True) as report:
             ours = call()
-        assert_same(ours, theirs, f"{overload.name}{sample}")
+        assert_same(ours, theirs, f"{overload.name}{sample.shown()}", overload.form is Form.FUNCTIONAL)
         if overload.name in report.served:
             served.add(overload.name)
         elif not isinstance(theirs, str):
             for reason in report.declined[overload.name]:
-                assert any(excuse in reason for excuse in EXCUSES), f"{overload.name}{sample}: {reason}"
+                assert any(excuse in reason for excuse in EXCUSES), f"{overload.name}{sample.shown()}: {reason}"
     return served
 
 
@@ -78,7 +82,7 @@ def as_it_is(x):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_a_seeded_sample_is_served_in_every_form(name, device):
-    chance, waiting = random.Random(name), {overload.name for overload in FORMS[name]}
+    chance, waiting = random.Random(name), {overload.name for overload in forms_on(device, name)}
     samples, layout = samples_of(name, device, main_dtype(name)), chance.choice([as_it_is, strided])
     chance.shuffle(samples)
     samples.sort(key=lambda x: isinstance(x.args[0], torch.Tensor) and x.args[0].numel() < 2)
@@ -92,14 +96,15 @@ def test_a_seeded_sample_is_served_in_every_form(name, device):
 @pytest.mark.parametrize("layout", [as_it_is, strided])
 @pytest.mark.parametrize("name", FORMS)
 def test_all_samples(name, layout, device):
-    samples = samples_of(name, device, main_dtype(name))
+    claimed, samples = forms_on(device, name), samples_of(name, device, main_dtype(name))
     served = set().union(*(run_all_forms(name, sample, layout, device) for sample in samples))
-    assert served == {overload.name for overload in FORMS[name]}
+    assert served == {overload.name for overload in claimed}
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FORMS)
 def test_other_dtypes(name, device):
+    forms_on(device, name)
     chance, served = random.Random(name), set()
     for dtype, count in {"bfloat16": 6, "float16": 2, "float64": 2, "int64": 2, "uint8": 2, "bool": 2}.items():
         samples = samples_of(name, device, getattr(torch, dtype))

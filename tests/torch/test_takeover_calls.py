@@ -8,8 +8,12 @@ import weakref
 
 import pytest
 import torch
+from torch.nn import functional
 
 import tilewright.torch
+from tilewright.torch.takeover.report import Tally
+from tilewright.torch.takeover.tables import overloads
+from tilewright.torch.takeover.warm import kernel_for
 from tilewright.vendors import kunlunxin
 
 from support.products import options
@@ -149,6 +153,45 @@ def test_a_product_added_in_place_and_a_term_that_is_ignored(device, report):
     assert [c.addmm_(a, a.T).unique().item() for _ in range(2)] == [33, 65]
     assert c.fill_(math.nan).addmm(a, a.T, beta=0, alpha=2).unique().item() == 64
     assert not report.declined.keys() & {"aten::addmm", "aten::addmm_"}
+
+
+def test_an_index_out_of_range_on_the_host_is_pytorchs_error_when_warm():
+    table = torch.ones(4, 3)
+    with tilewright.torch.use(device="cpu", force=True) as report:
+        for call in (functional.embedding, lambda indices, x: functional.nll_loss(x, indices)):
+            call(torch.tensor([0, 1, 2, 2]), table)
+            for wrong in (4, -1):
+                with pytest.raises(IndexError):
+                    call(torch.tensor([0, 1, 2, wrong]), table)
+    assert report.served["aten::embedding"] == report.served["aten::nll_loss_forward"] == 1
+
+
+@pytest.mark.parametrize("wanted", [(True, True, True), (False, False, True), (True, False, False)])
+@pytest.mark.parametrize("shape", [(8,), (20000, 8), (2, 70000)])
+def test_layer_norms_gradients_with_any_mask(shape, wanted, device):
+    torch.manual_seed(0)
+    sizes = shape, shape[-1:], shape[-1:]
+    x, weight, bias = (torch.randn(y, device=device, requires_grad=z) for y, z in zip(sizes, wanted, strict=True))
+    leaves, grad = [y for y in (x, weight, bias) if y.requires_grad], torch.randn(shape, device=device)
+    exact = functional.layer_norm(x.double(), shape[-1:], weight.double(), bias.double())
+    with tilewright.torch.use(device=device, force=True) as report:
+        runs = [torch.autograd.grad(functional.layer_norm(x, shape[-1:], weight, bias), leaves, grad) for _ in "12"]
+    torch.testing.assert_close(runs, [torch.autograd.grad(exact, leaves, grad.double())] * 2, rtol=1e-4, atol=1e-3)
+    assert report.served["aten::native_layer_norm_backward"] == 2
+
+
+@pytest.mark.parametrize("eps", [None, 0.25])
+def test_rms_norms_kernels_where_pytorch_has_none_to_replace(eps):
+    forward, backward = (
+        kernel_for(overloads()[f"aten::_fused_rms_norm{ending}"], True, Tally(), None) for ending in ("", "_backward")
+    )
+    torch.manual_seed(0)
+    x, weight, grad = (torch.randn(shape, requires_grad=True) for shape in ((6, 4, 5), (4, 5), (6, 4, 5)))
+    y, rstd = forward(x, [4, 5], weight, eps)
+    expected = functional.rms_norm(x, [4, 5], weight, eps)
+    torch.testing.assert_close(y, expected)
+    gradients = backward(grad, x, [4, 5], rstd, weight, [True, True])
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, (x, weight), grad))
 
 
 def test_subclasses_and_inference_mode(device, report):

@@ -1,4 +1,4 @@
-"""Whatever the takeover would serve, PyTorch takes too, and gives the same dtype and strides. Nothing is compiled."""
+"""Whatever the takeover would serve, PyTorch takes too, and gives the same dtype and strides."""
 
 import random
 import warnings
@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tilewright.torch.takeover.entries import Decline, Form
-from tilewright.torch.takeover.routes import Route
+from tilewright.torch.takeover.routes import UNREADABLE, Route
 
-from support.opinfo import FORMS, operator_of
+from support.opinfo import FORMS, forms_on, operator_of
 from support.opinfo_random import DTYPES, random_arguments, random_tensor
 
 
@@ -17,7 +17,7 @@ def job_of(overload, args, kwargs, outputs=()):
     try:
         settings, values = overload.entry.read(*args, **kwargs)
         return Route(overload, settings, len(values), force=True)._job((*values, *outputs))
-    except Decline:
+    except (Decline, *UNREADABLE):
         return None
 
 
@@ -40,7 +40,7 @@ def run_in_pytorch(overload, args, kwargs):
 @pytest.mark.parametrize("name", FORMS)
 def test_random_arguments(name, trials, device):
     chance, accepted = random.Random(name), 0
-    first, *others = sorted(FORMS[name], key=lambda x: x.form.value)
+    first, *others = forms_on(device, name)
     while trials > 0 or (not accepted and trials > -5000):
         trials -= 1
         args, kwargs = random_arguments(chance, first.schema, device)

@@ -1,6 +1,7 @@
 """What a table says about an operator, and the overloads that follow from it."""
 
 import enum
+import functools
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,9 @@ import torch
 
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.runtime.call import Call
-from tilewright.runtime.plans import Plan
+from tilewright.runtime.plans import Plan, chained
+
+Read = tuple[Hashable, tuple[Any, ...]]  # settings and values
 
 
 class Decline(Exception):
@@ -65,7 +68,7 @@ class Entry(NamedTuple):
     """
 
     name: str
-    read: Callable[..., tuple[Hashable, tuple[Any, ...]]]
+    read: Callable[..., Read]
     prepare: Callable[..., Job]
     plain: int = -1
 
@@ -90,6 +93,11 @@ class Overload(NamedTuple):
         """The name that all the forms share, such as "add"."""
         return self.entry.name.partition(".")[0]
 
+    def has_kernel(self, key: str) -> bool:
+        """Whether PyTorch has one to replace. An overload that decomposes above autograd would lose its gradient."""
+        keys = key, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+        return any(torch._C._dispatch_has_kernel_for_dispatch_key(self.name, x) for x in keys)
+
 
 def schema_of(name: str) -> Any:
     """The schema of an overload, or None if this PyTorch lacks it."""
@@ -106,21 +114,15 @@ def overloads_of(entry: Entry) -> Iterator[Overload]:
         form = Form.IN_PLACE if operator.endswith("_") else Form.FUNCTIONAL
         for schema in torch._C._jit_get_schemas_for_operator(operator):
             name = f"{operator}.{schema.overload_name}".removesuffix(".")
-            if _inputs(schema) == _inputs(functional) and _can_be_replaced(name):
-                outputs = tuple(argument.name for argument in schema.arguments if argument.is_out)
-                yield Overload(name, Form.OUT if outputs else form, outputs, schema, entry)
+            outputs = tuple(argument.name for argument in schema.arguments if argument.is_out)
+            overload = Overload(name, Form.OUT if outputs else form, outputs, schema, entry)
+            is_form = _inputs(schema) == _inputs(functional) and torch._C._dispatch_has_kernel(name)
+            if is_form and (schema == functional or overload.has_kernel("CPU") or overload.has_kernel("CUDA")):
+                yield overload
 
 
 def _inputs(schema: Any) -> list[str]:
     return [str(argument.real_type) for argument in schema.arguments if not argument.is_out]
-
-
-def _can_be_replaced(name: str) -> bool:
-    """An operator that decomposes above autograd would lose its gradient to a kernel of ours."""
-    if not torch._C._dispatch_has_kernel(name):
-        return False
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return bool(has_kernel(name, "CPU")) or not has_kernel(name, "CompositeImplicitAutograd")
 
 
 def part_of(call: Call, *items: View | Any) -> Call:
@@ -130,3 +132,8 @@ def part_of(call: Call, *items: View | Any) -> Call:
         setattr(part, name, getattr(call, name))
     part.items, part.apart, part.regular = list(items), True, False
     return part
+
+
+def in_sequence(plans: Sequence[Plan]) -> Plan:
+    """One plan that makes the launches of all."""
+    return functools.reduce(lambda later, earlier: chained(earlier, later), reversed(plans))

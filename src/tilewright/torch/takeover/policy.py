@@ -12,6 +12,8 @@ BY_DEFAULT = _PRODUCTS | {
     *("add", "sub", "mul", "div", "where", "masked_fill", "addcmul", "addcdiv", "lerp"),
     *("gelu", "gelu_backward", "silu", "silu_backward", "tanh", "sigmoid", "mish", "mish_backward"),
     *("copy_", "cat", "fill", "zero"),
+    *("sum", "mean", "_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+    *("native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward"),
 }
 
 TOO_SMALL = "PyTorch is faster on tensors this small"

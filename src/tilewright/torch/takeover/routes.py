@@ -21,7 +21,7 @@ from tilewright.torch.takeover.allocation import allocator
 from tilewright.torch.takeover.entries import Decline, Form, Job, Layout, Overload, require
 from tilewright.torch.takeover.promotion import require_supported
 
-UNREADABLE = (*UNEXPORTED, AttributeError, OverflowError)
+UNREADABLE = (*UNEXPORTED, AttributeError, LookupError, OverflowError)
 CANNOT_READ = "an argument is of a kind that is not supported"
 
 _MOST_RESULTS = 3
@@ -117,7 +117,10 @@ class Route(Dispatcher):
             require_supported(tensor.dtype)
             require(tensor.numel(), "a tensor is empty")
         inputs = values[: self._count]
-        job = self._overload.entry.prepare(self._settings, *inputs)
+        try:
+            job = self._overload.entry.prepare(self._settings, *inputs)
+        except ArgumentError as error:
+            raise Decline(str(error)) from None
         if self._overload.form is not Form.FUNCTIONAL:
             _check_outputs(job, values[self._count :] or values[:1])
         if not self._force and (reason := policy.why_slower(self._overload.operator, inputs)):

@@ -35,7 +35,7 @@ class _Takeover:
             chosen = _named(include, "include")
         chosen -= _named(() if exclude is None else exclude, "exclude")
         self.key, self.force, self.check = _dispatch_key(device), force, check
-        self.tallies = {name: Tally() for name in sorted(chosen)}
+        self.tallies = {name: Tally() for name in sorted(chosen) if overloads()[name].has_kernel(self.key)}
         self.report = Report(self.tallies)
 
     def register(self, library: Any) -> None:

@@ -16,7 +16,7 @@ from tilewright.torch.takeover.routes import CANNOT_READ, UNREADABLE, Declined, 
 Kernel = Callable[..., Any]
 HandBack = Callable[[str, tuple[Any, ...], dict[str, Any]], Any]  # takes the reason and the arguments
 
-_NOT_WARM = (Decline, KeyError, *UNREADABLE)
+_NOT_WARM = (Decline, *UNREADABLE)
 
 
 @functools.cache

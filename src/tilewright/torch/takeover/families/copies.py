@@ -1,7 +1,6 @@
 """Copies, casts, fills and `cat`."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,13 +9,11 @@ from tilewright.arrays.view import View
 from tilewright.catalog.arguments.axes import broadcast_shapes
 from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
 from tilewright.runtime.call import Call
-from tilewright.runtime.plans import Plan, chained
+from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover import strides
-from tilewright.torch.takeover.entries import Job, Layout, require, row_major
+from tilewright.torch.takeover.entries import Job, Layout, Read, in_sequence, require, row_major
 from tilewright.torch.takeover.families.pointwise import plan_pointwise
 from tilewright.torch.takeover.promotion import class_of, common_dtype, require_fit, require_supported
-
-Read = tuple[Hashable, tuple[Any, ...]]
 
 _NEGATED = "a tensor is lazily negated"  # which only copies get to see
 _MOST_PIECES = 64
@@ -111,4 +108,4 @@ def _plan_cat(dim: int, call: Call, *views: View) -> Plan:
         piece.address += start * out.strides[dim] * out.dtype.itemsize
         plans.append(plan_pointwise(ElementwiseArguments, call, (source,), piece))
         start += source.shape[dim]
-    return functools.reduce(lambda later, earlier: chained(earlier, later), reversed(plans))
+    return in_sequence(plans)

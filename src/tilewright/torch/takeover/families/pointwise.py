@@ -1,7 +1,7 @@
 """Operators that apply a function to each element."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from tilewright.lang.values import Value, cast, where
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover import strides
-from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, part_of, require, schema_of
+from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, part_of, require, schema_of
 from tilewright.torch.takeover.promotion import (
     BOOL,
     FLOAT,
@@ -74,7 +74,7 @@ def pointwise(name: str, *fields: Any, **named_fields: Any) -> Entry:
     required = sum(not x.has_default_value() for x in arguments)
     defaults = [x.default_value for x in arguments]
 
-    def read(*args: Any, **kwargs: Any) -> tuple[Hashable, tuple[Any, ...]]:
+    def read(*args: Any, **kwargs: Any) -> Read:
         settings, values = [], []
         for position, x in (*enumerate(args), *[(positions[key], x) for key, x in kwargs.items()]):
             kind = types[position]

@@ -1,7 +1,6 @@
 """`mm` and `bmm`, with or without a term to add."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from tilewright.catalog.selection import plan_of
 from tilewright.lang.keys import key_of
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
-from tilewright.torch.takeover.entries import Entry, Job, part_of, require, row_major
+from tilewright.torch.takeover.entries import Entry, Job, Read, part_of, require, row_major
 from tilewright.torch.takeover.promotion import class_of, require_fit
 
 _FLOAT32 = torch.float32
@@ -25,7 +24,7 @@ _precision = torch._C._get_fp32_precision_getter
 def product(name: str, rank: int) -> Entry:
     """The entry for `a @ b`, where both have `rank` axes."""
 
-    def read(a: Any, b: Any) -> tuple[Hashable, tuple[Any, ...]]:
+    def read(a: Any, b: Any) -> Read:
         return a.dtype is _FLOAT32 and _precision("cuda", "matmul"), (a, b)
 
     def prepare(precision: Any, a: Any, b: Any) -> Job:
@@ -37,7 +36,7 @@ def product(name: str, rank: int) -> Entry:
 def product_and_term(name: str, rank: int) -> Entry:
     """The entry for `beta * term + alpha * (a @ b)`."""
 
-    def read(term: Any, a: Any, b: Any, **scales: Any) -> tuple[Hashable, tuple[Any, ...]]:
+    def read(term: Any, a: Any, b: Any, **scales: Any) -> Read:
         precision = a.dtype is _FLOAT32 and _precision("cuda", "matmul")
         if not scales:
             return (precision, None), (term, a, b)

@@ -1,0 +1,40 @@
+"""What the operators of the reduction family share: a plan made of its functions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
+from tilewright.catalog.arguments.reduction import ReductionArguments, Request
+from tilewright.catalog.selection import select
+from tilewright.runtime.call import Call
+from tilewright.runtime.plans import Plan
+from tilewright.torch.takeover.entries import in_sequence, part_of, require
+
+
+class Step(NamedTuple):
+    """A function of `SIGNATURES` along `axis`, with an item of the call or None for each of its inputs."""
+
+    function: str
+    axis: Any
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    keepdims: bool | None = None
+
+
+def plan_rows(call: Call, *steps: Step) -> Plan:
+    """The steps one after another. They share one workspace."""
+    chosen = []
+    for function, axis, inputs, outputs, keepdims in steps:
+        request = Request(function, axis, keepdims, outputs[0].dtype)
+        arguments = ReductionArguments._planning(part_of(call, *inputs, *outputs), request)
+        arguments._written = [out.slot for out in outputs]
+        chosen.append((select(arguments), arguments))
+    nbytes = max(kernel.workspace_bytes(arguments) for kernel, arguments in chosen)
+    workspace = call.lend(nbytes) if nbytes else None
+    return in_sequence([kernel._planned(arguments, call, None, workspace) for kernel, arguments in chosen])
+
+
+def require_floats(first: Any, *others: Any) -> None:
+    """Declines tensors that are not all of one float dtype. Any but the first may be None."""
+    require(first.is_floating_point(), f"{first.dtype} is not supported")
+    require(all(x is None or x.dtype is first.dtype for x in others), "the tensors differ in dtype")
