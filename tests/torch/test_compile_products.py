@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -31,16 +30,17 @@ def block_inputs(device, rows=3, dtype=torch.float64):
 
 
 def test_one_graph_serves_every_size(device):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(block, backend=counter, fullgraph=True, dynamic=True)
-    for rows in (3, 7, 9):
-        assert_compiles_alike(compiled, block, block_inputs(device, rows))
-    assert counter.frame_count == 1
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_compiles_alike(compiled, block, block_inputs(device, 3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_compiles_alike(compiled, block, block_inputs(device, 7))
 
 
 def test_inductor(device):
     def model(x, *others):
-        return block(x.transpose(0, 1) * 2, *others) + 1
+        y, total = tw.add_rms_norm(x.transpose(0, 1) * 2, x.transpose(0, 1))
+        logits = block(tw.layer_norm(y), *others)
+        return logits + 1, total, tw.cross_entropy(tw.softmax(logits), tw.argmax(logits, 2), axis=2)
 
     assert_compiles_alike(torch.compile(model, fullgraph=True, dynamic=True), model, block_inputs(device))
 
@@ -79,7 +79,7 @@ def test_the_first_call_of_a_process_is_compiled(device):
         for _ in range(2):
             compiled(x, w).backward()
             import wave  # a new module must not cause another compile
-        print(x.grad.unique().item(), w.grad.unique().item(), [x for x in sys.modules if "torch.takeover." in x])
+        print(x.grad.unique().item(), w.grad.unique().item(), [x for x in sys.modules if "takeover.tables." in x])
     """
     assert run_python(script, device) == "80.0 48.0 []"
 

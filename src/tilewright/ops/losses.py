@@ -1,13 +1,16 @@
 """`cross_entropy`."""
 
 import math
+import sys
 from typing import Any, NamedTuple
 
+from tilewright.arrays.frameworks import hook
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import axes_named
 from tilewright.catalog.arguments.outputs import lone_view
 from tilewright.lang.conversions import working
 from tilewright.ops.rows import over_rows, real
+from tilewright.runtime import dynamo
 from tilewright.runtime.call import as_number
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -44,6 +47,12 @@ def cross_entropy(
         label_smoothing: The share of the probability that is spread over all classes.
     """
     settings = loss_settings(logits, axis, reduction, ignore_index, label_smoothing)
+    traced = dynamo.MODULE in sys.modules and dynamo.is_tracing()
+    if traced or hook.wanted((logits, target)):
+        if (loss := hook.functions().cross_entropy(logits, target, settings, out, kernel)) is not NotImplemented:
+            return loss
+        if traced:
+            return dynamo.untraced(cross_entropy_forward, logits, target, settings, out=out, kernel=kernel)[0]
     return cross_entropy_forward(logits, target, settings, out=out, kernel=kernel)[0]
 
 
@@ -63,9 +72,15 @@ def loss_settings(logits: Any, axis: Any, reduction: Any, ignore_index: Any, lab
 
 
 def cross_entropy_forward(
-    logits: Any, target: Any, settings: Loss, saves: bool = False, out: Any = None, kernel: Any = None
+    logits: Any,
+    target: Any,
+    settings: Loss,
+    saves: bool = False,
+    out: Any = None,
+    kernel: Any = None,
+    dtype: Any = None,
 ) -> tuple[Any, ...]:
-    """The loss. If it `saves`, then also the `top`, `log_total` and `count` (or None) of the backward function."""
+    """The loss, in `dtype`. If it `saves`, then also the backward function's `top`, `log_total` and `count` or None."""
     axis, reduction, ignore_index, smoothing = settings
     view = lone_view(logits, "logits")
     if not view.shape:
@@ -75,13 +90,15 @@ def cross_entropy_forward(
         require_indices(target, "target", view.shape[classes], ignore_index)
     inputs, outputs = (logits, target, ignore_index, smoothing), 3 if saves else 1
     if reduction == "none":
-        losses = over_rows("cross_entropy", inputs, axis, keepdims=False, outputs=outputs, out=out, kernel=kernel)
+        losses = over_rows(
+            "cross_entropy", inputs, axis, keepdims=False, dtype=dtype, outputs=outputs, out=out, kernel=kernel
+        )
         return (*losses, None) if saves else (losses,)
     wide = working(view.dtype) if view.dtype.is_float else None
     losses = over_rows("cross_entropy", inputs, axis, keepdims=False, dtype=wide, outputs=outputs, kernel=kernel)
     losses, *saved = losses if saves else (losses,)
     counted = losses, target, ignore_index
-    dtype = view.dtype if out is None else None
+    dtype = (dtype or view.dtype) if out is None else None
     loss = over_rows(f"{reduction}_loss", counted, None, keepdims=False, dtype=dtype, outputs=1 + saves, out=out)
     return (loss[0], *saved, loss[1] if reduction == "mean" else None) if saves else (loss,)
 

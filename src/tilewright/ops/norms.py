@@ -10,19 +10,21 @@ from tilewright.ops.rows import over_rows, real
 
 def softmax(x: Any, axis: Any = -1, *, out_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
     """`exp(x)` over its sum along `axis`."""
-    return over_rows("softmax", (x,), axis, dtype=out_dtype, out=out, kernel=kernel)
+    return over_rows("softmax", (x,), axis, dtype=out_dtype, out=out, kernel=kernel, public=True)
 
 
 def log_softmax(x: Any, axis: Any = -1, *, out_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
     """The logarithm of `softmax`."""
-    return over_rows("log_softmax", (x,), axis, dtype=out_dtype, out=out, kernel=kernel)
+    return over_rows("log_softmax", (x,), axis, dtype=out_dtype, out=out, kernel=kernel, public=True)
 
 
 def rms_norm(
     x: Any, weight: Any = None, *, eps: float = 1e-6, out_dtype: Any = None, out: Any = None, kernel: Any = None
 ) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight` along the last axis."""
-    return over_rows("rms_norm", (x, weight, real(eps, "eps")), -1, dtype=out_dtype, out=out, kernel=kernel)
+    return over_rows(
+        "rms_norm", (x, weight, real(eps, "eps")), -1, dtype=out_dtype, out=out, kernel=kernel, public=True
+    )
 
 
 def add_rms_norm(
@@ -37,7 +39,7 @@ def add_rms_norm(
 ) -> Any:
     """`rms_norm(x + residual, weight)` and that sum, which has the wider dtype of the two. `out` is such a pair."""
     inputs = x, residual, weight, real(eps, "eps")
-    return over_rows("add_rms_norm", inputs, -1, dtype=out_dtype, outputs=2, out=out, kernel=kernel)
+    return over_rows("add_rms_norm", inputs, -1, dtype=out_dtype, outputs=2, out=out, kernel=kernel, public=True)
 
 
 def layer_norm(
@@ -51,4 +53,6 @@ def layer_norm(
     kernel: Any = None,
 ) -> Any:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` along the last axis."""
-    return over_rows("layer_norm", (x, weight, bias, real(eps, "eps")), -1, dtype=out_dtype, out=out, kernel=kernel)
+    return over_rows(
+        "layer_norm", (x, weight, bias, real(eps, "eps")), -1, dtype=out_dtype, out=out, kernel=kernel, public=True
+    )

@@ -13,14 +13,14 @@ def sum(
     x: Any, axis: Any = None, *, dtype: Any = None, keepdims: bool = False, out: Any = None, kernel: Any = None
 ) -> Any:
     """The sum over `axis`. Elements are first converted to `dtype`: by default that of `x`, or int64 for integers."""
-    return over_rows("sum", (x,), axis, keepdims=bool(keepdims), dtype=dtype, out=out, kernel=kernel)
+    return over_rows("sum", (x,), axis, keepdims=bool(keepdims), dtype=dtype, out=out, kernel=kernel, public=True)
 
 
 def mean(
     x: Any, axis: Any = None, *, dtype: Any = None, keepdims: bool = False, out: Any = None, kernel: Any = None
 ) -> Any:
     """The mean over `axis`, which is NaN for no elements. Integers need a float `dtype`."""
-    return over_rows("mean", (x,), axis, keepdims=bool(keepdims), dtype=dtype, out=out, kernel=kernel)
+    return over_rows("mean", (x,), axis, keepdims=bool(keepdims), dtype=dtype, out=out, kernel=kernel, public=True)
 
 
 def var(
@@ -28,24 +28,24 @@ def var(
 ) -> Any:
     """The squared deviations over `axis`, divided by their count less `correction`: NumPy's is 0, and PyTorch's 1."""
     inputs = x, real(correction, "correction", -inf)
-    return over_rows("var", inputs, axis, keepdims=bool(keepdims), out=out, kernel=kernel)
+    return over_rows("var", inputs, axis, keepdims=bool(keepdims), out=out, kernel=kernel, public=True)
 
 
 def amax(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, kernel: Any = None) -> Any:
     """The largest element over `axis`, or NaN if there is one."""
-    return over_rows("amax", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel)
+    return over_rows("amax", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel, public=True)
 
 
 def amin(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, kernel: Any = None) -> Any:
     """The smallest element over `axis`, or NaN if there is one."""
-    return over_rows("amin", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel)
+    return over_rows("amin", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel, public=True)
 
 
 def argmax(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, kernel: Any = None) -> Any:
     """The first position of what `amax` gives, as int64. Several axes count as one, in row-major order."""
-    return over_rows("argmax", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel)
+    return over_rows("argmax", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel, public=True)
 
 
 def argmin(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, kernel: Any = None) -> Any:
     """The first position of what `amin` gives, as int64. Several axes count as one, in row-major order."""
-    return over_rows("argmin", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel)
+    return over_rows("argmin", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel, public=True)

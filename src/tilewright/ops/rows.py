@@ -5,6 +5,7 @@ from typing import Any
 
 import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
 from tilewright.arrays.dtypes import as_dtype
+from tilewright.arrays.frameworks import hook
 from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.outputs import require_outputs
@@ -30,12 +31,17 @@ def over_rows(
     outputs: int = 1,
     out: Any = None,
     kernel: Any = None,
+    public: bool = False,
 ) -> Any:
     """Runs a function of `SIGNATURES` on all its inputs, and returns its first result, or a tuple of `outputs`.
 
-    `dtype` is that of the first. `out` is an array or a tuple of `outputs` arrays.
+    `dtype` is that of the first. `out` is an array or a tuple of `outputs` arrays. A `public` call is a user's, and
+    so has a gradient and follows autocast.
     """
     if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        call = function, inputs, axis, keepdims, dtype, out, kernel
+        if public and (returned := hook.functions().rows(*call)) is not NotImplemented:
+            return returned
         keywords = {"keepdims": keepdims, "dtype": dtype, "outputs": outputs, "out": out, "kernel": kernel}
         return dynamo.untraced(over_rows, function, inputs, axis, **keywords)
     several = out is not None and outputs > 1
@@ -47,7 +53,12 @@ def over_rows(
         dispatcher = _dispatchers[settings]
     except (KeyError, TypeError):
         dispatcher = None
-    if type(returned := UNREAD if dispatcher is None else dispatcher.warm(values)) is Miss:
+    unready = dispatcher is None or (public and out is None and hook.casting())
+    if type(returned := UNREAD if unready else dispatcher.warm(values)) is Miss:  # type: ignore[union-attr]
+        if public and returned is UNREAD and hook.wanted(values):
+            call = function, inputs, axis, keepdims, dtype, out, kernel
+            if (hooked := hook.functions().rows(*call)) is not NotImplemented:
+                return hooked
         returned = _cold(dispatcher, returned, values, settings)
     return tuple(out) if several else returned
 

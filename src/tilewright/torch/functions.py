@@ -9,20 +9,18 @@ from typing import Any
 import torch
 
 from tilewright.catalog.arguments.gemm import extra_names
-from tilewright.ops import products as plain
-from tilewright.torch.gradients import products
-from tilewright.torch.gradients.autograd import without_autocast
-from tilewright.torch.gradients.calls import (
-    Roads,
-    is_casting,
-    is_traced,
-    lowered,
-    needs_gradient,
-    torch_dtype,
-    unless_differentiable,
-)
+from tilewright.ops.losses import Loss
+from tilewright.ops.products import _product
+from tilewright.ops.rows import over_rows
+from tilewright.torch.gradients.autocast import is_casting, lowered, widened_dtype, without_autocast
+from tilewright.torch.gradients.calls import Roads, is_traced, needs_gradient, unless_differentiable
+from tilewright.torch.gradients.losses import CROSS_ENTROPY
+from tilewright.torch.gradients.products import LINEAR, MATMUL
+from tilewright.torch.gradients.rows import POSITIONS, RULES
+from tilewright.torch.gradients.rule import torch_dtype
 
-_MATMUL, _LINEAR = Roads(products.MATMUL), Roads(products.LINEAR)
+_ROADS = {rule.name: Roads(rule) for rule in (MATMUL, LINEAR, CROSS_ENTROPY, *RULES.values())}
+_WITH_OUT = "a call with out="
 
 
 def product(
@@ -39,13 +37,13 @@ def product(
     if out is not None or epilogue is not None or not isinstance(epilogue_args, (tuple, list)) or epilogue_args:
         if is_traced():
             return NotImplemented
-        obstacle: str | None = "a call with an epilogue" if out is None else "a call with out="
+        obstacle: str | None = "a call with an epilogue" if out is None else _WITH_OUT
         needs_gradient([*names, *extra_names(len(epilogue_args))], (*inputs, *epilogue_args), obstacle)
         if out is not None or not is_casting():
             return NotImplemented
         inputs = tuple(map(lowered, inputs))
         with without_autocast():
-            return plain._product(names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel)
+            return _product(names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel)
 
     a, b, bias = (*inputs, None)[:3]
     bias, offset = (bias, None) if isinstance(bias, torch.Tensor) else (None, bias)
@@ -57,8 +55,48 @@ def product(
         out_dtype = out_dtype[0]
     out_dtype = torch_dtype(out_dtype, "out_dtype")
     obstacle = unless_differentiable(out_dtype, "a result")
-    roads = _MATMUL if names[0] == "a" else _LINEAR
+    roads = _ROADS["matmul" if names[0] == "a" else "linear"]
     return roads.run((lowered(a), lowered(b), lowered(bias)), (offset, activation, out_dtype, kernel), obstacle)
+
+
+def rows(function: str, inputs: tuple[Any, ...], axis: Any, keepdims: Any, dtype: Any, out: Any, kernel: Any) -> Any:
+    """A reduction, a softmax or a norm, with the arguments of `over_rows`."""
+    roads = _ROADS[function]
+    names = roads.rule.tensors
+    tensors, number = inputs[: len(names)], (*inputs, None)[len(names)]
+    if not _are_tensors(tensors[0], *[x for x in tensors if x is not None]):
+        return NotImplemented
+    if function in POSITIONS:
+        tensors = (tensors[0].detach(),)
+        if not is_traced():
+            return over_rows(function, tensors, axis, keepdims=keepdims, out=out, kernel=kernel)
+    if out is not None:
+        return _with_out(names, tensors)
+    if is_traced():
+        axis = None if axis is None else (list(axis) or None) if isinstance(axis, (tuple, list)) else [axis]
+        if not (_is_named(kernel) and all(_is_axis(x) for x in axis or ())):
+            return NotImplemented
+    dtype = widened_dtype(function, tensors[0]) if dtype is None else torch_dtype(dtype, "dtype")
+    return roads.run(tensors, (number, axis, keepdims, dtype, kernel), unless_differentiable(dtype, "a result"))
+
+
+def cross_entropy(logits: Any, target: Any, settings: Loss, out: Any, kernel: Any) -> Any:
+    """`cross_entropy`, with its settings checked."""
+    if out is not None:
+        return _with_out(CROSS_ENTROPY.tensors, (logits, target))
+    if not _are_tensors(logits, target) or (is_traced() and not (_is_named(kernel) and _is_axis(settings.axis))):
+        return NotImplemented
+    return _ROADS["cross_entropy"].run((logits, target), (*settings, widened_dtype("cross_entropy", logits), kernel))
+
+
+def _with_out(names: tuple[str, ...], tensors: tuple[Any, ...]) -> Any:
+    if not is_traced():
+        needs_gradient(names, tensors, _WITH_OUT)
+    return NotImplemented
+
+
+def _is_axis(x: Any) -> bool:
+    return isinstance(x, (int, torch.SymInt)) and not isinstance(x, bool)
 
 
 def _are_tensors(*values: Any) -> bool:

@@ -1,12 +1,11 @@
 """The gradients of the products' named activations."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tilewright as tw
-from tilewright.lang.conversions import working
-from tilewright.torch.gradients.rule import Tensor
+from tilewright.torch.gradients.rule import Tensor, rounded_once
 
 _TANH_SCALE, _TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
@@ -34,11 +33,7 @@ def _swiglu(gradient: Any, gate: Any, up: Any) -> Any:
     return _silu(gradient * up, gate), gradient * tw.math.silu(gate)
 
 
-def _rounded_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    return tw.elementwise(lambda *values: function(*[x.to(working(x.dtype)) for x in values]))
-
-
-_OPERATORS = {f.__name__[1:]: _rounded_once(f) for f in (_relu, _gelu, _gelu_tanh, _silu, _swiglu)}
+_OPERATORS = {f.__name__[1:]: rounded_once(f) for f in (_relu, _gelu, _gelu_tanh, _silu, _swiglu)}
 
 
 def sums_kept(activation: str | None) -> int:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from tilewright.base.errors import GradientError
+from tilewright.torch.gradients.autocast import without_autocast
 from tilewright.torch.gradients.rule import Rule, Tensor, Wanted
-
-without_autocast = torch._C._DisableAutocast
 
 
 def remember(rule: Rule, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -33,8 +32,13 @@ def propagate(rule: Rule, backward: Callable[..., Any], ctx: Any, gradients: Seq
     found = [None] * len(ctx.wanted)
     if any(x is not None for x in gradients):
         saved = ctx.saved_tensors  # a checkpoint recomputes here, under the autocast that it recorded
+        wanted = list(ctx.wanted)
+        if shared := rule.twins and all(wanted[:2]) and wanted[0].dtype == wanted[1].dtype:
+            wanted[1] = None
         with without_autocast():
-            found = backward(ctx.wanted, gradients, saved, *ctx.settings)
+            found = list(backward(wanted, gradients, saved, *ctx.settings))
+        if shared:
+            found[1] = found[0]
     return *found, *[None] * (len(ctx.settings) + 1)
 
 

@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from tilewright.arrays.dtypes import as_dtype
 from tilewright.base.errors import GradientError
-from tilewright.torch.gradients.autograd import recorder, without_autocast
+from tilewright.torch.gradients.autocast import is_casting, without_autocast
+from tilewright.torch.gradients.autograd import recorder
 from tilewright.torch.gradients.operators import register
 from tilewright.torch.gradients.rule import Rule, Tensor
 
 DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
-is_casting = torch._C._is_any_autocast_enabled
 
 _MODES = torch._C._TorchDispatchModeKey
 
@@ -67,20 +65,3 @@ def needs_gradient(names: Sequence[str], values: Sequence[Any], obstacle: str | 
 def unless_differentiable(dtype: Any, thing: str) -> str | None:
     """The obstacle that a `thing` of this dtype is to a gradient, if it is one."""
     return None if dtype is None or dtype in DIFFERENTIABLE else f"{thing} of {str(dtype).removeprefix('torch.')}"
-
-
-def torch_dtype(dtype: Any, name: str) -> Any:
-    """PyTorch's dtype for a name or any library's dtype. None stays."""
-    return dtype if dtype is None or isinstance(dtype, torch.dtype) else getattr(torch, as_dtype(dtype, name).name)
-
-
-def is_cast(x: Any) -> bool:
-    """Whether autocast is on for `x`. It leaves float64 alone, and here float8 too."""
-    if not isinstance(x, torch.Tensor) or x.dtype not in DIFFERENTIABLE[1:]:
-        return False
-    return bool(x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type))
-
-
-def lowered(x: Any) -> Any:
-    """`x` as autocast gives it to a product."""
-    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast(x) else x

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tilewright.torch.gradients.autograd import propagate, remember, without_autocast
+from tilewright.torch.gradients.autocast import without_autocast
+from tilewright.torch.gradients.autograd import propagate, remember
 from tilewright.torch.gradients.rule import Rule, Tensor, Wanted
 
 _library = torch.library.Library("tilewright", "FRAGMENT")

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 import tilewright as tw
+from tilewright.arrays.dtypes import as_dtype
+from tilewright.lang.conversions import working
 
 Tensor = Any
 
@@ -39,6 +41,7 @@ class Rule(NamedTuple):
             Gives a new tensor for each `Wanted`, and None for the others. Of several results, an unused one has None.
         results: How many outputs have a gradient.
         follows_columns: Whether a tensor that lies by columns gets such a gradient, which spares autograd a copy.
+        twins: Whether the first two tensors have the same gradient. It is then computed once if their dtypes agree.
     """
 
     name: str
@@ -50,8 +53,19 @@ class Rule(NamedTuple):
     backward: Callable[..., Sequence[Tensor]]
     results: int = 1
     follows_columns: bool = False
+    twins: bool = False
 
 
 def dense(x: Tensor, dtype: Any = None) -> Tensor:
     """A new row-major copy of `x`."""
     return tw.copy_(x.new_empty(x.shape, dtype=dtype), x)
+
+
+def rounded_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An elementwise operator that keeps float32's precision between its steps."""
+    return tw.elementwise(lambda *values: function(*[x.to(working(x.dtype)) for x in values]))
+
+
+def torch_dtype(dtype: Any, name: str) -> Any:
+    """PyTorch's dtype for a name or any library's dtype. None stays."""
+    return dtype if dtype is None or isinstance(dtype, torch.dtype) else getattr(torch, as_dtype(dtype, name).name)
