@@ -174,7 +174,7 @@ class Program:
     cluster: tuple[int, int, int]
     shared_bytes: int
     register_bytes: int
-    owns_multiprocessor: bool
+    resident_blocks: int  # to a multiprocessor, which sets the budget of registers; 0 leaves it to the compiler
     starts_early: bool
 
 

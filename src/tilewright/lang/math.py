@@ -53,6 +53,7 @@ def _float32_instruction(name: str, opcode: str, host: str, arity: int = 1, *nee
 
 _FAST_EXP2 = _float32_instruction("fast_exp2", "ex2.approx.ftz.f32", "host_exp2(x0)", 1, host_math.HELPER)
 _FAST_RECIPROCAL = _float32_instruction("fast_reciprocal", "rcp.approx.ftz.f32", "1 / x0")
+_FAST_RSQRT = _float32_instruction("fast_rsqrt", "rsqrt.approx.f32", "1 / __builtin_sqrtf(x0)")
 _FAST_TANH = _float32_instruction("fast_tanh", "tanh.approx.f32", "host_tanh(x0)", 1, host_math.HELPER)
 _MAXIMUM = _float32_instruction("maximum", "max.NaN.f32", "x0 > x1 || x0 != x0 ? x0 : x1", 2)
 _MINIMUM = _float32_instruction("minimum", "min.NaN.f32", "x0 < x1 || x0 != x0 ? x0 : x1", 2)
@@ -145,6 +146,11 @@ fma = _plain("fma", lambda a, b, c: a * b + c)
 def coarse_exp(x: Value) -> Value:
     """`exp` of float32, for a result that will be rounded to 16 bits."""
     return apply(_FAST_EXP2, x.dtype, x * _LOG2_E)
+
+
+def coarse_rsqrt(x: Value) -> Value:
+    """The same for `rsqrt`."""
+    return apply(_FAST_RSQRT, x.dtype, x) if x.dtype is dtypes.float32 else rsqrt(x)
 
 
 def _rounding(name: str, python: Function) -> Function:

@@ -37,7 +37,7 @@ class Trace:
         self.serial = 0
         self.shared_bytes = 0
         self.register_bytes = 0
-        self.owns_multiprocessor = False
+        self.resident_blocks = 0
         self.starts_early = False
         self.result_dtype: DType | None = None  # what the values being computed will be rounded to, if known
         self.as_arrays = False  # whether values stand for whole arrays, and so follow PyTorch's rules throughout

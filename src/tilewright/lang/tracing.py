@@ -43,7 +43,7 @@ def trace_kernel(function: Callable[..., Any], layout: Layout, block: Shape, clu
         cluster,
         trace.shared_bytes,
         trace.register_bytes,
-        trace.owns_multiprocessor,
+        trace.resident_blocks,
         trace.starts_early,
     )
 

@@ -31,7 +31,8 @@ class Cuda(Target):
 
     def emit(self, program: ir.Program) -> Source:
         entry = f"tw_{identifier(program.name)}"
-        attributes = f"__launch_bounds__({math.prod(program.block)}{', 1' * program.owns_multiprocessor})"
+        resident = f", {program.resident_blocks}" if program.resident_blocks else ""
+        attributes = f"__launch_bounds__({math.prod(program.block)}{resident})"
         if math.prod(program.cluster) > 1:
             if self.capability < HOPPER:
                 raise CompileError(f"a cluster needs compute capability 9.0, not {self.name}")

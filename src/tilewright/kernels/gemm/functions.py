@@ -43,7 +43,7 @@ def sum_of_parts(design: ComposedGemm, epilogue: Callable[..., Any], parts: lang
     shape = outputs[0].shape
     *batch, row, line = index = unravel(lang.global_index(), (*shape[:-1], ceil_div(shape[-1], SUM_LANES)))
     column = line * SUM_LANES
-    current().owns_multiprocessor = True  # or the compiler spills a register to fit in more blocks than there are
+    current().resident_blocks = 1  # or the compiler spills a register to fit in more blocks than there are
     begin(design.starts_early)
     if index[0] < shape[0]:
         careful = design.composition.accumulator is CompensatedAccumulator and parts.dtype.is_float

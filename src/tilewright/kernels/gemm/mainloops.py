@@ -129,7 +129,7 @@ class Multistage(Lockstep):
     @lang.function
     def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
         if work.block.m * work.block.n <= _FEW_SUMS * work.tile.threads:
-            current().owns_multiprocessor = True  # or the compiler spills fragments to fit in one more block
+            current().resident_blocks = 1  # or the compiler spills fragments to fit in one more block
         ahead = self.stages - 1
         for step in lang.loop(ahead, unroll=1):
             if step > 0:

@@ -23,6 +23,7 @@ class Design(NamedTuple):
     across: bool = False
     mode: str = WHOLE
     lanes: int = 1
+    registers: int = 64  # that a thread needs
 
     @property
     def threads(self) -> int:
@@ -40,6 +41,11 @@ class Design(NamedTuple):
     def elements_per_step(self) -> int:
         """Of one row."""
         return self.width * self.cluster * self.depth * self.lanes // self.rows_per_thread
+
+    @property
+    def grain(self) -> int:
+        """What a ragged row's lines start at a multiple of: a cache line, if there are threads for so many edges."""
+        return self.lanes * (8 if self.width >= 16 * self.lanes else 1)
 
     @property
     def name(self) -> str:

@@ -50,6 +50,7 @@ def reduce_rows(task: Task, parts: Any, shelf: Any, *operands: Any) -> None:
     where = design, full[0].shape, task.kept, parts.to(current().index_dtype) if design.splits else 1
     aligned = next((x for x in full if x._memory.alignment >= VECTOR_BYTES), None)
     layout = Across(*where) if design.across else Along(*where, aligned)
+    current().resident_blocks = designs.resident_blocks(design)
     if design.cluster > 1:
         announce_block()
     begin(task.starts_early)

@@ -15,7 +15,7 @@ from tilewright.lang.values import Index, where
 
 
 class Line(NamedTuple):
-    """`start` is the index of its first element, among the reduced axes. `position` counts in the row, for each lane."""
+    """`start` is its first element's index among the reduced axes. `position` counts in the row, for each lane."""
 
     start: tuple[Index, ...]
     position: Any
@@ -42,7 +42,7 @@ class Layout(abc.ABC):
         self.group: Any = lang.cluster_index()
         slow, fast = divide(lang.thread_index(), design.breadth if design.across else design.width)
         seat, self.place = (slow, fast) if design.across else (fast, slow)
-        self.seat: Any = lang.cast(seat if design.width > 1 else 0, self.size.dtype)
+        self.seat: Any = lang.cast(seat if design.width > 1 else 0, self.group.dtype)
         self.part: Any = 0
 
     def lines(self, step: Index) -> list[Line]:
@@ -107,7 +107,7 @@ class Along(Layout):
         self.rows = [self._row(self.group * design.breadth + self.place if design.breadth > 1 else self.group)]
         self._head: Any = 0
         if design.mode == RAGGED and aligned is not None:
-            self._head = minimum(-aligned[self.rows[0][0]]._offset % design.lanes, self.size)
+            self._head = minimum(-aligned[self.rows[0][0]]._offset % design.grain, self.size)
         self.lines_in_row = (self.size - self._head) // design.lanes
         if design.mode == RAGGED:
             self.edges = self.size - self.lines_in_row * design.lanes

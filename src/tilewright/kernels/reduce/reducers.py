@@ -74,20 +74,27 @@ def _located(better: Callable[[Any, Any], Any], worst: Callable[[DType], Any]) -
     return Reducer(single, merge)
 
 
-def _single_moments(term: Any, position: Any, valid: Any) -> State:
-    return where(valid, lang.cast(1, term.dtype), 0), where(valid, term, 0), -0.0  # adding -0.0 costs nothing
+def moments(corrected: bool) -> Reducer:
+    """The count, the mean, and the sum of squared deviations, of terms that are 0 where they are not valid.
 
+    Deviations are taken from a first mean. If `corrected`, their own mean mends it, which 16-bit terms do not need.
+    """
 
-def _merge_moments(fold: Fold, counts: Sequence[Any], means: Sequence[Any], squares: Sequence[Any]) -> State:
-    """Deviations are taken from a rough mean, and their own mean corrects it."""
-    count = fold(operator.add, counts)
-    share = 1 / maximum(count, 1)
-    rough = fold(operator.add, list(map(operator.mul, counts, means))) * share
-    deviations = [mean - rough for mean in means]
-    weighted = list(map(operator.mul, counts, deviations))
-    shift = fold(operator.add, weighted) * share
-    total = fold(operator.add, [x * y + z for x, y, z in zip(weighted, deviations, squares, strict=True)])
-    return count, rough + shift, maximum(total - count * shift * shift, 0)
+    def single(term: Any, position: Any, valid: Any) -> State:
+        return where(valid, lang.cast(1, term.dtype), 0), term, -0.0  # adding -0.0 costs nothing
+
+    def merge(fold: Fold, counts: Sequence[Any], means: Sequence[Any], squares: Sequence[Any]) -> State:
+        count = fold(operator.add, counts)
+        mean = fold(operator.add, list(map(operator.mul, counts, means))) / maximum(count, 1)
+        deviations = [x - mean for x in means]
+        weighted = list(map(operator.mul, counts, deviations))
+        total = fold(operator.add, [x * y + z for x, y, z in zip(weighted, deviations, squares, strict=True)])
+        if not corrected:
+            return count, mean, total
+        shift = fold(operator.add, weighted) / maximum(count, 1)
+        return count, mean + shift, maximum(total - count * shift * shift, 0)
+
+    return Reducer(single, merge, adds=True)
 
 
 def exponentials(exp: Callable[[Any], Any]) -> Reducer:
@@ -109,4 +116,3 @@ SUM = _plain(operator.add, lambda _: 0, adds=True)
 PRODUCT = _plain(operator.mul, lambda _: 1)
 LARGEST, SMALLEST = _plain(maximum, _lowest), _plain(minimum, _highest)
 FIRST_LARGEST, FIRST_SMALLEST = _located(maximum, _lowest), _located(minimum, _highest)
-MOMENTS = Reducer(_single_moments, _merge_moments, adds=True)  # the count, the mean, and the sum of squared deviations

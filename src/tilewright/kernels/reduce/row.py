@@ -16,18 +16,19 @@ POSITION: Any = object()  # among operands, stands for each element's number in 
 WHOLLY, LEAVING, COLLECTING = range(3)
 
 _PARTS_AT_ONCE = 4
+_WIDENED_AT_ONCE = 4  # lines; more than that are taken one by one
 
 
 class Row:
     """The functions that it takes get an element of each operand, in its working dtype, and None for None.
 
     Elements and the row's own values may be lines, so a program must not branch on them. `size` is the row's length.
-    `exp` is as accurate as the kernel's results need.
+    `coarse` says that all elements have 16 bits or fewer, and `exp` is as accurate as that needs.
     """
 
     def __init__(self, layout: Layout, phase: int, shelf: Any, coarse: bool) -> None:
         self._layout, self._design, self._phase, self._shelf = layout, layout.design, phase, shelf
-        self.size, self.exp = layout.size, math.coarse_exp if coarse else math.exp
+        self.size, self.coarse, self.exp = layout.size, coarse, math.coarse_exp if coarse else math.exp
         self._alone = layout.design.threads == 1
         self._held: dict[tuple[int, int], Any] = {}
         self._lines: list[Line] = []
@@ -48,7 +49,7 @@ class Row:
     def reduce(self, reducer: Reducer, term: Callable[..., Any], *operands: Any) -> State:
         """The state of all the row's terms."""
         if not self._design.loops:
-            states = self._states(reducer, term, operands, self._lines)
+            states = self._of_held(reducer, term, operands)
         elif self._phase == COLLECTING:
             states = [self._collected(reducer, self._empty(reducer, term, operands))]
         else:
@@ -63,6 +64,7 @@ class Row:
         """Writes each element of an output, or of a tuple of them."""
         layout = self._layout
         if not self._design.loops:
+            self._held = {key: self._renewed(x) for key, x in self._held.items()}
             self._write(outputs, function, operands, self._lines)
         elif self._phase != LEAVING:
             for step in layout.steps():
@@ -70,6 +72,15 @@ class Row:
             if layout.edges is not None:
                 for number in self._edges():
                     self._write(outputs, function, operands, [layout.edge(number)])
+
+    def _of_held(self, reducer: Reducer, term: Callable[..., Any], operands: Sequence[Any]) -> list[State]:
+        self._elements(operands, self._lines)  # which starts every load
+        states: list[State] = []
+        count = len(self._lines) if self._design.depth <= _WIDENED_AT_ONCE else 1
+        for first in range(0, len(self._lines), count):
+            earlier = [reducer.merged(states, pairwise)] if states else []
+            states = earlier + self._states(reducer, term, operands, self._lines[first : first + count])
+        return states
 
     @lang.function
     def _walked(self, reducer: Reducer, term: Callable[..., Any], operands: Sequence[Any]) -> State:
@@ -133,6 +144,13 @@ class Row:
             self._held[key] = self._layout.load(operand, line)
         return self._held[key]
 
+    def _renewed(self, x: Any) -> Any:
+        """The same line, as far as the compiler cannot tell. Or it keeps the widened one, in twice the registers."""
+        if x.lanes == 1 or working(x.dtype) is x.dtype:
+            return x
+        zero = (self.size >> (self.size.dtype.bits - 1)).to(lang.uint32)
+        return (x.bitcast(lang.uint32) ^ zero).bitcast(x.dtype)
+
     def _edges(self) -> Any:
         layout, width = self._layout, self._design.width
         return lang.loop(layout.part * width + layout.seat, layout.edges, layout.parts * width, unroll=1)
@@ -143,6 +161,10 @@ class Row:
 
 def widened(x: Any) -> Any:
     """`x` in the dtype that programs work on it in."""
+    if x.dtype is lang.bfloat16 and x.lanes > 1 and lang.block_size() > 1:  # a GPU needs one instruction for each
+        pairs = x.bitcast(lang.uint32)
+        halves = (y.bitcast(lang.float32) for y in (pairs * 0x10000, pairs & 0xFFFF0000))
+        return lang.line([y for pair in zip(*halves, strict=True) for y in pair])
     return x.to(lang.uint8 if x.dtype is lang.bool_ else working(x.dtype))
 
 

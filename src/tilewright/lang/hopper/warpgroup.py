@@ -108,7 +108,7 @@ def stmatrix(row: Tensor, fragments: Sequence[Value], *, transpose: bool = False
 def _set_registers(direction: str, count: int) -> None:
     if type(count) is not int or count not in range(24, 257, 8):
         raise CompileError(f"a register budget is a multiple of 8 from 24 to 256, not {count}")
-    current().owns_multiprocessor = True  # the instruction is ignored unless the budget at entry is fixed
+    current().resident_blocks = 1  # the instruction is ignored unless the budget at entry is fixed
     instruction("setmaxnreg", f"setmaxnreg.{direction}.sync.aligned.u32 {count};", ";")
 
 

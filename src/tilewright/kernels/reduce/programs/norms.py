@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.kernels.reduce.reducers import MOMENTS, SUM, exponentials
+from tilewright.kernels.reduce.reducers import SUM, exponentials, moments
 from tilewright.kernels.reduce.row import Row, widened
 from tilewright.lang import math
 
@@ -39,9 +39,14 @@ def _centred(x: Any, mean: Any) -> Any:
     return x if mean is None else x - mean
 
 
+def _rstd(row: Row, squares: Any, eps: Any) -> Any:
+    variance = squares * (1 / row.size.to(squares.dtype)) + eps  # the division is done while the loads are under way
+    return math.coarse_rsqrt(variance) if row.coarse else math.rsqrt(variance)
+
+
 def layer_norm(row: Row, x: Any, weight: Any, bias: Any, eps: Any, out: Any, means: Any, rstds: Any) -> None:
-    _, mean, squares = row.reduce(MOMENTS, lambda x: x, x)
-    rstd = math.rsqrt(squares / row.size + eps)
+    _, mean, squares = row.reduce(moments(corrected=not row.coarse), lambda x: x, x)
+    rstd = _rstd(row, squares, eps)
     row.write(out, lambda x, weight, bias: _affine((x - mean) * rstd, weight, bias), x, weight, bias)
     row.put(means, mean)
     row.put(rstds, rstd)
@@ -58,7 +63,7 @@ def add_rms_norm(row: Row, x: Any, residual: Any, weight: Any, eps: Any, out: An
         return _affine((total := added(x, residual)) * rstd, weight), total
 
     (squares,) = row.reduce(SUM, lambda x, residual: added(x, residual) ** 2, x, residual)
-    rstd = math.rsqrt(squares / row.size + eps)
+    rstd = _rstd(row, squares, eps)
     row.write((out, summed), results, x, residual, weight)
     row.put(rstds, rstd)
 

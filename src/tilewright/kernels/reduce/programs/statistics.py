@@ -13,18 +13,18 @@ from tilewright.lang import math
 from tilewright.lang.values import where
 
 
-def _summand(out: lang.Tensor, x: Any) -> Any:
+def _summand(source: lang.Tensor, out: lang.Tensor, x: Any) -> Any:
     """As in PyTorch, an element takes the result's dtype before it is added."""
-    x = widened(x.to(out.dtype))
+    x = x if source.dtype is out.dtype else widened(x.to(out.dtype))
     return x if x.dtype.is_float else x.to(lang.uint64)  # which wraps, as a signed sum need not
 
 
 def total(reducer: Reducer, row: Row, x: Any, out: Any) -> None:
-    row.put(out, *row.reduce(reducer, partial(_summand, out), x))
+    row.put(out, *row.reduce(reducer, partial(_summand, x, out), x))
 
 
 def mean(row: Row, x: Any, out: Any) -> None:
-    (summed,) = row.reduce(reducers.SUM, partial(_summand, out), x)
+    (summed,) = row.reduce(reducers.SUM, partial(_summand, x, out), x)
     row.put(out, summed / row.size)
 
 
@@ -43,7 +43,7 @@ def position(reducer: Reducer, row: Row, x: Any, out: Any) -> None:
 
 
 def spread(finish: Callable[[Any], Any], row: Row, x: Any, correction: Any, out: Any, centre: Any) -> None:
-    _, average, squares = row.reduce(reducers.MOMENTS, lambda x: x, x)
+    _, average, squares = row.reduce(reducers.moments(corrected=True), lambda x: x, x)
     freedom = math.maximum(row.size.to(lang.float64) - correction, 0).to(squares.dtype)
     row.put(out, finish(squares / freedom))
     row.put(centre, where(row.size > 0, average, nan))

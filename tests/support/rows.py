@@ -1,0 +1,120 @@
+"""Each function of the reduction family as PyTorch computes it, and inputs for it."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+from tilewright.arrays.dtypes import as_dtype
+from tilewright.catalog.arguments.signatures import COLUMN, FULL, ROW, SIGNATURES
+
+from support.products import exact, generator
+
+IGNORED, SMOOTHING, EPS = 1, 0.25, 0.125
+NUMBERS = {"correction": 1.0, "eps": EPS, "ignore_index": IGNORED, "label_smoothing": SMOOTHING}
+
+
+def _rstd(x):
+    return (x.square().mean(1) + EPS).rsqrt()
+
+
+def _norm_backward(x, grad, mean, rstd, weight, more):
+    normed, grad = (x - mean[:, None]) * rstd[:, None], grad * weight
+    return [(grad - grad.mean(1, True) - normed * (grad * normed).mean(1, True)) * rstd[:, None] + more]
+
+
+def _cross_entropy(x, target, ignore_index=IGNORED, label_smoothing=SMOOTHING):
+    return F.cross_entropy(x, target, reduction="none", ignore_index=ignore_index, label_smoothing=label_smoothing)
+
+
+def _cross_entropy_backward(x, target, ignore_index, label_smoothing, top, log_total, grad, count):
+    wanted = F.one_hot(target, x.shape[1]) * (1 - label_smoothing) + label_smoothing / x.shape[1]
+    return [((x - (top + log_total)[:, None]).exp() - wanted) * (grad / count * (target != ignore_index))[:, None]]
+
+
+# On a float64 matrix of rows.
+REFERENCES = {
+    "sum": lambda x: [x.sum(1)],
+    "mean": lambda x: [x.mean(1)],
+    "prod": lambda x: [x.prod(1)],
+    "any": lambda x: [x.any(1)],
+    "all": lambda x: [x.all(1)],
+    "amax": lambda x: [x.amax(1)],
+    "amin": lambda x: [x.amin(1)],
+    "argmax": lambda x: [x.argmax(1)],
+    "argmin": lambda x: [x.argmin(1)],
+    "max": lambda x: x.max(1),
+    "min": lambda x: x.min(1),
+    "var": lambda x, correction: torch.var_mean(x, 1, correction=correction),
+    "std": lambda x, correction: torch.std_mean(x, 1, correction=correction),
+    "norm": lambda x: [x.norm(dim=1)],
+    "logsumexp": lambda x: [x.logsumexp(1)],
+    "softmax": lambda x: [x.softmax(1)],
+    "log_softmax": lambda x: [x.log_softmax(1)],
+    "softmax_backward": lambda x, grad: [torch._softmax_backward_data(grad, x, 1, x.dtype)],
+    "log_softmax_backward": lambda x, grad: [torch._log_softmax_backward_data(grad, x, 1, x.dtype)],
+    "layer_norm": lambda x, weight, bias, eps: [
+        y.reshape(len(x), -1).squeeze(1) for y in torch.native_layer_norm(x, x.shape[1:], weight, bias, eps)
+    ],
+    "rms_norm": lambda x, weight, eps: [F.rms_norm(x, x.shape[1:], weight, eps), _rstd(x)],
+    "add_rms_norm": lambda x, residual, weight, eps: [
+        F.rms_norm(x + residual, x.shape[1:], weight, eps),
+        x + residual,
+        _rstd(x + residual),
+    ],
+    "norm_backward": _norm_backward,
+    "norm_parameters_backward": lambda x, grad, mean, rstd: [((x - mean) * rstd * grad).sum(1), grad.sum(1)],
+    "cross_entropy": lambda x, **rest: [_cross_entropy(x, **rest), x.amax(1), x.logsumexp(1) - x.amax(1)],
+    "cross_entropy_backward": _cross_entropy_backward,
+}
+
+
+class Problem:
+    """A function on `rows` rows of `size` small integers. With `across`, it is the rows that are contiguous."""
+
+    def __init__(self, function, kind, rows, size, across=False, layout="dense"):
+        signature, self.axis = SIGNATURES[function], int(not across)
+        shapes = {FULL: (size, rows) if across else (rows, size), ROW: (rows,), COLUMN: (size,)}
+
+        def make(name, role):
+            if name in NUMBERS:
+                return NUMBERS[name]
+            if name == "target":
+                return torch.randint(size, (rows,), generator=generator()).to(kind.device)
+            x = kind.integers(*shapes[role.extent], layout=layout if role.extent == FULL else "dense")
+            return x.abs_().add_(1) if name == "count" else x.clamp_(-1, 1) if function == "prod" else x
+
+        def output(role):
+            dtype = getattr(torch, role.dtype(as_dtype(kind.dtype)).name)
+            return kind.out(*shapes[role.extent], dtype=dtype, layout=layout if role.extent == FULL else "dense")
+
+        self.function, self.inputs = function, {name: make(name, role) for name, role in signature.inputs.items()}
+        self.outputs = tuple(map(output, signature.outputs.values()))
+        self.arguments = tw.ReductionArguments(function, out=self.outputs, axis=self.axis, **self.inputs)
+
+    def check(self, kernel):
+        def as_rows(x):
+            if not isinstance(x, torch.Tensor):
+                return x
+            x = x.cpu() if x.dtype == torch.int64 else exact(x)
+            return x.T if x.ndim == 2 and not self.axis else x
+
+        expected = REFERENCES[self.function](**{name: as_rows(x) for name, x in self.inputs.items()})
+        guards = [out._base.clone() for out in self.outputs]
+        kernel.run(self.arguments)
+        for out, wanted, before in zip(self.outputs, expected, guards, strict=True):
+            assert_close(as_rows(out), wanted, out.dtype, kernel)
+            before.as_strided(out.shape, out.stride(), out.storage_offset()).copy_(out)
+            assert torch.equal(before, out._base), f"{kernel} has written around its output"
+
+
+def assert_close(result, expected, dtype=None, note=""):
+    """Within the rounding of `dtype`, and a little more for the float32 arithmetic before it."""
+    dtype = dtype or result.dtype
+    result, expected = exact(result), exact(expected)
+    unit = torch.finfo(dtype).eps if dtype.is_floating_point else 0
+    slack = min(20 * unit, 2e-6)
+    scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    tolerances = {"rtol": unit * 0.51 + slack, "atol": slack * scale + math.ulp(0)}
+    torch.testing.assert_close(result, expected, **tolerances, equal_nan=True, msg=lambda text: f"{note} {text}")
