@@ -1,37 +1,39 @@
 """Every design of the reduction family, with every function, at sizes that leave each of its steps ragged."""
 
-import itertools
+import collections
 
 import pytest
 import torch
 
 import tilewright as tw
 from tilewright.arrays.view import Device
+from tilewright.catalog.machine import imagined
 from tilewright.catalog.registry import candidates
 from tilewright.driver import nvrtc, occupancy
 
 from support.products import Kind
 from support.rows import REFERENCES, Problem
 
-ROWWISE = ("softmax", "layer_norm", "add_rms_norm", "norm_backward", "log_softmax_backward", "log_softmax")
+HOPPER = imagined((9, 0))
 
 
-def designs(function, across, device="cuda"):
-    x = tw.ArraySpec((64, 64), "bfloat16", device=device)
-    out = x if function == "softmax" else tw.ArraySpec((64,), "bfloat16", device=device)
-    arguments = tw.ReductionArguments(function, x, out, axis=int(not across))
-    return [kernel._task.design for kernel in candidates(arguments).everything]
+def designs(function, device):
+    for across in (False, True):
+        arguments = Problem(function, Kind("cpu", torch.bfloat16), 16, 16, across).arguments
+        yield from (x._task.design for x in candidates(arguments._on(None if device == "cpu" else HOPPER)).everything)
 
 
 def cases(device):
-    """Designs and functions take turns, so that the quick cases have each of both."""
-    every = [*designs("softmax", False, device), *designs("softmax", True, device)]
-    turns = {False: itertools.cycle(ROWWISE), True: itertools.cycle(REFERENCES)}
-    for number, design in enumerate(every):
-        quick = [next(turns[design.loops]) for _ in range(3 if device == "cpu" else 1)]
-        for function in REFERENCES if design.loops else ROWWISE:
-            is_quick = function in quick and (design.loops or design.depth != 3 or number % 2)
-            marks = [] if is_quick else [pytest.mark.exhaustive]
+    """Each design takes the function that has had the fewest turns, so the quick cases have all of both."""
+    by_design, turns = collections.defaultdict(list), collections.Counter()
+    for function in REFERENCES:
+        for design in designs(function, device):
+            by_design[design.name].append((design, function))
+    for pairs in by_design.values():
+        pairs.sort(key=lambda pair: turns[pair[1]])
+        for number, (design, function) in enumerate(pairs):
+            turns[function] += (quick := number < (3 if device == "cpu" else 1))
+            marks = [] if quick else [pytest.mark.exhaustive]
             yield pytest.param(design, function, marks=marks, id=f"{design.name}-{function}")
 
 

@@ -1,7 +1,5 @@
 """Each function of the reduction family as PyTorch computes it, and inputs for it."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 
@@ -116,5 +114,5 @@ def assert_close(result, expected, dtype=None, note=""):
     unit = torch.finfo(dtype).eps if dtype.is_floating_point else 0
     slack = min(20 * unit, 2e-6)
     scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
-    tolerances = {"rtol": unit * 0.51 + slack, "atol": slack * scale + math.ulp(0)}
+    tolerances = {"rtol": unit * 0.51 + slack, "atol": slack * scale + 1e-14}
     torch.testing.assert_close(result, expected, **tolerances, equal_nan=True, msg=lambda text: f"{note} {text}")

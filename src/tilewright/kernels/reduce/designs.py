@@ -125,6 +125,5 @@ def cycles(design: Design, args: ReductionArguments, rows: int, element_bytes: i
     moving = traffic / (_BYTES_PER_CYCLE * min(units, 2 * blocks or 1))
     per_line = {WHOLE: 8, RAGGED: 10, GATHERED: 12, SCALAR: 16}[design.mode] * design.lanes
     instructions = blocks * design.threads * (100 + 60 * barriers + steps * passes * design.depth * per_line)
-    return (
-        max(moving, waiting) + waiting / 16 + waiting / waves * (waves > 1) + instructions / (1024 * units) + launches
-    )
+    last_block = waiting / waves
+    return max(moving, waiting) + waiting / 16 + last_block + instructions / (1024 * units) + launches

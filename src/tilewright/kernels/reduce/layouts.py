@@ -64,7 +64,7 @@ class Layout(abc.ABC):
     def at(self, tensor: lang.Tensor, position: Any = None) -> Any:
         """An element of each of the thread's rows. It is the first, or the one at `position` if that lies inside."""
         if position is None:
-            return lang.line([tensor[(*row, *self._origin)] for row, _ in self.rows])
+            return lang.line([self._by_row(tensor)[row] for row, _ in self.rows])
         inside = (position >= 0) & (position < self.size)
         starts = where(inside, position, 0).to(self.size.dtype)
         return lang.line(
@@ -77,11 +77,11 @@ class Layout(abc.ABC):
     def put(self, tensor: lang.Tensor, value: Any, mask: Any) -> None:
         """Writes one value for each row."""
         for (row, own), x in zip(self.rows, each_lane(value, len(self.rows)), strict=True):
-            tensor.store((*row, *self._origin), x, mask=own & mask)
+            self._by_row(tensor).store(row, x, mask=own & mask)
 
-    @property
-    def _origin(self) -> tuple[int, ...]:
-        return (0,) * len(self._reduced)
+    def _by_row(self, tensor: lang.Tensor) -> lang.Tensor:
+        """Without the reduced axes, which may be empty."""
+        return dataclasses.replace(tensor, shape=tuple(self._kept), strides=tensor.strides[: len(self._kept)])
 
     @abc.abstractmethod
     def load(self, tensor: lang.Tensor, line: Line) -> Any:
