@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import tilewright.torch
 from tilewright.torch.takeover.report import Tally
@@ -75,6 +76,27 @@ def test_a_warm_call_still_refuses_a_number_out_of_range(device, report):
         with pytest.raises(RuntimeError, match="overflow"):
             refused()
     assert x.tolist() == [-128] * 4
+
+
+def test_numbers_that_equal_a_served_one_in_python(device, report):
+    x, wide = torch.full((2,), 3.0, device=device), torch.ones(2, dtype=torch.int64, device=device)
+    assert [(x**2).dtype, (x ** (2 + 0j)).dtype] == [torch.float32, torch.complex64]
+    assert wide.fill_(2.0**62).tolist() == [2**62] * 2
+    with pytest.raises(RuntimeError, match="overflow"):
+        wide.fill_(2.0**64)
+
+
+def test_a_number_is_handed_back_under_checkpointing(device, report):
+    x = torch.ones(2, dtype=torch.complex64, device=device, requires_grad=True)
+    checkpoint(lambda y: (y * 0.8125).abs().sum(), x, use_reentrant=False).backward()
+    assert x.grad.tolist() == [0.8125] * 2
+
+
+def test_tuning_leaves_a_product_in_place_right(device, report, tmp_path):
+    c, a = torch.ones(72, 72, device=device), torch.ones(72, 32, device=device)
+    with options(tuning_file=tmp_path / "tuning.json", autotune=True):
+        assert [c.addmm_(a, a.T).unique().item() for _ in range(2)] == [33, 65]
+    assert (tmp_path / "tuning.json").exists()
 
 
 def test_numbers_do_not_recompile(device, report):

@@ -14,6 +14,8 @@ from support.opinfo_random import DTYPES, random_arguments, random_tensor
 
 
 def job_of(overload, args, kwargs, outputs=()):
+    if overload.form is Form.IN_PLACE and overload.entry.repeats_self:
+        outputs = args[:1]
     try:
         settings, values = overload.entry.read(*args, **kwargs)
         return Route(overload, settings, len(values), force=True)._job((*values, *outputs))

@@ -65,12 +65,14 @@ class Entry(NamedTuple):
         prepare: Makes a `Job` of the settings and the values, or declines. Its answer is kept, so it must not depend on
             what tensors hold or on a number's value.
         plain: So many arguments, all positional, are not read: they are the values, and the settings are None.
+        repeats_self: Whether the in-place form passes its first argument again after the values, as an output.
     """
 
     name: str
     read: Callable[..., Read]
     prepare: Callable[..., Job]
     plain: int = -1
+    repeats_self: bool = False
 
 
 class Form(enum.Enum):

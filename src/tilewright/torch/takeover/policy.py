@@ -16,6 +16,8 @@ BY_DEFAULT = _PRODUCTS | {
     *("native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward"),
 }
 
+_SMALL_ON_HOST = 1024  # elements, up to which handing a call back costs more than serving it
+
 TOO_SMALL = "PyTorch is faster on tensors this small"
 
 # Tests of an operator's first argument, made before any lookup. They suit calls whose shapes seldom repeat.
@@ -27,11 +29,10 @@ SMALL: dict[str, Callable[[Any], bool]] = {
 def why_slower(operator: str, values: Sequence[Any]) -> str | None:
     """Why PyTorch would be faster on values that can be served, or None. It is asked once for each layout."""
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    if operator in _PRODUCTS:
-        if not tensors[0].is_cuda:
-            return "PyTorch's products are faster on the CPU"
-        if tensors[0].dtype.itemsize > 2:
-            return "PyTorch's float32 and float64 products are faster"
+    if tensors[0].is_cpu and (operator in _PRODUCTS or max(x.numel() for x in tensors) > _SMALL_ON_HOST):
+        return "PyTorch is faster on the CPU"
+    if operator in _PRODUCTS and tensors[0].dtype.itemsize > 2:
+        return "PyTorch's float32 and float64 products are faster"
     if operator == "cat" and all(x.is_contiguous() for x in tensors):
         return "PyTorch joins contiguous tensors in one launch"
     return None

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +18,8 @@ OURS: dict[Any, DType] = {getattr(torch, name): BY_NAME[name] for name in _NAMES
 _OF_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
 _EDGES = sorted(
-    {math.inf, -sys.float_info.max}
-    | {edge for x in OURS.values() for edge in (x.smallest, math.nextafter(x.largest, math.inf))}
+    {math.inf, *(x.smallest for x in OURS.values())}
+    | {min(math.nextafter(x.largest, math.inf), x.largest + 1 if x.is_integer else math.inf) for x in OURS.values()}
 )
 
 # Numbers of one class have the same sign, and fit in the same dtypes.

@@ -46,7 +46,7 @@ class _Takeover:
                 kernel = watched(overload, original, self.force, tally, self.check)
             else:
                 kernel = kernel_for(overload, self.force, tally, original.hand_back)
-            library.impl(name.removeprefix("aten::"), kernel, self.key)
+            library.impl(name.removeprefix("aten::"), kernel, self.key, allow_override=True)
 
 
 _lock = threading.RLock()
@@ -140,6 +140,6 @@ def _named(names: Any, role: str) -> set[str]:
 
 
 def _spellings(overload: Overload) -> set[str]:
-    """ "add" has all the forms, "add_" those in place, and "add_.Tensor" just the one."""
+    """An operator's name stands for all its forms, and with an underscore for those in place."""
     short = overload.name.removeprefix("aten::")
     return {overload.operator, short.partition(".")[0], short if "." in short else f"{short}.default"}

@@ -64,7 +64,7 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
 
     def out(*args: Any, **kwargs: Any) -> Any:
         others = kwargs.copy()
-        outputs = tuple(map(others.pop, names))
+        outputs = tuple(map(others.pop, names)) or args[:1]
         try:
             settings, values = read(*args, **others) if others or len(args) != plain else (None, args)
             route = routes[settings]
@@ -87,7 +87,7 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
             return returned
         return hand_back(reason, args, kwargs)  # outside the handler, so that PyTorch's error has no other behind it
 
-    kernel = {Form.FUNCTIONAL: functional, Form.IN_PLACE: in_place, Form.OUT: out}[overload.form]
+    kernel = functional if overload.form is Form.FUNCTIONAL else out if _passes_outputs(overload) else in_place
     if force or (is_small := policy.SMALL.get(overload.operator)) is None:
         return unseen_by_dynamo(kernel)
 
@@ -97,9 +97,13 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
     return unseen_by_dynamo(gated)
 
 
+def _passes_outputs(overload: Overload) -> bool:
+    return overload.form is Form.OUT or (overload.form is Form.IN_PLACE and overload.entry.repeats_self)
+
+
 def _serve(overload: Overload, routes: Choices[Any, Route], force: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     others, entry = kwargs.copy(), overload.entry
-    outputs = tuple(map(others.pop, overload.outputs))
+    outputs = (tuple(map(others.pop, overload.outputs)) or args[:1]) if _passes_outputs(overload) else ()
     try:
         settings, values = entry.read(*args, **others) if others or len(args) != entry.plain else (None, args)
         route = routes.get(settings)
@@ -108,7 +112,7 @@ def _serve(overload: Overload, routes: Choices[Any, Route], force: bool, args: A
     if route is None:
         route = routes[settings] = Route(overload, settings, len(values), force)
     made = route.serve((*values, *outputs))
-    if overload.form is Form.OUT:
+    if outputs:
         return outputs if len(outputs) > 1 else outputs[0]
     return made if overload.form is Form.FUNCTIONAL else args[0]
 

@@ -74,11 +74,14 @@ def pointwise(name: str, *fields: Any, **named_fields: Any) -> Entry:
     required = sum(not x.has_default_value() for x in arguments)
     defaults = [x.default_value for x in arguments]
 
+    def is_constant(number: Any) -> bool:
+        return number in rule.constants and type(number) is not complex
+
     def read(*args: Any, **kwargs: Any) -> Read:
         settings, values = [], []
         for position, x in (*enumerate(args), *[(positions[key], x) for key, x in kwargs.items()]):
             kind = types[position]
-            if x is not None and (kind == "Tensor" or (kind in ("number", "float") and x not in rule.constants)):
+            if x is not None and (kind == "Tensor" or (kind in ("number", "float") and not is_constant(x))):
                 values.append(x)
                 settings.append((position, _VALUE, kind == "Tensor" or class_of(x)))
             else:

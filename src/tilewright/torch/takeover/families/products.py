@@ -14,7 +14,7 @@ from tilewright.catalog.selection import plan_of
 from tilewright.lang.keys import key_of
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
-from tilewright.torch.takeover.entries import Entry, Job, Read, part_of, require, row_major
+from tilewright.torch.takeover.entries import Entry, Job, Read, require, row_major
 from tilewright.torch.takeover.promotion import class_of, require_fit
 
 _FLOAT32 = torch.float32
@@ -39,29 +39,21 @@ def product_and_term(name: str, rank: int) -> Entry:
     def read(term: Any, a: Any, b: Any, **scales: Any) -> Read:
         precision = a.dtype is _FLOAT32 and _precision("cuda", "matmul")
         if not scales:
-            return (precision, None), (term, a, b)
+            return (precision, None), (a, b, term)
         alpha, beta = scales.get("alpha", 1), scales.get("beta", 1)
-        return (precision, (alpha == 0, beta == 0, class_of(alpha), class_of(beta))), (term, a, b, alpha, beta)
+        return (precision, (alpha == 0, beta == 0, class_of(alpha), class_of(beta))), (a, b, term, alpha, beta)
 
-    def prepare(settings: tuple[Any, Any], term: Any, a: Any, b: Any, *scales: float) -> Job:
+    def prepare(settings: tuple[Any, Any], a: Any, b: Any, term: Any, *scales: float) -> Job:
         shape = _shape(rank, settings[0], a, b)
         require(term.dtype is a.dtype, "the tensors differ in dtype")
         require(broadcast_shapes(shape, tuple(term.shape)) == shape, "the shapes do not broadcast")
         for scale in scales:
             require_fit(scale, a.dtype)
         require(not scales or scales[0] != 0, "alpha is zero")
-        reads_term = not scales or scales[1] != 0  # if not, even a NaN in it is ignored
+        fusion = _fusion(False, _scaled_sum if scales[1] != 0 else _scaled) if scales else _fusion(True)
+        return Job([row_major(shape, a.dtype)], functools.partial(_plan, fusion), (2,))
 
-        def plan(call: Call, term: Any, a: Any, b: Any, *rest: Any) -> Plan:
-            if not scales:
-                return _plan(_fusion(True), call, a, b, term, *rest)
-            if reads_term:
-                return _plan(_fusion(False, _scaled_sum, 3), call, a, b, term, *rest)
-            return _plan(_fusion(False, _scaled, 1), call, a, b, rest[0], rest[-1])
-
-        return Job([row_major(shape, a.dtype)], plan, (0,))
-
-    return Entry(name, read, prepare)
+    return Entry(name, read, prepare, repeats_self=True)
 
 
 def _shape(rank: int, precision: Any, a: Any, b: Any) -> tuple[int, ...]:
@@ -74,7 +66,8 @@ def _shape(rank: int, precision: Any, a: Any, b: Any) -> tuple[int, ...]:
     return *a.shape[:-1], b.shape[-1]
 
 
-def _scaled(total: Any, alpha: Any) -> Any:
+def _scaled(total: Any, term: Any, alpha: Any, beta: Any) -> Any:
+    """With a beta of 0, even a NaN in the term is ignored."""
     return total * alpha
 
 
@@ -83,9 +76,10 @@ def _scaled_sum(total: Any, term: Any, alpha: Any, beta: Any) -> Any:
 
 
 @functools.cache
-def _fusion(has_bias: bool, epilogue: Any = None, count: int = 0) -> Fusion:
-    return fusion_of(has_bias, None, epilogue, epilogue and key_of(epilogue, "epilogue"), count)
+def _fusion(has_bias: bool, epilogue: Any = None) -> Fusion:
+    return fusion_of(has_bias, None, epilogue, epilogue and key_of(epilogue, "epilogue"), 3 if epilogue else 0)
 
 
 def _plan(fusion: Fusion, call: Call, *items: Any) -> Plan:
-    return plan_of(GemmArguments._planning(part_of(call, *items), fusion, len(items) - 1, None), call)
+    """The call's values are in the order of `tw.linear`'s, which tuning counts on."""
+    return plan_of(GemmArguments._planning(call, fusion, len(items) - 1, None), call)
