@@ -70,7 +70,7 @@ def test_a_measured_inline_lambda_takes_the_warm_path(monkeypatch):
 
 def test_a_copy_is_timed_for_as_many_bytes_as_the_case_moves(monkeypatch):
     monkeypatch.setattr(timing, "race", lambda laps: dict.fromkeys(laps, 10.0))
-    rows = {row.case: row for row in bandwidth.bandwidth(NumPy(), print)}
+    rows = {row.case.partition(",")[0]: row for row in bandwidth.bandwidth(NumPy(), print)}
     assert [rows[case].speedups["copy"] for case in ("zero_", "transposed copy", "add")] == [0.5, 1, 1.5]
     assert rows["add"].bytes_per_second == pytest.approx(3 * 512 * 256 * 4 / 10e-6)
 
@@ -80,6 +80,30 @@ def test_a_fill_that_writes_nothing_is_wrong(monkeypatch):
     monkeypatch.setattr(tw, "zero_", lambda x: x)
     with pytest.raises(WrongResultError, match="zero_: the result is wrong"):
         list(bandwidth.bandwidth(NumPy(), print))
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "spoil"),
+    [
+        ("cross-entropy", "cross_entropy", lambda loss: loss if loss.ndim else loss + 1e-3),
+        ("cross-entropy", "cross_entropy", lambda loss: loss.flip(0) if loss.ndim else loss),
+        ("softmax backward", "softmax", lambda y: 2 * y - y.detach()),
+    ],
+    ids=["mean", "terms", "gradient"],
+)
+def test_a_wrong_loss_or_gradient_is_not_timed(monkeypatch, case, name, spoil):
+    right = getattr(tw, name)
+    monkeypatch.setattr(tw, name, lambda *arguments, **keywords: spoil(right(*arguments, **keywords)))
+    with pytest.raises(WrongResultError, match=f"{case}: the result is wrong"):
+        list(bandwidth.bandwidth(PyTorch("cpu"), print, [case]))
+
+
+def test_a_memory_bound_case_must_match_the_better_peer():
+    times = {OURS: 10, "copy": 9.5, "eager": 12, "torch.compile": 9.8}
+    assert bandwidth.target_of("add", times) == ("0.90x copy, 0.97x torch.compile", True)
+    assert bandwidth.target_of("add", times | {"eager": 9.6}) == ("0.90x copy, 0.97x eager", False)
+    assert bandwidth.target_of("zero_", times) == ("0.90x copy, 0.97x torch.compile, 1.25x eager", False)
+    assert [bandwidth.target_of(case, times | {"copy": 8}).met for case in ("erf GELU", "softmax")] == [True, False]
 
 
 def test_targets():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from tilewright import driver
-from tilewright.bench import host_cost, timing
+from tilewright.bench import bandwidth, host_cost, steps, timing
 from tilewright.cli import main
 
 
@@ -34,6 +34,9 @@ def cli(capsys, monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 2)
     monkeypatch.setattr(timing, "TURN_SECONDS", 1e-4)
     monkeypatch.setattr(host_cost, "BURSTS", 2)
+    monkeypatch.setattr(bandwidth, "BACKEND", "eager")
+    monkeypatch.setattr(steps, "ROUNDS", 2)
+    monkeypatch.setattr(steps, "TURN", 1)
     monkeypatch.setattr(sys, "path", [*sys.path])
 
     def run(*arguments):

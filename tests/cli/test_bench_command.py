@@ -19,7 +19,8 @@ def spoiled(function):
     return wrong
 
 
-def test_every_suite_on_the_host(cli, no_gpu, tmp_path):
+def test_every_suite_on_the_host(cli, no_gpu, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "transformers", None)  # the models have tests of their own
     outcome = cli("bench", "--json", tmp_path / "run.json")
     assert outcome.status == 0, outcome.err
     assert "No GPU: small float32 cases on the host" in outcome.out
@@ -30,9 +31,14 @@ def test_every_suite_on_the_host(cli, no_gpu, tmp_path):
     assert results["versions"]["tilewright"] == tw.__version__
     assert results["method"]["peer"] == "PyTorch"
     assert list(results["suites"]) == list(SUITES)
-    counts = {"large": 2, "middle": 2, "decode": 2, "fused": 2, "bandwidth": 6, "host": 4, "catalogue": 5}
+    counts = {"large": 2, "middle": 2, "decode": 2, "fused": 2, "bandwidth": 18, "host": 4, "catalogue": 5}
     counts |= {"tensor-map": 1, "first-call": 2, "large-nn": 2, "large-tn": 2, "models": 2, "head": 3, "swiglu": 1}
-    counts |= {"batched": 1, "float32": 0, "ampere": 0, "cpu": 1}
+    counts |= {"batched": 1, "float32": 0, "ampere": 0, "cpu": 1, "takeover": 3, "steps": 0, "first-step": 0}
+    assert "Skipped: the suite steps needs transformers; run: pip install transformers" in outcome.out
+    assert [set(results["suites"]["bandwidth"]["rows"][i]["speedups"]) for i in (1, -1)] == [
+        {"copy", "eager", "torch.compile"},
+        {"copy", "eager"},
+    ]
     assert {name: len(results["suites"][name]["rows"]) for name in counts} == counts
 
     large = results["suites"]["large"]
@@ -99,6 +105,44 @@ def test_the_file_is_checked_before_the_run(cli, tmp_path):
         assert words in outcome.refusal()
         assert not outcome.out
     assert taken.read_text() == "earlier results"
+
+
+def test_cases_are_chosen_by_part_of_their_names(cli, no_gpu, tmp_path):
+    outcome = cli("bench", "--case", "ZERO", "--case", "row vector", "--json", tmp_path / "run.json")
+    suites = json.loads((tmp_path / "run.json").read_text())["suites"]
+    assert list(suites) == ["bandwidth"]
+    assert [row["case"] for row in suites["bandwidth"]["rows"]] == ["zero_, 512 x 256", "add a row vector, 512 x 256"]
+    assert outcome.err.index("zero_, 512 x 256; Tilewright ") < outcome.err.index("bandwidth: add a row vector")
+    assert "no case has 'gpt3' in its name; the cases are 'gpt2-train'" in cli("bench", "steps", "--case", "gpt3").refusal()
+    assert "these suites only: bandwidth, steps, first-step" in cli("bench", "large", "--case", "4096").refusal()
+
+
+def test_a_suite_that_is_named_must_have_its_packages(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "the suite first-step needs transformers; run: pip install" in cli("bench", "first-step").refusal()
+
+
+@pytest.mark.parametrize("family", ["llama", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gpt2", "bert"))])
+def test_a_models_steps(cli, no_gpu, tmp_path, family):
+    pytest.importorskip("transformers")
+    outcome = cli("bench", "steps", "--case", family, "--json", tmp_path / "run.json")
+    assert outcome.status == 0, outcome.err
+    rows = json.loads((tmp_path / "run.json").read_text())["suites"]["steps"]["rows"]
+    assert [row["case"] for row in rows] == [case for case in SUITES["steps"].cases if family in case]
+    assert all(row["calls"]["served"] > 40 and 0 < row["distance"] < 1e-5 for row in rows)
+    assert rows[-1]["losses"]["last"] < rows[-1]["losses"]["first"]
+    assert rows[-1]["target"]["met"]
+
+
+@pytest.mark.parametrize("case", ["llama-infer", pytest.param("gpt2-train", marks=pytest.mark.exhaustive)])
+def test_a_models_first_step(cli, no_gpu, tmp_path, case):
+    pytest.importorskip("transformers")
+    outcome = cli("bench", "first-step", "--case", case, "--json", tmp_path / "run.json")
+    assert outcome.status == 0, outcome.err
+    empty, filled = json.loads((tmp_path / "run.json").read_text())["suites"]["first-step"]["rows"]
+    assert (empty["case"], filled["case"]) == (f"{case}, empty cache", f"{case}, filled cache")
+    assert empty["calls"] == filled["calls"]
+    assert empty["calls"]["served"] > 40
 
 
 def test_an_unknown_suite(cli):

@@ -1,78 +1,106 @@
-"""The suite of memory-bound operators, beside the library's own and beside a plain copy."""
+"""The suite of memory-bound operators, beside the library's own, eager and compiled, and beside a plain copy."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import contextlib
+import functools
+from collections.abc import Container, Iterator
+from typing import Any
 
-import tilewright as tw
-from tilewright.bench import timing, user
-from tilewright.bench.accuracy import check
+from tilewright.bench import timing
+from tilewright.bench.accuracy import Errors, check
 from tilewright.bench.contest import input_sets, lap_of
 from tilewright.bench.libraries import Library, PyTorch
-from tilewright.bench.results import OURS, Progress, Row, Target
-from tilewright.bench.timing import Contestant
+from tilewright.bench.memory_cases import CASES, PLAIN, Case
+from tilewright.bench.results import EAGER, OURS, Progress, Row, Target
+from tilewright.bench.timing import Contestant, InputSets, Lap
 
-EAGER, COPY = "eager", "copy"
+COMPILED, COPY = "torch.compile", "copy"
+BACKEND = "inductor"
+LEAST_OF_BEST_PEER = 0.97
+LEAST_OF_EAGER = {"zero_": 1.25}
 
-Shape = tuple[int, ...]
-
-
-class Case(NamedTuple):
-    """`shapes` are those of the inputs and then of the output, given the rows and columns.
-
-    A contestant takes those arrays and returns its result. `target` is a peer, and the least speed beside it on a GPU.
-    """
-
-    name: str
-    shapes: Callable[[int, int], list[Shape]]
-    ours: Contestant
-    eager: Contestant
-    target: tuple[str, float] | None = None
+# The laps, our errors, and the fewest bytes that a call must move.
+Entry = tuple[dict[str, Lap], Errors, int]
 
 
-def cases(library: Library) -> list[Case]:
-    add, gelu, copy, sum_into = user.adder(), user.gelu_operator(), library.copy, library.add
-
-    def ours_add(a: Any, b: Any, out: Any) -> Any:
-        return add(a, b, out=out)
-
-    def eager_add(a: Any, b: Any, out: Any) -> Any:
-        return sum_into(a, b, out=out)
-
-    table = [
-        Case("copy_", lambda m, n: [(m, n)] * 2, lambda x, y: tw.copy_(y, x), lambda x, y: copy(y, x)),
-        Case("zero_", lambda m, n: [(m, n)], lambda y: tw.zero_(y), library.zero, (EAGER, 1.25)),
-        Case("add", lambda m, n: [(m, n)] * 3, ours_add, eager_add, (COPY, 0.9)),
-        Case("add a row vector", lambda m, n: [(m, n), (n,), (m, n)], ours_add, eager_add, (COPY, 0.9)),
-        Case(
-            "transposed copy",
-            lambda m, n: [(m, n), (n, m)],
-            lambda x, y: tw.copy_(y, x.T),
-            lambda x, y: copy(y, x.T),
-            (COPY, 0.9),
-        ),
-    ]
-    needs_pytorch = [
-        Case("erf GELU", lambda m, n: [(m, n)] * 2, lambda x, y: gelu(x, out=y), lambda x, _: library.gelu(x, False)),
-    ]
-    return table + needs_pytorch * isinstance(library, PyTorch)
-
-
-def bandwidth(library: Library, progress: Progress) -> Iterator[Row]:
-    shape = (16384, 8192) if library.on_gpu else (512, 256)
+def bandwidth(library: Library, progress: Progress, chosen: Container[str] = CASES) -> Iterator[Row]:
+    shape = PLAIN[not library.on_gpu]
     copies = input_sets(library, COPY, lambda: (library.normal(*shape), library.unwritten(*shape)))
     reference = lap_of(library, lambda x, y: library.copy(y, x), copies)
-    for case in cases(library):
-        progress(case.name)
-        yield _row(library, case, case.shapes(*shape), reference, sum(array.nbytes for array in copies[0]))
+    for name, case in CASES.items():
+        if name in chosen and (case.in_numpy or isinstance(library, PyTorch)):
+            progress(name)
+            yield _row(library, name, case, reference, _bytes(*copies[0]))
 
 
-def _row(library: Library, case: Case, shapes: list[Shape], reference: timing.Lap, copied_bytes: int) -> Row:
-    *inputs, output = shapes
-    sets = input_sets(library, case.name, lambda: (*(library.normal(*x) for x in inputs), library.unwritten(*output)))
-    laps = {OURS: lap_of(library, case.ours, sets), EAGER: lap_of(library, case.eager, sets), COPY: reference}
-    ours = library.widen(laps[OURS].result())  # a copy, made before the peer writes to the same output
-    errors = check(case.name, ours, laps[EAGER].result(), case.eager(*map(library.widen, sets[-1])))
-    microseconds, nbytes = timing.race(laps), sum(array.nbytes for array in sets[0])
+def _row(library: Library, name: str, case: Case, reference: Lap, copied_bytes: int) -> Row:
+    m, n = case.sizes[not library.on_gpu]
+    with _on_a_side_stream(library) if case.backward and library.on_gpu else contextlib.nullcontext():
+        sets = input_sets(library, name, lambda: case.arrays(library, m, n))
+        laps, errors, nbytes = (_backward if case.backward else _forward)(library, name, case, sets)
+    microseconds = timing.race({OURS: laps[OURS], COPY: reference} | laps)
     microseconds[COPY] *= nbytes / copied_bytes  # for as many bytes, so that a speed is a ratio of bandwidths
-    target = Target.of_speed(microseconds, *case.target) if case.target and library.on_gpu else None
-    return Row(case.name, microseconds, errors, bytes_per_second=nbytes / microseconds[OURS] * 1e6, target=target)
+    target = target_of(name, microseconds) if library.on_gpu else None
+    rate = nbytes / microseconds[OURS] * 1e6
+    return Row(f"{name}, {m} x {n}", microseconds, errors, bytes_per_second=rate, target=target)
+
+
+def target_of(name: str, microseconds: dict[str, float]) -> Target | None:
+    """What the case of this name should reach on a GPU."""
+    if (least := CASES[name].least) is None:
+        return None
+    best = min(EAGER, COMPILED, key=microseconds.__getitem__)
+    target = Target.of_speed(microseconds, COPY, least) & Target.of_speed(microseconds, best, LEAST_OF_BEST_PEER)
+    return target & Target.of_speed(microseconds, EAGER, LEAST_OF_EAGER[name]) if name in LEAST_OF_EAGER else target
+
+
+def _forward(library: Library, name: str, case: Case, sets: InputSets) -> Entry:
+    eager, arrays = functools.partial(case.eager, library), sets[-1]
+    laps, wide = (
+        {OURS: lap_of(library, case.ours, sets), EAGER: lap_of(library, eager, sets)},
+        map(library.widen, arrays),
+    )
+    result = laps[OURS].result()
+    nbytes = _bytes(*arrays, result)
+    ours = library.widen(result)  # a copy, made before the peer writes to the same output
+    if result.shape:
+        errors = check(name, ours, laps[EAGER].result(), eager(*wide))
+    else:  # one rounded number would hide much, so the terms of a mean loss are checked with it
+        exact = list(wide)
+        means = (case.ours, arrays, ours), (eager, arrays, laps[EAGER].result()), (eager, exact, eager(*exact))
+        errors = check(name, *(library.join([f(*x, reduction="none"), mean[None]]) for f, x, mean in means))
+    if isinstance(library, PyTorch):
+        library.torch.compiler.reset()
+        compiled = library.torch.compile(case.compiled or case.eager, backend=BACKEND, dynamic=False, fullgraph=True)
+        laps[COMPILED] = lap_of(library, functools.partial(compiled, library), sets)
+    return laps, errors, nbytes
+
+
+def _backward(library: Any, name: str, case: Case, sets: InputSets) -> Entry:
+    eager, grad = functools.partial(case.eager, library), library.torch.autograd.grad
+    seeds = [library.normal(*eager(*arrays).shape) for arrays in sets]
+
+    def recorded(function: Contestant, arrays: Any, seed: Any) -> tuple[Any, ...]:
+        leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in arrays]
+        return function(*leaves), [x for x in leaves if x.requires_grad], seed
+
+    def lap(function: Contestant) -> Lap:
+        graphs = [recorded(function, *pair) for pair in zip(sets, seeds, strict=True)]
+        return lap_of(library, functools.partial(grad, retain_graph=True), graphs)
+
+    laps = {OURS: lap(case.ours), EAGER: lap(eager)}
+    ours, exact = laps[OURS].result(), grad(*recorded(eager, map(library.widen, sets[-1]), library.widen(seeds[-1])))
+    errors = [check(name, *results) for results in zip(ours, laps[EAGER].result(), exact, strict=True)]
+    return laps, errors[0], _bytes(sets[-1][0], seeds[-1], *ours)
+
+
+@contextlib.contextmanager
+def _on_a_side_stream(library: Any) -> Iterator[None]:
+    """The default stream cannot be captured, and a backward pass runs on the stream of its forward pass."""
+    library.synchronize()
+    with library.torch.cuda.stream(library.torch.cuda.Stream()):
+        yield
+    library.synchronize()
+
+
+def _bytes(*arrays: Any) -> int:
+    return sum({id(array): array.nbytes for array in arrays}.values())

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright import driver
 from tilewright.base.options import options
-from tilewright.bench import accuracy, contest, host_cost, timing
+from tilewright.bench import accuracy, contest, host_cost, steps, timing
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.driver import nvrtc
 from tilewright.targets.cpu import compiler, processor_name
@@ -61,6 +61,9 @@ def _method(library: Library) -> dict[str, str]:
         "host": f"the median of {host_cost.BURSTS} interleaved bursts of {host_cost.BURST} calls, each on other "
         f"arrays; for new shapes the median of {host_cost.NEW_SHAPES} single calls",
         "first-call": "one call and the wait for it, after the imports and the inputs are done",
+        "steps": f"the median of {steps.ROUNDS} turns of {steps.TURN} steps each, after {steps.WARM_UP} steps, eager "
+        "and taken over in rotating order",
+        "first-step": "importing and enabling the takeover and one step, less a warm eager step",
         "accuracy": f"every element against float64; root-mean-square error at most {accuracy.RMS_LIMIT} times the "
         f"peer's, worst error at most {accuracy.WORST_LIMIT} times; of a product with more than "
         f"{contest.MOST_CHECKED} elements in A or in the result, about {contest.SAMPLED_ROWS} rows",

@@ -1,8 +1,6 @@
 """The suite of first calls. Each is made by a new process, which runs this module."""
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -10,18 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewright.base.errors import Error
-from tilewright.base.options import options
 from tilewright.bench.accuracy import Errors, WrongResultError, check
+from tilewright.bench.children import Child
 from tilewright.bench.epilogues import eager, layer_shape
 from tilewright.bench.libraries import Library, library_named
 from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.bench.user import with_gelu
-
-_TIMEOUT_SECONDS = 600
-
-
-class FirstCallError(Error, RuntimeError):
-    """The process that makes a first call failed."""
 
 
 def first_call(library: Library, progress: Progress) -> Iterator[Row]:
@@ -38,18 +30,8 @@ def first_call(library: Library, progress: Progress) -> Iterator[Row]:
 
 
 def _ask_new_process(library: Library, case: str, **variables: str) -> Any:
-    command = [sys.executable, "-P", "-m", __name__, library.name, library.device, case]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
-    environment |= {"TILEWRIGHT_AUTOTUNE": "0", "TILEWRIGHT_USE_TUNING": str(options.use_tuning)}
-    try:
-        process = subprocess.run(
-            command, env=environment, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise FirstCallError(f"{case}: {error}") from None
-    if process.returncode:
-        raise FirstCallError(f"{case}: the process ended with status {process.returncode}\n{process.stderr.strip()}")
-    return json.loads(process.stdout.splitlines()[-1])
+    with Child(case, __name__, [library.name, library.device, case], variables) as child:
+        return child.answer()
 
 
 def _measure(name: str, device: str, case: str) -> dict[str, Any]:

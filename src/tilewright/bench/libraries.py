@@ -53,7 +53,7 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def widen(self, array: Any) -> Any:
-        """The array in float64."""
+        """The array in float64, unless it holds indices."""
 
     @abc.abstractmethod
     def join(self, arrays: Sequence[Any]) -> Any:
@@ -98,7 +98,7 @@ class PyTorch(Library):
         self.dtype = dtype or self.dtype
         self._generator = self.torch.Generator(device)
         self._kind = {"dtype": getattr(self.torch, self.dtype), "device": device}
-        self.add, self._functional = self.torch.add, self.torch.nn.functional
+        self.add, self.functional = self.torch.add, self.torch.nn.functional
 
     def with_dtype(self, dtype: str | None) -> Library:
         return PyTorch(self.device, dtype or self.dtype)
@@ -118,24 +118,28 @@ class PyTorch(Library):
     def normal(self, *shape: int, scale: float = 1.0) -> Any:
         return self.torch.empty(shape, **self._kind).normal_(0.0, scale, generator=self._generator)
 
+    def indices(self, limit: int, *shape: int) -> Any:
+        """A new array of random integers below `limit`."""
+        return self.torch.randint(limit, shape, generator=self._generator, device=self.device)
+
     def unwritten(self, *shape: int) -> Any:
         return self.torch.full(shape, math.nan, **self._kind)
 
     def widen(self, array: Any) -> Any:
-        return array.double()
+        return array.double() if array.is_floating_point() else array
 
     def join(self, arrays: Sequence[Any]) -> Any:
         return self.torch.cat(list(arrays))
 
     def linear(self, x: Any, weight: Any, bias: Any) -> Any:
-        return self._functional.linear(x, weight, bias)
+        return self.functional.linear(x, weight, bias)
 
     def gelu(self, x: Any, tanh: bool) -> Any:
-        return self._functional.gelu(x, approximate="tanh" if tanh else "none")
+        return self.functional.gelu(x, approximate="tanh" if tanh else "none")
 
     def swiglu(self, x: Any) -> Any:
         gate, up = x.chunk(2, dim=-1)
-        return self._functional.silu(gate) * up
+        return self.functional.silu(gate) * up
 
     def copy(self, destination: Any, source: Any) -> Any:
         return destination.copy_(source)

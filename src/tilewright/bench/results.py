@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tilewright.bench.accuracy import Errors
 
-OURS = "Tilewright"
+OURS, EAGER = "Tilewright", "eager"
 
 Progress = Callable[[str], None]
 
@@ -16,6 +16,32 @@ class Memory(NamedTuple):
 
     pytorch: int
     driver: int
+
+
+class Calls(NamedTuple):
+    """How many calls the takeover served and declined."""
+
+    served: int
+    declined: int
+
+    @classmethod
+    def of(cls, report: Any) -> "Calls":
+        return cls(sum(report.served.values()), sum(sum(reasons.values()) for reasons in report.declined.values()))
+
+
+class Losses(NamedTuple):
+    """Eager's first and last loss in a training run, and the furthest that Tilewright's was from eager's."""
+
+    first: float
+    last: float
+    gap: float
+
+
+class Share(NamedTuple):
+    """The part of the device's time that is in Tilewright's kernels, and the parts of the longest other kernels."""
+
+    ours: float
+    others: dict[str, float]
 
 
 class Target(NamedTuple):
@@ -45,7 +71,10 @@ class Target(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One case. `microseconds` has each contestant's time per call. The rates are Tilewright's."""
+    """One case. `microseconds` has each contestant's time per call. The rates are Tilewright's.
+
+    Of a model, `distance` is that of its results from eager's, and `peak_memory` its peak over eager's.
+    """
 
     case: str
     microseconds: dict[str, float]
@@ -55,6 +84,11 @@ class Row(NamedTuple):
     extra_memory: Memory | None = None
     kernel: str | None = None
     target: Target | None = None
+    calls: Calls | None = None
+    distance: float | None = None
+    peak_memory: float | None = None
+    share: Share | None = None
+    losses: Losses | None = None
 
     @property
     def speedups(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The suites, by name."""
 
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,25 +12,41 @@ from tilewright.bench import (
     descriptors,
     epilogues,
     first_call,
+    first_step,
     host_cost,
+    memory_cases,
+    models,
     product_suites,
+    steps,
+    takeover_cost,
     triton_launch,
 )
-from tilewright.bench.libraries import Library
 from tilewright.bench.products import Product
-from tilewright.bench.results import Progress, Row
+from tilewright.bench.results import Row
 
 _RACED_DTYPES = ("bfloat16", "float16", "float32")
 
 
 class Suite(NamedTuple):
-    """`averaged` says that the cases are alike enough for a geometric mean, whose target on a GPU is `least`."""
+    """`averaged` says that the cases are alike enough for a geometric mean, whose target on a GPU is `least`.
+
+    If `cases` names them, `measure` takes some of those as `chosen`. `needs` are the packages that it must have.
+    """
 
     name: str
     summary: str
-    measure: Callable[[Library, Progress], Iterator[Row]]
+    measure: Callable[..., Iterator[Row]]
     averaged: bool = False
     least: float | None = None
+    cases: Sequence[str] = ()
+    needs: Sequence[str] = ()
+
+    def lack(self) -> str | None:
+        """What to install before the suite can run, if anything."""
+        missing = [name for name in self.needs if importlib.util.find_spec(name) is None]
+        if not missing:
+            return None
+        return f"the suite {self.name} needs {' and '.join(missing)}; run: pip install {' '.join(missing)}"
 
 
 def _large(name: str, formula: str, layout: str) -> Suite:
@@ -53,7 +70,12 @@ SUITES = {
         Suite("ampere", "x @ w.T, M x N x K, forced onto cp.async and mma.sync; needs a GPU", product_suites.ampere),
         Suite("cpu", "x @ w.T, M x N x K, in float32 on all the host's cores", product_suites.cpu),
         Suite("fused", "gelu(x @ w.T + bias), M x N x K, through an epilogue", epilogues.fused),
-        Suite("bandwidth", "memory-bound operators; copy is a plain copy of as many bytes", bandwidth.bandwidth),
+        Suite(
+            "bandwidth",
+            "memory-bound operators; copy is a plain copy of as many bytes",
+            bandwidth.bandwidth,
+            cases=tuple(memory_cases.CASES),
+        ),
         Suite("host", "the host's time for a call on small arrays that change", host_cost.host),
         Suite("catalogue", "the host's time to find a kernel and to run it, checks included", catalogue_cost.catalogue),
         Suite(
@@ -61,6 +83,17 @@ SUITES = {
         ),
         Suite("tensor-map", "the host's time to make a descriptor, checks included", descriptors.descriptors),
         Suite("first-call", "gelu(x @ w.T + bias) as the first call of a new process", first_call.first_call),
+        Suite(
+            "takeover", "the host's time for a small torch.add, taken over", takeover_cost.takeover, needs=("torch",)
+        ),
+        Suite("steps", "Hugging Face models, taken over", steps.steps, cases=tuple(steps.SPEEDS), needs=models.NEEDS),
+        Suite(
+            "first-step",
+            "the time that the takeover adds to a model's first step in a new process",
+            first_step.first_step,
+            cases=first_step.CASES,
+            needs=models.NEEDS,
+        ),
     )
 }
 
@@ -79,3 +112,19 @@ def suites_named(names: Sequence[str]) -> list[Suite]:
         if name not in SUITES:
             raise ArgumentError(f"there is no suite {name!r}; the suites are {', '.join(SUITES)}")
     return [SUITES[name] for name in dict.fromkeys(names)]
+
+
+def narrowed(suites: Sequence[Suite], words: Sequence[str]) -> list[Suite]:
+    """The suites with only the cases whose names contain one of `words`, and without those that have no such case."""
+    cases = list(dict.fromkeys(case for suite in suites for case in suite.cases))
+    for word in words:
+        if not cases:
+            able = ", ".join(name for name, suite in SUITES.items() if suite.cases)
+            raise ArgumentError(f"--case chooses among the cases of these suites only: {able}")
+        if not any(word.lower() in case.lower() for case in cases):
+            raise ArgumentError(f"no case has {word!r} in its name; the cases are {', '.join(map(repr, cases))}")
+    kept = []
+    for suite in suites:
+        if chosen := [case for case in suite.cases if any(word.lower() in case.lower() for word in words)]:
+            kept.append(suite._replace(measure=functools.partial(suite.measure, chosen=chosen)))
+    return kept

@@ -70,13 +70,15 @@ class GraphLap(Lap):
         fewest = min(_FEWEST_CALLS_PER_GRAPH, TURN_SECONDS / (time.perf_counter() - start))
         calls = [*sets] * math.ceil(fewest / len(sets))
         self._graph, self.calls = torch.cuda.CUDAGraph(), len(calls)
-        with torch.cuda.graph(self._graph):
+        stream = torch.cuda.current_stream()  # a backward pass runs on the stream of its forward pass
+        with torch.cuda.graph(self._graph, stream=None if stream == torch.cuda.default_stream() else stream):
             for inputs in calls[:-1]:
                 contestant(*inputs)
             self._result = contestant(*calls[-1])
 
     def result(self) -> Any:
-        self._result.fill_(math.nan)  # work that escaped the capture must not pass the check
+        for array in self._result if isinstance(self._result, tuple) else (self._result,):
+            array.fill_(math.nan)  # work that escaped the capture must not pass the check
         self._graph.replay()
         return self._result
 

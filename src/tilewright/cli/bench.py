@@ -10,15 +10,15 @@ from typing import Annotated, Any
 import typer
 
 import tilewright
-from tilewright.base.errors import ArgumentError, Error
+from tilewright.base.errors import ArgumentError, Error, SetupError
 from tilewright.base.options import overridden
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.conditions import conditions
 from tilewright.bench.libraries import Library, best_library
 from tilewright.bench.record import Record
 from tilewright.bench.results import Row, Target, geometric_means
-from tilewright.bench.suites import SUITES, Suite, suite_of, suites_named
-from tilewright.cli.output import duration, print_table, rate, size
+from tilewright.bench.suites import SUITES, Suite, narrowed, suite_of, suites_named
+from tilewright.cli.bench_rows import one_line, print_rows
 from tilewright.cli.shapes import names_products, products_named
 
 _SUITES = f"Products as MxNxK, CSV files of them, or any of the suites {', '.join(SUITES)}. By default every suite."
@@ -28,6 +28,12 @@ def bench(
     suites: Annotated[
         list[str] | None,
         typer.Argument(help=_SUITES, show_default=False),
+    ] = None,
+    case: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TEXT", help="Only the cases with this in their name. May be repeated.", show_default=False
+        ),
     ] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of your shapes. By default bfloat16, or float32 on the host.")
@@ -40,6 +46,10 @@ def bench(
 ) -> None:
     """Check Tilewright against float64, and time it beside its peers."""
     chosen = _chosen(suites or list(SUITES), layout, dtype)
+    if case:
+        chosen = narrowed(chosen, case)
+    if (suites or case) and (lack := next(filter(None, (suite.lack() for suite in chosen)), None)):
+        raise SetupError(lack)
     with (
         overridden(use_tuning=tuned, autotune=False),
         contextlib.nullcontext() if json is None else Record(json) as record,
@@ -85,9 +95,13 @@ def _run(suite: Suite, library: Library, position: str) -> dict[str, Any]:
     rows: list[Row] = []
     outcome: dict[str, Any] = {"summary": suite.summary}
     print(f"\n{suite.name}: {suite.summary}", flush=True)
+    if lack := suite.lack():
+        print(f"Skipped: {lack}", flush=True)
+        return outcome | {"skipped": lack, "rows": [], "geometric_mean_speedups": {}}
     try:
         for row in suite.measure(library, functools.partial(_show_progress, f"{position} {suite.name}")):
             rows.append(row)
+            _show_progress(f"{position} {suite.name}", one_line(row), stays=True)
     except WrongResultError as error:
         outcome["failure"] = str(error)
     except library.out_of_memory:
@@ -100,51 +114,13 @@ def _run(suite: Suite, library: Library, position: str) -> dict[str, Any]:
     if target:
         outcome["target"] = target._asdict()
     if rows:
-        _print_rows(rows, means, target)
+        print_rows(rows, means, target)
     if "failure" in outcome:
         print(f"Stopped: {outcome['failure']}", flush=True)
     return outcome | {"rows": [row.as_json() for row in rows], "geometric_mean_speedups": means}
 
 
-def _show_progress(suite: str, case: str) -> None:
+def _show_progress(suite: str, case: str, stays: bool = False) -> None:
     # No animation: its thread would disturb the host's timings.
-    start, end = ("\r\033[K", "") if sys.stderr.isatty() else ("", "\n")
+    start, end = ("\r\033[K", "\n" * stays) if sys.stderr.isatty() else ("", "\n")
     print(f"{start}{suite}: {case}", end=end, file=sys.stderr, flush=True)
-
-
-def _print_rows(rows: Sequence[Row], means: dict[str, float], target: Target | None) -> None:
-    lines = [_cells(row) for row in rows]
-    if means:
-        lines.append({("Case", ""): "geometric mean"} | {("Speed", peer): f"{x:.3f}x" for peer, x in means.items()})
-    if target:
-        lines[-1]["Target", ""] = _verdict(target)
-    columns = list(dict.fromkeys(column for line in lines for column in line))
-    headers = [header for header, _ in columns]
-    left = [position for position, header in enumerate(headers) if header in ("Case", "Kernel", "Target")]
-    print_table(headers, ([line.get(column, "") for column in columns] for line in lines), left)
-
-
-def _cells(row: Row) -> dict[tuple[str, str], str]:
-    """The row's text, by its column's header and contestant."""
-    cells = {("Case", ""): row.case}
-    for name, microseconds in row.microseconds.items():
-        cells[name, name] = duration(microseconds)
-        if name in row.speedups:
-            cells["Speed", name] = f"{row.speedups[name]:.3f}x"
-    if row.flops_per_second is not None:
-        cells["Rate", ""] = rate(row.flops_per_second, "FLOP")
-    if row.bytes_per_second is not None:
-        cells["Rate", ""] = rate(row.bytes_per_second, "B")
-    if row.errors is not None:
-        cells["Error", ""] = f"{row.errors.ours / row.errors.peer:.2f}x" if row.errors.peer else "exact"
-    if row.extra_memory is not None:
-        cells["Memory", ""] = ", ".join(map(size, row.extra_memory))
-    if row.kernel is not None:
-        cells["Kernel", ""] = row.kernel
-    if row.target is not None:
-        cells["Target", ""] = _verdict(row.target)
-    return cells
-
-
-def _verdict(target: Target) -> str:
-    return f"{target.goal}: {'met' if target.met else 'missed'}"

@@ -1,0 +1,66 @@
+"""New processes, for what can be measured only once in each."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from tilewright.base.errors import Error
+from tilewright.base.options import options
+
+_TIMEOUT_SECONDS = 600
+
+
+class ChildError(Error, RuntimeError):
+    """A process that was to measure something failed."""
+
+
+class Child:
+    """Runs `module`, which answers in lines that each hold a JSON object. Leaving the `with` block ends it."""
+
+    def __init__(self, case: str, module: str, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+        environment |= {"TILEWRIGHT_AUTOTUNE": "0", "TILEWRIGHT_USE_TUNING": str(options.use_tuning)}
+        self._case, self._errors = case, tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
+        try:
+            command = [sys.executable, "-P", "-m", module, *arguments]
+            self._process: Any = subprocess.Popen(command, env=environment, bufsize=0, **pipes)
+        except OSError as error:
+            self._errors.close()
+            raise ChildError(f"{case}: {error}") from None
+
+    def proceed(self) -> None:
+        """Closes its input, which it may be waiting for."""
+        self._process.stdin.close()
+
+    def answer(self) -> Any:
+        """Waits for its next answer."""
+        timer = threading.Timer(_TIMEOUT_SECONDS, self._process.kill)
+        timer.start()
+        try:
+            for line in self._process.stdout:
+                if line.startswith(b'{"'):
+                    return json.loads(line)
+            status, late = self._process.wait(), timer.finished.is_set()
+        finally:
+            timer.cancel()
+        self._errors.seek(0)
+        how = f"gave no answer in {_TIMEOUT_SECONDS} s" if late else f"ended with status {status}"
+        raise ChildError(f"{self._case}: the process {how}\n{self._errors.read().strip()}")
+
+    def end(self) -> None:
+        """Frees all that it holds."""
+        with self._process:
+            self._process.kill()
+        self._errors.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end()

@@ -1,0 +1,128 @@
+"""The suite of whole models' steps, eager and taken over by turns."""
+
+import contextlib
+import copy
+import functools
+import gc
+import itertools
+import time
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+from tilewright.bench import models, timing
+from tilewright.bench.device_share import profiled
+from tilewright.bench.models import Decoding, Inference, Training, distance, taken_over
+from tilewright.bench.results import EAGER, OURS, Calls, Losses, Progress, Row, Target
+
+# The least speeds. Training comes last in its family, because it changes the model that they share.
+SPEEDS = {"gpt2-train": 1.5, "bert-train": 1.25, "llama-infer": 1.08, "llama-decode": 0.85, "llama-train": 1.10}
+MOST_MEMORY, LEAST_SHARE = 1.02, 0.9
+LOSS_NOISE, HOST_LOSS_NOISE = 2**-7, 1e-4  # of the first loss; on a GPU, the widest spacing of bfloat16
+
+WARM_UP, ROUNDS, TURN = 2, 6, 8  # fifty steps in all
+PROMPT = 128
+
+Step = Callable[[], Any]
+
+
+def steps(library: Any, progress: Progress, chosen: Container[str] = SPEEDS) -> Iterator[Row]:
+    cases = [case for case in SPEEDS if case in chosen]
+    for family, group in itertools.groupby(cases, lambda case: case.partition("-")[0]):
+        progress(family)
+        model, tokens = models.build(library, family)
+        for case in group:
+            progress(case)
+            row = _MEASURES[case.partition("-")[2]](library, case, model, tokens)
+            yield row._replace(target=target_of(row, library.on_gpu))
+        del model, tokens
+
+
+def target_of(row: Row, on_gpu: bool) -> Target | None:
+    """All that a step should reach. Only the loss has a target on the host."""
+    targets = [Target.of_speed(row.microseconds, EAGER, SPEEDS[row.case])] if on_gpu else []
+    if row.peak_memory is not None:
+        targets.append(Target(f"peak {MOST_MEMORY}x", row.peak_memory <= MOST_MEMORY))
+    if on_gpu and not row.case.endswith("decode"):
+        targets.append(Target(f"share {LEAST_SHARE:.0%}", row.share is not None and row.share.ours >= LEAST_SHARE))
+    if row.losses is not None:
+        limit = (LOSS_NOISE if on_gpu else HOST_LOSS_NOISE) * row.losses.first
+        targets.append(Target(f"loss within {limit:.1e}", row.losses.gap <= limit))
+    return functools.reduce(Target.__and__, targets) if targets else None
+
+
+def _train(library: Any, case: str, model: Any, tokens: Any) -> Row:
+    """Each contestant trains a copy of its own, so the steps that are timed also give the two runs of losses."""
+    torch = library.torch
+    ours, eager = Training(torch, copy.deepcopy(model), tokens), Training(torch, model, tokens)
+    _check(library, case, ours, eager)
+    apart = distance(library, case, ours.mean_gradients(), eager.mean_gradients())
+    row = _race(library, case, ours, eager, twin_bytes=eager.resident_bytes())
+    our_losses, losses = (torch.stack(run.losses).double() for run in (ours, eager))
+    gap = float((our_losses - losses).abs().max())
+    with taken_over(library, force=True):
+        forced = ours()
+        share = profiled(library, ours)
+    distance(library, f"{case} with force=True", [forced], [eager()])
+    return row._replace(distance=apart, losses=Losses(float(losses[0]), float(losses[-1]), gap), share=share)
+
+
+def _infer(library: Any, case: str, model: Any, tokens: Any) -> Row:
+    step = Inference(library.torch, model, tokens)
+    apart, row = _check(library, case, step, step), _race(library, case, step, step)
+    _check(library, f"{case} with force=True", step, step, force=True)
+    with taken_over(library, force=True):
+        return row._replace(distance=apart, share=profiled(library, step))
+
+
+def _decode(library: Any, case: str, model: Any, tokens: Any) -> Row:
+    """The caches only grow, so Tilewright meets each length once, as it would in use."""
+    calls = WARM_UP + ROUNDS * TURN + 2
+    tokens = tokens.view(1, -1).repeat(1, 1 + (PROMPT + calls) // tokens.numel())[:, : PROMPT + calls - 1]
+    ours, eager, scout = (Decoding(library.torch, model, tokens, PROMPT) for _ in range(3))
+    for _ in range(calls):
+        scout()  # whatever PyTorch prepares for a length, it must not charge to the first contestant to get there
+    del scout
+    _check(library, case, ours, eager)
+    _check(library, case, ours, eager)
+    row = _race(library, case, ours, eager)
+    return row._replace(distance=_check(library, case, ours, eager))
+
+
+_MEASURES = {"train": _train, "infer": _infer, "decode": _decode}
+
+
+def _check(library: Any, case: str, ours: Step, eager: Step, force: bool = False) -> float:
+    """Takes a step of each, and gives the distance between their results."""
+    with taken_over(library, force or not library.on_gpu):
+        result = ours()
+    return distance(library, case, [result], [eager()])
+
+
+def _race(library: Any, case: str, ours: Step, eager: Step, twin_bytes: int = 0) -> Row:
+    """Each has taken its first step. `twin_bytes` of the device's memory belong to the other contestant."""
+    cuda, peaks = library.torch.cuda, {}
+    # On the host the takeover would decline toy sizes, and leave nothing to compare.
+    use = functools.partial(taken_over, library, not library.on_gpu)
+
+    def turn(name: str, step: Step, context: Callable[[], Any]) -> float:
+        with context():
+            if library.on_gpu:
+                cuda.reset_peak_memory_stats()
+            library.synchronize()
+            start = time.perf_counter()
+            for _ in range(TURN):
+                step()
+            library.synchronize()
+            seconds = time.perf_counter() - start
+        if library.on_gpu:
+            peaks[name] = cuda.max_memory_allocated() - twin_bytes
+        return seconds / TURN * 1e6
+
+    for _ in range(WARM_UP - 1):
+        with use() as report:
+            ours()
+        eager()
+    gc.collect()  # an earlier model must not count in the peaks
+    contestants = (OURS, ours, use), (EAGER, eager, contextlib.nullcontext)
+    microseconds = timing.medians({each[0]: functools.partial(turn, *each) for each in contestants}, ROUNDS)
+    return Row(case, microseconds, calls=Calls.of(report), peak_memory=peaks[OURS] / peaks[EAGER] if peaks else None)
