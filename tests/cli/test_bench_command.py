@@ -113,7 +113,10 @@ def test_cases_are_chosen_by_part_of_their_names(cli, no_gpu, tmp_path):
     assert list(suites) == ["bandwidth"]
     assert [row["case"] for row in suites["bandwidth"]["rows"]] == ["zero_, 512 x 256", "add a row vector, 512 x 256"]
     assert outcome.err.index("zero_, 512 x 256; Tilewright ") < outcome.err.index("bandwidth: add a row vector")
-    assert "no case has 'gpt3' in its name; the cases are 'gpt2-train'" in cli("bench", "steps", "--case", "gpt3").refusal()
+    assert (
+        "no case has 'gpt3' in its name; the cases are 'gpt2-train'"
+        in cli("bench", "steps", "--case", "gpt3").refusal()
+    )
     assert "these suites only: bandwidth, steps, first-step" in cli("bench", "large", "--case", "4096").refusal()
 
 
@@ -122,7 +125,9 @@ def test_a_suite_that_is_named_must_have_its_packages(cli, monkeypatch):
     assert "the suite first-step needs transformers; run: pip install" in cli("bench", "first-step").refusal()
 
 
-@pytest.mark.parametrize("family", ["llama", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gpt2", "bert"))])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gpt2", "bert"))]
+)
 def test_a_models_steps(cli, no_gpu, tmp_path, family):
     pytest.importorskip("transformers")
     outcome = cli("bench", "steps", "--case", family, "--json", tmp_path / "run.json")
