@@ -24,7 +24,7 @@ def test_every_suite_on_the_host(cli, no_gpu, monkeypatch, tmp_path):
     outcome = cli("bench", "--json", tmp_path / "run.json")
     assert outcome.status == 0, outcome.err
     assert "No GPU: small float32 cases on the host" in outcome.out
-    assert f"[{len(SUITES)}/{len(SUITES)}] {list(SUITES)[-1]}: " in outcome.err
+    assert f"[{list(SUITES).index('takeover') + 1}/{len(SUITES)}] takeover: " in outcome.err
     results = json.loads((tmp_path / "run.json").read_text())
     assert results["complete"]
     assert results["machine"]["gpu"] is None

@@ -134,6 +134,7 @@ CALLS = """
         x, w, bias = (torch.ones(shape, device=sys.argv[2]) for shape in ((rows, 64), (128, 64), (128,)))
         assert tw.linear(x, w, bias, activation="relu").unique().tolist() == [65]
         assert shifted(x).unique().tolist() == [4]
+        assert tw.rms_norm(x, x[0], eps=0).unique().tolist() == [1]
         assert not tw.zero_(x).any()
 """
 
@@ -144,7 +145,8 @@ def test_a_later_process_compiles_nothing(fresh_cli, tmp_path, device):
     settings = {"TILEWRIGHT_CACHE_DIR": str(tmp_path / "cache"), "TILEWRIGHT_ON_COMPILE": "error"}
     common = "--dtype", "float32", "--arch", "cpu" if device == "cpu" else "9.0"
     function = "--function", f"{tmp_path / 'functions.py'}:shifted"
-    for case in (["--bias", "--activation", "relu"], ["elementwise", "--layout", "n", *function], ["fill"]):
+    norm = ["reduction", "--function", "rms_norm", "--shape", "304,64"]
+    for case in (["--bias", "--activation", "relu"], ["elementwise", "--layout", "n", *function], ["fill"], norm):
         outcome = fresh_cli("cache", "build", *case, *common, **settings, CUDA_VISIBLE_DEVICES="")
         assert outcome.status == 0, outcome.err
     run_python(CALLS, tmp_path, device, **settings)

@@ -55,6 +55,17 @@ def test_a_pointwise_kernel(inspect, name):
     assert (outcome.fact("Shared memory") != "0 bytes per block") == ("tiled" in name)
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("reduction")][::16])
+def test_a_row_kernel(inspect, name):
+    assert inspect(name).fact("Arguments").endswith("softmax")
+
+
+@pytest.mark.parametrize("function", ["var", "argmax", "add_rms_norm", "layer_norm", "cross_entropy"])
+def test_the_function_of_a_row_kernel(inspect, function):
+    sources = [inspect("reduction_along_looped_32x4_whole", "--source", *x).out for x in ([], ["--function", function])]
+    assert len({re.sub(r"(?m)^// .*\n", "", source) for source in sources} - {""}) == 2
+
+
 def test_the_printed_source_compiles_to_the_printed_figures(inspect):
     source = inspect(*AXPY, "--block", "256", "--source").out
     used = nvrtc.resources(nvrtc.compile_source(source, "saved.cu", cuda_target((9, 0)).flags).log)

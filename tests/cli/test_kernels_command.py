@@ -27,6 +27,7 @@ def test_the_list(kernels):
     products = {name for name, operation in operations.items() if operation == "gemm"}
     assert products == {explanation.chosen.metadata.name, *explanation.reasons}
     assert operations["elementwise_tiled_vector"] == "elementwise"
+    assert {name.split("_")[1] for name in listed(kernels("reduction"))} == {"along", "across"}
     assert listed(kernels("fill")) == {"fill_vector": "fill", "fill_scalar": "fill"}
 
 
@@ -53,6 +54,8 @@ def test_the_choice_is_the_catalogues(kernels):
         ("elementwise --layout t", "elementwise_tiled_vector", "elementwise_vector", "times as long"),
         ("elementwise --function builtins:divmod", "elementwise_vector", "elementwise_scalar", "supported"),
         ("fill --value 2.5 --arch cpu", "fill_vector", "fill_scalar", "supported"),
+        ("reduction --shape 4096,50257", "reduction_along_held", "reduction_along_held_32x3_ragged", "it holds 768"),
+        ("reduction --function sum --layout t", "reduction_across", "reduction_across_looped_1x4_whole", "as long"),
     ],
 )
 def test_reasons(kernels, arguments, chosen, other, why):
@@ -94,6 +97,9 @@ def test_reasons_for_products(kernels, arguments, why):
         ("fill --value many", "must be a number"),
         ("fill --value 300 --dtype uint8", "does not fit in uint8"),
         ("fill --layout nn", "must be n or t"),
+        ("reduction --function median", "it must be one of sum, mean"),
+        ("reduction --dtype int32", "x is int32; it must hold floats"),
+        ("reduction --bias", "--bias is not for reduction"),
     ],
 )
 def test_wrong_options(kernels, arguments, words):

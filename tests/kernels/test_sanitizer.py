@@ -38,6 +38,12 @@ for n in (136, 131):
     run_all(lambda: tw.ElementwiseArguments(ones(n, 72).T, ones(n), ones(72, n)), 'elementwise')
     run_all(lambda: tw.FillArguments(ones(n), 2), 'fill')
 """,
+    "reduction": """
+for n, axis in ((24, 1), (139, 1), (136, 0), (139, 0)):
+    x, rows = ones(37, n), n if axis == 0 else 37
+    run_all(lambda: tw.ReductionArguments('softmax', x, ones(37, n), axis=axis), 'reduction')
+    run_all(lambda: tw.ReductionArguments('sum', x, ones(rows), axis=axis), 'reduction')
+""",
 }
 OVERRUN = """
 @tw.kernel

@@ -153,8 +153,8 @@ def test_many_row_counts_share_a_few_kernels():
         (lambda x, out: tw.var(x.int(), 1, correction=0, out=out), TypeError, "x is int32; it must hold floats"),
         (lambda x, out: tw.var(x, 1, correction=None, out=out), TypeError, "correction is None"),
         (lambda x, out: tw.sum([1.0, 2.0]), TypeError, "x is of type list"),
-        (lambda x, out: tw.ReductionArguments("total", x, out), ValueError, "function is 'total'"),
-        (lambda x, out: tw.ReductionArguments("sum", x, out, eps=1), TypeError, "sum takes x, not eps"),
+        (lambda x, out: tw.ReductionArguments("total", x, out, axis=1), ValueError, "function is 'total'"),
+        (lambda x, out: tw.ReductionArguments("sum", x, out, axis=1, eps=1), TypeError, "sum takes x, not eps"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

@@ -67,6 +67,11 @@ def test_a_policy_reaches_a_generic_kernel():
         assert not tw.zero_(x).any()
 
 
+def test_a_vendor_may_name_every_operation():
+    names = {getattr(tw, name).name for name in tw.__all__ if name.endswith("Arguments")}
+    assert len(names) > 3 and host_vendor(lacks=names).lacks == names
+
+
 def test_an_operation_that_the_vendor_lacks_is_refused():
     x = np.ones((2, 2), np.float32)
     with registered(host_vendor(lacks={"gemm"})):
@@ -96,6 +101,9 @@ def test_the_latest_detected_vendor_wins_unless_one_is_forced():
         ({"detect": True}, TypeError, "detect of acme is True"),
         ({"architecture": "first"}, TypeError, "architecture of acme is 'first'"),
         ({"lacks": "gemm"}, TypeError, "lacks of acme is 'gemm'"),
+        ({"lacks": ["matmul"]}, ValueError, "acme names 'matmul'; the operations are gemm, "),
+        ({"policies": {"fil": {"threads": 32}}}, ValueError, "acme names 'fil'"),
+        ({"architecture_policies": {"first": {"sum": {}}}}, ValueError, "acme names 'sum'"),
         ({"compute_units": 0}, ValueError, "compute_units"),
         ({"target": None}, TypeError, "target of acme is None"),
         ({"target": "cuda"}, ValueError, "cannot run on"),

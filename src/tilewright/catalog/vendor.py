@@ -1,6 +1,7 @@
 """Descriptors of hardware vendors, and the register of them."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from tilewright.catalog import plugins
 from tilewright.driver.checks import integer
 
 Policies = Mapping[str, Mapping[str, Any]]  # by operation, then by setting
+
+OPERATIONS = "gemm", "elementwise", "fill", "reduction"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,7 +28,7 @@ class Vendor:
         compute_units: Their number, or a function of a device's ordinal that gives it.
         target: "cuda" or "cpu" if Tilewright's compilers serve the chip, or else a word of the vendor's own.
         architecture: A function of a device's ordinal that names its generation.
-        lacks: The operations that the chips must not be given: "gemm", "elementwise", "fill", "reduction".
+        lacks: Those of `OPERATIONS` that the chips must not be given.
         policies: Launch settings, which beat a kernel's generic ones.
         architecture_policies: The same by architecture, which beat the vendor's.
     """
@@ -57,6 +60,9 @@ class Vendor:
         ):
             if not fits:
                 raise ArgumentTypeError(f"the {field} of {self.name} is {getattr(self, field)!r}; it must be {wanted}")
+        for name in itertools.chain(self.lacks, self.policies, *self.architecture_policies.values()):
+            if name not in OPERATIONS:
+                raise ArgumentError(f"{self.name} names {name!r}; the operations are {', '.join(OPERATIONS)}")
         if not callable(self.compute_units):
             integer(f"the compute_units of {self.name}", self.compute_units, 1)
         if self.target in ("cuda", "cpu", "simulator") and self.target != self.device_name:

@@ -90,8 +90,10 @@ def _from_catalogue(
     _refuse(flags, "is for your own kernels; the catalogue's have theirs built in")
     if positional:
         raise ArgumentError(f"{name} takes no arguments; describe them with --dtype, --shape and --layout")
-    operation, _, layout = listed[name]
+    operation, metadata, layout = listed[name]
     problem = problem._replace(layout=layout) if problem.layout is None else problem
+    if operation == "reduction" and problem.shape is None:  # some hold a whole row, and take no longer one
+        problem = problem._replace(shape=f"4096,{metadata.design.tile[1]}")
     if not isinstance(kernel := select(arguments := problem.arguments(operation, machine), name), LanguageKernel):
         raise ArgumentError(f"{name} is not written in Tilewright's language, so it cannot be inspected")
     return kernel.compile(arguments)._loaded[0], str(problem.completed(operation))

@@ -9,7 +9,7 @@ from tilewright.catalog.registry import candidates
 from tilewright.cli.output import print_table
 from tilewright.cli.problems import OPERATIONS, Problem
 
-_FURTHER_LAYOUTS = {"elementwise": ("t",)}  # that have kernels of their own
+_FURTHER_LAYOUTS = {"elementwise": ("t",), "reduction": ("t",)}  # that have kernels of their own
 
 
 class Listed(NamedTuple):

@@ -13,13 +13,15 @@ from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
 from tilewright.catalog.arguments.fusion import ACTIVATIONS
 from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.arguments.reduction import ReductionArguments
+from tilewright.catalog.arguments.signatures import ROW, SIGNATURES
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.machine import Machine
 from tilewright.cli.user_kernels import function_named
 
-_SHAPE = "M,N,K for gemm, or else the result's sizes. By default 4096 each."
+_SHAPE = "M,N,K for gemm, the input's sizes for a reduction, or else the result's. By default 4096 each."
 _LAYOUT = "A letter for each input: n row-major, t transposed, r a row vector. By default nt for gemm, nn for an add."
-_FUNCTION = "The epilogue or the elementwise function, as FILE.py:NAME or MODULE:NAME."
+_FUNCTION = "The epilogue or the elementwise function, as FILE.py:NAME or MODULE:NAME; or a reduction, such as sum."
 
 Dtype = Annotated[str | None, Option(metavar="NAME", help="The inputs' dtype. By default bfloat16.")]
 OutDtype = Annotated[str | None, Option(metavar="NAME", help="The result's dtype. By default the operation's own.")]
@@ -29,6 +31,11 @@ Bias = Annotated[bool, Option("--bias", help="gemm: fuse a bias.")]
 Activation = Annotated[str | None, Option(metavar="NAME", help=f"gemm: fuse one of {', '.join(ACTIVATIONS)}.")]
 Function = Annotated[str | None, Option(metavar="PLACE:NAME", help=_FUNCTION)]
 Value = Annotated[str | None, Option(metavar="NUMBER", help="fill: the value. By default it is zero_.")]
+
+_REDUCTIONS = (
+    *("sum", "mean", "var", "amax", "amin", "argmax", "argmin", "softmax", "log_softmax"),
+    *("rms_norm", "add_rms_norm", "layer_norm", "cross_entropy"),
+)
 
 Make = Callable[[tuple[int, ...], DType], ArraySpec]
 
@@ -131,10 +138,28 @@ def _map(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, out
     return arguments._merged()
 
 
-def _fill(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, out_dtype: DType | None) -> Arguments:
+def _lone(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType) -> ArraySpec:
     if (layout := problem.layout or "") not in ("n", "t"):
         raise ArgumentError(f"--layout is {layout!r}; it must be n or t")
-    return FillArguments(_laid_out(layout, make, shape, dtype), _number(problem.value))._merged()
+    return _laid_out(layout, make, shape, dtype)
+
+
+def _fill(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, out_dtype: DType | None) -> Arguments:
+    return FillArguments(_lone(problem, make, shape, dtype), _number(problem.value))._merged()
+
+
+def _rows(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, out_dtype: DType | None) -> Arguments:
+    """Along the last axis, and with a norm's weight and bias."""
+    if (function := problem.function) not in _REDUCTIONS:
+        raise ArgumentError(f"--function is {function!r}; for a reduction it must be one of {', '.join(_REDUCTIONS)}")
+    x, signature, weight = _lone(problem, make, shape, dtype), SIGNATURES[function], make(shape[-1:], dtype)
+    inputs: dict[str, Any] = {"residual": x, "weight": weight, "bias": weight, "eps": 1.0, "correction": 1.0}
+    inputs |= {"target": make(shape[:-1], as_dtype("int64")), "ignore_index": -100}
+    result = signature.outputs["out"]
+    outputs = [make(shape[:-1] if result.extent == ROW else shape, out_dtype or result.dtype(dtype))]
+    outputs += [make(shape, dtype)] * ("summed" in signature.outputs)
+    taken = {name: value for name, value in inputs.items() if name in signature.inputs}
+    return ReductionArguments(function, x, outputs, axis=-1, **taken)
 
 
 def _number(text: str | None) -> float | None:
@@ -155,4 +180,9 @@ OPERATIONS: dict[str, tuple[Callable[..., Arguments], Problem, tuple[str, ...]]]
     ),
     "elementwise": (_map, Problem("bfloat16", shape="4096,4096", layout="nn"), ("--out-dtype", "--function")),
     "fill": (_fill, Problem("bfloat16", shape="4096,4096", layout="n"), ("--value",)),
+    "reduction": (
+        _rows,
+        Problem("bfloat16", shape="4096,4096", layout="n", function="softmax"),
+        ("--out-dtype", "--function"),
+    ),
 }

@@ -28,7 +28,7 @@ class Request(NamedTuple):
 
 
 class ReductionArguments(Arguments):
-    """The function named `function`, of each row of `x`. A row lies along `axis`: one, several, or by default all.
+    """The function named `function`, of each row of `x`. A row lies along `axis`: one, several, or None for all.
 
     `inputs` are the function's others, by their names in the array function. `out` may be a tuple.
 
@@ -49,7 +49,7 @@ class ReductionArguments(Arguments):
         x: Any,
         out: Any,
         *,
-        axis: Any = None,
+        axis: Any,
         divisibility: Stated = None,
         alignment: Stated = None,
         **inputs: Any,
