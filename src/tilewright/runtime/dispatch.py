@@ -42,7 +42,7 @@ class Launched:
         self.written = written
 
 
-class _NeedsArrays:
+class NeedsArrays:
     __slots__ = ("results", "scratch")
 
     def __init__(self, results: list[Allocation], scratch: Allocation | None) -> None:
@@ -66,7 +66,7 @@ class Dispatcher:
             return UNREAD
         try:
             outcome, returned = self._run(stream, *values), values[-1]
-            if type(outcome) is _NeedsArrays:
+            if type(outcome) is NeedsArrays:
                 scratch = () if outcome.scratch is None else (outcome.scratch.make(framework, leader),)
                 if made := [allocation.make(framework, leader) for allocation in outcome.results]:
                     returned = made[0] if len(made) == 1 else tuple(made)
@@ -111,7 +111,7 @@ class Dispatcher:
             if not reusable or self._alignment < native.alignment:
                 add = native.make_table()[1]
             if call.allocations or call.scratch:
-                add(b"", _NeedsArrays(call.allocations, call.scratch), None, *given)
+                add(b"", NeedsArrays(call.allocations, call.scratch), None, *given)
                 written = [slot for slot in written if slot < len(values)]
             if call.allocations or call.scratch or not reusable:
                 given = call.values if direct else call.packed()
@@ -123,7 +123,7 @@ class Dispatcher:
     def _find(self, call: Call, direct: bool) -> Any:
         """Runs the plan for values that were read in Python, and gives its outcome. None if there is no plan."""
         outcome = self._run(call.stream, *(call.values if direct else call.packed()))
-        if type(outcome) is _NeedsArrays:
+        if type(outcome) is NeedsArrays:
             for allocation in outcome.results:
                 call.allocate(*allocation)
             if outcome.scratch is not None:

@@ -14,7 +14,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
 from tilewright.runtime import native
 from tilewright.runtime.call import Call
-from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss, _NeedsArrays
+from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss, NeedsArrays
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover import policy
 from tilewright.torch.takeover.allocation import allocator
@@ -67,7 +67,7 @@ class Route(Dispatcher):
 
     def lend(self, outcome: Any, *values: Any) -> bool:
         """Launches a plan that has asked for a workspace. It is false for any other outcome."""
-        if type(outcome) is not _NeedsArrays or outcome.scratch is None:
+        if type(outcome) is not NeedsArrays or outcome.scratch is None:
             return False
         workspace = allocator(_first_tensor(values).device)(outcome.scratch.shape, (1,), torch.uint8)
         return type(self.run(None, *values, workspace)) is Launched
