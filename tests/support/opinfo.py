@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewright.torch.takeover.entries import Form
+from tilewright.torch.takeover.switch import can_take
 from tilewright.torch.takeover.tables import overloads
 
 from support.opinfo_samples import OPINFO_NAMES, OWN_SAMPLES
@@ -22,7 +23,7 @@ for _overload in overloads().values():
 
 def forms_on(device, name):
     """An entry's overloads, the functional one first. The test is skipped if PyTorch has none for the device."""
-    forms = sorted((x for x in FORMS[name] if x.has_kernel(device.upper())), key=lambda x: x.form.value)
+    forms = sorted((x for x in FORMS[name] if can_take(x, device.upper())), key=lambda x: x.form.value)
     return forms or pytest.skip(f"PyTorch has no {name} on {device}")
 
 
@@ -51,12 +52,12 @@ class _Recorder(TorchDispatchMode):
         self.wanted, self.samples = {operator_of(x.name) for x in FORMS[name] if x.form is not Form.OUT}, []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function in self.wanted and all(x.layout is torch.strided for x in _tensors((args, kwargs))):
+        if function in self.wanted and all(x.layout is torch.strided for x in tensors_in((args, kwargs))):
             self.samples.append(Sample(args, kwargs or {}).mapped(lambda x: copy_of(x.detach())))
         return function(*args, **(kwargs or {}))
 
 
-def _tensors(tree):
+def tensors_in(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
 
@@ -66,7 +67,7 @@ def copy_of(x):
 
 
 @functools.cache
-def _database():
+def database():
     from torch.testing._internal.common_methods_invocations import op_db
 
     return op_db
@@ -77,7 +78,7 @@ def opinfos_for(name):
     operator = name.partition(".")[0]
     stem = operator.partition("_backward")[0]
     names = OPINFO_NAMES.get(operator) or OPINFO_NAMES.get(stem) or (stem, f"nn.functional.{stem}")
-    return [info for info in _database() if info.name in names]
+    return [info for info in database() if info.name in names]
 
 
 def samples_of(name, device, dtype):
@@ -89,7 +90,7 @@ def samples_of(name, device, dtype):
             continue
         for sample in info.sample_inputs(device, dtype, requires_grad=is_backward):
             with recorder, warnings.catch_warnings(action="ignore"):
-                results = [x for x in _tensors(info(sample.input, *sample.args, **sample.kwargs)) if x.requires_grad]
+                results = [x for x in tensors_in(info(sample.input, *sample.args, **sample.kwargs)) if x.requires_grad]
                 if results:
                     torch.autograd.backward(results, [torch.randn_like(x) for x in results])
     make = functools.partial(torch.testing.make_tensor, device=device, dtype=dtype)

@@ -1,5 +1,6 @@
 """Every overload that the takeover claims, on PyTorch's own samples."""
 
+import itertools
 import math
 import random
 
@@ -9,7 +10,7 @@ import torch
 import tilewright.torch
 from tilewright.torch.takeover.entries import Form
 
-from support.opinfo import FORMS, forms_on, opinfos_for, outcome_of, samples_of, strided
+from support.opinfo import FORMS, database, forms_on, opinfos_for, outcome_of, samples_of, strided, tensors_in
 
 # Why a sample that PyTorch takes may be declined.
 EXCUSES = (
@@ -29,6 +30,7 @@ EXCUSES = (
     "no degree of freedom",
     "the norm is not the Euclidean one",
 )
+PARTS = 16
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2.4e-2}
 # PyTorch multiplies by a float32 sixth, and a row with no variance magnifies its roundings.
 ROUGHER = {"hardsigmoid_backward": 1e-7, "native_layer_norm_backward": 2e-4, "_fused_rms_norm_backward": 2e-4}
@@ -148,3 +150,25 @@ def test_what_pytorch_refuses_is_still_refused(device):
     assert sum(map(bool, expected)) > 50
     with tilewright.torch.use(device=device, force=True):
         assert [refusal_of(*pair) for pair in samples] == expected
+
+
+def layouts_of(info, sample):
+    torch.manual_seed(0)
+    try:
+        results = tensors_in(info(sample.input, *sample.args, **sample.kwargs))
+    except Exception as error:
+        return type(error), str(error).splitlines()[:1]
+    return [(x.dtype, x.shape, x.layout is torch.strided and x.stride()) for x in results]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_operators_that_only_call_ours_still_work(part, device):
+    """Every operator of PyTorch's, since many reach a copy or a sum from inside their kernels."""
+    infos = [x for x in database()[part::PARTS] if torch.float32 in x.supported_dtypes(device)]
+    samples = [(x, y) for x in infos for y in itertools.islice(x.sample_inputs(device, torch.float32), 0, 12, 4)]
+    expected = [layouts_of(*pair) for pair in samples]
+    with tilewright.torch.use(device=device, force=True) as report:
+        differing = {pair[0].name for pair, x in zip(samples, expected, strict=True) if layouts_of(*pair) != x}
+    assert report.served and not differing

@@ -55,11 +55,46 @@ def test_use_nests_and_ends_with_an_error(device):
     assert (outer.served, inner.served) == ({ADD: 1}, {"aten::mul.Tensor": 1})
 
 
+def test_blocks_may_end_in_any_order():
+    x, blocks = torch.ones(3), [tilewright.torch.use(include="add", device="cpu") for _ in range(2)]
+    reports = [block.__enter__() for block in blocks]
+    for block in blocks:
+        x + x
+        block.__exit__(None, None, None)
+    x + x
+    assert [report.served for report in reports] == [{}, {ADD: 2}]
+
+
+def test_switching_while_other_threads_compute():
+    run_python(
+        """
+import concurrent.futures, time, torch, tilewright.torch
+
+def work():
+    x = torch.ones(3000)
+    while not done:
+        assert (x + 1)[0] == 2
+
+done = False
+with concurrent.futures.ThreadPoolExecutor() as pool:
+    workers = [pool.submit(work) for _ in range(4)]
+    for _ in range(60):
+        with tilewright.torch.use(include="add", device="cpu"):
+            time.sleep(0.01)
+    done = True
+for worker in workers:
+    worker.result()
+""",
+        MALLOC_PERTURB_="165",
+    )
+
+
 @pytest.mark.parametrize(
     ("lists", "served"),
     [
         ({"include": ["add"]}, ["add.Tensor", "add.out", "add_.Tensor"]),
         ({"include": ["aten::add.Tensor", "neg.default"]}, ["add.Tensor", "neg"]),
+        ({"include": [str(torch.ops.aten.neg.default)]}, ["neg"]),
         ({"include": ["add_"]}, ["add_.Tensor"]),
         ({"include": ["add"], "exclude": ["add.out"]}, ["add.Tensor", "add_.Tensor"]),
         ({"exclude": ["add"]}, ["mul.Tensor"]),
@@ -79,6 +114,7 @@ def test_the_lists(lists, served, device):
     ("keywords", "error", "message"),
     [
         ({"include": ["gleu"]}, ValueError, "include names 'gleu', .* did you mean .*'gelu'"),
+        ({"include": ["linear"]}, ValueError, "did you mean 'addmm' or 'mm'"),
         ({"exclude": ["aten::add.Tenser"]}, ValueError, "exclude names 'aten::add.Tenser'"),
         ({"include": [torch.add]}, TypeError, "include holds .* it must hold names"),
         ({"exclude": 3}, TypeError, "exclude is 3"),

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import tilewright.torch
+from tilewright.base.bounded import forget_choices
 from tilewright.torch.takeover.report import Tally
 from tilewright.torch.takeover.tables import overloads
 from tilewright.torch.takeover.warm import kernel_for
@@ -112,6 +113,41 @@ def test_sixteen_bits_are_rounded_once(device, report):
     x, a, b = (torch.tensor([n], dtype=torch.bfloat16, device=device) for n in (-289, 17, 17))
     assert torch.addcmul(x, a, b).item() == 1  # -289 is stored as -288, and 17 * 17 would round to 288
     assert (torch.tensor([2.0**-10], dtype=torch.float16, device=device) * 2.0**20).item() == 1024
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_numbers_that_pytorch_wraps_on_the_device(force, device):
+    def calls(edges, number):
+        out = torch.empty((), dtype=torch.int64, device=device)
+        found = torch.searchsorted(edges, number), torch.searchsorted(edges, number, side="right", out=out)
+        others = torch.bucketize(number, edges, out_int32=True), torch.isin(number, edges.repeat(4)), number**edges
+        return [*found, *others, torch.isin(number, edges)]
+
+    for dtype, number in itertools.product((torch.int8, torch.float16, torch.float64), (2, 2.0001, 300, -1.5)):
+        edges = torch.tensor([0, 1, 2, 3], dtype=dtype, device=device)
+        expected = calls(edges, number)
+        with tilewright.torch.use(device=device, force=force):
+            results = calls(edges, number)
+        torch.testing.assert_close(results, expected, equal_nan=True)
+
+
+def test_sixteen_bits_beside_a_wider_dtype(device):
+    def calls():
+        half, wide = torch.tensor([1e-3, 1e3], device=device).half(), torch.tensor([1e5, -1e5], device=device)
+        return half * wide[0], half / wide[0], wide.mean(dtype=torch.float16)
+
+    expected = calls()
+    with tilewright.torch.use(device=device, force=True):
+        results = calls()
+    torch.testing.assert_close(results, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("call", [torch.sub, torch.Tensor.sub_, lambda a, b: torch.sub(a, b, out=a)])
+def test_pytorchs_error_has_none_of_ours_behind_it(call, device, report):
+    forget_choices()
+    with pytest.raises(RuntimeError, match="must match") as caught:
+        call(torch.ones(2, device=device), torch.ones(3, device=device))
+    assert caught.value.__context__ is None
 
 
 def test_the_default_dtype_is_followed_when_warm(device, report):

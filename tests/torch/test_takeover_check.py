@@ -38,6 +38,29 @@ def test_the_first_wrong_call_is_named(name, call, dtype, plant, device):
     assert (report.served, report.declined) == ({"aten::add.Tensor": 2, f"aten::{name}": 2}, {})
 
 
+def test_a_mask_hides_no_error_beside_it(plant, device):
+    plant("aten::add.Tensor", "add.Tensor", lambda a, b, alpha: a + b + 1)
+    scores, mask = torch.ones(8, device=device), torch.tensor([0] + [-1e9] * 7, device=device)
+    with tilewright.torch.use(device=device, check=True), pytest.raises(tw.Error, match=r"1 of 8 .* 2\.0, not 1\.0"):
+        scores + mask
+
+
+def test_an_operator_that_does_not_round_must_be_exact(plant, device):
+    plant("aten::neg", "neg", lambda x: x * -1.008)
+    x = torch.ones(8, dtype=torch.bfloat16, device=device)
+    with tilewright.torch.use(include="neg", device=device, check=True), pytest.raises(tw.Error, match="8 of 8"):
+        x.neg()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_what_is_converted_from_float64_is_exact(dtype, device):
+    halfway = 1 + torch.finfo(dtype).eps / 2 + 2**-40  # one rounding and two differ here
+    x = torch.full((4,), halfway, dtype=torch.float64, device=device)
+    with tilewright.torch.use(device=device, force=True, check=True) as report:
+        x.to(dtype).fill_(halfway).masked_fill_(x > 0, halfway)
+    assert {"aten::_to_copy", "aten::fill_.Scalar", "aten::masked_fill_.Scalar"} <= report.served.keys()
+
+
 def test_wrong_strides_and_a_missing_error_are_differences(plant, device):
     plant("aten::neg", "neg", lambda x: -x, (0, 1, 2), layout="contiguous")
     x = torch.ones(2, 3, device=device)

@@ -5,9 +5,15 @@ from typing import Any
 
 import torch
 
+from tilewright.base.options import options
+from tilewright.torch.takeover import policy
 from tilewright.torch.takeover.originals import Original
 
 _TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-16, torch.float64: 2**-40}
+_OF_TF32 = 2**-9
+_EXACT = frozenset(
+    ("copy_", "clone", "_to_copy", "cat", "fill", "zero", "where", "masked_fill", "embedding", "neg", "abs", "relu")
+) | {"amax", "amin", "max", "min", "maximum", "minimum"}
 
 
 def first_difference(original: Original, returned: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
@@ -27,10 +33,11 @@ def first_difference(original: Original, returned: Any, args: tuple[Any, ...], k
         name = f"result {number}" if len(expected) > 1 else "the result"
         if (mine := _layout(ours, original.writes)) != (wanted := _layout(theirs, original.writes)):
             return f"{name} is {mine}, not {wanted}"
-        if ours is None or not (wrong := _beyond_rounding(ours, theirs)).any():
+        if ours is None:
             continue
-        if ours.is_floating_point():
-            wrong &= _beyond_conditioning(ours, evaluate, number)
+        tolerance, inner = _tolerances(original.operator, ours.dtype)
+        if (wrong := _beyond_rounding(ours, theirs, tolerance)).any() and tolerance:
+            wrong &= _beyond_conditioning(ours, evaluate, number, tolerance, inner)
         if wrong.any():
             index = tuple(wrong.nonzero()[0].tolist())
             return (
@@ -56,21 +63,30 @@ def _layout(x: Any, is_given: bool) -> str:
     return f"{x.dtype} of shape {tuple(x.shape)}" + ("" if is_given else f" and strides {x.stride()}")
 
 
-def _beyond_rounding(ours: Any, theirs: Any, slack: Any = 0) -> Any:
-    """An element may be off by a few roundings of itself, or of a typical one."""
-    if not ours.is_floating_point():
-        return ours != theirs
-    tolerance, floor = _TOLERANCES[ours.dtype], torch.finfo(ours.dtype).tiny
-    ours, theirs = ours.double(), theirs.double()
+def _tolerances(operator: str, dtype: Any) -> tuple[float, float]:
+    """For a result, and for the arithmetic before it."""
+    if operator in _EXACT or not dtype.is_floating_point:
+        return 0, 0
+    if operator in policy.PRODUCTS and dtype is torch.float32 and options.allow_tf32:
+        return _OF_TF32, _OF_TF32
+    return _TOLERANCES[dtype], min(_TOLERANCES[dtype], _TOLERANCES[torch.float32])
+
+
+def _beyond_rounding(ours: Any, theirs: Any, tolerance: float, slack: Any = 0) -> Any:
+    """An element may be off by a few roundings of itself, or of a typical one: at most 1, or masks would count."""
+    same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    if not tolerance:
+        return ~same
+    floor, ours, theirs = torch.finfo(ours.dtype).tiny, ours.double(), theirs.double()
     size = theirs.abs().nan_to_num(0, 0)
-    close = (ours - theirs).abs() <= tolerance * (size + size.median() + floor) + slack
-    return ~(close | (ours == theirs) | (ours.isnan() & theirs.isnan()))
+    return ~(same | ((ours - theirs).abs() <= tolerance * (size + size.median().clamp(max=1) + floor) + slack))
 
 
-def _beyond_conditioning(ours: Any, evaluate: Callable[..., tuple[Any, ...]], number: int) -> Any:
+def _beyond_conditioning(
+    ours: Any, evaluate: Callable[..., tuple[Any, ...]], number: int, tolerance: float, inner: float
+) -> Any:
     """Where terms cancel, two right answers can be far apart. So see how far float64 moves when its inputs do."""
     generator = torch.Generator(ours.device).manual_seed(0)
-    tolerance = _TOLERANCES[torch.float64 if ours.dtype is torch.float64 else torch.float32]
 
     def shaken(by: float) -> Any:
         def change(x: Any) -> Any:
@@ -86,5 +102,5 @@ def _beyond_conditioning(ours: Any, evaluate: Callable[..., tuple[Any, ...]], nu
         exact = shaken(0)
     except RuntimeError:  # the other arguments tie the call to its dtypes
         return True
-    moved = torch.stack([(shaken(tolerance) - exact).abs() for _ in range(3)]).amax(0)
-    return _beyond_rounding(ours, exact, moved.nan_to_num(0, 0))
+    moved = torch.stack([(shaken(inner) - exact).abs() for _ in range(3)]).amax(0)
+    return _beyond_rounding(ours, exact, tolerance, moved.nan_to_num(0, 0))

@@ -22,6 +22,7 @@ class Original:
         keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
         self._run = functools.partial(torch.library.get_kernel(overload.name, key).call_boxed, keys)
         self._declined, self.writes = tally.declined, overload.form is not Form.FUNCTIONAL
+        self.operator = overload.operator
         self._is_tensor = [str(x.type) in ("Tensor", "Optional[Tensor]") for x in overload.schema.arguments]
 
     def hand_back(self, reason: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

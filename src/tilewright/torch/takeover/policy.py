@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-_PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm"))
+PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm"))
 
 # The operators that are registered unless `include` names others. Casts and clones arrive as `copy_`.
-BY_DEFAULT = _PRODUCTS | {
+BY_DEFAULT = PRODUCTS | {
     *("add", "sub", "mul", "div", "where", "masked_fill", "addcmul", "addcdiv", "lerp"),
     *("gelu", "gelu_backward", "silu", "silu_backward", "tanh", "sigmoid", "mish", "mish_backward"),
     *("copy_", "cat", "fill", "zero"),
@@ -29,9 +29,9 @@ SMALL: dict[str, Callable[[Any], bool]] = {
 def why_slower(operator: str, values: Sequence[Any]) -> str | None:
     """Why PyTorch would be faster on values that can be served, or None. It is asked once for each layout."""
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    if tensors[0].is_cpu and (operator in _PRODUCTS or max(x.numel() for x in tensors) > _SMALL_ON_HOST):
+    if tensors[0].is_cpu and (operator in PRODUCTS or max(x.numel() for x in tensors) > _SMALL_ON_HOST):
         return "PyTorch is faster on the CPU"
-    if operator in _PRODUCTS and tensors[0].dtype.itemsize > 2:
+    if operator in PRODUCTS and tensors[0].dtype.itemsize > 2:
         return "PyTorch's float32 and float64 products are faster"
     if operator == "cat" and all(x.is_contiguous() for x in tensors):
         return "PyTorch joins contiguous tensors in one launch"

@@ -1,9 +1,7 @@
 """`enable`, `disable` and `use`."""
 
 import contextlib
-import difflib
 import threading
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,13 +11,21 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError, SetupError
 from tilewright.catalog.vendor import detected
 from tilewright.torch.takeover import policy
 from tilewright.torch.takeover.entries import Overload
+from tilewright.torch.takeover.names import named
 from tilewright.torch.takeover.originals import Original
+from tilewright.torch.takeover.registration import Registration
 from tilewright.torch.takeover.report import Report, Tally
+from tilewright.torch.takeover.shields import LEFT_ON_GPU, SHIELDS
 from tilewright.torch.takeover.tables import overloads
-from tilewright.torch.takeover.warm import kernel_for
+from tilewright.torch.takeover.warm import Kernel, kernel_for
 from tilewright.torch.takeover.watching import is_logging, watched
 
 Names = str | Iterable[str] | None
+
+
+def can_take(overload: Overload, key: str) -> bool:
+    """Whether a kernel of ours may stand in for the overload's under this dispatch key."""
+    return overload.has_kernel(key) and (key == "CPU" or overload.name not in LEFT_ON_GPU)
 
 
 class _Takeover:
@@ -32,26 +38,27 @@ class _Takeover:
         if include is None:
             chosen = {name for name, x in overloads().items() if force or x.operator in policy.BY_DEFAULT}
         else:
-            chosen = _named(include, "include")
-        chosen -= _named(() if exclude is None else exclude, "exclude")
+            chosen = named(include, "include")
+        chosen -= named(() if exclude is None else exclude, "exclude")
         self.key, self.force, self.check = _dispatch_key(device), force, check
-        self.tallies = {name: Tally() for name in sorted(chosen) if overloads()[name].has_kernel(self.key)}
+        self.tallies = {name: Tally() for name in sorted(chosen) if can_take(overloads()[name], self.key)}
         self.report = Report(self.tallies)
 
-    def register(self, library: Any) -> None:
-        for name, tally in self.tallies.items():
-            overload = overloads()[name]
-            original = Original(overload, self.key, tally)
-            if self.check or is_logging():
-                kernel = watched(overload, original, self.force, tally, self.check)
-            else:
-                kernel = kernel_for(overload, self.force, tally, original.hand_back)
-            library.impl(name.removeprefix("aten::"), kernel, self.key, allow_override=True)
+    def kernels(self) -> dict[str, Kernel]:
+        """Call it while PyTorch's own are in place."""
+        kernels = {name: self._kernel(overloads()[name], tally) for name, tally in self.tallies.items()}
+        return kernels and kernels | SHIELDS
+
+    def _kernel(self, overload: Overload, tally: Tally) -> Kernel:
+        original = Original(overload, self.key, tally)
+        if self.check or is_logging():
+            return watched(overload, original, self.force, tally, self.check)
+        return kernel_for(overload, self.force, tally, original.hand_back)
 
 
 _lock = threading.RLock()
-_current: _Takeover | None = None
-_library: Any = None
+_levels: dict[object, _Takeover | None] = {None: None}  # one more for each open `use` block; the last is in force
+_registration: Registration | None = None
 
 
 def enable(
@@ -69,13 +76,13 @@ def enable(
         check: Compares each served call with PyTorch, and raises an error at the first that differs.
     """
     takeover = _Takeover(include, exclude, device, force, check)
-    _install(takeover)
+    _replace(takeover)
     return takeover.report
 
 
 def disable() -> None:
     """Gives every operator back to PyTorch."""
-    _install(None)
+    _replace(None)
 
 
 @contextlib.contextmanager
@@ -83,31 +90,27 @@ def use(
     *, include: Names = None, exclude: Names = None, device: Any = "cuda", force: bool = False, check: bool = False
 ) -> Iterator[Report]:
     """`enable` for the length of a `with` block, after which what was in force before comes back."""
-    before = _current
-    report = enable(include=include, exclude=exclude, device=device, force=force, check=check)
+    takeover, level = _Takeover(include, exclude, device, force, check), object()
     try:
-        yield report
+        with _lock:
+            _levels[level] = None
+            _replace(takeover)
+        yield takeover.report
     finally:
-        _install(before)
+        with _lock:  # blocks in several threads may end in any order
+            del _levels[level]
+            _replace(_levels[next(reversed(_levels))])
 
 
-def _install(takeover: _Takeover | None) -> None:
-    global _current, _library
+def _replace(takeover: _Takeover | None) -> None:
+    """Puts a takeover in force, at the last level."""
+    global _registration
     with _lock:
-        if _library is not None:
-            _library._destroy()
-        _current = _library = None
-        if takeover is None:
-            return
-        library = torch.library.Library("aten", "IMPL")
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                takeover.register(library)
-        except BaseException:
-            library._destroy()
-            raise
-        _current, _library = takeover, library
+        if _registration is not None:
+            _registration.remove()
+        _registration = _levels[level := next(reversed(_levels))] = None
+        if takeover is not None:
+            _registration, _levels[level] = Registration(takeover.kernels(), takeover.key), takeover
 
 
 def _dispatch_key(device: Any) -> str:
@@ -116,30 +119,3 @@ def _dispatch_key(device: Any) -> str:
     if kind == "cuda" and not torch.cuda.device_count():
         raise SetupError("PyTorch has no CUDA device; pass device='cpu' to take over its operators on the CPU")
     return detected(kind).dispatch_key
-
-
-def _named(names: Any, role: str) -> set[str]:
-    if not isinstance(names, Iterable):
-        raise ArgumentTypeError(f"{role} is {names!r}; it must be a list of names, such as ['add', 'aten::mul.Tensor']")
-    meanings: dict[str, set[str]] = {}
-    for overload in overloads().values():
-        for spelling in _spellings(overload):
-            meanings.setdefault(spelling, set()).add(overload.name)
-    chosen: set[str] = set()
-    for name in [names] if isinstance(names, str) else names:
-        if not isinstance(name, str):
-            raise ArgumentTypeError(f"{role} holds {name!r}; it must hold names, such as 'add' or 'aten::add.Tensor'")
-        if (short := name.removeprefix("aten::")) not in meanings:
-            close = " or ".join(map(repr, difflib.get_close_matches(short, meanings)))
-            raise ArgumentError(
-                f"{role} names {name!r}, which is not an operator that Tilewright takes over"
-                + (f"; did you mean {close}?" if close else "")
-            )
-        chosen |= meanings[short]
-    return chosen
-
-
-def _spellings(overload: Overload) -> set[str]:
-    """An operator's name stands for all its forms, and with an underscore for those in place."""
-    short = overload.name.removeprefix("aten::")
-    return {overload.operator, short.partition(".")[0], short if "." in short else f"{short}.default"}

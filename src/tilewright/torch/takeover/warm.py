@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.base.bounded import Choices
-from tilewright.runtime.dispatch import Launched
+from tilewright.runtime.dispatch import Launched, NeedsArrays
 from tilewright.torch.takeover import policy
 from tilewright.torch.takeover.entries import Decline, Form, Overload
 from tilewright.torch.takeover.report import Tally
@@ -26,7 +26,11 @@ def _routes_of(name: str, force: bool) -> Choices[Any, Route]:
 
 
 def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBack) -> Kernel:
-    """The function to register for an overload."""
+    """The function to register for an overload.
+
+    The three forms repeat their first steps, since a shared function would cost a call. None hands back from inside an
+    exception's handler, so PyTorch's errors have no other behind them.
+    """
     routes, read, plain, names = (
         _routes_of(overload.name, force),
         overload.entry.read,
@@ -40,7 +44,7 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
             route = routes[settings]
             outcome = route.run(None, *values, None)
         except _NOT_WARM:
-            return cold(args, kwargs)
+            outcome = None
         if type(outcome) is Result:
             made = outcome.make()
             values = (*values, *made) if type(made) is tuple else (*values, made)
@@ -56,8 +60,8 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
             route = routes[settings]
             outcome = route.run(None, *values)
         except _NOT_WARM:
-            return cold(args, kwargs)
-        if type(outcome) is Launched or route.lend(outcome, *values):
+            outcome = None
+        if type(outcome) is Launched or (type(outcome) is NeedsArrays and route.lend(outcome, *values)):
             tally.served += 1
             return args[0]
         return hand_back(outcome.reason, args, kwargs) if type(outcome) is Declined else cold(args, kwargs)
@@ -70,8 +74,8 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
             route = routes[settings]
             outcome = route.run(None, *values, *outputs)
         except _NOT_WARM:
-            return cold(args, kwargs)
-        if type(outcome) is Launched or route.lend(outcome, *values, *outputs):
+            outcome = None
+        if type(outcome) is Launched or (type(outcome) is NeedsArrays and route.lend(outcome, *values, *outputs)):
             tally.served += 1
             return outputs if len(outputs) > 1 else outputs[0]
         return hand_back(outcome.reason, args, kwargs) if type(outcome) is Declined else cold(args, kwargs)
@@ -85,7 +89,7 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
         else:
             tally.served += 1
             return returned
-        return hand_back(reason, args, kwargs)  # outside the handler, so that PyTorch's error has no other behind it
+        return hand_back(reason, args, kwargs)
 
     kernel = functional if overload.form is Form.FUNCTIONAL else out if _passes_outputs(overload) else in_place
     if force or (is_small := policy.SMALL.get(overload.operator)) is None:

@@ -12,8 +12,7 @@ from tilewright.runtime.plans import Plan
 from tilewright.runtime.specs import Scalar
 from tilewright.torch.takeover.entries import Entry, Job, Layout, Read, require, row_major
 from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats
-
-Ints = tuple[int, ...]
+from tilewright.torch.takeover.strides import Ints
 
 
 def softmax(name: str, function: str) -> Entry:

@@ -37,6 +37,7 @@ BITS, INTEGERS = (BOOL, INTEGER), (INTEGER,)
 
 _PROMOTING = frozenset(("self", "other", "min", "max", "exponent"))  # of the arguments that are numbers
 _MASKS = frozenset(("condition", "mask"))
+_HALVES = torch.float16, torch.bfloat16
 _VALUE = "a value"  # in the settings, where any other argument stands for itself
 
 
@@ -47,10 +48,11 @@ class Rule(NamedTuple):
         function: Takes them all in the schema's order. Values come in their common dtype, widened to 32 bits or more.
         takes: The kinds of dtype that tensors may have.
         gives: "common" for the common dtype, "float" if integers become floats first, or "bool".
-        mixes: Whether the tensors may differ in dtype, and a given output from the result.
+        mixes: Whether the tensors may differ in dtype.
+        converts: Whether a given output may then differ from the result too.
         precise: Whether numbers are spared a rounding to 16 bits.
         layout: Whose strides the result has: "iterator", "reversed" for TensorIterator with the operands in the other
-            order, "like" for those of the first tensor, or "contiguous".
+            order, "promoted" for it after a converting copy, "like" for those of the first tensor, or "contiguous".
         constants: Numbers that are compiled in.
         valid: A test of the arguments that PyTorch makes. It may depend on the signs of numbers.
     """
@@ -59,6 +61,7 @@ class Rule(NamedTuple):
     takes: Collection[int] = FLOATS
     gives: str = "common"
     mixes: bool = False
+    converts: bool = True
     precise: bool = False
     layout: str = "iterator"
     constants: Collection[float] = ()
@@ -107,6 +110,8 @@ def _job(rule: Rule, template: tuple[Any, ...], roles: Sequence[tuple[str, bool]
     common = _common_dtype(rule, roles, values)
     result = torch.bool if rule.gives == "bool" else common
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    if rule.precise and common in _HALVES and tensors[0].is_cpu:  # where PyTorch keeps its precision
+        require(all(x.dim() or x.dtype is common for x in tensors), "a 0-d tensor of another dtype is not supported")
     shape: Any = ()
     for tensor in tensors:
         require((shape := broadcast_shapes(shape, tuple(tensor.shape))) is not None, "the shapes do not broadcast")
@@ -119,7 +124,7 @@ def _job(rule: Rule, template: tuple[Any, ...], roles: Sequence[tuple[str, bool]
         return plan_pointwise(ElementwiseArguments, call, items[:-1], items[-1], function, key, items[-1].dtype)
 
     by_default = kind_of(common) == FLOAT and not any(x.is_floating_point() for x in tensors)
-    return Job([layout], plan, range(len(values)), rule.mixes, by_default)
+    return Job([layout], plan, range(len(values)), rule.mixes and rule.converts, by_default)
 
 
 def _common_dtype(rule: Rule, roles: Sequence[tuple[str, bool]], values: tuple[Any, ...]) -> Any:
@@ -152,7 +157,7 @@ def _strides(rule: Rule, shape: tuple[int, ...], operands: Sequence[Any], common
     converts, geometries = rule.function is not where, []  # on the host, TensorIterator promotes by copying
     for x in operands:
         own, steps = strides.geometry_of(x)
-        is_converted = own and x.is_cpu and x.dtype is not common and converts
+        is_converted = own and (x.is_cpu or rule.layout == "promoted") and x.dtype is not common and converts
         geometries.append((own, strides.preserved(own, steps) if is_converted else steps))
     return strides.iterated(shape, geometries[:: -1 if rule.layout == "reversed" else 1])
 

@@ -67,6 +67,8 @@ def total(x: Any, dtype: Any) -> tuple[Any, ...]:
 
 def average(x: Any, dtype: Any) -> tuple[Any, ...]:
     require((dtype or x.dtype).is_floating_point, f"{dtype or x.dtype} is not supported")
+    narrows = dtype not in (None, x.dtype) and dtype.itemsize == 2
+    require(not (narrows and x.is_cpu), "a mean in a 16-bit dtype is not supported")  # PyTorch rounds only the result
     return (dtype or x.dtype,)
 
 

@@ -80,10 +80,10 @@ ENTRIES = [
     pointwise("lerp.Tensor", _lerp),
     pointwise("addcmul", lambda x, a, b, value: x + _times(value, a) * b, NUMBERS, mixes=True, precise=True),
     pointwise("addcdiv", lambda x, a, b, value: x + _times(value, a) / b, FLOATS, mixes=True, precise=True),
-    pointwise("clamp", m.clamp, NUMBERS, valid=_has_a_bound),
+    pointwise("clamp", m.clamp, NUMBERS, layout="promoted", valid=_has_a_bound),
     pointwise("clamp.Tensor", m.clamp, NUMBERS, valid=_has_a_bound),
-    pointwise("clamp_min", m.maximum, NUMBERS),
+    pointwise("clamp_min", m.maximum, NUMBERS, layout="promoted"),
     pointwise("clamp_min.Tensor", m.maximum, NUMBERS),
-    pointwise("clamp_max", m.minimum, NUMBERS),
+    pointwise("clamp_max", m.minimum, NUMBERS, layout="promoted"),
     pointwise("clamp_max.Tensor", m.minimum, NUMBERS),
 ]
