@@ -74,6 +74,13 @@ def test_concrete_arrays_inside_jit(integers):
     np.testing.assert_array_equal(jax.jit(lambda x: tw.matmul(a, b) + x)(1.0), exact(a) @ exact(b) + 1)
 
 
+def test_positions_without_int64(integers):
+    x = integers(8, 16)
+    np.testing.assert_array_equal(tw.argmax(x, 1, dtype="int32"), np.argmax(x, 1))
+    with refused(TypeError, "int64.*ask for a narrower dtype"):
+        tw.argmax(x, 1)
+
+
 def test_other_refusals(integers):
     a, b = integers(8, 16), integers(16, 8)
     with refused(TypeError, "b is from NumPy and a from JAX"):

@@ -121,10 +121,37 @@ def test_a_long_sum_repeats_bit_for_bit(device):
     assert_close(tw.sum(x.abs()), exact(x).abs().sum())
 
 
-def test_a_row_need_not_depend_on_the_others(everywhere):
-    x = Kind(everywhere).normal(300, 4099, seed=0)
+@pytest.mark.parametrize("size", [4096, 4099])
+def test_a_row_need_not_depend_on_the_others(everywhere, size):
+    x = Kind(everywhere).normal(300, size, seed=0)
     with options(batch_invariant=True):
         assert torch.equal(tw.sum(x[1:2], 1), tw.sum(x, 1)[1:2])
+
+
+def test_long_columns_stay_accurate_under_batch_invariance(everywhere):
+    x = torch.full((100000, 2), 0.1, device=everywhere)
+    with options(batch_invariant=True):
+        assert_close(tw.sum(x, 0), exact(x).sum(0))
+
+
+def test_an_axis_is_read_at_the_call():
+    x, axis, axes = torch.ones(2, 2, requires_grad=True), torch.tensor(0), [0]
+    total, data = tw.sum(x, axes), torch.tensor([[1.0, 2], [3, 4]])
+    axes[0] = 1
+    assert torch.autograd.grad(total, x, data[0])[0].tolist() == [[1, 2], [1, 2]]
+    assert [tw.sum(data, axis.fill_(i)).tolist() for i in (0, 1)] == [[4, 6], [3, 7]]
+    assert tw.sum(data, np.array(1)).tolist() == [3, 7]
+    for equal_to_one in True, 1.0:
+        with refused(TypeError, "it must be an integer"):
+            tw.sum(data, equal_to_one)
+
+
+def test_positions_in_a_narrower_dtype(device):
+    x = torch.arange(129.0, device=device, requires_grad=True)
+    position = tw.argmax(x[:128], dtype="int8")
+    assert (position.dtype, position.item()) == (torch.int8, 127)
+    with refused(TypeError, "may be from 0 to 128, which int8 cannot hold"):
+        tw.argmax(x, dtype="int8")
 
 
 def test_many_row_counts_share_a_few_kernels():
@@ -142,6 +169,8 @@ def test_many_row_counts_share_a_few_kernels():
         (lambda x, out: tw.sum(x, (1, -1), out=out), ValueError, "names an axis twice"),
         (lambda x, out: tw.sum(x, "rows", out=out), TypeError, "axis is 'rows'"),
         (lambda x, out: tw.sum(x, {1}, out=out), TypeError, "axis is {1}"),
+        (lambda x, out: tw.sum(x, np.array([0, 1]), out=out), TypeError, "axis is array"),
+        (lambda x, out: tw.amax(x.long(), 1, out=out.view(torch.int32)), TypeError, "which int32 cannot hold"),
         (lambda x, out: tw.sum(x, 0, out=out), ValueError, r"out has shape \(4,\), and the result has \(6,\)"),
         (lambda x, out: tw.sum(x, 1, keepdims=True, out=out), ValueError, r"the result has \(4, 1\)"),
         (lambda x, out: tw.sum(x, 1, dtype="float16", out=out), TypeError, "out is float32, and the dtype asked"),
@@ -153,7 +182,7 @@ def test_many_row_counts_share_a_few_kernels():
         (lambda x, out: tw.var(x.int(), 1, correction=0, out=out), TypeError, "x is int32; it must hold floats"),
         (lambda x, out: tw.var(x, 1, correction=None, out=out), TypeError, "correction is None"),
         (lambda x, out: tw.sum([1.0, 2.0]), TypeError, "x is of type list"),
-        (lambda x, out: tw.ReductionArguments("total", x, out, axis=1), ValueError, "function is 'total'"),
+        (lambda x, out: tw.ReductionArguments("prod", x, out, axis=1), ValueError, "'prod'; it must be one of sum"),
         (lambda x, out: tw.ReductionArguments("sum", x, out, axis=1, eps=1), TypeError, "sum takes x, not eps"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

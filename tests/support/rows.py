@@ -1,5 +1,7 @@
 """Each function of the reduction family as PyTorch computes it, and inputs for it."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -89,7 +91,8 @@ class Problem:
 
         self.function, self.inputs = function, {name: make(name, role) for name, role in signature.inputs.items()}
         self.outputs = tuple(map(output, signature.outputs.values()))
-        self.arguments = tw.ReductionArguments(function, out=self.outputs, axis=self.axis, **self.inputs)
+        with mock.patch("tilewright.catalog.arguments.reduction.ARRAY_FUNCTIONS", SIGNATURES):  # not all are public
+            self.arguments = tw.ReductionArguments(function, out=self.outputs, axis=self.axis, **self.inputs)
 
     def check(self, kernel):
         def as_rows(x):

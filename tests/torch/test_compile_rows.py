@@ -1,5 +1,6 @@
 """The reductions, softmax, the norms and cross-entropy inside PyTorch's graphs."""
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -33,6 +34,17 @@ def test_settings_that_change_and_positions(device):
     compiled, (x,) = torch.compile(model, backend="aot_eager", fullgraph=True), leaves(device, (3, 5))
     for settings in ((0, 0.5), (1, 0.25), (-1, 0.125)):
         assert_same(compiled(x, *settings), model(x, *settings), rtol=0, atol=0)
+
+
+def test_settings_from_numpy():
+    eps, one = np.float64(0.5), np.int64(1)
+
+    def model(x, target):
+        logits = tw.softmax(tw.rms_norm(x, eps=eps), one)
+        return tw.cross_entropy(logits, target, axis=one, ignore_index=one, label_smoothing=eps)
+
+    inputs = [*leaves("cpu", (3, 5)), torch.arange(3)]
+    assert_compiles_alike(torch.compile(model, backend="aot_eager"), model, inputs)
 
 
 def test_autocast(device):

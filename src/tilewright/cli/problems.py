@@ -14,7 +14,7 @@ from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillA
 from tilewright.catalog.arguments.fusion import ACTIVATIONS
 from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.arguments.reduction import ReductionArguments
-from tilewright.catalog.arguments.signatures import ROW, SIGNATURES
+from tilewright.catalog.arguments.signatures import ARRAY_FUNCTIONS, ROW, SIGNATURES
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.machine import Machine
 from tilewright.cli.user_kernels import function_named
@@ -31,11 +31,6 @@ Bias = Annotated[bool, Option("--bias", help="gemm: fuse a bias.")]
 Activation = Annotated[str | None, Option(metavar="NAME", help=f"gemm: fuse one of {', '.join(ACTIVATIONS)}.")]
 Function = Annotated[str | None, Option(metavar="PLACE:NAME", help=_FUNCTION)]
 Value = Annotated[str | None, Option(metavar="NUMBER", help="fill: the value. By default it is zero_.")]
-
-_REDUCTIONS = (
-    *("sum", "mean", "var", "amax", "amin", "argmax", "argmin", "softmax", "log_softmax"),
-    *("rms_norm", "add_rms_norm", "layer_norm", "cross_entropy"),
-)
 
 Make = Callable[[tuple[int, ...], DType], ArraySpec]
 
@@ -150,8 +145,8 @@ def _fill(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, ou
 
 def _rows(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, out_dtype: DType | None) -> Arguments:
     """Along the last axis, and with a norm's weight and bias."""
-    if (function := problem.function) not in _REDUCTIONS:
-        raise ArgumentError(f"--function is {function!r}; for a reduction it must be one of {', '.join(_REDUCTIONS)}")
+    if (function := problem.function) not in ARRAY_FUNCTIONS:
+        raise ArgumentError(f"--function is {function!r}; it must be one of {', '.join(ARRAY_FUNCTIONS)}")
     x, signature, weight = _lone(problem, make, shape, dtype), SIGNATURES[function], make(shape[-1:], dtype)
     inputs: dict[str, Any] = {"residual": x, "weight": weight, "bias": weight, "eps": 1.0, "correction": 1.0}
     inputs |= {"target": make(shape[:-1], as_dtype("int64")), "ignore_index": -100}

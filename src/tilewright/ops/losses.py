@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 from tilewright.arrays.frameworks import hook
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.arguments.axes import axes_named
+from tilewright.catalog.arguments.axes import as_axes, axes_named
 from tilewright.catalog.arguments.outputs import lone_view
 from tilewright.lang.conversions import working
-from tilewright.ops.rows import over_rows, real
+from tilewright.ops.rows import over_rows, real, setting
 from tilewright.runtime import dynamo
-from tilewright.runtime.call import as_number
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -46,13 +45,14 @@ def cross_entropy(
         ignore_index: A target whose loss is 0.
         label_smoothing: The share of the probability that is spread over all classes.
     """
-    settings = loss_settings(logits, axis, reduction, ignore_index, label_smoothing)
     traced = dynamo.MODULE in sys.modules and dynamo.is_tracing()
+    settings = loss_settings(logits, axis if traced else as_axes(axis), reduction, ignore_index, label_smoothing)
     if traced or hook.wanted((logits, target)):
         if (loss := hook.functions().cross_entropy(logits, target, settings, out, kernel)) is not NotImplemented:
             return loss
         if traced:
-            return dynamo.untraced(cross_entropy_forward, logits, target, settings, out=out, kernel=kernel)[0]
+            named = {"reduction": reduction, "ignore_index": ignore_index, "label_smoothing": label_smoothing}
+            return dynamo.untraced(cross_entropy, logits, target, axis=axis, **named, out=out, kernel=kernel)
     return cross_entropy_forward(logits, target, settings, out=out, kernel=kernel)[0]
 
 
@@ -60,7 +60,7 @@ def loss_settings(logits: Any, axis: Any, reduction: Any, ignore_index: Any, lab
     """Checks the settings."""
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ArgumentError(f"reduction is {reduction!r}; it must be 'mean', 'sum' or 'none'")
-    if type(ignored := as_number(ignore_index)) is not int:
+    if type(ignored := setting(ignore_index)) is not int:
         raise ArgumentTypeError(f"ignore_index is {ignore_index!r}; it must be an integer")
     if axis is None and len(shape := getattr(logits, "shape", ())) > 2:
         raise ArgumentError(f"logits has shape {tuple(shape)}; say with axis= which axis has the classes")
@@ -85,8 +85,11 @@ def cross_entropy_forward(
     view = lone_view(logits, "logits")
     if not view.shape:
         raise ArgumentError("logits has no axes; it needs one of classes")
+    (classes,) = axes_named(axis, len(view.shape), "logits")
+    rows = view.shape[:classes] + view.shape[classes + 1 :]
+    if (shape := tuple(getattr(target, "shape", rows))) != rows:
+        raise ArgumentError(f"target has shape {shape}; for logits of shape {view.shape} it must be {rows}")
     if view.device.kind == "cpu":
-        (classes,) = axes_named(axis, len(view.shape), "logits")
         require_indices(target, "target", view.shape[classes], ignore_index)
     inputs, outputs = (logits, target, ignore_index, smoothing), 3 if saves else 1
     if reduction == "none":

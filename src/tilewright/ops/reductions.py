@@ -41,11 +41,15 @@ def amin(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, k
     return over_rows("amin", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel, public=True)
 
 
-def argmax(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, kernel: Any = None) -> Any:
-    """The first position of what `amax` gives, as int64. Several axes count as one, in row-major order."""
-    return over_rows("argmax", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel, public=True)
+def argmax(
+    x: Any, axis: Any = None, *, dtype: Any = None, keepdims: bool = False, out: Any = None, kernel: Any = None
+) -> Any:
+    """The first position of what `amax` gives, by default as int64. Several axes count as one, in row-major order."""
+    return over_rows("argmax", (x,), axis, keepdims=bool(keepdims), dtype=dtype, out=out, kernel=kernel, public=True)
 
 
-def argmin(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, kernel: Any = None) -> Any:
-    """The first position of what `amin` gives, as int64. Several axes count as one, in row-major order."""
-    return over_rows("argmin", (x,), axis, keepdims=bool(keepdims), out=out, kernel=kernel, public=True)
+def argmin(
+    x: Any, axis: Any = None, *, dtype: Any = None, keepdims: bool = False, out: Any = None, kernel: Any = None
+) -> Any:
+    """The first position of what `amin` gives, by default as int64. Several axes count as one, in row-major order."""
+    return over_rows("argmin", (x,), axis, keepdims=bool(keepdims), dtype=dtype, out=out, kernel=kernel, public=True)

@@ -8,6 +8,7 @@ from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.frameworks import hook
 from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.axes import as_axes
 from tilewright.catalog.arguments.outputs import require_outputs
 from tilewright.catalog.arguments.reduction import ReductionArguments, Request
 from tilewright.catalog.arguments.signatures import SIGNATURES
@@ -43,12 +44,14 @@ def over_rows(
         if public and (returned := hook.functions().rows(*call)) is not NotImplemented:
             return returned
         keywords = {"keepdims": keepdims, "dtype": dtype, "outputs": outputs, "out": out, "kernel": kernel}
-        return dynamo.untraced(over_rows, function, inputs, axis, **keywords)
+        return dynamo.untraced(over_rows, function, inputs, axis, **keywords, public=public)
+    if type(axis) is not int:
+        axis = as_axes(axis)
     several = out is not None and outputs > 1
     if several and not (isinstance(out, tuple | list) and len(require_outputs(out)) == outputs):
         raise ArgumentError(f"out must be a tuple of {outputs} arrays, one for each result of {function}")
     values = (*inputs, *out) if several else (*inputs, out)
-    settings = function, tuple(axis) if type(axis) is list else axis, keepdims, dtype, outputs, several, kernel
+    settings = function, axis, keepdims, dtype, outputs, several, kernel
     try:
         dispatcher = _dispatchers[settings]
     except (KeyError, TypeError):
@@ -65,7 +68,8 @@ def over_rows(
 
 def _cold(dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], settings: Any) -> Any:
     function, axis, keepdims, dtype, outputs, _, kernel = settings
-    request = Request(function, axis, keepdims, None if dtype is None else as_dtype(dtype), outputs)
+    dtype = None if dtype is None else as_dtype(dtype, SIGNATURES[function].dtype_keyword)
+    request = Request(function, axis, keepdims, dtype, outputs)
     require_kernel(kernel)
     if is_new := dispatcher is None:
         _, *names = *SIGNATURES[function].inputs, *SIGNATURES[function].outputs
@@ -79,9 +83,18 @@ def _cold(dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], se
     return returned
 
 
+def setting(value: Any) -> float | None:
+    """`as_number`, also of the 0-d array that `torch.compile` makes of a NumPy scalar."""
+    if type(value) in (float, int):
+        return value  # type: ignore[no-any-return]
+    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        return dynamo.untraced(setting, value)  # type: ignore[no-any-return]
+    return as_number(value.item() if type(value).__name__ == "ndarray" and not value.shape else value)
+
+
 def real(value: Any, name: str, least: float = 0.0, most: float = float("inf")) -> float:
     """A setting as a Python float, so that 0 and 0.0 share a kernel."""
-    if (number := as_number(value)) is None:
+    if (number := setting(value)) is None:
         raise ArgumentTypeError(f"{name} is {describe(value)}; it must be a number")
     if not least <= number <= most:
         raise ArgumentError(f"{name} is {number}; it must be from {least:g} to {most:g}")

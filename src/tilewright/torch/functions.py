@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tilewright.catalog.arguments.gemm import extra_names
+from tilewright.catalog.arguments.signatures import SIGNATURES
 from tilewright.ops.losses import Loss
 from tilewright.ops.products import _product
 from tilewright.ops.rows import over_rows
@@ -48,7 +49,7 @@ def product(
     a, b, bias = (*inputs, None)[:3]
     bias, offset = (bias, None) if isinstance(bias, torch.Tensor) else (None, bias)
     if not _are_tensors(a, b):
-        return NotImplemented
+        return _with_others(names[:2], (a, b))
     if is_traced() and not (_is_named(kernel) and _is_named(activation) and _is_number(offset)):
         return NotImplemented
     if isinstance(out_dtype, (tuple, list)) and len(out_dtype) == 1:
@@ -65,18 +66,19 @@ def rows(function: str, inputs: tuple[Any, ...], axis: Any, keepdims: Any, dtype
     names = roads.rule.tensors
     tensors, number = inputs[: len(names)], (*inputs, None)[len(names)]
     if not _are_tensors(tensors[0], *[x for x in tensors if x is not None]):
-        return NotImplemented
+        return _with_others(names, tensors)
     if function in POSITIONS:
         tensors = (tensors[0].detach(),)
         if not is_traced():
-            return over_rows(function, tensors, axis, keepdims=keepdims, out=out, kernel=kernel)
+            return over_rows(function, tensors, axis, keepdims=keepdims, dtype=dtype, out=out, kernel=kernel)
     if out is not None:
         return _with_out(names, tensors)
     if is_traced():
         axis = None if axis is None else (list(axis) or None) if isinstance(axis, (tuple, list)) else [axis]
         if not (_is_named(kernel) and all(_is_axis(x) for x in axis or ())):
             return NotImplemented
-    dtype = widened_dtype(function, tensors[0]) if dtype is None else torch_dtype(dtype, "dtype")
+    keyword = SIGNATURES[function].dtype_keyword
+    dtype = widened_dtype(function, tensors[0]) if dtype is None else torch_dtype(dtype, keyword)
     return roads.run(tensors, (number, axis, keepdims, dtype, kernel), unless_differentiable(dtype, "a result"))
 
 
@@ -84,7 +86,9 @@ def cross_entropy(logits: Any, target: Any, settings: Loss, out: Any, kernel: An
     """`cross_entropy`, with its settings checked."""
     if out is not None:
         return _with_out(CROSS_ENTROPY.tensors, (logits, target))
-    if not _are_tensors(logits, target) or (is_traced() and not (_is_named(kernel) and _is_axis(settings.axis))):
+    if not _are_tensors(logits, target):
+        return _with_others(CROSS_ENTROPY.tensors, (logits, target))
+    if is_traced() and not (_is_named(kernel) and _is_axis(settings.axis)):
         return NotImplemented
     return _ROADS["cross_entropy"].run((logits, target), (*settings, widened_dtype("cross_entropy", logits), kernel))
 
@@ -92,6 +96,13 @@ def cross_entropy(logits: Any, target: Any, settings: Loss, out: Any, kernel: An
 def _with_out(names: tuple[str, ...], tensors: tuple[Any, ...]) -> Any:
     if not is_traced():
         needs_gradient(names, tensors, _WITH_OUT)
+    return NotImplemented
+
+
+def _with_others(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    if not is_traced():
+        others = [name for name, x in zip(names, values, strict=True) if x is not None and not _are_tensors(x)]
+        needs_gradient(names, values, f"a call whose {others[0]} is not a tensor" if others else "a call with None")
     return NotImplemented
 
 

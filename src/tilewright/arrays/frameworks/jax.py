@@ -38,7 +38,8 @@ class Jax(Framework):
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
         wanted = numpy_dtype(dtype)
         if jax.dtypes.canonicalize_dtype(wanted) != wanted:
-            raise ArgumentTypeError(f"the result would be {dtype}, which JAX allows only with jax_enable_x64")
+            mend = "turn that on, or ask for a narrower dtype"
+            raise ArgumentTypeError(f"the result would be {dtype}, which JAX allows only with jax_enable_x64; {mend}")
         with jax.ensure_compile_time_eval():
             return jax.numpy.zeros(shape, wanted, device=like.device)
 

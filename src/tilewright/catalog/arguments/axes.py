@@ -71,15 +71,26 @@ def merge_axes(views: Sequence[View], leader: View) -> list[View]:
     return [view.restrided(tuple(sizes), tuple([view.strides[axis] for axis in kept])) for view in views]
 
 
+def as_axes(axis: Any) -> int | tuple[int, ...] | None:
+    """An `axis` argument in Python's own integers, which can be kept and compared."""
+    if axis is None or type(axis) is int:
+        return axis
+    several = isinstance(axis, tuple | list)
+    try:
+        if not any(isinstance(x, bool) for x in (axis if several else (axis,))):
+            return tuple(map(operator.index, axis)) if several else operator.index(axis)
+    except TypeError:
+        pass
+    raise ArgumentTypeError(f"axis is {axis!r}; it must be an integer, a tuple of them or None")
+
+
 def axes_named(axis: Any, rank: int, name: str) -> tuple[int, ...]:
     """An `axis` argument as sorted axes. As in PyTorch, None and () mean all, and a 0-d array answers to 0 and -1."""
-    given = () if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    if any(isinstance(x, bool) or not hasattr(x, "__index__") for x in given):
-        raise ArgumentTypeError(f"axis is {axis!r}; it must be an integer, a tuple of them or None")
+    given = () if (axis := as_axes(axis)) is None else axis if isinstance(axis, tuple) else (axis,)
     count = max(rank, 1)
-    if not all(-count <= operator.index(x) < count for x in given):
+    if not all(-count <= x < count for x in given):
         raise ArgumentError(f"axis is {axis!r}, and {name} has {rank} axes")
-    if len(axes := sorted({operator.index(x) % count for x in given})) < len(given):
+    if len(axes := sorted({x % count for x in given})) < len(given):
         raise ArgumentError(f"axis is {axis!r}, which names an axis twice")
     return tuple(axes if given and rank else range(rank))
 

@@ -7,10 +7,20 @@ from typing import Any, NamedTuple, Self
 from tilewright.arrays.dtypes import DType, promote
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.arguments.axes import axes_named, merge_groups
+from tilewright.catalog.arguments.axes import as_axes, axes_named, merge_groups
 from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.outputs import array_at, check_output, require_outputs
-from tilewright.catalog.arguments.signatures import COLUMN, FULL, NUMBER, ROW, SIGNATURES, TABLE, Role, Signature
+from tilewright.catalog.arguments.signatures import (
+    ARRAY_FUNCTIONS,
+    COLUMN,
+    FULL,
+    NUMBER,
+    ROW,
+    SIGNATURES,
+    TABLE,
+    Role,
+    Signature,
+)
 from tilewright.catalog.machine import machine_of
 from tilewright.lang.parameters import Fixed
 from tilewright.runtime.call import Call, describe
@@ -54,9 +64,9 @@ class ReductionArguments(Arguments):
         alignment: Stated = None,
         **inputs: Any,
     ) -> None:
-        if not isinstance(function, str) or function not in SIGNATURES:
-            raise ArgumentError(f"function is {function!r}; it must be a name such as 'sum', 'softmax' or 'layer_norm'")
-        signature = self._ask(Request(function, tuple(axis) if type(axis) is list else axis))
+        if not isinstance(function, str) or function not in ARRAY_FUNCTIONS:  # the rest rely on their callers' checks
+            raise ArgumentError(f"function is {function!r}; it must be one of {', '.join(ARRAY_FUNCTIONS)}")
+        signature = self._ask(Request(function, as_axes(axis)))
         if unknown := inputs.keys() - signature.inputs.keys():
             raise ArgumentTypeError(f"{function} takes {', '.join(signature.inputs)}, not {', '.join(sorted(unknown))}")
         outputs = require_outputs(out if isinstance(out, tuple | list) else (out,))
@@ -91,7 +101,7 @@ class ReductionArguments(Arguments):
         return self._signature
 
     def _settings_key(self) -> Any:
-        return self._request.function, repr(self._request.axis)
+        return self._request.function, self._request.axis
 
     def _read(self, call: Call, count: int) -> None:
         signature, first = self._signature, len(self._signature.inputs)
@@ -102,6 +112,8 @@ class ReductionArguments(Arguments):
         if signature.needs_elements and not math.prod(domain.reduced_shape):
             raise ArgumentError(f"{self.function} needs elements, and {domain} has none along axes {domain.reduced}")
         items = inputs + self._read_outputs(call, count, domain)
+        if signature.needs_elements:
+            _require_room(self.function, items[0].dtype, items[first].dtype, math.prod(domain.reduced_shape))
         self._written, self._is_empty = range(first, len(items)), all(0 in x.shape for x in items[first:])
 
         self.values = dict.fromkeys(roles) | dict(zip(roles, items, strict=False))
@@ -188,6 +200,13 @@ class _Domain:
 
 def _holds(role: Role, dtype: DType) -> bool:
     return role.holds == "any" or (dtype.is_float if role.holds == "floats" else dtype.is_integer)
+
+
+def _require_room(function: str, source: DType, result: DType, size: int) -> None:
+    """Refuses a result's dtype in which an extreme, or its position, would wrap."""
+    least, most = (0, size - 1) if function in ("argmax", "argmin") else (source.smallest, source.largest)
+    if not result.is_float and not result.smallest <= least <= most <= result.largest:
+        raise ArgumentTypeError(f"the result of {function} may be from {least} to {most}, which {result} cannot hold")
 
 
 def _checked(call: Call, slot: int, role: Role) -> Any:

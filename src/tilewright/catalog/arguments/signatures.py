@@ -51,6 +51,11 @@ class Signature(NamedTuple):
     def writes_elements(self) -> bool:
         return any(role.extent == FULL for role in self.outputs.values())
 
+    @property
+    def dtype_keyword(self) -> str:
+        """The array function's keyword for the dtype of its result."""
+        return "out_dtype" if self.writes_elements else "dtype"
+
 
 def _optional(role: Role) -> Role:
     return role._replace(optional=True)
@@ -74,6 +79,11 @@ _SMOOTHED = _CLASSES | {"label_smoothing": _optional(_NUMBER)}
 _CLASS_WEIGHT = Role(TABLE, optional=True, axes=1)
 _PICKED = {"x": Role(TABLE, axes=2), "target": _INDICES, "ignore_index": _NUMBER, "weight": _CLASS_WEIGHT}
 _SHARES = {"grad": _SHARED, "count": _optional(_SHARED)}
+
+ARRAY_FUNCTIONS = (
+    *("sum", "mean", "var", "amax", "amin", "argmax", "argmin", "softmax", "log_softmax"),
+    *("rms_norm", "add_rms_norm", "layer_norm", "cross_entropy"),
+)
 
 SIGNATURES: dict[str, Signature] = {
     **dict.fromkeys(("sum", "prod"), _TOTAL),

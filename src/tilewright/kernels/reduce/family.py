@@ -94,7 +94,7 @@ class RowKernel(LanguageKernel[ReductionArguments]):
             return f"a row has {args.size} elements, and it holds {design.elements_per_step}"
         if design.mode == WHOLE and args._shape[axis] % design.lanes:
             return f"axis {axis} has size {args._shape[axis]}, which is not divisible by {design.lanes}"
-        if options.batch_invariant and (design.splits or (design.mode == RAGGED and self._lined)):
+        if _is_invariant(args) and (design.splits or (design.mode == RAGGED and self._lined)):
             return "a row's bits would depend on the other rows"
         for name in self._repeated:
             if (stride := args.operands[name].strides[axis]) and args._shape[axis] > 1:
@@ -109,7 +109,7 @@ class RowKernel(LanguageKernel[ReductionArguments]):
         design = self._task.design
         if not design.loops and args.size > design.elements_per_step:
             return math.inf
-        return designs.cycles(design, args, _MANY_ROWS if options.batch_invariant else args.rows, self._element_bytes)
+        return designs.cycles(design, args, _MANY_ROWS if _is_invariant(args) else args.rows, self._element_bytes)
 
     def workspace_bytes(self, args: ReductionArguments) -> int:
         return 8 * math.prod(self._shelf_shape(args)) if self._chains else 0
@@ -152,6 +152,11 @@ class RowKernel(LanguageKernel[ReductionArguments]):
         constant |= {self._line_axis} if name in self._repeated else set()
         strides = tuple(ZERO if axis in constant else x for axis, x in enumerate(spec.strides))
         return spec._replace(strides=strides, wide=spec.wide or max(args.rows, args.size) >= NARROW_LIMIT)
+
+
+def _is_invariant(args: ReductionArguments) -> bool:
+    """The option is about contiguous rows. Sums of columns, such as a bias's gradient, need their splits."""
+    return bool(options.batch_invariant) and not args._across
 
 
 def _attributes(args: ReductionArguments, name: str, mode: str) -> TensorAttributes:

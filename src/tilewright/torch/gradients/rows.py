@@ -46,7 +46,7 @@ def _fake(name: str, *inputs: Any) -> Sequence[Tensor]:
 
 def shape_of_rows(shape: Sequence[int], axis: Any, keepdims: bool | None) -> list[int]:
     """The shape that has one element for each row."""
-    axes = axes_named(tuple(axis) if type(axis) is list else axis, len(shape), "x")
+    axes = axes_named(axis, len(shape), "x")
     return [1 if i in axes else size for i, size in enumerate(shape) if keepdims or i not in axes]
 
 
