@@ -112,7 +112,9 @@ def test_badly_scaled_data_is_as_accurate_as_in_pytorch(device, axis):
 
 
 def test_the_variance_of_a_constant_is_zero(everywhere):
-    assert (tw.var(torch.full((3, 1001), 0.1, device=everywhere), 1, correction=0) == 0).all()
+    """The square of a large constant's rounding error overflows."""
+    x = torch.tensor([[0.1], [1e30], [-3.3e27], [7.7e33]], device=everywhere).repeat(1, 777)
+    assert (tw.var(x, 1, correction=0) == 0).all() and (tw.layer_norm(x) == 0).all()
 
 
 def test_a_long_sum_repeats_bit_for_bit(device):

@@ -77,7 +77,7 @@ def _located(better: Callable[[Any, Any], Any], worst: Callable[[DType], Any]) -
 def moments(corrected: bool) -> Reducer:
     """The count, the mean, and the sum of squared deviations, of terms that are 0 where they are not valid.
 
-    Deviations are taken from a first mean. If `corrected`, their own mean mends it, which 16-bit terms do not need.
+    If `corrected`, the mean is first mended by the mean deviation from it, which 16-bit terms do not need.
     """
 
     def single(term: Any, position: Any, valid: Any) -> State:
@@ -86,13 +86,10 @@ def moments(corrected: bool) -> Reducer:
     def merge(fold: Fold, counts: Sequence[Any], means: Sequence[Any], squares: Sequence[Any]) -> State:
         count = fold(operator.add, counts)
         mean = fold(operator.add, list(map(operator.mul, counts, means))) / maximum(count, 1)
-        deviations = [x - mean for x in means]
-        weighted = list(map(operator.mul, counts, deviations))
-        total = fold(operator.add, [x * y + z for x, y, z in zip(weighted, deviations, squares, strict=True)])
-        if not corrected:
-            return count, mean, total
-        shift = fold(operator.add, weighted) / maximum(count, 1)
-        return count, mean + shift, maximum(total - count * shift * shift, 0)
+        if corrected:
+            mean += fold(operator.add, [n * (x - mean) for n, x in zip(counts, means, strict=True)]) / maximum(count, 1)
+        about_mean = [n * (x - mean) * (x - mean) + own for n, x, own in zip(counts, means, squares, strict=True)]
+        return count, mean, fold(operator.add, about_mean)
 
     return Reducer(single, merge, adds=True)
 
