@@ -36,7 +36,7 @@ def tune(
     function: problems.Function = None,
     candidates: Annotated[int, Option(metavar="COUNT", min=1, help="How many kernels to time.")] = tuner.CANDIDATES,
     again: Annotated[bool, Option("--again", help="Also time the classes that have a winner.")] = False,
-    file: Annotated[Path | None, Option(metavar="FILE", help="The tuning file, in place of the usual one.")] = None,
+    file: Annotated[Path | None, Option("--file", metavar="FILE", help="A tuning file in place of the usual.")] = None,
 ) -> None:
     """Time the best kernels for some products, and keep the winners."""
     on_gpu = driver.device_count() > 0
