@@ -209,6 +209,18 @@ def test_the_producers_stream_is_waited_for(protocol):
 
 
 @pytest.mark.gpu
+def test_the_driver_lends_a_workspace_where_no_library_can():
+    kind = Kind("cuda", torch.float16)
+    a, b, out = kind.integers(16, 16384), kind.integers(16384, 64), kind.out(16, 64)
+    args = tw.GemmArguments(interface_of(a), interface_of(b), interface_of(out))
+    split = next(kernel for kernel in tw.find_kernels(args) if kernel.workspace_bytes(args))
+    for run in [lambda: split.run(args), lambda: tw.matmul(*map(interface_of, (a, b)), out=interface_of(out))] * 2:
+        out.fill_(torch.nan)
+        run()
+        assert_wrote(out, product(a, b))
+
+
+@pytest.mark.gpu
 def test_bad_cuda_array_interfaces():
     a, out, host = Kind("cuda").ones(8, 8), Kind("cuda").out(8, 8), np.ones((8, 8), np.float32)
     with refused(ValueError, "pass out="):

@@ -72,11 +72,7 @@ def test_offsets_beyond_32_bits_in_each_array(everywhere, name):
 
 @operators()
 def test_dlpack_with_a_byte_offset(everywhere, name):
-    if everywhere == "cuda" and name in ("cross_entropy", "conv_quantizing"):
-        with refused(ValueError, "needs an intermediate array"):
-            Trial(name, everywhere).run("dlpack")
-    else:
-        Trial(name, everywhere).run("dlpack")
+    Trial(name, everywhere).run("dlpack")
 
 
 @operators(lambda entry: entry.function not in (tw.zero_, tw.fill_))

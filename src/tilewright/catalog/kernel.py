@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.arrays.view import View
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
@@ -225,11 +224,6 @@ class Kernel(abc.ABC, Generic[A]):
             return self._plan(args, call, artifact, None)
         if workspace is not None:
             return self._plan(args, call, artifact, checked_workspace(workspace, nbytes, call))
-        if call.framework is FOREIGN and call.place.kind == "cuda":
-            raise ArgumentError(
-                f"the kernel {self.metadata.name} needs a workspace of {nbytes} bytes, which cannot be allocated for "
-                f"arrays of {FOREIGN.name}; pass workspace= to its run"
-            )
         return self._plan(args, call, artifact, call.lend(nbytes))
 
     def _plan(self, args: A, call: Call, artifact: Artifact | None, workspace: View | None) -> Plan:

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.arguments.gemm import GemmArguments
@@ -112,14 +111,13 @@ def require_kernel(wanted: object) -> None:
         )
 
 
-def select(arguments: A, wanted: Any = None, can_lend: bool = True) -> Kernel[A]:
-    """The best kernel for `arguments`, or the one that `wanted` is or names. `can_lend` is about a workspace."""
+def select(arguments: A, wanted: Any = None) -> Kernel[A]:
+    """The best kernel for `arguments`, or the one that `wanted` is or names."""
     if wanted is None:
         for kernel in _preferred(arguments):
             # The ranking has settled the machine, which leaves less to ask unless a class asks in its own way.
             own_way = type(kernel).supports is not Kernel.supports
-            fits = kernel.supports(arguments) if own_way else kernel._why_not_these(arguments) is None
-            if fits and (can_lend or not kernel.workspace_bytes(arguments)):
+            if kernel.supports(arguments) if own_way else kernel._why_not_these(arguments) is None:
                 return kernel
         reasons = "; ".join(f"{name}: {reason}" for name, reason in explain(arguments).reasons.items())
         raise ArgumentError(f"no kernel takes these arguments ({reasons})")
@@ -144,6 +142,5 @@ def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
         winners = winners_on(arguments.machine)
         if (open_blocks or winners.always_tunes) and winners.usable:
             settled = tune_if_new(winners, arguments, call, by_cost(arguments))
-    kernel = select(arguments, wanted, call.framework is not FOREIGN or call.place.kind != "cuda")
-    plan = kernel._planned(arguments, call)
+    plan = select(arguments, wanted)._planned(arguments, call)
     return plan if settled else plan._replace(reusable=False)  # so that a call after the capture is tuned

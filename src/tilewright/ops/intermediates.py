@@ -6,19 +6,11 @@ from typing import Any
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.frameworks import framework_of
 from tilewright.arrays.frameworks.foreign import FOREIGN
-from tilewright.arrays.view import HOST
-from tilewright.base.errors import ArgumentError
 
 
 def intermediate(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any], out: Any) -> Any:
-    """None if the first call can allocate it. Where no input is of a known library, that of `out` must."""
+    """None if the first call can allocate it. It cannot on a GPU, unless an input is of a known library."""
     if framework_of(inputs[0]) is not FOREIGN or any(framework_of(x) not in (None, FOREIGN) for x in inputs):
         return None
-    if (framework := framework_of(out) or FOREIGN) is not FOREIGN:
-        return framework.empty(shape, dtype, out)
-    if FOREIGN.device(inputs[0], "the first array") != HOST:
-        raise ArgumentError(
-            f"this call needs an intermediate array, which cannot be allocated for arrays of {FOREIGN.name}; "
-            "pass a PyTorch or CuPy array as out"
-        )
-    return None
+    framework = framework_of(out) or FOREIGN
+    return framework.temporary(shape, dtype, inputs[0] if framework is FOREIGN else out)

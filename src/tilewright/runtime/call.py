@@ -38,6 +38,13 @@ class Allocation(NamedTuple):
         )
 
 
+class Scratch(Allocation):
+    """An array that lasts only for the call."""
+
+    def make(self, framework: Framework, like: Any) -> Any:
+        return framework.temporary(self.shape, self.dtype, like)
+
+
 class Call:
     """Checks what every operation needs: arrays of one library on one device, whose memory can be read.
 
@@ -132,7 +139,7 @@ class Call:
 
     def lend(self, nbytes: int) -> View:
         """Adds scratch memory, after any results."""
-        self.scratch = Allocation((nbytes,), uint8)
+        self.scratch = Scratch((nbytes,), uint8)
         return self.append(self.scratch)
 
     def append(self, allocation: Allocation) -> View:

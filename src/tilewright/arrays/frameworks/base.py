@@ -33,6 +33,10 @@ class Framework(abc.ABC):
         stored = self.empty(tuple(shape[axis] for axis in order), dtype, like)
         return stored.transpose(tuple(map(order.index, range(len(order)))))
 
+    def temporary(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
+        """As `empty`, for an array that the caller never sees."""
+        return self.empty(shape, dtype, like)
+
     def to_host(self, array: Any, name: str) -> Any:
         """`array` as NumPy's, which may share its memory."""
         raise ArgumentTypeError(f"{name} is from {self.name}, whose arrays cannot be copied to the host")

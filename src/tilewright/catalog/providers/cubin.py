@@ -15,7 +15,7 @@ from tilewright.catalog.providers.parameters import ARRAY, CONSTANT, MAP, NUMBER
 from tilewright.lang.parameters import MAP_BYTES
 from tilewright.lang.tracing import Shape
 from tilewright.runtime import loading, plans
-from tilewright.runtime.call import Allocation, Call
+from tilewright.runtime.call import Call, Scratch
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.shapes import check_whole_clusters
 from tilewright.runtime.specs import Scalar
@@ -103,7 +103,7 @@ class Cubin:
         if any(interface.scratch_bytes) and call.stream != call.framework.stream(call.place):
             raise ArgumentError(f"{interface.entry} needs scratch memory, so it runs only on the current stream")
         for nbytes in interface.scratch_bytes:
-            scratch = call.append(Allocation((nbytes * math.prod(grid),), dtypes.uint8)) if nbytes else None
+            scratch = call.append(Scratch((nbytes * math.prod(grid),), dtypes.uint8)) if nbytes else None
             passed.append((Parameter("scratch", ARRAY), scratch))
         data, patches, reusable = b"", [], not any(interface.scratch_bytes)
         for offset, (parameter, x) in zip(self._offsets, passed, strict=True):
