@@ -1,6 +1,8 @@
 """Runs the Python in the manual, and follows its links."""
 
+import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,11 @@ from tilewright import driver
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
-NEEDS_HOPPER = "# Needs a Hopper GPU."
+# Those that need neither a GPU's time nor a file of the user's.
+COMMANDS = re.findall(
+    r"^tilewright (?:info|kernels|inspect|cache)(?!.*\.py:).*", (ROOT / "docs/cli.md").read_text(), re.M
+)
+NEEDS_GPU, NEEDS_HOPPER = "# Needs a GPU.", "# Needs a Hopper GPU."
 
 
 def blocks_of(page):
@@ -26,9 +32,16 @@ def test_no_python_escapes_under_another_label():
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda x: x.name)
 def test_the_python_of_a_page_runs(page, tmp_path):
     on_hopper = driver.device_count() and driver.Device(0).compute_capability == (9, 0)
+    lacking = () if on_hopper else (NEEDS_HOPPER,) if driver.device_count() else (NEEDS_GPU, NEEDS_HOPPER)
     script = tmp_path / "page.py"  # a file, because a kernel's branches need its source
-    script.write_text("\n".join(x for x in blocks_of(page) if on_hopper or not x.startswith(NEEDS_HOPPER)))
+    script.write_text("\n".join(x for x in blocks_of(page) if not x.startswith(lacking)))
     subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_command_of_the_manual_runs(line, tmp_path):
+    environment = os.environ | {"TILEWRIGHT_CACHE_DIR": str(tmp_path)} if "prune" in line else None
+    subprocess.run([sys.executable, "-m", *shlex.split(line, comments=True)], cwd=tmp_path, env=environment, check=True)
 
 
 def prose_of(page):

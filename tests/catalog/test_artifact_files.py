@@ -78,6 +78,15 @@ def test_the_file_and_its_fault_are_named(tmp_path, data, words):
         tw.Artifact.load(path)
 
 
+def test_a_path_that_names_no_file(tmp_path):
+    with refused(ValueError, "names a directory"):
+        tw.Artifact().save(f"{tmp_path}/new/")
+    for use in (tw.Artifact().save, tw.Artifact.load):
+        with refused(ValueError, "cannot hold a NUL"):
+            use(f"{tmp_path}/a\0b")
+    assert not list(tmp_path.iterdir())
+
+
 def test_nothing_is_unpickled(tmp_path):
     class MakesAFolder:
         def __reduce__(self):

@@ -255,8 +255,8 @@ OWN = gemm.Composition(
     gemm.AsyncCyclic(),
     gemm.AsyncCyclic(),
     gemm.Multistage(3),
-    gemm.DequantisingTile(bits=8),
-    accumulator=gemm.DequantisingAccumulator,
+    gemm.DequantizingTile(bits=8),
+    accumulator=gemm.DequantizingAccumulator,
 )
 
 
@@ -282,9 +282,9 @@ def test_the_tile_runs_under_another_mainloop(hopper, mainloop):
 @pytest.mark.parametrize(
     ("changes", "scaled", "words"),
     [
-        ({"tile": gemm.DequantisingTile()}, ((1, 64), None), "4 bits need uint8"),
+        ({"tile": gemm.DequantizingTile()}, ((1, 64), None), "4 bits need uint8"),
         ({"block": (128, 16, 128)}, ((1, 64), None), "M must be 64"),
-        ({"accumulator": gemm.PlainAccumulator}, None, "accumulator=DequantisingAccumulator"),
+        ({"accumulator": gemm.PlainAccumulator}, None, "accumulator=DequantizingAccumulator"),
         ({}, None, r"needs multiply\(scales="),
         ({}, ((1, 48), None), "a multiple of 32 along K"),
         ({}, (None, (1, 64)), "scales only a"),

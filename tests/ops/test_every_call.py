@@ -166,6 +166,46 @@ def test_four_threads_make_the_first_call_at_once_and_a_new_thread_a_warm_one(ev
         trial.check()
 
 
+def hidden(trial):
+    """Zeroes the inputs, and returns what queues putting them back and clearing the outputs."""
+    kept = [(x.memory, x.memory.clone()) for x in trial.inputs.values()]
+    for memory, _ in kept:
+        memory.zero_()
+    torch.cuda.synchronize()
+    return lambda: ([memory.copy_(saved) for memory, saved in kept], trial.clear())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_call_follows_the_work_on_the_current_stream(name):
+    trial, side = Trial(name, "cuda"), torch.cuda.Stream()
+    for new in (False, True):
+        trial.call(new=new)  # or the compiler would outlast the pause
+        restore = hidden(trial)
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(50_000_000)
+            restore()
+            result = trial.call(new=new)
+        torch.cuda.synchronize()
+        trial.check(result if new else None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_captured_call_runs_only_when_replayed(name):
+    trial = Trial(name, "cuda")
+    for new in (False, True):
+        restore, graph = hidden(trial), torch.cuda.CUDAGraph()
+        trial.clear()
+        forget_choices()
+        with torch.cuda.graph(graph):
+            result = trial.call(new=new)
+        trial.assert_untouched()
+        restore()
+        graph.replay()
+        trial.check(result if new else None)
+
+
 @operators(cpu="exhaustive")
 def test_every_number_of_rows_shares_a_few_kernels(everywhere, name, tmp_path):
     trials = [Trial(name, everywhere, (m, 32, 64)) for m in range(1, 601)]

@@ -11,14 +11,17 @@ import textwrap
 import typer
 
 from tilewright import cli, driver, lang
+from tilewright.arrays.view import View
 from tilewright.kernels import gemm
 from tilewright.torch import Report
 
 MODULES = ["", ".catalog", ".driver", ".kernels.gemm", ".lang", ".math", ".tma", ".torch"]
 # Classes that users never name, but whose instances they are handed.
 HANDED_OUT = [
+    "arrays.view.View",
     "base.options.Options",
     "catalog.machine.Machine",
+    "catalog.metadata.Status",
     "catalog.selection.Explanation",
     "ops.pointwise.Operator",
     "runtime.kernel.KernelFunction",
@@ -29,6 +32,7 @@ OPEN_COMPONENTS = {gemm.ComposedGemm, gemm.Composition, gemm.Operand, gemm.Reade
 NOT_CALLED = {Report, driver.Function, lang.Constant, lang.MBarrier, lang.Tensor, lang.TensorMap, lang.Value}
 # Attributes that only the package itself reads.
 INTERNAL = {
+    View: {"address", "broadcast_to", "device", "extent", "owner", "readonly", "slot", "with_axis"},
     lang.Value: {"block", "ctype", "hint", "serial", "text", "used"},
     gemm.ComposedGemm: {"block", "gated", "operands", "outputs", "pairs", "starts_early", "swapped"},
 }

@@ -64,6 +64,13 @@ class QuantFormat:
         """The dtype of the array of values."""
         return _STORAGE[self.dtype]
 
+    def _logical_shape(self, stored: Sequence[int], odd: bool = False) -> tuple[int, ...]:
+        """The reverse of `values_shape`. With `odd`, the last half byte of int4 is unused."""
+        sizes = list(stored)
+        if self.dtype == "int4":
+            sizes[self.packed_axis] = max(2 * sizes[self.packed_axis] - odd, 0)
+        return tuple(sizes)
+
     def values_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the values of an array of `shape`."""
         sizes = list(shape)

@@ -129,13 +129,15 @@ def _shape_of(array: Any, name: str, allowed: tuple[DType, ...], fmt: QuantForma
     return tuple(array.shape)
 
 
+def is_odd(q: Quantized) -> bool:
+    """Whether the last half byte of int4 is unused, which the arrays do not tell."""
+    return q.format.dtype == "int4" and q.shape[q.format.packed_axis] % 2 == 1
+
+
 def _logical_shape(fmt: QuantFormat, stored: tuple[int, ...], given: Any) -> tuple[int, ...]:
     require_axes(fmt, stored, "values")
     if given is None:
-        sizes = list(stored)
-        if fmt.dtype == "int4":
-            sizes[fmt.packed_axis] *= 2
-        return tuple(sizes)
+        return fmt._logical_shape(stored)
     if not isinstance(given, tuple | list) or not all(hasattr(x, "__index__") and x >= 0 for x in given):
         raise ArgumentTypeError(f"shape is {given!r}; it must be a tuple of sizes")
     if len(given) != len(stored) or fmt.values_shape(given) != stored:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from tilewright.arrays.frameworks.numpy import numpy_dtype
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import PARTS, Quantized
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error, SetupError
-from tilewright.base.files import replace_file
+from tilewright.base.files import save_file, spelled
 
 FORMAT_VERSION = 1
 
@@ -50,25 +49,17 @@ def read_description(text: str | bytes, name: str) -> dict[str, Any]:
 
 def save(q: Quantized, path: Any) -> None:
     """`Quantized.save`."""
-    library, name = _safetensors(), _spelled(path)
-    if os.path.basename(name) in ("", os.curdir, os.pardir):
-        raise ArgumentError(f"path is {name!r}, which names a directory; it must end in the name of a file")
+    library, name = _safetensors(), spelled(path)
     arrays = {part: _on_host(x, part) for part in PARTS if (x := getattr(q, part)) is not None}
     _checked(arrays, q.format, q.shape, q.dtype)  # its attributes may have been replaced
     description = description_of(q.format, q.shape, dtype=q.dtype.name)
     data = library.numpy.save(arrays, {_DESCRIPTION: description, _CHECKSUM: _checksum(description, arrays)})
-    try:
-        place = Path(os.path.realpath(name))  # a link stays a link
-        if os.path.lexists(place):
-            _require_replaceable(place, f"{name}, which is left as it is,")
-        replace_file(place, data)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {name}: {error.strerror or error}") from error
+    save_file(name, data, _require_replaceable)
 
 
 def load(path: Any, library: Any, device: Any) -> Quantized:
     """`Quantized.load`."""
-    reader, name, framework = _safetensors(), _spelled(path), framework_named(library)
+    reader, name, framework = _safetensors(), spelled(path), framework_named(library)
     try:
         with open(name, "rb") as file:
             metadata, fields, _ = _header(Path(name), name)  # first, since another's file may be a whole model
@@ -120,14 +111,11 @@ def _header(place: Path, name: str) -> tuple[dict[str, str], dict[str, Any], lis
 
 
 def _require_replaceable(place: Path, name: str) -> None:
-    if not place.is_file():
-        raise ArgumentError(f"{name} is not a regular file")
-    with place.open("r+b") as file:  # renaming over it would ignore that it is read-only
-        try:
-            if file.read(1) and (others := set(_header(place, name)[2]) - set(PARTS)):
-                raise ArgumentError(f"{name} also holds {', '.join(sorted(others))}")
-        except ArgumentError as error:
-            raise ArgumentError(f"{error}. To save under that name, delete the file first") from None
+    try:
+        if others := set(_header(place, name)[2]) - set(PARTS):
+            raise ArgumentError(f"{name} also holds {', '.join(sorted(others))}")
+    except ArgumentError as error:
+        raise ArgumentError(f"{error}. To save under that name, delete the file first") from None
 
 
 def _checksum(description: str, arrays: dict[str, Any]) -> str:
@@ -142,14 +130,6 @@ def _on_host(array: Any, name: str) -> Any:
     if (framework := framework_of(array)) is None:
         raise ArgumentTypeError(f"{name} is of type {type(array).__name__}, which has no memory to save")
     return numpy.asarray(framework.to_host(array, name), order="C")
-
-
-def _spelled(path: Any) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"path is of type {type(path).__name__}; it must be a path")
-    if "\0" in (name := os.fsdecode(path)):
-        raise ArgumentError(f"path is {name!r}, and a path cannot hold a NUL character")
-    return name
 
 
 def _safetensors() -> Any:

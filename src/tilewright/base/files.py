@@ -5,8 +5,11 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 
 def make_private_folder(path: Path) -> None:
@@ -28,6 +31,34 @@ def replace_file(path: Path, data: bytes) -> None:
         if path.exists():
             shutil.copymode(path, partial)
         partial.replace(path)
+
+
+def spelled(path: Any, refusal: type[ArgumentError] = ArgumentError) -> str:
+    """A `path` argument as text."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"path is of type {type(path).__name__}; it must be a path")
+    if "\0" in (name := os.fsdecode(path)):
+        raise refusal(f"path is {name!r}, and a path cannot hold a NUL character")
+    return name
+
+
+def save_file(
+    path: Any, data: bytes, require_ours: Callable[[Path, str], object], refusal: type[ArgumentError] = ArgumentError
+) -> None:
+    """Replaces a file only if it is empty or passes `require_ours`, which is also told what errors are to call it."""
+    if os.path.basename(name := spelled(path, refusal)) in ("", os.curdir, os.pardir):
+        raise refusal(f"path is {name!r}, which names a directory; it must end in the name of a file")
+    try:
+        place, kept = Path(os.path.realpath(name)), f"{name}, which is left as it is,"  # a link stays a link
+        if os.path.lexists(place):
+            if not place.is_file():
+                raise refusal(f"{kept} is not a regular file")
+            with place.open("r+b") as file:  # renaming over it would ignore that it is read-only
+                if file.read(1):
+                    require_ours(place, kept)
+        replace_file(place, data)
+    except OSError as error:
+        raise refusal(f"cannot write {name}: {error.strerror or error}") from error
 
 
 def parse_json(data: bytes) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.base.files import replace_file
+from tilewright.base.files import save_file, spelled
 
 FORMAT_VERSION = 1
 COMPILE_AGAIN = "make a new one with kernel.compile(args)"
@@ -61,20 +61,7 @@ class Artifact:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file whole or not at all. It replaces only an artifact that this version can read."""
-        if not isinstance(path, str | os.PathLike):
-            raise ArgumentTypeError(f"path is of type {type(path).__name__}; it must be a path")
-        data, kept = bytes(self), f"{os.fspath(path)}, which is left as it is,"
-        try:
-            place = Path(os.path.realpath(path))  # a link stays a link
-            if os.path.lexists(place):
-                if not place.is_file():
-                    raise ArtifactError(f"{kept} is not a regular file")
-                with place.open("r+b") as file:  # renaming over it would ignore that it is read-only
-                    if header := file.read(_HEADER.size):
-                        _check_header(header, kept)
-            replace_file(place, data)
-        except OSError as error:
-            raise ArtifactError(f"cannot write {os.fspath(path)}: {error.strerror}") from error
+        save_file(path, bytes(self), _require_artifact, ArtifactError)
 
     @staticmethod
     def load(source: str | os.PathLike[str] | bytes) -> "Artifact":
@@ -82,9 +69,9 @@ class Artifact:
         source = bytes(source) if isinstance(source, bytearray | memoryview) else source
         if not isinstance(source, str | os.PathLike | bytes):
             raise ArgumentTypeError(f"source is of type {type(source).__name__}; it must be a path or bytes")
-        name = "the artifact" if isinstance(source, bytes) else os.fspath(source)
+        name = "the artifact" if isinstance(source, bytes) else spelled(source, ArtifactError)
         try:
-            data = source if isinstance(source, bytes) else Path(source).read_bytes()
+            data = source if isinstance(source, bytes) else Path(name).read_bytes()
         except OSError as error:
             raise ArtifactError(f"cannot read {name}: {error.strerror}") from error
         checksum, body = _check_header(data, name), data[_HEADER.size :]
@@ -101,6 +88,11 @@ class Artifact:
 
     def __repr__(self) -> str:
         return f"<artifact of {self.kernel_name} for {self.target}, {len(self.payload)} bytes>"
+
+
+def _require_artifact(place: Path, name: str) -> None:
+    with place.open("rb") as file:
+        _check_header(file.read(_HEADER.size), name)
 
 
 def _check_header(data: bytes, name: str) -> bytes:

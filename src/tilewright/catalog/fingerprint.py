@@ -19,11 +19,10 @@ from typing import Any
 
 from tilewright.arrays.dtypes import DType
 from tilewright.lang.joins import contents
+from tilewright.lang.keys import MAX_ARRAY_BYTES
 from tilewright.lang.origins import attributes, is_library, is_users
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # bytecode can be compared only within one
-
-_MAX_ARRAY_BYTES = 4096  # larger ones cannot be compiled in
 
 # The methods that Python calls although no code names them.
 _OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
@@ -97,7 +96,7 @@ class _Walk:
             return x.__code__, x.__defaults__, sorted((x.__kwdefaults__ or {}).items()), cells, named
         numpy = sys.modules.get("numpy")
         if numpy is not None and isinstance(x, numpy.ndarray | numpy.generic):
-            return str(x.dtype), x.shape, x.tolist() if x.nbytes <= _MAX_ARRAY_BYTES else None
+            return str(x.dtype), x.shape, x.tolist() if x.nbytes <= MAX_ARRAY_BYTES else None
         return self._opaque(x)
 
     def _opaque(self, x: Any) -> tuple[Any, ...]:

@@ -12,7 +12,6 @@ from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
 from tilewright.catalog.arguments.base import Arguments
-from tilewright.catalog.arguments.outputs import array_at
 from tilewright.catalog.artifact import Artifact
 from tilewright.catalog.identity import check_artifact, identity_of, stamp
 from tilewright.catalog.machine import Machine
@@ -20,7 +19,7 @@ from tilewright.catalog.metadata import SUPPORTED, KernelMetadata, Status
 from tilewright.catalog.workspace import Loan, checked_workspace, on_another_stream
 from tilewright.driver.stream import handle_of
 from tilewright.runtime import dynamo, native, simulation
-from tilewright.runtime.call import Call
+from tilewright.runtime.call import Call, array_at
 from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss, make_dispatcher
 from tilewright.runtime.plans import Plan
 from tilewright.targets.target import Target

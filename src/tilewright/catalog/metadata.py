@@ -8,8 +8,8 @@ from typing import Any
 
 from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.arrays.view import View
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.driver.checks import integer
 from tilewright.runtime import native
 from tilewright.runtime.call import pack
 

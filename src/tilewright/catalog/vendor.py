@@ -7,9 +7,9 @@ from typing import Any
 
 from tilewright.base.bounded import forget_choices
 from tilewright.base.callers import warn
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog import plugins
-from tilewright.driver.checks import integer
 
 Policies = Mapping[str, Mapping[str, Any]]  # by operation, then by setting
 

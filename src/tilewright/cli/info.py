@@ -14,7 +14,7 @@ from tilewright.base.options import options
 from tilewright.bench.conditions import compiler_version, processor
 from tilewright.cli.output import count, print_facts, size
 from tilewright.driver import nvrtc
-from tilewright.runtime import native
+from tilewright.runtime import cache, native
 from tilewright.targets.cuda import OLDEST, cuda_target
 
 # The distributions that provide each library. The first is the one to suggest.
@@ -69,7 +69,7 @@ def _launcher() -> str:
 
 def _cache() -> str:
     folder, sizes = options.cache_dir, []
-    for entry in (folder / "kernels").glob("*.bin"):
+    for entry in cache.folder().glob("*.bin"):
         with contextlib.suppress(OSError):  # another process may remove it
             sizes.append(entry.stat().st_size)
     nearest = next(path for path in (folder, *folder.parents) if path.exists())

@@ -17,7 +17,7 @@ from tilewright.lang.origins import is_library
 from tilewright.lang.parameters import Fixed, Spec
 from tilewright.ops.pointwise import Operator
 from tilewright.runtime.compiled import CompiledKernel
-from tilewright.runtime.kernel import KernelFunction, _sorted
+from tilewright.runtime.kernel import KernelFunction, sort_argument
 from tilewright.runtime.shapes import as_shape, check_block
 from tilewright.runtime.specs import Scalar, spec_of
 from tilewright.targets.target import Target
@@ -72,7 +72,7 @@ def function_named(reference: str | None) -> Any:
 
 
 def _spec(argument: Any, name: str, role: str | None) -> Spec:
-    value, static = _sorted(Array(argument) if isinstance(argument, View) else argument, name, role)
+    value, static = sort_argument(Array(argument) if isinstance(argument, View) else argument, name, role)
     if isinstance(static, Fixed | MapSpec):
         return static
     if isinstance(value, int | float):

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tilewright.base.checks import dimensions, integer
 from tilewright.base.errors import ArgumentError
 from tilewright.driver import api
-from tilewright.driver.checks import dimensions, integer
 
 if TYPE_CHECKING:
     from tilewright.driver.module import Module

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver import api, pointers
-from tilewright.driver.checks import integer
 
 
 class Device:

@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.base.checks import dimensions
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver import api
 from tilewright.driver.arguments import pack
 from tilewright.driver.attributes import CLUSTER_LIMITS, Attributes
-from tilewright.driver.checks import dimensions
 from tilewright.driver.errors import INVALID_VALUE, raise_for
 from tilewright.driver.graph import keep_if_captured
 from tilewright.driver.stream import handle_on
@@ -19,7 +19,7 @@ from tilewright.driver.stream import handle_on
 Sizes = int | Sequence[int]
 Triple = tuple[int, int, int]
 
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+MAX_GRID = (2**31 - 1, 65535, 65535)
 _BLOCK_LIMITS = (1024, 1024, 64)
 _PORTABLE_CLUSTER = 8
 
@@ -49,7 +49,7 @@ class Function(Attributes):
             for index, (value, size) in enumerate(zip(arguments, sizes, strict=True))
         ]
         handle = handle_on(device, stream)
-        config = self._config(dimensions("grid", grid, _GRID_LIMITS), block, self._cluster(cluster), shared_bytes)
+        config = self._config(dimensions("grid", grid, MAX_GRID), block, self._cluster(cluster), shared_bytes)
         config.hStream = handle
         addresses = (ctypes.c_char_p * len(packed))(*(data for data, _ in packed))
         device._call("cuLaunchKernelEx", config, self.handle, ctypes.addressof(addresses) if packed else 0, 0)

@@ -34,7 +34,7 @@ class Graph(Resource):
             raise ArgumentError("the default stream cannot be captured; pass another stream, or none")
         mode = api.cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         device._call("cuStreamBeginCapture", handle, mode)
-        identity = _capture_id(device, handle)
+        identity = capture_id(device, handle)
         kept = _captures[identity] = {}
         try:
             yield recorded
@@ -70,11 +70,11 @@ class Graph(Resource):
 def keep_if_captured(device: Device, stream: int, *objects: object) -> None:
     """Ties `objects` to the `Graph` that is capturing `stream`, if there is one."""
     if _captures and stream > LEGACY_DEFAULT:
-        kept = _captures.get(_capture_id(device, stream))
+        kept = _captures.get(capture_id(device, stream))
         if kept is not None:
             kept.update((id(item), item) for item in objects)
 
 
-def _capture_id(device: Device, stream: int) -> int:
+def capture_id(device: Device, stream: int) -> int:
     status, identity, *_ = device._call("cuStreamGetCaptureInfo", stream)
     return int(identity) if status else -1

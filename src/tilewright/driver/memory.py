@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 from typing import Any, Literal
 
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver import api
-from tilewright.driver.checks import integer
 from tilewright.driver.device import Device, as_device
 from tilewright.driver.graph import keep_if_captured
 from tilewright.driver.resource import Resource

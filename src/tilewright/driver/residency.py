@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError
-from tilewright.driver.checks import integer
 
 _WARP = 32
 _SCHEDULERS = 4  # each has a quarter of the registers, and a warp's registers all come from one

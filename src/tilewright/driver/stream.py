@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.driver.checks import integer
 from tilewright.driver.device import Device, as_device
 from tilewright.driver.errors import NOT_READY, DriverError
 from tilewright.driver.resource import Resource

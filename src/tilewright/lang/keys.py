@@ -27,7 +27,7 @@ _ATOMS = frozenset((int, str, bytes, type(None), DType))
 _BY_TEXT = frozenset((float, bool, complex, range))  # 1, 1.0 and True are equal, as are 0.0 and -0.0, and no NaN is
 _COLLECTIONS = (tuple, list, set, frozenset, collections.deque, KeysView, ValuesView, ItemsView)
 _OPEN_LIBRARIES = ("types", "argparse", "collections", "torch.nn", "tilewright.tma")  # whose objects hold the user's
-_MAX_ARRAY_BYTES = 4096
+MAX_ARRAY_BYTES = 4096  # of one that is compiled in
 
 Path = tuple[str, tuple[str, ...]]  # a name and the attributes read from it
 Seen = dict[Any, tuple[int, Any]]  # by id: the order of the visit, and the object, so that its id is not reused
@@ -124,7 +124,7 @@ def _is_published(function: FunctionType) -> bool:
 
 def _object_key(x: Any, name: str, seen: Seen) -> Any:
     kind, numpy = type(x), sys.modules.get("numpy")
-    if numpy is not None and isinstance(x, numpy.ndarray | numpy.generic) and x.nbytes <= _MAX_ARRAY_BYTES:
+    if numpy is not None and isinstance(x, numpy.ndarray | numpy.generic) and x.nbytes <= MAX_ARRAY_BYTES:
         return kind, x.dtype, x.shape, _key(x.tolist(), name, seen) if x.dtype.hasobject else x.tobytes()
     if framework_of(x) is not None:
         raise ArgumentTypeError(

@@ -337,6 +337,13 @@ def gelu_slope(x: Any) -> Any:
 
 
 @_in_floats
+def silu_slope(x: Any) -> Any:
+    """The derivative of `silu`."""
+    weight = sigmoid(x)
+    return weight * (1 + x * (1 - weight))
+
+
+@_in_floats
 def gelu_tanh_slope(x: Any) -> Any:
     """The derivative of `gelu_tanh`."""
     scale, square = 2 * math.sqrt(2 / math.pi), x * x

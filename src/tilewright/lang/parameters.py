@@ -10,6 +10,7 @@ from tilewright.lang import ir
 from tilewright.lang.hopper.copies import TensorMap
 from tilewright.lang.tensor import Memory, Tensor
 from tilewright.lang.values import NUMBER, STRONG, Index, Value
+from tilewright.tma.encode import MAP_ALIGNMENT, MAP_BYTES
 from tilewright.tma.spec import MapSpec
 
 T = TypeVar("T")
@@ -18,7 +19,6 @@ Constant: TypeAlias = Annotated[T, "tilewright.lang.Constant"]
 """Annotates a number argument that is compiled in: each new value gives a new kernel."""
 
 VECTOR_BYTES = 16
-MAP_BYTES, MAP_ALIGNMENT = 128, 64
 
 # The classes of a stride. The first two are the stride itself.
 ZERO, UNIT, ALIGNED, ANY = range(4)

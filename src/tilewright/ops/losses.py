@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from tilewright.arrays.frameworks import hook
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import as_axes, axes_named
-from tilewright.catalog.arguments.outputs import lone_view
 from tilewright.lang.conversions import working
 from tilewright.ops.intermediates import intermediate
 from tilewright.ops.rows import over_rows, real, setting
 from tilewright.runtime import dynamo
+from tilewright.runtime.call import lone_view
 
 _REDUCTIONS = ("mean", "sum", "none")
 

@@ -18,13 +18,13 @@ from tilewright.catalog.arguments.elementwise import (
     require_fit,
     require_function,
 )
-from tilewright.catalog.arguments.outputs import as_dtypes, lone_view, output_names, require_outputs
+from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
 from tilewright.catalog.selection import plan_of, require_kernel
 from tilewright.lang.functions import callee
 from tilewright.lang.keys import key_of, never_changes
 from tilewright.lang.values import Value
 from tilewright.runtime import dynamo
-from tilewright.runtime.call import as_number, describe
+from tilewright.runtime.call import as_number, describe, lone_view
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
 
 _NUMBERS = frozenset((bool, int, float))

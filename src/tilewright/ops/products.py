@@ -51,7 +51,7 @@ def matmul(
         quantize: A format. The result, and any `out`, is then a `Quantized`, which stands for `out_dtype`.
         kernel: A kernel of the catalogue, its name or a `Composition`, to use in place of the best.
     """
-    return _product(_MATMUL, (a, b), out, out_dtype, activation, epilogue, epilogue_args, kernel, quantize)
+    return multiply(_MATMUL, (a, b), out, out_dtype, activation, epilogue, epilogue_args, kernel, quantize)
 
 
 def linear(
@@ -69,10 +69,10 @@ def linear(
 ) -> Any:
     """`epilogue(activation(x @ weight.T + bias), *epilogue_args)` in one kernel. The keywords are those of `matmul`."""
     names, inputs = (_LINEAR, (x, weight)) if bias is None else (_LINEAR_WITH_BIAS, (x, weight, bias))
-    return _product(names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel, quantize)
+    return multiply(names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel, quantize)
 
 
-def _product(
+def multiply(
     names: tuple[str, ...],
     inputs: tuple[Any, ...],
     out: Any,
@@ -88,7 +88,7 @@ def _product(
     if dynamo.MODULE in sys.modules and dynamo.is_tracing():
         call = names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel
         returned = hook.functions().product(*call)
-        return dynamo.untraced(_product, *call) if returned is NotImplemented else returned
+        return dynamo.untraced(multiply, *call) if returned is NotImplemented else returned
     if type(epilogue_args) is not tuple:
         require_sequence(epilogue_args)
         epilogue_args = tuple(epilogue_args)

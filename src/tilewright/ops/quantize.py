@@ -7,20 +7,13 @@ import tilewright.kernels.quantize  # noqa: F401  (registers the kernels)
 from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.arrays.frameworks import hook
 from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_format
-from tilewright.arrays.quantized import REAL_DTYPES, Quantized, assemble
+from tilewright.arrays.quantized import REAL_DTYPES, Quantized, assemble, is_odd
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.arguments.outputs import lone_view
-from tilewright.catalog.arguments.quantize import (
-    DEQUANTIZE,
-    QUANTIZE,
-    Conversion,
-    QuantizeArguments,
-    is_odd,
-    taken_apart,
-)
+from tilewright.catalog.arguments.quantize import DEQUANTIZE, QUANTIZE, Conversion, QuantizeArguments, taken_apart
 from tilewright.catalog.selection import plan_of, require_kernel
 from tilewright.runtime import dynamo
+from tilewright.runtime.call import lone_view
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
 
 _dispatchers: Choices[Any, Dispatcher] = Choices(1024)

@@ -16,7 +16,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
 from tilewright.catalog.arguments.fusion import Fusion, fusion_of
 from tilewright.catalog.arguments.gemm import GemmArguments, extra_names, require_sequence
-from tilewright.catalog.arguments.outputs import as_dtypes, lone_view, output_names, require_outputs
+from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
 from tilewright.catalog.arguments.scaled_gemm import OUT_NAMES, ScaledGemmArguments, can_fuse, default_dtype
 from tilewright.catalog.arguments.scaling import Scheme, array_names, taken_apart
 from tilewright.catalog.arguments.stand_ins import ArraySpec, stand_in_view
@@ -24,7 +24,7 @@ from tilewright.catalog.selection import by_cost, plan_of, require_kernel
 from tilewright.lang.keys import key_of
 from tilewright.ops import quantize as quantising
 from tilewright.ops.intermediates import intermediate
-from tilewright.runtime.call import Call, describe
+from tilewright.runtime.call import Call, describe, lone_view
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
 from tilewright.runtime.plans import Plan
 

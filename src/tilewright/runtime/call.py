@@ -196,6 +196,18 @@ class Call:
         return Scalar(number, slot)
 
 
+def array_at(call: Call, slot: int) -> View:
+    """The view of a value that must be an array."""
+    if type(view := call.items[slot]) is not View:
+        raise ArgumentTypeError(f"{call.names[slot]} is {describe(call.values[slot])}; it must be an array")
+    return view
+
+
+def lone_view(array: Any, name: str) -> View:
+    """The view of an array outside any launch."""
+    return array_at(Call((array,), (name,), None, None), 0)
+
+
 def as_number(value: Any) -> float | None:
     """`value` as a Python bool, int or float, or None if it is no real number."""
     if type(value) in _NUMBERS:

@@ -75,7 +75,7 @@ class KernelFunction:
         arguments += defaults
         values, statics, arrays, maps = [], [], [], []
         for slot, (argument, (name, role)) in enumerate(zip(arguments, parameters, strict=True)):
-            value, static = _sorted(argument, name, role)
+            value, static = sort_argument(argument, name, role)
             values.append(value)
             statics.append(static)
             if static is None and type(value) not in (bool, int, float):
@@ -152,7 +152,7 @@ def _role(annotation: Any) -> str | None:
     return match and (match[1] or match[2])
 
 
-def _sorted(argument: Any, name: str, role: str | None) -> tuple[Any, Any]:
+def sort_argument(argument: Any, name: str, role: str | None) -> tuple[Any, Any]:
     """The run-time part and the compile-time part of an argument."""
     if role != "Constant":
         if isinstance(argument, TensorMapDescriptor):

@@ -1,5 +1,6 @@
 """A launch in the form that the launcher takes. The structures are those of `csrc/plan.h`."""
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -51,6 +52,11 @@ def launch_tail(parameters: int, patches: int, grid: Shape) -> bytes:
     """What follows the header. Then come the patches, the 32-bit offset of each parameter, and the parameters."""
     check_grid(grid)
     return TAIL.pack(parameters, patches, *grid, 0)
+
+
+def in_sequence(plans: Sequence[Plan]) -> Plan:
+    """One plan that makes the launches of all, in the same stream."""
+    return functools.reduce(lambda later, earlier: chained(earlier, later), reversed(plans))
 
 
 def chained(first: Plan, second: Plan) -> Plan:

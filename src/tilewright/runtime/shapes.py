@@ -5,10 +5,10 @@ import operator
 from typing import Any
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.driver.function import MAX_GRID
 from tilewright.lang.tracing import Shape
 
 MAX_BLOCK_THREADS, MAX_BLOCK_DEPTH, MAX_CLUSTER_BLOCKS = 1024, 64, 8
-MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 def as_shape(sizes: Any, name: str, least: int) -> Shape:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from tilewright.arrays.view import Device
+from tilewright.base.checks import integer
 from tilewright.base.errors import Error
-from tilewright.driver.checks import integer
 
 SIMULATED = "simulator"
 

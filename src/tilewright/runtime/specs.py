@@ -41,9 +41,6 @@ class Mapped:
         self.actual: MapSpec | None = None
 
 
-Argument = View | Mapped | Scalar | Fixed
-
-
 def spec_of(argument: Any) -> Spec:
     """The class of one argument."""
     kind = type(argument)

@@ -1,13 +1,14 @@
 """A GPU kernel compiled for the host, to run under the model of Hopper in `csrc/simulator/`."""
 
 from tilewright.base.errors import CompileError
+from tilewright.driver.residency import shared_limit
 from tilewright.lang import ir
 from tilewright.lang.threads import HOPPER
 from tilewright.targets.cpu import Cpu
 from tilewright.targets.emitter import Emitter, header
 from tilewright.targets.target import Source
 
-MAX_SHARED_BYTES = 227 * 1024
+MAX_SHARED_BYTES = shared_limit(HOPPER)
 
 
 class Simulator(Cpu):

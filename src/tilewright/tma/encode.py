@@ -18,9 +18,8 @@ from tilewright.tma import enums
 from tilewright.tma.rules import STRIDE_LIMIT
 from tilewright.tma.spec import MapSpec
 
-MAP_BYTES = 128
+MAP_BYTES, MAP_ALIGNMENT = 128, 64
 
-_MAP_ALIGNMENT = 64
 _ZEROS = bytes(MAP_BYTES)
 _BLACKWELL = (10, 11, 12)
 _LARGE_BYTES, _LARGE_BIT = 128 * 1024, 1 << 85
@@ -33,8 +32,8 @@ _CALLS = {
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        storage = (ctypes.c_char * (MAP_BYTES + _MAP_ALIGNMENT))()
-        output = (ctypes.c_char * MAP_BYTES).from_buffer(storage, -ctypes.addressof(storage) % _MAP_ALIGNMENT)
+        storage = (ctypes.c_char * (MAP_BYTES + MAP_ALIGNMENT))()
+        output = (ctypes.c_char * MAP_BYTES).from_buffer(storage, -ctypes.addressof(storage) % MAP_ALIGNMENT)
         self.cells = output, ctypes.c_void_p()
 
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from tilewright.arrays.dtypes import BY_NAME, float32
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError
+from tilewright.driver.residency import shared_limit
 from tilewright.tma.spec import MapSpec
 
 SIZE_LIMIT = 2**32
 STRIDE_LIMIT = 2**40
-BOX_BYTES_LIMIT = 227 * 1024  # all the shared memory that a block can have
+BOX_BYTES_LIMIT = shared_limit((9, 0))
 
 _CORNER_LIMITS = {1: 32768, 2: 128, 3: 16}  # by the number of values in a corner
 _SPANS = {"32B": 32, "64B": 64, "128B": 128}

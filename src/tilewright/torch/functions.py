@@ -11,7 +11,7 @@ import torch
 from tilewright.catalog.arguments.gemm import extra_names
 from tilewright.catalog.arguments.signatures import SIGNATURES
 from tilewright.ops.losses import Loss
-from tilewright.ops.products import _product
+from tilewright.ops.products import multiply
 from tilewright.ops.rows import over_rows
 from tilewright.torch.convolution import convolution as convolution
 from tilewright.torch.gradients.autocast import is_casting, lowered, widened_dtype, without_autocast
@@ -46,7 +46,7 @@ def product(
             return NotImplemented
         inputs = tuple(map(lowered, inputs))
         with without_autocast():
-            return _product(names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel)
+            return multiply(names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel)
 
     a, b, bias = (*inputs, None)[:3]
     bias, offset = (bias, None) if isinstance(bias, torch.Tensor) else (None, bias)

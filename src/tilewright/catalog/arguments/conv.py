@@ -12,18 +12,18 @@ from tilewright.catalog.arguments.base import Stated
 from tilewright.catalog.arguments.fusion import fusion_of
 from tilewright.catalog.arguments.gemm import (
     GemmArguments,
-    _extra,
-    _unit_axis,
     extra_names,
+    extra_of,
     halves,
     needs_registers,
     require_sequence,
     sum_dtype,
+    unit_axis,
 )
-from tilewright.catalog.arguments.outputs import array_at, output_names, require_outputs
+from tilewright.catalog.arguments.outputs import output_names, require_outputs
 from tilewright.catalog.arguments.window import Settings, result_order, settings_of, window_of
 from tilewright.lang.keys import key_of
-from tilewright.runtime.call import Call
+from tilewright.runtime.call import Call, array_at
 
 
 class ConvArguments(GemmArguments):
@@ -84,7 +84,7 @@ class ConvArguments(GemmArguments):
 
         shape = (*self._images, filters >> self._gated, *self.window.outputs)
         biases = self._biases(call.items[2], filters) if self._has_bias else []
-        extras = (_extra(call, item, shape) for item in call.items[2 + self._has_bias : self._inputs])
+        extras = (extra_of(call, item, shape) for item in call.items[2 + self._has_bias : self._inputs])
         self.extras = biases + [self._channels_last(x) if type(x) is View else x for x in extras]
         if call.items[self._inputs] is None and count == self._inputs + 1:
             order = result_order(x.shape, x.strides, weight.shape, weight.strides)
@@ -122,7 +122,7 @@ class ConvArguments(GemmArguments):
         # Whether the channels of a tap lie together in a filter. If not, the taps of a channel do.
         steps = [abs(stride) for size, stride in zip(weight.shape[1:-1], weight.strides[1:-1], strict=True) if size > 1]
         self._channels_inner = weight.shape[-1] > 1 and all(abs(weight.strides[-1]) < step for step in steps)
-        self._unit_axes = -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2, *map(_unit_axis, outputs)
+        self._unit_axes = -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2, *map(unit_axis, outputs)
         self._needs_registers = needs_registers(outputs, self.extras)
         ranks, types = (len(x.shape), len(batch)), tuple(out.dtype for out in outputs)
         self._kind = "conv", x.dtype, types, ranks, self._unit_axes, self._gated, self._channels_inner

@@ -14,12 +14,12 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import broadcast_shapes, memory_order, merge_axes
 from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.elements import of_elements, result_dtypes
-from tilewright.catalog.arguments.outputs import array_at, check_output, listed, output_names, require_outputs
+from tilewright.catalog.arguments.outputs import check_output, listed, output_names, require_outputs
 from tilewright.catalog.machine import machine_of
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.values import NUMBER, STRONG, ZERO_DIMENSIONAL
-from tilewright.runtime.call import Call, as_number, describe
+from tilewright.runtime.call import Call, array_at, as_number, describe
 from tilewright.runtime.specs import Scalar
 
 MAX_INPUTS = 16

@@ -13,12 +13,12 @@ from tilewright.catalog.arguments.axes import broadcast_shapes, merge_batches
 from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.elements import result_dtypes
 from tilewright.catalog.arguments.fusion import Fusion, fusion_of
-from tilewright.catalog.arguments.outputs import array_at, check_output, listed, output_names, require_outputs
+from tilewright.catalog.arguments.outputs import check_output, listed, output_names, require_outputs
 from tilewright.catalog.machine import machine_of
 from tilewright.lang.conversions import working
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
-from tilewright.runtime.call import Call, describe
+from tilewright.runtime.call import Call, array_at, describe
 
 _NONE = Fixed(None, None)
 _CACHE_LINE_BYTES = 128
@@ -164,10 +164,10 @@ class GemmArguments(Arguments):
             if columns % 2:
                 raise ArgumentError(f"swiglu needs an even number of columns, and the product has {columns}")
             if self._has_bias:
-                bias = _extra(call, items.pop(0), shape)
+                bias = extra_of(call, items.pop(0), shape)
                 biases = [*halves(bias)] if type(bias) is View else [bias, bias]
             shape = (*shape[:-1], columns // 2)
-        self.extras = biases + [_extra(call, item, shape) for item in items] if items else biases
+        self.extras = biases + [extra_of(call, item, shape) for item in items] if items else biases
         return shape
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
@@ -216,13 +216,13 @@ class GemmArguments(Arguments):
         if self._gated:
             self.b, self.operands["up"] = halves(b)
             self.operands["b"] = self.b
-        axes: tuple[int, ...] = _unit_axis(a), _unit_axis(b), _unit_axis(out)
+        axes: tuple[int, ...] = unit_axis(a), unit_axis(b), unit_axis(out)
         if len(outputs) == 1:
             self.operands["out"], self._written, types = out, (out.slot,), out.dtype
         else:
             self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
             self._written, types = tuple(x.slot for x in outputs), tuple(x.dtype for x in outputs)  # type: ignore[assignment]
-            axes += tuple(map(_unit_axis, outputs[1:]))
+            axes += tuple(map(unit_axis, outputs[1:]))
         (*batch, _, self.k), m = a.shape, out.shape[-2]
         self.m, self.n, self.batches, self._is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
         self._unit_axes, self._kind = axes, ("gemm", a.dtype, types, len(batch), axes, self._gated)
@@ -261,7 +261,7 @@ def require_factor(call: Call, slot: int, quantised: bool = False) -> View:
     return view
 
 
-def _extra(call: Call, item: Any, shape: tuple[int, ...]) -> Any:
+def extra_of(call: Call, item: Any, shape: tuple[int, ...]) -> Any:
     if type(item) is not View:
         return _NONE if item is None else item
     if (stretched := item.broadcast_to(shape)) is None:
@@ -282,7 +282,7 @@ def needs_registers(outputs: Sequence[View], extras: Sequence[Any]) -> bool:
     return len(outputs) > 1 or (bool(extras) and any(type(x) is View and all(x.strides[-2:]) for x in extras))
 
 
-def _unit_axis(view: View) -> int:
+def unit_axis(view: View) -> int:
     """-1 if the matrix's rows are contiguous, -2 if its columns are, and otherwise 0."""
     strides = view.strides
     if strides[-1] == 1:

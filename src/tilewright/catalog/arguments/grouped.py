@@ -9,9 +9,9 @@ from tilewright.arrays.quantized import Quantized
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.gemm import GemmArguments
-from tilewright.catalog.arguments.outputs import array_at, check_output
+from tilewright.catalog.arguments.outputs import check_output
 from tilewright.catalog.arguments.scaled_gemm import ScaledGemmArguments
-from tilewright.runtime.call import Call
+from tilewright.runtime.call import Call, array_at
 
 _FEW_ROWS = 64  # of which each may bring in another group's weights, so that the cost model counts them exactly
 

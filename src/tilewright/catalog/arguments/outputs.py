@@ -7,7 +7,7 @@ from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.arrays.overlap import overlap, overlaps_itself, same_elements
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.runtime.call import Call, describe
+from tilewright.runtime.call import Call
 
 MAX_OUTPUTS = 16
 
@@ -36,18 +36,6 @@ def as_dtypes(out_dtype: Any) -> Any:
 def listed(types: Sequence[DType]) -> str:
     """Some dtypes, for an error."""
     return " and ".join(map(str, types))
-
-
-def array_at(call: Call, slot: int) -> View:
-    """The view of a value that must be an array."""
-    if type(view := call.items[slot]) is not View:
-        raise ArgumentTypeError(f"{call.names[slot]} is {describe(call.values[slot])}; it must be an array")
-    return view
-
-
-def lone_view(array: Any, name: str) -> View:
-    """The view of an array outside any launch."""
-    return array_at(Call((array,), (name,), None, None), 0)
 
 
 def check_output(call: Call, out: View, shape: tuple[int, ...], elementwise: Container[int]) -> None:

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, Self
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType, promote
 from tilewright.arrays.quant_format import SCALE_DTYPES, WHOLE, QuantFormat, require_axes
-from tilewright.arrays.quantized import PARTS, REAL_DTYPES, Quantized, require_blocks
+from tilewright.arrays.quantized import PARTS, REAL_DTYPES, Quantized, is_odd, require_blocks
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import merge_axes
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.outputs import array_at, check_output
+from tilewright.catalog.arguments.outputs import check_output
 from tilewright.catalog.arguments.reduction import checked_operand
 from tilewright.catalog.arguments.signatures import COLUMN, FULL, SIGNATURES, Role, Signature
 from tilewright.catalog.machine import machine_of
 from tilewright.lang.parameters import Fixed
-from tilewright.runtime.call import Call, describe
+from tilewright.runtime.call import Call, array_at, describe
 
 QUANTIZE, DEQUANTIZE, NORMS = "quantize", "dequantize", ("rms_norm", "add_rms_norm", "layer_norm")
 LONGEST_FUSED_BLOCK = 512
@@ -191,11 +191,6 @@ def is_by_rows(fmt: QuantFormat) -> bool:
     return length == WHOLE or (length <= LONGEST_FUSED_BLOCK and not (fmt.dtype == "int4" and length % 2))
 
 
-def is_odd(q: Quantized) -> bool:
-    """Whether the last half byte of int4 is unused, which the arrays do not tell."""
-    return q.format.dtype == "int4" and q.shape[q.format.packed_axis] % 2 == 1
-
-
 def taken_apart(out: Any, function: str) -> tuple[Quantized, tuple[Any, ...]]:
     """The `Quantized` in what is given as `out`, and all the arrays there."""
     q, others = out, ()
@@ -211,12 +206,10 @@ def taken_apart(out: Any, function: str) -> tuple[Quantized, tuple[Any, ...]]:
 def _shape_of_parts(call: Call, first: int, fmt: QuantFormat, odd: bool) -> tuple[int, ...]:
     """The shape that a `Quantized` stands for, whose arrays are the call's from `first`."""
     require_axes(fmt, stored := _typed(call, first, (fmt.storage,)).shape, call.names[first])
-    sizes = list(stored)
-    if fmt.dtype == "int4":
-        sizes[fmt.packed_axis] = 2 * sizes[fmt.packed_axis] - odd
+    shape = fmt._logical_shape(stored, odd)
     for slot, allowed in enumerate((SCALE_DTYPES, (dtypes.uint8,))[: 1 + fmt.zero_points], first + 1):
-        require_blocks(fmt, tuple(sizes), _typed(call, slot, allowed).shape, call.names[slot])
-    return tuple(sizes)
+        require_blocks(fmt, shape, _typed(call, slot, allowed).shape, call.names[slot])
+    return shape
 
 
 def _typed(call: Call, slot: int, allowed: Sequence[DType]) -> View:

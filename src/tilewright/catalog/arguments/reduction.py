@@ -9,7 +9,7 @@ from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import as_axes, axes_named, merge_groups
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.outputs import array_at, check_output, require_outputs
+from tilewright.catalog.arguments.outputs import check_output, require_outputs
 from tilewright.catalog.arguments.signatures import (
     ARRAY_FUNCTIONS,
     COLUMN,
@@ -23,7 +23,7 @@ from tilewright.catalog.arguments.signatures import (
 )
 from tilewright.catalog.machine import machine_of
 from tilewright.lang.parameters import Fixed
-from tilewright.runtime.call import Call, describe
+from tilewright.runtime.call import Call, array_at, describe
 from tilewright.runtime.specs import Scalar
 
 

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import SCALE_DTYPES, WHOLE, QuantFormat, require_axes
-from tilewright.arrays.quantized import Quantized, require_blocks
+from tilewright.arrays.quantized import Quantized, is_odd, require_blocks
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentTypeError
-from tilewright.catalog.arguments.outputs import array_at
-from tilewright.runtime.call import Call
+from tilewright.runtime.call import Call, array_at
 
 STAND_IN_BLOCK = 128  # for a whole axis, along which the scales then have a stride of 0
 
@@ -29,10 +28,7 @@ class Scheme(NamedTuple):
 
     def shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
         """That of the array which values of the shape `stored` stand for."""
-        sizes = list(stored)
-        if self.format.dtype == "int4":
-            sizes[self.format.packed_axis] = max(2 * sizes[self.format.packed_axis] - self.odd, 0)
-        return tuple(sizes)
+        return self.format._logical_shape(stored, self.odd)
 
 
 class Scaling(NamedTuple):
@@ -48,7 +44,7 @@ def taken_apart(x: Any) -> tuple[Any, tuple[Any, ...], Scheme | None]:
     if type(x) is not Quantized:
         return x, (), None
     fmt = x.format
-    scheme = Scheme(fmt, x.dtype, fmt.dtype == "int4" and x.shape[fmt.packed_axis] % 2 == 1)
+    scheme = Scheme(fmt, x.dtype, is_odd(x))
     return x.values, (x.scales, x.zero_points) if fmt.zero_points else (x.scales,), scheme
 
 

@@ -8,8 +8,8 @@ from tilewright import driver
 from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.arrays.frameworks import framework_of
 from tilewright.arrays.view import HOST, Device, View, contiguous_strides
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.driver.checks import integer
 from tilewright.runtime import simulation
 from tilewright.runtime.call import MAX_RANK, Call, as_number
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.driver.checks import integer
 
 Ints = tuple[int, ...]
 

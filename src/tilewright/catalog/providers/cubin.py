@@ -11,8 +11,7 @@ from tilewright import driver
 from tilewright.arrays import dtypes
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.artifact import COMPILE_AGAIN, Artifact, ArtifactError
-from tilewright.catalog.providers.parameters import ARRAY, CONSTANT, MAP, NUMBER, Parameter, first_misfit, is_wide
-from tilewright.lang.parameters import MAP_BYTES
+from tilewright.catalog.providers.parameters import ARRAY, CONSTANT, MAP, NUMBER, Parameter, first_misfit
 from tilewright.lang.tracing import Shape
 from tilewright.runtime import loading, plans
 from tilewright.runtime.call import Call, Scratch
@@ -20,7 +19,7 @@ from tilewright.runtime.plans import Plan
 from tilewright.runtime.shapes import check_whole_clusters
 from tilewright.runtime.specs import Scalar
 from tilewright.targets.target import Binary
-from tilewright.tma.encode import encoder_for
+from tilewright.tma.encode import MAP_BYTES, encoder_for
 
 _NULL = bytes(8)
 
@@ -40,9 +39,7 @@ class Interface(NamedTuple):
 
     def misfit(self, arguments: Sequence[Any]) -> str | None:
         """Why the flattened `arguments` cannot be passed, or None."""
-        if self.narrow and is_wide(arguments):
-            return "an array needs 64-bit offsets"
-        return first_misfit(self.parameters, arguments)
+        return first_misfit(self.parameters, arguments, self.narrow)
 
     def sizes(self) -> list[int]:
         """The bytes of each parameter of the binary."""

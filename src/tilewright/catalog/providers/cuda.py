@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.view import View
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.artifact import Artifact
 from tilewright.catalog.kernel import A
@@ -14,10 +15,9 @@ from tilewright.catalog.providers.cubin import Cubin, Interface
 from tilewright.catalog.providers.cuda_source import compile_cuda
 from tilewright.catalog.providers.external import ExternalKernel
 from tilewright.catalog.providers.parameters import ARRAY, MAP, NULL, NUMBER, Parameter, flattened, normalised
-from tilewright.driver.checks import integer
 from tilewright.driver.nvrtc import checked_options
-from tilewright.lang.parameters import MAP_BYTES
 from tilewright.runtime.shapes import as_shape, check_block
+from tilewright.tma.encode import MAP_BYTES
 
 
 class CudaKernel(ExternalKernel[A]):

@@ -1,6 +1,5 @@
 """Kernels for the catalogue that are written in Tilewright's language."""
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, Fixed, 
 from tilewright.runtime.call import Call
 from tilewright.runtime.compiled import CompiledKernel
 from tilewright.runtime.kernel import KernelFunction
-from tilewright.runtime.plans import Plan, chained
+from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.runtime.shapes import as_shape, check_block, check_whole_clusters
 from tilewright.runtime.specs import Mapped, Scalar, key_of_spec, spec_of, tensor_spec
 from tilewright.tma.descriptor import TensorMapDescriptor
@@ -86,7 +85,7 @@ class LanguageKernel(DeclaredKernel[A]):
         else:
             chain = checked_chain(artifact, each, call)
         plans = [_plan_one(*step, args, call) for step in zip(chain, launches, each, strict=True)]
-        return functools.reduce(lambda later, earlier: chained(earlier, later), reversed(plans))
+        return in_sequence(plans)
 
 
 def _chain(launch: Launch) -> list[Launch]:

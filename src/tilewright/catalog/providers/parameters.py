@@ -44,8 +44,10 @@ class Parameter(NamedTuple):
         return None
 
 
-def first_misfit(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> str | None:
-    """Why the flattened `arguments` do not suit `parameters`, or None."""
+def first_misfit(parameters: Sequence[Parameter], arguments: Sequence[Any], narrow: bool) -> str | None:
+    """Why the flattened `arguments` do not suit `parameters`, or None. With `narrow`, offsets must fit in 32 bits."""
+    if narrow and is_wide(arguments):
+        return "an array needs 64-bit offsets"
     if len(parameters) != len(arguments):
         return f"it takes {len(parameters)} arguments, and the launch gives {len(arguments)}"
     return next(filter(None, map(Parameter.misfit, parameters, arguments)), None)

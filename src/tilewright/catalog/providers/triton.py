@@ -49,7 +49,7 @@ class TritonKernel(ExternalKernel[A]):
                 raise ArgumentTypeError(f"{name} is {mapping!r}; it must be a dictionary with names as keys")
         arguments, target = normalised(self._launch_to_compile(args).arguments), self._target(args)
         signature = Signature(function, arguments, functools.partial(self._alignment, args), divisibility or {})
-        if reason := first_misfit(signature.parameters, list(flattened(arguments))):
+        if reason := first_misfit(signature.parameters, list(flattened(arguments)), signature.narrow):
             self._refuse(reason)
         if not is_interpreted(function):
             if target.kind == "cuda":

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentTypeError, SetupError
-from tilewright.catalog.providers.parameters import ARRAY, CONSTANT, Parameter, first_misfit, is_wide
+from tilewright.catalog.providers.parameters import ARRAY, CONSTANT, Parameter, first_misfit
 from tilewright.catalog.providers.triton_signature import Signature, constant_value, triton_module, triton_type
 from tilewright.lang.tracing import Shape
 from tilewright.runtime.call import Call
@@ -45,9 +45,7 @@ class OwnLauncher:
         self._function, self._signature, self._options, self._units = function, signature, options, units
 
     def misfit(self, arguments: Sequence[Any]) -> str | None:
-        if self._signature.narrow and is_wide(arguments):
-            return "an array needs 64-bit offsets"
-        return first_misfit(self._signature.parameters, arguments)
+        return first_misfit(self._signature.parameters, arguments, self._signature.narrow)
 
     def plan(self, arguments: Sequence[Any], grid: Shape, persistent: bool, call: Call) -> Plan:
         grid = (min(grid[0], self._units), *grid[1:]) if persistent else grid

@@ -7,10 +7,10 @@ from typing import Any
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.view import View
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, SetupError
 from tilewright.catalog.providers import parameters as kinds
 from tilewright.catalog.providers.parameters import Parameter
-from tilewright.driver.checks import integer
 from tilewright.runtime.specs import Scalar
 
 SPELLINGS = {

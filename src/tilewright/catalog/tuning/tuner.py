@@ -15,7 +15,7 @@ from tilewright.catalog.tuning import file
 from tilewright.catalog.tuning.file import TuningFileError, Winner
 from tilewright.catalog.tuning.winners import Winners
 from tilewright.driver import api
-from tilewright.driver.graph import _capture_id
+from tilewright.driver.graph import capture_id
 from tilewright.runtime.call import Call
 
 CANDIDATES = 6
@@ -77,7 +77,7 @@ def _drained(call: Call) -> bool:
         return True
     device = driver.Device(call.place.ordinal)
     try:
-        if _capture_id(device, call.stream) >= 0:
+        if capture_id(device, call.stream) >= 0:
             return False
     except driver.DriverError:  # the default stream cannot be asked while one that it waits for is captured
         return False

@@ -32,13 +32,13 @@ from tilewright.kernels.gemm.strategies import (
     SyncStrided,
     SyncTilewise,
 )
-from tilewright.kernels.gemm.tiles.dequantising import DequantisingTile
+from tilewright.kernels.gemm.tiles.dequantizing import DequantizingTile
 from tilewright.kernels.gemm.tiles.mma import MmaTile, StageReader
 from tilewright.kernels.gemm.tiles.registers import RegisterTile
 from tilewright.kernels.gemm.tiles.wgmma import WgmmaTile
 from tilewright.kernels.gemm.tma import Tma
 from tilewright.kernels.gemm.weights import HopperWeightsGemm
-from tilewright.kernels.gemm.weights_accumulator import DequantisingAccumulator
+from tilewright.kernels.gemm.weights_accumulator import DequantizingAccumulator
 
 __all__ = [
     "AsyncCooperative",
@@ -49,8 +49,8 @@ __all__ = [
     "Composition",
     "ContiguousLayout",
     "Cooperative",
-    "DequantisingAccumulator",
-    "DequantisingTile",
+    "DequantizingAccumulator",
+    "DequantizingTile",
     "DirectStore",
     "DoubleBuffered",
     "MmaTile",

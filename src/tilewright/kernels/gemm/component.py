@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentTypeError
-from tilewright.driver.checks import integer
 
 Check = Callable[[str, Any], Any]
 
@@ -25,9 +25,10 @@ class Component:
             vars(self)[name] = check(label, getattr(self, name))
 
 
-def bounded(default: int, low: int, high: int | None = None) -> int:
+def bounded(default: int, low: int, high: int | None = None, kw_only: bool = False) -> int:
     """A field for an integer from `low` to `high`."""
-    return dataclasses.field(default=default, metadata={"check": functools.partial(integer, low=low, high=high)})
+    check = functools.partial(integer, low=low, high=high)
+    return dataclasses.field(default=default, metadata={"check": check}, kw_only=kw_only)
 
 
 @functools.lru_cache(256)

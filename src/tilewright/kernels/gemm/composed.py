@@ -12,6 +12,7 @@ from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, LanguageKernel, Launch
 from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.driver.function import MAX_GRID
 from tilewright.driver.residency import shared_limit
 from tilewright.kernels.common import can_start_early
 from tilewright.kernels.gemm import costs
@@ -25,7 +26,6 @@ from tilewright.kernels.gemm.tma import Tma
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed, Spec
 from tilewright.lang.threads import HOPPER
-from tilewright.runtime.shapes import MAX_GRID
 from tilewright.runtime.specs import Scalar, key_of_spec, spec_of, tensor_spec
 
 if TYPE_CHECKING:

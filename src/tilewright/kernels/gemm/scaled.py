@@ -11,7 +11,7 @@ from tilewright.kernels.common import is_constant
 from tilewright.kernels.gemm.accumulators import ScaledAccumulator
 from tilewright.kernels.gemm.composed import ComposedGemm
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.dequantising import DequantisingReader
+from tilewright.kernels.gemm.dequantizing import DequantizingReader
 from tilewright.kernels.gemm.epilogues import PerRow
 from tilewright.kernels.gemm.family import Family
 from tilewright.kernels.gemm.quantizing import QuantizingStore
@@ -63,7 +63,7 @@ class ScaledGemm(Family):
         for role, (values, coding, scales) in enumerate(zip((a, b), self.codings, self._of(auxiliaries), strict=True)):
             if self._decodes(role):
                 k_major = self.operands[role].k_major
-                readers[role] = DequantisingReader(values, k_major, coding, scales, not self._scales_sums)
+                readers[role] = DequantizingReader(values, k_major, coding, scales, not self._scales_sums)
         return readers[0], readers[1]
 
     def _scales(self, auxiliaries: dict[str, Any]) -> tuple[Scales | None, Scales | None] | None:
@@ -80,7 +80,7 @@ class ScaledGemm(Family):
         return a, b
 
     def _decodes(self, role: int) -> bool:
-        """Whether an operand needs a `DequantisingReader`."""
+        """Whether an operand needs a `DequantizingReader`."""
         coding = self.codings[role]
         unpacks = coding.packed is not None and self.composition.tile.packing(bool(role)) == 1
         return unpacks or (coding.block is not None and not self._scales_sums)

@@ -93,5 +93,6 @@ class SplitK(Persistent):
     Each part's sums go to a workspace. A second kernel adds them up in a fixed order, and applies the epilogue.
     """
 
+    band: int = bounded(16, 1, _TALLEST_BAND, kw_only=True)
     parts: int | None = None
     splits: ClassVar[bool] = True

@@ -90,6 +90,7 @@ def _write_line(out: lang.Tensor, index: tuple[Index, ...], line: lang.Value) ->
 class StagedStore(DirectStore):
     """Each warp puts 16-bit results in shared memory, 16 rows of `columns` at a time, and writes them out by rows."""
 
+    aligned: bool = dataclasses.field(default=False, kw_only=True)
     columns: int = 64
 
     @property

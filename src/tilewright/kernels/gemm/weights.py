@@ -12,14 +12,14 @@ from tilewright.kernels.gemm.scaled import ScaledGemm
 from tilewright.kernels.gemm.schedules import Persistent, SplitK
 from tilewright.kernels.gemm.specialised import Cooperative
 from tilewright.kernels.gemm.strategies import SyncCyclic
-from tilewright.kernels.gemm.tiles.dequantising import FEW_COLUMNS, DequantisingTile
+from tilewright.kernels.gemm.tiles.dequantizing import FEW_COLUMNS, DequantizingTile
 from tilewright.kernels.gemm.tiles.unpacking import UNPACKERS
 from tilewright.kernels.gemm.tiles.wgmma import WGMMA_ROWS
 from tilewright.kernels.gemm.tma import Tma
 from tilewright.kernels.gemm.weights_accumulator import (
     LARGEST_GROUP,
     SMALLEST_GROUP,
-    DequantisingAccumulator,
+    DequantizingAccumulator,
     group_of,
 )
 from tilewright.kernels.gemm.weights_costs import WeightsModel
@@ -112,7 +112,7 @@ def _composed(design: Design, bits: int, group: int) -> Composition:
         Tma(l2_promotion="128B"),  # reading further ahead slows an operand that streams from memory
         SyncCyclic(aligned=False) if unaligned else Tma(multicast=cluster),
         Cooperative(min(room // (depth * (channels * bits // 8 + rows * 2)), _MAX_STAGES)),
-        DequantisingTile(channels // WGMMA_ROWS, bits),
+        DequantizingTile(channels // WGMMA_ROWS, bits),
         SplitK() if split else Persistent(overlaps=True),
-        DequantisingAccumulator,
+        DequantizingAccumulator,
     )

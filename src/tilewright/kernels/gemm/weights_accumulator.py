@@ -23,7 +23,7 @@ def group_of(block: tuple[int, int] | None, depth: int) -> int:
     return math.gcd(block[1] if block else 0, depth, LARGEST_GROUP)
 
 
-class DequantisingAccumulator(ScaledAccumulator):
+class DequantizingAccumulator(ScaledAccumulator):
     """Applies the scales and zero points of A, if it has any. A step is `depth` deep, and may span several groups.
 
     A load takes longer than a step. So each thread of a quad loads for one step of the next round of four, and hands

@@ -10,7 +10,7 @@ from tilewright.kernels.gemm import costs
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.geometry import Operand
 from tilewright.kernels.gemm.layouts import WIDEST_SWIZZLE
-from tilewright.kernels.gemm.tiles.dequantising import DEPTH, FEW_COLUMNS
+from tilewright.kernels.gemm.tiles.dequantizing import DEPTH, FEW_COLUMNS
 from tilewright.kernels.gemm.tiles.wgmma import WGMMA_ROWS
 
 _FOR_A_PRODUCT, _FOR_FLOAT8_TO_BFLOAT16 = 17, 8  # instructions, with the unpacking of its four fragments

@@ -1,7 +1,7 @@
 """What a table says about an operator, and the overloads that follow from it."""
 
+import copy
 import enum
-import functools
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.runtime.call import Call
-from tilewright.runtime.plans import Plan, chained
+from tilewright.runtime.plans import Plan
 
 Read = tuple[Hashable, tuple[Any, ...]]  # settings and values
 
@@ -131,13 +131,6 @@ def _inputs(schema: Any) -> list[str]:
 
 def part_of(call: Call, *items: View | Any) -> Call:
     """The call as an arguments class is to read it: with just these items, whose overlap has been checked."""
-    part = object.__new__(Call)
-    for name in Call.__slots__:
-        setattr(part, name, getattr(call, name))
+    part = copy.copy(call)
     part.items, part.apart, part.regular = list(items), True, False
     return part
-
-
-def in_sequence(plans: Sequence[Plan]) -> Plan:
-    """One plan that makes the launches of all."""
-    return functools.reduce(lambda later, earlier: chained(earlier, later), reversed(plans))

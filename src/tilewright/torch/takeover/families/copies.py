@@ -9,9 +9,9 @@ from tilewright.arrays.view import View
 from tilewright.catalog.arguments.axes import broadcast_shapes
 from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
 from tilewright.runtime.call import Call
-from tilewright.runtime.plans import Plan
+from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.torch.takeover import strides
-from tilewright.torch.takeover.entries import Job, Layout, Read, in_sequence, require, row_major
+from tilewright.torch.takeover.entries import Job, Layout, Read, require, row_major
 from tilewright.torch.takeover.families.pointwise import plan_pointwise
 from tilewright.torch.takeover.promotion import class_of, common_dtype, require_fit, require_supported
 

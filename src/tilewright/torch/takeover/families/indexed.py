@@ -9,8 +9,8 @@ from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.elementwise import FillArguments
 from tilewright.ops.losses import require_indices
 from tilewright.runtime.call import Call
-from tilewright.runtime.plans import Plan
-from tilewright.torch.takeover.entries import Decline, Job, Read, in_sequence, require, row_major
+from tilewright.runtime.plans import Plan, in_sequence
+from tilewright.torch.takeover.entries import Decline, Job, Read, require, row_major
 from tilewright.torch.takeover.families.pointwise import plan_pointwise
 from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats
 

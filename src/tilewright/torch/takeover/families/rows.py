@@ -7,8 +7,8 @@ import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
 from tilewright.catalog.arguments.reduction import ReductionArguments, Request
 from tilewright.catalog.selection import select
 from tilewright.runtime.call import Call
-from tilewright.runtime.plans import Plan
-from tilewright.torch.takeover.entries import in_sequence, part_of, require
+from tilewright.runtime.plans import Plan, in_sequence
+from tilewright.torch.takeover.entries import part_of, require
 
 
 class Step(NamedTuple):

@@ -16,11 +16,6 @@ def _is_a_gelu(*arguments: Any) -> bool:
     return form in _GELU and len({x.shape for x in tensors}) == 1
 
 
-def _silu_backward(g: Any, x: Any) -> Any:
-    weight = m.sigmoid(x)
-    return g * weight * (1 + x * (1 - weight))
-
-
 def _mish_weight(x: Any) -> Any:
     """tanh(softplus(x)), from one exponential. Beyond 20 it is 1 even in float64."""
     grown = m.exp(m.minimum(x, 20))
@@ -65,7 +60,7 @@ ENTRIES = [
     pointwise("gelu", lambda x, form: _GELU[form](x), valid=_is_a_gelu),
     pointwise("gelu_backward", lambda g, x, form: g * _GELU_SLOPE[form](x), valid=_is_a_gelu),
     pointwise("silu", m.silu),
-    pointwise("silu_backward", _silu_backward),
+    pointwise("silu_backward", lambda g, x: g * m.silu_slope(x)),
     pointwise("mish", lambda x: x * _mish_weight(x)),
     pointwise("mish_backward", _mish_backward),
     pointwise("sigmoid_backward", lambda g, y: g * (1 - y) * y),

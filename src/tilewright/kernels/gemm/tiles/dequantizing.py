@@ -12,7 +12,7 @@ from tilewright.kernels.gemm.layouts import CHUNK_BYTES
 from tilewright.kernels.gemm.tiles.base import WARP_ROWS, Staged, Step
 from tilewright.kernels.gemm.tiles.unpacking import UNPACKERS, Unpacker
 from tilewright.kernels.gemm.tiles.wgmma import WGMMA_ROWS, WgmmaTile, descriptor_of, nbytes_to
-from tilewright.kernels.gemm.weights_accumulator import DequantisingAccumulator
+from tilewright.kernels.gemm.weights_accumulator import DequantizingAccumulator
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.values import Index
 
@@ -23,8 +23,8 @@ FEW_COLUMNS = 64  # for which there are registers to start a group before the la
 
 
 @dataclasses.dataclass(frozen=True)
-class DequantisingTile(WgmmaTile):
-    """Unpacks A, whose values have 4 or 8 `bits`, into wgmma's registers. It needs `DequantisingAccumulator`."""
+class DequantizingTile(WgmmaTile):
+    """Unpacks A, whose values have 4 or 8 `bits`, into wgmma's registers. It needs `DequantizingAccumulator`."""
 
     bits: int = 4
 
@@ -53,8 +53,8 @@ class DequantisingTile(WgmmaTile):
     def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
         """Each slice is unpacked while the one before is multiplied. Nothing is pending at the end."""
         accumulator, unpacker = step.accumulator, UNPACKERS[step.a.sheet.dtype](step.a.sheet.dtype, step.b.sheet.dtype)
-        if not isinstance(accumulator, DequantisingAccumulator):
-            raise CompileError(f"{type(self).__name__} needs a composition with accumulator=DequantisingAccumulator")
+        if not isinstance(accumulator, DequantizingAccumulator):
+            raise CompileError(f"{type(self).__name__} needs a composition with accumulator=DequantizingAccumulator")
         group = accumulator.begin(step.k, unpacker)
         depth, overlaps = math.gcd(group, _SLICE), block.n <= FEW_COLUMNS and group < block.k
         turns = [sums, lang.registers(sums.dtype, accumulator.layout.shape) if overlaps else sums]

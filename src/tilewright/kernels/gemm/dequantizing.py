@@ -21,7 +21,7 @@ class _Loaded(NamedTuple):
     inside: Sequence[Any]
 
 
-class DequantisingReader(Reader):
+class DequantizingReader(Reader):
     """Unpacks values and subtracts their zero points. If it `multiplies`, it applies their scales too.
 
     It serves synchronous strategies, and gives float32.
