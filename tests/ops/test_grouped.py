@@ -258,7 +258,7 @@ def test_the_ends_are_read_after_the_kernel_that_writes_them():
         ({"w": torch.ones(16, 24)}, ValueError, r"w has shape \(16, 24\); it must be \(G, K, N\)"),
         ({"w": torch.ones(4, 17, 24)}, ValueError, "cannot multiply x .* by w .*: 16 is not 17"),
         ({"w": torch.ones(4, 16, 24).half()}, TypeError, "x is float32 and w is float16"),
-        ({"ends": [5, 5, 37, 40]}, TypeError, "ends is of type list"),
+        ({"ends": [5, 5, 37, 40]}, TypeError, "ends is a list; it must be an array on the device of x"),
         ({"ends": None}, TypeError, "ends is None; it must be an array"),
         ({"ends": torch.ones(4)}, TypeError, "ends is float32; it must be int32 or int64"),
         ({"ends": torch.ones(5).int()}, ValueError, r"ends has shape \(5,\), and w has 4 groups"),

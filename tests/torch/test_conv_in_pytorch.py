@@ -46,6 +46,26 @@ def test_autocast_lowers_the_operands(device):
     assert_equal(result, convolved(*arrays))
 
 
+def test_a_quantised_result_follows_autocast_unless_it_is_given(device):
+    x, weight = torch.full((1, 4, 3, 3), 1 + 2**-10, device=device), torch.ones(2, 4, 1, 1, device=device)
+    fmt = tw.QuantFormat("int8")
+    given = tw.conv(-x, weight, quantize=fmt)
+    with torch.autocast(device, torch.bfloat16):
+        made = tw.conv(x, weight, quantize=fmt)
+        tw.conv(x, weight, quantize=fmt, out=given)
+    assert (made.dtype.name, given.dtype.name) == ("bfloat16", "float32")
+    for q, expected in ((made, 4), (given, 4 + 2**-8)):
+        assert q.dequantize(out_dtype="float32").unique().item() == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_quantised_array_is_refused_by_name():
+    x, q = torch.ones(1, 2, 3, 3), tw.quantize(torch.ones(1, 2, 1, 1), tw.QuantFormat("int8"))
+    with refused(TypeError, "^weight is a Quantized, and must be a plain array"):
+        tw.conv(x, q)
+    with refused(TypeError, "^out is a Quantized.*quantize= asks"):
+        tw.conv(x, x, out=q)
+
+
 def test_it_compiles_without_a_break(device):
     def layer(x, weight, bias):
         return tw.conv(x, weight, bias, padding="same", dilation=(1, 2), activation="relu")

@@ -55,6 +55,7 @@ def test_include_and_exclude_take_names_parents_and_patterns():
     assert swapped(include="first") == ["first.0", "first.2"]
     assert swapped(exclude=["*.2", "first.0"]) == ["second.0"]
     assert swapped(include=("*.0",), exclude="second") == ["first.0"]
+    assert swapped(include=iter(["first"]), exclude=frozenset(["*.2"])) == ["first.0"]
 
 
 def test_tied_weights_stay_tied_and_one_that_an_embedding_shares_stays_unless_included():
@@ -170,6 +171,22 @@ def test_torch_compile_needs_no_graph_break(device):
         assert torch.equal(ours, expected) and ours.stride() == expected.stride()
         assert (q.shape, q.dtype, q.format) == (eager.shape, eager.dtype, ROWS)
         assert_equal(dequantized(q), dequantized(eager))
+
+
+@pytest.mark.parametrize("finish", [tw.Quantized.dequantize, lambda q: tw.linear(q, q)], ids=["dequantize", "linear"])
+def test_the_planner_is_not_traced_after_a_graph_break(device, finish):
+    def function(x):
+        q = tw.quantize(x, ROWS)
+        torch._dynamo.graph_break()
+        return finish(q)
+
+    torch.compiler.reset()
+    compiled, frames = torch.compile(function, backend="aot_eager"), torch._dynamo.utils.counters["frames"]
+    before = frames["total"]
+    for rows in (3, 5):
+        x = torch.randn(rows, 160).to(device, torch.bfloat16)
+        assert torch.equal(compiled(x), function(x))
+    assert frames["total"] - before < 50
 
 
 def test_a_swapped_model_compiles(device):

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import tilewright as tw
 import tilewright.torch
@@ -48,6 +49,21 @@ def test_only_large_convolutions_of_channels_last_are_taken(images, channels, me
     shapes = (images, channels, 56, 56), (64, channels, 3, 3)
     x, weight = (torch.empty(y, dtype=torch.bfloat16, device="meta", memory_format=memory_format) for y in shapes)
     assert (policy.why_slower("convolution", (x, weight, None)) is not None) == declined
+
+
+@pytest.mark.parametrize("shapes", [[(16, 64, 224, 224), (768, 64, 16, 16)], [(1, 4096, 32, 32), (64, 4096, 3, 3)]])
+def test_large_filters_and_few_pixels_are_left_to_cudnn(shapes):
+    x, weight = (torch.empty(y, dtype=torch.bfloat16, device="meta", memory_format=torch.channels_last) for y in shapes)
+    assert "cuDNN" in policy.why_slower("convolution", (x, weight, None))
+
+
+@pytest.mark.parametrize(("capability", "declined"), [((8, 0), True), ((9, 0), False), ((10, 0), True)])
+def test_products_are_taken_only_on_hopper(capability, declined, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    with FakeTensorMode():
+        x = torch.empty(512, 512, dtype=torch.int8, device="cuda")
+    assert (policy.why_slower("_int_mm", (x, x)) is not None) == declined
+    assert policy.why_slower("add", (x, x)) is None
 
 
 def test_there_are_enough_overloads_and_the_policy_names_only_real_ones():

@@ -56,9 +56,17 @@ def conv(
     moves = stride, padding, dilation, groups
     if quantize is not None:
         require_sequence(epilogue_args)
-        read, rest = (*inputs, *epilogue_args), ("float32", activation, epilogue, epilogue_args, kernel)
-        return quantized_afterwards(lambda sums: convolve(inputs, moves, sums, *rest), read, out, out_dtype, quantize)
+        call = moves, out, out_dtype, activation, epilogue, epilogue_args, kernel, quantize
+        if (dynamo.MODULE in sys.modules and dynamo.is_tracing()) or hook.wanted(inputs):
+            return hook.functions().with_autocast(_quantized, inputs, out, call)
+        return _quantized(inputs, *call)
     return convolve(inputs, moves, out, out_dtype, activation, epilogue, epilogue_args, kernel)
+
+
+def _quantized(inputs: tuple[Any, ...], moves: tuple[Any, ...], out: Any, out_dtype: Any, *others: Any) -> Any:
+    activation, epilogue, epilogue_args, kernel, quantize = others
+    read, rest = (*inputs, *epilogue_args), ("float32", activation, epilogue, epilogue_args, kernel)
+    return quantized_afterwards(lambda sums: convolve(inputs, moves, sums, *rest), read, out, out_dtype, quantize)
 
 
 def convolve(

@@ -6,6 +6,7 @@ from typing import Any
 
 import tilewright.kernels.gemm.grouped  # noqa: F401  (registers the kernels)
 from tilewright.arrays.frameworks import hook
+from tilewright.base.errors import ArgumentTypeError
 from tilewright.catalog.arguments.grouped import GroupedArguments, ScaledGroupedArguments
 from tilewright.ops.quantized_products import quantized_product
 from tilewright.runtime import dynamo
@@ -50,4 +51,6 @@ def grouped_matmul(
 
 def product(*call: Any, ends: Any) -> Any:
     """`grouped_matmul` with the arguments of `quantized_product`, unseen by PyTorch."""
+    if isinstance(ends, (list, tuple, range)):
+        raise ArgumentTypeError(f"ends is a {type(ends).__name__}; it must be an array on the device of x")
     return quantized_product(*call, own={"ends": ends}, operations=_OPERATIONS)  # type: ignore[misc]

@@ -166,7 +166,7 @@ def _plan(settings: _Settings, fusion: Fusion, call: Call) -> Plan:
     elif _fuses(settings, fusion, call, inputs):
         args = scaled._planning(call, fusion, inputs, None, _schemes=settings.schemes, out_format=settings.quantize)
     else:
-        spare = settings.outputs - 1
+        spare, call.temporary = settings.outputs - 1, settings.outputs > 1
         attributes |= {"_spare": spare, "_trailing": plain._trailing + spare}
         args = operation._planning(call, fusion, inputs + spare, dtypes.float32, **attributes)
         if len(args.outputs) > 1:

@@ -10,6 +10,7 @@ from tilewright.arrays.dtypes import BY_DLPACK, DType, uint8
 from tilewright.arrays.frameworks import framework_of, known
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.foreign import FOREIGN
+from tilewright.arrays.quantized import Quantized
 from tilewright.arrays.view import Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.runtime import simulation
@@ -39,7 +40,7 @@ class Allocation(NamedTuple):
 
 
 class Scratch(Allocation):
-    """An array that lasts only for the call."""
+    """An array that the user never sees."""
 
     def make(self, framework: Framework, like: Any) -> Any:
         return framework.temporary(self.shape, self.dtype, like)
@@ -51,7 +52,7 @@ class Call:
     `items` has a `View` for each array, a `Scalar` for each number and None for each None. `plain` is the position of
     an array whose library has passed all the values directly, if one has. `default` serves a call with no array.
     If the launcher has seen so, `apart` says that no two arrays share memory, and `regular` that all are small and
-    aligned throughout.
+    aligned throughout. With `temporary`, the user will never see the results that it allocates.
     """
 
     __slots__ = (
@@ -66,6 +67,7 @@ class Call:
         "regular",
         "scratch",
         "stream",
+        "temporary",
         "values",
     )
 
@@ -80,7 +82,7 @@ class Call:
         self.values, self.names = list(values), names
         self.allocations: list[Allocation] = []
         self.scratch: Allocation | None = None
-        self.apart = self.regular = False
+        self.apart = self.regular = self.temporary = False
         frameworks = list(map(framework_of, values))
         self.like = like = self._leader(frameworks) if plain is None else plain
         self.framework = (frameworks[like] if like >= 0 else None) or FOREIGN
@@ -114,7 +116,7 @@ class Call:
         self.framework = framework = known[type(values[leader])] or FOREIGN
         self.place = self.device = place = framework.device(values[leader], names[leader])
         self.stream = 0 if place.kind != "cuda" else framework.stream(place) if stream is None else stream
-        self.items, self.apart = (items := []), True
+        self.items, self.apart, self.temporary = (items := []), True, False
         numbers, end = struct.unpack(f"{len(description) >> 3}q", description), 1
         self.regular = numbers[0] == 1
         for slot, value in enumerate(values):
@@ -133,7 +135,7 @@ class Call:
         """Adds a result. The first takes the place of the call's last value, which is None."""
         if not self.allocations:
             del self.values[-1], self.items[-1]
-        self.allocations.append(allocation := Allocation(shape, dtype, order))
+        self.allocations.append(allocation := (Scratch if self.temporary else Allocation)(shape, dtype, order))
         self.regular &= order is None and bool(shape) and shape[-1] % 16 == 0 and math.prod(shape) < _REGULAR_ELEMENTS
         return self.append(allocation)
 
@@ -188,6 +190,11 @@ class Call:
             return None
         if type(value) is View:  # behind a tensor map, which has been checked against the device
             return View(value.address, value.shape, value.strides, value.dtype, self.place, value.readonly, value, slot)
+        if type(value) is Quantized:
+            raise ArgumentTypeError(
+                f"{self.names[slot]} is a Quantized, and must be a plain array here; dequantize() gives one, and "
+                "quantize= asks for a quantised result"
+            )
         number = self.values[slot] = as_number(value)
         if number is None:
             raise ArgumentTypeError(f"{self.names[slot]} is {describe(value)}, which is neither an array nor a number")

@@ -12,7 +12,7 @@ from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.arrays.view import Device
 from tilewright.base.options import options
 from tilewright.runtime import native, python_launcher, simulation
-from tilewright.runtime.call import Allocation, Call
+from tilewright.runtime.call import Allocation, Call, Scratch
 from tilewright.runtime.plans import Plan
 
 
@@ -127,6 +127,7 @@ class Dispatcher:
         outcome = self._run(call.stream, *(call.values if direct else call.packed()))
         if type(outcome) is NeedsArrays:
             for allocation in outcome.results:
+                call.temporary = type(allocation) is Scratch
                 call.allocate(*allocation)
             if outcome.scratch is not None:
                 call.lend(outcome.scratch.shape[0])

@@ -11,9 +11,12 @@ MODULE = "torch._dynamo"
 
 
 def is_tracing() -> bool:
-    """Whether `torch.compile` is tracing the caller. PyTorch must have been imported."""
-    tracing: bool = sys.modules["torch"].compiler.is_dynamo_compiling()
-    return tracing
+    """Whether `torch.compile` is tracing the caller, or would trace what it calls. PyTorch must have been imported.
+
+    It passes over a frame whose tensors are all inside objects, such as a `Quantized`, and takes up the next.
+    """
+    torch = sys.modules["torch"]
+    return bool(torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def untraced(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -13,6 +13,7 @@ from tilewright.catalog.arguments.signatures import SIGNATURES
 from tilewright.ops.losses import Loss
 from tilewright.ops.products import multiply
 from tilewright.ops.rows import over_rows
+from tilewright.runtime import dynamo
 from tilewright.torch.convolution import convolution as convolution
 from tilewright.torch.gradients.autocast import is_casting, lowered, widened_dtype, without_autocast
 from tilewright.torch.gradients.calls import Roads, is_traced, needs_gradient, unless_differentiable
@@ -60,6 +61,16 @@ def product(
     obstacle = unless_differentiable(out_dtype, "a result")
     roads = _ROADS["matmul" if names[0] == "a" else "linear"]
     return roads.run((lowered(a), lowered(b), lowered(bias)), (offset, activation, out_dtype, kernel), obstacle)
+
+
+def with_autocast(function: Any, inputs: tuple[Any, ...], out: Any, others: tuple[Any, ...]) -> Any:
+    """Calls a product that is made of several calls. Its inputs are cast once, and not at all if it has an `out`."""
+    if out is None:
+        return function(tuple(map(lowered, inputs)), *others)
+    if dynamo.is_tracing():
+        return dynamo.untraced(with_autocast, function, inputs, out, others)
+    with without_autocast():
+        return function(inputs, *others)
 
 
 def rows(function: str, inputs: tuple[Any, ...], axis: Any, keepdims: Any, dtype: Any, out: Any, kernel: Any) -> Any:

@@ -20,8 +20,8 @@ class CuPy(Framework):
         return view_at(array.data.ptr, array, name, self.device(array, name), readonly=False)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
-        with like.device:
-            return cupy.empty(shape, numpy_dtype(dtype))
+        with like.device:  # CuPy makes no new array of a float8, but can view one
+            return cupy.empty(shape, f"u{dtype.itemsize}").view(numpy_dtype(dtype))
 
     def to_host(self, array: Any, name: str) -> Any:
         return array.view(f"u{array.itemsize}").get().view(array.dtype)

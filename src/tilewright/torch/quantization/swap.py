@@ -138,8 +138,8 @@ def _listed(names: list[str]) -> str:
 
 
 def _matching(names: Iterable[str], patterns: Any, keyword: str) -> Iterator[str]:
-    listed = [] if patterns is None else list(patterns) if isinstance(patterns, list | tuple | set) else [patterns]
-    for pattern in listed:
+    is_several = isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes)
+    for pattern in [] if patterns is None else patterns if is_several else [patterns]:
         if not isinstance(pattern, str):
             raise ArgumentTypeError(f"{keyword} holds {pattern!r}; it must be a name or a list of names")
         found = [x for x in names if fnmatch.fnmatchcase(x, pattern) or fnmatch.fnmatchcase(x, f"{pattern}.*")]

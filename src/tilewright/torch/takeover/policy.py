@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from tilewright.lang.threads import HOPPER
+
 _MATMULS = frozenset(("mm", "addmm", "bmm", "baddbmm"))
 PRODUCTS = _MATMULS | {"_int_mm", "_grouped_mm", "convolution"}
 
@@ -19,7 +21,7 @@ BY_DEFAULT = PRODUCTS | {
 
 _SMALL_ON_HOST = 1024  # elements, up to which handing a call back costs more than serving it
 _FEW_ROWS, _DEEP, _ALIGNMENT = 128, 3, 16
-_CHANNELS, _LARGE_IMAGES = 64, 1 << 22
+_CHANNELS, _LARGE_IMAGES, _MANY_PIXELS, _MOST_TAPS = 64, 1 << 22, 1 << 13, 3
 
 TOO_SMALL = "PyTorch is faster on tensors this small"
 
@@ -36,10 +38,12 @@ def why_slower(operator: str, values: Sequence[Any]) -> str | None:
         return "PyTorch is faster on the CPU"
     if operator in PRODUCTS and tensors[0].dtype.itemsize > 2:
         return "PyTorch's float32 and float64 products are faster"
+    if operator in PRODUCTS and tensors[0].is_cuda and torch.cuda.get_device_capability(tensors[0].device) != HOPPER:
+        return "PyTorch's products are faster on GPUs other than Hopper"
     if operator in _MATMULS and _is_deep(*tensors[:2]):
         return "PyTorch is as fast when K is long beside the result"
     if operator == "convolution" and not _suits_im2col(*tensors[:2]):
-        return "cuDNN is faster unless the data is large, channels-last, ungrouped and in whole tiles"
+        return "cuDNN is faster unless small filters meet large channels-last images, ungrouped and in whole tiles"
     if operator == "cat" and all(x.is_contiguous() for x in tensors):
         return "PyTorch joins contiguous tensors in one launch"
     return None
@@ -54,6 +58,7 @@ def _is_deep(a: Any, b: Any) -> bool:
 
 
 def _suits_im2col(x: Any, weight: Any) -> bool:
-    is_channels_last = x.dim() > 3 and x.stride(1) == weight.stride(1) == 1
+    is_channels_last = x.dim() == 4 and x.stride(1) == weight.stride(1) == 1
     in_whole_tiles = x.shape[1] == weight.shape[1] and not (x.shape[1] | len(weight)) % _CHANNELS
-    return bool(is_channels_last and in_whole_tiles and x.numel() >= _LARGE_IMAGES)
+    is_large = x.numel() >= max(_LARGE_IMAGES, _MANY_PIXELS * x.shape[1])
+    return bool(is_channels_last and in_whole_tiles and is_large and max(weight.shape[2:]) <= _MOST_TAPS)
