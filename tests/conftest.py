@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -24,6 +25,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if needs_hopper and driver.Device(0).compute_capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
+
+
+def pytest_runtest_teardown():
+    """The workers share a GPU, so none may keep the memory of a vast array."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -18,6 +18,7 @@ any_layout = st.builds(
     offset=st.sampled_from([0, 1, 4, 16]),
     flipped=axes,
     repeated=st.just(()) | axes,
+    far=st.just(False),  # a dozen such arrays would fill a GPU
 )
 # The quick kernels need most arrays aligned.
 layouts = st.sampled_from([DENSE, LAYOUTS["pitched"]]) | st.sampled_from(list(LAYOUTS.values())) | any_layout
