@@ -29,8 +29,10 @@ def cluster_number(backwards: Any) -> Any:
 
 
 def pinned(x: Any) -> Any:
-    """`x` in 32 bits, as a value that the GPU's compiler cannot work with any earlier, and so hold in registers."""
-    return lang.ptx("mov.b32 %0, %1;", x, returns=x.dtype, host=lambda x: x) if isinstance(x, lang.Value) else x
+    """`x`, of 32 or 64 bits, as a value that the GPU's compiler can neither see into nor work with any earlier."""
+    if not isinstance(x, lang.Value):
+        return x
+    return lang.ptx(f"mov.b{x.dtype.bits} %0, %1;", x, returns=x.dtype, host=lambda x: x)
 
 
 def divide(a: Index, b: Index) -> tuple[Any, Any]:

@@ -190,6 +190,10 @@ class Tensor:
         if (base := self._memory.shared_address) is not None:
             return cast(base + self._offset * self.dtype.itemsize, dtypes.int32)
         tensor_in("global", self, ".address")._memory.written = True  # nothing is known of what the PTX does
+        return self._address_to_read()
+
+    def _address_to_read(self) -> Value:
+        """`address` in global memory, for PTX that does not write there."""
         return compute(Value(dtypes.uint64), _access("(u64)($0 + $1)"), *self._pointer())
 
     def _shared_address(self, mask: Any = None) -> Value:

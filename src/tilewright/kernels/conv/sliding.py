@@ -65,7 +65,7 @@ class SlidingTile(WgmmaTile):
     def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
         """The swizzle goes by an element's address, so a descriptor may start at any row of its pattern."""
         a, b, dtype, depth = step.a, step.b, step.a.sheet.dtype, block.k // TAPS
-        left = descriptor_of(a, step.buffer, self._seat(warp)[0] * (block.m // self.warpgroups))
+        left = descriptor_of(a, step.buffer, self.top(block, warp))
         right = descriptor_of(b, step.buffer, 0)
         lang.wgmma_fence()
         for tap, k in itertools.product(range(TAPS), range(0, depth, DEPTH_BYTES // dtype.itemsize)):

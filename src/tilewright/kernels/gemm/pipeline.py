@@ -35,9 +35,15 @@ class Pipeline:
         laps, buffer = divmod(cursor.buffer + steps, self._buffers)
         return Cursor(lang.cast(buffer, lang.int32), cursor.lap ^ lang.cast(laps % 2, lang.int32))
 
-    def acquire(self, cursor: Cursor) -> lang.MBarrier:
-        """Waits for a buffer to be empty, and returns the barrier that each producer arrives at once it is full."""
-        self._empty[cursor.buffer].wait(cursor.lap ^ 1)
+    def acquire(self, cursor: Cursor, nap: int = 0) -> lang.MBarrier:
+        """Waits for a buffer to be empty, and returns the barrier that each producer arrives at once it is full.
+
+        With `nap`, it sleeps for so many nanoseconds at a time.
+        """
+        if nap:
+            self._empty[cursor.buffer]._doze(cursor.lap ^ 1, nap)
+        else:
+            self._empty[cursor.buffer].wait(cursor.lap ^ 1)
         return self._full[cursor.buffer]
 
     def wait(self, cursor: Cursor) -> None:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -12,16 +12,20 @@ from tilewright.kernels.common import divide, pinned
 from tilewright.kernels.gemm.accumulators import PlainAccumulator, ScaledAccumulator, Team
 from tilewright.kernels.gemm.fragments import FragmentLayout
 from tilewright.kernels.gemm.geometry import BlockShape, Place
+from tilewright.kernels.gemm.layouts import CHUNK_BYTES
 from tilewright.kernels.gemm.scales import Scales
 from tilewright.kernels.gemm.sides import Side
 from tilewright.kernels.gemm.staged_scales import StagedScales
+from tilewright.kernels.gemm.stages import Stage, buffer_bytes
 from tilewright.kernels.gemm.tiles.base import DEPTH_BYTES, WARP_ROWS, Step
-from tilewright.kernels.gemm.tiles.wgmma import WGMMA_ROWS
+from tilewright.kernels.gemm.tiles.wgmma import WGMMA_ROWS, WgmmaTile, descriptor_of, nbytes_to
+from tilewright.lang.values import Index
 
 PROMOTION_DEPTH = 128
 _MOST_SUMS = 192  # of a thread, partial ones included
 _MOST_PIECES = 4  # under way at once
 _MOST_HELD = 8  # of a piece's scales of B, that a thread keeps in registers while it waits
+_MOST_SHARED = 2
 _STACK_WIDTH = 8
 
 Factors = Callable[[int, int, int], Any]  # the scale, or None, of a line: by its row, column and place in the stack
@@ -70,6 +74,8 @@ class PiecewiseAccumulator(ScaledAccumulator):
         self._top = pinned(layout.position(0, 0, 0)[0]) if a else 0  # or each step works it out again
         last = self._pieces[-1]
         self._holds = b is None or len(last.columns) * _STACK_WIDTH <= _MOST_HELD * b.grain
+        # Whether all the pieces of a step have so few scales between them that these are read once, at its start.
+        self._shares = not last.k and (b is None or layout.columns * _STACK_WIDTH <= _MOST_SHARED * b.grain)
         self._defers = self._holds and (b is None or b.grain % _STACK_WIDTH == 0)
         if self._defers:
             self._kept = lang.registers(lang.float32, (layout.rows, self._cell(last.columns[-1]) + 1, layout.stack), 0)
@@ -90,10 +96,22 @@ class PiecewiseAccumulator(ScaledAccumulator):
     def take(self, team: Team, step: Step, release: Callable[[], None]) -> None:
         pieces, ahead = self._pieces, self._ahead
         self.finish()  # first, or the compiler waits for the products that have been started
+        tile = cast(WgmmaTile, team.tile)
+        bases = _descriptor(step.a, step.buffer, tile.top(team.block, team.warp)), _descriptor(step.b, step.buffer, 0)
+
+        def start(piece: _Piece) -> None:
+            left = nbytes_to(step.a, 0, piece.k) // CHUNK_BYTES
+            right = nbytes_to(step.b, piece.columns[0] * _STACK_WIDTH, piece.k) // CHUNK_BYTES
+            tile.start(step, bases[0] + left, bases[1] + right, self._depth, piece.sums)
+
         for piece in pieces[:ahead]:
-            self._start(team, step, piece)
+            start(piece)
+        shared = self._factors(step.buffer, 0) if self._shares else None
+        if shared:
+            for at in (at for piece in pieces for at in self._lines(piece)):
+                shared(*at)
         for number, piece in enumerate(pieces):
-            factors, is_last = self._factors(step.buffer, piece), piece is pieces[-1]
+            factors, is_last = shared or self._factors(step.buffer, piece.k), piece is pieces[-1]
             for row, column, line in self._lines(piece) if self._holds else ():
                 scale = factors(row, column, line)  # these loads end while the products run
                 if is_last and self._defers and scale is not None:
@@ -109,7 +127,7 @@ class PiecewiseAccumulator(ScaledAccumulator):
             if is_last and not self._holds:
                 release()
             if number + ahead < len(pieces):
-                self._start(team, step, pieces[number + ahead])
+                start(pieces[number + ahead])
 
     def finish(self) -> None:
         def kept(row: int, column: int, line: int) -> Any:
@@ -117,11 +135,6 @@ class PiecewiseAccumulator(ScaledAccumulator):
 
         if self._defers:
             self._promote(self._pieces[-1], functools.cache(kept))
-
-    def _start(self, team: Team, step: Step, piece: _Piece) -> None:
-        block = team.block._replace(n=len(piece.columns) * _STACK_WIDTH, k=self._depth)
-        a, b = step.a.moved(0, piece.k), step.b.moved(piece.columns[0] * _STACK_WIDTH, piece.k)
-        team.tile.multiply(block, team.warp, step._replace(a=a, b=b, between=lambda *_: None), piece.sums)
 
     def _cell(self, column: int) -> int:
         """Which of B's scales a column of stacks has, if it has only one."""
@@ -131,24 +144,22 @@ class PiecewiseAccumulator(ScaledAccumulator):
         layout = self.layout
         return [(i, j, line) for j in piece.columns for i in range(layout.rows) for line in range(layout.stack)]
 
-    def _factors(self, buffer: Any, piece: _Piece) -> Factors:
+    def _factors(self, buffer: Any, k: int) -> Factors:
         """Reads each scale, and makes each product of two, only once."""
         layout, a, b = self.layout, self._of_a, self._of_b
 
         @functools.cache
         def of_a(row: int, line: int) -> Any:
-            return a and a.read(
-                buffer, piece.k, divide(self._top + row * WGMMA_ROWS + line * WARP_ROWS // 2, a.grain)[0]
-            )
+            return a and a.read(buffer, k, divide(self._top + row * WGMMA_ROWS + line * WARP_ROWS // 2, a.grain)[0])
 
         @functools.cache
         def of_b(column: int) -> Any:
             if b is None or b.grain % _STACK_WIDTH == 0:
-                return b and b.read(buffer, piece.k, self._cell(column))
+                return b and b.read(buffer, k, self._cell(column))
             first = layout.position(0, column, 0)[1]
             if b.grain == 1:
-                return b.read(buffer, piece.k, first, layout.lanes)
-            return lang.line([b.read(buffer, piece.k, divide(first + i, b.grain)[0]) for i in range(layout.lanes)])
+                return b.read(buffer, k, first, layout.lanes)
+            return lang.line([b.read(buffer, k, divide(first + i, b.grain)[0]) for i in range(layout.lanes)])
 
         @functools.cache
         def of_both(row: int, column: int, line: int) -> Any:
@@ -164,6 +175,13 @@ class PiecewiseAccumulator(ScaledAccumulator):
             partial = piece.sums.load((row, column - piece.columns[0], line, 0), lanes).to(lang.float32)
             scale, total = factors(row, column, line), self.total.load((row, column, line, 0), lanes)
             self.total.store((row, column, line, 0), total + (partial if scale is None else partial * scale))
+
+
+def _descriptor(stage: Stage, buffer: Index, outer: Index) -> lang.Value:
+    """`descriptor_of` in fewer instructions: one multiply-add for the buffer, and one add for each offset from it."""
+    first, step = descriptor_of(stage, 0, outer), buffer_bytes(stage.layout, stage.sheet) // CHUNK_BYTES
+    low = first.to(lang.uint32) + lang.cast(buffer, lang.uint32) * step
+    return cast(lang.Value, pinned(low.to(lang.uint64) | first >> 32 << 32))
 
 
 def _flat(sums: Any) -> Any:

@@ -18,7 +18,7 @@ from tilewright.kernels.gemm.promotion import PiecewiseAccumulator, piece_depth
 from tilewright.kernels.gemm.quantizing import QuantizingStore
 from tilewright.kernels.gemm.scaled import ScaledGemm
 from tilewright.kernels.gemm.schedules import Persistent
-from tilewright.kernels.gemm.specialised import Cooperative, PingPong, Staggered
+from tilewright.kernels.gemm.specialised import Cooperative, PingPong
 from tilewright.kernels.gemm.stores import StagedStore
 from tilewright.kernels.gemm.tiles.base import DEPTH_BYTES
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
@@ -27,7 +27,6 @@ from tilewright.lang.threads import HOPPER
 # Ping-pong would leave no second warpgroup's products to hide a promotion behind.
 PROMOTING = [
     *(Design(Cooperative, 128, n, cluster=2) for n in (256, 192, 128)),
-    Design(Staggered, 128, 256, cluster=2),
     Design(Cooperative, 128, 256),
     Design(Cooperative, 128, 128),
     Design(Cooperative, 128, 128, cluster=2, panels=2),
@@ -49,7 +48,6 @@ _QUANTIZING = {
 _LIMIT = shared_limit(HOPPER)
 _SCHEDULE_BYTES = 304  # that a grouped schedule may keep beside the barriers
 _PIECE_LATENCY = 130  # cycles from a piece's last product to the next one's first, the promotion aside
-_IN_STEP = 0.05  # of one warpgroup's products, that two warpgroups lose by promoting at the same time
 _PROMOTION_POWER = 0.15  # the share of a hidden promotion's cycles that its power still costs
 
 
@@ -68,7 +66,7 @@ class HopperScaledGemm(ScaledGemm):
         for design in (PROMOTING if promotes else hopper.DESIGNS) if fmt is None else _QUANTIZING[promotes]:
             if len({"a", "b"} & {*design.unaligned}) == 1 or (design.is_crowded and not to_halves):
                 continue
-            name, composition, swapped = _composed(design, dtype.itemsize, by_columns, args._gated, to_halves)
+            name, composition, swapped = hopper._composed(design, dtype.itemsize, by_columns, args._gated, to_halves)
             if fmt is not None:
                 store, name = QuantizingStore(format=fmt), f"{name}_quantizing"
                 composition = dataclasses.replace(composition, store=store, schedule=Persistent())
@@ -95,13 +93,6 @@ class HopperScaledGemm(ScaledGemm):
         if self._scales_sums:
             model._products += _promotion_cycles(self.composition, self.codings, self.operands[0])
         return model
-
-
-def _composed(design: Design, *kind: Any) -> tuple[str, Composition, bool]:
-    if design.mainloop is not Staggered:
-        return hopper._composed(design, *kind)
-    _, composition, swapped = hopper._composed(design._replace(mainloop=Cooperative), *kind)
-    return design.name, dataclasses.replace(composition, mainloop=Staggered(composition.mainloop.stages)), swapped
 
 
 @functools.lru_cache(1024)
@@ -131,5 +122,4 @@ def _promotion_cycles(composition: Composition, codings: tuple[Coding, Coding], 
     if composition.tile.threads == WARPGROUP_SIZE:
         return issued / pieces + _PIECE_LATENCY
     hidden_by = m * n * k / 8192  # the cycles of the other warpgroup's products
-    together = _IN_STEP * hidden_by * (not isinstance(composition.mainloop, Staggered))
-    return max(issued / 2 + _PIECE_LATENCY * pieces - hidden_by, 0) + _PROMOTION_POWER * issued + together
+    return max(issued / 2 + _PIECE_LATENCY * pieces - hidden_by, 0) + _PROMOTION_POWER * issued

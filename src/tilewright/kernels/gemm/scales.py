@@ -1,14 +1,17 @@
 """The scales of a quantised operand, as a kernel sees them."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tilewright import lang
-from tilewright.kernels.common import divide
+from tilewright.kernels.common import divide, pinned
 from tilewright.kernels.gemm.geometry import Place
 from tilewright.kernels.gemm.readers import read_line, require_scales
-from tilewright.lang.values import Index
+from tilewright.lang.math import minimum
+from tilewright.lang.values import Index, where
+
+_LOAD = "{{.reg .pred p; setp.ne.b32 p, %2, 0; mov.b{0} %0, 0; @p ld.global.b{0} %0, [%1];}}"
 
 
 class Scales:
@@ -43,6 +46,32 @@ class Scales:
     def of(self, place: Place, outer: Index, k: Index) -> lang.Value:
         """The scale of one element, or zero outside the operand."""
         return read_line(self.tensor, self.index(place, outer, k), 1).to(lang.float32)
+
+    def row(self, place: Place, outer: Index) -> Callable[[Index], lang.Value]:
+        """`of` as a function of K, but with the last row's scales past the outer axis. Each load takes only an add.
+
+        The compiler would work each address out anew, and its wide multiplies hold up the promotions beside them.
+        """
+        *batch, row, _ = self.index(place, outer, 0)
+        scales = self.tensor[(*batch, minimum(row, self.tensor.shape[-2] - 1))]
+        dtype, start = scales.dtype, pinned(scales._address_to_read())
+        word, text = (lang.uint32, _LOAD.format(32)) if dtype.bits == 32 else (lang.uint16, _LOAD.format(16))
+
+        def at(k: Index) -> lang.Value:
+            step = divide(k, self.block[1])[0]
+            inside = step < scales.shape[0]
+            offset = lang.cast(step * scales.strides[0], lang.int64) * dtype.itemsize
+            address = start + pinned(where(inside, offset, 0)).to(lang.uint64)  # the choice keeps the add apart
+            bits = lang.ptx(
+                text,
+                address,
+                inside.to(lang.int32),
+                returns=word,
+                host=lambda *_: scales.load(step, mask=inside).bitcast(word),
+            )
+            return lang.cast(bits.bitcast(dtype), lang.float32)
+
+        return at
 
     def shared_by(self, lanes: int) -> bool:
         """Whether an aligned line along the outer axis has one scale."""

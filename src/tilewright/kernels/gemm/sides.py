@@ -11,7 +11,11 @@ class Side(abc.ABC):
     """It has a buffer for each of the stages'. One of the producer's spare warps fills a step's."""
 
     @abc.abstractmethod
-    def load(self, place: Place, k: Index, lane: Index) -> Any:
+    def locate(self, place: Place, lane: Index) -> Any:
+        """Works out what all the steps of a tile share."""
+
+    @abc.abstractmethod
+    def load(self, located: Any, k: Index) -> Any:
         """Starts the loads for the step at `k`. The buffer is not free yet."""
 
     @abc.abstractmethod

@@ -22,10 +22,8 @@ _REGISTERS, _REGISTERS_WITH_SIDES, _REGISTERS_WITH_LOADS = (40, 232), (56, 224),
 _FEW_SUMS = 64  # of a thread, for which an equal share of the registers is enough
 _PREFETCH_STEPS = 2
 _BY_THREADS = ("sync", "async")
-_PAUSE = (
-    "{.reg .u32 from, now; .reg .pred p; mov.u32 from, %%clock; "
-    "AGAIN: mov.u32 now, %%clock; sub.u32 now, now, from; setp.lt.u32 p, now, %0; @p bra AGAIN;}"
-)
+_NAP = 300  # nanoseconds, which is less than the copy that a side is filled beside
+_ELECT = "{.reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p;}"
 
 
 class _Turns:
@@ -63,7 +61,6 @@ class Cooperative(Mainloop):
     kinds = ("tma", *_BY_THREADS)
     starts_early = True
     teams: ClassVar[int] = 1
-    lag: ClassVar[int] = 0  # the cycles by which the second warpgroup starts each tile behind the first
 
     stages: int = 4
 
@@ -106,10 +103,13 @@ class Cooperative(Mainloop):
         if warp < 0:
             if rebalances:
                 lang.release_registers(registers[0])
-            if work.uses(*_BY_THREADS) or lang.thread_index() == 0:
-                _produce(work, pipeline)
-            if work.sides:
+            if not work.sides:
+                if work.uses(*_BY_THREADS) or lang.thread_index() == 0:
+                    _produce(work, pipeline)
+            elif warp > -WARPS:  # on a branch that whole warps take, the sides' counters stay in uniform registers
                 _produce_sides(work, pipeline, warp + WARPS - 1, min(WARPS - 1, self.stages))
+            elif lang.ptx(_ELECT, -1, returns=lang.uint32, host=lambda _: lang.lane_index() == 0):
+                _produce(work, pipeline)
             _leave_together()
         else:
             if rebalances:
@@ -134,7 +134,7 @@ class Cooperative(Mainloop):
                     cursor = pipeline.advance(cursor)
                 continue
             if work.accumulator_has("settles"):
-                cursor = _settled_steps(work, pipeline, product, cursor, self.lag if place.end is None else 0)
+                cursor = _settled_steps(work, pipeline, product, cursor)
                 turns.give(team, thread)
             else:
                 previous: Index = 0
@@ -159,25 +159,14 @@ class PingPong(Cooperative):
     teams = 2
 
 
-@dataclasses.dataclass(frozen=True)
-class Staggered(Cooperative):
-    """Two warpgroups that promote their sums start each tile a piece apart, so that they do not promote at once."""
-
-    lag = 256
-
-
 @lang.function
-def _settled_steps(work: Work, pipeline: Pipeline, product: Product, cursor: Cursor, lag: int) -> Cursor:
+def _settled_steps(work: Work, pipeline: Pipeline, product: Product, cursor: Cursor) -> Cursor:
     """A tile's steps, each of which is done with its buffer when it ends. It returns the cursor after them."""
     steps, thread = work.walk.steps, pinned(lang.thread_index() % _releasers(work))
     # This holds a buffer for longer, which pays only where the tensor cores set the pace.
     early = work.accumulator_has("looks_ahead") and work.tile.threads > WARPGROUP_SIZE
     if early:
         pipeline.wait(cursor)
-    if early and lag:
-        lang.sync_named(3, work.tile.threads)
-        if lang.thread_index() >= 2 * WARPGROUP_SIZE:
-            lang.ptx(_PAUSE, lag, host=lambda _: None)
     for step in lang.loop(steps, unroll=1):
         following = pipeline.advance(cursor)
         if not early:
@@ -226,16 +215,19 @@ def _produce(work: Work, pipeline: Pipeline) -> None:
 def _produce_sides(work: Work, pipeline: Pipeline, warp: Index, warps: int) -> None:
     """The spare warps take the steps by turns, so each has several steps' time for its loads.
 
-    With more of them than buffers, one could take a barrier's phase for that of two laps before.
+    They share schedulers with the promotions, so what they do in a step is kept short. With more of them than buffers,
+    one could take a barrier's phase for that of two laps before.
     """
-    if (warp >= 0) & (warp < warps):
-        step, steps, cursor = warp, work.walk.steps, Cursor(warp, 0)
+    if warp < warps:
+        step, steps, cursor, lane = warp, work.walk.steps, Cursor(warp, 0), lang.lane_index()
+        nap = _NAP * (work.tile.threads > WARPGROUP_SIZE)
         for number in work.walk.tiles():
             place = work.walk.place(number)
+            located = [side.locate(place, lane) for side in work.sides]
             while step < steps:
-                lane = pinned(lang.lane_index())  # or each load's address stays in registers throughout
-                loaded = [side.load(place, place.k + step * work.block.k, lane) for side in work.sides]
-                full = pipeline.acquire(cursor)
+                k = place.k + step * work.block.k
+                loaded = [side.load(x, k) for side, x in zip(work.sides, located, strict=True)]
+                full = pipeline.acquire(cursor, nap)
                 for side, x in zip(work.sides, loaded, strict=True):
                     side.store(cursor.buffer, lane, x)
                 lang.sync_warp()

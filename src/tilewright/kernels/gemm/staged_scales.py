@@ -8,6 +8,7 @@ from tilewright.kernels.common import divide
 from tilewright.kernels.gemm.geometry import BlockShape, Place
 from tilewright.kernels.gemm.scales import Scales
 from tilewright.kernels.gemm.sides import Side
+from tilewright.lang.math import minimum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
 
@@ -27,10 +28,17 @@ class StagedScales(Side):
         self._count = block.k // depth * self._across
         self._cells = lang.shared(lang.float32, (stages, self._count), alignment=8)
 
-    def load(self, place: Place, k: Index, lane: Index) -> Any:
+    def locate(self, place: Place, lane: Index) -> Any:
         if self._count > _MOST_LOADS * WARP_SIZE:
-            return place, k
-        return [self._scale(place, k, first + lane) for first in range(0, self._count, WARP_SIZE)]
+            return place
+        firsts, last = range(0, self._count, WARP_SIZE), self._count - 1
+        cells = [x + lane if x + WARP_SIZE <= self._count else minimum(x + lane, last) for x in firsts]
+        return [(self._scales.row(place, outer), k) for outer, k in (self._position(place, x) for x in cells)]
+
+    def load(self, located: Any, k: Index) -> Any:
+        if self._count > _MOST_LOADS * WARP_SIZE:
+            return located, k
+        return [row(k + within) for row, within in located]
 
     @lang.function
     def store(self, buffer: Index, lane: Index, loaded: Any) -> None:
@@ -50,6 +58,10 @@ class StagedScales(Side):
         return self._cells.load((buffer, k // self._depth * self._across + cell), lanes)
 
     def _scale(self, place: Place, k: Index, cell: Index) -> lang.Value:
+        outer, within = self._position(place, cell)
+        return self._scales.of(place, outer, k + within)
+
+    def _position(self, place: Place, cell: Index) -> tuple[Index, Index]:
+        """A cell's first row or column in the operand, and where in a step it starts."""
         piece, within = divide(cell, self._across) if self._count > self._across else (0, cell)
-        start = place.column if self._is_b else place.row
-        return self._scales.of(place, start + within * self.grain, k + piece * self._depth)
+        return (place.column if self._is_b else place.row) + within * self.grain, piece * self._depth

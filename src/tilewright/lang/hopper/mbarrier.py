@@ -60,6 +60,14 @@ class MBarrier:
     def wait(self, parity: Index) -> None:
         """Waits for the phase of this parity to end. The first phase has parity 0, so waiting for 1 passes at once."""
         text = "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+        self._wait(text, parity)
+
+    def _doze(self, parity: Index, nanoseconds: int) -> None:
+        """`wait` for a warp that is in no hurry. It sleeps between looks, and so leaves the scheduler to others."""
+        look = "mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
+        self._wait(f"{{.reg .pred p; AGAIN: {look} nanosleep.u32 {nanoseconds}; bra AGAIN; DONE:}}", parity)
+
+    def _wait(self, text: str, parity: Index) -> None:
         instruction(
             "mbarrier.wait", text, simulated("MBARRIER_WAIT", 0, 1), self.address, scalar(parity, int32, "a parity")
         )

@@ -68,23 +68,30 @@ class WgmmaTile(Tile):
         return FragmentLayout(height // WGMMA_ROWS, block.n // 8, 2, 2, position)
 
     def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
-        a, b, buffer, continues, *_ = step
-        dtype, top = a.sheet.dtype, self._seat(warp)[0] * (block.m // self.warpgroups)
-        left, right = descriptor_of(a, buffer, top), descriptor_of(b, buffer, 0)
+        left, right = descriptor_of(step.a, step.buffer, self.top(block, warp)), descriptor_of(step.b, step.buffer, 0)
+        self.start(step, left, right, block.k, sums)
+        step.between(0, 1)
+
+    def top(self, block: BlockShape, warp: Index) -> Index:
+        """The first row of the warp's warpgroup."""
+        return self._seat(warp)[0] * (block.m // self.warpgroups)
+
+    def start(self, step: Step, left: lang.Value, right: lang.Value, depth: int, sums: lang.Tensor) -> None:
+        """Starts a group of products of that depth, from the descriptors of A and B."""
+        a, b, dtype = step.a, step.b, step.a.sheet.dtype
         lang.wgmma_fence()
-        for k in range(0, block.k, DEPTH_BYTES // dtype.itemsize):
+        for k in range(0, depth, DEPTH_BYTES // dtype.itemsize):
             for i, row in enumerate(_rows(sums)):
                 lang.wgmma(
                     row,
                     left + nbytes_to(a, i * WGMMA_ROWS, k) // CHUNK_BYTES,
                     right + nbytes_to(b, 0, k) // CHUNK_BYTES,
                     (dtype, b.sheet.dtype),
-                    accumulate=True if k else continues,
+                    accumulate=True if k else step.continues,
                     transpose_a=not a.sheet.k_major,
                     transpose_b=not b.sheet.k_major,
                 )
         lang.wgmma_commit()
-        step.between(0, 1)
 
     def wait(self, pending: int, sums: lang.Tensor) -> None:
         lang.wgmma_wait(pending, *(() if pending else _rows(sums)))
