@@ -86,6 +86,17 @@ def test_the_halves_of_swiglu_have_their_own_scales(hopper):
     torch.testing.assert_close(exact(result), swiglu(true(x) @ true(w).T), rtol=1e-5, atol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_scales_of_any_dtype_and_strides_and_a_nan_in_the_last_row(hopper, dtype):
+    """The rows past the end take the last row's scales."""
+    x, w = operand(hopper, FINE, 150, 656, scale_dtype=dtype), operand(hopper, COARSE, 264, 656, scale_dtype=dtype)
+    expected = true(x) @ true(w).T
+    x.scales[-1, 2] = expected[-1] = torch.nan
+    x, w = (tw.Quantized(q.values, q.scales.T.contiguous().T, q.format) for q in (x, w))
+    result = tw.linear(x, w, out_dtype="float32", kernel=WIDEST)
+    torch.testing.assert_close(exact(result), expected, rtol=0, atol=0, equal_nan=True)
+
+
 @exhaustive
 def test_a_column_major_result_swaps_the_scales_too(hopper):
     x, w = pair(hopper, "blocks", 264, 270, 272)

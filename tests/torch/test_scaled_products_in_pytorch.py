@@ -82,6 +82,16 @@ def test_scaled_mm(device, of_x, of_w, has_bias):
     assert_equal(result, true(x) @ true(w).T + (0 if bias is None else exact(bias)))
 
 
+@pytest.mark.hopper
+def test_block_scales_are_served_by_default():
+    x, w = operand("cuda", FINE, 256, 512), operand("cuda", COARSE, 384, 512)
+    arguments = x.values.clone(), w.values.clone().T, x.scales.T.contiguous().T, w.scales.clone().T
+    with tilewright.torch.use() as report:
+        result = torch._scaled_mm(*arguments, out_dtype=torch.float32)
+    assert report.served["aten::_scaled_mm"] == 1
+    assert torch.equal(result, torch._scaled_mm(*arguments, out_dtype=torch.float32))
+
+
 def test_int_mm(device):
     a, b = (Kind(device, torch.int8).integers(rows, 144).clone() for rows in (40, 72))
     assert_equal(served("_int_mm", device, a, b.T), exact(a) @ exact(b).T)

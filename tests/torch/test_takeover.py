@@ -57,6 +57,22 @@ def test_large_filters_and_few_pixels_are_left_to_cudnn(shapes):
     assert "cuDNN" in policy.why_slower("convolution", (x, weight, None))
 
 
+@pytest.mark.parametrize(
+    ("of_a", "of_b", "declined"),
+    [
+        ((256, 4), (4, 3), False),
+        ((256, 4), (4, 384), True),
+        ((2, 4), (4, 384), True),
+        ((256, 1), (1, 384), True),
+        ((), (), True),
+    ],
+)
+def test_only_the_usual_blocks_of_fp8_are_taken(of_a, of_b, declined):
+    a, b = (torch.empty(x, dtype=torch.uint8, device="meta") for x in ((256, 512), (512, 384)))
+    scales = (torch.empty(x, device="meta") for x in (of_a, of_b))
+    assert (policy.why_slower("_scaled_mm", (a, b, *scales)) is not None) == declined
+
+
 @pytest.mark.parametrize(("capability", "declined"), [((8, 0), True), ((9, 0), False), ((10, 0), True)])
 def test_products_are_taken_only_on_hopper(capability, declined, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)

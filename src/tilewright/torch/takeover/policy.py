@@ -8,7 +8,7 @@ import torch
 from tilewright.lang.threads import HOPPER
 
 _MATMULS = frozenset(("mm", "addmm", "bmm", "baddbmm"))
-PRODUCTS = _MATMULS | {"_int_mm", "_grouped_mm", "convolution"}
+PRODUCTS = _MATMULS | {"_int_mm", "_scaled_mm", "_grouped_mm", "convolution"}
 
 # The operators that are registered unless `include` names others. Casts and clones arrive as `copy_`.
 BY_DEFAULT = PRODUCTS | {
@@ -20,7 +20,7 @@ BY_DEFAULT = PRODUCTS | {
 }
 
 _SMALL_ON_HOST = 1024  # elements, up to which handing a call back costs more than serving it
-_FEW_ROWS, _DEEP, _ALIGNMENT = 128, 3, 16
+_FEW_ROWS, _DEEP, _ALIGNMENT, _BLOCK = 128, 3, 16, 128
 _CHANNELS, _LARGE_IMAGES, _MANY_PIXELS, _MOST_TAPS = 64, 1 << 22, 1 << 13, 3
 
 TOO_SMALL = "PyTorch is faster on tensors this small"
@@ -42,6 +42,8 @@ def why_slower(operator: str, values: Sequence[Any]) -> str | None:
         return "PyTorch's products are faster on GPUs other than Hopper"
     if operator in _MATMULS and _is_deep(*tensors[:2]):
         return "PyTorch is as fast when K is long beside the result"
+    if operator == "_scaled_mm" and not _has_usual_blocks(*tensors[:2], *tensors[-2:]):
+        return "PyTorch is about as fast, except with scales for blocks of 1 x 128 by 128 x 128"
     if operator == "convolution" and not _suits_im2col(*tensors[:2]):
         return "cuDNN is faster unless small filters meet large channels-last images, ungrouped and in whole tiles"
     if operator == "cat" and all(x.is_contiguous() for x in tensors):
@@ -55,6 +57,11 @@ def _is_deep(a: Any, b: Any) -> bool:
     starts = [max(x.stride()[-2:]) * x.itemsize | x.data_ptr() for x in (a, b)]
     is_aligned = not (starts[0] | starts[1] | n * b.itemsize) % _ALIGNMENT
     return bool(min(m, n) > _FEW_ROWS and k >= _DEEP * max(m, n) and is_aligned)
+
+
+def _has_usual_blocks(a: Any, b: Any, of_a: Any, of_b: Any) -> bool:
+    steps = a.shape[1] // _BLOCK
+    return bool(steps > 1 and of_a.shape == (len(a), steps) and of_b.shape == (steps, -(-b.shape[1] // _BLOCK)))
 
 
 def _suits_im2col(x: Any, weight: Any) -> bool:
