@@ -39,6 +39,7 @@ def test_a_gpu_that_computes_nothing_fails(fresh_cli, fake_gpu):
 def test_on_the_gpu(cli, monkeypatch, arrays):
     if "PyTorch" not in arrays:
         monkeypatch.setitem(sys.modules, "torch", None)
+        monkeypatch.delitem(sys.modules, "torch._dynamo", raising=False)
         monkeypatch.setattr(sys.modules["tilewright.cli.demo"], "ON_GPU", mlp.Block(512, 256, 1024))
     elif not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
