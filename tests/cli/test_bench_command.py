@@ -167,6 +167,7 @@ def test_a_gpu_needs_a_cuda_pytorch(cli, monkeypatch, tmp_path, words):
         monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     else:
         monkeypatch.setitem(sys.modules, "torch", None)
+        monkeypatch.delitem(sys.modules, "torch._dynamo", raising=False)
     message = cli("bench", "--json", tmp_path / "run.json").refusal()
     assert words in message
     assert "pip install 'torch" in message
