@@ -22,11 +22,12 @@ def every_value(dtype):
 
 
 def converted(x, name):
-    """The rules: float8 saturates; a float reaches an integer by truncation, saturating at 32 or 64 bits."""
+    """float8 saturates, but e5m2 keeps infinities. A float truncates to an integer, saturating at 32 or 64 bits."""
     target, is_float = numpy_dtype(name), x.dtype.kind not in "biu"
     if name in NARROW:
         limit = float(ml_dtypes.finfo(target).max) if target.itemsize == 1 else math.inf
-        return np.clip(x.astype(np.float32), -limit, limit).astype(target)
+        x = x.astype(np.float32)
+        return np.where(np.isinf(x) & (name == "float8_e5m2"), x, np.clip(x, -limit, limit)).astype(target)
     if is_float and target.kind in "iu":
         info = np.iinfo(target if target.itemsize >= 4 else np.int32)
         whole = [0 if v != v else int(min(max(v, info.min), info.max)) for v in x.astype(np.float64).tolist()]

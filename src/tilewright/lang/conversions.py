@@ -48,12 +48,17 @@ TW_FUNCTION u16 to_float16(float x) {
 )
 
 _FLOAT8 = Helper("""
-template <int M, int B, u32 LARGEST> TW_FUNCTION u8 to_float8(float x) {
+template <int M, int B, u32 LARGEST> TW_FUNCTION u8 saturate_float8(float x) {
   const u32 magnitude = round_magnitude<M, B>(x);
   return x != x ? 0x7F : (magnitude < LARGEST ? magnitude : LARGEST) | (bit_cast<u32>(x) >> 24 & 0x80);
 }
-TW_FUNCTION u8 to_float8_e4m3fn(float x) { return to_float8<3, 7, 0x7E>(x); }
-TW_FUNCTION u8 to_float8_e5m2(float x) { return to_float8<2, 15, 0x7B>(x); }
+TW_FUNCTION u8 saturate_float8_e4m3fn(float x) { return saturate_float8<3, 7, 0x7E>(x); }
+TW_FUNCTION u8 saturate_float8_e5m2(float x) { return saturate_float8<2, 15, 0x7B>(x); }
+TW_FUNCTION u8 to_float8_e4m3fn(float x) { return saturate_float8_e4m3fn(x); }
+TW_FUNCTION u8 to_float8_e5m2(float x) {
+  const u32 bits = bit_cast<u32>(x);
+  return (bits & 0x7FFFFFFF) == 0x7F800000 ? 0x7C | (bits >> 24 & 0x80) : saturate_float8_e5m2(x);
+}
 TW_FUNCTION float from_float8_e5m2(u8 x) { return from_float16(x << 8); }
 TW_FUNCTION float from_float8_e4m3fn(u8 x) {
   return from_float16((x & 0x7F) == 0x7F ? 0x7FFF : (x & 0x80) << 8 | (x & 0x7F) << 7) * 256.0f;
@@ -89,7 +94,10 @@ def working(dtype: DType) -> DType:
 
 @functools.cache
 def conversion(source: DType, target: DType) -> Intrinsic:
-    """Converts one lane. A float truncates to an integer and saturates at 32 or 64 bits; float8 saturates."""
+    """Converts one lane.
+
+    A float truncates to an integer and saturates at 32 or 64 bits. float8 saturates, but e5m2 keeps infinities.
+    """
     form, helpers = "$0", NARROW_HELPERS.get(source, ()) + NARROW_HELPERS.get(target, ())
     if source is dtypes.bool_ and target is dtypes.float32:  # g++ 12 does not vectorise the plain cast
         return Intrinsic("cast", "(float)$0", "($0 ? 1.0f : 0.0f)", lanewise=True)

@@ -224,7 +224,7 @@ def isnan(x: Any) -> Any:
 
 
 def _magnitude(x: Any) -> Any:
-    """Not rounded back, which would saturate a float8's infinity."""
+    """`abs(x)` in the working dtype, which spares a conversion back."""
     return builtins.abs(cast(x, working(x.dtype)) if isinstance(x, Value) else as_operand(x))
 
 

@@ -109,7 +109,7 @@ def _paired(dtype: DType, lanes: int) -> ir.Intrinsic:
     signature = f"template <int N> TW_FUNCTION Line<u8, N> saturated_{dtype}(Line<float, N> x)"
     one_by_one = f"""
   Line<u8, N> r;
-  TW_UNROLL for (int i = 0; i < N; ++i) r[i] = to_{dtype}(x[i]);
+  TW_UNROLL for (int i = 0; i < N; ++i) r[i] = saturate_{dtype}(x[i]);
   return r;"""
     instruction = f"cvt.rn.satfinite.{dtype.name[7:11]}x2.f32"
     helper = ir.Helper(
