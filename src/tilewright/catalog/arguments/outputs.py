@@ -58,3 +58,18 @@ def check_output(call: Call, out: View, shape: tuple[int, ...], elementwise: Con
             stretched = item.broadcast_to(shape)
             if item.slot not in elementwise or stretched is None or not same_elements(stretched, out):
                 raise ArgumentError(f"{name} overlaps {call.names[item.slot]} in memory; write to another array")
+
+
+def holds(dtype: DType, result: DType) -> bool:
+    """Whether an output of `dtype` takes every value of `result` with no more loss than a float's rounding."""
+    return dtype.is_float or (
+        not result.is_float and dtype.smallest <= result.smallest <= result.largest <= dtype.largest
+    )
+
+
+def require_holds(name: str, dtype: DType, result: DType, keyword: str = "out_dtype") -> None:
+    """Refuses an output of `dtype` that would wrap or truncate a `result`. The caller asks for that with `keyword`."""
+    if not holds(dtype, result):
+        raise ArgumentTypeError(
+            f"{name} is {dtype} and cannot hold a {result} result; pass {keyword}='{dtype}' to convert it all the same"
+        )
