@@ -16,10 +16,14 @@ def can_start_early(target: Target) -> bool:
 
 
 def begin(starts_early: bool) -> None:
-    """Comes before a kernel's first access to global memory."""
+    """Comes before a kernel's first access to global memory.
+
+    Under programmatic dependent launch (PDL), the next kernel may read whatever this one does not write before its own
+    wait. So it must not start until the previous kernel has ended.
+    """
     if starts_early:
-        lang.allow_next_kernel()
         lang.wait_for_previous_kernel()
+        lang.allow_next_kernel()
 
 
 def cluster_number(backwards: Any) -> Any:

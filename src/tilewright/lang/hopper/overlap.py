@@ -1,4 +1,4 @@
-"""Lets a kernel's set-up overlap the end of the kernel before it in the stream."""
+"""Programmatic dependent launch (PDL): a kernel's set-up overlaps the end of the kernel before it in the stream."""
 
 from tilewright.lang.hopper import instruction
 from tilewright.lang.trace import current
@@ -14,5 +14,8 @@ def wait_for_previous_kernel() -> None:
 
 
 def allow_next_kernel() -> None:
-    """Lets a following kernel that waits for itself start once every block has said so, or ended."""
+    """Lets a following kernel that waits for itself start once every block has said so, or ended.
+
+    Call it after `wait_for_previous_kernel`, or the following kernel may overlap the previous one too.
+    """
     instruction("allow_next_kernel", "griddepcontrol.launch_dependents;", ";")
