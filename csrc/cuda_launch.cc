@@ -25,6 +25,7 @@ struct Driver {
   bool complete = library != nullptr;
   int (*get_context)(void**) = Find<decltype(get_context)>("cuCtxGetCurrent");
   int (*set_context)(void*) = Find<decltype(set_context)>("cuCtxSetCurrent");
+  int (*get_device)(int*) = Find<decltype(get_device)>("cuCtxGetDevice");
   int (*replace_address)(void*, uint64_t) = Find<decltype(replace_address)>("cuTensorMapReplaceAddress");
   int (*launch)(const LaunchConfig*, uint64_t, void**, void**) = Find<decltype(launch)>("cuLaunchKernelEx");
 
@@ -41,15 +42,22 @@ const Driver& driver() {
   return instance;
 }
 
+// The ordinal of the current context's device, or -1 if the thread has no context.
+int CurrentDevice() {
+  int device;
+  return driver().get_device(&device) == 0 ? device : -1;
+}
+
 }  // namespace
 
-ContextScope::ContextScope(uint64_t context) {
-  void* wanted = reinterpret_cast<void*>(context);
+ContextScope::ContextScope(uint64_t primary) {
+  void* wanted = reinterpret_cast<void*>(primary);
   status_ = driver().complete ? driver().get_context(&previous_) : kErrorNotFound;
-  if (status_ == 0 && previous_ != wanted) {
-    status_ = driver().set_context(wanted);
-    switched_ = status_ == 0 && previous_;
-  }
+  if (status_ != 0 || previous_ == wanted) return;
+  const int callers_device = CurrentDevice();
+  status_ = driver().set_context(wanted);
+  switched_ = status_ == 0 && CurrentDevice() != callers_device;
+  if (status_ == 0 && !switched_) status_ = driver().set_context(previous_);
 }
 
 ContextScope::~ContextScope() {

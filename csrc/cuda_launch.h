@@ -5,10 +5,11 @@
 
 namespace tilewright {
 
-// Makes a context current for its lifetime. A thread that had none keeps it, as after a CUDA runtime call.
+// Makes a device's primary context current for its lifetime, unless the thread already has a context of that device.
+// That may be a green context or the caller's own, whose default stream is not the primary context's.
 class ContextScope {
  public:
-  explicit ContextScope(uint64_t context);
+  explicit ContextScope(uint64_t primary);
   ~ContextScope();
   int status() const { return status_; }
 

@@ -1,7 +1,6 @@
 // The launcher's own check of an operand, for a caller that skips the catalogue's. catalog/metadata.py words the fault.
 
-#include <tvm/ffi/function.h>
-#include <tvm/ffi/string.h>
+#include <cstring>
 
 #include "packed_array.h"
 
@@ -15,10 +14,12 @@ struct Requirement {
 // A fault on an axis is reported as kStride plus the axis.
 enum Fault : int { kNone, kDtype, kRank, kAlignment, kStride };
 
-int FirstFault(const tvm::ffi::Bytes& packed, const tvm::ffi::Bytes& wanted) {
-  const UnpackedArray array(packed.data());
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) int tilewright_first_fault(const char* packed, const char* wanted) {
+  const UnpackedArray array(packed);
   Requirement requirement;
-  std::memcpy(&requirement, wanted.data(), sizeof requirement);
+  std::memcpy(&requirement, wanted, sizeof requirement);
   if (array.header.code != requirement.code || array.header.bits != requirement.bits) return kDtype;
   if (array.header.rank != requirement.rank) return kRank;
   for (int axis = 0; axis < requirement.rank; ++axis) {
@@ -28,9 +29,5 @@ int FirstFault(const tvm::ffi::Bytes& packed, const tvm::ffi::Bytes& wanted) {
   }
   return array.header.address % requirement.alignment ? kAlignment : kNone;
 }
-
-}  // namespace
-
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(first_fault, FirstFault);
 
 }  // namespace tilewright

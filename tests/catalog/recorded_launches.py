@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -75,6 +76,25 @@ def test_cuda_parameters_are_renewed_without_planning(native, monkeypatch):
         assert parameters == (True, out.address, -3, value, out.address, 2.0, 0, 64)
     assert list(SHAPES) == [5, 2, 1, 64, 1, 1, 100_000]
     assert bool(planned) is not native
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(("callers", "used"), [(0, 2), (1, 2), (2, 2), (3, 2), (4, 4)])
+def test_a_call_runs_in_the_callers_context_if_that_is_on_its_device(callers, used, native, monkeypatch):
+    """The primary context of device 1 is 2, and 4 is another of that device. A thread with no context keeps none."""
+    monkeypatch.setattr(tw.options, "use_tvm_ffi", native)
+    out, synchronized = vector(64, 1), (ctypes.c_uint64 * 2).in_dll(FAKE, "last_synchronized")
+
+    def fill():
+        driver.api.call("cuCtxSetCurrent", callers)
+        tw.fill_(out, 1.0)
+        return int(driver.api.call("cuCtxGetCurrent")), ctypes.c_uint64.in_dll(FAKE, "last_context").value
+
+    for _ in ("cold", "warm"):
+        synchronized[:] = 0, 0
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(fill).result() == (callers, used)
+        assert list(synchronized) == [1, used]  # 1 is the legacy stream, whatever cuda-bindings takes 0 for
 
 
 @pytest.mark.parametrize(("declared", "code"), [("float", "f"), ("int", "i"), ("short", "h"), ("long long", "q")])

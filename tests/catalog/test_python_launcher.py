@@ -41,7 +41,7 @@ def test_the_same_bits(kind, monkeypatch):
         ]
 
     expected = results()
-    monkeypatch.setattr(native, "_launcher", lambda: pytest.fail("the native launcher was used"))
+    monkeypatch.setattr(native, "make_table", lambda: pytest.fail("the native launcher was used"))
     with options(use_tvm_ffi=False):
         assert all(torch.equal(*pair) for pair in zip(results(), expected, strict=True))
 

@@ -31,7 +31,7 @@ def test_each_missing_thing_says_what_to_install(fresh_cli, tmp_path):
     assert (outcome.status, outcome.err) == (0, "")
     assert "install" in outcome.fact("GPU")
     assert "install" in outcome.fact("Driver")
-    assert "nvidia-cuda-nvrtc" in outcome.fact("NVRTC")
+    assert "cuda-bindings[all]" in outcome.fact("NVRTC")
     assert "install g++" in outcome.fact("Host compiler")
     assert "pip install apache-tvm-ffi" in outcome.fact("Launcher")
     assert "set TILEWRIGHT_CACHE_DIR" in outcome.fact("Cache")

@@ -1,5 +1,6 @@
 // A stand-in for libcuda.so.1 with two Hopper devices. It runs no kernel: it records what it is asked, and refuses
-// a call made in the wrong context. A handle's low byte is the context that made it, which is its ordinal plus 1.
+// a call made in the wrong context. A handle's low byte is the context that made it. A primary context is its device's
+// ordinal plus 1, and contexts 3 and 4 are second ones of the two devices. A library and its kernels have no context.
 #include <dlfcn.h>
 
 #include <cstdint>
@@ -30,7 +31,8 @@ static const size_t parameter_sizes[] = {8, 4, 4, 128};  // every kernel is (poi
 
 extern "C" {
 int live, busy, replays;
-uint64_t last_wait[2];
+uint64_t last_wait[2], last_synchronized[2];  // the second is a stream and its context
+uint64_t last_context;  // of a launch
 uint64_t last_launch[11];  // grid, block, shared bytes, stream, cluster
 unsigned char last_arguments[144];
 
@@ -94,7 +96,11 @@ int cuPointerGetAttributes(unsigned count, int* attributes, void** out, uintptr_
 
 int cuStreamCreateWithPriority(Handle* out, unsigned, int) { return make(out); }
 int cuStreamDestroy(Handle stream) { return destroy(stream); }
-int cuStreamSynchronize(Handle stream) { return capturing && stream == capturing ? CAPTURE_UNSUPPORTED : touch(stream); }
+int cuStreamGetCtx(Handle stream, Handle* out) { IN_CONTEXT; *out = stream > 2 ? stream & 255 : current; return OK; }
+int cuStreamSynchronize(Handle stream) {
+  last_synchronized[0] = stream, last_synchronized[1] = current;
+  return capturing && stream == capturing ? CAPTURE_UNSUPPORTED : touch(stream);
+}
 int cuStreamQuery(Handle stream) { return busy ? NOT_READY : touch(stream); }
 int cuStreamWaitEvent(Handle stream, Handle event, unsigned) { last_wait[0] = stream; last_wait[1] = event; return touch(stream); }
 int cuEventCreate(Handle* out, unsigned) { return make(out); }
@@ -118,33 +124,37 @@ int cuGraphDestroy(Handle graph) { return destroy(graph); }
 int cuGraphExecDestroy(Handle graph) { return destroy(graph); }
 int cuGraphLaunch(Handle graph, Handle stream) { OWNED(graph); ++replays; return touch(stream); }
 
-int cuModuleLoadDataEx(Handle* out, const char* image, unsigned, int*, void** values) {
+int cuLibraryLoadData(Handle* out, const char* image, int*, void** values, unsigned, int*, void**, unsigned) {
   UNSAFE_IN_CAPTURE;
-  if (image[0] == 0x7f || strstr(image, ".version")) return make(out);
-  snprintf(static_cast<char*>(values[0]), size_t(values[1]), "line 1: not PTX");
-  return INVALID_PTX;
+  const bool valid = image[0] == 0x7f || strstr(image, ".version");
+  if (!valid) snprintf(static_cast<char*>(values[0]), size_t(values[1]), "line 1: not PTX");
+  ++live;
+  *out = ++serial << 8 | valid;
+  return OK;
 }
-int cuModuleUnload(Handle module) { return destroy(module); }
-int cuModuleGetFunction(Handle* out, Handle module, const char* name) {
-  OWNED(module);
+int cuLibraryGetModule(Handle* out, Handle library) { IN_CONTEXT; *out = library; return library & 1 ? OK : INVALID_PTX; }
+int cuLibraryUnload(Handle) { --live; return OK; }
+int cuLibraryGetKernel(Handle* out, Handle, const char* name) {
   if (!strcmp(name, "absent")) return NOT_FOUND;
-  *out = ++serial << 8 | current;
+  *out = ++serial << 8;
   functions[*out] = {{0, 512}, {1, 1024}, {4, 40}, {5, 90}, {6, 90}, {8, 47 << 10}, {9, -1}};
   return OK;
 }
-int cuModuleGetFunctionCount(unsigned* out, Handle module) { *out = 1; return touch(module); }
-int cuModuleEnumerateFunctions(Handle* out, unsigned, Handle module) { *out = module; return touch(module); }
-int cuFuncGetName(const char** out, Handle) { *out = "kernel"; return OK; }
-int cuFuncGetAttribute(int* out, int attribute, Handle function) { *out = functions[function][attribute]; return touch(function); }
-int cuFuncSetAttribute(Handle function, int attribute, int value) { functions[function][attribute] = value; return touch(function); }
-int cuFuncGetParamInfo(Handle function, size_t index, size_t*, size_t* size) {
+int cuLibraryGetKernelCount(unsigned* out, Handle) { *out = 1; return OK; }
+int cuLibraryEnumerateKernels(Handle* out, unsigned, Handle library) { *out = library; return OK; }
+int cuKernelGetFunction(Handle* out, Handle kernel) { IN_CONTEXT; UNSAFE_IN_CAPTURE; *out = kernel; return OK; }
+int cuKernelGetName(const char** out, Handle) { *out = "kernel"; return OK; }
+int cuKernelGetAttribute(int* out, int attribute, Handle kernel, int) { *out = functions[kernel][attribute]; return OK; }
+int cuKernelSetAttribute(int attribute, int value, Handle kernel, int) { functions[kernel][attribute] = value; return OK; }
+int cuKernelGetParamInfo(Handle, size_t index, size_t*, size_t* size) {
   if (index >= 4) return INVALID_VALUE;
   *size = parameter_sizes[index];
-  return touch(function);
+  return OK;
 }
 
 static int record(const Config* config, Handle function) {
-  OWNED(function); OWNED(config->stream);
+  OWNED(config->stream);
+  last_context = current;
   if (int(config->sizes[6]) > functions[function][8]) return INVALID_VALUE;
   for (int i = 0; i < 7; ++i) last_launch[i] = config->sizes[i];
   last_launch[7] = config->stream;
@@ -156,7 +166,7 @@ int cuLaunchKernelEx(const Config* config, Handle function, void** arguments, vo
   return record(config, function);
 }
 int cuOccupancyMaxActiveClusters(int* out, Handle function, const Config* config) { *out = 66; return record(config, function); }
-int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* out, Handle function, int threads, size_t) { *out = 2048 / threads; return touch(function); }
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* out, Handle, int threads, size_t) { *out = 2048 / threads; return touch(0); }
 
 // The "map" is the call's own arguments, so that a test can read them back.
 struct Map { uint64_t address, strides[4]; uint32_t sizes[5]; int16_t box[5], lower[3], upper[3]; uint8_t steps[5], choices[8]; };

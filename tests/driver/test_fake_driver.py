@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tilewright.driver import packages
+
 HERE = Path(__file__).parent
 
 
@@ -61,7 +63,7 @@ for rows in (1, 2):  # the fake's bit 85 is bit 21 of the stride
 @pytest.mark.parametrize(
     ("variables", "words"),
     [
-        ({"FAKE_VERSION": "12080"}, "supports only CUDA 12.8; install NVIDIA's driver, release 580"),
+        ({"FAKE_VERSION": "12060"}, "supports only CUDA 12.6; install NVIDIA's driver, release 570"),
         ({"FAKE_INIT_RESULT": "100"}, "CUDA_ERROR_NO_DEVICE"),
     ],
 )
@@ -78,6 +80,18 @@ except SetupError as error:
     count, reason = run("-c", script, **variables).splitlines()
     assert count == "0"
     assert words in reason
+
+
+def test_a_cuda_12_driver_needs_cuda_12_packages(run):
+    script = """
+import tilewright as tw
+try:
+    print(tw.driver.Device(0).name)
+except tw.SetupError as error:
+    print(error)
+"""
+    expected = "Fake 0" if packages.major() == 12 else "update the driver, or run: pip install 'cuda-bindings[all]<13'"
+    assert expected in run("-c", script, FAKE_VERSION="12080")
 
 
 def test_missing_bindings_are_not_mistaken_for_a_missing_gpu(run):

@@ -67,7 +67,7 @@ def test_the_version_is_that_of_the_library_in_use(monkeypatch):
 
 def test_a_missing_nvrtc_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(SetupError, match=r"pip install .*nvidia-cuda-nvrtc"):
+    with pytest.raises(SetupError, match=r"pip install 'cuda-bindings\[all\]'"):
         nvrtc._bindings.__wrapped__()
 
 

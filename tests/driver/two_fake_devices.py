@@ -95,7 +95,7 @@ def test_a_launch_passes_its_shape_and_arguments():
     assert kernel.max_dynamic_shared_bytes == 100_000
 
     kernel.launch(None, np.uint32(9), ctypes.c_float(2), NO_MAP, grid=1, block=1, shared_bytes=16)
-    assert list(LAUNCH) == [1, 1, 1, 1, 1, 1, 16, 0, 0, 0, 0]
+    assert list(LAUNCH) == [1, 1, 1, 1, 1, 1, 16, 1, 0, 0, 0]
     assert ARGUMENTS.raw[:16] == struct.pack("<Qif", 0, 9, 2)
     assert kernel.max_dynamic_shared_bytes == 100_000
 
@@ -141,6 +141,8 @@ def test_another_device_or_context_is_refused():
     api.call("cuCtxSetCurrent", 3)  # a second context of device 0
     foreign = tma.tensor_map(View(int(api.call("cuMemAlloc", 128)), (64,), (1,), float16, Device("cuda", 0)), (64,))
     assert (foreign.device, foreign.context) == (driver.Device(0), 3)
+    kernel.launch(0, 1, 1.0, foreign, grid=1, block=1)
+    api.call("cuCtxSetCurrent", 1)
     with pytest.raises(ArgumentError, match="belongs to context 0x3"):
         kernel.launch(0, 1, 1.0, foreign, grid=1, block=1)
 
@@ -282,7 +284,7 @@ def test_the_interfaces_stream_is_waited_for_unless_it_is_ours(producer, consume
     waited[:] = 99, 0
     FOREIGN.view(described(array_on(1), stream=producer), "x", consumer)
     is_ordered = producer in (None, consumer) or (producer, consumer) == (1, 0)
-    assert (waited[0], waited[1] & 255) == ((99, 0) if is_ordered else (consumer, driver.Device(1).context))
+    assert (waited[0], waited[1] & 255) == ((99, 0) if is_ordered else (consumer or 1, driver.Device(1).context))
 
 
 def test_the_interfaces_layouts():

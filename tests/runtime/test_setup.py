@@ -1,7 +1,11 @@
 """What importing costs, and what a machine that lacks something is told."""
 
+import gc
+import importlib
 import shutil
+import struct
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ import pytest
 import tilewright as tw
 from tilewright.driver import nvrtc
 from tilewright.runtime import native
+from tilewright.runtime.call import lone_view, pack
 from tilewright.targets.cuda import cuda_target
 from tilewright.targets.target import Source
 
@@ -43,6 +48,37 @@ def test_a_numpy_call_imports_no_pytorch_and_pytorch_works_afterwards(device):
     assert run_python(script, device).splitlines() == ["8.0 False False", "8.0", "32.0", "72.0"]
 
 
+def test_tvm_ffi_knows_pytorch_although_we_were_called_first():
+    script = """
+        import os, sys, numpy, tilewright as tw
+        before = dict(os.environ), list(sys.meta_path)
+        x = numpy.zeros(4, "f")
+        print([tw.fill_(x, value)[0].item() for value in (1.5, 2.5, 3, True)], "tvm_ffi" in sys.modules)
+        print(before == (dict(os.environ), sys.meta_path))
+
+        import ml_dtypes, torch, tvm_ffi
+        print(tvm_ffi.convert(torch.float16), tvm_ffi.convert(numpy.dtype(ml_dtypes.bfloat16)))
+        print(tw.fill_(torch.zeros(4), 4.5)[0].item(), tw.fill_(x, 5.5)[0])
+    """
+    assert run_python(script).splitlines() == ["[1.5, 2.5, 3.0, 1.0] False", "True", "float16 bfloat16", "4.5 5.5"]
+
+
+def test_a_table_behind_the_c_abi_keeps_its_outcomes_as_long_as_it_lives(monkeypatch):
+    monkeypatch.setattr(native, "_has_pytorch", lambda: False)
+    (run, add), array = native.make_table(), pack(lone_view(np.ones((3, 8), np.float32), "x"))
+    outcome = weakref.ref(stored := type("Outcome", (), {})())
+    assert struct.unpack("9q", run(None, array, 2))[-5:] == (2, 3, 8, 8, 1)  # a miss gives the rank, shape and strides
+    assert add(b"", stored, None, array, 2) is stored
+    del stored
+    assert run(None, array, -7) is outcome() is not None
+    assert [type(run(None, array, x)) for x in (2.0, True, None, "unreadable")] == [bytes, bytes, bytes, type(None)]
+    with pytest.raises(TypeError, match="cannot read one of the values"):
+        add(b"", None, None, "unreadable")
+    del run, add
+    gc.collect()
+    assert outcome() is None
+
+
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_a_missing_or_broken_compiler(monkeypatch, compiler):
     a, out, epilogue = np.ones((8, 8), np.float32), np.full((8, 8), GUARD, np.float32), unseen_identity()
@@ -67,7 +103,8 @@ def test_no_shell_sees_the_compilers_name(monkeypatch, tmp_path):
 
 def test_a_missing_launcher(monkeypatch):
     a = np.ones((8, 8), np.float32)
-    monkeypatch.setattr(native, "_launcher", native._launcher.__wrapped__)
+    importlib.import_module("torch")
+    monkeypatch.setattr(native, "_module", native._module.__wrapped__)
     monkeypatch.setattr(native, "_LIBRARY", "libabsent.so")
     with refused(RuntimeError, "has not been built; install Tilewright with pip"):
         tw.matmul(a, a, epilogue=unseen_identity())
@@ -79,7 +116,7 @@ def test_a_missing_launcher(monkeypatch):
 def test_missing_nvrtc(monkeypatch):
     monkeypatch.setattr(nvrtc, "_bindings", nvrtc._bindings.__wrapped__)
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with refused(RuntimeError, "cannot load NVRTC.*pip install.*nvidia-cuda-nvrtc"):
+    with refused(RuntimeError, "cannot load NVRTC.*pip install 'cuda-bindings\\[all\\]'"):
         cuda_target((9, 0)).build(Source('extern "C" __global__ void f() {}', "f", False))
 
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewright.base.errors import SetupError
+from tilewright.driver import packages
 from tilewright.driver.errors import NOT_INITIALIZED, describe, raise_for
 
 _LIBRARY = "libcuda.so.1"
-_OLDEST_VERSION = (13, 0)
-_INSTALL_DRIVER = "install NVIDIA's driver, release 580 or later"
+_OLDEST_VERSION = (12, 8)
+_INSTALL_DRIVER = "install NVIDIA's driver, release 570 or later"
 
 
 @functools.cache
@@ -29,7 +30,7 @@ def _bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise SetupError(f"cannot import cuda-bindings ({error}); run: pip install 'cuda-bindings>=13,<14'") from None
+        raise SetupError(f"cannot import cuda-bindings ({error}); {packages.INSTALL}") from None
     return driver
 
 
@@ -39,6 +40,11 @@ def cuda() -> Any:
     driver = _bindings()
     if (found := version()) < _OLDEST_VERSION:
         raise SetupError(f"the NVIDIA driver supports only CUDA {found[0]}.{found[1]}; {_INSTALL_DRIVER}")
+    if found[0] < packages.major():
+        raise SetupError(
+            f"the NVIDIA driver supports only CUDA {found[0]}.{found[1]}, and cuda-bindings is for CUDA "
+            f"{packages.major()}; update the driver, or {packages.INSTALL_FOR_CUDA_12}"
+        )
     (code,) = driver.cuInit(0)
     if code == NOT_INITIALIZED:
         raise SetupError("CUDA cannot start; if this process was forked after CUDA started, use 'spawn' instead")

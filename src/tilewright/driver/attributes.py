@@ -32,7 +32,7 @@ class Attributes:
 
     @property
     def handle(self) -> int:
-        """The CUfunction, as an integer."""
+        """The CUkernel, as an integer."""
         if self.module._handle is None:
             raise ArgumentError(f"the module of {self.name} has been closed")
         return self._handle
@@ -146,10 +146,10 @@ class Attributes:
         self._set("CLUSTER_SCHEDULING_POLICY_PREFERENCE", _POLICIES.index(policy))
 
     def _get(self, name: str) -> int:
-        return int(self.device._call("cuFuncGetAttribute", _attribute(name), self.handle))
+        return int(api.call("cuKernelGetAttribute", _attribute(name), self.handle, self.device._handle))
 
     def _set(self, name: str, value: int) -> None:
-        self.device._call("cuFuncSetAttribute", self.handle, _attribute(name), int(value))
+        api.call("cuKernelSetAttribute", _attribute(name), int(value), self.handle, self.device._handle)
 
 
 def _attribute(name: str) -> object:

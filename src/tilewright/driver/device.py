@@ -1,4 +1,4 @@
-"""A GPU and its primary context."""
+"""A GPU, and the context in which its work runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from tilewright.driver import api, pointers
 
 
 class Device:
-    """A GPU. There is one object per ordinal. All work runs in its primary context, the one PyTorch and CuPy use."""
+    """A GPU. There is one object per ordinal.
+
+    Work runs in the thread's current context if that is on this GPU, and otherwise in the primary context.
+    """
 
     _all: ClassVar[dict[int, Device]] = {}
     ordinal: int
@@ -87,7 +90,9 @@ class Device:
 
     def synchronize(self) -> None:
         """Waits for all work on the device."""
-        self._call("cuCtxSynchronize")
+        for context in {self._callers_context(), self.context}:
+            with activated(context):
+                api.call("cuCtxSynchronize")
 
     def __repr__(self) -> str:
         return f"Device({self.ordinal})"
@@ -99,24 +104,33 @@ class Device:
     def _handle(self) -> Any:
         return api.call("cuDeviceGet", self.ordinal)
 
-    @contextlib.contextmanager
-    def _activated(self) -> Iterator[None]:
-        # The CUDA runtime takes its current device from the current context, so even "none" must be put back.
-        previous = api.call("cuCtxGetCurrent")
-        if int(previous) == self.context:
-            yield
-            return
-        api.call("cuCtxSetCurrent", self.context)
-        try:
-            yield
-        finally:
-            api.call("cuCtxSetCurrent", previous)
+    def _callers_context(self) -> int:
+        """The thread's current context if it is on this device, as a green context may be, or else the primary one."""
+        current = int(api.call("cuCtxGetCurrent"))
+        if current not in (0, self.context) and int(api.call("cuCtxGetDevice")) == self.ordinal:
+            return current
+        return self.context
 
     def _call(self, name: str, *arguments: Any) -> Any:
         if int(api.call("cuCtxGetCurrent")) == self.context:
             return api.call(name, *arguments)
-        with self._activated():
+        with activated(self._callers_context()):
             return api.call(name, *arguments)
+
+
+@contextlib.contextmanager
+def activated(context: int) -> Iterator[None]:
+    """Makes `context` current for a `with` block."""
+    # The CUDA runtime takes its current device from the current context, so even "none" must be put back.
+    previous = api.call("cuCtxGetCurrent")
+    if int(previous) == context:
+        yield
+        return
+    api.call("cuCtxSetCurrent", context)
+    try:
+        yield
+    finally:
+        api.call("cuCtxSetCurrent", previous)
 
 
 def as_device(device: Device | int | None) -> Device:

@@ -12,6 +12,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver import api
 from tilewright.driver.arguments import pack
 from tilewright.driver.attributes import CLUSTER_LIMITS, Attributes
+from tilewright.driver.device import activated
 from tilewright.driver.errors import INVALID_VALUE, raise_for
 from tilewright.driver.graph import keep_if_captured
 from tilewright.driver.stream import handle_on
@@ -68,7 +69,8 @@ class Function(Attributes):
         if sizes is None:
             return self.max_active_blocks(block, shared_bytes) * self.device.multiprocessors
         config = self._config(sizes, block, sizes, shared_bytes)
-        return int(self.device._call("cuOccupancyMaxActiveClusters", self.handle, config))
+        with activated(self.device.context):  # a green context would count only its own multiprocessors
+            return int(api.call("cuOccupancyMaxActiveClusters", self.handle, config))
 
     def __repr__(self) -> str:
         return f"<Function {self.name} on cuda:{self.device.ordinal}>"
@@ -76,12 +78,12 @@ class Function(Attributes):
     def _parameters(self) -> tuple[int, ...]:
         if not hasattr(self, "_parameter_sizes"):
             sizes: list[int] = []
-            with self.device._activated():
+            with activated(self.device.context):
                 while True:
-                    code, _, size = api.cuda().cuFuncGetParamInfo(self.handle, len(sizes))
+                    code, _, size = api.cuda().cuKernelGetParamInfo(self.handle, len(sizes))
                     if code == INVALID_VALUE:  # the only way in which the driver tells their number
                         break
-                    raise_for(code, "cuFuncGetParamInfo")
+                    raise_for(code, "cuKernelGetParamInfo")
                     sizes.append(size)
             self._parameter_sizes = tuple(sizes)
         return self._parameter_sizes

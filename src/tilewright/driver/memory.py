@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver import api
-from tilewright.driver.device import Device, as_device
+from tilewright.driver.device import Device, activated, as_device
 from tilewright.driver.graph import keep_if_captured
 from tilewright.driver.resource import Resource
 from tilewright.driver.stream import handle_on
@@ -39,7 +39,7 @@ class Buffer(Resource):
         self.nbytes, self.kind = integer("nbytes", nbytes, 0, 2**63 - 1), kind
         device = as_device(device)
         allocate, flags, free = _KINDS[kind]
-        with device._activated(), api.outside_capture():
+        with activated(device.context), api.outside_capture():
             address = api.call(allocate, max(self.nbytes, 1), *flags)
         super().__init__(device, int(address), free)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver import api, nvrtc
-from tilewright.driver.device import Device, as_device
+from tilewright.driver.device import Device, activated, as_device
 from tilewright.driver.errors import NOT_FOUND, DriverError, raise_for
 from tilewright.driver.function import Function
 from tilewright.driver.resource import Resource, release
@@ -20,19 +20,23 @@ _ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")
 class Module(Resource):
     """A cubin, or PTX as text, loaded on a device.
 
+    It is a CUlibrary, so its kernels run in any context of the device: the driver takes the stream's.
     Only `close` unloads it: a graph that another library captured may still run its kernels, and we cannot tell.
     """
 
     def __init__(self, image: bytes | str, device: Device | int | None = None) -> None:
         terminated = ctypes.create_string_buffer(_checked(image))
         device = as_device(device)
-        cuda, log = api.cuda(), bytearray(_LOG_BYTES)
+        cuda = api.cuda()
+        self._log = log = bytearray(_LOG_BYTES)  # the driver may write to it whenever another context loads the code
         options = [cuda.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, cuda.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
-        with device._activated(), api.outside_capture():
-            code, handle = cuda.cuModuleLoadDataEx(
-                ctypes.addressof(terminated), len(options), options, [log, _LOG_BYTES]
-            )
-        raise_for(code, "cuModuleLoadDataEx", log.partition(b"\0")[0].decode(errors="replace").strip())
+        with activated(device.context), api.outside_capture():
+            address = ctypes.addressof(terminated)
+            code, handle = cuda.cuLibraryLoadData(address, options, [log, _LOG_BYTES], len(options), [], [], 0)
+            # The driver loads a library lazily, and finds a bad image only then.
+            if not code and (code := cuda.cuLibraryGetModule(handle)[0]):
+                api.call("cuLibraryUnload", handle)
+        raise_for(code, "cuLibraryLoadData", log.partition(b"\0")[0].decode(errors="replace").strip())
         super().__init__(device, int(handle), None)
         self._functions: dict[str, Function] = {}
 
@@ -54,9 +58,9 @@ class Module(Resource):
         module = self.handle
         if (function := self._functions.get(name)) is not None:
             return function
-        with self.device._activated(), api.outside_capture():
+        with activated(self.device.context), api.outside_capture():
             try:
-                handle = api.call("cuModuleGetFunction", module, name.encode())
+                handle = api.call("cuLibraryGetKernel", module, name.encode())
             except DriverError as error:
                 if error.code != NOT_FOUND:
                     raise
@@ -64,18 +68,19 @@ class Module(Resource):
                     f"the module has no kernel {name!r}; it has {self._kernel_names()}. "
                     'C++ mangles the name of a kernel that is not extern "C"'
                 ) from None
+            api.call("cuKernelGetFunction", handle)  # this loads the kernel now, and not in its first launch
         return self._functions.setdefault(name, Function(self, name, int(handle)))
 
     def close(self) -> None:
         """Unloads the module. Its kernels must have finished, and no graph may replay them."""
         if self._handle is not None:
-            release(self.device, "cuModuleUnload", self._handle)
+            release(self.device, "cuLibraryUnload", self._handle)
         super().close()
 
     def _kernel_names(self) -> list[str]:
-        count = api.call("cuModuleGetFunctionCount", self.handle)
-        handles = api.call("cuModuleEnumerateFunctions", count, self.handle) if count else ()
-        return sorted(api.call("cuFuncGetName", handle).decode() for handle in handles)
+        count = api.call("cuLibraryGetKernelCount", self.handle)
+        handles = api.call("cuLibraryEnumerateKernels", count, self.handle) if count else ()
+        return sorted(api.call("cuKernelGetName", handle).decode() for handle in handles)
 
 
 def _checked(image: object) -> bytes:

@@ -1,5 +1,6 @@
 """Compiles CUDA C++ with NVRTC. It needs no GPU and no driver."""
 
+import ctypes
 import functools
 import os
 import re
@@ -8,10 +9,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError, SetupError
+from tilewright.driver import packages
 
-_INSTALL = "run: pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'"
-_WHEEL_LIBRARY = "nvidia/cu13/lib/libnvrtc.so.13"
-_WHEEL_PREFIX, _WHEEL_SUFFIX = "nvidia_cuda_nvrtc-", ".dist-info"
+# For each major version, the library in NVRTC's wheel and the start of the name of that wheel's folder.
+_WHEELS = {
+    12: ("nvidia/cuda_nvrtc/lib/libnvrtc.so.12", "nvidia_cuda_nvrtc_cu12-"),
+    13: ("nvidia/cu13/lib/libnvrtc.so.13", "nvidia_cuda_nvrtc-"),
+}
+_WHEEL_SUFFIX = ".dist-info"
+_FIRST_WITH_A_CACHE = [12, 9]
 
 
 class Compiled(NamedTuple):
@@ -33,14 +39,16 @@ class Resources(NamedTuple):
     barriers: int
 
 
+class _Wheel(NamedTuple):
+    library: str
+    version: str
+
+
 @functools.cache
 def version() -> str:
     """NVRTC's version. A wheel's is read from its folder's name, because loading the library takes 0.1 s or more."""
-    for folder in sys.path:
-        if os.path.exists(os.path.join(folder, _WHEEL_LIBRARY)):
-            for entry in os.listdir(folder or "."):
-                if entry.startswith(_WHEEL_PREFIX) and entry.endswith(_WHEEL_SUFFIX):
-                    return entry.removeprefix(_WHEEL_PREFIX).removesuffix(_WHEEL_SUFFIX)
+    if (wheel := _wheel()) is not None:
+        return wheel.version
     major, minor = _call("nvrtcVersion")
     return f"{major}.{minor}"
 
@@ -56,13 +64,14 @@ def compile_source(source: str, name: str, options: Sequence[str]) -> Compiled:
     if not isinstance(source, str):
         raise ArgumentTypeError(f"source is a {type(source).__name__}; it must be a string")
     # NVRTC's own cache starts CUDA, which breaks a later fork, and a hit in it leaves ptxas's report out of the log.
-    flags = [flag.encode() for flag in (*checked_options(options), "--no-cache")]
+    uncached = ["--no-cache"] if _call("nvrtcVersion") >= _FIRST_WITH_A_CACHE else []
+    flags = [flag.encode() for flag in checked_options(options) + uncached]
     (program,) = _call("nvrtcCreateProgram", source.encode(), name.encode(), 0, [], [])
     try:
         (code,) = _bindings().nvrtcCompileProgram(program, len(flags), flags)
         log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if code.name == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE":
-            raise SetupError(f"NVRTC is incomplete ({log.strip()}); {_INSTALL}")
+            raise SetupError(f"NVRTC is incomplete ({log.strip()}); {packages.INSTALL}")
         if code:
             raise CompileError(f"NVRTC cannot compile {name} ({code.name}):\n{log.strip()}")
         return Compiled(_output(program, "CUBIN"), _output(program, "PTX").rstrip(b"\0").decode(errors="replace"), log)
@@ -95,15 +104,29 @@ def resources(log: str) -> Resources:
     )
 
 
+def _wheel() -> _Wheel | None:
+    """The installed wheel of NVRTC whose major version is that of cuda-bindings."""
+    library, prefix = _WHEELS[packages.major()]
+    for folder in sys.path:
+        if os.path.exists(path := os.path.join(folder, library)):
+            for entry in os.listdir(folder or "."):
+                if entry.startswith(prefix) and entry.endswith(_WHEEL_SUFFIX):
+                    return _Wheel(path, entry.removeprefix(prefix).removesuffix(_WHEEL_SUFFIX))
+    return None
+
+
 @functools.cache
 def _bindings() -> Any:
     try:
         from cuda.bindings import nvrtc
 
+        # Left to itself, cuda-bindings takes the newest NVRTC installed, whose code a CUDA 12 driver cannot load.
+        if (wheel := _wheel()) is not None:
+            ctypes.CDLL(wheel.library)
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
-        raise SetupError(f"cannot load NVRTC ({reason}); {_INSTALL}") from error
+        raise SetupError(f"cannot load NVRTC ({reason}); {packages.INSTALL}") from error
     return nvrtc
 
 

@@ -42,7 +42,7 @@ def suits_any_device(address: int) -> bool:
 
 
 def require_reachable(name: str, placement: Placement, ordinal: int, context: int) -> None:
-    """Refuses memory that a kernel in `context`, the primary one of device `ordinal`, must not be given."""
+    """Refuses memory that a kernel on device `ordinal`, whose primary context is `context`, must not be given."""
     if placement.kind == "pageable":
         raise ArgumentError(
             f"{name} is in ordinary host memory, which a GPU cannot read; move it to cuda:{ordinal} or pin it"
@@ -51,8 +51,8 @@ def require_reachable(name: str, placement: Placement, ordinal: int, context: in
         return
     if placement.ordinal != ordinal:
         raise ArgumentError(f"{name} is on cuda:{placement.ordinal}, but the kernel is on cuda:{ordinal}")
-    if placement.context not in (0, context):
+    if placement.context not in (0, context) and placement.context != int(api.call("cuCtxGetCurrent")):
         raise ArgumentError(
-            f"{name} belongs to context {placement.context:#x}, but the kernel runs in the primary context of "
-            f"cuda:{ordinal}; allocate it there"
+            f"{name} belongs to context {placement.context:#x}, which is neither current nor the primary context of "
+            f"cuda:{ordinal}; make it current"
         )

@@ -6,7 +6,7 @@ from typing import Self
 
 from tilewright.base.errors import ArgumentError
 from tilewright.driver import api
-from tilewright.driver.device import Device
+from tilewright.driver.device import Device, activated
 from tilewright.driver.errors import DriverError
 
 
@@ -49,5 +49,5 @@ class Resource:
 
 def release(device: Device, destroy: str, handle: int) -> None:
     """Calls `destroy`. It fails after a kernel fault or a fork, when there is nothing left to give back."""
-    with contextlib.suppress(DriverError), device._activated(), api.outside_capture():
+    with contextlib.suppress(DriverError), activated(device.context), api.outside_capture():
         api.call(destroy, handle)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.driver.device import Device, as_device
+from tilewright.driver.device import Device, activated, as_device
 from tilewright.driver.errors import NOT_READY, DriverError
 from tilewright.driver.resource import Resource
 
@@ -47,8 +47,9 @@ class Stream(Resource):
 
     def record(self, *, timing: bool = False) -> Event:
         """A new event that follows the work now in the stream."""
-        event = Event(self.device, timing=timing)
-        event.record(self)
+        with activated(int(self.device._call("cuStreamGetCtx", self.handle))):  # an event is bound to a context
+            event = Event(self.device, timing=timing)
+            event.record(self)
         return event
 
     def wait(self, other: object) -> None:
@@ -125,12 +126,16 @@ def handle_of(stream: Any) -> int:
 
 
 def handle_on(device: Device, stream: object) -> int:
-    """The handle of a `stream=` argument for work on `device`. None is the default stream."""
+    """The handle of a `stream=` argument for work on `device`. None and 0 become `LEGACY_DEFAULT`.
+
+    The driver is never given 0, because an environment variable can make cuda-bindings take that for the per-thread
+    default stream, while the native launcher and the array libraries mean the legacy one.
+    """
     if stream is None:
-        return 0
+        return LEGACY_DEFAULT
     if isinstance(stream, Stream) and stream.device is not device:
         raise ArgumentError(f"stream is on cuda:{stream.device.ordinal}, but the work is on cuda:{device.ordinal}")
-    return handle_of(stream)
+    return handle_of(stream) or LEGACY_DEFAULT
 
 
 def _is_done(resource: Resource, query: str) -> bool:

@@ -1,10 +1,10 @@
 """Loads the native launcher, whose source is in `csrc/`."""
 
+import ctypes
 import functools
 import importlib
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ import tilewright.runtime
 from tilewright.base.bounded import forget_choices
 from tilewright.base.errors import Error, SetupError
 from tilewright.driver.errors import raise_for
+from tilewright.runtime import c_abi
 from tilewright.runtime.simulation import error_for
 
 _LIBRARY = "libtilewright_launcher.so"
@@ -25,35 +26,48 @@ class DeadlockError(Error, RuntimeError):
     """The threads of a block wait for each other for ever."""
 
 
-class _Withheld:
-    """An import hook that hides some packages from the thread that made it."""
-
-    def __init__(self, *packages: str) -> None:
-        self._packages, self._thread = packages, threading.get_ident()
-
-    def find_spec(self, name: str, *_: object) -> None:
-        if name in self._packages and threading.get_ident() == self._thread:
-            raise ModuleNotFoundError(f"{name} has not been imported", name=name)
+@functools.cache
+def library() -> ctypes.CDLL:
+    """The launcher through ctypes."""
+    c_abi.library()
+    return ctypes.CDLL(library_path())
 
 
 @functools.cache
-def _launcher() -> Any:
-    # tvm_ffi imports these if it can, which takes seconds, and reads PyTorch's tensors without them.
-    hook: Any = _Withheld("torch", "ml_dtypes")
-    sys.meta_path.insert(0, hook)
+def _module() -> Any:
+    """The launcher through the package `tvm_ffi`, which can pass PyTorch's tensors to it."""
     # Its shim for older PyTorch asks for a GPU, after which a forked child cannot have one.
-    shim_was_set = _NO_SHIM in os.environ
-    os.environ.setdefault(_NO_SHIM, "1")
+    tensor = importlib.import_module("torch").Tensor
+    skips_shim = hasattr(tensor, "__dlpack_c_exchange_api__") and _NO_SHIM not in os.environ
+    if skips_shim:
+        os.environ[_NO_SHIM] = "1"
     try:
         tvm_ffi = importlib.import_module("tvm_ffi")
     except ImportError as error:
         raise SetupError(f"cannot import tvm_ffi ({error}); run: pip install apache-tvm-ffi") from error
     finally:
-        sys.meta_path.remove(hook)
-        if not shim_was_set:
+        if skips_shim:
             os.environ.pop(_NO_SHIM, None)
-    module = tvm_ffi.load_module(library_path())
-    return module.make_table, module.first_fault
+    return tvm_ffi.load_module(library_path())
+
+
+class _TableWithoutPyTorch:
+    """A table behind the C ABI. It gives way to one that takes tensors if PyTorch is imported later."""
+
+    def __init__(self, alignment_bits: int) -> None:
+        functions = c_abi.call(library()["__tvm_ffi_make_table"], None, (alignment_bits,))
+        self._alignment_bits, self._functions = alignment_bits, (functions[0], functions[1])
+
+    @functools.cached_property
+    def _successor(self) -> tuple[Any, ...]:
+        return tuple(_module().make_table(self._alignment_bits))
+
+    def call(self, position: int, *values: Any) -> Any:
+        return (self._successor if _has_pytorch() else self._functions)[position](*values)
+
+
+def _has_pytorch() -> bool:
+    return sys.modules.get("torch") is not None
 
 
 def library_path() -> str:
@@ -66,7 +80,7 @@ def library_path() -> str:
 
 def first_fault(array: bytes, requirement: bytes) -> int:
     """Checks a packed array: see `csrc/requirements.cc`."""
-    return int(_launcher()[1](array, requirement))
+    return int(library().tilewright_first_fault(array, requirement))
 
 
 def distinguish(wanted: int) -> None:
@@ -79,8 +93,12 @@ def distinguish(wanted: int) -> None:
 
 def make_table() -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The `run` and `add` functions of a new table of plans: see `csrc/plan_table.cc`."""
-    run, add = _launcher()[0](alignment.bit_length() - 1)
-    return run, add
+    alignment_bits = alignment.bit_length() - 1
+    if _has_pytorch():
+        run, add = _module().make_table(alignment_bits)
+        return run, add
+    table = _TableWithoutPyTorch(alignment_bits)
+    return functools.partial(table.call, 0), functools.partial(table.call, 1)
 
 
 def raise_status(status: int | bytes) -> NoReturn:

@@ -1,15 +1,11 @@
 """Launches a plan with no TVM-FFI, when `options.use_tvm_ffi` is false. A new plan needs no patching."""
 
 import ctypes
-import functools
-import importlib.util
-import os
 import struct
-from typing import Any
 
 from tilewright import driver
 from tilewright.arrays.view import View
-from tilewright.base.errors import SetupError
+from tilewright.driver.stream import LEGACY_DEFAULT
 from tilewright.runtime import native, plans
 from tilewright.runtime.call import Call
 
@@ -35,23 +31,14 @@ def _launch(encoded: bytes, call: Call) -> None:
     ctypes.memmove(address, parameters, len(parameters))
     if backend == plans.CUDA:
         starts = (ctypes.c_void_p * len(offsets))(*(address + offset for offset in offsets))
-        settings = *grid, *shapes[:3], shapes[6], call.stream
+        settings = *grid, *shapes[:3], shapes[6], call.stream or LEGACY_DEFAULT
         driver.Device(call.device.ordinal)._call("cuLaunchKernel", function, *settings, ctypes.addressof(starts), 0)
         return
     bounds = [bound for item in call.items if type(item) is View for bound in item.extent()]
     regions, report = (ctypes.c_uint64 * len(bounds))(*bounds), ctypes.c_char_p()
-    status = _on_host()(encoded, ctypes.c_void_p(address), regions, len(bounds) // 2, ctypes.byref(report))
+    on_host = native.library().tilewright_launch_on_host  # the thread pool and the fibers stay native
+    status = on_host(encoded, ctypes.c_void_p(address), regions, len(bounds) // 2, ctypes.byref(report))
     if text := report.value:
         ctypes.CDLL(None).free(report)
     if text or status:
         native.raise_status(text or status)
-
-
-@functools.cache
-def _on_host() -> Any:
-    """The thread pool and the fibers stay native. Their library links to TVM-FFI's, which is loaded but not used."""
-    spec = importlib.util.find_spec("tvm_ffi")
-    if spec is None or not spec.submodule_search_locations:
-        raise SetupError("the launcher's library needs TVM-FFI's; run: pip install apache-tvm-ffi")
-    ctypes.CDLL(os.path.join(spec.submodule_search_locations[0], "lib", "libtvm_ffi.so"), ctypes.RTLD_GLOBAL)
-    return ctypes.CDLL(native.library_path()).tilewright_launch_on_host

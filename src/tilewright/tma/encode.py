@@ -13,6 +13,7 @@ from typing import Any
 
 from tilewright.arrays.view import View
 from tilewright.driver import Device, api
+from tilewright.driver.device import activated
 from tilewright.driver.errors import raise_for
 from tilewright.tma import enums
 from tilewright.tma.rules import STRIDE_LIMIT
@@ -66,7 +67,7 @@ def encoder_for(spec: MapSpec) -> Callable[..., bytes]:
         # With one device, a context that is current is on the right chip, and the call fails if there is none.
         if not lone_hopper or function(output, data_type, rank, address, sizes, pitches, *fixed):
             owner = device or (Device(view.device.ordinal) if view.device.kind == "cuda" else Device.current())
-            with owner._activated():
+            with activated(owner.context):
                 code = function(output, data_type, rank, address, sizes, pitches, *fixed)
             if code:
                 raise_for(code, name, f"the map was {spec} over {view} at {view.address:#x}")
