@@ -12,18 +12,19 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
 # The folder is listed so that removing a file rebuilds too.
 NATIVE := csrc $(wildcard csrc/* csrc/*/* src/tilewright/targets/include/*_abi.h) CMakeLists.txt
-CHECKED := $(wildcard src tests examples .ci/*.py)
+CHECKED := $(wildcard src tests examples tools .ci/*.py)
 
-.PHONY: help install demo test test-all test-wheel lint
+.PHONY: help install demo test test-all test-dependencies test-wheel lint
 .NOTPARALLEL:
 
 help:
-	@echo "make demo        run a transformer MLP block, on the GPU if there is one"
-	@echo "make test        run the tests"
-	@echo "make test-all    run the tests and the exhaustive sweeps"
-	@echo "make test-wheel  build the sdist and the wheel, and try the wheel in a clean environment"
-	@echo "make lint        run ruff, mypy and import-linter"
-	@echo "make install     only set up $(VENV), with the command $(BIN)/tilewright"
+	@echo "make demo               run a transformer MLP block, on the GPU if there is one"
+	@echo "make test               run the tests"
+	@echo "make test-all           run the tests, the exhaustive sweeps and test-dependencies"
+	@echo "make test-dependencies  install and test with the oldest and the newest supported dependencies"
+	@echo "make test-wheel         build the sdist and the wheel, and try the wheel in a clean environment"
+	@echo "make lint               run ruff, mypy and import-linter"
+	@echo "make install            only set up $(VENV), with the command $(BIN)/tilewright"
 
 install: $(VENV)/.installed
 
@@ -33,8 +34,11 @@ demo: $(VENV)/.installed
 test: $(VENV)/.extra-test $(VENV)/.torch
 	$(PYTEST) $(PYTEST_ARGS)
 
-test-all: $(VENV)/.extra-test $(VENV)/.torch
+test-all: test-dependencies
 	$(PYTEST) -m "exhaustive or not exhaustive" $(PYTEST_ARGS)
+
+test-dependencies: $(VENV)/.extra-test $(VENV)/.torch
+	$(BIN)/python .ci/check_dependencies.py
 
 test-wheel: $(VENV)/.created
 	$(BIN)/python .ci/check_wheel.py

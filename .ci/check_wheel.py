@@ -1,14 +1,13 @@
 """Builds the sdist, and the wheel from it, and uses the wheel in a clean environment outside the checkout."""
 
 import os
-import subprocess
 import sys
 import tempfile
-import venv
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from environments import ROOT, build_wheel, environment, run, users_variables
+
 LAUNCHER = "tilewright/runtime/libtilewright_launcher.so"
 SHIPPED = (".py", ".h", ".typed")
 
@@ -35,21 +34,6 @@ print("Compiled", kernel.metadata.name, "with", *sorted(loaded))
 """
 
 
-def run(*command: str | Path, env: dict[str, str] | None = None, quiet: bool = False) -> None:
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if quiet else {}
-    result = subprocess.run(command, env=env, text=True, **output)
-    if result.returncode:
-        sys.exit(f"{result.stdout or ''}{' '.join(map(str, command[:2]))} ended with status {result.returncode}")
-
-
-def environment(folder: Path, requirement: str | Path) -> Path:
-    """Makes one that has only `requirement` and its dependencies, and gives its Python."""
-    venv.create(folder, symlinks=True)
-    python = folder / "bin" / "python"
-    run(sys.executable, "-I", "-m", "pip", "--python", python, "install", "--no-compile", requirement, quiet=True)
-    return python
-
-
 def check_contents(wheel: Path) -> None:
     source = ROOT / "src"
     expected = {str(path.relative_to(source)) for path in source.rglob("*") if path.suffix in SHIPPED}
@@ -62,18 +46,15 @@ def check_contents(wheel: Path) -> None:
 
 def check(folder: Path) -> None:
     os.chdir(folder)
-    print("Building the sdist, and the wheel from it", flush=True)
-    run(environment(folder / "builder", "build"), "-I", "-m", "build", "--outdir", folder, ROOT, quiet=True)
-    (wheel,) = folder.glob("*.whl")
-    check_contents(wheel)
+    check_contents(wheel := build_wheel(folder))
 
     print(f"Installing {wheel.name}", flush=True)
     python = environment(folder / "user", wheel)
-    own = {"TILEWRIGHT_CACHE_DIR": str(folder / "cache")}
-    usual = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "TILEWRIGHT"))}
-    run(python, "-c", INSTALLED, env=usual | own)
-    run(python.with_name("tilewright"), "demo", env=usual | own)
-    run(python, "-c", COMPILES, env=own | {"PATH": str(python.parent)})  # nothing leads to a CUDA toolkit
+    variables = users_variables(folder / "cache")
+    run(python, "-c", INSTALLED, env=variables)
+    run(python.with_name("tilewright"), "demo", env=variables)
+    without_toolkit = {"TILEWRIGHT_CACHE_DIR": str(folder / "cache"), "PATH": str(python.parent)}
+    run(python, "-c", COMPILES, env=without_toolkit)
     print("The wheel works")
 
 

@@ -1,0 +1,53 @@
+"""Installs the wheel with the oldest and with the newest supported dependencies, and tests it with each."""
+
+import os
+import re
+import subprocess
+import sysconfig
+import tempfile
+import tomllib
+from pathlib import Path
+
+from environments import ROOT, build_wheel, environment, run, users_variables
+
+OLDEST_NVRTC = "nvidia-cuda-nvrtc-cu12==12.8.93"  # as PyTorch's builds for CUDA 12.8 pin it
+
+# Together these reach every dependency: the compiler, the driver's bindings, the launcher, the formats and the CLI.
+TESTS = [
+    "kernels/test_every_family.py",
+    "driver",
+    "runtime/test_setup.py",
+    "runtime/test_cache.py",
+    "arrays",
+    "catalog/test_providers_cuda.py",
+    "catalog/test_saved_artifacts.py",
+    "tuning/test_file.py",
+    "cli",
+]
+
+
+def oldest_pins() -> list[str]:
+    """Each dependency of pyproject.toml at its lower bound."""
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return [*(re.sub(r">=([\w.]+).*", r"==\1", requirement) for requirement in dependencies), OLDEST_NVRTC]
+
+
+def check(folder: Path, wheel: Path, pins: list[str]) -> None:
+    print(f"Installing with the {folder.name} dependencies", *pins, flush=True)
+    python, variables = environment(folder, wheel, *pins), users_variables(folder / "cache")
+    for command in ("info", "demo"):
+        run(python.with_name("tilewright"), command, env=variables)
+    # PyTorch and the test tools are borrowed from this environment, which comes after the new one on the path.
+    packages = subprocess.check_output([python, "-c", "import site; print(site.getsitepackages()[0])"], text=True)
+    Path(packages.strip(), "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    tests = [ROOT / "tests" / name for name in TESTS]
+    options = "-q", "-n", "auto", "--maxprocesses", "8", "-m", "exhaustive or not exhaustive"
+    run(python, "-m", "pytest", *options, *tests, env=variables)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="tilewright-dependencies-") as name:
+        os.chdir(scratch := Path(name).resolve())
+        built = build_wheel(scratch)
+        check(scratch / "oldest", built, oldest_pins())
+        check(scratch / "newest", built, [])
