@@ -85,6 +85,7 @@ def test_a_state_dict_comes_back_through_torch_and_safetensors(device):
     [
         ({"weights": QuantFormat("int8", (1, 100))}, r"0.weight was saved as .*\(1, 100\)"),
         ({"weights": QuantFormat("int8", (1, 128)), "scale_dtype": "float16"}, "scales was saved as torch.float16"),
+        ({"weights": QuantFormat("int8", (1, 128)), "activations": ROWS}, "the model has activations=None"),
         (None, "0.weight is not quantised"),
     ],
 )
@@ -96,6 +97,24 @@ def test_a_state_of_another_format_is_refused(saved, words):
     with pytest.raises(RuntimeError, match=words):
         model.load_state_dict(other.to_empty(device="cpu").state_dict(), strict=False)
     assert torch.equal(model[0].weight.values, before)
+
+
+def test_a_state_needs_the_same_activations_if_it_records_them():
+    for model, activations in ((saved := mlp(), ROWS), (same := mlp(), ROWS), (weights_only := mlp(), None)):
+        quantize_(model, ROWS, activations=activations)
+    with pytest.raises(RuntimeError, match=r"0\.weight was saved with activations=None"):
+        same.load_state_dict(weights_only.state_dict())
+    same.load_state_dict(saved.state_dict())
+    assert torch.equal(same(x := inputs()), saved(x))
+
+
+def test_adapters_stay_trainable_and_only_their_base_layers_are_swapped():
+    model = nn.ModuleDict({"base_layer": nn.Linear(8, 8), "lora_A": mlp(), "lora_B": nn.Linear(2, 8), "other": mlp()})
+    model.adapter_layer_names = ("other",)
+    assert quantize_(model, ROWS) == ["base_layer"]
+    assert model.lora_A[0].weight.requires_grad
+    with refused(ValueError, r"lora_B.*\(part of an adapter\)"):
+        quantize_(model, ROWS)
 
 
 def test_the_arrays_follow_the_device_and_not_the_dtype(device):

@@ -4,14 +4,17 @@ import sys
 from typing import Any
 
 import tilewright.kernels.quantize  # noqa: F401  (registers the kernels)
-from tilewright.arrays.dtypes import DType, as_dtype
-from tilewright.arrays.frameworks import hook
+from tilewright.arrays.dtypes import DType, as_dtype, float16, float32, float64
+from tilewright.arrays.frameworks import framework_of, hook
 from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_format
 from tilewright.arrays.quantized import REAL_DTYPES, Quantized, assemble, is_odd
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.quantize import DEQUANTIZE, QUANTIZE, Conversion, QuantizeArguments, taken_apart
 from tilewright.catalog.selection import plan_of, require_kernel
+from tilewright.lang.math import isfinite
+from tilewright.ops.pointwise import elementwise
+from tilewright.ops.rows import over_rows
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import lone_view
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
@@ -19,12 +22,16 @@ from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatche
 _dispatchers: Choices[Any, Dispatcher] = Choices(1024)
 _dtypes: BoundedDict[Any, DType] = BoundedDict(64)  # by their library's, which is slow to spell
 
+_LAST_BUT_ONE = 65472.0  # This is the largest float16 scale that cannot have saturated.
+_is_beyond = elementwise(lambda x, limit: (abs(x) > limit) & isfinite(x))
+
 
 def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
     """`x` as a `Quantized` of the format `fmt`, whose arrays belong to the library of `x`.
 
     Each block's scale takes its largest magnitude to the format's largest value. A block of zeros has the scale 1, and
-    one that holds NaN or an infinity has the scale NaN.
+    one that holds NaN or an infinity has the scale NaN. Finite numbers beyond the range of the scales are refused on
+    the host, and saturate on a GPU.
 
     Args:
         x: An array of bfloat16, float16, float32 or float64.
@@ -53,6 +60,8 @@ def quantized(
         if out_dtype not in (None, q.dtype):
             raise ArgumentTypeError(f"out stands for {q.dtype}, and the dtype asked for is {out_dtype}")
         _run((function, fmt, is_odd(q), scale_dtype, kernel, False), (*inputs, *outputs))
+        if not getattr(inputs[0], "is_cuda", False):  # This spares a warm call on a GPU the longer test.
+            _check_on_host(function, inputs[0], q)
         return q if q is out else tuple(out)
 
     def hooked() -> Any:
@@ -66,6 +75,8 @@ def quantized(
     except (AttributeError, KeyError, TypeError):
         shape, dtype = _described(inputs[0])
     q = assemble(made[0], made[1], made[2] if fmt.zero_points else None, fmt, shape, out_dtype or dtype)
+    if scale_dtype is not None or dtype is float64:
+        _check_on_host(function, inputs[0], q)
     return (q, made[-1]) if function == "add_rms_norm" else q
 
 
@@ -88,6 +99,33 @@ def require_dtype(dtype: Any, name: str, allowed: tuple[DType, ...]) -> DType:
     if (found := as_dtype(dtype, name)) not in allowed:
         raise ArgumentTypeError(f"{name} is {found}; it must be {' or '.join(map(str, allowed))}")
     return found
+
+
+def require_range(x: Any, q: Quantized) -> None:
+    """Refuses a `q` whose values have saturated. It was made of `x`, or of a norm's result if that is None."""
+    if x is not None and _dtype_of(x) is float64 and _exceeds(x, float32.largest):
+        raise ArgumentError("x holds a number beyond the range of float32, in which quantizing works; scale it down")
+    at_limit = _dtype_of(q.scales) is float16 and _exceeds(q.scales, _LAST_BUT_ONE)
+    if at_limit and (x is None or _exceeds(quantize(x, q.format).scales, float16.largest)):
+        raise ArgumentError("a block is too large for a float16 scale, which ends at 65504; use bfloat16 or float32")
+
+
+def _check_on_host(function: str, x: Any, q: Quantized) -> None:
+    """A call on a GPU does not wait for the device, so it cannot check."""
+    may_saturate = _dtype_of(x) is float64 or _dtype_of(q.scales) is float16
+    if may_saturate and (framework := framework_of(x)) and framework.device(x, "x").kind == "cpu":
+        require_range(x if function == QUANTIZE else None, q)
+
+
+def _exceeds(x: Any, limit: float) -> bool:
+    return bool(over_rows("any", (_is_beyond(x, limit),), None).item())
+
+
+def _dtype_of(x: Any) -> DType:
+    try:
+        return _dtypes[x.dtype]
+    except (AttributeError, KeyError, TypeError):
+        return _described(x)[1]
 
 
 def _run(settings: tuple[Any, ...], values: tuple[Any, ...], hooked: Any = None) -> Any:

@@ -59,7 +59,8 @@ class QuantizingStore(DirectStore):
                 self.scales.store(index, scale, mask=(top < rows) & (left < columns) & (seat == 0))
                 inverse = reciprocal(scale)
                 for first in range(0, stacks, _QUAD):
-                    values = narrowed(results.load((line, first * layout.lanes), 8), inverse, self.format)
+                    x = results.load((line, first * layout.lanes), 8)
+                    values = narrowed(x, inverse, self.format, self.scales.dtype)
                     column = left + (first + seat) * _STACK_WIDTH
                     gathered = _gathered(values.bitcast(lang.uint32), seat).bitcast(out.dtype)
                     out.store((*place.batch, top, column), gathered, mask=(top < rows) & (column < columns))

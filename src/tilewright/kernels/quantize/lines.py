@@ -81,7 +81,7 @@ class Parts:
     def put(self, row: tuple[Any, ...], start: Any, x: Any, inverse: Any, zero: Any, valid: Any) -> None:
         """Quantises a line into the values."""
         start, _, valid = self._stored(start, x.lanes, valid)
-        store_line(self.values[row], start, rounding.narrowed(x, inverse, self.fmt, zero), valid)
+        store_line(self.values[row], start, rounding.narrowed(x, inverse, self.fmt, self.scales.dtype, zero), valid)
 
     def load(self, row: tuple[Any, ...], start: Any, lanes: int, valid: Any) -> Any:
         """A line of the values, as they are stored."""

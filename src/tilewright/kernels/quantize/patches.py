@@ -12,7 +12,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import WHOLE, QuantFormat
 from tilewright.kernels.common import begin, divide, unravel
 from tilewright.kernels.quantize.lines import Parts, lanes_before, load_line, store_line
-from tilewright.kernels.quantize.rounding import largest_of, reciprocal
+from tilewright.kernels.quantize.rounding import as_float32, largest_of, reciprocal
 from tilewright.kernels.reduce.layouts import each_lane
 from tilewright.kernels.reduce.reducers import pairwise
 from tilewright.kernels.reduce.row import widened
@@ -80,7 +80,7 @@ class Patch:
     def load(self, x: lang.Tensor, rows: Sequence[Any]) -> list[Any]:
         """As float32. Every load is under way before the first is needed."""
         lines = [load_line(x[(*self.batch, row)], self.start, self._task.lanes, self.valid(row)) for row in rows]
-        return [widened(line).to(lang.float32) for line in lines]
+        return [as_float32(widened(line)) for line in lines]
 
     def blocks(self, row: Any) -> list[tuple[tuple[Any, ...], Any]]:
         """The index of the block of each lane, or of the one that they share, and whether it is valid."""

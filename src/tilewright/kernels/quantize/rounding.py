@@ -1,9 +1,10 @@
 """The arithmetic of quantising, for any kernel that produces quantised values. All of it is in float32.
 
-    scale = scale_for(peak, fmt)  # of the block's largest magnitude
-    values.store(index, narrowed(x, reciprocal(scale), fmt))
+    scale = scale_for(peak, fmt, scales.dtype)  # of the block's largest magnitude
+    values.store(index, narrowed(x, reciprocal(scale), fmt, scales.dtype))
 
-Scales, peaks and zero points may be lines, with one for each lane of `x`.
+Scales, peaks and zero points may be lines, with one for each lane of `x`. Finite numbers always give finite ones: a
+float16 scale stops at 65504, and its block's values then saturate.
 """
 
 import functools
@@ -39,6 +40,13 @@ TW_FUNCTION float normal_reciprocal(float x) {
 )
 
 
+def as_float32(x: Any) -> Any:
+    """`x` as float32. A finite float64 stays finite."""
+    if x.dtype is lang.float64:
+        x = where(math.isfinite(x), math.clamp(x, lang.float32.smallest, lang.float32.largest), x)
+    return x.to(lang.float32)
+
+
 def peak_of(x: Any) -> Any:
     """The largest magnitude in a line, or NaN. Bring peaks together with `math.maximum`, which keeps NaN too."""
     return largest_of(abs(x))
@@ -63,7 +71,10 @@ def scale_for(peak: Any, fmt: QuantFormat, dtype: DType = lang.float32) -> Any:
 def scale_and_zero_for(above: Any, below: Any, dtype: DType = lang.float32) -> tuple[Any, Any]:
     """The scale and the zero point, both float32, of int4 that reaches from `-below` to `above`. 0 stays exact."""
     above, below = math.maximum(above, 0.0), math.maximum(below, 0.0)
-    scale = _scale(above * 0.5 + below * 0.5, _LEVELS / 2, dtype)  # in halves, whose sum cannot overflow
+    radius = above * 0.5 + below * 0.5  # The sum of halves cannot overflow.
+    scale = _scale(radius, _LEVELS / 2, dtype)
+    if dtype is lang.float16:  # Where the scale saturates, both sides shrink alike.
+        below = below * math.minimum(_LEVELS / 2 * dtype.largest / math.maximum(radius, 1.0), 1.0)
     zero = math.fma(below, reciprocal(scale), _ALIGNER) - _ALIGNER
     return scale, where(math.isnan(zero), 0.0, zero)
 
@@ -73,19 +84,21 @@ def reciprocal(scale: Any) -> Any:
     return apply(_RECIPROCAL, lang.float32, scale)
 
 
-def narrowed(x: Any, inverse: Any, fmt: QuantFormat, zero: Any = None) -> Any:
+def narrowed(x: Any, inverse: Any, fmt: QuantFormat, scale_dtype: DType, zero: Any = None) -> Any:
     """`x * inverse`, rounded to nearest even, as `fmt.storage`. int4 gives half as many lanes.
 
-    An integer format does not saturate, so `x` must lie within the peak that the scale came from.
+    `x` must lie within the peak that the scale came from.
     """
     if fmt.storage.is_float:
         scaled = x * inverse
         if scaled.lanes == 1:
-            return narrowed(lang.line([scaled, scaled]), 1.0, fmt)[0]
+            return narrowed(lang.line([scaled, scaled]), 1.0, fmt, scale_dtype)[0]
         return compute(Value(fmt.storage, scaled.lanes), _paired(fmt.storage, scaled.lanes), scaled)
     aligned = math.fma(x, inverse, _ALIGNER)
     if zero is not None:  # which has been rounded, so the ends may be a level out
         aligned = math.clamp(aligned + zero, _ALIGNER, _ALIGNER + _LEVELS)
+    elif scale_dtype is lang.float16:
+        aligned = math.clamp(aligned, _ALIGNER - _LIMITS[fmt.dtype], _ALIGNER + _LIMITS[fmt.dtype])
     bits = aligned.bitcast(lang.uint32)
     if fmt.dtype == "int4":
         lanes = list(bits)
@@ -99,6 +112,8 @@ def _scale(reach: Any, limit: float, dtype: DType) -> Any:
     scale = where(reach <= 0, 1.0, math.maximum(quotient, _LEAST_SCALE))
     if dtype is lang.float32:
         return scale
+    if dtype is lang.float16:
+        scale = math.minimum(scale, dtype.largest)
     nearest = scale.to(dtype)  # one that is too small would take the peak out of range
     return (nearest.bitcast(lang.uint16) + (nearest.to(lang.float32) < scale)).bitcast(dtype).to(lang.float32)
 

@@ -11,7 +11,7 @@ from tilewright.catalog.arguments.quantize import QUANTIZE
 from tilewright.catalog.arguments.signatures import SIGNATURES
 from tilewright.kernels.common import begin
 from tilewright.kernels.quantize.lines import Parts
-from tilewright.kernels.quantize.rounding import largest_of, reciprocal
+from tilewright.kernels.quantize.rounding import as_float32, largest_of, reciprocal
 from tilewright.kernels.quantize.teams import InTeams, RowTask
 from tilewright.kernels.reduce import designs, exchange
 from tilewright.kernels.reduce.layouts import Line
@@ -38,7 +38,7 @@ class QuantizingRow(Row):
     def write(self, outputs: Any, function: Callable[..., Any], *operands: Any) -> None:
         def results(*elements: Any) -> tuple[Any, Any]:
             first, summed = function(*elements) if isinstance(outputs, tuple) else (function(*elements), None)
-            return first.to(lang.float32), summed
+            return as_float32(first), summed
 
         if self._task.by_row and self._design.loops:
             reach = self.reduce(LARGEST, lambda *elements: self._parts.reach(results(*elements)[0]), *operands)

@@ -19,8 +19,14 @@ _REMEDY = "call its layer instead, or name that layer in the exclude of quantize
 _MARK = b"quantised by tilewright.torch.quantize_"
 
 
+def _as_json(fmt: QuantFormat | None) -> Any:
+    return None if fmt is None else vars(fmt) | {"block": fmt.block and list(fmt.block)}
+
+
 class QuantizedWeight(torch.nn.Module):  # type: ignore[misc]
     """The arrays of a `Quantized`, as buffers. Layers whose weights were tied share one, and so stay tied."""
+
+    activations: QuantFormat | None = None  # Its layers set this, since a state is right only for the same format.
 
     def __init__(self, parts: list[Tensor], fmt: QuantFormat, shape: tuple[int, ...], dtype: Any) -> None:
         super().__init__()
@@ -37,10 +43,11 @@ class QuantizedWeight(torch.nn.Module):  # type: ignore[misc]
         return f"{self.shape}, {self.format}"
 
     def get_extra_state(self) -> Tensor:
-        """The format and its version, as a tensor so that safetensors can hold it."""
+        """The formats and their version, as a tensor so that safetensors can hold them."""
         from tilewright.arrays.quantized_file import description_of
 
-        return torch.tensor(list(description_of(self.format, self.shape).encode()), dtype=torch.uint8, device="cpu")
+        description = description_of(self.format, self.shape, activations=_as_json(self.activations))
+        return torch.tensor(list(description.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         """There is nothing to set, and `_misfit` has checked it before any array was changed."""
@@ -65,6 +72,9 @@ class QuantizedWeight(torch.nn.Module):  # type: ignore[misc]
                 return str(error)
             if (fields["shape"], fields["format"]) != (self.shape, self.format):
                 return f"{name} was saved as {fields['shape']}, {fields['format']}, and is {self.extra_repr()}"
+            wanted = _as_json(self.activations)
+            if (saved := fields.get("activations", wanted)) != wanted:  # The earliest states do not record them.
+                return f"{name} was saved with activations={saved}, and the model has activations={wanted}"
         for part, ours in self.named_buffers():
             if (dtype := getattr(state.get(prefix + part), "dtype", ours.dtype)) != ours.dtype:
                 return f"{prefix}{part} was saved as {dtype}, and is {ours.dtype}"
@@ -103,7 +113,8 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, weight: QuantizedWeight, bias: Tensor, activations: QuantFormat | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self.weight, self.activations = weight, activations
+        self.weight = weight
+        self.activations = weight.activations = activations
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:

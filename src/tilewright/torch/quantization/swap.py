@@ -10,12 +10,14 @@ from torch.nn.parameter import is_lazy
 from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_format
 from tilewright.base.callers import warn
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error
-from tilewright.ops.quantize import quantize, require_dtype
+from tilewright.ops.quantize import quantize, require_dtype, require_range
 from tilewright.torch.gradients.rule import Tensor
 from tilewright.torch.quantization.functions import empty_parts
 from tilewright.torch.quantization.layers import QuantizedLinear, QuantizedWeight
 
 Patterns = str | Iterable[str] | None
+
+_LORA_FACTORS = ("lora_a", "lora_b", "lora_down", "lora_up")
 
 
 def quantize_(
@@ -29,9 +31,9 @@ def quantize_(
 ) -> list[str]:
     """Swaps the model's linear layers for quantised ones, for inference, and gives their names.
 
-    It takes each `nn.Linear` and each `Conv1D` of Hugging Face's GPT-2, but no subclass. Finding none to swap is an
-    error. After an error, the model is as it was. Stacked weights, such as those of a mixture of experts, stay as they
-    are, with a warning unless `include` or `exclude` leaves them out.
+    It takes each `nn.Linear` and each `Conv1D` of Hugging Face's GPT-2, but no subclass and no LoRA adapter. Finding
+    none to swap is an error. After an error, the model is as it was. Stacked weights, such as those of a mixture of
+    experts, stay as they are, with a warning unless `include` or `exclude` leaves them out.
 
     Args:
         weights: The format of each weight, as (out_features, in_features).
@@ -81,6 +83,17 @@ def _is_linear(module: Any) -> bool:
     return kind is torch.nn.Linear or (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."))
 
 
+def _adapters(modules: dict[str, Any]) -> set[Any]:
+    """The modules inside adapters: those that PEFT declares, and those under a name such as `lora_A`."""
+    return {
+        inner
+        for module in modules.values()
+        for name, child in module.named_children()
+        if name.lower() in _LORA_FACTORS or name in getattr(module, "adapter_layer_names", ())
+        for inner in child.modules()
+    }
+
+
 def _stacks(model: Any) -> dict[str, Tensor]:
     """The parameters that hold several matrices. Those of PyTorch's convolutions and `Bilinear` are something else."""
     return {
@@ -100,7 +113,7 @@ def _chosen(model: Any, include: Patterns, exclude: Patterns) -> tuple[dict[str,
     excluded = set(_matching(names, exclude, "exclude"))
     included = set(names if include is None else _matching(names, include, "include"))
     left = {layers[name] for name in excluded & layers.keys()}
-    taken = wanted = {layers[name] for name in included & layers.keys()} - left
+    taken = wanted = {layers[name] for name in included & layers.keys()} - left - _adapters(modules)
     if include is None:
         staying = {id(x) for module in modules.values() if module not in taken for x in module.parameters(False)}
         taken = {layer for layer in taken if id(layer.weight) not in staying}
@@ -118,9 +131,12 @@ def _chosen(model: Any, include: Patterns, exclude: Patterns) -> tuple[dict[str,
 def _skipped(modules: dict[str, Any], excluded: set[Any], tied: set[Any], stacks: Iterable[str]) -> str:
     """The linear layers and stacked weights of a model in which none is taken, by their reasons."""
     groups: dict[str, list[str]] = {}
+    adapters = _adapters(modules)
     for name, module in modules.items():
         if isinstance(module, QuantizedLinear):
             reason = "already quantised"
+        elif _is_linear(module) and module in adapters:
+            reason = "part of an adapter"
         elif _is_linear(module):
             reason = "excluded" if module in excluded else "tied to what stays" if module in tied else "not included"
         elif isinstance(module, torch.nn.Linear):
@@ -158,7 +174,9 @@ def _quantized_weight(layer: Any, fmt: QuantFormat, scale_dtype: Any) -> Quantiz
         q = quantize(weight, fmt, scale_dtype=scale_dtype)
         parts = [q.values, q.scales, q.zero_points]
         if not q.scales.isfinite().all():
-            raise ArgumentError("its weight holds NaN or an infinity, or is too large for the dtype of the scales")
+            raise ArgumentError("its weight holds NaN or an infinity")
+        if weight.is_cuda:  # On the host, `quantize` has checked this.
+            require_range(weight, q)
     return QuantizedWeight(parts, fmt, tuple(weight.shape), weight.dtype)
 
 
