@@ -12,7 +12,7 @@ from tilewright.ops.rows import over_rows, real
 def sum(
     x: Any, axis: Any = None, *, dtype: Any = None, keepdims: bool = False, out: Any = None, kernel: Any = None
 ) -> Any:
-    """The sum over `axis`. Elements are first converted to `dtype`: by default that of `x`, or int64 for integers."""
+    """The sum over `axis`. Its `dtype` is by default that of `x`, or int64 for integers."""
     return over_rows("sum", (x,), axis, keepdims=bool(keepdims), dtype=dtype, out=out, kernel=kernel, public=True)
 
 

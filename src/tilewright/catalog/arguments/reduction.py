@@ -9,7 +9,7 @@ from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import as_axes, axes_named, merge_groups
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.outputs import check_output, require_outputs
+from tilewright.catalog.arguments.outputs import check_output, require_holds, require_outputs
 from tilewright.catalog.arguments.signatures import (
     ARRAY_FUNCTIONS,
     COLUMN,
@@ -114,6 +114,8 @@ class ReductionArguments(Arguments):
         items = inputs + self._read_outputs(call, count, domain)
         if signature.needs_elements:
             _require_room(self.function, items[0].dtype, items[first].dtype, math.prod(domain.reduced_shape))
+        elif self.function == "sum" and self._request.dtype is None:
+            _require_room_for_sum(items[0].dtype, items[first].dtype, math.prod(domain.reduced_shape))
         self._written, self._is_empty = range(first, len(items)), all(0 in x.shape for x in items[first:])
 
         self.values = dict.fromkeys(roles) | dict(zip(roles, items, strict=False))
@@ -207,6 +209,12 @@ def _require_room(function: str, source: DType, result: DType, size: int) -> Non
     least, most = (0, size - 1) if function in ("argmax", "argmin") else (source.smallest, source.largest)
     if not result.is_float and not result.smallest <= least <= most <= result.largest:
         raise ArgumentTypeError(f"the result of {function} may be from {least} to {most}, which {result} cannot hold")
+
+
+def _require_room_for_sum(source: DType, result: DType, size: int) -> None:
+    """Refuses an `out` that is narrower than the sum's default dtype, unless `size` elements always fit in it."""
+    if not result.smallest <= size * source.smallest <= size * source.largest <= result.largest:
+        require_holds("out", result, SIGNATURES["sum"].outputs["out"].dtype(source), "dtype")
 
 
 def checked_operand(call: Call, slot: int, role: Role) -> Any:

@@ -71,7 +71,7 @@ _TRUTH = Signature({"x": _ANY}, {"out": _VALUE._replace(dtype=lambda _: dtypes.b
 _EXTREME = Signature({"x": _ANY}, {"out": _VALUE}, needs_elements=True)
 _POSITION = _EXTREME._replace(outputs={"out": _INDEX}, ordered=True)
 _BOTH = _POSITION._replace(outputs={"out": _VALUE, "indices": _INDEX})
-_SPREAD = Signature({"x": _FLOATS, "correction": _NUMBER}, {"out": _FLOAT, "mean": _FLOAT})
+_SPREAD = Signature({"x": _FLOATS, "correction": _NUMBER}, {"out": _FLOAT, "mean": _STATISTIC})
 _SOFTMAX = Signature({"x": _FLOATS}, {"out": _FLOATS})
 _SOFTMAX_BACKWARD = Signature({"x": _FLOATS, "grad": _FLOATS}, {"out": _FLOATS})
 _CLASSES = {"x": _FLOATS, "target": _INDEX, "ignore_index": _NUMBER}

@@ -170,5 +170,10 @@ def widened(x: Any) -> Any:
     return x.to(lang.uint8 if x.dtype is lang.bool_ else working(x.dtype))
 
 
+def as_index(x: Any) -> Any:
+    """An integer as int64. A vast uint64 saturates, or it could wrap to a negative `ignore_index`."""
+    return (math.minimum(x, lang.cast(lang.int64.largest, x.dtype)) if x.dtype is lang.uint64 else x).to(lang.int64)
+
+
 def _doubled(x: Any) -> Any:
     return x.to(lang.float64) if x.dtype.is_float else x

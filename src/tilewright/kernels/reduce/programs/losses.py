@@ -8,7 +8,7 @@ from typing import Any
 from tilewright import lang
 from tilewright.kernels.reduce.layouts import each_lane
 from tilewright.kernels.reduce.reducers import SUM, exponentials
-from tilewright.kernels.reduce.row import POSITION, Row, widened
+from tilewright.kernels.reduce.row import POSITION, Row, as_index, widened
 from tilewright.lang import math
 from tilewright.lang.ir import Intrinsic
 from tilewright.lang.trace import emit
@@ -40,7 +40,7 @@ def cross_entropy(
     row: Row, x: Any, target: Any, ignore_index: Any, smoothing: Any, out: Any, tops: Any, log_totals: Any
 ) -> None:
     """A target that is out of range gives NaN."""
-    target = target.to(lang.int64)
+    target = as_index(target)
     chosen = row.value(x, target)
     # Logits are summed relative to one of them, or a common offset would cancel.
     terms = (lambda x: x) if smoothing is None else lambda x: (x, where(math.isfinite(chosen), chosen, 0) - x)
@@ -66,7 +66,7 @@ def cross_entropy_backward(
     count: Any,
     out: Any,
 ) -> None:
-    target, share = target.to(lang.int64), grad if count is None else grad / count
+    target, share = as_index(target), grad if count is None else grad / count
     share = where(_inside(target, row.size), share, nan)
     ignored, hot = target == ignore_index, target.to(row.size.dtype)
     rest = lang.cast(0 if smoothing is None else smoothing, top.dtype) / row.size
@@ -80,7 +80,7 @@ def cross_entropy_backward(
 
 def total_loss(averages: bool, row: Row, x: Any, target: Any, ignore_index: Any, out: Any, counts: Any) -> None:
     def terms(x: Any, target: Any) -> tuple[Any, Any]:
-        return x, (target.to(lang.int64) != ignore_index).to(x.dtype)
+        return x, (as_index(target) != ignore_index).to(x.dtype)
 
     total, count = row.reduce(SUM, terms, x, target)
     row.put(out, total / count if averages else total)

@@ -6,17 +6,21 @@ from math import inf, nan
 from typing import Any
 
 from tilewright import lang
+from tilewright.arrays.dtypes import promote
 from tilewright.kernels.reduce import reducers
 from tilewright.kernels.reduce.reducers import Reducer
-from tilewright.kernels.reduce.row import POSITION, Row, widened
+from tilewright.kernels.reduce.row import POSITION, Row, as_index
 from tilewright.lang import math
+from tilewright.lang.conversions import working
 from tilewright.lang.values import where
 
 
 def _summand(source: lang.Tensor, out: lang.Tensor, x: Any) -> Any:
-    """As in PyTorch, an element takes the result's dtype before it is added."""
-    x = x if source.dtype is out.dtype else widened(x.to(out.dtype))
-    return x if x.dtype.is_float else x.to(lang.uint64)  # which wraps, as a signed sum need not
+    """A float result is rounded only once. For any other, an element takes its dtype before it is added."""
+    if out.dtype.is_float:
+        return x.to(promote(x.dtype, working(out.dtype)))
+    x = x if source.dtype is out.dtype else x.to(out.dtype)
+    return x.to(lang.uint64)  # which wraps, as a signed sum need not
 
 
 def total(reducer: Reducer, row: Row, x: Any, out: Any) -> None:
@@ -62,7 +66,8 @@ def first_outside(row: Row, x: Any, size: Any, ignore_index: Any, out: Any) -> N
     """The position of the first index that is out of range, or else the row's length."""
 
     def term(index: Any, position: Any) -> Any:
-        outside = (index < 0) | (index.to(lang.int64) >= size)
+        index = as_index(index)
+        outside = (index < 0) | (index >= size)
         return where(outside if ignore_index is None else outside & (index != ignore_index), position, row.size)
 
     (first,) = row.reduce(reducers.SMALLEST, term, x, POSITION)
