@@ -1,11 +1,13 @@
 """The gradients of the products' named activations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import tilewright as tw
+from tilewright.arrays.dtypes import float16
 from tilewright.lang import math
 from tilewright.lang.values import where
-from tilewright.torch.gradients.rule import Tensor, rounded_once
+from tilewright.torch.gradients.rule import Tensor, widened
 
 
 def _relu(gradient: Any, result: Any) -> Any:
@@ -28,12 +30,27 @@ def _swiglu(gradient: Any, gate: Any, up: Any) -> Any:
     return _silu(gradient * up, gate), gradient * math.silu(gate)
 
 
-_OPERATORS = {f.__name__[1:]: rounded_once(f) for f in (_relu, _gelu, _gelu_tanh, _silu, _swiglu)}
+def _operator(function: Callable[..., Any]) -> Any:
+    """A float16 input may have overflowed to -inf beside a finite result. Its slope is 0, and not NaN."""
+
+    def bounded(gradient: Any, x: Any, *up: Any) -> Any:
+        x = math.maximum(widened(x), float16.smallest) if x.dtype is float16 else widened(x)
+        return function(widened(gradient), x, *map(widened, up))
+
+    return tw.elementwise(bounded)
 
 
-def sums_kept(activation: str | None) -> int:
-    """How many inputs of the activation its gradient reads. That of ReLU reads the result instead."""
-    return 0 if activation in (None, "relu") else 2 if activation == "swiglu" else 1
+_OPERATORS = {f.__name__[1:]: _operator(f) for f in (_relu, _gelu, _gelu_tanh, _silu, _swiglu)}
+
+
+def sums_kept(activation: str | None, narrows: bool) -> int:
+    """How many inputs of the activation its gradient reads.
+
+    That of ReLU reads the result instead, unless the matmul `narrows` it, which may round a positive number to zero.
+    """
+    if activation is None or (activation == "relu" and not narrows):
+        return 0
+    return 2 if activation == "swiglu" else 1
 
 
 def before_activation(activation: str, gradient: Tensor, kept: Sequence[Tensor], dtype: Any) -> Tensor:

@@ -22,8 +22,7 @@ def _forward(is_linear: bool, a: Tensor, b: Tensor, bias: Tensor, offset: Any, *
     activation, out_dtype, kernel, training = settings
     function: Any = tw.linear if is_linear else tw.matmul
     inputs = (a, b, offset if bias is None else bias) if is_linear else (a, b)
-    if training and sums_kept(activation):
-        dtypes = output_dtypes(a, bias, offset, activation, out_dtype, training)
+    if training and activation and len(dtypes := output_dtypes(a, bias, offset, activation, out_dtype, True)) > 1:
         return function(*inputs, activation=activation, epilogue=with_sums, out_dtype=dtypes, kernel=kernel)
     return (function(*inputs, activation=activation, out_dtype=out_dtype, kernel=kernel),)
 
@@ -41,7 +40,7 @@ def output_dtypes(a: Tensor, bias: Tensor, offset: Any, activation: Any, out_dty
     if not training:
         return (result,)
     sums = result if a.itemsize == 1 else torch.promote_types(result, a.dtype)
-    return (result, *[sums] * sums_kept(activation))
+    return (result, *[sums] * sums_kept(activation, sums != result))
 
 
 def fake_product(is_linear: bool, a: Tensor, b: Tensor, bias: Tensor, offset: Any, *settings: Any) -> Sequence[Tensor]:
@@ -61,7 +60,7 @@ def fake_product(is_linear: bool, a: Tensor, b: Tensor, bias: Tensor, offset: An
 
 def _save(needed: Sequence[bool], outputs: Sequence[Tensor], a: Tensor, b: Tensor, *others: Any) -> Sequence[Tensor]:
     _, _, activation, _, _ = others
-    kept = outputs if activation == "relu" else outputs[1:]
+    kept = () if activation is None else outputs[1:] or outputs
     return a if needed[1] else None, b if needed[0] else None, *kept
 
 
@@ -69,7 +68,7 @@ def _backward(
     is_linear: bool, wanted: Sequence[Any], gradients: Sequence[Tensor], saved: Sequence[Tensor], *settings: Any
 ) -> Sequence[Tensor]:
     (of_a, of_b, of_bias), (gradient,), (a, b, *kept), (_, activation, _, _) = wanted, gradients, saved, settings
-    dtype = (of_a or of_b or gradient).dtype
+    dtype = _operand_dtype((of_a or of_b or gradient).dtype, gradient.dtype)
     if activation is not None:
         gradient = before_activation(activation, gradient, kept, dtype)
     found = [x and x.empty(gradient) for x in wanted]
@@ -78,8 +77,16 @@ def _backward(
     if of_a or of_b:
         if gradient.dtype != dtype or 1 not in gradient.stride()[-2:]:  # as from a sum, whose gradient has no strides
             gradient = dense(gradient, dtype)
+        a, b = (x if x is None or x.dtype == dtype else dense(x, dtype) for x in (a, b))
         _through_factors(is_linear, gradient, a, b, *found[:2])
     return found
+
+
+def _operand_dtype(factors: Any, gradient: Any) -> Any:
+    """The dtype that the backward matmuls take: that of the factors, unless it lacks the gradient's range."""
+    if (factors, gradient) == (torch.bfloat16, torch.float32):  # These have the same exponents.
+        return factors
+    return factors if gradient in (factors, torch.float16) else torch.promote_types(factors, gradient)
 
 
 def _through_factors(is_linear: bool, gradient: Tensor, a: Tensor, b: Tensor, to_a: Tensor, to_b: Tensor) -> None:
@@ -106,7 +113,7 @@ def _contract_into(out: Tensor, left: Tensor, right: Tensor) -> None:
             out, left, right = out.squeeze(summed), _folded(left, summed), _folded(right, summed)
     if out.stride(-1) != 1:
         out, left, right = out.mT, right, left
-    tw.matmul(left.mT, right, out=out)
+    tw.matmul(left.mT, right, out=out, out_dtype=out.dtype)
 
 
 def _folded(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -91,7 +91,7 @@ def _norm_backward(name: str, wanted: Any, gradients: Any, saved: Any, *_: Any) 
         if of_weight:
             over_rows("norm_parameters_backward", (x, gradient, mean, rstd), rows, outputs=len(outputs), out=out)
         else:
-            tw.copy_(out, tw.sum(gradient, rows, dtype=rstd.dtype))
+            tw.sum(gradient, rows, out=out)
     return [*found, *parameters][: len(wanted)]
 
 

@@ -63,7 +63,12 @@ def dense(x: Tensor, dtype: Any = None) -> Tensor:
 
 def rounded_once(function: Callable[..., Any]) -> Callable[..., Any]:
     """An elementwise operator that keeps float32's precision between its steps."""
-    return tw.elementwise(lambda *values: function(*[x.to(working(x.dtype)) for x in values]))
+    return tw.elementwise(lambda *values: function(*map(widened, values)))
+
+
+def widened(x: Any) -> Any:
+    """A run-time value in its working dtype."""
+    return x.to(working(x.dtype))
 
 
 def torch_dtype(dtype: Any, name: str) -> Any:
