@@ -111,7 +111,7 @@ class Emitter:
                 case ir.Block():
                     self._block(statement)
                 case ir.Declare(symbol, count):
-                    self._write(f"{symbol.ctype} {self._name(symbol)}{'' if count is None else f'[{count}]'};")
+                    self._write(f"{symbol.ctype} {self._name(symbol)}{'' if count is None else f'[{count}] TW_UNSET'};")
                 case ir.If(condition, then, otherwise):
                     self._nested(f"if ({self._name(condition)}) {{", then, None if _has_code(otherwise) else "}")
                     if _has_code(otherwise):

@@ -2,6 +2,13 @@
 #define TW_MATH(name) ::name
 #define TW_UNROLL _Pragma("unroll")
 
+// Before CUDA 12.9, ptxas serializes every wgmma of a loop whose accumulator starts undefined.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+#define TW_UNSET = {}
+#else
+#define TW_UNSET
+#endif
+
 template <class T, int N>
 struct Line {
   T lanes[N];

@@ -1,6 +1,7 @@
 #define TW_FUNCTION static inline __attribute__((always_inline))
 #define TW_MATH(name) __builtin_##name
 #define TW_UNROLL
+#define TW_UNSET
 
 template <class T, int N>
 struct Vector {
