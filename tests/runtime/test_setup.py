@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.arrays.dtypes import float32
+from tilewright.arrays.view import HOST, View
 from tilewright.driver import nvrtc
 from tilewright.runtime import native
-from tilewright.runtime.call import lone_view, pack
+from tilewright.runtime.call import pack
 from tilewright.targets.cuda import cuda_target
 from tilewright.targets.target import Source
 
@@ -64,8 +66,8 @@ def test_tvm_ffi_knows_pytorch_although_we_were_called_first():
 
 
 def test_a_table_behind_the_c_abi_keeps_its_outcomes_as_long_as_it_lives(monkeypatch):
-    monkeypatch.setattr(native, "_has_pytorch", lambda: False)
-    (run, add), array = native.make_table(), pack(lone_view(np.ones((3, 8), np.float32), "x"))
+    monkeypatch.setattr(native, "_would_import_pytorch", lambda: True)
+    (run, add), array = native.make_table(), pack(View(1 << 44, (3, 8), (8, 1), float32, HOST))
     outcome = weakref.ref(stored := type("Outcome", (), {})())
     assert struct.unpack("9q", run(None, array, 2))[-5:] == (2, 3, 8, 8, 1)  # a miss gives the rank, shape and strides
     assert add(b"", stored, None, array, 2) is stored

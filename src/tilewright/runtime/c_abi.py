@@ -1,4 +1,4 @@
-"""Calls the launcher's functions through TVM-FFI's C ABI, for a program that has not imported PyTorch.
+"""Calls the launcher's functions through TVM-FFI's C ABI, where PyTorch is installed but not imported.
 
 Importing the package `tvm_ffi` would import PyTorch, which takes seconds and brings its own CUDA libraries. This
 passes all that the launcher takes but tensors: None, numbers, bytes, and Python objects that it only hands back.

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -35,9 +35,9 @@ def library() -> ctypes.CDLL:
 
 @functools.cache
 def _module() -> Any:
-    """The launcher through the package `tvm_ffi`, which can pass PyTorch's tensors to it."""
+    """The launcher through the package `tvm_ffi`, which is quicker and can pass PyTorch's tensors."""
     # Its shim for older PyTorch asks for a GPU, after which a forked child cannot have one.
-    tensor = importlib.import_module("torch").Tensor
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     skips_shim = hasattr(tensor, "__dlpack_c_exchange_api__") and _NO_SHIM not in os.environ
     if skips_shim:
         os.environ[_NO_SHIM] = "1"
@@ -63,11 +63,17 @@ class _TableWithoutPyTorch:
         return tuple(_module().make_table(self._alignment_bits))
 
     def call(self, position: int, *values: Any) -> Any:
-        return (self._successor if _has_pytorch() else self._functions)[position](*values)
+        return (self._functions if _would_import_pytorch() else self._successor)[position](*values)
 
 
-def _has_pytorch() -> bool:
-    return sys.modules.get("torch") is not None
+def _would_import_pytorch() -> bool:
+    """Whether importing `tvm_ffi` would bring PyTorch into a program that does not use it."""
+    return "torch" not in sys.modules and _pytorch_is_installed()
+
+
+@functools.cache
+def _pytorch_is_installed() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
 
 def library_path() -> str:
@@ -94,11 +100,11 @@ def distinguish(wanted: int) -> None:
 def make_table() -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The `run` and `add` functions of a new table of plans: see `csrc/plan_table.cc`."""
     alignment_bits = alignment.bit_length() - 1
-    if _has_pytorch():
-        run, add = _module().make_table(alignment_bits)
-        return run, add
-    table = _TableWithoutPyTorch(alignment_bits)
-    return functools.partial(table.call, 0), functools.partial(table.call, 1)
+    if _would_import_pytorch():
+        table = _TableWithoutPyTorch(alignment_bits)
+        return functools.partial(table.call, 0), functools.partial(table.call, 1)
+    run, add = _module().make_table(alignment_bits)
+    return run, add
 
 
 def raise_status(status: int | bytes) -> NoReturn:
