@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.bench.contest import contest, input_sets
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import EAGER, OURS, Progress, Row, Target
@@ -29,7 +30,7 @@ def _row(library: Library, case: str, tanh: bool) -> Row:
     m, n, k = layer_shape(library)
     peers = {EAGER: eager(library, tanh)}
     if tanh and isinstance(library, PyTorch) and library.on_gpu:
-        addmm = library.torch._addmm_activation
+        addmm = private.addmm_activation
         peers["cuBLASLt"] = lambda x, w, bias: addmm(bias, x, w.T, use_gelu=True)
     sets = input_sets(library, case, lambda: library.layer(m, n, k))
     microseconds, errors = contest(library, case, with_gelu_tanh if tanh else with_gelu, peers, sets)

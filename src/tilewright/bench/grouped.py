@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.bench import timing
 from tilewright.bench.accuracy import check
@@ -70,7 +71,7 @@ def _measure(library: PyTorch, case: Case) -> Row:
     if case.fp8:
         ours = [(quantize(x, _OF_X), quantize(w.mT, _OF_W).mT, ends) for x, w, ends in sets]
         sets = [(x.dequantize(), w.mT.dequantize().mT, ends) for x, w, ends in ours]
-    laps = {OURS: lap_of(library, grouped_matmul, ours), PEER: lap_of(library, library.torch._grouped_mm, sets)}
+    laps = {OURS: lap_of(library, grouped_matmul, ours), PEER: lap_of(library, private.grouped_mm, sets)}
     result = laps[OURS].result()
     errors = check(str(case), result, laps[PEER].result(), _exact(library, case, *ours[-1][:2]))
     x, w, ends = ours[0]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tilewright import driver
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.quant_format import WHOLE, QuantFormat
 from tilewright.arrays.quantized import Quantized
 from tilewright.bench import timing
@@ -62,7 +63,7 @@ def int8(library: Library, progress: Progress) -> Iterator[Row]:
     library, torch = PyTorch(library.device, "bfloat16"), library.torch
     progress(label := _label(library, "to int32"))
     sets = quantised_sets(library, label, _INT8_ROWS, _INT8_ROWS)
-    peer = _lap(library, lambda x, w: torch._int_mm(x.values, w.values.T), sets)
+    peer = _lap(library, lambda x, w: private.int_mm(x.values, w.values.T), sets)
     ours = _lap(library, lambda x, w: linear(x.values, w.values), sets)
     x, w = sets[-1]
     exact = x.values.double() @ w.values.double().T
@@ -98,7 +99,7 @@ def scaled_mm_sets(sets: list[tuple[Any, Any]]) -> list[tuple[Any, ...]]:
 
 def _scaled_row(library: PyTorch, label: str, case: Case) -> Row:
     torch, sets = library.torch, quantised_sets(library, label, case.of_x, case.of_w)
-    peer = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
+    peer = functools.partial(private.scaled_mm, out_dtype=torch.bfloat16)
     laps = {OURS: _lap(library, linear, sets), SCALED_MM: _lap(library, peer, scaled_mm_sets(sets))}
     x, w = sets[-1]
     errors = check(label, result := laps[OURS].result(), laps[SCALED_MM].result(), _widened(x) @ _widened(w).T)

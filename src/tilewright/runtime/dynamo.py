@@ -7,7 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-MODULE = "torch._dynamo"
+from tilewright.arrays.frameworks import pytorch_private as private
+
+MODULE = private.DYNAMO
 
 
 def is_tracing() -> bool:
@@ -15,8 +17,7 @@ def is_tracing() -> bool:
 
     It passes over a frame whose tensors are all inside objects, such as a `Quantized`, and takes up the next.
     """
-    torch = sys.modules["torch"]
-    return bool(torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback())
+    return bool(sys.modules["torch"].compiler.is_dynamo_compiling() or private.eval_frame_callback())
 
 
 def untraced(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -9,6 +9,16 @@ from torch.autograd import forward_ad
 from tilewright.arrays.dtypes import BY_NAME, DType, as_dtype
 from tilewright.arrays.frameworks import hook
 from tilewright.arrays.frameworks.base import Framework, Repeater
+from tilewright.arrays.frameworks.pytorch_private import (
+    any_requires_grad,
+    current_stream,
+    dispatch_modes,
+    forward_ad_level,
+    has_mode,
+    increment_version,
+    is_casting,
+    is_jit_tracing,
+)
 from tilewright.arrays.view import HOST, Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, GradientError
 
@@ -19,11 +29,7 @@ _ORDINARY_ADDRESS = 1 << 40
 _NOT_ARRAYS = frozenset((type(None), int, float, bool))
 
 _grad_enabled = torch.is_grad_enabled
-_any_requires_grad = torch._C._any_requires_grad
-_increment_version = torch._C._increment_version
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
-_casting = hook.casting = torch._C._is_any_autocast_enabled
+hook.casting = is_casting
 
 
 class PyTorch(Framework):
@@ -73,7 +79,7 @@ class PyTorch(Framework):
         return torch.as_tensor(bits, device=device).view(_TO_TORCH[as_dtype(array.dtype)])
 
     def stream(self, device: Device) -> int:
-        handle: int = torch._C._cuda_getCurrentRawStream(device.ordinal)
+        handle: int = current_stream(device.ordinal)
         return handle
 
     def passes_directly(self, values: Sequence[Any]) -> bool:
@@ -83,29 +89,29 @@ class PyTorch(Framework):
                     return False
             elif type(value) not in _NOT_ARRAYS:
                 return False
-        return not (forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing())
+        return not (forward_ad_level() >= 0 or dispatch_modes() or is_jit_tracing())
 
     def repeater(self, values: Sequence[Any], outputs: Sequence[Any], launched: type) -> Repeater:
         tensors = tuple(x for x in values if type(x) in _PLAIN)
 
         def repeat(run: Callable[..., Any]) -> Any:
-            if _any_requires_grad(*tensors) and _grad_enabled():
+            if any_requires_grad(*tensors) and _grad_enabled():
                 return None
-            if forward_ad._current_level >= 0 or _dispatch_modes() or _is_tracing():
+            if forward_ad_level() >= 0 or dispatch_modes() or is_jit_tracing():
                 return None
             if type(outcome := run(*values)) is launched:
-                _increment_version(outputs)
+                increment_version(outputs)
             return outcome
 
         return repeat
 
     def wants_hook(self, values: Sequence[Any]) -> bool:
-        if _casting() or _dispatch_modes() or forward_ad._current_level >= 0:
+        if is_casting() or dispatch_modes() or forward_ad_level() >= 0:
             return True
-        return bool(_grad_enabled() and _any_requires_grad(*values))
+        return bool(_grad_enabled() and any_requires_grad(*values))
 
     def mark_written(self, array: Any) -> None:
-        _increment_version((array,))
+        increment_version((array,))
 
 
 def _refuse_hidden_meaning(array: Any, name: str) -> None:
@@ -116,7 +122,7 @@ def _refuse_hidden_meaning(array: Any, name: str) -> None:
             f"{name} needs a gradient, and this operation has none; "
             f"call it under torch.no_grad() or pass {name}.detach()"
         )
-    if _is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+    if is_jit_tracing() or (dispatch_modes() and has_mode("PROXY")):
         raise ArgumentTypeError(f"{name} is being traced by PyTorch, which would leave this call out of its graph")
     if array.is_neg():
         raise ArgumentError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")

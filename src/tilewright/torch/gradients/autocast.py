@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-is_casting = torch._C._is_any_autocast_enabled
-without_autocast = torch._C._DisableAutocast
+from tilewright.arrays.frameworks import pytorch_private as private
+
+is_casting = private.is_casting
+without_autocast = private.without_autocast
 
 _ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -19,13 +21,15 @@ _COUNTERPARTS = {
     "layer_norm": "layer_norm",
     "cross_entropy": "nll_loss",
 }
+_DEVICES = ("cpu", "cuda")
 _WIDENED = {
     device: tuple(
         ours
         for ours, theirs in _COUNTERPARTS.items()
-        if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{theirs}", f"Autocast{device.upper()}")
+        if private.has_kernel_for_key(f"aten::{theirs}", f"Autocast{device.upper()}")
     )
-    for device in ("cpu", "cuda")
+    for device in _DEVICES
+    if private.has("has_kernel_for_key")
 }
 
 
@@ -36,10 +40,14 @@ def lowered(x: Any) -> Any:
 
 def widened_dtype(function: str, x: Any) -> Any:
     """float32 if autocast asks that of the function of `x`, and otherwise None. The kernels read `x` as it is."""
-    return torch.float32 if _is_cast(x) and function in _WIDENED[x.device.type] else None
+    if not (function in _COUNTERPARTS and _is_cast(x)):
+        return None
+    if not _WIDENED:
+        private.refuse(private.NAMES["has_kernel_for_key"].path, f"{function} under autocast")
+    return torch.float32 if function in _WIDENED[x.device.type] else None
 
 
 def _is_cast(x: Any) -> bool:
     if not isinstance(x, torch.Tensor) or x.dtype not in _ELIGIBLE:
         return False
-    return bool(x.device.type in _WIDENED and torch.is_autocast_enabled(x.device.type))
+    return bool(x.device.type in _DEVICES and torch.is_autocast_enabled(x.device.type))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tilewright.arrays.frameworks.pytorch_private import is_zero_tensor
 from tilewright.base.errors import GradientError
 from tilewright.torch.gradients.autocast import without_autocast
 from tilewright.torch.gradients.rule import Rule, Tensor, Wanted
@@ -67,4 +68,4 @@ def _in_memory(gradient: Tensor) -> Tensor:
     """Some of PyTorch's own gradients are sparse, lazily negated, or zeros with no memory."""
     if gradient.layout is not torch.strided:
         return gradient.to_dense()
-    return gradient.clone() if gradient.is_neg() or gradient._is_zerotensor() else gradient
+    return gradient.clone() if gradient.is_neg() or is_zero_tensor(gradient) else gradient

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from tilewright.arrays.frameworks.pytorch_private import dispatch_modes, forward_ad_level, has_mode, in_functorch
 from tilewright.base.errors import GradientError
 from tilewright.torch.gradients.autocast import is_casting, without_autocast
 from tilewright.torch.gradients.autograd import recorder
@@ -13,8 +14,6 @@ from tilewright.torch.gradients.operators import register
 from tilewright.torch.gradients.rule import Rule, Tensor
 
 DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
-_MODES = torch._C._TorchDispatchModeKey
 
 
 class Roads:
@@ -40,8 +39,7 @@ def is_traced() -> bool:
     """Whether the call is to become a node of a graph, or is made on fake tensors."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    modes = (_MODES.PROXY, _MODES.FAKE, _MODES.FUNCTIONAL) if torch._C._len_torch_dispatch_stack() else ()
-    return any(torch._C._get_dispatch_mode(mode) is not None for mode in modes)
+    return bool(dispatch_modes()) and has_mode("PROXY", "FAKE", "FUNCTIONAL")
 
 
 def needs_gradient(names: Sequence[str], values: Sequence[Any], obstacle: str | None) -> bool:
@@ -50,11 +48,11 @@ def needs_gradient(names: Sequence[str], values: Sequence[Any], obstacle: str | 
     for name, x in zip(names, values, strict=True):
         if not isinstance(x, torch.Tensor):
             continue
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        if forward_ad_level() >= 0 and forward_ad.unpack_dual(x).tangent is not None:
             raise GradientError(f"{name} needs a gradient in forward mode, and Tilewright has only the reverse mode")
         if x.requires_grad and torch.is_grad_enabled():
             needed, why = True, obstacle or unless_differentiable(x.dtype, "a tensor")
-            if torch._C._are_functorch_transforms_active():
+            if in_functorch():
                 why = "a call inside torch.func"
             if why:
                 mend = f"call it under torch.no_grad() or pass {name}.detach()"

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-_guards = torch._C._dynamo.guards  # native, so nothing of torch._dynamo is imported
+from tilewright.arrays.frameworks import pytorch_private as private
 
 
 @functools.cache
 def allocator(device: Any) -> Callable[..., Any]:
     """A function of a shape, strides and a dtype that gives a tensor on `device`, past the dispatcher."""
-    on_current: Callable[..., Any] = getattr(_guards, f"_empty_strided_{device.type}")
+    on_current: Callable[..., Any] = private.empty_strided_cpu if device.type == "cpu" else private.empty_strided_cuda
     if device.type == "cpu" or torch.cuda.device_count() == 1:
         return on_current
-    current, index = torch._C._cuda_getDevice, device.index
+    current, index = private.current_device, device.index
 
     def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
         if current() == index:

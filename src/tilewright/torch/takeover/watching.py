@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.view import contiguous_strides
 from tilewright.base.errors import Error
 from tilewright.torch.takeover.comparison import first_difference
@@ -63,7 +64,7 @@ def watched(overload: Overload, original: Original, force: bool, tally: Tally, c
 def _aside(function: Any, *arguments: Any) -> Any:
     _thread.is_checking = True
     try:
-        with torch._C.DisableTorchFunction(), torch.no_grad():
+        with private.without_torch_function(), torch.no_grad():
             return function(*arguments)
     finally:
         _thread.is_checking = False
