@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_format
 from tilewright.base.callers import warn
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error
@@ -107,6 +108,7 @@ def _stacks(model: Any) -> dict[str, Tensor]:
 
 def _chosen(model: Any, include: Patterns, exclude: Patterns) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The layers to swap, under each of their names, and the stacked weights that the patterns also ask for."""
+    private.require(private.QUANTIZED_LAYERS)
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if _is_linear(module)}
     names = [*layers, *(stacks := _stacks(model))]
@@ -118,7 +120,7 @@ def _chosen(model: Any, include: Patterns, exclude: Patterns) -> tuple[dict[str,
         staying = {id(x) for module in modules.values() if module not in taken for x in module.parameters(False)}
         taken = {layer for layer in taken if id(layer.weight) not in staying}
     for name, layer in (chosen := {name: layer for name, layer in layers.items() if layer in taken}).items():
-        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        if private.has_forward_hooks(layer) or "forward" in vars(layer):
             raise ArgumentError(f"{name} has hooks or a forward of its own, which would be lost; remove or exclude it")
         held = [x for x, _ in (*layer.named_parameters(), *layer.named_buffers()) if x not in ("weight", "bias")]
         if held:
