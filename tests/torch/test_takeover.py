@@ -206,7 +206,7 @@ def test_a_missing_compiler_is_found_at_once(monkeypatch):
 
 def test_missing_nvrtc_is_found_at_once(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(nvrtc, "_WHEEL_LIBRARY", "absent")
+    monkeypatch.setattr(nvrtc, "_wheel", lambda: None)
     for name in ("version", "_bindings"):
         monkeypatch.setattr(nvrtc, name, getattr(nvrtc, name).__wrapped__)
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)

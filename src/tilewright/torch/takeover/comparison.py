@@ -33,8 +33,8 @@ def first_difference(original: Original, returned: Any, args: tuple[Any, ...], k
         name = f"result {number}" if len(expected) > 1 else "the result"
         if (mine := _layout(ours, original.writes)) != (wanted := _layout(theirs, original.writes)):
             return f"{name} is {mine}, not {wanted}"
-        if ours is None:
-            continue
+        if ours is None or (original.operator == "nll_loss_backward" and args[-1].isinf()):
+            continue  # PyTorch's gradient is lost once its divisor has overflowed
         tolerance, inner = _tolerances(original.operator, ours.dtype)
         if (wrong := _beyond_rounding(ours, theirs, tolerance)).any() and tolerance:
             wrong &= _beyond_conditioning(ours, evaluate, number, tolerance, inner)

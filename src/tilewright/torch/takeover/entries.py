@@ -5,8 +5,8 @@ import enum
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
@@ -100,13 +100,13 @@ class Overload(NamedTuple):
     def has_kernel(self, key: str) -> bool:
         """Whether PyTorch has one to replace. An overload that decomposes above autograd would lose its gradient."""
         keys = key, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-        return any(torch._C._dispatch_has_kernel_for_dispatch_key(self.name, x) for x in keys)
+        return any(private.has_kernel_for_key(self.name, x) for x in keys)
 
 
 def schema_of(name: str) -> Any:
     """The schema of an overload, or None if this PyTorch lacks it."""
     operator, _, overload = name.partition(".")
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{operator}")
+    schemas = private.schemas_of(f"aten::{operator}")
     return next((schema for schema in schemas if schema.overload_name == overload), None)
 
 
@@ -116,17 +116,24 @@ def overloads_of(entry: Entry) -> Iterator[Overload]:
         return
     for operator in (functional.name, f"{functional.name}_"):
         form = Form.IN_PLACE if operator.endswith("_") else Form.FUNCTIONAL
-        for schema in torch._C._jit_get_schemas_for_operator(operator):
+        for schema in private.schemas_of(operator):
             name = f"{operator}.{schema.overload_name}".removesuffix(".")
             outputs = tuple(argument.name for argument in schema.arguments if argument.is_out)
             overload = Overload(name, Form.OUT if outputs else form, outputs, schema, entry)
-            is_form = _inputs(schema) == _inputs(functional) and torch._C._dispatch_has_kernel(name)
+            is_form = _inputs(schema) == _inputs(functional) and private.has_kernel(name)
             if is_form and (schema == functional or overload.has_kernel("CPU") or overload.has_kernel("CUDA")):
                 yield overload
 
 
 def _inputs(schema: Any) -> list[str]:
     return [str(argument.real_type) for argument in schema.arguments if not argument.is_out]
+
+
+def retyped(view: View, dtype: DType) -> View:
+    """The same memory, shape and strides under another dtype."""
+    other = view.restrided(view.shape, view.strides)
+    other.dtype = dtype
+    return other
 
 
 def part_of(call: Call, *items: View | Any) -> Call:

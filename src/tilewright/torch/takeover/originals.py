@@ -1,11 +1,11 @@
 """PyTorch's own kernels, for the calls that are handed back."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.base.bounded import BoundedDict
 from tilewright.torch.takeover.entries import Form, Overload
 from tilewright.torch.takeover.report import Tally
@@ -16,13 +16,17 @@ _wrapped: BoundedDict[str, Any] = BoundedDict(1024)  # by text, which tells 1 fr
 
 
 class Original:
-    """An overload's kernel as it was before the takeover. Make it before registering over it."""
+    """An overload's `kernel` as it was before the takeover."""
 
-    def __init__(self, overload: Overload, key: str, tally: Tally) -> None:
-        self.keys, self.call_boxed = _keys(key), torch.library.get_kernel(overload.name, key).call_boxed
+    def __init__(self, overload: Overload, key: str, kernel: Any, tally: Tally) -> None:
+        self.keys, self.call_boxed = _keys(key), kernel.call_boxed
         self._declined, self.writes = tally.declined, overload.form is not Form.FUNCTIONAL
         self.operator = overload.operator
         self._is_tensor = [str(x.type) in ("Tensor", "Optional[Tensor]") for x in overload.schema.arguments]
+
+    def pass_on(self, *args: Any, **kwargs: Any) -> Any:
+        """The kernel for after the takeover, where ours cannot be removed."""
+        return self.hand_back(None, args, kwargs)
 
     def hand_back(self, reason: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs PyTorch's kernel, and counts the call as declined if there is a reason."""
@@ -53,23 +57,23 @@ def wrapped_number(number: complex) -> Any:
     autograd saves the one in a product.
     """
     if (tensor := _wrapped.get(text := repr(number))) is None:
-        with _as_a_new_thread(), torch.inference_mode(False), torch.enable_grad(), torch._C.DisableTorchFunction():
-            tensor = _wrapped[text] = torch.mul(_leaf(), number).grad_fn._saved_other
+        with _as_a_new_thread(), torch.inference_mode(False), torch.enable_grad(), private.without_torch_function():
+            tensor = _wrapped[text] = private.saved_factor(torch.mul(_leaf(), number).grad_fn)
     return tensor
 
 
+@functools.cache
 def _keys(*names: str) -> Any:
-    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    sets = (private.DispatchKeySet(private.dispatch_key(name)) for name in names)
     return functools.reduce(lambda a, b: a | b, sets)
 
 
-_as_a_new_thread: Callable[[], Any] = functools.partial(
-    torch._C._ForceDispatchKeyGuard, _keys("BackendSelect", "ADInplaceOrView"), _keys("AutocastCPU", "Python")
-)
+def _as_a_new_thread() -> Any:
+    return private.force_dispatch_keys(_keys("BackendSelect", "ADInplaceOrView"), _keys("AutocastCPU", "Python"))
 
 
 @functools.cache
 def _leaf() -> Any:
     """It is complex, so that a takeover of the CPU declines its product, which `hand_back` then leaves out."""
-    with _as_a_new_thread(), torch.inference_mode(False), torch._C.DisableTorchFunction():
+    with _as_a_new_thread(), torch.inference_mode(False), private.without_torch_function():
         return torch.empty((), dtype=torch.complex128, device="cpu", requires_grad=True)

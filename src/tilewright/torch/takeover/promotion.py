@@ -39,6 +39,11 @@ def require_fit(number: float, dtype: Any) -> None:
     require(fits, "a number is beyond the range of the dtype")
 
 
+def require_defined_cast(source: Any, target: Any) -> None:
+    """Declines a cast of floats to integers. C++ leaves its result open out of range, so ours could differ."""
+    require(kind_of(source) != FLOAT or kind_of(target) != INTEGER, "a cast of floats to integers is not supported")
+
+
 def kind_of(dtype: Any) -> int:
     """`BOOL`, `INTEGER` or `FLOAT`."""
     return FLOAT if dtype.is_floating_point else BOOL if dtype is torch.bool else INTEGER

@@ -10,9 +10,8 @@ import torch
 from tilewright.arrays.frameworks import framework_of
 from tilewright.arrays.overlap import overlap, overlaps_itself
 from tilewright.arrays.view import View
-from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error
 from tilewright.base.options import options
-from tilewright.runtime import native
 from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss, NeedsArrays
 from tilewright.runtime.plans import Plan
@@ -26,6 +25,7 @@ CANNOT_READ = "an argument is of a kind that is not supported"
 
 _MOST_RESULTS = 3
 _MOST_QUOTED = 256
+_LONGEST_REASON = 400  # characters; a compiler may say much more
 
 _quoted: set[str] = set()
 
@@ -37,6 +37,23 @@ class Declined:
 
     def __init__(self, reason: str, plain: bool) -> None:
         self.reason, self.plain = reason, plain
+
+
+class _Failed(Declined):
+    """The outcome of values that could not be planned or launched, as when a compile fails.
+
+    It holds only for its `attempt`. The warm path tests for the exact class, and so passes it by.
+    """
+
+    __slots__ = ("attempt",)
+
+    def __init__(self, reason: str, attempt: object) -> None:
+        super().__init__(reason, False)
+        self.attempt = attempt
+
+
+class _Failure(Decline):
+    """A call is declined for a cause that lies outside its arguments, and may pass."""
 
 
 class Result:
@@ -69,14 +86,20 @@ class Route(Dispatcher):
         self._overload, self._settings, self._count, self._force, self.run = overload, settings, count, force, self._run
 
     def lend(self, outcome: Any, *values: Any) -> bool:
-        """Launches a plan that has asked for a workspace. It is false for any other outcome."""
+        """Launches a plan that has asked for a workspace. It is false for any other outcome, or if it cannot."""
         if type(outcome) is not NeedsArrays or outcome.scratch is None:
             return False
-        workspace = allocator(_first_tensor(values).device)(outcome.scratch.shape, (1,), torch.uint8)
+        try:
+            workspace = allocator(_first_tensor(values).device)(outcome.scratch.shape, (1,), torch.uint8)
+        except torch.OutOfMemoryError:
+            return False
         return type(self.run(None, *values, workspace)) is Launched
 
-    def serve(self, values: tuple[Any, ...]) -> Any:
-        """Carries out a call whatever the table holds, and gives any new results. It may decline."""
+    def serve(self, values: tuple[Any, ...], attempt: object) -> Any:
+        """Carries out a call whatever the table holds, and gives any new results. It may decline.
+
+        A call that has failed is tried again only under another `attempt`.
+        """
         is_functional = self._overload.form is Form.FUNCTIONAL
         key = (*values, None) if is_functional else values
         try:
@@ -84,7 +107,7 @@ class Route(Dispatcher):
         except UNREADABLE:
             outcome = None
         require(outcome is not None, CANNOT_READ)
-        if type(outcome) is Declined:
+        if type(outcome) is Declined or (type(outcome) is _Failed and outcome.attempt == attempt):
             raise Decline(outcome.reason)
         try:
             if not is_functional:
@@ -94,14 +117,16 @@ class Route(Dispatcher):
                 outcome = _result_of(job, _first_tensor(values).device)
                 self._add(b"", outcome, None, *key)
         except Decline as decline:
-            self._add(b"", self._declined(decline, values), None, *key)
+            self._add(b"", self._declined(decline, values, attempt), None, *key)
             raise
-        return self._fill(outcome, values, job)
+        return self._fill(outcome, values, job, attempt)
 
-    def _declined(self, decline: Decline, values: tuple[Any, ...]) -> Declined:
+    def _declined(self, decline: Decline, values: tuple[Any, ...], attempt: object) -> Declined:
+        if isinstance(decline, _Failure):
+            return _Failed(str(decline), attempt)
         return Declined(str(decline), self._settings is None and all(isinstance(x, torch.Tensor) for x in values))
 
-    def _fill(self, result: Result, values: tuple[Any, ...], job: Job | None) -> Any:
+    def _fill(self, result: Result, values: tuple[Any, ...], job: Job | None, attempt: object) -> Any:
         if type(result) is _ResultInFloat32:
             _require_float32_default()
         made = result.make()
@@ -109,7 +134,7 @@ class Route(Dispatcher):
         try:
             self._launch(self.run(None, *everything), everything, job)
         except Decline as decline:
-            self._add(b"", self._declined(decline, values), None, *values, None)
+            self._add(b"", self._declined(decline, values, attempt), None, *values, None)
             raise
         return made
 
@@ -123,8 +148,8 @@ class Route(Dispatcher):
         inputs = values[: self._count]
         try:
             job = self._overload.entry.prepare(self._settings, *inputs)
-        except ArgumentError as error:
-            raise _quoting(error) from None
+        except Error as error:
+            raise declining(error) from None
         if self._overload.form is not Form.FUNCTIONAL:
             _check_outputs(job, values[self._count :] or values[:1])
         if not self._force and (reason := policy.why_slower(self._overload.operator, inputs)):
@@ -132,8 +157,7 @@ class Route(Dispatcher):
         return job
 
     def _launch(self, outcome: Any, values: tuple[Any, ...], job: Job | None) -> None:
-        if type(outcome) is int:
-            native.raise_status(outcome)
+        """A launch that has just failed is planned anew, and declined if it fails again."""
         if type(outcome) is Launched or self.lend(outcome, *values):
             return
         planner = functools.partial(self._plan, job or self._job(self._given(values)))
@@ -142,8 +166,10 @@ class Route(Dispatcher):
         miss = Miss(outcome if isinstance(outcome, bytes) else b"")
         try:  # in an empty context, since a plan made under `simulate` must not be kept
             contextvars.Context().run(self.cold, miss, values, planner)
-        except (ArgumentError, ArgumentTypeError) as error:
-            raise _quoting(error) from None
+        except (Decline, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # whatever stops us, PyTorch can still run the call
+            raise declining(error) from None
 
     def _given(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         return values[: self._count] if self._overload.form is Form.FUNCTIONAL else values
@@ -155,11 +181,16 @@ class Route(Dispatcher):
         return job.plan(call, *inputs, *outputs)._replace(written=())  # the dispatcher counts the new version
 
 
-def _quoting(error: Exception) -> Decline:
+def declining(error: Exception) -> Decline:
     """An error's words may hold sizes, and a report keeps every reason, so only so many are passed on."""
+    if isinstance(error, ArgumentError | ArgumentTypeError):
+        kind, reason, summary = Decline, str(error), "the arguments are not supported"
+    else:
+        kind, summary = _Failure, type(error).__name__
+        reason = f"{summary}: {' '.join(str(error).split())[:_LONGEST_REASON]}"
     if len(_quoted) < _MOST_QUOTED:
-        _quoted.add(str(error))
-    return Decline(str(error) if str(error) in _quoted else "the arguments are not supported")
+        _quoted.add(reason)
+    return kind(reason if reason in _quoted else summary)
 
 
 def _first_tensor(values: Sequence[Any]) -> Any:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.torch.takeover.originals import wrapped_number
-from tilewright.torch.takeover.warm import Kernel, unseen_by_dynamo
+from tilewright.torch.takeover.warm import Kernel
 
 LEFT_ON_GPU = frozenset(("aten::pow.Tensor_Tensor_out",))  # which `2 ** x` calls
 
@@ -19,12 +20,12 @@ def _with_tensor(operator: Any, position: int) -> Kernel:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         number, other = args[position], args[1 - position]
-        with torch._C.DisableTorchFunction():
+        with private.without_torch_function():
             whole = torch.full((), number, dtype=wrapped_number(number).dtype, device=other.device)
             tensor = whole.to(torch.result_type(other, number))
             return operator(*((other, tensor) if position else (tensor, other)), **kwargs)
 
-    return unseen_by_dynamo(kernel)
+    return kernel
 
 
 # These would pass theirs to `copy_`.

@@ -7,19 +7,22 @@ from typing import Any
 
 import torch
 
+from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.arrays.view import Device
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, SetupError
 from tilewright.catalog.vendor import detected
 from tilewright.driver import nvrtc
+from tilewright.runtime import native
+from tilewright.runtime.compiled import target_of
 from tilewright.targets.cpu import CPU
-from tilewright.torch.takeover import policy
+from tilewright.torch.takeover import policy, registration
 from tilewright.torch.takeover.entries import Overload
 from tilewright.torch.takeover.names import named
 from tilewright.torch.takeover.originals import Original
-from tilewright.torch.takeover.registration import Registration
 from tilewright.torch.takeover.report import Report, Tally
 from tilewright.torch.takeover.shields import LEFT_ON_GPU, SHIELDS
 from tilewright.torch.takeover.tables import overloads
-from tilewright.torch.takeover.warm import Kernel, kernel_for
+from tilewright.torch.takeover.warm import Kernel, kernel_for, unseen_by_dynamo
 from tilewright.torch.takeover.watching import is_logging, watched
 
 Names = str | Iterable[str] | None
@@ -37,6 +40,7 @@ class _Takeover:
         for name, switch in (("force", force), ("check", check)):
             if not isinstance(switch, bool):
                 raise ArgumentTypeError(f"{name} is {switch!r}; it must be True or False")
+        private.require(private.TAKEOVER)
         if include is None:
             chosen = {name for name, x in overloads().items() if force or x.operator in policy.BY_DEFAULT}
         else:
@@ -46,13 +50,23 @@ class _Takeover:
         self.tallies = {name: Tally() for name in sorted(chosen) if can_take(overloads()[name], self.key)}
         self.report = Report(self.tallies)
 
-    def kernels(self) -> dict[str, Kernel]:
-        """Call it while PyTorch's own are in place."""
-        kernels = {name: self._kernel(overloads()[name], tally) for name, tally in self.tallies.items()}
-        return kernels and kernels | SHIELDS
+    def register(self) -> None:
+        """Puts its kernels in the place of PyTorch's."""
+        with registration.changing(self.tallies):
+            for name, tally in self.tallies.items():
+                self._take(overloads()[name], tally)
+            for name, shield in SHIELDS.items() if self.tallies else ():
+                if registration.builtin_kernel(name, self.key) is not None:
+                    registration.register(name, self.key, unseen_by_dynamo(shield), shield)
 
-    def _kernel(self, overload: Overload, tally: Tally) -> Kernel:
-        original = Original(overload, self.key, tally)
+    def _take(self, overload: Overload, tally: Tally) -> None:
+        if (builtin := registration.builtin_kernel(overload.name, self.key)) is None:
+            tally.declined.setdefault("another library has registered a kernel for it", 0)
+            return
+        original = Original(overload, self.key, builtin, tally)
+        registration.register(overload.name, self.key, self._kernel(overload, original, tally), original.pass_on)
+
+    def _kernel(self, overload: Overload, original: Original, tally: Tally) -> Kernel:
         if self.check or is_logging():
             return watched(overload, original, self.force, tally, self.check)
         return kernel_for(overload, self.force, tally, original.hand_back, original)
@@ -60,7 +74,6 @@ class _Takeover:
 
 _lock = threading.RLock()
 _levels: dict[object, _Takeover | None] = {None: None}  # one more for each open `use` block; the last is in force
-_registration: Registration | None = None
 
 
 def enable(
@@ -106,13 +119,12 @@ def use(
 
 def _replace(takeover: _Takeover | None) -> None:
     """Puts a takeover in force, at the last level."""
-    global _registration
     with _lock:
-        if _registration is not None:
-            _registration.remove()
-        _registration = _levels[level := next(reversed(_levels))] = None
+        registration.remove_all()
+        _levels[level := next(reversed(_levels))] = None
         if takeover is not None:
-            _registration, _levels[level] = Registration(takeover.kernels(), takeover.key), takeover
+            takeover.register()
+            _levels[level] = takeover
 
 
 def _dispatch_key(device: Any) -> str:
@@ -121,9 +133,24 @@ def _dispatch_key(device: Any) -> str:
     if kind == "cuda" and not torch.cuda.device_count():
         raise SetupError("PyTorch has no CUDA device; pass device='cpu' to take over its operators on the CPU")
     vendor = detected(kind)
-    # A missing compiler is better found here than deep in a model's first step.
+    # A takeover that could serve nothing is refused here, where the user sees why.
     if vendor.target == "cuda":
         nvrtc.version()
+        _require_supported_gpu()
     elif vendor.target == "cpu":
         CPU.toolchain()
+    native.make_table()
     return vendor.dispatch_key
+
+
+def _require_supported_gpu() -> None:
+    """One supported GPU is enough, since calls on the others are declined. Otherwise the first one says why not."""
+    errors = []
+    for ordinal in range(torch.cuda.device_count()):
+        try:
+            target_of(Device("cuda", ordinal))
+        except SetupError as error:
+            errors.append(error)
+        else:
+            return
+    raise errors[0]

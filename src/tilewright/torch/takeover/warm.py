@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.base.bounded import Choices
+from tilewright.base.errors import Error
+from tilewright.base.options import options
 from tilewright.runtime.dispatch import Launched, NeedsArrays
 from tilewright.torch.takeover import policy
 from tilewright.torch.takeover.entries import Decline, Form, Overload
 from tilewright.torch.takeover.report import Tally
-from tilewright.torch.takeover.routes import CANNOT_READ, UNREADABLE, Declined, Result, Route
+from tilewright.torch.takeover.routes import CANNOT_READ, UNREADABLE, Declined, Result, Route, declining
 
 Kernel = Callable[..., Any]
 HandBack = Callable[[str, tuple[Any, ...], dict[str, Any]], Any]  # takes the reason and the arguments
@@ -87,10 +90,12 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
 
     def cold(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            with torch._C.DisableTorchFunction():
-                returned = _serve(overload, routes, force, args, kwargs)
+            with private.without_torch_function():
+                returned = _serve(overload, routes, force, tally, args, kwargs)
         except Decline as decline:
             reason = str(decline)
+        except torch.OutOfMemoryError:  # PyTorch may need no workspace
+            reason = "there is not enough free memory"
         else:
             tally.served += 1
             return returned
@@ -110,17 +115,22 @@ def _passes_outputs(overload: Overload) -> bool:
     return overload.form is Form.OUT or (overload.form is Form.IN_PLACE and overload.entry.repeats_self)
 
 
-def _serve(overload: Overload, routes: Choices[Any, Route], force: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+def _serve(
+    overload: Overload, routes: Choices[Any, Route], force: bool, tally: Tally, args: Any, kwargs: dict[str, Any]
+) -> Any:
     others, entry = kwargs.copy(), overload.entry
     outputs = (tuple(map(others.pop, overload.outputs)) or args[:1]) if _passes_outputs(overload) else ()
     try:
         settings, values = entry.read(*args, **others) if others or len(args) != entry.plain else (None, args)
         route = routes.get(settings)
+    except Error as error:
+        raise declining(error) from None
     except UNREADABLE:
         raise Decline(CANNOT_READ) from None
     if route is None:
         route = routes[settings] = Route(overload, settings, len(values), force)
-    made = route.serve((*values, *outputs))
+    # What has failed is tried again in the next takeover, which has another tally, or once it may be compiled.
+    made = route.serve((*values, *outputs), (tally, options.on_compile))
     if outputs:
         return outputs if len(outputs) > 1 else outputs[0]
     return made if overload.form is Form.FUNCTIONAL else args[0]
@@ -128,7 +138,5 @@ def _serve(overload: Overload, routes: Choices[Any, Route], force: bool, args: A
 
 def unseen_by_dynamo(kernel: Kernel) -> Kernel:
     """Keeps `torch.compile` from tracing a kernel, and all that it calls, when eager code between graphs reaches it."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    private.set_frame_strategy(kernel.__code__, private.FrameStrategy(private.skip_frame, private.skip_frame))
     return kernel

@@ -13,7 +13,13 @@ from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.torch.takeover import strides
 from tilewright.torch.takeover.entries import Job, Layout, Read, require, row_major
 from tilewright.torch.takeover.families.pointwise import plan_pointwise
-from tilewright.torch.takeover.promotion import class_of, common_dtype, require_fit, require_supported
+from tilewright.torch.takeover.promotion import (
+    class_of,
+    common_dtype,
+    require_defined_cast,
+    require_fit,
+    require_supported,
+)
 
 _NEGATED = "a tensor is lazily negated"  # which only copies get to see
 _MOST_PIECES = 64
@@ -34,6 +40,7 @@ def read_copy(x: Any, source: Any, non_blocking: bool = False) -> Read:
 def prepare_copy(negated: bool, x: Any, source: Any) -> Job:
     require(not negated, _NEGATED)
     require(broadcast_shapes(tuple(x.shape), tuple(source.shape)) == x.shape, "the shapes do not broadcast")
+    require_defined_cast(source.dtype, x.dtype)
     return Job(_like(x), _copy_last, (0, 1))
 
 
@@ -60,6 +67,7 @@ def prepare_cast(settings: tuple[bool, Any, Any], x: Any) -> Job:
     negated, dtype, memory_format = settings
     require(not negated, _NEGATED)
     require_supported(dtype or x.dtype)
+    require_defined_cast(x.dtype, dtype or x.dtype)
     return Job(_like(x, dtype, memory_format), _copy_last)
 
 

@@ -4,15 +4,19 @@ from typing import Any
 
 import torch
 
+from tilewright.arrays.dtypes import float16, float32, int16
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError
-from tilewright.catalog.arguments.elementwise import FillArguments
+from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
+from tilewright.catalog.workspace import ALIGNMENT
+from tilewright.lang.keys import key_of
+from tilewright.lang.values import where
 from tilewright.ops.losses import require_indices
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
-from tilewright.torch.takeover.entries import Decline, Job, Read, require, row_major
+from tilewright.torch.takeover.entries import Decline, Job, Read, require, retyped, row_major
 from tilewright.torch.takeover.families.pointwise import plan_pointwise
-from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats
+from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats, workspace_bytes
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -64,7 +68,47 @@ def prepare_loss_backward(reduction: int, x: Any, target: Any, ignore: int, weig
         *inputs, count, out = items  # the result stands in for x, which gives only its shape
         return plan_rows(call, Step("nll_backward", 1, (out, *inputs, count if reduction == _MEAN else None), (out,)))
 
-    return Job([row_major(x.shape, x.dtype)], plan)
+    may_overflow = x.dtype is torch.float16 and (weight is not None or len(x) > float16.largest)
+    return Job([row_major(x.shape, x.dtype)], _plan_recounting if reduction == _MEAN and may_overflow else plan)
+
+
+def _plan_recounting(call: Call, x: View, target: View, ignore: Any, weight: Any, *others: View) -> Plan:
+    """The backward pass of a mean whose divisor, which PyTorch keeps in float16, may have overflowed.
+
+    It adds the divisor up again in float32, at the end of the workspace.
+    """
+    grad, count, out = others
+
+    def steps(loss: View, total: View) -> tuple[Step, Step]:
+        recount = Step("nll_sum", None, (x, target, ignore, weight), (loss, total))
+        return recount, Step("nll_backward", 1, (out, target, ignore, weight, grad, total), (out,))
+
+    stand_in = _float32_at(out, 0)  # it serves only to choose the kernels
+    start = workspace_bytes(call, *steps(stand_in, stand_in))
+    start += -start % ALIGNMENT
+    workspace = call.lend(start + 2 * ALIGNMENT)
+    total = _float32_at(workspace, start)
+    recount, backward = steps(_float32_at(workspace, start + ALIGNMENT), total)
+    return in_sequence(
+        [
+            plan_rows(call, recount, workspace=workspace),
+            plan_pointwise(
+                ElementwiseArguments, call, (total, count), total, _divisor, key_of(_divisor, "function"), float32
+            ),
+            plan_rows(call, backward, workspace=workspace),
+        ]
+    )
+
+
+def _divisor(total: Any, given: Any) -> Any:
+    """The given one stands unless it is the total rounded. A loss that spans several devices passes another."""
+    return where(total.to(float16) == given, total, given.to(float32))
+
+
+def _float32_at(view: View, offset: int) -> View:
+    scalar = retyped(view.restrided((), ()), float32)
+    scalar.address += offset
+    return scalar
 
 
 def read_embedding(table: Any, indices: Any, *for_the_backward: Any) -> Read:
@@ -77,4 +121,11 @@ def prepare_embedding(settings: None, table: Any, indices: Any) -> Job:
     require(table.dim() == 2, "the table is not a matrix")
     require(indices.dtype in (torch.int32, torch.int64), f"indices of {indices.dtype} are not supported")
     result = row_major((*indices.shape, table.shape[1]), table.dtype)
-    return Job([result], lambda call, *items: plan_rows(call, Step("embedding", -1, items[:2], items[2:])))
+    return Job([result], _plan_embedding)
+
+
+def _plan_embedding(call: Call, table: View, indices: View, out: View) -> Plan:
+    """16-bit floats travel as integers, since widening them would lose the bits of a NaN."""
+    if table.dtype.itemsize == 2:
+        table, out = retyped(table, int16), retyped(out, int16)
+    return plan_rows(call, Step("embedding", -1, (table, indices), (out,)))

@@ -52,6 +52,7 @@ class Rule(NamedTuple):
         converts: Whether a given output may then differ from the result too.
         precise: Whether numbers are spared a rounding to 16 bits.
         precise_on_host: The same, where only PyTorch's CPU kernel spares them.
+        moves: Whether the function only chooses among its values. They are then not widened, so a NaN keeps its bits.
         layout: Whose strides the result has: "iterator", "reversed" for TensorIterator with the operands in the other
             order, "promoted" for it after a converting copy, "like" for those of the first tensor, or "contiguous".
         constants: Numbers that are compiled in.
@@ -65,6 +66,7 @@ class Rule(NamedTuple):
     converts: bool = True
     precise: bool = False
     precise_on_host: bool = False
+    moves: bool = False
     layout: str = "iterator"
     constants: Collection[float] = ()
     valid: Callable[..., bool] | None = None
@@ -121,7 +123,7 @@ def _job(rule: Rule, template: tuple[Any, ...], roles: Sequence[tuple[str, bool]
     layout = Layout(shape, _strides(rule, shape, operands, common), result)
     precise = rule.precise or (rule.precise_on_host and tensors[0].is_cpu)
     exact = tuple(precise and not isinstance(x, torch.Tensor) for x in values)
-    function, key = _traced(rule.function, template, masks, exact, OURS[common], OURS[result])
+    function, key = _traced(rule.function, template, masks, exact, OURS[common], OURS[result], rule.moves)
 
     def plan(call: Call, *items: Any) -> Plan:
         return plan_pointwise(ElementwiseArguments, call, items[:-1], items[-1], function, key, items[-1].dtype)
@@ -178,13 +180,15 @@ def _traced(
     exact: tuple[bool, ...],
     common: DType,
     result: DType,
+    moves: bool,
 ) -> tuple[Callable[..., Value], Any]:
     """The function as a kernel applies it, rounding once, and its key."""
+    wide = common if moves else working(common)
 
     def of_elements(*elements: Value) -> Value:
         current().result_dtype = result
         widened = [
-            x if is_mask else cast(x if is_exact else cast(x, common), working(common))
+            x if is_mask else cast(x if is_exact else cast(x, common), wide)
             for x, is_mask, is_exact in zip(elements, masks, exact, strict=True)
         ]
         return cast(function(*_filled(template, widened)), result)

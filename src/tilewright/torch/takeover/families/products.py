@@ -1,11 +1,13 @@
 """`mm` and `bmm`, with or without a term to add."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import tilewright.kernels.gemm  # noqa: F401  (registers the kernels)
+from tilewright.arrays.frameworks.pytorch_private import bf16_reduction, fp16_reduction, fp32_precision
 from tilewright.base.options import options
 from tilewright.catalog.arguments.axes import broadcast_shapes
 from tilewright.catalog.arguments.fusion import Fusion, fusion_of
@@ -17,15 +19,20 @@ from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover.entries import Entry, Job, Read, require, row_major
 from tilewright.torch.takeover.promotion import class_of, require_fit
 
-_FLOAT32 = torch.float32
-_precision = torch._C._get_fp32_precision_getter
+# PyTorch's setting for the matmuls of each dtype. Every call reads it, since a program may change it at any time.
+_SETTINGS: dict[Any, Callable[[], Any]] = {
+    torch.float32: functools.partial(fp32_precision, "cuda", "matmul"),
+    torch.bfloat16: bf16_reduction,
+    torch.float16: fp16_reduction,
+}
+_setting_reader = _SETTINGS.get
 
 
 def product(name: str, rank: int) -> Entry:
     """The entry for `a @ b`, where both have `rank` axes."""
 
     def read(a: Any, b: Any) -> Read:
-        return a.dtype is _FLOAT32 and _precision("cuda", "matmul"), (a, b)
+        return _setting_reader(a.dtype, bool)(), (a, b)
 
     def prepare(precision: Any, a: Any, b: Any) -> Job:
         return Job([row_major(_shape(rank, precision, a, b), a.dtype)], functools.partial(plan_product, fused(False)))
@@ -37,7 +44,7 @@ def product_and_term(name: str, rank: int) -> Entry:
     """The entry for `beta * term + alpha * (a @ b)`."""
 
     def read(term: Any, a: Any, b: Any, **scales: Any) -> Read:
-        precision = a.dtype is _FLOAT32 and _precision("cuda", "matmul")
+        precision = _setting_reader(a.dtype, bool)()
         if not scales:
             return (precision, None), (a, b, term)
         alpha, beta = scales.get("alpha", 1), scales.get("beta", 1)
@@ -61,8 +68,12 @@ def _shape(rank: int, precision: Any, a: Any, b: Any) -> tuple[int, ...]:
     require(a.is_floating_point(), f"{a.dtype} is not supported")
     fits = a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     require(fits, "the shapes do not match")
-    if precision and a.is_cuda:
+    if a.dtype is torch.float32 and a.is_cuda:
         require((precision == "tf32") == options.allow_tf32, "options.allow_tf32 differs from PyTorch's setting")
+    if a.itemsize == 2:
+        # The program wants a row's bits not to depend on M, so one library must compute them for every M.
+        _, allows_split_k = precision
+        require(allows_split_k, "PyTorch's settings forbid split-K")
     return *a.shape[:-1], b.shape[-1]
 
 

@@ -12,7 +12,7 @@ from tilewright.runtime.plans import Plan
 from tilewright.runtime.specs import Scalar
 from tilewright.torch.takeover.entries import Entry, Job, Read, require, row_major
 from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats
-from tilewright.torch.takeover.promotion import require_supported
+from tilewright.torch.takeover.promotion import require_defined_cast, require_supported
 
 Dtypes = Callable[[Any, Any], tuple[Any, ...]]  # of the results, from the tensor and a dtype that is asked for
 
@@ -50,6 +50,7 @@ def reduction(name: str, function: str, dtypes: Dtypes, read: Callable[..., Read
         if correction is not None:  # PyTorch warns
             require(correction < math.prod(x.shape[axis] for axis in axes), "no degree of freedom is left")
         require_supported(dtype or x.dtype)
+        require_defined_cast(x.dtype, dtype or x.dtype)
 
         def plan(call: Call, x: Any, *outputs: Any) -> Plan:
             inputs = (x,) if correction is None else (x, Scalar(correction, -1))

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
+from tilewright.arrays.view import View
 from tilewright.catalog.arguments.reduction import ReductionArguments, Request
+from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.selection import select
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
@@ -21,17 +23,27 @@ class Step(NamedTuple):
     keepdims: bool | None = None
 
 
-def plan_rows(call: Call, *steps: Step) -> Plan:
-    """The steps one after another. They share one workspace."""
+def plan_rows(call: Call, *steps: Step, workspace: View | None = None) -> Plan:
+    """The steps one after another. They share one workspace, which the call lends unless it is given."""
+    chosen = _choose(call, steps)
+    if workspace is None and (nbytes := max(kernel.workspace_bytes(arguments) for kernel, arguments in chosen)):
+        workspace = call.lend(nbytes)
+    return in_sequence([kernel._planned(arguments, call, None, workspace) for kernel, arguments in chosen])
+
+
+def workspace_bytes(call: Call, *steps: Step) -> int:
+    """The size of the workspace that the steps share."""
+    return max(kernel.workspace_bytes(arguments) for kernel, arguments in _choose(call, steps))
+
+
+def _choose(call: Call, steps: Sequence[Step]) -> list[tuple[Kernel[ReductionArguments], ReductionArguments]]:
     chosen = []
     for function, axis, inputs, outputs, keepdims in steps:
         request = Request(function, axis, keepdims, outputs[0].dtype)
         arguments = ReductionArguments._planning(part_of(call, *inputs, *outputs), request)
         arguments._written = [out.slot for out in outputs]
         chosen.append((select(arguments), arguments))
-    nbytes = max(kernel.workspace_bytes(arguments) for kernel, arguments in chosen)
-    workspace = call.lend(nbytes) if nbytes else None
-    return in_sequence([kernel._planned(arguments, call, None, workspace) for kernel, arguments in chosen])
+    return chosen
 
 
 def require_floats(first: Any, *others: Any) -> None:

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 
 import tilewright.kernels.conv  # noqa: F401  (registers the kernels)
+from tilewright.arrays.frameworks.pytorch_private import (
+    conv_backend,
+    conv_memory_format,
+    cudnn_enabled,
+    fp32_precision,
+    mkldnn_enabled,
+)
 from tilewright.arrays.view import contiguous_strides
+from tilewright.base.errors import SetupError
 from tilewright.base.options import options
 from tilewright.catalog.arguments.conv import ConvArguments
 from tilewright.catalog.arguments.window import Settings, settings_of, window_of
@@ -21,15 +29,14 @@ from tilewright.torch.takeover.strides import Ints, channels_last, in_order, sug
 _BACKENDS = "Cudnn", "CudaDepthwise", "Mkldnn", "Slow"
 
 _FLOAT32 = torch.float32
-_precision = torch._C._get_fp32_precision_getter
-_has_cudnn, _has_mkldnn = torch._C._get_cudnn_enabled, torch._C._get_mkldnn_enabled
 
 
 def _read(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *others: Any) -> Read:
     """PyTorch's switches decide its backend, and so the result's strides."""
     transposed, output_padding, groups = others
     call = tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(output_padding), groups
-    return (call, x.dtype is _FLOAT32 and _precision("cuda", "conv"), _has_cudnn(), _has_mkldnn()), (x, weight, bias)
+    precision = x.dtype is _FLOAT32 and fp32_precision("cuda", "conv")
+    return (call, precision, cudnn_enabled(), mkldnn_enabled()), (x, weight, bias)
 
 
 def _prepare(settings: Any, x: Any, weight: Any, bias: Any) -> Job:
@@ -45,7 +52,9 @@ def _prepare(settings: Any, x: Any, weight: Any, bias: Any) -> Job:
     moves = settings_of(stride, padding, dilation, groups)
     shape = x.shape[0], weight.shape[0], *window_of(moves, x.shape, weight.shape).outputs
     try:
-        backend = torch._C._select_conv_backend(x, weight, bias, *call)
+        backend = conv_backend(x, weight, bias, *call)
+    except SetupError:
+        raise
     except RuntimeError:
         raise Decline("the arguments are not valid together") from None
     require(backend.name.startswith(_BACKENDS), f"PyTorch's backend {backend.name} is not supported")
@@ -57,7 +66,7 @@ def _strides(shape: Ints, x: Any, weight: Any, backend: Any) -> Ints:
         x = x if x.is_contiguous() else x.as_strided(x.shape, (0, 0, 0))
         first, second, _, last = _strides((*shape[:2], 1, shape[2]), x.unsqueeze(2), weight.unsqueeze(2), backend)
         return first, second, last
-    if torch._C._conv_determine_backend_memory_format(x, weight, backend) == torch.contiguous_format:
+    if conv_memory_format(x, weight, backend) == torch.contiguous_format:
         return contiguous_strides(shape)
     # A backend decides again from its own copies, and a slow one from each group's part and result.
     groups = x.shape[1] // weight.shape[1] if backend.name.startswith("Slow") else 1

@@ -8,6 +8,10 @@ from tilewright.lang.values import where
 from tilewright.torch.takeover.families.pointwise import ANY, BITS, INTEGERS, pointwise
 
 
+def _filled(x: Any, mask: Any, value: Any) -> Any:
+    return where(mask, value, x)
+
+
 def _is_one_value(x: Any, mask: Any, value: Any) -> bool:
     return bool(value.dim() == 0)
 
@@ -32,9 +36,7 @@ ENTRIES = [
     pointwise("logical_or", lambda a, b: (a != 0) | (b != 0), ANY, "bool", mixes=True),
     pointwise("logical_xor", lambda a, b: (a != 0) ^ (b != 0), ANY, "bool", mixes=True),
     pointwise("logical_not", lambda x: x == 0, ANY, "bool", mixes=True),
-    pointwise("where.self", where, ANY),
-    pointwise("masked_fill.Scalar", lambda x, mask, value: where(mask, value, x), ANY, layout="contiguous"),
-    pointwise(
-        "masked_fill.Tensor", lambda x, mask, y: where(mask, y, x), ANY, layout="contiguous", valid=_is_one_value
-    ),
+    pointwise("where.self", where, ANY, moves=True),
+    pointwise("masked_fill.Scalar", _filled, ANY, moves=True, layout="contiguous"),
+    pointwise("masked_fill.Tensor", _filled, ANY, moves=True, layout="contiguous", valid=_is_one_value),
 ]

@@ -14,7 +14,7 @@ from tilewright.catalog.selection import plan_of
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
-from tilewright.torch.takeover.entries import Entry, Job, Read, part_of, require, row_major
+from tilewright.torch.takeover.entries import Entry, Job, Read, part_of, require, retyped, row_major
 from tilewright.torch.takeover.families.products import fused, plan_product
 
 _E4M3, _E5M2, _HALVES = torch.float8_e4m3fn, torch.float8_e5m2, (torch.bfloat16, torch.float16)
@@ -94,8 +94,7 @@ def _has_blocks(scales: Any, block: tuple[int, int], outer: int, k: int) -> bool
 def _plan_scaled(schemes: tuple[Scheme, ...], has_bias: bool, call: Call, *items: Any) -> Plan:
     *inputs, out = items
     for slot, scheme in enumerate(schemes):
-        inputs[slot] = view = inputs[slot].restrided(inputs[slot].shape, inputs[slot].strides)
-        view.dtype = scheme.format.storage
+        inputs[slot] = retyped(inputs[slot], scheme.format.storage)
     part, fusion = part_of(call, *inputs, out), fused(has_bias)
     return plan_of(ScaledGemmArguments._planning(part, fusion, len(inputs), None, _schemes=schemes), call)
 
