@@ -34,6 +34,18 @@ def test_format_1_opens_and_runs():
     assert kernel.runs == [artifact]
 
 
+def test_format_1_is_saved_again_as_format_2_with_nothing_lost():
+    again, kernel = tw.Artifact.load(data := bytes(old := tw.Artifact.load(PLAIN))), Recorder()
+    assert (data[20], again.payload, again.details, bytes(again)) == (2, old.payload, old.details, data)
+    kernel.run(tw.ElementwiseArguments(*torch.ones(3, 5)), again)
+    assert kernel.runs == [again]
+
+
+def test_a_providers_details_may_hold_any_number():
+    details = {"limit": float("inf"), "seed": 2**100}
+    assert tw.Artifact.load(bytes(tw.Artifact(b"", details))).details == details
+
+
 def test_format_1_with_a_cubin_opens():
     artifact = tw.Artifact.load(CUBIN)
     assert (artifact.kernel_name, artifact.target, artifact.payload[:4]) == ("plus_one", "sm_90a", b"\x7fELF")
@@ -47,7 +59,9 @@ def test_format_1_with_a_cubin_runs():
 
 
 def test_what_is_written_is_the_documented_format():
-    assert bytes(tw.Artifact(b"code", {"n": 1})) == framed(b'{"made_for": {}, "details": {"n": 1}}', b"code")
+    assert bytes(tw.Artifact(b"code", {"n": 1})) == framed(
+        b'{"made_for": null, "build": null, "details": {"n": 1}}', b"code", 2
+    )
 
 
 def test_every_flipped_byte_and_every_cut_is_refused():
@@ -62,15 +76,32 @@ def test_every_flipped_byte_and_every_cut_is_refused():
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (framed(b"whatever it holds", version=2), "has the newer format 2; this Tilewright reads up to 1"),
+        (framed(b"whatever it holds", version=3), "has the newer format 3; this Tilewright reads up to 2"),
         (PLAIN.read_bytes() + b"\n", "is damaged: its checksum"),
         (PLAIN.read_bytes().replace(b"\n", b"\r\n"), "is not a Tilewright artifact, or its start is damaged"),
         (b"", "is damaged: it is cut short"),
         (framed(b"[]"), "is damaged: its description"),
         (framed(b'{"details": {}}'), "is damaged: its description"),
         (framed(b"\xff{"), "is damaged: its description"),
+        (
+            framed(b'{"made_for": {"operation": 3}, "details": {}}'),
+            "is damaged: .*Expected `str`, got `int`.*operation",
+        ),
+        (framed(b'{"made_for": null, "build": {"design": ""}, "details": {}}', version=2), "is damaged: .*`code`"),
+        (framed(b"[" * 100_000), "is damaged: its description"),
     ],
-    ids=["newer", "longer", "as text", "empty", "no object", "a field missing", "no JSON"],
+    ids=[
+        "newer",
+        "longer",
+        "as text",
+        "empty",
+        "no object",
+        "a field missing",
+        "no JSON",
+        "a type",
+        "format 2",
+        "deep",
+    ],
 )
 def test_the_file_and_its_fault_are_named(tmp_path, data, words):
     (path := tmp_path / "kernel.tw").write_bytes(data)
@@ -110,7 +141,7 @@ def test_saving_replaces_an_artifact_through_a_link_and_keeps_its_mode(tmp_path)
     assert sorted(tmp_path.iterdir()) == [path, link]
 
 
-@pytest.mark.parametrize("data", [b"my notes", framed(b"", version=2)], ids=["another file", "a newer artifact"])
+@pytest.mark.parametrize("data", [b"my notes", framed(b"", version=3)], ids=["another file", "a newer artifact"])
 def test_saving_replaces_nothing_else(tmp_path, data):
     (path := tmp_path / "taken").write_bytes(data)
     with refused(ValueError, "taken, which is left as it is"):

@@ -123,7 +123,7 @@ def test_an_artifact_is_not_run_by_another_kernel_target_or_design():
 def test_an_artifact_is_not_run_along_another_axis():
     """With no unit stride, the two kernels have the same name and metadata."""
     rows, columns = (tw.FillArguments(x) for x in (torch.ones(6, 80)[:, ::2], torch.ones(6, 80)[:, ::2].T))
-    with refused(ValueError, r"settings .*another layout, or this version.*make a new one with kernel.compile"):
+    with refused(ValueError, "the innermost axis 1, not 0; make a new one with kernel.compile"):
         named(columns, "fill_scalar").run(columns, named(rows, "fill_scalar").compile(rows))
 
 

@@ -92,5 +92,13 @@ def test_the_recipe_for_code_is_that_of_saved_artifacts():
     )
 
 
+def test_our_public_functions_and_classes_are_known_by_their_public_names():
+    """So moving one, or renaming what it is made from, changes no fingerprint."""
+    for module in (tw.math, tw.lang):
+        for name in set(module.__all__) - {"Constant"}:
+            if callable(x := getattr(module, name)) and not isinstance(x, type(tw.lang.float32)):
+                assert x.__name__ == name
+
+
 def test_no_two_functions_of_math_are_alike():
     assert len({fingerprint(getattr(tw.math, name)) for name in tw.math.__all__}) == len(tw.math.__all__)

@@ -1,11 +1,14 @@
-"""Artifacts that version 0.1 saved, which every later version must run.
+"""Artifacts that earlier versions saved, which every later version must run.
 
-Never write those files again: they stand for what users have on their disks. They hold a later version to the launch
-that it gives the code, to the host's and the simulator's interfaces, and to the names in the description. If a kernel
-of Tilewright's own must change, change its settings too, and expect here that its artifact is refused.
+Never write those files again: they stand for what users have on their disks. A user's kernel runs the code in its file,
+which holds a later version to the launch that it gives that code, and to the host's and the simulator's interfaces.
+Tilewright's own kernels have changed since 0.1, so their artifacts are migrated. If one of those kernels is renamed or
+removed, name its successor in `SUCCESSORS`.
 """
 
+import json
 import platform
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,13 +16,15 @@ import torch
 
 import tilewright as tw
 from tilewright import catalog, lang
+from tilewright.catalog.artifact import SUCCESSORS
 from tilewright.runtime import cache
 
 from support.catalogue_kernels import named
-from support.products import Kind, assert_untouched, assert_wrote, exact, product, refused
+from support.products import Kind, assert_untouched, assert_wrote, exact, refused
 from support.providers import kernel_class, only_kernel
+from support.saved_artifacts import CALLS
 
-DATA = Path(__file__).parents[1] / "data/artifacts_1"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.fixture
@@ -27,16 +32,12 @@ def saved(monkeypatch):
     """What loads a file. Nothing may be compiled in its place."""
     monkeypatch.setattr(cache, "digest_of", lambda *_: pytest.fail("a kernel was generated"))
 
-    def load(name, target):
+    def load(name, target, version=1):
         if target != "sm_90a" and platform.machine() != "x86_64":
             pytest.skip("the file holds x86-64 code")
-        return tw.Artifact.load(DATA / f"{name}_{target}.bin")
+        return tw.Artifact.load(DATA / f"artifacts_{version}/{name}_{target}.bin")
 
     return load
-
-
-def target_of(hopper):
-    return "sm_90a" if hopper == "cuda" else "simulator"
 
 
 @tw.kernel
@@ -65,48 +66,68 @@ def test_a_users_kernel_on_the_host(saved, launcher):
     assert_wrote(out, -(exact(a).view(2, 32, 2).flip(1).flatten() / 2 + 3))
 
 
-def product_arguments(kind):
-    a, w, bias, out = kind.integers(72, 136), kind.integers(200, 136), kind.integers(200), kind.out(72, 200)
-    return tw.GemmArguments(a, w.T, out, bias=bias, epilogue=tw.math.relu), (product(a, w.T) + exact(bias)).relu(), out
+def test_a_users_kernel_in_format_2(saved):
+    args, a, out = mirror_arguments(Kind("cpu"))
+    only_kernel(Mirror, args).run(args, saved("mirror", "cpu", version=2))
+    assert_wrote(out, -(exact(a).view(2, 32, 2).flip(1).flatten() / 2 + 3))
 
 
-def sum_arguments(kind):
-    x, out = kind.integers(5, 72), kind.out(5)
-    return tw.ReductionArguments("sum", x, out, axis=1), exact(x).sum(1), out
-
-
-def add_arguments(kind):
-    a, b, out = kind.integers(5, 72), kind.integers(5, 72), kind.out(5, 72)
-    return tw.ElementwiseArguments(a, b, out), exact(a) + exact(b), out
-
-
-OWN = {"product": product_arguments, "sum": sum_arguments, "add": add_arguments}
-
-
-@pytest.mark.parametrize("name", OWN)
-def test_a_kernel_of_tilewrights_own(saved, hopper, name):
-    artifact, (args, expected, out) = saved(name, target_of(hopper)), OWN[name](Kind(hopper, torch.bfloat16))
+def check_migrated(name, artifact, device):
+    """Follows the manual's recipe."""
+    if name == "residual" and sys.version_info[:2] != (3, 11):
+        pytest.skip("the file knows its function by the bytecode of Python 3.11")
+    args, expected, out = CALLS[name](Kind(device, torch.bfloat16))
+    artifact.payload = b""  # The code of 0.1 has a race, and must not be what runs.
     named(args, artifact.kernel_name).run(args, artifact)
     assert_wrote(out, expected)
 
 
-@pytest.mark.parametrize("name", OWN)
-def test_the_gpus_file_differs_from_the_simulators_only_in_its_code(name):
-    """So what the simulator shows of one holds for the other."""
-    gpu, simulated = (tw.Artifact.load(DATA / f"{name}_{target}.bin") for target in ("sm_90a", "simulator"))
-    assert gpu._made_for | {"target": "simulator"} == simulated._made_for
-    assert gpu.details["arguments"] == simulated.details["arguments"]
+def own(name, target):
+    return tw.Artifact.load(DATA / f"artifacts_1/{name}_{target}.bin")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_kernel_of_tilewrights_own_is_migrated_on_the_host(name):
+    check_migrated(name, own(name, "cpu"), "cpu")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", CALLS)
+def test_a_kernel_of_tilewrights_own_is_migrated_on_hopper(name):
+    check_migrated(name, own(name, "sm_90a"), "cuda")
+
+
+@pytest.mark.parametrize("name", ["product", "sum", "add"])
+def test_a_kernel_of_tilewrights_own_is_migrated_in_the_simulator(name):
+    with tw.simulate(multiprocessors=2):
+        check_migrated(name, own(name, "simulator"), "cpu")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CALLS)
+def test_the_gpus_files_are_migrated_if_the_simulator_stands_in_for_it(name):
+    (artifact := own(name, "sm_90a"))._made_for["target"] = "simulator"
+    with tw.simulate():
+        check_migrated(name, artifact, "cpu")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_kernel_that_an_artifact_may_name_is_there_or_has_a_successor(name):
+    args, *_ = CALLS[name](Kind("cpu", torch.bfloat16))
+    for cc, names in json.loads((DATA / "artifacts_1/kernel_names.json").read_text())[name].items():
+        present = {kernel.metadata.name for kernel in tw.find_kernels(args, cc=None if cc == "cpu" else cc)}
+        assert {SUCCESSORS.get((args.name, x), x) for x in names.split()} <= present
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda x: x._made_for.update(settings="0123"), "this version of Tilewright has changed the kernel"),
+        (lambda x: x.details["outline"].update(block=[64, 1, "1"]), "Expected `int`, got `str`"),
         (lambda x: x.details["arguments"].append({"scalar": "int64"}), "another number or kind"),
         (lambda x: x.details["outline"].update(later=1), "newer than this Tilewright"),
         (lambda x: x._made_for.update(function="0123", python="3.0"), "between Python 3.0 and"),
     ],
-    ids=["settings", "arguments", "a later field", "python"],
+    ids=["a type", "arguments", "a later field", "python"],
 )
 def test_a_stale_artifact_says_what_to_do(saved, change, words):
     change(artifact := saved("mirror", "cpu"))

@@ -4,14 +4,18 @@ import hashlib
 import json
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.files import save_file, spelled
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COMPILE_AGAIN = "make a new one with kernel.compile(args)"
+
+# By operation and name, the kernel that runs the artifacts of one of ours that has been renamed or removed.
+SUCCESSORS: dict[tuple[str, str], str] = {}
 
 _MAGIC = b"tilewright artifact\n"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sI32s")  # the magic, the version, and the checksum of all that follows
@@ -38,13 +42,18 @@ class Artifact:
             raise ArgumentTypeError("an artifact's payload must be bytes, and its details a dictionary")
         self.payload, self.details = payload, details or {}
         self._made_for: dict[str, Any] = {}  # the kernel, the target and the function, which the catalogue fills in
+        self._design = ""
+        # For a kernel of Tilewright's own, this gives a digest of each launch's code. Most artifacts are never asked.
+        self._code: Callable[[], list[str]] | None = None
+        self._warned = False
         self._function_key: Any = None  # the exact key, which only this process has
         self._loaded: Any = None  # the provider's live form
 
     @property
     def kernel_name(self) -> str:
         """The name of the kernel that runs it."""
-        return str(self._made_for.get("kernel", ""))
+        name = str(self._made_for.get("kernel", ""))
+        return name if self._code is None else SUCCESSORS.get((self._made_for["operation"], name), name)
 
     @property
     def target(self) -> str:
@@ -52,8 +61,9 @@ class Artifact:
         return str(self._made_for.get("target", ""))
 
     def __bytes__(self) -> bytes:
+        build = {"design": self._design, "code": self._code and self._code()} if self._made_for else None
         try:
-            text = json.dumps({"made_for": self._made_for, "details": self.details}).encode()
+            text = json.dumps({"made_for": self._made_for or None, "build": build, "details": self.details}).encode()
         except (TypeError, ValueError) as error:
             raise ArgumentTypeError(f"the details of {self} do not suit JSON: {error}") from None
         body = _LENGTH.pack(len(text)) + text + self.payload
@@ -66,6 +76,8 @@ class Artifact:
     @staticmethod
     def load(source: str | os.PathLike[str] | bytes) -> "Artifact":
         """Reads a file, or the `bytes()` of an artifact. It is code, so load only what you trust."""
+        from tilewright.catalog.schema import read_description
+
         source = bytes(source) if isinstance(source, bytearray | memoryview) else source
         if not isinstance(source, str | os.PathLike | bytes):
             raise ArgumentTypeError(f"source is of type {type(source).__name__}; it must be a path or bytes")
@@ -74,16 +86,18 @@ class Artifact:
             data = source if isinstance(source, bytes) else Path(name).read_bytes()
         except OSError as error:
             raise ArtifactError(f"cannot read {name}: {error.strerror}") from error
-        checksum, body = _check_header(data, name), data[_HEADER.size :]
+        (version, checksum), body = _check_header(data, name), data[_HEADER.size :]
         if hashlib.sha256(body).digest() != checksum:
             raise ArtifactError(f"{name} is damaged: its checksum is wrong")
         try:
             end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
-            fields = json.loads(body[_LENGTH.size : end])
-            artifact = Artifact(body[end:], dict(fields["details"]))
-            artifact._made_for = dict(fields["made_for"])
-        except (struct.error, KeyError, TypeError, ValueError) as error:
-            raise ArtifactError(f"{name} is damaged: its description cannot be read ({error!r})") from None
+            fields = read_description(json.loads(body[_LENGTH.size : end]), version)
+        except (struct.error, RecursionError, ValueError) as error:
+            raise ArtifactError(f"{name} is damaged: its description cannot be read ({error})") from None
+        artifact = Artifact(body[end:], fields["details"])
+        if fields["made_for"] and (build := fields["build"]):
+            artifact._made_for, artifact._design = fields["made_for"], build["design"]
+            artifact._code = None if build["code"] is None else build["code"].copy
         return artifact
 
     def __repr__(self) -> str:
@@ -95,7 +109,7 @@ def _require_artifact(place: Path, name: str) -> None:
         _check_header(file.read(_HEADER.size), name)
 
 
-def _check_header(data: bytes, name: str) -> bytes:
+def _check_header(data: bytes, name: str) -> tuple[int, bytes]:
     if not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise ArtifactError(f"{name} is not a Tilewright artifact, or its start is damaged")
     if len(data) < _HEADER.size:
@@ -107,4 +121,4 @@ def _check_header(data: bytes, name: str) -> bytes:
         )
     if version < 1:
         raise ArtifactError(f"{name} is damaged: there is no format {version}")
-    return bytes(checksum)
+    return version, checksum

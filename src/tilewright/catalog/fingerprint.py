@@ -1,7 +1,8 @@
 """Tells a user's functions apart across processes, so that a saved artifact is not run for the wrong one.
 
 Saved artifacts hold these, so the recipe must not change. It covers code, the values that the code names, and those
-attributes of the user's objects, classes and modules whose names appear in that code.
+attributes of the user's objects, classes and modules whose names appear in that code. A library's function or class is
+known by its `__name__`, which for each of Tilewright's public ones is the name that the manual shows.
 """
 
 import dis
@@ -55,7 +56,9 @@ class _Walk:
                 yield from self._of(self._unread[position].pop(name))
 
     def _of(self, x: Any) -> Iterator[str]:
-        if isinstance(x, int | float | complex | str | bytes | range | enum.Enum | DType | None):
+        if isinstance(x, DType):
+            yield x.name
+        elif isinstance(x, int | float | complex | str | bytes | range | enum.Enum | None):
             if isinstance(x, str):
                 self._names.add(x)  # `getattr` may be given it
             yield repr(x)

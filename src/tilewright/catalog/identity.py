@@ -1,58 +1,93 @@
-"""What an artifact was made for, and the check that it is run for nothing else."""
+"""What an artifact was made for, and the check that it is run for nothing else.
 
-import hashlib
+All that is noted here is saved, so it is spelled out: none of it may come from the name or `repr` of an internal class.
+"""
+
 from typing import Any
 
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.artifact import COMPILE_AGAIN, Artifact, ArtifactError
 from tilewright.catalog.fingerprint import PYTHON, fingerprint
-from tilewright.catalog.metadata import KernelMetadata
+from tilewright.catalog.metadata import KernelMetadata, TensorAttributes
 from tilewright.targets.target import Target
 
-_CAUSES = {
-    "design": ", so the kernel has changed since",
-    "settings": ", so the arrays have another layout, or this version of Tilewright has changed the kernel",
-}
 
-
-def stamp(artifact: Artifact, kernel: dict[str, Any], args: Arguments) -> None:
-    """Notes the kernel, as `identity_of` gives it, and the function."""
-    artifact._made_for = kernel | {"function": fingerprint(args._users_function), "python": PYTHON}
-    artifact._function_key = args._function.key
-
-
-def identity_of(metadata: KernelMetadata, settings: str, target: Target, args: Arguments) -> dict[str, Any]:
-    """`settings` are those compiled in that the metadata does not show."""
-    design, operands = metadata.design, metadata.operands.items()
-    return {
+def stamp(
+    artifact: Artifact, metadata: KernelMetadata, target: Target, args: Arguments, traits: dict[str, str]
+) -> None:
+    """Notes what a new artifact is for. `traits` are the facts of the arguments that their attributes do not show."""
+    artifact._made_for = {
         "operation": args.name,
         "kernel": metadata.name,
         "target": target.name,
-        "operands": {name: f"{x.dtype} {list(x.stride)} /{x.divisibility} @{x.alignment}" for name, x in operands},
-        "design": f"tile {list(design.tile)}, cluster {design.cluster}, stages {design.stages}",
-        "settings": settings and hashlib.sha256(settings.encode()).hexdigest()[:16],
-        "named function": args._named_function,
+        "operands": _operands(metadata),
+        "traits": traits,
+        "named_function": args._named_function,
+        "function": fingerprint(args._users_function),
+        "python": PYTHON,
     }
+    artifact._design, artifact._function_key = _design(metadata), args._function.key
 
 
-def check_artifact(artifact: Artifact, kernel: dict[str, Any], args: Arguments) -> None:
-    """Refuses an artifact of another kernel, target or function."""
-    made_for = artifact._made_for
-    if not made_for:
+def check_purpose(artifact: Artifact, kernel_name: str, target: Target, args: Arguments) -> None:
+    """Refuses an artifact of another operation, kernel, target or function."""
+    if not (made_for := artifact._made_for):
         raise ArtifactError("the artifact does not come from a kernel's compile")
-    for what, wanted in kernel.items():
-        if made_for.get(what) != wanted:
-            raise ArtifactError(
-                f"the artifact was compiled for the {what} {made_for.get(what) or 'none'}, not {wanted or 'none'}"
-                f"{_CAUSES.get(what, '')}; {COMPILE_AGAIN}"
-            )
+    require_same("operation", made_for["operation"], args.name)
+    require_same("kernel", artifact.kernel_name, kernel_name)
+    require_same("target", artifact.target, target.name)
+    require_same("named function", made_for["named_function"], args._named_function)
     if artifact._function_key is not None:
         same = artifact._function_key == args._function.key
     else:
         args._require_unchanged()
-        same = made_for.get("function") == fingerprint(args._users_function)
+        same = made_for["function"] == fingerprint(args._users_function)
     if not same:
         message = f"the artifact was compiled for another function, and the arguments have {args._function_name}"
-        if (python := made_for.get("python")) != PYTHON:
+        if (python := made_for["python"]) != PYTHON:
             message += f"; functions cannot be compared between Python {python} and {PYTHON}"
         raise ArtifactError(f"{message}; {COMPILE_AGAIN}")
+
+
+def check_metadata(artifact: Artifact, metadata: KernelMetadata) -> None:
+    """Refuses an artifact unless a user's kernel still describes itself as it did."""
+    if artifact._code is not None:
+        raise ArtifactError(f"the artifact was compiled for Tilewright's own kernel {metadata.name}; {COMPILE_AGAIN}")
+    require_same("operands", artifact._made_for["operands"], _operands(metadata))
+    require_same("design", artifact._design, _design(metadata), ", so the kernel has changed since")
+
+
+def check_operands(artifact: Artifact, args: Arguments) -> None:
+    """Refuses operands that lack the attributes which the artifact's kernel had when it was compiled."""
+    operands = artifact._made_for["operands"]
+    require_same("operands", ", ".join(sorted(operands)), ", ".join(sorted(args.operands)))
+    for name, x in operands.items():
+        attributes = TensorAttributes(x["dtype"], x["stride"], x["divisibility"], x["alignment"])
+        if reason := attributes._refusal(name, args.operands[name]):
+            raise ArtifactError(f"the artifact was compiled for other operands: {reason}; {COMPILE_AGAIN}")
+
+
+def require_same(what: str, saved: object, wanted: object, consequence: str = "") -> None:
+    """Refuses an artifact that has another value for one fact."""
+    if saved != wanted:
+        raise ArtifactError(
+            f"the artifact was compiled for the {what} {saved or 'none'}, not {wanted or 'none'}{consequence}; "
+            f"{COMPILE_AGAIN}"
+        )
+
+
+def _operands(metadata: KernelMetadata) -> dict[str, Any]:
+    return {
+        name: {
+            "dtype": x.dtype.name,
+            "stride": list(x.stride),
+            "divisibility": x.divisibility,
+            "alignment": x.alignment,
+        }
+        for name, x in metadata.operands.items()
+    }
+
+
+def _design(metadata: KernelMetadata) -> str:
+    design = metadata.design
+    return f"tile {list(design.tile)}, cluster {design.cluster}, stages {design.stages}"

@@ -13,7 +13,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.artifact import Artifact
-from tilewright.catalog.identity import check_artifact, identity_of, stamp
+from tilewright.catalog.identity import check_metadata, check_purpose, stamp
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.metadata import SUPPORTED, KernelMetadata, Status
 from tilewright.catalog.workspace import Loan, checked_workspace, on_another_stream
@@ -208,7 +208,8 @@ class Kernel(abc.ABC, Generic[A]):
         args = given._of(call)
         self._require(Status(self._why_not(args, options.use_tvm_ffi)) if assumed else self.supports(args))
         if artifact is not None:
-            check_artifact(artifact, self._identity(args), args)
+            check_purpose(artifact, self.metadata.name, self._target(args), args)
+            self._check_class(artifact, args)
         workspace = None if call.items[-1] is None else array_at(call, -1)
         if workspace is None and on_another_stream(call) and self.workspace_bytes(args):
             loans.append(Loan(call))
@@ -241,12 +242,13 @@ class Kernel(abc.ABC, Generic[A]):
             artifact = self._artifacts[key] = self.compile(args)
         return artifact
 
-    def _identity(self, args: A) -> dict[str, Any]:
-        return identity_of(self.metadata, self._settings(), self._target(args), args)
+    def _check_class(self, artifact: Artifact, args: A) -> None:
+        """Refuses an artifact of this kernel's name that is for other operands."""
+        check_metadata(artifact, self.metadata)
 
-    def _settings(self) -> str:
-        """What is compiled in that the metadata does not show. A saved artifact is refused if this changes."""
-        return ""
+    def _traits(self, args: A) -> dict[str, str]:
+        """Facts of the arguments that are compiled in, and that the metadata does not show. Artifacts store them."""
+        return {}
 
 
 def _stamping(compile: Callable[..., Any]) -> Any:
@@ -261,7 +263,7 @@ def _stamping(compile: Callable[..., Any]) -> Any:
         args._require_unchanged()
         if not isinstance(artifact := compile(self, args), Artifact):
             raise ArgumentTypeError(f"{type(self).__name__}.compile gave {artifact!r}; it must give an Artifact")
-        stamp(artifact, self._identity(args), args)
+        stamp(artifact, self.metadata, self._target(args), args, self._traits(args))
         return artifact
 
     vars(stamped)["_stamps"] = True

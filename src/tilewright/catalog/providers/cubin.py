@@ -62,21 +62,34 @@ class Cubin:
         self._loaded: dict[int, tuple[driver.Function, bytes]] = {}
 
     def artifact(self) -> Artifact:
-        artifact = Artifact(self.image, {"interface": self.interface._asdict()})
+        x = self.interface
+        stored = {
+            "entry": x.entry,
+            "parameters": [(p.name, p.kind, p.type, p.divisor) for p in x.parameters],
+            "block": x.block,
+            "cluster": x.cluster,
+            "shared_bytes": x.shared_bytes,
+            "starts_early": x.starts_early,
+            "narrow": x.narrow,
+            "grid_in_clusters": x.grid_in_clusters,
+            "scratch_bytes": x.scratch_bytes,
+        }
+        artifact = Artifact(self.image, {"interface": stored})
         artifact._loaded = self
         return artifact
 
     @staticmethod
     def restored(artifact: Artifact) -> "Cubin":
+        from tilewright.catalog import schema
+
         try:
-            fields: Any = {
-                name: tuple(x) if type(x) is list else x for name, x in artifact.details["interface"].items()
-            }
-            fields["parameters"] = [Parameter(*x) for x in fields["parameters"]]
-            return Cubin(artifact.payload, Interface(**fields))
-        except (AttributeError, KeyError, TypeError) as error:
+            x = schema.read_details(artifact.details, schema.CubinDetails).interface
+            parameters = [Parameter(*fields) for fields in x.parameters]
+            launch = x.block, x.cluster, x.shared_bytes, x.starts_early, x.narrow, x.grid_in_clusters, x.scratch_bytes
+            return Cubin(artifact.payload, Interface(x.entry, parameters, *launch))
+        except (KeyError, ValueError) as error:
             raise ArtifactError(
-                f"{artifact} is not from CUDA C++ or Triton, or is newer than this Tilewright ({error!r}); "
+                f"{artifact} is not from CUDA C++ or Triton, or is newer than this Tilewright ({error}); "
                 f"{COMPILE_AGAIN}"
             ) from None
 

@@ -8,7 +8,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.artifact import Artifact
 from tilewright.catalog.kernel import A
 from tilewright.catalog.providers.declared import DeclaredKernel, Launch
-from tilewright.catalog.providers.stored import artifact_of, checked_chain
+from tilewright.catalog.providers.stored import artifact_of, chain_of, check_chain
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, Fixed, Spec, TensorSpec
 from tilewright.runtime.call import Call
@@ -18,6 +18,8 @@ from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.runtime.shapes import as_shape, check_block, check_whole_clusters
 from tilewright.runtime.specs import Mapped, Scalar, key_of_spec, spec_of, tensor_spec
 from tilewright.tma.descriptor import TensorMapDescriptor
+
+Step = tuple[KernelFunction, Any, Any]  # A launch's function, block and cluster.
 
 _READY = frozenset((View, Mapped, Scalar, Fixed))
 
@@ -33,7 +35,7 @@ class LanguageKernel(DeclaredKernel[A]):
         """Compiles `function` for blocks of `block` threads."""
         return self._build(args, (function, block, cluster))
 
-    def _build(self, args: A, *steps: tuple[KernelFunction, Any, Any]) -> Artifact:
+    def _build(self, args: A, *steps: Step) -> Artifact:
         """The artifact for a chain of launches, given the function, block and cluster of each."""
         target, chain = self._target(args), []
         for (function, block, cluster), launch in zip(steps, _chain(self._launch_to_compile(args)), strict=True):
@@ -80,12 +82,18 @@ class LanguageKernel(DeclaredKernel[A]):
 
     def _plan_chain(self, args: A, call: Call, artifact: Artifact | None, launches: list[Launch]) -> Plan:
         each = [_ready(launch, args) for launch in launches]
-        if artifact is None:
-            chain = self._compiled(args, tuple([self._class_key(args, arguments) for arguments in each]))._loaded
-        else:
-            chain = checked_chain(artifact, each, call)
-        plans = [_plan_one(*step, args, call) for step in zip(chain, launches, each, strict=True)]
+        artifact = self._artifact_for(args, each) if artifact is None else self._checked(artifact, args, each, call)
+        plans = [_plan_one(*step, args, call) for step in zip(chain_of(artifact), launches, each, strict=True)]
         return in_sequence(plans)
+
+    def _artifact_for(self, args: A, each: list[Sequence[Any]]) -> Artifact:
+        """The artifact that the kernel keeps for the arguments of each launch."""
+        return self._compiled(args, tuple([self._class_key(args, arguments) for arguments in each]))
+
+    def _checked(self, artifact: Artifact, args: A, each: list[Sequence[Any]], call: Call) -> Artifact:
+        """The artifact to run when the caller has given one."""
+        check_chain(artifact, each, call)
+        return artifact
 
 
 def _chain(launch: Launch) -> list[Launch]:

@@ -11,6 +11,7 @@ from tilewright.runtime.call import as_number
 from tilewright.runtime.specs import Mapped, Scalar, tensor_spec
 from tilewright.tma.descriptor import TensorMapDescriptor
 
+# Saved artifacts hold these words, and the text of each constant.
 ARRAY, NUMBER, MAP, NULL, CONSTANT = "an array", "a number", "a tensor map", "a null pointer", "a constant"
 
 
@@ -83,7 +84,9 @@ def constant_text(x: Any) -> str | None:
     """What tells a compile-time value from all others in any process, or None if `x` can be no such value."""
     if type(x) is Scalar:
         return repr(x.value) if x.slot < 0 else None
-    if isinstance(x, str | DType | None):
+    if isinstance(x, DType):
+        return x.name
+    if isinstance(x, str | None):
         return repr(x)
     if type(x).__module__.startswith("triton."):
         return f"{x!r} {getattr(x, 'cache_key', '')}".strip()

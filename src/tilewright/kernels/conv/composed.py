@@ -9,9 +9,10 @@ from typing import Any
 
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
-from tilewright.catalog import Artifact, LanguageKernel, Launch
+from tilewright.catalog import LanguageKernel, Launch
 from tilewright.catalog.arguments.conv import ConvArguments
 from tilewright.catalog.arguments.window import Window
+from tilewright.catalog.providers.language import Step
 from tilewright.kernels.conv import costs
 from tilewright.kernels.conv.gathering import GatheringReader
 from tilewright.kernels.conv.geometry import Geometry
@@ -70,10 +71,10 @@ class ComposedConv(ComposedGemm):
         in_place = as_rows(args.weight, self._channels_inner, self._b.aligned) is not None
         return 0 if in_place else math.prod(args.weight.shape) * args.weight.dtype.itemsize
 
-    def compile(self, args: Any) -> Artifact:
+    def _steps(self, args: Any) -> list[Step]:
         args._require_results()
         first = [(pack_filters, PACK_THREADS, 1)] * (self.workspace_bytes(args) > 0)
-        return self._build(args, *first, (composed_gemm, self.composition.threads, self._cluster))
+        return [*first, (composed_gemm, self.composition.threads, self._cluster)]
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
         weight = args.weight if workspace is None else packed(args.weight, self._channels_inner, workspace)
@@ -164,8 +165,8 @@ class ComposedConv(ComposedGemm):
             return "a convolution loads both operands by TMA, or neither"
         return super()._misfit
 
-    def _settings(self) -> str:
-        return repr((super()._settings(), self._b, self._channels_inner))
+    def _trace_key(self) -> Hashable:
+        return super()._trace_key(), self._b, self._channels_inner
 
     def _specs(self, args: Any, arguments: Sequence[Any]) -> tuple[Spec, ...]:
         if arguments[0] is self._design:

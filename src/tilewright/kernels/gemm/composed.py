@@ -10,8 +10,10 @@ from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentTypeError
-from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, LanguageKernel, Launch
+from tilewright.catalog import KernelDesign, KernelMetadata, Launch
 from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.providers.builtin import BuiltinKernel
+from tilewright.catalog.providers.language import Step
 from tilewright.driver.function import MAX_GRID
 from tilewright.driver.residency import shared_limit
 from tilewright.kernels.common import can_start_early
@@ -38,7 +40,7 @@ _made: Choices[Any, ComposedGemm] = Choices(256)
 _FOR_COMPOSITIONS: dict[type, type[ComposedGemm]] = {}  # by the class of the arguments
 
 
-class ComposedGemm(LanguageKernel[GemmArguments]):
+class ComposedGemm(BuiltinKernel[GemmArguments]):
     """A composition as a kernel of the catalogue. To register some, yield them from a subclass's `generate_kernels`.
 
     A `swapped` kernel computes the transposed product: the composition's A is the call's B, and its M the call's N.
@@ -100,10 +102,10 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
             return 0
         return self._parts(args) * args.batches * args.m * self._pitch(args) * args._sums.itemsize
 
-    def compile(self, args: GemmArguments) -> Artifact:
+    def _steps(self, args: GemmArguments) -> list[Step]:
         args._require_results()
         first = composed_gemm, self.composition.threads, self._cluster
-        return self._build(args, first, *[(sum_of_parts, SUM_THREADS, 1)] * self._splits)
+        return [first, (sum_of_parts, SUM_THREADS, 1)] if self._splits else [first]
 
     def launch(self, args: GemmArguments, workspace: View | None) -> Launch:
         a, b, persistent = self._a.argument(args.a), self._b.argument(args._whole_b), self.composition.schedule.persists
@@ -191,7 +193,7 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
 
     @functools.cached_property
     def _design(self) -> Fixed:
-        return Fixed(self, (self.operation, self._settings(), key_of(self.composition, "the composition")))
+        return Fixed(self, (self.operation, self._trace_key(), key_of(self.composition, "the composition")))
 
     @functools.cached_property
     def _misfit(self) -> str | None:
@@ -207,8 +209,9 @@ class ComposedGemm(LanguageKernel[GemmArguments]):
             return f"it needs {needed} bytes of shared memory, and a block has {limit}"
         return None
 
-    def _settings(self) -> str:
-        return repr((self.composition, self.swapped, self.operands, self._passages, self.starts_early))
+    def _trace_key(self) -> Hashable:
+        """All that a trace depends on beside the composition. It holds only within this process."""
+        return self.swapped, self.operands, tuple(self._passages.items()), self.starts_early
 
     def _specs(self, args: GemmArguments, arguments: Sequence[Any]) -> tuple[Spec, ...]:
         factors = [self._b, self._a] if self.swapped else [self._a, self._b]

@@ -28,8 +28,11 @@ class Later:
             self._value = self._make()
         return self._value
 
-    def __repr__(self) -> str:
-        return repr(self())
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Later) and self() == other()
+
+    def __hash__(self) -> int:
+        return hash(self())
 
 
 class Passage(NamedTuple):

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tilewright import lang
 from tilewright.catalog.arguments.scaled_gemm import ScaledGemmArguments
+from tilewright.catalog.providers.builtin import format_trait
 from tilewright.kernels.common import is_constant
 from tilewright.kernels.gemm.accumulators import ScaledAccumulator
 from tilewright.kernels.gemm.composed import ComposedGemm
@@ -99,5 +100,9 @@ class ScaledGemm(Family):
                 return f"a step of {depth} would span two of {name}'s blocks of {coding.block[1]} along K"
         return ComposedGemm._misfit.func(self)  # type: ignore[attr-defined, no-any-return]
 
-    def _settings(self) -> str:
-        return f"{super()._settings()}, {self.codings}"
+    def _trace_key(self) -> Hashable:
+        return super()._trace_key(), self.codings
+
+    def _traits(self, args: Any) -> dict[str, str]:
+        a, b = (format_trait(scheme and scheme.format) for scheme in args._schemes)
+        return {"format of a": a, "format of b": b, "format of out": format_trait(args.out_format)}

@@ -4,8 +4,10 @@ import abc
 from typing import Any
 
 from tilewright.arrays.view import View
-from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, LanguageKernel, TensorAttributes
+from tilewright.catalog import KernelDesign, KernelMetadata, TensorAttributes
 from tilewright.catalog.arguments.elementwise import PointwiseArguments
+from tilewright.catalog.providers.builtin import BuiltinKernel
+from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import can_start_early
 from tilewright.lang.parameters import VECTOR_BYTES, ZERO, Fixed, TensorSpec
 from tilewright.runtime.kernel import KernelFunction
@@ -14,7 +16,7 @@ _BYTES_PER_CYCLE = 18  # of one multiprocessor's share of the memory
 _SECTOR_BYTES = 32
 
 
-class Pointwise(LanguageKernel[PointwiseArguments]):
+class Pointwise(BuiltinKernel[PointwiseArguments]):
     """A kernel that walks the axes in `order`. A vector kernel moves 16 bytes of the widest operand at a time.
 
     It needs alignment only of the operands that are `contiguous` along its lines; it gathers from the others.
@@ -47,6 +49,7 @@ class Pointwise(LanguageKernel[PointwiseArguments]):
         name = f"{args.name}_{name}{'vector' if vector else 'scalar'}"
         super().__init__(KernelMetadata(name, type(self), operands, design=KernelDesign(tile)))
         self._repeated = [name for name, repeats in zip(views, args._repeats, strict=True) if repeats and vector]
+        self._innermost = str(args._inner)
         self._design = Fixed(self, repr((name, order, operands, tile, self.threads, self.starts_early)))
 
     @abc.abstractmethod
@@ -68,12 +71,12 @@ class Pointwise(LanguageKernel[PointwiseArguments]):
             nbytes += 0 if repeats else max(itemsize, 4 / self.lanes) if 1 in attributes.stride else _SECTOR_BYTES / 2
         return (1 + args._size * (nbytes + 1 / self.lanes)) / (_BYTES_PER_CYCLE * args.machine.units)
 
-    def compile(self, args: PointwiseArguments) -> Artifact:
+    def _steps(self, args: PointwiseArguments) -> list[Step]:
         args._require_results()
-        return self.build(args, self.function, block=self.threads)
+        return [(self.function, self.threads, 1)]
 
-    def _settings(self) -> str:
-        return str(self._design.key)
+    def _traits(self, args: PointwiseArguments) -> dict[str, str]:
+        return {"number of inputs": str(len(args.inputs)), "innermost axis": self._innermost}
 
     def _spec(self, args: Any, view: View) -> TensorSpec:
         spec = super()._spec(args, view)

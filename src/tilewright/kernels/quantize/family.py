@@ -10,8 +10,10 @@ from tilewright import lang
 from tilewright.arrays.quantized import PARTS
 from tilewright.arrays.view import View
 from tilewright.base.options import options
-from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, LanguageKernel, Launch, TensorAttributes
+from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
 from tilewright.catalog.arguments.quantize import DEQUANTIZE, NORMS, QuantizeArguments, is_by_rows
+from tilewright.catalog.providers.builtin import BuiltinKernel, format_trait
+from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import can_start_early
 from tilewright.kernels.quantize import patches
 from tilewright.kernels.quantize.patches import PatchTask
@@ -39,7 +41,7 @@ _LEAST_REGISTERS, _SPARE_REGISTERS = 64, 32
 _LAUNCH, _HOST_ELEMENT, _BYTES_PER_CYCLE = 3000, 4, 18
 
 
-class Quantizer(LanguageKernel[QuantizeArguments]):
+class Quantizer(BuiltinKernel[QuantizeArguments]):
     """A kernel whose lines are aligned vectors in the mode `WHOLE`, and else are gathered under any strides."""
 
     operation = QuantizeArguments
@@ -63,8 +65,8 @@ class Quantizer(LanguageKernel[QuantizeArguments]):
             return f"a row has {args.size} elements, which is not divisible by {self._grain}"
         return None
 
-    def _settings(self) -> str:
-        return repr(self._task)
+    def _traits(self, args: QuantizeArguments) -> dict[str, str]:
+        return {"format": format_trait(args.format)}
 
     def _spec(self, args: QuantizeArguments, view: View) -> TensorSpec:
         spec = super()._spec(args, view)  # a short row still has a warp, whose threads are counted
@@ -94,8 +96,8 @@ class QuantizingRowKernel(Quantizer):
         rows = _MANY_ROWS if options.batch_invariant and args.function in NORMS else args.rows
         return designs.cycles(self._task.design, args, rows, self._element_bytes) if self._holds(args) else math.inf
 
-    def compile(self, args: QuantizeArguments) -> Artifact:
-        return self.build(args, quantize_rows, block=self._task.design.threads)
+    def _steps(self, args: QuantizeArguments) -> list[Step]:
+        return [(quantize_rows, self._task.design.threads, 1)]
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
         task, operands = self._task, _named(args, *PARTS, "summed", *args._conversion.inputs)
@@ -128,10 +130,10 @@ class PatchKernel(Quantizer):
     def workspace_bytes(self, args: QuantizeArguments) -> int:
         return 0 if args.function == DEQUANTIZE else 4 * self._words(args)
 
-    def compile(self, args: QuantizeArguments) -> Artifact:
+    def _steps(self, args: QuantizeArguments) -> list[Step]:
         steps = patches.clear_reach, patches.measure_patches, patches.round_patches
         functions = (patches.dequantize_patches,) if args.function == DEQUANTIZE else steps
-        return self._build(args, *[(function, self._task.threads, 1) for function in functions])
+        return [(function, self._task.threads, 1) for function in functions]
 
     def launch(self, args: QuantizeArguments, workspace: View | None) -> Launch:
         def step(task: PatchTask, *operands: Any, threads: int = 0) -> Launch:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, Self
 from tilewright import lang
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.options import options
-from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, LanguageKernel, Launch, TensorAttributes
+from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
 from tilewright.catalog.arguments.reduction import ReductionArguments
 from tilewright.catalog.arguments.signatures import COLUMN, FULL, ROW, SIGNATURES, TABLE
+from tilewright.catalog.providers.builtin import BuiltinKernel
+from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import begin, can_start_early
 from tilewright.kernels.reduce import designs
 from tilewright.kernels.reduce.design import RAGGED, WHOLE, Design
@@ -62,7 +64,7 @@ def reduce_rows(task: Task, backwards: Any, parts: Any, shelf: Any, *operands: A
     PROGRAMS[task.function](row, *inputs, *operands[len(inputs) :])
 
 
-class RowKernel(LanguageKernel[ReductionArguments]):
+class RowKernel(BuiltinKernel[ReductionArguments]):
     """One design, for whichever function the arguments name."""
 
     operation = ReductionArguments
@@ -114,9 +116,9 @@ class RowKernel(LanguageKernel[ReductionArguments]):
     def workspace_bytes(self, args: ReductionArguments) -> int:
         return 8 * math.prod(self._shelf_shape(args)) if self._chains else 0
 
-    def compile(self, args: ReductionArguments) -> Artifact:
+    def _steps(self, args: ReductionArguments) -> list[Step]:
         design = self._task.design
-        return self._build(args, *[(reduce_rows, design.threads, design.cluster)] * (1 + self._chains))
+        return [(reduce_rows, design.threads, design.cluster)] * (1 + self._chains)
 
     def launch(self, args: ReductionArguments, workspace: View | None) -> Launch:
         design, values = self._task.design, [_NONE if x is None else x for x in args.values.values()]
@@ -141,8 +143,8 @@ class RowKernel(LanguageKernel[ReductionArguments]):
         slots = designs.groups(design, args.rows) * design.rows_per_block
         return MAX_STATE, designs.parts(design, args), max(slots, 2)  # so that no other stride is 1
 
-    def _settings(self) -> str:
-        return repr((self._task, self._repeated))
+    def _traits(self, args: ReductionArguments) -> dict[str, str]:
+        return {"number of kept axes": str(args.kept)}
 
     def _spec(self, args: ReductionArguments, view: View) -> TensorSpec:
         spec, name = super()._spec(args, view), next((name for name, x in args.operands.items() if x is view), None)
