@@ -6,9 +6,11 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
+import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import CellType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
 from tilewright.arrays import dtypes
@@ -33,13 +35,20 @@ def condition(x: Value) -> Value:
     return current().use(cast(x, dtypes.bool_))
 
 
+@functools.lru_cache(4096)
+def _in_source_order(code: CodeType) -> dict[str, int]:
+    """The position of each variable in a closure. Python sorts them by name, which must not decide a kernel's code."""
+    return {x.argval: code.co_freevars.index(x.argval) for x in dis.get_instructions(code) if x.opname == "LOAD_DEREF"}
+
+
 class Construct:
     """A statement that may rebind some variables. `names` is a lambda that closes over them."""
 
     reachable = True
 
     def __init__(self, names: FunctionType) -> None:
-        self.cells: dict[str, CellType] = dict(zip(names.__code__.co_freevars, names.__closure__ or (), strict=True))
+        closure = names.__closure__ or ()
+        self.cells: dict[str, CellType] = {name: closure[i] for name, i in _in_source_order(names.__code__).items()}
 
     def read(self) -> Names:
         return {name: contents(cell) for name, cell in self.cells.items()}

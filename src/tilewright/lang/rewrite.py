@@ -38,6 +38,12 @@ def _walk_scope(roots: Iterable[ast.AST]) -> list[ast.AST]:
     return nodes
 
 
+def _bound_names(nodes: Iterable[ast.AST]) -> list[str | None]:
+    """The names that the nodes bind, in the order of the source."""
+    binders: list[Any] = [node for node in nodes if _bound_name(node)]
+    return [_bound_name(node) for node in sorted(binders, key=lambda node: (node.lineno, node.col_offset))]
+
+
 def _bound_name(node: ast.AST) -> str | None:
     if isinstance(node, ast.Name):
         return None if isinstance(node.ctx, ast.Load) else node.id
@@ -141,7 +147,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         at, c, inside = _At(node), self._fresh(), _walk_scope((*node.body, *node.orelse))
-        names = at.closing_over(map(_bound_name, inside))
+        names = at.closing_over(_bound_names(inside))
         first, second = self._block(node.body), self._block(node.orelse) or [at(ast.Pass)]
         self._depth -= 1
         if any(isinstance(child, _MAY_JUMP) for child in inside):
@@ -159,7 +165,7 @@ class Rewriter(ast.NodeTransformer):
         at, c = _At(node), self._fresh()
         inside = _walk_scope((node.target if isinstance(node, ast.For) else node.test, *node.body))
         function = at(ast.Name, self._function, _LOAD) if self._function else None
-        arguments = [at.closing_over(map(_bound_name, inside)), function]
+        arguments = [at.closing_over(_bound_names(inside)), function]
         if isinstance(node, ast.For):
             arguments.append(self.visit(node.iter))
             start = self.visit(at(ast.Assign, [node.target], at.member(c, "item")))

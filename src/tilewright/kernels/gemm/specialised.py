@@ -233,7 +233,7 @@ def _produce_sides(work: Work, pipeline: Pipeline, warp: Index, warps: int) -> N
                 lang.sync_warp()
                 if lane == 0:
                     full.arrive()
-                step, cursor = step + warps, pipeline.skip(cursor, warps)
+                cursor, step = pipeline.skip(cursor, warps), step + warps
             step -= steps
 
 
