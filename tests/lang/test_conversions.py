@@ -26,8 +26,8 @@ def converted(x, name):
     target, is_float = numpy_dtype(name), x.dtype.kind not in "biu"
     if name in NARROW:
         limit = float(ml_dtypes.finfo(target).max) if target.itemsize == 1 else math.inf
-        x = x.astype(np.float32)
-        return np.where(np.isinf(x) & (name == "float8_e5m2"), x, np.clip(x, -limit, limit)).astype(target)
+        stays, x = np.isinf(x.astype(np.float64)) & (name == "float8_e5m2"), x.astype(np.float32)
+        return np.where(stays, x, np.clip(x, -limit, limit)).astype(target)
     if is_float and target.kind in "iu":
         info = np.iinfo(target if target.itemsize >= 4 else np.int32)
         whole = [0 if v != v else int(min(max(v, info.min), info.max)) for v in x.astype(np.float64).tolist()]

@@ -105,7 +105,9 @@ def conversion(source: DType, target: DType) -> Intrinsic:
         form = f"from_{source}({form})"
     elif source is dtypes.bool_ and target.is_integer:
         form, helpers = "count_of($0)", (_COUNT,)
-    if target in NARROW_HELPERS:
+    if source is dtypes.float64 and target is dtypes.float8_e5m2:  # A finite float64 may be infinite as a float32.
+        form = f"($0 - $0 == 0 ? saturate_{target}((float)$0) : to_{target}((float)$0))"
+    elif target in NARROW_HELPERS:
         form = f"to_{target}((float){form})"
     elif source.is_float and target.is_integer:
         form = f"({c_type(target)})truncate<{c_type(target) if target.bits >= 32 else 'int'}>({form})"
