@@ -188,6 +188,11 @@ class Range:
     stop: Index
     step: Index
     unroll: int | None
+    fits: bool = False
+
+    def known_to_fit(self) -> Range:
+        """This range with the promise that `stop + step` fits in the index's dtype, which saves a test in each pass."""
+        return dataclasses.replace(self, fits=True)
 
     def __iter__(self) -> Iterator[Value]:
         raise CompileError(
@@ -199,11 +204,22 @@ class Range:
 
     def counter(self) -> ir.Counter:
         bounds = [as_operand(x) for x in (self.start, self.stop, self.step)]
-        dtype = dtypes.promote(common_dtype(*bounds)[0], dtypes.int32)
+        if (dtype := common_dtype(*bounds)[0]) is not dtypes.uint64:
+            constants = [common_dtype(x)[0] for x in bounds if isinstance(x, int)]
+            dtype = functools.reduce(dtypes.promote, [dtypes.int32, *constants], dtype)
+        elif isinstance(bounds[2], int):
+            bounds[2] %= 2**64  # An unsigned index falls by wrapping around.
         start, stop, step = (current().use(scalar(x, dtype, "a loop bound")) for x in bounds)
         index = Value(dtype, multiple=min(multiple_of(start), multiple_of(step)))
         direction = 0 if isinstance(self.step, Value) else 1 if self.step > 0 else -1
-        return ir.Counter(index, start, stop, step, direction)
+        return ir.Counter(index, start, stop, step, direction, self.fits or self._cannot_overflow(dtype))
+
+    def _cannot_overflow(self, dtype: dtypes.DType) -> bool:
+        if isinstance(self.step, Value):
+            return False
+        if isinstance(self.stop, Value):
+            return abs(self.step) == 1
+        return dtype.smallest <= int(self.stop) + int(self.step) <= dtype.largest
 
 
 def loop(start: Index, stop: Index | None = None, step: Index = 1, *, unroll: int | None = None) -> Range:

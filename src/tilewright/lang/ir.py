@@ -123,13 +123,17 @@ class ByTarget:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Counter:
-    """A loop's index. `direction` is the sign of the step, or 0 if that is known only at run time."""
+    """A loop's index. `direction` is the sign of the step, or 0 if that is known only at run time.
+
+    It `fits` if the step after the last pass cannot overflow the index.
+    """
 
     index: Symbol
     start: Symbol
     stop: Symbol
     step: Symbol
     direction: int
+    fits: bool
 
 
 @dataclasses.dataclass(slots=True, eq=False)

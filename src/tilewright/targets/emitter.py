@@ -133,7 +133,13 @@ class Emitter:
         i, start, stop, step = map(self._name, (counter.index, counter.start, counter.stop, counter.step))
         rising, falling = f"{i} < {stop}", f"{i} > {stop}"
         test = {1: rising, -1: falling, 0: f"{step} > 0 ? {rising} : {step} < 0 && {falling}"}[counter.direction]
-        self._nested(f"for ({counter.index.ctype} {i} = {start}; {test}; {i} += {step}) {{", loop.body)
+        advance = f"{i} += {step}"
+        if not counter.fits:  # The last step goes only as far as `stop`. An unsigned distance cannot overflow.
+            u = "(u32)" if counter.index.ctype == "int" else "(u64)"
+            rising, falling = f"{u}{stop} - {u}{i} > {u}{step}", f"{u}{i} - {u}{stop} > 0 - {u}{step}"
+            has_room = {1: rising, -1: falling, 0: f"({step} > 0 ? {rising} : {falling})"}[counter.direction]
+            advance = f"{i} = {has_room} ? {i} + {step} : {stop}"
+        self._nested(f"for ({counter.index.ctype} {i} = {start}; {test}; {advance}) {{", loop.body)
 
     def _call(self, call: ir.Call) -> None:
         intrinsic, result = call.intrinsic, call.result

@@ -31,7 +31,8 @@ class GroupedWalk(Walk):
         count, index = self.groups.tiles, lang.cluster_index()
         waves = _covering(count, lang.grid_size() // self._cluster)
         clusters = _covering(count, waves)  # or a short last wave would run alone
-        return lang.loop(where(index < clusters, index + first * clusters, count), count, every * clusters, unroll=1)
+        start = where(index < clusters, index + first * clusters, count)
+        return lang.loop(start, count, every * clusters, unroll=1).known_to_fit()
 
     @lang.function
     def place(self, tile: Index) -> Place:
@@ -79,7 +80,7 @@ class Grouped(TilePerBlock):
                 lang.wait_for_previous_kernel()
             end, warps = walk.groups.survey(warp == 0), lang.block_size() // width - busy
             first, every = end + lang.block_index() * warps + warp, lang.grid_size() * warps
-            for row in lang.loop(first, problem.m, every, unroll=1):
+            for row in lang.loop(first, problem.m, every, unroll=1).known_to_fit():
                 for out in self.outputs:
                     _fill(out[0, row], 0, lane, width)
                 if self.scales is not None:
@@ -97,5 +98,5 @@ def _covering(size: Index, step: Index) -> Any:
 @lang.function
 def _fill(row: lang.Tensor, value: int, lane: Index, width: int) -> None:
     lanes = math.gcd(multiple_of(row.shape[0]), CHUNK_BYTES // row.dtype.itemsize)
-    for line in lang.loop(lane, row.shape[0] // lanes, width):
+    for line in lang.loop(lane, row.shape[0] // lanes, width).known_to_fit():
         row.store(line * lanes, lang.line([value] * lanes, row.dtype))

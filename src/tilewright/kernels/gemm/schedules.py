@@ -37,7 +37,7 @@ class Walk:
         for size in self._outer:
             count = count * size
         clusters = lang.grid_size() // self._cluster
-        return lang.loop(lang.cluster_index() + first * clusters, count, every * clusters, unroll=1)
+        return lang.loop(lang.cluster_index() + first * clusters, count, every * clusters, unroll=1).known_to_fit()
 
     def place(self, tile: Index) -> Place:
         outer: tuple[Index, ...] = ()

@@ -185,7 +185,8 @@ class TmaStore(StagedStore):
         top, left = corner[-2] - lane // 4, corner[-1] // self.columns * self.columns
         first, line = divide(lane, self.columns // lanes)
         if left + line * lanes < out.shape[-1]:
-            for row in lang.loop(first, out.shape[-2] - top, WARP_SIZE * lanes // self.columns, unroll=1):
+            rows = lang.loop(first, out.shape[-2] - top, WARP_SIZE * lanes // self.columns, unroll=1)
+            for row in rows.known_to_fit():
                 x = stage._elements.load((buffer, stage.offset(row, line * lanes)), lanes)
                 out.store((*corner[:-2], top + row, left + line * lanes), x.bitcast(out.dtype))
         lang.tma_store_commit()  # an empty group, since `reclaim` counts one for each buffer

@@ -152,7 +152,7 @@ def round_patches(task: PatchTask, shelf: lang.Tensor, x: lang.Tensor, *arrays: 
     for row, line, (inverse, zero) in zip(patch.rows(), lines, patch.for_rows(factors), strict=True):
         parts.put((*patch.batch, row), patch.start, line, inverse, zero, patch.valid(row))
     count = math.prod(parts.scales.shape)
-    for number in lang.loop(lang.global_index(), count, lang.grid_size() * task.threads, unroll=1):
+    for number in lang.loop(lang.global_index(), count, lang.grid_size() * task.threads, unroll=1).known_to_fit():
         block = unravel(number, parts.scales.shape)
         parts.put_scaling(block, scaling([(block, None)]))
 

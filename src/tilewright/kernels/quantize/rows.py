@@ -63,7 +63,7 @@ class QuantizingRow(Row):
         """The host's compiler would take seconds over a block's lines side by side, so they wait in an array."""
         layout, parts, (row, own) = self._layout, self._parts, self._layout.rows[0]
         staged = lang.registers(lang.float32, (self._task.deep, self._design.lanes))
-        for block in lang.loop(layout.part, layout.blocks, layout.parts, unroll=1):
+        for block in lang.loop(layout.part, layout.blocks, layout.parts, unroll=1).known_to_fit():
             reach = parts.reach(lang.line([0.0] * self._design.lanes))
             for number in lang.loop(0, self._task.deep, unroll=1):
                 line = layout.line_of(block, number)

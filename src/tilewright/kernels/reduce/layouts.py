@@ -55,7 +55,8 @@ class Layout(abc.ABC):
     def steps(self) -> Any:
         """The steps that are this block's."""
         per_step = self.design.width * self.design.depth * self.design.cluster
-        return lang.loop(self.part, divide(self.lines_in_row + (per_step - 1), per_step)[0], self.parts, unroll=1)
+        count = divide(self.lines_in_row + (per_step - 1), per_step)[0]
+        return lang.loop(self.part, count, self.parts, unroll=1).known_to_fit()
 
     def edge(self, number: Any) -> Line:
         """One of the `edges`."""

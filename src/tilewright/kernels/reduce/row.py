@@ -97,7 +97,7 @@ class Row:
     @lang.function
     def _collected(self, reducer: Reducer, empty: State) -> State:
         layout, width, state = self._layout, self._design.width, empty
-        for part in lang.loop(layout.seat, self._shelf.shape[1], _PARTS_AT_ONCE * width, unroll=1):
+        for part in lang.loop(layout.seat, self._shelf.shape[1], _PARTS_AT_ONCE * width, unroll=1).known_to_fit():
             found = [exchange.collect(layout, self._shelf, part + i * width, empty) for i in range(_PARTS_AT_ONCE)]
             state = reducer.merged([state, *found], pairwise)
         return state
@@ -155,7 +155,7 @@ class Row:
     def _edges(self) -> Any:
         layout, width = self._layout, self._design.width
         first, blocks = (layout.part + self._rank()) * width + layout.seat, layout.parts * self._design.cluster
-        return lang.loop(first, layout.edges, blocks * width, unroll=1)
+        return lang.loop(first, layout.edges, blocks * width, unroll=1).known_to_fit()
 
     def _rank(self) -> Any:
         return lang.cluster_rank() if self._design.cluster > 1 else 0
