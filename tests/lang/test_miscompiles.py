@@ -215,7 +215,7 @@ def test_is_refused(function, message):
         (lambda a, b: sorted([a, b]), "Python needs the truth"),
         (lambda a, b: (a, b) == (b, a), "Python needs the truth"),
         (lambda a, b: [i for i in range(3) if a > i], "Python needs the truth"),
-        (lambda a, b: [1, 2][a], "Python needs the number"),
+        (lambda a, b: "ab"[a], "Python needs the number"),
         (lambda a, b: math.exp(a), "Python needs the number"),
         (lambda a, b: round(a / b), "Python needs the number"),
         (lambda a, b: {0: 1}.get(a), "unhashable"),

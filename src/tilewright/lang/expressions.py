@@ -4,13 +4,15 @@ import builtins
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, KeysView, ValuesView
 from typing import Any
 
 from tilewright.base.errors import CompileError
-from tilewright.lang.flow import choose, condition, loop
+from tilewright.lang.flow import Range, choose, condition, loop
 from tilewright.lang.trace import active
 from tilewright.lang.values import Value, where
+
+_CONTAINERS = (tuple, list, set, frozenset, dict, KeysView, ValuesView)
 
 
 def _is(a: Any, b: Any) -> bool:
@@ -20,9 +22,45 @@ def _is(a: Any, b: Any) -> bool:
 
 
 def _in(item: Any, container: Any) -> Any:
-    if isinstance(item, Value) and isinstance(container, tuple | list | set | frozenset | range):
-        return functools.reduce(operator.or_, [item == x for x in container], False)
+    if isinstance(container, Range | range) and (isinstance(item, Value) or isinstance(container, Range)):
+        start, stop, step = container.start, container.stop, container.step
+        rising, falling = (start <= item) & (item < stop), (start >= item) & (item > stop)
+        return where(step > 0, rising, falling & (step < 0)) & (item % step == start % step)
+    if isinstance(container, Iterator):
+        return _any(_equal(item, x) for x in container)
+    if isinstance(container, getattr(sys.modules.get("numpy"), "ndarray", ())) and isinstance(item, Value):
+        container = container.ravel().tolist()
+    if isinstance(container, _CONTAINERS) and (_has_value(item) or any(map(_has_value, container))):
+        return _any([_equal(item, x) for x in container])
     return item in container
+
+
+def _has_value(x: Any) -> bool:
+    return isinstance(x, Value) or (isinstance(x, tuple | list) and any(map(_has_value, x)))
+
+
+def _equal(a: Any, b: Any) -> Any:
+    """`a == b`, where either may be a run-time value or a sequence that holds some."""
+    if not (_has_value(a) or _has_value(b)):
+        return a is b or a == b
+    if any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)):
+        return len(a) == len(b) and _all(map(_equal, a, b))
+    return False if any(isinstance(x, tuple | list | str | None) for x in (a, b)) else a == b
+
+
+def _any(items: Iterable[Any]) -> Any:
+    """Whether an item is true. All those after a run-time one are computed."""
+    items = iter(items)
+    for x in items:
+        if isinstance(x, Value):
+            return functools.reduce(operator.or_, map(truth, items), condition(x))
+        if x:
+            return True
+    return False
+
+
+def _all(items: Iterable[Any]) -> Any:
+    return negate(_any(map(negate, items)))
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {

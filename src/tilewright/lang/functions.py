@@ -7,7 +7,7 @@ from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 from tilewright.base.bounded import BoundedDict
-from tilewright.lang import expressions, flow
+from tilewright.lang import expressions, flow, tables
 from tilewright.lang.origins import is_library
 from tilewright.lang.rewrite import NAMESPACE, Rewriter
 from tilewright.lang.source import FUTURE_FLAGS, definition_of
@@ -101,6 +101,7 @@ _NAMESPACE = CellType(
         chain=expressions.chain,
         choose=flow.choose,
         either=expressions.either,
+        indexable=tables.indexable,
         named=expressions.named,
         negate=expressions.negate,
         subject=expressions.subject,

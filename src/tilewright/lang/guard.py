@@ -18,7 +18,7 @@ from typing import Any
 from tilewright.base.errors import CompileError
 from tilewright.lang.ir import Symbol
 from tilewright.lang.joins import UNSET, Names, contents, same
-from tilewright.lang.origins import attributes, is_library, is_users, members
+from tilewright.lang.origins import attributes, installed_package, is_library, is_users, members
 
 # How an object's parts are spelled, given the object's path and a key, and the parts by their keys.
 Parts = list[tuple[str, dict[Any, Any]]]
@@ -39,14 +39,14 @@ class Guard:
         self._merged, self._only_free = merged, outer is not None
         self._variables = self._variables_of(frame)
         self._records: list[tuple[Any, Any, Parts]] = []
-        seen = set(map(id, merged.values()))
+        seen, package = set(map(id, merged.values())), installed_package(frame.f_globals.get("__name__"))
         roots = [*self._variables, (_NAME, outer or {}), (_NAME, {k: contents(cell) for k, cell in merged.items()})]
         queue = collections.deque([(None, roots)])
         while queue:
             parent, parts = queue.popleft()
             for pattern, items in parts:
                 for key, x in _containers(items):
-                    if id(x) not in seen and (inner := _parts_of(x)):
+                    if id(x) not in seen and not _is_foreign(x, package) and (inner := _parts_of(x)):
                         seen.add(id(x))
                         path: Any = pattern, parent, key
                         self._records.append((path, x, inner))
@@ -64,6 +64,17 @@ class Guard:
         for name in (*self._merged, *itertools.filterfalse(str.isidentifier, own)):  # those are the rewriter's
             own.pop(name, None)
         return [(_NAME, own), (_NAME, _globals_of(frame.f_code, frame.f_globals))]
+
+
+def _is_foreign(x: Any, package: str | None) -> bool:
+    """Whether `x` is a class, a module or a top-level function of an installed package other than that one."""
+    if isinstance(x, ModuleType | type):
+        module = x.__name__ if isinstance(x, ModuleType) else x.__module__
+    elif type(x) is FunctionType and not x.__closure__:
+        module = x.__globals__.get("__name__")
+    else:
+        return False
+    return installed_package(module) not in (None, package) and not is_library(module)
 
 
 def _containers(items: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:

@@ -21,6 +21,13 @@ def is_library(module: str | None) -> bool:
     return not path.endswith(".py") or path.startswith(_PYTHON_DIRECTORY)
 
 
+@functools.lru_cache(4096)
+def installed_package(module: str | None) -> str | None:
+    """The package of the module of that name, if it is installed in the environment."""
+    path = getattr(sys.modules.get(package := (module or "").partition(".")[0]), "__file__", None) or ""
+    return package if {"site-packages", "dist-packages"} & set(path.split(os.sep)) else None
+
+
 def is_users(x: type | ModuleType) -> bool:
     """Whether a class or a module is the user's."""
     if isinstance(x, ModuleType):
@@ -32,7 +39,11 @@ def is_users(x: type | ModuleType) -> bool:
 
 def members(x: type | ModuleType) -> dict[str, object]:
     """What a class or a module defines, less Python's bookkeeping."""
-    return {k: v for k, v in vars(x).items() if not k.startswith("__") or (isinstance(x, type) and callable(v))}
+    return {k: v for k, v in vars(x).items() if not k.startswith("__") or (isinstance(x, type) and _is_method(k, v))}
+
+
+def _is_method(name: str, x: object) -> bool:
+    return (callable(x) or isinstance(x, classmethod)) and not name.startswith("__annotate")
 
 
 def attributes(x: object) -> dict[str, object]:

@@ -251,6 +251,12 @@ class Rewriter(ast.NodeTransformer):
             links += [type(comparison).__name__, at.deferred(right) if links else right]
         return at.call(NAMESPACE, "chain", node.left, *links)
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load) and not isinstance(node.slice, ast.Constant | ast.Slice):
+            node.value = _At(node.value).call(NAMESPACE, "indexable", node.value)
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         node.func = _At(node.func).call(NAMESPACE, "callee", node.func)

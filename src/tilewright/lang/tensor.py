@@ -84,7 +84,8 @@ def _access(form: str) -> ir.Intrinsic:
 
 
 @functools.lru_cache(1024)
-def _bounds_check(name: str, lanes: int) -> ir.Intrinsic:
+def bounds_check(name: str, lanes: int) -> ir.Intrinsic:
+    """The simulator's check of a position against a size, where a mask holds."""
     report = ir.simulated("OUT_OF_BOUNDS", ir.string_literal(name).replace("$", "$$"), 0, str(lanes), 1)
     return ir.Intrinsic("bounds check", "", "", simulated=f"if ($2 && ($0 < 0 || $0 > $1 - {lanes})) {report}")
 
@@ -228,7 +229,7 @@ class Tensor:
         for position, size, lanes in self._indices:
             operands = as_value(position), as_value(size)
             if all(x.block is None or x.block.is_open for x in operands):
-                emit(_bounds_check(name, lanes), *operands, _mask(True if mask is None else mask))
+                emit(bounds_check(name, lanes), *operands, _mask(True if mask is None else mask))
 
     def _select(self, index: Any, lanes: int = 1) -> Tensor:
         indices = index if isinstance(index, tuple) else (index,)

@@ -16,6 +16,16 @@ from tilewright.lang.trace import LANGUAGE_DIRECTORY, Trace, active
 
 Shape = tuple[int, int, int]
 
+_CAUSES = {
+    r"unhashable type: 'Value'": "A run-time value cannot be looked up in a dictionary or a set; index a list",
+    r"Value\.__format__": "A run-time value has no digits while it is traced; print it with tw.lang.printf",
+    r"only integers, slices": (
+        "A run-time index into a table needs the function's unchanged source, and @tw.lang.function unless a kernel "
+        "calls the function directly"
+    ),
+    r"\bValue\b": "A run-time value is one number, which takes only Python's operators, .to(dtype) and tw.math",
+}
+
 
 def trace_kernel(function: Callable[..., Any], layout: Layout, block: Shape, cluster: Shape) -> ir.Program:
     """The program that `function` builds from the arguments of `layout`."""
@@ -63,6 +73,11 @@ def at_line(message: str, location: ir.Location) -> CompileError:
     return CompileError(f"{filename}:{line}: {message}" + (f"\n    {text}" if text else ""))
 
 
+def _cause(complaint: str) -> str | None:
+    """What lies behind an error that Python or NumPy raises on meeting a run-time value."""
+    return next((cause for words, cause in _CAUSES.items() if re.search(words, complaint)), None)
+
+
 def _located(error: BaseException, trace: Trace, kernel: Callable[..., Any]) -> CompileError:
     message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
     if isinstance(error, Unreachable):
@@ -79,6 +94,8 @@ def _located(error: BaseException, trace: Trace, kernel: Callable[..., Any]) -> 
         )
     elif isinstance(error, NameError) and (name := re.search(r"'(\w+)'", str(error))) and name[1] in trace.dropped:
         message = f"`{name[1]}` {trace.dropped[name[1]]}, so it cannot be read here"
+    elif isinstance(error, TypeError | AttributeError | IndexError) and (cause := _cause(str(error))):
+        message = f"{message}. {cause}"
 
     frames = [
         (frame, line)
