@@ -2,6 +2,7 @@
 //
 // The key holds all that planning may depend on: each array's dtype, device, shape, strides, alignment and
 // writability, each scalar's type, and the distance between arrays that share memory. So a hit is also the check.
+// Where the values of integers matter too, the plan has a Range for each.
 #pragma once
 
 #include <tvm/ffi/extra/c_env_api.h>
@@ -15,6 +16,7 @@
 #include <vector>
 
 #include "packed_array.h"
+#include "plan.h"
 
 namespace tilewright {
 
@@ -82,6 +84,22 @@ class Call {
       numbers[0] &= IsRegular(value, array.rank, array.bits / 8, shape, shape + array.rank);
     }
     return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
+  }
+
+  bool IsWithin(const Range& range) const {
+    const Value& value = values[range.slot];
+    if (!value.in_key) return range.least <= int64_t(value.word) && int64_t(value.word) <= range.most;
+    const UnpackedArray array(&key[value.in_key]);
+    const int64_t count = array.header.rank ? array.shape()[0] : 1, stride = array.header.rank ? array.strides()[0] : 0;
+    const int bytes = array.header.bits / 8, spare_bits = array.header.code == kDLInt ? 64 - array.header.bits : 0;
+    for (int64_t i = 0, least = range.least; i < count; ++i) {
+      int64_t element = 0;
+      std::memcpy(&element, reinterpret_cast<const char*>(value.word) + i * stride * bytes, bytes);
+      element = element << spare_bits >> spare_bits;
+      if (element < least || element > range.most || (element < 0 && array.header.code != kDLInt)) return false;
+      least = element;
+    }
+    return true;
   }
 
  private:

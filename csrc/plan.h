@@ -8,7 +8,7 @@ namespace tilewright {
 
 inline constexpr uint32_t kMaxParameterBytes = 4096, kMaxParameters = 256;
 
-enum class Backend : uint32_t { kNothing, kCuda, kHost, kSimulator };
+enum class Backend : uint32_t { kNothing, kCuda, kHost, kSimulator, kRanges };
 
 struct Launch {
   uint64_t function;
@@ -33,6 +33,13 @@ struct Patch {
   uint32_t offset;
   uint64_t slot;
   uint64_t address;  // of the view when the plan was made; the table rebases it on the array's address
+};
+
+// The parameters of a kRanges launch, which comes first and runs nothing. The plan serves only calls whose value
+// number `slot` lies in the range: a scalar's bits, or a host array of at most one axis whose integers never decrease.
+struct Range {
+  uint64_t slot;
+  int64_t least, most;
 };
 
 }  // namespace tilewright

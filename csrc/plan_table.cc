@@ -48,6 +48,11 @@ class Plan {
       next_ = std::make_unique<const Plan>(bytes.substr(launch_.next), outcome_, call);
       bytes = bytes.substr(0, launch_.next);
     }
+    if (launch_.backend == Backend::kRanges) {
+      ranges_.resize((bytes.size() - sizeof launch_) / sizeof(Range));
+      std::memcpy(ranges_.data(), cursor, ranges_.size() * sizeof(Range));
+      return;
+    }
     patches_.resize(launch_.patch_count);
     for (Patch& patch : patches_) {
       std::memcpy(&patch, cursor, sizeof patch);
@@ -63,9 +68,13 @@ class Plan {
     TVM_FFI_ICHECK_LE(parameters_.size(), kMaxParameterBytes);
   }
 
+  bool Serves(const Call& call) const {
+    return std::ranges::all_of(ranges_, [&](const Range& range) { return call.IsWithin(range); });
+  }
+
   // The plan's outcome, or the status of a launch that failed, or the simulator's report.
   ffi::Any Run(const Call& call, ffi::AnyView stream) const {
-    if (launch_.backend == Backend::kNothing) return outcome_;
+    if (launch_.backend == Backend::kNothing || launch_.backend == Backend::kRanges) return Finish(call, stream);
     std::optional<ContextScope> context;
     int status = launch_.backend == Backend::kCuda ? context.emplace(launch_.context).status() : 0;
     alignas(128) char parameters[kMaxParameterBytes];
@@ -103,6 +112,7 @@ class Plan {
   ffi::Any outcome_;
   Launch launch_{};
   bool can_go_backwards_ = false;
+  std::vector<Range> ranges_;
   std::vector<Patch> patches_;
   std::vector<uint32_t> offsets_;
   std::string parameters_;
@@ -145,7 +155,7 @@ ffi::Array<ffi::Function> MakeTable(int alignment_bits) {
     Call& call = this_call;
     if (!call.Read(arguments.Slice(1), alignment_bits)) return;
     const auto plan = table->Find(call.key);
-    *result = plan ? plan->Run(call, arguments[0]) : ffi::Any(call.Describe());
+    *result = plan && plan->Serves(call) ? plan->Run(call, arguments[0]) : ffi::Any(call.Describe());
   };
   const auto add = [table, alignment_bits](ffi::PackedArgs arguments, ffi::Any* result) {
     Call& call = this_call;

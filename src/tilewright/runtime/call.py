@@ -1,5 +1,6 @@
 """The values of one call, read into views and scalars."""
 
+import ctypes
 import math
 import numbers
 import struct
@@ -14,6 +15,7 @@ from tilewright.arrays.quantized import Quantized
 from tilewright.arrays.view import Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.runtime import simulation
+from tilewright.runtime.plans import Range
 from tilewright.runtime.specs import Scalar
 
 MAX_RANK = 16
@@ -52,7 +54,8 @@ class Call:
     `items` has a `View` for each array, a `Scalar` for each number and None for each None. `plain` is the position of
     an array whose library has passed all the values directly, if one has. `default` serves a call with no array.
     If the launcher has seen so, `apart` says that no two arrays share memory, and `regular` that all are small and
-    aligned throughout. With `temporary`, the user will never see the results that it allocates.
+    aligned throughout. With `temporary`, the user will never see the results that it allocates. A
+    planner that has checked the values of integers adds to `ranges` those for which its plan holds.
     """
 
     __slots__ = (
@@ -64,6 +67,7 @@ class Call:
         "like",
         "names",
         "place",
+        "ranges",
         "regular",
         "scratch",
         "stream",
@@ -82,6 +86,7 @@ class Call:
         self.values, self.names = list(values), names
         self.allocations: list[Allocation] = []
         self.scratch: Allocation | None = None
+        self.ranges: list[Range] = []
         self.apart = self.regular = self.temporary = False
         frameworks = list(map(framework_of, values))
         self.like = like = self._leader(frameworks) if plain is None else plain
@@ -116,7 +121,7 @@ class Call:
         self.framework = framework = known[type(values[leader])] or FOREIGN
         self.place = self.device = place = framework.device(values[leader], names[leader])
         self.stream = 0 if place.kind != "cuda" else framework.stream(place) if stream is None else stream
-        self.items, self.apart, self.temporary = (items := []), True, False
+        self.items, self.ranges, self.apart, self.temporary = (items := []), [], True, False
         numbers, end = struct.unpack(f"{len(description) >> 3}q", description), 1
         self.regular = numbers[0] == 1
         for slot, value in enumerate(values):
@@ -213,6 +218,13 @@ def array_at(call: Call, slot: int) -> View:
 def lone_view(array: Any, name: str) -> View:
     """The view of an array outside any launch."""
     return array_at(Call((array,), (name,), None, None), 0)
+
+
+def host_integers(view: View) -> list[int]:
+    """The elements of an integer vector or 0-d array in the host's memory."""
+    size, step, signed = view.dtype.itemsize, view.strides[0] if view.shape else 0, view.dtype.kind == "int"
+    places = (view.address + i * step * size for i in range(math.prod(view.shape)))
+    return [int.from_bytes(ctypes.string_at(place, size), "little", signed=signed) for place in places]
 
 
 def as_number(value: Any) -> float | None:

@@ -13,7 +13,7 @@ from tilewright.arrays.view import Device
 from tilewright.base.options import options
 from tilewright.runtime import native, python_launcher, simulation
 from tilewright.runtime.call import Allocation, Call, Scratch
-from tilewright.runtime.plans import Plan
+from tilewright.runtime.plans import Plan, within
 
 
 class Miss:
@@ -31,7 +31,8 @@ UNEXPORTED = BufferError, RuntimeError, TypeError, ValueError  # from a library 
 _known, _simulation = frameworks.known, simulation.active.get
 
 # A planner checks a call and chooses its launch. It may depend on nothing but the dispatcher's settings and what the
-# table's key holds. If it allocates results, they take the place of the call's last value.
+# table's key holds, and on integers for which it adds to the call's `ranges`. If it allocates results, they take the
+# place of the call's last value.
 Planner = Callable[[Call], Plan]
 
 
@@ -110,6 +111,8 @@ class Dispatcher:
         if outcome is None:
             given: Sequence[Any] = tuple(call.values) if direct else call.packed()
             encoded, written, reusable, code = planner(call)
+            if call.ranges:
+                encoded = within(call.ranges, encoded)
             if not reusable or self._alignment < native.alignment:
                 add = native.make_table()[1]
             if call.allocations or call.scratch:

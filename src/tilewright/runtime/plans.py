@@ -14,8 +14,9 @@ MAX_PARAMETER_BYTES, MAX_PARAMETERS = 4096, 256
 HEADER = struct.Struct("<QQ10I")
 TAIL = struct.Struct("<6I")
 PATCH = struct.Struct("<IIQQ")  # kind, offset, slot, address
+RANGE = struct.Struct("<Qqq")
 
-CUDA, HOST, SIMULATED = 1, 2, 3
+CUDA, HOST, SIMULATED, RANGES = 1, 2, 3, 4
 POINTER, TENSOR_MAP, DIRECTION = 0, 1, 7
 # By the parameter's dtype. An integer parameter takes a Python int or bool, and a float one a Python float.
 SCALAR_PATCHES = {dtypes.bool_: 2, dtypes.int64: 3, dtypes.float64: 4, dtypes.int32: 5, dtypes.float32: 6}
@@ -32,6 +33,26 @@ class Plan(NamedTuple):
     written: Sequence[int] = ()
     reusable: bool = True
     code: tuple[object, ...] = ()
+
+
+class Range(NamedTuple):
+    """What a plan asks of the call's integer at `slot`. If that is a host vector, it must also never decrease."""
+
+    slot: int
+    least: int
+    most: int
+
+    @classmethod
+    def only(cls, slot: int, number: float) -> "Range":
+        """The range of one float, which the launcher compares by its bits."""
+        (bits,) = struct.unpack("<q", struct.pack("<d", number))
+        return cls(slot, bits, bits)
+
+
+def within(ranges: Sequence[Range], encoded: bytes) -> bytes:
+    """A plan that the launcher finds only for values in `ranges`, so that any others are planned and checked anew."""
+    header = launch_header(0, 0, RANGES, (1, 1, 1), (1, 1, 1), 0) + launch_tail(0, 0, (1, 1, 1))
+    return chained(Plan(header + b"".join(RANGE.pack(*x) for x in ranges)), Plan(encoded)).encoded
 
 
 def launch_header(
