@@ -19,6 +19,8 @@ _LARGEST_MULTIPLE = 1 << 30
 # How weak a value's dtype is. A weaker one counts in promotion only if it is of a higher kind: bool, integer, float.
 STRONG, ZERO_DIMENSIONAL, NUMBER = range(3)
 
+NARROWING = "narrowing"  # the name of a conversion that promotion makes unasked, and that may wrap a weak integer
+
 
 def _forward(operator: str) -> Callable[[Value, Operand], Value]:
     return lambda self, other: binary(operator, self, other)
@@ -31,7 +33,7 @@ def _reflected(operator: str) -> Callable[[Value, Operand], Value]:
 class Value(ir.Symbol):
     """A scalar, or a line of `lanes` scalars, that exists only while the kernel runs."""
 
-    __slots__ = ("_multiple", "_weak", "dtype")
+    __slots__ = ("_literal", "_multiple", "_weak", "dtype")
     __array_ufunc__ = None  # NumPy scalars defer to our reflected operators
     __hash__ = None  # type: ignore[assignment]
 
@@ -40,6 +42,7 @@ class Value(ir.Symbol):
         self.dtype = dtype
         self._multiple = multiple  # a power of two known to divide an integer
         self._weak = weak
+        self._literal: int | None = None  # the number, if this is an integer constant
 
     def to(self, dtype: object) -> Value:
         """This value converted to `dtype`."""
@@ -228,14 +231,33 @@ def cast(x: Operand, dtype: object) -> Value:
         if working(target) is not target:
             conversions.require_fit(x, target)
             return cast(cast(x, dtypes.float32), target)
-        text = conversions.literal(x, target)
-        return Value(target, text=text, multiple=multiple_of(int(x)) if target.is_integer else 1)
+        constant = Value(target, text=conversions.literal(x, target))
+        if target.is_integer:
+            constant._literal, constant._multiple = int(x), multiple_of(int(x))
+        return constant
     if x.dtype is target:
         return apply(operators.COPY, target, x) if x._weak else x
     if x.dtype is dtypes.float32 and x.lanes > 1 and target in (dtypes.bfloat16, dtypes.float16):
         return compute(Value(target, x.lanes), conversions.paired_conversion(target, x.lanes), x)
     multiple = x._multiple if target.is_integer else 1
     return compute(Value(target, x.lanes, multiple=multiple), conversions.conversion(x.dtype, target), x)
+
+
+def promoted(x: Operand, dtype: DType) -> Value:
+    """`cast` where promotion chose `dtype`. A step that may wrap a weak integer is marked for the host to check."""
+    if not isinstance(x, Value) or not x._weak or not _may_wrap(x, dtype):
+        return cast(x, dtype)
+    return compute(Value(dtype, x.lanes), conversions.conversion(x.dtype, dtype)._replace(name=NARROWING), x)
+
+
+def _may_wrap(x: Operand, dtype: DType) -> bool:
+    least, most = (x.dtype.smallest, x.dtype.largest) if isinstance(x, Value) else (x, x)
+    return dtype.is_integer and not dtype.smallest <= least <= most <= dtype.largest
+
+
+def _holding(dtype: DType, *operands: Operand) -> DType:
+    """The working dtype, or int64 if a weak operand may lie outside that. Nothing is wider than uint64."""
+    return dtypes.int64 if dtype.bits < 64 and any(_may_wrap(x, dtype) for x in operands) else working(dtype)
 
 
 def apply(intrinsic: ir.Intrinsic, dtype: DType, *operands: Value, lanes: int | None = None) -> Value:
@@ -274,19 +296,30 @@ def binary(operator: str, a: Any, b: Any) -> Value:
         raise CompileError("negative shift count")
     if dtype.is_integer and (shortcut := _integer_shortcut(operator, a, b, dtype)) is not None:
         return rounded(shortcut, dtype, weak)
-    wide = working(dtype)
     if operator in operators.COMPARISONS:
         if dtype.is_float and dtype.bits == 16:  # as in PyTorch, a bfloat16 0.1 equals 0.1
             a, b = (cast(x, dtype) if isinstance(x, Value) or abs(x) <= dtype.largest else x for x in (a, b))
-        verdict = apply(operators.binary(operator, wide), dtypes.bool_, cast(a, wide), cast(b, wide))
-        return rounded(verdict, dtypes.bool_, weak if _as_arrays() else STRONG)
-    x, y = cast(a, wide), cast(b, wide)
+        return rounded(_compare(operator, a, b, _holding(dtype, a, b)), dtypes.bool_, weak if _as_arrays() else STRONG)
+    # The host cannot check a 0-d array on a GPU, and these operators would turn its wrapping into a wrong result.
+    unchecked = [x for x in (a, b) if isinstance(x, Value) and x._weak == ZERO_DIMENSIONAL]
+    wide = _holding(dtype, *unchecked) if operator in ("//", "%", "<<", ">>") else working(dtype)
+    x, y = promoted(a, wide), promoted(b, wide)
     result = rounded(apply(operators.binary(operator, wide), wide, x, y), dtype, weak)
     if operator in ("+", "-"):
         result._multiple = min(x._multiple, y._multiple)
     elif operator == "*":
         result._multiple = min(x._multiple * y._multiple, _LARGEST_MULTIPLE)
     return result
+
+
+def _compare(operator: str, a: Operand, b: Operand, dtype: DType) -> Value:
+    """No dtype holds both uint64 and a signed integer, so a negative one is compared as -1 is with 0."""
+    types = [x.dtype for x in (a, b) if isinstance(x, Value)]
+    if dtypes.uint64 in types and any(x.kind == "int" for x in types):
+        signed, signs = (b, (0, -1)) if types[0] is dtypes.uint64 else (a, (-1, 0))
+        unsigned = binary(operator, cast(a, dtypes.uint64), cast(b, dtypes.uint64))
+        return where(signed < 0, binary(operator, *map(as_value, signs)), unsigned)  # type: ignore[no-any-return]
+    return apply(operators.binary(operator, dtype), dtypes.bool_, cast(a, dtype), cast(b, dtype))
 
 
 def _integer_shortcut(operator: str, a: Operand, b: Operand, dtype: DType) -> Value | None:
@@ -314,8 +347,10 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     test = cast(condition, dtypes.bool_)
     if dtype.is_integer and isinstance(a, int) and isinstance(b, int):
         test = cast(test, dtypes.int32)  # or the compiler finds that conversion itself: see `conversions._COUNT`
-    chosen = apply(operators.SELECT, dtype, test, cast(a, dtype), cast(b, dtype))
-    return rounded(chosen, dtype, weak)
+    # A weak integer must fit only where it is chosen, so a clamp may have a bound beyond the dtype.
+    wide = _holding(dtype, *(x for x in (a, b) if isinstance(x, Value))) if dtype.is_integer else dtype
+    chosen = apply(operators.SELECT, wide, test, promoted(a, wide), promoted(b, wide))
+    return rounded(chosen if wide is dtype else promoted(rounded(chosen, wide, NUMBER), dtype), dtype, weak)
 
 
 def line(values: Sequence[Operand], dtype: object = None) -> Value:
