@@ -12,7 +12,7 @@ from tilewright.base.errors import CompileError, Error
 from tilewright.lang import conversions, ir, operators
 from tilewright.lang.origins import attributes
 from tilewright.lang.trace import Trace, compute, current, emit, location
-from tilewright.lang.values import NUMBER, Value, cast, common_dtype, lanes_of, multiple_of
+from tilewright.lang.values import NUMBER, Value, common_dtype, lanes_of, multiple_of, promoted
 
 Names = dict[str, Any]
 
@@ -114,7 +114,7 @@ def read(variable: Value) -> Value:
 
 def assign(variable: Value, x: Any) -> None:
     """Stores `x`, converted and if need be repeated over the lanes, in a mutable local."""
-    value = cast(x, variable.dtype)
+    value = promoted(x, variable.dtype)
     if value.lanes not in (1, variable.lanes) or (common_dtype(x)[0].is_float and not variable.dtype.is_float):
         raise CompileError(f"cannot assign {_describe(x)} to {_describe(variable)}")
     if value.lanes != variable.lanes:

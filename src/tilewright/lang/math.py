@@ -19,7 +19,6 @@ from tilewright.lang.ir import Helper, Intrinsic
 from tilewright.lang.operators import lanewise
 from tilewright.lang.trace import current
 from tilewright.lang.values import (
-    NUMBER,
     Operand,
     Value,
     apply,
@@ -246,9 +245,6 @@ def _extreme(instruction: Intrinsic, wins: Function, a: Operand, b: Operand) -> 
     if working(dtype) is dtypes.float32:
         winner = apply(instruction, dtypes.float32, cast(a, dtypes.float32), cast(b, dtypes.float32))
         return rounded(winner, dtype, weak)
-    if dtype.is_integer and dtype.bits < 64 and any(isinstance(x, Value) and x._weak == NUMBER for x in (a, b)):
-        a, b = cast(a, dtypes.int64), cast(b, dtypes.int64)  # a bound beyond the dtype must not wrap into it
-        return rounded(where(wins(a, b), a, b), dtype, weak)
     return where(wins(a, b) | isnan(a) if dtype.is_float else wins(a, b), a, b)
 
 
