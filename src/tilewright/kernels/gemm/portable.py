@@ -73,4 +73,5 @@ def for_the_host(dtypes: tuple[DType, DType], sums: DType) -> tuple[dict[str, Co
         return Composition((m, n, k), a, b, SingleStage(), tile, stage_dtype=sums)
 
     careful = {"96x128": composition(96, 128, 64, 6, lines), "4x32": composition(4, 32, 64, 4, 1)}
-    return careful, {f"{m}x128": composition(m, 128, 128, 6, lines) for m in (528, 264)}
+    heights = (528, 264) if sums.itemsize <= 4 else (264,)  # A thread's register tensors are limited in bytes.
+    return careful, {f"{m}x128": composition(m, 128, 128, 6, lines) for m in heights}
