@@ -139,7 +139,7 @@ def test_several_outputs(kind):
         total, above, product = split(a, b)
         assert (total.dtype, above.dtype, product.dtype) == (torch.float16, torch.bool, torch.int64)
         assert torch.equal(total, a + b) and torch.equal(above, a > b) and torch.equal(product, (a * b).long())
-    outs = kind.out(19, 40), kind.out(19, 40, layout="transposed"), kind.out(19, 40, dtype=torch.int32)
+    outs = kind.out(19, 40), kind.out(19, 40, layout="transposed"), kind.out(19, 40, dtype=torch.int64)
     assert all(map(operator.is_, split(a, b, out=outs), outs))
     for out, expected in zip(outs, (a + b, a > b, a * b), strict=True):
         assert_wrote(out, exact(expected))

@@ -65,21 +65,27 @@ def test_numpy_arrays():
     assert type(result) is np.ndarray and (result == reference(x, w, ends).numpy()).all()
 
 
+@pytest.fixture
+def unread_ends(monkeypatch):
+    """Lets bad ends on the host reach the kernel, as those on a GPU do."""
+    monkeypatch.setattr("tilewright.catalog.arguments.grouped.require_ends", lambda ends, rows: None)
+
+
 @pytest.mark.parametrize("name", BAD_ENDS)
-def test_bad_ends_are_clamped(everywhere, name):
+def test_the_kernel_clamps_bad_ends(everywhere, name, unread_ends):
     kind = halves_on(everywhere)
     (x, w, _), out = operands(kind, **SMALL), kind.out(48, 24)
     ends = ends_on(everywhere, BAD_ENDS[name], torch.int64)
     assert_wrote(tw.grouped_matmul(x, w, ends, out=out), reference(x, w, ends))
 
 
-def test_a_decreasing_end_makes_an_empty_group():
+def test_a_decreasing_end_makes_an_empty_group(unread_ends):
     w = torch.arange(1.0, 4.0).view(3, 1, 1)
     assert tw.grouped_matmul(torch.ones(6, 1), w, torch.tensor([3, 1, 5])).flatten().tolist() == [1, 1, 1, 3, 3, 0]
 
 
 @pytest.mark.parametrize("groups", [33, 300])
-def test_many_groups_of_few_rows(everywhere, groups):
+def test_many_groups_of_few_rows(everywhere, groups, unread_ends):
     chance, kind = random.Random(groups), halves_on(everywhere)
     ends = list(itertools.accumulate(chance.choice([0, 0, 0, 0, 1, 2, 5]) for _ in range(groups)))
     ends[groups // 3], ends[groups // 2] = ends[groups // 2], -1

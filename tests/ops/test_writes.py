@@ -50,8 +50,8 @@ def test_a_fill_reads_nothing(value):
     ("dtype", "value"),
     [
         (torch.int64, 2**62 + 1),
-        (torch.int32, -2.9),
-        (torch.uint8, -1),
+        (torch.int32, -2.0),
+        (torch.uint8, 255),
         (torch.bool, -0.5),
         (torch.float16, -math.inf),
         (torch.float32, math.nan),

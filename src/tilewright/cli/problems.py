@@ -190,7 +190,7 @@ def _map(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, out
 
     results = writing(dtype)._result_dtypes(inputs) or (dtype,)
     arguments = writing(*(out_dtype or x for x in results))
-    arguments._out_dtype_named = out_dtype is not None
+    arguments._out_dtype = out_dtype
     return arguments._merged()
 
 

@@ -35,8 +35,8 @@ def grouped_matmul(
 
     Args:
         x, w: (M, K) and (G, K, N). Either may be `Quantized`.
-        ends: (G,), int32 or int64. Only the kernel reads it. An end counts as at least 0 and the ends before it, and as
-            at most M.
+        ends: (G,), int32 or int64. They rise from 0 to at most M. On the host any others are refused. On a GPU only
+            the kernel reads them, and an end counts as at least 0 and the ends before it, and as at most M.
         bias: A number, or an array that broadcasts to (G, N).
         epilogue_args: Numbers, and arrays that broadcast against the result. One of (G, 1, N) has a row for each group.
     """

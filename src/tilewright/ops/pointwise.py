@@ -7,7 +7,8 @@ from typing import Any
 
 import tilewright.kernels.pointwise  # noqa: F401  (registers the kernels)
 from tilewright.arrays.dtypes import DType
-from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.frameworks import framework_of, known
+from tilewright.arrays.view import HOST
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.elementwise import (
@@ -24,10 +25,12 @@ from tilewright.lang.functions import callee
 from tilewright.lang.keys import key_of, never_changes
 from tilewright.lang.values import Value
 from tilewright.runtime import dynamo
-from tilewright.runtime.call import as_number, describe, lone_view
+from tilewright.runtime.call import Call, as_number, describe, host_integers, lone_view
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
+from tilewright.runtime.plans import Plan, Range
 
 _NUMBERS = frozenset((bool, int, float))
+_ALWAYS_FITS = 127  # Every dtype has room for the numbers from 0 to this one.
 _COPY, _FILL, _ZERO = ("src", "dst"), ("value", "x"), ("x",)
 
 _dispatchers: Choices[Any, Dispatcher] = Choices(1024)
@@ -49,6 +52,7 @@ class Operator:
             inputs: Numbers, and arrays of one library and device that broadcast together.
             out: An array to write to and return, or a tuple of them. It may be an input, and may overlap nothing else.
             out_dtype: The result's dtype, or a tuple of them. By default, what PyTorch's promotion gives.
+                Without it, an integer or bool `out` that may not hold the result is refused.
             kernel: A kernel of the catalogue, or its name, to use in place of the best.
         """
         if dynamo.MODULE in sys.modules and dynamo.is_tracing():
@@ -94,12 +98,18 @@ def elementwise(function: Callable[..., Any]) -> Operator:
 
 
 def copy_(dst: Any, src: Any, *, kernel: Any = None) -> Any:
-    """Writes `src`, an array or a number, broadcast and converted, to `dst`. Returns `dst`."""
+    """Writes `src` to `dst`, and returns `dst`. An array is broadcast and converted, and a number must fit."""
+    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        return dynamo.untraced(copy_, dst, src, kernel=kernel)
+    if not known.get(type(src)) and (number := as_number(src)) is not None and not 0 <= number <= _ALWAYS_FITS:
+        src = _fitted(_COPY, number, dst)
     return _write(ElementwiseArguments, _COPY, (src, dst), kernel)
 
 
 def zero_(x: Any, *, kernel: Any = None) -> Any:
     """Sets every element of `x` to zero, and reads none. Returns `x`."""
+    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        return dynamo.untraced(zero_, x, kernel=kernel)
     return _write(FillArguments, _ZERO, (x,), kernel)
 
 
@@ -110,19 +120,25 @@ def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
     if (number := as_number(value)) is None:
         if framework_of(value) is None:
             raise ArgumentTypeError(f"value is {describe(value)}; it must be a number or a 0-d array")
-        if shape := lone_view(value, "value").shape:
-            raise ArgumentError(f"value has shape {shape}; it must be a number or a 0-d array")
+        if (view := lone_view(value, "value")).shape:
+            raise ArgumentError(f"value has shape {view.shape}; it must be a number or a 0-d array")
+        if view.device == HOST and view.dtype.is_integer:
+            require_fit("value", host_integers(view)[0], _dtype_of(x, "x"))
         return _write(ElementwiseArguments, _FILL, (value, x), kernel)
-    if not 0 <= number <= 127:  # which every dtype holds
-        require_fit(number, dtype := _dtype_of(x))
-        if type(number) is int and not -(2**63) <= number < 2**63:  # integers travel as int64
-            number = float(number) if dtype.is_float else (number + 2**63) % 2**64 - 2**63 if dtype.is_integer else True
+    if not 0 <= number <= _ALWAYS_FITS:
+        number = _fitted(_FILL, number, x)
     return _write(FillArguments, _FILL, (number, x), kernel)
 
 
+def _fitted(names: tuple[str, str], number: float, x: Any) -> float:
+    """A number that fits in the array `x`, as the launcher takes it. Integers travel as int64."""
+    require_fit(names[0], number, dtype := _dtype_of(x, names[1]))
+    if type(number) is int and not -(2**63) <= number < 2**63:
+        return float(number) if dtype.is_float else number - 2**64 if dtype.is_integer else True
+    return number
+
+
 def _write(operation: type[PointwiseArguments], names: tuple[str, ...], values: tuple[Any, ...], kernel: Any) -> Any:
-    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
-        return dynamo.untraced(_write, operation, names, values, kernel)
     try:
         dispatcher = _dispatchers[operation, names, kernel]
     except (KeyError, TypeError):
@@ -130,8 +146,16 @@ def _write(operation: type[PointwiseArguments], names: tuple[str, ...], values: 
     if type(miss := dispatcher.warm(values)) is Miss:
         if framework_of(values[-1]) is None:
             raise ArgumentTypeError(f"{names[-1]} is {describe(values[-1])}; it must be an array")
-        dispatcher.cold(miss, values, lambda call: plan_of(operation._planning(call, len(names) - 1), call, kernel))
+        dispatcher.cold(miss, values, functools.partial(_plan_write, operation, kernel))
     return values[-1]
+
+
+def _plan_write(operation: type[PointwiseArguments], kernel: Any, call: Call) -> Plan:
+    arguments, source = operation._planning(call, len(call.items) - 1), call.values[0]
+    if type(source) is float and arguments.out.dtype.is_integer:  # The next float may have a fraction.
+        require_fit(call.names[0], source, arguments.out.dtype)
+        call.ranges.append(Range.only(0, source))
+    return plan_of(arguments, call, kernel)
 
 
 def _new_dispatcher(settings: Any, names: Sequence[str], leader: int, kernel: Any) -> Dispatcher:
@@ -140,10 +164,10 @@ def _new_dispatcher(settings: Any, names: Sequence[str], leader: int, kernel: An
     return dispatcher
 
 
-def _dtype_of(x: Any) -> DType:
+def _dtype_of(x: Any, name: str) -> DType:
     theirs = getattr(x, "dtype", None)
     if (dtype := _dtypes.get(theirs)) is None:
-        dtype = lone_view(x, "x").dtype
+        dtype = lone_view(x, name).dtype
         if theirs is not None:
             _dtypes[theirs] = dtype
     return dtype

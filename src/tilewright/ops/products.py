@@ -44,6 +44,7 @@ def matmul(
             Either may be `Quantized`, and the other then has any such dtype.
         out: An array to write to and return, or a tuple. It may be one of `epilogue_args`, and overlap nothing else.
         out_dtype: The result's dtype, or a tuple. By default that of `out`, or else that of `a`; int32 for int8.
+            Without it, an integer or bool output that may not hold the result is refused.
         activation: "relu", "gelu", "gelu_tanh", "silu", or "swiglu": SiLU of the left half times the right half.
         epilogue: A function of one accumulated element and of the matching element of each of `epilogue_args`.
             If it returns a tuple, so does the product.

@@ -45,6 +45,7 @@ class Arguments(abc.ABC):
     _users_key: Any = None
     _named_function = ""  # the part of the function that is Tilewright's own
     _stands_in = False
+    _out_dtype: Any = None  # what the caller asks the results to be converted to
     # Set by `_read`.
     _kind: Hashable  # all that `generate_kernels` may depend on
     _size_class: Hashable = None  # sizes that Tilewright's own cost models do not tell apart
@@ -63,6 +64,9 @@ class Arguments(abc.ABC):
     def _read(self, call: Call, count: int) -> None:
         """Checks the call's first `count` values, of which the last ones are outputs."""
 
+    def _require_values(self, call: Call) -> None:  # noqa: B027
+        """Refuses a call that is about to run if it would wrap or lose a value."""
+
     def _build(self, values: Sequence[Any], names: Sequence[str], divisibility: Stated, alignment: Stated) -> None:
         self._values, self._names, self._statements = tuple(values), names, (divisibility, alignment)
         stand_ins = list(map(as_stand_in, values))
@@ -73,7 +77,7 @@ class Arguments(abc.ABC):
         if not self._stands_in and call.framework.passes_directly(values):
             outputs = tuple(values[slot] for slot in self._written)
             self._repeat = call.framework.repeater((None, *values, None), outputs, Launched)  # no stream or workspace
-        settings = type(self), self._settings_key(), tuple(names), self._stated
+        settings = type(self), self._settings_key(), tuple(names), self._stated, self._out_dtype
         self._settings = _token(settings)
         if not options.use_tvm_ffi:  # there is no launcher that would check later
             for name, attributes in self._stated:
@@ -94,6 +98,7 @@ class Arguments(abc.ABC):
         """These arguments as their arrays are now."""
         fresh = copy.copy(self)
         fresh._take(call)
+        fresh._require_values(call)
         return fresh
 
     def _on(self, machine: Machine | None) -> Self:

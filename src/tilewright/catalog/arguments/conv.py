@@ -20,7 +20,7 @@ from tilewright.catalog.arguments.gemm import (
     sum_dtype,
     unit_axis,
 )
-from tilewright.catalog.arguments.outputs import output_names, require_outputs
+from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
 from tilewright.catalog.arguments.window import Settings, result_order, settings_of, window_of
 from tilewright.lang.keys import key_of
 from tilewright.runtime.call import Call, array_at
@@ -55,8 +55,10 @@ class ConvArguments(GemmArguments):
         epilogue_args: Sequence[Any] = (),
         divisibility: Stated = None,
         alignment: Stated = None,
+        out_dtype: Any = None,
     ) -> None:
         require_sequence(epilogue_args)
+        self._out_dtype = as_dtypes(out_dtype)
         if out is None:
             raise ArgumentTypeError("out is None; it must be an array or a stand-in")
         outputs = require_outputs(out) if isinstance(out, tuple | list) else (out,)
@@ -80,7 +82,8 @@ class ConvArguments(GemmArguments):
         if self._gated and (filters % 2 or self.groups > 1):
             raise ArgumentError(f"swiglu needs one group of an even number of filters, not {self.groups} of {filters}")
         self.x, self.weight = self._channels_last(x), _moved_last(weight, 1)
-        self.a, self.b, self._whole_b, self._sums = self.x, self.weight, self.weight, sum_dtype(x.dtype)
+        self.a, self.b, self._whole_b, self.k = self.x, self.weight, self.weight, math.prod(weight.shape[1:])
+        self._sums = sum_dtype(x.dtype, self.k)
 
         shape = (*self._images, filters >> self._gated, *self.window.outputs)
         biases = self._biases(call.items[2], filters) if self._has_bias else []
@@ -117,7 +120,7 @@ class ConvArguments(GemmArguments):
             self.operands["weight"], self.operands["up"] = (_moved_first(h) for h in halves(_moved_last(weight, 0)))
         self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
         *batch, self.m, self.n = self.out.shape
-        self.k, self.batches, self._is_empty = math.prod(weight.shape[1:]), math.prod(batch), 0 in self.out.shape
+        self.batches, self._is_empty = math.prod(batch), 0 in self.out.shape
         self._rows, self._written, self._regular = self.m, tuple(out.slot for out in outputs), False
         # Whether the channels of a tap lie together in a filter. If not, the taps of a channel do.
         steps = [abs(stride) for size, stride in zip(weight.shape[1:-1], weight.strides[1:-1], strict=True) if size > 1]
@@ -125,7 +128,7 @@ class ConvArguments(GemmArguments):
         self._unit_axes = -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2, *map(unit_axis, outputs)
         self._needs_registers = needs_registers(outputs, self.extras)
         ranks, types = (len(x.shape), len(batch)), tuple(out.dtype for out in outputs)
-        self._kind = "conv", x.dtype, types, ranks, self._unit_axes, self._gated, self._channels_inner
+        self._kind = "conv", x.dtype, self._sums, types, ranks, self._unit_axes, self._gated, self._channels_inner
 
 
 def names_of(has_bias: bool, extras: int, outputs: int) -> list[str]:

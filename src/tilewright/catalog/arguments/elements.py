@@ -1,7 +1,7 @@
 """An elementwise function as kernels trace it, with PyTorch's promotion."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
@@ -9,6 +9,7 @@ from tilewright.base.bounded import BoundedDict
 from tilewright.catalog.arguments.functions import call_checked, one_or_more
 from tilewright.catalog.arguments.outputs import require_outputs
 from tilewright.lang import operators
+from tilewright.lang.intervals import Dataflow
 from tilewright.lang.parameters import Fixed, Layout
 from tilewright.lang.trace import current
 from tilewright.lang.tracing import trace_kernel
@@ -17,7 +18,17 @@ from tilewright.runtime.specs import Scalar
 
 _ROLE = "the function"
 
-_result_dtypes: BoundedDict[Any, tuple[DType, ...]] = BoundedDict(4096)
+
+class Signature(NamedTuple):
+    """What tracing shows of a function. `inputs` has the items of a tuple one by one, and `dtypes` are the results'."""
+
+    inputs: list[Any]
+    results: list[Value]
+    dtypes: tuple[DType, ...]
+    flow: Dataflow
+
+
+_signatures: BoundedDict[Any, Signature] = BoundedDict(4096)
 
 
 def of_elements(function: Callable[..., Any], weaknesses: Sequence[int]) -> Callable[..., Any]:
@@ -50,22 +61,30 @@ def _is_python_float(x: Operand) -> bool:
     return common_dtype(x) == (dtypes.float64, NUMBER)
 
 
-def result_dtypes(function: Fixed, inputs: tuple[Any, ...]) -> tuple[DType, ...]:
-    """The dtypes of what `function` returns. It is traced, and nothing is compiled.
+def signature_of(function: Fixed, inputs: tuple[Any, ...]) -> Signature:
+    """Traces `function`, and compiles nothing.
 
     An input is a dtype, a tuple of them, the type of a number among a call's values, or None.
     """
-    if (found := _result_dtypes.get((function.key, inputs))) is None:
-        results: list[DType] = []
+    if (found := _signatures.get((function.key, inputs))) is None:
+        given: list[Any] = []
+        results: list[Value] = []
 
         def probe() -> None:
             current().result_dtype = dtypes.float64
-            returned = function.value(*map(_stand_in, inputs))
-            results.extend(as_value(x).dtype for x in (returned if isinstance(returned, tuple) else [returned]))
+            arguments = list(map(_stand_in, inputs))
+            given.extend(x for argument in arguments for x in _items(argument))
+            results.extend(map(as_value, _items(function.value(*arguments))))
 
-        trace_kernel(lambda: probe(), Layout((), ()), (1, 1, 1), (1, 1, 1))  # the lambda spares `probe` a rewrite
-        found = _result_dtypes[function.key, inputs] = tuple(require_outputs(results))
+        # The lambda spares `probe` a rewrite.
+        program = trace_kernel(lambda: probe(), Layout((), ()), (1, 1, 1), (1, 1, 1))
+        types = tuple(x.dtype for x in require_outputs(results))
+        found = _signatures[function.key, inputs] = Signature(given, results, types, Dataflow(program.body))
     return found
+
+
+def _items(x: Any) -> tuple[Any, ...]:
+    return x if isinstance(x, tuple) else (x,)
 
 
 def _stand_in(x: Any) -> Any:

@@ -9,17 +9,19 @@ from typing import Any, Self
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
-from tilewright.arrays.view import View
+from tilewright.arrays.view import HOST, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import broadcast_shapes, memory_order, merge_axes
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.elements import of_elements, result_dtypes
-from tilewright.catalog.arguments.outputs import check_output, listed, output_names, require_outputs
+from tilewright.catalog.arguments.elements import of_elements, signature_of
+from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
+from tilewright.catalog.arguments.outputs import as_dtypes, check_output, output_names, require_dtypes, require_outputs
 from tilewright.catalog.machine import machine_of
+from tilewright.lang.intervals import Interval
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.values import NUMBER, STRONG, ZERO_DIMENSIONAL
-from tilewright.runtime.call import Call, array_at, as_number, describe
+from tilewright.runtime.call import Call, array_at, as_number, describe, host_integers
 from tilewright.runtime.specs import Scalar
 
 MAX_INPUTS = 16
@@ -35,7 +37,6 @@ class PointwiseArguments(Arguments):
     function: Any = None
 
     _inputs: int  # how many of the call's values
-    _out_dtype_named = False
 
     @property
     def out(self) -> View:
@@ -47,7 +48,7 @@ class PointwiseArguments(Arguments):
         """The arguments of an array function's call, whose last values are the outputs, or one None."""
         self = object.__new__(cls)
         self.function = self._users_function = function
-        self.machine, self._users_key, self._inputs = machine_of(call.device), key, inputs
+        self.machine, self._users_key, self._inputs, self._out_dtype = machine_of(call.device), key, inputs, out_dtype
         items = self._read_inputs(call)
         results = self._result_dtypes(items)
         if out_dtype is not None and not isinstance(out_dtype, DType) and len(out_dtype) != len(results):
@@ -56,11 +57,8 @@ class PointwiseArguments(Arguments):
         if call.items[-1] is None and function is not None:
             _allocate(call, items, wanted or results)
         self._read_outputs(call, items, len(call.items))
-        if wanted is None:
-            self._require_results()
-        elif (given := tuple(x.dtype for x in self.outputs)) != wanted:
-            raise ArgumentTypeError(f"out is {listed(given)}, and out_dtype is {listed(wanted)}")
-        self._out_dtype_named = wanted is not None
+        self._require_results()
+        self._require_values(call)
         self._merge()
         return self
 
@@ -96,6 +94,7 @@ class PointwiseArguments(Arguments):
             self.inputs.append(stretched)
         for out in () if call.allocations else outputs:
             check_output(call, out, shape, range(self._inputs))
+        require_dtypes(outputs, self._out_dtype)
         self.outputs, self._written, self._is_empty = outputs, range(self._inputs, count), 0 in shape
         if not shape:
             self._merge()
@@ -119,20 +118,31 @@ class PointwiseArguments(Arguments):
         self._kind = self.name, types, len(shape), inner, self._unit_axes, self._repeats
 
     def _result_dtypes(self, inputs: Sequence[Any]) -> tuple[DType, ...]:
-        return () if self.function is None else result_dtypes(self._function, tuple([x.dtype for x in inputs]))
+        return () if self.function is None else signature_of(self._function, tuple([x.dtype for x in inputs])).dtypes
 
     def _require_results(self) -> None:
-        """Refuses outputs that cannot take what the function returns, as PyTorch does."""
-        if self.function is None or self._out_dtype_named:
+        """Refuses another number of outputs than the function returns."""
+        if self.function is None:
             return
         results = self._result_dtypes(self.inputs)
         if len(results) != len(self.outputs):
             raise ArgumentError(f"the function returns {len(results)} values, and out has {len(self.outputs)} arrays")
-        for result, out in zip(results, self.outputs, strict=True):
-            if (result.is_float and not out.dtype.is_float) or (result.is_integer and out.dtype is dtypes.bool_):
-                raise ArgumentTypeError(
-                    f"out is {out.dtype} and cannot hold a {result} result; convert with .to(dtype)"
-                )
+
+    def _require_values(self, call: Call) -> None:
+        items = call.items[: self._inputs]
+        if self.function is None or all(x.dtype.is_float for x in (*items, *self.outputs)):
+            return
+        self._require_results()
+        inputs, numbers = list(map(interval_of, items)), {}
+        for i, x in enumerate(items):
+            if x.dtype.is_integer and type(x) is Scalar:
+                numbers[i] = x.slot, int(x.value)
+            elif x.dtype.is_integer and not x.shape:  # it promotes as a number does
+                inputs[i] = Interval.of(x.dtype, known=False)
+                if x.device == HOST:
+                    numbers[i] = x.slot, host_integers(x)[0]
+        outputs = {} if self._out_dtype else {i: (call.names[x.slot], x.dtype) for i, x in enumerate(self.outputs)}
+        require_no_wrap(call, signature_of(self._function, tuple([x.dtype for x in items])), inputs, numbers, outputs)
 
 
 class ElementwiseArguments(PointwiseArguments):
@@ -156,6 +166,7 @@ class ElementwiseArguments(PointwiseArguments):
         function: Callable[..., Any] | None = None,
         divisibility: Stated = None,
         alignment: Stated = None,
+        out_dtype: Any = None,
     ) -> None:
         if not isinstance(more, tuple | list):
             raise ArgumentTypeError(f"more is {describe(more)}; it must be a tuple of inputs")
@@ -169,8 +180,10 @@ class ElementwiseArguments(PointwiseArguments):
         if function is not None or len(inputs) == 2:
             self.function = self._users_function = require_function(operator.add if function is None else function)
             self._users_key = key_of(self.function, "function")
-        self._inputs = len(inputs)
+        self._inputs, self._out_dtype = len(inputs), as_dtypes(out_dtype)
         self._build((*inputs, *outputs), operand_names(len(inputs), len(outputs)), divisibility, alignment)
+        if self.function is None and type(self.a) is Scalar:
+            require_fit("a", self.a.value, self.out.dtype)
 
     @property
     def a(self) -> Any:
@@ -194,7 +207,7 @@ class FillArguments(PointwiseArguments):
         self._inputs = int(value is not None)
         self._build((value, out)[value is None :], ("value", "out")[value is None :], divisibility, alignment)
         if self.value is not None:
-            require_fit(self.value.value, self.out.dtype)
+            require_fit("value", self.value.value, self.out.dtype)
 
     @property
     def value(self) -> Scalar | None:
@@ -222,11 +235,14 @@ def require_counts(inputs: int, outputs: int) -> None:
     require_outputs(range(outputs))
 
 
-def require_fit(value: float, dtype: DType) -> None:
-    """Refuses a value that PyTorch would not fill with. A negative integer wraps into an unsigned type."""
-    smallest = -dtype.largest if dtype.kind == "uint" and type(value) is int else dtype.smallest
-    if not (smallest <= value <= dtype.largest or dtype is dtypes.bool_ or (dtype.is_float and value - value != 0)):
-        raise ArgumentError(f"value is {value!r}, which does not fit in {dtype}")
+def require_fit(name: str, value: float, dtype: DType) -> None:
+    """Refuses a number that would wrap, overflow or lose its fraction in `dtype`. A bool takes any number's truth."""
+    if dtype.is_float:
+        fits = abs(value) <= dtype.largest or value - value != 0  # infinity and NaN are taken as they are
+    else:
+        fits = dtype is dtypes.bool_ or (dtype.smallest <= value <= dtype.largest and value % 1 == 0)
+    if not fits:
+        raise ArgumentError(f"{name} is {value!r}, which does not fit in {dtype}")
 
 
 def _unit_axis(view: View, inner: int, long: list[int]) -> int | None:

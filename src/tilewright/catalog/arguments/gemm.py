@@ -11,14 +11,20 @@ from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import broadcast_shapes, merge_batches
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.elements import result_dtypes
+from tilewright.catalog.arguments.elements import Signature, signature_of
 from tilewright.catalog.arguments.fusion import Fusion, fusion_of
-from tilewright.catalog.arguments.outputs import check_output, listed, output_names, require_outputs
+from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
+from tilewright.catalog.arguments.outputs import as_dtypes, check_output, output_names, require_dtypes, require_outputs
 from tilewright.catalog.machine import machine_of
 from tilewright.lang.conversions import working
+from tilewright.lang.intervals import Interval
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
 from tilewright.runtime.call import Call, array_at, describe
+from tilewright.runtime.specs import Scalar
+
+_LARGEST_INT8_PRODUCT = 128 * 128
+DEEPEST_INT32_SUM = (2**31 - 1) // _LARGEST_INT8_PRODUCT
 
 _NONE = Fixed(None, None)
 _CACHE_LINE_BYTES = 128
@@ -32,6 +38,7 @@ class GemmArguments(Arguments):
     and arrays of the shape of `out`, the first output. `m`, `n`, `k` and `batches` are the sizes. Under "swiglu", `b`
     is the gate's half, the operand `up` is the other, and the accumulator is a pair.
 
+    An output that cannot hold the result is refused when a kernel runs, unless `out_dtype` is given.
     `divisibility` and `alignment` state what the operands have, as in `TensorAttributes`: one number, or one by name.
     With a `Quantized` among `a`, `b` and `out`, the result is of a subclass, which has kernels of its own.
     """
@@ -40,7 +47,6 @@ class GemmArguments(Arguments):
 
     extras: list[Any]
     _factor_names = "a", "b"  # in errors
-    _out_dtype: Any = None
     _trailing = 0  # how many inputs follow the epilogue's arguments
     _for_quantized: ClassVar[type["GemmArguments"]]
 
@@ -60,8 +66,10 @@ class GemmArguments(Arguments):
         epilogue_args: Sequence[Any] = (),
         divisibility: Stated = None,
         alignment: Stated = None,
+        out_dtype: Any = None,
     ) -> None:
         require_sequence(epilogue_args)
+        self._out_dtype = as_dtypes(out_dtype)
         if out is None:
             raise ArgumentTypeError("out is None; it must be an array or a stand-in")
         outputs, last = self._spell_out(out)
@@ -93,6 +101,7 @@ class GemmArguments(Arguments):
         self._read(call, len(call.items))
         if fusion.epilogue is not None or len(self.outputs) > 1:
             self._require_results()
+        self._require_values(call)
         return self
 
     def _fuse(self, fusion: Fusion, inputs: int) -> None:
@@ -149,7 +158,7 @@ class GemmArguments(Arguments):
         return array_at(call, slot).shape
 
     def _sum_dtype(self, a: View, b: View) -> DType:
-        return sum_dtype(a.dtype)
+        return sum_dtype(a.dtype, a.shape[-1])
 
     def _default_dtype(self) -> DType:
         return self.a.dtype
@@ -171,44 +180,53 @@ class GemmArguments(Arguments):
         return shape
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
-        wanted, first = self._out_dtype, self._inputs
+        first = self._inputs
         if call.items[first] is None and count == first + 1:
             return [call.allocate(shape, dtype) for dtype in self._new_dtypes(call)]
         outputs = [array_at(call, slot) for slot in range(first, count)]
         for out in outputs:  # each half of a gated bias is read for another element
             check_output(call, out, shape, range(2 + (self._gated and self._has_bias), first - self._trailing))
-        if wanted is not None:
-            given, wanted = (
-                tuple(x.dtype for x in outputs),
-                wanted if type(wanted) is tuple else (wanted,) * len(outputs),
-            )
-            if given != wanted:
-                raise ArgumentTypeError(f"out is {listed(given)}, and out_dtype is {listed(wanted)}")
+        require_dtypes(outputs, self._out_dtype)
         return outputs
 
     def _new_dtypes(self, call: Call) -> Sequence[DType]:
         dtype, wanted = self._default_dtype(), self._out_dtype
-        results = self._results() if self._users_function is not None or not dtype.is_float else (dtype,)
+        results = self._signature().dtypes if self._users_function is not None or not dtype.is_float else (dtype,)
         if type(wanted) is tuple:
             if len(wanted) != len(results):
                 raise ArgumentError(f"the epilogue returns {len(results)} values, and out_dtype names {len(wanted)}")
             return wanted
         if wanted is None and dtype.is_float and dtype.bits == 8:
             raise ArgumentTypeError(f"{call.names[0]} is {dtype}, which is too narrow for the result; pass out_dtype")
-        return [wanted or (dtype if dtype.is_float else x if x.is_float else self._sums) for x in results]
+        return [wanted or (dtype if dtype.is_float else x if x.is_float else dtypes.int32) for x in results]
 
-    def _results(self) -> tuple[DType, ...]:
-        """The dtypes of what the function returns."""
+    def _signature(self) -> Signature:
         sums = (self._sums,) * 2 if self._gated else self._sums
         extras = [
             working(x.dtype) if isinstance(x, View) else None if x is _NONE else type(x.value) for x in self.extras
         ]
-        return result_dtypes(self._function, (sums, *extras))
+        return signature_of(self._function, (sums, *extras))
 
     def _require_results(self) -> None:
-        count = 1 if self._users_function is None else len(self._results())
+        count = 1 if self._users_function is None else len(self._signature().dtypes)
         if count != len(self.outputs):
             raise ArgumentError(f"the epilogue returns {count} values, and out has {len(self.outputs)} arrays")
+
+    def _require_values(self, call: Call) -> None:
+        """`out_dtype` asks for a conversion, but not for the wrapping of a sum whose K is too long for int32."""
+        is_long = self._sums is dtypes.int64
+        if (self._out_dtype is not None and not is_long) or all(x.dtype.is_float for x in self.outputs):
+            return
+        self._require_results()
+        signature, outputs, reach = self._signature(), {}, self.k * _LARGEST_INT8_PRODUCT
+        for i, (result, out) in enumerate(zip(signature.dtypes, self.outputs, strict=True)):
+            if self._out_dtype is None or (result.is_integer and out.dtype.is_integer):
+                name = "the output" if call.allocations else call.names[out.slot]
+                outputs[i] = f"{name} of a sum over K = {self.k}" if is_long else name, out.dtype
+        sums = [None if self._sums.is_float else Interval(-reach, reach)] * (1 + self._gated)
+        extras = enumerate(self.extras, len(sums))
+        numbers = {i: (x.slot, int(x.value)) for i, x in extras if type(x) is Scalar and x.dtype.is_integer}
+        require_no_wrap(call, signature, [*sums, *map(interval_of, self.extras)], numbers, outputs)
 
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         out, self._whole_b = outputs[0], b
@@ -225,7 +243,7 @@ class GemmArguments(Arguments):
             axes += tuple(map(unit_axis, outputs[1:]))
         (*batch, _, self.k), m = a.shape, out.shape[-2]
         self.m, self.n, self.batches, self._is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
-        self._unit_axes, self._kind = axes, ("gemm", a.dtype, types, len(batch), axes, self._gated)
+        self._unit_axes, self._kind = axes, ("gemm", a.dtype, self._sums, types, len(batch), axes, self._gated)
         # The cost models see M rounded up, and how far the rows of each operand are aligned, up to a cache line.
         self._rows, itemsize = (m + 7 & -8) if m <= 64 else (m + 31 & -32), a.dtype.itemsize
         x = a.strides[-3 - (axes[0] or -1)] * itemsize | _CACHE_LINE_BYTES
@@ -235,9 +253,11 @@ class GemmArguments(Arguments):
         self._size_class = self._rows, self.n, self.k, self.batches, self._alignments, self._needs_registers
 
 
-def sum_dtype(operands: DType) -> DType:
-    """The dtype that products of `operands` are summed in."""
-    return dtypes.int32 if not operands.is_float else operands if operands is dtypes.float64 else dtypes.float32
+def sum_dtype(operands: DType, k: int = 0) -> DType:
+    """The dtype in which `k` products of `operands` are summed."""
+    if operands.is_float:
+        return operands if operands is dtypes.float64 else dtypes.float32
+    return dtypes.int64 if operands is dtypes.int64 or k > DEEPEST_INT32_SUM else dtypes.int32
 
 
 def require_sequence(epilogue_args: Any) -> None:

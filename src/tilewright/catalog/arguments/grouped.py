@@ -1,17 +1,19 @@
 """The arguments of a grouped product."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.quantized import Quantized
-from tilewright.arrays.view import View
+from tilewright.arrays.view import HOST, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.arguments.outputs import check_output
 from tilewright.catalog.arguments.scaled_gemm import ScaledGemmArguments
-from tilewright.runtime.call import Call, array_at
+from tilewright.runtime.call import Call, array_at, host_integers
+from tilewright.runtime.plans import Range
 
 _FEW_ROWS = 64  # of which each may bring in another group's weights, so that the cost model counts them exactly
 
@@ -76,6 +78,13 @@ class GroupedArguments(GemmArguments):
         # With no group, there is still a result to make zero.
         return [x.restrided((self.ends.shape[0] or 1, *x.shape), (0, *x.strides)) for x in outputs]
 
+    def _require_values(self, call: Call) -> None:
+        """Ends on a GPU cannot be read without waiting for it, so there the kernel keeps them in bounds."""
+        super()._require_values(call)
+        if self.ends.device == HOST:
+            require_ends(host_integers(self.ends), self.m)
+            call.ranges.append(Range(self.ends.slot, 0, self.m))
+
     def _merged(self, b: View, others: list[View]) -> tuple[View, list[View]]:
         return b, others
 
@@ -93,3 +102,12 @@ class ScaledGroupedArguments(GroupedArguments, ScaledGemmArguments):
 
     def _merge_all(self, a: View, b: View, outputs: list[View], scalings: Any) -> tuple[View, View, list[View]]:
         return a, b, outputs
+
+
+def require_ends(ends: Sequence[int], rows: int) -> None:
+    """Refuses ends that decrease, or that lie outside the rows."""
+    for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+        if not start <= end <= rows:
+            raise ArgumentError(
+                f"ends[{group}] is {end}; it must be from {start}, where its group starts, to {rows}, the rows of x"
+            )

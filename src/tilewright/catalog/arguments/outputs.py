@@ -38,6 +38,14 @@ def listed(types: Sequence[DType]) -> str:
     return " and ".join(map(str, types))
 
 
+def require_dtypes(outputs: Sequence[View], out_dtype: Any) -> None:
+    """Refuses outputs that are not of the `out_dtype` from `as_dtypes`."""
+    if out_dtype is not None:
+        wanted = out_dtype if type(out_dtype) is tuple else (out_dtype,) * len(outputs)
+        if (given := tuple(x.dtype for x in outputs)) != wanted:
+            raise ArgumentTypeError(f"out is {listed(given)}, and out_dtype is {listed(wanted)}")
+
+
 def check_output(call: Call, out: View, shape: tuple[int, ...], elementwise: Container[int]) -> None:
     """Refuses an output that cannot take a result of `shape`, or that overlaps a value before it.
 
@@ -71,5 +79,5 @@ def require_holds(name: str, dtype: DType, result: DType, keyword: str = "out_dt
     """Refuses an output of `dtype` that would wrap or truncate a `result`. The caller asks for that with `keyword`."""
     if not holds(dtype, result):
         raise ArgumentTypeError(
-            f"{name} is {dtype} and cannot hold a {result} result; pass {keyword}='{dtype}' to convert it all the same"
+            f"{name} is {dtype} and cannot hold a {result} result; pass {keyword}='{dtype}' to convert it"
         )

@@ -10,8 +10,9 @@ from tilewright.arrays.quantized import Quantized
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.axes import merge_batches
+from tilewright.catalog.arguments.elements import Signature
 from tilewright.catalog.arguments.fusion import Fusion
-from tilewright.catalog.arguments.gemm import GemmArguments, halves, require_factor
+from tilewright.catalog.arguments.gemm import DEEPEST_INT32_SUM, GemmArguments, halves, require_factor, sum_dtype
 from tilewright.catalog.arguments.outputs import check_output
 from tilewright.catalog.arguments.scaling import (
     STAND_IN_BLOCK,
@@ -28,7 +29,6 @@ from tilewright.runtime.call import Call
 
 OUT_NAMES = "out.values", "out.scales"
 _FUSED_BLOCKS = (1, 32), (1, 64), (1, 128)
-_DEEPEST_INT32_SUM = (2**31 - 1) // 128**2
 
 
 class Coding(NamedTuple):
@@ -103,7 +103,7 @@ class ScaledGemmArguments(GemmArguments):
             super()._factors(call)
         if self.out_format is not None and len(views[1].shape) == 1:
             raise ArgumentError(f"{call.names[1]} is a vector, and a kernel quantises only the rows of a matrix")
-        self._may_wrap = views[0].shape[-1] > _DEEPEST_INT32_SUM and not any(x.dtype.is_float for x in views)
+        self._may_wrap = views[0].shape[-1] > DEEPEST_INT32_SUM and not any(x.dtype.is_float for x in views)
         self._default, self._shapes = default_dtype(plain, self._schemes), [x.shape for x in views]
         return views[0], self._as_matrix(call, views[1])
 
@@ -128,7 +128,7 @@ class ScaledGemmArguments(GemmArguments):
         if dtypes.float64 in (a.dtype, b.dtype):
             return dtypes.float64
         scaled = any(x and not self._is_outer(x) for _, x in self._given)
-        return dtypes.float32 if scaled or a.dtype.is_float or b.dtype.is_float else dtypes.int32
+        return dtypes.float32 if scaled or a.dtype.is_float or b.dtype.is_float else sum_dtype(a.dtype, a.shape[-1])
 
     def _is_outer(self, scaling: Scaling) -> bool:
         """Whether the scales can wait until the sums are complete, as an array that broadcasts against them."""
@@ -137,12 +137,16 @@ class ScaledGemmArguments(GemmArguments):
     def _default_dtype(self) -> DType:
         return self._default
 
-    def _results(self) -> tuple[DType, ...]:
+    def _require_values(self, call: Call) -> None:
+        if self.out_format is None:
+            super()._require_values(call)
+
+    def _signature(self) -> Signature:
         if self._function is not self._plain.function or self._sums.is_float or not any(self._schemes):
-            return super()._results()
+            return super()._signature()
         sums, self._sums = self._sums, dtypes.float32  # as they are once the scales have been applied
         try:
-            return super()._results()
+            return super()._signature()
         finally:
             self._sums = sums
 

@@ -28,11 +28,11 @@ class AmpereConv(ComposedConv):
         aligned = DirectStore(aligned=True)
         compositions = {
             "128x128": Composition((128, 128, k), located, _LINES, Multistage(4), MmaTile((2, 4)), store=aligned),
-            "64x64": Composition((64, 64, k), located, _LINES, Multistage(4), MmaTile((2, 2))),
+            "64x64": Composition((64, 64, k), located, _LINES, Multistage(4), MmaTile((2, 2)))._widened(args),
         }
         for m, n, warps in ((128, 64, (4, 2)), (64, 128, (2, 4)), (128, 32, (8, 1))):
-            shape = m, n, min(k, 32)
-            compositions[f"{m}x{n}_any"] = Composition(shape, _ELEMENTS, _ELEMENTS, DoubleBuffered(), MmaTile(warps))
+            gathering = Composition((m, n, min(k, 32)), _ELEMENTS, _ELEMENTS, DoubleBuffered(), MmaTile(warps))
+            compositions[f"{m}x{n}_any"] = gathering._widened(args)
         for name, composition in compositions.items():
             yield cls(args, composition, f"conv_ampere_{name}", dtype=dtype)
 

@@ -94,6 +94,14 @@ class CompensatedAccumulator(PromotedAccumulator):
         return after, where(isfinite(after), partial - (after - total), 0)
 
 
+class WideningAccumulator(PromotedAccumulator):
+    """Adds each step's int32 sums to an int64 total, for a K so long that int32 could wrap."""
+
+    def __init__(self, layout: FragmentLayout, dtype: DType, place: Place, initial: int | None) -> None:
+        super().__init__(layout, dtype, place, initial)
+        self.total = lang.registers(lang.int64, layout.shape, 0)
+
+
 class ScaledAccumulator(PromotedAccumulator):
     """Multiplies each step's products by the `scales` that `Composition.multiply` is given."""
 

@@ -9,7 +9,7 @@ from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
 from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.selection import Recipe
-from tilewright.kernels.gemm.accumulators import PlainAccumulator, require_fit
+from tilewright.kernels.gemm.accumulators import PlainAccumulator, WideningAccumulator, require_fit
 from tilewright.kernels.gemm.composed import ComposedGemm, kernel_of
 from tilewright.kernels.gemm.epilogues import Finisher
 from tilewright.kernels.gemm.geometry import BlockShape, Operand, Problem, Sheet, ceil_div
@@ -108,7 +108,7 @@ class Composition(Recipe):
 
     def kernel(self, args: GemmArguments) -> ComposedGemm:
         """The kernel for arguments of this kind. Its `supports` says whether the components suit them."""
-        return kernel_of(self, args)
+        return kernel_of(self._widened(args), args)
 
     def refusal(self, a: Operand, b: Operand, outputs: Sequence[DType], gated: bool = False) -> str | None:
         """Why these components cannot make this product together, or None. It needs no compiler."""
@@ -193,6 +193,17 @@ class Composition(Recipe):
 
         walk = self.schedule.walk(problem, block, False if gated else may_overlap)
         self.mainloop.run(Work(block, sum_dtype, walk, *loaders, self.tile, accumulator, writer, sides))
+
+    def _sums_in_int32(self, dtype: DType) -> bool:
+        """Whether the total over K is an int32, given the dtype of A."""
+        sums = self.tile.accumulator_dtype(self.stage_dtype or dtype)
+        return sums is lang.int32 and self.accumulator is not WideningAccumulator
+
+    def _widened(self, args: GemmArguments) -> "Composition":
+        """The composition with an int64 total if `args` need one. That takes three times the registers for sums."""
+        if args._sums is lang.int64 and self.accumulator is PlainAccumulator and self._sums_in_int32(args.a.dtype):
+            return dataclasses.replace(self, accumulator=WideningAccumulator)
+        return self
 
     def _route(self, operand: Operand, is_b: bool, gated: bool) -> Route:
         strategy, outer, dtype = (self.a, self.b)[is_b], self.block[is_b], self.stage_dtype or operand.dtype

@@ -23,7 +23,8 @@ class Family(ComposedGemm):
     ) -> None:
         super().__init__(args, composition, name, **keywords)
         self._kind = args._kind
-        self._varies = (not invariant or composition.schedule.splits) and options.batch_invariant
+        is_exact = args._sums is lang.int64  # Such a sum is the same in any order, and few kernels can make it.
+        self._varies = (not invariant or composition.schedule.splits) and options.batch_invariant and not is_exact
 
     def _why_not_these(self, args: GemmArguments, natively: bool = False) -> str | None:
         """Regular arguments of the kernel's kind all get one answer, and an unseen shape has no time to ask again.
