@@ -6,12 +6,12 @@ import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from tilewright.arrays.dtypes import DType
+from tilewright.arrays.dtypes import DType, int64
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch
-from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.arguments.gemm import DEEPEST_INT32_SUM, GemmArguments
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.driver.function import MAX_GRID
@@ -87,6 +87,10 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
     def refusal(self, args: GemmArguments) -> str | None:
         if self._misfit or args._is_empty:
             return self._misfit
+        if args._sums is int64 and (self._sums is not int64 or self.composition._sums_in_int32(args.a.dtype)):
+            return f"K is {args.k}, and its int32 sums may wrap beyond {DEEPEST_INT32_SUM}"
+        if self._sums is int64 and args._sums is not int64:
+            return f"it was found for a K beyond {DEEPEST_INT32_SUM}"
         for name, view in args.operands.items():
             if reason := self._passages[name].refusal(name, view):
                 return reason
