@@ -1,5 +1,6 @@
 """An artifact of one of Tilewright's own kernels runs as it is after a rename, and is migrated after a change."""
 
+import contextlib
 import re
 import shutil
 import warnings
@@ -17,6 +18,7 @@ from tilewright.runtime import native
 
 from support.catalogue_kernels import VECTOR, PlusOne, named
 from support.products import Kind, assert_untouched, assert_wrote, exact, options, refused, run_python
+from support.saved_artifacts import CALLS
 
 HOST = Kind("cpu")
 
@@ -172,6 +174,24 @@ def test_an_artifact_of_another_composition_is_never_launched():
     artifact.payload = b"not code"
     other.kernel(args).run(args, artifact)
     assert_wrote(out, exact(a) @ exact(b))
+
+
+PLACES = [
+    "cpu",
+    pytest.param("simulator", marks=pytest.mark.exhaustive),
+    pytest.param("cuda", marks=pytest.mark.hopper),
+]
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("name", CALLS)
+def test_an_artifact_of_this_version_is_not_migrated(name, place):
+    with tw.simulate() if place == "simulator" else contextlib.nullcontext():
+        args, expected, out = CALLS[name](Kind("cuda" if place == "cuda" else "cpu", torch.bfloat16))
+        artifact = reloaded((kernel := tw.find_kernels(args)[0]).compile(args))
+        with options(on_compile="warn"), warnings.catch_warnings(action="error"):
+            kernel.run(args, artifact)
+    assert_wrote(out, expected)
 
 
 SERVER = """
