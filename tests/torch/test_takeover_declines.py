@@ -257,6 +257,15 @@ def test_moving_floats_keeps_every_bit(dtype, device):
     assert len(report.served) == 4
 
 
+def test_any_byte_but_zero_is_true(device):
+    x = torch.tensor([2, 0, 1, 255] * 9, dtype=torch.uint8, device=device).view(torch.bool)
+    true = torch.ones_like(x)
+    with tilewright.torch.use(include=["bitwise_not", "bitwise_and", "_to_copy"], device=device) as report:
+        results = (~x).view(torch.uint8), (x & true).view(torch.uint8), x.long()
+    assert [y.tolist() for y in results] == [[0, 1, 0, 0] * 9, [1, 0, 1, 1] * 9, [1, 0, 1, 1] * 9]
+    assert len(report.served) == 3
+
+
 def test_floats_become_the_integers_that_pytorch_makes_of_them(device):
     def calls():
         return x.long(), x.to(torch.uint8), torch.empty_like(x, dtype=torch.int32).copy_(x), x.sum(dtype=torch.int32)

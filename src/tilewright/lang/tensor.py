@@ -258,27 +258,32 @@ class Tensor:
             raise CompileError(f"{self!r} needs {self.ndim} indices here, and no `:`")
         return element
 
-    def _types(self, lanes: int) -> str:
+    def _types(self, dtype: DType, lanes: int) -> str:
         proved = min(self._memory.alignment, multiple_of(self._offset) * self.dtype.itemsize)
-        return f"{ir.c_type(self.dtype, lanes)}, {min(proved, lanes * self.dtype.itemsize, 16)}"
+        return f"{ir.c_type(dtype, lanes)}, {min(proved, lanes * self.dtype.itemsize, 16)}"
 
     def _read(self, lanes: int, mask: Any, other: Operand) -> Value:
         self._check_bounds(mask)
+        # NumPy and PyTorch take any byte but 0 for true, and C++ takes only 1. So their bools are read as bytes.
+        as_bytes = self.dtype is dtypes.bool_ and self._memory.space == "global"
+        stored = dtypes.uint8 if as_bytes else self.dtype
         if mask is None or mask is True:
             plain = self._memory.space == "register" and lanes == 1
-            form = "$0[$1]" if plain else f"load<{self._types(lanes)}>($0 + $1)"
-            return compute(Value(self.dtype, lanes), _access(form), *self._pointer())
-        fill = cast(other, self.dtype)
-        if fill.lanes != lanes:
-            fill = line([fill] * lanes)
-        form = f"load<{self._types(lanes)}>($0 + $1, $2, $3)"
-        return compute(Value(self.dtype, lanes), _access(form), *self._pointer(), _mask(mask), fill)
+            form = "$0[$1]" if plain else f"load<{self._types(stored, lanes)}>($0 + $1)"
+            loaded = compute(Value(stored, lanes), _access(form), *self._pointer())
+        else:
+            fill = cast(other, self.dtype)
+            if fill.lanes != lanes:
+                fill = line([fill] * lanes)
+            form = f"load<{self._types(stored, lanes)}>($0 + $1, $2, $3)"
+            loaded = compute(Value(stored, lanes), _access(form), *self._pointer(), _mask(mask), fill)
+        return cast(loaded, self.dtype)
 
     def _write(self, value: Value, mask: Any) -> None:
         self._check_bounds(mask)
         self._memory.written = True
         plain = self._memory.space == "register" and value.lanes == 1
-        form = "$0[$1] = $2;" if plain else f"store<{self._types(value.lanes)}>($0 + $1, $2);"
+        form = "$0[$1] = $2;" if plain else f"store<{self._types(self.dtype, value.lanes)}>($0 + $1, $2);"
         if mask is None or mask is True:
             emit(_access(form), *self._pointer(), value)
         else:
