@@ -57,5 +57,6 @@ def test_without_any_of_the_names(device):
 
 
 @pytest.mark.exhaustive
-def test_without_each_name_in_turn(device):
-    run_python(SCRIPT, device, *pytorch_private.NAMES)
+@pytest.mark.parametrize("part", range(4))
+def test_without_each_name_in_turn(part, device):
+    run_python(SCRIPT, device, *list(pytorch_private.NAMES)[part::4])
