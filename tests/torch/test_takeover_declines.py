@@ -266,6 +266,22 @@ def test_any_byte_but_zero_is_true(device):
     assert len(report.served) == 3
 
 
+def test_integers_wrap_as_in_pytorch(device):
+    def calls():
+        x = torch.tensor([10, 100, 255], dtype=torch.uint8, device=device)
+        results = [
+            y for n in (3, 300, -1, 3) for y in (x + n, x > n, x.clone().mul_(n), x * x.new_tensor(n, dtype=int))
+        ]
+        return [*results, x.clone().fill_(-1), x.clone().add_(x.long() * 3), torch._int_mm(deep[:24], deep.T)]
+
+    deep = torch.full((24, 140_000), 127, dtype=torch.int8, device=device)
+    with tilewright.torch.use(include=["add", "gt", "mul", "fill", "_int_mm"], device=device, force=True) as report:
+        results = calls()
+    assert all(map(torch.equal, results, calls()))
+    assert report.served["aten::mul_.Tensor"] == report.served["aten::add.Tensor"] == 4
+    assert "K = 140000" in str(report.declined["aten::_int_mm"])
+
+
 def test_floats_become_the_integers_that_pytorch_makes_of_them(device):
     def calls():
         return x.long(), x.to(torch.uint8), torch.empty_like(x, dtype=torch.int32).copy_(x), x.sum(dtype=torch.int32)

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 from tilewright.lang import math as m
 from tilewright.lang.values import where
 from tilewright.torch.takeover.families.pointwise import NUMBERS, pointwise
@@ -88,7 +90,7 @@ ENTRIES = [
     pointwise(
         "softshrink",
         lambda x, limit: x - m.clamp(x, -limit, limit),
-        precise_on_host=True,
+        precise_on_host=torch.__version__ < "2.14",  # since then, the CPU rounds the limit as a GPU does
         valid=lambda x, limit: 0 <= limit < math.inf,
     ),
     pointwise("softshrink_backward", lambda g, x, limit: where(abs(x) <= limit, 0, g)),
