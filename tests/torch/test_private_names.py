@@ -60,3 +60,8 @@ def test_without_any_of_the_names(device):
 @pytest.mark.parametrize("part", range(4))
 def test_without_each_name_in_turn(part, device):
     run_python(SCRIPT, device, *list(pytorch_private.NAMES)[part::4])
+
+
+def test_hooks_that_cannot_be_found_are_not_taken_for_none():
+    with pytest.raises(tilewright.SetupError, match=r"no torch\.nn\.Module\._forward_hooks, which quantize_ needs"):
+        pytorch_private.has_forward_hooks(object())
