@@ -55,3 +55,16 @@ def test_a_constant_step_does_not_overflow(device, dtype, step):
 def test_a_run_time_step_does_not_overflow(device, dtype):
     low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     check(device, dtype, cases(dtype, [step for step in (high, high // 2 + 1, low // 2, low) if step]), 0)
+
+
+@tw.kernel
+def mark_last(x):
+    if lang.block_index() == lang.grid_size() - 1 and lang.thread_index() == 1023:
+        x[0] = lang.global_index()
+
+
+@pytest.mark.exhaustive
+def test_a_vast_grid_has_wide_indices_over_a_small_array(device):
+    x = torch.zeros(1, dtype=torch.int64, device=device)
+    mark_last.launch(x, grid=2**21 + 1, block=1024)
+    assert x.item() == 2**31 + 1023

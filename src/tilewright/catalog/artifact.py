@@ -10,6 +10,7 @@ from typing import Any
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.files import save_file, spelled
+from tilewright.lang.keys import Watch
 
 FORMAT_VERSION = 2
 COMPILE_AGAIN = "make a new one with kernel.compile(args)"
@@ -48,6 +49,7 @@ class Artifact:
         self._warned = False
         self._function_key: Any = None  # the exact key, which only this process has
         self._loaded: Any = None  # the provider's live form
+        self._watches: tuple[Watch, ...] = ()  # on the user's code in the kernel itself
 
     @property
     def kernel_name(self) -> str:
@@ -59,6 +61,10 @@ class Artifact:
     def target(self) -> str:
         """What it was compiled for: "sm_90a", "cpu" or the like."""
         return str(self._made_for.get("target", ""))
+
+    def _is_stale(self) -> bool:
+        """Whether compiling the kernel again might give other code."""
+        return not all(watch.holds() for watch in self._watches)
 
     def __bytes__(self) -> bytes:
         build = {"design": self._design, "code": self._code and self._code()} if self._made_for else None

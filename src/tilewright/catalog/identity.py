@@ -9,6 +9,7 @@ from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.artifact import COMPILE_AGAIN, Artifact, ArtifactError
 from tilewright.catalog.fingerprint import PYTHON, fingerprint
 from tilewright.catalog.metadata import KernelMetadata, TensorAttributes
+from tilewright.lang.digest import Traced
 from tilewright.targets.target import Target
 
 
@@ -23,7 +24,7 @@ def stamp(
         "operands": _operands(metadata),
         "traits": traits,
         "named_function": args._named_function,
-        "function": fingerprint(args._users_function),
+        "function": _fingerprint_of(args),
         "python": PYTHON,
     }
     artifact._design, artifact._function_key = _design(metadata), args._function.key
@@ -39,9 +40,10 @@ def check_purpose(artifact: Artifact, kernel_name: str, target: Target, args: Ar
     require_same("named function", made_for["named_function"], args._named_function)
     if artifact._function_key is not None:
         same = artifact._function_key == args._function.key
+    elif artifact._code is not None and type(args._users_key) is Traced:
+        same = True  # Tilewright's own kernel compares the whole of its code, and compiles again if that differs.
     else:
-        args._require_unchanged()
-        same = made_for["function"] == fingerprint(args._users_function)
+        same = made_for["function"] == _fingerprint_of(args)
     if not same:
         message = f"the artifact was compiled for another function, and the arguments have {args._function_name}"
         if (python := made_for["python"]) != PYTHON:
@@ -74,6 +76,10 @@ def require_same(what: str, saved: object, wanted: object, consequence: str = ""
             f"the artifact was compiled for the {what} {saved or 'none'}, not {wanted or 'none'}{consequence}; "
             f"{COMPILE_AGAIN}"
         )
+
+
+def _fingerprint_of(args: Arguments) -> str:
+    return args._users_key.digest if type(args._users_key) is Traced else fingerprint(args._users_function)
 
 
 def _operands(metadata: KernelMetadata) -> dict[str, Any]:

@@ -107,6 +107,8 @@ class Kernel(abc.ABC, Generic[A]):
             keywords = {"stream": stream, "workspace": workspace, "assume_supported_args": assume_supported_args}
             dynamo.untraced(self.run, args, artifact, **keywords)
             return
+        if getattr(args, "_may_change", False):
+            args._refresh()
         try:
             dispatcher = self._dispatchers[args._settings, artifact, assume_supported_args, stream is None]
         except (AttributeError, KeyError, TypeError):
@@ -238,7 +240,7 @@ class Kernel(abc.ABC, Generic[A]):
 
     def _compiled(self, args: A, of_class: Hashable) -> Artifact:
         key = of_class, args._function.key, args.machine
-        if (artifact := self._artifacts.get(key)) is None:
+        if (artifact := self._artifacts.get(key)) is None or artifact._is_stale():
             artifact = self._artifacts[key] = self.compile(args)
         return artifact
 
@@ -258,9 +260,9 @@ def _stamping(compile: Callable[..., Any]) -> Any:
     def stamped(self: Kernel[Any], args: Any) -> Artifact:
         if not isinstance(args, Arguments):
             raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a {self.operation.__name__}")
+        args._refresh()
         args = args._on(self._machine) if args.machine.target is not self._target(args) else args
         self._require(self.supports(args))
-        args._require_unchanged()
         if not isinstance(artifact := compile(self, args), Artifact):
             raise ArgumentTypeError(f"{type(self).__name__}.compile gave {artifact!r}; it must give an Artifact")
         stamp(artifact, self.metadata, self._target(args), args, self._traits(args))

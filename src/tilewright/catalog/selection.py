@@ -137,6 +137,7 @@ def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
     """The plan of an array function's call."""
     if arguments._is_empty:
         return Plan()
+    arguments._resolve_key()
     settled = True
     if type(arguments) is GemmArguments and wanted is None:
         winners = winners_on(arguments.machine)

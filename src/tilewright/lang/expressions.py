@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.base.errors import CompileError
 from tilewright.lang.flow import Range, choose, condition, loop
+from tilewright.lang.tables import is_numpy_array
 from tilewright.lang.trace import active
 from tilewright.lang.values import Value, where
 
@@ -28,7 +29,7 @@ def _in(item: Any, container: Any) -> Any:
         return where(step > 0, rising, falling & (step < 0)) & (item % step == start % step)
     if isinstance(container, Iterator):
         return _any(_equal(item, x) for x in container)
-    if isinstance(container, getattr(sys.modules.get("numpy"), "ndarray", ())) and isinstance(item, Value):
+    if is_numpy_array(container) and isinstance(item, Value):
         container = container.ravel().tolist()
     if isinstance(container, _CONTAINERS) and (_has_value(item) or any(map(_has_value, container))):
         return _any([_equal(item, x) for x in container])

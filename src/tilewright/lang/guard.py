@@ -71,7 +71,7 @@ def _is_foreign(x: Any, package: str | None) -> bool:
     if isinstance(x, ModuleType | type):
         module = x.__name__ if isinstance(x, ModuleType) else x.__module__
     elif type(x) is FunctionType and not x.__closure__:
-        module = x.__globals__.get("__name__")
+        module = x.__globals__.get("__name__", "")
     else:
         return False
     return installed_package(module) not in (None, package) and not is_library(module)

@@ -1,36 +1,76 @@
 """Keys for compile-time values. Two values with equal keys trace to the same code.
 
 A function's key covers its code and the present values of what it refers to. So a lambda written in a loop has one
-key, and changing a constant or a helper that it uses gives another.
+key, and changing a constant or a helper that it uses gives another. A key looks only into what it can see whole: the
+user's own objects, plain containers, and what `purity.py` lists. A value that reaches anything else is `Opaque`.
 """
 
+import array
+import builtins
 import collections
 import contextlib
 import dis
 import enum
 import functools
 import importlib.util
+import operator
+import re
 import sys
 import weakref
 from collections.abc import Hashable, ItemsView, KeysView, ValuesView
 from contextvars import ContextVar
-from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.frameworks import framework_of
+from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.lang.joins import UNSET, contents
 from tilewright.lang.origins import attributes, is_library, is_users, members
+from tilewright.lang.purity import is_logging, is_pure, is_pure_module
 
 _ATOMS = frozenset((int, str, bytes, type(None), DType))
 _BY_TEXT = frozenset((float, bool, complex, range))  # 1, 1.0 and True are equal, as are 0.0 and -0.0, and no NaN is
 _COLLECTIONS = (tuple, list, set, frozenset, collections.deque, KeysView, ValuesView, ItemsView)
-_OPEN_LIBRARIES = ("types", "argparse", "collections", "torch.nn", "tilewright.tma")  # whose objects hold the user's
+_NAMESPACES = (type, ModuleType)
+_NEVER_PURE = frozenset((tuple, list, dict, set, MethodType, staticmethod, classmethod, property, functools.partial))
+_PRINTED_WHOLE = (int, float, complex, str, bytes, bytearray, array.array)
+_PICKLED_WHOLE = frozenset((slice, operator.attrgetter, operator.itemgetter, operator.methodcaller))
+_SUNDER = re.compile(r"_[^_]\w*_")  # The names of an enumeration's bookkeeping.
+_WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_MAX_OBJECTS = 2000  # Tracing a function again is cheaper than looking at more.
 MAX_ARRAY_BYTES = 4096  # of one that is compiled in
 
 Path = tuple[str, tuple[str, ...]]  # a name and the attributes read from it
-Seen = dict[Any, tuple[int, Any]]  # by id: the order of the visit, and the object, so that its id is not reused
+
+_pure: BoundedDict[int, Any] = BoundedDict(4096)  # What `is_pure` has accepted, by id.
+
+
+class Opaque:
+    """The key of a value that may read state which no key can see. It equals no other key, so every cache misses."""
+
+    __slots__ = ()
+
+
+class _Unseen(Exception):
+    """Ends a walk that has reached something which it cannot see whole."""
+
+
+class _Seen(dict[Any, tuple[int, Any]]):
+    """The objects of one walk by id, each with the order of its visit. Holding one keeps its id from being reused."""
+
+    array: str | None = None  # The name of the first array that is too large to be a constant.
+    in_library = False  # Whether the walk has read the attributes of a library's object.
 
 
 class _References:
@@ -73,69 +113,131 @@ _references = functools.lru_cache(4096)(_References)
 
 def key_of(x: Any, name: str) -> Any:
     """A hashable stand-in for `x` that keeps no array alive. `name` is used in errors."""
-    return _key(x, name, {})
+    try:
+        key = _key(x, name, seen := _Seen())
+    except (_Unseen, RecursionError):
+        return Opaque()
+    if seen.array is None:
+        return key
+    if seen.in_library:  # An optimizer keeps its settings beside its parameters.
+        return Opaque()
+    raise ArgumentTypeError(
+        f"`{seen.array}` is an array, whose values cannot be compiled in; pass it as an argument of the kernel, "
+        "or in epilogue_args"
+    )
 
 
 def never_changes(function: Any) -> bool:
     """Whether `function` is a library's own, so that its key will always be the same."""
-    if isinstance(function, BuiltinFunctionType):
-        return isinstance(function.__self__, ModuleType)
-    return isinstance(function, FunctionType) and _is_published(function)
+    return is_pure(function)
 
 
-def _key(x: Any, name: str, seen: Seen) -> Any:
+def sealed_code(function: Any) -> CodeType | None:
+    """The code of a plain function that refers to nothing outside itself, and so is all that its key depends on."""
+    if type(function) is not FunctionType or function.__defaults__ or function.__kwdefaults__:
+        return None
+    references = _references(function.__code__)
+    return None if references.globals or references.cells or references.imports else function.__code__
+
+
+class Watch:
+    """Tells whether some values still trace to the code that they did when it was made."""
+
+    def __init__(self, *values: Any) -> None:
+        self._values, self.key = values, key_of(values, "the kernel")
+
+    def is_needed(self) -> bool:
+        """Whether the values reach a function or a class of the user's. Tilewright's own never change."""
+        if type(self.key) is Opaque:
+            return True
+        _key(self._values, "the kernel", seen := _Seen())
+        return any(isinstance(x, FunctionType | type | ModuleType) for _, x in seen.values())
+
+    def holds(self) -> bool:
+        return bool(key_of(self._values, "the kernel") == self.key)
+
+
+def _key(x: Any, name: str, seen: _Seen) -> Any:
     kind = type(x)
-    if kind in _ATOMS:
+    if kind in _ATOMS or id(x) in _pure:
         return x
     if kind in _BY_TEXT:
         return kind, repr(x)
-    if kind is FunctionType and _is_published(x):
-        return x
     identity = (id(x.__func__), id(x.__self__)) if kind is MethodType else id(x)
     if identity in seen:
         return seen[identity][:1]
-    seen[identity] = len(seen), x
+    if _may_be_pure(x) and is_pure(x):
+        return _pure.setdefault(id(x), x)
+    if (count := len(seen)) > _MAX_OBJECTS:
+        raise _Unseen
+    seen[identity] = count, x
     if kind is FunctionType:
         return _function_key(x, seen)
     if kind is tuple or kind is list:
         return kind, *[_key(item, name, seen) for item in x]
     if kind is MethodType:
         return _method_key(x.__func__, x.__self__, name, seen)
+    if isinstance(x, _NAMESPACES):
+        return _namespace_key(x, seen)
     if kind is functools.partial:
         return kind, _key([x.func, x.args, x.keywords], name, seen)
     if isinstance(x, staticmethod | classmethod):
         return kind, _key(x.__func__, name, seen)
-    if isinstance(x, property | functools.cached_property):
-        return kind, _key(x.fget if isinstance(x, property) else x.func, name, seen)
-    if isinstance(x, BuiltinFunctionType):
+    if isinstance(x, property):
+        return kind, _key(x.fget, name, seen), _key(x.fset, name, seen)
+    if isinstance(x, functools.cached_property):
+        return kind, _key(x.func, name, seen)
+    if isinstance(x, BuiltinFunctionType | MethodWrapperType):
+        if isinstance(x.__self__, ModuleType | None):
+            raise _Unseen
         return x.__qualname__, _key(x.__self__, name, seen)
-    if isinstance(x, ModuleType | type):
-        if isinstance(x, enum.EnumType) or not is_users(x):
-            return x
-        return x, _named_key(members(x), x.__name__, seen), _key(getattr(x, "__bases__", None), name, seen)
     return _object_key(x, name, seen)
 
 
-def _is_published(function: FunctionType) -> bool:
-    """Whether a library defines and wraps the function at its top level, so that it holds nothing of the user's."""
-    is_local = "<locals>" in function.__qualname__
-    return not is_local and is_library(function.__module__) and is_library(function.__globals__.get("__name__"))
+def _may_be_pure(x: Any) -> bool:
+    """A quick test that spares the user's own objects the whole of `is_pure` on each call."""
+    if (kind := type(x)) is FunctionType:
+        return is_library(x.__globals__.get("__name__"))
+    return kind not in _NEVER_PURE and not is_users(x if isinstance(x, _NAMESPACES) else kind)
 
 
-def _object_key(x: Any, name: str, seen: Seen) -> Any:
-    kind, numpy = type(x), sys.modules.get("numpy")
+def _namespace_key(x: ModuleType | type, seen: _Seen) -> Any:
+    """A class or a module as a whole, of which any member may be looked up by name."""
+    if not is_users(x):
+        raise _Unseen
+    if isinstance(x, ModuleType):
+        if type(x) is not ModuleType or "__getattr__" in vars(x):
+            raise _Unseen
+        return x, _named_key(members(x), x.__name__, seen)
+    if isinstance(x, enum.EnumType):
+        return x, _named_key(dict(x.__members__), x.__name__, seen)
+    return x, _named_key(members(x), x.__name__, seen), *[_key(base, "", seen) for base in (type(x), *x.__bases__)]
+
+
+@functools.lru_cache(1024)
+def _is_plain_enum(cls: enum.EnumType) -> bool:
+    """Whether the members of an enumeration are only names for their values, with no methods but Python's."""
+    defined = [item for base in cls.__mro__ if not is_pure(base) for item in members(base).items()]
+    return all(is_pure(x) or name in cls.__members__ or _SUNDER.fullmatch(name) for name, x in defined)
+
+
+def _object_key(x: Any, name: str, seen: _Seen) -> Any:
+    kind: Any = type(x)
+    numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(x, numpy.ndarray | numpy.generic) and x.nbytes <= MAX_ARRAY_BYTES:
         return kind, x.dtype, x.shape, _key(x.tolist(), name, seen) if x.dtype.hasobject else x.tobytes()
-    if framework_of(x) is not None:
-        raise ArgumentTypeError(
-            f"`{name}` is an array, whose values cannot be compiled in; pass it as an argument of the kernel, "
-            "or in epilogue_args"
-        )
-    inside: Any = None
     if isinstance(x, enum.Enum):
-        return kind, x
+        if not _is_plain_enum(kind):
+            raise _Unseen
+        return kind, x, _key(x._value_, name, seen)
+    if framework_of(x) is not None:
+        seen.array = seen.array or name
+        return None
+    inside: Any = None
     if isinstance(x, dict | MappingProxyType):
         inside = tuple([(_key(k, name, seen), _key(v, f"{name}[{k!r}]", seen)) for k, v in x.items()])
+        if isinstance(x, collections.defaultdict):
+            inside = inside, _key(x.default_factory, name, seen)
     elif isinstance(x, _COLLECTIONS):
         inside = _key(list(x), name, seen)
     elif isinstance(x, weakref.ref):
@@ -143,29 +245,41 @@ def _object_key(x: Any, name: str, seen: Seen) -> Any:
     elif isinstance(x, ContextVar):
         with contextlib.suppress(LookupError):
             inside = _key([x.get()], name, seen)
-    elif isinstance(x, int | float | str):
+    elif isinstance(x, _PRINTED_WHOLE):
         inside = repr(x)
-    elif not (is_users(kind) or hasattr(kind, "__dataclass_fields__") or kind.__module__.startswith(_OPEN_LIBRARIES)):
-        if hasattr(x, "__wrapped__"):
-            return kind, _key(x.__wrapped__, name, seen)
-        return kind, x if isinstance(x, Hashable) else repr(x)
-    return _key(kind, name, seen), inside, _named_key(attributes(x), name, seen)
+    elif kind in _PICKLED_WHOLE:
+        inside = _key(x.__reduce__(), name, seen)
+    elif is_pure_module(kind.__module__) and hasattr(x, "__wrapped__"):
+        return kind, _key(x.__wrapped__, name, seen)
+    elif _native_base(kind) not in (object, SimpleNamespace):
+        raise _Unseen
+    else:
+        return _key(kind, name, seen), _named_key(attributes(x), name, seen)
+    return kind if _native_base(kind) is kind else _key(kind, name, seen), inside, _named_key(attributes(x), name, seen)
 
 
-def _named_key(parts: dict[str, object], owner: str, seen: Seen) -> Any:
+@functools.lru_cache(1024)
+def _native_base(cls: type) -> Any:
+    """The nearest base that is written in C, whose instances may hold more than their attributes show."""
+    return next(base for base in cls.__mro__ if base.__flags__ & _WRITTEN_IN_C)
+
+
+def _named_key(parts: dict[str, object], owner: str, seen: _Seen) -> Any:
     return tuple([(name, _key(x, f"{owner}.{name}", seen)) for name, x in parts.items()])
 
 
-def _function_key(function: FunctionType, seen: Seen) -> Any:
+def _function_key(function: FunctionType, seen: _Seen) -> Any:
     references, scope = _references(function.__code__), function.__globals__
     key: list[Hashable] = [references]
-    if not is_library(scope.get("__name__")):
+    if not is_library(module := scope.get("__name__")):
         for path in references.globals:
-            key.append(_path_key(scope.get(path[0], UNSET), path, seen))
+            if (root := scope.get(path[0], UNSET)) is UNSET:
+                root = getattr(builtins, path[0], UNSET)
+            key.append(_path_key(root, path, seen))
         for relative, names in references.imports:
-            module = sys.modules.get(importlib.util.resolve_name(relative, scope.get("__package__")))
-            if module is not None and is_users(module):
-                key.append(_named_key({k: v for k, v in members(module).items() if k in names}, relative, seen))
+            key.append(_import_key(importlib.util.resolve_name(relative, scope.get("__package__")), names, seen))
+    elif not is_pure_module(module):
+        raise _Unseen
     for position, path in references.cells:
         key.append(_path_key(contents(function.__closure__[position]), path, seen))  # type: ignore[index]
     if function.__defaults__ or function.__kwdefaults__:
@@ -177,19 +291,38 @@ def _function_key(function: FunctionType, seen: Seen) -> Any:
     return tuple(key)
 
 
-def _method_key(function: Any, instance: Any, name: str, seen: Seen) -> Any:
+def _import_key(name: str, names: tuple[str, ...], seen: _Seen) -> Any:
+    """Covers those of `names` that an imported module has, and its package too, which `import a.b` binds."""
+    key = []
+    for module in map(sys.modules.get, dict.fromkeys((name, name.partition(".")[0]))):
+        if module is None:
+            raise _Unseen
+        if not is_pure(module):
+            if module.__name__ != "tilewright" and not (is_users(module) and "__getattr__" not in vars(module)):
+                raise _Unseen
+            key.append(_named_key({k: getattr(module, k) for k in names if hasattr(module, k)}, name, seen))
+    return tuple(key)
+
+
+def _method_key(function: Any, instance: Any, name: str, seen: _Seen) -> Any:
     """Covers only the attributes that the method reads, since its object may also hold weights."""
+    if is_logging(function):
+        return function
     code = getattr(function, "__code__", None)
     if code is None or not code.co_argcount or "__class__" in code.co_freevars:
         return _key(function, name, seen), _key(instance, name, seen)
     return _key(function, name, seen), *[_path_key(instance, path, seen) for path in _references(code).first_argument]
 
 
-def _path_key(x: Any, path: Path, seen: Seen) -> Any:
+def _path_key(x: Any, path: Path, seen: _Seen) -> Any:
     name, read = path
     for attribute in read:
-        if type(x) is not ModuleType and attribute not in ("shape", "dtype", "ndim") and framework_of(x) is not None:
-            break
+        if type(x) is not ModuleType:
+            if framework_of(x) is not None:
+                if attribute not in ("shape", "dtype", "ndim"):
+                    break
+            elif is_library(module := type(x).__module__) and module != "builtins" and not is_pure_module(module):
+                seen.in_library = True
         try:
             x, name = getattr(x, attribute), f"{name}.{attribute}"
         except AttributeError:  # on a path that the trace never takes

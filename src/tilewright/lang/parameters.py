@@ -42,6 +42,14 @@ class Fixed:
     def __init__(self, value: Any, key: Any) -> None:
         self.value, self.key = value, key
 
+    def rekeyed(self, old: Any, new: Any) -> "Fixed":
+        """The same value, with `new` wherever the object `old` is among the nested tuples of its key."""
+
+        def replaced(part: Any) -> Any:
+            return new if part is old else tuple(map(replaced, part)) if type(part) is tuple else part
+
+        return Fixed(self.value, replaced(self.key))
+
     def __hash__(self) -> int:
         return hash(self.key)
 

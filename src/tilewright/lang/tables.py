@@ -22,11 +22,12 @@ _SUBSCRIPTS = tuple(kind.__getitem__ for kind in (list, tuple, range, bytes))
 
 def indexable(container: Any) -> Any:
     """What rewritten code subscripts in place of `container`."""
-    is_table = getattr(type(container), "__getitem__", None) in _SUBSCRIPTS or _is_array(container)
+    is_table = getattr(type(container), "__getitem__", None) in _SUBSCRIPTS or is_numpy_array(container)
     return _Table(container) if is_table else container
 
 
-def _is_array(x: Any) -> bool:
+def is_numpy_array(x: Any) -> bool:
+    """Whether `x` is a plain NumPy array. NumPy is not imported to find out."""
     return type(x) is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
@@ -40,7 +41,7 @@ class _Table:
         items = self._items
         if isinstance(index, Value):
             return _item(items, _position(index, len(items)))
-        if type(index) is not tuple or not _is_array(items) or not any(isinstance(x, Value) for x in index):
+        if type(index) is not tuple or not is_numpy_array(items) or not any(isinstance(x, Value) for x in index):
             return items[index]
         if len(index) != items.ndim or any(isinstance(x, slice | None) or x is ... for x in index):
             raise CompileError(f"with a run-time index, a table of shape {items.shape} needs an integer for each axis")
@@ -66,17 +67,17 @@ def _position(index: Value, size: int) -> Value:
 
 def _item(items: Any, position: Value) -> Any:
     """The item at `position`. Of a table of rows, that is a tuple."""
-    if all(isinstance(x, tuple | list) or (_is_array(x) and x.ndim) for x in items):
+    if all(isinstance(x, tuple | list) or (is_numpy_array(x) and x.ndim) for x in items):
         if len(set(map(len, items))) > 1:
             raise CompileError("a table with a run-time index needs rows of one length")
-        columns = items.swapaxes(0, 1) if _is_array(items) else zip(*items, strict=True)
+        columns = items.swapaxes(0, 1) if is_numpy_array(items) else zip(*items, strict=True)
         row = [_item(column, position) for column in columns]
         return type(items[0])._make(row) if hasattr(items[0], "_make") else tuple(row)
     try:
         numbers = [as_operand(x) for x in items]
     except CompileError as error:
         raise CompileError(f"a table with a run-time index holds only numbers, or rows of them: {error}") from None
-    dtype, weak = (as_dtype(items.dtype), STRONG) if _is_array(items) else common_dtype(*numbers)
+    dtype, weak = (as_dtype(items.dtype), STRONG) if is_numpy_array(items) else common_dtype(*numbers)
     if any(isinstance(x, Value) for x in numbers):
         return _selected(numbers, position, dtype, weak)
     if not dtype.is_float:
@@ -99,7 +100,7 @@ def _bits(number: Any, dtype: DType) -> int:
     if dtype.is_float:
         return int.from_bytes(struct.pack("<f" if dtype.bits == 32 else "<d", number), "little")
     conversions.require_fit(number, dtype)
-    return int(number) % 256**dtype.itemsize
+    return int(number) % (1 << 8 * dtype.itemsize)
 
 
 @functools.lru_cache(64)

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import driver
@@ -87,8 +87,9 @@ def compile_kernel(
     block: Shape,
     cluster: Shape,
     target: Target,
+    known: "MutableMapping[Any, CompiledKernel] | None" = None,
 ) -> "CompiledKernel":
-    """Traces `function`, and finds its binary in the cache or compiles it. Needs no GPU."""
+    """Traces `function`, and finds its binary among those `known` or in the cache, or compiles it. Needs no GPU."""
     layout = Layout(specs, names)
     if layout.nbytes > MAX_PARAMETER_BYTES:
         raise CompileError(f"the arguments take {layout.nbytes} bytes; the limit is {MAX_PARAMETER_BYTES}")
@@ -99,8 +100,11 @@ def compile_kernel(
     # Each local takes more bytes of source than of stack. The odd 64 bytes keep stacks apart in the caches.
     stack = ((65536 + 2 * program.register_bytes + 4 * len(source.text)) // 4096 * 4096 + 64) * source.synchronises
     outline = Outline(source.entry, digest, block, cluster, program.shared_bytes, stack, program.starts_early, written)
-    binary = cache.binary_for(source, target, digest, program.name)
-    return CompiledKernel(outline, binary, specs, target is SIMULATOR, source)
+    known, key = {} if known is None else known, (outline, *(None if isinstance(x, Fixed) else x for x in specs))
+    if (compiled := known.get(key)) is None:
+        binary = cache.binary_for(source, target, digest, program.name)
+        compiled = known[key] = CompiledKernel(outline, binary, specs, target is SIMULATOR, source)
+    return compiled
 
 
 class CompiledKernel:

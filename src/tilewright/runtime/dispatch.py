@@ -11,6 +11,7 @@ from tilewright.arrays import frameworks
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.arrays.view import Device
 from tilewright.base.options import options
+from tilewright.lang.keys import Watch
 from tilewright.runtime import native, python_launcher, simulation
 from tilewright.runtime.call import Allocation, Call, Scratch
 from tilewright.runtime.plans import Plan, within
@@ -55,11 +56,12 @@ class NeedsArrays:
 class Dispatcher:
     """`names` are the values' names, for errors. `leader` is the position of a value that is usually an array."""
 
-    __slots__ = ("_add", "_alignment", "_leader", "_names", "_run")
+    __slots__ = ("_add", "_alignment", "_leader", "_names", "_run", "_watches")
 
     def __init__(self, names: Sequence[str], leader: int = 0) -> None:
         self._names, self._leader, self._alignment = names, leader, native.alignment
         self._run, self._add = native.make_table()
+        self._watches: frozenset[Watch] = frozenset()
 
     def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
         """Launches with no view made in Python, and returns the new results or else the last value. Or a `Miss`."""
@@ -110,7 +112,9 @@ class Dispatcher:
                 call = Call(values, self._names, stream, device)  # the planner allocates for itself
         if outcome is None:
             given: Sequence[Any] = tuple(call.values) if direct else call.packed()
-            encoded, written, reusable, code = planner(call)
+            encoded, written, reusable, code, watches = planner(call)
+            if watches:
+                self._watch(watches)
             if call.ranges:
                 encoded = within(call.ranges, encoded)
             if not reusable or self._alignment < native.alignment:
@@ -124,6 +128,20 @@ class Dispatcher:
         if type(outcome) is not Launched:
             native.raise_status(outcome)
         return _finished(call, len(values), outcome.written, direct)
+
+    def _watch(self, watches: Sequence[Watch]) -> None:
+        """From now on, each lookup first empties the table if one of `watches` no longer holds."""
+        run = self._run
+
+        def checked(*values: Any) -> Any:
+            if all(watch.holds() for watch in self._watches):
+                return run(*values)
+            (self._run, self._add), self._watches = native.make_table(), frozenset()
+            return self._run(*values)
+
+        if not self._watches:
+            self._run = checked
+        self._watches |= frozenset(watches)
 
     def _find(self, call: Call, direct: bool) -> Any:
         """Runs the plan for values that were read in Python, and gives its outcome. None if there is no plan."""

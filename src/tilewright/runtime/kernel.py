@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import operator
 import re
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NoReturn
@@ -15,8 +17,8 @@ from tilewright.arrays.view import HOST, Device, View
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver.stream import handle_of
-from tilewright.lang.keys import key_of
-from tilewright.lang.parameters import Fixed, Spec
+from tilewright.lang.keys import Opaque, key_of
+from tilewright.lang.parameters import Fixed, Spec, TensorSpec
 from tilewright.lang.tracing import Shape
 from tilewright.runtime import dynamo, simulation
 from tilewright.runtime.call import Call, as_number, describe
@@ -24,7 +26,7 @@ from tilewright.runtime.compiled import CompiledKernel, compile_kernel, target_o
 from tilewright.runtime.dispatch import Dispatcher, Miss, make_dispatcher
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.shapes import as_shape, check_block, check_grid, check_whole_clusters
-from tilewright.runtime.specs import Mapped, key_of_spec, spec_of
+from tilewright.runtime.specs import NARROW_LIMIT, Mapped, key_of_spec, spec_of
 from tilewright.targets.target import Target
 from tilewright.tma.descriptor import TensorMapDescriptor, require_usable
 
@@ -45,6 +47,7 @@ class KernelFunction:
         self._roles = {name: _role(parameter.annotation) for name, parameter in self._signature.parameters.items()}
         self._bindings: dict[int, tuple[list[tuple[str, str | None]], tuple[Any, ...]]] = {}
         self._compiled: BoundedDict[Any, CompiledKernel] = BoundedDict(1024)
+        self._by_source: weakref.WeakValueDictionary[Any, CompiledKernel] = weakref.WeakValueDictionary()
         self._dispatchers: Choices[Any, Dispatcher] = Choices(1024)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -103,7 +106,10 @@ class KernelFunction:
         key = block, cluster, target, version, *map(key_of_spec, specs)
         if (compiled := self._compiled.get(key)) is None:
             names = [name for name, _ in self._bind(len(specs))[0]]
-            compiled = self._compiled[key] = compile_kernel(self._function, specs, names, block, cluster, target)
+            # An opaque key is new on each launch, so only the source can tell that the kernel is not.
+            is_opaque = Opaque in map(type, (version, *(x.key for x in specs if isinstance(x, Fixed))))
+            known = self._by_source if is_opaque else None
+            compiled = self._compiled[key] = compile_kernel(self._function, specs, names, block, cluster, target, known)
         return compiled
 
     def _bind(self, count: int) -> tuple[list[tuple[str, str | None]], tuple[Any, ...]]:
@@ -133,7 +139,10 @@ class KernelFunction:
             item if static is None else static if isinstance(static, Fixed) else Mapped(item, static)
             for item, static in zip(call.items, statics, strict=False)
         ]
-        compiled = self._specialised(tuple(map(spec_of, arguments)), block, cluster, target_of(call.device), version)
+        specs = tuple(map(spec_of, arguments))
+        if max(map(operator.mul, grid, block)) >= NARROW_LIMIT:  # The threads' own indices need 64 bits.
+            specs = tuple(spec._replace(wide=True) if isinstance(spec, TensorSpec) else spec for spec in specs)
+        compiled = self._specialised(specs, block, cluster, target_of(call.device), version)
         for slot in compiled.written:
             if call.items[slot].readonly:
                 raise ArgumentError(f"the kernel writes to {call.names[slot]}, which is read-only")

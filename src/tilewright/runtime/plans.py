@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.arrays import dtypes
+from tilewright.lang.keys import Watch
 from tilewright.lang.tracing import Shape
 from tilewright.runtime.shapes import check_grid
 
@@ -26,13 +27,14 @@ class Plan(NamedTuple):
     """A launch, if there is one to make, and the positions of the call's values that get written.
 
     A plan that is not `reusable` serves only the call that it was made for. `encoded` has addresses in `code`, which
-    must outlive it.
+    must outlive it. The plan is right only while all its `watches` hold.
     """
 
     encoded: bytes = b""
     written: Sequence[int] = ()
     reusable: bool = True
     code: tuple[object, ...] = ()
+    watches: tuple[Watch, ...] = ()
 
 
 class Range(NamedTuple):
@@ -88,4 +90,6 @@ def chained(first: Plan, second: Plan) -> Plan:
             last += distance
         struct.pack_into("<I", encoded, last + HEADER.size + TAIL.size - 4, len(encoded) - last)
     written, reusable = [*first.written, *second.written], first.reusable and second.reusable
-    return Plan(bytes(encoded) + second.encoded, written, reusable, first.code + second.code)
+    return Plan(
+        bytes(encoded) + second.encoded, written, reusable, first.code + second.code, first.watches + second.watches
+    )

@@ -9,18 +9,22 @@ from typing import Any, ClassVar, Self
 from tilewright.arrays import dtypes
 from tilewright.arrays.frameworks.base import Repeater
 from tilewright.arrays.view import View
-from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.base.bounded import BoundedDict
+from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
 from tilewright.base.options import options
 from tilewright.catalog.arguments.stand_ins import ArraySpec, ImaginedCall, as_stand_in, stand_in_view
 from tilewright.catalog.machine import Machine, imagined, machine_of
 from tilewright.catalog.metadata import TensorAttributes
-from tilewright.lang.keys import key_of
+from tilewright.lang.digest import Traced, digest_of
+from tilewright.lang.keys import Opaque, key_of, never_changes, sealed_code
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.threads import HOPPER
 from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import Launched
 
 Stated = int | Mapping[str, int] | None
+
+_repeatable: BoundedDict[Traced, None] = BoundedDict(4096)  # The keys that two traces in a row have given.
 
 
 class Arguments(abc.ABC):
@@ -57,6 +61,8 @@ class Arguments(abc.ABC):
     _leader: int
     _repeat: Repeater | None  # if the launcher can read the values itself
     _settings: Hashable
+    _may_change = False  # whether the function refers to anything that can be changed
+    _sealed_code: Any = None  # its code, if it refers to nothing else
     _statements: tuple[Stated, Stated] = None, None
     _stated: tuple[tuple[str, TensorAttributes], ...] = ()
 
@@ -77,12 +83,16 @@ class Arguments(abc.ABC):
         if not self._stands_in and call.framework.passes_directly(values):
             outputs = tuple(values[slot] for slot in self._written)
             self._repeat = call.framework.repeater((None, *values, None), outputs, Launched)  # no stream or workspace
-        settings = type(self), self._settings_key(), tuple(names), self._stated, self._out_dtype
-        self._settings = _token(settings)
+        self._may_change = self._users_function is not None and not never_changes(self._users_function)
+        self._sealed_code = sealed_code(self._users_function)
+        self._note_settings()
         if not options.use_tvm_ffi:  # there is no launcher that would check later
             for name, attributes in self._stated:
                 if reason := attributes._refusal(name, self.operands[name]):
                     raise ArgumentError(reason)
+
+    def _note_settings(self) -> None:
+        self._settings = _token((type(self), self._settings_key(), tuple(self._names), self._stated, self._out_dtype))
 
     def _settings_key(self) -> Hashable:
         """All that a plan depends on beside the values."""
@@ -116,9 +126,39 @@ class Arguments(abc.ABC):
         if self._stands_in:
             raise ArgumentError("these arguments hold stand-ins, which serve only to choose and compile kernels")
 
-    def _require_unchanged(self) -> None:
-        if self._users_function is not None and key_of(self._users_function, "the function") != self._users_key:
-            raise ArgumentError(f"what {self._function_name} refers to has changed; build the arguments again")
+    def _traced_code(self) -> tuple[Any, ...]:
+        """The `code` in the signature of the user's function."""
+        raise NotImplementedError
+
+    def _refresh(self) -> None:
+        """Brings the function's key up to date with what the function refers to now."""
+        if not self._may_change or (self._sealed_code and self._users_function.__code__ is self._sealed_code):
+            return
+        key = key_of(self._users_function, "the function")
+        if key != self._users_key:
+            self._sealed_code = None
+            self._replace_key(self._users_key, key)
+            self._resolve_key()
+            self._note_settings()
+
+    def _resolve_key(self) -> None:
+        """Gives an opaque function the key of its trace, by which the caches of compiled kernels know it."""
+        if type(self._users_key) is not Opaque:
+            return
+        key = Traced(digest_of(*self._traced_code()))
+        # A kernel traces the function for each element that a thread holds, and all of those traces must agree.
+        if key not in _repeatable:
+            self._replace_key(self._users_key, Opaque())
+            if key.digest != digest_of(*self._traced_code()):
+                raise CompileError(
+                    f"{self._function_name} gives other code each time that it is traced, as it would if it drew a "
+                    "random number or read the time; compute that outside, and pass it as an input or in epilogue_args"
+                )
+            _repeatable[key] = None
+        self._replace_key(self._users_key, key)
+
+    def _replace_key(self, old: Any, new: Any) -> None:
+        self._function, self._users_key = self._function.rekeyed(old, new), new
 
     def _stand_in_workspace(self, nbytes: int) -> View:
         return stand_in_view(ArraySpec((nbytes,), dtypes.uint8), 30)

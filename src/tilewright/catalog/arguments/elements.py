@@ -26,6 +26,7 @@ class Signature(NamedTuple):
     results: list[Value]
     dtypes: tuple[DType, ...]
     flow: Dataflow
+    code: tuple[Any, ...]  # The statements, and then the results as the function gave them.
 
 
 _signatures: BoundedDict[Any, Signature] = BoundedDict(4096)
@@ -68,18 +69,21 @@ def signature_of(function: Fixed, inputs: tuple[Any, ...]) -> Signature:
     """
     if (found := _signatures.get((function.key, inputs))) is None:
         given: list[Any] = []
+        returned: list[Any] = []
         results: list[Value] = []
 
         def probe() -> None:
             current().result_dtype = dtypes.float64
             arguments = list(map(_stand_in, inputs))
             given.extend(x for argument in arguments for x in _items(argument))
-            results.extend(map(as_value, _items(function.value(*arguments))))
+            returned.extend(_items(function.value(*arguments)))
+            results.extend(map(as_value, returned))
 
         # The lambda spares `probe` a rewrite.
         program = trace_kernel(lambda: probe(), Layout((), ()), (1, 1, 1), (1, 1, 1))
         types = tuple(x.dtype for x in require_outputs(results))
-        found = _signatures[function.key, inputs] = Signature(given, results, types, Dataflow(program.body))
+        found = Signature(given, results, types, Dataflow(program.body), (program.body, *returned))
+        _signatures[function.key, inputs] = found
     return found
 
 

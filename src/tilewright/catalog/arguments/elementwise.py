@@ -120,6 +120,9 @@ class PointwiseArguments(Arguments):
     def _result_dtypes(self, inputs: Sequence[Any]) -> tuple[DType, ...]:
         return () if self.function is None else signature_of(self._function, tuple([x.dtype for x in inputs])).dtypes
 
+    def _traced_code(self) -> tuple[Any, ...]:
+        return signature_of(self._function, tuple([x.dtype for x in self.inputs])).code
+
     def _require_results(self) -> None:
         """Refuses another number of outputs than the function returns."""
         if self.function is None:

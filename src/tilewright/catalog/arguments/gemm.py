@@ -207,6 +207,9 @@ class GemmArguments(Arguments):
         ]
         return signature_of(self._function, (sums, *extras))
 
+    def _traced_code(self) -> tuple[Any, ...]:
+        return self._signature().code
+
     def _require_results(self) -> None:
         count = 1 if self._users_function is None else len(self._signature().dtypes)
         if count != len(self.outputs):

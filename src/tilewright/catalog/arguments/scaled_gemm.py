@@ -79,6 +79,11 @@ class ScaledGemmArguments(GemmArguments):
         self._plain, self._trailing = fusion, self._own_trailing + arrays + self._spare
         super()._fuse(fusion, inputs)
 
+    def _replace_key(self, old: Any, new: Any) -> None:
+        plain, is_plain = self._plain.function, self._function is self._plain.function
+        super()._replace_key(old, new)
+        self._plain = self._plain._replace(function=self._function if is_plain else plain.rekeyed(old, new), key=new)
+
     def _settings_key(self) -> Hashable:
         return self._plain.function.key, self._schemes, self.out_format
 

@@ -21,7 +21,8 @@ from tilewright.catalog.identity import check_operands, require_same
 from tilewright.catalog.kernel import A
 from tilewright.catalog.metadata import KernelMetadata
 from tilewright.catalog.providers.language import LanguageKernel, Step
-from tilewright.catalog.providers.stored import chain_of, takes_as_many
+from tilewright.catalog.providers.stored import chain_of, check_chain, takes_as_many
+from tilewright.lang.keys import Watch
 from tilewright.lang.parameters import Layout, Spec, TensorSpec
 from tilewright.lang.tracing import trace_kernel
 from tilewright.runtime.call import Call
@@ -60,8 +61,11 @@ class BuiltinKernel(LanguageKernel[A]):
         check_operands(artifact, args)
 
     def _checked(self, artifact: Artifact, args: A, each: list[Sequence[Any]], call: Call) -> Artifact:
-        if self._is_current(artifact, args, each):
-            return super()._checked(artifact, args, each, call)
+        watch = Watch(*self._components())
+        if self._is_current(artifact, args, each, watch.key):
+            artifact._watches = (watch,) if watch.is_needed() else ()
+            check_chain(artifact, each, call)
+            return artifact
         saved = artifact._made_for["traits"]
         for what, wanted in self._traits(args).items():
             require_same(what, saved.get(what, wanted), wanted)
@@ -76,7 +80,7 @@ class BuiltinKernel(LanguageKernel[A]):
             warn(f"{outdated}, which runs in its place; {_RENEW}")
         return successor
 
-    def _is_current(self, artifact: Artifact, args: A, each: list[Sequence[Any]]) -> bool:
+    def _is_current(self, artifact: Artifact, args: A, each: list[Sequence[Any]], components: Hashable) -> bool:
         """Whether the artifact holds what this kernel would be compiled to, for the artifact's class of arguments."""
         digests = artifact._code() if artifact._code else ()
         steps = self._steps(args)
@@ -86,7 +90,7 @@ class BuiltinKernel(LanguageKernel[A]):
             specs = tuple(map(_as_saved, compiled.specs, self._specs(args, arguments), arguments))
             if any(saved not in (None, spec) for saved, spec in zip(compiled.specs, specs, strict=True)):
                 return False
-            key = step, *map(key_of_spec, specs)
+            key = step, components, *map(key_of_spec, specs)
             if (traced := self._traced.get(key)) is None:
                 traced = self._traced[key] = _traced_digest(step, specs, self._target(args))
             if traced != digest:

@@ -5,11 +5,11 @@ from typing import Any
 
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.artifact import Artifact
+from tilewright.catalog.artifact import COMPILE_AGAIN, Artifact, ArtifactError
 from tilewright.catalog.kernel import A
 from tilewright.catalog.providers.declared import DeclaredKernel, Launch
 from tilewright.catalog.providers.stored import artifact_of, chain_of, check_chain
-from tilewright.lang.keys import key_of
+from tilewright.lang.keys import Watch, key_of
 from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, Fixed, Spec, TensorSpec
 from tilewright.runtime.call import Call
 from tilewright.runtime.compiled import CompiledKernel
@@ -37,17 +37,23 @@ class LanguageKernel(DeclaredKernel[A]):
 
     def _build(self, args: A, *steps: Step) -> Artifact:
         """The artifact for a chain of launches, given the function, block and cluster of each."""
-        target, chain = self._target(args), []
+        target, chain, watches = self._target(args), [], []
         for (function, block, cluster), launch in zip(steps, _chain(self._launch_to_compile(args)), strict=True):
             if not isinstance(function, KernelFunction):
                 raise ArgumentTypeError(f"function is {function!r}; it must be made by @tw.kernel")
             threads, blocks = as_shape(block, "block", 1), as_shape(cluster, "cluster", 1)
             check_block(threads, blocks)
-            version = key_of(function._function, function._function.__name__)
+            watches.append(watch := Watch(function._function, *self._components(), *_objects_of(launch, args)))
             chain.append(
-                function._specialised(self._specs(args, _ready(launch, args)), threads, blocks, target, version)
+                function._specialised(self._specs(args, _ready(launch, args)), threads, blocks, target, watch.key)
             )
-        return artifact_of(chain, on_host=target.kind != "cuda")
+        artifact = artifact_of(chain, on_host=target.kind != "cuda")
+        artifact._watches = tuple(filter(Watch.is_needed, watches))
+        return artifact
+
+    def _components(self) -> tuple[Any, ...]:
+        """The kernel's own parts that may hold a user's code."""
+        return ()
 
     def _specs(self, args: A, arguments: Sequence[Any]) -> tuple[Spec, ...]:
         return tuple([self._spec(args, x) if type(x) is View else spec_of(x) for x in arguments])
@@ -71,20 +77,22 @@ class LanguageKernel(DeclaredKernel[A]):
         launch = self._launch_of(args, workspace)
         if launch._next is None and artifact is None:
             arguments = _ready(launch, args)
-            (compiled,) = self._compiled(args, self._class_key(args, arguments))._loaded
-            plan = _plan_one(compiled, launch, arguments, args, call)
+            artifact = self._compiled(args, self._class_key(args, arguments))
+            plan = _plan_one(artifact._loaded[0], launch, arguments, args, call)
         else:
-            plan = self._plan_chain(args, call, artifact, _chain(launch))
+            plan, artifact = self._plan_chain(args, call, artifact, _chain(launch))
         for slot in plan.written:
             if slot not in args._written and (workspace is None or slot != workspace.slot):
                 raise ArgumentError(f"the kernel {self.metadata.name} writes to {call.names[slot]}, which is an input")
-        return plan
+        return plan._replace(watches=artifact._watches) if artifact._watches else plan
 
-    def _plan_chain(self, args: A, call: Call, artifact: Artifact | None, launches: list[Launch]) -> Plan:
+    def _plan_chain(
+        self, args: A, call: Call, artifact: Artifact | None, launches: list[Launch]
+    ) -> tuple[Plan, Artifact]:
         each = [_ready(launch, args) for launch in launches]
         artifact = self._artifact_for(args, each) if artifact is None else self._checked(artifact, args, each, call)
         plans = [_plan_one(*step, args, call) for step in zip(chain_of(artifact), launches, each, strict=True)]
-        return in_sequence(plans)
+        return in_sequence(plans), artifact
 
     def _artifact_for(self, args: A, each: list[Sequence[Any]]) -> Artifact:
         """The artifact that the kernel keeps for the arguments of each launch."""
@@ -92,6 +100,8 @@ class LanguageKernel(DeclaredKernel[A]):
 
     def _checked(self, artifact: Artifact, args: A, each: list[Sequence[Any]], call: Call) -> Artifact:
         """The artifact to run when the caller has given one."""
+        if artifact._is_stale() and self.compile(args).payload != artifact.payload:
+            raise ArtifactError(f"what the kernel {self.metadata.name} refers to has changed; {COMPILE_AGAIN}")
         check_chain(artifact, each, call)
         return artifact
 
@@ -108,6 +118,12 @@ def _plan_one(compiled: CompiledKernel, launch: Launch, arguments: Sequence[Any]
         waves = -(-grid[0] // ((resident or 1) * cluster[0])) or 1
         grid = -(-grid[0] // (waves * cluster[0])) * cluster[0], grid[1], grid[2]  # a short last wave would run alone
     return compiled.plan(arguments, grid, device)
+
+
+def _objects_of(launch: Launch, args: Any) -> list[Any]:
+    """The arguments of a user's launch that are compiled in, but for the function of `args`."""
+    others = (*_READY, TensorMapDescriptor, int, float)
+    return [x for x in launch.arguments if not isinstance(x, others) and x is not args.function]
 
 
 def _ready(launch: Launch, args: Any) -> Sequence[Any]:

@@ -217,6 +217,9 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         """All that a trace depends on beside the composition. It holds only within this process."""
         return self.swapped, self.operands, tuple(self._passages.items()), self.starts_early
 
+    def _components(self) -> tuple[Any, ...]:
+        return (self.composition,)
+
     def _specs(self, args: GemmArguments, arguments: Sequence[Any]) -> tuple[Spec, ...]:
         factors = [self._b, self._a] if self.swapped else [self._a, self._b]
         if not self._splits:
