@@ -26,7 +26,8 @@ def digest_of(*parts: Any) -> str:
         if isinstance(x, ir.Call):
             return x.intrinsic.cuda, listed(x.operands), listed(x.result)
         if dataclasses.is_dataclass(x):
-            return type(x).__name__, [listed(getattr(x, field.name)) for field in dataclasses.fields(x)]
+            # Saved artifacts hold the digest, so it has no class's name. A statement's fields tell its kind.
+            return tuple([listed(getattr(x, field.name)) for field in dataclasses.fields(x)])
         return list(map(listed, x)) if isinstance(x, tuple | list) else x
 
     return hashlib.sha256(repr(listed(parts)).encode()).hexdigest()[:32]
