@@ -129,7 +129,10 @@ def _path(name: str, path: str | os.PathLike[str], kind: str = "folder") -> Path
     text = os.path.expanduser(os.fsdecode(path))
     if not text or "\0" in text:
         raise ArgumentError(f"{name} is {text!r}; it must name a {kind}")
-    return Path(text).absolute()
+    try:
+        return Path(text).absolute()
+    except OSError as error:
+        raise ArgumentError(f"{name} is {text!r}, and the current folder cannot be found ({error.strerror})") from None
 
 
 def _choice(name: str, policy: str) -> str:

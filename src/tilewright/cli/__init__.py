@@ -1,5 +1,6 @@
 """The `tilewright` command."""
 
+import contextlib
 import io
 import sys
 from collections.abc import Sequence
@@ -44,13 +45,25 @@ def _own_options(
     pass
 
 
+def _flush_output() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or Python would try again as it exits
+        raise Error(f"cannot write to standard output: {error.strerror}") from None
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command line, and exits."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a letter of a name from a table
     try:
-        _app(args=arguments, prog_name="tilewright")
-    except Error as error:
+        try:
+            _app(args=arguments, prog_name="tilewright")
+        finally:
+            _flush_output()
+    except (Error, OSError) as error:
         message = "\n".join([f"error: {error}", *getattr(error, "__notes__", ())])
         print(*map(inert, message.expandtabs().split("\n")), sep="\n", file=sys.stderr)
         sys.exit(1)

@@ -1,11 +1,10 @@
 """Brings a compiled kernel into the process."""
 
 import ctypes
-import tempfile
 import weakref
 
 from tilewright import driver
-from tilewright.base.errors import SetupError
+from tilewright.base.scratch import temporary_folder
 from tilewright.targets.target import Binary
 
 
@@ -14,15 +13,9 @@ class HostCode:
 
     def __init__(self, image: bytes, entry: str, digest: str) -> None:
         # A private copy, so that nothing done to the cache can change running code.
-        try:
-            with tempfile.NamedTemporaryFile(prefix=f"tilewright-{digest[:16]}-", suffix=".so") as file:
-                file.write(image)
-                file.flush()
-                library = ctypes.CDLL(file.name)
-        except OSError as error:
-            raise SetupError(
-                f"cannot load a kernel ({error}); set TMPDIR to a writable folder that allows programs"
-            ) from error
+        with temporary_folder() as folder:
+            (path := folder / f"tilewright-{digest[:16]}.so").write_bytes(image)
+            library = ctypes.CDLL(str(path))
         self.address = ctypes.cast(library[entry], ctypes.c_void_p).value or 0
         weakref.finalize(self, _dlclose, ctypes.c_void_p(library._handle)).atexit = False
 

@@ -9,9 +9,9 @@ import re
 import shlex
 import shutil
 import subprocess
-import tempfile
 
 from tilewright.base.errors import CompileError, SetupError
+from tilewright.base.scratch import temporary_folder
 from tilewright.lang import ir
 from tilewright.targets.emitter import Emitter, header
 from tilewright.targets.target import Binary, Source, Target
@@ -28,6 +28,7 @@ _UNOBSERVED = "TW_FUNCTION void observe(Thread*, const void*, int, int, Access) 
 _INSTRUCTION_SETS = re.compile(
     r"s?sse|avx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|xop|tbm|apx|asimd|sve|fphp|atomics|bf16|i8mm|lrcpc|sha3"
 )
+_ROOM_BYTES = 4 << 20  # more than the files of one compile take
 _INSTALL = "install g++ or clang++ (on Debian or Ubuntu: apt install g++), or name one in the CXX variable"
 
 
@@ -53,11 +54,29 @@ class Compiler:
         self.fingerprint = hashlib.sha256("\n".join(sorted(probe.stdout.splitlines())).encode()).hexdigest()
 
     def run(self, *arguments: str, source: str = "") -> subprocess.CompletedProcess[str]:
-        try:
-            command = [*self.command, *arguments]
-            return subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
-        except OSError as error:
-            raise SetupError(f"cannot run {self.command[0]!r} ({error}); {_INSTALL}") from error
+        """Runs the compiler with no pipe, whose end a child forked by another thread would hold open."""
+        command = [*self.command, *arguments]
+        with temporary_folder() as folder:
+            given, output, errors = folder / "stdin", folder / "stdout", folder / "stderr"
+            given.write_text(source, "utf-8", "replace")
+            with given.open("rb") as stdin, output.open("wb") as stdout, errors.open("wb") as stderr:
+                try:
+                    status = subprocess.call(
+                        command,
+                        # These two make it use posix_spawn. Otherwise it learns of the start through a pipe.
+                        executable=shutil.which(command[0]),
+                        close_fds=False,
+                        env=os.environ | {"TMPDIR": str(folder)},
+                        stdin=stdin,
+                        stdout=stdout,
+                        stderr=stderr,
+                    )
+                except OSError as error:
+                    raise SetupError(f"cannot run {command[0]!r} ({error}); {_INSTALL}") from error
+            if status:  # in a full folder the compiler cannot even write why it failed, so this write raises the cause
+                (folder / "room").write_bytes(bytes(_ROOM_BYTES))
+            texts = (path.read_text("utf-8", "replace") for path in (output, errors))
+            return subprocess.CompletedProcess(command, status, *texts)
 
 
 _compiler = functools.lru_cache(8)(Compiler)
@@ -113,13 +132,13 @@ class Cpu(Target):
         return Source(text, ENTRY, emitter.synchronises)
 
     def build(self, source: Source) -> Binary:
-        with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
-            path = os.path.join(folder, "kernel.so")
-            result = compiler().run(*self.flags, "-x", "c++", "-", "-o", path, source=source.text)
-            if result.returncode:
-                raise CompileError(f"the host compiler failed:\n{result.stderr.strip()}")
-            with open(path, "rb") as file:
-                return Binary(file.read(), result.stderr)
+        with temporary_folder() as folder:
+            path = folder / "kernel.so"
+            result = compiler().run(*self.flags, "-x", "c++", "-", "-o", str(path), source=source.text)
+            if result.returncode or not path.exists():
+                why = result.stderr.strip() or f"it ended with status {result.returncode}, and wrote nothing"
+                raise CompileError(f"the host compiler failed:\n{why}")
+            return Binary(path.read_bytes(), result.stderr)
 
 
 CPU = Cpu()
