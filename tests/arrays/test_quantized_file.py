@@ -98,7 +98,7 @@ def test_a_models_state_of_version_1_still_loads():
     ("description", "words"),
     [
         (torch.tensor(list(b'{"version": 2}'), dtype=torch.uint8), "has the newer format 2"),
-        (torch.tensor(list(b'{"version": 1'), dtype=torch.uint8), "is damaged: its description"),
+        (torch.tensor(list(b'{"version": 1'), dtype=torch.uint8), "is damaged: Expecting"),
         (torch.ones(8, dtype=torch.bfloat16), "is damaged: its _extra_state is not a tensor of uint8"),
     ],
 )
@@ -159,8 +159,10 @@ def test_no_flipped_bit_and_no_cut_goes_unnoticed(path):
     ("change", "words"),
     [
         (lambda arrays, fields: fields.update(version=2, format=None), "has the newer format 2"),
-        (lambda arrays, fields: fields.update(version="1"), "no version '1'"),
-        (lambda arrays, fields: fields.pop("shape"), "description cannot be read.*shape"),
+        (lambda arrays, fields: fields.update(version="1"), "got `str` at `..version`"),
+        (lambda arrays, fields: fields.pop("shape"), "missing required field `shape`"),
+        (lambda arrays, fields: fields.update(shape=[2, "5"]), r"got `str` at `..shape\[1\]`"),
+        (lambda arrays, fields: fields["format"].update(order=1), "'order' at `..format`"),
         (lambda arrays, fields: fields["format"].update(dtype="int3"), "dtype is int3"),
         (lambda arrays, fields: fields["format"].update(block=[1, 3]), "checksum is wrong"),
         (lambda arrays, fields: arrays.pop("zero_points"), "the arrays are scales, values"),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tilewright.bench.accuracy import WrongResultError, check
+from tilewright.bench.accuracy import Errors, WrongResultError, check
 
 
 @pytest.fixture(params=[np.asarray, torch.from_numpy], ids=["numpy", "torch"])
@@ -24,7 +24,7 @@ def one_element(value):
 
 
 def test_twice_the_peers_error_passes(judge):
-    assert judge(-2 / 64) == (2 / 256, 1 / 256)
+    assert judge(-2 / 64) == Errors(2 / 256, 1 / 256)
 
 
 def test_more_than_twice_fails(judge):

@@ -100,16 +100,16 @@ def test_a_wrong_loss_or_gradient_is_not_timed(monkeypatch, case, name, spoil):
 
 def test_a_memory_bound_case_must_match_the_better_peer():
     times = {OURS: 10, "copy": 9.5, "eager": 12, "torch.compile": 9.8}
-    assert bandwidth.target_of("add", times) == ("0.90x copy, 0.97x torch.compile", True)
-    assert bandwidth.target_of("add", times | {"eager": 9.6}) == ("0.90x copy, 0.97x eager", False)
-    assert bandwidth.target_of("zero_", times) == ("0.90x copy, 0.97x torch.compile, 1.25x eager", False)
+    assert bandwidth.target_of("add", times) == Target("0.90x copy, 0.97x torch.compile", True)
+    assert bandwidth.target_of("add", times | {"eager": 9.6}) == Target("0.90x copy, 0.97x eager", False)
+    assert bandwidth.target_of("zero_", times) == Target("0.90x copy, 0.97x torch.compile, 1.25x eager", False)
     assert [bandwidth.target_of(case, times | {"copy": 8}).met for case in ("erf GELU", "softmax")] == [True, False]
 
 
 def test_targets():
-    assert Target.of_speed({OURS: 10, "copy": 9.1}, "copy", 0.9) == ("0.90x copy", True)
+    assert Target.of_speed({OURS: 10, "copy": 9.1}, "copy", 0.9) == Target("0.90x copy", True)
     assert not Target.of_speed({OURS: 10, "copy": 8.9}, "copy", 0.9).met
-    assert Target.of_time({OURS: 5001}, 5000) == ("under 5 ms", False)
+    assert Target.of_time({OURS: 5001}, 5000) == Target("under 5 ms", False)
 
 
 def test_a_first_call_is_checked():

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tilewright.bench import models, steps, takeover_cost
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.device_share import share_of
 from tilewright.bench.libraries import PyTorch
-from tilewright.bench.results import OURS, Losses, Row, Share
+from tilewright.bench.results import OURS, Losses, Row, Share, Target
 
 
 def kernel(name, microseconds, is_user_annotation=False):
@@ -35,12 +36,12 @@ def test_the_share_leaves_out_attention_and_the_optimiser():
         operator("aten::_fused_adamw_", 5, kernels[4], parent=optimiser),
     ]
     events = [*kernels, kernel("a range", 900, is_user_annotation=True), attention, optimiser, *operators]
-    assert share_of(events) == (0.75, {"gemm": 0.25})
+    assert share_of(events) == Share(0.75, {"gemm": 0.25})
 
 
 def test_a_step_must_meet_each_of_its_targets():
     row = Row("gpt2-train", {OURS: 10, "eager": 15}, peak_memory=1.02, share=Share(0.9, {}), losses=Losses(11, 9, 0.08))
-    assert steps.target_of(row, on_gpu=True) == ("1.50x eager, peak 1.02x, share 90%, loss within 8.6e-02", True)
+    assert steps.target_of(row, on_gpu=True) == Target("1.50x eager, peak 1.02x, share 90%, loss within 8.6e-02", True)
     for miss in (
         {"microseconds": {OURS: 10, "eager": 14.9}},
         {"peak_memory": 1.03},
@@ -49,7 +50,7 @@ def test_a_step_must_meet_each_of_its_targets():
         {"losses": Losses(11, 9, 0.09)},
         {"losses": Losses(11, 9, math.nan)},
     ):
-        assert not steps.target_of(row._replace(**miss), on_gpu=True).met
+        assert not steps.target_of(replace(row, **miss), on_gpu=True).met
 
 
 def test_the_distance_is_over_all_the_tensors():

@@ -55,9 +55,9 @@ def test_a_target_takes_both_speed_and_memory(monkeypatch, peer, memory, met):
     row = Row("", {OURS: 100, "eager": peer}, extra_memory=memory)
     monkeypatch.setattr(product_suites, "measure", lambda *_, **__: row)
     (judged,) = product_suites.swiglu(types.SimpleNamespace(on_gpu=True), print)
-    assert judged.target == ("1.08x eager, no memory", met)
+    assert judged.target == Target("1.08x eager, no memory", met)
 
 
 def test_a_target_for_the_mean():
-    assert Target.of_mean({"cuBLAS": 1.019}, 1.02) == ("1.02x cuBLAS", False)
+    assert Target.of_mean({"cuBLAS": 1.019}, 1.02) == Target("1.02x cuBLAS", False)
     assert Target.of_mean({"cuBLAS": 1.021}, 1.02).met

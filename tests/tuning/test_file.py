@@ -76,14 +76,19 @@ def test_a_new_winner_keeps_the_rest_and_a_link(staged, example, path):
     [
         (FORMAT_1[:200], "is damaged"),
         ("[1]", "is damaged or something else"),
-        (FORMAT_1.replace('"version": 1', '"version": 2'), "has the newer format 2"),
-        (FORMAT_1.replace('"version": 1', '"version": "1"'), "is damaged .its version"),
-        (FORMAT_1.replace('"devices"', '"machines"'), "is damaged .*must hold an object"),
-        (FORMAT_1.replace('"kernel": "third"', '"kernel": 3'), "is damaged .*names no kernel"),
-        (FORMAT_1.replace("12.25", '"fast"'), "is damaged .*positive numbers"),
-        (FORMAT_1.replace('"second": null', '"first": 1'), "is damaged .'first' is given twice"),
+        (FORMAT_1.replace('"version": 1', '"version": 2'), "has the newer format 2 .upgrade Tilewright"),
+        (FORMAT_1.replace('"version": 1', '"version": "1"'), "is damaged: Expected `float`, got `str` at `..version`"),
+        (FORMAT_1.replace('"devices"', '"machines"'), "is damaged: Expected `object`, got `null` at `..devices`"),
+        (
+            FORMAT_1.replace('"kernel": "third"', '"kernel": 3'),
+            "is damaged: Expected `str`.*8 units.*1 of 128x64x32.*kernel`",
+        ),
+        (FORMAT_1.replace("12.25", '"fast"'), "is damaged: Expected `float . null`, got `str`.*1 of .*microseconds"),
+        (FORMAT_1.replace('"second": null', '"first": 1'), "is damaged: 'first' is given twice"),
+        (FORMAT_1.replace("12.25", "0"), "is damaged: Expected `float` > 0.*microseconds"),
+        (FORMAT_1.replace("12.25", "Infinity"), "is damaged: Expected `float` <= .*microseconds"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_file_is_named_and_left_alone(staged, example, path, text, words):
     example(text)
@@ -95,6 +100,12 @@ def test_a_bad_file_is_named_and_left_alone(staged, example, path, text, words):
         assert chosen(A, B) == "third"
     assert path.read_text() == text
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_folder_in_place_of_the_file(path):
+    path.mkdir()
+    with pytest.raises(tw.Error, match=f"{path} is not a regular file"):
+        file.read(path, "device")
 
 
 def test_a_file_that_cannot_be_written_costs_only_the_next_process(staged, path):

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy
 
 from tilewright.arrays import dtypes
@@ -12,6 +13,7 @@ from tilewright.arrays.frameworks import framework_named, framework_of
 from tilewright.arrays.frameworks.numpy import numpy_dtype
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import PARTS, Quantized
+from tilewright.base.documents import DocumentError, parsed, validated
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error, SetupError
 from tilewright.base.files import save_file, spelled
 
@@ -29,6 +31,11 @@ _DTYPES = {
 }
 
 
+class _Description(msgspec.Struct):
+    format: dict[str, Any]  # `QuantFormat` checks these
+    shape: tuple[int, ...]
+
+
 def description_of(fmt: QuantFormat, shape: tuple[int, ...], **more: Any) -> str:
     """What the arrays do not tell, as JSON."""
     return json.dumps({"version": FORMAT_VERSION, "format": vars(fmt), "shape": shape, **more})
@@ -37,14 +44,12 @@ def description_of(fmt: QuantFormat, shape: tuple[int, ...], **more: Any) -> str
 def read_description(text: str | bytes, name: str) -> dict[str, Any]:
     """The fields of `description_of`, with the format as a `QuantFormat`. Errors start with `name`."""
     try:
-        fields = json.loads(text)
-        if type(version := fields["version"]) is not int or version < 1:
-            raise ValueError(f"there is no version {version!r}")
-        if version == FORMAT_VERSION:
-            return {**fields, "format": QuantFormat(**fields["format"]), "shape": tuple(fields["shape"])}
-    except (KeyError, RecursionError, TypeError, ValueError) as error:
-        raise ArgumentError(f"{name} is damaged: its description cannot be read ({error!r})") from None
-    raise ArgumentError(f"{name} has the newer format {version}; this Tilewright reads up to {FORMAT_VERSION}")
+        description = validated(fields := parsed(text, FORMAT_VERSION), _Description)
+        return fields | {"format": QuantFormat(**description.format), "shape": description.shape}
+    except DocumentError as error:
+        raise ArgumentError(f"{name} {error}") from None
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} is damaged: {error} at `$.format`") from None
 
 
 def save(q: Quantized, path: Any) -> None:

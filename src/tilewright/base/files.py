@@ -1,15 +1,14 @@
 """Reading and writing a user's files and folders."""
 
 import contextlib
-import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.base.scratch import remove_abandoned, scratch_folder
 
 
 def make_private_folder(path: Path) -> None:
@@ -23,8 +22,9 @@ def make_private_folder(path: Path) -> None:
 
 def replace_file(path: Path, data: bytes) -> None:
     """Writes the file whole or not at all. One that is there keeps its permissions."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tilewright-") as folder:
-        with (partial := Path(folder, "partial")).open("wb") as file:
+    remove_abandoned(path.parent)
+    with scratch_folder(path.parent) as folder:
+        with (partial := folder / "partial").open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -59,17 +59,3 @@ def save_file(
         replace_file(place, data)
     except OSError as error:
         raise refusal(f"cannot write {name}: {error.strerror or error}") from error
-
-
-def parse_json(data: bytes) -> Any:
-    """As `json.loads`, but a key that an object has twice is a `ValueError`, since either value could be meant."""
-    return json.loads(data, object_pairs_hook=_without_repeats)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ValueError(f"{name!r} is given twice")
-        found[name] = value
-    return found

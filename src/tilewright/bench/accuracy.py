@@ -1,7 +1,9 @@
 """The check that a result passes before its time counts."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from tilewright.base.errors import Error
 
@@ -14,7 +16,7 @@ class WrongResultError(Error, RuntimeError):
     """A result is further from float64 than the accuracy rule allows."""
 
 
-class Errors(NamedTuple):
+class Errors(Struct, frozen=True):
     """The root-mean-square errors against float64, relative to the size of the result."""
 
     ours: float

@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from msgspec.structs import asdict
+
 from tilewright.base.errors import Error
 from tilewright.base.options import options
+from tilewright.base.scratch import temporary_folder
 from tilewright.bench.accuracy import WrongResultError
 
 _TIMEOUT_SECONDS = 600
@@ -26,7 +28,8 @@ class Child:
     def __init__(self, case: str, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
         environment |= {"TILEWRIGHT_AUTOTUNE": "0", "TILEWRIGHT_USE_TUNING": str(options.use_tuning)}
-        self._case, self._errors = case, tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        with temporary_folder() as folder:  # the open file outlasts its name
+            self._case, self._errors = case, (folder / "stderr").open("w+", errors="replace")
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
         try:
             command = [sys.executable, "-P", *arguments]
@@ -77,4 +80,4 @@ def reply(work: Callable[[], Mapping[str, Any]]) -> None:
         answer = {"wrong": str(error)}
     except Error as error:
         sys.exit(str(error))
-    print(json.dumps(answer), flush=True)
+    print(json.dumps(answer, default=asdict), flush=True)

@@ -2,11 +2,11 @@
 
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tilewright.base.scratch import temporary_folder
 from tilewright.bench.accuracy import Errors, check
 from tilewright.bench.children import Child, reply
 from tilewright.bench.epilogues import eager, layer_shape
@@ -25,23 +25,25 @@ print('{"seconds": %r}' % (time.perf_counter() - start))
 
 
 def first_call(library: Library, progress: Progress) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory(prefix="tilewright-bench-") as cache:
+    with temporary_folder() as cache:
         # Forbidding compilation proves that the second process is served by the cache.
         for case, on_compile, limit in (("empty cache", "allow", 2e6), ("filled cache", "error", 0.3e6)):
             progress(case)
             arguments = "-m", __name__, library.name, library.device, case
-            answer = _ask_new_process(case, arguments, TILEWRIGHT_CACHE_DIR=cache, TILEWRIGHT_ON_COMPILE=on_compile)
+            answer = _ask_new_process(
+                case, arguments, TILEWRIGHT_CACHE_DIR=str(cache), TILEWRIGHT_ON_COMPILE=on_compile
+            )
             microseconds = {OURS: answer["seconds"] * 1e6}
             target = Target.of_time(microseconds, limit) if library.on_gpu else None
-            yield Row(case, microseconds, Errors(*answer["errors"]), target=target)
+            yield Row(case, microseconds, Errors(**answer["errors"]), target=target)
     progress(case := "import tilewright")
     yield _import(case)
 
 
 def _import(case: str) -> Row:
     """The first process only compiles the bytecode, as pip does and a checkout may not."""
-    with tempfile.TemporaryDirectory(prefix="tilewright-bench-") as bytecode:
-        variables = {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}
+    with temporary_folder() as bytecode:
+        variables = {"PYTHONPYCACHEPREFIX": str(bytecode), "PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}
         _, *seconds = (_ask_new_process(case, ("-c", _IMPORT), **variables)["seconds"] for _ in range(1 + IMPORTS))
     microseconds = {OURS: statistics.median(seconds) * 1e6}
     return Row(case, microseconds, target=Target.of_time(microseconds, IMPORT_MICROSECONDS))

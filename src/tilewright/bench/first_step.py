@@ -3,11 +3,11 @@
 import contextlib
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
+from tilewright.base.scratch import temporary_folder
 from tilewright.bench import models
 from tilewright.bench.children import Child, reply
 from tilewright.bench.libraries import Library, PyTorch
@@ -33,9 +33,9 @@ def _rows(library: Library, progress: Progress, cases: Sequence[str]) -> Iterato
     with contextlib.ExitStack() as stack:
         children = []
         for case in cases:
-            cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="tilewright-bench-"))
+            cache = stack.enter_context(temporary_folder())
             for state, on_compile, limit in _CACHES:
-                variables = {"TILEWRIGHT_CACHE_DIR": cache, "TILEWRIGHT_ON_COMPILE": on_compile}
+                variables = {"TILEWRIGHT_CACHE_DIR": str(cache), "TILEWRIGHT_ON_COMPILE": on_compile}
                 variables["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
                 child = Child(name := f"{case}, {state}", ["-m", __name__, library.device, case], variables)
                 children.append((name, stack.enter_context(child), limit))
@@ -49,7 +49,7 @@ def _rows(library: Library, progress: Progress, cases: Sequence[str]) -> Iterato
             child.end()
             microseconds = {OURS: answer["seconds"] * 1e6}
             target = Target(f"{limit / 1e6:g} s", microseconds[OURS] <= limit) if library.on_gpu else None
-            yield Row(name, microseconds, target=target, calls=Calls(*answer["calls"]), distance=answer["distance"])
+            yield Row(name, microseconds, target=target, calls=Calls(**answer["calls"]), distance=answer["distance"])
 
 
 def _measure(device: str, case: str) -> dict[str, Any]:

@@ -5,6 +5,8 @@ import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.bench import timing
@@ -78,11 +80,11 @@ def _measure(library: PyTorch, case: Case) -> Row:
     microseconds, kernel = timing.race(laps), select(GroupedArguments(x, w, ends, result)).metadata.name
     row, seconds = Row(str(case), microseconds, errors, kernel=kernel), microseconds[OURS] / 1e6
     if case.least is not None:
-        row = row._replace(target=Target.of_speed(microseconds, PEER, case.least))
+        row = replace(row, target=Target.of_speed(microseconds, PEER, case.least))
     if case.m <= _FEW_ROWS:
         used = len(set(case.ends) - {0})
-        return row._replace(bytes_per_second=(x.nbytes + used * w[0].nbytes + result.nbytes) / seconds)
-    return row._replace(flops_per_second=2 * case.groups * case.m * case.n * case.k / seconds)
+        return replace(row, bytes_per_second=(x.nbytes + used * w[0].nbytes + result.nbytes) / seconds)
+    return replace(row, flops_per_second=2 * case.groups * case.m * case.n * case.k / seconds)
 
 
 def _exact(library: PyTorch, case: Case, x: Any, w: Any) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from tilewright.base.options import overridden
 from tilewright.bench.libraries import Library, host_library
 from tilewright.bench.products import Product, measure
@@ -46,7 +48,7 @@ def rows(
         row = measure(library, product, **how)
         if least is not None and library.on_gpu:
             target = Target.of_speed(row.microseconds, next(iter(row.speedups)), least)
-            row = row._replace(target=target.and_no(row.extra_memory) if lean and row.extra_memory else target)
+            row = replace(row, target=target.and_no(row.extra_memory) if lean and row.extra_memory else target)
         yield row
 
 
@@ -101,4 +103,4 @@ def cpu(_: Library, progress: Progress) -> Iterator[Row]:
     host = host_library()
     with host.on_every_core():
         (row,) = rows(host, progress, [Product(1024, 1024, 1024)])
-    yield row._replace(target=Target.of_speed(row.microseconds, host.product_name, 0.6))
+    yield replace(row, target=Target.of_speed(row.microseconds, host.product_name, 0.6))

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from tilewright import driver
 from tilewright.bench.contest import contest, input_sets
 from tilewright.bench.libraries import Library, PyTorch
@@ -59,8 +61,8 @@ def measure(library: Library, product: Product, *, swiglu: bool = False, kernel:
     microseconds, errors = contest(library, case, ours, peers, sets, by_rows=True)
     row, seconds = Row(case, microseconds, errors, extra_memory=memory, kernel=name), microseconds[OURS] / 1e6
     if min(product.m, product.n) <= _FEW_ROWS:
-        return row._replace(bytes_per_second=(a.nbytes + b.nbytes + out.nbytes) / seconds)
-    return row._replace(flops_per_second=2 * product.batches * product.m * product.n * product.k / seconds)
+        return replace(row, bytes_per_second=(a.nbytes + b.nbytes + out.nbytes) / seconds)
+    return replace(row, flops_per_second=2 * product.batches * product.m * product.n * product.k / seconds)
 
 
 def _load_kernel(arguments: GemmArguments, wanted: str | None) -> str:

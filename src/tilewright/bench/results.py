@@ -2,34 +2,37 @@
 
 import statistics
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from tilewright.bench.accuracy import Errors
 
 OURS, EAGER = "Tilewright", "eager"
 
 Progress = Callable[[str], None]
+Integer = Annotated[int, Meta(ge=-(10**18), le=10**18)]
 
 
-class Memory(NamedTuple):
+class Memory(Struct, frozen=True):
     """Device bytes that a call takes beyond its output, by PyTorch's peak allocation and the driver's free memory."""
 
-    pytorch: int
-    driver: int
+    pytorch: Integer
+    driver: Integer
 
 
-class Calls(NamedTuple):
+class Calls(Struct, frozen=True):
     """How many calls the takeover served and declined."""
 
-    served: int
-    declined: int
+    served: Integer
+    declined: Integer
 
     @classmethod
     def of(cls, report: Any) -> "Calls":
         return cls(sum(report.served.values()), sum(sum(reasons.values()) for reasons in report.declined.values()))
 
 
-class Losses(NamedTuple):
+class Losses(Struct, frozen=True):
     """Eager's first and last loss in a training run, and the furthest that Tilewright's was from eager's."""
 
     first: float
@@ -37,14 +40,14 @@ class Losses(NamedTuple):
     gap: float
 
 
-class Share(NamedTuple):
+class Share(Struct, frozen=True):
     """The part of the device's time that is in Tilewright's kernels, and the parts of the longest other kernels."""
 
     ours: float
     others: dict[str, float]
 
 
-class Target(NamedTuple):
+class Target(Struct, frozen=True):
     """What a case should reach, and whether this run did."""
 
     goal: str
@@ -67,10 +70,10 @@ class Target(NamedTuple):
         return Target(f"{self.goal}, {other.goal}", self.met and other.met)
 
     def and_no(self, memory: Memory) -> "Target":
-        return self & Target("no memory", max(memory) <= 0)
+        return self & Target("no memory", max(memory.pytorch, memory.driver) <= 0)
 
 
-class Row(NamedTuple):
+class Row(Struct, frozen=True):
     """One case. `microseconds` has each contestant's time per call. The rates are Tilewright's.
 
     Of a model, `distance` is that of its results from eager's, and `peak_memory` its peak over eager's.
@@ -96,12 +99,12 @@ class Row(NamedTuple):
         return {name: time / self.microseconds[OURS] for name, time in self.microseconds.items() if name != OURS}
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True):
     """A suite's rows. `target` is that of their mean, and `failure` says what cut them short."""
 
     summary: str
     rows: list[Row]
-    geometric_mean_speedups: dict[str, float] = {}  # noqa: RUF012
+    geometric_mean_speedups: dict[str, float] = {}
     target: Target | None = None
     failure: str | None = None
     skipped: str | None = None
@@ -112,28 +115,28 @@ class Outcome(NamedTuple):
         return self if len(rows) == len(self.rows) else Outcome(self.summary, rows, failure=self.failure)
 
 
-class Gpu(NamedTuple):
+class Gpu(Struct, frozen=True):
     name: str
     compute_capability: list[int] | None = None
-    multiprocessors: int | None = None
-    l2_bytes: int | None = None
-    memory_bytes: int | None = None
+    multiprocessors: Integer | None = None
+    l2_bytes: Integer | None = None
+    memory_bytes: Integer | None = None
 
 
-class Machine(NamedTuple):
+class Machine(Struct, frozen=True):
     processor: str
-    gpu: Gpu | None
+    gpu: Gpu | None = None
     system: str | None = None
 
 
-class Run(NamedTuple):
+class Run(Struct, frozen=True):
     """The results of `tilewright bench`. It is `complete` once every suite that was asked for has passed."""
 
     machine: Machine
     suites: dict[str, Outcome]
     date: str = ""
-    versions: dict[str, str] = {}  # noqa: RUF012
-    method: dict[str, str] = {}  # noqa: RUF012
+    versions: dict[str, str] = {}
+    method: dict[str, str] = {}
     complete: bool = True
 
     @property

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from tilewright.bench import models, timing
 from tilewright.bench.device_share import profiled
 from tilewright.bench.models import Decoding, Inference, Training, distance, taken_over
@@ -33,7 +35,7 @@ def steps(library: Any, progress: Progress, chosen: Container[str] = SPEEDS) -> 
         for case in group:
             progress(case)
             row = _MEASURES[case.partition("-")[2]](library, case, model, tokens)
-            yield row._replace(target=target_of(row, library.on_gpu))
+            yield replace(row, target=target_of(row, library.on_gpu))
         del model, tokens
 
 
@@ -63,7 +65,7 @@ def _train(library: Any, case: str, model: Any, tokens: Any) -> Row:
         forced = ours()
         share = profiled(library, ours)
     distance(library, f"{case} with force=True", [forced], [eager()])
-    return row._replace(distance=apart, losses=Losses(float(losses[0]), float(losses[-1]), gap), share=share)
+    return replace(row, distance=apart, losses=Losses(float(losses[0]), float(losses[-1]), gap), share=share)
 
 
 def _infer(library: Any, case: str, model: Any, tokens: Any) -> Row:
@@ -71,7 +73,7 @@ def _infer(library: Any, case: str, model: Any, tokens: Any) -> Row:
     apart, row = _check(library, case, step, step), _race(library, case, step, step)
     _check(library, f"{case} with force=True", step, step, force=True)
     with taken_over(library, force=True):
-        return row._replace(distance=apart, share=profiled(library, step))
+        return replace(row, distance=apart, share=profiled(library, step))
 
 
 def _decode(library: Any, case: str, model: Any, tokens: Any) -> Row:
@@ -85,7 +87,7 @@ def _decode(library: Any, case: str, model: Any, tokens: Any) -> Row:
     _check(library, case, ours, eager)
     _check(library, case, ours, eager)
     row = _race(library, case, ours, eager)
-    return row._replace(distance=_check(library, case, ours, eager))
+    return replace(row, distance=_check(library, case, ours, eager))
 
 
 _MEASURES = {"train": _train, "infer": _infer, "decode": _decode}

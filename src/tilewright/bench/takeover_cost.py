@@ -45,7 +45,8 @@ def _row(library: Any, case: str, sets: timing.InputSets, force: bool, served: b
     def ours() -> float:
         with use() as report:
             microseconds = _settled(burst)
-        if (calls := Calls(*(count // 2 for count in Calls.of(report)))) != expected:
+        total = Calls.of(report)
+        if (calls := Calls(total.served // 2, total.declined // 2)) != expected:
             raise WrongResultError(f"{case}: a burst should count as {expected}, and the report has {calls}")
         return microseconds
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from tilewright import driver
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import Quantized
@@ -36,7 +38,7 @@ def weights(library: Library, progress: Progress) -> Iterator[Row]:
     for name, m, least in _CASES if library.on_gpu else [(name, 4, None) for name in _FORMATS]:
         progress(case := f"{m} x {n} x {k}, {name}")
         row = _measure(library, case, _FORMATS[name], m, n, k)
-        yield row._replace(target=Target.of_speed(row.microseconds, library.product_name, least)) if least else row
+        yield replace(row, target=Target.of_speed(row.microseconds, library.product_name, least)) if least else row
 
 
 def _measure(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: int) -> Row:
@@ -59,8 +61,8 @@ def _measure(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: i
     row = Row(case, timing.race(laps), errors, kernel=select(GemmArguments(x, q.mT, ours), None).metadata.name)
     seconds = row.microseconds[OURS] / 1e6
     if m <= _FEW_ROWS:
-        return row._replace(bytes_per_second=(nbytes + ours.nbytes) / seconds)
-    return row._replace(flops_per_second=2 * m * n * k / seconds)
+        return replace(row, bytes_per_second=(nbytes + ours.nbytes) / seconds)
+    return replace(row, flops_per_second=2 * m * n * k / seconds)
 
 
 def _widened(library: Library, q: Quantized) -> Any:

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
+from msgspec.structs import replace
 from typer import Argument, Option
 
 from tilewright.base.errors import ArgumentError, Error, SetupError
@@ -50,7 +52,7 @@ def bench(
         whole = record.decoded(read_small(saved), str(saved))
         produce = functools.partial(_shown, _part(whole, suites or (), case or ()))
     kind = "" if plot is None else plotting.format_of(plot)
-    if json and plot and json.absolute() == plot.absolute():
+    if json and plot and os.path.realpath(json) == os.path.realpath(plot):
         raise ArgumentError(f"--json and --plot both name {plot}")
     with contextlib.ExitStack() as stack:
         json_file, plot_file = (stack.enter_context(NewFile(path)) if path else None for path in (json, plot))
@@ -92,7 +94,7 @@ def _measured(suites: Sequence[Suite], tuned: bool, save: Callable[[Run], object
             finally:
                 if sys.stderr.isatty():
                     print("\r\033[K", end="", file=sys.stderr, flush=True)
-            save(run := run._replace(complete=position == len(suites) and not run.failures))
+            save(run := replace(run, complete=position == len(suites) and not run.failures))
             print_outcome(run.suites[suite.name])
     return run
 
@@ -115,7 +117,7 @@ def _part(run: Run, names: Sequence[str], words: Sequence[str]) -> Run:
     if words:
         kept = matching([row.case for outcome in suites.values() for row in outcome.rows], words)
         suites = {name: x.only(kept) for name, x in suites.items() if any(row.case in kept for row in x.rows)}
-    return run._replace(suites=suites)
+    return replace(run, suites=suites)
 
 
 def _show_progress(suite: str, case: str | Row) -> None:

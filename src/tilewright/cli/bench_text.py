@@ -62,7 +62,7 @@ def _cells(row: Row) -> dict[tuple[str, str], str]:
     if row.errors is not None:
         cells["Error", ""] = f"{row.errors.ours / row.errors.peer:.2f}x" if row.errors.peer else "exact"
     if row.extra_memory is not None:
-        cells["Memory", ""] = ", ".join(map(size, row.extra_memory))
+        cells["Memory", ""] = f"{size(row.extra_memory.pytorch)}, {size(row.extra_memory.driver)}"
     if row.kernel is not None:
         cells["Kernel", ""] = row.kernel
     if row.distance is not None:
@@ -74,7 +74,7 @@ def _cells(row: Row) -> dict[tuple[str, str], str]:
     if row.share is not None:
         cells["Share", ""] = f"{row.share.ours:.1%}"
     if row.calls is not None:
-        cells["Served", ""] = f"{row.calls.served} of {sum(row.calls)}"
+        cells["Served", ""] = f"{row.calls.served} of {row.calls.served + row.calls.declined}"
     if row.target is not None:
         cells["Target", ""] = _verdict(row.target)
     return cells

@@ -39,7 +39,7 @@ def demo() -> None:
     print_facts([("Device", device), ("Arrays", arrays), ("Sizes", sizes)])
     row = run()
     assert row.errors is not None
-    ours, eager = row.errors
+    ours, eager = row.errors.ours, row.errors.peer
     print_facts([("Check", f"passed: the error against float64 is {ours:.1e}, and eager arithmetic has {eager:.1e}")])
     for name, microseconds in row.microseconds.items():
         speed = "" if name == OURS else f"; Tilewright runs at {row.speedups[name]:.2f}x its speed"

@@ -2,14 +2,13 @@
 
 import contextlib
 import json
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.base.errors import Error
-from tilewright.base.files import make_private_folder, parse_json, replace_file
+from tilewright.base.files import make_private_folder, replace_file
 
 FORMAT, VERSION = "tilewright tuning", 1
 
@@ -69,44 +68,21 @@ def _writing(path: Path) -> Iterator[Path]:
 
 def _document(path: Path) -> Any:
     try:
-        if path.exists() and not path.is_file():
-            raise _refusal(path, "is not a regular file")
-        data = path.read_bytes()
+        data = None if path.exists() and not path.is_file() else path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         data = b""
     except OSError as error:
         raise _refusal(path, f"cannot be read ({error.strerror})") from None
+    if data is None:
+        raise _refusal(path, "is not a regular file")
     if not data.strip():
         return {"format": FORMAT, "version": VERSION, "devices": {}}
+    from tilewright.catalog.tuning import schema
+
     try:
-        document = parse_json(data)
-    except (ValueError, RecursionError) as error:
-        raise _refusal(path, f"is damaged ({error})") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise _refusal(path, f'is damaged or something else (it lacks "format": "{FORMAT}")')
-    if not isinstance(version := document.get("version"), int | float) or not version >= 1:
-        raise _refusal(path, f"is damaged (its version is {json.dumps(version)})")
-    if version > VERSION:
-        raise _refusal(path, f"has the newer format {version} (this Tilewright reads up to {VERSION})")
-    if fault := next(_faults(document.get("devices")), None):
-        raise _refusal(path, f"is damaged ({fault})")
-    return document
-
-
-def _faults(devices: Any) -> Iterator[str]:
-    if not isinstance(devices, dict) or not all(isinstance(x, dict) for x in devices.values()):
-        yield '"devices" must hold an object for each device'
-        return
-    for entries in devices.values():
-        for key, entry in entries.items():
-            if not isinstance(entry, dict) or not isinstance(entry.get("kernel"), str):
-                yield f"the entry {key!r} names no kernel"
-            elif not isinstance(times := entry.get("microseconds", {}), dict) or not all(map(_is_time, times.values())):
-                yield f"the microseconds of {key!r} must be positive numbers, or null"
-
-
-def _is_time(x: Any) -> bool:
-    return x is None or (type(x) in (int, float) and 0 < x < math.inf)
+        return schema.checked(data, VERSION, FORMAT)
+    except ValueError as error:
+        raise _refusal(path, str(error)) from None
 
 
 def _refusal(path: Path, why: str) -> TuningFileError:
