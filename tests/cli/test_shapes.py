@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from tilewright.bench.products import Product
@@ -26,6 +28,8 @@ def read(tmp_path):
         "M     N    K\n4096  128  64\nM N K\n1     2    3\n",
         "Our shapes\n4096|128|64\n1|2|3\n4096|128|64\n",
         "name,m,n,k\n,4096,128,64\n,1,2,3\nTotal,4097,130,67\n",
+        "```csv\nm,n,k\n4096,128,64\n1,2,3\n```\n",
+        "| M | N | K |\n|---:|:-:|---|\n| 4096 | 128 | 64 |\n| 1 | 2 | 3 |\n",
         "4096x128x64\n1 X 2 X 3\n",
         "Shape,calls\n4096x128x64,5\n1x2x3,6\n",
     ],
@@ -38,6 +42,42 @@ def test_tables_as_people_save_them(read, text):
 def test_a_table_in_utf_16(tmp_path, encoding):
     (path := tmp_path / "shapes.txt").write_bytes("\ufeffM\tN\tK\r\n1\t2\t3\r\n".encode(encoding))
     assert products_named([str(path)], None, None) == [Product(1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *itertools.product(["café", "naïve año", "“up” ±½°"], ["cp1252", "utf-8", "utf-8-sig", "utf-16"]),
+        *itertools.product(["слой", "иежз", "注意力", "ÜÕ"], ["utf-8", "utf-8-sig", "utf-16"]),
+    ],
+)
+def test_a_name_keeps_its_letters(tmp_path, name, encoding):
+    (path := tmp_path / "shapes.csv").write_text(f"name;M;N;K\r\n{name};4\xa0096;2;3\r\n", encoding)
+    assert products_named([str(path)], None, None) == [Product(4096, 2, 3, name=name)]
+
+
+def test_a_file_that_is_no_text(tmp_path):
+    (path := tmp_path / "shapes.xlsx").write_bytes(b"PK\x03\x04\x81\x8d")
+    with refused(ValueError, "shapes.xlsx: it is not text in UTF-8"):
+        products_named([str(path)], None, None)
+
+
+def test_transposes_and_precision_tell_rows_apart(read, capsys):
+    rows = "N,N,fp16", "T,N,fp16", "false,TRUE,fp16", "1,1,fp16", "T,T,single", ",,"
+    found = read("M,N,K,transA,trans_b,Precision\n" + "".join(f"1,2,3,{row}\n" for row in rows))
+    assert [(product.layout, product.dtype) for product in found] == [
+        *((layout, "float16") for layout in ("nn", "tn", "nt", "tt")),
+        ("tt", "float32"),
+        ("nt", None),
+    ]
+    assert not capsys.readouterr().err
+
+
+def test_rows_that_differ_only_in_what_is_ignored_are_merged_with_a_note(read, capsys):
+    table = "m,n,k,dtype,precision,lda\n1,2,3,fp32,highest,4\n1,2,3,fp32,highest,4\n1,2,3,fp32,tf32,8\n"
+    assert read(table) == [Product(1, 2, 3, dtype="float32")]
+    (note,) = capsys.readouterr().err.splitlines()
+    assert "line 4 has 'tf32' for 'highest', '8' for '4', but gives the same product as line 2" in note
 
 
 @pytest.mark.parametrize("name", ["mean", "Sum", "average", "#1", "#2 up"])
@@ -86,6 +126,9 @@ def test_further_columns(read):
         ("\n8,1,2,3\n", "no shapes from line 2 on"),
         ("m,n,k,layout\n1,2,3,row", "line 2: the layout is 'row'"),
         ("m,n,k,dtype\n1,2,3,int32", "line 2: the dtype is 'int32'"),
+        ("m,n,k,precision\n1,2,3,tf32", "line 2: the precision is 'tf32'"),
+        ("m,n,k,transB\n1,2,3,maybe", "line 2: transB is 'maybe'"),
+        ("m,n,k,layout,transA\n1,2,3,nt,T", "line 2: the layout is nt, and transA and transB make it tt"),
         ("m,n,k\n", "a header and no shapes"),
         ("", "has no shapes"),
     ],

@@ -1,31 +1,39 @@
 """Products named on the command line, as 4096x4096x4096 or in a table."""
 
-import codecs
 import csv
 import io
+import itertools
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 
 from tilewright.arrays.dtypes import BY_NAME
 from tilewright.base.errors import ArgumentError
 from tilewright.bench.products import Product
-from tilewright.cli.files import read_small
+from tilewright.bench.text import inert
+from tilewright.cli.files import read_text
 from tilewright.cli.words import TIMES, dtype_named
 
 _SEPARATORS = ",;\t| "
-_COLUMNS = {name: name for name in ("m", "n", "k", "shape", "layout", "dtype", "name", "batches")} | {
+_COLUMNS = {name: name for name in ("m", "n", "k", "shape", "layout", "dtype", "name", "batches", "precision")} | {
     "mxnxk": "shape",
     "batch": "batches",
     "batchcount": "batches",
     "batchsize": "batches",
     "datatype": "dtype",
+    "transa": "transA",
+    "transb": "transB",
+    "transposea": "transA",
+    "transposeb": "transB",
 }
+_LETTERS = dict.fromkeys(("n", "no", "false", "0"), "n") | dict.fromkeys(("t", "yes", "true", "1"), "t")
 _SIZES = ("m", "n", "k", "shape", "batches")
 # A comment or a total. A spreadsheet's errors start with # too, and stand where a size should be.
 _REMARK = re.compile(r"#(?![0-9]|[A-Z/0]+[!?]$|N/A$)|(?i:(grand |sub)?totals?):?$")
 # These may also be a product's name.
 _NUMBERED, _SUMMARY = re.compile("#[0-9]"), re.compile("(?i:sum|average|mean):?$")
+_MARKUP = re.compile(r"[-:]*|```\w*")  # a rule or a code fence, in a table that was copied from Markdown
 _EXPECTED = "a header with the columns M, N and K, or rows of just those three sizes"
 
 Rows = list[tuple[int, list[str]]]  # each with its line
@@ -52,7 +60,7 @@ def products_named(words: Iterable[str], layout: str | None, dtype: str | None) 
 
 def _table(path: str, defaults: Product) -> list[Product]:
     try:
-        text = _decoded(read_small(path))
+        text = read_text(path)
         readings = [list(_rows(text, separator)) for separator in _SEPARATORS]
     except ArgumentError as error:
         raise ArgumentError(f"{error}; give a table, or a shape such as 64x64x64") from None
@@ -65,19 +73,14 @@ def _table(path: str, defaults: Product) -> list[Product]:
                     raise ArgumentError(f"{path} has a header and no shapes")
                 return products
     where = f" from line {readings[0][0][0]} on" if readings[0] else ""
-    raise ArgumentError(f"{path} has no shapes{where}; it must be UTF-8 text with {_EXPECTED}")
-
-
-def _decoded(data: bytes) -> str:
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return io.TextIOWrapper(io.BytesIO(data), encoding, "replace").read()
+    raise ArgumentError(f"{path} has no shapes{where}; it must be text with {_EXPECTED}")
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
-        if (first := next(filter(None, cells), None)) and (not _REMARK.match(first) or _columns(cells)):
+        if not all(map(_MARKUP.fullmatch, cells)) and (not _REMARK.match(next(filter(None, cells))) or _columns(cells)):
             yield reader.line_num, cells
 
 
@@ -95,6 +98,7 @@ def _is_bare(cells: list[str]) -> bool:
 def _products(path: str, rows: Rows, defaults: Product) -> list[Product]:
     columns: list[str | None] = []
     found: list[Product] = []
+    first_rows: dict[Product, tuple[int, list[str]]] = {}
     headed, section = any(_columns(cells) for _, cells in rows), 0
     for line, cells in rows:
         where, filled = f"{path}, line {line}", [cell for cell in cells if cell]
@@ -108,11 +112,20 @@ def _products(path: str, rows: Rows, defaults: Product) -> list[Product]:
             section = len(found)
         elif columns:
             found.append(_product(_named(cells, columns, where), where, defaults))
+            _tell_of_merging(where, cells, *first_rows.setdefault(found[-1], (line, cells)))
         elif _is_bare(cells) and not headed:
             found.append(_product({"shape": "x".join(filled)}, where, defaults))
         elif found or _is_bare(cells) or (not headed and (len(filled) > 1 or filled[0][0].isdigit())):
             raise ArgumentError(f"{where}: cannot tell what {', '.join(filled)!r} means; start with {_EXPECTED}")
     return found
+
+
+def _tell_of_merging(where: str, cells: list[str], first_line: int, first_cells: list[str]) -> None:
+    """Two rows that give one product may differ in a column that is ignored, and that matters to their author."""
+    pairs = itertools.zip_longest(cells, first_cells, fillvalue="")
+    if differences := ", ".join(f"{x!r} for {first!r}" for x, first in pairs if x != first):
+        note = f"note: {where} has {differences}, but gives the same product as line {first_line}, which is run once"
+        print(inert(note), file=sys.stderr)
 
 
 def _is_comment(cells: list[str], columns: list[str | None]) -> bool:
@@ -151,9 +164,20 @@ def _sizes(cells: dict[str, str], where: str) -> tuple[int, ...]:
 def _product(cells: dict[str, str], where: str, defaults: Product) -> Product:
     m, n, k = _sizes(cells, where)
     layout = _layout(cells.get("layout") or defaults.layout, f"{where}: the layout")
-    dtype = _dtype(cells["dtype"], f"{where}: the dtype") if cells.get("dtype") else defaults.dtype
+    letters = "".join(_letter(cells, x, usual, where) for x, usual in zip(("transA", "transB"), layout, strict=True))
+    if cells.get("layout") and letters != layout:
+        raise ArgumentError(f"{where}: the layout is {layout}, and transA and transB make it {letters}; remove one")
+    column = "dtype" if cells.get("dtype") else "precision"
+    dtype = _dtype(cells[column], f"{where}: the {column}") if cells.get(column) else defaults.dtype
     batches = _size(cells.get("batches") or "1", f"{where}: the number of batches")
-    return Product(m, n, k, layout, " ".join(cells.get("name", "").split()), batches, dtype)
+    return Product(m, n, k, letters, " ".join(cells.get("name", "").split()), batches, dtype)
+
+
+def _letter(cells: dict[str, str], column: str, usual: str, where: str) -> str:
+    """An operand's letter of the layout, from the column that says whether it is transposed."""
+    if (letter := _LETTERS.get((cells.get(column) or usual).lower())) is None:
+        raise ArgumentError(f"{where}: {column} is {cells[column]!r}; it must be N or T, false or true, or 0 or 1")
+    return letter
 
 
 def _shape(text: str, what: str) -> tuple[int, int, int]:

@@ -7,7 +7,9 @@ from tilewright.arrays.dtypes import BY_NAME, DType
 from tilewright.base.errors import ArgumentError
 
 TIMES = "[xX*\N{MULTIPLICATION SIGN}]"
-_SHORT = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+_SHORT = {"bf16": "bfloat16", "half": "float16", "single": "float32", "double": "float64"} | {
+    f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)
+}
 
 
 def sizes(text: str, flag: str, least: int = 1) -> tuple[int, ...]:
