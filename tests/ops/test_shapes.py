@@ -145,7 +145,7 @@ def test_out_dtype_is_rounded_to_once(kind, dtype):
         result = tw.matmul(a, b, out_dtype=spelling)
         assert result.dtype == dtype
         assert_equal(result, expected)
-    assert_wrote(tw.matmul(a, b, out=kind.out(M, N, dtype=dtype)), expected)
+    assert_wrote(tw.matmul(a, b, out=kind.out(M, N, dtype=dtype), out_dtype=dtype), expected)
 
 
 @kinds(torch.bfloat16)

@@ -148,9 +148,9 @@ def test_only_the_views_elements_change(place, layout):
 @pytest.mark.parametrize("name", BY_NAME)
 def test_every_dtype(place, name):
     dtype = getattr(torch, name)
-    values = [True, 100, 2.75]
+    values = [True, 100, 3.0]
     if dtype.is_floating_point:
-        values += [0.1, 1 + 2**-8, 1 + 3 * 2**-8, -0.0, -math.inf, math.nan]
+        values += [2.75, 0.1, 1 + 2**-8, 1 + 3 * 2**-8, -0.0, -math.inf, math.nan]
     elif dtype is torch.bool:
         values += [1e-60, False, 256]
     else:
