@@ -134,7 +134,8 @@ def test_a_read_only_cache_serves_what_it_has(compiles, folder, monkeypatch):
     real_open = os.open
 
     def read_only(path, flags, *rest, **keywords):
-        if str(path).endswith((".lock", ".partial")) and flags & (os.O_WRONLY | os.O_RDWR):
+        in_cache = str(path).startswith(str(folder)) or str(path).endswith(".partial")
+        if in_cache and flags & (os.O_WRONLY | os.O_RDWR):
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         return real_open(path, flags, *rest, **keywords)
 
