@@ -1,6 +1,7 @@
 """`enable`, `disable` and `use`."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -73,6 +74,7 @@ class _Takeover:
 
 
 _lock = threading.RLock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 _levels: dict[object, _Takeover | None] = {None: None}  # one more for each open `use` block; the last is in force
 
 
