@@ -148,7 +148,7 @@ def test_a_saved_artifact_has_both_launches_and_serves_other_sizes(split, tmp_pa
 
 def test_the_python_launcher_makes_both_launches(split, monkeypatch):
     a, b = split.operands()
-    monkeypatch.setattr(native, "_launcher", lambda: pytest.fail("the native launcher was used"))
+    monkeypatch.setattr(native, "make_table", lambda: pytest.fail("the native launcher was used"))
     with options(use_tvm_ffi=False):
         assert_equal(split.matmul(a, b), product(a, b))
 

@@ -51,6 +51,9 @@ def reduction(name: str, function: str, dtypes: Dtypes, read: Callable[..., Read
             require(correction < math.prod(x.shape[axis] for axis in axes), "no degree of freedom is left")
         require_supported(dtype or x.dtype)
         require_defined_cast(x.dtype, dtype or x.dtype)
+        # PyTorch may round each element to that dtype first, and our kernels round only the result.
+        narrows = dtype not in (None, x.dtype) and dtype.is_floating_point and dtype.itemsize <= x.itemsize
+        require(not narrows, "the elements would be rounded to a narrower dtype")
 
         def plan(call: Call, x: Any, *outputs: Any) -> Plan:
             inputs = (x,) if correction is None else (x, Scalar(correction, -1))
@@ -68,8 +71,6 @@ def total(x: Any, dtype: Any) -> tuple[Any, ...]:
 
 def average(x: Any, dtype: Any) -> tuple[Any, ...]:
     require((dtype or x.dtype).is_floating_point, f"{dtype or x.dtype} is not supported")
-    narrows = dtype not in (None, x.dtype) and dtype.itemsize == 2
-    require(not (narrows and x.is_cpu), "a mean in a 16-bit dtype is not supported")  # PyTorch rounds only the result
     return (dtype or x.dtype,)
 
 
