@@ -6,15 +6,15 @@ from tilewright.arrays.quantized import Quantized
 from tilewright.base.errors import CompileError, Error, SetupError
 from tilewright.base.options import options
 from tilewright.catalog import Artifact, KernelMetadata, TensorAttributes
-from tilewright.catalog.arguments.conv import ConvArguments
-from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
-from tilewright.catalog.arguments.gemm import GemmArguments
-from tilewright.catalog.arguments.grouped import GroupedArguments
-from tilewright.catalog.arguments.quantize import QuantizeArguments
-from tilewright.catalog.arguments.reduction import ReductionArguments
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.selection import explain, find_kernels
 from tilewright.catalog.tuning.winners import autotune
+from tilewright.kernels.conv.arguments import ConvArguments
+from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
+from tilewright.kernels.quantize.arguments import QuantizeArguments
+from tilewright.kernels.reduce.arguments import ReductionArguments
 from tilewright.ops.conv import conv
 from tilewright.ops.grouped import grouped_matmul
 from tilewright.ops.losses import cross_entropy

@@ -68,7 +68,7 @@ def test_numpy_arrays():
 @pytest.fixture
 def unread_ends(monkeypatch):
     """Lets bad ends on the host reach the kernel, as those on a GPU do."""
-    monkeypatch.setattr("tilewright.catalog.arguments.grouped.require_ends", lambda ends, rows: None)
+    monkeypatch.setattr("tilewright.kernels.gemm.grouped.arguments.require_ends", lambda ends, rows: None)
 
 
 @pytest.mark.parametrize("name", BAD_ENDS)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.catalog.arguments.elementwise import PointwiseArguments
 from tilewright.kernels import gemm
+from tilewright.kernels.pointwise.arguments import PointwiseArguments
 
 from support.products import options, refused
 

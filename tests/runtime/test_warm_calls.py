@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 from tilewright.kernels import gemm
-from tilewright.kernels.gemm.family import Family
+from tilewright.kernels.gemm.configs.family import Family
 from tilewright.runtime.dispatch import Dispatcher
 
 from support.products import K, Kind, M, N, assert_equal, each_kernel, exact, options, product, refused, unseen_identity

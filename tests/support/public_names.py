@@ -12,6 +12,7 @@ import typer
 
 from tilewright import cli, driver, lang
 from tilewright.arrays.view import View
+from tilewright.catalog.arguments.base import Arguments
 from tilewright.kernels import gemm
 from tilewright.torch import Report
 
@@ -58,7 +59,7 @@ class Default:
 
 
 def is_component(owner):
-    return owner.__module__.startswith(gemm.__name__)
+    return owner.__module__.startswith("tilewright.kernels.") and not issubclass(owner, Arguments)
 
 
 def signature(function, skipped=0):

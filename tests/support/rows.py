@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright.arrays.dtypes import as_dtype
-from tilewright.catalog.arguments.signatures import COLUMN, FULL, ROW, SIGNATURES
+from tilewright.kernels.reduce.signatures import COLUMN, FULL, ROW, SIGNATURES
 
 from support.products import exact, generator
 
@@ -91,7 +91,7 @@ class Problem:
 
         self.function, self.inputs = function, {name: make(name, role) for name, role in signature.inputs.items()}
         self.outputs = tuple(map(output, signature.outputs.values()))
-        with mock.patch("tilewright.catalog.arguments.reduction.ARRAY_FUNCTIONS", SIGNATURES):  # not all are public
+        with mock.patch("tilewright.kernels.reduce.arguments.ARRAY_FUNCTIONS", SIGNATURES):  # not all are public
             self.arguments = tw.ReductionArguments(function, out=self.outputs, axis=self.axis, **self.inputs)
 
     def check(self, kernel):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 import tilewright as tw
-from tilewright.kernels.gemm.weights import DESIGNS
+from tilewright.kernels.gemm.configs.weights import DESIGNS
 
 from support.products import Kind, exact, generator
 

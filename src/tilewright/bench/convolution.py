@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from tilewright.bench.contest import contest, input_sets
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import EAGER, OURS, Progress, Row, Target
-from tilewright.catalog.arguments.conv import ConvArguments
 from tilewright.catalog.selection import select
+from tilewright.kernels.conv.arguments import ConvArguments
 from tilewright.ops.conv import conv
 
 _LEAST, _LEAST_FUSED = 0.90, 1.5

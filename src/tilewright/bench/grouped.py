@@ -14,8 +14,8 @@ from tilewright.bench.accuracy import check
 from tilewright.bench.contest import input_sets, lap_of
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS, Progress, Row, Target
-from tilewright.catalog.arguments.grouped import GroupedArguments
 from tilewright.catalog.selection import select
+from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
 from tilewright.ops.grouped import grouped_matmul
 from tilewright.ops.quantize import quantize
 

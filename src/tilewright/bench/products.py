@@ -11,8 +11,8 @@ from tilewright import driver
 from tilewright.bench.contest import contest, input_sets
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import EAGER, OURS, Memory, Row
-from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.selection import select
+from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.ops.products import matmul
 
 _FEW_ROWS = 128  # up to here, reading the operands sets the pace

@@ -13,8 +13,8 @@ from tilewright.bench.accuracy import Errors, WrongResultError, check
 from tilewright.bench.contest import input_sets, lap_of
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS, Progress, Row, Target
-from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.selection import select
+from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.ops.products import linear
 from tilewright.ops.quantize import quantize
 

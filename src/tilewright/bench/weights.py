@@ -13,8 +13,8 @@ from tilewright.bench.accuracy import check
 from tilewright.bench.contest import lap_of
 from tilewright.bench.libraries import Library
 from tilewright.bench.results import OURS, Progress, Row, Target
-from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.selection import select
+from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.ops.products import linear
 from tilewright.ops.quantize import quantize
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.base import Arguments
-from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.kernel import A, Kernel
 from tilewright.catalog.machine import imagined
 from tilewright.catalog.metadata import KernelMetadata, capability
@@ -32,7 +31,7 @@ def by_cost(arguments: A) -> list[Kernel[A]]:
 def _preferred(arguments: A) -> list[Kernel[A]]:
     """`by_cost`, with a tuned winner in front. Whether it supports these very arguments is still to be asked."""
     ranking = by_cost(arguments)
-    if type(arguments) is GemmArguments and (winners := winners_on(arguments.machine)).by_class:
+    if arguments._tunable and (winners := winners_on(arguments.machine)).by_class:
         return winners.reordered(arguments, ranking)  # type: ignore[arg-type]
     return ranking
 
@@ -139,7 +138,7 @@ def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
         return Plan()
     arguments._resolve_key()
     settled = True
-    if type(arguments) is GemmArguments and wanted is None:
+    if arguments._tunable and wanted is None:
         winners = winners_on(arguments.machine)
         if (open_blocks or winners.always_tunes) and winners.usable:
             settled = tune_if_new(winners, arguments, call, by_cost(arguments))

@@ -11,18 +11,18 @@ from typer import Option
 from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.base import Arguments
-from tilewright.catalog.arguments.conv import ConvArguments
-from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
-from tilewright.catalog.arguments.fusion import ACTIVATIONS
-from tilewright.catalog.arguments.gemm import GemmArguments
-from tilewright.catalog.arguments.grouped import GroupedArguments
-from tilewright.catalog.arguments.reduction import ReductionArguments
-from tilewright.catalog.arguments.signatures import ARRAY_FUNCTIONS, ROW, SIGNATURES
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.machine import Machine
 from tilewright.cli.operands import Make, factor, format_named, laid_out
 from tilewright.cli.user_kernels import function_named
 from tilewright.cli.words import dtype_named, sizes
+from tilewright.kernels.conv.arguments import ConvArguments
+from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.fusion import ACTIVATIONS
+from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
+from tilewright.kernels.reduce.arguments import ReductionArguments
+from tilewright.kernels.reduce.signatures import ARRAY_FUNCTIONS, ROW, SIGNATURES
 
 _SHAPE = "M,N,K for a matrix product, the input's sizes for a reduction or conv, or else the result's."
 _LAYOUT = "A letter for each input: n row-major, t transposed, r a row vector, c channels-last. By default nt for gemm."

@@ -9,7 +9,6 @@ from tilewright import driver
 from tilewright.base.errors import ArgumentError, Error
 from tilewright.base.options import options, overridden
 from tilewright.bench.products import Product
-from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.arguments.stand_ins import ImaginedCall, as_stand_in
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.selection import by_cost
@@ -22,6 +21,7 @@ from tilewright.cli.machines import machine_for
 from tilewright.cli.output import duration, print_facts, print_table
 from tilewright.cli.problems import Problem
 from tilewright.cli.shapes import products_named
+from tilewright.kernels.gemm.arguments import GemmArguments
 
 
 def tune(

@@ -8,12 +8,12 @@ from typing import Any
 import tilewright.kernels.conv  # noqa: F401  (registers the kernels)
 from tilewright.arrays.frameworks import hook
 from tilewright.base.bounded import Choices
-from tilewright.catalog.arguments.conv import ConvArguments, names_of
-from tilewright.catalog.arguments.fusion import fusion_of
-from tilewright.catalog.arguments.gemm import require_sequence
 from tilewright.catalog.arguments.outputs import as_dtypes, require_outputs
-from tilewright.catalog.arguments.window import Settings, settings_of
 from tilewright.catalog.selection import plan_of, require_kernel
+from tilewright.kernels.conv.arguments import ConvArguments, names_of
+from tilewright.kernels.conv.window import Settings, settings_of
+from tilewright.kernels.gemm.arguments import require_sequence
+from tilewright.kernels.gemm.fusion import fusion_of
 from tilewright.lang.keys import key_of
 from tilewright.ops.quantized_products import quantized_afterwards
 from tilewright.runtime import dynamo

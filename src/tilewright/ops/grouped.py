@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tilewright.kernels.gemm.grouped  # noqa: F401  (registers the kernels)
+import tilewright.kernels.gemm.grouped.kernel  # noqa: F401  (registers the kernels)
 from tilewright.arrays.frameworks import hook
 from tilewright.base.errors import ArgumentTypeError
-from tilewright.catalog.arguments.grouped import GroupedArguments, ScaledGroupedArguments
+from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
 from tilewright.ops.quantized_products import quantized_product
 from tilewright.runtime import dynamo
 

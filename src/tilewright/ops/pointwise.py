@@ -11,7 +11,9 @@ from tilewright.arrays.frameworks import framework_of, known
 from tilewright.arrays.view import HOST
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.arguments.elementwise import (
+from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
+from tilewright.catalog.selection import plan_of, require_kernel
+from tilewright.kernels.pointwise.arguments import (
     ElementwiseArguments,
     FillArguments,
     PointwiseArguments,
@@ -19,8 +21,6 @@ from tilewright.catalog.arguments.elementwise import (
     require_fit,
     require_function,
 )
-from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
-from tilewright.catalog.selection import plan_of, require_kernel
 from tilewright.lang.functions import callee
 from tilewright.lang.keys import key_of, never_changes
 from tilewright.lang.values import Value

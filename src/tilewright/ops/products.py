@@ -9,10 +9,10 @@ from tilewright.arrays.frameworks import hook
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import Quantized
 from tilewright.base.bounded import Choices
-from tilewright.catalog.arguments.fusion import ACTIVATIONS, Fusion, fusion_of
-from tilewright.catalog.arguments.gemm import GemmArguments, extra_names, require_sequence
 from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
 from tilewright.catalog.selection import plan_of, require_kernel
+from tilewright.kernels.gemm.arguments import GemmArguments, extra_names, require_sequence
+from tilewright.kernels.gemm.fusion import ACTIVATIONS, Fusion, fusion_of
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
 from tilewright.ops.quantized_products import quantized_product

@@ -10,8 +10,8 @@ from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_fo
 from tilewright.arrays.quantized import REAL_DTYPES, Quantized, assemble, is_odd
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.arguments.quantize import DEQUANTIZE, QUANTIZE, Conversion, QuantizeArguments, taken_apart
 from tilewright.catalog.selection import plan_of, require_kernel
+from tilewright.kernels.quantize.arguments import DEQUANTIZE, QUANTIZE, Conversion, QuantizeArguments, taken_apart
 from tilewright.lang.math import isfinite
 from tilewright.ops.pointwise import elementwise
 from tilewright.ops.rows import over_rows

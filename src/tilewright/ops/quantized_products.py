@@ -14,13 +14,13 @@ from tilewright.arrays.view import View
 from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
-from tilewright.catalog.arguments.fusion import Fusion, fusion_of
-from tilewright.catalog.arguments.gemm import GemmArguments, extra_names, require_sequence
 from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
-from tilewright.catalog.arguments.scaled_gemm import OUT_NAMES, ScaledGemmArguments, can_fuse, default_dtype
-from tilewright.catalog.arguments.scaling import Scheme, array_names, taken_apart
 from tilewright.catalog.arguments.stand_ins import ArraySpec, stand_in_view
 from tilewright.catalog.selection import by_cost, plan_of, require_kernel
+from tilewright.kernels.gemm.arguments import GemmArguments, extra_names, require_sequence
+from tilewright.kernels.gemm.fusion import Fusion, fusion_of
+from tilewright.kernels.gemm.quantized.arguments import OUT_NAMES, ScaledGemmArguments, can_fuse, default_dtype
+from tilewright.kernels.gemm.quantized.schemes import Scheme, array_names, taken_apart
 from tilewright.lang.keys import key_of
 from tilewright.ops import quantize as quantising
 from tilewright.ops.intermediates import intermediate

@@ -10,9 +10,9 @@ from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import as_axes
 from tilewright.catalog.arguments.outputs import require_outputs
-from tilewright.catalog.arguments.reduction import ReductionArguments, Request
-from tilewright.catalog.arguments.signatures import SIGNATURES
 from tilewright.catalog.selection import plan_of, require_kernel
+from tilewright.kernels.reduce.arguments import ReductionArguments, Request
+from tilewright.kernels.reduce.signatures import SIGNATURES
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import as_number, describe
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher

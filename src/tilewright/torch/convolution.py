@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from tilewright.catalog.arguments.conv import names_of
-from tilewright.catalog.arguments.window import result_order, settings_of, window_of
+from tilewright.kernels.conv.arguments import names_of
+from tilewright.kernels.conv.window import result_order, settings_of, window_of
 from tilewright.ops.conv import convolve
 from tilewright.torch.gradients.autocast import is_casting, lowered, without_autocast
 from tilewright.torch.gradients.calls import is_traced, needs_gradient

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tilewright.catalog.arguments.gemm import extra_names
-from tilewright.catalog.arguments.signatures import SIGNATURES
+from tilewright.kernels.gemm.arguments import extra_names
+from tilewright.kernels.reduce.signatures import SIGNATURES
 from tilewright.ops.losses import Loss
 from tilewright.ops.products import multiply
 from tilewright.ops.rows import over_rows

@@ -38,6 +38,7 @@ class Arguments(abc.ABC):
     """
 
     name: ClassVar[str]
+    _tunable = False
 
     operands: dict[str, View]
     function: Any

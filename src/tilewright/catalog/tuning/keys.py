@@ -3,7 +3,7 @@
 from tilewright import driver
 from tilewright.arrays import dtypes
 from tilewright.arrays.view import View
-from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.machine import Machine
 from tilewright.targets.cpu import processor_name
 
@@ -17,7 +17,7 @@ def device_key(machine: Machine) -> str:
     return f"{name}, {machine.vendor.name} {machine.architecture or machine.target.name}, {machine.units} units"
 
 
-def class_key(args: GemmArguments, tf32: bool, invariant: bool) -> str:
+def class_key(args: Arguments, tf32: bool, invariant: bool) -> str:
     """Products that are alike enough to share a winner."""
     a, b, out, axes = args.a, args.b, args.out, args._unit_axes
     parts = (

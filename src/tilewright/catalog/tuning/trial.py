@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tilewright import driver
 from tilewright.arrays.view import View
 from tilewright.base.errors import Error
-from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.tuning import checks
 from tilewright.catalog.tuning.scratch import Memory, Scratch
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     failures: dict[str, str]
 
 
-def race(args: GemmArguments, call: Call, kernels: Sequence[Kernel[Any]], step: Callable[[], None]) -> Outcome:
+def race(args: Arguments, call: Call, kernels: Sequence[Kernel[Any]], step: Callable[[], None]) -> Outcome:
     """Takes only layouts and numbers from `call`. It calls `step` after each kernel's first run."""
     samplers: dict[str, Callable[[], float]] = {}
     outcome = Outcome({}, {})
@@ -59,7 +59,7 @@ def race(args: GemmArguments, call: Call, kernels: Sequence[Kernel[Any]], step: 
 class _Trial:
     """One set of outputs and, on a GPU, enough sets of operands for none to be found in L2."""
 
-    def __init__(self, args: GemmArguments, call: Call, workspace_bytes: int, held: contextlib.ExitStack) -> None:
+    def __init__(self, args: Arguments, call: Call, workspace_bytes: int, held: contextlib.ExitStack) -> None:
         device, count = args.machine.device, 1
         assert device is not None
         self._stream = None
@@ -82,7 +82,7 @@ class _Trial:
 
         sets = [(scratch(call.items[0]), scratch(call.items[1])) for _ in range(count)]
         contents = [operand.integers(-2, 2) for operand in sets[0]]
-        self._calls: list[tuple[GemmArguments, Call]] = []
+        self._calls: list[tuple[Arguments, Call]] = []
         names, handle = [*call.names, "workspace"], None if self._stream is None else self._stream.handle
         for a, b in sets:
             a.memory.write(contents[0])
@@ -96,7 +96,7 @@ class _Trial:
     def run(self, kernel: Kernel[Any]) -> tuple[list[Any], Callable[[], float]]:
         """Host copies of the outputs' memory, and what times the kernel."""
 
-        def launched(args: GemmArguments, call: Call) -> timing.Launch:
+        def launched(args: Arguments, call: Call) -> timing.Launch:
             return timing.launched(lambda _: kernel._planned(args, call, None, call.items[-1]), call)
 
         for memory in (self._workspace, *(x.memory for x in self._outputs)):

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright import driver
 from tilewright.base.callers import warn
 from tilewright.base.errors import Error
-from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.tuning import file
 from tilewright.catalog.tuning.file import TuningFileError, Winner
@@ -28,7 +28,7 @@ class TuningError(Error, RuntimeError):
     """No kernel could be timed."""
 
 
-def tune_if_new(winners: Winners, args: GemmArguments, call: Call, ranking: list[Kernel[Any]]) -> bool:
+def tune_if_new(winners: Winners, args: Arguments, call: Call, ranking: list[Kernel[Any]]) -> bool:
     """Tunes a call's class unless it has a winner. False if that must wait for a later call."""
     key = winners.key(args)
     if winners.position(key, ranking) is not None or key in winners.given_up:
@@ -46,7 +46,7 @@ def tune_if_new(winners: Winners, args: GemmArguments, call: Call, ranking: list
 
 def tune(
     winners: Winners,
-    args: GemmArguments,
+    args: Arguments,
     call: Call,
     ranking: list[Kernel[Any]],
     *,
@@ -86,7 +86,7 @@ def _drained(call: Call) -> bool:
     return True
 
 
-def _winner(winners: Winners, args: GemmArguments, call: Call, ranking: list[Kernel[Any]], count: int) -> Winner:
+def _winner(winners: Winners, args: Arguments, call: Call, ranking: list[Kernel[Any]], count: int) -> Winner:
     from tilewright.catalog.tuning import trial  # it imports NumPy
 
     key = winners.key(args)

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.base.bounded import Choices, forget_choices
 from tilewright.base.callers import warn
 from tilewright.base.options import options
-from tilewright.catalog.arguments.gemm import GemmArguments
+from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.tuning import file
@@ -56,7 +56,7 @@ class Winners:
         """Takes in what other processes have added."""
         self.by_class = file.read(self.path, self.device) | _unsaved.get((self.path, self.device), {})
 
-    def key(self, args: GemmArguments) -> str:
+    def key(self, args: Arguments) -> str:
         return class_key(args, self._tf32, self.invariant)
 
     def keep_unsaved(self, key: str, winner: Winner) -> None:
@@ -75,7 +75,7 @@ class Winners:
                     return position
         return None
 
-    def reordered(self, args: GemmArguments, ranking: list[Kernel[Any]]) -> list[Kernel[Any]]:
+    def reordered(self, args: Arguments, ranking: list[Kernel[Any]]) -> list[Kernel[Any]]:
         """The winner goes first, except that it does not pass a kernel which claims precedence and was not timed."""
         if not (position := self.position(key := self.key(args), ranking)):
             return ranking

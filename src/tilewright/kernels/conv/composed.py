@@ -10,20 +10,20 @@ from typing import Any
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
 from tilewright.catalog import LanguageKernel, Launch
-from tilewright.catalog.arguments.conv import ConvArguments
-from tilewright.catalog.arguments.window import Window
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.conv import costs
+from tilewright.kernels.conv.arguments import ConvArguments
 from tilewright.kernels.conv.gathering import GatheringReader
 from tilewright.kernels.conv.geometry import Geometry
 from tilewright.kernels.conv.im2col import FilterReader, Im2colReader, as_im2col, over_window, unless_offsets_fit
 from tilewright.kernels.conv.packing import PACK_THREADS, as_rows, pack, pack_filters, packed
+from tilewright.kernels.conv.window import Window
 from tilewright.kernels.gemm.composed import ComposedGemm
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.functions import composed_gemm, reader_of
-from tilewright.kernels.gemm.geometry import Operand
-from tilewright.kernels.gemm.passages import MAX_COORDINATE, Later, Passage
-from tilewright.kernels.gemm.readers import Reader
+from tilewright.kernels.gemm.kernel import composed_gemm, reader_of
+from tilewright.kernels.gemm.operand_specs import MAX_COORDINATE, Later, Passage
+from tilewright.kernels.tile.geometry import Operand
+from tilewright.kernels.tile.readers import Reader
 from tilewright.lang.parameters import VECTOR_BYTES, Spec
 from tilewright.tma import rules
 

@@ -3,12 +3,12 @@
 import math
 
 from tilewright.base.options import options
-from tilewright.catalog.arguments.conv import ConvArguments
-from tilewright.kernels.gemm import costs
+from tilewright.kernels.conv.arguments import ConvArguments
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.geometry import Operand
-from tilewright.kernels.gemm.layouts import WIDEST_SWIZZLE
-from tilewright.kernels.gemm.tiles.wgmma import WGMMA_ROWS
+from tilewright.kernels.gemm.configs import costs
+from tilewright.kernels.tile.geometry import Operand
+from tilewright.kernels.tile.layouts import WIDEST_SWIZZLE
+from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
 
 _UNSHARED_ROW = 1.0  # the further weight of a row that no other multiprocessor asks the L2 cache for at that time
 _HIDDEN_SHARE = 0.12  # of loads that the products hide, which still take power from them

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from tilewright.kernels.conv.composed import ComposedConv
-from tilewright.kernels.gemm import portable
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.family import tensor_core_dtype
-from tilewright.kernels.gemm.mainloops import DoubleBuffered, Multistage, SingleStage
-from tilewright.kernels.gemm.stores import DirectStore
-from tilewright.kernels.gemm.strategies import AsyncCyclic, SyncCyclic, SyncStrided
-from tilewright.kernels.gemm.tiles.mma import MmaTile
-from tilewright.kernels.gemm.tiles.registers import RegisterTile
+from tilewright.kernels.gemm.configs import portable
+from tilewright.kernels.gemm.configs.family import tensor_core_dtype
+from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
+from tilewright.kernels.tile.mma.mma_sync import MmaTile
+from tilewright.kernels.tile.mma.registers import RegisterTile
+from tilewright.kernels.tile.stores import DirectStore
+from tilewright.kernels.tile.strategies import AsyncCyclic, SyncCyclic, SyncStrided
 from tilewright.targets.cpu import CPU
 
 _LINES, _ELEMENTS = AsyncCyclic(), SyncCyclic(line_bytes=1, aligned=False)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.kernels.conv.geometry import Geometry, digits
-from tilewright.kernels.gemm.readers import Reader
+from tilewright.kernels.tile.readers import Reader
 from tilewright.lang.values import Index
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
-from tilewright.catalog.arguments.conv import ConvArguments
-from tilewright.catalog.arguments.window import Window
+from tilewright.kernels.conv.arguments import ConvArguments
+from tilewright.kernels.conv.window import Window
 from tilewright.lang.values import Index
 from tilewright.runtime.specs import Scalar
 

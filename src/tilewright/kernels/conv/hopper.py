@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from tilewright.kernels.conv.composed import ComposedConv
 from tilewright.kernels.conv.sliding import HALO, TAPS, HaloTma, SlidingConv, SlidingSchedule, SlidingStore, SlidingTile
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.family import tensor_core_dtype
-from tilewright.kernels.gemm.layouts import WIDEST_SWIZZLE
-from tilewright.kernels.gemm.schedules import Persistent
-from tilewright.kernels.gemm.specialised import Cooperative, PingPong
-from tilewright.kernels.gemm.stores import DirectStore, TmaStore
-from tilewright.kernels.gemm.tiles.wgmma import WARPS, WGMMA_ROWS, WgmmaTile
-from tilewright.kernels.gemm.tma import Tma
+from tilewright.kernels.gemm.configs.family import tensor_core_dtype
+from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
+from tilewright.kernels.gemm.schedulers import Persistent
+from tilewright.kernels.tile.layouts import WIDEST_SWIZZLE
+from tilewright.kernels.tile.mma.wgmma import WARPS, WGMMA_ROWS, WgmmaTile
+from tilewright.kernels.tile.stores import DirectStore, TmaStore
+from tilewright.kernels.tile.tma import Tma
 
 _ROOM = 226 * 1024  # for the stages and the store
 _MAX_STAGES = 12

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import lang
-from tilewright.catalog.arguments.window import Window
 from tilewright.kernels.common import divide
 from tilewright.kernels.conv.geometry import Geometry
-from tilewright.kernels.gemm.readers import Reader
+from tilewright.kernels.conv.window import Window
+from tilewright.kernels.tile.readers import Reader
 from tilewright.lang.values import Index
 from tilewright.tma.spec import MapSpec
 

@@ -11,22 +11,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
-from tilewright.catalog.arguments.conv import ConvArguments
-from tilewright.catalog.arguments.window import Window
 from tilewright.kernels.common import divide
+from tilewright.kernels.conv.arguments import ConvArguments
 from tilewright.kernels.conv.composed import ComposedConv
 from tilewright.kernels.conv.geometry import Divisor, Geometry
+from tilewright.kernels.conv.window import Window
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.fragments import Fragments
-from tilewright.kernels.gemm.geometry import BlockShape, Place, Problem, Sheet
-from tilewright.kernels.gemm.layouts import CHUNK_BYTES, GROUP_ROWS, SwizzledLayout
-from tilewright.kernels.gemm.schedules import Persistent, Walk
-from tilewright.kernels.gemm.stages import Stage
-from tilewright.kernels.gemm.stores import StagedStore
-from tilewright.kernels.gemm.strategies import Share
-from tilewright.kernels.gemm.tiles.base import DEPTH_BYTES, WARP_ROWS, Step
-from tilewright.kernels.gemm.tiles.wgmma import WGMMA_ROWS, WgmmaTile, descriptor_of, nbytes_to
-from tilewright.kernels.gemm.tma import MAX_BOX, Tma
+from tilewright.kernels.gemm.schedulers import Persistent, Walk
+from tilewright.kernels.tile.fragments import Fragments
+from tilewright.kernels.tile.geometry import BlockShape, Place, Problem, Sheet
+from tilewright.kernels.tile.layouts import CHUNK_BYTES, GROUP_ROWS, SwizzledLayout
+from tilewright.kernels.tile.mma.base import DEPTH_BYTES, WARP_ROWS, Step
+from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile, descriptor_of, nbytes_to
+from tilewright.kernels.tile.stages import Stage
+from tilewright.kernels.tile.stores import StagedStore
+from tilewright.kernels.tile.strategies import Share
+from tilewright.kernels.tile.tma import MAX_BOX, Tma
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, where
 from tilewright.runtime.specs import Scalar

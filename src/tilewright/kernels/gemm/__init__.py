@@ -7,22 +7,28 @@ from tilewright.kernels.gemm.accumulators import (
     PromotedAccumulator,
     ScaledAccumulator,
 )
-from tilewright.kernels.gemm.ampere import AmpereGemm
 from tilewright.kernels.gemm.composed import ComposedGemm
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.geometry import Operand
-from tilewright.kernels.gemm.hopper import HopperGemm
-from tilewright.kernels.gemm.layouts import ContiguousLayout, StridedLayout, SwizzledLayout
-from tilewright.kernels.gemm.mainloops import DoubleBuffered, Multistage, SingleStage
-from tilewright.kernels.gemm.portable import PortableGemm
-from tilewright.kernels.gemm.readers import Reader, ScaledReader, StridedReader, TmaReader
-from tilewright.kernels.gemm.scaled_hopper import HopperScaledGemm
-from tilewright.kernels.gemm.scaled_portable import AmpereScaledGemm, PortableScaledGemm
-from tilewright.kernels.gemm.scales import Scales
-from tilewright.kernels.gemm.schedules import Persistent, SplitK, TilePerBlock
-from tilewright.kernels.gemm.specialised import Cooperative, PingPong
-from tilewright.kernels.gemm.stores import DirectStore, StagedStore, TmaStore
-from tilewright.kernels.gemm.strategies import (
+from tilewright.kernels.gemm.configs.ampere import AmpereGemm
+from tilewright.kernels.gemm.configs.hopper import HopperGemm
+from tilewright.kernels.gemm.configs.portable import PortableGemm
+from tilewright.kernels.gemm.configs.scaled_hopper import HopperScaledGemm
+from tilewright.kernels.gemm.configs.scaled_portable import AmpereScaledGemm, PortableScaledGemm
+from tilewright.kernels.gemm.configs.weights import HopperWeightsGemm
+from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
+from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
+from tilewright.kernels.gemm.quantized.scales import Scales
+from tilewright.kernels.gemm.quantized.weights_accumulator import DequantizingAccumulator
+from tilewright.kernels.gemm.quantized.weights_mma import DequantizingTile
+from tilewright.kernels.gemm.schedulers import Persistent, SplitK, TilePerBlock
+from tilewright.kernels.tile.geometry import Operand
+from tilewright.kernels.tile.layouts import ContiguousLayout, StridedLayout, SwizzledLayout
+from tilewright.kernels.tile.mma.mma_sync import MmaTile, StageReader
+from tilewright.kernels.tile.mma.registers import RegisterTile
+from tilewright.kernels.tile.mma.wgmma import WgmmaTile
+from tilewright.kernels.tile.readers import Reader, ScaledReader, StridedReader, TmaReader
+from tilewright.kernels.tile.stores import DirectStore, StagedStore, TmaStore
+from tilewright.kernels.tile.strategies import (
     AsyncCooperative,
     AsyncCyclic,
     AsyncStrided,
@@ -32,13 +38,7 @@ from tilewright.kernels.gemm.strategies import (
     SyncStrided,
     SyncTilewise,
 )
-from tilewright.kernels.gemm.tiles.dequantizing import DequantizingTile
-from tilewright.kernels.gemm.tiles.mma import MmaTile, StageReader
-from tilewright.kernels.gemm.tiles.registers import RegisterTile
-from tilewright.kernels.gemm.tiles.wgmma import WgmmaTile
-from tilewright.kernels.gemm.tma import Tma
-from tilewright.kernels.gemm.weights import HopperWeightsGemm
-from tilewright.kernels.gemm.weights_accumulator import DequantizingAccumulator
+from tilewright.kernels.tile.tma import Tma
 
 __all__ = [
     "AsyncCooperative",

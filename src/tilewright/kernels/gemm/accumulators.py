@@ -7,11 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
-from tilewright.kernels.gemm.fragments import FragmentLayout
-from tilewright.kernels.gemm.geometry import BlockShape, Place
-from tilewright.kernels.gemm.scales import Scales
-from tilewright.kernels.gemm.sides import Side
-from tilewright.kernels.gemm.tiles.base import Step, Tile
+from tilewright.kernels.gemm.quantized.scale_loads import Side
+from tilewright.kernels.gemm.quantized.scales import Scales
+from tilewright.kernels.tile.fragments import FragmentLayout
+from tilewright.kernels.tile.geometry import BlockShape, Place
+from tilewright.kernels.tile.mma.base import Step, Tile
 from tilewright.lang.math import isfinite
 from tilewright.lang.values import Index, where
 

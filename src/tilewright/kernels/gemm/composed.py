@@ -11,20 +11,20 @@ from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch
-from tilewright.catalog.arguments.gemm import DEEPEST_INT32_SUM, GemmArguments
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.driver.function import MAX_GRID
 from tilewright.driver.residency import shared_limit
 from tilewright.kernels.common import can_start_early
-from tilewright.kernels.gemm import costs
-from tilewright.kernels.gemm.functions import SUM_LANES, SUM_THREADS, composed_gemm, reader_of, sum_of_parts
-from tilewright.kernels.gemm.geometry import BlockShape, Operand
-from tilewright.kernels.gemm.passages import MAX_COORDINATE, Later, Passage
-from tilewright.kernels.gemm.readers import Reader
-from tilewright.kernels.gemm.scales import Scales
-from tilewright.kernels.gemm.stores import TmaStore
-from tilewright.kernels.gemm.tma import Tma
+from tilewright.kernels.gemm.arguments import DEEPEST_INT32_SUM, GemmArguments
+from tilewright.kernels.gemm.configs import costs
+from tilewright.kernels.gemm.kernel import SUM_LANES, SUM_THREADS, composed_gemm, reader_of, sum_of_parts
+from tilewright.kernels.gemm.operand_specs import MAX_COORDINATE, Later, Passage
+from tilewright.kernels.gemm.quantized.scales import Scales
+from tilewright.kernels.tile.geometry import BlockShape, Operand
+from tilewright.kernels.tile.readers import Reader
+from tilewright.kernels.tile.stores import TmaStore
+from tilewright.kernels.tile.tma import Tma
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed, Spec
 from tilewright.lang.threads import HOPPER

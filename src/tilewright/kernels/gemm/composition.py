@@ -7,25 +7,25 @@ from typing import Any, cast
 from tilewright import lang
 from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
-from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.selection import Recipe
 from tilewright.kernels.gemm.accumulators import PlainAccumulator, WideningAccumulator, require_fit
+from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composed import ComposedGemm, kernel_of
-from tilewright.kernels.gemm.epilogues import Finisher
-from tilewright.kernels.gemm.geometry import BlockShape, Operand, Problem, Sheet, ceil_div
-from tilewright.kernels.gemm.layouts import CHUNK_BYTES
-from tilewright.kernels.gemm.loaders import Loader
-from tilewright.kernels.gemm.mainloops import Mainloop
-from tilewright.kernels.gemm.readers import GatedReader, Reader
+from tilewright.kernels.gemm.epilogue import Finisher
+from tilewright.kernels.gemm.mainloops.lockstep import Mainloop
+from tilewright.kernels.gemm.quantized.scales import Scales
 from tilewright.kernels.gemm.routes import Route
-from tilewright.kernels.gemm.scales import Scales
-from tilewright.kernels.gemm.schedules import TilePerBlock
-from tilewright.kernels.gemm.stages import Stage, buffer_bytes
-from tilewright.kernels.gemm.stores import DirectStore, Writer
-from tilewright.kernels.gemm.strategies import Strategy
-from tilewright.kernels.gemm.tiles.base import Tile
-from tilewright.kernels.gemm.tma import Tma
+from tilewright.kernels.gemm.schedulers import TilePerBlock
 from tilewright.kernels.gemm.work import Work
+from tilewright.kernels.tile.geometry import BlockShape, Operand, Problem, Sheet, ceil_div
+from tilewright.kernels.tile.layouts import CHUNK_BYTES
+from tilewright.kernels.tile.loaders import Loader
+from tilewright.kernels.tile.mma.base import Tile
+from tilewright.kernels.tile.readers import GatedReader, Reader
+from tilewright.kernels.tile.stages import Stage, buffer_bytes
+from tilewright.kernels.tile.stores import DirectStore, Writer
+from tilewright.kernels.tile.strategies import Strategy
+from tilewright.kernels.tile.tma import Tma
 from tilewright.runtime.shapes import MAX_BLOCK_THREADS
 from tilewright.tma.descriptor import TensorMapDescriptor, view_of
 from tilewright.tma.maps import tensor_map

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from tilewright.kernels.gemm.geometry import Sheet
-from tilewright.kernels.gemm.loaders import MAX_TASKS
-from tilewright.kernels.gemm.mainloops import Mainloop
-from tilewright.kernels.gemm.strategies import Share, Strategy
+from tilewright.kernels.gemm.mainloops.lockstep import Mainloop
+from tilewright.kernels.tile.geometry import Sheet
+from tilewright.kernels.tile.loaders import MAX_TASKS
+from tilewright.kernels.tile.strategies import Share, Strategy
 
 
 class Route(NamedTuple):

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import DType
 from tilewright.kernels.gemm.accumulators import PlainAccumulator, Team
-from tilewright.kernels.gemm.fragments import Fragments
-from tilewright.kernels.gemm.geometry import BlockShape, Place
-from tilewright.kernels.gemm.loaders import Feed, Loader
-from tilewright.kernels.gemm.schedules import Walk
-from tilewright.kernels.gemm.sharing import feed_of
-from tilewright.kernels.gemm.sides import Side
-from tilewright.kernels.gemm.stores import Writer
-from tilewright.kernels.gemm.tiles.base import Step, Tile
+from tilewright.kernels.gemm.grouped.multicast import feed_of
+from tilewright.kernels.gemm.quantized.scale_loads import Side
+from tilewright.kernels.gemm.schedulers import Walk
+from tilewright.kernels.tile.fragments import Fragments
+from tilewright.kernels.tile.geometry import BlockShape, Place
+from tilewright.kernels.tile.loaders import Feed, Loader
+from tilewright.kernels.tile.mma.base import Step, Tile
+from tilewright.kernels.tile.stores import Writer
 from tilewright.lang.values import Index
 
 

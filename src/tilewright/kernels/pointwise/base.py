@@ -5,10 +5,10 @@ from typing import Any
 
 from tilewright.arrays.view import View
 from tilewright.catalog import KernelDesign, KernelMetadata, TensorAttributes
-from tilewright.catalog.arguments.elementwise import PointwiseArguments
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import can_start_early
+from tilewright.kernels.pointwise.arguments import PointwiseArguments
 from tilewright.lang.parameters import VECTOR_BYTES, ZERO, Fixed, TensorSpec
 from tilewright.runtime.kernel import KernelFunction
 

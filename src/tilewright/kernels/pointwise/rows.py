@@ -9,8 +9,8 @@ from typing import Any, Self
 from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch
-from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments, PointwiseArguments
 from tilewright.kernels.common import begin, cluster_number, permuted, unravel
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments
 from tilewright.kernels.pointwise.base import Pointwise
 from tilewright.kernels.pointwise.lines import Span, spots, transform, transform_each
 from tilewright.lang.trace import current

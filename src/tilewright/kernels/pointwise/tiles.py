@@ -9,8 +9,8 @@ from typing import Any, Self
 from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch
-from tilewright.catalog.arguments.elementwise import ElementwiseArguments, PointwiseArguments
 from tilewright.kernels.common import begin, is_constant, permuted, unravel
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, PointwiseArguments
 from tilewright.kernels.pointwise.base import Pointwise
 from tilewright.kernels.pointwise.lines import Span, Spot, spots, transform
 from tilewright.lang.values import where

@@ -11,16 +11,16 @@ from tilewright.arrays.quantized import PARTS
 from tilewright.arrays.view import View
 from tilewright.base.options import options
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
-from tilewright.catalog.arguments.quantize import DEQUANTIZE, NORMS, QuantizeArguments, is_by_rows
 from tilewright.catalog.providers.builtin import BuiltinKernel, format_trait
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import can_start_early
 from tilewright.kernels.quantize import patches
+from tilewright.kernels.quantize.arguments import DEQUANTIZE, NORMS, QuantizeArguments, is_by_rows
 from tilewright.kernels.quantize.patches import PatchTask
 from tilewright.kernels.quantize.rows import quantize_rows
 from tilewright.kernels.quantize.teams import RowTask
-from tilewright.kernels.reduce import designs
-from tilewright.kernels.reduce.design import GATHERED, WHOLE, Design
+from tilewright.kernels.reduce import configs
+from tilewright.kernels.reduce.config import GATHERED, WHOLE, Design
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed, TensorSpec
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.runtime.specs import NARROW_LIMIT
@@ -94,15 +94,15 @@ class QuantizingRowKernel(Quantizer):
 
     def cost(self, args: Any) -> float:
         rows = _MANY_ROWS if options.batch_invariant and args.function in NORMS else args.rows
-        return designs.cycles(self._task.design, args, rows, self._element_bytes) if self._holds(args) else math.inf
+        return configs.cycles(self._task.design, args, rows, self._element_bytes) if self._holds(args) else math.inf
 
     def _steps(self, args: QuantizeArguments) -> list[Step]:
         return [(quantize_rows, self._task.design.threads, 1)]
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
         task, operands = self._task, _named(args, *PARTS, "summed", *args._conversion.inputs)
-        shares = designs.parts(task.design, args)
-        return Launch(Fixed(task, task), shares, *operands, grid=designs.groups(task.design, args.rows) * shares)
+        shares = configs.parts(task.design, args)
+        return Launch(Fixed(task, task), shares, *operands, grid=configs.groups(task.design, args.rows) * shares)
 
     def _holds(self, args: QuantizeArguments) -> bool:
         return self._task.design.loops or args.size <= self._task.elements_per_step
@@ -194,5 +194,5 @@ def _row_tasks(args: QuantizeArguments, mode: str) -> Iterator[RowTask]:
             )
             tasks = (task._replace(design=design, seats=seats) for seats in teams if seats <= width)
             fitting = next((x for x in tasks if depth % x.deep == 0), None)
-            if fitting is not None and registers * design.threads <= designs.REGISTERS:
+            if fitting is not None and registers * design.threads <= configs.REGISTERS:
                 yield fitting

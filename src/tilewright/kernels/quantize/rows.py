@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import lang
-from tilewright.catalog.arguments.quantize import QUANTIZE
-from tilewright.catalog.arguments.signatures import SIGNATURES
 from tilewright.kernels.common import begin
+from tilewright.kernels.quantize.arguments import QUANTIZE
 from tilewright.kernels.quantize.lines import Parts
 from tilewright.kernels.quantize.rounding import as_float32, largest_of, reciprocal
 from tilewright.kernels.quantize.teams import InTeams, RowTask
-from tilewright.kernels.reduce import designs, exchange
+from tilewright.kernels.reduce import configs, exchange
 from tilewright.kernels.reduce.layouts import Line
 from tilewright.kernels.reduce.programs import PROGRAMS
 from tilewright.kernels.reduce.reducers import LARGEST, pairwise
 from tilewright.kernels.reduce.row import WHOLLY, Row
+from tilewright.kernels.reduce.signatures import SIGNATURES
 from tilewright.lang.conversions import working
 from tilewright.lang.math import maximum
 from tilewright.lang.trace import current
@@ -114,7 +114,7 @@ def quantize_rows(task: RowTask, shares: Any, values: Any, scales: Any, zeros: A
     """`shares` blocks take each row. `inputs` are those of the function."""
     x, design = inputs[0], task.design
     layout = InTeams(task, x.shape, shares.to(current().index_dtype) if design.splits else 1)
-    current().resident_blocks = designs.resident_blocks(design)
+    current().resident_blocks = configs.resident_blocks(design)
     begin(task.starts_early)
     row = QuantizingRow(task, layout, Parts(task.fmt, values, scales, zeros), working(x.dtype) is not x.dtype)
     if task.function == QUANTIZE:

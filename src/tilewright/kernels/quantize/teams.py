@@ -8,7 +8,7 @@ from tilewright.arrays.quant_format import WHOLE as WHOLE_AXIS
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.kernels.common import divide
 from tilewright.kernels.quantize.lines import lanes_before, load_line, store_line
-from tilewright.kernels.reduce.design import WHOLE, Design
+from tilewright.kernels.reduce.config import WHOLE, Design
 from tilewright.kernels.reduce.layouts import Along, Line
 from tilewright.lang.values import Index
 

@@ -10,17 +10,17 @@ from tilewright import lang
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.options import options
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
-from tilewright.catalog.arguments.reduction import ReductionArguments
-from tilewright.catalog.arguments.signatures import COLUMN, FULL, ROW, SIGNATURES, TABLE
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import begin, can_start_early
-from tilewright.kernels.reduce import designs
-from tilewright.kernels.reduce.design import RAGGED, WHOLE, Design
+from tilewright.kernels.reduce import configs
+from tilewright.kernels.reduce.arguments import ReductionArguments
+from tilewright.kernels.reduce.config import RAGGED, WHOLE, Design
 from tilewright.kernels.reduce.layouts import Across, Along
 from tilewright.kernels.reduce.programs import PROGRAMS
 from tilewright.kernels.reduce.reducers import MAX_STATE
 from tilewright.kernels.reduce.row import COLLECTING, LEAVING, WHOLLY, Row
+from tilewright.kernels.reduce.signatures import COLUMN, FULL, ROW, SIGNATURES, TABLE
 from tilewright.lang.conversions import working
 from tilewright.lang.parameters import VECTOR_BYTES, ZERO, Fixed, TensorSpec
 from tilewright.lang.threads import HOPPER, announce_block
@@ -52,7 +52,7 @@ def reduce_rows(task: Task, backwards: Any, parts: Any, shelf: Any, *operands: A
     where = design, full[0].shape, task.kept, parts.to(current().index_dtype) if design.splits else 1, backwards
     aligned = next((x for x in full if x._memory.alignment >= VECTOR_BYTES), None)
     layout = Across(*where) if design.across else Along(*where, aligned)
-    current().resident_blocks = designs.resident_blocks(design)
+    current().resident_blocks = configs.resident_blocks(design)
     if design.cluster > 1:
         announce_block()
     begin(task.starts_early)
@@ -83,7 +83,7 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
     @classmethod
     def generate_kernels(cls, args: ReductionArguments) -> Iterator[Self]:
         by_mode: dict[str, dict[str, TensorAttributes]] = {}
-        for design in designs.designs_for(args):
+        for design in configs.designs_for(args):
             if design.mode not in by_mode:
                 by_mode[design.mode] = {name: _attributes(args, name, design.mode) for name in args.operands}
             yield cls(args, design, by_mode[design.mode])
@@ -111,7 +111,7 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
         design = self._task.design
         if not design.loops and args.size > design.elements_per_step:
             return math.inf
-        return designs.cycles(design, args, _MANY_ROWS if _is_invariant(args) else args.rows, self._element_bytes)
+        return configs.cycles(design, args, _MANY_ROWS if _is_invariant(args) else args.rows, self._element_bytes)
 
     def workspace_bytes(self, args: ReductionArguments) -> int:
         return 8 * math.prod(self._shelf_shape(args)) if self._chains else 0
@@ -122,7 +122,7 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
 
     def launch(self, args: ReductionArguments, workspace: View | None) -> Launch:
         design, values = self._task.design, [_NONE if x is None else x for x in args.values.values()]
-        blocks, parts = designs.groups(design, args.rows) * design.cluster, designs.parts(design, args)
+        blocks, parts = configs.groups(design, args.rows) * design.cluster, configs.parts(design, args)
         direction = EITHER_WAY if design.loops and not design.across and design.threads > 1 else FORWARDS
 
         def phase(number: int, parts: int, shelf: Any) -> Launch:
@@ -140,8 +140,8 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
 
     def _shelf_shape(self, args: ReductionArguments) -> tuple[int, int, int]:
         design = self._task.design
-        slots = designs.groups(design, args.rows) * design.rows_per_block
-        return MAX_STATE, designs.parts(design, args), max(slots, 2)  # so that no other stride is 1
+        slots = configs.groups(design, args.rows) * design.rows_per_block
+        return MAX_STATE, configs.parts(design, args), max(slots, 2)  # so that no other stride is 1
 
     def _traits(self, args: ReductionArguments) -> dict[str, str]:
         return {"number of kept axes": str(args.kept)}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.kernels.common import cluster_number, divide, is_constant, unravel
-from tilewright.kernels.reduce.design import RAGGED, WHOLE, Design
+from tilewright.kernels.reduce.config import RAGGED, WHOLE, Design
 from tilewright.lang.math import minimum
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.lang.values import Index, where

@@ -9,7 +9,7 @@ from typing import Any
 import tilewright as tw
 from tilewright.arrays.dtypes import as_dtype, promote
 from tilewright.catalog.arguments.axes import axes_named
-from tilewright.catalog.arguments.signatures import FULL, NUMBER, SIGNATURES
+from tilewright.kernels.reduce.signatures import FULL, NUMBER, SIGNATURES
 from tilewright.ops.rows import over_rows
 from tilewright.torch.gradients.rule import Rule, Tensor, dense, rounded_once, torch_dtype
 

@@ -10,7 +10,7 @@ import torch
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.quant_format import QuantFormat, require_axes
 from tilewright.arrays.quantized import PARTS, REAL_DTYPES, Quantized, assemble
-from tilewright.catalog.arguments.quantize import QUANTIZE, Conversion
+from tilewright.kernels.quantize.arguments import QUANTIZE, Conversion
 from tilewright.ops import quantize as plain
 from tilewright.torch.gradients.calls import is_traced, needs_gradient
 from tilewright.torch.gradients.operators import define

@@ -7,7 +7,7 @@ import torch
 
 from tilewright.arrays.view import View
 from tilewright.catalog.arguments.axes import broadcast_shapes
-from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.torch.takeover import strides

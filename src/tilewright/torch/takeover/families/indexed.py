@@ -7,8 +7,8 @@ import torch
 from tilewright.arrays.dtypes import float16, float32, int16
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError
-from tilewright.catalog.arguments.elementwise import ElementwiseArguments, FillArguments
 from tilewright.catalog.workspace import ALIGNMENT
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
 from tilewright.lang.keys import key_of
 from tilewright.lang.values import where
 from tilewright.ops.losses import require_indices

@@ -10,8 +10,8 @@ import tilewright.kernels.pointwise  # noqa: F401  (registers the kernels)
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.catalog.arguments.axes import broadcast_shapes
-from tilewright.catalog.arguments.elementwise import ElementwiseArguments, PointwiseArguments
 from tilewright.catalog.selection import plan_of
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, PointwiseArguments
 from tilewright.lang.conversions import working
 from tilewright.lang.keys import key_of
 from tilewright.lang.trace import current

@@ -10,9 +10,9 @@ import tilewright.kernels.gemm  # noqa: F401  (registers the kernels)
 from tilewright.arrays.frameworks.pytorch_private import bf16_reduction, fp16_reduction, fp32_precision
 from tilewright.base.options import options
 from tilewright.catalog.arguments.axes import broadcast_shapes
-from tilewright.catalog.arguments.fusion import Fusion, fusion_of
-from tilewright.catalog.arguments.gemm import GemmArguments
 from tilewright.catalog.selection import plan_of
+from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.fusion import Fusion, fusion_of
 from tilewright.lang.keys import key_of
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan

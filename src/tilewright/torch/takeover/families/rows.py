@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
 from tilewright.arrays.view import View
-from tilewright.catalog.arguments.reduction import ReductionArguments, Request
 from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.selection import select
+from tilewright.kernels.reduce.arguments import ReductionArguments, Request
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.torch.takeover.entries import part_of, require

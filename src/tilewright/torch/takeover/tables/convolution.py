@@ -16,9 +16,9 @@ from tilewright.arrays.frameworks.pytorch_private import (
 from tilewright.arrays.view import contiguous_strides
 from tilewright.base.errors import SetupError
 from tilewright.base.options import options
-from tilewright.catalog.arguments.conv import ConvArguments
-from tilewright.catalog.arguments.window import Settings, settings_of, window_of
 from tilewright.catalog.selection import plan_of
+from tilewright.kernels.conv.arguments import ConvArguments
+from tilewright.kernels.conv.window import Settings, settings_of, window_of
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, part_of, require

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-import tilewright.kernels.gemm.grouped  # noqa: F401  (registers the kernels)
+import tilewright.kernels.gemm.grouped.kernel  # noqa: F401  (registers the kernels)
 from tilewright.arrays.view import contiguous_strides
-from tilewright.catalog.arguments.gemm import GemmArguments
-from tilewright.catalog.arguments.grouped import GroupedArguments
 from tilewright.catalog.selection import plan_of
+from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan

@@ -8,9 +8,9 @@ import torch
 import tilewright.kernels.gemm  # noqa: F401  (registers the kernels)
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.quant_format import WHOLE, QuantFormat
-from tilewright.catalog.arguments.scaled_gemm import ScaledGemmArguments
-from tilewright.catalog.arguments.scaling import Scheme
 from tilewright.catalog.selection import plan_of
+from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
+from tilewright.kernels.gemm.quantized.schemes import Scheme
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan

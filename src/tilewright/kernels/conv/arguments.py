@@ -1,0 +1,157 @@
+"""The arguments of a convolution."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.view import View, contiguous_strides
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.axes import merge_axes
+from tilewright.catalog.arguments.base import Stated
+from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
+from tilewright.kernels.conv.window import Settings, result_order, settings_of, window_of
+from tilewright.kernels.gemm.arguments import (
+    GemmArguments,
+    extra_names,
+    extra_of,
+    halves,
+    needs_registers,
+    require_sequence,
+    sum_dtype,
+    unit_axis,
+)
+from tilewright.kernels.gemm.fusion import fusion_of
+from tilewright.lang.keys import key_of
+from tilewright.runtime.call import Call, array_at
+
+
+class ConvArguments(GemmArguments):
+    """`out = epilogue(activation(conv(x, weight) + bias), *epilogue_args)`, with the rules of `tilewright.conv`.
+
+    Kernels see `x` as (images, *spatial, channels) and `weight` as (filters, *taps, channels of a group). They see each
+    of `outputs` and `extras` as (groups, ..., pixels, filters of a group): the images and their pixels keep their
+    order, in as few axes as the strides allow. `window` has `taps`, `stride`, `dilation`, the padding `before` and
+    `after`, and the sizes of the `outputs`. The rest is as in `GemmArguments`.
+    """
+
+    name = "conv"
+
+    _moves: Settings
+
+    def __init__(
+        self,
+        x: Any,
+        weight: Any,
+        out: Any,
+        *,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        activation: str | None = None,
+        epilogue: Callable[..., Any] | None = None,
+        epilogue_args: Sequence[Any] = (),
+        divisibility: Stated = None,
+        alignment: Stated = None,
+        out_dtype: Any = None,
+    ) -> None:
+        require_sequence(epilogue_args)
+        self._out_dtype = as_dtypes(out_dtype)
+        if out is None:
+            raise ArgumentTypeError("out is None; it must be an array or a stand-in")
+        outputs = require_outputs(out) if isinstance(out, tuple | list) else (out,)
+        inputs, count = (x, weight, *[bias] * (bias is not None), *epilogue_args), len(epilogue_args)
+        self._moves = settings_of(stride, padding, dilation, groups)
+        key = None if epilogue is None else key_of(epilogue, "epilogue")
+        self._fuse(fusion_of(bias is not None, activation, epilogue, key, count), len(inputs))
+        self._build((*inputs, *outputs), names_of(bias is not None, count, len(outputs)), divisibility, alignment)
+
+    def _settings_key(self) -> Hashable:
+        return self._function.key, self._moves
+
+    def _read(self, call: Call, count: int) -> None:
+        x, weight = array_at(call, 0), array_at(call, 1)
+        if x.dtype is not weight.dtype:
+            raise ArgumentTypeError(f"x is {x.dtype} and weight is {weight.dtype}; they must have one dtype")
+        if not x.dtype.is_float and x.dtype is not dtypes.int8:
+            raise ArgumentTypeError(f"x and weight are {x.dtype}; they must be floats or int8")
+        self.window, self.groups = window_of(self._moves, x.shape, weight.shape), self._moves.groups
+        filters, self._images = weight.shape[0], x.shape[: len(x.shape) - len(weight.shape) + 1]
+        if self._gated and (filters % 2 or self.groups > 1):
+            raise ArgumentError(f"swiglu needs one group of an even number of filters, not {self.groups} of {filters}")
+        self.x, self.weight = self._channels_last(x), _moved_last(weight, 1)
+        self.a, self.b, self._whole_b, self.k = self.x, self.weight, self.weight, math.prod(weight.shape[1:])
+        self._sums = sum_dtype(x.dtype, self.k)
+
+        shape = (*self._images, filters >> self._gated, *self.window.outputs)
+        biases = self._biases(call.items[2], filters) if self._has_bias else []
+        extras = (extra_of(call, item, shape) for item in call.items[2 + self._has_bias : self._inputs])
+        self.extras = biases + [self._channels_last(x) if type(x) is View else x for x in extras]
+        if call.items[self._inputs] is None and count == self._inputs + 1:
+            order = result_order(x.shape, x.strides, weight.shape, weight.strides)
+            outputs = [call.allocate(shape, dtype, order) for dtype in self._new_dtypes(call)]
+        else:
+            outputs = self._read_outputs(call, count, shape)
+        views = [*map(self._channels_last, outputs), *(x for x in self.extras if type(x) is View)]
+        views = _as_matrices(views, self.groups)
+        self.outputs = [views.pop(0) for _ in outputs]
+        self.extras = [views.pop(0) if type(x) is View else x for x in self.extras]
+        self._summarise()
+
+    def _channels_last(self, view: View) -> View:
+        return _moved_last(view if self._images else view.with_axis(0), 1)
+
+    def _biases(self, bias: Any, filters: int) -> list[Any]:
+        """Stretched over the pixels, with the channels last. Under swiglu there is one for each half."""
+        if type(bias) is not View:
+            return [bias] * (1 + self._gated)
+        if bias.shape != (filters,):
+            raise ArgumentError(f"bias has shape {bias.shape}; it must be ({filters},), one value for each filter")
+        pixels = self.x.shape[0], *self.window.outputs
+        bias = bias.restrided((*pixels, filters), (0,) * len(pixels) + bias.strides)
+        return [*halves(bias)] if self._gated else [bias]
+
+    def _summarise(self) -> None:
+        x, weight, outputs = self.x, self.weight, self.outputs
+        self.out, self.operands = outputs[0], {"x": x, "weight": weight}
+        if self._gated:
+            self.operands["weight"], self.operands["up"] = (_moved_first(h) for h in halves(_moved_last(weight, 0)))
+        self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
+        *batch, self.m, self.n = self.out.shape
+        self.batches, self._is_empty = math.prod(batch), 0 in self.out.shape
+        self._rows, self._written, self._regular = self.m, tuple(out.slot for out in outputs), False
+        # Whether the channels of a tap lie together in a filter. If not, the taps of a channel do.
+        steps = [abs(stride) for size, stride in zip(weight.shape[1:-1], weight.strides[1:-1], strict=True) if size > 1]
+        self._channels_inner = weight.shape[-1] > 1 and all(abs(weight.strides[-1]) < step for step in steps)
+        self._unit_axes = -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2, *map(unit_axis, outputs)
+        self._needs_registers = needs_registers(outputs, self.extras)
+        ranks, types = (len(x.shape), len(batch)), tuple(out.dtype for out in outputs)
+        self._kind = "conv", x.dtype, self._sums, types, ranks, self._unit_axes, self._gated, self._channels_inner
+
+
+def names_of(has_bias: bool, extras: int, outputs: int) -> list[str]:
+    """What errors call the values of a call."""
+    return ["x", "weight", *["bias"] * has_bias, *extra_names(extras), *output_names(outputs)]
+
+
+def _moved_last(view: View, axis: int) -> View:
+    shape, strides = ((*x[:axis], *x[axis + 1 :], x[axis]) for x in (view.shape, view.strides))
+    return view.restrided(shape, strides)
+
+
+def _moved_first(view: View) -> View:
+    return view.restrided((view.shape[-1], *view.shape[:-1]), (view.strides[-1], *view.strides[:-1]))
+
+
+def _as_matrices(views: list[View], groups: int) -> list[View]:
+    """Views of (images, *spatial, filters) as (groups, ..., pixels, filters of a group)."""
+    *pixels, filters = views[0].shape
+    parts = [view.restrided(tuple(pixels), view.strides[:-1]) for view in views]
+    merged = merge_axes(parts, parts[0].restrided(tuple(pixels), contiguous_strides(pixels)))
+    matrices, width = [], filters // groups
+    for view, part in zip(views, merged, strict=True):
+        step, strides = view.strides[-1], part.strides if part.shape != (1,) else (0,)
+        matrices.append(view.restrided((groups, *part.shape, width), (step * width * (groups > 1), *strides, step)))
+    return matrices

@@ -1,0 +1,317 @@
+"""The arguments of a matrix product."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.quantized import Quantized
+from tilewright.arrays.view import View
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.axes import broadcast_shapes, merge_batches
+from tilewright.catalog.arguments.base import Arguments, Stated
+from tilewright.catalog.arguments.elements import Signature, signature_of
+from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
+from tilewright.catalog.arguments.outputs import as_dtypes, check_output, output_names, require_dtypes, require_outputs
+from tilewright.catalog.machine import machine_of
+from tilewright.kernels.gemm.fusion import Fusion, fusion_of
+from tilewright.lang.conversions import working
+from tilewright.lang.intervals import Interval
+from tilewright.lang.keys import key_of
+from tilewright.lang.parameters import Fixed
+from tilewright.runtime.call import Call, array_at, describe
+from tilewright.runtime.specs import Scalar
+
+_LARGEST_INT8_PRODUCT = 128 * 128
+DEEPEST_INT32_SUM = (2**31 - 1) // _LARGEST_INT8_PRODUCT
+
+_NONE = Fixed(None, None)
+_CACHE_LINE_BYTES = 128
+
+
+class GemmArguments(Arguments):
+    """`out = epilogue(activation(a @ b + bias), *epilogue_args)`, with the rules of `tilewright.matmul`.
+
+    Kernels see `a` as (..., M, K), `b` as (..., K, N) and each of `outputs` as (..., M, N), with the same batch axes,
+    as few as the strides allow. `function` takes the accumulator and an element of each of `extras`, which are numbers
+    and arrays of the shape of `out`, the first output. `m`, `n`, `k` and `batches` are the sizes. Under "swiglu", `b`
+    is the gate's half, the operand `up` is the other, and the accumulator is a pair.
+
+    An output that cannot hold the result is refused when a kernel runs, unless `out_dtype` is given.
+    `divisibility` and `alignment` state what the operands have, as in `TensorAttributes`: one number, or one by name.
+    With a `Quantized` among `a`, `b` and `out`, the result is of a subclass, which has kernels of its own.
+    """
+
+    name = "gemm"
+
+    extras: list[Any]
+    _factor_names = "a", "b"  # in errors
+    _trailing = 0  # how many inputs follow the epilogue's arguments
+    _for_quantized: ClassVar[type["GemmArguments"]]
+
+    def __new__(cls, a: Any = None, b: Any = None, out: Any = None, *_: Any, **__: Any) -> Self:
+        quantised = cls is GemmArguments and Quantized in (type(a), type(b), type(out))
+        return object.__new__(cls._for_quantized if quantised else cls)  # type: ignore[return-value]
+
+    def __init__(
+        self,
+        a: Any,
+        b: Any,
+        out: Any,
+        *,
+        bias: Any = None,
+        activation: str | None = None,
+        epilogue: Callable[..., Any] | None = None,
+        epilogue_args: Sequence[Any] = (),
+        divisibility: Stated = None,
+        alignment: Stated = None,
+        out_dtype: Any = None,
+    ) -> None:
+        require_sequence(epilogue_args)
+        self._out_dtype = as_dtypes(out_dtype)
+        if out is None:
+            raise ArgumentTypeError("out is None; it must be an array or a stand-in")
+        outputs, last = self._spell_out(out)
+        biases, count = [] if bias is None else [bias], len(epilogue_args)
+        key = None if epilogue is None else key_of(epilogue, "epilogue")
+        a, b, trailing, more = self._spell(a, b)
+        inputs = a, b, *biases, *epilogue_args, *trailing
+        self._fuse(fusion_of(bool(biases), activation, epilogue, key, count), len(inputs))
+        names = [*self._factor_names, *["bias"] * len(biases), *extra_names(count), *more, *last]
+        self._build((*inputs, *outputs), names, divisibility, alignment)
+
+    def _spell(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
+        """The arrays of `a` and `b`, and any others that they bring, with their names."""
+        return a, b, (), ()
+
+    def _spell_out(self, out: Any) -> tuple[Sequence[Any], Sequence[str]]:
+        """The arrays of `out`, and their names."""
+        outputs = require_outputs(out) if isinstance(out, tuple | list) else (out,)
+        return outputs, output_names(len(outputs))
+
+    @classmethod
+    def _planning(cls, call: Call, fusion: Fusion, inputs: int, out_dtype: Any, **attributes: Any) -> Self:
+        """The arguments of an array function's call, whose values after the `inputs` are outputs, or one None."""
+        self = object.__new__(cls)
+        if attributes:
+            vars(self).update(attributes)
+        self._fuse(fusion, inputs)
+        self.machine, self._out_dtype = machine_of(call.device), out_dtype
+        self._read(call, len(call.items))
+        if fusion.epilogue is not None or len(self.outputs) > 1:
+            self._require_results()
+        self._require_values(call)
+        return self
+
+    def _fuse(self, fusion: Fusion, inputs: int) -> None:
+        self._function, self._has_bias, self._gated, self._named_function, self._users_function, self._users_key = (
+            fusion
+        )
+        self._inputs = inputs
+        self.function = self._function.value if fusion.named or fusion.epilogue is not None else None
+
+    @property
+    def _tunable(self) -> bool:
+        return type(self) is GemmArguments
+
+    def _read(self, call: Call, count: int) -> None:
+        a, b = self._factors(call)
+        has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
+        a, b = a if has_rows else a.with_axis(0), b if has_columns else b.with_axis(1)
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2]) if len(a.shape) + len(b.shape) > 4 else ()
+        if a.shape[-1] != b.shape[-2] or batch is None:
+            why = "their batch axes do not broadcast" if batch is None else f"{a.shape[-1]} is not {b.shape[-2]}"
+            first, second = (f"{call.names[i]} of shape {self._shape_of(call, i)}" for i in range(2))
+            raise ArgumentError(f"cannot multiply {first} by {second}: {why}")
+        self.a, self._sums = a, self._sum_dtype(a, b)
+        shape = self._read_extras(call, batch + a.shape[-2:-1] * has_rows + b.shape[-1:] * has_columns, b.shape[-1])
+        outputs = self._read_outputs(call, count, shape)
+
+        if batch or not (has_rows and has_columns):
+            views = [*outputs, *(extra for extra in self.extras if type(extra) is View)]
+            views = [view if has_rows else view.with_axis(len(batch)) for view in views]
+            views = [view if has_columns else view.with_axis(len(batch) + 1) for view in views]
+            a, b = (view.broadcast_to(batch + view.shape[-2:]) or view for view in (a, b))
+            b, (a, *views) = self._merged(b, [a, *views])
+            outputs = [views.pop(0) for _ in outputs]
+            self.extras = [views.pop(0) if type(extra) is View else extra for extra in self.extras]
+        # Beside a vector, the output's contiguous axis may be a batch axis.
+        self._regular = call.regular and not self._gated and (not batch or (has_rows and has_columns))
+        self._describe(a, b, outputs)
+
+    def _factors(self, call: Call) -> tuple[View, View]:
+        a, b = array_at(call, 0), array_at(call, 1)
+        first, second = call.names[:2]
+        if a.dtype is not b.dtype:
+            raise ArgumentTypeError(f"{first} is {a.dtype} and {second} is {b.dtype}; they must have one dtype")
+        if not a.dtype.is_float and a.dtype is not dtypes.int8:
+            raise ArgumentTypeError(f"{first} and {second} are {a.dtype}; they must be floats or int8")
+        if not a.shape or not b.shape:
+            require_factor(call, int(bool(a.shape)))
+        return a, self._as_matrix(call, b)
+
+    def _as_matrix(self, call: Call, b: View) -> View:
+        if call.names[1] != "weight" or len(b.shape) == 1:
+            return b
+        if len(b.shape) > 2:
+            raise ArgumentError(f"weight has shape {b.shape}; it must be (out_features, in_features)")
+        return b.transposed()
+
+    def _shape_of(self, call: Call, slot: int) -> tuple[int, ...]:
+        return array_at(call, slot).shape
+
+    def _sum_dtype(self, a: View, b: View) -> DType:
+        return sum_dtype(a.dtype, a.shape[-1])
+
+    def _default_dtype(self) -> DType:
+        return self.a.dtype
+
+    def _merged(self, b: View, others: list[View]) -> tuple[View, list[View]]:
+        return merge_batches(b, others)
+
+    def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
+        """Takes the product's shape, and gives the outputs'."""
+        items, biases = call.items[2 : self._inputs - self._trailing], []
+        if self._gated:
+            if columns % 2:
+                raise ArgumentError(f"swiglu needs an even number of columns, and the product has {columns}")
+            if self._has_bias:
+                bias = extra_of(call, items.pop(0), shape)
+                biases = [*halves(bias)] if type(bias) is View else [bias, bias]
+            shape = (*shape[:-1], columns // 2)
+        self.extras = biases + [extra_of(call, item, shape) for item in items] if items else biases
+        return shape
+
+    def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
+        first = self._inputs
+        if call.items[first] is None and count == first + 1:
+            return [call.allocate(shape, dtype) for dtype in self._new_dtypes(call)]
+        outputs = [array_at(call, slot) for slot in range(first, count)]
+        for out in outputs:  # each half of a gated bias is read for another element
+            check_output(call, out, shape, range(2 + (self._gated and self._has_bias), first - self._trailing))
+        require_dtypes(outputs, self._out_dtype)
+        return outputs
+
+    def _new_dtypes(self, call: Call) -> Sequence[DType]:
+        dtype, wanted = self._default_dtype(), self._out_dtype
+        results = self._signature().dtypes if self._users_function is not None or not dtype.is_float else (dtype,)
+        if type(wanted) is tuple:
+            if len(wanted) != len(results):
+                raise ArgumentError(f"the epilogue returns {len(results)} values, and out_dtype names {len(wanted)}")
+            return wanted
+        if wanted is None and dtype.is_float and dtype.bits == 8:
+            raise ArgumentTypeError(f"{call.names[0]} is {dtype}, which is too narrow for the result; pass out_dtype")
+        return [wanted or (dtype if dtype.is_float else x if x.is_float else dtypes.int32) for x in results]
+
+    def _signature(self) -> Signature:
+        sums = (self._sums,) * 2 if self._gated else self._sums
+        extras = [
+            working(x.dtype) if isinstance(x, View) else None if x is _NONE else type(x.value) for x in self.extras
+        ]
+        return signature_of(self._function, (sums, *extras))
+
+    def _traced_code(self) -> tuple[Any, ...]:
+        return self._signature().code
+
+    def _require_results(self) -> None:
+        count = 1 if self._users_function is None else len(self._signature().dtypes)
+        if count != len(self.outputs):
+            raise ArgumentError(f"the epilogue returns {count} values, and out has {len(self.outputs)} arrays")
+
+    def _require_values(self, call: Call) -> None:
+        """`out_dtype` asks for a conversion, but not for the wrapping of a sum whose K is too long for int32."""
+        is_long = self._sums is dtypes.int64
+        if (self._out_dtype is not None and not is_long) or all(x.dtype.is_float for x in self.outputs):
+            return
+        self._require_results()
+        signature, outputs, reach = self._signature(), {}, self.k * _LARGEST_INT8_PRODUCT
+        for i, (result, out) in enumerate(zip(signature.dtypes, self.outputs, strict=True)):
+            if self._out_dtype is None or (result.is_integer and out.dtype.is_integer):
+                name = "the output" if call.allocations else call.names[out.slot]
+                outputs[i] = f"{name} of a sum over K = {self.k}" if is_long else name, out.dtype
+        sums = [None if self._sums.is_float else Interval(-reach, reach)] * (1 + self._gated)
+        extras = enumerate(self.extras, len(sums))
+        numbers = {i: (x.slot, int(x.value)) for i, x in extras if type(x) is Scalar and x.dtype.is_integer}
+        require_no_wrap(call, signature, [*sums, *map(interval_of, self.extras)], numbers, outputs)
+
+    def _describe(self, a: View, b: View, outputs: list[View]) -> None:
+        out, self._whole_b = outputs[0], b
+        self.a, self.b, self.out, self.outputs, self.operands = a, b, out, outputs, {"a": a, "b": b}
+        if self._gated:
+            self.b, self.operands["up"] = halves(b)
+            self.operands["b"] = self.b
+        axes: tuple[int, ...] = unit_axis(a), unit_axis(b), unit_axis(out)
+        if len(outputs) == 1:
+            self.operands["out"], self._written, types = out, (out.slot,), out.dtype
+        else:
+            self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
+            self._written, types = tuple(x.slot for x in outputs), tuple(x.dtype for x in outputs)  # type: ignore[assignment]
+            axes += tuple(map(unit_axis, outputs[1:]))
+        (*batch, _, self.k), m = a.shape, out.shape[-2]
+        self.m, self.n, self.batches, self._is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
+        self._unit_axes, self._kind = axes, ("gemm", a.dtype, self._sums, types, len(batch), axes, self._gated)
+        # The cost models see M rounded up, and how far the rows of each operand are aligned, up to a cache line.
+        self._rows, itemsize = (m + 7 & -8) if m <= 64 else (m + 31 & -32), a.dtype.itemsize
+        x = a.strides[-3 - (axes[0] or -1)] * itemsize | _CACHE_LINE_BYTES
+        y = b.strides[-3 - (axes[1] or -1)] * itemsize | _CACHE_LINE_BYTES
+        self._alignments = x & -x, y & -y
+        self._needs_registers = needs_registers(outputs, self.extras)
+        self._size_class = self._rows, self.n, self.k, self.batches, self._alignments, self._needs_registers
+
+
+def sum_dtype(operands: DType, k: int = 0) -> DType:
+    """The dtype in which `k` products of `operands` are summed."""
+    if operands.is_float:
+        return operands if operands is dtypes.float64 else dtypes.float32
+    return dtypes.int64 if operands is dtypes.int64 or k > DEEPEST_INT32_SUM else dtypes.int32
+
+
+def require_sequence(epilogue_args: Any) -> None:
+    """Refuses a lone array, which would be taken apart."""
+    if not isinstance(epilogue_args, list | tuple):
+        raise ArgumentTypeError(f"epilogue_args is {describe(epilogue_args)}; it must be a tuple, such as (bias,)")
+
+
+def extra_names(count: int) -> list[str]:
+    """What errors call the items of `epilogue_args`."""
+    return [f"epilogue_args[{i}]" for i in range(count)]
+
+
+def require_factor(call: Call, slot: int, quantised: bool = False) -> View:
+    """The view of an operand, if it can be multiplied by something."""
+    view, name = array_at(call, slot), call.names[slot]
+    if not (quantised or view.dtype.is_float or view.dtype is dtypes.int8):
+        raise ArgumentTypeError(f"{name} is {view.dtype}; it must be a float or int8")
+    if not view.shape:
+        raise ArgumentError(f"{name} has no axes; it must be a vector or a matrix")
+    return view
+
+
+def extra_of(call: Call, item: Any, shape: tuple[int, ...]) -> Any:
+    if type(item) is not View:
+        return _NONE if item is None else item
+    if (stretched := item.broadcast_to(shape)) is None:
+        name = call.names[item.slot]
+        raise ArgumentError(f"{name} has shape {item.shape}, which does not broadcast to the result's {shape}")
+    return stretched
+
+
+def halves(view: View) -> tuple[View, View]:
+    """The left and the right half of the columns."""
+    left, right = (view.restrided((*view.shape[:-1], view.shape[-1] // 2), view.strides) for _ in range(2))
+    right.address += right.shape[-1] * view.strides[-1] * view.dtype.itemsize
+    return left, right
+
+
+def needs_registers(outputs: Sequence[View], extras: Sequence[Any]) -> bool:
+    """Whether an epilogue has several outputs, or an argument that differs along both rows and columns."""
+    return len(outputs) > 1 or (bool(extras) and any(type(x) is View and all(x.strides[-2:]) for x in extras))
+
+
+def unit_axis(view: View) -> int:
+    """-1 if the matrix's rows are contiguous, -2 if its columns are, and otherwise 0."""
+    strides = view.strides
+    if strides[-1] == 1:
+        return -2 if strides[-2] == 1 and view.shape[-1] == 1 < view.shape[-2] else -1
+    return -2 if strides[-2] == 1 else -1 if view.shape[-1] == 1 else 0

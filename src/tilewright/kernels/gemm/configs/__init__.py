@@ -1,0 +1,1 @@
+"""The compositions that Tilewright offers on each kind of device, and their cost models."""

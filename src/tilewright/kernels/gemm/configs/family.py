@@ -1,0 +1,55 @@
+"""The base of Tilewright's own products."""
+
+import functools
+from typing import Any
+
+from tilewright import lang
+from tilewright.arrays.dtypes import DType
+from tilewright.base.options import options
+from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.composed import ComposedGemm
+from tilewright.kernels.gemm.composition import Composition
+
+HALVES = (lang.bfloat16, lang.float16)
+
+
+class Family(ComposedGemm):
+    """Under `options.batch_invariant` only `invariant` kernels run, which all add up a row's products alike."""
+
+    _takes_regular = False
+
+    def __init__(
+        self, args: GemmArguments, composition: Composition, name: str, invariant: bool, **keywords: Any
+    ) -> None:
+        super().__init__(args, composition, name, **keywords)
+        self._kind = args._kind
+        is_exact = args._sums is lang.int64  # Such a sum is the same in any order, and few kernels can make it.
+        self._varies = (not invariant or composition.schedule.splits) and options.batch_invariant and not is_exact
+
+    def _why_not_these(self, args: GemmArguments, natively: bool = False) -> str | None:
+        """Regular arguments of the kernel's kind all get one answer, and an unseen shape has no time to ask again.
+
+        Those of another kind may pass only because an axis has size 1.
+        """
+        regular = args._regular and not args._stated and args._kind == self._kind
+        if regular and self._takes_regular:
+            return None
+        if (reason := super()._why_not_these(args, natively)) is None and regular:
+            self._takes_regular = True
+        return reason
+
+    @functools.cached_property
+    def _misfit(self) -> str | None:
+        """Our components fit unless they pair, transpose or load along an odd M. A search has no time to ask."""
+        transposes = any(not x.k_major and x.dtype.bits != 16 for x in self.operands)
+        narrow = not self.operands[self.swapped].k_major and self.block[self.swapped] % 32
+        return super()._misfit if self.gated or transposes or narrow else None
+
+    def refusal(self, args: GemmArguments) -> str | None:
+        return "its order of summation is not the batch-invariant one" if self._varies else super().refusal(args)
+
+
+def tensor_core_dtype(args: GemmArguments) -> DType:
+    """The operands' dtype if tensor cores may take it. Otherwise bfloat16, so that their kernels say why not."""
+    dtype = args.a.dtype
+    return dtype if dtype in (*HALVES, lang.int8) or (dtype is lang.float32 and options.allow_tf32) else lang.bfloat16

@@ -1,0 +1,77 @@
+"""The portable products: fused multiply-adds on any shape, strides and dtype, on any GPU and on the host."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Self
+
+from tilewright import lang
+from tilewright.arrays.dtypes import DType
+from tilewright.kernels.gemm.accumulators import CompensatedAccumulator, PlainAccumulator
+from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.composition import Composition
+from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
+from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, SingleStage
+from tilewright.kernels.gemm.schedulers import SplitK
+from tilewright.kernels.tile.layouts import ContiguousLayout, StridedLayout
+from tilewright.kernels.tile.mma.registers import RegisterTile
+from tilewright.kernels.tile.stores import DirectStore
+from tilewright.kernels.tile.strategies import SyncStrided
+from tilewright.targets.cpu import CPU
+
+
+class PortableGemm(Family):
+    """The small kernels take any strides, and are `compensated`."""
+
+    @classmethod
+    def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
+        sums, dtype = args._sums, args.a.dtype
+        on_host = args.machine.target is CPU
+        careful, quick = for_the_host((dtype, dtype), sums) if on_host else for_a_gpu(sums, args._gated)
+        for name, composition in careful.items():
+            invariant = on_host or tensor_core_dtype(args) is not dtype
+            yield cls(args, compensated(composition, args), f"portable_{name}", invariant)
+        for name, composition in quick.items():
+            yield cls(args, composition, f"portable_{name}", False, dtype=dtype if on_host else lang.float32)
+
+
+def compensated(composition: Composition, args: GemmArguments) -> Composition:
+    """Its sums are compensated where the output would show the error, as a library's gemv avoids it."""
+    shows = args._sums.is_float and any(x.dtype.bits >= args._sums.bits for x in args.outputs)
+    return dataclasses.replace(composition, accumulator=CompensatedAccumulator if shows else PlainAccumulator)
+
+
+def for_a_gpu(sums: DType, gated: bool) -> tuple[dict[str, Composition], dict[str, Composition]]:
+    """The compositions that take any strides and dtype, and those that are quick."""
+    any_strides, lines = SyncStrided(line_bytes=1, aligned=False), SyncStrided()
+
+    def careful(m: int, n: int, lanes: int) -> Composition:
+        tile = RegisterTile((16, 16), m // 16, 1 + gated, lanes >> gated, row_lanes=lanes)
+        return Composition((m, n, 16), any_strides, any_strides, SingleStage(), tile, stage_dtype=sums)
+
+    small, tile = careful(32, 32, 2), RegisterTile((16, 8), 8, 4, 4, row_lanes=4, unroll=8)
+    large = Composition((128, 128, 8), lines, lines, DoubleBuffered(), tile, store=DirectStore(aligned=True))
+    return (
+        {"128x64": careful(128, 64, 4), "32x32": small, "32x32_split": dataclasses.replace(small, schedule=SplitK())},
+        {"128x128": large},
+    )
+
+
+def for_the_host(dtypes: tuple[DType, DType], sums: DType) -> tuple[dict[str, Composition], dict[str, Composition]]:
+    """A block is one thread. It packs B in panels as wide as one pass, which then stay in the nearest cache.
+
+    Packing B may transpose it, so the large tiles are tall. Each just covers a power of two in passes of 6 rows.
+    """
+    lanes, lines = CPU.vector_bytes // sums.itemsize, 4 if CPU.vector_bytes == 64 else 2
+
+    def composition(m: int, n: int, k: int, rows: int, lines: int) -> Composition:
+        layouts = StridedLayout(64), ContiguousLayout("column", lines * CPU.vector_bytes)
+        a, b = (
+            SyncStrided(layout=layout, line_bytes=min(min(outer, 16) * dtype.itemsize, 64), aligned=False)
+            for outer, layout, dtype in zip((m, n), layouts, dtypes, strict=True)
+        )
+        tile = RegisterTile((1, 1), rows, lines, lanes, restarts=True)
+        return Composition((m, n, k), a, b, SingleStage(), tile, stage_dtype=sums)
+
+    careful = {"96x128": composition(96, 128, 64, 6, lines), "4x32": composition(4, 32, 64, 4, 1)}
+    heights = (528, 264) if sums.itemsize <= 4 else (264,)  # A thread's register tensors are limited in bytes.
+    return careful, {f"{m}x128": composition(m, 128, 128, 6, lines) for m in heights}

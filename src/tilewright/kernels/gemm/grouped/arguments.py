@@ -1,0 +1,113 @@
+"""The arguments of a grouped product."""
+
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.quantized import Quantized
+from tilewright.arrays.view import HOST, View
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.outputs import check_output
+from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
+from tilewright.runtime.call import Call, array_at, host_integers
+from tilewright.runtime.plans import Range
+
+_FEW_ROWS = 64  # of which each may bring in another group's weights, so that the cost model counts them exactly
+
+
+class GroupedArguments(GemmArguments):
+    """The arguments of `tilewright.grouped_matmul`, with the keywords of `GemmArguments`.
+
+    Kernels see a batch of G products, in which `a`, `outputs` and what else the groups share have a batch stride of 0.
+    Product `g` is wanted only for the rows from `ends[g - 1]` to `ends[g]`, and the rows after the last are to be zero.
+    """
+
+    name = "grouped_gemm"
+
+    ends: View
+    _factor_names = "x", "w"
+    _trailing = _own_trailing = 1
+
+    def __new__(cls, x: Any = None, w: Any = None, ends: Any = None, out: Any = None, **_: Any) -> Self:
+        quantised = cls is GroupedArguments and Quantized in (type(x), type(w), type(out))
+        return object.__new__(ScaledGroupedArguments if quantised else cls)  # type: ignore[return-value]
+
+    def __init__(self, x: Any, w: Any, ends: Any, out: Any, **keywords: Any) -> None:
+        self._given_ends = ends
+        super().__init__(x, w, out, **keywords)
+
+    def _spell(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
+        a, b, arrays, names = super()._spell(a, b)
+        return a, b, (self._given_ends, *arrays), ("ends", *names)
+
+    def _factors(self, call: Call) -> tuple[View, View]:
+        for slot, (rank, axes) in enumerate(((2, "(M, K)"), (3, "(G, K, N)"))):
+            if len(shape := array_at(call, slot).shape) != rank:
+                raise ArgumentError(f"{call.names[slot]} has shape {shape}; it must be {axes}")
+        a, b = super()._factors(call)
+        self.ends = ends = array_at(call, self._inputs - self._trailing)
+        if ends.dtype not in (dtypes.int32, dtypes.int64):
+            raise ArgumentTypeError(f"ends is {ends.dtype}; it must be int32 or int64")
+        if ends.shape != b.shape[:1]:
+            raise ArgumentError(f"ends has shape {ends.shape}, and {call.names[1]} has {b.shape[0]} groups")
+        return a, b
+
+    def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
+        groups, rows, _ = shape
+        call, result = copy.copy(call), (rows, columns >> self._gated)
+        call.items = items = list(call.items)
+        if self._has_bias and type(bias := items[2]) is View:
+            if (stretched := bias.broadcast_to((groups, columns))) is None:
+                raise ArgumentError(f"bias has shape {bias.shape}, which does not broadcast to {(groups, columns)}")
+            items[2] = stretched.with_axis(1)
+        for x in items[2 + self._has_bias : self._inputs - self._trailing]:
+            if type(x) is View and x.broadcast_to((groups, *result)) is None:
+                raise ArgumentError(
+                    f"{call.names[x.slot]} has shape {x.shape}, which broadcasts neither to the result's {result} "
+                    f"nor, for each group, to {(groups, *result)}"
+                )
+        return super()._read_extras(call, shape, columns)[1:]
+
+    def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
+        given, outputs = call.items[self._inputs] is not None, super()._read_outputs(call, count, shape)
+        for out in outputs if given and self._has_bias else ():  # a row of the bias is read for other rows
+            check_output(call, out, out.shape, range(3, self._inputs))
+        # With no group, there is still a result to make zero.
+        return [x.restrided((self.ends.shape[0] or 1, *x.shape), (0, *x.strides)) for x in outputs]
+
+    def _require_values(self, call: Call) -> None:
+        """Ends on a GPU cannot be read without waiting for it, so there the kernel keeps them in bounds."""
+        super()._require_values(call)
+        if self.ends.device == HOST:
+            require_ends(host_integers(self.ends), self.m)
+            call.ranges.append(Range(self.ends.slot, 0, self.m))
+
+    def _merged(self, b: View, others: list[View]) -> tuple[View, list[View]]:
+        return b, others
+
+    def _describe(self, a: View, b: View, outputs: list[View]) -> None:
+        super()._describe(a, b, outputs)
+        # A tile may start at any row, so nothing may be loaded in lines along M.
+        self._unit_axes = -(self._unit_axes[0] == -1), *self._unit_axes[1:]
+        self._rows = self.m if self.m <= _FEW_ROWS else self._rows
+        self._kind, self._size_class = (self._kind, "grouped"), (self._size_class, self._rows)
+        self._regular = False
+
+
+class ScaledGroupedArguments(GroupedArguments, ScaledGemmArguments):
+    """What `GroupedArguments` gives for `Quantized` values."""
+
+    def _merge_all(self, a: View, b: View, outputs: list[View], scalings: Any) -> tuple[View, View, list[View]]:
+        return a, b, outputs
+
+
+def require_ends(ends: Sequence[int], rows: int) -> None:
+    """Refuses ends that decrease, or that lie outside the rows."""
+    for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+        if not start <= end <= rows:
+            raise ArgumentError(
+                f"ends[{group}] is {end}; it must be from {start}, where its group starts, to {rows}, the rows of x"
+            )

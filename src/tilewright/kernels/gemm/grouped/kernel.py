@@ -1,0 +1,161 @@
+"""The grouped products: the compositions of the other families, under the grouped schedule."""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+from tilewright.arrays.view import View
+from tilewright.catalog import Launch, register
+from tilewright.kernels.gemm.composed import ComposedGemm
+from tilewright.kernels.gemm.composition import Composition
+from tilewright.kernels.gemm.configs import hopper
+from tilewright.kernels.gemm.configs.ampere import AmpereGemm
+from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
+from tilewright.kernels.gemm.configs.hopper import Design
+from tilewright.kernels.gemm.configs.portable import PortableGemm
+from tilewright.kernels.gemm.configs.scaled_hopper import HopperScaledGemm
+from tilewright.kernels.gemm.configs.scaled_portable import AmpereScaledGemm, PortableScaledGemm
+from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
+from tilewright.kernels.gemm.grouped.scheduler import Grouped
+from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
+from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
+from tilewright.kernels.tile.geometry import ceil_div
+from tilewright.kernels.tile.mma.wgmma import WgmmaTile
+from tilewright.kernels.tile.stores import TmaStore
+from tilewright.kernels.tile.tma import Tma
+from tilewright.lang.parameters import Spec
+from tilewright.runtime.specs import NARROW_LIMIT, tensor_spec
+
+_MOST_WAVES = 64  # of blocks that do not persist, since each surveys the groups
+_ALL_THAT_FIT = 1 << 30
+_UNSHARED = 0.05  # what a cluster loses if the groups are too short for its blocks to share weights
+
+DESIGNS = [
+    *(Design(Cooperative, 128, 256, cluster) for cluster in (2, 1)),
+    *(Design(PingPong, m, n, cluster) for m, n in ((128, 128), (64, 256)) for cluster in (2, 1)),
+    # Few rows in a group.
+    Design(PingPong, 64, 128, panels=2),
+    Design(Cooperative, 64, 64, panels=2),
+    # What TMA cannot address.
+    Design(PingPong, 128, 128, unaligned=("out",)),
+    Design(Cooperative, 128, 128, unaligned=("a", "b", "out")),
+]
+
+
+class GroupedGemm(ComposedGemm):
+    """A composition under the grouped schedule. Put before a family among a class's bases, it groups that family."""
+
+    operation: ClassVar[Any] = GroupedArguments
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls._costs_by_class = cls.cost is GroupedGemm.cost
+
+    @classmethod
+    def generate_kernels(cls, args: Any) -> Iterator[Self]:
+        return (x for x in super().generate_kernels(args) if not (x._splits or x.swapped))
+
+    def refusal(self, args: Any) -> str | None:
+        if self._splits:
+            return "a grouped product cannot split K"
+        if max(args.m, args.batches, self._tiles(args.m, args) * self._cluster) > NARROW_LIMIT:
+            return "the number of rows, groups or tiles does not fit in 32 bits"
+        return super().refusal(args)
+
+    def cost(self, args: Any) -> float:
+        """The host does not know the groups' sizes, so this is for rows that fall into groups at random."""
+        typical, rows = copy.copy(args), args._rows
+        typical.batches = round(args.batches * -math.expm1(-rows / args.batches)) if args.batches else 0
+        typical._rows, typical.ends = ceil_div(rows, typical.batches or 1), None
+        alone = self._cluster > 1 and typical._rows <= self.block.m
+        return super().cost(typical) * (1 + _UNSHARED * alone)
+
+    def launch(self, args: Any, workspace: View | None) -> Launch:
+        launch, units = super().launch(args, workspace), args.machine.units
+        if launch.grid[0] > units:  # only the device knows how many tiles there are, and so evens out the waves
+            most = _MOST_WAVES * units * self._cluster
+            launch.grid = _ALL_THAT_FIT if launch.persistent else min(launch.grid[0], most), 1, 1
+        return launch
+
+    def _tiles(self, rows: int, args: Any) -> int:
+        """The most that there can be or, for `cost`, as many as the typical groups have."""
+        (m, n, _), groups, tile = self.block, min(args.batches, args.m), self.composition.tile
+        columns = ceil_div(args.n << self.gated, n)
+        if args.ends is not None:
+            return int(ceil_div((ceil_div(rows, m) + groups) * columns + groups * (self._cluster - 1), self._cluster))
+        unit = m // tile.warpgroups if isinstance(tile, WgmmaTile) else m  # a warpgroup past the end does nothing
+        padded = max(rows + (unit + m) / 4, m)
+        return math.ceil(float(groups * padded / m * columns / self._cluster))
+
+    def _auxiliaries(self, args: Any) -> dict[str, Any]:
+        """The outputs come again as tensors, whatever the store takes them as."""
+        return super()._auxiliaries(args) | dict(zip(self._out_names, args.outputs, strict=True), ends=args.ends)
+
+    def _auxiliary_spec(self, args: Any, x: Any) -> Spec:
+        for passage, out in zip(self._outs, args.outputs, strict=True):
+            if x is out:
+                return passage._replace(map_spec=None).spec(tensor_spec(x).wide)
+        return super()._auxiliary_spec(args, x)
+
+    def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
+        composition, outputs = super()._bound(auxiliaries), tuple(auxiliaries[name] for name in self._out_names)
+        band, early, store = composition.schedule.band, composition.mainloop.starts_early, composition.store
+        ends, scales = auxiliaries["ends"], auxiliaries.get("out_scales")
+        schedule = Grouped(band, ends=ends, outputs=outputs, scales=scales, starts_early=early)
+        store = dataclasses.replace(store, _tensors=outputs) if isinstance(store, TmaStore) else store
+        return dataclasses.replace(composition, schedule=schedule, store=store)
+
+    @functools.cached_property
+    def _out_names(self) -> list[str]:
+        return [f"out{i}" for i in range(len(self._outs))]
+
+
+class _GroupedScaled(GroupedGemm, ScaledGemm):
+    operation: ClassVar[Any] = ScaledGroupedArguments
+
+
+@register
+class GroupedPortable(GroupedGemm, PortableGemm):
+    """For any dtype and strides, on any GPU and on the host."""
+
+
+@register
+class GroupedAmpere(GroupedGemm, AmpereGemm):
+    """For the tensor cores of other GPUs than Hopper."""
+
+
+@register
+class GroupedHopper(GroupedGemm, Family):
+    """None is swapped: a tile of 64 rows already multiplies faster than memory brings the weights."""
+
+    @classmethod
+    def generate_kernels(cls, args: Any) -> Iterator[Self]:
+        dtype, to_halves = tensor_core_dtype(args), all(x.dtype.bits == 16 for x in args.outputs)
+        for design in DESIGNS:
+            name, composition, _ = hopper._composed(design, dtype.itemsize, False, args._gated, to_halves)
+            if design.panels > 1:  # reading ahead by 256 bytes slows weights that stream from memory
+                composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
+            yield cls(args, composition, name, True, dtype=dtype)
+
+
+@register
+class GroupedPortableScaled(_GroupedScaled, PortableScaledGemm):
+    """For any formats."""
+
+
+@register
+class GroupedAmpereScaled(_GroupedScaled, AmpereScaledGemm):
+    """For operands that tensor cores multiply exactly."""
+
+
+@register
+class GroupedHopperScaled(_GroupedScaled, HopperScaledGemm):
+    """For two 8-bit operands with K contiguous, and for a result that is quantised as it is stored."""
+
+    def refusal(self, args: Any) -> str | None:
+        if (block := self.codings[0].block) and block[0] > 1:
+            return f"a tile may start at any row, and a's scales are for blocks of {block[0]} rows"
+        return super().refusal(args)

@@ -1,0 +1,1 @@
+"""What a matmul needs for quantized operands and results."""

@@ -1,0 +1,247 @@
+"""The arguments of a matrix product with a quantised operand or result."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.quant_format import SCALE_DTYPES, WHOLE, QuantFormat
+from tilewright.arrays.quantized import Quantized
+from tilewright.arrays.view import View
+from tilewright.base.errors import ArgumentError
+from tilewright.catalog.arguments.axes import merge_batches
+from tilewright.catalog.arguments.elements import Signature
+from tilewright.catalog.arguments.outputs import check_output
+from tilewright.kernels.gemm.arguments import DEEPEST_INT32_SUM, GemmArguments, halves, require_factor, sum_dtype
+from tilewright.kernels.gemm.fusion import Fusion
+from tilewright.kernels.gemm.quantized.schemes import (
+    STAND_IN_BLOCK,
+    Scaling,
+    Scheme,
+    array_names,
+    array_of,
+    read_scaling,
+    spread,
+    taken_apart,
+)
+from tilewright.lang.parameters import Fixed
+from tilewright.runtime.call import Call
+
+OUT_NAMES = "out.values", "out.scales"
+_FUSED_BLOCKS = (1, 32), (1, 64), (1, 128)
+
+
+class Coding(NamedTuple):
+    """What is compiled in of an operand, and part of the arguments' kind.
+
+    `packed` is "k" or "outer" for the axis along which int4 values share a byte, and `odd` that its length is odd.
+    `block` is (outer, K). It is None if there are no scales, or if the arguments' function applies them.
+    """
+
+    packed: str | None = None
+    odd: bool = False
+    block: tuple[int, int] | None = None
+    zero_points: bool = False
+
+
+class ScaledGemmArguments(GemmArguments):
+    """What `GemmArguments` gives for `Quantized` values. Kernels for plain arrays never see these.
+
+    `a` and `b` are the stored values, and `m`, `n` and `k` the sizes that they stand for. Scales of whole rows of `a`
+    or columns of `b` are the first of `extras`, and `function` applies them, unless a sum in int32 could wrap first.
+    Any others are in `scalings`, and a kernel must apply them as `codings` say. Among the call's values, scales and
+    zero points are the last before the outputs.
+
+    With an `out_format`, `out` is the result's values and `out_scales` its scales.
+    """
+
+    codings: tuple[Coding, Coding]
+    scalings: tuple[Scaling | None, Scaling | None]
+    out_format: QuantFormat | None = None
+    out_scales: View | None = None
+    _schemes: tuple[Scheme | None, Scheme | None] = None, None
+    _own_trailing = 0  # a subclass's inputs, between the epilogue's arguments and the scales
+    _spare = 0  # values after the scales that are no concern of the product
+
+    def _spell(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
+        (a, of_a, first), (b, of_b, second) = taken_apart(a), taken_apart(b)
+        self._schemes = first, second
+        return a, b, of_a + of_b, array_names(self._factor_names, self._schemes)
+
+    def _spell_out(self, out: Any) -> tuple[Sequence[Any], Sequence[str]]:
+        if type(out) is not Quantized:
+            return super()._spell_out(out)
+        self.out_format = out.format
+        return (out.values, out.scales), OUT_NAMES
+
+    def _fuse(self, fusion: Fusion, inputs: int) -> None:
+        arrays = sum(x.arrays for x in self._schemes if x)
+        self._plain, self._trailing = fusion, self._own_trailing + arrays + self._spare
+        super()._fuse(fusion, inputs)
+
+    def _replace_key(self, old: Any, new: Any) -> None:
+        plain, is_plain = self._plain.function, self._function is self._plain.function
+        super()._replace_key(old, new)
+        self._plain = self._plain._replace(function=self._function if is_plain else plain.rekeyed(old, new), key=new)
+
+    def _settings_key(self) -> Hashable:
+        return self._plain.function.key, self._schemes, self.out_format
+
+    def _factors(self, call: Call) -> tuple[View, View]:
+        """Views of the shapes stood for, until `_describe`."""
+        self._fuse(self._plain, self._inputs)
+        first, views = self._inputs - self._trailing + self._own_trailing, []
+        self._given: list[tuple[Coding, Scaling | None]] = []
+        for slot, scheme in enumerate(self._schemes):
+            view = require_factor(call, slot, scheme is not None)
+            turned = slot == 1 and len(view.shape) > 1 and call.names[1] != "weight"
+            coding, scaling = Coding(), None
+            if scheme is not None:
+                scaling, first = read_scaling(call, slot, first, scheme, turned), first + scheme.arrays
+                view = view.restrided(scheme.shape(view.shape), view.strides)
+                if scheme.format.dtype == "int4":
+                    coding = Coding("k" if (scheme.format.packed_axis == -2) == turned else "outer", scheme.odd)
+            views.append(view)
+            self._given.append((coding, scaling))
+        plain = [x.dtype for x, scheme in zip(views, self._schemes, strict=True) if scheme is None]
+        if len(plain) == 2 and plain[0] is not plain[1]:
+            super()._factors(call)
+        if self.out_format is not None and len(views[1].shape) == 1:
+            raise ArgumentError(f"{call.names[1]} is a vector, and a kernel quantises only the rows of a matrix")
+        self._may_wrap = views[0].shape[-1] > DEEPEST_INT32_SUM and not any(x.dtype.is_float for x in views)
+        self._default, self._shapes = default_dtype(plain, self._schemes), [x.shape for x in views]
+        return views[0], self._as_matrix(call, views[1])
+
+    def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
+        if (fmt := self.out_format) is None:
+            return super()._read_outputs(call, count, shape)
+        if not can_fuse(fmt):
+            blocks = ", ".join(map(str, _FUSED_BLOCKS))
+            raise ArgumentError(f"out has {fmt}, and a product's kernel gives only 8-bit values in blocks of {blocks}")
+        shapes, first = (shape, fmt.scales_shape(shape)), self._inputs
+        if call.items[first] is None:
+            return list(map(call.allocate, shapes, (fmt.storage, dtypes.float32)))
+        outputs = [array_of(call, first + i, x, fmt) for i, x in enumerate(((fmt.storage,), SCALE_DTYPES))]
+        for out, wanted in zip(outputs, shapes, strict=True):
+            check_output(call, out, wanted, ())
+        return outputs
+
+    def _shape_of(self, call: Call, slot: int) -> tuple[int, ...]:
+        return self._shapes[slot]
+
+    def _sum_dtype(self, a: View, b: View) -> DType:
+        if dtypes.float64 in (a.dtype, b.dtype):
+            return dtypes.float64
+        scaled = any(x and not self._is_outer(x) for _, x in self._given)
+        return dtypes.float32 if scaled or a.dtype.is_float or b.dtype.is_float else sum_dtype(a.dtype, a.shape[-1])
+
+    def _is_outer(self, scaling: Scaling) -> bool:
+        """Whether the scales can wait until the sums are complete, as an array that broadcasts against them."""
+        return not self._may_wrap and scaling.zero_points is None and scaling.block in ((1, WHOLE), (WHOLE, WHOLE))
+
+    def _default_dtype(self) -> DType:
+        return self._default
+
+    def _require_values(self, call: Call) -> None:
+        if self.out_format is None:
+            super()._require_values(call)
+
+    def _signature(self) -> Signature:
+        if self._function is not self._plain.function or self._sums.is_float or not any(self._schemes):
+            return super()._signature()
+        sums, self._sums = self._sums, dtypes.float32  # as they are once the scales have been applied
+        try:
+            return super()._signature()
+        finally:
+            self._sums = sums
+
+    def _merged(self, b: View, others: list[View]) -> tuple[View, list[View]]:
+        return b, others  # the scales must take part
+
+    def _describe(self, a: View, b: View, outputs: list[View]) -> None:
+        batch, (m, k), n = a.shape[:-2], a.shape[-2:], b.shape[-1]
+        codings, scalings, factors = [], [], []
+        for is_b, (coding, scaling) in enumerate(self._given):
+            waits = scaling is not None and self._is_outer(scaling)
+            factors.append(self._factors_of(scaling, (*batch, m, n), is_b) if scaling and waits else [])
+            if scaling is None or factors[-1]:
+                scaling = None
+            else:
+                scaling = spread(scaling, batch, (n if is_b else m, k), STAND_IN_BLOCK if is_b else 1)
+                coding = coding._replace(block=scaling.block, zero_points=scaling.zero_points is not None)
+            codings.append(coding)
+            scalings.append(scaling)
+        self.codings, self.extras = (codings[0], codings[1]), [*factors[0], *factors[1], *self.extras]
+        if any(factors):
+            super()._fuse(_with_factors(self._plain, *map(len, factors)), self._inputs)
+        a, b = _stored(a, codings[0]), _stored(b.transposed(), codings[1]).transposed()
+        a, b, outputs = self._merge_all(a, b, outputs, scalings) if batch else (a, b, outputs)
+        self.scalings, self._regular = (scalings[0], scalings[1]), False
+        self.out_scales = None if self.out_format is None else outputs.pop()
+        super()._describe(a, b, outputs)
+        if self.out_scales is not None:
+            self._written = *self._written, self.out_scales.slot
+        self.k, self._kind = k, (self._kind, "scaled", b.dtype, self.codings, self.out_format)
+        self._size_class = self._size_class, k
+
+    def _factors_of(self, scaling: Scaling, shape: tuple[int, ...], is_b: int) -> list[View]:
+        """The scales of whole rows or columns, in the shape of the result."""
+        view = (scaling.scales.transposed() if is_b else scaling.scales).broadcast_to(shape)
+        assert view is not None
+        return [view] if not self._gated else [*halves(view)][: 1 + is_b]
+
+    def _merge_all(
+        self, a: View, b: View, outputs: list[View], scalings: list[Scaling | None]
+    ) -> tuple[View, View, list[View]]:
+        """`merge_batches` of every view. It replaces the items of `scalings` and `extras`."""
+        of_a, of_b = ([view for view in x[:2] if view] if x else [] for x in scalings)
+        by_rows = self.codings[0].packed != "outer" and (self.codings[0].block or (1,))[0] == 1
+        extras = [x for x in self.extras if type(x) is View]
+        b, views = merge_batches(b, [*of_b, a, *of_a, *outputs, *extras], len(of_b), by_rows)
+        rest = iter(views)
+
+        def replaced(x: Scaling | None) -> Scaling | None:
+            return x and Scaling(next(rest), x.zero_points and next(rest), x.block)
+
+        scalings[1], a, scalings[0] = replaced(scalings[1]), next(rest), replaced(scalings[0])
+        outputs = [next(rest) for _ in outputs]
+        self.extras = [next(rest) if type(x) is View else x for x in self.extras]
+        return a, b, outputs
+
+
+def can_fuse(fmt: QuantFormat | None) -> bool:
+    """Whether a product's store can give a result of this format."""
+    return fmt is not None and fmt.dtype != "int4" and fmt.block in _FUSED_BLOCKS
+
+
+def default_dtype(plain: Sequence[DType], schemes: Sequence[Scheme | None]) -> DType:
+    """Of the result: that of a `plain` operand if it is a float of 16 bits or more, or what a quantised one names."""
+    wide = [x for x in plain if x.is_float and x.bits > 8]
+    return [*wide, *(x.dtype for x in schemes if x), *plain][0]
+
+
+def _stored(view: View, coding: Coding) -> View:
+    """The bytes of a view of (..., outer, K)."""
+    *batch, outer, k = view.shape
+    sizes = (outer, -(-k // 2)) if coding.packed == "k" else (-(-outer // 2), k) if coding.packed else (outer, k)
+    return view.restrided((*batch, *sizes), view.strides)
+
+
+def _with_factors(plain: Fusion, of_a: int, of_b: int) -> Fusion:
+    """Puts so many scales of each operand before the other extras. Under swiglu, b has one for each half."""
+    inner: Callable[..., Any] = plain.function.value
+
+    def function(accumulator: Any, *extras: Any) -> Any:
+        sums = accumulator if plain.gated else [accumulator]
+        sums = [x if x.dtype.is_float else x.to(dtypes.float32) for x in sums]
+        if of_a:
+            sums = [x * extras[0] for x in sums]
+        if of_b:
+            sums = [x * scale for x, scale in zip(sums, extras[of_a:], strict=False)]
+        return inner(tuple(sums) if plain.gated else sums[0], *extras[of_a + of_b :])
+
+    named = " and ".join(filter(None, ("scales", plain.named)))
+    return plain._replace(function=Fixed(function, (plain.function.key, of_a, of_b)), named=named)
+
+
+GemmArguments._for_quantized = ScaledGemmArguments

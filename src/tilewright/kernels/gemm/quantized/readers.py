@@ -1,0 +1,90 @@
+"""The reader of a quantised operand in any format and layout."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright import lang
+from tilewright.kernels.common import divide
+from tilewright.kernels.gemm.quantized.arguments import Coding
+from tilewright.kernels.gemm.quantized.scales import Scales
+from tilewright.kernels.tile.readers import Reader, read_line
+from tilewright.lang.values import Index, multiple_of, where
+
+
+class _Loaded(NamedTuple):
+    """For each lane: its stored element, which half of that it is, and so on. A part that does not apply is empty."""
+
+    stored: Sequence[lang.Value]
+    halves: Sequence[Index]
+    zero_points: Sequence[lang.Value]
+    scales: Sequence[lang.Value]
+    inside: Sequence[Any]
+
+
+class DequantizingReader(Reader):
+    """Unpacks values and subtracts their zero points. If it `multiplies`, it applies their scales too.
+
+    It serves synchronous strategies, and gives float32.
+    """
+
+    def __init__(
+        self, values: lang.Tensor, k_major: bool, coding: Coding, scales: Scales | None, multiplies: bool
+    ) -> None:
+        self._take_shape(values, k_major)
+        self._values, self._packed, self._scales, self._multiplies = values, coding.packed, scales, multiplies
+        if coding.packed == "k":
+            self.k = 2 * self.k - coding.odd
+        elif coding.packed:
+            self.outer = 2 * self.outer - coding.odd
+
+    def read(self, spot: Any, k: Index, lanes: int) -> Any:
+        batch, outer, first = spot
+        k = first + k
+        places = [(outer, k + i) if self.k_major else (outer + i, k) for i in range(lanes)]
+        stored, halves = self._stored(batch, places)
+        zero_points = scales = []
+        if (given := self._scales) is not None:
+            if given.zero_points is not None:
+                zero_points = self._of_blocks(given.zero_points, given.block, batch, places)
+            if self._multiplies:
+                scales = self._of_blocks(given.tensor, given.block, batch, places)
+        return _Loaded(stored, halves, zero_points, scales, [k < self.k for _, k in places])
+
+    def decode(self, loaded: Any) -> lang.Value:
+        stored, halves, zero_points, scales, inside = loaded
+        if halves:
+            stored = [x.to(lang.int32) >> 4 * half & 15 for x, half in zip(stored, halves, strict=True)]
+            stored = [x - zero_points[i].to(lang.int32) if zero_points else (x ^ 8) - 8 for i, x in enumerate(stored)]
+        numbers = [x.to(lang.float32) * scales[i] if scales else x.to(lang.float32) for i, x in enumerate(stored)]
+        # Past K there may be half a byte of anything, a zero point or an infinite scale.
+        return lang.line([where(mask, x, 0) for x, mask in zip(numbers, inside, strict=True)], lang.float32)
+
+    def _stored(self, batch: Sequence[Index], places: list[tuple[Index, Index]]) -> tuple[list[Any], list[Index]]:
+        axis, lanes = int(self._packed == "k"), len(places)
+
+        def index(place: Sequence[Index]) -> tuple[Index, ...]:
+            halved = [divide(x, 2)[0] if self._packed and i == axis else x for i, x in enumerate(place)]
+            return self._index((batch, *halved), 0)
+
+        halves = [divide(place[axis], 2)[1] for place in places] if self._packed else []
+        if not self._packed or axis != self.k_major or lanes == 1:
+            return self._line(self._values, index(places[0]), lanes), halves
+        if multiple_of(places[0][axis]) < 2:
+            return [read_line(self._values, index(place), 1) for place in places], halves
+        pairs = self._line(self._values, index(places[0]), lanes // 2)
+        return [pairs[i // 2] for i in range(lanes)], [i % 2 for i in range(lanes)]
+
+    def _line(self, tensor: lang.Tensor, index: tuple[Index, ...], lanes: int) -> list[lang.Value]:
+        line = read_line(tensor, index, lanes)
+        return [line] if lanes == 1 else list(line)
+
+    def _of_blocks(
+        self, tensor: lang.Tensor, block: tuple[int, int], batch: Sequence[Index], places: list[tuple[Index, Index]]
+    ) -> list[lang.Value]:
+        lanes, axis = len(places), int(self.k_major)
+        shared = block[axis] % lanes == 0 and multiple_of(places[0][axis]) >= lanes
+        found = [
+            read_line(tensor, (*batch, divide(outer, block[0])[0], divide(k, block[1])[0]), 1)
+            for outer, k in places[: 1 if shared else lanes]
+        ]
+        return found * (lanes // len(found))

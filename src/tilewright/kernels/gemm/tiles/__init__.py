@@ -1,1 +1,0 @@
-"""Tiles: the small products that a step is made of."""

@@ -1,0 +1,233 @@
+"""The arguments of a reduction, a softmax, a norm or a loss."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from tilewright.arrays.dtypes import DType, promote
+from tilewright.arrays.view import View
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.axes import as_axes, axes_named, merge_groups
+from tilewright.catalog.arguments.base import Arguments, Stated
+from tilewright.catalog.arguments.outputs import check_output, require_holds, require_outputs
+from tilewright.catalog.machine import machine_of
+from tilewright.kernels.reduce.signatures import (
+    ARRAY_FUNCTIONS,
+    COLUMN,
+    FULL,
+    NUMBER,
+    ROW,
+    SIGNATURES,
+    TABLE,
+    Role,
+    Signature,
+)
+from tilewright.lang.parameters import Fixed
+from tilewright.runtime.call import Call, array_at, describe
+from tilewright.runtime.specs import Scalar
+
+
+class Request(NamedTuple):
+    """What an array function asks for. `dtype` is the first result's, and `outputs` counts those to be allocated."""
+
+    function: str
+    axis: Any = None
+    keepdims: bool | None = None  # None lets a given output have either shape
+    dtype: DType | None = None
+    outputs: int = 1
+
+
+class ReductionArguments(Arguments):
+    """The function named `function`, of each row of `x`. A row lies along `axis`: one, several, or None for all.
+
+    `inputs` are the function's others, by their names in the array function. `out` may be a tuple.
+
+    Kernels see each array as (kept axes..., reduced axes...), with stride 0 where it repeats, and with as few axes as
+    the strides allow. `kept` counts the former. There are `rows` rows of `size` elements. `values` has every input and
+    output by name, and None for one that is left out.
+
+    `divisibility` and `alignment` state what the operands have, as in `TensorAttributes`: one number, or one by name.
+    """
+
+    name = "reduction"
+
+    values: dict[str, Any]
+
+    def __init__(
+        self,
+        function: str,
+        x: Any,
+        out: Any,
+        *,
+        axis: Any,
+        divisibility: Stated = None,
+        alignment: Stated = None,
+        **inputs: Any,
+    ) -> None:
+        if not isinstance(function, str) or function not in ARRAY_FUNCTIONS:  # the rest rely on their callers' checks
+            raise ArgumentError(f"function is {function!r}; it must be one of {', '.join(ARRAY_FUNCTIONS)}")
+        signature = self._ask(Request(function, as_axes(axis)))
+        if unknown := inputs.keys() - signature.inputs.keys():
+            raise ArgumentTypeError(f"{function} takes {', '.join(signature.inputs)}, not {', '.join(sorted(unknown))}")
+        outputs = require_outputs(out if isinstance(out, tuple | list) else (out,))
+        if len(outputs) > len(signature.outputs):
+            raise ArgumentError(f"out has {len(outputs)} arrays, and {function} gives {', '.join(signature.outputs)}")
+        values = x, *map(inputs.get, list(signature.inputs)[1:]), *outputs
+        self._build(values, [*signature.inputs, *signature.outputs][: len(values)], divisibility, alignment)
+
+    @property
+    def x(self) -> View:
+        """The first input."""
+        return self.operands["x"]
+
+    @property
+    def out(self) -> View:
+        """The first output."""
+        return self.operands["out"]
+
+    @classmethod
+    def _planning(cls, call: Call, request: Request) -> Self:
+        """The arguments of an array function's call, whose values after the inputs are outputs, or one None."""
+        self = object.__new__(cls)
+        self._ask(request)
+        self.machine = machine_of(call.device)
+        self._read(call, len(call.items))
+        return self
+
+    def _ask(self, request: Request) -> Signature:
+        self._request, self._signature = request, SIGNATURES[request.function]
+        self.function = self._named_function = request.function
+        self._function = Fixed(request.function, request.function)
+        return self._signature
+
+    def _settings_key(self) -> Any:
+        return self._request.function, self._request.axis
+
+    def _read(self, call: Call, count: int) -> None:
+        signature, first = self._signature, len(self._signature.inputs)
+        self._roles = roles = signature.inputs | signature.outputs
+        inputs = [checked_operand(call, slot, role) for slot, role in enumerate(signature.inputs.values())]
+        leader = next(slot for slot, role in enumerate(roles.values()) if role.extent == FULL)
+        domain = _Domain(array_at(call, leader).shape, call.names[leader], self._request.axis)
+        if signature.needs_elements and not math.prod(domain.reduced_shape):
+            raise ArgumentError(f"{self.function} needs elements, and {domain} has none along axes {domain.reduced}")
+        items = inputs + self._read_outputs(call, count, domain)
+        if signature.needs_elements:
+            _require_room(self.function, items[0].dtype, items[first].dtype, math.prod(domain.reduced_shape))
+        elif self.function == "sum" and self._request.dtype is None:
+            _require_room_for_sum(items[0].dtype, items[first].dtype, math.prod(domain.reduced_shape))
+        self._written, self._is_empty = range(first, len(items)), all(0 in x.shape for x in items[first:])
+
+        self.values = dict.fromkeys(roles) | dict(zip(roles, items, strict=False))
+        spread = {
+            name: domain.spread(x, roles[name], call.names[x.slot])
+            for name, x in self.values.items()
+            if type(x) is View and roles[name].extent != TABLE
+        }
+        lead = spread[list(roles)[leader]]
+        merged, self.kept = merge_groups(list(spread.values()), lead, domain.kept, domain.reduced, signature.ordered)
+        self.values.update(zip(spread, merged, strict=True))
+        self.operands = {name: x for name, x in self.values.items() if type(x) is View}
+        self._describe(self.operands[list(roles)[leader]])
+
+    def _read_outputs(self, call: Call, count: int, domain: "_Domain") -> list[View]:
+        request, roles, first = self._request, list(self._signature.outputs.values()), len(self._signature.inputs)
+        source, wanted = call.items[0].dtype, request.dtype
+        if wanted is not None and not _holds(roles[0], wanted):
+            raise ArgumentTypeError(f"the result of {self.function} cannot be {wanted}; it holds {roles[0].holds}")
+        if call.items[first] is None and count == first + 1:
+            inputs = dict(zip(self._signature.inputs, call.items, strict=False))
+            types = [x.dtype(promote(source, inputs[x.promoted_with or "x"].dtype)) for x in roles[: request.outputs]]
+            types[0] = wanted or types[0]
+            if not _holds(roles[0], types[0]):
+                raise ArgumentTypeError(f"{call.names[0]} is {source}; pass a float dtype= to take its {self.function}")
+            shapes = [domain.shape_for(role, request.keepdims) for role in roles]
+            return list(map(call.allocate, shapes, types))
+        outputs = [checked_operand(call, slot, role) for slot, role in zip(range(first, count), roles, strict=False)]
+        if wanted not in (None, outputs[0].dtype):
+            raise ArgumentTypeError(f"out is {outputs[0].dtype}, and the dtype asked for is {wanted}")
+        in_step = [slot for slot, role in enumerate(self._signature.inputs.values()) if role.extent == FULL]
+        for out, role in zip(outputs, roles, strict=False):
+            if wanted is None and role.dtype(source).is_float and not out.dtype.is_float:
+                raise ArgumentTypeError(f"out is {out.dtype} and cannot hold a {role.dtype(source)} result")
+            keeps = len(out.shape) == len(domain.shape) if request.keepdims is None else request.keepdims
+            check_output(call, out, domain.shape_for(role, keeps), in_step if role.extent == FULL else ())
+        return outputs
+
+    def _describe(self, leader: View) -> None:
+        shape, strides, kept = leader.shape, leader.strides, self.kept
+        self._shape, self.rows, self.size = shape, math.prod(shape[:kept]), math.prod(shape[kept:])
+        # Neighbours in memory belong either to one row or to neighbouring rows, and lines follow them.
+        self._across = self.rows > 1 and (self.size == 1 or 0 < abs(strides[kept - 1]) < abs(strides[-1]))
+        self._line_axis = axis = kept - 1 if self._across else len(shape) - 1
+        self._steps = {
+            name: 1 if shape[axis] == 1 else x.strides[axis] if x.strides[axis] in (0, 1) else None
+            for name, x in self.operands.items()
+            if self._roles[name].extent != TABLE
+        }
+        types = tuple([(name, x.dtype) for name, x in self.values.items() if x is not None])
+        self._kind = self.name, self.function, types, kept, len(shape), axis, tuple(self._steps.values())
+
+
+class _Domain:
+    """The shape that the function ranges over, with its axes sorted into kept and reduced ones."""
+
+    def __init__(self, shape: tuple[int, ...], name: str, axis: Any) -> None:
+        self.shape, self._name, self.reduced = shape, name, axes_named(axis, len(shape), name)
+        self.kept = tuple(x for x in range(len(shape)) if x not in self.reduced)
+        self.reduced_shape = tuple(shape[x] for x in self.reduced)
+
+    def shape_for(self, role: Role, keepdims: bool | None) -> tuple[int, ...]:
+        spanned = self._spanned(role)
+        return tuple(size if x in spanned else 1 for x, size in enumerate(self.shape) if keepdims or x in spanned)
+
+    def spread(self, view: View, role: Role, name: str) -> View:
+        """The view with every axis of the domain."""
+        strides, spanned = [0] * len(self.shape), self._spanned(role)
+        if view.shape == self.shape_for(role, False):
+            for axis, stride in zip(spanned, view.strides, strict=True):
+                strides[axis] = stride
+        elif view.shape == self.shape_for(role, True):
+            strides = [stride * (axis in spanned) for axis, stride in enumerate(view.strides)]
+        elif view.shape or not role.stretches:
+            raise ArgumentError(f"{name} has shape {view.shape}; for {self} it must be {self.shape_for(role, False)}")
+        return view.restrided(self.shape, tuple(strides))
+
+    def _spanned(self, role: Role) -> Sequence[int]:
+        return self.kept if role.extent == ROW else self.reduced if role.extent == COLUMN else range(len(self.shape))
+
+    def __str__(self) -> str:
+        return f"{self._name} of shape {self.shape}"
+
+
+def _holds(role: Role, dtype: DType) -> bool:
+    return role.holds == "any" or (dtype.is_float if role.holds == "floats" else dtype.is_integer)
+
+
+def _require_room(function: str, source: DType, result: DType, size: int) -> None:
+    """Refuses a result's dtype in which an extreme, or its position, would wrap."""
+    least, most = (0, size - 1) if function in ("argmax", "argmin") else (source.smallest, source.largest)
+    if not result.is_float and not result.smallest <= least <= most <= result.largest:
+        raise ArgumentTypeError(f"the result of {function} may be from {least} to {most}, which {result} cannot hold")
+
+
+def _require_room_for_sum(source: DType, result: DType, size: int) -> None:
+    """Refuses an `out` that is narrower than the sum's default dtype, unless `size` elements always fit in it."""
+    if not result.smallest <= size * source.smallest <= size * source.largest <= result.largest:
+        require_holds("out", result, SIGNATURES["sum"].outputs["out"].dtype(source), "dtype")
+
+
+def checked_operand(call: Call, slot: int, role: Role) -> Any:
+    """The call's value at `slot`, if it can play `role`."""
+    item, name = call.items[slot], call.names[slot]
+    if item is None and role.optional:
+        return None
+    if role.extent == NUMBER:
+        if type(item) is not Scalar:
+            raise ArgumentTypeError(f"{name} is {describe(call.values[slot])}; it must be a number")
+        return item
+    if not _holds(role, (view := array_at(call, slot)).dtype):
+        raise ArgumentTypeError(f"{name} is {view.dtype}; it must hold {role.holds}")
+    if role.extent == TABLE and len(view.shape) != role.axes:
+        raise ArgumentError(f"{name} has shape {view.shape}; it must have {role.axes} axes")
+    return view

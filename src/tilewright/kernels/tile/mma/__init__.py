@@ -1,0 +1,1 @@
+"""Tiled MMAs: the instructions that multiply one step's operand tiles."""
