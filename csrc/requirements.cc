@@ -1,4 +1,4 @@
-// The launcher's own check of an operand, for a caller that skips the catalogue's. catalog/metadata.py words the fault.
+// The launcher's own check of an operand, for a caller that skips the catalog's. catalog/metadata.py words the fault.
 
 #include <cstring>
 

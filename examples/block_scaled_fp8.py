@@ -32,7 +32,7 @@ def scaled_linear(x, x_scales, w, w_scales):
     return out
 
 
-def quantised(rows, k, block_rows, device):
+def quantized(rows, k, block_rows, device):
     """Small integers, scales that are powers of two, and what they stand for."""
     values = torch.randint(-2, 3, (rows, k), device=device).float()
     scales = torch.randint(0, 4, (-(-rows // block_rows), -(-k // 128)))
@@ -44,7 +44,7 @@ def quantised(rows, k, block_rows, device):
 if __name__ == "__main__":
     on_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
     device = "cuda" if on_hopper else "cpu"
-    (*x, true_x), (*w, true_w) = quantised(130, 656, 1, device), quantised(200, 656, 128, device)
+    (*x, true_x), (*w, true_w) = quantized(130, 656, 1, device), quantized(200, 656, 128, device)
     with tw.simulate():  # which leaves arrays on a GPU alone
         assert torch.equal(scaled_linear(*x, *w).double(), true_x @ true_w.T)
     print("The block-scaled product is right.")

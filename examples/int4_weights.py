@@ -15,7 +15,7 @@ GROUP = 128
 
 
 class Int4Reader(gemm.StageReader):
-    """A byte holds two neighbours along K, the first in its low half, in two's complement."""
+    """A byte holds two neighbors along K, the first in its low half, in two's complement."""
 
     packing = 2
 

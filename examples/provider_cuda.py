@@ -1,4 +1,4 @@
-"""Adds a product in CUDA C++ to the catalogue. Without a GPU, it is chosen and compiled but not run."""
+"""Adds a product in CUDA C++ to the catalog. Without a GPU, it is chosen and compiled but not run."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Adds a kernel in Tilewright's language to the catalogue. It runs on the GPU if there is one, or else on the host."""
+"""Adds a kernel in Tilewright's language to the catalog. It runs on the GPU if there is one, or else on the host."""
 
 import operator
 

@@ -1,4 +1,4 @@
-"""Adds a Triton kernel to the catalogue. It runs on the GPU if there is one, or else in Triton's interpreter."""
+"""Adds a Triton kernel to the catalog. It runs on the GPU if there is one, or else in Triton's interpreter."""
 
 import operator
 import os

@@ -1,4 +1,4 @@
-"""The perplexity of a small pretrained model, before and after its linear layers are quantised.
+"""The perplexity of a small pretrained model, before and after its linear layers are quantized.
 
 It needs `transformers`, and downloads the model's 350 MB from Hugging Face on its first run. It uses a GPU if there is
 one. Name some of `RECIPES` as arguments to run only those.

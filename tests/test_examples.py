@@ -46,7 +46,7 @@ def test_distilgpt2_generates_the_same_tokens_under_the_takeover():
 
 
 @pytest.mark.parametrize("recipes", [["fp8"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["fp8", "all"])
-def test_distilgpt2_keeps_its_perplexity_when_quantised(recipes):
+def test_distilgpt2_keeps_its_perplexity_when_quantized(recipes):
     pytest.importorskip("transformers")
     assert "The perplexities are about right." in run(ROOT / "examples/quantized_perplexity.py", *recipes)
 

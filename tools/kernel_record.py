@@ -48,7 +48,7 @@ def _facts(wanted: tuple[str, int, str]) -> dict[str, Any]:
 
 
 def _cubins(details: dict[str, Any], payload: bytes) -> Iterator[tuple[dict[str, Any], bytes]]:
-    """The details and the cubin of each launch, as docs/catalogue.md lays an artifact out."""
+    """The details and the cubin of each launch, as docs/catalog.md lays an artifact out."""
     end = details.get("bytes", len(payload))
     yield details, payload[:end]
     if "next" in details:

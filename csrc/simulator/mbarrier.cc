@@ -24,7 +24,7 @@ MBarrier& Cluster::BarrierAt(Fiber& fiber, Block& block, long long address) {
   const auto found = block.barriers.find(offset);
   if (found == block.barriers.end())
     Fail(fiber, "bad mbarrier",
-         Text("uses the mbarrier at shared byte ", offset, " before it is initialised; init it, then synchronise"));
+         Text("uses the mbarrier at shared byte ", offset, " before it is initialized; init it, then synchronize"));
   Record(block, offset, 1, TouchBy(fiber, tw::READ), fiber.clock);
   return found->second;
 }

@@ -26,16 +26,16 @@ def operator(name, number, *kernels, parent=None):
     return SimpleNamespace(name=name, device_type=torch.autograd.DeviceType.CPU, **fields)
 
 
-def test_the_share_leaves_out_attention_and_the_optimiser():
+def test_the_share_leaves_out_attention_and_the_optimizer():
     kernels = [kernel(*x) for x in (("tw_gemm", 60), ("tw_copy", 15), ("gemm", 25), ("tw_copy", 40), ("adam", 500))]
-    attention, optimiser = operator("aten::_flash_attention_forward", 1), operator("Optimizer.step#AdamW.step", 2)
+    attention, optimizer = operator("aten::_flash_attention_forward", 1), operator("Optimizer.step#AdamW.step", 2)
     operators = [
         operator("aten::mm", 3, kernels[2]),
         operator("aten::copy_", 4, kernels[3], parent=attention),
         operator("Command Buffer Full", 4, kernels[3], parent=attention),
-        operator("aten::_fused_adamw_", 5, kernels[4], parent=optimiser),
+        operator("aten::_fused_adamw_", 5, kernels[4], parent=optimizer),
     ]
-    events = [*kernels, kernel("a range", 900, is_user_annotation=True), attention, optimiser, *operators]
+    events = [*kernels, kernel("a range", 900, is_user_annotation=True), attention, optimizer, *operators]
     assert share_of(events) == Share(0.75, {"gemm": 0.25})
 
 

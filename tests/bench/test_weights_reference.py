@@ -1,4 +1,4 @@
-"""The reference that the suite of quantised weights is checked against."""
+"""The reference that the suite of quantized weights is checked against."""
 
 import numpy as np
 import pytest

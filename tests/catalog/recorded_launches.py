@@ -168,7 +168,7 @@ def test_triton_gets_no_constants_and_two_null_pointers_on_each_device():
         kernel.run(tw.FillArguments(vector(1000, offset=4), 1.5), assume_supported_args=True)
 
 
-def test_triton_compiles_once_for_each_specialisation():
+def test_triton_compiles_once_for_each_specialization():
     kernel, _, compiled = triton_filler(block=lambda n: 128 if n < 500 else 512)
     for n in (1, 16, 499, 500, 17, 4096, 1001):
         kernel.run(tw.FillArguments(vector(n), 1.5))

@@ -12,7 +12,7 @@ import torch
 
 import tilewright as tw
 
-from support.catalogue_kernels import PlusOne, Recorder
+from support.catalog_kernels import PlusOne, Recorder
 from support.products import refused
 
 # Never write these again: they are what users have on their disks.
@@ -21,7 +21,7 @@ PLAIN, CUBIN = DATA / "artifact_format_1.bin", DATA / "artifact_format_1_sm_90a.
 
 
 def framed(text, payload=b"", version=1):
-    """A file as docs/catalogue.md describes it."""
+    """A file as docs/catalog.md describes it."""
     body = struct.pack("<Q", len(text)) + text + payload
     return b"tilewright artifact\n" + struct.pack("<I", version) + hashlib.sha256(body).digest() + body
 

@@ -16,7 +16,7 @@ from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.kernels import gemm
 from tilewright.runtime import native
 
-from support.catalogue_kernels import VECTOR, PlusOne, named
+from support.catalog_kernels import VECTOR, PlusOne, named
 from support.products import Kind, assert_untouched, assert_wrote, exact, options, refused, run_python
 from support.saved_artifacts import CALLS
 

@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.catalog import identity
 from tilewright.runtime import cache
 
-from support.catalogue_kernels import PlusOne, named
+from support.catalog_kernels import PlusOne, named
 from support.products import Kind, assert_untouched, assert_wrote, each_kernel, exact, product, refused, run_python
 
 HOST = Kind("cpu")

@@ -5,7 +5,7 @@ import torch
 
 import tilewright as tw
 
-from support.catalogue_kernels import PlusOne, registered
+from support.catalog_kernels import PlusOne, registered
 from support.products import GUARD, Kind, assert_equal, assert_untouched, exact, options, refused, run_python
 
 FAULTS = pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_the_call_that_first_meets_such_a_kernel_leaves_no_plan_behind(request):
     """Its table was made before the kernel was generated, and tells addresses apart only up to 16 bytes."""
     script = """
         import torch, tilewright as tw
-        from support.catalogue_kernels import PlusOne
+        from support.catalog_kernels import PlusOne
         PlusOne.alignment = 64
         tw.catalog.register(PlusOne)
         a, out = torch.zeros(64), torch.zeros(8)

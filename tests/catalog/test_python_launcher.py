@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright import lang
 from tilewright.runtime import native
 
-from support.catalogue import first_named
+from support.catalog import first_named
 from support.products import Kind, each_kernel, options, refused, run_python
 
 

@@ -7,7 +7,7 @@ import tilewright as tw
 from tilewright import catalog
 from tilewright.runtime.dispatch import Dispatcher
 
-from support.catalogue_kernels import PlusOne, Recorder, WithScratch, named, registered
+from support.catalog_kernels import PlusOne, Recorder, WithScratch, named, registered
 from support.products import Kind, assert_untouched, assert_wrote, each_kernel, exact, product, refused
 
 LONG = 100_000_000  # cycles

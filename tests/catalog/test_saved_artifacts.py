@@ -19,7 +19,7 @@ from tilewright import catalog, lang
 from tilewright.catalog.artifact import SUCCESSORS
 from tilewright.runtime import cache
 
-from support.catalogue_kernels import named
+from support.catalog_kernels import named
 from support.products import Kind, assert_untouched, assert_wrote, exact, refused
 from support.providers import kernel_class, only_kernel
 from support.saved_artifacts import CALLS

@@ -7,8 +7,8 @@ import tilewright as tw
 from tilewright.targets.cpu import Cpu
 from tilewright.targets.cuda import Cuda
 
-from support.catalogue import EVERY_GPU_PRODUCT, GPU_PRODUCTS, first_named
-from support.catalogue_kernels import PlusOne, Recorder, named, registered
+from support.catalog import EVERY_GPU_PRODUCT, GPU_PRODUCTS, first_named
+from support.catalog_kernels import PlusOne, Recorder, named, registered
 from support.products import refused, run_python
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 
 from tilewright.catalog.machine import imagined
-from tilewright.cli.our_kernels import catalogue
+from tilewright.cli.our_kernels import catalog
 from tilewright.driver import nvrtc
 from tilewright.targets.cuda import cuda_target
 
 KERNELS = Path(__file__).with_name("inspected_kernels.py")
-NAMES = list(catalogue(imagined((9, 0))))
+NAMES = list(catalog(imagined((9, 0))))
 HOPPER = next(name for name in NAMES if name.startswith("hopper") and name.endswith("cluster2"))
 PORTABLE = "portable_32x32"
 AXPY = (f"{KERNELS}:axpy", "2.0", "float32[1024]", "float32[1024]")
@@ -145,7 +145,7 @@ def test_a_tensor_map(inspect):
         (AXPY, "--block 256"),
         ([*AXPY, "--block", "2048"], "1024 threads"),
         ([*AXPY, "--block", "1,1,1,1"], "one to three"),
-        ([*AXPY, "--block", "32", "--dtype", "float16"], "--dtype is for the catalogue's"),
+        ([*AXPY, "--block", "32", "--dtype", "float16"], "--dtype is for the catalog's"),
         ([*AXPY, "--block", "32", "--cluster", "2", "--arch", "8.0"], "a cluster needs"),
     ],
 )
@@ -203,5 +203,5 @@ def test_the_model_agrees_with_the_driver(cli, name):
         ("hopper_weights_8x64 --b-format int4:1x128", "b format int4:1x128"),
     ],
 )
-def test_convolution_grouped_and_quantised_kernels(inspect, arguments, words):
+def test_convolution_grouped_and_quantized_kernels(inspect, arguments, words):
     assert words in inspect(*arguments.split()).fact("Arguments")

@@ -38,7 +38,7 @@ def test_the_list_follows_the_architecture(kernels, arch, absent):
     assert absent not in outcome.out
 
 
-def test_the_choice_is_the_catalogues(kernels):
+def test_the_choice_is_the_catalogs(kernels):
     outcome = kernels("--dtype", "float16", "--shape", "512,1024,256")
     a, b, out = (tw.ArraySpec(shape, "float16") for shape in ((512, 256), (1024, 256), (512, 1024)))
     explanation = tw.explain(tw.GemmArguments(a, b.T, out), cc=90)
@@ -123,5 +123,5 @@ def test_wrong_options(kernels, arguments, words):
         ("conv --shape 32,64,56,56 --filters 128,3 --padding 1 --stride 2,1 --activation relu", "conv_hopper"),
     ],
 )
-def test_quantised_grouped_and_convolution_products(kernels, arguments, chosen):
+def test_quantized_grouped_and_convolution_products(kernels, arguments, chosen):
     assert kernels(*arguments.split()).fact("Chosen").startswith(chosen)

@@ -63,8 +63,8 @@ def test_devices():
     assert driver.Device.current() is device
     with pytest.raises(ArgumentError, match="no cuda:2"):
         driver.Device(2)
-    with pytest.raises(ArgumentError, match="no device attribute 'colour'"):
-        device.attribute("colour")
+    with pytest.raises(ArgumentError, match="no device attribute 'color'"):
+        device.attribute("color")
     with pytest.raises(ArgumentError, match="not in device, pinned or managed memory"):
         driver.Device.of_address(np.zeros(4).ctypes.data)
 

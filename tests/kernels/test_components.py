@@ -76,7 +76,7 @@ def test_odd_blocks_lines_and_dtypes(hopper, seed):
 
 
 PLAIN = gemm.Composition((64, 64, 64), gemm.SyncCyclic(), gemm.SyncCyclic(), gemm.SingleStage(), gemm.MmaTile())
-SPECIALISED = dataclasses.replace(PLAIN, mainloop=gemm.Cooperative(2), tile=gemm.WgmmaTile())
+SPECIALIZED = dataclasses.replace(PLAIN, mainloop=gemm.Cooperative(2), tile=gemm.WgmmaTile())
 
 
 @pytest.mark.parametrize(
@@ -93,10 +93,10 @@ SPECIALISED = dataclasses.replace(PLAIN, mainloop=gemm.Cooperative(2), tile=gemm
         (PLAIN, {"mainloop": gemm.Multistage(1)}, "at least 2 stages"),
         (PLAIN, {"mainloop": gemm.PingPong()}, "needs a wgmma tile"),
         (PLAIN, {"store": gemm.TmaStore()}, "needs a wgmma tile"),
-        (SPECIALISED, {"a": gemm.SyncStrided()}, "wgmma reads the swizzled layout"),
-        (SPECIALISED, {"a": gemm.Tma(multicast=2)}, "only b can be multicast"),
-        (SPECIALISED, {"b": gemm.Tma(multicast=3)}, "multicast is 3"),
-        (SPECIALISED, {"mainloop": gemm.Cooperative(16)}, "bytes of shared memory"),
+        (SPECIALIZED, {"a": gemm.SyncStrided()}, "wgmma reads the swizzled layout"),
+        (SPECIALIZED, {"a": gemm.Tma(multicast=2)}, "only b can be multicast"),
+        (SPECIALIZED, {"b": gemm.Tma(multicast=3)}, "multicast is 3"),
+        (SPECIALIZED, {"mainloop": gemm.Cooperative(16)}, "bytes of shared memory"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
@@ -152,7 +152,7 @@ def test_a_component_takes_a_list_and_leaves_a_users_fields_alone():
 
 @pytest.mark.parametrize(
     ("base", "stored", "staged"),
-    [(PLAIN, torch.float32, torch.bfloat16), (SPECIALISED, torch.float8_e5m2, torch.float16)],
+    [(PLAIN, torch.float32, torch.bfloat16), (SPECIALIZED, torch.float8_e5m2, torch.float16)],
     ids=["narrower", "wider"],
 )
 def test_synchronous_loaders_convert_to_the_stages_dtype(hopper, base, stored, staged):

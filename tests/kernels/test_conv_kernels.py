@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright.kernels import gemm
 from tilewright.kernels.conv.geometry import Divisor
 
-from support.catalogue_kernels import named
+from support.catalog_kernels import named
 from support.compiled import assert_in_bounds, assert_lean
 from support.convolutions import Case, convolved, last, layer, random_cases, stand_in
 from support.products import Kind, assert_equal, assert_wrote, options, refused

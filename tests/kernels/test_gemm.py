@@ -1,11 +1,11 @@
-"""Every GPU product in the catalogue, on a GPU and in the simulator, with integer data that makes the answer exact."""
+"""Every GPU product in the catalog, on a GPU and in the simulator, with integer data that makes the answer exact."""
 
 import pytest
 import torch
 
 import tilewright as tw
 
-from support.catalogue import Variant, case, first_named, sampled
+from support.catalog import Variant, case, first_named, sampled
 from support.products import Kind, assert_equal, assert_wrote, options, product
 
 LAYOUTS = "nnn", "ntn", "tnn", "ttn"
@@ -120,7 +120,7 @@ def test_an_output_beyond_32_bits(words):
 
 @pytest.mark.parametrize("m", [1, 200])
 def test_an_output_that_the_epilogue_reads_is_written_once(hopper, m):
-    """Otherwise the last tiles are drawn back over their neighbours."""
+    """Otherwise the last tiles are drawn back over their neighbors."""
     kind = Kind(hopper, torch.bfloat16)
     a, b, out = kind.integers(m, 16), kind.integers(16, 200), kind.out(m, 200)
     for name in (first_named("hopper_pingpong", "cluster2"), first_named("hopper", "any_a_b", without="split")):

@@ -1,4 +1,4 @@
-"""Every grouped kernel of the catalogue: its results, and what the compiler makes of it."""
+"""Every grouped kernel of the catalog: its results, and what the compiler makes of it."""
 
 import dataclasses
 
@@ -49,7 +49,7 @@ def test_ragged_groups(hopper, name, variant):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("variant", ["transposed", "dense", "fp8", "quantised result"])
+@pytest.mark.parametrize("variant", ["transposed", "dense", "fp8", "quantized result"])
 def test_a_cluster_that_shares_no_weights_still_pairs_their_halves(hopper, variant):
     kind, name, fmt = Kind(hopper, torch.bfloat16), "hopper_cooperative_128x256_cluster2", None
     x, w, ends = operands(kind, n=768, layout="dense" if variant == "dense" else "transposed")
@@ -57,7 +57,7 @@ def test_a_cluster_that_shares_no_weights_still_pairs_their_halves(hopper, varia
     if variant == "fp8":
         (x, rows), (w, weights) = scaled(kind, FP8_ROWS, M, 144), scaled(kind, FP8_BLOCKS, len(ENDS), 768, 144)
         w, weights = w.mT, weights.mT
-    if variant == "quantised result":
+    if variant == "quantized result":
         name, fmt = f"{name}_quantizing", FP8_ROWS
     result = tw.grouped_matmul(x, w, ends, activation="swiglu", quantize=fmt, kernel=name)
     expected = reference(rows, weights, ends, None, swiglu)

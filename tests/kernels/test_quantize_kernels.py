@@ -1,4 +1,4 @@
-"""Each design that quantises: its result, what the compiler makes of it, and compute-sanitizer's verdict."""
+"""Each design that quantizes: its result, what the compiler makes of it, and compute-sanitizer's verdict."""
 
 import pytest
 import torch

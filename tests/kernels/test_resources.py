@@ -10,8 +10,8 @@ from tilewright.arrays.view import Device
 from tilewright.driver import nvrtc
 from tilewright.kernels.gemm import ComposedGemm
 
-from support.catalogue import Variant, case, matrix, names_for, sampled
-from support.catalogue_kernels import named
+from support.catalog import Variant, case, matrix, names_for, sampled
+from support.catalog_kernels import named
 from support.compiled import assert_lean
 from support.products import options
 

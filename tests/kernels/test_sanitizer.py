@@ -1,4 +1,4 @@
-"""compute-sanitizer's memcheck on every kernel of the catalogue, with each array an allocation of its own."""
+"""compute-sanitizer's memcheck on every kernel of the catalog, with each array an allocation of its own."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Each kernel of two 8-bit operands, and each that quantises its result."""
+"""Each kernel of two 8-bit operands, and each that quantizes its result."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 from tilewright.kernels import gemm
 
-from support.catalogue_kernels import named
+from support.catalog_kernels import named
 from support.compiled import assert_in_bounds, assert_lean
 from support.products import Kind, exact, refused
 from support.quantizing import assert_guards_stand, assert_quantizes, guarded
@@ -52,7 +52,7 @@ def test_nothing_spills(name, kernel):
 
 
 @pytest.mark.parametrize("name", ["blocks", pytest.param("rows", marks=exhaustive)])
-def test_the_widest_kernels_have_room_for_swiglu_and_for_quantising(name):
+def test_the_widest_kernels_have_room_for_swiglu_and_for_quantizing(name):
     bias = tw.ArraySpec((7168,), "bfloat16")
     for out, kernel in ((None, WIDEST), (FINE, f"{WIDEST}_quantizing")):
         args = arguments(name, out=out, bias=bias, activation="swiglu")
@@ -114,7 +114,7 @@ def test_a_column_major_result_swaps_the_scales_too(hopper):
     ],
     ids=str,
 )
-def test_a_store_quantises_only_what_lies_inside(hopper, of_x, of_w, fmt, kernel):
+def test_a_store_quantizes_only_what_lies_inside(hopper, of_x, of_w, fmt, kernel):
     """Past the last column the epilogue gives a number far larger than any result."""
     x, w = operand(hopper, of_x, 140, 144), operand(hopper, of_w, 304, 144)
     out, inside = guarded(Kind(hopper), fmt, (140, 304), "pitched"), torch.ones(304, device=hopper)
@@ -137,7 +137,7 @@ def test_a_kernel_runs_only_the_formats_that_it_was_found_for(hopper):
         tw.GemmArguments(x, w.mT, guarded(Kind(hopper), COARSE, (70, 768)))
 
 
-def test_a_composition_of_ones_own_takes_quantised_operands(hopper):
+def test_a_composition_of_ones_own_takes_quantized_operands(hopper):
     loads = gemm.AsyncCyclic()
     plain = gemm.Composition((64, 64, 64), loads, loads, gemm.Multistage(3), gemm.MmaTile())
     x, w = pair(hopper, "int8_blocks", 70, 40, 272)
@@ -149,14 +149,14 @@ def test_a_composition_of_ones_own_takes_quantised_operands(hopper):
 @pytest.mark.hopper
 def test_no_access_is_out_of_bounds(tmp_path):
     script = """
-def quantised(rows, block):
+def quantized(rows, block):
     fmt = tw.QuantFormat("float8_e4m3fn", block)
     return tw.Quantized(ones(rows, 400, dtype=torch.float8_e4m3fn), ones(*fmt.scales_shape((rows, 400))), fmt)
 
-x, w = quantised(130, (1, 128)), quantised(144, (128, 128))
+x, w = quantized(130, (1, 128)), quantized(144, (128, 128))
 families = "hopper_cooperative_128x256_cluster2", "hopper_cooperative_16x64", "ampere_64x64", "portable_128x64"
 run_all(lambda: tw.GemmArguments(x, w.mT, ones(130, 144)), families)
 out = tw.quantize(ones(130, 144), x.format)
-run_all(lambda: tw.GemmArguments(quantised(130, (1, -1)), w.mT, out), "hopper_cooperative_128x128")
+run_all(lambda: tw.GemmArguments(quantized(130, (1, -1)), w.mT, out), "hopper_cooperative_128x128")
 """
     assert_in_bounds(script, tmp_path)

@@ -1,4 +1,4 @@
-"""The Hopper products of 16-bit activations and quantised weights."""
+"""The Hopper products of 16-bit activations and quantized weights."""
 
 import contextlib
 import dataclasses
@@ -13,8 +13,8 @@ import tilewright as tw
 from tilewright.driver import nvrtc
 from tilewright.kernels import gemm
 
-from support.catalogue import case
-from support.catalogue_kernels import named
+from support.catalog import case
+from support.catalog_kernels import named
 from support.compiled import assert_in_bounds, assert_lean
 from support.products import (
     Kind,
@@ -140,7 +140,7 @@ def test_bias_and_an_epilogue_follow_the_scales_of_channels(hopper):
 
 
 @slow
-def test_the_result_may_be_quantised(hopper):
+def test_the_result_may_be_quantized(hopper):
     (q, real), x = INT4.weights(hopper, 256, 256), INT4.kind(hopper).integers(5, 256)
     result = tw.linear(x, q, quantize=tw.QuantFormat("int8", (1, 128)))
     expected = tw.quantize(product(x, real.T).float().to(hopper), result.format)
@@ -213,7 +213,7 @@ LEAN = [("16x128", INT4), ("64x128", INT4), ("16x64", ZEROS), ("160x128_cluster2
 
 
 @pytest.mark.parametrize(("name", "coded"), cases(NAMES, CODED[:6], LEAN))
-def test_nothing_spills_or_is_serialised(name, coded):
+def test_nothing_spills_or_is_serialized(name, coded):
     bias = tw.ArraySpec((14336,), coded.activations)
     arguments = coded.stand_ins(64, 14336, 4096, bias=bias, activation="gelu")
     compiled = named(arguments, name, cc=90).compile(arguments)._loaded[0]

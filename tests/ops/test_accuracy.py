@@ -20,7 +20,7 @@ ACTIVATIONS = {
 
 
 @kinds(torch.float32, torch.bfloat16, gpu_only=[torch.float16])
-@pytest.mark.parametrize("one_sided", [False, True], ids=["centred", "one_sided"])
+@pytest.mark.parametrize("one_sided", [False, True], ids=["centered", "one_sided"])
 @pytest.mark.parametrize(
     ("first", "second"),
     [

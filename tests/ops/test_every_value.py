@@ -20,7 +20,7 @@ def quantizes(entry):
     return isinstance(entry.results(torch.float32)[0], tw.QuantFormat)
 
 
-def quantised_inputs(entry):
+def quantized_inputs(entry):
     return [x for x in entry.inputs(Data(1, 1, 1, torch.float32)).values() if isinstance(x, tw.Quantized)]
 
 
@@ -34,7 +34,7 @@ def floats(trial):
     return plain or [next(x for name, x in trial.inputs.items() if name.endswith(".scales"))]
 
 
-def randomise(trial, offset=0.0):
+def randomize(trial, offset=0.0):
     for seed, x in enumerate(floats(trial)):
         x.write((torch.randn(x.tensor.shape, generator=generator(seed)) + offset).to(x.tensor.dtype))
 
@@ -55,7 +55,7 @@ def test_nan_reaches_what_it_reaches_in_pytorch(everywhere, name):
 @pytest.mark.parametrize("special", [math.inf, -math.inf])
 @operators(lambda entry: reads(entry) and entry is not OPERATORS["matmul_fp8"], simulator="all")
 def test_infinity_reaches_what_it_reaches_in_pytorch(everywhere, name, special):
-    """A product of quantised arrays alone has only scales to hold one, and those apply to sums, not to elements."""
+    """A product of quantized arrays alone has only scales to hold one, and those apply to sums, not to elements."""
     run_with(special, Trial(name, everywhere))
 
 
@@ -69,7 +69,7 @@ def test_a_block_of_zeros_has_a_finite_scale(everywhere, name):
     assert (q.scales == 1).all() and not dequantized(q).any()
 
 
-@operators(lambda entry: len(quantised_inputs(entry)) == 2, cpu="all", simulator="exhaustive")
+@operators(lambda entry: len(quantized_inputs(entry)) == 2, cpu="all", simulator="exhaustive")
 def test_small_fp8_products_survive_beside_a_large_one(everywhere, name):
     trial = Trial(name, everywhere, (72, 80, 8192), dtype=torch.float32)
     for part, x in trial.inputs.items():
@@ -94,11 +94,11 @@ def welford(x, axis, correction):
 
 
 @pytest.mark.parametrize("offset", [0.0, 1e3])
-@operators(lambda x: reads(x) and not quantizes(x) and not quantised_inputs(x), simulator="exhaustive")
+@operators(lambda x: reads(x) and not quantizes(x) and not quantized_inputs(x), simulator="exhaustive")
 def test_badly_scaled_data_is_as_accurate_as_in_pytorch(everywhere, name, offset):
     """Of one number, PyTorch's error is luck, so there a unit in the last place is as good."""
     trial = Trial(name, everywhere, dtype=torch.float32)
-    randomise(trial, offset)
+    randomize(trial, offset)
     theirs = trial.expected(arguments := trial.arguments(trial.given()))
     if name == "var" and simulation.active.get():
         theirs = (welford(**arguments),)
@@ -110,7 +110,7 @@ def test_badly_scaled_data_is_as_accurate_as_in_pytorch(everywhere, name, offset
 @operators(reads, cpu="typical")
 def test_two_hundred_calls_give_the_same_bits(everywhere, name):
     trial = Trial(name, everywhere, LONG if everywhere == "cuda" else SIZES)
-    randomise(trial)
+    randomize(trial)
     first = [x.clone() for x in flat(trial.call())]
     for _ in range(199):
         assert all(map(same_bits, flat(trial.call()), first))

@@ -219,7 +219,7 @@ def test_int4_weights(everywhere):
 
 
 @pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-def test_a_quantised_result(everywhere, fp8):
+def test_a_quantized_result(everywhere, fp8):
     kind, ends = halves_on(everywhere), ends_on(everywhere, [70, 70, 135, 150])
     x, rows = scaled(kind, FP8_ROWS, 160, 64) if fp8 else (kind.integers(160, 64),) * 2
     w, weights = scaled(kind, FP8_BLOCKS, 4, 144, 64) if fp8 else (kind.integers(4, 144, 64),) * 2

@@ -5,7 +5,7 @@ import torch
 
 import tilewright as tw
 
-from support.catalogue import case
+from support.catalog import case
 from support.products import Kind, options, refused
 
 DTYPES = "bfloat16", "float32", "float16", "float64", "float8_e4m3fn"

@@ -65,7 +65,7 @@ def test_masks_nan_and_infinity_in_a_softmax(kind):
 
 
 @kinds(torch.bfloat16, torch.float32)
-def test_a_constant_row_normalises_to_zero(kind):
+def test_a_constant_row_normalizes_to_zero(kind):
     assert (tw.layer_norm(kind.ones(3, 768) * 100.1) == 0).all() and (tw.rms_norm(kind.ones(3, 8) * 0) == 0).all()
 
 

@@ -72,7 +72,7 @@ def varied(kind, *shape):
     ],
     ids=str,
 )
-def test_quantising_and_dequantising_are_exact(kind, fmt, shape):
+def test_quantizing_and_dequantizing_are_exact(kind, fmt, shape):
     x = varied(kind, *shape) if shape else kind.normal(seed=1)
     for _ in range(2):
         q = tw.quantize(x, fmt)
@@ -186,7 +186,7 @@ NORMS = {
     ],
     ids=str,
 )
-def test_a_norm_quantises_its_float32_result(kind, function, fmt, size):
+def test_a_norm_quantizes_its_float32_result(kind, function, fmt, size):
     x, weight = varied(kind, 2, 3, size), kind.normal(size, seed=3)
     x[1, 1] = 0
     for _ in range(2):
@@ -352,7 +352,7 @@ def test_a_refused_output_is_left_alone():
     ],
     ids=str,
 )
-def test_finite_input_dequantises_to_finite_numbers(device, dtype, peak, fmt, scale_dtype):
+def test_finite_input_dequantizes_to_finite_numbers(device, dtype, peak, fmt, scale_dtype):
     q = tw.quantize(torch.tensor([[peak, -peak] * 16], dtype=dtype, device=device), fmt, scale_dtype=scale_dtype)
     largest = torch.finfo(dtype).max
     assert dequantized(q).abs().max() > largest

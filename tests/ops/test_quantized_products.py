@@ -1,4 +1,4 @@
-"""`matmul` and `linear` with a quantised operand or result."""
+"""`matmul` and `linear` with a quantized operand or result."""
 
 import gc
 import math
@@ -172,7 +172,7 @@ def test_plain_operands_quantize_after_swiglu_and_over_batches(everywhere):
     assert ((true(made) - expected).abs() <= expected.abs().amax(-1, keepdim=True) / 200).all()
 
 
-def test_a_vector_result_is_quantised_as_one_row(device):
+def test_a_vector_result_is_quantized_as_one_row(device):
     x, w = operand(device, FINE, 144), operand(device, COARSE, 24, 144)
     assert_stands_for(tw.linear(x, w, quantize=FINE), true(w) @ true(x))
 
@@ -236,7 +236,7 @@ def test_what_is_refused_is_named_and_nothing_is_written(device):
 
 
 @pytest.mark.hopper
-def test_no_dequantised_copy_is_made():
+def test_no_dequantized_copy_is_made():
     x, w = pair("cuda", "blocks", 2048, 2048, 1024)
     out = torch.empty(2048, 2048, dtype=torch.bfloat16, device="cuda")
     torch.cuda.reset_peak_memory_stats()

@@ -13,8 +13,8 @@ from tilewright.kernels import gemm
 from tilewright.runtime import cache, native
 from tilewright.runtime.dispatch import Dispatcher
 
-from support.catalogue import first_named
-from support.catalogue_kernels import named
+from support.catalog import first_named
+from support.catalog_kernels import named
 from support.products import (
     Kind,
     assert_as_accurate,

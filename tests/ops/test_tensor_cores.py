@@ -5,7 +5,7 @@ import torch
 
 import tilewright as tw
 
-from support.catalogue import GPU_PRODUCTS, case, first_named, names_for
+from support.catalog import GPU_PRODUCTS, case, first_named, names_for
 from support.placement import vast
 from support.products import (
     K,
@@ -76,7 +76,7 @@ def test_float32_is_whole_again_once_tf32_is_forbidden(everywhere):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("one_sided", [False, True], ids=["centred", "one_sided"])
+@pytest.mark.parametrize("one_sided", [False, True], ids=["centered", "one_sided"])
 @pytest.mark.parametrize("transposed", [False, True], ids=["nn", "nt"])
 def test_tf32_is_as_accurate_as_pytorchs(one_sided, transposed):
     a, b = (Kind("cuda").normal(1024, 1024, seed=seed) for seed in range(2))

@@ -72,7 +72,7 @@ def test_products(rows):
     assert_periodic(tw.conv(images, w[..., None, None]).movedim(1, -1).flatten(0, 2), product(period, w.T))
 
 
-def test_quantising(rows):
+def test_quantizing(rows):
     period, x = rows
     q = tw.quantize(x, FINE)
     first = tw.Quantized(one_period(q.values), one_period(q.scales.contiguous()), FINE, dtype=x.dtype)

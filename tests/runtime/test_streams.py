@@ -51,7 +51,7 @@ def test_a_chain_of_products_each_reads_what_the_last_wrote(kind):
     assert_equal(x, start.roll(100, 1))
 
 
-def test_unsynchronised_products_of_two_shapes_over_reused_memory(kind):
+def test_unsynchronized_products_of_two_shapes_over_reused_memory(kind):
     pairs = [(kind.integers(m, k), kind.integers(k, n)) for m, n, k in ((M, N, K), (N, K, 256)) * 2]
     expected = [product(a, b).to("cuda", kind.dtype) for a, b in pairs]
     wrong = torch.zeros((), dtype=torch.int64, device="cuda")

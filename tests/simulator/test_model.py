@@ -7,7 +7,7 @@ import torch
 import tilewright as tw
 from tilewright import lang
 
-from support.catalogue import first_named
+from support.catalog import first_named
 
 
 @tw.kernel

@@ -224,7 +224,7 @@ def test_a_copy_and_a_read_in_no_order_are_reported_whichever_comes_first(fault)
 
 def test_a_barrier_used_before_its_init_is_visible_is_reported():
     for seed in SEEDS:
-        with pytest.raises(tw.SimulationError, match=r"before it is initialised|race"), tw.simulate(seed=seed):
+        with pytest.raises(tw.SimulationError, match=r"before it is initialized|race"), tw.simulate(seed=seed):
             run_ring("no sync after init")
 
 

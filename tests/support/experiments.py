@@ -220,7 +220,7 @@ def multiplied(rng, device, dtype, from_registers, transposed):
     multiply.launch(
         values.view(torch.int32).to(device), out, dtype, from_registers, transposed, *layouts, grid=1, block=128
     )
-    return out + 0  # the sign of a zero sum is not modelled
+    return out + 0  # the sign of a zero sum is not modeled
 
 
 def mma(rng, device):

@@ -64,7 +64,7 @@ def only_kernel(cls, args):
 
 @contextlib.contextmanager
 def registered(*things):
-    """Puts kernel classes and vendors in the catalogue for a while."""
+    """Puts kernel classes and vendors in the catalog for a while."""
     with contextlib.ExitStack() as undo:
         undo.callback(forget_choices)
         for thing in things:

@@ -1,4 +1,4 @@
-"""Quantising and dequantising in PyTorch's own arithmetic, and guarded outputs."""
+"""Quantizing and dequantizing in PyTorch's own arithmetic, and guarded outputs."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Quantised operands of small integers and powers of two, whose products are exact in float32."""
+"""Quantized operands of small integers and powers of two, whose products are exact in float32."""
 
 import torch
 import torch.nn.functional as F

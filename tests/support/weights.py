@@ -1,4 +1,4 @@
-"""Quantised weights whose products with small integers are exact, and the values that they stand for."""
+"""Quantized weights whose products with small integers are exact, and the values that they stand for."""
 
 from typing import Any, NamedTuple
 

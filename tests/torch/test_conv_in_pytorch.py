@@ -46,7 +46,7 @@ def test_autocast_lowers_the_operands(device):
     assert_equal(result, convolved(*arrays))
 
 
-def test_a_quantised_result_follows_autocast_unless_it_is_given(device):
+def test_a_quantized_result_follows_autocast_unless_it_is_given(device):
     x, weight = torch.full((1, 4, 3, 3), 1 + 2**-10, device=device), torch.ones(2, 4, 1, 1, device=device)
     fmt = tw.QuantFormat("int8")
     given = tw.conv(-x, weight, quantize=fmt)
@@ -58,7 +58,7 @@ def test_a_quantised_result_follows_autocast_unless_it_is_given(device):
         assert q.dequantize(out_dtype="float32").unique().item() == pytest.approx(expected, rel=1e-6)
 
 
-def test_a_quantised_array_is_refused_by_name():
+def test_a_quantized_array_is_refused_by_name():
     x, q = torch.ones(1, 2, 3, 3), tw.quantize(torch.ones(1, 2, 1, 1), tw.QuantFormat("int8"))
     with refused(TypeError, "^weight is a Quantized, and must be a plain array"):
         tw.conv(x, q)

@@ -1,4 +1,4 @@
-"""`quantize_`, and quantising under `torch.compile`."""
+"""`quantize_`, and quantizing under `torch.compile`."""
 
 import copy
 import io
@@ -36,7 +36,7 @@ def inputs(device="cpu"):
 
 
 @pytest.mark.parametrize(("weights", "activations"), [(ROWS, None), (GROUPS, None), (TILES, BLOCKS)], ids=str)
-def test_a_layer_multiplies_by_its_quantised_weight(device, weights, activations):
+def test_a_layer_multiplies_by_its_quantized_weight(device, weights, activations):
     model, x = mlp(device), inputs(device)
     original = model[0]
     assert quantize_(model, weights, activations=activations) == ["0", "2"]
@@ -86,7 +86,7 @@ def test_a_state_dict_comes_back_through_torch_and_safetensors(device):
         ({"weights": QuantFormat("int8", (1, 100))}, r"0.weight was saved as .*\(1, 100\)"),
         ({"weights": QuantFormat("int8", (1, 128)), "scale_dtype": "float16"}, "scales was saved as torch.float16"),
         ({"weights": QuantFormat("int8", (1, 128)), "activations": ROWS}, "the model has activations=None"),
-        (None, "0.weight is not quantised"),
+        (None, "0.weight is not quantized"),
     ],
 )
 def test_a_state_of_another_format_is_refused(saved, words):
@@ -139,7 +139,7 @@ def test_pytorchs_own_encoder_calls_the_swapped_layers():
     expected = model(x)
     assert quantize_(model, ROWS) == ["layers.0.linear1", "layers.0.linear2"]
     torch.testing.assert_close(model(x, src_key_padding_mask=padding), expected, rtol=0.03, atol=0.05)
-    with refused(TypeError, "a quantised weight has been passed to linear"):
+    with refused(TypeError, "a quantized weight has been passed to linear"):
         F.linear(x, model.layers[0].linear1.weight)
 
 
@@ -162,7 +162,7 @@ def test_after_a_refusal_the_model_is_as_it_was():
     masked[2].register_buffer("mask", torch.ones(3))
     masked[2].gain = nn.Parameter(torch.ones(3))
     for call, builtin, words in (
-        (lambda: quantize_(model, ROWS), ValueError, "cannot quantise 2: its weight holds NaN"),
+        (lambda: quantize_(model, ROWS), ValueError, "cannot quantize 2: its weight holds NaN"),
         (lambda: quantize_(model, ROWS, exclude="head"), ValueError, "exclude has 'head', which matches no"),
         (lambda: quantize_(model, ROWS, include=[0]), TypeError, "include holds 0"),
         (lambda: quantize_(model, "int8"), TypeError, "weights is of type str"),
@@ -218,13 +218,13 @@ def test_finding_nothing_to_swap_is_an_error_that_names_what_was_skipped():
     tied = nn.ModuleDict({"head": nn.Linear(8, 8), "words": nn.Embedding(8, 8)})
     tied.head.weight = tied.words.weight
     for model, keywords, words in (
-        (done, {}, r"0, 2 \(already quantised\)"),
+        (done, {}, r"0, 2 \(already quantized\)"),
         (nn.Sequential(*[type("Own", (nn.Linear,), {})(8, 8)] * 5), {}, r"0, 1, 2 and 2 more \(Own, a subclass"),
         (tied, {}, r"head \(tied"),
         (mlp(), {"include": "0", "exclude": "0"}, r"0 \(excluded\); 2 \(not included\)"),
         (nn.ReLU(), {}, "has no nn.Linear"),
     ):
-        with refused(ValueError, f"no layer to quantise.*{words}"):
+        with refused(ValueError, f"no layer to quantize.*{words}"):
             quantize_(model, ROWS, **keywords)
 
 
@@ -245,7 +245,7 @@ def test_using_a_weight_as_a_tensor_says_to_exclude_its_layer():
     assert model[0].weight is weight
 
 
-def test_a_plain_model_refuses_a_quantised_state_however_leniently_it_loads():
+def test_a_plain_model_refuses_a_quantized_state_however_leniently_it_loads():
     quantize_(model := mlp(), ROWS)
     with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
         mlp().load_state_dict(state := model.state_dict(), strict=False)
@@ -288,5 +288,5 @@ def test_stacked_expert_weights_are_named_in_a_warning_unless_they_are_left_out(
         with pytest.raises(UserWarning, match=r"skipped experts\.up, 36%"):
             quantize_(unchanged := model(), ROWS, exclude="*.down")
     assert type(unchanged.router) is nn.Linear
-    with refused(ValueError, r"no layer to quantise.*experts\.\w+ \(stacked weights"):
+    with refused(ValueError, r"no layer to quantize.*experts\.\w+ \(stacked weights"):
         quantize_(model(), ROWS, include="experts")

@@ -3,7 +3,7 @@ import pytest
 from tilewright.catalog.tuning import trial, tuner
 from tilewright.runtime import timing
 
-from support.catalogue_kernels import registered
+from support.catalog_kernels import registered
 from support.products import options
 from support.tuning import Staged
 

@@ -1,4 +1,4 @@
-"""`QuantFormat`: what a quantised array's values are, and which of them share a scale."""
+"""`QuantFormat`: what a quantized array's values are, and which of them share a scale."""
 
 import dataclasses
 import operator

@@ -1,4 +1,4 @@
-"""A `Quantized` as a safetensors file. `docs/quantisation.md` gives the layout."""
+"""A `Quantized` as a safetensors file. `docs/quantization.md` gives the layout."""
 
 import hashlib
 import json

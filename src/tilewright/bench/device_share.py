@@ -22,7 +22,7 @@ def profiled(library: Any, step: Callable[[], Any]) -> Share | None:
 
 
 def share_of(events: Iterable[Any]) -> Share | None:
-    """Outside attention and the optimiser, which are known by the operators that launch their kernels."""
+    """Outside attention and the optimizer, which are known by the operators that launch their kernels."""
     microseconds: dict[str, float] = collections.defaultdict(float)
     left_out = {}
     for event in events:

@@ -117,7 +117,7 @@ class Training:
         return self.losses[-1]
 
     def mean_gradients(self) -> list[Any]:
-        """The optimiser's running means, which after one step are a multiple of its gradients."""
+        """The optimizer's running means, which after one step are a multiple of its gradients."""
         return [state["exp_avg"] for state in self.optimizer.state.values()]
 
     def resident_bytes(self) -> int:

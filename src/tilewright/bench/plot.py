@@ -107,16 +107,16 @@ def _scale(axes: Any, speeds: Sequence[float]) -> None:
     axes.axvline(1, color="black", linewidth=1, zorder=2.2, gid="parity")
 
 
-def _colour(speed: float) -> str:
+def _color(speed: float) -> str:
     return LEVEL if round(speed, 2) == 1 else FASTER if speed > 1 else SLOWER
 
 
 def _bars(axes: Any, lines: Sequence[Line]) -> None:
-    """One broken line for each colour, which keeps an SVG small."""
-    for colour in (FASTER, LEVEL, SLOWER):
-        bars = [(y, line.speed) for y, line in enumerate(lines) if line.speed and _colour(line.speed) == colour]
+    """One broken line for each color, which keeps an SVG small."""
+    for color in (FASTER, LEVEL, SLOWER):
+        bars = [(y, line.speed) for y, line in enumerate(lines) if line.speed and _color(line.speed) == color]
         xs, ys = [x for _, speed in bars for x in (1, speed, math.nan)], [y for y, _ in bars for _ in range(3)]
-        axes.plot(xs, ys, color=colour, linewidth=_BAR_POINTS, solid_capstyle="butt", zorder=2.1, snap=False)
+        axes.plot(xs, ys, color=color, linewidth=_BAR_POINTS, solid_capstyle="butt", zorder=2.1, snap=False)
 
 
 def _labels(axes: Any, lines: Sequence[Line]) -> None:
@@ -127,7 +127,7 @@ def _labels(axes: Any, lines: Sequence[Line]) -> None:
     for y, (name, note, speed) in enumerate(lines):
         axes.text(-0.02, y, _short(name, _LONGEST_NAME), ha="right", weight="normal" if speed else "bold", **beside)
         if speed:
-            axes.text(1.02, y, _short(note, _LONGEST_NAME), color=_colour(speed), **beside)
+            axes.text(1.02, y, _short(note, _LONGEST_NAME), color=_color(speed), **beside)
         else:
             axes.axhspan(y - 0.45, y + 0.45, color="#eeeeee", linewidth=0, zorder=2.3)
             axes.text(0.01, y, _short(note, _LONGEST_NOTE), color=LEVEL, size=7, **beside)

@@ -49,7 +49,7 @@ class Product(NamedTuple):
 
 
 def measure(library: Library, product: Product, *, swiglu: bool = False, kernel: str | None = None) -> Row:
-    """The product's row. `kernel` names one to use in place of the catalogue's choice."""
+    """The product's row. `kernel` names one to use in place of the catalog's choice."""
     library, case, activation = library.with_dtype(product.dtype), str(product), "swiglu" if swiglu else None
     ours = functools.partial(matmul, activation=activation, kernel=kernel)
     peers = {EAGER: lambda a, b: library.swiglu(a @ b)} if swiglu else {library.product_name: operator.matmul}

@@ -62,7 +62,7 @@ def int8(library: Library, progress: Progress) -> Iterator[Row]:
     assert isinstance(library, PyTorch)
     library, torch = PyTorch(library.device, "bfloat16"), library.torch
     progress(label := _label(library, "to int32"))
-    sets = quantised_sets(library, label, _INT8_ROWS, _INT8_ROWS)
+    sets = quantized_sets(library, label, _INT8_ROWS, _INT8_ROWS)
     peer = _lap(library, lambda x, w: private.int_mm(x.values, w.values.T), sets)
     ours = _lap(library, lambda x, w: linear(x.values, w.values), sets)
     x, w = sets[-1]
@@ -78,7 +78,7 @@ def int8(library: Library, progress: Progress) -> Iterator[Row]:
     yield _raced(library, label, {OURS: ours, INT_MM: peer}, errors, GemmArguments(x, w.mT, result), 1.25)
 
 
-def quantised_sets(library: PyTorch, label: str, of_x: QuantFormat, of_w: QuantFormat) -> list[tuple[Any, Any]]:
+def quantized_sets(library: PyTorch, label: str, of_x: QuantFormat, of_w: QuantFormat) -> list[tuple[Any, Any]]:
     """Activations and weights as `quantize` lays them out."""
     m, n, k = shape_of(library)
 
@@ -98,7 +98,7 @@ def scaled_mm_sets(sets: list[tuple[Any, Any]]) -> list[tuple[Any, ...]]:
 
 
 def _scaled_row(library: PyTorch, label: str, case: Case) -> Row:
-    torch, sets = library.torch, quantised_sets(library, label, case.of_x, case.of_w)
+    torch, sets = library.torch, quantized_sets(library, label, case.of_x, case.of_w)
     peer = functools.partial(private.scaled_mm, out_dtype=torch.bfloat16)
     laps = {OURS: _lap(library, linear, sets), SCALED_MM: _lap(library, peer, scaled_mm_sets(sets))}
     x, w = sets[-1]
@@ -107,7 +107,7 @@ def _scaled_row(library: PyTorch, label: str, case: Case) -> Row:
 
 
 def _whole_row(library: PyTorch, label: str) -> Row:
-    """The error is that of the product of the quantised values, beside the peer's on the same values in bfloat16."""
+    """The error is that of the product of the quantized values, beside the peer's on the same values in bfloat16."""
     m, n, k = shape_of(library)
     plain = input_sets(library, label, lambda: (library.normal(m, k), library.normal(n, k, scale=k**-0.5)))
     sets = [(x, quantize(w, _COARSE)) for x, w in plain]

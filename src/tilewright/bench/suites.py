@@ -10,7 +10,7 @@ from tilewright import driver
 from tilewright.base.errors import ArgumentError
 from tilewright.bench import (
     bandwidth,
-    catalogue_cost,
+    catalog_cost,
     convolution,
     descriptors,
     epilogues,
@@ -100,7 +100,7 @@ SUITES = {
         Suite("fused", "gelu(x @ w.T + bias), M x N x K, through an epilogue", epilogues.fused),
         Suite("fp8", "x @ w.T, M x N x K, in FP8 with scales", quantized.fp8, needs=("torch",)),
         Suite("int8", "x @ w.T, M x N x K, in int8", quantized.int8, needs=("torch",)),
-        Suite("weights", "x @ w.T, M x N x K, with few rows and quantised weights", weights.weights),
+        Suite("weights", "x @ w.T, M x N x K, with few rows and quantized weights", weights.weights),
         Suite("grouped", "a product for each group of rows, M x N x K", grouped.grouped, needs=("torch",)),
         Suite("conv", "3 x 3 convolutions, channels last", convolution.convolution, needs=("torch",)),
         Suite(
@@ -110,7 +110,7 @@ SUITES = {
             cases=tuple(memory_cases.CASES),
         ),
         Suite("host", "the host's time for a call on small arrays that change", host_cost.host),
-        Suite("catalogue", "the host's time to find a kernel and to run it, checks included", catalogue_cost.catalogue),
+        Suite("catalogue", "the host's time to find a kernel and to run it, checks included", catalog_cost.catalog),
         Suite(
             "triton",
             "the host's time to launch a Triton kernel",

@@ -1,4 +1,4 @@
-"""The suite of what launching a Triton kernel costs the host, through the catalogue and through Triton."""
+"""The suite of what launching a Triton kernel costs the host, through the catalog and through Triton."""
 
 import operator
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class _Add(TritonKernel[tw.ElementwiseArguments]):
     def compile(self, args: tw.ElementwiseArguments) -> tw.Artifact:
         from tilewright.bench.triton_add import add
 
-        return self.build(args, add, divisibility={"n": 16})  # as Triton specialises it for these sizes
+        return self.build(args, add, divisibility={"n": 16})  # as Triton specializes it for these sizes
 
     def launch(self, args: tw.ElementwiseArguments, workspace: View | None) -> Launch:
         (n,) = args.out.shape

@@ -1,4 +1,4 @@
-"""Products of 16-bit activations and quantised weights, beside the library's product of the dequantised weights."""
+"""Products of 16-bit activations and quantized weights, beside the library's product of the dequantized weights."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -49,7 +49,7 @@ def _measure(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: i
     library.seed(case)
     x, q, _ = last = make()
     nbytes = sum(array.nbytes for array in (x, q.values, q.scales, q.zero_points) if array is not None)
-    # The quantised weights must exceed L2 by themselves.
+    # The quantized weights must exceed L2 by themselves.
     count = timing.sets_to_exceed(driver.Device(0).l2_bytes, nbytes) if library.on_gpu else 2
     sets = [*(make() for _ in range(count - 1)), last]
     laps = {

@@ -1,4 +1,4 @@
-"""A compiled kernel that can be saved, and loaded where there is no compiler. `docs/catalogue.md` gives the format."""
+"""A compiled kernel that can be saved, and loaded where there is no compiler. `docs/catalog.md` gives the format."""
 
 import hashlib
 import json
@@ -42,7 +42,7 @@ class Artifact:
         if not isinstance(payload, bytes) or not isinstance(details, dict | None):
             raise ArgumentTypeError("an artifact's payload must be bytes, and its details a dictionary")
         self.payload, self.details = payload, details or {}
-        self._made_for: dict[str, Any] = {}  # the kernel, the target and the function, which the catalogue fills in
+        self._made_for: dict[str, Any] = {}  # the kernel, the target and the function, which the catalog fills in
         self._design = ""
         # For a kernel of Tilewright's own, this gives a digest of each launch's code. Most artifacts are never asked.
         self._code: Callable[[], list[str]] | None = None

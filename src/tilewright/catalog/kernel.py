@@ -1,4 +1,4 @@
-"""The base of every kernel in the catalogue."""
+"""The base of every kernel in the catalog."""
 
 import abc
 import copy
@@ -43,7 +43,7 @@ class Kernel(abc.ABC, Generic[A]):
     fuses: ClassVar[bool] = False
     implements: ClassVar[Any] = None
     _costs_by_class: ClassVar[bool] = False  # whether `cost` reads no more of the sizes than `args._size_class`
-    _varies = True  # False only if it is known to honour `options.batch_invariant`
+    _varies = True  # False only if it is known to honor `options.batch_invariant`
 
     def __init__(self, metadata: KernelMetadata) -> None:
         if not isinstance(metadata, KernelMetadata):
@@ -130,7 +130,7 @@ class Kernel(abc.ABC, Generic[A]):
         return f"<kernel {self.metadata.name}>"
 
     def _for(self, machine: Machine) -> Self:
-        """The kernel as the catalogue offers it on one machine."""
+        """The kernel as the catalog offers it on one machine."""
         if not hasattr(self, "_machine"):
             raise ArgumentTypeError(f"{type(self).__name__}.__init__ must call super().__init__(metadata)")
         kernel = self

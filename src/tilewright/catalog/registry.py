@@ -27,7 +27,7 @@ _candidates: Choices[Any, Candidates] = Choices(4096)
 
 
 def register(kernel_class: C) -> C:
-    """Puts a kernel class in the catalogue. Use it as a decorator, or name the class in an entry point."""
+    """Puts a kernel class in the catalog. Use it as a decorator, or name the class in an entry point."""
     if not (isinstance(kernel_class, type) and issubclass(kernel_class, Kernel)):
         raise ArgumentTypeError(f"expected a subclass of Kernel, and got {kernel_class!r}")
     operation = getattr(kernel_class, "operation", None)
@@ -42,7 +42,7 @@ def register(kernel_class: C) -> C:
 
 
 def unregister(kernel_class: type[Kernel[Any]]) -> None:
-    """Takes a kernel class out of the catalogue."""
+    """Takes a kernel class out of the catalog."""
     if kernel_class not in _classes:
         raise ArgumentError(f"{kernel_class!r} is not registered")
     _classes.remove(kernel_class)

@@ -10,7 +10,7 @@ from tilewright.catalog import LanguageKernel
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.selection import select
 from tilewright.cli.machines import machine_for
-from tilewright.cli.our_kernels import catalogue, print_catalogue
+from tilewright.cli.our_kernels import catalog, print_catalog
 from tilewright.cli.output import fact_line, print_facts, refuse
 from tilewright.cli.problems import Problem, with_options
 from tilewright.cli.resources import resource_facts
@@ -20,7 +20,7 @@ from tilewright.driver import nvrtc
 from tilewright.runtime.compiled import CompiledKernel
 from tilewright.targets.cuda import Cuda
 
-_KERNEL = "A name from the catalogue, FILE.py:KERNEL or MODULE:KERNEL. Leave it out to list the catalogue."
+_KERNEL = "A name from the catalog, FILE.py:KERNEL or MODULE:KERNEL. Leave it out to list the catalog."
 _ARGUMENTS = "Your kernel's arguments, such as 2.0 'float32[1024]' 'tensor_map(float16[512,512],(64,64))'."
 _ARCH = "The compute capability, such as 8.0 or sm_90. By default the GPU's, or else 9.0."
 
@@ -44,16 +44,16 @@ def inspect(
     for_theirs = ["--block"] * (block is not None) + ["--cluster"] * (cluster is not None)
     if kernel is None:
         refuse(problem.flags + for_theirs + ["--source"] * source + ["--ptx"] * ptx, "needs a KERNEL")
-        print_catalogue(machine)
+        print_catalog(machine)
         return
     if ":" in kernel:
-        refuse(problem.flags, "is for the catalogue's kernels; describe your kernel's arguments after its name")
+        refuse(problem.flags, "is for the catalog's kernels; describe your kernel's arguments after its name")
         if block is None:
             raise ArgumentError("a kernel is compiled for its block size; give it, as in --block 256")
         shapes = sizes(block, "--block"), (1,) if cluster is None else sizes(cluster, "--cluster")
         compiled, case = compile_user_kernel(kernel, arguments or (), *shapes, target), ", ".join(arguments or ())
     else:
-        compiled, case = _from_catalogue(kernel, for_theirs, arguments or (), problem, machine)
+        compiled, case = _from_catalog(kernel, for_theirs, arguments or (), problem, machine)
 
     facts = [("Kernel", kernel), ("Arguments", case or "none"), *resource_facts(compiled, target)]
     if not (source or ptx):
@@ -68,22 +68,22 @@ def inspect(
         print(nvrtc.compile_source(compiled.source.text, f"{compiled.source.entry}.cu", target.flags).ptx)
 
 
-def _from_catalogue(
+def _from_catalog(
     name: str, flags: Sequence[str], positional: Sequence[str], problem: Problem, machine: Machine
 ) -> tuple[CompiledKernel, str]:
     """Compiles the kernel as an array function with `kernel=name` would."""
-    listed = catalogue(machine)
+    listed = catalog(machine)
     is_conv = name in listed and listed[name].operation == "conv"
     if (problem.groups and not is_conv) or problem.a_format or problem.b_format:  # they share the dense ones' names
         described = Problem(a_format=problem.a_format, b_format=problem.b_format, dtype=problem.dtype)
         if name not in listed or listed[name].operation in ("gemm", "grouped_gemm"):
-            listed = catalogue(machine, ["grouped_gemm" if problem.groups else "gemm"], described)
+            listed = catalog(machine, ["grouped_gemm" if problem.groups else "gemm"], described)
     if name not in listed:
         raise ArgumentError(
-            f"the catalogue has no kernel {name!r} for {machine.target.name}; it has {', '.join(listed)}. "
+            f"the catalog has no kernel {name!r} for {machine.target.name}; it has {', '.join(listed)}. "
             "Name your own as FILE.py:KERNEL or MODULE:KERNEL"
         )
-    refuse(flags, "is for your own kernels; the catalogue's have theirs built in")
+    refuse(flags, "is for your own kernels; the catalog's have theirs built in")
     if positional:
         raise ArgumentError(f"{name} takes no arguments; describe them with --dtype, --shape and --layout")
     operation, metadata, layout = listed[name]

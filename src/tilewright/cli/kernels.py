@@ -7,7 +7,7 @@ from typer import Argument
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.selection import explain
 from tilewright.cli.machines import Arch, machine_for
-from tilewright.cli.our_kernels import print_catalogue
+from tilewright.cli.our_kernels import print_catalog
 from tilewright.cli.output import print_facts, print_table
 from tilewright.cli.problems import OPERATIONS, Problem, require_operation, with_options
 
@@ -21,10 +21,10 @@ def kernels(
     *,
     problem: Problem,
 ) -> None:
-    """List the catalogue, or explain its choice for some arguments."""
+    """List the catalog, or explain its choice for some arguments."""
     machine = machine_for(arch)
     if not problem.flags:
-        print_catalogue(machine, OPERATIONS if operation is None else [require_operation(operation)])
+        print_catalog(machine, OPERATIONS if operation is None else [require_operation(operation)])
         return
     operation = "gemm" if operation is None else operation
     explanation = explain(problem.arguments(operation, machine))

@@ -1,4 +1,4 @@
-"""Lists the catalogue's kernels, which are generated for each kind of arguments."""
+"""Lists the catalog's kernels, which are generated for each kind of arguments."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Listed(NamedTuple):
     layout: str | None
 
 
-def catalogue(
+def catalog(
     machine: Machine, operations: Iterable[str] = OPERATIONS, problem: Problem | None = None
 ) -> dict[str, Listed]:
     """By name, the kernels that there are on `machine` for `problem`, or else for each operation's default dtype."""
@@ -34,10 +34,10 @@ def catalogue(
     return found
 
 
-def print_catalogue(machine: Machine, operations: Iterable[str] = OPERATIONS) -> None:
+def print_catalog(machine: Machine, operations: Iterable[str] = OPERATIONS) -> None:
     """A table of the kernels."""
     headers = f"Kernels for {machine.target.name}", "Operation", "Tile", "Cluster", "Stages", "Divisibility"
-    print_table(headers, map(_cells, catalogue(machine, operations).values()), left=(0, 1))
+    print_table(headers, map(_cells, catalog(machine, operations).values()), left=(0, 1))
 
 
 def _cells(listed: Listed) -> list[str]:

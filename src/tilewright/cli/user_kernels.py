@@ -56,7 +56,7 @@ def compile_user_kernel(
                     f"{parameter} is a tensor map that needs compute capability {needed}.0, not {target.name}; "
                     f"pass --arch {needed}.0"
                 )
-    return kernel._specialised(specs, threads, blocks, target)
+    return kernel._specialized(specs, threads, blocks, target)
 
 
 def function_named(reference: str | None) -> Any:

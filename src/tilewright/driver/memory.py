@@ -25,7 +25,7 @@ _KINDS = {
 
 
 class Buffer(Resource):
-    """Uninitialised bytes. Other libraries see it as a uint8 array, and a kernel as a pointer."""
+    """Uninitialized bytes. Other libraries see it as a uint8 array, and a kernel as a pointer."""
 
     def __init__(
         self,

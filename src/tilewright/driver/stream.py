@@ -17,7 +17,7 @@ _DISABLE_TIMING = 2
 
 
 class Stream(Resource):
-    """A new stream, which does not synchronise with the default one. A lower `priority` runs first."""
+    """A new stream, which does not synchronize with the default one. A lower `priority` runs first."""
 
     _owner: object = None
 

@@ -73,7 +73,7 @@ template <class To, class From> TW_FUNCTION To truncate(From x) {
 }""",
 )
 
-# g++ 12 can vectorise the integer of a bool as its comparison's mask, which is -1. So the host hides the bool.
+# g++ 12 can vectorize the integer of a bool as its comparison's mask, which is -1. So the host hides the bool.
 _COUNT = Helper(
     "TW_FUNCTION int count_of(bool x) { return x; }",
     'TW_FUNCTION int count_of(bool x) { asm("" : "+r"(x)); return x; }',
@@ -99,7 +99,7 @@ def conversion(source: DType, target: DType) -> Intrinsic:
     A float truncates to an integer and saturates at 32 or 64 bits. float8 saturates, but e5m2 keeps infinities.
     """
     form, helpers = "$0", NARROW_HELPERS.get(source, ()) + NARROW_HELPERS.get(target, ())
-    if source is dtypes.bool_ and target is dtypes.float32:  # g++ 12 does not vectorise the plain cast
+    if source is dtypes.bool_ and target is dtypes.float32:  # g++ 12 does not vectorize the plain cast
         return Intrinsic("cast", "(float)$0", "($0 ? 1.0f : 0.0f)", lanewise=True)
     if source in NARROW_HELPERS:
         form = f"from_{source}({form})"

@@ -1,4 +1,4 @@
-"""float32 functions for the host with no call and no branch, so that its compiler vectorises the loops around them.
+"""float32 functions for the host with no call and no branch, so that its compiler vectorizes the loops around them.
 
 They work in float64, to about 1e-9, so a result is within 0.53 of a unit in its last place.
 """

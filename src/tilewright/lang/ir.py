@@ -55,7 +55,7 @@ class Intrinsic(NamedTuple):
     host: str | None
     helpers: tuple[Helper, ...] = ()
     capability: tuple[int, int] = (8, 0)
-    synchronises: bool = False  # waits for other threads, so the host needs fibers
+    synchronizes: bool = False  # waits for other threads, so the host needs fibers
     lanewise: bool = False  # the form is scalar, and applies to each lane of a line
     host_vector: bool = False  # the host form also works on whole lines
     simulated: str | None = None  # the simulator's form, if that is not the host's

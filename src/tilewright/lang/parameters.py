@@ -1,4 +1,4 @@
-"""What a kernel is specialised on, argument by argument, and how each argument lies in its parameter block."""
+"""What a kernel is specialized on, argument by argument, and how each argument lies in its parameter block."""
 
 import struct
 from collections.abc import Sequence

@@ -178,7 +178,7 @@ class Tensor:
         """This shared tensor as the block of that rank in the cluster has it. That block must still be running."""
         memory = tensor_in("shared", self, "in_block")._memory
         host = f"({memory.pointer.ctype})((char*)$0 + ($1 - $2) * self->shared_span)"
-        intrinsic = ir.Intrinsic("in_block", "map_to_rank($0, $1)", host, (_MAP_TO_RANK,), HOPPER, synchronises=True)
+        intrinsic = ir.Intrinsic("in_block", "map_to_rank($0, $1)", host, (_MAP_TO_RANK,), HOPPER, synchronizes=True)
         ranks = scalar(rank, dtypes.int32, "a rank"), cluster_rank()
         pointer = compute(ir.Symbol(memory.pointer.ctype), intrinsic, memory.pointer, *ranks)
         pointer.hint = memory.pointer.hint
@@ -338,7 +338,7 @@ def _constant_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def shared(dtype: object, shape: int | Sequence[int], *, alignment: int = 16) -> Tensor:
-    """A new row-major tensor in the block's shared memory, not initialised. `alignment` is in bytes."""
+    """A new row-major tensor in the block's shared memory, not initialized. `alignment` is in bytes."""
     trace, element, sizes = current(), as_dtype(dtype), _constant_shape(shape)
     if alignment not in [1 << power for power in range(11)]:
         raise CompileError(f"alignment must be a power of two up to 1024, not {alignment}")

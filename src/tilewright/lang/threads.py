@@ -11,20 +11,20 @@ from tilewright.lang.values import Index, Value, cast, scalar
 WARP_SIZE = 32
 HOPPER = (9, 0)
 
-_SYNC_BLOCK = Intrinsic("sync_block", "__syncthreads();", "sync(self, BLOCK, 0, 0);", synchronises=True)
-_SYNC_WARP = Intrinsic("sync_warp", "__syncwarp();", "sync(self, WARP, 0, 0);", synchronises=True)
+_SYNC_BLOCK = Intrinsic("sync_block", "__syncthreads();", "sync(self, BLOCK, 0, 0);", synchronizes=True)
+_SYNC_WARP = Intrinsic("sync_warp", "__syncwarp();", "sync(self, WARP, 0, 0);", synchronizes=True)
 _SYNC_NAMED = Intrinsic(
     "sync_named",
     'asm volatile("bar.sync %0, %1;" :: "r"($0), "r"($1) : "memory");',
     "sync(self, BLOCK, $0, $1);",
-    synchronises=True,
+    synchronizes=True,
 )
 _SYNC_CLUSTER = Intrinsic(
     "sync_cluster",
     'asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");',
     "sync(self, CLUSTER, 0, 0);",
     capability=HOPPER,
-    synchronises=True,
+    synchronizes=True,
 )
 _ANNOUNCE = Intrinsic("announce_block", 'asm volatile("barrier.cluster.arrive.relaxed;");', ";", capability=HOPPER)
 _AWAIT = Intrinsic(
@@ -32,7 +32,7 @@ _AWAIT = Intrinsic(
     'asm volatile("barrier.cluster.wait;" ::: "memory");',
     "sync(self, CLUSTER, 0, 0);",
     capability=HOPPER,
-    synchronises=True,
+    synchronizes=True,
 )
 _FENCE = Intrinsic("fence", "__threadfence();", "__atomic_thread_fence(__ATOMIC_SEQ_CST);")
 

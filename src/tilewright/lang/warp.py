@@ -7,9 +7,9 @@ from tilewright.lang.threads import WARP_SIZE, lane_index
 from tilewright.lang.trace import compute
 from tilewright.lang.values import Index, Operand, Value, as_value, line, scalar, where
 
-_FROM_LANE = Intrinsic("shuffle", "__shfl_sync(~0u, $0, $1)", "shuffle(self, $0, $1)", synchronises=True)
-_XOR = Intrinsic("shuffle", "__shfl_xor_sync(~0u, $0, $1)", "shuffle(self, $0, self->rank ^ $1)", synchronises=True)
-_BALLOT = Intrinsic("ballot", "__ballot_sync(~0u, $0)", "ballot(self, $0)", synchronises=True)
+_FROM_LANE = Intrinsic("shuffle", "__shfl_sync(~0u, $0, $1)", "shuffle(self, $0, $1)", synchronizes=True)
+_XOR = Intrinsic("shuffle", "__shfl_xor_sync(~0u, $0, $1)", "shuffle(self, $0, self->rank ^ $1)", synchronizes=True)
+_BALLOT = Intrinsic("ballot", "__ballot_sync(~0u, $0)", "ballot(self, $0)", synchronizes=True)
 
 
 def _exchange(intrinsic: Intrinsic, x: Operand, lane: Index) -> Value:

@@ -1,1 +1,1 @@
-"""The array functions: check arguments, allocate the result, ask the catalogue."""
+"""The array functions: check arguments, allocate the result, ask the catalog."""

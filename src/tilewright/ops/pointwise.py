@@ -53,7 +53,7 @@ class Operator:
             out: An array to write to and return, or a tuple of them. It may be an input, and may overlap nothing else.
             out_dtype: The result's dtype, or a tuple of them. By default, what PyTorch's promotion gives.
                 Without it, an integer or bool `out` that may not hold the result is refused.
-            kernel: A kernel of the catalogue, or its name, to use in place of the best.
+            kernel: A kernel of the catalog, or its name, to use in place of the best.
         """
         if dynamo.MODULE in sys.modules and dynamo.is_tracing():
             return dynamo.untraced(self.__call__, *inputs, out=out, out_dtype=out_dtype, kernel=kernel)

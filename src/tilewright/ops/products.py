@@ -50,7 +50,7 @@ def matmul(
             If it returns a tuple, so does the product.
         epilogue_args: Numbers, and arrays that broadcast against the result.
         quantize: A format. The result, and any `out`, is then a `Quantized`, which stands for `out_dtype`.
-        kernel: A kernel of the catalogue, its name or a `Composition`, to use in place of the best.
+        kernel: A kernel of the catalog, its name or a `Composition`, to use in place of the best.
     """
     return multiply(_MATMUL, (a, b), out, out_dtype, activation, epilogue, epilogue_args, kernel, quantize)
 

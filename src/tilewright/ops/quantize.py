@@ -37,7 +37,7 @@ def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = No
         x: An array of bfloat16, float16, float32 or float64.
         scale_dtype: float32, which is the default, bfloat16 or float16.
         out: A `Quantized` of this format and of the shape of `x`, to write to and return.
-        kernel: A kernel of the catalogue or its name, to use in place of the best.
+        kernel: A kernel of the catalog or its name, to use in place of the best.
     """
     return quantized(QUANTIZE, (x,), fmt, scale_dtype, None, out, kernel)
 
@@ -45,7 +45,7 @@ def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = No
 def quantized(
     function: str, inputs: tuple[Any, ...], fmt: Any, scale_dtype: Any, out_dtype: Any, out: Any, kernel: Any
 ) -> Any:
-    """Quantises the first of `inputs`, or the norm `function` of them. `out_dtype` becomes the result's `dtype`."""
+    """Quantizes the first of `inputs`, or the norm `function` of them. `out_dtype` becomes the result's `dtype`."""
     if dynamo.MODULE in sys.modules and dynamo.is_tracing():
         call = function, inputs, fmt, scale_dtype, out_dtype, out, kernel
         returned = hook.quantization().quantized(*call)

@@ -22,7 +22,7 @@ from tilewright.kernels.gemm.fusion import Fusion, fusion_of
 from tilewright.kernels.gemm.quantized.arguments import OUT_NAMES, ScaledGemmArguments, can_fuse, default_dtype
 from tilewright.kernels.gemm.quantized.schemes import Scheme, array_names, taken_apart
 from tilewright.lang.keys import key_of
-from tilewright.ops import quantize as quantising
+from tilewright.ops import quantize as quantizing
 from tilewright.ops.intermediates import intermediate
 from tilewright.runtime.call import Call, describe, lone_view
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
@@ -85,14 +85,14 @@ def quantized_product(
         returned = _cold(dispatcher, returned, values, _Settings(*fields), epilogue, tuple(own))
     if quantize is None:
         return outputs if several else returned
-    if (shape := getattr(returned, "shape", None)) is not None:  # of an array that is still to be quantised
+    if (shape := getattr(returned, "shape", None)) is not None:  # of an array that is still to be quantized
         require_axes(quantize, shape, "the result")
     if out is not None:
-        return out if returned is None else quantising.quantize(returned, quantize, out=out)
+        return out if returned is None else quantizing.quantize(returned, quantize, out=out)
     real = real or stood_for([_dtype_of(x) for x in inputs[:2] if type(x) is not Quantized], schemes)
     if type(returned) is tuple:
         return assemble(returned[0], returned[1], None, quantize, tuple(returned[0].shape), real)
-    made = quantising.quantize(returned, quantize)
+    made = quantizing.quantize(returned, quantize)
     made.dtype = real
     return made
 
@@ -105,7 +105,7 @@ def quantized_afterwards(
     sums = None if out is None else intermediate(out.shape, dtypes.float32, inputs, out.values)
     if isinstance(result := product(sums), tuple):
         raise ArgumentError(f"the epilogue returns {len(result)} values, and quantize= takes one")
-    made = quantising.quantize(result, quantize, out=out)
+    made = quantizing.quantize(result, quantize, out=out)
     if out is None:
         made.dtype = real or stood_for([dtypes.as_dtype(inputs[0].dtype)], (None, None))
     return made
@@ -116,7 +116,7 @@ def _quantized_outputs(out: Any, quantize: Any, out_dtype: Any) -> tuple[tuple[A
     if quantize is None:
         raise ArgumentError("out is a Quantized; pass its format as quantize=")
     require_format(quantize, "quantize")
-    real = None if out_dtype is None else quantising.require_dtype(out_dtype, "out_dtype", REAL_DTYPES)
+    real = None if out_dtype is None else quantizing.require_dtype(out_dtype, "out_dtype", REAL_DTYPES)
     if out is None:
         return (None,), real
     if type(out) is not Quantized:
@@ -129,7 +129,7 @@ def _quantized_outputs(out: Any, quantize: Any, out_dtype: Any) -> tuple[tuple[A
 
 
 def stood_for(plain: Sequence[DType], schemes: Sequence[Scheme | None]) -> DType:
-    """The `dtype` of a quantised result, given those of the plain operands and the schemes of the others."""
+    """The `dtype` of a quantized result, given those of the plain operands and the schemes of the others."""
     return dtype if (dtype := default_dtype(plain, schemes)) in REAL_DTYPES else dtypes.float32
 
 
@@ -157,7 +157,7 @@ def _cold(
 
 
 def _plan(settings: _Settings, fusion: Fusion, call: Call) -> Plan:
-    """With `quantize=`, a plan that cannot quantise makes a new float32 array, which tells the caller to."""
+    """With `quantize=`, a plan that cannot quantize makes a new float32 array, which tells the caller to."""
     (plain, scaled), inputs = settings.operations, len(call.items) - settings.outputs
     operation = scaled if any(settings.schemes) else plain
     attributes: dict[str, Any] = {"_schemes": settings.schemes}
@@ -189,7 +189,7 @@ class _Rehearsal(Call):
 
 
 def _fuses(settings: _Settings, fusion: Fusion, call: Call, inputs: int) -> bool:
-    """Whether to quantise in the store. What is wrong with a call is left for the other road to say."""
+    """Whether to quantize in the store. What is wrong with a call is left for the other road to say."""
     if not can_fuse(settings.quantize) or options.batch_invariant:
         return False
     attributes, wanted = {"_schemes": settings.schemes, "out_format": settings.quantize}, settings.kernel

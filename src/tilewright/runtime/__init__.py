@@ -1,1 +1,1 @@
-"""Specialise, compile, cache, launch."""
+"""Specialize, compile, cache, launch."""

@@ -198,7 +198,7 @@ class Call:
         if type(value) is Quantized:
             raise ArgumentTypeError(
                 f"{self.names[slot]} is a Quantized, and must be a plain array here; dequantize() gives one, and "
-                "quantize= asks for a quantised result"
+                "quantize= asks for a quantized result"
             )
         number = self.values[slot] = as_number(value)
         if number is None:

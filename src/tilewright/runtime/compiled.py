@@ -98,7 +98,7 @@ def compile_kernel(
     source = target.emit(program)
     digest = cache.digest_of(source, target)
     # Each local takes more bytes of source than of stack. The odd 64 bytes keep stacks apart in the caches.
-    stack = ((65536 + 2 * program.register_bytes + 4 * len(source.text)) // 4096 * 4096 + 64) * source.synchronises
+    stack = ((65536 + 2 * program.register_bytes + 4 * len(source.text)) // 4096 * 4096 + 64) * source.synchronizes
     outline = Outline(source.entry, digest, block, cluster, program.shared_bytes, stack, program.starts_early, written)
     known, key = {} if known is None else known, (outline, *(None if isinstance(x, Fixed) else x for x in specs))
     if (compiled := known.get(key)) is None:

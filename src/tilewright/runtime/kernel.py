@@ -100,7 +100,7 @@ class KernelFunction:
         if type(miss := dispatcher.warm(given, handle)) is Miss:
             dispatcher.cold(miss, given, functools.partial(self._plan, statics, version, *shapes), handle, device)
 
-    def _specialised(
+    def _specialized(
         self, specs: tuple[Spec, ...], block: Shape, cluster: Shape, target: Target, version: Any = None
     ) -> CompiledKernel:
         key = block, cluster, target, version, *map(key_of_spec, specs)
@@ -142,7 +142,7 @@ class KernelFunction:
         specs = tuple(map(spec_of, arguments))
         if max(map(operator.mul, grid, block)) >= NARROW_LIMIT:  # The threads' own indices need 64 bits.
             specs = tuple(spec._replace(wide=True) if isinstance(spec, TensorSpec) else spec for spec in specs)
-        compiled = self._specialised(specs, block, cluster, target_of(call.device), version)
+        compiled = self._specialized(specs, block, cluster, target_of(call.device), version)
         for slot in compiled.written:
             if call.items[slot].readonly:
                 raise ArgumentError(f"the kernel writes to {call.names[slot]}, which is read-only")

@@ -129,7 +129,7 @@ class Cpu(Target):
             f"void {ENTRY}(const void* parameters, Thread* self)",
             "\n  const Parameters& p = *(const Parameters*)parameters;",
         )
-        return Source(text, ENTRY, emitter.synchronises)
+        return Source(text, ENTRY, emitter.synchronizes)
 
     def build(self, source: Source) -> Binary:
         with temporary_folder() as folder:

@@ -39,7 +39,7 @@ class Cuda(Target):
             attributes += f" __cluster_dims__{program.cluster}"
         emitter = Emitter(program, self.name, "cuda", self.capability)
         signature = f"__global__ void {attributes} {entry}(const __grid_constant__ Parameters p)"
-        return Source(emitter.source("", header("device.h"), signature), entry, emitter.synchronises)
+        return Source(emitter.source("", header("device.h"), signature), entry, emitter.synchronizes)
 
     def build(self, source: Source) -> Binary:
         compiled = nvrtc.compile_source(source.text, f"{source.entry}.cu", self.flags)

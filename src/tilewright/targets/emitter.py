@@ -42,7 +42,7 @@ class Emitter:
         forms: Literal["cuda", "host", "simulated"],
         capability: tuple[int, int] = (0, 0),
     ) -> None:
-        self.synchronises = False
+        self.synchronizes = False
         self._target_name, self._forms, self._capability = target_name, forms, capability
         self._on_host = forms != "cuda"
         self._helpers: dict[str, None] = {}
@@ -145,7 +145,7 @@ class Emitter:
         intrinsic, result = call.intrinsic, call.result
         if not (form := _format_of(self._form(call))):
             return
-        self.synchronises |= intrinsic.synchronises
+        self.synchronizes |= intrinsic.synchronizes
         for helper in intrinsic.helpers:
             self._helpers[helper.host if self._on_host and helper.host is not None else helper.cuda] = None
         names = [self._name(operand) for operand in call.operands]

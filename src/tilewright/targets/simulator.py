@@ -24,7 +24,7 @@ class Simulator(Cpu):
         source = self._source(
             Emitter(program, self.name, "simulated"), header("simulator_abi.h"), header("simulator.h")
         )
-        return source._replace(synchronises=True)
+        return source._replace(synchronizes=True)
 
 
 SIMULATOR = Simulator()

@@ -11,7 +11,7 @@ class Source(NamedTuple):
 
     text: str
     entry: str
-    synchronises: bool
+    synchronizes: bool
 
 
 class Binary(NamedTuple):

@@ -1,4 +1,4 @@
-"""PyTorch's operators taken over, quantised linear layers, and gradients and compilation for the array functions."""
+"""PyTorch's operators taken over, quantized linear layers, and gradients and compilation for the array functions."""
 
 from tilewright.torch.quantization.swap import quantize_
 from tilewright.torch.takeover.report import Report

@@ -1,4 +1,4 @@
-"""Quantised and grouped products as PyTorch sees them: under autocast, and as nodes of its graphs."""
+"""Quantized and grouped products as PyTorch sees them: under autocast, and as nodes of its graphs."""
 
 import functools
 from typing import Any
@@ -23,9 +23,9 @@ _NO_FORMAT = None, None, False, -1
 def quantized_product(names: tuple[str, ...], inputs: tuple[Any, ...], out: Any, *shared: Any, ends: Any = None) -> Any:
     """The result, or `NotImplemented` for a call that is left to the array function. There is no gradient.
 
-    With `ends` the product is grouped, and nothing need be quantised.
+    With `ends` the product is grouped, and nothing need be quantized.
     """
-    obstacle, operator = ("a quantised product", _OPERATOR) if ends is None else ("a grouped product", _GROUPED)
+    obstacle, operator = ("a quantized product", _OPERATOR) if ends is None else ("a grouped product", _GROUPED)
     if not is_traced():
         needs_gradient(names, inputs, obstacle)
         if out is not None or not is_casting():
@@ -97,7 +97,7 @@ def _real(tensors: Any, a_shape: Any, b_shape: Any, is_linear: bool, activation:
 
 
 def _imagined(tensors: Any, a_shape: Any, b_shape: Any, is_linear: bool, activation: Any, *rest: Any) -> list[Tensor]:
-    """A quantised result ends in an empty tensor that has its shape, which int4's values do not tell."""
+    """A quantized result ends in an empty tensor that has its shape, which int4's values do not tell."""
     dtype, _, *fields = rest
     a, b = tensors[0].new_empty(a_shape), tensors[0].new_empty(b_shape[1:] if tensors[7:] else b_shape)
     (result,) = fake_product(is_linear, a, b, None, None, activation, dtype, None, False)

@@ -1,1 +1,1 @@
-"""The three ways to write a kernel for the catalogue: in the language, in CUDA C++ and in Triton."""
+"""The three ways to write a kernel for the catalog: in the language, in CUDA C++ and in Triton."""

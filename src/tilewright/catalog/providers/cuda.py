@@ -1,4 +1,4 @@
-"""Kernels for the catalogue that are written in CUDA C++."""
+"""Kernels for the catalog that are written in CUDA C++."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from tilewright.catalog.machine import Machine
 from tilewright.catalog.providers.cubin import Cubin, Interface
 from tilewright.catalog.providers.cuda_source import compile_cuda
 from tilewright.catalog.providers.external import ExternalKernel
-from tilewright.catalog.providers.parameters import ARRAY, MAP, NULL, NUMBER, Parameter, flattened, normalised
+from tilewright.catalog.providers.parameters import ARRAY, MAP, NULL, NUMBER, Parameter, flattened, normalized
 from tilewright.driver.nvrtc import checked_options
 from tilewright.runtime.shapes import as_shape, check_block
 from tilewright.tma.encode import MAP_BYTES
@@ -39,9 +39,9 @@ class CudaKernel(ExternalKernel[A]):
         if not isinstance(entry, str) or not entry.isidentifier():
             raise ArgumentError(f'entry is {entry!r}; it must be the name of an extern "C" kernel')
         if any(x.startswith(("-arch", "--gpu-architecture")) for x in checked_options(options)):
-            raise ArgumentError("options name an architecture, which the catalogue chooses; state it in the metadata")
+            raise ArgumentError("options name an architecture, which the catalog chooses; state it in the metadata")
         threads, shared_bytes = as_shape(block, "block", 1), integer("shared_bytes", shared_bytes, 0)
-        arguments = list(flattened(normalised(self._launch_to_compile(args).arguments)))
+        arguments = list(flattened(normalized(self._launch_to_compile(args).arguments)))
         binary, facts = compile_cuda(source, entry, options, self._target(args))
 
         cluster = as_shape(facts["cluster"], "cluster", 1)

@@ -10,7 +10,7 @@ from tilewright.catalog.artifact import Artifact, outside_class
 from tilewright.catalog.kernel import A
 from tilewright.catalog.providers.cubin import Cubin
 from tilewright.catalog.providers.declared import DeclaredKernel
-from tilewright.catalog.providers.parameters import flattened, is_wide, normalised
+from tilewright.catalog.providers.parameters import flattened, is_wide, normalized
 from tilewright.runtime import cache
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
@@ -26,15 +26,15 @@ class ExternalKernel(DeclaredKernel[A]):
         launch = self._launch_of(args, workspace)
         if 0 in launch.grid:
             return Plan()
-        arguments = list(flattened(normalised(launch.arguments)))
+        arguments = list(flattened(normalized(launch.arguments)))
         if artifact is None:
-            program = self._specialised(args, arguments)
+            program = self._specialized(args, arguments)
         elif reason := (program := self._program(artifact, args, arguments)).misfit(arguments):
             raise outside_class(reason)
         plan: Plan = program.plan(arguments, launch.grid, launch.persistent, call)
         return plan._replace(written=args._written)
 
-    def _specialised(self, args: A, arguments: Sequence[Any]) -> Any:
+    def _specialized(self, args: A, arguments: Sequence[Any]) -> Any:
         """Only a compiled kernel knows what it has assumed, so the reason why one does not fit leads to the next."""
         types = tuple([getattr(x, "dtype", None) for x in arguments])
         key: tuple[Hashable, ...] = args._kind, types, is_wide(arguments)

@@ -1,4 +1,4 @@
-"""Kernels for the catalogue that are written in Tilewright's language."""
+"""Kernels for the catalog that are written in Tilewright's language."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -45,7 +45,7 @@ class LanguageKernel(DeclaredKernel[A]):
             check_block(threads, blocks)
             watches.append(watch := Watch(function._function, *self._components(), *_objects_of(launch, args)))
             chain.append(
-                function._specialised(self._specs(args, _ready(launch, args)), threads, blocks, target, watch.key)
+                function._specialized(self._specs(args, _ready(launch, args)), threads, blocks, target, watch.key)
             )
         artifact = artifact_of(chain, on_host=target.kind != "cuda")
         artifact._watches = tuple(filter(Watch.is_needed, watches))

@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
     divisor: int = 1
 
     def misfit(self, x: Any) -> str | None:
-        """Why `x` cannot be passed, or None. It names no size, because it is the key of the next specialisation."""
+        """Why `x` cannot be passed, or None. It names no size, because it is the key of the next specialization."""
         name, kind = self.name, kind_of(x)
         if self.kind == CONSTANT:
             text = constant_text(x) or f"{kind}{' of the call' * (kind == NUMBER)}"
@@ -55,16 +55,16 @@ def first_misfit(parameters: Sequence[Parameter], arguments: Sequence[Any], narr
 
 
 def kind_of(x: Any) -> str:
-    """The kind of parameter that takes an argument from `normalised`."""
+    """The kind of parameter that takes an argument from `normalized`."""
     return {View: ARRAY, Scalar: NUMBER, Mapped: MAP, type(None): NULL}.get(type(x), CONSTANT)
 
 
-def normalised(x: Any) -> Any:
+def normalized(x: Any) -> Any:
     """An argument of a launch, with each number as a `Scalar` and each tensor map as a `Mapped`. Tuples stay."""
     if isinstance(x, tuple):
-        return tuple(map(normalised, x))
+        return tuple(map(normalized, x))
     if type(x) is Fixed:
-        return normalised(x.value)
+        return normalized(x.value)
     if isinstance(x, TensorMapDescriptor):
         x = Mapped(x._view, x._spec)
     elif (number := as_number(x)) is not None:

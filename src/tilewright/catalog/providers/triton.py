@@ -1,4 +1,4 @@
-"""Kernels for the catalogue that are written in Triton. Nothing imports Triton until one of them is compiled."""
+"""Kernels for the catalog that are written in Triton. Nothing imports Triton until one of them is compiled."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from tilewright.catalog.artifact import Artifact
 from tilewright.catalog.kernel import A
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.providers.external import ExternalKernel
-from tilewright.catalog.providers.parameters import first_misfit, flattened, normalised
+from tilewright.catalog.providers.parameters import first_misfit, flattened, normalized
 from tilewright.catalog.providers.triton_compiler import compile_triton
 from tilewright.catalog.providers.triton_launcher import OwnLauncher, active_backend, is_interpreted, is_interpreting
 from tilewright.catalog.providers.triton_signature import Signature, triton_module
@@ -47,7 +47,7 @@ class TritonKernel(ExternalKernel[A]):
         for name, mapping in (("divisibility", divisibility), ("vendor_options", vendor_options)):
             if not isinstance(mapping, Mapping | None):
                 raise ArgumentTypeError(f"{name} is {mapping!r}; it must be a dictionary with names as keys")
-        arguments, target = normalised(self._launch_to_compile(args).arguments), self._target(args)
+        arguments, target = normalized(self._launch_to_compile(args).arguments), self._target(args)
         signature = Signature(function, arguments, functools.partial(self._alignment, args), divisibility or {})
         if reason := first_misfit(signature.parameters, list(flattened(arguments)), signature.narrow):
             self._refuse(reason)
@@ -71,7 +71,7 @@ class TritonKernel(ExternalKernel[A]):
 
     def _program(self, artifact: Artifact, args: A, arguments: Sequence[Any]) -> Any:
         if artifact._loaded is None and artifact.details == _NO_BINARY:
-            return self._specialised(args, arguments)
+            return self._specialized(args, arguments)
         return super()._program(artifact, args, arguments)
 
     def _why_not_on(self, machine: Machine) -> str | None:

@@ -16,7 +16,7 @@ _FACTS = ("name", "num_warps", "num_ctas", "shared", "launch_pdl", "global_scrat
 
 
 def compile_triton(function: Any, signature: Signature, options: dict[str, Any], target: Target) -> Cubin:
-    """The function specialised as `signature` says, and no further."""
+    """The function specialized as `signature` says, and no further."""
     triton, name = triton_module(), function.__name__
     major, minor = target.capability or (0, 0)
     gpu = triton_module("backends.compiler").GPUTarget("cuda", 10 * major + minor, _WARP)
@@ -39,7 +39,7 @@ def compile_triton(function: Any, signature: Signature, options: dict[str, Any],
     text = repr((function.cache_key, signature.parameters, signature.types))
     binary, facts = cached(name, text, target, f"Triton {triton.__version__} {settings.hash()} {variables}", build)
 
-    # Warp specialisation adds warps, so their number comes from the compiler and not from the options.
+    # Warp specialization adds warps, so their number comes from the compiler and not from the options.
     block, cluster = (_WARP * facts["num_warps"], 1, 1), (facts["num_ctas"], 1, 1)
     check_block(block, cluster)
     interface = Interface(

@@ -92,7 +92,7 @@ _winners: Choices[Machine, Winners] = Choices(256)
 
 
 def winners_on(machine: Machine) -> Winners:
-    """The file is read at the first product, and again only once an option or the catalogue has changed."""
+    """The file is read at the first product, and again only once an option or the catalog has changed."""
     if (found := _winners.get(machine)) is None:
         found = _winners[machine] = Winners(machine)
     return found

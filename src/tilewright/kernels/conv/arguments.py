@@ -98,7 +98,7 @@ class ConvArguments(GemmArguments):
         views = _as_matrices(views, self.groups)
         self.outputs = [views.pop(0) for _ in outputs]
         self.extras = [views.pop(0) if type(x) is View else x for x in self.extras]
-        self._summarise()
+        self._summarize()
 
     def _channels_last(self, view: View) -> View:
         return _moved_last(view if self._images else view.with_axis(0), 1)
@@ -113,7 +113,7 @@ class ConvArguments(GemmArguments):
         bias = bias.restrided((*pixels, filters), (0,) * len(pixels) + bias.strides)
         return [*halves(bias)] if self._gated else [bias]
 
-    def _summarise(self) -> None:
+    def _summarize(self) -> None:
         x, weight, outputs = self.x, self.weight, self.outputs
         self.out, self.operands = outputs[0], {"x": x, "weight": weight}
         if self._gated:

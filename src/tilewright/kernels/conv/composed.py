@@ -1,4 +1,4 @@
-"""The catalogue's side of a convolution that is composed from the components of products."""
+"""The catalog's side of a convolution that is composed from the components of products."""
 
 import copy
 import dataclasses

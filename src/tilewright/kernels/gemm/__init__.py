@@ -1,4 +1,4 @@
-"""Matrix products composed from components. Importing this package puts Tilewright's own in the catalogue."""
+"""Matrix products composed from components. Importing this package puts Tilewright's own in the catalog."""
 
 from tilewright.catalog import register
 from tilewright.kernels.gemm.accumulators import (

@@ -51,8 +51,8 @@ class GemmArguments(Arguments):
     _for_quantized: ClassVar[type["GemmArguments"]]
 
     def __new__(cls, a: Any = None, b: Any = None, out: Any = None, *_: Any, **__: Any) -> Self:
-        quantised = cls is GemmArguments and Quantized in (type(a), type(b), type(out))
-        return object.__new__(cls._for_quantized if quantised else cls)  # type: ignore[return-value]
+        quantized = cls is GemmArguments and Quantized in (type(a), type(b), type(out))
+        return object.__new__(cls._for_quantized if quantized else cls)  # type: ignore[return-value]
 
     def __init__(
         self,
@@ -278,10 +278,10 @@ def extra_names(count: int) -> list[str]:
     return [f"epilogue_args[{i}]" for i in range(count)]
 
 
-def require_factor(call: Call, slot: int, quantised: bool = False) -> View:
+def require_factor(call: Call, slot: int, quantized: bool = False) -> View:
     """The view of an operand, if it can be multiplied by something."""
     view, name = array_at(call, slot), call.names[slot]
-    if not (quantised or view.dtype.is_float or view.dtype is dtypes.int8):
+    if not (quantized or view.dtype.is_float or view.dtype is dtypes.int8):
         raise ArgumentTypeError(f"{name} is {view.dtype}; it must be a float or int8")
     if not view.shape:
         raise ArgumentError(f"{name} has no axes; it must be a vector or a matrix")

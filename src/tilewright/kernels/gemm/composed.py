@@ -1,4 +1,4 @@
-"""The catalogue's side of a product that is composed from components."""
+"""The catalog's side of a product that is composed from components."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _FOR_COMPOSITIONS: dict[type, type[ComposedGemm]] = {}  # by the class of the ar
 
 
 class ComposedGemm(BuiltinKernel[GemmArguments]):
-    """A composition as a kernel of the catalogue. To register some, yield them from a subclass's `generate_kernels`.
+    """A composition as a kernel of the catalog. To register some, yield them from a subclass's `generate_kernels`.
 
     A `swapped` kernel computes the transposed product: the composition's A is the call's B, and its M the call's N.
     `dtype` is the operands', if the kernel is not for whichever they have.

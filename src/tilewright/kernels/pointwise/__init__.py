@@ -1,4 +1,4 @@
-"""Elementwise functions, copies and fills. Importing this package puts them in the catalogue."""
+"""Elementwise functions, copies and fills. Importing this package puts them in the catalog."""
 
 from tilewright.catalog import register
 from tilewright.kernels.pointwise.rows import RowsElementwise, RowsFill

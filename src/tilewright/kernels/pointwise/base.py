@@ -1,4 +1,4 @@
-"""The catalogue's side of the pointwise kernels."""
+"""The catalog's side of the pointwise kernels."""
 
 import abc
 from typing import Any

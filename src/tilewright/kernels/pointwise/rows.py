@@ -50,7 +50,7 @@ def pointwise_rows(
 
 @kernel
 def pointwise_host(design: Rows, function: Callable[..., Any], height: int, width: int, *operands: Any) -> None:
-    """One thread takes `height` rows of `width` elements. The compiler vectorises the inner loop."""
+    """One thread takes `height` rows of `width` elements. The compiler vectorizes the inner loop."""
     tensors = permuted(operands, design.order)
     *outer, size = tensors[-1].shape
     band, patch = unravel(lang.block_index().to(lang.int64), (0, (size + width - 1) // width))

@@ -1,4 +1,4 @@
-"""Quantising and dequantising. Importing this package puts them in the catalogue."""
+"""Quantizing and dequantizing. Importing this package puts them in the catalog."""
 
 from tilewright.catalog import register
 from tilewright.kernels.quantize.family import PatchKernel, QuantizingRowKernel

@@ -1,4 +1,4 @@
-"""The arguments of quantising, with or without a norm before it, and of dequantising."""
+"""The arguments of quantizing, with or without a norm before it, and of dequantizing."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _OF_BLOCKS = _OF_ROWS._replace(reduces=False)
 
 
 class Conversion(NamedTuple):
-    """What is asked for. `odd` is of int4's length. `dtype` is that of the new scales, or of the dequantised array."""
+    """What is asked for. `odd` is of int4's length. `dtype` is that of the new scales, or of the dequantized array."""
 
     function: str
     fmt: QuantFormat
@@ -50,9 +50,9 @@ class Conversion(NamedTuple):
 
 
 class QuantizeArguments(Arguments):
-    """Quantises the array `x` into the `Quantized` `out`, or dequantises the `Quantized` `x` into the array `out`.
+    """Quantizes the array `x` into the `Quantized` `out`, or dequantizes the `Quantized` `x` into the array `out`.
 
-    `norm` is "rms_norm", "add_rms_norm" or "layer_norm" to quantise that of `x`. `inputs` are then its others, by their
+    `norm` is "rms_norm", "add_rms_norm" or "layer_norm" to quantize that of `x`. `inputs` are then its others, by their
     names in the array function, and `out` is a pair for "add_rms_norm".
 
     The operands of a `Quantized` are "values", "scales" and "zero_points". Kernels see a `shape` of two or more axes,

@@ -1,4 +1,4 @@
-"""The catalogue's side of quantising: the designs on offer, and what each would cost."""
+"""The catalog's side of quantizing: the designs on offer, and what each would cost."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ class QuantizingRowKernel(Quantizer):
 
 
 class PatchKernel(Quantizer):
-    """Dequantises, or quantises in three launches that read `x` twice."""
+    """Dequantizes, or quantizes in three launches that read `x` twice."""
 
     _task: PatchTask
 

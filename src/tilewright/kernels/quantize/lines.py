@@ -79,7 +79,7 @@ class Parts:
             self.zero_points.store(block, scaling[1], mask=mask)
 
     def put(self, row: tuple[Any, ...], start: Any, x: Any, inverse: Any, zero: Any, valid: Any) -> None:
-        """Quantises a line into the values."""
+        """Quantizes a line into the values."""
         start, _, valid = self._stored(start, x.lanes, valid)
         store_line(self.values[row], start, rounding.narrowed(x, inverse, self.fmt, self.scales.dtype, zero), valid)
 

@@ -1,6 +1,6 @@
-"""Quantises to blocks of any shape, and dequantises. A thread takes a *patch*: one line of each of a few rows.
+"""Quantizes to blocks of any shape, and dequantizes. A thread takes a *patch*: one line of each of a few rows.
 
-Quantising is three launches. One clears each block's reach in the workspace, one raises it, and one rounds.
+Quantizing is three launches. One clears each block's reach in the workspace, one raises it, and one rounds.
 """
 
 import math
@@ -28,7 +28,7 @@ _RESIDENT_BLOCKS = 6  # left to itself, the compiler spills to fit in more
 
 
 class PatchTask(NamedTuple):
-    """All that is compiled in. `team` neighbouring threads share a block, and a thread takes `repeats` patches."""
+    """All that is compiled in. `team` neighboring threads share a block, and a thread takes `repeats` patches."""
 
     fmt: QuantFormat
     height: int

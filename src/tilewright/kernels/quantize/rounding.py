@@ -1,4 +1,4 @@
-"""The arithmetic of quantising, for any kernel that produces quantised values. All of it is in float32.
+"""The arithmetic of quantizing, for any kernel that produces quantized values. All of it is in float32.
 
     scale = scale_for(peak, fmt, scales.dtype)  # of the block's largest magnitude
     values.store(index, narrowed(x, reciprocal(scale), fmt, scales.dtype))

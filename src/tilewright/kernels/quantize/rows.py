@@ -1,6 +1,6 @@
-"""Quantises rows, or a norm of them, in one launch: with a scale for each row, or for each block along it.
+"""Quantizes rows, or a norm of them, in one launch: with a scale for each row, or for each block along it.
 
-The norms are the reduction family's own programs. They run on a `Row` whose `write` quantises.
+The norms are the reduction family's own programs. They run on a `Row` whose `write` quantizes.
 """
 
 from collections.abc import Callable, Sequence
@@ -76,7 +76,7 @@ class QuantizingRow(Row):
                 parts.put(row, line.start[0], staged.load((number, 0), line.lanes), inverse, zero, line.valid & own)
 
     def _results(self, summed: Any, function: Callable[..., Any], operands: Any, lines: Sequence[Line]) -> list[Any]:
-        """The lines to quantise. Single lanes that are not valid are zero, and whole lines need not be."""
+        """The lines to quantize. Single lanes that are not valid are zero, and whole lines need not be."""
         results = []
         for line, elements in zip(lines, self._elements(operands, lines), strict=True):
             x, total = function(*elements)

@@ -14,7 +14,7 @@ from tilewright.lang.values import Index
 
 
 class RowTask(NamedTuple):
-    """All that is compiled in. A *team* of `seats` neighbouring threads takes each block of scales."""
+    """All that is compiled in. A *team* of `seats` neighboring threads takes each block of scales."""
 
     function: str
     fmt: QuantFormat

@@ -1,4 +1,4 @@
-"""Reductions, softmax, norms and losses. Importing this package puts them in the catalogue."""
+"""Reductions, softmax, norms and losses. Importing this package puts them in the catalog."""
 
 from tilewright.catalog import register
 from tilewright.kernels.reduce.family import RowKernel

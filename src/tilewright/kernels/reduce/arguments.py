@@ -157,7 +157,7 @@ class ReductionArguments(Arguments):
     def _describe(self, leader: View) -> None:
         shape, strides, kept = leader.shape, leader.strides, self.kept
         self._shape, self.rows, self.size = shape, math.prod(shape[:kept]), math.prod(shape[kept:])
-        # Neighbours in memory belong either to one row or to neighbouring rows, and lines follow them.
+        # Neighbors in memory belong either to one row or to neighboring rows, and lines follow them.
         self._across = self.rows > 1 and (self.size == 1 or 0 < abs(strides[kept - 1]) < abs(strides[-1]))
         self._line_axis = axis = kept - 1 if self._across else len(shape) - 1
         self._steps = {

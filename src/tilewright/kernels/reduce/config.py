@@ -10,7 +10,7 @@ WHOLE, RAGGED, GATHERED, SCALAR = "whole", "ragged", "gathered", "scalar"
 class Design(NamedTuple):
     """A block has `width` threads along a row, times `breadth`. Each takes `depth` lines at a step.
 
-    Lines lie along a row, or `across` neighbouring rows. A row that a block or a cluster takes in one step stays in
+    Lines lie along a row, or `across` neighboring rows. A row that a block or a cluster takes in one step stays in
     registers; otherwise the kernel `loops`, and reads it again to write. One that `splits` gives a row several blocks.
     """
 

@@ -1,4 +1,4 @@
-"""The kernel function of the family, and its side of the catalogue."""
+"""The kernel function of the family, and its side of the catalog."""
 
 from __future__ import annotations
 

@@ -99,7 +99,7 @@ class Layout(abc.ABC):
 
 
 class Along(Layout):
-    """Neighbouring threads take neighbouring lines of one row. `aligned` is a tensor whose lines are to be so."""
+    """Neighboring threads take neighboring lines of one row. `aligned` is a tensor whose lines are to be so."""
 
     def __init__(
         self, design: Design, shape: Sequence[Index], kept: int, parts: Index, backwards: Any, aligned: Any
@@ -147,7 +147,7 @@ class Along(Layout):
 
 
 class Across(Layout):
-    """Neighbouring threads take neighbouring rows, and a line has one element of each of several."""
+    """Neighboring threads take neighboring rows, and a line has one element of each of several."""
 
     def __init__(self, design: Design, shape: Sequence[Index], kept: int, parts: Index, backwards: Any) -> None:
         super().__init__(design, shape, kept, parts, backwards)

@@ -20,8 +20,8 @@ class Pipeline:
         self._buffers, self._producers, self._consumers = buffers, producers, consumers
         self._full, self._empty = lang.mbarriers(buffers), lang.mbarriers(buffers)
 
-    def initialise(self) -> None:
-        """One thread calls this, and the cluster then synchronises."""
+    def initialize(self) -> None:
+        """One thread calls this, and the cluster then synchronizes."""
         for buffer in range(self._buffers):
             self._full[buffer].init(self._producers)
             self._empty[buffer].init(self._consumers * lang.cluster_size())

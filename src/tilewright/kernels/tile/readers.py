@@ -98,7 +98,7 @@ class StridedReader(Reader):
 
 
 class ScaledReader(StridedReader):
-    """Quantised values, which a synchronous loader multiplies by their scales on the way to the stage.
+    """Quantized values, which a synchronous loader multiplies by their scales on the way to the stage.
 
     `scales` has the axes of `tensor`, and one scale for each `block` of its last two.
     """

@@ -74,10 +74,10 @@ class MBarrier:
 
 
 def mbarriers(count: int) -> MBarrier:
-    """A new array of barriers, each to be initialised."""
+    """A new array of barriers, each to be initialized."""
     return MBarrier(shared(uint64, count, alignment=8))
 
 
 def fence_mbarrier_init() -> None:
-    """Makes initialised barriers visible to the cluster and to the copy engine."""
+    """Makes initialized barriers visible to the cluster and to the copy engine."""
     instruction("fence_mbarrier_init", "fence.mbarrier_init.release.cluster;", ";")

@@ -1,1 +1,1 @@
-"""Quantised arrays in PyTorch: their place in graphs, and linear layers that hold them."""
+"""Quantized arrays in PyTorch: their place in graphs, and linear layers that hold them."""

@@ -1,4 +1,4 @@
-"""Quantising and dequantising as nodes of PyTorch's graphs. Neither has a gradient.
+"""Quantizing and dequantizing as nodes of PyTorch's graphs. Neither has a gradient.
 
 As in `tilewright.torch.functions`, one that gives `NotImplemented` leaves the call to the array function.
 """
@@ -30,7 +30,7 @@ def quantized(
     x, dtype = tensors[0], torch_dtype(out_dtype, "out_dtype") or tensors[0].dtype
     if dtype not in REAL:
         return NotImplemented
-    needs_gradient(Conversion(function, fmt).inputs[: len(tensors)], tensors, "quantising")
+    needs_gradient(Conversion(function, fmt).inputs[: len(tensors)], tensors, "quantizing")
     made = _QUANTIZE(function, list(tensors), eps, torch_dtype(scale_dtype, "scale_dtype"), kernel, *fields_of(fmt))
     q = assemble(made[0], made[1], made[2] if fmt.zero_points else None, fmt, tuple(x.shape), REAL[dtype])
     return (q, made[-1]) if function == "add_rms_norm" else q
@@ -41,7 +41,7 @@ def dequantize(q: Quantized, out_dtype: Any, out: Any, kernel: Any) -> Any:
     tensors = q.values, q.scales, q.zero_points
     if not _suits_a_graph(tensors, out, kernel):
         return NotImplemented
-    needs_gradient(PARTS, tensors, "dequantising")
+    needs_gradient(PARTS, tensors, "dequantizing")
     dtype = torch_dtype(q.dtype if out_dtype is None else out_dtype, "out_dtype")
     return _DEQUANTIZE(*tensors, list(q.shape), dtype, kernel, *fields_of(q.format))[0]
 
@@ -78,7 +78,7 @@ def _fake_quantize(function: str, tensors: Any, eps: Any, scale_dtype: Any, kern
 
 
 def empty_parts(x: Tensor, fmt: QuantFormat, scale_dtype: Any) -> list[Tensor]:
-    """The arrays that quantising `x` would give, not initialised."""
+    """The arrays that quantizing `x` would give, not initialized."""
     each = (torch_dtype(scale_dtype, "scale_dtype") or torch.float32, torch.uint8)[: 1 + fmt.zero_points]
     values = x.new_empty(fmt.values_shape(x.shape), dtype=torch_dtype(fmt.storage, "dtype"))
     return [values, *(x.new_empty(fmt.scales_shape(x.shape), dtype=dtype) for dtype in each)]

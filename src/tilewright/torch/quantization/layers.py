@@ -1,4 +1,4 @@
-"""A linear layer whose weight is quantised."""
+"""A linear layer whose weight is quantized."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
@@ -16,7 +16,7 @@ from tilewright.torch.gradients.rule import Tensor
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _REMEDY = "call its layer instead, or name that layer in the exclude of quantize_"
-_MARK = b"quantised by tilewright.torch.quantize_"
+_MARK = b"quantized by tilewright.torch.quantize_"
 
 
 def _as_json(fmt: QuantFormat | None) -> Any:
@@ -94,21 +94,21 @@ class QuantizedWeight(torch.nn.Module):  # type: ignore[misc]
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         """Having one also turns off the fast path of `nn.TransformerEncoder`, which reads its layers' weights."""
         name = getattr(function, "__name__", function)
-        raise ArgumentTypeError(f"a quantised weight has been passed to {name}; {_REMEDY}")
+        raise ArgumentTypeError(f"a quantized weight has been passed to {name}; {_REMEDY}")
 
     def __matmul__(self, other: Any) -> NoReturn:
-        raise ArgumentTypeError(f"a quantised weight has been passed to matmul; {_REMEDY}")
+        raise ArgumentTypeError(f"a quantized weight has been passed to matmul; {_REMEDY}")
 
     __rmatmul__ = __matmul__
 
     def __getattr__(self, name: str) -> Any:
         if name not in PARTS and not name.startswith("_") and hasattr(torch.Tensor, name):
-            raise AttributeError(f"a quantised weight is not a tensor, and has no {name}; {_REMEDY}")
+            raise AttributeError(f"a quantized weight is not a tensor, and has no {name}; {_REMEDY}")
         return super().__getattr__(name)
 
 
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
-    """`tw.linear` with a quantised weight. With a format for the `activations`, each call quantises them first."""
+    """`tw.linear` with a quantized weight. With a format for the `activations`, each call quantizes them first."""
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor, activations: QuantFormat | None) -> None:
         super().__init__()
@@ -119,7 +119,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         if not input.is_floating_point():
-            raise ArgumentTypeError(f"input is {input.dtype}; a quantised layer takes floats")
+            raise ArgumentTypeError(f"input is {input.dtype}; a quantized layer takes floats")
         weight, input = self._modules["weight"].quantized(), lowered(input)
         x = input if self.activations is None else quantize(input, self.activations)
         return linear(x, weight, self._parameters["bias"], out_dtype=input.dtype)
@@ -130,7 +130,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and not isinstance(value, QuantizedWeight):
             raise ArgumentTypeError(
-                "a quantised layer's weight cannot be replaced by a tensor, or tied to one; "
+                "a quantized layer's weight cannot be replaced by a tensor, or tied to one; "
                 "name that layer in the exclude of quantize_"
             )
         super().__setattr__(name, value)
@@ -143,6 +143,6 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         weight = state.pop(f"{prefix}weight", None)  # from PyTorch's own copy of the state
         if weight is not None and getattr(weight, "shape", None) != (len(_MARK),):
-            others[-1].append(f"{prefix}weight is not quantised; load it before calling quantize_")
+            others[-1].append(f"{prefix}weight is not quantized; load it before calling quantize_")
         else:
             super()._load_from_state_dict(state, prefix, *others)

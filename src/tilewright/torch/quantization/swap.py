@@ -30,7 +30,7 @@ def quantize_(
     exclude: Patterns = None,
     scale_dtype: Any = None,
 ) -> list[str]:
-    """Swaps the model's linear layers for quantised ones, for inference, and gives their names.
+    """Swaps the model's linear layers for quantized ones, for inference, and gives their names.
 
     It takes each `nn.Linear` and each `Conv1D` of Hugging Face's GPT-2, but no subclass and no LoRA adapter. Finding
     none to swap is an error. After an error, the model is as it was. Stacked weights, such as those of a mixture of
@@ -62,14 +62,14 @@ def quantize_(
             if key not in shared:
                 shared[key] = _quantized_weight(layer, weights, scale_dtype)
         except Error as error:
-            raise type(error)(f"cannot quantise {name}: {error}") from error
+            raise type(error)(f"cannot quantize {name}: {error}") from error
         if layer not in swapped:
             swapped[layer] = QuantizedLinear(shared[key], layer.bias, activations).train(layer.training)
     if stacks:  # before any change, since a warning can be an error
         share = sum(x.numel() for x in stacks.values()) / sum(x.numel() for x in model.parameters() if not is_lazy(x))
         warn(
             f"quantize_ skipped {_listed(list(stacks))}, {share:.0%} of the model's parameters: stacked weights are "
-            "not linear layers. Quantise them with tw.quantize for tw.grouped_matmul, or name them in exclude"
+            "not linear layers. Quantize them with tw.quantize for tw.grouped_matmul, or name them in exclude"
         )
     for name, layer in layers.items():
         if layer.bias is not None and (bias := _aligned(layer.bias)) is not layer.bias:
@@ -126,7 +126,7 @@ def _chosen(model: Any, include: Patterns, exclude: Patterns) -> tuple[dict[str,
         if held:
             raise ArgumentError(f"{name} also holds {', '.join(held)}, which would be lost; remove that or exclude it")
     if not chosen:
-        raise ArgumentError(f"there is no layer to quantise: {_skipped(modules, left, wanted, stacks)}")
+        raise ArgumentError(f"there is no layer to quantize: {_skipped(modules, left, wanted, stacks)}")
     return chosen, {name: x for name, x in stacks.items() if name in included and name not in excluded}
 
 
@@ -136,7 +136,7 @@ def _skipped(modules: dict[str, Any], excluded: set[Any], tied: set[Any], stacks
     adapters = _adapters(modules)
     for name, module in modules.items():
         if isinstance(module, QuantizedLinear):
-            reason = "already quantised"
+            reason = "already quantized"
         elif _is_linear(module) and module in adapters:
             reason = "part of an adapter"
         elif _is_linear(module):

@@ -1,4 +1,4 @@
-"""The Hopper products: warp-specialised, with wgmma."""
+"""The Hopper products: warp-specialized, with wgmma."""
 
 import functools
 import math

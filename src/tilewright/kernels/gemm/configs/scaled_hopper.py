@@ -1,4 +1,4 @@
-"""The Hopper products of two FP8 or two int8 operands, and those that quantise their result."""
+"""The Hopper products of two FP8 or two int8 operands, and those that quantize their result."""
 
 import dataclasses
 import functools

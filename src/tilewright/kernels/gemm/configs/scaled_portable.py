@@ -1,4 +1,4 @@
-"""The quantised products for any format and layout, on any GPU and on the host."""
+"""The quantized products for any format and layout, on any GPU and on the host."""
 
 from collections.abc import Iterator
 from typing import Any, Self

@@ -1,4 +1,4 @@
-"""The Hopper products of 16-bit activations and quantised weights, which are unpacked in registers."""
+"""The Hopper products of 16-bit activations and quantized weights, which are unpacked in registers."""
 
 import functools
 from collections.abc import Iterator

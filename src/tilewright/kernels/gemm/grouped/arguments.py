@@ -32,8 +32,8 @@ class GroupedArguments(GemmArguments):
     _trailing = _own_trailing = 1
 
     def __new__(cls, x: Any = None, w: Any = None, ends: Any = None, out: Any = None, **_: Any) -> Self:
-        quantised = cls is GroupedArguments and Quantized in (type(x), type(w), type(out))
-        return object.__new__(ScaledGroupedArguments if quantised else cls)  # type: ignore[return-value]
+        quantized = cls is GroupedArguments and Quantized in (type(x), type(w), type(out))
+        return object.__new__(ScaledGroupedArguments if quantized else cls)  # type: ignore[return-value]
 
     def __init__(self, x: Any, w: Any, ends: Any, out: Any, **keywords: Any) -> None:
         self._given_ends = ends

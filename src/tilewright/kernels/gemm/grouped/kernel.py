@@ -153,7 +153,7 @@ class GroupedAmpereScaled(_GroupedScaled, AmpereScaledGemm):
 
 @register
 class GroupedHopperScaled(_GroupedScaled, HopperScaledGemm):
-    """For two 8-bit operands with K contiguous, and for a result that is quantised as it is stored."""
+    """For two 8-bit operands with K contiguous, and for a result that is quantized as it is stored."""
 
     def refusal(self, args: Any) -> str | None:
         if (block := self.codings[0].block) and block[0] > 1:

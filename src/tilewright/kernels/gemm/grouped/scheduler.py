@@ -61,12 +61,12 @@ class GroupedWalk(Walk):
 class Grouped(TilePerBlock):
     """Product `g` of the batch has the rows from `ends[g - 1]` to `ends[g]`. The rest of `outputs` becomes zero.
 
-    It is made inside a kernel. `starts_early` is the mainloop's, which then synchronises before it asks for tiles.
+    It is made inside a kernel. `starts_early` is the mainloop's, which then synchronizes before it asks for tiles.
     """
 
     ends: lang.Tensor
     outputs: tuple[lang.Tensor, ...]
-    scales: lang.Tensor | None  # of a quantised output, which are 1 for zeros
+    scales: lang.Tensor | None  # of a quantized output, which are 1 for zeros
     starts_early: bool
 
     @lang.function

@@ -1,4 +1,4 @@
-"""Warp-specialised mainloops, in which one warpgroup loads and the others multiply."""
+"""Warp-specialized mainloops, in which one warpgroup loads and the others multiply."""
 
 import dataclasses
 import functools
@@ -34,7 +34,7 @@ class _Turns:
         if teams > 1:
             self._barriers, self._rounds = lang.mbarriers(teams), lang.Variable(0)
 
-    def initialise(self) -> None:
+    def initialize(self) -> None:
         for team in range(self._teams if self._teams > 1 else 0):
             self._barriers[team].init(1)
 
@@ -90,8 +90,8 @@ class Cooperative(Mainloop):
         if lang.thread_index() == 0:
             work.a.prefetch_map()
             work.b.prefetch_map()
-            turns.initialise()
-            pipeline.initialise()
+            turns.initialize()
+            pipeline.initialize()
         lang.sync_cluster()
         lang.wait_for_previous_kernel()
         lang.allow_next_kernel()

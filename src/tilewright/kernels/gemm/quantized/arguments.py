@@ -1,4 +1,4 @@
-"""The arguments of a matrix product with a quantised operand or result."""
+"""The arguments of a matrix product with a quantized operand or result."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -107,7 +107,7 @@ class ScaledGemmArguments(GemmArguments):
         if len(plain) == 2 and plain[0] is not plain[1]:
             super()._factors(call)
         if self.out_format is not None and len(views[1].shape) == 1:
-            raise ArgumentError(f"{call.names[1]} is a vector, and a kernel quantises only the rows of a matrix")
+            raise ArgumentError(f"{call.names[1]} is a vector, and a kernel quantizes only the rows of a matrix")
         self._may_wrap = views[0].shape[-1] > DEEPEST_INT32_SUM and not any(x.dtype.is_float for x in views)
         self._default, self._shapes = default_dtype(plain, self._schemes), [x.shape for x in views]
         return views[0], self._as_matrix(call, views[1])
@@ -215,7 +215,7 @@ def can_fuse(fmt: QuantFormat | None) -> bool:
 
 
 def default_dtype(plain: Sequence[DType], schemes: Sequence[Scheme | None]) -> DType:
-    """Of the result: that of a `plain` operand if it is a float of 16 bits or more, or what a quantised one names."""
+    """Of the result: that of a `plain` operand if it is a float of 16 bits or more, or what a quantized one names."""
     wide = [x for x in plain if x.is_float and x.bits > 8]
     return [*wide, *(x.dtype for x in schemes if x), *plain][0]
 

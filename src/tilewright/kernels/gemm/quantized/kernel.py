@@ -1,4 +1,4 @@
-"""The base of the products with a quantised operand."""
+"""The base of the products with a quantized operand."""
 
 import dataclasses
 import functools
@@ -39,7 +39,7 @@ class ScaledGemm(Family):
 
     def _why_not_these(self, args: Any, natively: bool = False) -> str | None:
         if args.out_format != getattr(self.composition.store, "format", None):
-            return f"it does not give a result in {args.out_format}" if args.out_format else "it quantises its result"
+            return f"it does not give a result in {args.out_format}" if args.out_format else "it quantizes its result"
         if args.codings != (self.codings[::-1] if self.swapped else self.codings):
             return "it was found for operands of other formats"
         return super()._why_not_these(args, natively)

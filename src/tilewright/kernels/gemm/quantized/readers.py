@@ -1,4 +1,4 @@
-"""The reader of a quantised operand in any format and layout."""
+"""The reader of a quantized operand in any format and layout."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

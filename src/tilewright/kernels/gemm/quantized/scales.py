@@ -1,4 +1,4 @@
-"""The scales of a quantised operand, as a kernel sees them."""
+"""The scales of a quantized operand, as a kernel sees them."""
 
 import copy
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""How a quantised operand enters a product: its arrays among the call's values, and its scales as kernels see them."""
+"""How a quantized operand enters a product: its arrays among the call's values, and its scales as kernels see them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -54,7 +54,7 @@ class StagedScales(Side):
                 self._cells.store((buffer, first + lane), scale, mask=inside)
 
     def read(self, buffer: Index, k: int, cell: Index, lanes: int = 1) -> lang.Value:
-        """Neighbouring cells, `k` into the step."""
+        """Neighboring cells, `k` into the step."""
         return self._cells.load((buffer, k // self._depth * self._across + cell), lanes)
 
     def _scale(self, place: Place, k: Index, cell: Index) -> lang.Value:

@@ -1,4 +1,4 @@
-"""The store that quantises a product's result."""
+"""The store that quantizes a product's result."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -45,7 +45,7 @@ class Unpacker(abc.ABC):
 
 
 class _Integers(Unpacker):
-    """Up to 8 low bits of a float count its smallest subnormals, so one multiply-add makes them a centred number."""
+    """Up to 8 low bits of a float count its smallest subnormals, so one multiply-add makes them a centered number."""
 
     def __init__(self, stored: DType, dtype: DType) -> None:
         super().__init__(stored, dtype)

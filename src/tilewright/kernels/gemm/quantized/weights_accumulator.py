@@ -1,4 +1,4 @@
-"""The accumulator of a dequantising tile, which scales the sums of each group of K in float32."""
+"""The accumulator of a dequantizing tile, which scales the sums of each group of K in float32."""
 
 import functools
 import math

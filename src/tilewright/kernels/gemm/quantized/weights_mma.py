@@ -1,4 +1,4 @@
-"""The tile for quantised weights as A and 16-bit activations as B."""
+"""The tile for quantized weights as A and 16-bit activations as B."""
 
 import dataclasses
 import math

@@ -53,7 +53,7 @@ def layer_norm(row: Row, x: Any, weight: Any, bias: Any, eps: Any, out: Any, mea
 
 
 def add_rms_norm(row: Row, x: Any, residual: Any, weight: Any, eps: Any, out: Any, summed: Any, rstds: Any) -> None:
-    """What is normalised is the sum as it is stored."""
+    """What is normalized is the sum as it is stored."""
     stored = (x if summed is None else summed).dtype
 
     def added(x: Any, residual: Any) -> Any:

@@ -45,7 +45,7 @@ def softmax_backward(name: str, function: str) -> Entry:
     return Entry(name, lambda grad, y, dim, input_dtype: ((dim, input_dtype), (grad, y)), prepare)
 
 
-def _normalised_axes(shape: Ints, x: Any, *parameters: Any) -> Ints:
+def _normalized_axes(shape: Ints, x: Any, *parameters: Any) -> Ints:
     require_floats(x, *parameters)
     fits = shape and x.shape[-len(shape) :] == shape and all(y is None or y.shape == shape for y in parameters)
     require(fits, "the shapes do not match")
@@ -69,7 +69,7 @@ def read_layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float
 
 
 def prepare_layer_norm(shape: Ints, x: Any, weight: Any, bias: Any, eps: float) -> Job:
-    axes = _normalised_axes(shape, x, weight, bias)
+    axes = _normalized_axes(shape, x, weight, bias)
     results = row_major(x.shape, x.dtype), _layer_statistic(x, axes), _layer_statistic(x, axes)
     return Job(results, lambda call, *items: plan_rows(call, Step("layer_norm", axes, items[:4], items[4:], True)))
 
@@ -79,7 +79,7 @@ def read_rms_norm(x: Any, shape: list[int], weight: Any, eps: float | None) -> R
 
 
 def prepare_rms_norm(shape: Ints, x: Any, weight: Any, eps: float | None) -> Job:
-    axes, default = _normalised_axes(shape, x, weight), Scalar(torch.finfo(_wide(x)).eps, -1)
+    axes, default = _normalized_axes(shape, x, weight), Scalar(torch.finfo(_wide(x)).eps, -1)
 
     def plan(call: Call, x: View, weight: View | None, eps: Scalar | None, *outputs: View) -> Plan:
         return plan_rows(call, Step("rms_norm", axes, (x, weight, eps or default), outputs, True))
@@ -100,7 +100,7 @@ def read_rms_norm_backward(grad: Any, x: Any, shape: list[int], rstd: Any, weigh
 def prepare_norm_backward(settings: Any, grad: Any, x: Any, mean: Any, rstd: Any, weight: Any, bias: Any) -> Job:
     """Without a mean it is RMSNorm's, which has no gradient for a bias."""
     shape, *wanted = settings
-    axes = _normalised_axes(shape, x, weight, bias)
+    axes = _normalized_axes(shape, x, weight, bias)
     require_floats(x, grad)
     statistic = _statistic(x, axes, _wide(x)) if mean is None else _layer_statistic(x, axes)
     fits = all(y is None or (y.shape, y.dtype) == (statistic.shape, statistic.dtype) for y in (mean, rstd))

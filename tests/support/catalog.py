@@ -1,4 +1,4 @@
-"""What the tests know of the catalogue."""
+"""What the tests know of the catalog."""
 
 import itertools
 from typing import NamedTuple

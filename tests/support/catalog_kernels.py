@@ -1,4 +1,4 @@
-"""Small kernels for the tests of the catalogue. Each leaves a mark in its result that shows which one ran."""
+"""Small kernels for the tests of the catalog. Each leaves a mark in its result that shows which one ran."""
 
 import contextlib
 import operator

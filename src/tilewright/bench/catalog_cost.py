@@ -1,4 +1,4 @@
-"""The suite of what the catalogue costs the host."""
+"""The suite of what the catalog costs the host."""
 
 import itertools
 import statistics
@@ -17,7 +17,7 @@ from tilewright.bench.timing import Contestant, InputSets
 FIND_MICROSECONDS = 5000
 
 
-def catalogue(library: Library, progress: Progress) -> Iterator[Row]:
+def catalog(library: Library, progress: Progress) -> Iterator[Row]:
     size, mm, sum_into, add = 128 if library.on_gpu else 16, library.mm, library.add, user.adder()
 
     def inputs(case: str, transposed: bool = False) -> InputSets:
