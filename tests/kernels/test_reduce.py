@@ -20,7 +20,9 @@ HOPPER = imagined((9, 0))
 def designs(function, device):
     for across in (False, True):
         arguments = Problem(function, Kind("cpu", torch.bfloat16), 16, 16, across).arguments
-        yield from (x._task.design for x in candidates(arguments._on(None if device == "cpu" else HOPPER)).everything)
+        yield from (
+            x._task.design for x in candidates(arguments.on_machine(None if device == "cpu" else HOPPER)).everything
+        )
 
 
 def cases(device):

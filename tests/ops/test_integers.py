@@ -185,7 +185,7 @@ def test_a_number_that_would_wrap_is_refused_on_warm_calls_too(device, function,
 def test_a_number_that_changes_within_its_dtype_is_not_planned_again(monkeypatch):
     x, add = int8s(2, value=0), tw.elementwise(operator.add)
     add(x, 1)
-    monkeypatch.delattr(PointwiseArguments, "_planning")
+    monkeypatch.delattr(PointwiseArguments, "from_call")
     assert [add(x, n)[0].item() for n in (-128, 0, 127)] == [-128, 0, 127]
 
 

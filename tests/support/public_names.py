@@ -10,10 +10,12 @@ import textwrap
 
 import typer
 
+import tilewright as tw
 from tilewright import cli, driver, lang
 from tilewright.arrays.view import View
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.kernels import gemm
+from tilewright.kernels.pointwise.arguments import PointwiseArguments
 from tilewright.torch import Report
 
 MODULES = ["", ".catalog", ".driver", ".kernels.gemm", ".lang", ".math", ".tma", ".torch"]
@@ -36,6 +38,21 @@ INTERNAL = {
     View: {"address", "broadcast_to", "device", "extent", "owner", "readonly", "slot", "with_axis"},
     lang.Value: {"block", "ctype", "hint", "serial", "text", "used"},
     gemm.ComposedGemm: {"block", "gated", "operands", "outputs", "pairs", "starts_early", "swapped"},
+    # The interface between each family's arguments, its kernels and the catalog.
+    Arguments: {
+        *("builtin_function", "fixed_function", "from_call", "function_name", "given_values", "has_stand_ins"),
+        *("input_count", "is_empty", "kind", "leading_slot", "on_machine", "out_dtype", "output_slots", "refresh"),
+        *("repeater", "require_arrays", "require_results", "reread", "resolve_key", "settings_token", "size_class"),
+        *("stand_in_workspace", "stated_attributes", "user_function", "user_key", "value_names"),
+    },
+    tw.GemmArguments: {
+        *("accumulator_dtype", "contiguous_axes", "gated", "has_heavy_epilogue", "is_regular", "quantized_class"),
+        *("rounded_m", "row_alignments", "trailing_inputs", "unsplit_b"),
+    },
+    tw.ConvArguments: {"conv_params", "has_inner_channels"},
+    PointwiseArguments: {"broadcasts", "contiguous_axes", "inner_axis", "merged", "result_dtypes", "size"},
+    tw.QuantizeArguments: {"conversion", "has_unit_strides", "signature", "vectorized_operands"},
+    tw.ReductionArguments: {"line_axis", "line_strides", "lines_span_rows", "roles", "shape", "signature"},
 }
 INCIDENTAL = re.compile(r"__(init|new|post_init|init_subclass|repr|eq|hash|(deep)?copy|reduce|del|(set|del)attr)__")
 
@@ -104,7 +121,8 @@ def of_members(name, owner, bases=()):
         return
     ours = [x for x in owner.__mro__ if x.__module__.startswith("tilewright")]
     inherited = {name for x in ours if any(issubclass(base, x) for base in bases) for name in own_members(x)}
-    names = set().union(*map(own_members, ours)) - inherited - INTERNAL.get(owner, set())
+    internal = {name for x in ours for name in INTERNAL.get(x, ())}
+    names = set().union(*map(own_members, ours)) - inherited - internal
     yield from (f"{name}.{x}{member(owner, x)}" for x in sorted(names))
 
 

@@ -34,7 +34,7 @@ def forced():
 
 
 def launch_for(n, on):
-    args = tw.FillArguments(tw.ArraySpec((n,), "float32"))._on(on)
+    args = tw.FillArguments(tw.ArraySpec((n,), "float32")).on_machine(on)
     launch = kunlunxin.Fill.launch(None, args, None)
     _, count, block, _, _, tile = launch.arguments
     assert (count, launch.grid) == (n, (12, 1, 1))

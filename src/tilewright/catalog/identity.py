@@ -23,11 +23,11 @@ def stamp(
         "target": target.name,
         "operands": _operands(metadata),
         "traits": traits,
-        "named_function": args._named_function,
+        "named_function": args.builtin_function,
         "function": _fingerprint_of(args),
         "python": PYTHON,
     }
-    artifact._design, artifact._function_key = _design(metadata), args._function.key
+    artifact._design, artifact._function_key = _design(metadata), args.fixed_function.key
 
 
 def check_purpose(artifact: Artifact, kernel_name: str, target: Target, args: Arguments) -> None:
@@ -37,15 +37,15 @@ def check_purpose(artifact: Artifact, kernel_name: str, target: Target, args: Ar
     require_same("operation", made_for["operation"], args.name)
     require_same("kernel", artifact.kernel_name, kernel_name)
     require_same("target", artifact.target, target.name)
-    require_same("named function", made_for["named_function"], args._named_function)
+    require_same("named function", made_for["named_function"], args.builtin_function)
     if artifact._function_key is not None:
-        same = artifact._function_key == args._function.key
-    elif artifact._code is not None and type(args._users_key) is Traced:
+        same = artifact._function_key == args.fixed_function.key
+    elif artifact._code is not None and type(args.user_key) is Traced:
         same = True  # Tilewright's own kernel compares the whole of its code, and compiles again if that differs.
     else:
         same = made_for["function"] == _fingerprint_of(args)
     if not same:
-        message = f"the artifact was compiled for another function, and the arguments have {args._function_name}"
+        message = f"the artifact was compiled for another function, and the arguments have {args.function_name}"
         if (python := made_for["python"]) != PYTHON:
             message += f"; functions cannot be compared between Python {python} and {PYTHON}"
         raise ArtifactError(f"{message}; {COMPILE_AGAIN}")
@@ -79,7 +79,7 @@ def require_same(what: str, saved: object, wanted: object, consequence: str = ""
 
 
 def _fingerprint_of(args: Arguments) -> str:
-    return args._users_key.digest if type(args._users_key) is Traced else fingerprint(args._users_function)
+    return args.user_key.digest if type(args.user_key) is Traced else fingerprint(args.user_function)
 
 
 def _operands(metadata: KernelMetadata) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class Kernel(abc.ABC, Generic[A]):
     operation: ClassVar[type[Arguments]]
     fuses: ClassVar[bool] = False
     implements: ClassVar[Any] = None
-    _costs_by_class: ClassVar[bool] = False  # whether `cost` reads no more of the sizes than `args._size_class`
+    _costs_by_class: ClassVar[bool] = False  # whether `cost` reads no more of the sizes than `args.size_class`
     _varies = True  # False only if it is known to honor `options.batch_invariant`
 
     def __init__(self, metadata: KernelMetadata) -> None:
@@ -108,13 +108,13 @@ class Kernel(abc.ABC, Generic[A]):
             dynamo.untraced(self.run, args, artifact, **keywords)
             return
         if getattr(args, "_may_change", False):
-            args._refresh()
+            args.refresh()
         try:
-            dispatcher = self._dispatchers[args._settings, artifact, assume_supported_args, stream is None]
+            dispatcher = self._dispatchers[args.settings_token, artifact, assume_supported_args, stream is None]
         except (AttributeError, KeyError, TypeError):
             dispatcher = self._new_dispatcher(args, artifact)
-            self._dispatchers[args._settings, artifact, assume_supported_args, stream is None] = dispatcher
-        if stream is workspace is None and (repeat := args._repeat) is not None and _simulation() is None:
+            self._dispatchers[args.settings_token, artifact, assume_supported_args, stream is None] = dispatcher
+        if stream is workspace is None and (repeat := args.repeater) is not None and _simulation() is None:
             try:
                 if type(outcome := repeat(dispatcher._run)) is Launched:
                     return
@@ -122,7 +122,7 @@ class Kernel(abc.ABC, Generic[A]):
                 outcome = None
             if type(outcome) is int:
                 native.raise_status(outcome)
-        values, handle = (*args._values, workspace), None if stream is None else handle_of(stream)
+        values, handle = (*args.given_values, workspace), None if stream is None else handle_of(stream)
         if type(miss := dispatcher.warm(values, handle)) is Miss:
             self._run_cold(dispatcher, miss, values, args, artifact, assume_supported_args, handle)
 
@@ -159,7 +159,7 @@ class Kernel(abc.ABC, Generic[A]):
         if type(args) is not self.operation:
             return f"it takes {self.operation.__name__}, not {type(args).__name__}"
         # Stand-ins lie on no device, so they suit the one that the kernel was found for.
-        machine = self._machine if self._machine is not None and args._stands_in else args.machine
+        machine = self._machine if self._machine is not None and args.has_stand_ins else args.machine
         if machine.target is not self._target(args):
             return f"it was found for {self._target(args).name}, and the arrays are on {machine.target.name}"
         if reason := self._why_not_on(machine):
@@ -169,11 +169,11 @@ class Kernel(abc.ABC, Generic[A]):
     def _why_not_these(self, args: A, natively: bool = False) -> str | None:
         """The part of `_why_not` that is left once the operation and the machine are known to suit."""
         if not self.fuses and args.function != type(self).implements:
-            return f"it cannot apply {args._function_name}"
+            return f"it cannot apply {args.function_name}"
         operands = args.operands
         if self._attributes and self.metadata.operands.keys() != operands.keys():
             return f"it takes the arrays {', '.join(self.metadata.operands)}, not {', '.join(operands)}"
-        for name, attributes in self._attributes + args._stated:
+        for name, attributes in self._attributes + args.stated_attributes:
             if (natively or attributes._first_fault(operands[name])) and (
                 reason := attributes._refusal(name, operands[name], natively)
             ):
@@ -189,12 +189,12 @@ class Kernel(abc.ABC, Generic[A]):
             raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a {self.operation.__name__}")
         if not isinstance(artifact, Artifact | None):
             raise ArgumentTypeError(f"artifact is of type {type(artifact).__name__}; it must be an Artifact or None")
-        return make_dispatcher([*args._names, "workspace"], args._leader)
+        return make_dispatcher([*args.value_names, "workspace"], args.leading_slot)
 
     def _run_cold(
         self, dispatcher: Dispatcher, miss: Miss, values: Any, args: A, artifact: Any, assumed: bool, stream: Any
     ) -> None:
-        args._require_arrays()
+        args.require_arrays()
         loans: list[Loan] = []
         try:
             dispatcher.cold(
@@ -207,7 +207,7 @@ class Kernel(abc.ABC, Generic[A]):
     def _plan_run(
         self, given: A, artifact: Artifact | None, assumed: bool, stream: int | None, loans: list[Loan], call: Call
     ) -> Plan:
-        args = given._of(call)
+        args = given.reread(call)
         self._require(Status(self._why_not(args, options.use_tvm_ffi)) if assumed else self.supports(args))
         if artifact is not None:
             check_purpose(artifact, self.metadata.name, self._target(args), args)
@@ -220,7 +220,7 @@ class Kernel(abc.ABC, Generic[A]):
 
     def _planned(self, args: A, call: Call, artifact: Artifact | None = None, workspace: View | None = None) -> Plan:
         """The plan for arguments that are supported."""
-        if args._is_empty:
+        if args.is_empty:
             return Plan()
         if not (nbytes := self.workspace_bytes(args)):
             return self._plan(args, call, artifact, None)
@@ -232,14 +232,14 @@ class Kernel(abc.ABC, Generic[A]):
         """Does the work at once. A provider that can describe its launch gives a reusable plan instead."""
         artifact = artifact or self._compiled(args, self._class_of(args))
         self.execute(args, artifact, call.stream, workspace and call.values[workspace.slot])
-        return Plan(b"", args._written, reusable=False)
+        return Plan(b"", args.output_slots, reusable=False)
 
     def _class_of(self, args: A) -> Hashable:
         """What one artifact serves."""
-        return args._kind
+        return args.kind
 
     def _compiled(self, args: A, of_class: Hashable) -> Artifact:
-        key = of_class, args._function.key, args.machine
+        key = of_class, args.fixed_function.key, args.machine
         if (artifact := self._artifacts.get(key)) is None or artifact._is_stale():
             artifact = self._artifacts[key] = self.compile(args)
         return artifact
@@ -260,8 +260,8 @@ def _stamping(compile: Callable[..., Any]) -> Any:
     def stamped(self: Kernel[Any], args: Any) -> Artifact:
         if not isinstance(args, Arguments):
             raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a {self.operation.__name__}")
-        args._refresh()
-        args = args._on(self._machine) if args.machine.target is not self._target(args) else args
+        args.refresh()
+        args = args.on_machine(self._machine) if args.machine.target is not self._target(args) else args
         self._require(self.supports(args))
         if not isinstance(artifact := compile(self, args), Artifact):
             raise ArgumentTypeError(f"{type(self).__name__}.compile gave {artifact!r}; it must give an Artifact")

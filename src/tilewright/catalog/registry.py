@@ -51,7 +51,7 @@ def unregister(kernel_class: type[Kernel[Any]]) -> None:
 
 def candidates(arguments: Arguments) -> Candidates:
     """The kernels of the arguments' operation, generated for their kind and their machine."""
-    key = arguments.machine, arguments._kind
+    key = arguments.machine, arguments.kind
     if (found := _candidates.get(key)) is None:
         plugins.load_once(plugins.KERNELS, register)
         found = _candidates[key] = _generated(arguments)
@@ -76,5 +76,5 @@ def _generated(arguments: Arguments) -> Candidates:
         if dtypes_fit and kernel._why_not_on(arguments.machine) is None:
             tiers[0 if metadata.architecture else 1 if metadata.vendor else 2].append(kernel)
     by_class = all(x._costs_by_class or type(x).cost is Kernel.cost for tier in tiers for x in tier)
-    rankings: Any = BoundedDict(1024) if by_class and arguments._size_class is not None else None
+    rankings: Any = BoundedDict(1024) if by_class and arguments.size_class is not None else None
     return Candidates(tuple(kernels.values()), tuple(tuple(tier) for tier in tiers if tier), rankings)

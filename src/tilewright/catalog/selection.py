@@ -21,10 +21,10 @@ from tilewright.runtime.plans import Plan
 def by_cost(arguments: A) -> list[Kernel[A]]:
     """The kernels that may suit, best first as their own estimates have it."""
     _, tiers, rankings = candidates(arguments)
-    if rankings is None or (ranking := rankings.get(arguments._size_class)) is None:
+    if rankings is None or (ranking := rankings.get(arguments.size_class)) is None:
         ranking = [kernel for tier in tiers for kernel in sorted(tier, key=lambda x: x.cost(arguments))]
         if rankings is not None:
-            rankings[arguments._size_class] = ranking
+            rankings[arguments.size_class] = ranking
     return ranking
 
 
@@ -43,7 +43,7 @@ def _ranked(arguments: A) -> Iterator[Kernel[A]]:
 def _placed(args: A, cc: Any) -> A:
     if not isinstance(args, Arguments):
         raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a GemmArguments or the like")
-    return args._on(None if cc is None else imagined(capability(cc, "cc")))
+    return args.on_machine(None if cc is None else imagined(capability(cc, "cc")))
 
 
 def find_kernels(args: A, *, filter: Callable[[KernelMetadata], Any] | None = None, cc: Any = None) -> list[Kernel[A]]:
@@ -134,9 +134,9 @@ def select(arguments: A, wanted: Any = None) -> Kernel[A]:
 
 def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
     """The plan of an array function's call."""
-    if arguments._is_empty:
+    if arguments.is_empty:
         return Plan()
-    arguments._resolve_key()
+    arguments.resolve_key()
     settled = True
     if arguments._tunable and wanted is None:
         winners = winners_on(arguments.machine)

@@ -90,7 +90,7 @@ class Problem(NamedTuple):
         problem = self.completed(operation)
         shape, dtype = sizes(str(problem.shape), "--shape"), as_dtype(problem.dtype)
         out_dtype = None if problem.out_dtype is None else as_dtype(problem.out_dtype)
-        return OPERATIONS[operation][0](problem, make, shape, dtype, out_dtype)._on(machine)
+        return OPERATIONS[operation][0](problem, make, shape, dtype, out_dtype).on_machine(machine)
 
     def __str__(self) -> str:
         dtypes = " to ".join(filter(None, (self.dtype, self.out_dtype)))
@@ -188,10 +188,10 @@ def _map(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, out
         outputs = tuple(make(shape, x) for x in dtypes)
         return ElementwiseArguments(first[0], first[1], outputs, more=inputs[2:], function=function)
 
-    results = writing(dtype)._result_dtypes(inputs) or (dtype,)
+    results = writing(dtype).result_dtypes(inputs) or (dtype,)
     arguments = writing(*(out_dtype or x for x in results))
-    arguments._out_dtype = out_dtype
-    return arguments._merged()
+    arguments.out_dtype = out_dtype
+    return arguments.merged()
 
 
 def _lone(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType) -> ArraySpec:
@@ -201,7 +201,7 @@ def _lone(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType) ->
 
 
 def _fill(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, out_dtype: DType | None) -> Arguments:
-    return FillArguments(_lone(problem, make, shape, dtype), _number(problem.value))._merged()
+    return FillArguments(_lone(problem, make, shape, dtype), _number(problem.value)).merged()
 
 
 def _rows(problem: Problem, make: Make, shape: tuple[int, ...], dtype: DType, out_dtype: DType | None) -> Arguments:

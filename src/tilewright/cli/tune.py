@@ -50,7 +50,7 @@ def tune(
         winners, rows, failures, done = winners_on(machine), [], [], set()
         print_facts([("Device", winners.device), ("File", str(winners.path))])
         for product, args in each.items():
-            call = ImaginedCall(args._values, args._names, list(map(as_stand_in, args._values)))
+            call = ImaginedCall(args.given_values, args.value_names, list(map(as_stand_in, args.given_values)))
             anew = again and winners.key(args) not in done
             try:
                 winner = tuner.tune(winners, args, call, by_cost(args), again=anew, count=candidates)

@@ -121,5 +121,5 @@ def _cold(dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], se
     if dispatcher is None:
         require_kernel(kernel)
         dispatcher = _dispatchers[settings] = make_dispatcher(names_of(arrays == 3, extras, len(values) - inputs))
-    planning = functools.partial(ConvArguments._planning, _moves=checked)
+    planning = functools.partial(ConvArguments.from_call, conv_params=checked)
     return dispatcher.cold(miss, values, lambda call: plan_of(planning(call, fusion, inputs, wanted), call, kernel))

@@ -85,7 +85,7 @@ class Operator:
             names = [*(f"inputs[{i}]" for i in range(count)), *output_names(len(values) - count)]
             dispatcher = _new_dispatcher(settings, names, leader, kernel)
         return dispatcher.cold(
-            miss, values, lambda call: plan_of(ElementwiseArguments._planning(call, *details), call, kernel)
+            miss, values, lambda call: plan_of(ElementwiseArguments.from_call(call, *details), call, kernel)
         )
 
     def __repr__(self) -> str:
@@ -151,7 +151,7 @@ def _write(operation: type[PointwiseArguments], names: tuple[str, ...], values: 
 
 
 def _plan_write(operation: type[PointwiseArguments], kernel: Any, call: Call) -> Plan:
-    arguments, source = operation._planning(call, len(call.items) - 1), call.values[0]
+    arguments, source = operation.from_call(call, len(call.items) - 1), call.values[0]
     if type(source) is float and arguments.out.dtype.is_integer:  # The next float may have a fraction.
         require_fit(call.names[0], source, arguments.out.dtype)
         call.ranges.append(Range.only(0, source))

@@ -136,7 +136,7 @@ def _cold(dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], se
         all_names = [*names, *extra_names(count), *output_names(len(values) - inputs)]
         dispatcher = _dispatchers[settings] = make_dispatcher(all_names)
     return dispatcher.cold(
-        miss, values, lambda call: plan_of(GemmArguments._planning(call, fusion, inputs, wanted), call, kernel)
+        miss, values, lambda call: plan_of(GemmArguments.from_call(call, fusion, inputs, wanted), call, kernel)
     )
 
 

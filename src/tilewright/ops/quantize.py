@@ -144,7 +144,7 @@ def _run(settings: tuple[Any, ...], values: tuple[Any, ...], hooked: Any = None)
     if dispatcher is None:
         dispatcher = _dispatchers[settings] = make_dispatcher(conversion.names[: len(values)])
     return dispatcher.cold(
-        returned, values, lambda call: plan_of(QuantizeArguments._planning(call, conversion), call, kernel)
+        returned, values, lambda call: plan_of(QuantizeArguments.from_call(call, conversion), call, kernel)
     )
 
 

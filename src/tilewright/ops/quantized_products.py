@@ -160,15 +160,15 @@ def _plan(settings: _Settings, fusion: Fusion, call: Call) -> Plan:
     """With `quantize=`, a plan that cannot quantize makes a new float32 array, which tells the caller to."""
     (plain, scaled), inputs = settings.operations, len(call.items) - settings.outputs
     operation = scaled if any(settings.schemes) else plain
-    attributes: dict[str, Any] = {"_schemes": settings.schemes}
+    attributes: dict[str, Any] = {"schemes": settings.schemes}
     if settings.quantize is None:
-        args = operation._planning(call, fusion, inputs, settings.out_dtype, **attributes)
+        args = operation.from_call(call, fusion, inputs, settings.out_dtype, **attributes)
     elif _fuses(settings, fusion, call, inputs):
-        args = scaled._planning(call, fusion, inputs, None, _schemes=settings.schemes, out_format=settings.quantize)
+        args = scaled.from_call(call, fusion, inputs, None, schemes=settings.schemes, out_format=settings.quantize)
     else:
         spare, call.temporary = settings.outputs - 1, settings.outputs > 1
-        attributes |= {"_spare": spare, "_trailing": plain._trailing + spare}
-        args = operation._planning(call, fusion, inputs + spare, dtypes.float32, **attributes)
+        attributes |= {"spare_inputs": spare, "trailing_inputs": plain.trailing_inputs + spare}
+        args = operation.from_call(call, fusion, inputs + spare, dtypes.float32, **attributes)
         if len(args.outputs) > 1:
             raise ArgumentError(f"the epilogue returns {len(args.outputs)} values, and quantize= takes one")
     return plan_of(args, call, settings.kernel)
@@ -192,11 +192,11 @@ def _fuses(settings: _Settings, fusion: Fusion, call: Call, inputs: int) -> bool
     """Whether to quantize in the store. What is wrong with a call is left for the other road to say."""
     if not can_fuse(settings.quantize) or options.batch_invariant:
         return False
-    attributes, wanted = {"_schemes": settings.schemes, "out_format": settings.quantize}, settings.kernel
+    attributes, wanted = {"schemes": settings.schemes, "out_format": settings.quantize}, settings.kernel
     try:
-        args = settings.operations[1]._planning(_Rehearsal(call), fusion, inputs, None, **attributes)
+        args = settings.operations[1].from_call(_Rehearsal(call), fusion, inputs, None, **attributes)
     except ArgumentError:
         return False
     if wanted is None:
-        return args.m > _FEW_ROWS and not args._is_empty and any(x.supports(args) for x in by_cost(args))
+        return args.m > _FEW_ROWS and not args.is_empty and any(x.supports(args) for x in by_cost(args))
     return any(wanted in (x.metadata.name, x) for x in by_cost(args) if getattr(x, "quantizes", False))

@@ -76,7 +76,7 @@ def _cold(dispatcher: Dispatcher | None, miss: Miss, values: tuple[Any, ...], se
         dispatcher = make_dispatcher([_FIRST_NAMES.get(function, "x"), *names][: len(values)])
     assert dispatcher is not None
     returned = dispatcher.cold(
-        miss, values, lambda call: plan_of(ReductionArguments._planning(call, request), call, kernel)
+        miss, values, lambda call: plan_of(ReductionArguments.from_call(call, request), call, kernel)
     )
     if is_new:  # only now are the settings known to be sound
         _dispatchers[settings] = dispatcher

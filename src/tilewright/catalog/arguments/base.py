@@ -45,27 +45,27 @@ class Arguments(abc.ABC):
     machine: Machine
 
     # Set before `_read`.
-    _function: Fixed  # as the language takes it; its key covers all the settings that a trace depends on
-    _users_function: Any = None
-    _users_key: Any = None
-    _named_function = ""  # the part of the function that is Tilewright's own
-    _stands_in = False
-    _out_dtype: Any = None  # what the caller asks the results to be converted to
+    fixed_function: Fixed  # as the language takes it; its key covers all the settings that a trace depends on
+    user_function: Any = None
+    user_key: Any = None
+    builtin_function = ""  # the part of the function that is Tilewright's own
+    has_stand_ins = False
+    out_dtype: Any = None  # what the caller asks the results to be converted to
     # Set by `_read`.
-    _kind: Hashable  # all that `generate_kernels` may depend on
-    _size_class: Hashable = None  # sizes that Tilewright's own cost models do not tell apart
-    _written: Sequence[int]
-    _is_empty: bool
+    kind: Hashable  # all that `generate_kernels` may depend on
+    size_class: Hashable = None  # sizes that Tilewright's own cost models do not tell apart
+    output_slots: Sequence[int]
+    is_empty: bool
     # Set only on arguments that a user has built.
-    _values: tuple[Any, ...]
-    _names: Sequence[str]
-    _leader: int
-    _repeat: Repeater | None  # if the launcher can read the values itself
-    _settings: Hashable
+    given_values: tuple[Any, ...]
+    value_names: Sequence[str]
+    leading_slot: int
+    repeater: Repeater | None  # if the launcher can read the values itself
+    settings_token: Hashable
     _may_change = False  # whether the function refers to anything that can be changed
     _sealed_code: Any = None  # its code, if it refers to nothing else
     _statements: tuple[Stated, Stated] = None, None
-    _stated: tuple[tuple[str, TensorAttributes], ...] = ()
+    stated_attributes: tuple[tuple[str, TensorAttributes], ...] = ()
 
     @abc.abstractmethod
     def _read(self, call: Call, count: int) -> None:
@@ -75,99 +75,103 @@ class Arguments(abc.ABC):
         """Refuses a call that is about to run if it would wrap or lose a value."""
 
     def _build(self, values: Sequence[Any], names: Sequence[str], divisibility: Stated, alignment: Stated) -> None:
-        self._values, self._names, self._statements = tuple(values), names, (divisibility, alignment)
+        self.given_values, self.value_names, self._statements = tuple(values), names, (divisibility, alignment)
         stand_ins = list(map(as_stand_in, values))
-        self._stands_in = any(stand_ins)
-        call = ImaginedCall(values, names, stand_ins) if self._stands_in else Call(values, names, None, None)
+        self.has_stand_ins = any(stand_ins)
+        call = ImaginedCall(values, names, stand_ins) if self.has_stand_ins else Call(values, names, None, None)
         self._take(call)
-        self._leader, self._repeat = max(call.like, 0), None
-        if not self._stands_in and call.framework.passes_directly(values):
-            outputs = tuple(values[slot] for slot in self._written)
-            self._repeat = call.framework.repeater((None, *values, None), outputs, Launched)  # no stream or workspace
-        self._may_change = self._users_function is not None and not never_changes(self._users_function)
-        self._sealed_code = sealed_code(self._users_function)
+        self.leading_slot, self.repeater = max(call.like, 0), None
+        if not self.has_stand_ins and call.framework.passes_directly(values):
+            outputs = tuple(values[slot] for slot in self.output_slots)
+            self.repeater = call.framework.repeater((None, *values, None), outputs, Launched)  # no stream or workspace
+        self._may_change = self.user_function is not None and not never_changes(self.user_function)
+        self._sealed_code = sealed_code(self.user_function)
         self._note_settings()
         if not options.use_tvm_ffi:  # there is no launcher that would check later
-            for name, attributes in self._stated:
+            for name, attributes in self.stated_attributes:
                 if reason := attributes._refusal(name, self.operands[name]):
                     raise ArgumentError(reason)
 
     def _note_settings(self) -> None:
-        self._settings = _token((type(self), self._settings_key(), tuple(self._names), self._stated, self._out_dtype))
+        self.settings_token = _token(
+            (type(self), self._settings_key(), tuple(self.value_names), self.stated_attributes, self.out_dtype)
+        )
 
     def _settings_key(self) -> Hashable:
         """All that a plan depends on beside the values."""
-        key: Hashable = self._function.key
+        key: Hashable = self.fixed_function.key
         return key
 
     def _take(self, call: Call) -> None:
         self.machine = imagined(HOPPER) if call.device is None else machine_of(call.device)
-        self._read(call, len(self._values))
-        self._stated = tuple(_stated(self.operands, *self._statements)) if self._statements != (None, None) else ()
+        self._read(call, len(self.given_values))
+        self.stated_attributes = (
+            tuple(_stated(self.operands, *self._statements)) if self._statements != (None, None) else ()
+        )
 
-    def _of(self, call: Call) -> Self:
+    def reread(self, call: Call) -> Self:
         """These arguments as their arrays are now."""
         fresh = copy.copy(self)
         fresh._take(call)
         fresh._require_values(call)
         return fresh
 
-    def _on(self, machine: Machine | None) -> Self:
+    def on_machine(self, machine: Machine | None) -> Self:
         """These arguments as stand-ins on another machine or, with None, on their own as the options now have it."""
         moved = copy.copy(self)
         if machine is not None:
-            moved.machine, moved._stands_in = machine, True
+            moved.machine, moved.has_stand_ins = machine, True
         elif self.machine.device is not None:
             moved.machine = machine_of(self.machine.device)
         else:
             moved.machine = imagined(self.machine.target.capability or HOPPER)
         return moved
 
-    def _require_arrays(self) -> None:
-        if self._stands_in:
+    def require_arrays(self) -> None:
+        if self.has_stand_ins:
             raise ArgumentError("these arguments hold stand-ins, which serve only to choose and compile kernels")
 
     def _traced_code(self) -> tuple[Any, ...]:
         """The `code` in the signature of the user's function."""
         raise NotImplementedError
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         """Brings the function's key up to date with what the function refers to now."""
-        if not self._may_change or (self._sealed_code and self._users_function.__code__ is self._sealed_code):
+        if not self._may_change or (self._sealed_code and self.user_function.__code__ is self._sealed_code):
             return
-        key = key_of(self._users_function, "the function")
-        if key != self._users_key:
+        key = key_of(self.user_function, "the function")
+        if key != self.user_key:
             self._sealed_code = None
-            self._replace_key(self._users_key, key)
-            self._resolve_key()
+            self._replace_key(self.user_key, key)
+            self.resolve_key()
             self._note_settings()
 
-    def _resolve_key(self) -> None:
+    def resolve_key(self) -> None:
         """Gives an opaque function the key of its trace, by which the caches of compiled kernels know it."""
-        if type(self._users_key) is not Opaque:
+        if type(self.user_key) is not Opaque:
             return
         key = Traced(digest_of(*self._traced_code()))
         # A kernel traces the function for each element that a thread holds, and all of those traces must agree.
         if key not in _repeatable:
-            self._replace_key(self._users_key, Opaque())
+            self._replace_key(self.user_key, Opaque())
             if key.digest != digest_of(*self._traced_code()):
                 raise CompileError(
-                    f"{self._function_name} gives other code each time that it is traced, as it would if it drew a "
+                    f"{self.function_name} gives other code each time that it is traced, as it would if it drew a "
                     "random number or read the time; compute that outside, and pass it as an input or in epilogue_args"
                 )
             _repeatable[key] = None
-        self._replace_key(self._users_key, key)
+        self._replace_key(self.user_key, key)
 
     def _replace_key(self, old: Any, new: Any) -> None:
-        self._function, self._users_key = self._function.rekeyed(old, new), new
+        self.fixed_function, self.user_key = self.fixed_function.rekeyed(old, new), new
 
-    def _stand_in_workspace(self, nbytes: int) -> View:
+    def stand_in_workspace(self, nbytes: int) -> View:
         return stand_in_view(ArraySpec((nbytes,), dtypes.uint8), 30)
 
     @property
-    def _function_name(self) -> str:
-        name = self._users_function and getattr(self._users_function, "__name__", type(self._users_function).__name__)
-        return " and ".join(filter(None, (self._named_function, name and f"the function {name}"))) or "no function"
+    def function_name(self) -> str:
+        name = self.user_function and getattr(self.user_function, "__name__", type(self.user_function).__name__)
+        return " and ".join(filter(None, (self.builtin_function, name and f"the function {name}"))) or "no function"
 
     def __repr__(self) -> str:
         parts = (f"{name}={view.dtype}{list(view.shape)}" for name, view in self.operands.items())

@@ -44,4 +44,4 @@ class DeclaredKernel(Kernel[A]):
     def _launch_to_compile(self, args: A) -> Launch:
         """The launch with a stand-in for the workspace."""
         nbytes = self.workspace_bytes(args)
-        return self._launch_of(args, args._stand_in_workspace(nbytes) if nbytes else None)
+        return self._launch_of(args, args.stand_in_workspace(nbytes) if nbytes else None)

@@ -32,12 +32,12 @@ class ExternalKernel(DeclaredKernel[A]):
         elif reason := (program := self._program(artifact, args, arguments)).misfit(arguments):
             raise outside_class(reason)
         plan: Plan = program.plan(arguments, launch.grid, launch.persistent, call)
-        return plan._replace(written=args._written)
+        return plan._replace(written=args.output_slots)
 
     def _specialized(self, args: A, arguments: Sequence[Any]) -> Any:
         """Only a compiled kernel knows what it has assumed, so the reason why one does not fit leads to the next."""
         types = tuple([getattr(x, "dtype", None) for x in arguments])
-        key: tuple[Hashable, ...] = args._kind, types, is_wide(arguments)
+        key: tuple[Hashable, ...] = args.kind, types, is_wide(arguments)
         while reason := (program := self._program(self._compiled(args, key), args, arguments)).misfit(arguments):
             if reason in key:
                 self._refuse(reason)
@@ -51,7 +51,7 @@ class ExternalKernel(DeclaredKernel[A]):
 
     def _is_workspace(self, args: A, view: View) -> bool:
         """Whether an argument of `_launch_to_compile` starts at the workspace."""
-        return view.address == args._stand_in_workspace(0).address
+        return view.address == args.stand_in_workspace(0).address
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ArgumentError(f"the launch of {self.metadata.name} does not suit its function: {reason}")

@@ -82,7 +82,7 @@ class LanguageKernel(DeclaredKernel[A]):
         else:
             plan, artifact = self._plan_chain(args, call, artifact, _chain(launch))
         for slot in plan.written:
-            if slot not in args._written and (workspace is None or slot != workspace.slot):
+            if slot not in args.output_slots and (workspace is None or slot != workspace.slot):
                 raise ArgumentError(f"the kernel {self.metadata.name} writes to {call.names[slot]}, which is an input")
         return plan._replace(watches=artifact._watches) if artifact._watches else plan
 
@@ -137,4 +137,8 @@ def _converted(x: Any, args: Any) -> Any:
         return Mapped(x._view, x._spec)
     if type(x) in (bool, int, float):
         return Scalar(x, -1)
-    return args._function if x is args.function and x is not None else Fixed(x, key_of(x, "an argument of the launch"))
+    return (
+        args.fixed_function
+        if x is args.function and x is not None
+        else Fixed(x, key_of(x, "an argument of the launch"))
+    )

@@ -19,13 +19,13 @@ def device_key(machine: Machine) -> str:
 
 def class_key(args: Arguments, tf32: bool, invariant: bool) -> str:
     """Products that are alike enough to share a winner."""
-    a, b, out, axes = args.a, args.b, args.out, args._unit_axes
+    a, b, out, axes = args.a, args.b, args.out, args.contiguous_axes
     parts = (
         f"{a.dtype.name} to {'+'.join([x.dtype.name for x in args.outputs])}",
         f"{rounded(args.batches)} of {rounded(args.m)}x{rounded(args.n)}x{rounded(args.k)}",
         f"{_LETTERS[axes[0]]}{_alignment(a)} {_LETTERS[axes[1]]}{_alignment(b)} {_LETTERS[axes[2]]}{_alignment(out)}",
-        args._named_function,
-        "epilogue" * (args._users_function is not None),
+        args.builtin_function,
+        "epilogue" * (args.user_function is not None),
         "tf32" * (tf32 and a.dtype is dtypes.float32),
         "batch-invariant" * invariant,
     )

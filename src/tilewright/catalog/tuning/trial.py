@@ -73,8 +73,8 @@ class _Trial:
             return Scratch(like, device, self._stream, held)
 
         rest = [scratch(x) if type(x) is View else x and x.value for x in call.items[2:]]
-        self._outputs: list[Scratch] = rest[args._inputs - 2 :]
-        for extra in rest[: args._inputs - 2]:
+        self._outputs: list[Scratch] = rest[args.input_count - 2 :]
+        for extra in rest[: args.input_count - 2]:
             if isinstance(extra, Scratch):
                 extra.memory.write(extra.integers(1, 3))  # safe to divide by
         self._workspace = Memory(max(workspace_bytes, 1), self._stream, held)

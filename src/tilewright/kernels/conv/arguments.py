@@ -37,7 +37,7 @@ class ConvArguments(GemmArguments):
 
     name = "conv"
 
-    _moves: Settings
+    conv_params: Settings
 
     def __init__(
         self,
@@ -58,18 +58,18 @@ class ConvArguments(GemmArguments):
         out_dtype: Any = None,
     ) -> None:
         require_sequence(epilogue_args)
-        self._out_dtype = as_dtypes(out_dtype)
+        self.out_dtype = as_dtypes(out_dtype)
         if out is None:
             raise ArgumentTypeError("out is None; it must be an array or a stand-in")
         outputs = require_outputs(out) if isinstance(out, tuple | list) else (out,)
         inputs, count = (x, weight, *[bias] * (bias is not None), *epilogue_args), len(epilogue_args)
-        self._moves = settings_of(stride, padding, dilation, groups)
+        self.conv_params = settings_of(stride, padding, dilation, groups)
         key = None if epilogue is None else key_of(epilogue, "epilogue")
         self._fuse(fusion_of(bias is not None, activation, epilogue, key, count), len(inputs))
         self._build((*inputs, *outputs), names_of(bias is not None, count, len(outputs)), divisibility, alignment)
 
     def _settings_key(self) -> Hashable:
-        return self._function.key, self._moves
+        return self.fixed_function.key, self.conv_params
 
     def _read(self, call: Call, count: int) -> None:
         x, weight = array_at(call, 0), array_at(call, 1)
@@ -77,19 +77,19 @@ class ConvArguments(GemmArguments):
             raise ArgumentTypeError(f"x is {x.dtype} and weight is {weight.dtype}; they must have one dtype")
         if not x.dtype.is_float and x.dtype is not dtypes.int8:
             raise ArgumentTypeError(f"x and weight are {x.dtype}; they must be floats or int8")
-        self.window, self.groups = window_of(self._moves, x.shape, weight.shape), self._moves.groups
+        self.window, self.groups = window_of(self.conv_params, x.shape, weight.shape), self.conv_params.groups
         filters, self._images = weight.shape[0], x.shape[: len(x.shape) - len(weight.shape) + 1]
-        if self._gated and (filters % 2 or self.groups > 1):
+        if self.gated and (filters % 2 or self.groups > 1):
             raise ArgumentError(f"swiglu needs one group of an even number of filters, not {self.groups} of {filters}")
         self.x, self.weight = self._channels_last(x), _moved_last(weight, 1)
-        self.a, self.b, self._whole_b, self.k = self.x, self.weight, self.weight, math.prod(weight.shape[1:])
-        self._sums = sum_dtype(x.dtype, self.k)
+        self.a, self.b, self.unsplit_b, self.k = self.x, self.weight, self.weight, math.prod(weight.shape[1:])
+        self.accumulator_dtype = sum_dtype(x.dtype, self.k)
 
-        shape = (*self._images, filters >> self._gated, *self.window.outputs)
+        shape = (*self._images, filters >> self.gated, *self.window.outputs)
         biases = self._biases(call.items[2], filters) if self._has_bias else []
-        extras = (extra_of(call, item, shape) for item in call.items[2 + self._has_bias : self._inputs])
+        extras = (extra_of(call, item, shape) for item in call.items[2 + self._has_bias : self.input_count])
         self.extras = biases + [self._channels_last(x) if type(x) is View else x for x in extras]
-        if call.items[self._inputs] is None and count == self._inputs + 1:
+        if call.items[self.input_count] is None and count == self.input_count + 1:
             order = result_order(x.shape, x.strides, weight.shape, weight.strides)
             outputs = [call.allocate(shape, dtype, order) for dtype in self._new_dtypes(call)]
         else:
@@ -106,29 +106,38 @@ class ConvArguments(GemmArguments):
     def _biases(self, bias: Any, filters: int) -> list[Any]:
         """Stretched over the pixels, with the channels last. Under swiglu there is one for each half."""
         if type(bias) is not View:
-            return [bias] * (1 + self._gated)
+            return [bias] * (1 + self.gated)
         if bias.shape != (filters,):
             raise ArgumentError(f"bias has shape {bias.shape}; it must be ({filters},), one value for each filter")
         pixels = self.x.shape[0], *self.window.outputs
         bias = bias.restrided((*pixels, filters), (0,) * len(pixels) + bias.strides)
-        return [*halves(bias)] if self._gated else [bias]
+        return [*halves(bias)] if self.gated else [bias]
 
     def _summarize(self) -> None:
         x, weight, outputs = self.x, self.weight, self.outputs
         self.out, self.operands = outputs[0], {"x": x, "weight": weight}
-        if self._gated:
+        if self.gated:
             self.operands["weight"], self.operands["up"] = (_moved_first(h) for h in halves(_moved_last(weight, 0)))
         self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
         *batch, self.m, self.n = self.out.shape
-        self.batches, self._is_empty = math.prod(batch), 0 in self.out.shape
-        self._rows, self._written, self._regular = self.m, tuple(out.slot for out in outputs), False
+        self.batches, self.is_empty = math.prod(batch), 0 in self.out.shape
+        self.rounded_m, self.output_slots, self.is_regular = self.m, tuple(out.slot for out in outputs), False
         # Whether the channels of a tap lie together in a filter. If not, the taps of a channel do.
         steps = [abs(stride) for size, stride in zip(weight.shape[1:-1], weight.strides[1:-1], strict=True) if size > 1]
-        self._channels_inner = weight.shape[-1] > 1 and all(abs(weight.strides[-1]) < step for step in steps)
-        self._unit_axes = -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2, *map(unit_axis, outputs)
-        self._needs_registers = needs_registers(outputs, self.extras)
+        self.has_inner_channels = weight.shape[-1] > 1 and all(abs(weight.strides[-1]) < step for step in steps)
+        self.contiguous_axes = -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2, *map(unit_axis, outputs)
+        self.has_heavy_epilogue = needs_registers(outputs, self.extras)
         ranks, types = (len(x.shape), len(batch)), tuple(out.dtype for out in outputs)
-        self._kind = "conv", x.dtype, self._sums, types, ranks, self._unit_axes, self._gated, self._channels_inner
+        self.kind = (
+            "conv",
+            x.dtype,
+            self.accumulator_dtype,
+            types,
+            ranks,
+            self.contiguous_axes,
+            self.gated,
+            self.has_inner_channels,
+        )
 
 
 def names_of(has_bias: bool, extras: int, outputs: int) -> list[str]:

@@ -41,7 +41,7 @@ class ComposedConv(ComposedGemm):
         self._by_tma, self._taps = composition.a.kind == "tma", composition.tile.packing(False)
         self._depth = composition.block[2] // self._taps
         self._by_lines = composition.a.kind != "sync"  # of whole vectors of channels
-        self._channels_inner = self._by_lines or args._channels_inner
+        self._channels_inner = self._by_lines or args.has_inner_channels
         super().__init__(args, composition, name, dtype=dtype)
         anywhere = Passage(self._b.dtype, len(args.weight.shape), 0, False, False, False)
         self._passages |= {name: anywhere for name in ("weight", "up") if name in self._passages}
@@ -49,7 +49,7 @@ class ComposedConv(ComposedGemm):
         LanguageKernel.__init__(self, dataclasses.replace(self.metadata, operands=operands))
 
     def refusal(self, args: Any) -> str | None:
-        if (reason := super().refusal(args)) or args._is_empty:
+        if (reason := super().refusal(args)) or args.is_empty:
             return reason
         window, channels, itemsize = self._window(args), args.weight.shape[-1], args.x.dtype.itemsize
         padded = [sum(x) for x in zip(args.x.shape[1:-1], window.before, window.after, strict=True)]
@@ -72,14 +72,14 @@ class ComposedConv(ComposedGemm):
         return 0 if in_place else math.prod(args.weight.shape) * args.weight.dtype.itemsize
 
     def _steps(self, args: Any) -> list[Step]:
-        args._require_results()
+        args.require_results()
         first = [(pack_filters, PACK_THREADS, 1)] * (self.workspace_bytes(args) > 0)
         return [*first, (composed_gemm, self.composition.threads, self._cluster)]
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
         weight = args.weight if workspace is None else packed(args.weight, self._channels_inner, workspace)
         product = copy.copy(args)
-        product._whole_b = self._as_b(args, weight)
+        product.unsplit_b = self._as_b(args, weight)
         launch = super().launch(product, None)
         if self._by_tma:
             mapped = launch.arguments[2]
@@ -127,7 +127,7 @@ class ComposedConv(ComposedGemm):
 
     def _operands(self, args: Any, dtype: DType | None) -> tuple[Operand, Operand]:
         dtype = dtype or args.x.dtype
-        return Operand(dtype, self._by_lines or args._unit_axes[0] == -1), Operand(dtype, True)
+        return Operand(dtype, self._by_lines or args.contiguous_axes[0] == -1), Operand(dtype, True)
 
     def _operand_passage(self, args: Any, axis: int, role: int) -> Passage:
         operand, rank = self.operands[role], len((args.x, args.out)[role].shape)

@@ -37,7 +37,7 @@ class Estimate(costs.Model):
         (m, n, _), units, images, count = self._block, args.machine.units, args.x.shape[0], args.batches
         if options.batch_invariant:  # the choice of a kernel, which fixes the order of a sum, must not go by the batch
             rows, count = rows * count // args.groups // max(images, 1) * _INVARIANT_IMAGES, args.groups
-        columns = -(-(args.n << args._gated) // n) or 1
+        columns = -(-(args.n << args.gated) // n) or 1
         tiles = count * -(-rows // (m * self._cluster)) * columns
         waves = -(-tiles // (self._slots(args) * self._sharers)) or 1
         busy = min(tiles * self._cluster / waves, units)
@@ -47,6 +47,6 @@ class Estimate(costs.Model):
         products = max(self._products * (1 + costs._THROTTLE * busy / units), self._shared) + self._fixed
         step = max(products, loads) + _HIDDEN_SHARE * min(products, loads)
         work = waves * steps * step + self._finish * (waves - self._hidden * (waves - 1))
-        work *= costs._SPILLING if self._crowded and args._needs_registers else 1
+        work *= costs._SPILLING if self._crowded and args.has_heavy_epilogue else 1
         packing = costs._SECOND_LAUNCH + math.prod(args.weight.shape) * args.weight.dtype.itemsize / _PACKED
         return work + self._launch + packing * packs

@@ -42,12 +42,12 @@ class PortableConv(ComposedConv):
 
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
-        sums = args._sums
+        sums = args.accumulator_dtype
         if args.machine.target is CPU:
             offered = portable.for_the_host((args.x.dtype,) * 2, sums)[0]
             tile, shape = RegisterTile((1, 1), 8, 1, 4, restarts=True), (64, 4, 16)
         else:
-            offered = portable.for_a_gpu(sums, args._gated)[0]
+            offered = portable.for_a_gpu(sums, args.gated)[0]
             tile, shape = RegisterTile((64, 1), 2, 1, 4), (128, 4, 16)
         thin = Composition(shape, _STRIDED, _STRIDED, SingleStage(), tile, stage_dtype=sums)
         for composition in (*(x for x in offered.values() if not x.schedule.splits), thin):

@@ -58,10 +58,10 @@ class HopperConv(ComposedConv):
 
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Any]:
-        dtype, by_rows = tensor_core_dtype(args), all(axis == -1 for axis in args._unit_axes[2:])
+        dtype, by_rows = tensor_core_dtype(args), all(axis == -1 for axis in args.contiguous_axes[2:])
         to_halves = all(x.dtype.bits == 16 for x in args.outputs)
         for design in DESIGNS:
-            composition = _composed(design, dtype.itemsize, args._gated, by_rows, to_halves)
+            composition = _composed(design, dtype.itemsize, args.gated, by_rows, to_halves)
             yield (SlidingConv if design.sliding else cls)(args, composition, design.name, dtype=dtype)
 
 

@@ -47,12 +47,12 @@ class GemmArguments(Arguments):
 
     extras: list[Any]
     _factor_names = "a", "b"  # in errors
-    _trailing = 0  # how many inputs follow the epilogue's arguments
-    _for_quantized: ClassVar[type["GemmArguments"]]
+    trailing_inputs = 0  # how many inputs follow the epilogue's arguments
+    quantized_class: ClassVar[type["GemmArguments"]]
 
     def __new__(cls, a: Any = None, b: Any = None, out: Any = None, *_: Any, **__: Any) -> Self:
         quantized = cls is GemmArguments and Quantized in (type(a), type(b), type(out))
-        return object.__new__(cls._for_quantized if quantized else cls)  # type: ignore[return-value]
+        return object.__new__(cls.quantized_class if quantized else cls)  # type: ignore[return-value]
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class GemmArguments(Arguments):
         out_dtype: Any = None,
     ) -> None:
         require_sequence(epilogue_args)
-        self._out_dtype = as_dtypes(out_dtype)
+        self.out_dtype = as_dtypes(out_dtype)
         if out is None:
             raise ArgumentTypeError("out is None; it must be an array or a stand-in")
         outputs, last = self._spell_out(out)
@@ -91,25 +91,25 @@ class GemmArguments(Arguments):
         return outputs, output_names(len(outputs))
 
     @classmethod
-    def _planning(cls, call: Call, fusion: Fusion, inputs: int, out_dtype: Any, **attributes: Any) -> Self:
+    def from_call(cls, call: Call, fusion: Fusion, inputs: int, out_dtype: Any, **attributes: Any) -> Self:
         """The arguments of an array function's call, whose values after the `inputs` are outputs, or one None."""
         self = object.__new__(cls)
         if attributes:
             vars(self).update(attributes)
         self._fuse(fusion, inputs)
-        self.machine, self._out_dtype = machine_of(call.device), out_dtype
+        self.machine, self.out_dtype = machine_of(call.device), out_dtype
         self._read(call, len(call.items))
         if fusion.epilogue is not None or len(self.outputs) > 1:
-            self._require_results()
+            self.require_results()
         self._require_values(call)
         return self
 
     def _fuse(self, fusion: Fusion, inputs: int) -> None:
-        self._function, self._has_bias, self._gated, self._named_function, self._users_function, self._users_key = (
+        self.fixed_function, self._has_bias, self.gated, self.builtin_function, self.user_function, self.user_key = (
             fusion
         )
-        self._inputs = inputs
-        self.function = self._function.value if fusion.named or fusion.epilogue is not None else None
+        self.input_count = inputs
+        self.function = self.fixed_function.value if fusion.named or fusion.epilogue is not None else None
 
     @property
     def _tunable(self) -> bool:
@@ -124,7 +124,7 @@ class GemmArguments(Arguments):
             why = "their batch axes do not broadcast" if batch is None else f"{a.shape[-1]} is not {b.shape[-2]}"
             first, second = (f"{call.names[i]} of shape {self._shape_of(call, i)}" for i in range(2))
             raise ArgumentError(f"cannot multiply {first} by {second}: {why}")
-        self.a, self._sums = a, self._sum_dtype(a, b)
+        self.a, self.accumulator_dtype = a, self._sum_dtype(a, b)
         shape = self._read_extras(call, batch + a.shape[-2:-1] * has_rows + b.shape[-1:] * has_columns, b.shape[-1])
         outputs = self._read_outputs(call, count, shape)
 
@@ -137,7 +137,7 @@ class GemmArguments(Arguments):
             outputs = [views.pop(0) for _ in outputs]
             self.extras = [views.pop(0) if type(extra) is View else extra for extra in self.extras]
         # Beside a vector, the output's contiguous axis may be a batch axis.
-        self._regular = call.regular and not self._gated and (not batch or (has_rows and has_columns))
+        self.is_regular = call.regular and not self.gated and (not batch or (has_rows and has_columns))
         self._describe(a, b, outputs)
 
     def _factors(self, call: Call) -> tuple[View, View]:
@@ -172,8 +172,8 @@ class GemmArguments(Arguments):
 
     def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
         """Takes the product's shape, and gives the outputs'."""
-        items, biases = call.items[2 : self._inputs - self._trailing], []
-        if self._gated:
+        items, biases = call.items[2 : self.input_count - self.trailing_inputs], []
+        if self.gated:
             if columns % 2:
                 raise ArgumentError(f"swiglu needs an even number of columns, and the product has {columns}")
             if self._has_bias:
@@ -184,18 +184,18 @@ class GemmArguments(Arguments):
         return shape
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
-        first = self._inputs
+        first = self.input_count
         if call.items[first] is None and count == first + 1:
             return [call.allocate(shape, dtype) for dtype in self._new_dtypes(call)]
         outputs = [array_at(call, slot) for slot in range(first, count)]
         for out in outputs:  # each half of a gated bias is read for another element
-            check_output(call, out, shape, range(2 + (self._gated and self._has_bias), first - self._trailing))
-        require_dtypes(outputs, self._out_dtype)
+            check_output(call, out, shape, range(2 + (self.gated and self._has_bias), first - self.trailing_inputs))
+        require_dtypes(outputs, self.out_dtype)
         return outputs
 
     def _new_dtypes(self, call: Call) -> Sequence[DType]:
-        dtype, wanted = self._default_dtype(), self._out_dtype
-        results = self._signature().dtypes if self._users_function is not None or not dtype.is_float else (dtype,)
+        dtype, wanted = self._default_dtype(), self.out_dtype
+        results = self._signature().dtypes if self.user_function is not None or not dtype.is_float else (dtype,)
         if type(wanted) is tuple:
             if len(wanted) != len(results):
                 raise ArgumentError(f"the epilogue returns {len(results)} values, and out_dtype names {len(wanted)}")
@@ -205,59 +205,62 @@ class GemmArguments(Arguments):
         return [wanted or (dtype if dtype.is_float else x if x.is_float else dtypes.int32) for x in results]
 
     def _signature(self) -> Signature:
-        sums = (self._sums,) * 2 if self._gated else self._sums
+        sums = (self.accumulator_dtype,) * 2 if self.gated else self.accumulator_dtype
         extras = [
             working(x.dtype) if isinstance(x, View) else None if x is _NONE else type(x.value) for x in self.extras
         ]
-        return signature_of(self._function, (sums, *extras))
+        return signature_of(self.fixed_function, (sums, *extras))
 
     def _traced_code(self) -> tuple[Any, ...]:
         return self._signature().code
 
-    def _require_results(self) -> None:
-        count = 1 if self._users_function is None else len(self._signature().dtypes)
+    def require_results(self) -> None:
+        count = 1 if self.user_function is None else len(self._signature().dtypes)
         if count != len(self.outputs):
             raise ArgumentError(f"the epilogue returns {count} values, and out has {len(self.outputs)} arrays")
 
     def _require_values(self, call: Call) -> None:
         """`out_dtype` asks for a conversion, but not for the wrapping of a sum whose K is too long for int32."""
-        is_long = self._sums is dtypes.int64
-        if (self._out_dtype is not None and not is_long) or all(x.dtype.is_float for x in self.outputs):
+        is_long = self.accumulator_dtype is dtypes.int64
+        if (self.out_dtype is not None and not is_long) or all(x.dtype.is_float for x in self.outputs):
             return
-        self._require_results()
+        self.require_results()
         signature, outputs, reach = self._signature(), {}, self.k * _LARGEST_INT8_PRODUCT
         for i, (result, out) in enumerate(zip(signature.dtypes, self.outputs, strict=True)):
-            if self._out_dtype is None or (result.is_integer and out.dtype.is_integer):
+            if self.out_dtype is None or (result.is_integer and out.dtype.is_integer):
                 name = "the output" if call.allocations else call.names[out.slot]
                 outputs[i] = f"{name} of a sum over K = {self.k}" if is_long else name, out.dtype
-        sums = [None if self._sums.is_float else Interval(-reach, reach)] * (1 + self._gated)
+        sums = [None if self.accumulator_dtype.is_float else Interval(-reach, reach)] * (1 + self.gated)
         extras = enumerate(self.extras, len(sums))
         numbers = {i: (x.slot, int(x.value)) for i, x in extras if type(x) is Scalar and x.dtype.is_integer}
         require_no_wrap(call, signature, [*sums, *map(interval_of, self.extras)], numbers, outputs)
 
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
-        out, self._whole_b = outputs[0], b
+        out, self.unsplit_b = outputs[0], b
         self.a, self.b, self.out, self.outputs, self.operands = a, b, out, outputs, {"a": a, "b": b}
-        if self._gated:
+        if self.gated:
             self.b, self.operands["up"] = halves(b)
             self.operands["b"] = self.b
         axes: tuple[int, ...] = unit_axis(a), unit_axis(b), unit_axis(out)
         if len(outputs) == 1:
-            self.operands["out"], self._written, types = out, (out.slot,), out.dtype
+            self.operands["out"], self.output_slots, types = out, (out.slot,), out.dtype
         else:
             self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
-            self._written, types = tuple(x.slot for x in outputs), tuple(x.dtype for x in outputs)  # type: ignore[assignment]
+            self.output_slots, types = tuple(x.slot for x in outputs), tuple(x.dtype for x in outputs)  # type: ignore[assignment]
             axes += tuple(map(unit_axis, outputs[1:]))
         (*batch, _, self.k), m = a.shape, out.shape[-2]
-        self.m, self.n, self.batches, self._is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
-        self._unit_axes, self._kind = axes, ("gemm", a.dtype, self._sums, types, len(batch), axes, self._gated)
+        self.m, self.n, self.batches, self.is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
+        self.contiguous_axes, self.kind = (
+            axes,
+            ("gemm", a.dtype, self.accumulator_dtype, types, len(batch), axes, self.gated),
+        )
         # The cost models see M rounded up, and how far the rows of each operand are aligned, up to a cache line.
-        self._rows, itemsize = (m + 7 & -8) if m <= 64 else (m + 31 & -32), a.dtype.itemsize
+        self.rounded_m, itemsize = (m + 7 & -8) if m <= 64 else (m + 31 & -32), a.dtype.itemsize
         x = a.strides[-3 - (axes[0] or -1)] * itemsize | _CACHE_LINE_BYTES
         y = b.strides[-3 - (axes[1] or -1)] * itemsize | _CACHE_LINE_BYTES
-        self._alignments = x & -x, y & -y
-        self._needs_registers = needs_registers(outputs, self.extras)
-        self._size_class = self._rows, self.n, self.k, self.batches, self._alignments, self._needs_registers
+        self.row_alignments = x & -x, y & -y
+        self.has_heavy_epilogue = needs_registers(outputs, self.extras)
+        self.size_class = self.rounded_m, self.n, self.k, self.batches, self.row_alignments, self.has_heavy_epilogue
 
 
 def sum_dtype(operands: DType, k: int = 0) -> DType:

@@ -54,11 +54,11 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         self, args: GemmArguments, composition: Composition, name: str, *, swapped: bool = False, dtype: Any = None
     ) -> None:
         self.composition, self.block, self.swapped = composition, BlockShape(*composition.block), swapped
-        self.gated, self.outputs, self._splits = args._gated, len(args.outputs), composition.schedule.splits
+        self.gated, self.outputs, self._splits = args.gated, len(args.outputs), composition.schedule.splits
         self.pairs, self._cluster = self.gated and not self._splits, composition.cluster
         self.starts_early = can_start_early(args.machine.target)
-        self._capability, self._sums = args.machine.target.capability, args._sums
-        (a_axis, b_axis, *out_axes), operands = args._unit_axes, self._operands(args, dtype)
+        self._capability, self._sums = args.machine.target.capability, args.accumulator_dtype
+        (a_axis, b_axis, *out_axes), operands = args.contiguous_axes, self._operands(args, dtype)
         self.operands = operands[::-1] if swapped else operands
         self._a = self._operand_passage(args, a_axis, int(swapped))
         self._b = self._operand_passage(args, b_axis, int(not swapped))
@@ -85,11 +85,13 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         return ()
 
     def refusal(self, args: GemmArguments) -> str | None:
-        if self._misfit or args._is_empty:
+        if self._misfit or args.is_empty:
             return self._misfit
-        if args._sums is int64 and (self._sums is not int64 or self.composition._sums_in_int32(args.a.dtype)):
+        if args.accumulator_dtype is int64 and (
+            self._sums is not int64 or self.composition._sums_in_int32(args.a.dtype)
+        ):
             return f"K is {args.k}, and its int32 sums may wrap beyond {DEEPEST_INT32_SUM}"
-        if self._sums is int64 and args._sums is not int64:
+        if self._sums is int64 and args.accumulator_dtype is not int64:
             return f"it was found for a K beyond {DEEPEST_INT32_SUM}"
         for name, view in args.operands.items():
             if reason := self._passages[name].refusal(name, view):
@@ -99,20 +101,24 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         return None
 
     def cost(self, args: GemmArguments) -> float:
-        return self._model.cycles(args, self._tiles(args._rows, args), self._parts(args))
+        return self._model.cycles(args, self._tiles(args.rounded_m, args), self._parts(args))
 
     def workspace_bytes(self, args: GemmArguments) -> int:
         if not self._splits:
             return 0
-        return self._parts(args) * args.batches * args.m * self._pitch(args) * args._sums.itemsize
+        return self._parts(args) * args.batches * args.m * self._pitch(args) * args.accumulator_dtype.itemsize
 
     def _steps(self, args: GemmArguments) -> list[Step]:
-        args._require_results()
+        args.require_results()
         first = composed_gemm, self.composition.threads, self._cluster
         return [first, (sum_of_parts, SUM_THREADS, 1)] if self._splits else [first]
 
     def launch(self, args: GemmArguments, workspace: View | None) -> Launch:
-        a, b, persistent = self._a.argument(args.a), self._b.argument(args._whole_b), self.composition.schedule.persists
+        a, b, persistent = (
+            self._a.argument(args.a),
+            self._b.argument(args.unsplit_b),
+            self.composition.schedule.persists,
+        )
         factors, parts = (b, a) if self.swapped else (a, b), self._parts(args)
         grid = min(self._tiles(args.m, args) * parts, MAX_GRID[0] // self._cluster) * self._cluster
         rest = [passage.argument(x) for passage, x in zip(self._outs, args.outputs, strict=True)]
@@ -121,19 +127,21 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         if workspace is None:
             rest += [x.transposed() if type(x) is View else x for x in args.extras] if self.swapped else args.extras
             rest.append(_NO if args.extras and _reads_an_output(args) else _YES)
-            return Launch(self._design, args._function, *factors, *rest, *last, grid=grid, persistent=persistent)
+            return Launch(self._design, args.fixed_function, *factors, *rest, *last, grid=grid, persistent=persistent)
         shape = parts, *args.out.shape[:-1], self._pitch(args)
         sums = workspace.restrided(shape, contiguous_strides(shape))
-        sums.dtype = args._sums
+        sums.dtype = args.accumulator_dtype
         stored = self._partials.argument(sums)
         launch = Launch(self._design, _NO_EPILOGUE, *factors, stored, _YES, *last, grid=grid, persistent=persistent)
         lines = args.batches * args.m * -(-args.n // SUM_LANES)
-        launch._next = Launch(self._design, args._function, sums, *rest, *args.extras, grid=-(-lines // SUM_THREADS))
+        launch._next = Launch(
+            self._design, args.fixed_function, sums, *rest, *args.extras, grid=-(-lines // SUM_THREADS)
+        )
         return launch
 
     def _operands(self, args: GemmArguments, dtype: DType | None) -> tuple[Operand, Operand]:
         """The call's a and b."""
-        a_axis, b_axis, *_ = args._unit_axes
+        a_axis, b_axis, *_ = args.contiguous_axes
         return Operand(dtype or args.a.dtype, a_axis != -2), Operand(dtype or args.b.dtype, b_axis == -2)
 
     def _auxiliaries(self, args: GemmArguments) -> dict[str, Any]:
@@ -166,7 +174,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         if not self._splits:
             return 1
         steps, fixed = -(-args.k // self.block.k) or 1, getattr(self.composition.schedule, "parts", None)
-        wanted = fixed or self._model.parts(args, self._tiles(args._rows, args))
+        wanted = fixed or self._model.parts(args, self._tiles(args.rounded_m, args))
         return -(-steps // -(-steps // wanted))  # no part is empty
 
     def _pitch(self, args: GemmArguments) -> int:
@@ -242,7 +250,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
     def _class_key(self, args: GemmArguments, arguments: Sequence[Any]) -> Hashable:
         if args.extras or type(arguments[-1]) is Fixed:
             return tuple(map(key_of_spec, self._specs(args, arguments)[2:]))
-        if args._regular and not self._splits:
+        if args.is_regular and not self._splits:
             return False
         return any(tensor_spec(x).wide for x in arguments if type(x) is View)
 
@@ -269,7 +277,7 @@ def kernel_of(composition: Composition, args: GemmArguments) -> ComposedGemm:
     """The kernel that a composition passed as `kernel=` stands for. It is of the operation's first class."""
     if (kernel_class := _FOR_COMPOSITIONS.get(type(args))) is None:
         raise ArgumentTypeError(f"a Composition takes GemmArguments, not {type(args).__name__}")
-    key = key_of(composition, "the composition"), args._kind, args.machine
+    key = key_of(composition, "the composition"), args.kind, args.machine
     if (kernel := _made.get(key)) is None:
         kernel = _made[key] = kernel_class(args, composition, "composition")._for(args.machine)
     return kernel

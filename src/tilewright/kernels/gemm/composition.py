@@ -201,7 +201,11 @@ class Composition(Recipe):
 
     def _widened(self, args: GemmArguments) -> "Composition":
         """The composition with an int64 total if `args` need one. That takes three times the registers for sums."""
-        if args._sums is lang.int64 and self.accumulator is PlainAccumulator and self._sums_in_int32(args.a.dtype):
+        if (
+            args.accumulator_dtype is lang.int64
+            and self.accumulator is PlainAccumulator
+            and self._sums_in_int32(args.a.dtype)
+        ):
             return dataclasses.replace(self, accumulator=WideningAccumulator)
         return self
 

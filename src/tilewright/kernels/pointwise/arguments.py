@@ -36,7 +36,7 @@ class PointwiseArguments(Arguments):
     outputs: list[View]
     function: Any = None
 
-    _inputs: int  # how many of the call's values
+    input_count: int  # how many of the call's values
 
     @property
     def out(self) -> View:
@@ -44,25 +44,25 @@ class PointwiseArguments(Arguments):
         return self.outputs[0]
 
     @classmethod
-    def _planning(cls, call: Call, inputs: int, function: Any = None, key: Any = None, out_dtype: Any = None) -> Self:
+    def from_call(cls, call: Call, inputs: int, function: Any = None, key: Any = None, out_dtype: Any = None) -> Self:
         """The arguments of an array function's call, whose last values are the outputs, or one None."""
         self = object.__new__(cls)
-        self.function = self._users_function = function
-        self.machine, self._users_key, self._inputs, self._out_dtype = machine_of(call.device), key, inputs, out_dtype
+        self.function = self.user_function = function
+        self.machine, self.user_key, self.input_count, self.out_dtype = machine_of(call.device), key, inputs, out_dtype
         items = self._read_inputs(call)
-        results = self._result_dtypes(items)
+        results = self.result_dtypes(items)
         if out_dtype is not None and not isinstance(out_dtype, DType) and len(out_dtype) != len(results):
             raise ArgumentError(f"the function returns {len(results)} values, and out_dtype names {len(out_dtype)}")
         wanted = (out_dtype,) * len(results) if isinstance(out_dtype, DType) else out_dtype
         if call.items[-1] is None and function is not None:
             _allocate(call, items, wanted or results)
         self._read_outputs(call, items, len(call.items))
-        self._require_results()
+        self.require_results()
         self._require_values(call)
         self._merge()
         return self
 
-    def _merged(self) -> Self:
+    def merged(self) -> Self:
         """These arguments as the array functions would put them."""
         merged = copy.copy(self)
         merged._merge()
@@ -73,29 +73,29 @@ class PointwiseArguments(Arguments):
         self._describe()
 
     def _read_inputs(self, call: Call) -> list[Any]:
-        items = call.items[: self._inputs]
+        items = call.items[: self.input_count]
         if None in items:
             raise ArgumentTypeError(f"{call.names[items.index(None)]} is None; it must be an array or a number")
         weaknesses = tuple([NUMBER if type(x) is Scalar else STRONG if x.shape else ZERO_DIMENSIONAL for x in items])
-        self._function = _CONVERSION
+        self.fixed_function = _CONVERSION
         if self.function is not None:
-            self._function = Fixed(of_elements(self.function, weaknesses), (self._users_key, weaknesses))
+            self.fixed_function = Fixed(of_elements(self.function, weaknesses), (self.user_key, weaknesses))
             if positions := [str(i) for i, weak in enumerate(weaknesses) if weak == ZERO_DIMENSIONAL]:
-                self._named_function = f"the promotion of 0-d inputs ({', '.join(positions)})"
+                self.builtin_function = f"the promotion of 0-d inputs ({', '.join(positions)})"
         return items
 
     def _read_outputs(self, call: Call, items: list[Any], count: int) -> None:
-        outputs = [array_at(call, slot) for slot in range(self._inputs, count)]
+        outputs = [array_at(call, slot) for slot in range(self.input_count, count)]
         shape, self.inputs = outputs[0].shape, []
         for item in items:
             if (stretched := item.broadcast_to(shape) if type(item) is View else item) is None:
-                name, first = call.names[item.slot], call.names[self._inputs]
+                name, first = call.names[item.slot], call.names[self.input_count]
                 raise ArgumentError(f"{name} has shape {item.shape}, which does not broadcast to {shape} of {first}")
             self.inputs.append(stretched)
         for out in () if call.allocations else outputs:
-            check_output(call, out, shape, range(self._inputs))
-        require_dtypes(outputs, self._out_dtype)
-        self.outputs, self._written, self._is_empty = outputs, range(self._inputs, count), 0 in shape
+            check_output(call, out, shape, range(self.input_count))
+        require_dtypes(outputs, self.out_dtype)
+        self.outputs, self.output_slots, self.is_empty = outputs, range(self.input_count, count), 0 in shape
         if not shape:
             self._merge()
 
@@ -109,33 +109,35 @@ class PointwiseArguments(Arguments):
         names = operand_names(len(self.inputs), len(self.outputs))
         self.operands = {name: x for name, x in zip(names, self.inputs + self.outputs, strict=True) if type(x) is View}
         shape, strides = self.out.shape, self.out.strides
-        self._size = math.prod(shape)
+        self.size = math.prod(shape)
         long = [axis for axis, size in enumerate(shape) if size > 1]
-        self._inner = inner = min(reversed(long), key=lambda axis: abs(strides[axis]), default=len(shape) - 1)
-        self._repeats = tuple([bool(long) and x.strides[inner] == 0 for x in self.operands.values()])
-        self._unit_axes = tuple([_unit_axis(x, inner, long) for x in self.operands.values()])
+        self.inner_axis = inner = min(reversed(long), key=lambda axis: abs(strides[axis]), default=len(shape) - 1)
+        self.broadcasts = tuple([bool(long) and x.strides[inner] == 0 for x in self.operands.values()])
+        self.contiguous_axes = tuple([_unit_axis(x, inner, long) for x in self.operands.values()])
         types = tuple((name, x.dtype) for name, x in self.operands.items())
-        self._kind = self.name, types, len(shape), inner, self._unit_axes, self._repeats
+        self.kind = self.name, types, len(shape), inner, self.contiguous_axes, self.broadcasts
 
-    def _result_dtypes(self, inputs: Sequence[Any]) -> tuple[DType, ...]:
-        return () if self.function is None else signature_of(self._function, tuple([x.dtype for x in inputs])).dtypes
+    def result_dtypes(self, inputs: Sequence[Any]) -> tuple[DType, ...]:
+        return (
+            () if self.function is None else signature_of(self.fixed_function, tuple([x.dtype for x in inputs])).dtypes
+        )
 
     def _traced_code(self) -> tuple[Any, ...]:
-        return signature_of(self._function, tuple([x.dtype for x in self.inputs])).code
+        return signature_of(self.fixed_function, tuple([x.dtype for x in self.inputs])).code
 
-    def _require_results(self) -> None:
+    def require_results(self) -> None:
         """Refuses another number of outputs than the function returns."""
         if self.function is None:
             return
-        results = self._result_dtypes(self.inputs)
+        results = self.result_dtypes(self.inputs)
         if len(results) != len(self.outputs):
             raise ArgumentError(f"the function returns {len(results)} values, and out has {len(self.outputs)} arrays")
 
     def _require_values(self, call: Call) -> None:
-        items = call.items[: self._inputs]
+        items = call.items[: self.input_count]
         if self.function is None or all(x.dtype.is_float for x in (*items, *self.outputs)):
             return
-        self._require_results()
+        self.require_results()
         inputs, numbers = list(map(interval_of, items)), {}
         for i, x in enumerate(items):
             if x.dtype.is_integer and type(x) is Scalar:
@@ -144,8 +146,10 @@ class PointwiseArguments(Arguments):
                 inputs[i] = Interval.of(x.dtype, known=False)
                 if x.device == HOST:
                     numbers[i] = x.slot, host_integers(x)[0]
-        outputs = {} if self._out_dtype else {i: (call.names[x.slot], x.dtype) for i, x in enumerate(self.outputs)}
-        require_no_wrap(call, signature_of(self._function, tuple([x.dtype for x in items])), inputs, numbers, outputs)
+        outputs = {} if self.out_dtype else {i: (call.names[x.slot], x.dtype) for i, x in enumerate(self.outputs)}
+        require_no_wrap(
+            call, signature_of(self.fixed_function, tuple([x.dtype for x in items])), inputs, numbers, outputs
+        )
 
 
 class ElementwiseArguments(PointwiseArguments):
@@ -181,9 +185,9 @@ class ElementwiseArguments(PointwiseArguments):
         if function is None and (more or len(outputs) > 1):
             raise ArgumentError("function is None, which serves only one or two inputs and one output")
         if function is not None or len(inputs) == 2:
-            self.function = self._users_function = require_function(operator.add if function is None else function)
-            self._users_key = key_of(self.function, "function")
-        self._inputs, self._out_dtype = len(inputs), as_dtypes(out_dtype)
+            self.function = self.user_function = require_function(operator.add if function is None else function)
+            self.user_key = key_of(self.function, "function")
+        self.input_count, self.out_dtype = len(inputs), as_dtypes(out_dtype)
         self._build((*inputs, *outputs), operand_names(len(inputs), len(outputs)), divisibility, alignment)
         if self.function is None and type(self.a) is Scalar:
             require_fit("a", self.a.value, self.out.dtype)
@@ -207,7 +211,7 @@ class FillArguments(PointwiseArguments):
     def __init__(self, out: Any, value: Any = None, *, divisibility: Stated = None, alignment: Stated = None) -> None:
         if value is not None and as_number(value) is None:
             raise ArgumentTypeError(f"value is {describe(value)}; it must be a number")
-        self._inputs = int(value is not None)
+        self.input_count = int(value is not None)
         self._build((value, out)[value is None :], ("value", "out")[value is None :], divisibility, alignment)
         if self.value is not None:
             require_fit("value", self.value.value, self.out.dtype)

@@ -34,7 +34,9 @@ class Pointwise(BuiltinKernel[PointwiseArguments]):
         vector: bool,
     ) -> None:
         views = args.operands
-        widest = max(x.dtype.itemsize for x, repeats in zip(views.values(), args._repeats, strict=True) if not repeats)
+        widest = max(
+            x.dtype.itemsize for x, repeats in zip(views.values(), args.broadcasts, strict=True) if not repeats
+        )
         self.function, self.order, self.lanes = function, order, VECTOR_BYTES // widest if vector else 1
         self.starts_early = can_start_early(args.machine.target)
         self.outputs, (self.threads, tile) = len(args.outputs), self.configure(args)
@@ -44,12 +46,12 @@ class Pointwise(BuiltinKernel[PointwiseArguments]):
                 tuple(int(axis == unit and is_lined) for axis in range(len(order))),
                 VECTOR_BYTES // view.dtype.itemsize if vector and is_lined else 1,
             )
-            for (name, view), unit, is_lined in zip(views.items(), args._unit_axes, contiguous, strict=True)
+            for (name, view), unit, is_lined in zip(views.items(), args.contiguous_axes, contiguous, strict=True)
         }
         name = f"{args.name}_{name}{'vector' if vector else 'scalar'}"
         super().__init__(KernelMetadata(name, type(self), operands, design=KernelDesign(tile)))
-        self._repeated = [name for name, repeats in zip(views, args._repeats, strict=True) if repeats and vector]
-        self._innermost = str(args._inner)
+        self._repeated = [name for name, repeats in zip(views, args.broadcasts, strict=True) if repeats and vector]
+        self._innermost = str(args.inner_axis)
         self._design = Fixed(self, repr((name, order, operands, tile, self.threads, self.starts_early)))
 
     @abc.abstractmethod
@@ -66,13 +68,13 @@ class Pointwise(BuiltinKernel[PointwiseArguments]):
     def cost(self, args: PointwiseArguments) -> float:
         """Narrow accesses fall short of the memory's speed, and a gather uses little of each sector."""
         nbytes = 0.0
-        for (_, attributes), repeats in zip(self._attributes, args._repeats, strict=True):
+        for (_, attributes), repeats in zip(self._attributes, args.broadcasts, strict=True):
             itemsize = attributes.dtype.itemsize
             nbytes += 0 if repeats else max(itemsize, 4 / self.lanes) if 1 in attributes.stride else _SECTOR_BYTES / 2
-        return (1 + args._size * (nbytes + 1 / self.lanes)) / (_BYTES_PER_CYCLE * args.machine.units)
+        return (1 + args.size * (nbytes + 1 / self.lanes)) / (_BYTES_PER_CYCLE * args.machine.units)
 
     def _steps(self, args: PointwiseArguments) -> list[Step]:
-        args._require_results()
+        args.require_results()
         return [(self.function, self.threads, 1)]
 
     def _traits(self, args: PointwiseArguments) -> dict[str, str]:

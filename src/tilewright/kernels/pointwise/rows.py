@@ -69,16 +69,16 @@ class Rows(Pointwise):
     """Lines run along the output's innermost axis."""
 
     def __init__(self, args: PointwiseArguments, vector: bool) -> None:
-        inner, self._on_host = args._inner, args.machine.target is CPU
-        across = next((axis for axis in args._unit_axes if axis not in (inner, None)), None)
+        inner, self._on_host = args.inner_axis, args.machine.target is CPU
+        across = next((axis for axis in args.contiguous_axes if axis not in (inner, None)), None)
         order = sorted(range(len(args.out.shape)), key=lambda axis: (axis == inner, axis == across))
-        self._transposes, contiguous = across is not None, [axis == inner for axis in args._unit_axes]
+        self._transposes, contiguous = across is not None, [axis == inner for axis in args.contiguous_axes]
         function = pointwise_host if self._on_host else pointwise_rows
         super().__init__(args, "", function, tuple(order), contiguous, vector)
 
     @classmethod
     def generate_kernels(cls, args: PointwiseArguments) -> Iterator[Self]:
-        if args._unit_axes[-len(args.outputs)] == args._inner:
+        if args.contiguous_axes[-len(args.outputs)] == args.inner_axis:
             yield cls(args, vector=True)
         yield cls(args, vector=False)
 
@@ -103,8 +103,8 @@ class Rows(Pointwise):
             rows, columns = self.threads // width, width * self.unroll * self.lanes
             direction = FORWARDS if self._transposes else EITHER_WAY  # gathering leaves no register to spare
             settings = direction, width.bit_length() - 1, -(-size // columns)
-        grid = -(-(args._size // size) // rows) * -(-size // columns)
-        return Launch(self._design, args._function, *settings, *args.inputs, *args.outputs, grid=grid)
+        grid = -(-(args.size // size) // rows) * -(-size // columns)
+        return Launch(self._design, args.fixed_function, *settings, *args.inputs, *args.outputs, grid=grid)
 
     def _width(self, size: int) -> int:
         """The most threads along a row that leave few of them idle at its end."""

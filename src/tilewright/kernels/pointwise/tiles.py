@@ -65,15 +65,17 @@ class TiledElementwise(Pointwise):
     operation = ElementwiseArguments
 
     def __init__(self, args: PointwiseArguments, across: int, vector: bool) -> None:
-        inner, arrays = args._inner, len(args.operands) - len(args.outputs)
-        staged = [i for i, axis in enumerate(args._unit_axes[:arrays]) if axis == across]
-        contiguous = [axis == inner or i in staged[:_MAX_STAGED] for i, axis in enumerate(args._unit_axes)]
+        inner, arrays = args.inner_axis, len(args.operands) - len(args.outputs)
+        staged = [i for i, axis in enumerate(args.contiguous_axes[:arrays]) if axis == across]
+        contiguous = [axis == inner or i in staged[:_MAX_STAGED] for i, axis in enumerate(args.contiguous_axes)]
         order = sorted(range(len(args.out.shape)), key=lambda axis: (axis == inner, axis == across))
         super().__init__(args, "tiled_", pointwise_tiles, tuple(order), contiguous, vector)
 
     @classmethod
     def generate_kernels(cls, args: PointwiseArguments) -> Iterator[Self]:
-        across = next((axis for axis in args._unit_axes[: -len(args.outputs)] if axis not in (args._inner, None)), None)
+        across = next(
+            (axis for axis in args.contiguous_axes[: -len(args.outputs)] if axis not in (args.inner_axis, None)), None
+        )
         if across is not None and args.machine.target is not CPU:
             yield cls(args, across, vector=True)
             yield cls(args, across, vector=False)
@@ -84,10 +86,10 @@ class TiledElementwise(Pointwise):
 
     def cost(self, args: PointwiseArguments) -> float:
         covered = self._tiles(args) * math.prod(self.metadata.design.tile)
-        return super().cost(args) * max(1.0, covered / max(2 * args._size, 1))
+        return super().cost(args) * max(1.0, covered / max(2 * args.size, 1))
 
     def launch(self, args: PointwiseArguments, workspace: View | None) -> Launch:
-        return Launch(self._design, args._function, *args.inputs, *args.outputs, grid=self._tiles(args))
+        return Launch(self._design, args.fixed_function, *args.inputs, *args.outputs, grid=self._tiles(args))
 
     def _tiles(self, args: PointwiseArguments) -> int:
         *outer, rows, columns = (args.out.shape[axis] for axis in self.order)

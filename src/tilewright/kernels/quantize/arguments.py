@@ -88,7 +88,7 @@ class QuantizeArguments(Arguments):
         self._build(values, conversion.names, divisibility, alignment)
 
     @classmethod
-    def _planning(cls, call: Call, conversion: Conversion) -> Self:
+    def from_call(cls, call: Call, conversion: Conversion) -> Self:
         """The arguments of an array function's call, whose values after the inputs are the outputs, or one None."""
         self = object.__new__(cls)
         self._ask(conversion)
@@ -103,32 +103,32 @@ class QuantizeArguments(Arguments):
                 f"quantize is {fmt}, and {function} gives a scale for each row, block=(1, -1), or for up to "
                 f"{LONGEST_FUSED_BLOCK} elements of it, in whole bytes; pass its plain result to tw.quantize"
             )
-        self._conversion, self.format = conversion, fmt.mT if fmt.packed_axis == -2 else fmt
-        self.function = self._named_function = function
-        self._function = Fixed(function, function)
-        self._signature = SIGNATURES.get(function, _OF_ROWS if self.format.block == (1, WHOLE) else _OF_BLOCKS)
+        self.conversion, self.format = conversion, fmt.mT if fmt.packed_axis == -2 else fmt
+        self.function = self.builtin_function = function
+        self.fixed_function = Fixed(function, function)
+        self.signature = SIGNATURES.get(function, _OF_ROWS if self.format.block == (1, WHOLE) else _OF_BLOCKS)
 
     def _settings_key(self) -> Any:
-        return self._conversion
+        return self.conversion
 
     def _read(self, call: Call, count: int) -> None:
-        conversion = self._conversion
+        conversion = self.conversion
         first, read = len(conversion.inputs), self._read_quantized if self.function == DEQUANTIZE else self._read_real
         read(call, count == first + 1 and call.items[first] is None)
         items = dict(zip(conversion.inputs + conversion.outputs, call.items, strict=False))
-        self._written = range(first, len(items))
-        self._is_empty = all(0 in items[name].shape for name in conversion.outputs)
+        self.output_slots = range(first, len(items))
+        self.is_empty = all(0 in items[name].shape for name in conversion.outputs)
         self.values = dict.fromkeys(PARTS) | items
         self._arrange()
         self.operands = {name: x for name, x in self.values.items() if type(x) is View}
         self.rows, self.size = math.prod(self.shape[:-1]), self.shape[-1]
-        self._lined = [name for name in self.operands if name not in PARTS[1:]]
-        self._is_unit = all(self.operands[name].strides[-1] == 1 for name in self._lined)
+        self.vectorized_operands = [name for name in self.operands if name not in PARTS[1:]]
+        self.has_unit_strides = all(self.operands[name].strides[-1] == 1 for name in self.vectorized_operands)
         types = tuple([(name, x.dtype) for name, x in self.values.items() if x is not None])
-        self._kind = self.name, self.function, self.format, types, len(self.shape), self._is_unit
+        self.kind = self.name, self.function, self.format, types, len(self.shape), self.has_unit_strides
 
     def _read_real(self, call: Call, allocates: bool) -> None:
-        (function, fmt, odd, dtype), roles = self._conversion, self._signature.inputs
+        (function, fmt, odd, dtype), roles = self.conversion, self.signature.inputs
         inputs = {name: checked_operand(call, slot, role) for slot, (name, role) in enumerate(roles.items())}
         x, first = _typed(call, 0, REAL_DTYPES), len(inputs)
         require_axes(fmt, shape := x.shape, "x")
@@ -147,14 +147,14 @@ class QuantizeArguments(Arguments):
             raise ArgumentError(f"out has shape {theirs}, and the result has {shape}")
         if dtype not in (None, call.items[first + 1].dtype):
             raise ArgumentTypeError(f"out.scales is {call.items[first + 1].dtype}, and scale_dtype is {dtype}")
-        for slot, name in enumerate(self._conversion.outputs, first):
+        for slot, name in enumerate(self.conversion.outputs, first):
             if name == "summed":
                 check_output(call, _typed(call, slot, REAL_DTYPES), shape, (0, 1))
             else:
                 check_output(call, call.items[slot], call.items[slot].shape, ())
 
     def _read_quantized(self, call: Call, allocates: bool) -> None:
-        _, fmt, odd, dtype = self._conversion
+        _, fmt, odd, dtype = self.conversion
         shape = _shape_of_parts(call, 0, fmt, odd)
         if allocates and dtype is not None:
             call.allocate(shape, dtype)
@@ -170,7 +170,7 @@ class QuantizeArguments(Arguments):
         for name, view in views.items():
             while len(view.shape) < 2:
                 view = view.with_axis(0)
-            views[name] = view.transposed() if self._conversion.fmt.packed_axis == -2 else view
+            views[name] = view.transposed() if self.conversion.fmt.packed_axis == -2 else view
         inner = 1 if block is None or block[0] == 1 else 2
         outer = [x.restrided(x.shape[:-inner], x.strides[:-inner]) for x in views.values()]
         for (name, x), front in zip(views.items(), merge_axes(outer, outer[0]), strict=True):

@@ -52,7 +52,7 @@ class Quantizer(BuiltinKernel[QuantizeArguments]):
         self._grain = _lanes(args, mode) if mode == WHOLE else 1
         operands = {}
         for operand, view in args.operands.items():
-            is_lined = mode == WHOLE and operand in args._lined
+            is_lined = mode == WHOLE and operand in args.vectorized_operands
             vector = VECTOR_BYTES // view.dtype.itemsize if is_lined and args.machine.target is not CPU else 1
             operands[operand] = TensorAttributes(view.dtype, (0,) * (len(view.shape) - 1) + (int(is_lined),), vector)
         self._element_bytes = sum(x.dtype.itemsize for x in _elements(args))
@@ -100,7 +100,7 @@ class QuantizingRowKernel(Quantizer):
         return [(quantize_rows, self._task.design.threads, 1)]
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
-        task, operands = self._task, _named(args, *PARTS, "summed", *args._conversion.inputs)
+        task, operands = self._task, _named(args, *PARTS, "summed", *args.conversion.inputs)
         shares = configs.parts(task.design, args)
         return Launch(Fixed(task, task), shares, *operands, grid=configs.groups(task.design, args.rows) * shares)
 
@@ -161,12 +161,12 @@ def _lanes(args: QuantizeArguments, mode: str) -> int:
 
 
 def _modes(args: QuantizeArguments) -> tuple[str, ...]:
-    return (WHOLE, GATHERED) if args._is_unit else (GATHERED,)
+    return (WHOLE, GATHERED) if args.has_unit_strides else (GATHERED,)
 
 
 def _elements(args: QuantizeArguments) -> list[View]:
     """The operands that have a value for each element."""
-    return [x for name in args._lined if len((x := args.operands[name]).shape) > 1]
+    return [x for name in args.vectorized_operands if len((x := args.operands[name]).shape) > 1]
 
 
 def _named(args: QuantizeArguments, *names: str) -> list[Any]:
@@ -174,7 +174,7 @@ def _named(args: QuantizeArguments, *names: str) -> list[Any]:
 
 
 def _row_tasks(args: QuantizeArguments, mode: str) -> Iterator[RowTask]:
-    lanes, reduces = _lanes(args, mode), args._signature.reduces
+    lanes, reduces = _lanes(args, mode), args.signature.reduces
     host = Design(1, 1, 1, splits=not reduces, mode=mode, lanes=lanes)
     task = RowTask(args.function, args.format, host, 1, can_start_early(args.machine.target))
     if mode == WHOLE and task.length % lanes:
@@ -182,7 +182,7 @@ def _row_tasks(args: QuantizeArguments, mode: str) -> Iterator[RowTask]:
     if args.machine.target is CPU:
         yield task
         return
-    read = [max(x.dtype.itemsize, 4 * (mode != WHOLE)) for x in map(args.operands.get, args._conversion.inputs) if x]
+    read = [max(x.dtype.itemsize, 4 * (mode != WHOLE)) for x in map(args.operands.get, args.conversion.inputs) if x]
     teams = [1 << power for power in range(6) if 1 << power >= min(task.deep, _FEWEST_SEATS)]
     for sizes, loops in ((_HELD, False), (_LOOPED, True)) if reduces else ((_SPLIT, True),):
         for width, depth in sizes:

@@ -86,7 +86,7 @@ class ReductionArguments(Arguments):
         return self.operands["out"]
 
     @classmethod
-    def _planning(cls, call: Call, request: Request) -> Self:
+    def from_call(cls, call: Call, request: Request) -> Self:
         """The arguments of an array function's call, whose values after the inputs are outputs, or one None."""
         self = object.__new__(cls)
         self._ask(request)
@@ -95,17 +95,17 @@ class ReductionArguments(Arguments):
         return self
 
     def _ask(self, request: Request) -> Signature:
-        self._request, self._signature = request, SIGNATURES[request.function]
-        self.function = self._named_function = request.function
-        self._function = Fixed(request.function, request.function)
-        return self._signature
+        self._request, self.signature = request, SIGNATURES[request.function]
+        self.function = self.builtin_function = request.function
+        self.fixed_function = Fixed(request.function, request.function)
+        return self.signature
 
     def _settings_key(self) -> Any:
         return self._request.function, self._request.axis
 
     def _read(self, call: Call, count: int) -> None:
-        signature, first = self._signature, len(self._signature.inputs)
-        self._roles = roles = signature.inputs | signature.outputs
+        signature, first = self.signature, len(self.signature.inputs)
+        self.roles = roles = signature.inputs | signature.outputs
         inputs = [checked_operand(call, slot, role) for slot, role in enumerate(signature.inputs.values())]
         leader = next(slot for slot, role in enumerate(roles.values()) if role.extent == FULL)
         domain = _Domain(array_at(call, leader).shape, call.names[leader], self._request.axis)
@@ -116,7 +116,7 @@ class ReductionArguments(Arguments):
             _require_room(self.function, items[0].dtype, items[first].dtype, math.prod(domain.reduced_shape))
         elif self.function == "sum" and self._request.dtype is None:
             _require_room_for_sum(items[0].dtype, items[first].dtype, math.prod(domain.reduced_shape))
-        self._written, self._is_empty = range(first, len(items)), all(0 in x.shape for x in items[first:])
+        self.output_slots, self.is_empty = range(first, len(items)), all(0 in x.shape for x in items[first:])
 
         self.values = dict.fromkeys(roles) | dict(zip(roles, items, strict=False))
         spread = {
@@ -131,12 +131,12 @@ class ReductionArguments(Arguments):
         self._describe(self.operands[list(roles)[leader]])
 
     def _read_outputs(self, call: Call, count: int, domain: "_Domain") -> list[View]:
-        request, roles, first = self._request, list(self._signature.outputs.values()), len(self._signature.inputs)
+        request, roles, first = self._request, list(self.signature.outputs.values()), len(self.signature.inputs)
         source, wanted = call.items[0].dtype, request.dtype
         if wanted is not None and not _holds(roles[0], wanted):
             raise ArgumentTypeError(f"the result of {self.function} cannot be {wanted}; it holds {roles[0].holds}")
         if call.items[first] is None and count == first + 1:
-            inputs = dict(zip(self._signature.inputs, call.items, strict=False))
+            inputs = dict(zip(self.signature.inputs, call.items, strict=False))
             types = [x.dtype(promote(source, inputs[x.promoted_with or "x"].dtype)) for x in roles[: request.outputs]]
             types[0] = wanted or types[0]
             if not _holds(roles[0], types[0]):
@@ -146,7 +146,7 @@ class ReductionArguments(Arguments):
         outputs = [checked_operand(call, slot, role) for slot, role in zip(range(first, count), roles, strict=False)]
         if wanted not in (None, outputs[0].dtype):
             raise ArgumentTypeError(f"out is {outputs[0].dtype}, and the dtype asked for is {wanted}")
-        in_step = [slot for slot, role in enumerate(self._signature.inputs.values()) if role.extent == FULL]
+        in_step = [slot for slot, role in enumerate(self.signature.inputs.values()) if role.extent == FULL]
         for out, role in zip(outputs, roles, strict=False):
             if wanted is None and role.dtype(source).is_float and not out.dtype.is_float:
                 raise ArgumentTypeError(f"out is {out.dtype} and cannot hold a {role.dtype(source)} result")
@@ -156,17 +156,17 @@ class ReductionArguments(Arguments):
 
     def _describe(self, leader: View) -> None:
         shape, strides, kept = leader.shape, leader.strides, self.kept
-        self._shape, self.rows, self.size = shape, math.prod(shape[:kept]), math.prod(shape[kept:])
+        self.shape, self.rows, self.size = shape, math.prod(shape[:kept]), math.prod(shape[kept:])
         # Neighbors in memory belong either to one row or to neighboring rows, and lines follow them.
-        self._across = self.rows > 1 and (self.size == 1 or 0 < abs(strides[kept - 1]) < abs(strides[-1]))
-        self._line_axis = axis = kept - 1 if self._across else len(shape) - 1
-        self._steps = {
+        self.lines_span_rows = self.rows > 1 and (self.size == 1 or 0 < abs(strides[kept - 1]) < abs(strides[-1]))
+        self.line_axis = axis = kept - 1 if self.lines_span_rows else len(shape) - 1
+        self.line_strides = {
             name: 1 if shape[axis] == 1 else x.strides[axis] if x.strides[axis] in (0, 1) else None
             for name, x in self.operands.items()
-            if self._roles[name].extent != TABLE
+            if self.roles[name].extent != TABLE
         }
         types = tuple([(name, x.dtype) for name, x in self.values.items() if x is not None])
-        self._kind = self.name, self.function, types, kept, len(shape), axis, tuple(self._steps.values())
+        self.kind = self.name, self.function, types, kept, len(shape), axis, tuple(self.line_strides.values())
 
 
 class _Domain:

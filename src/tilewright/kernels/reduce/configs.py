@@ -43,18 +43,20 @@ _ISSUE = 128  # instructions of a multiprocessor in a cycle
 
 def designs_for(args: ReductionArguments) -> Iterator[Design]:
     """Those for one kind of arguments."""
-    full = {name: x.dtype.itemsize for name, x in args.operands.items() if args._roles[name].extent == FULL}
-    read = [itemsize for name, itemsize in full.items() if name in args._signature.inputs]
+    full = {name: x.dtype.itemsize for name, x in args.operands.items() if args.roles[name].extent == FULL}
+    read = [itemsize for name, itemsize in full.items() if name in args.signature.inputs]
     on_host, widest = args.machine.target is CPU, max(full.values())
-    lanes = _HOST_LANES if on_host else min(VECTOR_BYTES // widest, _MOST_ROWS if args._across else VECTOR_BYTES)
-    modes = {WHOLE: lanes} if on_host or any(args._steps[name] == 1 for name in full) else {}
-    if args._across:
+    lanes = (
+        _HOST_LANES if on_host else min(VECTOR_BYTES // widest, _MOST_ROWS if args.lines_span_rows else VECTOR_BYTES)
+    )
+    modes = {WHOLE: lanes} if on_host or any(args.line_strides[name] == 1 for name in full) else {}
+    if args.lines_span_rows:
         modes[GATHERED] = min(lanes, 4 if on_host or len(full) > 1 else _MOST_ROWS)
-    elif modes and len(args._shape) == args.kept + 1:
+    elif modes and len(args.shape) == args.kept + 1:
         modes[RAGGED] = lanes
     for mode, count in (modes | {SCALAR: 1}).items():
-        for x in _on_host() if on_host else _across(mode) if args._across else _along(args, mode, len(read)):
-            design = x._replace(across=args._across, mode=mode, lanes=count)
+        for x in _on_host() if on_host else _across(mode) if args.lines_span_rows else _along(args, mode, len(read)):
+            design = x._replace(across=args.lines_span_rows, mode=mode, lanes=count)
             if (registers := _registers(design, args, sum(read), widest)) * design.threads <= REGISTERS:
                 yield design._replace(registers=registers)
 
@@ -62,7 +64,7 @@ def designs_for(args: ReductionArguments) -> Iterator[Design]:
 def _registers(design: Design, args: ReductionArguments, read_bytes: int, widest: int) -> int:
     """Room for a step's loads, and some. A state for each of many rows takes twice as much, but for a plain sum."""
     if not design.across:
-        weights = [x.dtype.itemsize for name, x in args.operands.items() if args._roles[name].extent == COLUMN]
+        weights = [x.dtype.itemsize for name, x in args.operands.items() if args.roles[name].extent == COLUMN]
         read_bytes += sum(weights) if design.mode == WHOLE else 4 * len(weights)
     spare = _SPARE_REGISTERS + 8 * (design.depth > _FEW_LINES)
     needed = max(_LEAST_REGISTERS, design.depth * design.lanes * read_bytes // 4 + spare)
@@ -83,7 +85,7 @@ def _across(mode: str) -> Iterator[Design]:
 
 
 def _along(args: ReductionArguments, mode: str, inputs: int) -> Iterator[Design]:
-    signature, depth = args._signature, 8 if mode == SCALAR else 4
+    signature, depth = args.signature, 8 if mode == SCALAR else 4
     if signature.reduces and signature.writes_elements:
         clusters = (args.machine.target.capability or HOPPER) >= HOPPER and mode != SCALAR
         for width, lines, cluster in _IN_A_BLOCK + (_LONE_IN_A_CLUSTER if inputs == 1 else _SEVERAL_IN_A_CLUSTER):
@@ -117,7 +119,7 @@ def parts(design: Design, args: ReductionArguments) -> int:
     steps, units = -(-args.size // design.elements_per_step) or 1, args.machine.units
     if design.threads == 1:
         return max(1, min(steps // 256, 4 * units // (groups(design, args.rows) or 1)))
-    if not args._signature.reduces:
+    if not args.signature.reduces:
         return steps
     slots, count = units * resident_blocks(design), groups(design, args.rows) or 1
     return min(steps, slots // count if 4 * count <= slots else -(-4 * slots // count))
@@ -128,7 +130,7 @@ def cycles(design: Design, args: ReductionArguments, rows: int, element_bytes: i
 
     The last blocks leave the device partly idle.
     """
-    signature, units, shares = args._signature, args.machine.units, parts(design, args)
+    signature, units, shares = args.signature, args.machine.units, parts(design, args)
     blocks, steps = groups(design, rows) * design.cluster * shares, -(-args.size // (design.elements_per_step * shares))
     passes = 2 if signature.reduces and signature.writes_elements and design.loops else 1
     launches = _LAUNCH * (design.splits and signature.reduces)
@@ -159,4 +161,4 @@ def _instructions(design: Design, args: ReductionArguments, steps: int) -> float
     loads = design.lanes if design.mode == GATHERED else 1.1 if design.mode == RAGGED else 1
     per_line = loads * _LOAD + design.lanes * (_ADDITION if args.function in ("sum", "mean") else _ARITHMETIC)
     shuffles = (min(design.width, WARP_SIZE).bit_length() - 1) * design.rows_per_thread
-    return shuffles * _SHUFFLE + steps * design.depth * per_line * (1 + args._signature.writes_elements)
+    return shuffles * _SHUFFLE + steps * design.depth * per_line * (1 + args.signature.writes_elements)

@@ -72,10 +72,10 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
 
     def __init__(self, args: ReductionArguments, design: Design, operands: dict[str, TensorAttributes]) -> None:
         self._task = Task(args.function, design, args.kept, can_start_early(args.machine.target))
-        self._chains, self._line_axis = design.splits and args._signature.reduces, args._line_axis
-        self._repeated = [name for name, step in args._steps.items() if step == 0]
+        self._chains, self._line_axis = design.splits and args.signature.reduces, args.line_axis
+        self._repeated = [name for name, step in args.line_strides.items() if step == 0]
         self._lined = [name for name, x in operands.items() if x.alignment >= VECTOR_BYTES]
-        self._element_bytes = sum(x.dtype.itemsize for name, x in operands.items() if args._roles[name].extent == FULL)
+        self._element_bytes = sum(x.dtype.itemsize for name, x in operands.items() if args.roles[name].extent == FULL)
         shape = KernelDesign((design.rows_per_block, design.elements_per_step), design.cluster)
         cc = HOPPER if design.cluster > 1 else (8, 0)
         super().__init__(KernelMetadata(f"reduction_{design.name}", type(self), operands, design=shape, min_cc=cc))
@@ -94,15 +94,15 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
             return f"it is for {self._task.function} with {self._task.kept} kept axes"
         if not design.loops and args.size > design.elements_per_step:
             return f"a row has {args.size} elements, and it holds {design.elements_per_step}"
-        if design.mode == WHOLE and args._shape[axis] % design.lanes:
-            return f"axis {axis} has size {args._shape[axis]}, which is not divisible by {design.lanes}"
+        if design.mode == WHOLE and args.shape[axis] % design.lanes:
+            return f"axis {axis} has size {args.shape[axis]}, which is not divisible by {design.lanes}"
         if _is_invariant(args) and (design.splits or (design.mode == RAGGED and self._lined)):
             return "a row's bits would depend on the other rows"
         for name in self._repeated:
-            if (stride := args.operands[name].strides[axis]) and args._shape[axis] > 1:
+            if (stride := args.operands[name].strides[axis]) and args.shape[axis] > 1:
                 return f"{name} has stride {stride} on axis {axis}, which is not 0"
         if design.mode == RAGGED:
-            for axis, size in enumerate(args._shape):
+            for axis, size in enumerate(args.shape):
                 if size > 1 and len({args.operands[name].strides[axis] % design.lanes for name in self._lined}) > 1:
                     return f"the rows of {' and '.join(self._lined)} are not aligned alike"
         return None
@@ -135,7 +135,7 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
         shelf = workspace.restrided(shape, contiguous_strides(shape))
         shelf.dtype = lang.uint64
         launch = phase(LEAVING, parts, shelf)
-        launch._next = phase(COLLECTING, parts if args._signature.writes_elements else 1, shelf)
+        launch._next = phase(COLLECTING, parts if args.signature.writes_elements else 1, shelf)
         return launch
 
     def _shelf_shape(self, args: ReductionArguments) -> tuple[int, int, int]:
@@ -148,7 +148,7 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
 
     def _spec(self, args: ReductionArguments, view: View) -> TensorSpec:
         spec, name = super()._spec(args, view), next((name for name, x in args.operands.items() if x is view), None)
-        if name is None or (extent := args._roles[name].extent) == TABLE:
+        if name is None or (extent := args.roles[name].extent) == TABLE:
             return spec
         rank = len(spec.strides)
         constant = {*(range(args.kept, rank) if extent == ROW else range(args.kept) if extent == COLUMN else ())}
@@ -159,14 +159,14 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
 
 def _is_invariant(args: ReductionArguments) -> bool:
     """The option is about contiguous rows. Sums of columns, such as a bias's gradient, need their splits."""
-    return bool(options.batch_invariant) and not args._across
+    return bool(options.batch_invariant) and not args.lines_span_rows
 
 
 def _attributes(args: ReductionArguments, name: str, mode: str) -> TensorAttributes:
     """Alignment is asked only of what a GPU reads or writes as vectors all along a row."""
-    view, extent = args.operands[name], args._roles[name].extent
-    is_unit = args._steps.get(name) == 1 and extent in (FULL, ROW if args._across else COLUMN)
-    pattern = tuple(int(is_unit and axis == args._line_axis) for axis in range(len(view.shape)))
+    view, extent = args.operands[name], args.roles[name].extent
+    is_unit = args.line_strides.get(name) == 1 and extent in (FULL, ROW if args.lines_span_rows else COLUMN)
+    pattern = tuple(int(is_unit and axis == args.line_axis) for axis in range(len(view.shape)))
     if is_unit and args.machine.target is not CPU:
         if mode == WHOLE and extent != ROW:
             return TensorAttributes(view.dtype, pattern, VECTOR_BYTES // view.dtype.itemsize)

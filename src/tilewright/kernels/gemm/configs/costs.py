@@ -83,11 +83,11 @@ class Model:
         return max(min(self._slots(args) // max(tiles, 1), args.k // (_FEWEST_STEPS * self._block[2])), 2)
 
     def cycles(self, args: GemmArguments, tiles: int, parts: int) -> float:
-        """`tiles` counts clusters' worth, with M rounded as `args._rows` has it."""
-        (m, n, k), columns, units = self._block, args.n << args._gated, args.machine.units
+        """`tiles` counts clusters' worth, with M rounded as `args.rounded_m` has it."""
+        (m, n, k), columns, units = self._block, args.n << args.gated, args.machine.units
         waves = -(-tiles * parts // (self._slots(args) * self._sharers)) or 1
         busy = min(tiles * parts * self._cluster / waves, units)
-        sizes, alignments = (args._rows, columns), args._alignments
+        sizes, alignments = (args.rounded_m, columns), args.row_alignments
         (height, width), (x, y) = (sizes[::-1], alignments[::-1]) if self._swapped else (sizes, alignments)
 
         rows = self._rows[0] * _STRADDLING[x] + self._rows[1] * _STRADDLING[y]
@@ -100,12 +100,12 @@ class Model:
         hidden = max(_HIDDEN_SHARE * min(products, loads), _HIDDEN_SHARE_WHEN_HOT * heat * min(products, traffic))
         work = steps * (max(products, loads) + hidden) + self._finish * (waves - self._hidden * (waves - 1))
 
-        work *= _SPILLING if self._crowded and args._needs_registers else 1
+        work *= _SPILLING if self._crowded and args.has_heavy_epilogue else 1
 
-        nbytes = args.batches * ((args._rows + columns) * args.k + args._rows * args.n) * args.a.dtype.itemsize
+        nbytes = args.batches * ((args.rounded_m + columns) * args.k + args.rounded_m * args.n) * args.a.dtype.itemsize
         total: float = (work**4 + (nbytes / _DRAM_BYTES) ** 4) ** 0.25  # the slower, or a little more
         if self._splits:
-            total += _SECOND_LAUNCH + parts * args.batches * args._rows * columns / _PARTIAL_SUMS
+            total += _SECOND_LAUNCH + parts * args.batches * args.rounded_m * columns / _PARTIAL_SUMS
         return total + self._launch - self._overlap * (waves == 1)
 
     def _slots(self, args: GemmArguments) -> int:

@@ -22,8 +22,10 @@ class Family(ComposedGemm):
         self, args: GemmArguments, composition: Composition, name: str, invariant: bool, **keywords: Any
     ) -> None:
         super().__init__(args, composition, name, **keywords)
-        self._kind = args._kind
-        is_exact = args._sums is lang.int64  # Such a sum is the same in any order, and few kernels can make it.
+        self._kind = args.kind
+        is_exact = (
+            args.accumulator_dtype is lang.int64
+        )  # Such a sum is the same in any order, and few kernels can make it.
         self._varies = (not invariant or composition.schedule.splits) and options.batch_invariant and not is_exact
 
     def _why_not_these(self, args: GemmArguments, natively: bool = False) -> str | None:
@@ -31,7 +33,7 @@ class Family(ComposedGemm):
 
         Those of another kind may pass only because an axis has size 1.
         """
-        regular = args._regular and not args._stated and args._kind == self._kind
+        regular = args.is_regular and not args.stated_attributes and args.kind == self._kind
         if regular and self._takes_regular:
             return None
         if (reason := super()._why_not_these(args, natively)) is None and regular:

@@ -78,14 +78,14 @@ class HopperGemm(Family):
 
     @classmethod
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
-        dtype, by_columns = tensor_core_dtype(args), args._unit_axes[2] == -2
+        dtype, by_columns = tensor_core_dtype(args), args.contiguous_axes[2] == -2
         to_halves = all(x.dtype.bits == 16 for x in args.outputs)
         for design in DESIGNS:
             if dtype.itemsize == 1 and len({"a", "b"} & {*design.unaligned}) == 1:
                 continue  # a wide tile leaves the loading threads too few registers for lines of 16 elements
             if design.is_crowded and not to_halves:
                 continue
-            name, composition, swapped = _composed(design, dtype.itemsize, by_columns, args._gated, to_halves)
+            name, composition, swapped = _composed(design, dtype.itemsize, by_columns, args.gated, to_halves)
             yield cls(args, composition, name, True, swapped=swapped, dtype=dtype)
 
 

@@ -24,9 +24,9 @@ class PortableGemm(Family):
 
     @classmethod
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
-        sums, dtype = args._sums, args.a.dtype
+        sums, dtype = args.accumulator_dtype, args.a.dtype
         on_host = args.machine.target is CPU
-        careful, quick = for_the_host((dtype, dtype), sums) if on_host else for_a_gpu(sums, args._gated)
+        careful, quick = for_the_host((dtype, dtype), sums) if on_host else for_a_gpu(sums, args.gated)
         for name, composition in careful.items():
             invariant = on_host or tensor_core_dtype(args) is not dtype
             yield cls(args, compensated(composition, args), f"portable_{name}", invariant)
@@ -36,7 +36,7 @@ class PortableGemm(Family):
 
 def compensated(composition: Composition, args: GemmArguments) -> Composition:
     """Its sums are compensated where the output would show the error, as a library's gemv avoids it."""
-    shows = args._sums.is_float and any(x.dtype.bits >= args._sums.bits for x in args.outputs)
+    shows = args.accumulator_dtype.is_float and any(x.dtype.bits >= args.accumulator_dtype.bits for x in args.outputs)
     return dataclasses.replace(composition, accumulator=CompensatedAccumulator if shows else PlainAccumulator)
 
 

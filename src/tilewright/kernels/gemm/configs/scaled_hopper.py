@@ -61,12 +61,12 @@ class HopperScaledGemm(ScaledGemm):
         if not (narrow or (dtype is args.b.dtype and dtype in HALVES)):
             return
         promotes = narrow and (dtype.is_float or any(x.block for x in codings))
-        by_columns = args._unit_axes[2] == -2 and fmt is None
+        by_columns = args.contiguous_axes[2] == -2 and fmt is None
         to_halves = all(x.dtype.bits == 16 for x in args.outputs)
         for design in (PROMOTING if promotes else hopper.DESIGNS) if fmt is None else _QUANTIZING[promotes]:
             if len({"a", "b"} & {*design.unaligned}) == 1 or (design.is_crowded and not to_halves):
                 continue
-            name, composition, swapped = hopper._composed(design, dtype.itemsize, by_columns, args._gated, to_halves)
+            name, composition, swapped = hopper._composed(design, dtype.itemsize, by_columns, args.gated, to_halves)
             if fmt is not None:
                 store, name = QuantizingStore(format=fmt), f"{name}_quantizing"
                 composition = dataclasses.replace(composition, store=store, schedule=Persistent())

@@ -32,11 +32,11 @@ class PortableScaledGemm(ScaledGemm):
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
         if args.out_format is not None:
             return
-        sums, on_host = args._sums, args.machine.target is CPU
+        sums, on_host = args.accumulator_dtype, args.machine.target is CPU
         if on_host:
             careful, quick = for_the_host((args.a.dtype, args.b.dtype), sums)
         else:
-            careful, quick = for_a_gpu(sums, args._gated)[0], {}
+            careful, quick = for_a_gpu(sums, args.gated)[0], {}
         for name, composition in careful.items():
             yield cls(args, compensated(composition, args), f"portable_{name}", on_host or _staged(args) is None)
         for name, composition in quick.items():
@@ -85,6 +85,6 @@ def _staged(args: Any) -> DType | None:
     if any(x.block and x.block[1] % _DEPTH for x in args.codings):
         return None
     wide = {x.dtype for x in (args.a, args.b) if x.dtype.bits > 8}
-    if not args._sums.is_float:
+    if not args.accumulator_dtype.is_float:
         return lang.int8
     return lang.float16 if not wide else wide.pop() if wide <= {*HALVES} else None

@@ -44,9 +44,9 @@ class WeightsModel:
         return max(min(args.machine.units // max(tiles, 1), args.k // (_FEWEST_STEPS * self._composition.block[2])), 1)
 
     def cycles(self, args: GemmArguments, tiles: int, parts: int) -> float:
-        """`tiles` counts clusters' worth, with M rounded as `args._rows` has it."""
+        """`tiles` counts clusters' worth, with M rounded as `args.rounded_m` has it."""
         (m, n, k), cluster, units = self._composition.block, self._composition.cluster, args.machine.units
-        rows, channels = (args._rows, args.n << args._gated)[:: 1 if self._swapped else -1]
+        rows, channels = (args.rounded_m, args.n << args.gated)[:: 1 if self._swapped else -1]
         blocks = -(-tiles * parts // (units // cluster or 1))  # of the busiest multiprocessor
         together = min(blocks, 2 // self._warpgroups) or 1
         empty = max(n - rows, 0) * 2 * k / WIDEST_SWIZZLE * costs._ROW_PAST_THE_EDGE

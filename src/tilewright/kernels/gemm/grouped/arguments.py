@@ -29,7 +29,7 @@ class GroupedArguments(GemmArguments):
 
     ends: View
     _factor_names = "x", "w"
-    _trailing = _own_trailing = 1
+    trailing_inputs = _own_trailing = 1
 
     def __new__(cls, x: Any = None, w: Any = None, ends: Any = None, out: Any = None, **_: Any) -> Self:
         quantized = cls is GroupedArguments and Quantized in (type(x), type(w), type(out))
@@ -48,7 +48,7 @@ class GroupedArguments(GemmArguments):
             if len(shape := array_at(call, slot).shape) != rank:
                 raise ArgumentError(f"{call.names[slot]} has shape {shape}; it must be {axes}")
         a, b = super()._factors(call)
-        self.ends = ends = array_at(call, self._inputs - self._trailing)
+        self.ends = ends = array_at(call, self.input_count - self.trailing_inputs)
         if ends.dtype not in (dtypes.int32, dtypes.int64):
             raise ArgumentTypeError(f"ends is {ends.dtype}; it must be int32 or int64")
         if ends.shape != b.shape[:1]:
@@ -57,13 +57,13 @@ class GroupedArguments(GemmArguments):
 
     def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
         groups, rows, _ = shape
-        call, result = copy.copy(call), (rows, columns >> self._gated)
+        call, result = copy.copy(call), (rows, columns >> self.gated)
         call.items = items = list(call.items)
         if self._has_bias and type(bias := items[2]) is View:
             if (stretched := bias.broadcast_to((groups, columns))) is None:
                 raise ArgumentError(f"bias has shape {bias.shape}, which does not broadcast to {(groups, columns)}")
             items[2] = stretched.with_axis(1)
-        for x in items[2 + self._has_bias : self._inputs - self._trailing]:
+        for x in items[2 + self._has_bias : self.input_count - self.trailing_inputs]:
             if type(x) is View and x.broadcast_to((groups, *result)) is None:
                 raise ArgumentError(
                     f"{call.names[x.slot]} has shape {x.shape}, which broadcasts neither to the result's {result} "
@@ -72,9 +72,9 @@ class GroupedArguments(GemmArguments):
         return super()._read_extras(call, shape, columns)[1:]
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
-        given, outputs = call.items[self._inputs] is not None, super()._read_outputs(call, count, shape)
+        given, outputs = call.items[self.input_count] is not None, super()._read_outputs(call, count, shape)
         for out in outputs if given and self._has_bias else ():  # a row of the bias is read for other rows
-            check_output(call, out, out.shape, range(3, self._inputs))
+            check_output(call, out, out.shape, range(3, self.input_count))
         # With no group, there is still a result to make zero.
         return [x.restrided((self.ends.shape[0] or 1, *x.shape), (0, *x.strides)) for x in outputs]
 
@@ -91,10 +91,10 @@ class GroupedArguments(GemmArguments):
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         super()._describe(a, b, outputs)
         # A tile may start at any row, so nothing may be loaded in lines along M.
-        self._unit_axes = -(self._unit_axes[0] == -1), *self._unit_axes[1:]
-        self._rows = self.m if self.m <= _FEW_ROWS else self._rows
-        self._kind, self._size_class = (self._kind, "grouped"), (self._size_class, self._rows)
-        self._regular = False
+        self.contiguous_axes = -(self.contiguous_axes[0] == -1), *self.contiguous_axes[1:]
+        self.rounded_m = self.m if self.m <= _FEW_ROWS else self.rounded_m
+        self.kind, self.size_class = (self.kind, "grouped"), (self.size_class, self.rounded_m)
+        self.is_regular = False
 
 
 class ScaledGroupedArguments(GroupedArguments, ScaledGemmArguments):

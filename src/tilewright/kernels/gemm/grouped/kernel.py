@@ -67,10 +67,10 @@ class GroupedGemm(ComposedGemm):
 
     def cost(self, args: Any) -> float:
         """The host does not know the groups' sizes, so this is for rows that fall into groups at random."""
-        typical, rows = copy.copy(args), args._rows
+        typical, rows = copy.copy(args), args.rounded_m
         typical.batches = round(args.batches * -math.expm1(-rows / args.batches)) if args.batches else 0
-        typical._rows, typical.ends = ceil_div(rows, typical.batches or 1), None
-        alone = self._cluster > 1 and typical._rows <= self.block.m
+        typical.rounded_m, typical.ends = ceil_div(rows, typical.batches or 1), None
+        alone = self._cluster > 1 and typical.rounded_m <= self.block.m
         return super().cost(typical) * (1 + _UNSHARED * alone)
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
@@ -135,7 +135,7 @@ class GroupedHopper(GroupedGemm, Family):
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
         dtype, to_halves = tensor_core_dtype(args), all(x.dtype.bits == 16 for x in args.outputs)
         for design in DESIGNS:
-            name, composition, _ = hopper._composed(design, dtype.itemsize, False, args._gated, to_halves)
+            name, composition, _ = hopper._composed(design, dtype.itemsize, False, args.gated, to_halves)
             if design.panels > 1:  # reading ahead by 256 bytes slows weights that stream from memory
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
             yield cls(args, composition, name, True, dtype=dtype)

@@ -59,14 +59,14 @@ class ScaledGemmArguments(GemmArguments):
     scalings: tuple[Scaling | None, Scaling | None]
     out_format: QuantFormat | None = None
     out_scales: View | None = None
-    _schemes: tuple[Scheme | None, Scheme | None] = None, None
+    schemes: tuple[Scheme | None, Scheme | None] = None, None
     _own_trailing = 0  # a subclass's inputs, between the epilogue's arguments and the scales
-    _spare = 0  # values after the scales that are no concern of the product
+    spare_inputs = 0  # values after the scales that are no concern of the product
 
     def _spell(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
         (a, of_a, first), (b, of_b, second) = taken_apart(a), taken_apart(b)
-        self._schemes = first, second
-        return a, b, of_a + of_b, array_names(self._factor_names, self._schemes)
+        self.schemes = first, second
+        return a, b, of_a + of_b, array_names(self._factor_names, self.schemes)
 
     def _spell_out(self, out: Any) -> tuple[Sequence[Any], Sequence[str]]:
         if type(out) is not Quantized:
@@ -75,24 +75,26 @@ class ScaledGemmArguments(GemmArguments):
         return (out.values, out.scales), OUT_NAMES
 
     def _fuse(self, fusion: Fusion, inputs: int) -> None:
-        arrays = sum(x.arrays for x in self._schemes if x)
-        self._plain, self._trailing = fusion, self._own_trailing + arrays + self._spare
+        arrays = sum(x.arrays for x in self.schemes if x)
+        self._plain, self.trailing_inputs = fusion, self._own_trailing + arrays + self.spare_inputs
         super()._fuse(fusion, inputs)
 
     def _replace_key(self, old: Any, new: Any) -> None:
-        plain, is_plain = self._plain.function, self._function is self._plain.function
+        plain, is_plain = self._plain.function, self.fixed_function is self._plain.function
         super()._replace_key(old, new)
-        self._plain = self._plain._replace(function=self._function if is_plain else plain.rekeyed(old, new), key=new)
+        self._plain = self._plain._replace(
+            function=self.fixed_function if is_plain else plain.rekeyed(old, new), key=new
+        )
 
     def _settings_key(self) -> Hashable:
-        return self._plain.function.key, self._schemes, self.out_format
+        return self._plain.function.key, self.schemes, self.out_format
 
     def _factors(self, call: Call) -> tuple[View, View]:
         """Views of the shapes stood for, until `_describe`."""
-        self._fuse(self._plain, self._inputs)
-        first, views = self._inputs - self._trailing + self._own_trailing, []
+        self._fuse(self._plain, self.input_count)
+        first, views = self.input_count - self.trailing_inputs + self._own_trailing, []
         self._given: list[tuple[Coding, Scaling | None]] = []
-        for slot, scheme in enumerate(self._schemes):
+        for slot, scheme in enumerate(self.schemes):
             view = require_factor(call, slot, scheme is not None)
             turned = slot == 1 and len(view.shape) > 1 and call.names[1] != "weight"
             coding, scaling = Coding(), None
@@ -103,13 +105,13 @@ class ScaledGemmArguments(GemmArguments):
                     coding = Coding("k" if (scheme.format.packed_axis == -2) == turned else "outer", scheme.odd)
             views.append(view)
             self._given.append((coding, scaling))
-        plain = [x.dtype for x, scheme in zip(views, self._schemes, strict=True) if scheme is None]
+        plain = [x.dtype for x, scheme in zip(views, self.schemes, strict=True) if scheme is None]
         if len(plain) == 2 and plain[0] is not plain[1]:
             super()._factors(call)
         if self.out_format is not None and len(views[1].shape) == 1:
             raise ArgumentError(f"{call.names[1]} is a vector, and a kernel quantizes only the rows of a matrix")
         self._may_wrap = views[0].shape[-1] > DEEPEST_INT32_SUM and not any(x.dtype.is_float for x in views)
-        self._default, self._shapes = default_dtype(plain, self._schemes), [x.shape for x in views]
+        self._default, self._shapes = default_dtype(plain, self.schemes), [x.shape for x in views]
         return views[0], self._as_matrix(call, views[1])
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
@@ -118,7 +120,7 @@ class ScaledGemmArguments(GemmArguments):
         if not can_fuse(fmt):
             blocks = ", ".join(map(str, _FUSED_BLOCKS))
             raise ArgumentError(f"out has {fmt}, and a product's kernel gives only 8-bit values in blocks of {blocks}")
-        shapes, first = (shape, fmt.scales_shape(shape)), self._inputs
+        shapes, first = (shape, fmt.scales_shape(shape)), self.input_count
         if call.items[first] is None:
             return list(map(call.allocate, shapes, (fmt.storage, dtypes.float32)))
         outputs = [array_of(call, first + i, x, fmt) for i, x in enumerate(((fmt.storage,), SCALE_DTYPES))]
@@ -147,13 +149,16 @@ class ScaledGemmArguments(GemmArguments):
             super()._require_values(call)
 
     def _signature(self) -> Signature:
-        if self._function is not self._plain.function or self._sums.is_float or not any(self._schemes):
+        if self.fixed_function is not self._plain.function or self.accumulator_dtype.is_float or not any(self.schemes):
             return super()._signature()
-        sums, self._sums = self._sums, dtypes.float32  # as they are once the scales have been applied
+        sums, self.accumulator_dtype = (
+            self.accumulator_dtype,
+            dtypes.float32,
+        )  # as they are once the scales have been applied
         try:
             return super()._signature()
         finally:
-            self._sums = sums
+            self.accumulator_dtype = sums
 
     def _merged(self, b: View, others: list[View]) -> tuple[View, list[View]]:
         return b, others  # the scales must take part
@@ -173,22 +178,22 @@ class ScaledGemmArguments(GemmArguments):
             scalings.append(scaling)
         self.codings, self.extras = (codings[0], codings[1]), [*factors[0], *factors[1], *self.extras]
         if any(factors):
-            super()._fuse(_with_factors(self._plain, *map(len, factors)), self._inputs)
+            super()._fuse(_with_factors(self._plain, *map(len, factors)), self.input_count)
         a, b = _stored(a, codings[0]), _stored(b.transposed(), codings[1]).transposed()
         a, b, outputs = self._merge_all(a, b, outputs, scalings) if batch else (a, b, outputs)
-        self.scalings, self._regular = (scalings[0], scalings[1]), False
+        self.scalings, self.is_regular = (scalings[0], scalings[1]), False
         self.out_scales = None if self.out_format is None else outputs.pop()
         super()._describe(a, b, outputs)
         if self.out_scales is not None:
-            self._written = *self._written, self.out_scales.slot
-        self.k, self._kind = k, (self._kind, "scaled", b.dtype, self.codings, self.out_format)
-        self._size_class = self._size_class, k
+            self.output_slots = *self.output_slots, self.out_scales.slot
+        self.k, self.kind = k, (self.kind, "scaled", b.dtype, self.codings, self.out_format)
+        self.size_class = self.size_class, k
 
     def _factors_of(self, scaling: Scaling, shape: tuple[int, ...], is_b: int) -> list[View]:
         """The scales of whole rows or columns, in the shape of the result."""
         view = (scaling.scales.transposed() if is_b else scaling.scales).broadcast_to(shape)
         assert view is not None
-        return [view] if not self._gated else [*halves(view)][: 1 + is_b]
+        return [view] if not self.gated else [*halves(view)][: 1 + is_b]
 
     def _merge_all(
         self, a: View, b: View, outputs: list[View], scalings: list[Scaling | None]
@@ -244,4 +249,4 @@ def _with_factors(plain: Fusion, of_a: int, of_b: int) -> Fusion:
     return plain._replace(function=Fixed(function, (plain.function.key, of_a, of_b)), named=named)
 
 
-GemmArguments._for_quantized = ScaledGemmArguments
+GemmArguments.quantized_class = ScaledGemmArguments

@@ -104,5 +104,5 @@ class ScaledGemm(Family):
         return super()._trace_key(), self.codings
 
     def _traits(self, args: Any) -> dict[str, str]:
-        a, b = (format_trait(scheme and scheme.format) for scheme in args._schemes)
+        a, b = (format_trait(scheme and scheme.format) for scheme in args.schemes)
         return {"format of a": a, "format of b": b, "format of out": format_trait(args.out_format)}

@@ -198,6 +198,6 @@ def _traced(
 
 def plan_pointwise(operation: type[PointwiseArguments], call: Call, inputs: Any, out: View, *function: Any) -> Plan:
     """The plan that writes a function of some of a call's items to a view of another."""
-    arguments = operation._planning(part_of(call, *inputs, out), len(inputs), *function)
-    arguments._written = [out.slot]
+    arguments = operation.from_call(part_of(call, *inputs, out), len(inputs), *function)
+    arguments.output_slots = [out.slot]
     return plan_of(arguments, call)

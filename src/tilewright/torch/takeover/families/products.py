@@ -94,4 +94,4 @@ def fused(has_bias: bool, epilogue: Any = None) -> Fusion:
 
 def plan_product(fusion: Fusion, call: Call, *items: Any) -> Plan:
     """The call's values are in the order of `tw.linear`'s, which tuning counts on."""
-    return plan_of(GemmArguments._planning(call, fusion, len(items) - 1, None), call)
+    return plan_of(GemmArguments.from_call(call, fusion, len(items) - 1, None), call)

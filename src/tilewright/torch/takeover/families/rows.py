@@ -40,8 +40,8 @@ def _choose(call: Call, steps: Sequence[Step]) -> list[tuple[Kernel[ReductionArg
     chosen = []
     for function, axis, inputs, outputs, keepdims in steps:
         request = Request(function, axis, keepdims, outputs[0].dtype)
-        arguments = ReductionArguments._planning(part_of(call, *inputs, *outputs), request)
-        arguments._written = [out.slot for out in outputs]
+        arguments = ReductionArguments.from_call(part_of(call, *inputs, *outputs), request)
+        arguments.output_slots = [out.slot for out in outputs]
         chosen.append((select(arguments), arguments))
     return chosen
 

@@ -83,7 +83,7 @@ def _tells(shape: Ints, groups: int) -> bool:
 def _plan(moves: Settings, call: Call, *items: Any) -> Plan:
     part = part_of(call, *(x for x in items if x is not None))
     inputs = len(part.items) - 1
-    return plan_of(ConvArguments._planning(part, fused(inputs == 3), inputs, None, _moves=moves), call)
+    return plan_of(ConvArguments.from_call(part, fused(inputs == 3), inputs, None, conv_params=moves), call)
 
 
 ENTRIES = [Entry("convolution", _read, _prepare)]

@@ -51,7 +51,7 @@ def _is_aligned(x: Any) -> bool:
 
 
 def _plan(arguments: type[GemmArguments], call: Call, *items: Any) -> Plan:
-    return plan_of(arguments._planning(call, fused(False), len(items) - 1, None), call)
+    return plan_of(arguments.from_call(call, fused(False), len(items) - 1, None), call)
 
 
 ENTRIES = [Entry("_grouped_mm", _read, _prepare)]

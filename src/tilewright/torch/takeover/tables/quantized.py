@@ -96,7 +96,7 @@ def _plan_scaled(schemes: tuple[Scheme, ...], has_bias: bool, call: Call, *items
     for slot, scheme in enumerate(schemes):
         inputs[slot] = retyped(inputs[slot], scheme.format.storage)
     part, fusion = part_of(call, *inputs, out), fused(has_bias)
-    return plan_of(ScaledGemmArguments._planning(part, fusion, len(inputs), None, _schemes=schemes), call)
+    return plan_of(ScaledGemmArguments.from_call(part, fusion, len(inputs), None, schemes=schemes), call)
 
 
 def _prepare_integers(_: None, a: Any, b: Any) -> Job:
