@@ -37,7 +37,7 @@ NOT_CALLED = {Report, driver.Function, lang.Constant, lang.MBarrier, lang.Tensor
 INTERNAL = {
     View: {"address", "broadcast_to", "device", "extent", "owner", "readonly", "slot", "with_axis"},
     lang.Value: {"block", "ctype", "hint", "serial", "text", "used"},
-    gemm.ComposedGemm: {"block", "gated", "operands", "outputs", "pairs", "starts_early", "swapped"},
+    gemm.ComposedGemm: {"block", "gated", "operands", "outputs", "pairs", "pdl", "swapped"},
     # The interface between each family's arguments, its kernels and the catalog.
     Arguments: {
         *("builtin_function", "fixed_function", "from_call", "function_name", "given_values", "has_stand_ins"),

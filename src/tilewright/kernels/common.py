@@ -10,18 +10,18 @@ from tilewright.lang.values import Index, common_dtype, multiple_of, where
 from tilewright.targets.target import Target
 
 
-def can_start_early(target: Target) -> bool:
+def supports_pdl(target: Target) -> bool:
     """Whether a kernel can be launched while the one before it is still running."""
     return (target.capability or (0, 0)) >= HOPPER
 
 
-def begin(starts_early: bool) -> None:
+def pdl_sync(pdl: bool) -> None:
     """Comes before a kernel's first access to global memory.
 
     Under programmatic dependent launch (PDL), the next kernel may read whatever this one does not write before its own
     wait. So it must not start until the previous kernel has ended.
     """
-    if starts_early:
+    if pdl:
         lang.wait_for_previous_kernel()
         lang.allow_next_kernel()
 

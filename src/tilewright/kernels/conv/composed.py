@@ -21,7 +21,7 @@ from tilewright.kernels.conv.window import Window
 from tilewright.kernels.gemm.composed import ComposedGemm
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.kernel import composed_gemm, reader_of
-from tilewright.kernels.gemm.operand_specs import MAX_COORDINATE, Later, Passage
+from tilewright.kernels.gemm.operand_specs import MAX_COORDINATE, Later, OperandSpec
 from tilewright.kernels.tile.geometry import Operand
 from tilewright.kernels.tile.readers import Reader
 from tilewright.lang.parameters import VECTOR_BYTES, Spec
@@ -43,9 +43,9 @@ class ComposedConv(ComposedGemm):
         self._by_lines = composition.a.kind != "sync"  # of whole vectors of channels
         self._channels_inner = self._by_lines or args.has_inner_channels
         super().__init__(args, composition, name, dtype=dtype)
-        anywhere = Passage(self._b.dtype, len(args.weight.shape), 0, False, False, False)
-        self._passages |= {name: anywhere for name in ("weight", "up") if name in self._passages}
-        operands = {name: passage.attributes() for name, passage in self._passages.items()}
+        anywhere = OperandSpec(self._b.dtype, len(args.weight.shape), 0, False, False, False)
+        self._operand_specs |= {name: anywhere for name in ("weight", "up") if name in self._operand_specs}
+        operands = {name: passage.attributes() for name, passage in self._operand_specs.items()}
         LanguageKernel.__init__(self, dataclasses.replace(self.metadata, operands=operands))
 
     def refusal(self, args: Any) -> str | None:
@@ -86,7 +86,7 @@ class ComposedConv(ComposedGemm):
             mapped.actual = over_window(mapped.spec, self._window(args))
         if workspace is None:
             return launch
-        first = pack(args.weight, weight, self.starts_early)
+        first = pack(args.weight, weight, self.pdl)
         first._next = launch
         return first
 
@@ -129,16 +129,16 @@ class ComposedConv(ComposedGemm):
         dtype = dtype or args.x.dtype
         return Operand(dtype, self._by_lines or args.contiguous_axes[0] == -1), Operand(dtype, True)
 
-    def _operand_passage(self, args: Any, axis: int, role: int) -> Passage:
+    def _input_spec(self, args: Any, axis: int, role: int) -> OperandSpec:
         operand, rank = self.operands[role], len((args.x, args.out)[role].shape)
         if self._by_tma:
             rank = 4 if role else rank
             tiled = functools.partial(self.composition._map_spec, operand, bool(role), self.pairs, rank)
             spec = Later(tiled) if role else Later(lambda: as_im2col(tiled()))  # type: ignore[arg-type]
-            return Passage(operand.dtype, rank, -1, False, True, False, spec)
+            return OperandSpec(operand.dtype, rank, -1, False, True, False, spec)
         b = self.composition.b
         aligned = b.aligned and b.line_bytes > operand.dtype.itemsize if role else self._by_lines
-        return Passage(operand.dtype, rank, -aligned, False, aligned, aligned)
+        return OperandSpec(operand.dtype, rank, -aligned, False, aligned, aligned)
 
     def _auxiliaries(self, args: Any) -> dict[str, Any]:
         return Geometry.arguments(args, self._window(args), self._rows_of(args), self._pitch_of(args))
@@ -158,12 +158,12 @@ class ComposedConv(ComposedGemm):
         return costs.Estimate(self.composition, self.operands)
 
     @functools.cached_property
-    def _misfit(self) -> str | None:
+    def _incompatibility(self) -> str | None:
         if self._splits:
             return "a convolution does not split K"
         if self._by_tma != (self.composition.b.kind == "tma"):
             return "a convolution loads both operands by TMA, or neither"
-        return super()._misfit
+        return super()._incompatibility
 
     def _trace_key(self) -> Hashable:
         return super()._trace_key(), self._b, self._channels_inner

@@ -80,6 +80,6 @@ def _composed(design: Design, itemsize: int, gated: bool, by_rows: bool, to_halv
         store = TmaStore(columns=columns) if by_tma else DirectStore(aligned=by_rows and not any_out)
         a, tile, schedule = Tma(l2_promotion="128B"), WgmmaTile(warpgroups), Persistent(overlaps=True)  # type: ignore[assignment]
         step_rows, depth = m + n, span // itemsize
-    room = _ROOM - store.bytes_per_warp * WARPS * warpgroups * mainloop.teams
+    room = _ROOM - store.bytes_per_warp * WARPS * warpgroups * mainloop.consumers
     stages = min(room // (step_rows * span), _MAX_STAGES)
     return Composition((m, n, depth), a, b, mainloop(stages), tile, schedule, store=store)

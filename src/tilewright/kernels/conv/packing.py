@@ -6,7 +6,7 @@ from tilewright import lang
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.catalog import Launch
 from tilewright.catalog.arguments.axes import merge_axes
-from tilewright.kernels.common import begin, divide
+from tilewright.kernels.common import divide, pdl_sync
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed
 from tilewright.runtime.kernel import kernel
 
@@ -42,19 +42,19 @@ def packed(weight: View, channels_inner: bool, workspace: View) -> View:
     return copy
 
 
-def pack(weight: View, copy: View, starts_early: bool) -> Launch:
+def pack(weight: View, copy: View, pdl: bool) -> Launch:
     """The launch of `pack_filters`."""
     while len(weight.shape) < 5:
         weight, copy = weight.with_axis(1), copy.with_axis(1)
     threads = weight.shape[0] * weight.shape[-1]
-    return Launch(Fixed(starts_early, starts_early), weight, copy, grid=-(-threads // PACK_THREADS))
+    return Launch(Fixed(pdl, pdl), weight, copy, grid=-(-threads // PACK_THREADS))
 
 
 @kernel
-def pack_filters(starts_early: lang.Constant[bool], weight: lang.Tensor, copy: lang.Tensor) -> None:
+def pack_filters(pdl: lang.Constant[bool], weight: lang.Tensor, copy: lang.Tensor) -> None:
     """A thread copies all the taps of one channel of one filter, so a warp's reads and writes both stay close."""
     filter_, channel = divide(lang.global_index(), weight.shape[4])
-    begin(starts_early)
+    pdl_sync(pdl)
     if filter_ < weight.shape[0]:
         for depth in lang.loop(weight.shape[1], unroll=1):
             for row in lang.loop(weight.shape[2], unroll=1):

@@ -17,9 +17,9 @@ from tilewright.kernels.conv.composed import ComposedConv
 from tilewright.kernels.conv.geometry import Divisor, Geometry
 from tilewright.kernels.conv.window import Window
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.schedulers import Persistent, Walk
+from tilewright.kernels.gemm.schedulers import Persistent, TileScheduler
 from tilewright.kernels.tile.fragments import Fragments
-from tilewright.kernels.tile.geometry import BlockShape, Place, Problem, Sheet
+from tilewright.kernels.tile.geometry import BlockShape, OperandTile, Problem, WorkTile
 from tilewright.kernels.tile.layouts import CHUNK_BYTES, GROUP_ROWS, SwizzledLayout
 from tilewright.kernels.tile.mma.base import DEPTH_BYTES, WARP_ROWS, Step
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile, descriptor_of, nbytes_to
@@ -39,7 +39,7 @@ HALO = GROUP_ROWS  # rows past a tile's own, of which its last taps read the fir
 class HaloLayout(SwizzledLayout):
     """One swizzled panel, with room for the halo."""
 
-    def size(self, sheet: Sheet) -> int:
+    def size(self, sheet: OperandTile) -> int:
         return (sheet.rows + HALO) * sheet.columns
 
 
@@ -49,7 +49,7 @@ class HaloTma(Tma):
 
     layout: HaloLayout = HaloLayout()
 
-    def share(self, sheet: Sheet, threads: int) -> Share:
+    def share(self, sheet: OperandTile, threads: int) -> Share:
         rows = sheet.rows // WGMMA_ROWS * WGMMA_ROWS + HALO  # `map_spec` asks again about the longer sheet
         boxes = next(x for x in itertools.count(-(-rows // MAX_BOX)) if rows % (x * GROUP_ROWS) == 0)
         return Share(sheet._replace(outer=rows), rows // boxes, 1)
@@ -94,12 +94,12 @@ class _Lines(NamedTuple):
 
 
 class _AtPixels(NamedTuple):
-    """A `Finisher` that reads the epilogue's arguments at each row's pixel."""
+    """A `Epilogue` that reads the epilogue's arguments at each row's pixel."""
 
     finisher: Any
     of: _Lines
 
-    def lines(self, place: Place, fragments: Fragments, row: Index, column: Index) -> Any:
+    def lines(self, place: WorkTile, fragments: Fragments, row: Index, column: Index) -> Any:
         def position(*index: Index) -> tuple[Index, Index]:
             top, left = fragments.layout.position(*index)
             return self.of.pixel(place.row + top), left
@@ -114,7 +114,7 @@ class SlidingSchedule(Persistent):
 
     lines: Any = None
 
-    def walk(self, problem: Problem, block: BlockShape, may_overlap: Any) -> Walk:
+    def walk(self, problem: Problem, block: BlockShape, may_overlap: Any) -> TileScheduler:
         return super().walk(problem._replace(m=self.lines.rows), block, may_overlap)
 
 
@@ -125,7 +125,7 @@ class SlidingStore(StagedStore):
     aligned: bool = dataclasses.field(default=True, init=False)
     lines: Any = None
 
-    def store(self, outputs: Sequence[Any], finisher: Any, place: Place, fragments: Fragments, kept: Any) -> None:
+    def store(self, outputs: Sequence[Any], finisher: Any, place: WorkTile, fragments: Fragments, kept: Any) -> None:
         super().store(outputs, _AtPixels(finisher, self.lines), place, fragments, kept)  # type: ignore[arg-type]
 
     def send(self, out: Any, corner: tuple[Index, ...], stage: Stage, buffer: Index) -> None:

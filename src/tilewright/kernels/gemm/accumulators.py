@@ -7,19 +7,19 @@ from typing import Any, ClassVar, NamedTuple
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
-from tilewright.kernels.gemm.quantized.scale_loads import Side
+from tilewright.kernels.gemm.quantized.scale_loads import ScaleLoad
 from tilewright.kernels.gemm.quantized.scales import Scales
 from tilewright.kernels.tile.fragments import FragmentLayout
-from tilewright.kernels.tile.geometry import BlockShape, Place
-from tilewright.kernels.tile.mma.base import Step, Tile
+from tilewright.kernels.tile.geometry import BlockShape, WorkTile
+from tilewright.kernels.tile.mma.base import Step, TiledMma
 from tilewright.lang.math import isfinite
 from tilewright.lang.values import Index, where
 
 
-class Team(NamedTuple):
+class WarpMma(NamedTuple):
     """A tile, the block that it multiplies in a step, and this thread's warp within it."""
 
-    tile: Tile
+    tile: TiledMma
     block: BlockShape
     warp: Index
 
@@ -30,7 +30,7 @@ class PlainAccumulator:
     settles: ClassVar[bool] = False  # whether a step's products are done when `take` returns
     looks_ahead: ClassVar[bool] = False  # whether the wait for the next buffer is best made in the step's `between`
 
-    def __init__(self, layout: FragmentLayout, dtype: DType, place: Place, initial: int | None) -> None:
+    def __init__(self, layout: FragmentLayout, dtype: DType, place: WorkTile, initial: int | None) -> None:
         self.layout, self.place = layout, place
         self.sums = self.total = lang.registers(dtype, layout.shape, initial)
 
@@ -38,7 +38,7 @@ class PlainAccumulator:
         """Whether that step adds to `sums`, for a tile that could overwrite them instead."""
         return step > 0
 
-    def take(self, team: Team, step: Step, release: Callable[[], None]) -> None:
+    def take(self, team: WarpMma, step: Step, release: Callable[[], None]) -> None:
         """Has a step multiplied. If it `settles`, it calls `release` as soon as the buffers have been read."""
         team.tile.multiply(team.block, team.warp, step, self.sums)
         if self.settles:
@@ -58,7 +58,7 @@ class PromotedAccumulator(PlainAccumulator):
 
     settles = True
 
-    def __init__(self, layout: FragmentLayout, dtype: DType, place: Place, initial: int | None) -> None:
+    def __init__(self, layout: FragmentLayout, dtype: DType, place: WorkTile, initial: int | None) -> None:
         super().__init__(layout, dtype, place, initial)
         self.total = lang.registers(dtype, layout.shape, 0)
 
@@ -83,7 +83,7 @@ class PromotedAccumulator(PlainAccumulator):
 class CompensatedAccumulator(PromotedAccumulator):
     """Each step starts from what rounding has dropped so far, so the error does not grow with K."""
 
-    def __init__(self, layout: FragmentLayout, dtype: DType, place: Place, initial: int | None) -> None:
+    def __init__(self, layout: FragmentLayout, dtype: DType, place: WorkTile, initial: int | None) -> None:
         super().__init__(layout, dtype, place, 0)
 
     def continues(self, step: Index) -> Any:
@@ -97,7 +97,7 @@ class CompensatedAccumulator(PromotedAccumulator):
 class WideningAccumulator(PromotedAccumulator):
     """Adds each step's int32 sums to an int64 total, for a K so long that int32 could wrap."""
 
-    def __init__(self, layout: FragmentLayout, dtype: DType, place: Place, initial: int | None) -> None:
+    def __init__(self, layout: FragmentLayout, dtype: DType, place: WorkTile, initial: int | None) -> None:
         super().__init__(layout, dtype, place, initial)
         self.total = lang.registers(lang.int64, layout.shape, 0)
 
@@ -116,7 +116,7 @@ class ScaledAccumulator(PromotedAccumulator):
     @classmethod
     def bound(
         cls, a: Scales | None, b: Scales | None, block: BlockShape, stages: int
-    ) -> tuple[Callable[..., PlainAccumulator], tuple[Side, ...]]:
+    ) -> tuple[Callable[..., PlainAccumulator], tuple[ScaleLoad, ...]]:
         """What makes the accumulators of one product, and the sides that they read."""
         return functools.partial(cls, a=a, b=b), ()
 

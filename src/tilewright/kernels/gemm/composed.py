@@ -15,11 +15,11 @@ from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.driver.function import MAX_GRID
 from tilewright.driver.residency import shared_limit
-from tilewright.kernels.common import can_start_early
+from tilewright.kernels.common import supports_pdl
 from tilewright.kernels.gemm.arguments import DEEPEST_INT32_SUM, GemmArguments
 from tilewright.kernels.gemm.configs import costs
 from tilewright.kernels.gemm.kernel import SUM_LANES, SUM_THREADS, composed_gemm, reader_of, sum_of_parts
-from tilewright.kernels.gemm.operand_specs import MAX_COORDINATE, Later, Passage
+from tilewright.kernels.gemm.operand_specs import MAX_COORDINATE, Later, OperandSpec
 from tilewright.kernels.gemm.quantized.scales import Scales
 from tilewright.kernels.tile.geometry import BlockShape, Operand
 from tilewright.kernels.tile.readers import Reader
@@ -56,19 +56,21 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         self.composition, self.block, self.swapped = composition, BlockShape(*composition.block), swapped
         self.gated, self.outputs, self._splits = args.gated, len(args.outputs), composition.schedule.splits
         self.pairs, self._cluster = self.gated and not self._splits, composition.cluster
-        self.starts_early = can_start_early(args.machine.target)
+        self.pdl = supports_pdl(args.machine.target)
         self._capability, self._sums = args.machine.target.capability, args.accumulator_dtype
         (a_axis, b_axis, *out_axes), operands = args.contiguous_axes, self._operands(args, dtype)
         self.operands = operands[::-1] if swapped else operands
-        self._a = self._operand_passage(args, a_axis, int(swapped))
-        self._b = self._operand_passage(args, b_axis, int(not swapped))
-        self._outs = [self._output_passage(x, axis) for x, axis in zip(args.outputs, out_axes, strict=True)]
-        self._passages = dict(zip(args.operands, [self._a, *[self._b] * (1 + self.gated), *self._outs], strict=True))
+        self._a = self._input_spec(args, a_axis, int(swapped))
+        self._b = self._input_spec(args, b_axis, int(not swapped))
+        self._outs = [self._output_spec(x, axis) for x, axis in zip(args.outputs, out_axes, strict=True)]
+        self._operand_specs = dict(
+            zip(args.operands, [self._a, *[self._b] * (1 + self.gated), *self._outs], strict=True)
+        )
         targets = composition.tile.targets
         metadata = KernelMetadata(
             name,
             type(self),
-            {name: passage.attributes() for name, passage in self._passages.items()},
+            {name: passage.attributes() for name, passage in self._operand_specs.items()},
             design=KernelDesign(self.block, self._cluster, composition.mainloop.stages),
             targets=tuple(x for x in targets if x != "cpu") if composition.a.kind != "sync" else targets,
             min_cc=HOPPER if "sm_90a" in targets else (8, 0),
@@ -85,8 +87,8 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         return ()
 
     def refusal(self, args: GemmArguments) -> str | None:
-        if self._misfit or args.is_empty:
-            return self._misfit
+        if self._incompatibility or args.is_empty:
+            return self._incompatibility
         if args.accumulator_dtype is int64 and (
             self._sums is not int64 or self.composition._sums_in_int32(args.a.dtype)
         ):
@@ -94,7 +96,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         if self._sums is int64 and args.accumulator_dtype is not int64:
             return f"it was found for a K beyond {DEEPEST_INT32_SUM}"
         for name, view in args.operands.items():
-            if reason := self._passages[name].refusal(name, view):
+            if reason := self._operand_specs[name].refusal(name, view):
                 return reason
         if args.m * args.n * args.batches > MAX_COORDINATE and self._tiles(args.m, args) > MAX_COORDINATE:
             return "the number of tiles does not fit in 32 bits"
@@ -180,24 +182,24 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
     def _pitch(self, args: GemmArguments) -> int:
         return -(-(args.n << self.gated) // SUM_LANES) * SUM_LANES
 
-    def _operand_passage(self, args: GemmArguments, axis: int, role: int) -> Passage:
+    def _input_spec(self, args: GemmArguments, axis: int, role: int) -> OperandSpec:
         strategy, operand, rank = (self.composition.a, self.composition.b)[role], self.operands[role], len(args.a.shape)
         if isinstance(strategy, Tma):
             spec = Later(self.composition._map_spec, operand, bool(role), self.pairs, rank)
-            return Passage(operand.dtype, rank, axis or -1, axis == -2, True, False, spec)
+            return OperandSpec(operand.dtype, rank, axis or -1, axis == -2, True, False, spec)
         aligned = strategy.aligned and strategy.line_bytes > operand.dtype.itemsize
-        return Passage(operand.dtype, rank, axis or -aligned, axis == -2, aligned, aligned)
+        return OperandSpec(operand.dtype, rank, axis or -aligned, axis == -2, aligned, aligned)
 
-    def _output_passage(self, out: View, axis: int) -> Passage:
+    def _output_spec(self, out: View, axis: int) -> OperandSpec:
         store, rank = self.composition.store, len(out.shape)
         if self._splits or not store.aligned:
-            return Passage(out.dtype, rank, axis, self.swapped and not self._splits, False, False)
+            return OperandSpec(out.dtype, rank, axis, self.swapped and not self._splits, False, False)
         spec = Later(store.map_spec, out.dtype, rank) if isinstance(store, TmaStore) else None
-        return Passage(out.dtype, rank, -1 - self.swapped, self.swapped, True, True, spec)
+        return OperandSpec(out.dtype, rank, -1 - self.swapped, self.swapped, True, True, spec)
 
     @functools.cached_property
-    def _partials(self) -> Passage:
-        return Passage(self._sums, self._a.rank + 1, -1, self.swapped, True, not self.swapped)
+    def _partials(self) -> OperandSpec:
+        return OperandSpec(self._sums, self._a.rank + 1, -1, self.swapped, True, not self.swapped)
 
     @functools.cached_property
     def _model(self) -> costs.Model:
@@ -208,7 +210,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         return Fixed(self, (self.operation, self._trace_key(), key_of(self.composition, "the composition")))
 
     @functools.cached_property
-    def _misfit(self) -> str | None:
+    def _incompatibility(self) -> str | None:
         """Why the composition cannot take arguments of this kind, whatever their sizes."""
         composition = self.composition
         outputs: list[DType] = [self._partials.dtype] if self._splits else [x.dtype for x in self._outs]
@@ -223,7 +225,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
 
     def _trace_key(self) -> Hashable:
         """All that a trace depends on beside the composition. It holds only within this process."""
-        return self.swapped, self.operands, tuple(self._passages.items()), self.starts_early
+        return self.swapped, self.operands, tuple(self._operand_specs.items()), self.pdl
 
     def _components(self) -> tuple[Any, ...]:
         return (self.composition,)

@@ -11,16 +11,16 @@ from tilewright.catalog.selection import Recipe
 from tilewright.kernels.gemm.accumulators import PlainAccumulator, WideningAccumulator, require_fit
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composed import ComposedGemm, kernel_of
-from tilewright.kernels.gemm.epilogue import Finisher
+from tilewright.kernels.gemm.epilogue import Epilogue
 from tilewright.kernels.gemm.mainloops.lockstep import Mainloop
 from tilewright.kernels.gemm.quantized.scales import Scales
-from tilewright.kernels.gemm.routes import Route
+from tilewright.kernels.gemm.routes import LoadConfig
 from tilewright.kernels.gemm.schedulers import TilePerBlock
-from tilewright.kernels.gemm.work import Work
-from tilewright.kernels.tile.geometry import BlockShape, Operand, Problem, Sheet, ceil_div
+from tilewright.kernels.gemm.work import MainloopParams
+from tilewright.kernels.tile.geometry import BlockShape, Operand, OperandTile, Problem, ceil_div
 from tilewright.kernels.tile.layouts import CHUNK_BYTES
 from tilewright.kernels.tile.loaders import Loader
-from tilewright.kernels.tile.mma.base import Tile
+from tilewright.kernels.tile.mma.base import TiledMma
 from tilewright.kernels.tile.readers import GatedReader, Reader
 from tilewright.kernels.tile.stages import Stage, buffer_bytes
 from tilewright.kernels.tile.stores import DirectStore, Writer
@@ -36,7 +36,7 @@ _LEVELS = {
     "a": Strategy,
     "b": Strategy,
     "mainloop": Mainloop,
-    "tile": Tile,
+    "tile": TiledMma,
     "schedule": TilePerBlock,
     "store": DirectStore,
 }
@@ -54,7 +54,7 @@ class Composition(Recipe):
     a: Strategy
     b: Strategy
     mainloop: Mainloop
-    tile: Tile
+    tile: TiledMma
     schedule: TilePerBlock = TilePerBlock()
     accumulator: Callable[..., PlainAccumulator] = PlainAccumulator
     store: DirectStore = DirectStore()
@@ -186,13 +186,13 @@ class Composition(Recipe):
             if sides and any(x and x.block[0] > 1 for x in scales):
                 may_overlap = False  # a tile that is drawn back would not start on a block
         sum_dtype = self.tile.accumulator_dtype(loaders[0].stage.sheet.dtype)
-        finisher = Finisher(epilogue or (lambda x: x), extras, dtypes)
+        finisher = Epilogue(epilogue or (lambda x: x), extras, dtypes)
 
         def writer(warp: Any, warps: int) -> Writer:
             return Writer(self.store, outputs, finisher, block.n // (1 + gated), gated, self.store.buffers(warp, warps))
 
         walk = self.schedule.walk(problem, block, False if gated else may_overlap)
-        self.mainloop.run(Work(block, sum_dtype, walk, *loaders, self.tile, accumulator, writer, sides))
+        self.mainloop.run(MainloopParams(block, sum_dtype, walk, *loaders, self.tile, accumulator, writer, sides))
 
     def _sums_in_int32(self, dtype: DType) -> bool:
         """Whether the total over K is an int32, given the dtype of A."""
@@ -209,14 +209,14 @@ class Composition(Recipe):
             return dataclasses.replace(self, accumulator=WideningAccumulator)
         return self
 
-    def _route(self, operand: Operand, is_b: bool, gated: bool) -> Route:
+    def _route(self, operand: Operand, is_b: bool, gated: bool) -> LoadConfig:
         strategy, outer, dtype = (self.a, self.b)[is_b], self.block[is_b], self.stage_dtype or operand.dtype
         if gated and is_b and isinstance(strategy, Tma) and operand.k_major:
             strategy = dataclasses.replace(strategy, _pieces=2)
-        sheet = Sheet(operand.dtype, outer, self.block[2] // self.tile.packing(is_b), operand.k_major)
+        sheet = OperandTile(operand.dtype, outer, self.block[2] // self.tile.packing(is_b), operand.k_major)
         wanted = self.tile.wants_k_major(dtype, is_b)
         staged = sheet._replace(dtype=dtype, k_major=operand.k_major if wanted is None else wanted)
-        return Route(strategy, strategy.share(sheet, self.mainloop.loading_threads(self.tile)), staged)
+        return LoadConfig(strategy, strategy.share(sheet, self.mainloop.loading_threads(self.tile)), staged)
 
     def _map_spec(self, operand: Operand, is_b: bool, gated: bool, rank: int) -> MapSpec | None:
         strategy, share, _ = self._route(operand, is_b, gated)

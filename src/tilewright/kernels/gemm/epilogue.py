@@ -8,7 +8,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
 from tilewright.kernels.common import is_constant
 from tilewright.kernels.tile.fragments import Fragments
-from tilewright.kernels.tile.geometry import Place
+from tilewright.kernels.tile.geometry import WorkTile
 from tilewright.kernels.tile.readers import read_line
 from tilewright.lang.conversions import working
 from tilewright.lang.functions import callee
@@ -22,13 +22,13 @@ class PerRow(NamedTuple):
     tensor: lang.Tensor
 
 
-class Finisher:
+class Epilogue:
     """Turns sums into lines of each output with `function(sum, *extras)`, which sees one element at a time."""
 
     def __init__(self, function: Callable[..., Any], extras: Sequence[Any], outputs: Sequence[DType]) -> None:
         self._function, self._extras, self._outputs = function, extras, outputs
 
-    def prefetch(self, place: Place, columns: int, thread: Index, threads: int) -> None:
+    def prefetch(self, place: WorkTile, columns: int, thread: Index, threads: int) -> None:
         """Asks for a tile's part of the vectors, so that their loads are quick when the products end."""
         for extra in self._extras:
             if type(extra) is PerRow:
@@ -39,7 +39,7 @@ class Finisher:
                 extra.prefetch((*place.batch, 0, column), mask=column < extra.shape[-1])
 
     def lines(
-        self, place: Place, fragments: Fragments, row: Index, column: Index, narrows: bool = True
+        self, place: WorkTile, fragments: Fragments, row: Index, column: Index, narrows: bool = True
     ) -> list[list[lang.Value]]:
         """For each output, the lines of one stack of `fragments`. Unless it `narrows` them, they are float32."""
         _, _, stack, lanes, position, _ = fragments.layout

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tilewright import lang
-from tilewright.kernels.common import begin, unravel
+from tilewright.kernels.common import pdl_sync, unravel
 from tilewright.kernels.gemm.accumulators import CompensatedAccumulator
-from tilewright.kernels.gemm.epilogue import Finisher
+from tilewright.kernels.gemm.epilogue import Epilogue
 from tilewright.kernels.tile.fragments import FragmentLayout, Fragments
-from tilewright.kernels.tile.geometry import Operand, Place, ceil_div
+from tilewright.kernels.tile.geometry import Operand, WorkTile, ceil_div
 from tilewright.kernels.tile.readers import Reader, StridedReader, TmaReader
 from tilewright.kernels.tile.realigning import RealigningReader
 from tilewright.kernels.tile.stores import DirectStore
@@ -33,8 +33,8 @@ def composed_gemm(design: ComposedGemm, epilogue: Callable[..., Any] | None, a: 
     outputs, auxiliaries = 1 if epilogue is None else design.outputs, {}
     if type(names := rest[-1]) is tuple:
         rest, auxiliaries = rest[: -1 - len(names)], dict(zip(names, rest[-1 - len(names) : -1], strict=True))
-    if not design.composition.mainloop.starts_early:
-        begin(design.starts_early)
+    if not design.composition.mainloop.handles_pdl:
+        pdl_sync(design.pdl)
     design._bound(auxiliaries).multiply(
         *design._readers(a, b, auxiliaries),
         rest[:outputs],
@@ -54,7 +54,7 @@ def sum_of_parts(design: ComposedGemm, epilogue: Callable[..., Any], parts: lang
     *batch, row, line = index = unravel(lang.global_index(), (*shape[:-1], ceil_div(shape[-1], SUM_LANES)))
     column = line * SUM_LANES
     current().resident_blocks = 1  # or the compiler spills a register to fit in more blocks than there are
-    begin(design.starts_early)
+    pdl_sync(design.pdl)
     if index[0] < shape[0]:
         careful = design.composition.accumulator is CompensatedAccumulator and parts.dtype.is_float
         sums = lang.registers(lang.float64 if careful else parts.dtype, (1, 1 + design.gated, 1, SUM_LANES), 0)
@@ -65,7 +65,7 @@ def sum_of_parts(design: ComposedGemm, epilogue: Callable[..., Any], parts: lang
                 sums[0, 1, 0, lane] += found.load(shape[-1] + column + lane, mask=column + lane < shape[-1])
         layout = FragmentLayout(1, 1 + design.gated, 1, SUM_LANES, lambda *_: (0, 0))
         fragments = Fragments(layout, lambda *at: list(sums.load((*at, 0), SUM_LANES).to(parts.dtype)))
-        finisher, place = Finisher(epilogue, extras, [x.dtype for x in outputs]), Place(tuple(batch), row, column)
+        finisher, place = Epilogue(epilogue, extras, [x.dtype for x in outputs]), WorkTile(tuple(batch), row, column)
         DirectStore().store(outputs, finisher, place, fragments.paired() if design.gated else fragments, None)
 
 

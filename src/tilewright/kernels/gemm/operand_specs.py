@@ -35,7 +35,7 @@ class Later:
         return hash(self())
 
 
-class Passage(NamedTuple):
+class OperandSpec(NamedTuple):
     """An array with its unit stride on `axis`, which is -1, -2 or 0 for none. The kernel gets it `transposed` or not.
 
     If it is `aligned` its rows start on 16 bytes, and if they must be `whole` they end there too. `map_spec` gives the

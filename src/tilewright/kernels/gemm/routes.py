@@ -3,17 +3,17 @@
 from typing import NamedTuple
 
 from tilewright.kernels.gemm.mainloops.lockstep import Mainloop
-from tilewright.kernels.tile.geometry import Sheet
+from tilewright.kernels.tile.geometry import OperandTile
 from tilewright.kernels.tile.loaders import MAX_TASKS
 from tilewright.kernels.tile.strategies import Share, Strategy
 
 
-class Route(NamedTuple):
+class LoadConfig(NamedTuple):
     """An operand's strategy, its sheet as the threads share it, and its sheet as the stage holds it."""
 
     strategy: Strategy
     share: Share
-    staged: Sheet
+    staged: OperandTile
 
     def refusal(self, mainloop: Mainloop) -> str | None:
         """Why that mainloop cannot load the operand in this way, or None."""

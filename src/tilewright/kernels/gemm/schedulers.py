@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from tilewright import lang
 from tilewright.kernels.common import divide, is_constant, unravel
 from tilewright.kernels.tile.component import Component, bounded
-from tilewright.kernels.tile.geometry import BlockShape, Place, Problem, ceil_div
+from tilewright.kernels.tile.geometry import BlockShape, Problem, WorkTile, ceil_div
 from tilewright.lang.flow import Range
 from tilewright.lang.values import Index, where
 
@@ -15,7 +15,7 @@ _OVERLAP_GRAIN = 16  # keeps every line aligned
 _TALLEST_BAND = 1024  # so that the number of a band's tiles fits in 32 bits
 
 
-class Walk:
+class TileScheduler:
     """One block's share of the tiles, each of `steps` steps. The blocks of a cluster take tiles under one another.
 
     Tiles are numbered down bands of `band` rows, so that those in flight together share operands in the L2 cache.
@@ -39,7 +39,7 @@ class Walk:
         clusters = lang.grid_size() // self._cluster
         return lang.loop(lang.cluster_index() + first * clusters, count, every * clusters, unroll=1).known_to_fit()
 
-    def place(self, tile: Index) -> Place:
+    def place(self, tile: Index) -> WorkTile:
         outer: tuple[Index, ...] = ()
         if self._outer:
             rest, tile = divide(tile, self._rows * self._columns)
@@ -52,8 +52,8 @@ class Walk:
         if self._overlaps is not False:
             row, column = map(self._drawn_back, (row, column), self._sizes, self._block[:2])
         if self._splits:
-            return Place(outer[:-1], row, column, outer[-1], outer[-1] * self.steps * self._block.k)
-        return Place(outer, row, column)
+            return WorkTile(outer[:-1], row, column, outer[-1], outer[-1] * self.steps * self._block.k)
+        return WorkTile(outer, row, column)
 
     def _drawn_back(self, start: Index, size: Index, tile: int) -> Any:
         grain = math.gcd(tile, _OVERLAP_GRAIN)
@@ -74,8 +74,8 @@ class TilePerBlock(Component):
     persists: ClassVar[bool] = False
     splits: ClassVar[bool] = False
 
-    def walk(self, problem: Problem, block: BlockShape, may_overlap: Any) -> Walk:
-        return Walk(problem, block, self.band, self.overlaps and may_overlap)
+    def walk(self, problem: Problem, block: BlockShape, may_overlap: Any) -> TileScheduler:
+        return TileScheduler(problem, block, self.band, self.overlaps and may_overlap)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from tilewright.arrays.view import View
 from tilewright.catalog import KernelDesign, KernelMetadata, TensorAttributes
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
-from tilewright.kernels.common import can_start_early
+from tilewright.kernels.common import supports_pdl
 from tilewright.kernels.pointwise.arguments import PointwiseArguments
 from tilewright.lang.parameters import VECTOR_BYTES, ZERO, Fixed, TensorSpec
 from tilewright.runtime.kernel import KernelFunction
@@ -38,7 +38,7 @@ class Pointwise(BuiltinKernel[PointwiseArguments]):
             x.dtype.itemsize for x, repeats in zip(views.values(), args.broadcasts, strict=True) if not repeats
         )
         self.function, self.order, self.lanes = function, order, VECTOR_BYTES // widest if vector else 1
-        self.starts_early = can_start_early(args.machine.target)
+        self.pdl = supports_pdl(args.machine.target)
         self.outputs, (self.threads, tile) = len(args.outputs), self.configure(args)
         operands = {
             name: TensorAttributes(
@@ -52,7 +52,7 @@ class Pointwise(BuiltinKernel[PointwiseArguments]):
         super().__init__(KernelMetadata(name, type(self), operands, design=KernelDesign(tile)))
         self._repeated = [name for name, repeats in zip(views, args.broadcasts, strict=True) if repeats and vector]
         self._innermost = str(args.inner_axis)
-        self._design = Fixed(self, repr((name, order, operands, tile, self.threads, self.starts_early)))
+        self._design = Fixed(self, repr((name, order, operands, tile, self.threads, self.pdl)))
 
     @abc.abstractmethod
     def configure(self, args: PointwiseArguments) -> tuple[int, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch
-from tilewright.kernels.common import begin, cluster_number, permuted, unravel
+from tilewright.kernels.common import cluster_number, pdl_sync, permuted, unravel
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments
 from tilewright.kernels.pointwise.base import Pointwise
 from tilewright.kernels.pointwise.lines import Span, spots, transform, transform_each
@@ -44,7 +44,7 @@ def pointwise_rows(
         Span(spots(tensors[: -design.outputs], *row, x), spots(tensors[-design.outputs :], *row, x), size - x)
         for x in columns
     ]
-    begin(design.starts_early)
+    pdl_sync(design.pdl)
     transform(function, spans, design.lanes)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch
-from tilewright.kernels.common import begin, is_constant, permuted, unravel
+from tilewright.kernels.common import is_constant, pdl_sync, permuted, unravel
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, PointwiseArguments
 from tilewright.kernels.pointwise.base import Pointwise
 from tilewright.kernels.pointwise.lines import Span, Spot, spots, transform
@@ -40,7 +40,7 @@ def pointwise_tiles(design: TiledElementwise, function: Callable[..., Any], *ope
         )
         for x, y in _shares(width, height, design.lanes)
     ]
-    begin(design.starts_early)
+    pdl_sync(design.pdl)
     transform(lambda *elements: elements, spans, design.lanes)
     lang.sync_block()
 

@@ -13,7 +13,7 @@ from tilewright.base.options import options
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
 from tilewright.catalog.providers.builtin import BuiltinKernel, format_trait
 from tilewright.catalog.providers.language import Step
-from tilewright.kernels.common import can_start_early
+from tilewright.kernels.common import supports_pdl
 from tilewright.kernels.quantize import patches
 from tilewright.kernels.quantize.arguments import DEQUANTIZE, NORMS, QuantizeArguments, is_by_rows
 from tilewright.kernels.quantize.patches import PatchTask
@@ -115,7 +115,7 @@ class PatchKernel(Quantizer):
 
     @classmethod
     def generate_kernels(cls, args: QuantizeArguments) -> Iterator[Self]:
-        on_host, early = args.machine.target is CPU, can_start_early(args.machine.target)
+        on_host, early = args.machine.target is CPU, supports_pdl(args.machine.target)
         for mode in _modes(args) if args.function not in NORMS else ():
             tile = 8 if mode == WHOLE and not on_host else 4, _lanes(args, mode)
             task = PatchTask(args.format, *tile, mode == WHOLE, 1 if on_host else _THREADS, early)
@@ -176,7 +176,7 @@ def _named(args: QuantizeArguments, *names: str) -> list[Any]:
 def _row_tasks(args: QuantizeArguments, mode: str) -> Iterator[RowTask]:
     lanes, reduces = _lanes(args, mode), args.signature.reduces
     host = Design(1, 1, 1, splits=not reduces, mode=mode, lanes=lanes)
-    task = RowTask(args.function, args.format, host, 1, can_start_early(args.machine.target))
+    task = RowTask(args.function, args.format, host, 1, supports_pdl(args.machine.target))
     if mode == WHOLE and task.length % lanes:
         return
     if args.machine.target is CPU:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import WHOLE, QuantFormat
-from tilewright.kernels.common import begin, divide, unravel
+from tilewright.kernels.common import divide, pdl_sync, unravel
 from tilewright.kernels.quantize.lines import Parts, lanes_before, load_line, store_line
 from tilewright.kernels.quantize.rounding import as_float32, largest_of, reciprocal
 from tilewright.kernels.reduce.layouts import each_lane
@@ -35,7 +35,7 @@ class PatchTask(NamedTuple):
     lanes: int
     whole: bool
     threads: int
-    starts_early: bool
+    pdl: bool
     team: int = 1
     repeats: int = 1
 
@@ -102,14 +102,14 @@ class Patch:
 
 @kernel
 def clear_reach(task: PatchTask, shelf: lang.Tensor) -> None:
-    begin(task.starts_early)
+    pdl_sync(task.pdl)
     shelf.store(lang.global_index(), 0, mask=lang.global_index() < shelf.shape[0])
 
 
 @kernel
 def measure_patches(task: PatchTask, shelf: lang.Tensor, x: lang.Tensor, *arrays: Any) -> None:
     patch, parts = Patch(task, x.shape), Parts(task.fmt, *arrays)
-    begin(task.starts_early)
+    pdl_sync(task.pdl)
     if task.shares(0):
         reach = parts.reach(lang.line([0.0] * task.lanes))
         for repeat in lang.loop(0, task.repeats, unroll=1):
@@ -147,7 +147,7 @@ def round_patches(task: PatchTask, shelf: lang.Tensor, x: lang.Tensor, *arrays: 
         scale, zero = scaling(blocks)
         return reciprocal(scale), zero
 
-    begin(task.starts_early)
+    pdl_sync(task.pdl)
     lines = patch.load(x, patch.rows())
     for row, line, (inverse, zero) in zip(patch.rows(), lines, patch.for_rows(factors), strict=True):
         parts.put((*patch.batch, row), patch.start, line, inverse, zero, patch.valid(row))
@@ -167,7 +167,7 @@ def dequantize_patches(task: PatchTask, out: lang.Tensor, *arrays: Any) -> None:
             for x in (parts.scales, parts.zero_points)
         ]
 
-    begin(task.starts_early)
+    pdl_sync(task.pdl)
     lines = [parts.load((*patch.batch, row), patch.start, task.lanes, patch.valid(row)) for row in patch.rows()]
     for row, stored, (scale, zero) in zip(patch.rows(), lines, patch.for_rows(scaling), strict=True):
         x = parts.unpacked(stored).to(real)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import lang
-from tilewright.kernels.common import begin
+from tilewright.kernels.common import pdl_sync
 from tilewright.kernels.quantize.arguments import QUANTIZE
 from tilewright.kernels.quantize.lines import Parts
 from tilewright.kernels.quantize.rounding import as_float32, largest_of, reciprocal
@@ -115,7 +115,7 @@ def quantize_rows(task: RowTask, shares: Any, values: Any, scales: Any, zeros: A
     x, design = inputs[0], task.design
     layout = InTeams(task, x.shape, shares.to(current().index_dtype) if design.splits else 1)
     current().resident_blocks = configs.resident_blocks(design)
-    begin(task.starts_early)
+    pdl_sync(task.pdl)
     row = QuantizingRow(task, layout, Parts(task.fmt, values, scales, zeros), working(x.dtype) is not x.dtype)
     if task.function == QUANTIZE:
         row.write(None, lambda x: x, x)

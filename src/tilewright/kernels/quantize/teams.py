@@ -20,7 +20,7 @@ class RowTask(NamedTuple):
     fmt: QuantFormat
     design: Design
     seats: int
-    starts_early: bool
+    pdl: bool
 
     @property
     def by_row(self) -> bool:

@@ -12,7 +12,7 @@ from tilewright.base.options import options
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
-from tilewright.kernels.common import begin, can_start_early
+from tilewright.kernels.common import pdl_sync, supports_pdl
 from tilewright.kernels.reduce import configs
 from tilewright.kernels.reduce.arguments import ReductionArguments
 from tilewright.kernels.reduce.config import RAGGED, WHOLE, Design
@@ -39,7 +39,7 @@ class Task(NamedTuple):
     function: str
     design: Design
     kept: int
-    starts_early: bool
+    pdl: bool
     phase: int = WHOLLY
 
 
@@ -55,7 +55,7 @@ def reduce_rows(task: Task, backwards: Any, parts: Any, shelf: Any, *operands: A
     current().resident_blocks = configs.resident_blocks(design)
     if design.cluster > 1:
         announce_block()
-    begin(task.starts_early)
+    pdl_sync(task.pdl)
     row = Row(layout, task.phase, shelf, coarse=all(working(x.dtype) is not x.dtype for x in full))
     inputs = [
         row.value(x) if role.extent == ROW and x is not None else x
@@ -71,7 +71,7 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
     fuses = True
 
     def __init__(self, args: ReductionArguments, design: Design, operands: dict[str, TensorAttributes]) -> None:
-        self._task = Task(args.function, design, args.kept, can_start_early(args.machine.target))
+        self._task = Task(args.function, design, args.kept, supports_pdl(args.machine.target))
         self._chains, self._line_axis = design.splits and args.signature.reduces, args.line_axis
         self._repeated = [name for name, step in args.line_strides.items() if step == 0]
         self._lined = [name for name, x in operands.items() if x.alignment >= VECTOR_BYTES]

@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     parts: Index = 1
 
 
-class Place(NamedTuple):
+class WorkTile(NamedTuple):
     """The first element of an output tile, and which part of K it sums, starting at `k`.
 
     If it has an `end`, the rows from there on are another tile's. A block that is `alone` has a B that the others of
@@ -50,7 +50,7 @@ class Operand(NamedTuple):
     k_major: bool
 
 
-class Sheet(NamedTuple):
+class OperandTile(NamedTuple):
     """One step's share of an operand. Its rows are contiguous: they run along K if `k_major`."""
 
     dtype: DType

@@ -49,7 +49,7 @@ class _Line(NamedTuple):
     move: tuple[Index, Index]
 
 
-class Feed:
+class TileIterator:
     """A loader at work on one output tile, for one of its threads."""
 
     def __init__(self, loader: Loader, batch: Sequence[Index], outer: Index, thread: Index) -> None:

@@ -6,11 +6,11 @@ from tilewright import lang
 from tilewright.lang.values import Index, where
 
 
-class Cursor(NamedTuple):
+class PipelineState(NamedTuple):
     """A position in the ring, and the parity of the lap."""
 
     buffer: Index = 0
-    lap: Index = 0
+    phase: Index = 0
 
 
 class Pipeline:
@@ -27,28 +27,28 @@ class Pipeline:
             self._empty[buffer].init(self._consumers * lang.cluster_size())
         lang.fence_mbarrier_init()
 
-    def advance(self, cursor: Cursor) -> Cursor:
+    def advance(self, cursor: PipelineState) -> PipelineState:
         wraps = cursor.buffer == self._buffers - 1
-        return Cursor(where(wraps, 0, cursor.buffer + 1), cursor.lap ^ wraps)
+        return PipelineState(where(wraps, 0, cursor.buffer + 1), cursor.phase ^ wraps)
 
-    def skip(self, cursor: Cursor, steps: Index) -> Cursor:
+    def skip(self, cursor: PipelineState, steps: Index) -> PipelineState:
         laps, buffer = divmod(cursor.buffer + steps, self._buffers)
-        return Cursor(lang.cast(buffer, lang.int32), cursor.lap ^ lang.cast(laps % 2, lang.int32))
+        return PipelineState(lang.cast(buffer, lang.int32), cursor.phase ^ lang.cast(laps % 2, lang.int32))
 
-    def acquire(self, cursor: Cursor, nap: int = 0) -> lang.MBarrier:
+    def acquire(self, cursor: PipelineState, nap: int = 0) -> lang.MBarrier:
         """Waits for a buffer to be empty, and returns the barrier that each producer arrives at once it is full.
 
         With `nap`, it sleeps for so many nanoseconds at a time.
         """
         if nap:
-            self._empty[cursor.buffer]._doze(cursor.lap ^ 1, nap)
+            self._empty[cursor.buffer]._doze(cursor.phase ^ 1, nap)
         else:
-            self._empty[cursor.buffer].wait(cursor.lap ^ 1)
+            self._empty[cursor.buffer].wait(cursor.phase ^ 1)
         return self._full[cursor.buffer]
 
-    def wait(self, cursor: Cursor) -> None:
+    def wait(self, cursor: PipelineState) -> None:
         """Waits for a buffer to be full."""
-        self._full[cursor.buffer].wait(cursor.lap)
+        self._full[cursor.buffer].wait(cursor.phase)
 
     @lang.function
     def release(self, buffer: Index, thread: lang.Value) -> None:

@@ -31,7 +31,7 @@ class Reader(abc.ABC):
         return Operand(self.dtype, self.k_major)
 
     def locate(self, batch: Sequence[Index], outer: Index, k: Index) -> Any:
-        """What the other methods take as `spot`. Work that is the same for all steps belongs here."""
+        """What the other methods take as `spot`. MainloopParams that is the same for all steps belongs here."""
         return tuple(batch), outer, k
 
     def read(self, spot: Any, k: Index, lanes: int) -> Any:

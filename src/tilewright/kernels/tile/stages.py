@@ -4,12 +4,12 @@ import copy
 from typing import Any
 
 from tilewright import lang
-from tilewright.kernels.tile.geometry import Sheet, ceil_div
+from tilewright.kernels.tile.geometry import OperandTile, ceil_div
 from tilewright.kernels.tile.layouts import CHUNK_BYTES, Layout
 from tilewright.lang.values import Index
 
 
-def buffer_bytes(layout: Layout, sheet: Sheet) -> int:
+def buffer_bytes(layout: Layout, sheet: OperandTile) -> int:
     """The distance from one buffer of a stage to the next."""
     alignment = layout.alignment(sheet)
     return int(ceil_div(layout.size(sheet) * sheet.dtype.itemsize, alignment) * alignment)
@@ -21,7 +21,7 @@ class Stage:
     _origin: tuple[Index, Index] = 0, 0
     _constant = 0
 
-    def __init__(self, layout: Layout, sheet: Sheet, buffers: int) -> None:
+    def __init__(self, layout: Layout, sheet: OperandTile, buffers: int) -> None:
         self.layout, self.sheet = layout, sheet
         size = buffer_bytes(layout, sheet) // sheet.dtype.itemsize
         self._elements = lang.shared(sheet.dtype, (buffers, size), alignment=layout.alignment(sheet))

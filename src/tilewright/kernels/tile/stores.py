@@ -8,12 +8,12 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
 from tilewright.kernels.common import divide
-from tilewright.kernels.gemm.epilogue import Finisher
+from tilewright.kernels.gemm.epilogue import Epilogue
 from tilewright.kernels.tile.component import Component
 from tilewright.kernels.tile.fragments import Fragments
-from tilewright.kernels.tile.geometry import Place, Sheet
+from tilewright.kernels.tile.geometry import OperandTile, WorkTile
 from tilewright.kernels.tile.layouts import CHUNK_BYTES, SwizzledLayout
-from tilewright.kernels.tile.mma.base import WARP_ROWS, Tile
+from tilewright.kernels.tile.mma.base import WARP_ROWS, TiledMma
 from tilewright.kernels.tile.readers import pieces_inside
 from tilewright.kernels.tile.stages import Stage
 from tilewright.lang.threads import WARP_SIZE
@@ -41,7 +41,7 @@ class DirectStore(Component):
         """Of shared memory."""
         return 0
 
-    def refusal(self, tile: Tile, columns: int, dtypes: Sequence[DType]) -> str | None:
+    def refusal(self, tile: TiledMma, columns: int, dtypes: Sequence[DType]) -> str | None:
         """Why it cannot store output tiles of that width, or None."""
         return None
 
@@ -58,7 +58,7 @@ class DirectStore(Component):
         return [dataclasses.replace(x, shape=(*x.shape[:-2], end, x.shape[-1])) for x in outputs]
 
     @lang.function
-    def store(self, outputs: Sequence[Any], finisher: Finisher, place: Place, fragments: Fragments, _: Any) -> None:
+    def store(self, outputs: Sequence[Any], finisher: Epilogue, place: WorkTile, fragments: Fragments, _: Any) -> None:
         layout, (rows, columns) = fragments.layout, outputs[0].shape[-2:]
 
         @lang.function
@@ -97,7 +97,7 @@ class StagedStore(DirectStore):
     def bytes_per_warp(self) -> int:
         return _BUFFERS * WARP_ROWS * self.columns * 2
 
-    def refusal(self, tile: Tile, columns: int, dtypes: Sequence[DType]) -> str | None:
+    def refusal(self, tile: TiledMma, columns: int, dtypes: Sequence[DType]) -> str | None:
         if self.columns not in (32, 64):
             return f"columns is {self.columns}; it must be 32 or 64"
         if not tile.asynchronous or columns % self.columns:
@@ -105,11 +105,13 @@ class StagedStore(DirectStore):
         return None if all(x.bits == 16 for x in dtypes) else "it stores only 16-bit outputs"
 
     def buffers(self, warp: Index, warps: int) -> Any:
-        stage = Stage(SwizzledLayout(), Sheet(lang.uint16, WARP_ROWS, self.columns, True), warps * _BUFFERS)
+        stage = Stage(SwizzledLayout(), OperandTile(lang.uint16, WARP_ROWS, self.columns, True), warps * _BUFFERS)
         return stage, lang.Variable(warp * _BUFFERS)
 
     @lang.function
-    def store(self, outputs: Sequence[Any], finisher: Finisher, place: Place, fragments: Fragments, kept: Any) -> None:
+    def store(
+        self, outputs: Sequence[Any], finisher: Epilogue, place: WorkTile, fragments: Fragments, kept: Any
+    ) -> None:
         layout, (stage, turn), stacks, lane = fragments.layout, kept, self.columns // 8, lang.lane_index()
 
         @lang.function
@@ -200,15 +202,15 @@ class Writer:
     """A store at work for one warp. A `paired` output tile is half as wide as the block's."""
 
     def __init__(
-        self, store: DirectStore, outputs: Sequence[Any], finisher: Finisher, width: int, paired: bool, kept: Any
+        self, store: DirectStore, outputs: Sequence[Any], finisher: Epilogue, width: int, paired: bool, kept: Any
     ) -> None:
         self._store, self._outputs, self._finisher = store, outputs, finisher
         self._width, self._paired, self._kept = width, paired, kept
 
-    def prefetch(self, place: Place, thread: Index, threads: int) -> None:
+    def prefetch(self, place: WorkTile, thread: Index, threads: int) -> None:
         self._finisher.prefetch(self._moved(place), self._width, thread, threads)
 
-    def store(self, place: Place, fragments: Fragments) -> None:
+    def store(self, place: WorkTile, fragments: Fragments) -> None:
         fragments = fragments.paired() if self._paired else fragments
         outputs = self._outputs if place.end is None else self._store.cut(self._outputs, place.end)
         self._store.store(outputs, self._finisher, self._moved(place), fragments, self._kept)
@@ -216,7 +218,7 @@ class Writer:
     def drain(self) -> None:
         self._store.drain()
 
-    def _moved(self, place: Place) -> Place:
+    def _moved(self, place: WorkTile) -> WorkTile:
         if self._paired:
             return place._replace(column=place.column // (2 * self._width) * self._width)
         has_parts = len(self._outputs[0].shape) > len(place.batch) + 2

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from tilewright.kernels.common import divide
 from tilewright.kernels.tile.component import Component
-from tilewright.kernels.tile.geometry import Sheet
+from tilewright.kernels.tile.geometry import OperandTile
 from tilewright.kernels.tile.layouts import CHUNK_BYTES, ContiguousLayout, Layout, StridedLayout, SwizzledLayout
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
@@ -20,7 +20,7 @@ _ROWS = StridedLayout(0)
 class Share(NamedTuple):
     """A sheet as it lies in global memory, to be moved by `threads` threads in lines of `lanes`."""
 
-    sheet: Sheet
+    sheet: OperandTile
     lanes: int
     threads: int
 
@@ -56,7 +56,7 @@ class Strategy(Component, abc.ABC):
     def task(self, share: Share, number: Index) -> tuple[Any, Any]:
         """The rows and columns from a thread's first line to another of its lines."""
 
-    def share(self, sheet: Sheet, threads: int) -> Share:
+    def share(self, sheet: OperandTile, threads: int) -> Share:
         return Share(sheet, max(self.line_bytes // sheet.dtype.itemsize, 1), threads)
 
     def tasks(self, share: Share) -> int:
@@ -75,7 +75,7 @@ class Strategy(Component, abc.ABC):
         return self.layout.refusal(sheet)
 
 
-def _unless_nested(layout: Layout, sheet: Sheet, *steps: int) -> str | None:
+def _unless_nested(layout: Layout, sheet: OperandTile, *steps: int) -> str | None:
     """A job and a task add up only if neither carries into the other's digits."""
     for step in steps:
         if period := next((x for x in layout.periods(sheet) if x % step and step % x), None):
@@ -188,7 +188,7 @@ class AsyncCooperative(Strategy):
     kind = "async"
     layout: Layout = StridedLayout()
 
-    def share(self, sheet: Sheet, threads: int) -> Share:
+    def share(self, sheet: OperandTile, threads: int) -> Share:
         share = super().share(sheet, threads)
         return share._replace(lanes=max(min(share.lanes, (sheet.columns & -sheet.columns) // WARP_SIZE), 1))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright import lang
 from tilewright.kernels.common import divide
-from tilewright.kernels.tile.geometry import Sheet
+from tilewright.kernels.tile.geometry import OperandTile
 from tilewright.kernels.tile.layouts import GROUP_ROWS, SwizzledLayout
 from tilewright.kernels.tile.strategies import Share, Strategy
 from tilewright.lang.values import Index
@@ -28,7 +28,7 @@ class Tma(Strategy):
     l2_promotion: str = "256B"
     _pieces: int = 1  # of the rows, at the least
 
-    def share(self, sheet: Sheet, threads: int) -> Share:
+    def share(self, sheet: OperandTile, threads: int) -> Share:
         return Share(sheet, sheet.rows // max(self.multicast, self._pieces, -(-sheet.rows // MAX_BOX)), self.multicast)
 
     def tasks(self, share: Share) -> int:
@@ -52,7 +52,7 @@ class Tma(Strategy):
             return f"{share.sheet.rows} rows cannot be cut into boxes of whole groups of {GROUP_ROWS} for each block"
         return self.layout.refusal(share.sheet)
 
-    def map_spec(self, sheet: Sheet, rank: int) -> MapSpec:
+    def map_spec(self, sheet: OperandTile, rank: int) -> MapSpec:
         """The tensor map that the reader must have. Tensor cores would truncate float32, so the copy rounds it."""
         box = (1,) * (rank - 2) + (self.share(sheet, 1).lanes, self.layout.tile(sheet)[1])
         data_type = "tfloat32" if sheet.dtype is lang.float32 else ""

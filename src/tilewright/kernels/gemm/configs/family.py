@@ -41,11 +41,11 @@ class Family(ComposedGemm):
         return reason
 
     @functools.cached_property
-    def _misfit(self) -> str | None:
+    def _incompatibility(self) -> str | None:
         """Our components fit unless they pair, transpose or load along an odd M. A search has no time to ask."""
         transposes = any(not x.k_major and x.dtype.bits != 16 for x in self.operands)
         narrow = not self.operands[self.swapped].k_major and self.block[self.swapped] % 32
-        return super()._misfit if self.gated or transposes or narrow else None
+        return super()._incompatibility if self.gated or transposes or narrow else None
 
     def refusal(self, args: GemmArguments) -> str | None:
         return "its order of summation is not the batch-invariant one" if self._varies else super().refusal(args)

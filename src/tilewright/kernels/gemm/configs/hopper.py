@@ -109,7 +109,7 @@ def _composed(
     else:
         store = StagedStore(columns=columns) if any_out else TmaStore(columns=columns)
     room = _ROOM_WITH_LOADS if by_threads in (a, b) else _ROOM // 2 - 1024 if shallow else _ROOM
-    room -= store.bytes_per_warp * WARPS * tile.warpgroups * mainloop.teams
+    room -= store.bytes_per_warp * WARPS * tile.warpgroups * mainloop.consumers
     # Multiprocessors get unequal shares of the memory's speed, which handing out streamed tiles one by one evens out.
     schedule = SplitK if split else TilePerBlock if n <= 32 and not shallow else Persistent
     composition = Composition(

@@ -81,11 +81,11 @@ class HopperScaledGemm(ScaledGemm):
         return super().refusal(args)
 
     @functools.cached_property
-    def _misfit(self) -> str | None:
+    def _incompatibility(self) -> str | None:
         for name, coding in zip("ba" if self.swapped else "ab", self.codings, strict=True):
             if coding.block and coding.block[1] % DEPTH_BYTES:
                 return f"{name}'s blocks of {coding.block[1]} along K are not a multiple of {DEPTH_BYTES}"
-        return super()._misfit
+        return super()._incompatibility
 
     @functools.cached_property
     def _model(self) -> costs.Model:

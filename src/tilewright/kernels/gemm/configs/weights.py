@@ -96,10 +96,10 @@ class HopperWeightsGemm(ScaledGemm):
         return WeightsModel(self.composition, self.operands, self.swapped, group, options.batch_invariant)
 
     @functools.cached_property
-    def _misfit(self) -> str | None:
+    def _incompatibility(self) -> str | None:
         if (block := self.codings[0].block) and block[1] % SMALLEST_GROUP:
             return f"the weights' blocks are {block[1]} long in K, which is not a multiple of {SMALLEST_GROUP}"
-        return super()._misfit
+        return super()._incompatibility
 
 
 @functools.cache

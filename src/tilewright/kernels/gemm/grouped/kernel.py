@@ -102,9 +102,9 @@ class GroupedGemm(ComposedGemm):
 
     def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
         composition, outputs = super()._bound(auxiliaries), tuple(auxiliaries[name] for name in self._out_names)
-        band, early, store = composition.schedule.band, composition.mainloop.starts_early, composition.store
+        band, early, store = composition.schedule.band, composition.mainloop.handles_pdl, composition.store
         ends, scales = auxiliaries["ends"], auxiliaries.get("out_scales")
-        schedule = Grouped(band, ends=ends, outputs=outputs, scales=scales, starts_early=early)
+        schedule = Grouped(band, ends=ends, outputs=outputs, scales=scales, handles_pdl=early)
         store = dataclasses.replace(store, _tensors=outputs) if isinstance(store, TmaStore) else store
         return dataclasses.replace(composition, schedule=schedule, store=store)
 

@@ -7,15 +7,15 @@ from typing import Any
 from tilewright import lang
 from tilewright.kernels.common import divide
 from tilewright.kernels.gemm.grouped.groups import Groups
-from tilewright.kernels.gemm.schedulers import TilePerBlock, Walk
-from tilewright.kernels.tile.geometry import BlockShape, Place, Problem, ceil_div
+from tilewright.kernels.gemm.schedulers import TilePerBlock, TileScheduler
+from tilewright.kernels.tile.geometry import BlockShape, Problem, WorkTile, ceil_div
 from tilewright.kernels.tile.layouts import CHUNK_BYTES
 from tilewright.lang.flow import Range
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, multiple_of, where
 
 
-class GroupedWalk(Walk):
+class GroupedTileScheduler(TileScheduler):
     """Takes the groups in turn, so that the tiles in flight share few weights. A group's tiles start at its first row.
 
     They snake down one column and up the next, and a cluster takes consecutive ones. So an odd number of rows of tiles
@@ -35,7 +35,7 @@ class GroupedWalk(Walk):
         return lang.loop(start, count, every * clusters, unroll=1).known_to_fit()
 
     @lang.function
-    def place(self, tile: Index) -> Place:
+    def place(self, tile: Index) -> WorkTile:
         group, band_rows, cluster = self.groups.find(tile), self._band * self._cluster, self._cluster
         top, first = 0, (tile - group.before) * cluster
         if first >= band_rows * self._columns:  # the tensor cores may be waiting, and a division is slow
@@ -47,11 +47,11 @@ class GroupedWalk(Walk):
         column, down = divide(first + rank, height)
         row = group.start + (top + where(column % 2 == 0, down, height - 1 - down)) * self._block.m
         if cluster == 1:
-            return Place((group.number,), row, column * self._block.n, end=group.end)
+            return WorkTile((group.number,), row, column * self._block.n, end=group.end)
         alone = (down < rank) | (down - rank + cluster > height)
         spare = column >= self._columns  # it only fills up the group's last cluster
         column, end = where(spare, 0, column), where(spare, group.start, group.end)
-        return Place((group.number,), row, column * self._block.n, end=end, alone=alone)
+        return WorkTile((group.number,), row, column * self._block.n, end=end, alone=alone)
 
     def _tiles_of(self, size: Index) -> Any:
         return ceil_div(ceil_div(size, self._block.m) * self._columns, self._cluster)
@@ -61,22 +61,22 @@ class GroupedWalk(Walk):
 class Grouped(TilePerBlock):
     """Product `g` of the batch has the rows from `ends[g - 1]` to `ends[g]`. The rest of `outputs` becomes zero.
 
-    It is made inside a kernel. `starts_early` is the mainloop's, which then synchronizes before it asks for tiles.
+    It is made inside a kernel. `handles_pdl` is the mainloop's, which then synchronizes before it asks for tiles.
     """
 
     ends: lang.Tensor
     outputs: tuple[lang.Tensor, ...]
     scales: lang.Tensor | None  # of a quantized output, which are 1 for zeros
-    starts_early: bool
+    handles_pdl: bool
 
     @lang.function
-    def walk(self, problem: Problem, block: BlockShape, may_overlap: Any) -> Walk:
-        walk = GroupedWalk(problem, block, self.band, self.ends)
+    def walk(self, problem: Problem, block: BlockShape, may_overlap: Any) -> TileScheduler:
+        walk = GroupedTileScheduler(problem, block, self.band, self.ends)
         width = 1 if lang.block_size() % WARP_SIZE else WARP_SIZE
-        busy = int(self.starts_early)  # the first warp, which sets up the barriers meanwhile
+        busy = int(self.handles_pdl)  # the first warp, which sets up the barriers meanwhile
         warp, lane = divide(lang.thread_index() - busy * width, width)
         if warp >= 0:
-            if self.starts_early:
+            if self.handles_pdl:
                 lang.wait_for_previous_kernel()
             end, warps = walk.groups.survey(warp == 0), lang.block_size() // width - busy
             first, every = end + lang.block_index() * warps + warp, lang.grid_size() * warps
@@ -85,7 +85,7 @@ class Grouped(TilePerBlock):
                     _fill(out[0, row], 0, lane, width)
                 if self.scales is not None:
                     _fill(self.scales[0, row], 1, lane, width)
-        if not self.starts_early:
+        if not self.handles_pdl:
             lang.sync_block()
         return walk
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from tilewright import lang
 from tilewright.kernels.common import pinned
-from tilewright.kernels.gemm.work import Product, Work
+from tilewright.kernels.gemm.work import MainloopParams, Product
 from tilewright.kernels.tile.component import Component
-from tilewright.kernels.tile.loaders import Feed
-from tilewright.kernels.tile.mma.base import Tile
+from tilewright.kernels.tile.loaders import TileIterator
+from tilewright.kernels.tile.mma.base import TiledMma
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.trace import current
 from tilewright.lang.values import Index, where
@@ -24,25 +24,25 @@ class Mainloop(Component, abc.ABC):
 
     kinds: ClassVar[tuple[str, ...]]
     holds_loads: ClassVar[bool] = False  # a whole sheet's synchronous loads are in registers at once
-    starts_early: ClassVar[bool] = False  # it waits for the previous kernel itself
+    handles_pdl: ClassVar[bool] = False  # it waits for the previous kernel itself
 
     stages: int
 
-    def threads(self, tile: Tile) -> int:
+    def threads(self, tile: TiledMma) -> int:
         """Of a block."""
         return tile.threads
 
-    def loading_threads(self, tile: Tile) -> int:
+    def loading_threads(self, tile: TiledMma) -> int:
         return tile.threads
 
-    def multiplying_warps(self, tile: Tile) -> int:
+    def multiplying_warps(self, tile: TiledMma) -> int:
         return -(-tile.threads // WARP_SIZE)
 
-    def refusal(self, tile: Tile) -> str | None:
+    def refusal(self, tile: TiledMma) -> str | None:
         return None
 
     @abc.abstractmethod
-    def run(self, work: Work) -> None:
+    def run(self, work: MainloopParams) -> None:
         """Computes and stores all the block's tiles."""
 
 
@@ -53,7 +53,7 @@ class Lockstep(Mainloop):
     kinds: ClassVar[tuple[str, ...]] = ("sync", "async")
 
     @lang.function
-    def run(self, work: Work) -> None:
+    def run(self, work: MainloopParams) -> None:
         warp, thread = (lang.warp_index(), lang.thread_index()) if work.tile.threads > 1 else (0, 0)
         writer = work.writer(warp, self.multiplying_warps(work.tile))
         for number in work.walk.tiles():
@@ -64,11 +64,11 @@ class Lockstep(Mainloop):
         writer.drain()
 
     @abc.abstractmethod
-    def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
+    def steps(self, work: MainloopParams, feeds: list[TileIterator], product: Product) -> None:
         """Multiplies `work.walk.steps` steps."""
 
 
-def _publish(work: Work, pending: int = 0) -> None:
+def _publish(work: MainloopParams, pending: int = 0) -> None:
     """Makes what has been loaded visible to the whole block, but for the last `pending` groups of cp.async."""
     if work.uses("async"):
         lang.cp_async_commit()
@@ -85,7 +85,7 @@ class SingleStage(Lockstep):
     stages: int = dataclasses.field(default=1, init=False)
 
     @lang.function
-    def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
+    def steps(self, work: MainloopParams, feeds: list[TileIterator], product: Product) -> None:
         for step in lang.loop(work.walk.steps, unroll=1):
             for feed in feeds:
                 feed.fill(0, product.k(step))
@@ -103,7 +103,7 @@ class DoubleBuffered(Lockstep):
     stages: int = dataclasses.field(default=2, init=False)
 
     @lang.function
-    def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
+    def steps(self, work: MainloopParams, feeds: list[TileIterator], product: Product) -> None:
         for feed in feeds:
             feed.fill(0, product.k(0))
         _publish(work)
@@ -124,11 +124,11 @@ class Multistage(Lockstep):
     kinds = ("async",)
     stages: int = 3
 
-    def refusal(self, tile: Tile) -> str | None:
+    def refusal(self, tile: TiledMma) -> str | None:
         return None if self.stages >= 2 else f"it needs at least 2 stages, not {self.stages}"
 
     @lang.function
-    def steps(self, work: Work, feeds: list[Feed], product: Product) -> None:
+    def steps(self, work: MainloopParams, feeds: list[TileIterator], product: Product) -> None:
         if work.block.m * work.block.n <= _FEW_SUMS * work.tile.threads:
             current().resident_blocks = 1  # or the compiler spills fragments to fit in one more block
         ahead = self.stages - 1
@@ -149,7 +149,9 @@ class Multistage(Lockstep):
         _publish(work)
 
 
-def _step(work: Work, product: Product, step: Index, buffers: Any, copies: Any, primed: Any, pending: int) -> Any:
+def _step(
+    work: MainloopParams, product: Product, step: Index, buffers: Any, copies: Any, primed: Any, pending: int
+) -> Any:
     """Multiplies one buffer and publishes the next. A tile that reads ahead has its last products hide the barrier."""
     read: list[Any] = []
 
@@ -164,7 +166,7 @@ def _step(work: Work, product: Product, step: Index, buffers: Any, copies: Any, 
     return read[0]
 
 
-def _start_some(feeds: list[Feed], buffer: Index, k: Index, number: int, count: int) -> None:
+def _start_some(feeds: list[TileIterator], buffer: Index, k: Index, number: int, count: int) -> None:
     """Copies queue with the tile's reads of shared memory, so a burst of them would starve the tensor cores."""
     for feed in feeds:
         feed.start(buffer, k, slice(number, None, count))

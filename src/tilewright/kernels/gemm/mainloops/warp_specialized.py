@@ -8,11 +8,11 @@ from tilewright import lang
 from tilewright.base.errors import CompileError
 from tilewright.kernels.common import pinned
 from tilewright.kernels.gemm.mainloops.lockstep import Mainloop
-from tilewright.kernels.gemm.work import Product, Work
-from tilewright.kernels.tile.geometry import Place
-from tilewright.kernels.tile.mma.base import Tile
+from tilewright.kernels.gemm.work import MainloopParams, Product
+from tilewright.kernels.tile.geometry import WorkTile
+from tilewright.kernels.tile.mma.base import TiledMma
 from tilewright.kernels.tile.mma.wgmma import WARPS
-from tilewright.kernels.tile.pipeline import Cursor, Pipeline
+from tilewright.kernels.tile.pipeline import Pipeline, PipelineState
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, where
@@ -27,18 +27,18 @@ _ELECT = "{.reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p;}"
 
 
 class _Turns:
-    """Lets teams multiply one after another, a whole output tile each. One team never waits."""
+    """Lets consumers multiply one after another, a whole output tile each. One team never waits."""
 
-    def __init__(self, teams: int, pipeline: Pipeline) -> None:
-        self._teams, self._pipeline = teams, pipeline
-        if teams > 1:
-            self._barriers, self._rounds = lang.mbarriers(teams), lang.Variable(0)
+    def __init__(self, consumers: int, pipeline: Pipeline) -> None:
+        self._teams, self._pipeline = consumers, pipeline
+        if consumers > 1:
+            self._barriers, self._rounds = lang.mbarriers(consumers), lang.Variable(0)
 
     def initialize(self) -> None:
         for team in range(self._teams if self._teams > 1 else 0):
             self._barriers[team].init(1)
 
-    def take(self, team: Index, cursor: Cursor, steps: Index) -> Cursor:
+    def take(self, team: Index, cursor: PipelineState, steps: Index) -> PipelineState:
         """Comes before a tile's first product, and returns where its steps start in the pipeline."""
         if self._teams == 1:
             return cursor
@@ -59,32 +59,32 @@ class Cooperative(Mainloop):
     """The tile's one or two warpgroups share each output tile."""
 
     kinds = ("tma", *_BY_THREADS)
-    starts_early = True
-    teams: ClassVar[int] = 1
+    handles_pdl = True
+    consumers: ClassVar[int] = 1
 
     stages: int = 4
 
-    def threads(self, tile: Tile) -> int:
-        return WARPGROUP_SIZE + self.teams * tile.threads
+    def threads(self, tile: TiledMma) -> int:
+        return WARPGROUP_SIZE + self.consumers * tile.threads
 
-    def loading_threads(self, tile: Tile) -> int:
+    def loading_threads(self, tile: TiledMma) -> int:
         return WARPGROUP_SIZE
 
-    def multiplying_warps(self, tile: Tile) -> int:
-        return self.teams * super().multiplying_warps(tile)
+    def multiplying_warps(self, tile: TiledMma) -> int:
+        return self.consumers * super().multiplying_warps(tile)
 
-    def refusal(self, tile: Tile) -> str | None:
+    def refusal(self, tile: TiledMma) -> str | None:
         if not tile.asynchronous or self.multiplying_warps(tile) > 2 * WARPS:
-            return f"it needs a wgmma tile of {'one warpgroup' if self.teams > 1 else 'one or two warpgroups'}"
+            return f"it needs a wgmma tile of {'one warpgroup' if self.consumers > 1 else 'one or two warpgroups'}"
         return None if self.stages >= 2 else f"it needs at least 2 stages, not {self.stages}"
 
     @lang.function
-    def run(self, work: Work) -> None:
-        if work.sides and (self.teams > 1 or work.uses(*_BY_THREADS)):
+    def run(self, work: MainloopParams) -> None:
+        if work.sides and (self.consumers > 1 or work.uses(*_BY_THREADS)):
             raise CompileError("scales in shared memory need the mainloop Cooperative, and Tma for both operands")
         producers = work.uses("tma") + WARPS * work.uses(*_BY_THREADS) + bool(work.sides)
         pipeline = Pipeline(self.stages, producers, work.tile.threads // _releasers(work))
-        turns = _Turns(self.teams, pipeline)
+        turns = _Turns(self.consumers, pipeline)
         # The shuffle tells the compiler that a warp agrees, so descriptors stay in uniform registers.
         warp = lang.shuffle(lang.warp_index(), 0) - WARPS
         if lang.thread_index() == 0:
@@ -118,11 +118,11 @@ class Cooperative(Mainloop):
             _leave_together()
 
     @lang.function
-    def _consume(self, work: Work, pipeline: Pipeline, turns: _Turns, warp: Index) -> None:
+    def _consume(self, work: MainloopParams, pipeline: Pipeline, turns: _Turns, warp: Index) -> None:
         writer, steps = work.writer(warp, self.multiplying_warps(work.tile)), work.walk.steps
-        team, warp = divmod(warp, WARPS) if self.teams > 1 else (0, warp)
-        thread, cursor = lang.thread_index() % WARPGROUP_SIZE, Cursor()
-        for number in work.walk.tiles(team, self.teams):
+        team, warp = divmod(warp, WARPS) if self.consumers > 1 else (0, warp)
+        thread, cursor = lang.thread_index() % WARPGROUP_SIZE, PipelineState()
+        for number in work.walk.tiles(team, self.consumers):
             place = work.walk.place(number)
             writer.prefetch(place, thread, WARPGROUP_SIZE)
             product, cursor = Product(work, place, warp), turns.take(team, cursor, steps)
@@ -156,11 +156,11 @@ class Cooperative(Mainloop):
 class PingPong(Cooperative):
     """Two warpgroups take whole output tiles by turns, so that one's epilogue runs beside the other's products."""
 
-    teams = 2
+    consumers = 2
 
 
 @lang.function
-def _settled_steps(work: Work, pipeline: Pipeline, product: Product, cursor: Cursor) -> Cursor:
+def _settled_steps(work: MainloopParams, pipeline: Pipeline, product: Product, cursor: PipelineState) -> PipelineState:
     """A tile's steps, each of which is done with its buffer when it ends. It returns the cursor after them."""
     steps, thread = work.walk.steps, pinned(lang.thread_index() % _releasers(work))
     # This holds a buffer for longer, which pays only where the tensor cores set the pace.
@@ -179,14 +179,14 @@ def _settled_steps(work: Work, pipeline: Pipeline, product: Product, cursor: Cur
 
 
 @lang.function
-def _wait_if(pipeline: Pipeline, cursor: Cursor, condition: Any, *_: int) -> None:
+def _wait_if(pipeline: Pipeline, cursor: PipelineState, condition: Any, *_: int) -> None:
     if condition:
         pipeline.wait(cursor)
 
 
 @lang.function
-def _produce(work: Work, pipeline: Pipeline) -> None:
-    thread, cursor = lang.thread_index(), Cursor()
+def _produce(work: MainloopParams, pipeline: Pipeline) -> None:
+    thread, cursor = lang.thread_index(), PipelineState()
     nbytes = sum(loader.nbytes for loader in (work.a, work.b) if loader.strategy.kind == "tma")
     for number in work.walk.tiles():
         place = work.walk.place(number)
@@ -212,14 +212,14 @@ def _produce(work: Work, pipeline: Pipeline) -> None:
 
 
 @lang.function
-def _produce_sides(work: Work, pipeline: Pipeline, warp: Index, warps: int) -> None:
+def _produce_sides(work: MainloopParams, pipeline: Pipeline, warp: Index, warps: int) -> None:
     """The spare warps take the steps by turns, so each has several steps' time for its loads.
 
     They share schedulers with the promotions, so what they do in a step is kept short. With more of them than buffers,
     one could take a barrier's phase for that of two laps before.
     """
     if warp < warps:
-        step, steps, cursor, lane = warp, work.walk.steps, Cursor(warp, 0), lang.lane_index()
+        step, steps, cursor, lane = warp, work.walk.steps, PipelineState(warp, 0), lang.lane_index()
         nap = _NAP * (work.tile.threads > WARPGROUP_SIZE)
         for number in work.walk.tiles():
             place = work.walk.place(number)
@@ -237,19 +237,19 @@ def _produce_sides(work: Work, pipeline: Pipeline, warp: Index, warps: int) -> N
             step -= steps
 
 
-def _is_idle(work: Work, place: Place, warp: Index) -> Any:
+def _is_idle(work: MainloopParams, place: WorkTile, warp: Index) -> Any:
     """Whether the rows of this one of two warpgroups all lie past the end of the tile's group."""
     if place.end is None or work.tile.threads == WARPGROUP_SIZE:
         return False
     return place.row + warp // WARPS * (work.block.m * WARPGROUP_SIZE // work.tile.threads) >= place.end
 
 
-def _releasers(work: Work) -> int:
+def _releasers(work: MainloopParams) -> int:
     """How many threads release a buffer together. Each warp reads a side for itself."""
     return WARP_SIZE if work.sides else WARPGROUP_SIZE
 
 
-def _release(work: Work, pipeline: Pipeline, buffer: Index, thread: lang.Value) -> None:
+def _release(work: MainloopParams, pipeline: Pipeline, buffer: Index, thread: lang.Value) -> None:
     if work.sides:
         lang.sync_warp()
     pipeline.release(buffer, thread)

@@ -87,7 +87,7 @@ class ScaledGemm(Family):
         return unpacks or (coding.block is not None and not self._scales_sums)
 
     @functools.cached_property
-    def _misfit(self) -> str | None:
+    def _incompatibility(self) -> str | None:
         composition = self.composition
         for role, (strategy, coding) in enumerate(zip((composition.a, composition.b), self.codings, strict=True)):
             name, depth = "ab"[role ^ self.swapped], composition.block[2]
@@ -98,7 +98,7 @@ class ScaledGemm(Family):
             spans = getattr(composition.accumulator, "spans_blocks", False)
             if self._scales_sums and coding.block and coding.block[1] % depth and not spans:
                 return f"a step of {depth} would span two of {name}'s blocks of {coding.block[1]} along K"
-        return ComposedGemm._misfit.func(self)  # type: ignore[attr-defined, no-any-return]
+        return ComposedGemm._incompatibility.func(self)  # type: ignore[attr-defined, no-any-return]
 
     def _trace_key(self) -> Hashable:
         return super()._trace_key(), self.codings

@@ -9,12 +9,12 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
 from tilewright.kernels.common import divide, pinned
-from tilewright.kernels.gemm.accumulators import PlainAccumulator, ScaledAccumulator, Team
-from tilewright.kernels.gemm.quantized.scale_loads import Side
+from tilewright.kernels.gemm.accumulators import PlainAccumulator, ScaledAccumulator, WarpMma
+from tilewright.kernels.gemm.quantized.scale_loads import ScaleLoad
 from tilewright.kernels.gemm.quantized.scales import Scales
 from tilewright.kernels.gemm.quantized.staged_scales import StagedScales
 from tilewright.kernels.tile.fragments import FragmentLayout
-from tilewright.kernels.tile.geometry import BlockShape, Place
+from tilewright.kernels.tile.geometry import BlockShape, WorkTile
 from tilewright.kernels.tile.layouts import CHUNK_BYTES
 from tilewright.kernels.tile.mma.base import DEPTH_BYTES, WARP_ROWS, Step
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile, descriptor_of, nbytes_to
@@ -58,7 +58,7 @@ class PiecewiseAccumulator(ScaledAccumulator):
         self,
         layout: FragmentLayout,
         dtype: DType,
-        place: Place,
+        place: WorkTile,
         initial: int | None,
         *,
         a: StagedScales | None = None,
@@ -86,14 +86,14 @@ class PiecewiseAccumulator(ScaledAccumulator):
     @classmethod
     def bound(
         cls, a: Scales | None, b: Scales | None, block: BlockShape, stages: int
-    ) -> tuple[Callable[..., PlainAccumulator], tuple[Side, ...]]:
+    ) -> tuple[Callable[..., PlainAccumulator], tuple[ScaleLoad, ...]]:
         if (depth := piece_depth(block.k, *(x.block for x in (a, b) if x))) % DEPTH_BYTES:
             raise CompileError(f"a block of scales must be a multiple of {DEPTH_BYTES} along K")
         first, second = (StagedScales(x, i == 1, block, depth, stages) if x else None for i, x in enumerate((a, b)))
         factory = functools.partial(cls, a=first, b=second, step_depth=block.k, depth=depth)
         return factory, tuple(x for x in (first, second) if x)
 
-    def take(self, team: Team, step: Step, release: Callable[[], None]) -> None:
+    def take(self, team: WarpMma, step: Step, release: Callable[[], None]) -> None:
         pieces, ahead = self._pieces, self._ahead
         self.finish()  # first, or the compiler waits for the products that have been started
         tile = cast(WgmmaTile, team.tile)

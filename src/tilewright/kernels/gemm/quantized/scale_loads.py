@@ -3,15 +3,15 @@
 import abc
 from typing import Any
 
-from tilewright.kernels.tile.geometry import Place
+from tilewright.kernels.tile.geometry import WorkTile
 from tilewright.lang.values import Index
 
 
-class Side(abc.ABC):
+class ScaleLoad(abc.ABC):
     """It has a buffer for each of the stages'. One of the producer's spare warps fills a step's."""
 
     @abc.abstractmethod
-    def locate(self, place: Place, lane: Index) -> Any:
+    def locate(self, place: WorkTile, lane: Index) -> Any:
         """Works out what all the steps of a tile share."""
 
     @abc.abstractmethod

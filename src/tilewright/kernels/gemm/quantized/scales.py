@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tilewright import lang
 from tilewright.kernels.common import divide, pinned
-from tilewright.kernels.tile.geometry import Place
+from tilewright.kernels.tile.geometry import WorkTile
 from tilewright.kernels.tile.readers import read_line, require_scales
 from tilewright.lang.math import minimum
 from tilewright.lang.values import Index, where
@@ -26,7 +26,7 @@ class Scales:
         require_scales(tensor, block)
         self.tensor, self.block, self.zero_points = tensor, block, zero_points
 
-    def batch(self, place: Place) -> Sequence[Index]:
+    def batch(self, place: WorkTile) -> Sequence[Index]:
         """Which matrix of scales serves an output tile."""
         return place.batch
 
@@ -36,18 +36,18 @@ class Scales:
         paired._halves = width // 2, half
         return paired
 
-    def index(self, place: Place, outer: Index, k: Index) -> tuple[Any, ...]:
+    def index(self, place: WorkTile, outer: Index, k: Index) -> tuple[Any, ...]:
         """Where an element's scale is. Outside the operand, it may be outside the tensor."""
         if self._halves is not None:
             (piece, within), (width, half) = divide(outer, self._halves[0]), self._halves
             outer = piece // 2 * width + within + piece % 2 * half
         return *self.batch(place), divide(outer, self.block[0])[0], divide(k, self.block[1])[0]
 
-    def of(self, place: Place, outer: Index, k: Index) -> lang.Value:
+    def of(self, place: WorkTile, outer: Index, k: Index) -> lang.Value:
         """The scale of one element, or zero outside the operand."""
         return read_line(self.tensor, self.index(place, outer, k), 1).to(lang.float32)
 
-    def row(self, place: Place, outer: Index) -> Callable[[Index], lang.Value]:
+    def row(self, place: WorkTile, outer: Index) -> Callable[[Index], lang.Value]:
         """`of` as a function of K, but with the last row's scales past the outer axis. Each load takes only an add.
 
         The compiler would work each address out anew, and its wide multiplies hold up the promotions beside them.

@@ -5,9 +5,9 @@ from typing import Any
 
 from tilewright import lang
 from tilewright.kernels.common import divide
-from tilewright.kernels.gemm.quantized.scale_loads import Side
+from tilewright.kernels.gemm.quantized.scale_loads import ScaleLoad
 from tilewright.kernels.gemm.quantized.scales import Scales
-from tilewright.kernels.tile.geometry import BlockShape, Place
+from tilewright.kernels.tile.geometry import BlockShape, WorkTile
 from tilewright.lang.math import minimum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
@@ -15,7 +15,7 @@ from tilewright.lang.values import Index
 _MOST_LOADS = 8  # that a lane has in flight
 
 
-class StagedScales(Side):
+class StagedScales(ScaleLoad):
     """An operand's scales in float32. A *cell* has one, for `depth` of a step and `grain` of a tile's rows or columns.
 
     A tile must start on a multiple of `grain`, and so must the second half of a gated operand.
@@ -28,7 +28,7 @@ class StagedScales(Side):
         self._count = block.k // depth * self._across
         self._cells = lang.shared(lang.float32, (stages, self._count), alignment=8)
 
-    def locate(self, place: Place, lane: Index) -> Any:
+    def locate(self, place: WorkTile, lane: Index) -> Any:
         if self._count > _MOST_LOADS * WARP_SIZE:
             return place
         firsts, last = range(0, self._count, WARP_SIZE), self._count - 1
@@ -57,11 +57,11 @@ class StagedScales(Side):
         """Neighboring cells, `k` into the step."""
         return self._cells.load((buffer, k // self._depth * self._across + cell), lanes)
 
-    def _scale(self, place: Place, k: Index, cell: Index) -> lang.Value:
+    def _scale(self, place: WorkTile, k: Index, cell: Index) -> lang.Value:
         outer, within = self._position(place, cell)
         return self._scales.of(place, outer, k + within)
 
-    def _position(self, place: Place, cell: Index) -> tuple[Index, Index]:
+    def _position(self, place: WorkTile, cell: Index) -> tuple[Index, Index]:
         """A cell's first row or column in the operand, and where in a step it starts."""
         piece, within = divide(cell, self._across) if self._count > self._across else (0, cell)
         return (place.column if self._is_b else place.row) + within * self.grain, piece * self._depth

@@ -8,11 +8,11 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.kernels.common import divide
-from tilewright.kernels.gemm.epilogue import Finisher
+from tilewright.kernels.gemm.epilogue import Epilogue
 from tilewright.kernels.quantize.rounding import narrowed, peak_of, reciprocal, scale_for
 from tilewright.kernels.tile.fragments import Fragments
-from tilewright.kernels.tile.geometry import Place
-from tilewright.kernels.tile.mma.base import Tile
+from tilewright.kernels.tile.geometry import WorkTile
+from tilewright.kernels.tile.mma.base import TiledMma
 from tilewright.kernels.tile.stores import DirectStore
 from tilewright.lang import math
 from tilewright.lang.values import Index, where
@@ -34,13 +34,13 @@ class QuantizingStore(DirectStore):
         assert self.format.block is not None
         return self.format.block[1]
 
-    def refusal(self, tile: Tile, columns: int, dtypes: Sequence[DType]) -> str | None:
+    def refusal(self, tile: TiledMma, columns: int, dtypes: Sequence[DType]) -> str | None:
         if not tile.asynchronous or columns % self.width:
             return f"it needs a wgmma tile, and output tiles a multiple of {self.width} wide"
         return None
 
     @lang.function
-    def store(self, outputs: Sequence[Any], finisher: Finisher, place: Place, fragments: Fragments, _: Any) -> None:
+    def store(self, outputs: Sequence[Any], finisher: Epilogue, place: WorkTile, fragments: Fragments, _: Any) -> None:
         (out,), layout, stacks = outputs, fragments.layout, self.width // _STACK_WIDTH
         (rows, columns), seat = out.shape[-2:], divide(lang.lane_index(), _QUAD)[1]
 

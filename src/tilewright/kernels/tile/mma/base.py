@@ -10,7 +10,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.kernels.gemm.arguments import sum_dtype
 from tilewright.kernels.tile.component import Component
 from tilewright.kernels.tile.fragments import FragmentLayout
-from tilewright.kernels.tile.geometry import BlockShape, Sheet
+from tilewright.kernels.tile.geometry import BlockShape, OperandTile
 from tilewright.kernels.tile.layouts import Layout
 from tilewright.kernels.tile.stages import Stage
 from tilewright.lang.values import Index, where
@@ -20,7 +20,7 @@ WARP_ROWS = 16
 
 TENSOR_CORE_DTYPES = (lang.bfloat16, lang.float16, lang.float32, lang.int8, lang.float8_e4m3fn, lang.float8_e5m2)
 
-Staged = tuple[Layout, Sheet]
+Staged = tuple[Layout, OperandTile]
 
 
 class Step(NamedTuple):
@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tile(Component, abc.ABC):
+class TiledMma(Component, abc.ABC):
     """A team of `threads` that multiplies one buffer of each stage. `warp` counts within the team."""
 
     asynchronous: ClassVar[bool] = False  # it reads the stages after `multiply` returns, and can overwrite its sums

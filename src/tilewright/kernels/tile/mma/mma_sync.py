@@ -11,7 +11,7 @@ from tilewright.kernels.tile.component import Component
 from tilewright.kernels.tile.fragments import FragmentLayout
 from tilewright.kernels.tile.geometry import BlockShape
 from tilewright.kernels.tile.layouts import CHUNK_BYTES
-from tilewright.kernels.tile.mma.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, Tile, to_tf32
+from tilewright.kernels.tile.mma.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, TiledMma, to_tf32
 from tilewright.kernels.tile.stages import Stage
 from tilewright.lang.matrices import words
 from tilewright.lang.threads import WARP_SIZE
@@ -44,7 +44,7 @@ class StageReader(Component):
 
 
 @dataclasses.dataclass(frozen=True)
-class MmaTile(Tile):
+class MmaTile(TiledMma):
     """`warps` lie down and across, and take the columns by turns, 16 at a time. float32 is rounded to TF32."""
 
     warps: tuple[int, int] = (2, 2)

@@ -7,12 +7,12 @@ from tilewright.arrays.dtypes import DType
 from tilewright.kernels.common import divide
 from tilewright.kernels.tile.fragments import FragmentLayout
 from tilewright.kernels.tile.geometry import BlockShape
-from tilewright.kernels.tile.mma.base import Staged, Step, Tile
+from tilewright.kernels.tile.mma.base import Staged, Step, TiledMma
 from tilewright.lang.values import Index
 
 
 @dataclasses.dataclass(frozen=True)
-class RegisterTile(Tile):
+class RegisterTile(TiledMma):
     """`grid` threads lie down and across. In one pass each takes `rows` x `lines` lines of `lanes`.
 
     Passes repeat to cover the block. One load brings `row_lanes` values of A. With `restarts`, a step's products are

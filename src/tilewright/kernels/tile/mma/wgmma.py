@@ -8,7 +8,7 @@ from tilewright.kernels.common import divide
 from tilewright.kernels.tile.fragments import FragmentLayout
 from tilewright.kernels.tile.geometry import BlockShape
 from tilewright.kernels.tile.layouts import CHUNK_BYTES, GROUP_ROWS, SwizzledLayout
-from tilewright.kernels.tile.mma.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, Tile, to_tf32
+from tilewright.kernels.tile.mma.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, TiledMma, to_tf32
 from tilewright.kernels.tile.stages import Stage
 from tilewright.lang.hopper.warpgroup import MIXABLE, WARPGROUP_SIZE
 from tilewright.lang.values import Index
@@ -18,7 +18,7 @@ _MAX_COLUMNS, _MAX_SUMS = 256, 192
 
 
 @dataclasses.dataclass(frozen=True)
-class WgmmaTile(Tile):
+class WgmmaTile(TiledMma):
     """`warpgroups` lie under one another, and each takes all the columns. float32 is rounded to TF32."""
 
     warpgroups: int = 1
