@@ -1,5 +1,6 @@
 """A function never runs stale, whatever it reads and by whatever route it reaches a kernel."""
 
+import contextlib
 import dataclasses
 import datetime
 import enum
@@ -15,6 +16,7 @@ import random
 import sys
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -316,3 +318,56 @@ def test_the_librarys_compositions_need_no_check_on_a_warm_call(dtype):
     a, out = tw.ArraySpec((4096, 4096), dtype), tw.ArraySpec((4096, 4096), "float32")
     kernels = tw.find_kernels(tw.GemmArguments(a, a.T, out))
     assert {Watch(kernel.composition).is_needed() for kernel in kernels} == {False}
+
+
+class Noisy:
+    @property
+    def scale(self):
+        return random.random()
+
+
+class Rounding(float):
+    def __repr__(self):
+        return "about 1"
+
+
+@pytest.mark.parametrize("chance", [0.5, 0.02])
+def test_a_function_that_tosses_a_coin_never_mixes_its_outcomes(chance, monkeypatch):
+    a, b = np.ones((16, 1), np.float32), np.ones((1, 64), np.float32)
+    random.seed(0)
+    for _ in range(8):
+        with contextlib.suppress(tw.CompileError):
+            result = tw.matmul(a, b, epilogue=lambda acc: acc * (7.0 if random.random() < chance else 9.0))
+            assert np.unique(result).size == 1
+    monkeypatch.setenv("SCALE", "9")
+    assert (tw.matmul(a, b, epilogue=lambda acc: acc * float(os.environ["SCALE"])) == 9).all()
+
+
+def test_a_random_property_is_refused():
+    a, noisy = np.ones((4, 4), np.float32), Noisy()
+    with pytest.raises(tw.CompileError, match="gives other code each time"):
+        tw.matmul(a, a, epilogue=lambda acc: acc * noisy.scale)
+
+
+def test_keys_see_a_members_attributes_a_numbers_every_digit_and_no_cached_result(monkeypatch):
+    before = key_of(Mode.FAST, "mode")
+    monkeypatch.setattr(Mode.FAST, "scale", 2, raising=False)
+    assert key_of(Mode.FAST, "mode") != before
+    assert key_of(Rounding(1.01), "x") == key_of(Rounding(1.01), "x") != key_of(Rounding(1.02), "x")
+    assert type(key_of(functools.cache(lambda: SCALE), "helper")) is Opaque
+
+
+def test_threads_that_share_arguments_do_not_lose_the_functions_key(monkeypatch):
+    a, out, interval = np.ones((1, 1), np.float32), np.zeros((1, 1), np.float32), sys.getswitchinterval()
+    monkeypatch.setenv("SCALE", "1")
+    args = tw.GemmArguments(a, a, out, epilogue=lambda acc: acc * float(os.environ["SCALE"]))
+    (kernel := tw.find_kernels(args)[0]).run(args)
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(kernel.run, [args] * 2000))
+    finally:
+        sys.setswitchinterval(interval)
+    monkeypatch.setenv("SCALE", "2")
+    kernel.run(args)
+    assert out == 2

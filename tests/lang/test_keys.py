@@ -90,7 +90,7 @@ def values():
         *(np.float32(1), np.int32(1), np.ones(2), np.ones((1, 2)), np.zeros(2), Slotted(1), Slotted(2), Scaler(2)),
         *(types.SimpleNamespace(a=1), argparse.Namespace(a=1), collections.UserDict(a=1), Scaler(1).apply, helper),
         *(functools.partial(helper, 1), functools.partial(helper, 2), tw.math.exp, tw.math.floor, tw.math.ceil, abs),
-        *(lang.function(capturing(1)), lang.function(capturing(2)), functools.cache(capturing(1))),
+        *(lang.function(capturing(1)), lang.function(capturing(2)), functools.cache(lambda x: x)),
     ]
 
 

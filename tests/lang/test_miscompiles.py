@@ -225,7 +225,7 @@ def test_is_refused(function, message):
         (lambda a, b: 1 if lang.line([a, b]) else 0, "differs by lane"),
         (lambda a, b: a if b else None, "this expression is int32 or None"),
         (lambda a, b: a + 2**31, "the literal 2147483648 does not fit in int32"),
-        (lambda a, b: a.to(lang.uint8) > -1, "the literal -1 does not fit in uint8"),
+        (lambda a, b: a.to(lang.uint8) + -1, "the literal -1 does not fit in uint8"),
         (lambda a, b: a / b * 1e39, "does not fit in float32"),
         (lambda a, b: lang.loop(0, a, 0), "step must not be zero"),
         (lambda a, b: lang.loop(a, unroll=b), "unroll must be a constant"),

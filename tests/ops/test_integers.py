@@ -265,3 +265,24 @@ def test_a_function_is_refused_or_right_for_every_number():
             served += 1
             assert out.tolist() == [function(y >> 1, n) for y in x.tolist()], (functions.index(function), n)
     assert served > 200
+
+
+def test_an_int32_bias_does_not_wrap_the_accumulator(device):
+    x, bias = int8s(1, 4, device=device), torch.tensor([2**31 - 1], dtype=torch.int32, device=device)
+    assert tw.linear(x, x, bias, out_dtype="int64", activation="relu").item() == 2**31 - 1 + 4 * 127**2
+    assert tw.linear(x, x, -bias).item() == 1 - 2**31 + 4 * 127**2
+
+
+@pytest.mark.parametrize(
+    ("function", "fits", "expected", "wraps"),
+    [
+        (lambda x, n: x + (1 << n), 1, 12, 9),
+        (lambda x, n: x + 1000 // n, 100, 20, 2),
+        (lambda x, n: x + (n ^ 1), 2, 13, 300),
+    ],
+)
+def test_a_warm_plan_checks_a_number_whose_range_cannot_be_followed(function, fits, expected, wraps):
+    x, add = np.array([10], np.uint8), tw.elementwise(function)
+    assert add(x, fits).item() == expected
+    with refused(ValueError, "the function would wrap"):
+        add(x, wraps)

@@ -4,6 +4,7 @@ Run as: distributed_steps.py RANK STORE_FILE
 """
 
 import json
+import os
 import sys
 
 import torch
@@ -52,7 +53,8 @@ def main(rank, store):
             ours = losses(spread, mesh, rank)
         runs[spread.__name__] = {"ours": ours, "theirs": losses(spread, mesh, rank), "served": report.served}
     distributed.destroy_process_group()
-    print(json.dumps(runs))
+    print(json.dumps(runs), flush=True)
+    os._exit(0)  # A gloo thread that drops a tensor while Python shuts down aborts the process.
 
 
 if __name__ == "__main__":

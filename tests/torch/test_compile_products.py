@@ -112,8 +112,9 @@ def test_fake_results_have_the_real_shapes_and_dtypes():
     for left, right in itertools.product([(4,), (3, 4), (2, 1, 3, 4)], [(4,), (4, 6), (5, 4, 6)]):
         check(tw.matmul, *(x.detach() for x in leaves("cpu", left, right)))
     x = Kind("cpu", torch.int8).ones(4, 4)
-    for bias in (None, 2, 2.0, x[0].long(), x[0].bfloat16(), x[0].double()):
+    for bias in (None, 2, 2.0, x[0].int(), x[0].bfloat16(), x[0].double()):
         check(tw.linear, x, x, bias)
+    check(tw.linear, x, x, x[0].long(), out_dtype=torch.int64)
     for activation in ACTIVATIONS:
         check(tw.linear, x, x, activation=activation)
 

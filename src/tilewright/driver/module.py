@@ -16,6 +16,8 @@ from tilewright.driver.resource import Resource, release
 _LOG_BYTES = 8192
 _ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")
 
+_logs: dict[int, bytearray] = {}  # The driver may write to a library's log whenever another context loads its code.
+
 
 class Module(Resource):
     """A cubin, or PTX as text, loaded on a device.
@@ -28,7 +30,7 @@ class Module(Resource):
         terminated = ctypes.create_string_buffer(_checked(image))
         device = as_device(device)
         cuda = api.cuda()
-        self._log = log = bytearray(_LOG_BYTES)  # the driver may write to it whenever another context loads the code
+        log = bytearray(_LOG_BYTES)
         options = [cuda.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, cuda.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         with activated(device.context), api.outside_capture():
             address = ctypes.addressof(terminated)
@@ -38,6 +40,7 @@ class Module(Resource):
                 api.call("cuLibraryUnload", handle)
         raise_for(code, "cuLibraryLoadData", log.partition(b"\0")[0].decode(errors="replace").strip())
         super().__init__(device, int(handle), None)
+        _logs[self.handle] = log
         self._functions: dict[str, Function] = {}
 
     @classmethod
@@ -75,6 +78,7 @@ class Module(Resource):
         """Unloads the module. Its kernels must have finished, and no graph may replay them."""
         if self._handle is not None:
             release(self.device, "cuLibraryUnload", self._handle)
+            _logs.pop(self._handle, None)
         super().close()
 
     def _kernel_names(self) -> list[str]:

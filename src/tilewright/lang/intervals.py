@@ -71,6 +71,7 @@ class Bounds:
 
     def __init__(self, flow: Dataflow, inputs: Sequence[tuple[Value, Interval]]) -> None:
         self.wraps: list[tuple[Interval, DType]] = []
+        self.unfollowed = 0  # This counts the narrowings that may not fit, of values that the host cannot follow.
         self._intervals = {id(value): interval for value, interval in inputs}
         self._originals: dict[int, int] = {}  # by a value's id, that of an earlier value that equals it
         self._orders: dict[int, tuple[Value, Value]] = {}  # by a comparison's id, the lower and higher side if it holds
@@ -96,6 +97,8 @@ class Bounds:
         else:
             if name == NARROWING and interval.known:
                 self.wraps.append((interval, result.dtype))
+            elif name == NARROWING:
+                self.unfollowed += 1
             interval = Interval.of(result.dtype, interval.known)
         if name in ("<", "<=", ">", ">="):
             self._orders[id(result)] = (operands[0], operands[1]) if "<" in name else (operands[1], operands[0])

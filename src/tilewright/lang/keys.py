@@ -229,7 +229,8 @@ def _object_key(x: Any, name: str, seen: _Seen) -> Any:
     if isinstance(x, enum.Enum):
         if not _is_plain_enum(kind):
             raise _Unseen
-        return kind, x, _key(x._value_, name, seen)
+        own = {key: part for key, part in vars(x).items() if not key.startswith("_") or not key.endswith("_")}
+        return kind, x, _key(x.value, name, seen), _named_key(own, name, seen)
     if framework_of(x) is not None:
         seen.array = seen.array or name
         return None
@@ -246,10 +247,12 @@ def _object_key(x: Any, name: str, seen: _Seen) -> Any:
         with contextlib.suppress(LookupError):
             inside = _key([x.get()], name, seen)
     elif isinstance(x, _PRINTED_WHOLE):
-        inside = repr(x)
+        inside = _native_base(kind).__repr__(x)  # A subclass's own may round.
     elif kind in _PICKLED_WHOLE:
         inside = _key(x.__reduce__(), name, seen)
     elif is_pure_module(kind.__module__) and hasattr(x, "__wrapped__"):
+        if hasattr(x, "cache_clear") and sealed_code(x.__wrapped__) is None:  # Its results may be of earlier values.
+            raise _Unseen
         return kind, _key(x.__wrapped__, name, seen)
     elif _native_base(kind) not in (object, SimpleNamespace):
         raise _Unseen
@@ -323,6 +326,8 @@ def _path_key(x: Any, path: Path, seen: _Seen) -> Any:
                     break
             elif is_library(module := type(x).__module__) and module != "builtins" and not is_pure_module(module):
                 seen.in_library = True
+            elif type(getter := getattr(type(x), attribute, None)) is property and is_users(type(x)):
+                _method_key(getter.fget, x, name, seen)  # Its value may be another at each read, as a random one is.
         try:
             x, name = getattr(x, attribute), f"{name}.{attribute}"
         except AttributeError:  # on a path that the trace never takes

@@ -24,7 +24,8 @@ _BUILTINS = (
 )
 _LOGGING = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _NAMED = {
-    "numpy": "arange array asarray clip dtype finfo full iinfo linspace mean ndarray ones prod sum where zeros",
+    "numpy": "arange array asarray clip dtype finfo full iinfo linspace max mean min ndarray ones prod round sum "
+    "where zeros",
     "torch": "Size dtype finfo iinfo",
     "ml_dtypes": "finfo iinfo",
 }

@@ -12,6 +12,7 @@ from tilewright.arrays.view import View
 from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
 from tilewright.base.options import options
+from tilewright.catalog.arguments.functions import UNREPEATABLE
 from tilewright.catalog.arguments.stand_ins import ArraySpec, ImaginedCall, as_stand_in, stand_in_view
 from tilewright.catalog.machine import Machine, imagined, machine_of
 from tilewright.catalog.metadata import TensorAttributes
@@ -24,7 +25,8 @@ from tilewright.runtime.dispatch import Launched
 
 Stated = int | Mapping[str, int] | None
 
-_repeatable: BoundedDict[Traced, None] = BoundedDict(4096)  # The keys that two traces in a row have given.
+_REPEATS = 32  # A function that tosses a coin may well give the same code twice.
+_repeatable: BoundedDict[Hashable, None] = BoundedDict(4096)  # These keys and functions have passed that test.
 
 
 class Arguments(abc.ABC):
@@ -141,25 +143,25 @@ class Arguments(abc.ABC):
             return
         key = key_of(self.user_function, "the function")
         if key != self.user_key:
-            self._sealed_code = None
-            self._replace_key(self.user_key, key)
-            self.resolve_key()
-            self._note_settings()
+            fresh = copy.copy(self)  # Other threads may run these arguments, and must never see half of the change.
+            fresh._sealed_code = None
+            fresh._replace_key(fresh.user_key, key)
+            fresh.resolve_key()
+            fresh._note_settings()
+            vars(self).update(vars(fresh))
 
     def resolve_key(self) -> None:
         """Gives an opaque function the key of its trace, by which the caches of compiled kernels know it."""
         if type(self.user_key) is not Opaque:
             return
         key = Traced(digest_of(*self._traced_code()))
-        # A kernel traces the function for each element that a thread holds, and all of those traces must agree.
-        if key not in _repeatable:
-            self._replace_key(self.user_key, Opaque())
-            if key.digest != digest_of(*self._traced_code()):
-                raise CompileError(
-                    f"{self.function_name} gives other code each time that it is traced, as it would if it drew a "
-                    "random number or read the time; compute that outside, and pass it as an input or in epilogue_args"
-                )
-            _repeatable[key] = None
+        # The kernel is stored under this key and traces the function anew, so every trace must give the same code.
+        if (checked := (key, getattr(self.user_function, "__code__", type(self.user_function)))) not in _repeatable:
+            for _ in range(_REPEATS):
+                self._replace_key(self.user_key, Opaque())
+                if key.digest != digest_of(*self._traced_code()):
+                    raise CompileError(f"{self.function_name} {UNREPEATABLE}")
+            _repeatable[checked] = None
         self._replace_key(self.user_key, key)
 
     def _replace_key(self, old: Any, new: Any) -> None:

@@ -2,22 +2,36 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
 from tilewright.base.callers import caller
+from tilewright.lang.digest import digest_of
 from tilewright.lang.functions import callee
+from tilewright.lang.keys import Opaque, key_of
 from tilewright.lang.origins import is_library
+from tilewright.lang.trace import Trace, current
 from tilewright.lang.tracing import MisusedFunction
 from tilewright.lang.values import Value
 from tilewright.runtime.call import as_number
 
+UNREPEATABLE = (
+    "gives other code each time that it is traced, as it would if it drew a random number or read the time; "
+    "compute that outside, and pass it as an input or in epilogue_args"
+)
+
+# For each trace and each opaque function that it calls, this has the digest of the code by that of the arguments.
+_calls: weakref.WeakKeyDictionary[Trace, dict[int, dict[str, str] | None]] = weakref.WeakKeyDictionary()
+
 
 def call_checked(function: Callable[..., Any], arguments: tuple[Any, ...], role: str, takes: str) -> Any:
     """What `function` returns. For errors, `role` is what to call it and `takes` what to call its arguments."""
+    statements = current().block.statements
+    start = len(statements)
     try:
-        return callee(function)(*arguments)
+        returned = callee(function)(*arguments)
     except Exception as error:
         if mismatch := _mismatch(function, arguments):
             complaint = f"must take {takes}: {mismatch}"
@@ -26,6 +40,22 @@ def call_checked(function: Callable[..., Any], arguments: tuple[Any, ...], role:
         else:
             raise  # the traceback holds the user's line
         raise misused(function, f"{role} {complaint}") from error
+    _require_agreement(function, arguments, statements[start:], returned, role)
+    return returned
+
+
+def _require_agreement(
+    function: Callable[..., Any], arguments: tuple[Any, ...], code: Any, returned: Any, role: str
+) -> None:
+    """A kernel calls the function for each element that a thread holds, and all of those calls must give one code."""
+    if (calls := _calls.get(trace := current())) is None:
+        calls = _calls[trace] = {}
+    if id(function) not in calls:
+        calls[id(function)] = {} if type(key_of(function, role)) is Opaque else None
+    if (digests := calls[id(function)]) is not None:
+        digest = digest_of(arguments, code, returned)
+        if digests.setdefault(digest_of(arguments), digest) != digest:
+            raise misused(function, f"{role} {UNREPEATABLE}")
 
 
 def one_number(returned: Any, function: Callable[..., Any], role: str) -> Any:

@@ -48,21 +48,31 @@ def require_no_wrap(
         return
     given = {i: x for i, x in enumerate(inputs) if x} | {i: Interval(x, x) for i, (_, x) in numbers.items()}
     named = dict.fromkeys(f"{call.names[slot]} = {value}" for slot, value in numbers.values())
-    if error := _first_wrap(signature, given, narrow, f"with {' and '.join(named)}, " if named else ""):
+    exact = _bounds(signature, given)
+    if error := _first_wrap(signature, exact, narrow, f"with {' and '.join(named)}, " if named else ""):
         raise error
+
+    def is_safe(wider: Mapping[int, Interval]) -> bool:
+        """A range must not hide from the analysis a narrowing that it could follow for the numbers themselves."""
+        bounds = _bounds(signature, wider)
+        return bounds.unfollowed <= exact.unfollowed and _first_wrap(signature, bounds, narrow, "") is None
+
     for i, (slot, value) in numbers.items():
         wider = (given | {i: x} for x in _RANGES if x.least <= value <= x.most)
-        given = next((x for x in wider if _first_wrap(signature, x, narrow, "") is None), given)
+        given = next(filter(is_safe, wider), given)
         # The launcher reads integers as int64, so a larger one gets an empty range.
         call.ranges.append(
             Range(slot, given[i].least, given[i].most) if given[i].fits(dtypes.int64) else Range(slot, 1, 0)
         )
 
 
+def _bounds(signature: Signature, given: Mapping[int, Interval]) -> Bounds:
+    return Bounds(signature.flow, [(signature.inputs[i], x) for i, x in given.items()])
+
+
 def _first_wrap(
-    signature: Signature, given: Mapping[int, Interval], outputs: Mapping[int, tuple[str, DType]], context: str
+    signature: Signature, bounds: Bounds, outputs: Mapping[int, tuple[str, DType]], context: str
 ) -> Error | None:
-    bounds = Bounds(signature.flow, [(signature.inputs[i], x) for i, x in given.items()])
     if bounds.wraps:
         interval, dtype = bounds.wraps[0]
         return ArgumentError(

@@ -233,7 +233,12 @@ class GemmArguments(Arguments):
         sums = [None if self.accumulator_dtype.is_float else Interval(-reach, reach)] * (1 + self.gated)
         extras = enumerate(self.extras, len(sums))
         numbers = {i: (x.slot, int(x.value)) for i, x in extras if type(x) is Scalar and x.dtype.is_integer}
-        require_no_wrap(call, signature, [*sums, *map(interval_of, self.extras)], numbers, outputs)
+        intervals = list(map(interval_of, self.extras))
+        if self._has_bias and self.extras[0].dtype is self.accumulator_dtype is dtypes.int32:
+            # An int32 bias into an int32 result is the usual case, and only its elements could tell whether it fits.
+            room = int(dtypes.int32.largest) - reach
+            intervals[: len(sums)] = [Interval(-room, room)] * len(sums)
+        require_no_wrap(call, signature, [*sums, *intervals], numbers, outputs)
 
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         out, self.unsplit_b = outputs[0], b

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tilewright.arrays import dtypes
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.functions import call_checked, one_or_more
 from tilewright.lang import math
@@ -50,13 +51,19 @@ def fusion_of(has_bias: bool, activation: Any, epilogue: Any, key: Any, count: i
     return _joined(has_bias, activation, epilogue, key, count)
 
 
+def _biased(accumulator: Any, bias: Any) -> Any:
+    """A 32-bit integer bias is added in int64, because the sum may leave int32."""
+    is_wide = accumulator.dtype is dtypes.int32 and bias.dtype in (dtypes.int32, dtypes.uint32)
+    return (accumulator.to(dtypes.int64) if is_wide else accumulator) + bias
+
+
 def _joined(has_bias: bool, activation: Any, epilogue: Any = None, key: Any = None, count: int = 0) -> Fusion:
     gated = activation == "swiglu"
 
     def function(accumulator: Any, *extras: Any) -> Any:
         sums = accumulator if gated else (accumulator,)
         if has_bias:
-            sums, extras = [x + bias for x, bias in zip(sums, extras, strict=False)], extras[len(sums) :]
+            sums, extras = [_biased(x, bias) for x, bias in zip(sums, extras, strict=False)], extras[len(sums) :]
         x = sums[0] if activation is None else ACTIVATIONS[activation](*sums)
         if epilogue is None:
             return x
