@@ -9,7 +9,7 @@ endif
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 # The folder is listed so that removing a file rebuilds too.
 NATIVE := csrc $(wildcard csrc/* csrc/*/* src/tilewright/targets/include/*_abi.h) CMakeLists.txt
 CHECKED := $(wildcard src tests examples tools .ci/*.py)

@@ -40,12 +40,14 @@ def test_a_layer_is_right_on_the_gpus_kernels_too(name, capsys):
     assert "right" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_distilgpt2_generates_the_same_tokens_under_the_takeover():
     pytest.importorskip("transformers")
     assert "The tokens are right." in run(ROOT / "examples/distilgpt2.py")
 
 
-@pytest.mark.parametrize("recipes", [["fp8"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["fp8", "all"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipes", [["fp8"], []], ids=["fp8", "all"])
 def test_distilgpt2_keeps_its_perplexity_when_quantized(recipes):
     pytest.importorskip("transformers")
     assert "The perplexities are about right." in run(ROOT / "examples/quantized_perplexity.py", *recipes)

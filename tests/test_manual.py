@@ -12,7 +12,7 @@ import pytest
 from tilewright import driver
 
 ROOT = Path(__file__).parents[1]
-PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
+PAGES = *sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))
 # Those that need neither a GPU's time nor a file of the user's.
 COMMANDS = re.findall(
     r"^tilewright (?:info|kernels|inspect|cache)(?!.*\.py:).*", (ROOT / "docs/cli.md").read_text(), re.M
@@ -38,7 +38,9 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("line", COMMANDS)
+@pytest.mark.parametrize(
+    "line", [pytest.param(x, marks=pytest.mark.exhaustive) if "build" in x else x for x in COMMANDS]
+)
 def test_a_command_of_the_manual_runs(line, tmp_path):
     environment = os.environ | {"TILEWRIGHT_CACHE_DIR": str(tmp_path)} if "prune" in line else None
     subprocess.run([sys.executable, "-m", *shlex.split(line, comments=True)], cwd=tmp_path, env=environment, check=True)

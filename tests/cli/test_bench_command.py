@@ -52,6 +52,7 @@ def test_every_suite_on_the_host(cli, no_gpu, monkeypatch, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
 
 
+@pytest.mark.exhaustive
 def test_numpy_is_the_peer_without_pytorch(fresh_cli):
     outcome = fresh_cli("bench", "middle", "fused", "bandwidth", without=("torch",), CUDA_VISIBLE_DEVICES="")
     assert outcome.status == 0, outcome.err
@@ -145,7 +146,8 @@ def test_a_models_steps(cli, no_gpu, tmp_path, family):
     assert rows[-1]["target"]["met"]
 
 
-@pytest.mark.parametrize("case", ["llama-infer", pytest.param("gpt2-train", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["llama-infer", "gpt2-train"])
 def test_a_models_first_step(cli, no_gpu, tmp_path, case):
     pytest.importorskip("transformers")
     outcome = cli("bench", "first-step", "--case", case, "--json", tmp_path / "run.json")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.exhaustive
 def test_ddp_fsdp2_and_tensor_parallel_match_pytorchs_losses(tmp_path):
     variables = {"GLOO_SOCKET_IFNAME": "lo", "TILEWRIGHT_CACHE_DIR": str(tmp_path / "cache"), "OMP_NUM_THREADS": "1"}
     variables["CUDA_VISIBLE_DEVICES"] = ""
