@@ -27,9 +27,9 @@ inline constexpr int kRegularBytes = 1 << 30;
 inline constexpr int kOrdinaryAddressBits = 41;
 
 struct Value {
-  uint64_t word;                // an array's address, or a scalar's bits
-  uint64_t start = 0, end = 0;  // the bytes that an array spans
-  size_t in_key = 0;            // where an array's PackedArray lies; 0 for a scalar
+  uint64_t word;                // This is an array's address, or a scalar's bits.
+  uint64_t start = 0, end = 0;  // An array spans these bytes.
+  size_t in_key = 0;            // An array's PackedArray lies here; it is 0 for a scalar.
 };
 
 class Call {
@@ -37,7 +37,7 @@ class Call {
   std::string key;
   std::vector<Value> values;
 
-  // False if some value is of a type that no plan takes. Addresses aligned to more than `alignment_bits` are alike.
+  // Returns false if no plan takes some value's type. Addresses aligned to more than `alignment_bits` are alike.
   bool Read(ffi::PackedArgs arguments, int alignment_bits) {
     alignment_bits_ = alignment_bits;
     key.clear();
@@ -56,14 +56,14 @@ class Call {
     return true;
   }
 
-  // An explicit handle, or else the stream that TVM-FFI took from the arrays' library.
+  // Returns an explicit handle, or else the stream that TVM-FFI took from the arrays' library.
   void* Stream(ffi::AnyView given) const {
     if (auto handle = given.as<int64_t>()) return reinterpret_cast<void*>(*handle);
     return TVMFFIEnvGetStream(kDLCUDA, cuda_device_);
   }
 
-  // Whether all arrays are `IsRegular`; then for each its address, dtype code, bits, rank, shape and strides, which
-  // spares Python from asking for them. Empty unless the arrays lie apart on one device, each at an ordinary address
+  // Returns whether all arrays are `IsRegular`, then each one's address, dtype code, bits, rank, shape and strides, so
+  // that Python need not ask. It is empty unless the arrays lie apart on one device, each at an ordinary address
   // that is aligned to its elements.
   ffi::Bytes Describe() const {
     std::vector<int64_t> numbers{true};
@@ -103,7 +103,7 @@ class Call {
   }
 
  private:
-  // Not empty, under a gigabyte, and made of whole, aligned vectors along one of its last two axes.
+  // A regular array is not empty, is under a gigabyte, and has whole, aligned vectors along one of its last two axes.
   static bool IsRegular(const Value& value, int rank, int itemsize, const int64_t* shape, const int64_t* strides) {
     int contiguous = 0;
     for (int axis = 0; axis < rank; ++axis) {

@@ -42,7 +42,7 @@ const Driver& driver() {
   return instance;
 }
 
-// The ordinal of the current context's device, or -1 if the thread has no context.
+// Returns the ordinal of the current context's device, or -1 if the thread has no context.
 int CurrentDevice() {
   int device;
   return driver().get_device(&device) == 0 ? device : -1;
@@ -73,7 +73,7 @@ int LaunchOnCuda(const Launch& launch, void** parameters, void* stream) {
                             launch.shared_bytes,
                             stream,
                             &early,
-                            launch.starts_early};
+                            launch.pdl};
   return driver().launch(&config, launch.function, parameters, nullptr);
 }
 

@@ -27,12 +27,12 @@ struct Fiber : tw::Thread {
 
 struct Barrier {
   std::vector<Fiber*> waiting;
-  int members = 0;  // the threads of its scope that have not returned
+  int members = 0;  // This many threads of its scope have not returned.
 };
 
 struct Warp {
   Barrier barrier;
-  tw::u64 offered[2][kWarpSize] = {};  // by turns, so that one barrier an exchange is enough
+  tw::u64 offered[2][kWarpSize] = {};  // The two alternate, so one barrier per exchange is enough.
 };
 
 // One worker's fibers for one cluster at a time. A fiber runs until it waits or returns.

@@ -5,7 +5,7 @@
 
 namespace tilewright {
 
-// Negative, so that no CUresult has the same value.
+// These are negative, so that no CUresult has the same value.
 enum HostStatus : int { kFinished = 0, kDeadlock = -1, kOutOfMemory = -2 };
 
 int LaunchOnHost(const Launch& launch, const void* parameters);

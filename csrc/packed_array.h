@@ -1,4 +1,4 @@
-// How runtime/call.py passes an array that TVM-FFI cannot read: a header, then the shape and the strides.
+// Python packs an array that TVM-FFI cannot read as a header, then the shape and the strides.
 #pragma once
 
 #include <cstdint>

@@ -12,17 +12,17 @@ enum class Backend : uint32_t { kNothing, kCuda, kHost, kSimulator, kRanges };
 
 struct Launch {
   uint64_t function;
-  uint64_t context;  // or the simulator's seed
+  uint64_t context;  // The simulator keeps its seed here.
   Backend backend;
   uint32_t block[3];
   uint32_t cluster[3];
   uint32_t shared_bytes;
-  uint32_t stack_bytes;      // of each fiber on the host; 0 if the kernel never waits for another thread
-  uint32_t starts_early;     // the kernel itself waits for the one before it in the stream
-  uint32_t parameter_count;  // 0 if the kernel takes one structure
+  uint32_t stack_bytes;      // Each fiber on the host has this much, or 0 if no thread ever waits for another.
+  uint32_t pdl;     // This asks for programmatic dependent launch: the kernel waits for the previous one.
+  uint32_t parameter_count;  // It is 0 if the kernel takes one structure.
   uint32_t patch_count;
   uint32_t grid[3];
-  uint32_t next;  // the distance in bytes to another launch that follows this one, or 0
+  uint32_t next;  // The next launch lies this many bytes on, or 0 if there is none.
 };
 
 enum class PatchKind : uint32_t { kPointer, kTensorMap, kBool, kInt64, kFloat64, kInt32, kFloat32, kBackwards };
@@ -32,7 +32,7 @@ struct Patch {
   PatchKind kind;
   uint32_t offset;
   uint64_t slot;
-  uint64_t address;  // of the view when the plan was made; the table rebases it on the array's address
+  uint64_t address;  // The view lay here when the plan was made; the table rebases it on the array's address.
 };
 
 // The parameters of a kRanges launch, which comes first and runs nothing. The plan serves only calls whose value

@@ -27,7 +27,7 @@ namespace {
 constexpr size_t kCapacity = 4096;
 constexpr uint64_t kLargeBytes = 8 << 20;
 
-// Whether a launch is to take its blocks last to first, if it `can`. The L2 cache holds only what a large launch
+// Returns whether a launch takes its blocks last to first, if it `can`. The L2 cache holds only what a large launch
 // touched last, so the next one starts at that end. Results do not depend on it.
 bool GoesBackwards(const Call& call, bool can) {
   static std::atomic<bool> went_backwards;
@@ -72,7 +72,7 @@ class Plan {
     return std::ranges::all_of(ranges_, [&](const Range& range) { return call.IsWithin(range); });
   }
 
-  // The plan's outcome, or the status of a launch that failed, or the simulator's report.
+  // Returns the plan's outcome, or the status of a launch that failed, or the simulator's report.
   ffi::Any Run(const Call& call, ffi::AnyView stream) const {
     if (launch_.backend == Backend::kNothing || launch_.backend == Backend::kRanges) return Finish(call, stream);
     std::optional<ContextScope> context;
@@ -119,7 +119,7 @@ class Plan {
   std::unique_ptr<const Plan> next_;
 };
 
-// One lock for all tables, so that a fork can hold it and the child never inherits it locked.
+// One lock serves all tables, so that a fork can hold it and the child never inherits it locked.
 std::mutex tables_mutex;
 const int kForkHook =
     pthread_atfork([] { tables_mutex.lock(); }, [] { tables_mutex.unlock(); }, [] { tables_mutex.unlock(); });
@@ -146,7 +146,7 @@ class Table {
 
 thread_local Call this_call;
 
-// Two functions over a new table. Both return what `Plan::Run` does.
+// Makes two functions over a new table. Both return what `Plan::Run` does.
 //   run(stream, *values) returns `Call::Describe` if it has no plan for such values, or None if it cannot read them.
 //   add(plan, outcome, stream, *values) stores a plan and runs it.
 ffi::Array<ffi::Function> MakeTable(int alignment_bits) {

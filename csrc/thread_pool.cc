@@ -52,11 +52,11 @@ class Pool {
   unsigned long threads_ = 0, openings_ = 0, busy_ = 0;
 };
 
-// Never freed, since its threads outlive main. A forked child has none of them, and starts a pool of its own.
+// The pool is never freed, since its threads outlive main. A forked child has none of them, and starts its own.
 std::atomic<Pool*> pool = new Pool;
 const int kForkHook = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
 
-// Those that this process may use.
+// Counts the processors that this process may use.
 int ProcessorCount() {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);

@@ -7,7 +7,7 @@ from tilewright import lang
 
 
 def warp_sum(x):
-    for distance in (16, 8, 4, 2, 1):  # constant bounds: Python runs this loop while tracing
+    for distance in (16, 8, 4, 2, 1):  # the bounds are constant, so Python runs this loop while tracing
         x += lang.shuffle_xor(x, distance)
     return x
 
@@ -15,7 +15,7 @@ def warp_sum(x):
 @tw.kernel
 def row_sums(scale: float, x: lang.Tensor, out: lang.Tensor) -> None:
     row, total = lang.block_index(), 0.0
-    for column in range(lang.thread_index(), x.shape[1], lang.block_size()):  # run-time bounds: a real loop
+    for column in range(lang.thread_index(), x.shape[1], lang.block_size()):  # run-time bounds make a real loop
         total += x[row, column]
     total = warp_sum(total)
     if lang.thread_index() == 0:

@@ -21,13 +21,13 @@ class GatheringReader(gemm.StridedReader):
         return super().locate(batch, tw.math.where(row < 0, self.tensor.shape[0], row), k)
 
 
-loads = gemm.AsyncCyclic(precompute_job=True)  # so an index is read once for each output tile, not at each step
-product = gemm.Composition((64, 64, 64), loads, loads, gemm.Multistage(3), gemm.MmaTile((2, 2)))
+loads = gemm.AsyncCyclic(precompute_job=True)  # each index is read once per output tile, not at each step
+composition = gemm.Composition((64, 64, 64), loads, loads, gemm.Multistage(3), gemm.MmaTile((2, 2)))
 
 
 @tw.kernel
 def gathered_linear(x, rows, w, out):
-    product.multiply(GatheringReader(x, rows), gemm.StridedReader(w), out)
+    composition.multiply(GatheringReader(x, rows), gemm.StridedReader(w), out)
 
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,7 +35,7 @@ x, w = (torch.randint(-2, 3, (n, 200), device=device).half() for n in (500, 72))
 rows = torch.randint(-1, 500, (150,), dtype=torch.int32, device=device)
 rows[7] = -1
 out = x.new_empty(150, 72)
-with tw.simulate():  # which leaves arrays on a GPU alone
-    gathered_linear.launch(x, rows, w, out, grid=product.grid(150, 72), block=product.threads)
+with tw.simulate():  # this leaves arrays on a GPU alone
+    gathered_linear.launch(x, rows, w, out, grid=composition.grid(150, 72), block=composition.threads)
 assert torch.equal(out.float(), (x[rows] * (rows[:, None] >= 0)).float() @ w.float().T)
-print("The gathered product is right.")
+print("The gathered matmul is right.")

@@ -23,7 +23,7 @@ class Int4Reader(gemm.StageReader):
         return lang.float16
 
     def fragment(self, stage, buffer, outer, k):
-        byte = stage.read(buffer, outer, k // 2).to(lang.int32) ^ 0x88  # each value plus 8
+        byte = stage.read(buffer, outer, k // 2).to(lang.int32) ^ 0x88  # this adds 8 to each value
         return lang.line([(byte & 15) - 8, (byte >> 4) - 8], lang.float16)
 
     def fragments(self, stage, buffer, outer, k, is_b):
@@ -32,7 +32,7 @@ class Int4Reader(gemm.StageReader):
         return [self.fragment(stage, buffer, outer + down + row, k + along + 2 * pair) for down, along in corners]
 
 
-product = gemm.Composition(
+composition = gemm.Composition(
     (32, 64, GROUP),
     gemm.AsyncCyclic(),
     gemm.AsyncCyclic(),
@@ -44,21 +44,21 @@ product = gemm.Composition(
 
 @tw.kernel
 def int4_linear(x, packed, scales, out):
-    of_weights = gemm.Scales(scales, (1, GROUP))
-    product.multiply(gemm.StridedReader(x), gemm.StridedReader(packed), out, scales=(None, of_weights))
+    w_scales = gemm.Scales(scales, (1, GROUP))
+    composition.multiply(gemm.StridedReader(x), gemm.StridedReader(packed), out, scales=(None, w_scales))
 
 
 m, n, k = 40, 100, 4 * GROUP + 32
 x, w = torch.randint(-2, 3, (m, k)).half(), torch.randint(-8, 8, (n, k))
-scales = (2 ** torch.randint(0, 4, (n, -(-k // GROUP))) / 4).half()
+scales = (2 ** torch.randint(0, 4, (n, (k + GROUP - 1) // GROUP)) / 4).half()
 packed = (w[:, ::2] & 15 | (w[:, 1::2] & 15) << 4).to(torch.uint8)
 expected = x.float() @ (w * scales.repeat_interleave(GROUP, 1)[:, :k]).float().T
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 out = torch.empty(m, n, device=device)
-with tw.simulate():  # which leaves arrays on a GPU alone
+with tw.simulate():  # this leaves arrays on a GPU alone
     x, packed, scales = (array.to(device) for array in (x, packed, scales))
-    int4_linear.launch(x, packed, scales, out, grid=product.grid(m, n), block=product.threads)
+    int4_linear.launch(x, packed, scales, out, grid=composition.grid(m, n), block=composition.threads)
     built_in = tw.linear(x, tw.Quantized(packed, scales, tw.QuantFormat("int4", (1, GROUP))), out_dtype="float32")
 assert torch.equal(out.cpu(), expected) and torch.equal(built_in, out)
-print("The product with int4 weights is right.")
+print("The matmul with int4 weights is right.")

@@ -17,21 +17,21 @@ EPS = 1e-5
 @dataclass
 class Weights:
     attention_norm: torch.Tensor
-    qkv: torch.Tensor  # the rows of the three projections, one after another
+    qkv: torch.Tensor  # this has the rows of the three projections, one after another
     output: torch.Tensor
     mlp_norm: torch.Tensor
-    gate_up: torch.Tensor  # the gate's rows first
+    gate_up: torch.Tensor  # the gate's rows come first
     down: torch.Tensor
 
 
 @tw.elementwise
 def rotate(first, second, cos, sin):
-    """The rotary embedding of a head's two halves. The tables are float32, and so the arithmetic is."""
+    """Applies the rotary embedding to a head's two halves. The tables are float32, and so the arithmetic is."""
     return first * cos - second * sin, second * cos + first * sin
 
 
 def attend(qkv):
-    """From (batch, token, head, HEAD) to (batch, token, WIDTH)."""
+    """Attends over (batch, token, head, HEAD), and returns (batch, token, WIDTH)."""
     q, k, v = qkv.transpose(1, 2).split((HEADS, KV_HEADS, KV_HEADS), dim=1)
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
 
@@ -39,7 +39,7 @@ def attend(qkv):
 def layer(x, weights, cos, sin):
     qkv = tw.linear(tw.rms_norm(x, weights.attention_norm, eps=EPS), weights.qkv).unflatten(-1, (-1, HEAD))
     halves = qkv[:, :, : HEADS + KV_HEADS].chunk(2, dim=-1)
-    rotate(*halves, cos, sin, out=halves)  # in place, on the queries and keys alone
+    rotate(*halves, cos, sin, out=halves)  # this rotates only the queries and keys, in place
     normed, x = tw.add_rms_norm(tw.linear(attend(qkv), weights.output), x, weights.mlp_norm, eps=EPS)
     hidden = tw.linear(normed, weights.gate_up, activation="swiglu")
     return tw.linear(hidden, weights.down, epilogue=lambda acc, skip: acc + skip, epilogue_args=(x,))
@@ -55,7 +55,7 @@ def layer_in_pytorch(x, weights, cos, sin):
 
 
 def random(*shape):
-    """Scaled so that a product keeps the size of its input."""
+    """Returns a random array, scaled so that a matmul keeps the size of its input."""
     return (torch.randn(shape) / shape[-1] ** 0.5).to(device, torch.bfloat16)
 
 

@@ -14,7 +14,7 @@ ACTIVATIONS, WEIGHTS = (tw.QuantFormat("float8_e4m3fn", block=(rows, 128)) for r
 
 
 def route(x, router):
-    """Each token's experts, and their shares in its result."""
+    """Returns each token's experts, and their shares in its result."""
     logits, experts = tw.linear(x, router, out_dtype="float32").topk(CHOSEN)
     return experts, tw.softmax(logits)
 
@@ -43,7 +43,7 @@ def mixture_in_float64(x, router, gate_up, down):
 
 
 def random(*shape):
-    """Scaled so that a product keeps the size of its input."""
+    """Returns a random array, scaled so that a matmul keeps the size of its input."""
     return (torch.randn(shape) / shape[-1] ** 0.5).to(device, torch.bfloat16)
 
 

@@ -1,4 +1,4 @@
-"""Adds a product in CUDA C++ to the catalog. Without a GPU, it is chosen and compiled but not run."""
+"""Adds a matmul in CUDA C++ to the catalog. Without a GPU, it is chosen and compiled but not run."""
 
 import torch
 
@@ -6,7 +6,7 @@ import tilewright as tw
 from tilewright import catalog
 
 SOURCE = r"""
-extern "C" __global__ void short_product(const float* a, const float* b, float* out, int m, int n, int k,
+extern "C" __global__ void short_matmul(const float* a, const float* b, float* out, int m, int n, int k,
                                          long long a_pitch, long long b_pitch, long long out_pitch) {
   const long long index = blockIdx.x * 256ll + threadIdx.x, row = index / n, column = index % n;
   if (row >= m) return;
@@ -18,32 +18,32 @@ extern "C" __global__ void short_product(const float* a, const float* b, float* 
 
 
 @catalog.register
-class ShortProduct(catalog.CudaKernel):
+class ShortMatmul(catalog.CudaKernel):
     operation = tw.GemmArguments
 
     @classmethod
     def generate_kernels(cls, args):
         rows = tw.TensorAttributes("float32", stride=(0, 1))
-        yield cls(tw.KernelMetadata("short_product", cls, {"a": rows, "b": rows, "out": rows}, targets=("cuda",)))
+        yield cls(tw.KernelMetadata("short_matmul", cls, {"a": rows, "b": rows, "out": rows}, targets=("cuda",)))
 
     def refusal(self, args):
         return "K is more than 16" if args.k > 16 else None
 
     def compile(self, args):
-        return self.build(args, SOURCE, "short_product", block=256)
+        return self.build(args, SOURCE, "short_matmul", block=256)
 
     def launch(self, args, workspace):
         arrays = args.a, args.b, args.out
         pitches = [x.strides[0] for x in arrays]
-        return catalog.Launch(*arrays, args.m, args.n, args.k, *pitches, grid=-(-args.m * args.n // 256))
+        return catalog.Launch(*arrays, args.m, args.n, args.k, *pitches, grid=(args.m * args.n + 255) // 256)
 
 
 if __name__ == "__main__":
     args = tw.GemmArguments(*(tw.ArraySpec(shape, "float32") for shape in ((100, 8), (8, 50), (100, 50))))
     chosen = tw.explain(args).chosen
-    assert isinstance(chosen, ShortProduct)
+    assert isinstance(chosen, ShortMatmul)
     print(f"tw.matmul chose {chosen.metadata.name}, which compiles to {chosen.compile(args)}.")
     if torch.cuda.is_available():
         a, b = torch.randn(100, 8), torch.randn(8, 50)
         torch.testing.assert_close(tw.matmul(a.cuda(), b.cuda()).cpu(), a @ b)
-        print("The product is right.")
+        print("The matmul is right.")

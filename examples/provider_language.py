@@ -30,7 +30,7 @@ class Add(catalog.LanguageKernel):
         return self.build(args, add, block=THREADS)
 
     def launch(self, args, workspace):
-        return catalog.Launch(args.a, args.b, args.out, grid=-(-args.out.shape[0] // THREADS))
+        return catalog.Launch(args.a, args.b, args.out, grid=(args.out.shape[0] + THREADS - 1) // THREADS)
 
 
 if __name__ == "__main__":

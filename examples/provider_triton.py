@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright import catalog
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+    os.environ["TRITON_INTERPRET"] = "1"  # this must precede the import of Triton
 
 import triton
 import triton.language as tl
@@ -37,7 +37,7 @@ class Add(catalog.TritonKernel):
 
     def launch(self, args, workspace):
         (n,) = args.out.shape
-        return catalog.Launch(args.a, args.b, args.out, n, BLOCK, grid=-(-n // BLOCK))
+        return catalog.Launch(args.a, args.b, args.out, n, BLOCK, grid=triton.cdiv(n, BLOCK))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ TEXT = (
     "who here gave their lives that that nation might live. It is altogether fitting and proper that we should do this."
 )
 
-# The formats of the weights and of the activations, and by how much the perplexity may rise.
+# A recipe has the formats of the weights and of the activations, and a limit on the rise in perplexity.
 RECIPES = {
     "int8": (tw.QuantFormat("int8", block=(1, -1)), None, 1.05),
     "fp8": (tw.QuantFormat("float8_e4m3fn", block=(128, 128)), tw.QuantFormat("float8_e4m3fn", block=(1, 128)), 1.1),

@@ -45,7 +45,7 @@ on_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == 
 x = torch.randn(100, 72, device="cuda" if on_hopper else "cpu")
 y = x.new_empty(72, 100)
 maps = [tw.tensor_map(array, (TILE, TILE), swizzle="128B") for array in (x, y)]
-with tw.simulate():  # which leaves arrays on a GPU alone
+with tw.simulate():  # this leaves arrays on a GPU alone
     transpose.launch(*maps, grid=(4, 3), block=TILE)
 assert torch.equal(y, x.T)
 print(f"{maps[0]} was transposed {'on the GPU' if on_hopper else 'in the simulator'}.")

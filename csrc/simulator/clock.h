@@ -31,8 +31,8 @@ class Epochs {
 };
 
 struct Clock {
-  Epochs seen;    // what happened before this point
-  Epochs fenced;  // what of that is also behind a fence.proxy.async
+  Epochs seen;    // These happened before this point.
+  Epochs fenced;  // These of them are also behind a fence.proxy.async.
 
   void Join(const Clock& other) { seen.Join(other.seen), fenced.Join(other.fenced); }
   void Meet(const Clock& other) { seen.Meet(other.seen), fenced.Meet(other.fenced); }

@@ -50,23 +50,23 @@ struct Block;
 struct Fiber : tw::Thread {
   Cluster* cluster;
   Block* home;
-  int number;  // within the cluster; also its agent
+  int number;  // This numbers it within the cluster, and is also its agent.
   void* stack;
   char* stack_top;
   Clock clock;
   Queue copies, stores, products;
-  Operands operands;  // of the collective operation that it waits in
+  Operands operands;  // These belong to the collective operation that it waits in.
   tw::u64 offered[kWarpSize];
-  std::function<std::string()> awaited;  // says what it waits for; empty while it can run
-  std::pair<uint64_t, uint64_t> polled;  // the pointer of its latest access, and what lay there
+  std::function<std::string()> awaited;  // This says what it waits for, and is empty while it can run.
+  std::pair<uint64_t, uint64_t> polled;  // This has the pointer of its latest access, and what lay there.
   bool has_fenced_registers, finished;
 };
 
 // A place where threads meet: a barrier, or an instruction that a warp or a warpgroup runs together.
 struct Meeting {
   std::vector<Fiber*> waiting;
-  size_t members = 0;   // the threads of its scope that have not returned
-  size_t expected = 0;  // if it is not all of them
+  size_t members = 0;   // This many threads of its scope have not returned.
+  size_t expected = 0;  // It waits for this many, or for all if that is 0.
   const char* name = "";
   Clock gathered;
   std::function<void()> action;
@@ -75,10 +75,10 @@ struct Meeting {
 struct MBarrier {
   int agent;
   long long arrivals, missing;
-  long long expected = 0, started = 0, landed = 0;  // bytes in this phase
-  uint32_t phase = 0;                               // the number of phases that have ended
+  long long expected = 0, started = 0, landed = 0;  // These count the bytes of this phase.
+  uint32_t phase = 0;                               // This many phases have ended.
   Clock gathered, released;
-  Touch announcement;  // the latest operation that changed the byte counts
+  Touch announcement;  // This operation last changed the byte counts.
   std::vector<Fiber*> waiting;
 };
 
@@ -88,9 +88,9 @@ struct Block {
   std::span<Fiber> fibers;
   Meeting named[16];
   std::vector<Meeting> warps, warpgroups;
-  std::map<size_t, MBarrier> barriers;  // by offset
-  std::map<int, Touch> visits;          // the latest access or arrival by each thread of another block
-  Epochs outlived;                      // what the threads that have returned had seen
+  std::map<size_t, MBarrier> barriers;  // The key is the offset.
+  std::map<int, Touch> visits;          // This has the latest access or arrival by each thread of another block.
+  Epochs outlived;                      // The threads that have returned had seen these.
   bool has_ended() const { return named[0].members == 0; }
 };
 
@@ -171,14 +171,14 @@ class Cluster {
   std::vector<Block> blocks_;
   Meeting everyone_;
   int agents_ = 0;
-  int idle_polls_ = 0;  // accesses in a row, by any thread, that found what its last one found
+  int idle_polls_ = 0;  // This many accesses in a row, by any thread, found what its last one found.
   std::vector<Fiber*> ready_;
-  std::vector<std::function<void()>> in_flight_;  // TMA loads, which land only when no thread can go on
+  std::vector<std::function<void()>> in_flight_;  // These TMA loads land only when no thread can go on.
   void* scheduler_ = nullptr;
   std::optional<Fault> fault_;
 };
 
-// Where a byte at a shared-memory address lies under a swizzle of `span` bytes. A span of 16 is no swizzle.
+// Returns where a byte at a shared-memory address lies under a swizzle of `span` bytes. A span of 16 is no swizzle.
 inline size_t Swizzled(size_t address, size_t span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }
 
 }  // namespace tilewright::simulator

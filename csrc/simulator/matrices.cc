@@ -10,7 +10,7 @@
 namespace tilewright::simulator {
 namespace {
 
-constexpr int kDepthBytes = 32;  // of K, in every instruction
+constexpr int kDepthBytes = 32;  // Every instruction covers this much of K.
 
 double SmallFloat(uint32_t bits, int exponent_bits, int mantissa_bits, bool has_infinity) {
   const int top = (1 << exponent_bits) - 1, exponent = bits >> mantissa_bits & top;
@@ -84,7 +84,7 @@ class Matrix {
   std::vector<double> values_;
 };
 
-// The address of an element of the matrix that a wgmma descriptor names.
+// Returns the address of an element of the matrix that a wgmma descriptor names.
 size_t AddressIn(uint64_t descriptor, bool transposed, int row, int k, int element_bytes) {
   const auto field = [&](int shift) { return (descriptor >> shift & 0x3FFF) * 16; };
   const size_t leading = field(16), stride = field(32), span = descriptor >> 62 ? 256 >> (descriptor >> 62) : 16;

@@ -17,7 +17,7 @@ std::string Verb(const Touch& touch) {
   return Text(kEngines[int(touch.engine)], verb);
 }
 
-// "0-31, 64" for sorted numbers.
+// Formats sorted numbers as "0-31, 64".
 std::string Ranges(const std::vector<int>& numbers) {
   std::string text;
   for (size_t first = 0, last; first < numbers.size(); first = last + 1) {

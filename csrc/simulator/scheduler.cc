@@ -9,8 +9,8 @@
 namespace tilewright::simulator {
 namespace {
 
-constexpr int kPoison = 0xFF;           // NaN in every float dtype, and -1 in the signed integers
-constexpr tw::u64 kAbsentLane = ~1ull;  // NaN in 16 bits or more, and false in a ballot
+constexpr int kPoison = 0xFF;           // This is NaN in every float dtype, and -1 in the signed integers.
+constexpr tw::u64 kAbsentLane = ~1ull;  // This is NaN in 16 bits or more, and false in a ballot.
 
 template <class T>
 T TakeAny(std::vector<T>& items, std::mt19937_64& random) {

@@ -18,7 +18,7 @@ struct Touch {
   uint16_t agent, thread;
   tw::Access access;
   Engine engine;
-  uint8_t bytes = 0;  // a mask over one word
+  uint8_t bytes = 0;  // This is a mask over one word.
 };
 
 struct Conflict {

@@ -9,14 +9,14 @@ namespace tilewright::simulator {
 namespace {
 
 constexpr size_t kBoxAlignment = 128, kChunk = 16;
-constexpr int kOffsetBits = 16;        // which the spatial axes of an im2col copy share
-constexpr uint16_t kNanFill = 0x7FF7;  // repeated to the element's width
+constexpr int kOffsetBits = 16;        // The spatial axes of an im2col copy share these.
+constexpr uint16_t kNanFill = 0x7FF7;  // It is repeated to the element's width.
 
-// What tma/simulated.py writes in place of the driver's opaque bytes. Axes are innermost first.
+// tma/simulated.py writes this in place of the driver's opaque bytes. Axes are innermost first.
 struct Map {
   char* start;
-  int64_t sizes[5], strides[4];  // strides in bytes, from the second axis on
-  uint16_t box[5];               // channels and pixels for im2col
+  int64_t sizes[5], strides[4];  // Strides are in bytes, from the second axis on.
+  uint16_t box[5];               // For im2col these are channels and pixels.
   int16_t lower[3], upper[3];
   uint8_t steps[5];
   uint8_t rank, im2col, element_bytes, swizzle, interleave, nan_fill, tfloat32;
@@ -42,14 +42,14 @@ void TiledRows(const Map& map, Operands start, Row row) {
   for (int axis;;) {
     row(position);
     for (axis = 1; axis < map.rank; position[axis] = start[axis], ++axis) {
-      if (map.interleave && axis == map.rank - 2) continue;  // one group of channels a copy
+      if (map.interleave && axis == map.rank - 2) continue;  // A copy takes one group of channels.
       if ((position[axis] += map.steps[axis]) < start[axis] + map.box[axis]) break;
     }
     if (axis >= map.rank) return;
   }
 }
 
-// The same for each pixel of the column. The window wraps at its corners, and the offsets shift what is read.
+// Does the same for each pixel of the column. The window wraps at its corners, and the offsets shift what is read.
 template <class Row>
 void Im2colRows(const Map& map, Operands start, Row row) {
   const int images = map.rank - 1, spatial = map.rank - 2, first = map.first_spatial_axis();
@@ -78,8 +78,8 @@ void RoundToTfloat32(char* element) {
 
 struct Cluster::Transfer {
   struct Piece {
-    size_t offset;  // in shared memory
-    char* global;   // null outside the array
+    size_t offset;  // This is in shared memory.
+    char* global;   // This is null outside the array.
   };
   Map map;
   size_t piece_bytes;

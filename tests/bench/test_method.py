@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.bench import bandwidth, first_call, products, timing, user
+from tilewright.bench import bandwidth, first_call, matmuls, timing, user
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.contest import input_sets
 from tilewright.bench.libraries import NumPy, PyTorch
@@ -26,14 +26,14 @@ def test_contestants_rotate_and_an_outlier_does_not_count():
 
 
 def test_a_race_gives_microseconds_per_call():
-    class Steady(timing.Lap):
+    class Steady(timing.Runner):
         result = None
 
         def __init__(self, calls, each):
             self.calls, self.each = calls, each
 
-        def seconds(self, laps):
-            return laps * self.calls * self.each
+        def seconds(self, runners):
+            return runners * self.calls * self.each
 
     assert timing.race({"fast": Steady(8, 5e-6), "slow": Steady(3, 0.5)}) == pytest.approx({"fast": 5, "slow": 5e5})
 
@@ -69,14 +69,14 @@ def test_a_measured_inline_lambda_takes_the_warm_path(monkeypatch):
 
 
 def test_a_copy_is_timed_for_as_many_bytes_as_the_case_moves(monkeypatch):
-    monkeypatch.setattr(timing, "race", lambda laps: dict.fromkeys(laps, 10.0))
+    monkeypatch.setattr(timing, "race", lambda runners: dict.fromkeys(runners, 10.0))
     rows = {row.case.partition(",")[0]: row for row in bandwidth.bandwidth(NumPy(), print)}
     assert [rows[case].speedups["copy"] for case in ("zero_", "transposed copy", "add")] == [0.5, 1, 1.5]
     assert rows["add"].bytes_per_second == pytest.approx(3 * 512 * 256 * 4 / 10e-6)
 
 
 def test_a_fill_that_writes_nothing_is_wrong(monkeypatch):
-    monkeypatch.setattr(timing, "race", lambda laps: dict.fromkeys(laps, 10.0))
+    monkeypatch.setattr(timing, "race", lambda runners: dict.fromkeys(runners, 10.0))
     monkeypatch.setattr(tw, "zero_", lambda x: x)
     with pytest.raises(WrongResultError, match="zero_: the result is wrong"):
         list(bandwidth.bandwidth(NumPy(), print))
@@ -132,9 +132,9 @@ def test_a_first_call_that_fails_says_why(monkeypatch):
 @needs_cuda_torch
 def test_a_graph_gives_only_what_it_captured():
     sets = [(torch.full((4,), float(value), device="cuda"),) for value in (1, 2, 3)]
-    assert timing.GraphLap(torch, lambda x: x * 2, sets).result().tolist() == [6] * 4
+    assert timing.GraphRunner(torch, lambda x: x * 2, sets).result().tolist() == [6] * 4
     stale = torch.ones(4, device="cuda")
-    assert timing.GraphLap(torch, lambda x: (x * 2, stale)[1], sets).result().isnan().all()
+    assert timing.GraphRunner(torch, lambda x: (x * 2, stale)[1], sets).result().isnan().all()
 
 
 @pytest.mark.gpu
@@ -146,6 +146,6 @@ def test_a_workspace_shows_as_extra_memory():
         torch.empty(1 << 18, dtype=torch.uint8, device="cuda")
         kept.append(tw.driver.Buffer(1 << 28))
 
-    memory = products._extra_memory(torch, greedy)
+    memory = matmuls._extra_memory(torch, greedy)
     assert memory.pytorch >= 1 << 18
     assert memory.driver != 0  # other processes move the figure too

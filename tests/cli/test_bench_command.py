@@ -6,7 +6,7 @@ import pytest
 
 import tilewright as tw
 from tilewright import driver
-from tilewright.bench import epilogues, host_cost, products, timing
+from tilewright.bench import epilogues, host_cost, matmuls, timing
 from tilewright.bench.suites import SUITES
 
 
@@ -63,7 +63,7 @@ def test_numpy_is_the_peer_without_pytorch(fresh_cli):
 @pytest.mark.parametrize(
     ("suite", "module", "name"),
     [
-        ("middle", products, "matmul"),
+        ("middle", matmuls, "matmul"),
         ("fused", epilogues, "with_gelu_tanh"),
         ("host", host_cost, "matmul"),
         ("bandwidth", tw, "copy_"),
@@ -100,7 +100,7 @@ def test_a_full_device_is_one_message(cli, no_gpu, monkeypatch):
     def exhaust(*_):
         raise sys.modules["torch"].cuda.OutOfMemoryError
 
-    monkeypatch.setattr(products, "input_sets", exhaust)
+    monkeypatch.setattr(matmuls, "input_sets", exhaust)
     assert cli("bench", "large").refusal().startswith("large: the device has too little free memory")
 
 

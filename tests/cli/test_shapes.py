@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tilewright.bench.products import Product
+from tilewright.bench.matmuls import GemmProblem
 from tilewright.cli.shapes import products_named
 
 from support.products import refused
@@ -35,13 +35,13 @@ def read(tmp_path):
     ],
 )
 def test_tables_as_people_save_them(read, text):
-    assert read(text) == [Product(4096, 128, 64), Product(1, 2, 3)]
+    assert read(text) == [GemmProblem(4096, 128, 64), GemmProblem(1, 2, 3)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_a_table_in_utf_16(tmp_path, encoding):
     (path := tmp_path / "shapes.txt").write_bytes("\ufeffM\tN\tK\r\n1\t2\t3\r\n".encode(encoding))
-    assert products_named([str(path)], None, None) == [Product(1, 2, 3)]
+    assert products_named([str(path)], None, None) == [GemmProblem(1, 2, 3)]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_table_in_utf_16(tmp_path, encoding):
 )
 def test_a_name_keeps_its_letters(tmp_path, name, encoding):
     (path := tmp_path / "shapes.csv").write_text(f"name;M;N;K\r\n{name};4\xa0096;2;3\r\n", encoding)
-    assert products_named([str(path)], None, None) == [Product(4096, 2, 3, name=name)]
+    assert products_named([str(path)], None, None) == [GemmProblem(4096, 2, 3, name=name)]
 
 
 def test_a_file_that_is_no_text(tmp_path):
@@ -75,7 +75,7 @@ def test_transposes_and_precision_tell_rows_apart(read, capsys):
 
 def test_rows_that_differ_only_in_what_is_ignored_are_merged_with_a_note(read, capsys):
     table = "m,n,k,dtype,precision,lda\n1,2,3,fp32,highest,4\n1,2,3,fp32,highest,4\n1,2,3,fp32,tf32,8\n"
-    assert read(table) == [Product(1, 2, 3, dtype="float32")]
+    assert read(table) == [GemmProblem(1, 2, 3, dtype="float32")]
     (note,) = capsys.readouterr().err.splitlines()
     assert "line 4 has 'tf32' for 'highest', '8' for '4', but gives the same product as line 2" in note
 
@@ -83,8 +83,8 @@ def test_rows_that_differ_only_in_what_is_ignored_are_merged_with_a_note(read, c
 @pytest.mark.parametrize("name", ["mean", "Sum", "average", "#1", "#2 up"])
 @pytest.mark.parametrize("rows", ["", "a,8,8,8\n", "a,8,8,8\nb,8,8,8\n", "a,1,2,3\nb,4,5,6\n"])
 def test_a_name_that_looks_like_a_remark(read, rows, name):
-    assert read(f"name,m,n,k\n{rows}{name},8,8,8\n")[-1] == Product(8, 8, 8, name=name)
-    assert read(f"op,m,n,k\n{rows}{name},8,8,9\n")[-1] == Product(8, 8, 9)
+    assert read(f"name,m,n,k\n{rows}{name},8,8,8\n")[-1] == GemmProblem(8, 8, 8, name=name)
+    assert read(f"op,m,n,k\n{rows}{name},8,8,9\n")[-1] == GemmProblem(8, 8, 9)
 
 
 @pytest.mark.parametrize(
@@ -97,13 +97,13 @@ def test_a_summary_or_a_comment_is_no_product(read, row):
 
 @pytest.mark.parametrize("header", ["m,n,k\n", ""])
 def test_a_row_that_is_commented_out(read, header):
-    assert read(f"{header}#4,5,6\n1,2,3\n#7,8,9\n") == [Product(1, 2, 3)]
+    assert read(f"{header}#4,5,6\n1,2,3\n#7,8,9\n") == [GemmProblem(1, 2, 3)]
 
 
 def test_further_columns(read):
     assert read("Name,Batch,M,N,K,Layout,DType\nscores,8,1,2,3,TN,BF16\n,,4,5,6,,\n") == [
-        Product(1, 2, 3, "tn", "scores", 8, "bfloat16"),
-        Product(4, 5, 6),
+        GemmProblem(1, 2, 3, "tn", "scores", 8, "bfloat16"),
+        GemmProblem(4, 5, 6),
     ]
 
 
@@ -140,7 +140,7 @@ def test_an_unclear_table_is_refused_with_its_line(read, text, words):
 
 def test_shapes_on_the_command_line():
     assert products_named(["1x2x3", "1,2,3", "4X5X6"], "NN", "fp16") == [
-        Product(*sizes, "nn", dtype="float16") for sizes in ((1, 2, 3), (4, 5, 6))
+        GemmProblem(*sizes, "nn", dtype="float16") for sizes in ((1, 2, 3), (4, 5, 6))
     ]
 
 

@@ -22,12 +22,12 @@ class _Interface(NamedTuple):
 
 
 def device_of(array: Any, name: str) -> Device:
-    """The device that holds `array`. An empty one has no address, and counts as on the current device."""
+    """Returns the device that holds `array`. An empty one has no address, and counts as on the current device."""
     return _holder(_read(array, name).address, name)
 
 
 def view_of(array: Any, name: str, stream: int) -> View:
-    """A view of `array`. Later work on `stream` waits for the stream that the producer names."""
+    """Returns a view of `array`. Later work on `stream` waits for the stream that the producer names."""
     address, shape, strides, dtype, readonly, producer = _read(array, name)
     device = _holder(address, name)
     # The specification forbids a producer's 0. It is taken for what it means to the driver.

@@ -8,8 +8,8 @@ from tilewright.arrays.view import HOST, Device, View, contiguous_strides
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver.stream import LEGACY_DEFAULT
 
-_HOST_TYPES = (1, 3)  # pageable and pinned
-_CUDA_TYPES = (2, 13)  # device and managed
+_HOST_TYPES = (1, 3)  # these are pageable and pinned memory
+_CUDA_TYPES = (2, 13)  # these are device and managed memory
 _READ_ONLY, _COPIED = 1, 2
 
 
@@ -46,7 +46,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def device_of(array: Any, name: str) -> Device:
-    """The device that `array` reports."""
+    """Returns the device that `array` reports."""
     if not hasattr(array, "__dlpack_device__"):
         raise ArgumentTypeError(f"{name} is a {type(array).__name__}, which has no __dlpack_device__")
     try:
@@ -61,7 +61,7 @@ def device_of(array: Any, name: str) -> Device:
 
 
 def view_of(array: Any, name: str, stream: int) -> View:
-    """A view of `array`, whose pending work the producer orders before `stream`."""
+    """Returns a view of `array`, whose pending work the producer orders before `stream`."""
     device = device_of(array, name)
     keywords = {} if device == HOST else {"stream": stream or LEGACY_DEFAULT}
     try:

@@ -49,7 +49,7 @@ float64 = DType("float64", "float", 64, 2, 1.7976931348623157e308)
 
 
 def as_dtype(dtype: object, name: str = "dtype") -> DType:
-    """The `DType` for a name or for a dtype of PyTorch, NumPy, CuPy or JAX. `name` is used in the error."""
+    """Returns the `DType` for a name or for a dtype of PyTorch, NumPy, CuPy or JAX. `name` is used in the error."""
     if isinstance(dtype, DType):
         return dtype
     spelling = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
@@ -59,7 +59,7 @@ def as_dtype(dtype: object, name: str = "dtype") -> DType:
 
 
 def promote(a: DType, b: DType) -> DType:
-    """The dtype of arithmetic on `a` and `b`."""
+    """Returns the dtype of arithmetic on `a` and `b`."""
     if a is b or b is bool_:
         return a
     if a is bool_:

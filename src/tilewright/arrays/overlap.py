@@ -1,4 +1,4 @@
-"""Whether views share memory. An answer of "may overlap" errs on the safe side."""
+"""Tests whether views share memory. An answer of "may overlap" errs on the safe side."""
 
 from types import SimpleNamespace
 
@@ -8,7 +8,7 @@ _SEARCH_EFFORT = 100_000
 
 
 def overlaps_itself(view: View) -> bool:
-    """Whether two elements of `view` may lie at one address."""
+    """Returns whether two elements of `view` may lie at one address."""
     shape, strides = view.shape, view.strides
     if (len(shape) == 2 and strides[1] == 1 and strides[0] >= shape[1]) or 0 in shape:
         return False
@@ -21,7 +21,7 @@ def overlaps_itself(view: View) -> bool:
 
 
 def same_elements(a: View, b: View) -> bool:
-    """Whether each element of `a` lies exactly on the element of `b` with the same index."""
+    """Returns whether each element of `a` lies exactly on the element of `b` with the same index."""
     return (
         a.address == b.address
         and a.shape == b.shape
@@ -31,7 +31,7 @@ def same_elements(a: View, b: View) -> bool:
 
 
 def overlap(a: View, b: View) -> bool:
-    """Whether `a` and `b` may share a byte. Interleaved views, such as two column blocks of one matrix, do not."""
+    """Returns whether `a` and `b` may share a byte. Interleaved views, such as two column blocks, do not."""
     (a_start, a_end), (b_start, b_end) = a.extent(), b.extent()
     if a_end <= b_start or b_end <= a_start or a_start == a_end or b_start == b_end:
         return False

@@ -65,21 +65,21 @@ class QuantFormat:
         return _STORAGE[self.dtype]
 
     def _logical_shape(self, stored: Sequence[int], odd: bool = False) -> tuple[int, ...]:
-        """The reverse of `values_shape`. With `odd`, the last half byte of int4 is unused."""
+        """Inverts `values_shape`. With `odd`, the last half byte of int4 is unused."""
         sizes = list(stored)
         if self.dtype == "int4":
             sizes[self.packed_axis] = max(2 * sizes[self.packed_axis] - odd, 0)
         return tuple(sizes)
 
     def values_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of the values of an array of `shape`."""
+        """Returns the shape of the values of an array of `shape`."""
         sizes = list(shape)
         if self.dtype == "int4":
             sizes[self.packed_axis] = (sizes[self.packed_axis] + 1) // 2
         return tuple(sizes)
 
     def scales_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of the scales, and of the zero points, of an array of `shape`. The last blocks may be short."""
+        """Returns the shape of the scales and zero points of an array of `shape`. The last blocks may be short."""
         if self.block is None:
             return ()
         counts = [
@@ -89,12 +89,13 @@ class QuantFormat:
         return (*shape[:-2], *counts)
 
     def __repr__(self) -> str:
-        more = ", zero_points=True" * self.zero_points + ", packed_axis=-2" * (self.packed_axis == -2)
+        more = ", zero_points=True" if self.zero_points else ""
+        more += ", packed_axis=-2" if self.packed_axis == -2 else ""
         return f"QuantFormat({self.dtype!r}, block={self.block}{more})"
 
 
 def require_format(fmt: Any, name: str = "fmt") -> QuantFormat:
-    """`fmt`, if it is a `QuantFormat`."""
+    """Returns `fmt`, which must be a `QuantFormat`."""
     if not isinstance(fmt, QuantFormat):
         raise ArgumentTypeError(f"{name} is of type {type(fmt).__name__}; it must be a tw.QuantFormat")
     return fmt

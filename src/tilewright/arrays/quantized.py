@@ -19,12 +19,12 @@ class Quantized:
     """Stands for the array `(values - zero_points) * scales`. It holds the arrays that it is given, and copies none.
 
     Attributes:
-        values: Of `format.storage`. int4 has two values in each uint8.
+        values: An array of `format.storage`. int4 has two values in each uint8.
         scales: One for each block: float32, bfloat16 or float16, under any strides.
         zero_points: None, or for int4 a uint8 from 0 to 15 for each block.
         format: The `QuantFormat`. Its `zero_points` says whether there are any.
-        shape: That of the array stood for. Give it only where int4 has an odd length, whose last half byte is unused.
-        dtype: What `dequantize` and the products give by default.
+        shape: The logical shape. Give it only where int4 has an odd length, whose last half byte is unused.
+        dtype: The default dtype of the results of `dequantize` and of matmuls.
     """
 
     __slots__ = ("__weakref__", "dtype", "format", "scales", "shape", "values", "zero_points")
@@ -36,7 +36,7 @@ class Quantized:
     shape: tuple[int, ...]
     dtype: DType
 
-    _dequantize: ClassVar[Callable[..., Any]]  # set by `ops`, which is a layer above
+    _dequantize: ClassVar[Callable[..., Any]]  # `ops`, a layer above, sets this
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Quantized:
         return assemble(_swapped(self.values), scales, zero_points, self.format.mT, shape, self.dtype)
 
     def dequantize(self, *, out_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
-        """The array that this stands for. It is computed in float32, or float64 for that dtype, and rounded once.
+        """Returns the plain array. It is computed in float32, or float64 for that dtype, and rounded once.
 
         A product of finite numbers saturates at the ends of the result's dtype.
         """
@@ -104,7 +104,7 @@ class Quantized:
 def assemble(
     values: Any, scales: Any, zero_points: Any, fmt: QuantFormat, shape: tuple[int, ...], dtype: DType
 ) -> Quantized:
-    """A `Quantized` of parts that are known to fit."""
+    """Makes a `Quantized` of parts that are known to fit."""
     q = object.__new__(Quantized)
     q.values, q.scales, q.zero_points, q.format, q.shape, q.dtype = values, scales, zero_points, fmt, shape, dtype
     return q
@@ -130,7 +130,7 @@ def _shape_of(array: Any, name: str, allowed: tuple[DType, ...], fmt: QuantForma
 
 
 def is_odd(q: Quantized) -> bool:
-    """Whether the last half byte of int4 is unused, which the arrays do not tell."""
+    """Returns whether the last half byte of int4 is unused, which the arrays do not tell."""
     return q.format.dtype == "int4" and q.shape[q.format.packed_axis] % 2 == 1
 
 

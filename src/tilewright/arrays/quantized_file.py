@@ -1,4 +1,4 @@
-"""A `Quantized` as a safetensors file. `docs/quantization.md` gives the layout."""
+"""Saves and loads a `Quantized` as a safetensors file. `docs/quantization.md` gives the layout."""
 
 import hashlib
 import json
@@ -37,12 +37,12 @@ class _Description(msgspec.Struct):
 
 
 def description_of(fmt: QuantFormat, shape: tuple[int, ...], **more: Any) -> str:
-    """What the arrays do not tell, as JSON."""
+    """Returns, as JSON, what the arrays do not tell."""
     return json.dumps({"version": FORMAT_VERSION, "format": vars(fmt), "shape": shape, **more})
 
 
 def read_description(text: str | bytes, name: str) -> dict[str, Any]:
-    """The fields of `description_of`, with the format as a `QuantFormat`. Errors start with `name`."""
+    """Returns the fields of `description_of`, with the format as a `QuantFormat`. Errors start with `name`."""
     try:
         description = validated(fields := parsed(text, FORMAT_VERSION), _Description)
         return fields | {"format": QuantFormat(**description.format), "shape": description.shape}
@@ -53,7 +53,6 @@ def read_description(text: str | bytes, name: str) -> dict[str, Any]:
 
 
 def save(q: Quantized, path: Any) -> None:
-    """`Quantized.save`."""
     library, name = _safetensors(), spelled(path)
     arrays = {part: _on_host(x, part) for part in PARTS if (x := getattr(q, part)) is not None}
     _checked(arrays, q.format, q.shape, q.dtype)  # its attributes may have been replaced
@@ -63,11 +62,10 @@ def save(q: Quantized, path: Any) -> None:
 
 
 def load(path: Any, library: Any, device: Any) -> Quantized:
-    """`Quantized.load`."""
     reader, name, framework = _safetensors(), spelled(path), framework_named(library)
     try:
         with open(name, "rb") as file:
-            metadata, fields, _ = _header(Path(name), name)  # first, since another's file may be a whole model
+            metadata, fields, _ = _header(Path(name), name)  # it comes first: a foreign file may be a whole model
             tensors = dict(reader.deserialize(file.read()))
     except OSError as error:
         raise ArgumentError(f"cannot read {name}: {error.strerror or error}") from error
@@ -100,7 +98,7 @@ def _checked(arrays: dict[str, Any], fmt: QuantFormat, shape: tuple[int, ...], d
 
 
 def _header(place: Path, name: str) -> tuple[dict[str, str], dict[str, Any], list[str]]:
-    """The metadata, the fields of the description, and the names of the arrays."""
+    """Returns the metadata, the fields of the description, and the names of the arrays."""
     library = _safetensors()
     try:
         with library.safe_open(place, "numpy") as file:

@@ -52,22 +52,22 @@ class View:
         self.slot = slot
 
     def restrided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
-        """The same first element under another shape and strides."""
+        """Returns the same first element under another shape and strides."""
         return View(self.address, shape, strides, self.dtype, self.device, self.readonly, self.owner, self.slot)
 
     def transposed(self) -> View:
-        """The view with its last two axes swapped."""
+        """Returns the view with its last two axes swapped."""
         shape, strides = self.shape, self.strides
         shape, strides = shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1]
         return View(self.address, shape, strides, self.dtype, self.device, self.readonly, self.owner, self.slot)
 
     def with_axis(self, position: int) -> View:
-        """The view with an axis of size 1 inserted at `position`, counted from the front."""
+        """Returns the view with an axis of size 1 inserted at `position`, counted from the front."""
         shape, strides = self.shape, self.strides
         return self.restrided((*shape[:position], 1, *shape[position:]), (*strides[:position], 0, *strides[position:]))
 
     def broadcast_to(self, shape: tuple[int, ...]) -> View | None:
-        """The view stretched to `shape` with zero strides, or None if it does not broadcast to it."""
+        """Returns the view stretched to `shape` with zero strides, or None if it does not broadcast to it."""
         if shape == self.shape:
             return self
         missing = len(shape) - len(self.shape)
@@ -81,7 +81,7 @@ class View:
         return self.restrided(shape, tuple(strides))
 
     def extent(self) -> tuple[int, int]:
-        """The first byte's address and the address past the last byte. They are equal for an empty view."""
+        """Returns the first byte's address and the address past the last byte. They are equal for an empty view."""
         low = high = 0
         strides = self.strides
         for axis, size in enumerate(self.shape):
@@ -99,7 +99,7 @@ class View:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """Row-major strides for `shape`."""
+    """Returns row-major strides for `shape`."""
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)

@@ -33,7 +33,7 @@ _choices: "weakref.WeakValueDictionary[int, Choices[Any, Any]]" = weakref.WeakVa
 
 
 class Choices(BoundedDict[K, V]):
-    """A cache of what follows from the options and from the registered kernels and vendors."""
+    """A cache of results that depend on the options and on the registered kernels and vendors."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)

@@ -6,7 +6,7 @@ from types import FrameType
 
 
 def caller() -> tuple[FrameType, int]:
-    """The nearest frame outside this package, and its `stacklevel` for the function that asks."""
+    """Returns the nearest frame outside this package, and its `stacklevel` for the function that asks."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "tilewright":
         frame, level = frame.f_back, level + 1

@@ -7,7 +7,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """`value` as an int from `low` to `high`."""
+    """Returns `value` as an int, which must lie from `low` to `high`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -19,7 +19,7 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
 
 
 def dimensions(name: str, value: Any, limits: tuple[int, int, int]) -> tuple[int, int, int]:
-    """An integer, or one to three of them, as (x, y, z)."""
+    """Returns an integer, or one to three of them, as (x, y, z)."""
     sizes = tuple(value) if isinstance(value, tuple | list) else (value,)
     if not 1 <= len(sizes) <= 3:
         raise ArgumentError(f"{name} is {value!r}; it must have one to three sizes")

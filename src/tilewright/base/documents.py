@@ -7,7 +7,7 @@ import msgspec
 
 
 class DocumentError(ValueError):
-    """Its text goes after the name of the file, as in "is damaged: ..."."""
+    """A document is unusable. The message follows the name of the file, as in "is damaged: ..."."""
 
 
 class _Header(msgspec.Struct):
@@ -15,7 +15,7 @@ class _Header(msgspec.Struct):
 
 
 def parsed(data: str | bytes, newest: int, kind: str | None = None) -> dict[str, Any]:
-    """The fields of a document whose version is at most `newest`, and whose "format" is `kind` if that is given."""
+    """Parses a document whose version is at most `newest`, and whose "format" is `kind` if that is given."""
     try:  # msgspec's parser would let a repeated key pass, and refuse the byte-order mark that editors add
         document: dict[str, Any] = json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -28,7 +28,7 @@ def parsed(data: str | bytes, newest: int, kind: str | None = None) -> dict[str,
 
 
 def validated(value: object, schema: Any, where: str = "$") -> Any:
-    """`value` as an instance of `schema`. `where` is its path in the document, for errors."""
+    """Converts `value` to an instance of `schema`. `where` is its path in the document, for errors."""
     try:
         return msgspec.convert(value, schema)
     except (msgspec.ValidationError, UnicodeError) as error:

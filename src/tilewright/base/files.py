@@ -1,4 +1,4 @@
-"""Reading and writing a user's files and folders."""
+"""Reads and writes a user's files and folders."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ def make_private_folder(path: Path) -> None:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Writes the file whole or not at all. One that is there keeps its permissions."""
+    """Writes the file atomically. An existing file keeps its permissions."""
     remove_abandoned(path.parent)
     with scratch_folder(path.parent) as folder:
         with (partial := folder / "partial").open("wb") as file:
@@ -34,7 +34,7 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def spelled(path: Any, refusal: type[ArgumentError] = ArgumentError) -> str:
-    """A `path` argument as text."""
+    """Returns a `path` argument as a string."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path is of type {type(path).__name__}; it must be a path")
     if "\0" in (name := os.fsdecode(path)):
@@ -45,7 +45,7 @@ def spelled(path: Any, refusal: type[ArgumentError] = ArgumentError) -> str:
 def save_file(
     path: Any, data: bytes, require_ours: Callable[[Path, str], object], refusal: type[ArgumentError] = ArgumentError
 ) -> None:
-    """Replaces a file only if it is empty or passes `require_ours`, which is also told what errors are to call it."""
+    """Replaces a file only if it is empty or passes `require_ours`, which gets its path and its name for errors."""
     if os.path.basename(name := spelled(path, refusal)) in ("", os.curdir, os.pardir):
         raise refusal(f"path is {name!r}, which names a directory; it must end in the name of a file")
     try:

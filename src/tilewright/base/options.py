@@ -51,9 +51,9 @@ class Options:
         "_vendor",
     )
 
-    allow_tf32 = _Switch(False)  # float32 products may use the tensor cores, with 11 bits of precision
-    autotune = _Switch(False)  # the first product of each class times its best kernels
-    batch_invariant = _Switch(False)  # the bits of a product's row do not depend on the other rows
+    allow_tf32 = _Switch(False)  # float32 matmuls may use the tensor cores, with 11 bits of precision
+    autotune = _Switch(False)  # the first matmul of each class times its best kernels
+    batch_invariant = _Switch(False)  # the bits of a result's row do not depend on the other rows
     use_tuning = _Switch(True)  # False ignores the tuning file, and tunes nothing
     use_tvm_ffi = _Switch(True)  # False launches kernels from plain Python, for debugging
 
@@ -146,7 +146,7 @@ options = Options()
 
 @contextlib.contextmanager
 def overridden(**settings: object) -> Iterator[None]:
-    """Sets some options for a while. One that followed its variable does so again afterwards."""
+    """Sets some options for a `with` block. One that followed its variable does so again afterwards."""
     before = {name: getattr(options, f"_{name}") for name in settings}
     try:
         for name, value in settings.items():

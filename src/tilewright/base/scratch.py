@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tilewright.base.errors import SetupError
 
-_LOCK_NAME = re.compile(r"\.tilewright-([0-9a-f]{8})-[0-9a-f]{16}\.lock")  # the host, and a random number
+_LOCK_NAME = re.compile(r"\.tilewright-([0-9a-f]{8})-[0-9a-f]{16}\.lock")  # the groups are the host and a random number
 _OTHER_HOSTS_SECONDS = 3600  # a shared file system may not show one host's locks to another
 
 _ours: set[str] = set()  # a record lock does not keep out the other threads of its process
@@ -26,7 +26,7 @@ _ours: set[str] = set()  # a record lock does not keep out the other threads of 
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A new private folder in `parent`, which is removed after the block."""
+    """Yields a new private folder in `parent`, and removes it after the block."""
     while True:
         lock = parent / f".tilewright-{_host()}-{os.urandom(8).hex()}.lock"
         with contextlib.ExitStack() as held:
@@ -44,7 +44,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """A scratch folder in the system's temporary folder, which is blamed for any `OSError` in the block."""
+    """Yields a scratch folder in the system's temporary folder, and blames that for any `OSError` in the block."""
     parent = None
     try:
         _remove_abandoned_once(parent := Path(tempfile.gettempdir()))

@@ -26,14 +26,14 @@ def catalog(library: Library, progress: Progress) -> Iterator[Row]:
         layers = [library.layer(size, size, size) for _ in range(host_cost.BURST)]
         return [(x, w.T if transposed else w, library.unwritten(size, size)) for x, w, _ in layers]
 
-    def peer_product(a: Any, b: Any, c: Any) -> Any:
+    def peer_matmul(a: Any, b: Any, c: Any) -> Any:
         return mm(a, b, out=c)
 
     def peer_sum(a: Any, b: Any, c: Any) -> Any:
         return sum_into(a, b, out=c)
 
     runs: list[tuple[Any, Contestant, bool, float | None]] = [
-        (tw.GemmArguments, peer_product, True, host_cost.WARM_COST),
+        (tw.GemmArguments, peer_matmul, True, host_cost.WARM_COST),
         (tw.ElementwiseArguments, peer_sum, False, None),
     ]
     for operation, peer, transposed, cost in runs:
@@ -52,7 +52,7 @@ def catalog(library: Library, progress: Progress) -> Iterator[Row]:
 
 
 def _searches(library: Library, case: str, size: int, first_sight: bool) -> Iterator[float]:
-    """The microseconds of a search for each layout of a product's three arrays."""
+    """Yields the microseconds of a search for each layout of a matmul's three arrays."""
     arrays = [library.unwritten(size, size) for _ in range(3)]
     forget_choices()
     for layout in itertools.product(*((x, x.T) for x in arrays)):

@@ -1,4 +1,4 @@
-"""New processes, for what can be measured only once in each."""
+"""Runs child processes, for what can be measured only once in a process."""
 
 import json
 import os
@@ -23,7 +23,7 @@ class ChildError(Error, RuntimeError):
 
 
 class Child:
-    """A Python that answers in lines that each hold a JSON object. Leaving the `with` block ends it."""
+    """A Python process that answers in lines that each hold a JSON object. Leaving the `with` block ends it."""
 
     def __init__(self, case: str, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
@@ -73,7 +73,7 @@ class Child:
 
 
 def reply(work: Callable[[], Mapping[str, Any]]) -> None:
-    """In a child, gives the next answer."""
+    """Sends the next answer from a child."""
     try:
         answer = work()
     except WrongResultError as error:

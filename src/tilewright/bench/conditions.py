@@ -15,17 +15,17 @@ from tilewright.targets.cpu import compiler, processor_name
 
 
 def processor() -> str:
-    """The host's processor, and how many of its cores this process may use."""
+    """Returns the host's processor, and how many of its cores this process may use."""
     return f"{processor_name()}, {len(os.sched_getaffinity(0))} cores"
 
 
 def compiler_version() -> str:
-    """The first line of what the host's compiler says of itself."""
+    """Returns the first line of what the host's compiler says of itself."""
     return compiler().run("--version").stdout.partition("\n")[0]
 
 
 def conditions(library: Library) -> Run:
-    """A run with no suites yet: what someone needs to know to repeat it."""
+    """Returns a run with no suites yet, which holds what someone needs to know to repeat it."""
     import numpy
 
     versions = {"tilewright": tilewright.__version__, "python": platform.python_version(), "numpy": numpy.__version__}
@@ -64,7 +64,7 @@ def _method(library: Library) -> dict[str, str]:
         "and taken over in rotating order",
         "first-step": "importing and enabling the takeover and one step, less a warm eager step",
         "accuracy": f"every element against float64; root-mean-square error at most {accuracy.RMS_LIMIT} times the "
-        f"peer's, worst error at most {accuracy.WORST_LIMIT} times; of a product with more than "
+        f"peer's, worst error at most {accuracy.WORST_LIMIT} times; of a matmul with more than "
         f"{contest.MOST_CHECKED} elements in A or in the result, about {contest.SAMPLED_ROWS} rows",
         "speedups": "the peer's time over Tilewright's",
     }

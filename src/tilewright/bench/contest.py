@@ -11,12 +11,12 @@ from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS
 from tilewright.bench.timing import Contestant, InputSets
 
-MOST_CHECKED = 1 << 27  # elements of a result or of its first operand, each of which takes several float64 copies
+MOST_CHECKED = 1 << 27  # a larger result or first operand is sampled, since a check takes several float64 copies
 SAMPLED_ROWS = 1024
 
 
 def input_sets(library: Library, label: str, make: Callable[[], tuple[Any, ...]]) -> InputSets:
-    """Random inputs from `make`. On a GPU there are enough sets of them to exceed L2."""
+    """Makes random inputs with `make`. On a GPU there are enough sets of them to exceed L2."""
     library.seed(label)
     first = make()
     count = 2
@@ -25,11 +25,11 @@ def input_sets(library: Library, label: str, make: Callable[[], tuple[Any, ...]]
     return [first, *(make() for _ in range(count - 1))]
 
 
-def lap_of(library: Library, contestant: Contestant, sets: InputSets) -> timing.Lap:
-    """A graph on a GPU, and plain calls on the host."""
+def runner_of(library: Library, contestant: Contestant, sets: InputSets) -> timing.Runner:
+    """Returns a graph on a GPU, and plain calls on the host."""
     if isinstance(library, PyTorch) and library.on_gpu:
-        return timing.GraphLap(library.torch, contestant, sets)
-    return timing.HostLap(contestant, sets)
+        return timing.GraphRunner(library.torch, contestant, sets)
+    return timing.HostRunner(contestant, sets)
 
 
 def contest(
@@ -40,21 +40,21 @@ def contest(
     sets: InputSets,
     by_rows: bool = False,
 ) -> tuple[dict[str, float], Errors]:
-    """Microseconds per call, and errors. The first peer sets the accuracy limit and, in float64, the right answer.
+    """Returns microseconds per call, and errors. The first peer sets the accuracy limit and the float64 answer.
 
     `by_rows` says that a row of the first input gives that row of the result, so a huge one can be checked by a sample.
     """
-    laps = {name: lap_of(library, contestant, sets) for name, contestant in {OURS: ours, **peers}.items()}
+    runners = {name: runner_of(library, contestant, sets) for name, contestant in {OURS: ours, **peers}.items()}
     judge = next(iter(peers))
-    result, theirs, (first, *others) = laps[OURS].result(), laps[judge].result(), sets[-1]
+    result, theirs, (first, *others) = runners[OURS].result(), runners[judge].result(), sets[-1]
     if by_rows and max(math.prod(result.shape), math.prod(first.shape)) > MOST_CHECKED:
         if (result != result).any():
             raise WrongResultError(f"{case}: the result is wrong; some of it is NaN, or was not written")
         result, theirs, first = (x[..., _sample(result.shape[-2]), :] for x in (result, theirs, first))
     errors = check(case, result, theirs, peers[judge](*map(library.widen, (first, *others))))
-    return timing.race(laps), errors
+    return timing.race(runners), errors
 
 
 def _sample(rows: int) -> list[int]:
-    """Counted from the last row, which ends a ragged tile. An odd step meets every position within a tile."""
+    """Samples rows from the last, which ends a ragged tile. An odd step meets every position within a tile."""
     return list(range(rows - 1, -1, -(rows // SAMPLED_ROWS | 1)))

@@ -15,7 +15,7 @@ _LEAST, _LEAST_FUSED = 0.90, 1.5
 
 
 class Layer(NamedTuple):
-    """As many filters as channels, over square images with a padding of 1."""
+    """A layer with as many filters as channels, over square images with a padding of 1."""
 
     images: int
     channels: int
@@ -29,7 +29,7 @@ class Layer(NamedTuple):
         return 2 * self.images * self.size**2 * 9 * self.channels**2
 
     def operands(self, library: Library) -> tuple[Any, Any, Any]:
-        """A channels-last input and weight, and a bias, scaled so that the result is of order one."""
+        """Returns a channels-last input and weight, and a bias, scaled so that the result is of order one."""
         images, channels, size = self
         x = library.normal(images, size, size, channels)
         weight = library.normal(channels, 3, 3, channels, scale=(9 * channels) ** -0.5)
@@ -43,7 +43,7 @@ _SMALL_LAYERS = [Layer(2, 32, 14), Layer(2, 64, 7)]
 def convolution(library: Library, progress: Progress) -> Iterator[Row]:
     assert isinstance(library, PyTorch)
     for fused, least in ((False, _LEAST), (True, _LEAST_FUSED)):
-        rows, suffix = [], ", bias and ReLU" * fused
+        rows, suffix = [], ", bias and ReLU" if fused else ""
         peer = EAGER if fused else "cuDNN" if library.on_gpu else library.name
         for layer in LAYERS if library.on_gpu else _SMALL_LAYERS:
             progress(case := f"{layer}{suffix}")
@@ -55,7 +55,7 @@ def convolution(library: Library, progress: Progress) -> Iterator[Row]:
 
 
 def autotuned(library: PyTorch, x: Any, weight: Any, bias: Any = None) -> Any:
-    """PyTorch's convolution, and with a bias its ReLU. The float64 that results are checked against is not tuned."""
+    """Runs PyTorch's convolution, and with a bias its ReLU. The float64 reference is not tuned."""
     with library.torch.backends.cudnn.flags(enabled=True, benchmark=x.itemsize < 8):
         result = library.functional.conv2d(x, weight, bias, padding=1)
     return result if bias is None else result.relu_()
@@ -67,7 +67,7 @@ def _measure(library: PyTorch, layer: Layer, case: str, peer: str, fused: bool) 
     def ours(*operands: Any) -> Any:
         return conv(*operands, padding=1, activation=activation)
 
-    sets = input_sets(library, case, lambda: layer.operands(library)[: 2 + fused])
+    sets = input_sets(library, case, lambda: layer.operands(library)[: 3 if fused else 2])
     microseconds, errors = contest(library, case, ours, {peer: lambda *x: autotuned(library, *x)}, sets)
     x, weight = sets[0][:2]
     kernel = select(ConvArguments(x, weight, library.torch.empty_like(x), padding=1)).metadata.name

@@ -1,4 +1,4 @@
-"""How much of a step's device time is in Tilewright's kernels."""
+"""Measures how much of a step's device time is in Tilewright's kernels."""
 
 import collections
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ def profiled(library: Any, step: Callable[[], Any]) -> Share | None:
 
 
 def share_of(events: Iterable[Any]) -> Share | None:
-    """Outside attention and the optimizer, which are known by the operators that launch their kernels."""
+    """Returns our share outside attention and the optimizer, which are known by the operators that launch them."""
     microseconds: dict[str, float] = collections.defaultdict(float)
     left_out = {}
     for event in events:

@@ -1,4 +1,4 @@
-"""The suite of products with a fused bias and GELU."""
+"""The suite of matmuls with a fused bias and GELU."""
 
 from collections.abc import Iterator
 
@@ -11,12 +11,12 @@ from tilewright.bench.user import with_gelu, with_gelu_tanh
 
 
 def layer_shape(library: Library) -> tuple[int, int, int]:
-    """M, N and K of the layer."""
+    """Returns M, N and K of the layer."""
     return (8192, 3072, 768) if library.on_gpu else (256, 768, 192)
 
 
 def eager(library: Library, tanh: bool) -> Contestant:
-    """The same layer from the library's own operators."""
+    """Returns the same layer from the library's own operators."""
     return lambda x, w, bias: library.gelu(library.linear(x, w, bias), tanh)
 
 

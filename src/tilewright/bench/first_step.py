@@ -23,7 +23,7 @@ _CORES_PER_CASE = 4
 def first_step(library: Library, progress: Progress, chosen: Container[str] = CASES) -> Iterator[Row]:
     cases, together = [case for case in CASES if case in chosen], len(os.sched_getaffinity(0)) // _CORES_PER_CASE or 1
     if library.on_gpu:
-        sys.modules["torch"].cuda.empty_cache()  # earlier suites' memory
+        sys.modules["torch"].cuda.empty_cache()  # this frees the memory of earlier suites
     for first in range(0, len(cases), together):
         yield from _rows(library, progress, cases[first : first + together])
 

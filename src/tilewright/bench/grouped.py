@@ -1,4 +1,4 @@
-"""The suite of grouped products, beside `torch._grouped_mm`."""
+"""The suite of grouped matmuls, beside `torch._grouped_mm`."""
 
 import itertools
 import random
@@ -11,7 +11,7 @@ from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.bench import timing
 from tilewright.bench.accuracy import check
-from tilewright.bench.contest import input_sets, lap_of
+from tilewright.bench.contest import input_sets, runner_of
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.catalog.selection import select
@@ -21,12 +21,12 @@ from tilewright.ops.quantize import quantize
 
 PEER = "torch._grouped_mm"
 
-_FEW_ROWS = 64  # in a group, up to which reading the weights sets the pace
-_OF_X, _OF_W = (QuantFormat("float8_e4m3fn", block=(rows, 128)) for rows in (1, 128))
+_FEW_ROWS = 64  # up to this many rows in a group, reading the weights sets the pace
+_X_FORMAT, _W_FORMAT = (QuantFormat("float8_e4m3fn", block=(rows, 128)) for rows in (1, 128))
 
 
 class Case(NamedTuple):
-    """`groups` of `m` rows or, if `ragged`, as many rows cut at random places. In `fp8` the peer still has 16 bits."""
+    """`groups` groups of `m` rows or, if `ragged`, as many rows cut at random. In `fp8` the peer still has 16 bits."""
 
     groups: int
     m: int
@@ -38,7 +38,7 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         sizes = f"{self.groups} groups of {self.m} x {self.n} x {self.k}"
-        return ", ".join([sizes, "ragged" if self.ragged else "equal", *["FP8 with block scales"] * self.fp8])
+        return f"{sizes}, {'ragged' if self.ragged else 'equal'}{', FP8 with block scales' if self.fp8 else ''}"
 
     @property
     def ends(self) -> list[int]:
@@ -48,7 +48,7 @@ class Case(NamedTuple):
         return list(range(self.m, rows + 1, self.m))
 
     def operands(self, library: PyTorch) -> tuple[Any, ...]:
-        """Random x and w, as the weights of linear layers lie, and the ends."""
+        """Returns random x and w, laid out as linear layers' weights are, and the groups' ends."""
         x, w = library.normal(self.groups * self.m, self.k), library.normal(self.groups, self.n, self.k)
         return x, w.mul_(self.k**-0.5).mT, x.new_tensor(self.ends, dtype=library.torch.int32)
 
@@ -71,13 +71,13 @@ def grouped(library: Library, progress: Progress) -> Iterator[Row]:
 def _measure(library: PyTorch, case: Case) -> Row:
     sets = ours = input_sets(library, str(case), lambda: case.operands(library))
     if case.fp8:
-        ours = [(quantize(x, _OF_X), quantize(w.mT, _OF_W).mT, ends) for x, w, ends in sets]
+        ours = [(quantize(x, _X_FORMAT), quantize(w.mT, _W_FORMAT).mT, ends) for x, w, ends in sets]
         sets = [(x.dequantize(), w.mT.dequantize().mT, ends) for x, w, ends in ours]
-    laps = {OURS: lap_of(library, grouped_matmul, ours), PEER: lap_of(library, private.grouped_mm, sets)}
-    result = laps[OURS].result()
-    errors = check(str(case), result, laps[PEER].result(), _exact(library, case, *ours[-1][:2]))
+    runners = {OURS: runner_of(library, grouped_matmul, ours), PEER: runner_of(library, private.grouped_mm, sets)}
+    result = runners[OURS].result()
+    errors = check(str(case), result, runners[PEER].result(), _exact(library, case, *ours[-1][:2]))
     x, w, ends = ours[0]
-    microseconds, kernel = timing.race(laps), select(GroupedArguments(x, w, ends, result)).metadata.name
+    microseconds, kernel = timing.race(runners), select(GroupedArguments(x, w, ends, result)).metadata.name
     row, seconds = Row(str(case), microseconds, errors, kernel=kernel), microseconds[OURS] / 1e6
     if case.least is not None:
         row = replace(row, target=Target.of_speed(microseconds, PEER, case.least))
@@ -88,7 +88,7 @@ def _measure(library: PyTorch, case: Case) -> Row:
 
 
 def _exact(library: PyTorch, case: Case, x: Any, w: Any) -> Any:
-    """In float64, a group at a time."""
+    """Computes the result in float64, a group at a time."""
     rows = _widened(x.values, x.scales, 1) if case.fp8 else x.double()
     return library.join(
         [

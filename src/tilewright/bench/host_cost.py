@@ -13,10 +13,10 @@ from tilewright.bench.timing import Contestant, InputSets
 from tilewright.bench.user import with_gelu_tanh
 from tilewright.ops.products import matmul
 
-BURST = 200  # calls between waits: a full launch queue would make the host wait for the GPU
+BURST = 200  # a wait follows this many calls, since a full launch queue would make the host wait for the GPU
 BURSTS = 30
 NEW_SHAPES = 100
-WARM_COST = 0.7  # of the peer's
+WARM_COST = 0.7  # this is a share of the peer's time
 NEW_SHAPE_MICROSECONDS = 100
 
 
@@ -66,7 +66,7 @@ def race(
     cost: float | None = None,
     peer_name: str | None = None,
 ) -> Row:
-    """`our_sets` hold the arrays of `sets`, of which the last is the output. `cost` is our target, of the peer's."""
+    """Races the peer. `our_sets` hold the arrays of `sets`, output last. `cost` is our target over the peer's."""
     peer_name = peer_name or library.name
     for values in our_sets:
         ours(*values)
@@ -78,19 +78,19 @@ def race(
 
 def _check_results(library: Library, case: str, results: list[Any], peer: Contestant, sets: InputSets) -> Errors:
     """Checks our result for each input set."""
-    ours = library.join(results)  # a copy, made before the peer writes to the same outputs
+    ours = library.join(results)  # this copies them before the peer writes to the same outputs
     theirs = library.join([peer(*inputs) for inputs in sets])
     return check(case, ours, theirs, library.join([peer(*map(library.widen, inputs)) for inputs in sets]))
 
 
 def burst(library: Library, contestant: Contestant, sets: InputSets) -> Callable[[], float]:
-    """A sampler of the host's microseconds per call."""
-    return functools.partial(_microseconds, library, timing.HostLap(contestant, sets))
+    """Returns a sampler of the host's microseconds per call."""
+    return functools.partial(_microseconds, library, timing.HostRunner(contestant, sets))
 
 
-def _microseconds(library: Library, lap: timing.Lap) -> float:
+def _microseconds(library: Library, runner: timing.Runner) -> float:
     library.synchronize()
-    return lap.seconds(1) / lap.calls * 1e6
+    return runner.seconds(1) / runner.calls * 1e6
 
 
 def _new_shapes(library: Library, case: str, size: int, ours: Contestant, peer: Contestant) -> Row:

@@ -21,7 +21,7 @@ class Library(abc.ABC):
     name: str
     device: str
     dtype: str
-    product_name: str  # of what computes the library's own products
+    blas_name: str  # this names what computes the library's own matmuls
     mm: Callable[..., Any]
     add: Callable[..., Any]
     out_of_memory: type[Exception] = MemoryError
@@ -32,7 +32,7 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def with_dtype(self, dtype: str | None) -> "Library":
-        """The library on the same device, making arrays of another dtype. None keeps this one."""
+        """Returns the library on the same device, making arrays of another dtype. None keeps this one."""
 
     @contextlib.contextmanager
     def on_every_core(self) -> Iterator[None]:
@@ -45,31 +45,31 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def normal(self, *shape: int, scale: float = 1.0) -> Any:
-        """A new array of normally distributed numbers."""
+        """Returns a new array of normally distributed numbers."""
 
     @abc.abstractmethod
     def unwritten(self, *shape: int) -> Any:
-        """A new array of NaNs."""
+        """Returns a new array of NaNs."""
 
     @abc.abstractmethod
     def widen(self, array: Any) -> Any:
-        """The array in float64, unless it holds indices."""
+        """Returns the array in float64, unless it holds indices."""
 
     @abc.abstractmethod
     def join(self, arrays: Sequence[Any]) -> Any:
-        """The rows of all the arrays."""
+        """Returns the rows of all the arrays."""
 
     @abc.abstractmethod
     def linear(self, x: Any, weight: Any, bias: Any) -> Any:
-        """`x @ weight.T + bias`."""
+        """Returns `x @ weight.T + bias`."""
 
     @abc.abstractmethod
     def gelu(self, x: Any, tanh: bool) -> Any:
-        """GELU in its tanh or its erf form."""
+        """Returns GELU in its tanh or its erf form."""
 
     @abc.abstractmethod
     def swiglu(self, x: Any) -> Any:
-        """SiLU of the left half of the columns, times the right half."""
+        """Returns SiLU of the left half of the columns, times the right half."""
 
     @abc.abstractmethod
     def copy(self, destination: Any, source: Any) -> Any:
@@ -84,7 +84,7 @@ class Library(abc.ABC):
         """Waits for the device."""
 
     def layer(self, m: int, n: int, k: int) -> tuple[Any, Any, Any]:
-        """An input, a weight and a bias, scaled so that the layer's output is of order one."""
+        """Returns an input, a weight and a bias, scaled so that the layer's output is of order one."""
         return self.normal(m, k), self.normal(n, k, scale=k**-0.5), self.normal(n)
 
 
@@ -94,7 +94,7 @@ class PyTorch(Library):
     def __init__(self, device: str, dtype: str | None = None) -> None:
         self.torch: Any = importlib.import_module("torch")
         self.device, self.mm, self.out_of_memory = device, self.torch.mm, self.torch.cuda.OutOfMemoryError
-        self.dtype, self.product_name = ("bfloat16", "cuBLAS") if self.on_gpu else ("float32", self.name)
+        self.dtype, self.blas_name = ("bfloat16", "cuBLAS") if self.on_gpu else ("float32", self.name)
         self.dtype = dtype or self.dtype
         self._generator = self.torch.Generator(device)
         self._kind = {"dtype": getattr(self.torch, self.dtype), "device": device}
@@ -119,7 +119,7 @@ class PyTorch(Library):
         return self.torch.empty(shape, **self._kind).normal_(0.0, scale, generator=self._generator)
 
     def indices(self, limit: int, *shape: int) -> Any:
-        """A new array of random integers below `limit`."""
+        """Returns a new array of random integers below `limit`."""
         return self.torch.randint(limit, shape, generator=self._generator, device=self.device)
 
     def unwritten(self, *shape: int) -> Any:
@@ -153,7 +153,7 @@ class PyTorch(Library):
 
 
 class NumPy(Library):
-    name = product_name = "NumPy"
+    name = blas_name = "NumPy"
     device, dtype = "cpu", "float32"
 
     def __init__(self) -> None:
@@ -207,12 +207,12 @@ class NumPy(Library):
 
 
 def library_named(name: str, device: str) -> Library:
-    """The library with this `name` and `device`. It leaves Tilewright's driver layer unloaded."""
+    """Returns the library with this `name` and `device`. It leaves Tilewright's driver layer unloaded."""
     return PyTorch(device) if name == PyTorch.name else NumPy()
 
 
 def cuda_library() -> Library:
-    """PyTorch on the first GPU."""
+    """Returns PyTorch on the first GPU."""
     needs = "on a GPU the peer is cuBLAS through PyTorch"
     instead = "or set CUDA_VISIBLE_DEVICES= to use the host"
     try:
@@ -225,12 +225,12 @@ def cuda_library() -> Library:
 
 
 def best_library() -> Library:
-    """PyTorch on the GPU if there is a GPU, and otherwise the host's library."""
+    """Returns PyTorch on the GPU if there is a GPU, and otherwise the host's library."""
     return cuda_library() if driver.device_count() else host_library()
 
 
 def host_library() -> Library:
-    """PyTorch, or else NumPy, on the host."""
+    """Returns PyTorch, or else NumPy, on the host."""
     try:
         return PyTorch("cpu")
     except (ImportError, OSError):

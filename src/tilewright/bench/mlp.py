@@ -41,12 +41,12 @@ def in_driver_buffers(block: Block) -> Row:
     inputs = [array.astype("float16") for array in _inputs(library, block)]
     outputs = [library.unwritten(block.tokens, width).astype("float16") for width in (block.hidden, block.width)]
     on_gpu = tuple(map(_DeviceArray, inputs + outputs))
-    lap = timing.HostLap(user.mlp, [on_gpu])
-    ours = library.numpy.frombuffer(lap.result().buffer.read(), "float16").reshape(outputs[-1].shape)
+    runner = timing.HostRunner(user.mlp, [on_gpu])
+    ours = library.numpy.frombuffer(runner.result().buffer.read(), "float16").reshape(outputs[-1].shape)
     # Rounding after every operator, as an eager library does, gives the error to stay within.
     peer = _eager(library, lambda x: x.astype("float16").astype("float32"), *(x.astype("float32") for x in inputs))
     errors = check(_CASE, ours, peer, _eager(library, lambda x: x, *map(library.widen, inputs)))
-    microseconds = timing.race({OURS: lap})
+    microseconds = timing.race({OURS: runner})
     return Row(_CASE, microseconds, errors, block.flops_per_second(microseconds[OURS]))
 
 

@@ -34,7 +34,7 @@ FAMILIES = {
     "bert": Family(
         "BertForMaskedLM", {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}, (64, 512), _TOY
     ),
-    "llama": Family(  # the dimensions of Llama 3.2 1B
+    "llama": Family(  # these are the dimensions of Llama 3.2 1B
         "LlamaForCausalLM",
         {
             "hidden_size": 2048,
@@ -52,17 +52,17 @@ FAMILIES = {
 
 
 def taken_over(library: Any, force: bool = False) -> Any:
-    """The takeover of the library's device, for a `with` block."""
+    """Returns the takeover of the library's device, for a `with` block."""
     return importlib.import_module("tilewright.torch").use(device=library.device, force=force)
 
 
 def model_class(family: str) -> Any:
-    """Imports it, which takes seconds."""
+    """Imports the model's class, which takes seconds."""
     return getattr(importlib.import_module("transformers"), FAMILIES[family].model)
 
 
 def build(library: Any, family: str) -> tuple[Any, Any]:
-    """The model on the library's device and in its dtype, and a batch of tokens."""
+    """Returns the model on the library's device and in its dtype, and a batch of tokens."""
     torch, made, (_, settings, batch, toy) = library.torch, model_class(family), FAMILIES[family]
     config = made.config_class(**(settings if library.on_gpu else settings | toy), use_cache=False)
     torch.manual_seed(0)
@@ -105,7 +105,7 @@ class Training:
         self.losses: list[Any] = []
 
     def loss(self) -> Any:
-        """That of the weights as they are."""
+        """Returns the loss of the weights as they are."""
         return self.model(input_ids=self.tokens, labels=self.tokens).loss
 
     def __call__(self) -> Any:
@@ -117,17 +117,17 @@ class Training:
         return self.losses[-1]
 
     def mean_gradients(self) -> list[Any]:
-        """The optimizer's running means, which after one step are a multiple of its gradients."""
+        """Returns the optimizer's running means, which after one step are a multiple of its gradients."""
         return [state["exp_avg"] for state in self.optimizer.state.values()]
 
     def resident_bytes(self) -> int:
-        """What it holds between steps."""
+        """Returns the bytes that it holds between steps."""
         states = [x for state in self.optimizer.state.values() for x in state.values()]
         return sum(x.nbytes for x in (*self.model.parameters(), *self.model.buffers(), *states))
 
 
 def distance(library: Any, case: str, ours: Sequence[Any], theirs: Sequence[Any]) -> float:
-    """The norm of the difference of all the tensors, over that of `theirs`. Refuses more than rounding explains."""
+    """Returns the norm of the tensors' difference over that of `theirs`, and refuses more than rounding explains."""
     norm = library.torch.linalg.vector_norm
     apart, size = (
         sum(float(norm(x, dtype=library.torch.float32)) ** 2 for x in tensors) ** 0.5

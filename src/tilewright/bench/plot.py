@@ -40,7 +40,7 @@ class Line(NamedTuple):
 
 
 def format_of(path: Path) -> str:
-    """The kind of picture that the name asks for. Refuses what cannot be drawn on this machine."""
+    """Returns the kind of picture that the name asks for, and refuses what cannot be drawn on this machine."""
     if (kind := path.suffix.lower()[1:]) not in _METADATA:
         raise ArgumentError(f"cannot tell what kind of picture {path} is; end its name in .png, .svg or .pdf")
     try:
@@ -51,7 +51,7 @@ def format_of(path: Path) -> str:
 
 
 def picture(run: Run, kind: str) -> bytes:
-    """The contents of a file of that kind. The user's matplotlibrc plays no part."""
+    """Returns the contents of a file of that kind. The user's matplotlibrc plays no part."""
     import matplotlib.style
 
     with matplotlib.style.context(["default", _STYLE]), io.BytesIO() as file:
@@ -60,7 +60,7 @@ def picture(run: Run, kind: str) -> bytes:
 
 
 def figure(run: Run) -> Any:
-    """A matplotlib figure, whose text lies outside its bounds."""
+    """Returns a matplotlib figure, whose text lies outside its bounds."""
     from matplotlib.figure import Figure
 
     if not (lines := [line for name, outcome in run.suites.items() for line in _lines(name, outcome)]):
@@ -86,7 +86,7 @@ def _lines(name: str, outcome: Outcome) -> Iterator[Line]:
 
 
 def _scale(axes: Any, speeds: Sequence[float]) -> None:
-    """Logarithmic, so that half the speed is as long a bar as twice the speed."""
+    """Sets a logarithmic scale, so that half the speed is as long a bar as twice the speed."""
     from matplotlib.ticker import MaxNLocator
 
     low, high = min(*speeds, 0.9), max(*speeds, 1.1)
@@ -112,7 +112,7 @@ def _color(speed: float) -> str:
 
 
 def _bars(axes: Any, lines: Sequence[Line]) -> None:
-    """One broken line for each color, which keeps an SVG small."""
+    """Draws one broken line for each color, which keeps an SVG small."""
     for color in (FASTER, LEVEL, SLOWER):
         bars = [(y, line.speed) for y, line in enumerate(lines) if line.speed and _color(line.speed) == color]
         xs, ys = [x for _, speed in bars for x in (1, speed, math.nan)], [y for y, _ in bars for _ in range(3)]
@@ -143,6 +143,6 @@ def _title(axes: Any, run: Run) -> None:
 
 
 def _short(text: str, most: int) -> str:
-    """Cut in the middle, because a case's sizes come last."""
+    """Cuts text in the middle, because a case's sizes come last."""
     text = inert(text)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}\N{HORIZONTAL ELLIPSIS}{text[-(most // 2) :]}"

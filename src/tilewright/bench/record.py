@@ -11,7 +11,7 @@ from tilewright.bench.results import OURS, Outcome, Row, Run
 
 FORMAT, VERSION = "tilewright bench", 1
 
-_Positive = Annotated[float, Meta(ge=1e-9, le=1e18)]  # so that no ratio of two figures overflows
+_Positive = Annotated[float, Meta(ge=1e-9, le=1e18)]  # the bounds keep any ratio of two figures from overflowing
 
 
 class RecordError(Error, ValueError):
@@ -19,13 +19,13 @@ class RecordError(Error, ValueError):
 
 
 def encoded(run: Run) -> bytes:
-    """The file's contents."""
+    """Returns the file's contents."""
     document = {"format": FORMAT, "version": VERSION} | _fields(run)
     return json.dumps(document, indent=2, default=_fields).encode() + b"\n"
 
 
 def decoded(data: bytes, name: str) -> Run:
-    """The run in the file that messages call `name`. Fields that this version does not know are ignored."""
+    """Returns the run in the file that messages call `name`. Fields that this version does not know are ignored."""
     try:
         document = parsed(data, VERSION, FORMAT)
         # msgspec's errors name no key of a dict, so each suite is checked under its own name.

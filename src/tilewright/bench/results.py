@@ -76,7 +76,7 @@ class Target(Struct, frozen=True):
 class Row(Struct, frozen=True):
     """One case. `microseconds` has each contestant's time per call. The rates are Tilewright's.
 
-    Of a model, `distance` is that of its results from eager's, and `peak_memory` its peak over eager's.
+    For a model, `distance` is that of its results from eager's, and `peak_memory` its peak over eager's.
     """
 
     case: str
@@ -110,7 +110,7 @@ class Outcome(Struct, frozen=True):
     skipped: str | None = None
 
     def only(self, cases: Container[str]) -> "Outcome":
-        """With these cases, and without the mean unless they are all of them."""
+        """Keeps only these cases, and drops the mean unless they are all of them."""
         rows = [row for row in self.rows if row.case in cases]
         return self if len(rows) == len(self.rows) else Outcome(self.summary, rows, failure=self.failure)
 
@@ -145,7 +145,7 @@ class Run(Struct, frozen=True):
 
 
 def geometric_means(rows: Sequence[Row]) -> dict[str, float]:
-    """The mean speed-up over each peer that ran in every row. A lone row has no mean."""
+    """Returns the mean speed-up over each peer that ran in every row. A lone row has no mean."""
     if len(rows) < 2:
         return {}
     peers = [peer for peer in rows[0].speedups if all(peer in row.speedups for row in rows)]

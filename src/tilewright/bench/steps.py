@@ -16,12 +16,12 @@ from tilewright.bench.device_share import profiled
 from tilewright.bench.models import Decoding, Inference, Training, distance, taken_over
 from tilewright.bench.results import EAGER, OURS, Calls, Losses, Progress, Row, Target
 
-# The least speeds. Training comes last in its family, because it changes the model that they share.
+# These are the target speeds. Training comes last in its family, because it changes the model that they share.
 SPEEDS = {"gpt2-train": 1.5, "bert-train": 1.25, "llama-infer": 1.08, "llama-decode": 0.85, "llama-train": 1.10}
 MOST_MEMORY, LEAST_SHARE = 1.02, 0.9
-LOSS_NOISE, HOST_LOSS_NOISE = 2**-7, 1e-4  # of the first loss; on a GPU, the widest spacing of bfloat16
+LOSS_NOISE, HOST_LOSS_NOISE = 2**-7, 1e-4  # these are shares of the first loss; 2**-7 is bfloat16's widest spacing
 
-WARM_UP, ROUNDS, TURN = 2, 6, 8  # fifty steps in all
+WARM_UP, ROUNDS, TURN = 2, 6, 8  # they make fifty steps in all
 PROMPT = 128
 
 Step = Callable[[], Any]
@@ -40,7 +40,7 @@ def steps(library: Any, progress: Progress, chosen: Container[str] = SPEEDS) -> 
 
 
 def target_of(row: Row, on_gpu: bool) -> Target | None:
-    """All that a step should reach. Only the loss has a target on the host."""
+    """Returns all that a step should reach. Only the loss has a target on the host."""
     targets = [Target.of_speed(row.microseconds, EAGER, SPEEDS[row.case])] if on_gpu else []
     if row.peak_memory is not None:
         targets.append(Target(f"peak {MOST_MEMORY}x", row.peak_memory <= MOST_MEMORY))

@@ -18,9 +18,9 @@ from tilewright.bench import (
     first_step,
     grouped,
     host_cost,
+    matmul_suites,
     memory_cases,
     models,
-    product_suites,
     quantized,
     steps,
     takeover_cost,
@@ -29,14 +29,14 @@ from tilewright.bench import (
 )
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.libraries import Library
-from tilewright.bench.products import Product
+from tilewright.bench.matmuls import GemmProblem
 from tilewright.bench.results import Outcome, Row, Target, geometric_means
 
 _RACED_ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 class Suite(NamedTuple):
-    """`averaged` says that the cases are alike enough for a geometric mean, whose target on a GPU is `least`.
+    """A named set of cases. If `averaged`, they have a geometric mean, whose target on a GPU is `least`.
 
     If `cases` names them, `measure` takes some of those as `chosen`. `needs` are the packages that it must have.
     """
@@ -51,7 +51,7 @@ class Suite(NamedTuple):
     gpu_only: bool = False
 
     def lack(self) -> str | None:
-        """Why the suite cannot run on this machine, if it cannot."""
+        """Returns why the suite cannot run on this machine, if it cannot."""
         if self.gpu_only and not driver.device_count():
             return f"the suite {self.name} needs a GPU"
         if missing := [name for name in self.needs if importlib.util.find_spec(name) is None]:
@@ -79,7 +79,7 @@ class Suite(NamedTuple):
 
 def _large(name: str, formula: str, layout: str) -> Suite:
     summary = f"{formula}, M x N x K, large enough to fill the device"
-    return Suite(name, summary, functools.partial(product_suites.large, layout), True, 1.02)
+    return Suite(name, summary, functools.partial(matmul_suites.large, layout), True, 1.02)
 
 
 SUITES = {
@@ -88,20 +88,20 @@ SUITES = {
         _large("large", "x @ w.T", "nt"),
         _large("large-nn", "a @ b", "nn"),
         _large("large-tn", "a.T @ b", "tn"),
-        Suite("middle", "x @ w.T, M x N x K, with few or ragged tiles", product_suites.middle, True, 0.98),
-        Suite("decode", "x @ w.T, M x N x K, with few rows", product_suites.decode, True, 1.00),
-        Suite("models", "layers of published models, M x N x K", product_suites.models, True, 0.98),
-        Suite("head", "GPT-2's head and its gradients, M x N x K, with an odd vocabulary", product_suites.head),
-        Suite("swiglu", "swiglu(x @ w.T), M x N x K, beside mm, chunk, silu and mul", product_suites.swiglu),
-        Suite("batched", "q @ k.mT, M x N x K", product_suites.batched),
-        Suite("float32", "x @ w.T, M x N x K, without TF32", product_suites.float32, gpu_only=True),
-        Suite("ampere", "x @ w.T, M x N x K, forced onto cp.async and mma.sync", product_suites.ampere, gpu_only=True),
-        Suite("cpu", "x @ w.T, M x N x K, in float32 on all the host's cores", product_suites.cpu),
+        Suite("middle", "x @ w.T, M x N x K, with few or ragged tiles", matmul_suites.middle, True, 0.98),
+        Suite("decode", "x @ w.T, M x N x K, with few rows", matmul_suites.decode, True, 1.00),
+        Suite("models", "layers of published models, M x N x K", matmul_suites.models, True, 0.98),
+        Suite("head", "GPT-2's head and its gradients, M x N x K, with an odd vocabulary", matmul_suites.head),
+        Suite("swiglu", "swiglu(x @ w.T), M x N x K, beside mm, chunk, silu and mul", matmul_suites.swiglu),
+        Suite("batched", "q @ k.mT, M x N x K", matmul_suites.batched),
+        Suite("float32", "x @ w.T, M x N x K, without TF32", matmul_suites.float32, gpu_only=True),
+        Suite("ampere", "x @ w.T, M x N x K, forced onto cp.async and mma.sync", matmul_suites.ampere, gpu_only=True),
+        Suite("cpu", "x @ w.T, M x N x K, in float32 on all the host's cores", matmul_suites.cpu),
         Suite("fused", "gelu(x @ w.T + bias), M x N x K, through an epilogue", epilogues.fused),
         Suite("fp8", "x @ w.T, M x N x K, in FP8 with scales", quantized.fp8, needs=("torch",)),
         Suite("int8", "x @ w.T, M x N x K, in int8", quantized.int8, needs=("torch",)),
         Suite("weights", "x @ w.T, M x N x K, with few rows and quantized weights", weights.weights),
-        Suite("grouped", "a product for each group of rows, M x N x K", grouped.grouped, needs=("torch",)),
+        Suite("grouped", "a matmul for each group of rows, M x N x K", grouped.grouped, needs=("torch",)),
         Suite("conv", "3 x 3 convolutions, channels last", convolution.convolution, needs=("torch",)),
         Suite(
             "bandwidth",
@@ -135,24 +135,24 @@ SUITES = {
 }
 
 
-def suite_of(products: Sequence[Product]) -> Suite:
-    """A suite of the user's own shapes."""
+def suite_of(problems: Sequence[GemmProblem]) -> Suite:
+    """Returns a suite of the user's own shapes."""
     on_gpu = driver.device_count() > 0
     memory = driver.Device(0).total_memory if on_gpu else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for product in products:
-        if (dtype := product.dtype or ("bfloat16" if on_gpu else "float32")) not in _RACED_ITEMSIZES:
-            raise ArgumentError(f"{product}: the peer races only in {', '.join(_RACED_ITEMSIZES)}")
-        m, n, k = product[:3]
-        if (needed := 2 * product.batches * (m * k + k * n + m * n) * _RACED_ITEMSIZES[dtype]) > memory:
+    for problem in problems:
+        if (dtype := problem.dtype or ("bfloat16" if on_gpu else "float32")) not in _RACED_ITEMSIZES:
+            raise ArgumentError(f"{problem}: the peer races only in {', '.join(_RACED_ITEMSIZES)}")
+        m, n, k = problem[:3]
+        if (needed := 2 * problem.batches * (m * k + k * n + m * n) * _RACED_ITEMSIZES[dtype]) > memory:
             raise ArgumentError(
-                f"{product}: two sets of its arrays take {needed / 2**30:.0f} GiB, "
+                f"{problem}: two sets of its arrays take {needed / 2**30:.0f} GiB, "
                 f"and the device has {memory / 2**30:.0f} GiB"
             )
-    return Suite("shapes", "a @ b, M x N x K", functools.partial(product_suites.rows, products=products), True)
+    return Suite("shapes", "a @ b, M x N x K", functools.partial(matmul_suites.rows, problems=problems), True)
 
 
 def suites_named(names: Sequence[str]) -> list[Suite]:
-    """These suites, each once."""
+    """Returns the named suites, each once."""
     for name in names:
         if name not in SUITES:
             raise ArgumentError(f"there is no suite {name!r}; the suites are {', '.join(SUITES)}")
@@ -160,7 +160,7 @@ def suites_named(names: Sequence[str]) -> list[Suite]:
 
 
 def narrowed(suites: Sequence[Suite], words: Sequence[str]) -> list[Suite]:
-    """The suites with only the cases whose names contain one of `words`, and without those that have no such case."""
+    """Narrows the suites to the cases whose names contain one of `words`, and drops those that have none."""
     if not (cases := [case for suite in suites for case in suite.cases]):
         able = ", ".join(name for name, suite in SUITES.items() if suite.cases)
         raise ArgumentError(f"--case chooses among the cases of these suites only: {able}")
@@ -170,7 +170,7 @@ def narrowed(suites: Sequence[Suite], words: Sequence[str]) -> list[Suite]:
 
 
 def matching(cases: Sequence[str], words: Sequence[str]) -> set[str]:
-    """The cases whose names contain one of `words`, in either letter case. Each word must find one."""
+    """Returns the cases whose names contain one of `words`, in either letter case. Each word must find one."""
     found: set[str] = set()
     for word in words:
         if not (some := [case for case in cases if word.lower() in case.lower()]):

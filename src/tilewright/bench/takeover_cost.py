@@ -9,7 +9,7 @@ from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.models import taken_over
 from tilewright.bench.results import OURS, Calls, Progress, Row, Target
 
-SERVED_COST, DECLINED_COST = 1.4, 1.7  # of PyTorch's
+SERVED_COST, DECLINED_COST = 1.4, 1.7  # these are multiples of PyTorch's time
 
 
 def takeover(library: Any, progress: Progress) -> Iterator[Row]:
@@ -58,6 +58,6 @@ def _row(library: Any, case: str, sets: timing.InputSets, force: bool, served: b
 
 
 def _settled(burst: Callable[[], float]) -> float:
-    """The second of two bursts, since turning the takeover on or off leaves the first one cold."""
+    """Returns the second of two bursts, since turning the takeover on or off leaves the first one cold."""
     burst()
     return burst()

@@ -15,34 +15,34 @@ from tilewright.runtime.timing import medians as medians
 ROUNDS = 12  # two or three contestants each lead equally often
 TURN_SECONDS = 0.025
 L2_MULTIPLE = 3
-MOST_SETS = 4096  # a tiny product would ask for millions
+MOST_SETS = 4096  # a tiny matmul would ask for millions
 
-_FEWEST_CALLS_PER_GRAPH = 8  # unless they would outlast a turn
+_FEWEST_CALLS_PER_GRAPH = 8  # a graph has fewer only if they would outlast a turn
 
 Contestant = Callable[..., Any]
 InputSets = Sequence[tuple[Any, ...]]
 
 
 def sets_to_exceed(l2_bytes: int, set_bytes: int) -> int:
-    """How many input sets it takes for a call never to find its operands in L2."""
+    """Returns how many input sets it takes for a call never to find its operands in L2."""
     return min(max(2, math.ceil(L2_MULTIPLE * l2_bytes / set_bytes)), MOST_SETS)
 
 
-class Lap(abc.ABC):
-    """One pass of a contestant over the input sets."""
+class Runner(abc.ABC):
+    """Runs a contestant in passes over the input sets."""
 
     calls: int
 
     @abc.abstractmethod
     def result(self) -> Any:
-        """Runs the lap, and gives what it computes from the last input set."""
+        """Runs one pass, and returns what it computes from the last input set."""
 
     @abc.abstractmethod
-    def seconds(self, laps: int) -> float:
-        """The time that this many laps take."""
+    def seconds(self, passes: int) -> float:
+        """Returns the time that this many passes take."""
 
 
-class HostLap(Lap):
+class HostRunner(Runner):
     """Plain calls, timed by the host's clock."""
 
     def __init__(self, contestant: Contestant, sets: InputSets) -> None:
@@ -51,15 +51,15 @@ class HostLap(Lap):
     def result(self) -> Any:
         return self._contestant(*self._sets[-1])
 
-    def seconds(self, laps: int) -> float:
-        contestant, calls = self._contestant, [*self._sets] * laps
+    def seconds(self, passes: int) -> float:
+        contestant, calls = self._contestant, [*self._sets] * passes
         start = time.perf_counter()
         for inputs in calls:
             contestant(*inputs)
         return time.perf_counter() - start
 
 
-class GraphLap(Lap):
+class GraphRunner(Runner):
     """A CUDA graph of the calls, timed by the GPU's clock, so that the host's cost plays no part."""
 
     def __init__(self, torch: Any, contestant: Contestant, sets: InputSets) -> None:
@@ -83,22 +83,22 @@ class GraphLap(Lap):
         self._graph.replay()
         return self._result
 
-    def seconds(self, laps: int) -> float:
+    def seconds(self, passes: int) -> float:
         start, end = (self._torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        for _ in range(laps):
+        for _ in range(passes):
             self._graph.replay()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
 
-def race(laps: Mapping[str, Lap]) -> dict[str, float]:
-    """Each contestant's median microseconds per call."""
-    return medians({name: _sampler(lap) for name, lap in laps.items()}, ROUNDS)
+def race(runners: Mapping[str, Runner]) -> dict[str, float]:
+    """Returns each contestant's median microseconds per call."""
+    return medians({name: _sampler(runner) for name, runner in runners.items()}, ROUNDS)
 
 
-def _sampler(lap: Lap) -> Callable[[], float]:
-    lap.seconds(1)
-    count = max(1, round(TURN_SECONDS / (lap.seconds(2) / 2)))
-    return lambda: lap.seconds(count) / (count * lap.calls) * 1e6
+def _sampler(runner: Runner) -> Callable[[], float]:
+    runner.seconds(1)
+    count = max(1, round(TURN_SECONDS / (runner.seconds(2) / 2)))
+    return lambda: runner.seconds(count) / (count * runner.calls) * 1e6

@@ -13,7 +13,7 @@ from tilewright.bench.timing import Contestant
 from tilewright.catalog import Launch, TritonKernel
 
 PEER = "Triton"
-LAUNCH_COST = 0.5  # of the peer's
+LAUNCH_COST = 0.5  # this is a share of the peer's time
 
 _BLOCK, _BLOCKS = 1024, 16
 
@@ -29,11 +29,11 @@ class _Add(TritonKernel[tw.ElementwiseArguments]):
     def compile(self, args: tw.ElementwiseArguments) -> tw.Artifact:
         from tilewright.bench.triton_add import add
 
-        return self.build(args, add, divisibility={"n": 16})  # as Triton specializes it for these sizes
+        return self.build(args, add, divisibility={"n": 16})  # Triton specializes it so for these sizes
 
     def launch(self, args: tw.ElementwiseArguments, workspace: View | None) -> Launch:
         (n,) = args.out.shape
-        return Launch(args.a, args.b, args.out, n, _BLOCK, grid=-(-n // _BLOCK))
+        return Launch(args.a, args.b, args.out, n, _BLOCK, grid=(n + _BLOCK - 1) // _BLOCK)
 
 
 def triton_launch(library: Library, progress: Progress) -> Iterator[Row]:

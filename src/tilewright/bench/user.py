@@ -1,7 +1,7 @@
 """Loads `user_code.py` under a name outside the package.
 
 The language takes Tilewright's own functions as they are, and keys them by identity. Only under another name does an
-inline lambda take the road that a user's takes, and cost what it costs.
+inline lambda take the same dispatch path as a user's, at the same cost.
 """
 
 import importlib.machinery

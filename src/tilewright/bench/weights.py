@@ -1,4 +1,4 @@
-"""Products of 16-bit activations and quantized weights, beside the library's product of the dequantized weights."""
+"""The suite of matmuls with 16-bit activations and quantized weights, beside the library's on dequantized ones."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import Quantized
 from tilewright.bench import timing
 from tilewright.bench.accuracy import check
-from tilewright.bench.contest import lap_of
+from tilewright.bench.contest import runner_of
 from tilewright.bench.libraries import Library
 from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.catalog.selection import select
@@ -26,7 +26,7 @@ _FORMATS = {
 }
 _INT4, *_OTHERS = _FORMATS
 _FEW_ROWS = 64  # up to here, reading the weights sets the pace
-# The format, the rows and the target.
+# A case has a format, a number of rows and a target.
 _CASES = [
     *((_INT4, m, least) for m, least in ((1, 2.2), (16, 2.2), (64, 1.5), (256, None), (2048, None))),
     *((name, 16, None) for name in _OTHERS),
@@ -38,7 +38,7 @@ def weights(library: Library, progress: Progress) -> Iterator[Row]:
     for name, m, least in _CASES if library.on_gpu else [(name, 4, None) for name in _FORMATS]:
         progress(case := f"{m} x {n} x {k}, {name}")
         row = _measure(library, case, _FORMATS[name], m, n, k)
-        yield replace(row, target=Target.of_speed(row.microseconds, library.product_name, least)) if least else row
+        yield replace(row, target=Target.of_speed(row.microseconds, library.blas_name, least)) if least else row
 
 
 def _measure(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: int) -> Row:
@@ -52,13 +52,13 @@ def _measure(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: i
     # The quantized weights must exceed L2 by themselves.
     count = timing.sets_to_exceed(driver.Device(0).l2_bytes, nbytes) if library.on_gpu else 2
     sets = [*(make() for _ in range(count - 1)), last]
-    laps = {
-        OURS: lap_of(library, lambda x, q, _: linear(x, q), sets),
-        library.product_name: lap_of(library, lambda x, _, dense: x @ dense.T, sets),
+    runners = {
+        OURS: runner_of(library, lambda x, q, _: linear(x, q), sets),
+        library.blas_name: runner_of(library, lambda x, _, dense: x @ dense.T, sets),
     }
-    ours, theirs = (lap.result() for lap in laps.values())
+    ours, theirs = (runner.result() for runner in runners.values())
     errors = check(case, ours, theirs, library.widen(x) @ _widened(library, q).T)
-    row = Row(case, timing.race(laps), errors, kernel=select(GemmArguments(x, q.mT, ours), None).metadata.name)
+    row = Row(case, timing.race(runners), errors, kernel=select(GemmArguments(x, q.mT, ours), None).metadata.name)
     seconds = row.microseconds[OURS] / 1e6
     if m <= _FEW_ROWS:
         return replace(row, bytes_per_second=(nbytes + ours.nbytes) / seconds)
@@ -66,7 +66,7 @@ def _measure(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: i
 
 
 def _widened(library: Library, q: Quantized) -> Any:
-    """In float64, by the library's arithmetic. The blocks lie within rows, and divide them."""
+    """Dequantizes to float64 by the library's arithmetic. The blocks lie within rows, and divide them."""
     numbers = library.widen(library.unwritten(*q.shape))
     if q.format.dtype == "int4":
         numbers[:, ::2], numbers[:, 1::2] = q.values % 16, q.values // 16

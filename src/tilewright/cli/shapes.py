@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from tilewright.arrays.dtypes import BY_NAME
 from tilewright.base.errors import ArgumentError
-from tilewright.bench.products import Product
+from tilewright.bench.matmuls import GemmProblem
 from tilewright.bench.text import inert
 from tilewright.cli.files import read_text
 from tilewright.cli.words import TIMES, dtype_named
@@ -44,11 +44,11 @@ def names_products(word: str) -> bool:
     return bool(re.search("^[0-9]|[./]", word)) or os.path.exists(word)
 
 
-def products_named(words: Iterable[str], layout: str | None, dtype: str | None) -> list[Product]:
+def products_named(words: Iterable[str], layout: str | None, dtype: str | None) -> list[GemmProblem]:
     """Each once. `layout` and `dtype` serve where a table has none."""
     layout = "nt" if layout is None else _layout(layout, "--layout")
-    defaults = Product(0, 0, 0, layout, dtype=None if dtype is None else _dtype(dtype, "--dtype"))
-    found: list[Product] = []
+    defaults = GemmProblem(0, 0, 0, layout, dtype=None if dtype is None else _dtype(dtype, "--dtype"))
+    found: list[GemmProblem] = []
     for word in words:
         if re.fullmatch(f"(?:[-0-9, ]|{TIMES})+", word):
             m, n, k = _shape(word if re.search(TIMES, word) else word.replace(",", "x"), "the shape")
@@ -58,7 +58,7 @@ def products_named(words: Iterable[str], layout: str | None, dtype: str | None) 
     return list(dict.fromkeys(found))
 
 
-def _table(path: str, defaults: Product) -> list[Product]:
+def _table(path: str, defaults: GemmProblem) -> list[GemmProblem]:
     try:
         text = read_text(path)
         readings = [list(_rows(text, separator)) for separator in _SEPARATORS]
@@ -95,10 +95,10 @@ def _is_bare(cells: list[str]) -> bool:
     return bool(re.fullmatch(f"[0-9]+(?: *{TIMES} *[0-9]+){{2}}", "x".join(filter(None, cells))))
 
 
-def _products(path: str, rows: Rows, defaults: Product) -> list[Product]:
+def _products(path: str, rows: Rows, defaults: GemmProblem) -> list[GemmProblem]:
     columns: list[str | None] = []
-    found: list[Product] = []
-    first_rows: dict[Product, tuple[int, list[str]]] = {}
+    found: list[GemmProblem] = []
+    first_rows: dict[GemmProblem, tuple[int, list[str]]] = {}
     headed, section = any(_columns(cells) for _, cells in rows), 0
     for line, cells in rows:
         where, filled = f"{path}, line {line}", [cell for cell in cells if cell]
@@ -134,7 +134,7 @@ def _is_comment(cells: list[str], columns: list[str | None]) -> bool:
     return bool(_NUMBERED.match(first)) and (not others or position >= len(columns) or columns[position] in _SIZES)
 
 
-def _is_summary(cells: list[str], columns: list[str | None], groups: Iterable[list[Product]]) -> bool:
+def _is_summary(cells: list[str], columns: list[str | None], groups: Iterable[list[GemmProblem]]) -> bool:
     """A row called sum or mean is a product, unless it lacks whole sizes or has those of a group's sum or mean."""
     try:
         sizes = _sizes(_named(cells, columns, ""), "")
@@ -161,7 +161,7 @@ def _sizes(cells: dict[str, str], where: str) -> tuple[int, ...]:
     return tuple(_size(cells.get(name, ""), f"{where}: {name.upper()}") for name in "mnk")
 
 
-def _product(cells: dict[str, str], where: str, defaults: Product) -> Product:
+def _product(cells: dict[str, str], where: str, defaults: GemmProblem) -> GemmProblem:
     m, n, k = _sizes(cells, where)
     layout = _layout(cells.get("layout") or defaults.layout, f"{where}: the layout")
     letters = "".join(_letter(cells, x, usual, where) for x, usual in zip(("transA", "transB"), layout, strict=True))
@@ -170,7 +170,7 @@ def _product(cells: dict[str, str], where: str, defaults: Product) -> Product:
     column = "dtype" if cells.get("dtype") else "precision"
     dtype = _dtype(cells[column], f"{where}: the {column}") if cells.get(column) else defaults.dtype
     batches = _size(cells.get("batches") or "1", f"{where}: the number of batches")
-    return Product(m, n, k, letters, " ".join(cells.get("name", "").split()), batches, dtype)
+    return GemmProblem(m, n, k, letters, " ".join(cells.get("name", "").split()), batches, dtype)
 
 
 def _letter(cells: dict[str, str], column: str, usual: str, where: str) -> str:

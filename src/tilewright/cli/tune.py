@@ -8,7 +8,7 @@ from typer import Argument, Option
 from tilewright import driver
 from tilewright.base.errors import ArgumentError, Error
 from tilewright.base.options import options, overridden
-from tilewright.bench.products import Product
+from tilewright.bench.matmuls import GemmProblem
 from tilewright.catalog.arguments.stand_ins import ImaginedCall, as_stand_in
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.selection import by_cost
@@ -66,7 +66,7 @@ def tune(
         raise Error("\n".join(failures))
 
 
-def _arguments(product: Product, common: Problem, machine: Machine) -> GemmArguments:
+def _arguments(product: GemmProblem, common: Problem, machine: Machine) -> GemmArguments:
     shape = f"{product.m},{product.n},{product.k}"
     problem = common._replace(dtype=product.dtype, shape=shape, layout=product.layout, batch=product.batch or None)
     try:
@@ -77,7 +77,7 @@ def _arguments(product: Product, common: Problem, machine: Machine) -> GemmArgum
     return arguments
 
 
-def _cells(product: Product, args: GemmArguments, winner: Winner) -> list[str]:
+def _cells(product: GemmProblem, args: GemmArguments, winner: Winner) -> list[str]:
     """An entry that was written by hand may have no times."""
     first = next((kernel.metadata.name for kernel in by_cost(args) if kernel.supports(args)), "")
     best, untuned = winner.microseconds.get(winner.kernel), winner.microseconds.get(first)

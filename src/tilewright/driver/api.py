@@ -17,7 +17,7 @@ _INSTALL_DRIVER = "install NVIDIA's driver, release 570 or later"
 
 @functools.cache
 def library() -> ctypes.PyDLL:
-    """The driver through ctypes, for short calls where the cost of cuda-bindings matters. They keep the GIL."""
+    """Loads the driver through ctypes, for short calls where the cost of cuda-bindings matters. They keep the GIL."""
     try:
         return ctypes.PyDLL(_LIBRARY)
     except OSError as error:
@@ -36,7 +36,7 @@ def _bindings() -> Any:
 
 @functools.cache
 def cuda() -> Any:
-    """The module `cuda.bindings.driver`, with CUDA started."""
+    """Returns the module `cuda.bindings.driver`, with CUDA started."""
     driver = _bindings()
     if (found := version()) < _OLDEST_VERSION:
         raise SetupError(f"the NVIDIA driver supports only CUDA {found[0]}.{found[1]}; {_INSTALL_DRIVER}")
@@ -54,7 +54,7 @@ def cuda() -> Any:
 
 
 def call(name: str, *arguments: Any) -> Any:
-    """Calls a driver function in whatever context is current. Gives its one result, or a tuple of several."""
+    """Calls a driver function in whatever context is current. Returns its one result, or a tuple of several."""
     result = getattr(cuda(), name)(*arguments)
     if result[0]:
         raise_for(result[0], name)
@@ -62,7 +62,7 @@ def call(name: str, *arguments: Any) -> Any:
 
 
 def version() -> tuple[int, int]:
-    """The newest CUDA version that the driver supports. It does not start CUDA."""
+    """Returns the newest CUDA version that the driver supports. It does not start CUDA."""
     code, number = _bindings().cuDriverGetVersion()
     if code:
         raise SetupError(f"the NVIDIA driver does not work: {describe(code)}; {_INSTALL_DRIVER}")
@@ -71,7 +71,7 @@ def version() -> tuple[int, int]:
 
 @functools.cache
 def device_count() -> int:
-    """The number of usable GPUs. Where it is 0, `Device(0)` raises an error that says why."""
+    """Returns the number of usable GPUs. Where it is 0, `Device(0)` raises an error that says why."""
     try:
         library()
     except SetupError:

@@ -14,14 +14,14 @@ _BY_VALUE = (bytes, ctypes._SimpleCData, ctypes.Structure, ctypes.Union, ctypes.
 
 
 def pack(name: str, value: Any, size: int, device: Device) -> tuple[bytes, object]:
-    """The bytes of `value` for a parameter of `size` bytes, and what must stay alive for them to stay valid.
+    """Returns `value` packed for a parameter of `size` bytes, and the object that must outlive those bytes.
 
     A type of a higher layer takes part by giving that pair from `_kernel_argument(name, device)`.
     """
     owner: Any = value
     if hasattr(value, "_kernel_argument"):
         data, owner = value._kernel_argument(name, device)
-    elif isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):  # before float, which float64 is too
+    elif isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):  # a float64 is also a float
         data = owner.tobytes()
     elif isinstance(value, int):
         data = _pack_integer(name, value, size)
@@ -60,7 +60,7 @@ def _pack_float(name: str, value: float, size: int) -> bytes:
 
 
 def _address_of(name: str, array: Any) -> int:
-    # PyTorch first, because its CUDA array interface refuses FP8 and tensors that need a gradient.
+    # PyTorch comes first, because its CUDA array interface refuses FP8 and tensors that need a gradient.
     if hasattr(array, "data_ptr"):
         return int(array.data_ptr())
     for protocol in ("__cuda_array_interface__", "__array_interface__"):

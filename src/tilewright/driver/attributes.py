@@ -18,7 +18,7 @@ CLUSTER_LIMITS = (16, 16, 16)
 _CLUSTER_AXES = ("REQUIRED_CLUSTER_WIDTH", "REQUIRED_CLUSTER_HEIGHT", "REQUIRED_CLUSTER_DEPTH")
 _POLICIES = ("default", "spread", "load_balancing")
 
-# Without it, a thread that reserves little could undo the larger limit that another has just set.
+# This lock stops a thread that reserves little from undoing the larger limit that another has just set.
 _reserving = threading.Lock()
 
 

@@ -35,12 +35,12 @@ class Device:
 
     @classmethod
     def current(cls) -> Device:
-        """The device of this thread's current context, or device 0 if it has none."""
+        """Returns the device of this thread's current context, or device 0 if it has none."""
         return cls(int(api.call("cuCtxGetDevice")) if int(api.call("cuCtxGetCurrent")) else 0)
 
     @classmethod
     def of_address(cls, address: int) -> Device:
-        """The device that allocated the memory at `address`."""
+        """Returns the device that allocated the memory at `address`."""
         placement = pointers.locate(integer("address", address, 0, 2**64 - 1))
         if placement.kind == "pageable":
             raise ArgumentError(f"address {address:#x} is not in device, pinned or managed memory")
@@ -82,7 +82,7 @@ class Device:
         return int(api.call("cuDevicePrimaryCtxRetain", self._handle))
 
     def attribute(self, name: str) -> int:
-        """Any `CU_DEVICE_ATTRIBUTE_*` of cuda.h, by the rest of its name: "warp_size"."""
+        """Returns any `CU_DEVICE_ATTRIBUTE_*` of cuda.h, by the rest of its name: "warp_size"."""
         members = api.cuda().CUdevice_attribute.__members__
         if (found := members.get(f"CU_DEVICE_ATTRIBUTE_{str(name).upper()}")) is None:
             raise ArgumentError(f"there is no device attribute {name!r}; cuda.h lists them under CUdevice_attribute")
@@ -105,7 +105,7 @@ class Device:
         return api.call("cuDeviceGet", self.ordinal)
 
     def _callers_context(self) -> int:
-        """The thread's current context if it is on this device, as a green context may be, or else the primary one."""
+        """Returns the thread's current context if it is on this device, as a green one may be, or else the primary."""
         current = int(api.call("cuCtxGetCurrent"))
         if current not in (0, self.context) and int(api.call("cuCtxGetDevice")) == self.ordinal:
             return current
@@ -134,7 +134,7 @@ def activated(context: int) -> Iterator[None]:
 
 
 def as_device(device: Device | int | None) -> Device:
-    """The device that an argument names. None is the current one."""
+    """Returns the device that an argument names. None is the current one."""
     if isinstance(device, Device):
         return device
     if device is None:

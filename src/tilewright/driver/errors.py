@@ -49,7 +49,7 @@ def raise_for(code: int, call: str, detail: str = "") -> None:
 
 
 def describe(code: int) -> str:
-    """The name of a CUresult, and the driver's words for it where there is a driver to ask."""
+    """Returns the name of a CUresult, and the driver's words for it where there is a driver to ask."""
     name = f"CUDA error {int(code)}"
     try:
         from cuda.bindings import driver

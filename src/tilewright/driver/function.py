@@ -57,14 +57,14 @@ class Function(Attributes):
         keep_if_captured(device, handle, self.module, *(owner for _, owner in packed))
 
     def max_active_blocks(self, block: Sizes, shared_bytes: int = 0) -> int:
-        """How many blocks one multiprocessor can hold at once."""
+        """Returns how many blocks one multiprocessor can hold at once."""
         threads = math.prod(dimensions("block", block, _BLOCK_LIMITS))
         self.reserve_shared(shared_bytes)
         query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
         return int(self.device._call(query, self.handle, threads, shared_bytes))
 
     def max_active_clusters(self, block: Sizes, cluster: Sizes, shared_bytes: int = 0) -> int:
-        """How many clusters the whole device can hold at once."""
+        """Returns how many clusters the whole device can hold at once."""
         sizes = self._cluster(cluster)
         if sizes is None:
             return self.max_active_blocks(block, shared_bytes) * self.device.multiprocessors
@@ -81,7 +81,7 @@ class Function(Attributes):
             with activated(self.device.context):
                 while True:
                     code, _, size = api.cuda().cuKernelGetParamInfo(self.handle, len(sizes))
-                    if code == INVALID_VALUE:  # the only way in which the driver tells their number
+                    if code == INVALID_VALUE:  # the driver has no other way to tell the number of parameters
                         break
                     raise_for(code, "cuKernelGetParamInfo")
                     sizes.append(size)
@@ -89,7 +89,7 @@ class Function(Attributes):
         return self._parameter_sizes
 
     def _cluster(self, cluster: Sizes | None) -> Triple | None:
-        """The cluster to launch with, or None for lone blocks."""
+        """Returns the cluster to launch with, or None for lone blocks."""
         sizes = None if cluster is None else dimensions("cluster", cluster, CLUSTER_LIMITS)
         if (capability := self.device.compute_capability) < (9, 0):
             if sizes in (None, (1, 1, 1)):

@@ -10,7 +10,7 @@ from tilewright.driver.errors import DriverError
 from tilewright.driver.resource import Resource, release
 from tilewright.driver.stream import LEGACY_DEFAULT, Stream, handle_on
 
-# For each capture under way, by the driver's id, the objects that its graph must keep alive.
+# This maps the id of each capture under way to the objects that its graph must keep alive.
 _captures: dict[int, dict[int, object]] = {}
 
 

@@ -16,7 +16,7 @@ from tilewright.driver.stream import handle_on
 _PORTABLE_AND_MAPPED = 3
 _ATTACH_GLOBAL = 1
 
-# The call that allocates, its flags, and the call that frees.
+# Each kind has a call that allocates, its flags, and a call that frees.
 _KINDS = {
     "device": ("cuMemAlloc", (), "cuMemFree"),
     "pinned": ("cuMemHostAlloc", (_PORTABLE_AND_MAPPED,), "cuMemFreeHost"),
@@ -62,7 +62,7 @@ class Buffer(Resource):
             self._copy_and_wait(self.address, ctypes.addressof(host), source.nbytes, stream)
 
     def read(self, *, stream: object = None) -> bytes:
-        """The contents, once the work now in `stream` has finished."""
+        """Returns the contents, once the work now in `stream` has finished."""
         host = (ctypes.c_char * self.nbytes)()
         self._copy_and_wait(ctypes.addressof(host), self.address, self.nbytes, stream)
         return host.raw
@@ -84,7 +84,7 @@ class Buffer(Resource):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return self._interface(self.address if self.nbytes else 0)  # as the specification asks of an empty array
+        return self._interface(self.address if self.nbytes else 0)  # the specification asks for 0 if it is empty
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Module(Resource):
         return cls(compiled.cubin or compiled.ptx, device)
 
     def function(self, name: str) -> Function:
-        """The kernel called `name`."""
+        """Returns the kernel called `name`."""
         if not isinstance(name, str):
             raise ArgumentTypeError(f"name is {name!r}; it must be a string")
         module = self.handle

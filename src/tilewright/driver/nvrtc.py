@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError, SetupError
 from tilewright.driver import packages
 
-# For each major version, the library in NVRTC's wheel and the start of the name of that wheel's folder.
+# Each major version has the path of the library in NVRTC's wheel, and the prefix of that wheel's folder.
 _WHEELS = {
     12: ("nvidia/cuda_nvrtc/lib/libnvrtc.so.12", "nvidia_cuda_nvrtc_cu12-"),
     13: ("nvidia/cu13/lib/libnvrtc.so.13", "nvidia_cuda_nvrtc-"),
@@ -21,7 +21,7 @@ _FIRST_WITH_A_CACHE = [12, 9]
 
 
 class Compiled(NamedTuple):
-    """`cubin` is empty when the options name a virtual architecture."""
+    """NVRTC's output. `cubin` is empty when the options name a virtual architecture."""
 
     cubin: bytes
     ptx: str
@@ -46,7 +46,7 @@ class _Wheel(NamedTuple):
 
 @functools.cache
 def version() -> str:
-    """NVRTC's version. A wheel's is read from its folder's name, because loading the library takes 0.1 s or more."""
+    """Returns NVRTC's version. A wheel's is read from its folder's name, since loading takes 0.1 s or more."""
     if (wheel := _wheel()) is not None:
         return wheel.version
     major, minor = _call("nvrtcVersion")
@@ -54,7 +54,7 @@ def version() -> str:
 
 
 def architectures() -> list[tuple[int, int]]:
-    """The compute capabilities that NVRTC compiles for."""
+    """Returns the compute capabilities that NVRTC compiles for."""
     (numbers,) = _call("nvrtcGetSupportedArchs")
     return [divmod(number, 10) for number in numbers]
 
@@ -80,14 +80,14 @@ def compile_source(source: str, name: str, options: Sequence[str]) -> Compiled:
 
 
 def checked_options(options: Sequence[str]) -> list[str]:
-    """`options` as a new list of strings."""
+    """Returns `options` as a new list of strings."""
     if isinstance(options, str) or not isinstance(options, Sequence) or not all(isinstance(x, str) for x in options):
         raise ArgumentTypeError(f"options is {options!r}; it must be a list of strings")
     return list(options)
 
 
 def resources(log: str) -> Resources:
-    """Reads the log of a compilation with `-Xptxas=-v`. Of several functions, each figure is the largest."""
+    """Reads the log of a compilation with `-Xptxas=-v`. Each figure is the largest over the functions."""
 
     def largest(pattern: str) -> int:
         return max(map(int, re.findall(pattern, log)), default=0)
@@ -105,7 +105,7 @@ def resources(log: str) -> Resources:
 
 
 def _wheel() -> _Wheel | None:
-    """The installed wheel of NVRTC whose major version is that of cuda-bindings."""
+    """Returns the installed wheel of NVRTC whose major version is that of cuda-bindings."""
     library, prefix = _WHEELS[packages.major()]
     for folder in sys.path:
         if os.path.exists(path := os.path.join(folder, library)):
@@ -139,7 +139,7 @@ def _call(name: str, *arguments: Any) -> Any:
 
 def _output(program: Any, kind: str) -> bytes:
     (size,) = _call(f"nvrtcGet{kind}Size", program)
-    if size <= 1:  # an empty text; Python shares its one-byte objects, so NVRTC must not write into one
+    if size <= 1:  # the text is empty; Python shares its one-byte objects, so NVRTC must not write into one
         return b""
     output = bytes(size)
     _call(f"nvrtcGet{kind}", program, output)

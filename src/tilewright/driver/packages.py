@@ -9,7 +9,7 @@ INSTALL_FOR_CUDA_12 = "run: pip install 'cuda-bindings[all]<13'"
 
 
 def major() -> int:
-    """The major CUDA version of cuda-bindings, which loads the NVRTC of the same."""
+    """Returns the major CUDA version of cuda-bindings, which loads an NVRTC of the same major version."""
     try:
         version: str = importlib.import_module("cuda.bindings").__version__
     except ImportError as error:

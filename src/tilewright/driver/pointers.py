@@ -12,7 +12,7 @@ _ATTRIBUTES = (ctypes.c_int * 4)(2, 8, 9, 1)  # MEMORY_TYPE, IS_MANAGED, DEVICE_
 
 
 class Placement(NamedTuple):
-    """`ordinal` and `context` are those of the allocation. Pooled and mapped memory have no context, shown as 0."""
+    """Where memory lies, and the device and context that allocated it. Pooled and mapped memory have context 0."""
 
     kind: Literal["pageable", "pinned", "managed", "device"]
     ordinal: int = -1
@@ -20,9 +20,9 @@ class Placement(NamedTuple):
 
 
 def locate(address: int) -> Placement:
-    """Where `address` lies. It needs no current context."""
+    """Returns where `address` lies. It needs no current context."""
     api.cuda()
-    # Through ctypes, because cuda-bindings 13.3 gives ordinal 0 for every device.
+    # This uses ctypes, because cuda-bindings 13.3 gives ordinal 0 for every device.
     cells = (ctypes.c_uint64 * len(_ATTRIBUTES))()
     first = ctypes.addressof(cells)
     outputs = (ctypes.c_void_p * len(cells))(*range(first, first + ctypes.sizeof(cells), 8))
@@ -37,7 +37,7 @@ def locate(address: int) -> Placement:
 
 
 def suits_any_device(address: int) -> bool:
-    """Whether `address` is in pinned or managed memory, which every device can reach."""
+    """Returns whether `address` is in pinned or managed memory, which every device can reach."""
     return locate(address).kind in ("pinned", "managed")
 
 

@@ -10,7 +10,7 @@ _SCHEDULERS = 4  # each has a quarter of the registers, and a warp's registers a
 _REGISTERS = 65536
 _REGISTER_UNIT = 256
 _SHARED_UNIT = 128
-_SHARED_RESERVED = 1024  # the system's share of every block
+_SHARED_RESERVED = 1024  # the system takes this much from every block
 _CARVEOUTS_KB = (0, 8, 16, 32, 64, 100, 132, 164, 196, 228)
 
 
@@ -46,7 +46,7 @@ class Occupancy(NamedTuple):
 
 
 def shared_limit(capability: tuple[int, int]) -> int:
-    """The bytes of shared memory that one block can have. An unknown GPU counts as the smallest."""
+    """Returns the bytes of shared memory that one block can have. An unknown GPU counts as the smallest."""
     return _MULTIPROCESSORS.get(capability, _MULTIPROCESSORS[8, 6]).shared_kb * 1024 - _SHARED_RESERVED
 
 
@@ -59,7 +59,7 @@ def occupancy(
     barriers: int = 1,
     carveout: int = -1,
 ) -> Occupancy:
-    """The occupancy of a kernel. `registers` is per thread; `shared_bytes` is static plus dynamic, per block."""
+    """Computes occupancy. `registers` is per thread; `shared_bytes` is static plus dynamic, per block."""
     key = tuple(compute_capability) if isinstance(compute_capability, tuple | list) else None
     if key not in _MULTIPROCESSORS:
         known = ", ".join(map(str, _MULTIPROCESSORS))
@@ -89,4 +89,4 @@ def _carved_out(chip: _Multiprocessor, percent: int, block_bytes: int) -> int:
 
 
 def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
+    return (value + unit - 1) // unit * unit

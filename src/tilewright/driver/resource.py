@@ -1,4 +1,4 @@
-"""The lifetime of things that the driver hands out."""
+"""Manages the lifetime of the driver's handles."""
 
 import contextlib
 import weakref
@@ -11,7 +11,7 @@ from tilewright.driver.errors import DriverError
 
 
 class Resource:
-    """A driver handle, which `close`, the end of a `with` block or the garbage collector gives back."""
+    """A driver handle, which `close`, the end of a `with` block or the garbage collector releases."""
 
     def __init__(self, device: Device, handle: int, destroy: str | None) -> None:
         self.device = device
@@ -29,7 +29,7 @@ class Resource:
         return self._handle
 
     def close(self) -> None:
-        """Gives the handle back. Closing twice is harmless."""
+        """Releases the handle. Closing twice is harmless."""
         self._handle = None
         if self._finalizer is not None:
             self._finalizer()
@@ -48,6 +48,6 @@ class Resource:
 
 
 def release(device: Device, destroy: str, handle: int) -> None:
-    """Calls `destroy`. It fails after a kernel fault or a fork, when there is nothing left to give back."""
+    """Calls `destroy`. It fails after a kernel fault or a fork, when there is nothing left to release."""
     with contextlib.suppress(DriverError), activated(device.context), api.outside_capture():
         api.call(destroy, handle)

@@ -10,7 +10,7 @@ from tilewright.driver.device import Device, activated, as_device
 from tilewright.driver.errors import NOT_READY, DriverError
 from tilewright.driver.resource import Resource
 
-LEGACY_DEFAULT = 1  # the stream that 0 stands for; 2 is the per-thread default stream
+LEGACY_DEFAULT = 1  # 0 stands for this stream; 2 is the per-thread default stream
 
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
@@ -46,7 +46,7 @@ class Stream(Resource):
         self.device._call("cuStreamSynchronize", self.handle)
 
     def record(self, *, timing: bool = False) -> Event:
-        """A new event that follows the work now in the stream."""
+        """Records a new event after the work now in the stream, and returns it."""
         with activated(int(self.device._call("cuStreamGetCtx", self.handle))):  # an event is bound to a context
             event = Event(self.device, timing=timing)
             event.record(self)
@@ -89,7 +89,7 @@ class Event(Resource):
         self.device._call("cuEventSynchronize", self.handle)
 
     def seconds_since(self, start: Event) -> float:
-        """Waits for both events, and gives the device time from `start` to this one."""
+        """Waits for both events, and returns the device time from `start` to this one."""
         if not isinstance(start, Event):
             raise ArgumentTypeError(f"start is a {type(start).__name__}; it must be a tilewright.driver.Event")
         for name, event in (("start", start), ("the end event", self)):
@@ -102,7 +102,7 @@ class Event(Resource):
 
 
 def handle_of(stream: Any) -> int:
-    """The handle of our stream, of another library's, or of a plain integer."""
+    """Returns the handle of our stream, of another library's, or of a plain integer."""
     if isinstance(stream, Stream):
         return stream.handle
     if hasattr(stream, "__index__") and not isinstance(stream, bool) and not getattr(stream, "ndim", 0):
@@ -126,7 +126,7 @@ def handle_of(stream: Any) -> int:
 
 
 def handle_on(device: Device, stream: object) -> int:
-    """The handle of a `stream=` argument for work on `device`. None and 0 become `LEGACY_DEFAULT`.
+    """Returns the handle of a `stream=` argument for work on `device`. None and 0 become `LEGACY_DEFAULT`.
 
     The driver is never given 0, because an environment variable can make cuda-bindings take that for the per-thread
     default stream, while the native launcher and the array libraries mean the legacy one.

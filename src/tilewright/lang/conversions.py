@@ -1,4 +1,4 @@
-"""C++ for literals and for conversions between dtypes. Both targets round and saturate alike."""
+"""Generates C++ for literals and for conversions between dtypes. Both targets round and saturate alike."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
 from tilewright.lang.ir import Helper, Intrinsic, c_type
 
-# Rounds to nearest even in a format with M mantissa bits and exponent bias B. The result has no sign and no limit.
+# This rounds to nearest even in a format with M mantissa bits and exponent bias B. The result has no sign and no limit.
 _ROUND = Helper("""
 template <int M, int B> TW_FUNCTION u32 round_magnitude(float x) {
   const u32 bits = bit_cast<u32>(x) & 0x7FFFFFFF, dropped = 23 - M;
@@ -88,7 +88,7 @@ NARROW_HELPERS = {
 
 
 def working(dtype: DType) -> DType:
-    """The dtype that arithmetic on `dtype` is carried out in."""
+    """Returns the dtype that arithmetic on `dtype` is carried out in."""
     return dtypes.float32 if dtype in NARROW_HELPERS else dtype
 
 
@@ -150,7 +150,7 @@ def require_fit(number: float, dtype: DType) -> None:
 
 
 def literal(number: float, dtype: DType) -> str:
-    """`number` as a C++ expression of `dtype`, which is no narrow float."""
+    """Returns `number` as a C++ expression of `dtype`, which is no narrow float."""
     if dtype is dtypes.bool_:
         return "true" if number else "false"
     require_fit(number, dtype)

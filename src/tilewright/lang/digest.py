@@ -16,7 +16,7 @@ class Traced:
 
 
 def digest_of(*parts: Any) -> str:
-    """A digest of statements, values and Python numbers, which is the same in every process."""
+    """Returns a digest of statements, values and Python numbers, which is the same in every process."""
     numbers: dict[int, int] = {}
 
     def listed(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What rewritten expressions call: `and`, `or`, `not`, chained comparisons, and builtins that meet run-time values."""
+"""The helpers for rewritten expressions: `and`, `or`, `not`, chained comparisons, and builtins on run-time values."""
 
 import builtins
 import functools
@@ -41,7 +41,7 @@ def _has_value(x: Any) -> bool:
 
 
 def _equal(a: Any, b: Any) -> Any:
-    """`a == b`, where either may be a run-time value or a sequence that holds some."""
+    """Evaluates `a == b`, where either may be a run-time value or a sequence that holds some."""
     if not (_has_value(a) or _has_value(b)):
         return a is b or a == b
     if any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)):
@@ -50,7 +50,7 @@ def _equal(a: Any, b: Any) -> Any:
 
 
 def _any(items: Iterable[Any]) -> Any:
-    """Whether an item is true. All those after a run-time one are computed."""
+    """Returns whether an item is true. All those after a run-time one are computed."""
     items = iter(items)
     for x in items:
         if isinstance(x, Value):
@@ -79,33 +79,33 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def truth(x: Any) -> Any:
-    """`bool(x)`, at run time if need be."""
+    """Evaluates `bool(x)`, at run time if need be."""
     return condition(x) if isinstance(x, Value) else bool(x)
 
 
 def negate(x: Any) -> Any:
-    """`not x`."""
+    """Evaluates `not x`."""
     return ~condition(x) if isinstance(x, Value) else not x
 
 
 def both(first: Any, second: Callable[[], Any]) -> Any:
-    """`first and second()`."""
+    """Evaluates `first and second()`."""
     return choose(first, second, lambda: first)
 
 
 def either(first: Any, second: Callable[[], Any]) -> Any:
-    """`first or second()`."""
+    """Evaluates `first or second()`."""
     return choose(first, lambda: first, second)
 
 
 def chain(left: Any, comparison: str, right: Any, *rest: Any) -> Any:
-    """`left < right < rest[1]() < ...`, with each comparison named as in `ast`."""
+    """Evaluates `left < right < rest[1]() < ...`, with each comparison named as in `ast`."""
     result = _COMPARISONS[comparison](left, right)
     return both(result, lambda: chain(right, rest[0], rest[1](), *rest[2:])) if rest else result
 
 
 def subject(x: Any) -> Any:
-    """The subject of a `match`, whose patterns test types and identities."""
+    """Checks the subject of a `match`, whose patterns test types and identities."""
     if any(isinstance(item, Value) for item in (x if isinstance(x, tuple) else (x,))):
         raise CompileError(f"`match` needs a constant, and {x!r} is known only at run time; use if and elif")
     return x

@@ -1,4 +1,4 @@
-"""What rewritten statements call. Each construct is plain Python until it meets a run-time value.
+"""The helpers for rewritten statements. Each construct is plain Python until it meets a run-time value.
 
 `rewrite.py` shows the code that drives these classes.
 """
@@ -21,7 +21,7 @@ from tilewright.lang.joins import UNSET, Carried, Join, Mismatch, Names, content
 from tilewright.lang.trace import Trace, active, current, location
 from tilewright.lang.values import Index, Value, as_operand, cast, common_dtype, multiple_of, scalar
 
-_RESULT = "the result"  # no Python name
+_RESULT = "the result"  # this can be no Python name
 
 
 class Unreachable(BaseException):
@@ -29,7 +29,7 @@ class Unreachable(BaseException):
 
 
 def condition(x: Value) -> Value:
-    """The truth of a scalar."""
+    """Returns the truth of a scalar."""
     if x.lanes != 1:
         raise CompileError(f"the truth of {x!r} differs by lane; use tw.math.where")
     return current().use(cast(x, dtypes.bool_))
@@ -37,7 +37,7 @@ def condition(x: Value) -> Value:
 
 @functools.lru_cache(4096)
 def _in_source_order(code: CodeType) -> dict[str, int]:
-    """The position of each variable in a closure. Python sorts them by name, which must not decide a kernel's code."""
+    """Orders a closure's variables by use. Python sorts them by name, which must not decide a kernel's code."""
     return {x.argval: code.co_freevars.index(x.argval) for x in dis.get_instructions(code) if x.opname == "LOAD_DEREF"}
 
 
@@ -109,7 +109,7 @@ class Branch(Construct):
 
 
 def choose(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
-    """`first() if test else second()`."""
+    """Evaluates `first() if test else second()`."""
     if not isinstance(test, Value):
         return first() if test else second()
     trace, guard = current(), Guard(sys._getframe(), {}, {"first": first, "second": second})
@@ -131,7 +131,7 @@ def _result(merged: Names, what: str) -> Any:
 
 
 class Exit(Join):
-    """Where `break`, `continue` or `return` goes."""
+    """The target of a `break`, `continue` or `return`."""
 
     guard: Guard | None = None
 
@@ -170,7 +170,7 @@ class Function(Construct):
         self.exit.take({**self.read(), _RESULT: value}, lambda: Guard(frame, self.cells, outer), in_handler)
 
     def result(self) -> Any:
-        """What the function returns if no plain `return` was reached."""
+        """Returns the function's result if no plain `return` was reached."""
         if not self.exit.edges:
             if not self.reachable:
                 raise CompileError("this run-time loop never ends")
@@ -191,7 +191,7 @@ class Range:
     fits: bool = False
 
     def known_to_fit(self) -> Range:
-        """This range with the promise that `stop + step` fits in the index's dtype, which saves a test in each pass."""
+        """Adds the promise that `stop + step` fits in the index's dtype, which saves a test in each pass."""
         return dataclasses.replace(self, fits=True)
 
     def __iter__(self) -> Iterator[Value]:
@@ -223,7 +223,7 @@ class Range:
 
 
 def loop(start: Index, stop: Index | None = None, step: Index = 1, *, unroll: int | None = None) -> Range:
-    """Like `range`, but a run-time loop even if the bounds are constants. `unroll` is a hint to the compiler."""
+    """Works like `range`, but makes a run-time loop even of constant bounds. `unroll` is a hint to the compiler."""
     if not isinstance(step, Value) and step == 0:
         raise CompileError("a loop's step must not be zero")
     if unroll is not None and (type(unroll) is not int or not 1 <= unroll <= 1024):
@@ -313,7 +313,7 @@ class Loop(Construct):
         return True
 
     def jump(self, keyword: str, in_handler: bool) -> None:
-        """Comes before a `break` or `continue`, and lets it go ahead if it is certain."""
+        """Runs before a `break` or `continue`, and lets it go ahead if it is certain."""
         target = self.breaks if keyword == "break" or self.continues is None else self.continues
         if not target.is_certain():
             frame = sys._getframe(1)

@@ -35,7 +35,7 @@ def function(python: Callable[P, R]) -> Callable[P, R]:
 
 
 def callee(x: Any) -> Any:
-    """What a rewritten function calls in place of `x`."""
+    """Returns the function that rewritten code calls in place of `x`."""
     if isinstance(x, FunctionType):
         return x if is_library(x.__globals__.get("__name__")) else rewritten(x)
     if isinstance(x, MethodType):
@@ -48,7 +48,7 @@ def callee(x: Any) -> Any:
 
 
 def rewritten(python: Any) -> Any:
-    """The rewritten twin of a function, or the function itself if its source is not at hand."""
+    """Returns the rewritten twin of a function, or the function itself if its source is not at hand."""
     if not isinstance(python, FunctionType):
         return callee(python)
     code = python.__code__
@@ -87,7 +87,7 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
 
 
 class _Namespace(SimpleNamespace):
-    """What rewritten code calls. A guard would look inside a plain `SimpleNamespace`."""
+    """The namespace of rewritten code. A guard would look inside a plain `SimpleNamespace`."""
 
 
 _NAMESPACE = CellType(

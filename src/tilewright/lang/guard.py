@@ -20,7 +20,7 @@ from tilewright.lang.ir import Symbol
 from tilewright.lang.joins import UNSET, Names, contents, same
 from tilewright.lang.origins import attributes, installed_package, is_library, is_users, members
 
-# How an object's parts are spelled, given the object's path and a key, and the parts by their keys.
+# Each entry has a pattern that spells a part from the object's path and a key, and the parts by their keys.
 Parts = list[tuple[str, dict[Any, Any]]]
 
 _NAME, _ATTRIBUTE, _ITEM, _INSIDE = "{1}", "{0}.{1}", "{0}[{1!r}]", "{0}"
@@ -31,7 +31,7 @@ _WATCHED_LIBRARIES = ("tilewright.kernels", "types", "argparse", "collections", 
 class Guard:
     """A record of all the state that a frame can reach, but for the `merged` variables.
 
-    With `outer`, only what those values and the frame's free variables reach, which is what outlives the call. The
+    With `outer`, it has only what those values and the frame's free variables reach, which outlives the call. The
     frame is not kept: that would be a cycle, through which its callers' arrays would stay alive.
     """
 
@@ -67,7 +67,7 @@ class Guard:
 
 
 def _is_foreign(x: Any, package: str | None) -> bool:
-    """Whether `x` is a class, a module or a top-level function of an installed package other than that one."""
+    """Returns whether `x` is a class, a module or a top-level function of an installed package other than that one."""
     if isinstance(x, ModuleType | type):
         module = x.__name__ if isinstance(x, ModuleType) else x.__module__
     elif type(x) is FunctionType and not x.__closure__:

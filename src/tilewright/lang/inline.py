@@ -19,7 +19,7 @@ def _constraint(dtype: DType, lanes: int = 1) -> str:
 
 
 def assembly(text: str, inputs: Sequence[Value], outputs: Sequence[Value] = ()) -> str:
-    """The CUDA form of PTX `text`, for a call whose operands are the outputs and then the inputs."""
+    """Returns the CUDA form of PTX `text`, for a call whose operands are the outputs and then the inputs."""
     written = ", ".join(f'"={_constraint(x.dtype)}"(${i})' for i, x in enumerate(outputs))
     read = ", ".join(f'"{_constraint(x.dtype, x.lanes)}"(${i})' for i, x in enumerate(inputs, len(outputs)))
     return f'asm volatile({ir.string_literal(text).replace("$", "$$")} : {written} : {read} : "memory");'

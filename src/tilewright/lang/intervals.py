@@ -41,7 +41,7 @@ class Interval(NamedTuple):
 
     @classmethod
     def of(cls, dtype: DType, known: bool = True) -> "Interval":
-        """All values of an integer dtype or of bool."""
+        """Returns all values of an integer dtype or of bool."""
         return cls(int(dtype.smallest), int(dtype.largest), known)
 
     def fits(self, dtype: DType) -> bool:
@@ -56,7 +56,7 @@ class Dataflow:
 
     def __init__(self, body: ir.Block) -> None:
         self.steps: list[ir.Call] = []
-        self.carried: set[int] = set()  # the ids of variables that a run-time loop assigns
+        self.carried: set[int] = set()  # a run-time loop assigns the variables with these ids
         for call, in_loop in _calls(body, False):
             target = call.operands[0] if call.intrinsic is operators.ASSIGN else call.result
             if _is_integral(target):
@@ -73,8 +73,8 @@ class Bounds:
         self.wraps: list[tuple[Interval, DType]] = []
         self.unfollowed = 0  # This counts the narrowings that may not fit, of values that the host cannot follow.
         self._intervals = {id(value): interval for value, interval in inputs}
-        self._originals: dict[int, int] = {}  # by a value's id, that of an earlier value that equals it
-        self._orders: dict[int, tuple[Value, Value]] = {}  # by a comparison's id, the lower and higher side if it holds
+        self._originals: dict[int, int] = {}  # this maps a value's id to that of an earlier, equal value
+        self._orders: dict[int, tuple[Value, Value]] = {}  # this maps a comparison's id to its lower and higher side
         for call in flow.steps:
             if call.result is not None:
                 self._define(call.intrinsic.name, call.result, call.operands)
@@ -83,7 +83,7 @@ class Bounds:
                 self._intervals[id(variable)] = _hull(self._intervals.get(id(variable), assigned), assigned)
 
     def of(self, x: Any) -> Interval:
-        """The interval of an integer or bool value."""
+        """Returns the interval of an integer or bool value."""
         if x._literal is not None:
             return Interval(x._literal, x._literal)
         return self._intervals.get(id(x)) or Interval.of(x.dtype, known=x.dtype is dtypes.bool_)
@@ -105,7 +105,7 @@ class Bounds:
         self._intervals[id(result)] = interval._replace(known=interval.known or result.dtype is dtypes.bool_)
 
     def _apply(self, name: str, operands: Sequence[Value]) -> Interval | None:
-        """The interval before any overflow, or None if there is no rule for the operation."""
+        """Returns the interval before any overflow, or None if there is no rule for the operation."""
         intervals = list(map(self.of, operands))
         if name in _COPIES:
             return intervals[0]
@@ -122,7 +122,7 @@ class Bounds:
         return _hull(*arms)
 
     def _given(self, x: Value, order: tuple[Value, ...] | None) -> Interval:
-        """The interval of `x` where the first of `order` is at most the second. It makes a clamp bound its result."""
+        """Bounds `x` given that the first of `order` is at most the second. This makes a clamp bound its result."""
         interval = self.of(x)
         if order and self._original(x) == self._original(order[0]):
             return interval._replace(most=min(interval.most, self.of(order[1]).most))
@@ -160,7 +160,7 @@ def _is_integral(x: object) -> bool:
 
 
 def _calls(block: ir.Block, in_loop: bool) -> Iterator[tuple[ir.Call, bool]]:
-    """Each call in program order, and whether it lies in a run-time loop."""
+    """Yields each call in program order, and whether it lies in a run-time loop."""
     for statement in block.statements:
         match statement:
             case ir.Call():
@@ -170,5 +170,5 @@ def _calls(block: ir.Block, in_loop: bool) -> Iterator[tuple[ir.Call, bool]]:
             case ir.If(_, first, second) | ir.ByTarget(first, second):
                 yield from _calls(first, in_loop)
                 yield from _calls(second, in_loop)
-            case ir.Loop(body) | ir.Labelled(body):
+            case ir.Loop(body) | ir.Labeled(body):
                 yield from _calls(body, in_loop or isinstance(statement, ir.Loop))

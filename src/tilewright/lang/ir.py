@@ -1,4 +1,4 @@
-"""The intermediate form: structured statements over C++ locals, with intrinsics as the only operations."""
+"""The intermediate representation: structured statements over C++ locals, with intrinsics as the only operations."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tilewright.arrays.dtypes import DType
 
 Location = tuple[str, int]
 
-TENSOR_MAP = "TensorMap"  # a parameter's type; the kernel's body sees its address as a u64
+TENSOR_MAP = "TensorMap"  # this is a parameter's type; the kernel's body sees its address as a u64
 
 _SCALARS = {
     "bool": "bool",
@@ -32,7 +32,7 @@ _SCALARS = {
 
 
 def c_type(dtype: DType, lanes: int = 1) -> str:
-    """The C++ type of a scalar or a line."""
+    """Returns the C++ type of a scalar or a line."""
     scalar = _SCALARS[dtype.name]
     return scalar if lanes == 1 else f"Line<{'u8' if scalar == 'bool' else scalar}, {lanes}>"
 
@@ -55,15 +55,15 @@ class Intrinsic(NamedTuple):
     host: str | None
     helpers: tuple[Helper, ...] = ()
     capability: tuple[int, int] = (8, 0)
-    synchronizes: bool = False  # waits for other threads, so the host needs fibers
+    synchronizes: bool = False  # it waits for other threads, so the host needs fibers
     lanewise: bool = False  # the form is scalar, and applies to each lane of a line
     host_vector: bool = False  # the host form also works on whole lines
-    simulated: str | None = None  # the simulator's form, if that is not the host's
+    simulated: str | None = None  # the simulator uses this form, or else the host's
     exclusive: bool = False  # later capabilities lack it
 
 
 def simulated(operation: str, *operands: object) -> str:
-    """The form that hands an operation of `simulator_abi.h` to the simulator. An integer stands for `$n`."""
+    """Returns the form that hands an operation of `simulator_abi.h` to the simulator. An integer stands for `$n`."""
     return f"execute({', '.join(['self', operation, *(f'${x}' if type(x) is int else str(x) for x in operands)])});"
 
 
@@ -115,7 +115,7 @@ class If:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class ByTarget:
-    """Only one of the two blocks reaches a source file."""
+    """A choice by target. Only one of the two blocks reaches a source file."""
 
     cuda: Block
     host: Block
@@ -138,7 +138,7 @@ class Counter:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Loop:
-    """Without a counter, only a `Goto` ends it."""
+    """A run-time loop. Without a counter, only a `Goto` ends it."""
 
     body: Block
     counter: Counter | None = None
@@ -146,7 +146,7 @@ class Loop:
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Labelled:
+class Labeled:
     """A scope that a `Goto` inside it can leave."""
 
     body: Block
@@ -158,7 +158,7 @@ class Goto:
     label: Symbol
 
 
-Statement = Block | Call | Declare | If | ByTarget | Loop | Labelled | Goto
+Statement = Block | Call | Declare | If | ByTarget | Loop | Labeled | Goto
 
 
 class Parameter(NamedTuple):
@@ -179,12 +179,12 @@ class Program:
     cluster: tuple[int, int, int]
     shared_bytes: int
     register_bytes: int
-    resident_blocks: int  # to a multiprocessor, which sets the budget of registers; 0 leaves it to the compiler
-    starts_early: bool
+    resident_blocks: int  # blocks per multiprocessor set the register budget; 0 leaves it to the compiler
+    pdl: bool  # the kernel uses programmatic dependent launch
 
 
 def string_literal(text: str) -> str:
-    """`text` as a C++ string literal in which nothing is live."""
+    """Returns `text` as a C++ string literal, with every special character escaped."""
     escaped = (
         chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
         for byte in text.encode(errors="backslashreplace")

@@ -17,7 +17,7 @@ from tilewright.lang.values import NUMBER, Value, common_dtype, lanes_of, multip
 Names = dict[str, Any]
 
 UNSET: Any = object()
-FIXED = {"fixed": True}  # metadata of a dataclass field that no loop may change, and that so stays a constant
+FIXED = {"fixed": True}  # this metadata marks a dataclass field that no loop may change, so it stays a constant
 
 _NUMBERS = (Value, int, float)
 
@@ -30,7 +30,7 @@ class Mismatch(Exception):
 
 
 def contents(cell: CellType) -> Any:
-    """What a variable holds, or `UNSET`."""
+    """Returns what a variable holds, or `UNSET`."""
     try:
         return cell.cell_contents
     except ValueError:
@@ -38,7 +38,7 @@ def contents(cell: CellType) -> Any:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether two compile-time values cannot be told apart."""
+    """Returns whether two compile-time values cannot be told apart."""
     if a is b or type(a) is not type(b):
         return a is b
     return repr(a) == repr(b) if isinstance(a, float) else isinstance(a, int | str | bytes | range) and a == b
@@ -65,13 +65,13 @@ def _parts(x: Any) -> dict[Any, Any] | None:
 
 @functools.lru_cache(256)
 def _caches(cls: Any) -> set[str]:
-    """What an instance of a dataclass may hold that would go stale in a changed copy: these are left behind."""
+    """Returns the cached attributes of a dataclass, which would go stale in a changed copy and are left out of it."""
     class_variables = [name for name, field in cls.__dataclass_fields__.items() if "ClassVar" in str(field.type)]
     return {*class_variables, *(x for x in dir(cls) if isinstance(getattr(cls, x, None), functools.cached_property))}
 
 
 def _zip(visit: Callable[[Sequence[Any], bool], Any], trees: Sequence[Any], fixed: bool = False) -> Any:
-    """The first of some tuples or frozen dataclasses, with each leaf replaced by `visit(that leaf of each, fixed)`."""
+    """Maps `visit(that leaf of each, fixed)` over the leaves of some tuples or frozen dataclasses of one shape."""
     first = trees[0]
     if (parts := _parts(first)) is None:
         return visit(trees, fixed)
@@ -94,7 +94,7 @@ def _zip(visit: Callable[[Sequence[Any], bool], Any], trees: Sequence[Any], fixe
 
 
 def _holder(candidates: Sequence[Any]) -> Value:
-    """A variable, not yet declared, of the type that `candidates` promote to. No run-time integer becomes a float."""
+    """Returns an undeclared variable of the type that `candidates` promote to. No run-time integer becomes a float."""
     if all(isinstance(x, _NUMBERS) for x in candidates):
         with contextlib.suppress(Error):
             dtype, weak = common_dtype(*candidates)
@@ -107,7 +107,7 @@ def _holder(candidates: Sequence[Any]) -> Value:
 
 
 def read(variable: Value) -> Value:
-    """The present value of a mutable local."""
+    """Returns the present value of a mutable local."""
     value = Value(variable.dtype, variable.lanes, multiple=variable._multiple, weak=variable._weak)
     return compute(value, operators.READ, variable)
 
@@ -158,15 +158,15 @@ class Join:
         self.trace.add(ir.Goto(self.label))
 
     def is_certain(self) -> bool:
-        """Whether every run-time path that passed the start is here now, so that a plain Python jump will do."""
+        """Returns whether every run-time path from the start is here now, so that a plain Python jump will do."""
         return self.trace.block is self.block and all(serial < self.serial for serial in self.trace.pending)
 
     def close(self, construct: str) -> Names:
-        """The names after the join. One that cannot be merged is unset, and the trace is told why."""
+        """Returns the names after the join. One that cannot be merged is unset, and the trace is told why."""
         self.trace.expect(self.block)
         if self.label is not None:
             self.trace.pending.remove(self.serial)
-            self.trace.add(ir.Labelled(detach(self.block, self.start), self.label))
+            self.trace.add(ir.Labeled(detach(self.block, self.start), self.label))
         merged = {}
         for name in self.edges[0][1]:
             try:
@@ -201,15 +201,15 @@ class Carried:
 
     def __init__(self, name: str, initial: Any) -> None:
         self._name, self._initial = name, initial
-        self._wider: dict[int, Value] = {}  # by the position of a leaf, the type that an earlier tracing asked for
+        self._wider: dict[int, Value] = {}  # an earlier tracing asked for these types, by the position of a leaf
 
     @staticmethod
     def can_carry(x: Any) -> bool:
         return isinstance(x, _NUMBERS) or _parts(x) is not None
 
     def declare(self) -> None:
-        """Comes before the loop."""
-        self._locals: dict[int, tuple[int, Any]] = {}  # by a local's id, its position and its first value
+        """Declares the locals before the loop."""
+        self._locals: dict[int, tuple[int, Any]] = {}  # this maps a local's id to its position and its first value
         self._variables = _zip(self._declare, [self._initial])
 
     def _declare(self, leaf: Sequence[Any], fixed: bool) -> Any:
@@ -224,11 +224,11 @@ class Carried:
         return variable
 
     def read(self) -> Any:
-        """What the name stands for now."""
+        """Returns what the name stands for now."""
         return _zip(lambda leaf, _: read(leaf[0]) if id(leaf[0]) in self._locals else leaf[0], [self._variables])
 
     def write(self, new: Any) -> bool:
-        """Hands `new` to the next pass. False if that takes a wider type, which the next `declare` will give."""
+        """Hands `new` to the next pass. Returns False if that needs a wider type, which the next `declare` gives."""
         self._fits = True
         _zip(self._write, [self._variables, new])
         return self._fits

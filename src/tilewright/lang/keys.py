@@ -46,14 +46,14 @@ _NAMESPACES = (type, ModuleType)
 _NEVER_PURE = frozenset((tuple, list, dict, set, MethodType, staticmethod, classmethod, property, functools.partial))
 _PRINTED_WHOLE = (int, float, complex, str, bytes, bytearray, array.array)
 _PICKLED_WHOLE = frozenset((slice, operator.attrgetter, operator.itemgetter, operator.methodcaller))
-_SUNDER = re.compile(r"_[^_]\w*_")  # The names of an enumeration's bookkeeping.
+_SUNDER = re.compile(r"_[^_]\w*_")  # These names are an enumeration's bookkeeping.
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _MAX_OBJECTS = 2000  # Tracing a function again is cheaper than looking at more.
-MAX_ARRAY_BYTES = 4096  # of one that is compiled in
+MAX_ARRAY_BYTES = 4096  # a larger array is not compiled in
 
 Path = tuple[str, tuple[str, ...]]  # a name and the attributes read from it
 
-_pure: BoundedDict[int, Any] = BoundedDict(4096)  # What `is_pure` has accepted, by id.
+_pure: BoundedDict[int, Any] = BoundedDict(4096)  # This holds what `is_pure` has accepted, by id.
 
 
 class Opaque:
@@ -69,15 +69,15 @@ class _Unseen(Exception):
 class _Seen(dict[Any, tuple[int, Any]]):
     """The objects of one walk by id, each with the order of its visit. Holding one keeps its id from being reused."""
 
-    array: str | None = None  # The name of the first array that is too large to be a constant.
-    in_library = False  # Whether the walk has read the attributes of a library's object.
+    array: str | None = None  # This names the first array that is too large to be a constant.
+    in_library = False  # This says whether the walk has read the attributes of a library's object.
 
 
 class _References:
-    """The outer names that one code object reads. Stands for the code in a key, and hashes faster."""
+    """The outer names that one code object reads. It stands for the code in a key, and hashes faster."""
 
     def __init__(self, code: CodeType) -> None:
-        self.imports: list[tuple[str, tuple[str, ...]]] = []  # a module, and the names that may be read from it
+        self.imports: list[tuple[str, tuple[str, ...]]] = []  # each has a module and the names read from it
         first = code.co_varnames[:1] if code.co_argcount else ()
         found = dict.fromkeys(self._paths(code, frozenset((*code.co_freevars, *first))))
         local = [path for is_global, path in found if not is_global]
@@ -112,7 +112,7 @@ _references = functools.lru_cache(4096)(_References)
 
 
 def key_of(x: Any, name: str) -> Any:
-    """A hashable stand-in for `x` that keeps no array alive. `name` is used in errors."""
+    """Returns a hashable stand-in for `x` that keeps no array alive. `name` is used in errors."""
     try:
         key = _key(x, name, seen := _Seen())
     except (_Unseen, RecursionError):
@@ -128,12 +128,12 @@ def key_of(x: Any, name: str) -> Any:
 
 
 def never_changes(function: Any) -> bool:
-    """Whether `function` is a library's own, so that its key will always be the same."""
+    """Returns whether `function` is a library's own, so that its key will always be the same."""
     return is_pure(function)
 
 
 def sealed_code(function: Any) -> CodeType | None:
-    """The code of a plain function that refers to nothing outside itself, and so is all that its key depends on."""
+    """Returns the code of a plain function that refers to nothing outside itself, and so needs no other key."""
     if type(function) is not FunctionType or function.__defaults__ or function.__kwdefaults__:
         return None
     references = _references(function.__code__)
@@ -147,7 +147,7 @@ class Watch:
         self._values, self.key = values, key_of(values, "the kernel")
 
     def is_needed(self) -> bool:
-        """Whether the values reach a function or a class of the user's. Tilewright's own never change."""
+        """Returns whether the values reach a function or a class of the user's. Tilewright's own never change."""
         if type(self.key) is Opaque:
             return True
         _key(self._values, "the kernel", seen := _Seen())
@@ -195,14 +195,14 @@ def _key(x: Any, name: str, seen: _Seen) -> Any:
 
 
 def _may_be_pure(x: Any) -> bool:
-    """A quick test that spares the user's own objects the whole of `is_pure` on each call."""
+    """Rules out the user's own objects quickly, which spares them the whole of `is_pure` on each call."""
     if (kind := type(x)) is FunctionType:
         return is_library(x.__globals__.get("__name__"))
     return kind not in _NEVER_PURE and not is_users(x if isinstance(x, _NAMESPACES) else kind)
 
 
 def _namespace_key(x: ModuleType | type, seen: _Seen) -> Any:
-    """A class or a module as a whole, of which any member may be looked up by name."""
+    """Keys a class or a module as a whole, since any member may be looked up by name."""
     if not is_users(x):
         raise _Unseen
     if isinstance(x, ModuleType):
@@ -216,7 +216,7 @@ def _namespace_key(x: ModuleType | type, seen: _Seen) -> Any:
 
 @functools.lru_cache(1024)
 def _is_plain_enum(cls: enum.EnumType) -> bool:
-    """Whether the members of an enumeration are only names for their values, with no methods but Python's."""
+    """Returns whether the members of an enumeration are only names for their values, with no methods but Python's."""
     defined = [item for base in cls.__mro__ if not is_pure(base) for item in members(base).items()]
     return all(is_pure(x) or name in cls.__members__ or _SUNDER.fullmatch(name) for name, x in defined)
 
@@ -263,7 +263,7 @@ def _object_key(x: Any, name: str, seen: _Seen) -> Any:
 
 @functools.lru_cache(1024)
 def _native_base(cls: type) -> Any:
-    """The nearest base that is written in C, whose instances may hold more than their attributes show."""
+    """Returns the nearest base that is written in C, whose instances may hold more than their attributes show."""
     return next(base for base in cls.__mro__ if base.__flags__ & _WRITTEN_IN_C)
 
 
@@ -330,8 +330,8 @@ def _path_key(x: Any, path: Path, seen: _Seen) -> Any:
                 _method_key(getter.fget, x, name, seen)  # Its value may be another at each read, as a random one is.
         try:
             x, name = getattr(x, attribute), f"{name}.{attribute}"
-        except AttributeError:  # on a path that the trace never takes
+        except AttributeError:  # the trace never takes this path
             return UNSET
-        except Exception:  # a property that works only in a kernel
+        except Exception:  # this property works only in a kernel
             break
     return UNSET if x is UNSET else _key(x, name, seen)

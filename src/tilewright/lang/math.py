@@ -34,7 +34,7 @@ Function = Callable[..., Any]
 
 _LOG2_E = 1 / math.log(2)
 
-# log2 of the weight w(t) that GELU gives to x = -t, a minimax fit on [0, 5.5] that falls for ever beyond. The error
+# These fit log2 of GELU's weight w(t) at x = -t. The fit is minimax on [0, 5.5], and falls for ever beyond. The error
 # of w is below 3.8e-5 w + 8e-9 for erf and 1e-3 w + 3e-9 for tanh. PyTorch's own float32 forms err by 3e-8.
 _ERF_TAIL = (-1.0000543, -1.1501357, -0.46194963, -0.049922073, 0.0063519671, -0.00037689414)
 _TANH_TAIL = (-1.0014356, -1.1282969, -0.51678143, -0.0022008515, -0.0073113385)
@@ -88,11 +88,11 @@ def _in_floats(function: Function) -> Function:
 
 
 def _library(name: str, python: Function, *operands: Any) -> Any:
-    """The C library's function of that name."""
+    """Calls the C library's function of that name."""
     if not isinstance(x := operands[0], Value):
         try:
             return python(*operands)
-        except (ValueError, OverflowError):  # where a kernel gives NaN or an infinity
+        except (ValueError, OverflowError):  # a kernel gives NaN or an infinity here
             import numpy
 
             with numpy.errstate(all="ignore"):
@@ -109,18 +109,18 @@ def _plain(name: str, python: Function) -> Function:
         return _library(name, python, x)
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"C's `{name}` of `x`, as a float."
+    function.__doc__ = f"Returns C's `{name}` of `x`, as a float."
     return _in_floats(function)
 
 
 def _destination(x: Any) -> DType | None:
-    """The narrow float that float32 `x` is on its way to, if that is known."""
+    """Returns the narrow float that float32 `x` is on its way to, if that is known."""
     destination = current().result_dtype if isinstance(x, Value) and x.dtype is dtypes.float32 else None
     return destination if destination is not None and working(destination) is not destination else None
 
 
 def _is_coarse(x: Any) -> bool:
-    """Whether `x` is on its way to a float with at most 8 bits of precision."""
+    """Returns whether `x` is on its way to a float with at most 8 bits of precision."""
     return _destination(x) not in (None, dtypes.float16)
 
 
@@ -149,41 +149,41 @@ erfc = _plain("erfc", math.erfc)
 
 @_in_floats
 def atan2(y: Any, x: Any) -> Any:
-    """The angle of the point (x, y), from -pi to pi."""
+    """Returns the angle of the point (x, y), from -pi to pi."""
     return _library("atan2", math.atan2, y, x)
 
 
 @_in_floats
 def hypot(x: Any, y: Any) -> Any:
-    """`sqrt(x * x + y * y)`, with no overflow on the way."""
+    """Returns `sqrt(x * x + y * y)`, with no overflow on the way."""
     return _library("hypot", math.hypot, x, y)
 
 
 @_in_floats
 def fmod(x: Any, y: Any) -> Any:
-    """The remainder of `x / y` that has the sign of `x`."""
+    """Returns the remainder of `x / y` that has the sign of `x`."""
     return _library("fmod", math.fmod, x, y)
 
 
 @_in_floats
 def copysign(x: Any, sign: Any) -> Any:
-    """The magnitude of `x` with the sign of `sign`."""
+    """Returns the magnitude of `x` with the sign of `sign`."""
     return _library("copysign", math.copysign, x, sign)
 
 
 @_in_floats
 def fma(a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, which on run-time values is rounded once."""
+    """Returns `a * b + c`, which on run-time values is rounded once."""
     return _library("fma", lambda a, b, c: a * b + c, a, b, c)
 
 
 def coarse_exp(x: Value) -> Value:
-    """`exp` of float32, for a result that will be rounded to 16 bits."""
+    """Approximates `exp` of float32, for a result that will be rounded to 16 bits."""
     return apply(_FAST_EXP2, x.dtype, x * _LOG2_E)
 
 
 def coarse_rsqrt(x: Value) -> Value:
-    """The same for `rsqrt`."""
+    """Approximates `rsqrt`, for a result that will be rounded to 16 bits."""
     return apply(_FAST_RSQRT, x.dtype, x) if x.dtype is dtypes.float32 else rsqrt(x)
 
 
@@ -194,7 +194,7 @@ def _rounding(name: str, python: Function) -> Function:
         return in_floats(x) if common_dtype(as_operand(x))[0].is_float else x
 
     function.__name__ = function.__qualname__ = python.__name__  # a saved artifact knows it by this
-    function.__doc__ = f"As Python's `{python.__name__}`, but it keeps the dtype of `x`."
+    function.__doc__ = f"Rounds as Python's `{python.__name__}` does, but keeps the dtype of `x`."
     return function
 
 
@@ -205,12 +205,12 @@ round = _rounding("rint", builtins.round)
 
 
 def abs(x: Any) -> Any:
-    """The magnitude of `x`."""
+    """Returns the magnitude of `x`."""
     return builtins.abs(as_operand(x))
 
 
 def pow(base: Any, exponent: Any) -> Any:
-    """`base ** exponent`."""
+    """Returns `base ** exponent`."""
     base, exponent = as_operand(base), as_operand(exponent)
     if any(isinstance(x, Value) for x in (base, exponent)) or not common_dtype(base, exponent)[0].is_float:
         return base**exponent
@@ -218,22 +218,22 @@ def pow(base: Any, exponent: Any) -> Any:
 
 
 def isnan(x: Any) -> Any:
-    """Whether `x` is not a number."""
+    """Returns whether `x` is not a number."""
     return (x := as_operand(x)) != x
 
 
 def _magnitude(x: Any) -> Any:
-    """`abs(x)` in the working dtype, which spares a conversion back."""
+    """Returns `abs(x)` in the working dtype, which spares a conversion back."""
     return builtins.abs(cast(x, working(x.dtype)) if isinstance(x, Value) else as_operand(x))
 
 
 def isinf(x: Any) -> Any:
-    """Whether `x` is infinite."""
+    """Returns whether `x` is infinite."""
     return _magnitude(x) == math.inf
 
 
 def isfinite(x: Any) -> Any:
-    """Whether `x` is neither infinite nor NaN."""
+    """Returns whether `x` is neither infinite nor NaN."""
     return _magnitude(x) < math.inf
 
 
@@ -249,41 +249,41 @@ def _extreme(instruction: Intrinsic, wins: Function, a: Operand, b: Operand) -> 
 
 
 def maximum(a: Operand, b: Operand) -> Any:
-    """The larger, or NaN if either is."""
+    """Returns the larger operand, or NaN if either is NaN."""
     return _extreme(_MAXIMUM, lambda x, y: x > y, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Any:
-    """The smaller, or NaN if either is."""
+    """Returns the smaller operand, or NaN if either is NaN."""
     return _extreme(_MINIMUM, lambda x, y: x < y, a, b)
 
 
 def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Any:
-    """`x` held between the bounds that are given. NaN stays."""
+    """Returns `x` held between the bounds that are given. NaN stays."""
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
 
 def relu(x: Operand) -> Any:
-    """`x` where it is positive or NaN, and zero elsewhere."""
+    """Returns `x` where it is positive or NaN, and zero elsewhere."""
     return maximum(x, 0)
 
 
 @_in_floats
 def rsqrt(x: Any) -> Any:
-    """`1 / sqrt(x)`."""
+    """Returns `1 / sqrt(x)`."""
     return 1 / sqrt(x) if isinstance(x, Value) or x else math.copysign(math.inf, x)
 
 
 @_in_floats
 def tanh(x: Any) -> Any:
-    """The hyperbolic tangent."""
+    """Returns the hyperbolic tangent."""
     return apply(_FAST_TANH, x.dtype, x) if _is_coarse(x) else _library("tanh", math.tanh, x)
 
 
 @_in_floats
 def sigmoid(x: Any) -> Any:
-    """`1 / (1 + exp(-x))`."""
+    """Returns `1 / (1 + exp(-x))`."""
     if _destination(x):
         return apply(_FAST_RECIPROCAL, x.dtype, 1 + apply(_FAST_EXP2, x.dtype, x * -_LOG2_E))
     return 1 / (1 + exp(-x))
@@ -291,12 +291,12 @@ def sigmoid(x: Any) -> Any:
 
 @_in_floats
 def silu(x: Any) -> Any:
-    """`x * sigmoid(x)`."""
+    """Returns `x * sigmoid(x)`."""
     return x * sigmoid(x)
 
 
 def _weight_by_tail(x: Value, coefficients: Sequence[float]) -> Value:
-    """One special-function instruction, and no cancellation for negative `x` as `1 + tanh.approx` has."""
+    """Takes one special-function instruction, and avoids the cancellation of `1 + tanh.approx` at negative `x`."""
     t = builtins.abs(x)
     exponent = t * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
@@ -306,7 +306,7 @@ def _weight_by_tail(x: Value, coefficients: Sequence[float]) -> Value:
 
 @_in_floats
 def gelu(x: Any) -> Any:
-    """`x` times the normal distribution function at `x`."""
+    """Returns `x` times the normal distribution function at `x`."""
     if _destination(x):
         return x * _weight_by_tail(x, _ERF_TAIL)
     z = x * math.sqrt(0.5)
@@ -315,7 +315,7 @@ def gelu(x: Any) -> Any:
 
 @_in_floats
 def gelu_tanh(x: Any) -> Any:
-    """GELU in its tanh form: `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))`."""
+    """Returns GELU in its tanh form: `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))`."""
     if _is_coarse(x):
         return x * _weight_by_tail(x, _TANH_TAIL)
     scale = 2 * math.sqrt(2 / math.pi)
@@ -324,7 +324,7 @@ def gelu_tanh(x: Any) -> Any:
 
 @_in_floats
 def gelu_slope(x: Any) -> Any:
-    """The derivative of `gelu`."""
+    """Returns the derivative of `gelu`."""
     if _destination(x):
         weight, bell = _weight_by_tail(x, _ERF_TAIL), apply(_FAST_EXP2, x.dtype, x * x * (-_LOG2_E / 2))
     else:
@@ -334,14 +334,14 @@ def gelu_slope(x: Any) -> Any:
 
 @_in_floats
 def silu_slope(x: Any) -> Any:
-    """The derivative of `silu`."""
+    """Returns the derivative of `silu`."""
     weight = sigmoid(x)
     return weight * (1 + x * (1 - weight))
 
 
 @_in_floats
 def gelu_tanh_slope(x: Any) -> Any:
-    """The derivative of `gelu_tanh`."""
+    """Returns the derivative of `gelu_tanh`."""
     scale, square = 2 * math.sqrt(2 / math.pi), x * x
     weight = sigmoid(x * (scale + scale * 0.044715 * square))
     return weight + x * weight * (1 - weight) * (scale + 3 * scale * 0.044715 * square)

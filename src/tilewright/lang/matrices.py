@@ -22,12 +22,12 @@ _OPERAND_TYPES = {
 
 
 def names(first: int, count: int) -> str:
-    """A PTX vector of consecutive assembly operands."""
+    """Returns a PTX vector of consecutive assembly operands."""
     return f"{{{', '.join(f'%{first + i}' for i in range(count))}}}"
 
 
 def words(fragments: Sequence[Value], count: int, what: str) -> list[Value]:
-    """`count` fragments, each as a uint32."""
+    """Returns `count` fragments, each as a uint32."""
     counted = isinstance(fragments, Sized) and len(fragments) == count
     if not counted or any(not isinstance(x, Value) or x.lanes * x.dtype.bits != 32 for x in fragments):
         raise CompileError(f"{what} takes {count} fragments of 32 bits, not {fragments!r}")
@@ -35,7 +35,7 @@ def words(fragments: Sequence[Value], count: int, what: str) -> list[Value]:
 
 
 def operand_types(element: DType, accumulator: Tensor) -> tuple[str, str]:
-    """PTX's names for the type of the operands and of their sums."""
+    """Returns PTX's names for the type of the operands and of the accumulator."""
     if element not in _OPERAND_TYPES:
         raise CompileError(f"the tensor cores take {', '.join(map(str, _OPERAND_TYPES))}, not {element}")
     wanted = dtypes.float32 if element.is_float else dtypes.int32
@@ -45,7 +45,7 @@ def operand_types(element: DType, accumulator: Tensor) -> tuple[str, str]:
 
 
 def accumulators_of(accumulator: Tensor) -> tuple[ir.Symbol, int, list[str]]:
-    """The array's symbol, the first element's place in it, and an in-out assembly operand for each element."""
+    """Returns the array's symbol, the first element's index in it, and an in-out assembly operand for each element."""
     first = tensor_in("register", accumulator, "an accumulator")._offset
     if isinstance(first, Value) or accumulator.strides != (1,) or accumulator.dtype.bits != 32:
         raise CompileError(f"an accumulator is a row of 32-bit registers at a constant index, not {accumulator!r}")
@@ -54,7 +54,7 @@ def accumulators_of(accumulator: Tensor) -> tuple[ir.Symbol, int, list[str]]:
 
 
 def row_address(row: Tensor, count: int, what: str) -> Value:
-    """The address that a lane gives for `count` matrices. The instruction ignores those of the later lanes."""
+    """Returns the address that a lane gives for `count` matrices. The instruction ignores those of the later lanes."""
     return tensor_in("shared", row, what)._shared_address(None if count == 4 else lane_index() < 8 * count)
 
 
@@ -69,7 +69,8 @@ def ldmatrix(row: Tensor, count: int = 4, *, transpose: bool = False) -> tuple[V
             f"ldmatrix loads 1, 2 or 4 matrices of at most 32-bit elements, not {count!r} of {row.dtype}"
         )
     loaded = registers(dtypes.uint32, count)
-    text = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16 {names(0, count)}, [%{count}];"
+    text = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' if transpose else ''}.shared.b16"
+    text += f" {names(0, count)}, [%{count}];"
     outputs = ", ".join(f'"=r"($0[{i}])' for i in range(count))
     intrinsic = ir.Intrinsic(
         "ldmatrix",
@@ -82,23 +83,23 @@ def ldmatrix(row: Tensor, count: int = 4, *, transpose: bool = False) -> tuple[V
 
 
 def mma(accumulator: Tensor, a: Sequence[Value], b: Sequence[Value], dtype: object) -> None:
-    """Adds the product of 16 rows of A with 8 rows of B, over 32 bytes of K, to four registers (mma.sync).
+    """Adds the product of 16 rows of A with 8 rows of B, over 32 bytes of K, to four accumulators (mma.sync).
 
     `a` is four fragments and `b` two, laid out as in the PTX manual. float32 operands are read as TF32.
     """
     element = as_dtype(dtype)
-    kind, sum_kind = operand_types(element, accumulator)
-    array, first, sums = accumulators_of(accumulator)
-    if len(sums) != 4:
-        raise CompileError(f"mma takes 4 accumulators, not {len(sums)}")
+    kind, acc_kind = operand_types(element, accumulator)
+    array, first, accumulators = accumulators_of(accumulator)
+    if len(accumulators) != 4:
+        raise CompileError(f"mma takes 4 accumulators, not {len(accumulators)}")
     text = (
-        f"mma.sync.aligned.m16n8k{256 // element.bits}.row.col.{sum_kind}.{kind}.{kind}.{sum_kind} "
+        f"mma.sync.aligned.m16n8k{256 // element.bits}.row.col.{acc_kind}.{kind}.{kind}.{acc_kind} "
         f"{names(0, 4)}, {names(4, 4)}, {names(8, 2)}, {names(0, 4)};"
     )
     inputs = ", ".join(f'"r"(${1 + i})' for i in range(6))
     intrinsic = ir.Intrinsic(
         f"mma of {element}",
-        f'asm volatile("{text}" : {", ".join(sums)} : {inputs});',
+        f'asm volatile("{text}" : {", ".join(accumulators)} : {inputs});',
         None,
         capability=(8, 9) if element.is_float and element.bits == 8 else (8, 0),
         simulated=ir.simulated("MMA", f"$0 + {first}", element.name.upper(), *range(1, 7)),

@@ -1,4 +1,4 @@
-"""C++ for Python's operators, with Python's meaning where C++ has another or none."""
+"""Generates C++ for Python's operators, with Python's meaning where C++ has another or none."""
 
 import functools
 
@@ -38,13 +38,13 @@ template <class T> TW_FUNCTION T shift_right(T a, T n) { return u64(n) < 8 * siz
 
 
 def lanewise(name: str, form: str, *helpers: Helper, host_vector: bool = False) -> Intrinsic:
-    """An operation on each lane whose two forms are the same."""
+    """Returns an operation on each lane whose two forms are the same."""
     return Intrinsic(name, form, form, helpers, lanewise=True, host_vector=host_vector)
 
 
 @functools.cache
 def binary(operator: str, dtype: DType) -> Intrinsic:
-    """`$0 operator $1` on operands of `dtype`."""
+    """Returns the intrinsic for `$0 operator $1` on operands of `dtype`."""
     if operator in BITWISE and dtype.is_float:
         raise CompileError(f"`{operator}` needs integers, not {dtype}")
     ctype = c_type(dtype)
@@ -56,7 +56,7 @@ def binary(operator: str, dtype: DType) -> Intrinsic:
     if operator in ("<<", ">>"):
         return lanewise(operator, f"shift_{'left' if operator == '<<' else 'right'}<{ctype}>($0, $1)", _SHIFTS)
     if operator == "**":
-        return lanewise(operator, f"TW_MATH(pow{'f' * (dtype.bits == 32)})($0, $1)")
+        return lanewise(operator, f"TW_MATH(pow{'f' if dtype.bits == 32 else ''})($0, $1)")
     return lanewise(operator, f"$0 {operator} $1", host_vector=operator not in COMPARISONS and dtype.bits >= 32)
 
 

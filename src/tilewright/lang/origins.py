@@ -13,7 +13,7 @@ _PYTHON_DIRECTORY = os.path.dirname(functools.__file__) + os.sep
 
 @functools.lru_cache(4096)
 def is_library(module: str | None) -> bool:
-    """Whether the module of that name is Python's, Tilewright's or a well-known library's."""
+    """Returns whether the module of that name is Python's, Tilewright's or a well-known library's."""
     package = (module or "").partition(".")[0]
     if package not in sys.stdlib_module_names:
         return package in _LIBRARIES
@@ -23,13 +23,13 @@ def is_library(module: str | None) -> bool:
 
 @functools.lru_cache(4096)
 def installed_package(module: str | None) -> str | None:
-    """The package of the module of that name, if it is installed in the environment."""
+    """Returns the package of the module of that name, if it is installed in the environment."""
     path = getattr(sys.modules.get(package := (module or "").partition(".")[0]), "__file__", None) or ""
     return package if {"site-packages", "dist-packages"} & set(path.split(os.sep)) else None
 
 
 def is_users(x: type | ModuleType) -> bool:
-    """Whether a class or a module is the user's."""
+    """Returns whether a class or a module is the user's."""
     if isinstance(x, ModuleType):
         return not is_library(x.__name__)
     if x.__module__ in ("builtins", "types", "abc") and x.__flags__ & 1 << 9:  # a heap type, so perhaps generated
@@ -38,7 +38,7 @@ def is_users(x: type | ModuleType) -> bool:
 
 
 def members(x: type | ModuleType) -> dict[str, object]:
-    """What a class or a module defines, less Python's bookkeeping."""
+    """Returns what a class or a module defines, less Python's bookkeeping."""
     return {k: v for k, v in vars(x).items() if not k.startswith("__") or (isinstance(x, type) and _is_method(k, v))}
 
 
@@ -47,7 +47,7 @@ def _is_method(name: str, x: object) -> bool:
 
 
 def attributes(x: object) -> dict[str, object]:
-    """The instance attributes of `x`, whether in its dictionary or in slots."""
+    """Returns the instance attributes of `x`, whether in its dictionary or in slots."""
     found = dict(getattr(x, "__dict__", ()))
     for cls in type(x).__mro__:
         if vars(cls).get("__slots__"):

@@ -1,4 +1,4 @@
-"""What a kernel is specialized on, argument by argument, and how each argument lies in its parameter block."""
+"""The classes of arguments that a kernel is specialized on, and their layout in its parameter block."""
 
 import struct
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ Constant: TypeAlias = Annotated[T, "tilewright.lang.Constant"]
 
 VECTOR_BYTES = 16
 
-# The classes of a stride. The first two are the stride itself.
+# These are the classes of a stride. The first two are the stride itself.
 ZERO, UNIT, ALIGNED, ANY = range(4)
 
 
@@ -43,7 +43,7 @@ class Fixed:
         self.value, self.key = value, key
 
     def rekeyed(self, old: Any, new: Any) -> "Fixed":
-        """The same value, with `new` wherever the object `old` is among the nested tuples of its key."""
+        """Returns the same value, with `new` in place of the object `old` among the nested tuples of its key."""
 
         def replaced(part: Any) -> Any:
             return new if part is old else tuple(map(replaced, part)) if type(part) is tuple else part
@@ -69,9 +69,9 @@ class Layout:
         wide = any(isinstance(spec, TensorSpec) and spec.wide for spec in specs)
         self.index_dtype = dtypes.int64 if wide else dtypes.int32
         self.parameters: list[ir.Parameter] = []
-        self.format = "<"  # for struct.pack: an address, sizes and strides for a tensor; bytes and sizes for a map
+        self.format = "<"  # struct.pack takes a tensor's address, sizes and strides, and a map's bytes and sizes
         self.nbytes = 0
-        self.offsets: list[int] = []  # of each argument's first field
+        self.offsets: list[int] = []  # each argument's first field lies at this offset
         self.arguments: list[Any] = []
         for spec, name in zip(specs, names, strict=True):
             first = len(self.parameters)

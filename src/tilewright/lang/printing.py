@@ -1,4 +1,4 @@
-"""Printing from a running kernel."""
+"""Prints from a running kernel."""
 
 import re
 
@@ -8,7 +8,7 @@ from tilewright.lang.ir import Intrinsic, string_literal
 from tilewright.lang.trace import emit
 from tilewright.lang.values import Operand, Value, as_operand, cast, common_dtype, scalar
 
-MAX_PRINTED = 32  # CUDA's limit
+MAX_PRINTED = 32  # this is CUDA's limit
 
 _SPECIFIER = re.compile(r"%%|%([-+ #0]*\d{0,3}(?:\.\d{1,3})?)(?:ll|l|hh|h)?(.?)", re.DOTALL)
 

@@ -56,7 +56,7 @@ _CONSTANT_MODULES = ("typing", "decimal", "re")
 
 @functools.lru_cache(4096)
 def is_pure_module(name: str | None) -> bool:
-    """Whether the functions and classes of the module of that name are all pure."""
+    """Returns whether the functions and classes of the module of that name are all pure."""
     name = name or ""
     if name.startswith(_PACKAGES):
         return not name.startswith(_STATEFUL)
@@ -64,12 +64,12 @@ def is_pure_module(name: str | None) -> bool:
 
 
 def is_logging(function: Any) -> bool:
-    """Whether `function` is one of the standard ways to write to a log."""
+    """Returns whether `function` is one of the standard ways to write to a log."""
     return id(function) in _LISTED and getattr(function, "__module__", None) == "logging"
 
 
 def is_pure(x: Any) -> bool:
-    """Whether `x` is a library's function, class, module or constant that always behaves in the same way."""
+    """Returns whether `x` is a library's function, class, module or constant that always behaves in the same way."""
     kind = type(x)
     if id(x) in _LISTED or kind in _CONSTANT_TYPES:
         return True
@@ -95,7 +95,7 @@ def is_pure(x: Any) -> bool:
 
 
 def _is_numerical(x: Any) -> bool:
-    """Whether `x` is a dtype, a ufunc or one of the named parts of an array library."""
+    """Returns whether `x` is a dtype, a ufunc or one of the named parts of an array library."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if numpy and (type(x) is numpy.ufunc and getattr(numpy, x.__name__, None) is x):
         return True

@@ -28,7 +28,7 @@ _LOAD = ast.Load()
 
 
 def _walk_scope(roots: Iterable[ast.AST]) -> list[ast.AST]:
-    """The nodes that belong to one function, not to those defined in it."""
+    """Returns the nodes that belong to one function, not to those defined in it."""
     nodes = list(roots)
     for node in nodes:
         if isinstance(node, ast.comprehension):
@@ -39,7 +39,7 @@ def _walk_scope(roots: Iterable[ast.AST]) -> list[ast.AST]:
 
 
 def _bound_names(nodes: Iterable[ast.AST]) -> list[str | None]:
-    """The names that the nodes bind, in the order of the source."""
+    """Returns the names that the nodes bind, in the order of the source."""
     binders: list[Any] = [node for node in nodes if _bound_name(node)]
     return [_bound_name(node) for node in sorted(binders, key=lambda node: (node.lineno, node.col_offset))]
 
@@ -53,7 +53,7 @@ def _bound_name(node: ast.AST) -> str | None:
 
 
 def _can_defer(*nodes: ast.expr) -> bool:
-    """Whether the expressions mean the same inside a lambda."""
+    """Returns whether the expressions mean the same inside a lambda."""
     return not any(
         isinstance(node, ast.NamedExpr) or (isinstance(node, ast.Name) and node.id in ("super", "locals"))
         for node in _walk_scope(nodes)
@@ -121,7 +121,7 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def _fresh(self) -> str:
-        """A variable for one statement. Statements that follow each other share it, so a long function has few."""
+        """Names a variable for one statement. Consecutive statements share it, so a long function has few."""
         self._depth += 1
         return f"<{self._depth}>"
 

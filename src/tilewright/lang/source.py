@@ -24,7 +24,7 @@ FUTURE_FLAGS = __future__.annotations.compiler_flag
 
 
 def definition_of(code: CodeType, module_globals: dict[str, Any]) -> Found | None:
-    """A private copy of the definition and the name of the class around it, or None if the source is not at hand.
+    """Returns a copy of the definition and the name of the class around it, or None if the source is not at hand.
 
     The text must still compile to `code`: a file edited since its import would give another function.
     """
@@ -41,7 +41,7 @@ def definition_of(code: CodeType, module_globals: dict[str, Any]) -> Found | Non
 
 
 def _statement_around(code: CodeType, lines: list[str]) -> str:
-    """A guess at the top-level statement that holds `code`, which saves compiling the whole of a long file."""
+    """Guesses the top-level statement that holds `code`, which saves compiling the whole of a long file."""
     starts = [number for number, line in enumerate(lines) if line[:1].isidentifier() or line[:1] == "@"]
     last = max(line or 0 for inner in _nested(code) for _, _, line in inner.co_lines())
     first = max((number for number in starts if number < code.co_firstlineno), default=0)
@@ -55,7 +55,7 @@ def _recompiled(code: CodeType, text: str) -> CodeType | None:
 
 
 def _meaning(x: Any) -> Any:
-    """What code does. Python calls `name.method()` by other instructions if it has compiled `import name` with it."""
+    """Normalizes bytecode. Python compiles `name.method()` differently if it has compiled `import name` with it."""
     if not isinstance(x, CodeType):
         return x if isinstance(x, frozenset) else repr(x)
     kept = [step for step in dis.get_instructions(x) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
@@ -91,7 +91,7 @@ def _compile(text: str, flags: int) -> Any:
 
 
 def _around_line(node: ast.AST, line: int, owner: str | None) -> Iterator[Found]:
-    """The definitions that start on `line`, outermost first."""
+    """Yields the definitions that start on `line`, outermost first."""
     for child in ast.iter_child_nodes(node):
         first = min(getattr(part, "lineno", 0) for part in (child, *getattr(child, "decorator_list", ())))
         if first <= line <= getattr(child, "end_lineno", line):
@@ -106,7 +106,7 @@ def _find(code: CodeType, text: str) -> Found | None:
         for node, owner in _around_line(_compile(text, ast.PyCF_ONLY_AST), code.co_firstlineno, None)
         if getattr(node, "name", "<lambda>") == code.co_name
     ]
-    if len(found) > 1:  # several lambdas on a line: take the innermost whose body holds all the instructions
+    if len(found) > 1:  # several lambdas share a line, so take the innermost whose body holds all the instructions
         spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if a and b and c is not None and d]
         found = [(node, owner) for node, owner in found if spans and _holds(node.body, spans)][-1:]
     # Pickling is the quickest deep copy, and the bytes never leave this line.

@@ -21,13 +21,13 @@ _SUBSCRIPTS = tuple(kind.__getitem__ for kind in (list, tuple, range, bytes))
 
 
 def indexable(container: Any) -> Any:
-    """What rewritten code subscripts in place of `container`."""
+    """Returns the object that rewritten code subscripts in place of `container`."""
     is_table = getattr(type(container), "__getitem__", None) in _SUBSCRIPTS or is_numpy_array(container)
     return _Table(container) if is_table else container
 
 
 def is_numpy_array(x: Any) -> bool:
-    """Whether `x` is a plain NumPy array. NumPy is not imported to find out."""
+    """Returns whether `x` is a plain NumPy array. NumPy is not imported to find out."""
     return type(x) is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
@@ -53,7 +53,7 @@ class _Table:
 
 
 def _position(index: Value, size: int) -> Value:
-    """An int32 within the table. A negative index counts from the end, and the simulator reports one outside."""
+    """Returns an int32 within the table. A negative index counts from the end; the simulator reports one outside."""
     if index.dtype.is_float or index.lanes != 1:
         raise CompileError(f"a table's index must be one integer, not {index!r}")
     if not 0 < size <= _MAX_ITEMS:
@@ -66,7 +66,7 @@ def _position(index: Value, size: int) -> Value:
 
 
 def _item(items: Any, position: Value) -> Any:
-    """The item at `position`. Of a table of rows, that is a tuple."""
+    """Returns the item at `position`, which is a tuple in a table of rows."""
     if all(isinstance(x, tuple | list) or (is_numpy_array(x) and x.ndim) for x in items):
         if len(set(map(len, items))) > 1:
             raise CompileError("a table with a run-time index needs rows of one length")

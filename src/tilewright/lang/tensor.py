@@ -85,7 +85,7 @@ def _access(form: str) -> ir.Intrinsic:
 
 @functools.lru_cache(1024)
 def bounds_check(name: str, lanes: int) -> ir.Intrinsic:
-    """The simulator's check of a position against a size, where a mask holds."""
+    """Returns the simulator's check of a position against a size, where a mask holds."""
     report = ir.simulated("OUT_OF_BOUNDS", ir.string_literal(name).replace("$", "$$"), 0, str(lanes), 1)
     return ir.Intrinsic("bounds check", "", "", simulated=f"if ($2 && ($0 < 0 || $0 > $1 - {lanes})) {report}")
 
@@ -115,7 +115,7 @@ class Tensor:
     shape: tuple[Index, ...] = dataclasses.field(metadata=joins.FIXED)
     strides: tuple[Index, ...] = dataclasses.field(metadata=joins.FIXED)
 
-    # The run-time indices that led here, each with its axis's size and its lanes, for the simulator to check. It is
+    # The simulator checks these run-time indices that led here, each with its axis's size and its lanes. This is
     # no field, so a copy that merges two paths has none.
     _indices: ClassVar[tuple[tuple[Index, Index, int], ...]] = ()
 
@@ -137,7 +137,7 @@ class Tensor:
         self.store(index, x)
 
     def load(self, index: Any, lanes: int = 1, *, mask: Any = None, other: Operand = 0) -> Value:
-        """The `lanes` elements from `index` along the last axis. Where `mask` is false, `other` and no access."""
+        """Loads `lanes` elements from `index` along the last axis. Where `mask` is false, it gives `other` instead."""
         require_lanes(lanes)
         first = self._element(index, lanes)
         if lanes == 1 or self._has_unit_stride():
@@ -162,7 +162,7 @@ class Tensor:
         emit(_PREFETCHES[cache], *tensor_in("global", self._element(index, 1), "prefetch")._pointer(), _mask(mask))
 
     def reshape(self, *shape: int) -> Tensor:
-        """The same elements under another constant shape. The tensor must be contiguous and of constant shape."""
+        """Returns the same elements under another constant shape. The tensor must be contiguous, of constant shape."""
         constant = all(isinstance(x, int) for x in (*self.shape, *self.strides))
         shape = _constant_shape(shape[0] if len(shape) == 1 else shape)
         sizes: Any = self.shape
@@ -171,11 +171,11 @@ class Tensor:
         return Tensor(self._memory, self._offset, shape, contiguous_strides(shape))._indexed_by(self._indices)
 
     def at(self, *index: Index) -> Tensor:
-        """The element at `index` as a tensor of no axes, for an intrinsic that takes an address."""
+        """Returns the element at `index` as a tensor of no axes, for an intrinsic that takes an address."""
         return self._element(index, 1)
 
     def in_block(self, rank: Index) -> Tensor:
-        """This shared tensor as the block of that rank in the cluster has it. That block must still be running."""
+        """Returns this shared tensor in the cluster's block of that rank, which must still be running."""
         memory = tensor_in("shared", self, "in_block")._memory
         host = f"({memory.pointer.ctype})((char*)$0 + ($1 - $2) * self->shared_span)"
         intrinsic = ir.Intrinsic("in_block", "map_to_rank($0, $1)", host, (_MAP_TO_RANK,), HOPPER, synchronizes=True)
@@ -194,16 +194,16 @@ class Tensor:
         return self._address_to_read()
 
     def _address_to_read(self) -> Value:
-        """`address` in global memory, for PTX that does not write there."""
+        """Returns `address` in global memory, for PTX that does not write there."""
         return compute(Value(dtypes.uint64), _access("(u64)($0 + $1)"), *self._pointer())
 
     def _shared_address(self, mask: Any = None) -> Value:
-        """The address for an instruction that uses it where `mask` holds."""
+        """Returns the address for an instruction that uses it where `mask` holds."""
         self._check_bounds(mask)
         return self.address
 
     def _rebased(self) -> Tensor:
-        """This shared tensor with its offset moved into its address, so that indexing it adds only one term."""
+        """Moves this shared tensor's offset into its address, so that indexing the result adds only one term."""
         memory = self._memory
         pointer = compute(ir.Symbol(memory.pointer.ctype), _access("$0 + $1"), *self._pointer())
         pointer.hint, alignment = memory.pointer.hint, min(memory.alignment, multiple_of(address := self.address))
@@ -307,10 +307,10 @@ class Tensor:
 
 
 def tensor_in(space: str, x: Any, what: str) -> Tensor:
-    """`x`, once it is known to be a tensor in that memory. `what` takes it."""
+    """Returns `x`, which must be a tensor in that memory space. `what` names its user in the error."""
     if not isinstance(x, Tensor) or x._memory.space != space:
-        mend = "; `t[i]` reads an element, and `t.at(i)` names its place" * isinstance(x, Value)
-        raise CompileError(f"{what} needs {space} memory, and got {x!r}{mend}")
+        advice = "; `t[i]` reads an element, and `t.at(i)` names its place" if isinstance(x, Value) else ""
+        raise CompileError(f"{what} needs {space} memory, and got {x!r}{advice}")
     return x
 
 
@@ -338,12 +338,12 @@ def _constant_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def shared(dtype: object, shape: int | Sequence[int], *, alignment: int = 16) -> Tensor:
-    """A new row-major tensor in the block's shared memory, not initialized. `alignment` is in bytes."""
+    """Allocates a row-major tensor in the block's shared memory, not initialized. `alignment` is in bytes."""
     trace, element, sizes = current(), as_dtype(dtype), _constant_shape(shape)
     if alignment not in [1 << power for power in range(11)]:
         raise CompileError(f"alignment must be a power of two up to 1024, not {alignment}")
     alignment = max(alignment, element.itemsize)
-    start = -(-trace.shared_bytes // alignment) * alignment
+    start = (trace.shared_bytes + alignment - 1) // alignment * alignment
     trace.shared_bytes = start + math.prod(sizes) * element.itemsize
     if trace.shared_bytes > MAX_SHARED_BYTES:
         raise CompileError(f"the kernel needs {trace.shared_bytes:,} bytes of shared memory, more than any target has")
@@ -358,7 +358,7 @@ def shared(dtype: object, shape: int | Sequence[int], *, alignment: int = 16) ->
 
 
 def registers(dtype: object, shape: int | Sequence[int], fill: Operand | None = None) -> Tensor:
-    """A new row-major tensor that is private to the thread. On a GPU, a run-time index moves it to slow memory."""
+    """Allocates a row-major tensor that is private to the thread. On a GPU, a run-time index spills it to memory."""
     trace, element, sizes = current(), as_dtype(dtype), _constant_shape(shape)
     count = math.prod(sizes)
     trace.register_bytes += count * element.itemsize

@@ -1,4 +1,4 @@
-"""Where a thread is, and how it waits for others. Axis 0 is CUDA's x."""
+"""Thread indices and synchronization. Axis 0 is CUDA's x."""
 
 import math
 
@@ -48,47 +48,47 @@ def _special(cuda: str, host: str, axis: int, dtype: DType) -> Value:
 
 
 def thread_index(axis: int = 0) -> Value:
-    """The thread's position in its block."""
+    """Returns the thread's position in its block."""
     return _special("threadIdx", "thread", axis, int32)
 
 
 def block_index(axis: int = 0) -> Value:
-    """The block's position in the grid: int32, or int64 if a tensor argument needs 64-bit offsets."""
+    """Returns the block's position in the grid: int32, or int64 if a tensor argument needs 64-bit offsets."""
     return _special("blockIdx", "block", axis, current().index_dtype)
 
 
 def grid_size(axis: int = 0) -> Value:
-    """The number of blocks along an axis."""
+    """Returns the number of blocks along an axis."""
     return _special("gridDim", "grid", axis, current().index_dtype)
 
 
 def block_size(axis: int = 0) -> int:
-    """The number of threads along an axis of the block, a constant."""
+    """Returns the number of threads along an axis of the block, a constant."""
     return current().block_shape[_axis(axis)]
 
 
 def cluster_size(axis: int = 0) -> int:
-    """The number of blocks along an axis of the cluster, a constant."""
+    """Returns the number of blocks along an axis of the cluster, a constant."""
     return current().cluster_shape[_axis(axis)]
 
 
 def global_index(axis: int = 0) -> Value:
-    """The thread's position in the grid."""
+    """Returns the thread's position in the grid."""
     return block_index(axis) * block_size(axis) + thread_index(axis)
 
 
 def cluster_index(axis: int = 0) -> Value:
-    """The cluster's position in the grid."""
+    """Returns the cluster's position in the grid."""
     return block_index(axis) // cluster_size(axis)
 
 
 def cluster_rank() -> Value:
-    """The block's number within its cluster."""
+    """Returns the block's number within its cluster."""
     return _linear([block_index(axis) % cluster_size(axis) for axis in range(3)], current().cluster_shape)
 
 
 def thread_rank() -> Value:
-    """The thread's number within its block."""
+    """Returns the thread's number within its block."""
     return _linear([thread_index(axis) for axis in range(3)], current().block_shape)
 
 
@@ -97,12 +97,12 @@ def _linear(position: list[Value], shape: tuple[int, ...]) -> Value:
 
 
 def warp_index() -> Value:
-    """The warp's number within its block."""
+    """Returns the warp's number within its block."""
     return thread_rank() // WARP_SIZE
 
 
 def lane_index() -> Value:
-    """The thread's number within its warp."""
+    """Returns the thread's number within its warp."""
     return thread_rank() % WARP_SIZE
 
 

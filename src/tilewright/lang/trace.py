@@ -32,22 +32,22 @@ class Trace:
         self.cluster_shape = cluster
         self.index_dtype = index
         self.root = self.block = ir.Block()
-        self.preamble = ir.Block()  # declarations that are visible everywhere
+        self.preamble = ir.Block()  # these declarations are visible everywhere
         self.root.statements.append(self.preamble)
         self.serial = 0
         self.shared_bytes = 0
         self.register_bytes = 0
         self.resident_blocks = 0
-        self.starts_early = False
-        self.result_dtype: DType | None = None  # what the values being computed will be rounded to, if known
-        self.as_arrays = False  # whether values stand for whole arrays, and so follow PyTorch's rules throughout
-        self.pending: list[int] = []  # the joins that a run-time jump has yet to reach
-        self.dropped: dict[str, str] = {}  # why a Python name has been unbound
+        self.pdl = False
+        self.result_dtype: DType | None = None  # the values being computed will be rounded to this, if known
+        self.as_arrays = False  # if set, values stand for whole arrays and follow PyTorch's rules throughout
+        self.pending: list[int] = []  # a run-time jump has yet to reach these joins
+        self.dropped: dict[str, str] = {}  # this says why each Python name has been unbound
         self._outer: list[ir.Block] = []
         self._checks_scope = True
 
     def tick(self) -> int:
-        """The next serial number. Everything that can repeat without end takes one."""
+        """Returns the next serial number. Everything that can repeat without end takes one."""
         self.serial += 1
         if self.serial > MAX_OPERATIONS:
             raise CompileError(
@@ -108,7 +108,7 @@ active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def current() -> Trace:
-    """The trace in progress."""
+    """Returns the trace in progress."""
     if (trace := active.get()) is None:
         raise CompileError("this function belongs to the kernel language; call it inside a kernel or an epilogue")
     return trace
@@ -129,7 +129,7 @@ def compute(result: S, intrinsic: ir.Intrinsic, *operands: ir.Symbol) -> S:
 
 
 def location() -> ir.Location:
-    """The innermost line that called into the language."""
+    """Returns the innermost line that called into the language."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(LANGUAGE_DIRECTORY):
         frame = frame.f_back

@@ -28,7 +28,7 @@ _CAUSES = {
 
 
 def trace_kernel(function: Callable[..., Any], layout: Layout, block: Shape, cluster: Shape) -> ir.Program:
-    """The program that `function` builds from the arguments of `layout`."""
+    """Returns the program that `function` builds from the arguments of `layout`."""
     trace = Trace(block, cluster, layout.index_dtype)
     for parameter in layout.parameters:
         trace.define(parameter.symbol).serial = 0
@@ -54,7 +54,7 @@ def trace_kernel(function: Callable[..., Any], layout: Layout, block: Shape, clu
         trace.shared_bytes,
         trace.register_bytes,
         trace.resident_blocks,
-        trace.starts_early,
+        trace.pdl,
     )
 
 
@@ -67,14 +67,14 @@ class MisusedFunction(CompileError):
 
 
 def at_line(message: str, location: ir.Location) -> CompileError:
-    """An error that shows a line of source."""
+    """Returns an error that shows a line of source."""
     filename, line = location
     text = linecache.getline(filename, line).strip()
     return CompileError(f"{filename}:{line}: {message}" + (f"\n    {text}" if text else ""))
 
 
 def _cause(complaint: str) -> str | None:
-    """What lies behind an error that Python or NumPy raises on meeting a run-time value."""
+    """Explains an error that Python or NumPy raises on meeting a run-time value."""
     return next((cause for words, cause in _CAUSES.items() if re.search(words, complaint)), None)
 
 

@@ -16,10 +16,10 @@ from tilewright.lang.trace import active, compute
 
 _LARGEST_MULTIPLE = 1 << 30
 
-# How weak a value's dtype is. A weaker one counts in promotion only if it is of a higher kind: bool, integer, float.
+# These say how weak a dtype is. A weaker one counts in promotion only if it is of a higher kind: bool, integer, float.
 STRONG, ZERO_DIMENSIONAL, NUMBER = range(3)
 
-NARROWING = "narrowing"  # the name of a conversion that promotion makes unasked, and that may wrap a weak integer
+NARROWING = "narrowing"  # this names an implicit conversion by promotion, which may wrap a weak integer
 
 
 def _forward(operator: str) -> Callable[[Value, Operand], Value]:
@@ -40,16 +40,16 @@ class Value(ir.Symbol):
     def __init__(self, dtype: DType, lanes: int = 1, text: str | None = None, multiple: int = 1, weak: int = STRONG):
         super().__init__(ir.c_type(dtype, lanes), lanes, text)
         self.dtype = dtype
-        self._multiple = multiple  # a power of two known to divide an integer
+        self._multiple = multiple  # this power of two is known to divide an integer
         self._weak = weak
-        self._literal: int | None = None  # the number, if this is an integer constant
+        self._literal: int | None = None  # an integer constant keeps its number here
 
     def to(self, dtype: object) -> Value:
-        """This value converted to `dtype`."""
+        """Converts this value to `dtype`."""
         return rounded(cast(self, dtype), as_dtype(dtype), self._weak % NUMBER)
 
     def bitcast(self, dtype: object) -> Value:
-        """The same bits read as `dtype`. The number of lanes changes if the widths differ."""
+        """Reinterprets the bits as `dtype`. The number of lanes changes if the widths differ."""
         target = as_dtype(dtype)
         lanes, rest = divmod(self.lanes * self.dtype.bits, target.bits)
         if rest or target is dtypes.bool_:
@@ -154,24 +154,24 @@ Index: TypeAlias = Value | int
 
 
 def as_operand(x: Any) -> Operand:
-    """`x` as a run-time value or a Python number."""
+    """Returns `x` as a run-time value or a Python number."""
     if isinstance(x, Value | int) or type(x) is float:
         return x
     if isinstance(x, numbers.Real):
         return int(x) if isinstance(x, numbers.Integral) else float(x)
-    if getattr(x, "shape", None) == () and hasattr(x, "item"):  # NumPy's bool and 0-d array, ml_dtypes' scalars
+    if getattr(x, "shape", None) == () and hasattr(x, "item"):  # it is a NumPy bool, 0-d array or ml_dtypes scalar
         return as_operand(x.item())
-    mend = "; pass an array as an argument of the kernel, or in epilogue_args" if hasattr(x, "__dlpack__") else ""
-    raise CompileError(f"expected a number or a run-time value, and got {type(x).__name__}{mend}")
+    advice = "; pass an array as an argument of the kernel, or in epilogue_args" if hasattr(x, "__dlpack__") else ""
+    raise CompileError(f"expected a number or a run-time value, and got {type(x).__name__}{advice}")
 
 
 def multiple_of(x: Index) -> int:
-    """A power of two that is known to divide `x`."""
+    """Returns a power of two that is known to divide `x`."""
     return x._multiple if isinstance(x, Value) else min(x & -x, _LARGEST_MULTIPLE) or _LARGEST_MULTIPLE
 
 
 def lanes_of(*operands: Operand) -> int:
-    """The number of lanes that an operation on `operands` has."""
+    """Returns the number of lanes that an operation on `operands` has."""
     counts = {x.lanes for x in operands if isinstance(x, Value)} - {1}
     if len(counts) > 1:
         raise CompileError(f"cannot combine lines of {' and '.join(map(str, sorted(counts)))} lanes")
@@ -191,7 +191,7 @@ def _kind(dtype: DType) -> int:
 
 
 def common_dtype(*operands: Operand) -> tuple[DType, int]:
-    """The dtype that `operands` promote to, and how weak it is."""
+    """Returns the dtype that `operands` promote to, and how weak it is."""
     by_weakness: dict[int, DType] = {}
     for x in operands:
         if isinstance(x, Value):
@@ -210,7 +210,7 @@ def common_dtype(*operands: Operand) -> tuple[DType, int]:
 
 
 def float_for(dtype: DType, weak: int) -> DType:
-    """The dtype of a quotient or a transcendental function of `dtype`."""
+    """Returns the dtype of a quotient or a transcendental function of `dtype`."""
     return dtype if dtype.is_float else dtypes.float64 if weak == NUMBER else dtypes.float32
 
 
@@ -219,13 +219,13 @@ def _settled(dtype: DType, weak: int) -> DType:
 
 
 def as_value(x: Any) -> Value:
-    """`x` as a run-time value. A Python int becomes int32 if it fits, and a Python float becomes float32."""
+    """Returns `x` as a run-time value. A Python int becomes int32 if it fits, and a Python float becomes float32."""
     x = as_operand(x)
     return cast(x, _settled(*common_dtype(x)))
 
 
 def cast(x: Operand, dtype: object) -> Value:
-    """`x`, a value or a Python number, as a run-time value of `dtype`."""
+    """Returns `x`, a value or a Python number, as a run-time value of `dtype`."""
     target, x = as_dtype(dtype), as_operand(x)
     if not isinstance(x, Value):
         if working(target) is not target:
@@ -244,7 +244,7 @@ def cast(x: Operand, dtype: object) -> Value:
 
 
 def promoted(x: Operand, dtype: DType) -> Value:
-    """`cast` where promotion chose `dtype`. A step that may wrap a weak integer is marked for the host to check."""
+    """Casts to a promoted `dtype`. A step that may wrap a weak integer is marked for the host to check."""
     if not isinstance(x, Value) or not x._weak or not _may_wrap(x, dtype):
         return cast(x, dtype)
     return compute(Value(dtype, x.lanes), conversions.conversion(x.dtype, dtype)._replace(name=NARROWING), x)
@@ -256,30 +256,30 @@ def _may_wrap(x: Operand, dtype: DType) -> bool:
 
 
 def _holding(dtype: DType, *operands: Operand) -> DType:
-    """The working dtype, or int64 if a weak operand may lie outside that. Nothing is wider than uint64."""
+    """Returns the working dtype, or int64 if a weak operand may lie outside that. Nothing is wider than uint64."""
     return dtypes.int64 if dtype.bits < 64 and any(_may_wrap(x, dtype) for x in operands) else working(dtype)
 
 
 def apply(intrinsic: ir.Intrinsic, dtype: DType, *operands: Value, lanes: int | None = None) -> Value:
-    """The result of a lanewise intrinsic."""
+    """Returns the result of a lanewise intrinsic."""
     return compute(Value(dtype, lanes or lanes_of(*operands)), intrinsic, *operands)
 
 
 def rounded(result: Value, dtype: DType, weak: int) -> Value:
-    """A fresh `result` brought from its working dtype to `dtype`."""
+    """Rounds a fresh `result` from its working dtype to `dtype`."""
     result = cast(result, dtype)
     result._weak = weak
     return result
 
 
 def unary(intrinsic: ir.Intrinsic, x: Value) -> Value:
-    """`intrinsic` applied in the working dtype of `x`."""
+    """Applies `intrinsic` in the working dtype of `x`."""
     wide = cast(x, working(x.dtype))
     return rounded(apply(intrinsic, wide.dtype, wide), x.dtype, x._weak)
 
 
 def binary(operator: str, a: Any, b: Any) -> Value:
-    """`a operator b`, where at least one is a run-time value."""
+    """Evaluates `a operator b`, where at least one is a run-time value."""
     a, b = as_operand(a), as_operand(b)
     dtype, weak = common_dtype(a, b)
     if dtype is dtypes.bool_ and weak != NUMBER and _as_arrays():
@@ -337,7 +337,7 @@ def _integer_shortcut(operator: str, a: Operand, b: Operand, dtype: DType) -> Va
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
-    """`a` where `condition` holds and `b` elsewhere, lane by lane. Both are computed."""
+    """Returns `a` where `condition` holds and `b` elsewhere, lane by lane. Both are computed."""
     if not isinstance(condition, Value):
         return a if condition else b
     a, b = as_operand(a), as_operand(b)
@@ -346,7 +346,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
         dtype, weak = _settled(dtype, weak), condition._weak
     test = cast(condition, dtypes.bool_)
     if dtype.is_integer and isinstance(a, int) and isinstance(b, int):
-        test = cast(test, dtypes.int32)  # or the compiler finds that conversion itself: see `conversions._COUNT`
+        test = cast(test, dtypes.int32)  # otherwise the compiler finds that conversion itself: see `conversions._COUNT`
     # A weak integer must fit only where it is chosen, so a clamp may have a bound beyond the dtype.
     wide = _holding(dtype, *(x for x in (a, b) if isinstance(x, Value))) if dtype.is_integer else dtype
     chosen = apply(operators.SELECT, wide, test, promoted(a, wide), promoted(b, wide))
@@ -354,7 +354,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 
 def line(values: Sequence[Operand], dtype: object = None) -> Value:
-    """A line of the given scalars, whose number must be a power of two."""
+    """Makes a line (a vector) of the given scalars, whose number must be a power of two."""
     scalars = [as_operand(x) for x in values]
     require_lanes(len(scalars))
     if lanes_of(*scalars) != 1:
@@ -373,7 +373,7 @@ def require_lanes(lanes: int) -> None:
 
 
 def scalar(x: Any, dtype: DType, what: str) -> Value:
-    """`x`, an integer or a bool that is no line, as `dtype`. `what` names it in the error."""
+    """Converts `x`, a scalar integer or bool, to `dtype`. `what` names it in the error."""
     x = as_operand(x)
     if isinstance(x, float) or (isinstance(x, Value) and (x.dtype.is_float or x.lanes != 1)):
         raise CompileError(f"{what} must be an integer, not {x!r}")

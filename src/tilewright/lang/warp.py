@@ -25,27 +25,27 @@ def _exchange(intrinsic: Intrinsic, x: Operand, lane: Index) -> Value:
 
 
 def shuffle(x: Operand, lane: Index) -> Value:
-    """The `x` of the thread in `lane`, which is taken modulo 32."""
+    """Returns the `x` of the thread in `lane`, which is taken modulo 32."""
     return _exchange(_FROM_LANE, x, lane)
 
 
 def shuffle_xor(x: Operand, mask: Index) -> Value:
-    """The `x` of the thread whose lane is this one's exclusive-or `mask`."""
+    """Returns the `x` of the thread whose lane is this one's exclusive-or `mask`."""
     return _exchange(_XOR, x, mask)
 
 
 def shuffle_up(x: Operand, distance: Index) -> Value:
-    """The `x` of the thread `distance` lanes below, or its own where there is none."""
+    """Returns the `x` of the thread `distance` lanes below, or its own where there is none."""
     lane = lane_index()
     return shuffle(x, where(lane >= distance, lane - distance, lane))
 
 
 def shuffle_down(x: Operand, distance: Index) -> Value:
-    """The `x` of the thread `distance` lanes above, or its own where there is none."""
+    """Returns the `x` of the thread `distance` lanes above, or its own where there is none."""
     lane = lane_index()
     return shuffle(x, where(lane + distance < WARP_SIZE, lane + distance, lane))
 
 
 def ballot(test: Operand) -> Value:
-    """A uint32 with a bit set for each lane in which `test` holds."""
+    """Returns a uint32 with a bit set for each lane in which `test` holds."""
     return compute(Value(dtypes.uint32), _BALLOT, condition(as_value(test)))

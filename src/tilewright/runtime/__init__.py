@@ -1,1 +1,1 @@
-"""Specialize, compile, cache, launch."""
+"""Specializes, compiles, caches and launches kernels."""

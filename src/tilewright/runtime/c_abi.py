@@ -21,7 +21,7 @@ _NONE, _INT, _BOOL, _FLOAT, _BYTE_ARRAY, _SMALL_BYTES, _BYTES, _FUNCTION, _OPAQU
 _FIRST_OBJECT, _OBJECT_HEADER_BYTES = 64, 24
 _ANY, _ANY_FLOAT = struct.Struct("<iIq"), struct.Struct("<iId")
 
-_held: dict[int, list[object]] = {}  # the Python objects that native code refers to, each in a box, by the box's id
+_held: dict[int, list[object]] = {}  # this keeps alive the Python objects that native code refers to, boxed, by id
 _release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_held.pop)
 
 
@@ -47,7 +47,7 @@ class Object:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """TVM-FFI's own library, which the launcher links to."""
+    """Returns tVM-FFI's own library, which the launcher links to."""
     spec = importlib.util.find_spec("tvm_ffi")
     if spec is None or not spec.submodule_search_locations:
         raise SetupError("the launcher's library needs TVM-FFI's; run: pip install apache-tvm-ffi")
@@ -105,6 +105,6 @@ def _raised() -> Exception:
 
 
 def _bytes_in(address: int, field: int) -> bytes:
-    """One of the byte arrays with which an object's fields begin."""
+    """Returns one of the byte arrays with which an object's fields begin."""
     start = address + _OBJECT_HEADER_BYTES + field * ctypes.sizeof(_ByteArray)
     return ctypes.string_at(*(ctypes.c_uint64 * 2).from_address(start))

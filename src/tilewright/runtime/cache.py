@@ -22,7 +22,7 @@ from tilewright.targets.target import Binary, Source, Target
 
 FORMAT = b"tilewright kernel 1\n"
 
-_HEADER = struct.Struct(f"<{len(FORMAT)}s32sQ")  # the format, the checksum, the length of the image; then image and log
+_HEADER = struct.Struct(f"<{len(FORMAT)}s32sQ")  # the format, checksum and image length precede the image and the log
 _LOCK_SECONDS = 600
 
 
@@ -31,13 +31,13 @@ class NotPrivateError(PermissionError):
 
 
 def folder() -> Path:
-    """Where the entries are."""
+    """Returns where the entries are."""
     return options.cache_dir / "kernels"
 
 
 @contextlib.contextmanager
 def opened(entries: Path) -> Iterator[int]:
-    """A descriptor of a folder that is private. Files are reached through it, since a path could be redirected."""
+    """Yields the descriptor of a private folder. Files are reached through it, since a path could be redirected."""
     handle = os.open(entries, os.O_PATH | os.O_DIRECTORY)
     try:
         if why := _why_not_private(entries.lstat()) or _why_not_private(os.fstat(handle)):
@@ -51,18 +51,18 @@ def opened(entries: Path) -> Iterator[int]:
 
 
 def is_sound(path: Path) -> bool:
-    """Whether the entry would be used, in a private folder."""
+    """Returns whether the entry would be used, in a private folder."""
     return _read(path, None) is not None
 
 
 def digest_of(source: Source, target: Target) -> str:
-    """The name of the entry for `source`."""
+    """Returns the name of the entry for `source`."""
     text = f"{target.name}\0{target.toolchain()}\0{source.text}"
     return hashlib.sha256(FORMAT + text.encode(errors="surrogatepass")).hexdigest()
 
 
 def binary_for(source: Source, target: Target, digest: str, kernel_name: str) -> Binary:
-    """The compiled `source`, from the cache if it is there. Of several processes that miss, one compiles."""
+    """Returns `source` compiled, from the cache if it is there. When several processes miss, only one compiles."""
     path, reason = folder() / f"{digest}.bin", ""
     try:
         with opened(path.parent) as entries:

@@ -24,7 +24,7 @@ class CacheError(Error, OSError):
 
 
 class File(NamedTuple):
-    """`used` is the time when a process last wrote or read it."""
+    """A file of the cache. `used` is the time when a process last wrote or read it."""
 
     path: Path
     nbytes: int
@@ -32,7 +32,7 @@ class File(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """`kernels` has the least recently used first. `leftovers` are locks and unfinished writes."""
+    """The cache's files. `kernels` has the least recently used first. `leftovers` are locks and partial writes."""
 
     kernels: list[File]
     damaged: list[File]
@@ -75,7 +75,7 @@ def _sort(path: Path, found: Survey) -> None:
     elif cache.FORMAT.startswith(start) and not cache.is_sound(path):
         found.damaged.append(file)
     else:
-        found.kernels.append(file)  # perhaps another version's
+        found.kernels.append(file)  # it may be another version's
 
 
 def require_writable() -> None:
@@ -94,7 +94,7 @@ def require_writable() -> None:
 
 
 def surplus(kernels: Sequence[File], max_seconds: float | None, max_bytes: int | None) -> Iterator[File]:
-    """Those unused for longer than `max_seconds`, and the next oldest until the rest fit in `max_bytes`."""
+    """Yields the entries unused for over `max_seconds`, and the next oldest until the rest fit in `max_bytes`."""
     total, now = sum(file.nbytes for file in kernels), time.time()
     for file in kernels:
         if (max_seconds is not None and now - file.used > max_seconds) or (max_bytes is not None and total > max_bytes):

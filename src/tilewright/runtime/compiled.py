@@ -61,7 +61,7 @@ def _patching(spec: Spec, simulated: bool) -> tuple[int, Encoder | None]:
 
 @functools.cache
 def target_of(device: Device) -> Target:
-    """The target that runs kernels on `device`."""
+    """Returns the target that runs kernels on `device`."""
     if device.kind == "cuda":
         return cuda_target(driver.Device(device.ordinal).compute_capability)
     return SIMULATOR if device.kind == simulation.SIMULATED else CPU
@@ -75,9 +75,9 @@ class Outline(NamedTuple):
     block: Shape
     cluster: Shape
     shared_bytes: int
-    stack_bytes: int  # of each fiber on the host; 0 if it needs none
-    starts_early: bool
-    written: tuple[int, ...]  # positions of arguments
+    stack_bytes: int  # each fiber on the host has a stack of this size; 0 means no fibers
+    pdl: bool  # the kernel uses programmatic dependent launch
+    written: tuple[int, ...]  # the kernel writes the arguments at these positions
 
 
 def compile_kernel(
@@ -99,7 +99,7 @@ def compile_kernel(
     digest = cache.digest_of(source, target)
     # Each local takes more bytes of source than of stack. The odd 64 bytes keep stacks apart in the caches.
     stack = ((65536 + 2 * program.register_bytes + 4 * len(source.text)) // 4096 * 4096 + 64) * source.synchronizes
-    outline = Outline(source.entry, digest, block, cluster, program.shared_bytes, stack, program.starts_early, written)
+    outline = Outline(source.entry, digest, block, cluster, program.shared_bytes, stack, program.pdl, written)
     known, key = {} if known is None else known, (outline, *(None if isinstance(x, Fixed) else x for x in specs))
     if (compiled := known.get(key)) is None:
         binary = cache.binary_for(source, target, digest, program.name)
@@ -131,11 +131,11 @@ class CompiledKernel:
             if spec is not None
         ]
         self._maps: list[tuple[Any, ...]] = [()] * len(specs)
-        self._launches: dict[Device, tuple[bytes, tuple[object, ...]]] = {}  # a header, and the code that it names
+        self._launches: dict[Device, tuple[bytes, tuple[object, ...]]] = {}  # each header comes with its code
         self._resident: dict[Device, int] = {}
 
     def function_on(self, device: Device) -> driver.Function:
-        """The kernel loaded on a GPU, with room for its shared memory."""
+        """Returns the kernel loaded on a GPU, with room for its shared memory."""
         function = loading.load_on_gpu(
             self.binary, self.outline.entry, self.outline.digest, driver.Device(device.ordinal)
         )
@@ -143,14 +143,14 @@ class CompiledKernel:
         return function
 
     def resident_clusters(self, device: Device) -> int:
-        """How many clusters a GPU runs at once."""
+        """Returns how many clusters a GPU runs at once."""
         if (count := self._resident.get(device)) is None:
             count = self.function_on(device).max_active_clusters(self.block, self.cluster, self.shared_bytes)
             count = self._resident[device] = max(count, 1)
         return count
 
     def plan(self, arguments: Sequence[Any], grid: Shape, device: Device) -> Plan:
-        """The launch on these arguments, which must be of the classes compiled for."""
+        """Returns the launch plan for these arguments, which must be of the classes compiled for."""
         if 0 in grid:
             return Plan()
         patches: list[bytes] = []
@@ -178,7 +178,7 @@ class CompiledKernel:
         return Plan(encoded, [arguments[position].slot for position in self.written], True, code)
 
     def _load(self, device: Device) -> tuple[bytes, tuple[object, ...]]:
-        entry, digest, block, cluster, shared_bytes, stack_bytes, starts_early, _ = self.outline
+        entry, digest, block, cluster, shared_bytes, stack_bytes, pdl, _ = self.outline
         if device.kind == "cuda":
             code: Any = self.function_on(device)
             function, context, backend = code.handle, driver.Device(device.ordinal).context, CUDA
@@ -186,6 +186,6 @@ class CompiledKernel:
             self._host_code = code = loading.load_on_host(self.binary, entry, digest)  # simulated launches share it
             function, context, backend = code.address, 0, HOST
         if device.kind == simulation.SIMULATED and (running := simulation.active.get()):
-            context, backend = running.seeds.getrandbits(32), SIMULATED  # a new seed each time
-        header = launch_header(function, context, backend, block, cluster, shared_bytes, stack_bytes, starts_early)
+            context, backend = running.seeds.getrandbits(32), SIMULATED  # each launch takes a new seed
+        header = launch_header(function, context, backend, block, cluster, shared_bytes, stack_bytes, pdl)
         return (header, (code,)) if backend == SIMULATED else self._launches.setdefault(device, (header, (code,)))

@@ -12,7 +12,7 @@ class HostCode:
     """A shared object that is unloaded with its last reference. Whatever keeps `address` must keep the object too."""
 
     def __init__(self, image: bytes, entry: str, digest: str) -> None:
-        # A private copy, so that nothing done to the cache can change running code.
+        # The copy is private, so that nothing done to the cache can change running code.
         with temporary_folder() as folder:
             (path := folder / f"tilewright-{digest[:16]}.so").write_bytes(image)
             library = ctypes.CDLL(str(path))
@@ -26,11 +26,11 @@ _on_host: weakref.WeakValueDictionary[str, HostCode] = weakref.WeakValueDictiona
 
 
 def load_on_gpu(binary: Binary, entry: str, digest: str, device: driver.Device) -> driver.Function:
-    """The kernel's function on `device`. It is never unloaded, because a captured graph may still launch it."""
+    """Returns the kernel's function on `device`. It is never unloaded, because a captured graph may still launch it."""
     key = digest, device.ordinal
     return _on_gpus.get(key) or _on_gpus.setdefault(key, driver.Module(binary.image, device).function(entry))
 
 
 def load_on_host(binary: Binary, entry: str, digest: str) -> HostCode:
-    """The kernel's code in this process."""
+    """Returns the kernel's code in this process."""
     return _on_host.get(digest) or _on_host.setdefault(digest, HostCode(binary.image, entry, digest))

@@ -19,7 +19,7 @@ _LIBRARY = "libtilewright_launcher.so"
 _NO_SHIM = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
 _DEADLOCK, _OUT_OF_MEMORY = -1, -2
 
-alignment = 16  # the most that any kernel has asked for; to tell more apart would multiply the plans
+alignment = 16  # no kernel has asked for more; to tell more apart would multiply the plans
 
 
 class DeadlockError(Error, RuntimeError):
@@ -28,14 +28,14 @@ class DeadlockError(Error, RuntimeError):
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """The launcher through ctypes."""
+    """Loads the launcher through ctypes."""
     c_abi.library()
     return ctypes.CDLL(library_path())
 
 
 @functools.cache
 def _module() -> Any:
-    """The launcher through the package `tvm_ffi`, which is quicker and can pass PyTorch's tensors."""
+    """Loads the launcher through the package `tvm_ffi`, which is quicker and can pass PyTorch's tensors."""
     # Its shim for older PyTorch asks for a GPU, after which a forked child cannot have one.
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     skips_shim = hasattr(tensor, "__dlpack_c_exchange_api__") and _NO_SHIM not in os.environ
@@ -67,7 +67,7 @@ class _TableWithoutPyTorch:
 
 
 def _would_import_pytorch() -> bool:
-    """Whether importing `tvm_ffi` would bring PyTorch into a program that does not use it."""
+    """Returns whether importing `tvm_ffi` would bring PyTorch into a program that does not use it."""
     return "torch" not in sys.modules and _pytorch_is_installed()
 
 
@@ -77,7 +77,7 @@ def _pytorch_is_installed() -> bool:
 
 
 def library_path() -> str:
-    """Where the launcher's library is."""
+    """Returns the path of the launcher's library."""
     for folder in tilewright.runtime.__path__:
         if os.path.exists(path := os.path.join(folder, _LIBRARY)):
             return path
@@ -98,7 +98,7 @@ def distinguish(wanted: int) -> None:
 
 
 def make_table() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The `run` and `add` functions of a new table of plans: see `csrc/plan_table.cc`."""
+    """Returns the `run` and `add` functions of a new table of plans: see `csrc/plan_table.cc`."""
     alignment_bits = alignment.bit_length() - 1
     if _would_import_pytorch():
         table = _TableWithoutPyTorch(alignment_bits)

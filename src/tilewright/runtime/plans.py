@@ -19,7 +19,7 @@ RANGE = struct.Struct("<Qqq")
 
 CUDA, HOST, SIMULATED, RANGES = 1, 2, 3, 4
 POINTER, TENSOR_MAP, DIRECTION = 0, 1, 7
-# By the parameter's dtype. An integer parameter takes a Python int or bool, and a float one a Python float.
+# The key is the parameter's dtype. An integer parameter takes a Python int or bool, and a float one a Python float.
 SCALAR_PATCHES = {dtypes.bool_: 2, dtypes.int64: 3, dtypes.float64: 4, dtypes.int32: 5, dtypes.float32: 6}
 
 
@@ -46,13 +46,13 @@ class Range(NamedTuple):
 
     @classmethod
     def only(cls, slot: int, number: float) -> "Range":
-        """The range of one float, which the launcher compares by its bits."""
+        """Returns the range of one float, which the launcher compares by its bits."""
         (bits,) = struct.unpack("<q", struct.pack("<d", number))
         return cls(slot, bits, bits)
 
 
 def within(ranges: Sequence[Range], encoded: bytes) -> bytes:
-    """A plan that the launcher finds only for values in `ranges`, so that any others are planned and checked anew."""
+    """Guards a plan, so that the launcher finds it only for values in `ranges` and others are planned anew."""
     header = launch_header(0, 0, RANGES, (1, 1, 1), (1, 1, 1), 0) + launch_tail(0, 0, (1, 1, 1))
     return chained(Plan(header + b"".join(RANGE.pack(*x) for x in ranges)), Plan(encoded)).encoded
 
@@ -65,25 +65,25 @@ def launch_header(
     cluster: Shape,
     shared_bytes: int,
     stack_bytes: int = 0,
-    starts_early: bool = False,
+    pdl: bool = False,
 ) -> bytes:
-    """The start of a plan, which is the same for all launches of a kernel on a device."""
-    return HEADER.pack(function, context, backend, *block, *cluster, shared_bytes, stack_bytes, starts_early)
+    """Returns the start of a plan, which is the same for all launches of a kernel on a device."""
+    return HEADER.pack(function, context, backend, *block, *cluster, shared_bytes, stack_bytes, pdl)
 
 
 def launch_tail(parameters: int, patches: int, grid: Shape) -> bytes:
-    """What follows the header. Then come the patches, the 32-bit offset of each parameter, and the parameters."""
+    """Packs what follows the header. Then come the patches, the 32-bit offset of each parameter, and the parameters."""
     check_grid(grid)
     return TAIL.pack(parameters, patches, *grid, 0)
 
 
 def in_sequence(plans: Sequence[Plan]) -> Plan:
-    """One plan that makes the launches of all, in the same stream."""
+    """Joins plans into one that makes all their launches, in the same stream."""
     return functools.reduce(lambda later, earlier: chained(earlier, later), reversed(plans))
 
 
 def chained(first: Plan, second: Plan) -> Plan:
-    """The launches of one plan and then those of another, in the same stream."""
+    """Returns a plan that makes the launches of `first` and then those of `second`, in the same stream."""
     encoded, last = bytearray(first.encoded), 0
     if encoded and second.encoded:
         while distance := TAIL.unpack_from(encoded, last + HEADER.size)[-1]:

@@ -27,7 +27,7 @@ def _launch(encoded: bytes, call: Call) -> None:
     start = plans.HEADER.size + plans.TAIL.size + patches * plans.PATCH.size
     offsets, parameters = struct.unpack_from(f"<{count}I", encoded, start) or (0,), encoded[start + 4 * count :]
     storage = ctypes.create_string_buffer(len(parameters) + 2 * _ALIGNMENT)
-    address = -(-ctypes.addressof(storage) // _ALIGNMENT) * _ALIGNMENT
+    address = (ctypes.addressof(storage) + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
     ctypes.memmove(address, parameters, len(parameters))
     if backend == plans.CUDA:
         starts = (ctypes.c_void_p * len(offsets))(*(address + offset for offset in offsets))

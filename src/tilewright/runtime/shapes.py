@@ -12,7 +12,7 @@ MAX_BLOCK_THREADS, MAX_BLOCK_DEPTH, MAX_CLUSTER_BLOCKS = 1024, 64, 8
 
 
 def as_shape(sizes: Any, name: str, least: int) -> Shape:
-    """One to three integers, as three."""
+    """Pads one to three integers to three."""
     try:
         x, y, z, *rest = (*map(operator.index, sizes if isinstance(sizes, tuple | list) else (sizes,)), 1, 1)
     except (TypeError, ValueError):

@@ -44,7 +44,7 @@ def simulate(*, seed: int = 0, multiprocessors: int = 132) -> Iterator[None]:
 
 
 def error_for(report: bytes) -> SimulationError:
-    """The error for a report of the native simulator, with the line of source that it names first."""
+    """Returns the error for a report of the native simulator, with the line of source that it names first."""
     text = report.decode(errors="replace")
     place = re.match(r"(.*?):(\d+): ", text)
     source = linecache.getline(place[1], int(place[2])).strip() if place else ""

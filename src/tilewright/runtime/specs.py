@@ -7,7 +7,7 @@ from tilewright.arrays.view import View
 from tilewright.lang.parameters import ALIGNED, ANY, VECTOR_BYTES, ZERO, Fixed, Spec, TensorSpec
 from tilewright.tma.spec import MapSpec
 
-# Leaves room for an index that has stepped a whole grid past the end.
+# This leaves room for an index that has stepped a whole grid past the end.
 NARROW_LIMIT = 2**31 - 2**26
 
 _SCALAR_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
@@ -23,7 +23,7 @@ class Scalar:
         self.value, self.slot, self.dtype = value, slot, _SCALAR_DTYPES[type(value)]
 
 
-# Whether a kernel takes its blocks last to first. The launcher decides `EITHER_WAY` anew at each launch.
+# These say whether a kernel takes its blocks last to first. The launcher decides `EITHER_WAY` anew at each launch.
 FORWARDS, EITHER_WAY = Fixed(False, False), Scalar(False, -1)
 
 
@@ -42,7 +42,7 @@ class Mapped:
 
 
 def spec_of(argument: Any) -> Spec:
-    """The class of one argument."""
+    """Returns the class of one argument."""
     kind = type(argument)
     if kind is View:
         return tensor_spec(argument)
@@ -51,12 +51,12 @@ def spec_of(argument: Any) -> Spec:
 
 
 def key_of_spec(spec: Any) -> Any:
-    """A cache holds a compile-time argument's key alone: the argument itself may refer to arrays."""
+    """Returns the key alone of a compile-time argument, because the argument itself may refer to arrays."""
     return (Fixed, spec.key) if type(spec) is Fixed else spec
 
 
 def why_outside(spec: Spec, argument: Any) -> str | None:
-    """Why a kernel compiled for `spec` cannot take `argument`, or None. It may be more regular than the class."""
+    """Returns why a kernel compiled for `spec` cannot take `argument`, or None. A more regular argument fits."""
     actual = spec_of(argument)
     if not isinstance(spec, TensorSpec) or not isinstance(actual, TensorSpec):
         return None if spec == actual else f"is {actual}, not {spec}"
@@ -74,7 +74,7 @@ def why_outside(spec: Spec, argument: Any) -> str | None:
 
 
 def tensor_spec(view: View) -> TensorSpec:
-    """The class of a view. Sizes matter only through alignment and index width."""
+    """Returns the class of a view. Sizes matter only through alignment and index width."""
     vector = VECTOR_BYTES // view.dtype.itemsize
     kinds, reach, largest = [], 0, 0
     for size, stride in zip(view.shape, view.strides, strict=True):

@@ -12,19 +12,19 @@ from tilewright.runtime import native, python_launcher
 from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import Launched, Planner
 
-_MOST_LAUNCHES = 256  # in one turn
+_MOST_LAUNCHES = 256  # a turn makes at most this many launches
 
 Launch = Callable[[], object]
 
 
 def rotated(names: Sequence[str], turn: int) -> list[str]:
-    """The order of round number `turn`."""
+    """Returns the order of round number `turn`."""
     first = turn % len(names)
     return [*names[first:], *names[:first]]
 
 
 def medians(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each sampler's figures, drawn in rotating order."""
+    """Returns the median of each sampler's figures, drawn in rotating order."""
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     for turn in range(rounds):
         for name in rotated(list(samplers), turn):
@@ -33,7 +33,7 @@ def medians(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
 
 
 def launched(planner: Planner, call: Call) -> Launch:
-    """Runs the call once, and gives what runs it again."""
+    """Runs the call once, and returns a function that runs it again."""
     plan = planner(call)
     if not plan.encoded:  # the planner has done the work itself
         return functools.partial(planner, call)
@@ -46,7 +46,7 @@ def launched(planner: Planner, call: Call) -> Launch:
 
 
 def sampler(launches: Sequence[Launch], stream: driver.Stream | None, turn_seconds: float) -> Callable[[], float]:
-    """What measures the microseconds of a launch. On a GPU it replays a graph, so the host's cost plays no part."""
+    """Returns a function that times a launch in microseconds. On a GPU it replays a graph, to exclude the host."""
     passes = round(turn_seconds / max(_seconds(launches, stream), 1e-6))
     turn = [*launches] * max(1, min(passes, _MOST_LAUNCHES // len(launches)))
     count = len(turn)

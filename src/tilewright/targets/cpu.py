@@ -24,11 +24,11 @@ _FLAGS = (
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
 )
 _UNOBSERVED = "TW_FUNCTION void observe(Thread*, const void*, int, int, Access) {}"
-# Those that a compiler may use. The other flags differ among machines that run the same code.
+# These are the flags that a compiler may use. The others differ among machines that run the same code.
 _INSTRUCTION_SETS = re.compile(
     r"s?sse|avx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|xop|tbm|apx|asimd|sve|fphp|atomics|bf16|i8mm|lrcpc|sha3"
 )
-_ROOM_BYTES = 4 << 20  # more than the files of one compile take
+_ROOM_BYTES = 4 << 20  # this is more than the files of one compile take
 _INSTALL = "install g++ or clang++ (on Debian or Ubuntu: apt install g++), or name one in the CXX variable"
 
 
@@ -83,13 +83,13 @@ _compiler = functools.lru_cache(8)(Compiler)
 
 
 def compiler() -> Compiler:
-    """The compiler that `CXX` names, or else the first usual one on the path."""
+    """Returns the compiler that `CXX` names, or else the first usual one on the path."""
     return _compiler(os.environ.get("CXX", ""))
 
 
 @functools.cache
 def processor_features() -> frozenset[str]:
-    """The processor's architecture and instruction sets, found with no compiler."""
+    """Returns the processor's architecture and instruction sets, found with no compiler."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
         for line in file:
             if line.startswith(("flags", "Features")):
@@ -99,7 +99,7 @@ def processor_features() -> frozenset[str]:
 
 @functools.cache
 def processor_name() -> str:
-    """The processor's model, or else its architecture."""
+    """Returns the processor's model, or else its architecture."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
         for line in file:
             if line.startswith("model name"):

@@ -23,7 +23,7 @@ class Cuda(Target):
                 f"the GPU has compute capability {capability[0]}.{capability[1]}; 8.0 is the oldest supported"
             )
         self.capability = capability
-        self.name = f"sm_{capability[0]}{capability[1]}{'a' * (capability == HOPPER)}"
+        self.name = f"sm_{capability[0]}{capability[1]}{'a' if capability == HOPPER else ''}"
         self.flags = (f"-arch={self.name}", "-std=c++17", "-w", "--minimal", "-Xptxas=-v")
 
     def toolchain(self) -> str:

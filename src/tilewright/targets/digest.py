@@ -18,9 +18,9 @@ _IGNORED = re.compile(
 _VARIABLE = re.compile(r"\b[A-Za-z]\w*_(\d+)\b(?![(<])")
 
 
-def code_digest(source: Source, block: Shape, cluster: Shape, shared_bytes: int, starts_early: bool) -> str:
-    """Two kernels with one digest compute the same, and take the same launch. It needs no compiler."""
+def code_digest(source: Source, block: Shape, cluster: Shape, shared_bytes: int, pdl: bool) -> str:
+    """Hashes a kernel with no compiler. Two kernels with one digest compute the same, and take the same launch."""
     helpers, _, kernel = _IGNORED.sub("", source.text).partition("struct Parameters {")
     kernel = _VARIABLE.sub(r"v\1", kernel.replace(f" {source.entry}(", " kernel(", 1))
-    text = f"{block} {cluster} {shared_bytes} {starts_early}\n{helpers}{kernel}"
+    text = f"{block} {cluster} {shared_bytes} {pdl}\n{helpers}{kernel}"
     return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -17,13 +17,13 @@ MAX_NESTING = 250  # clang takes 256 brackets
 
 @functools.cache
 def header(name: str) -> str:
-    """The text of one of the files in `include/`."""
+    """Returns the text of one of the files in `include/`."""
     with open(os.path.join(os.path.dirname(__file__), "include", name), encoding="ascii") as file:
         return file.read()
 
 
 def identifier(name: str) -> str:
-    """The part of a Python name that is safe in C++, and starts no reserved name."""
+    """Returns the part of a Python name that is safe in C++, and starts no reserved name."""
     return re.sub(r"_+", "_", re.sub(r"[^A-Za-z0-9_]", "", name)).lstrip("_0123456789")[:_MAX_NAME].rstrip("_")
 
 
@@ -33,7 +33,7 @@ def _format_of(form: str) -> str:
 
 
 class Emitter:
-    """The C++ of one program, in the given forms of its intrinsics. `capability` is that of the GPU, for "cuda"."""
+    """Writes a program as C++, in the given forms of its intrinsics. `capability` is that of the GPU, for "cuda"."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Emitter:
         self._block(program.body)
 
     def source(self, before: str, prelude: str, signature: str, opening: str = "") -> str:
-        """The whole file. The kernel's function sees its parameters as `p`."""
+        """Returns the whole file. The kernel's function sees its parameters as `p`."""
         parts = (
             before,
             "namespace tw {",
@@ -120,14 +120,14 @@ class Emitter:
                     self._nested("{", host if self._on_host else cuda)
                 case ir.Loop():
                     self._loop(statement)
-                case ir.Labelled(body, label):
+                case ir.Labeled(body, label):
                     self._nested("{", body, f"}} {self._name(label)}:;")
                 case ir.Goto(label):
                     self._write(f"goto {self._name(label)};")
 
     def _loop(self, loop: ir.Loop) -> None:
         if loop.unroll is not None and self._forms != "simulated":
-            self._write(f"#pragma {'GCC ' * self._on_host}unroll {loop.unroll}")
+            self._write(f"#pragma {'GCC ' if self._on_host else ''}unroll {loop.unroll}")
         if (counter := loop.counter) is None:
             return self._nested("for (;;) {", loop.body)
         i, start, stop, step = map(self._name, (counter.index, counter.start, counter.stop, counter.step))
@@ -171,7 +171,7 @@ class Emitter:
                 raise at_line(f"{intrinsic.name} runs only {where}, and the arrays are on the host", call.location)
             return intrinsic.host
         if self._capability < intrinsic.capability or (intrinsic.exclusive and self._capability > intrinsic.capability):
-            needed = ".".join(map(str, intrinsic.capability)) + " exactly" * intrinsic.exclusive
+            needed = ".".join(map(str, intrinsic.capability)) + (" exactly" if intrinsic.exclusive else "")
             raise at_line(f"{intrinsic.name} needs compute capability {needed}, not {self._target_name}", call.location)
         return intrinsic.cuda
 

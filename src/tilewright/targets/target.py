@@ -1,4 +1,4 @@
-"""What every target offers."""
+"""The interface that every target implements."""
 
 import abc
 from typing import NamedTuple
@@ -25,16 +25,16 @@ class Target(abc.ABC):
     """A kind of machine. There is one object per kind."""
 
     name: str
-    kind: str  # "cuda", "cpu", "simulator", or a vendor's word for a chip that only its providers can compile for
-    capability: tuple[int, int] | None = None  # of the GPU that it is or models
+    kind: str  # this is "cuda", "cpu", "simulator", or a vendor's word for a chip that only its providers compile for
+    capability: tuple[int, int] | None = None  # the compute capability of the GPU that it is or models
 
     @abc.abstractmethod
     def toolchain(self) -> str:
-        """Everything but the source that decides the binary: machine, compiler version and flags."""
+        """Returns everything but the source that decides the binary: machine, compiler version and flags."""
 
     @abc.abstractmethod
     def emit(self, program: ir.Program) -> Source:
-        """The C++ of `program`."""
+        """Returns the C++ of `program`."""
 
     @abc.abstractmethod
     def build(self, source: Source) -> Binary:

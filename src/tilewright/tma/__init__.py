@@ -1,4 +1,4 @@
-"""Tensor maps: the descriptors that the Tensor Memory Accelerator copies by.
+"""Tensor maps: the descriptors of the Tensor Memory Accelerator (TMA).
 
 The descriptor and the functions that make it are public as names of `tilewright`.
 """

@@ -13,14 +13,14 @@ from tilewright.tma.spec import MapSpec
 
 
 class TensorMapDescriptor:
-    """What a kernel copies an array by. It keeps the array alive, and passes to a kernel by value."""
+    """A TMA descriptor of an array. It keeps the array alive, and passes to a kernel by value."""
 
     # `_array` is what the caller passed. The driver is first asked for the bytes when a GPU needs them.
     __slots__ = ("__weakref__", "_array", "_spec", "_usable_on", "_view")
 
     _array: object
     _spec: MapSpec
-    _usable_on: object  # the device that a launch last checked it against
+    _usable_on: object  # a launch last checked it against this device
     _view: View
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
@@ -70,7 +70,7 @@ class TensorMapDescriptor:
         self._view, self._array, self._usable_on = new, x, None
 
     def __bytes__(self) -> bytes:
-        """The driver's CUtensorMap, for launching through another library."""
+        """Returns the driver's CUtensorMap, for launching through another library."""
         device = self.device or driver.Device.current()
         _require_reachable("the tensor map", self._spec, self._view, device)
         return encode(self._spec, self._view, device)
@@ -94,14 +94,14 @@ class TensorMapDescriptor:
 
 
 def describe(spec: MapSpec, view: View, array: object) -> TensorMapDescriptor:
-    """The descriptor for a map that has passed the rules."""
+    """Returns the descriptor for a map that has passed the rules."""
     descriptor = object.__new__(TensorMapDescriptor)
     descriptor._spec, descriptor._view, descriptor._array, descriptor._usable_on = spec, view, array, None
     return descriptor
 
 
 def view_of(x: object) -> View:
-    """The view of the array argument `x`."""
+    """Returns the view of the array argument `x`."""
     if isinstance(x, View):
         return x
     if (framework := framework_of(x)) is None:
@@ -124,13 +124,13 @@ def _require_reachable(name: str, spec: MapSpec, view: View, device: driver.Devi
 
 def require_capability(spec: MapSpec, device: driver.Device) -> None:
     """Refuses a map of a kind that `device` is too old for."""
-    needed, mend = (10, "use im2col_map") if spec.kind == "im2col_wide" else (9, "use plain loads, or the simulator")
+    needed, advice = (10, "use im2col_map") if spec.kind == "im2col_wide" else (9, "use plain loads, or the simulator")
     major, minor = device.compute_capability
     if major < needed:
         raise rules.refusal(
             "compute-capability",
             f"a map of kind {spec.kind!r} needs compute capability {needed}.0, but {device.name} has {major}.{minor}; "
-            + mend,
+            + advice,
         )
 
 

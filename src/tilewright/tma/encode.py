@@ -1,4 +1,4 @@
-"""Has the driver write a tensor map's 128 bytes.
+"""Encodes a tensor map's 128 bytes through the driver.
 
 This is on the path of every unseen shape. It goes through ctypes, so that what depends on the spec alone is packed
 once. `argtypes` would slow the call and is left unset: ints then pass as C ints, and bytes as pointers.
@@ -42,13 +42,13 @@ _scratch = _Scratch()
 
 
 def encode(spec: MapSpec, view: View, device: Device | None = None) -> bytes:
-    """The map of `view`, for `device` or else the view's own. Only the driver's checks are made: see `rules`."""
+    """Encodes the map of `view`, for `device` or else the view's own. Only the driver checks it: see `rules`."""
     return encoder_for(spec)(view, device)
 
 
 @functools.lru_cache(1024)
 def encoder_for(spec: MapSpec) -> Callable[..., bytes]:
-    """`encode` for one spec. The driver is not needed until it is called."""
+    """Returns `encode` specialized for one spec. The driver is not needed until it is called."""
     name, fixed = _CALLS[spec.kind], _fixed_arguments(spec)
     data_type, rank, itemsize = _code(enums.TensorMapDataType, spec.data_type), spec.rank, spec.dtype.itemsize
     pack_sizes, pack_strides = struct.Struct(f"{rank}q").pack, struct.Struct(f"{max(rank - 1, 0)}q8x").pack
@@ -72,14 +72,14 @@ def encoder_for(spec: MapSpec) -> Callable[..., bytes]:
             if code:
                 raise_for(code, name, f"the map was {spec} over {view} at {view.address:#x}")
             if owner.compute_capability[0] in _BLACKWELL:
-                return _mended_for_blackwell(output.raw, view)
+                return _patched_for_blackwell(output.raw, view)
         return output.raw
 
     return encoder
 
 
-def _mended_for_blackwell(data: bytes, view: View) -> bytes:
-    """Some drivers set bit 85 for a small array that is not dense, and the copy then faults now and then."""
+def _patched_for_blackwell(data: bytes, view: View) -> bytes:
+    """Clears bit 85. Some drivers set it for a small array that is not dense, and the copy then faults at times."""
     start, end = view.extent()
     if end - start >= _LARGE_BYTES:
         return data
@@ -93,7 +93,7 @@ def _entry_point(name: str) -> tuple[Any, bool]:
 
 
 def _fixed_arguments(spec: MapSpec) -> tuple[Any, ...]:
-    """The call's arguments from the box onwards."""
+    """Returns the call's arguments from the box onwards."""
     steps, interleave = _innermost_first(spec.element_strides), _code(enums.TensorMapInterleave, spec.interleave)
     choices = (
         _code(enums.TensorMapSwizzle, spec.swizzle),

@@ -17,7 +17,7 @@ from tilewright.tma.spec import Kind, MapSpec
 _KEYWORD_DEFAULTS = (None, None, None, "none", "none", "none", "zero")
 _W128_PIXELS = 128
 
-# The arguments and layouts that have passed the rules.
+# This caches the arguments and layouts that have passed the rules.
 _legal: BoundedDict[tuple[Any, ...], MapSpec] = BoundedDict(4096)
 
 
@@ -33,7 +33,7 @@ def tensor_map(
     l2_promotion: str = "none",
     oob_fill: str = "zero",
 ) -> TensorMapDescriptor:
-    """A map that copies boxes of `box_dim` elements of `x`. Give the options as keywords or as `options`."""
+    """Makes a map that copies boxes of `box_dim` elements of `x`. Give the options as keywords or as `options`."""
     values = (box_dim, element_strides, data_type, interleave, swizzle, l2_promotion, oob_fill)
     if options is not None:
         if not (box_dim is element_strides is data_type is None and values == _KEYWORD_DEFAULTS):
@@ -53,7 +53,7 @@ def im2col_map(
     pixels_per_column: int,
     **options: Any,
 ) -> TensorMapDescriptor:
-    """A map that gathers a convolution's input pixels from `x`, whose axes are N, the spatial ones, and C.
+    """Makes a map that gathers a convolution's input pixels from `x`, whose axes are N, the spatial ones, and C.
 
     The corners offset the first and last position of the filter along each spatial axis. The options are those of
     `tensor_map`.
@@ -73,7 +73,7 @@ def im2col_wide_map(
     mode: str = "W",
     **options: Any,
 ) -> TensorMapDescriptor:
-    """An im2col map that gathers along W alone, so each corner is one integer. It needs compute capability 10.0.
+    """Makes an im2col map that gathers along W alone, so each corner is an integer. It needs compute capability 10.0.
 
     Mode "W128" always moves 128 pixels, and ignores `pixels_per_column`. The swizzle defaults to "128B".
     """

@@ -46,7 +46,7 @@ NAMES = tuple(_DEFAULTS)
 
 
 def unbundle(options: object) -> tuple[Any, ...]:
-    """The values of an options object or a mapping, in the order of `NAMES`."""
+    """Returns the values of an options object or a mapping, in the order of `NAMES`."""
     if isinstance(options, TensorMapDescriptorOptions):
         return tuple(vars(options).values())
     if not isinstance(options, dict | Mapping):
@@ -61,9 +61,9 @@ def unbundle(options: object) -> tuple[Any, ...]:
 
 
 def integers(name: str, values: Any) -> tuple[int, ...]:
-    """A sequence of Python or NumPy integers as a tuple of ints."""
+    """Returns a sequence of Python or NumPy integers as a tuple of ints."""
     try:
-        if not isinstance(values, (set, frozenset, dict)):  # whose order is not the caller's
+        if not isinstance(values, (set, frozenset, dict)):  # their order is not the caller's
             return tuple(map(operator.index, values))
     except TypeError:
         pass
@@ -71,7 +71,7 @@ def integers(name: str, values: Any) -> tuple[int, ...]:
 
 
 def choice(name: str, value: object, choices: type[enum.StrEnum]) -> str:
-    """The plain string for a member of `choices`, or for its string."""
+    """Returns the plain string for a member of `choices`, or for its string."""
     if isinstance(value, str) and value in list(choices):
         return str(value)
     kind = ArgumentError if isinstance(value, str) else ArgumentTypeError

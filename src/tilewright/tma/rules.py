@@ -1,4 +1,4 @@
-"""What makes a tensor map legal. It needs no GPU."""
+"""The rules that make a tensor map legal. Checking them needs no GPU."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ SIZE_LIMIT = 2**32
 STRIDE_LIMIT = 2**40
 BOX_BYTES_LIMIT = shared_limit((9, 0))
 
-_CORNER_LIMITS = {1: 32768, 2: 128, 3: 16}  # by the number of values in a corner
+_CORNER_LIMITS = {1: 32768, 2: 128, 3: 16}  # the key is the number of values in a corner
 _SPANS = {"32B": 32, "64B": 64, "128B": 128}
 
 
@@ -25,7 +25,7 @@ class TensorMapError(ArgumentError):
 
 
 class Rule(NamedTuple):
-    """`broken` gives the offending value and the mend, or None. It may assume that all earlier rules hold."""
+    """A named rule. `broken` returns the offending value and the fix, or None. It may assume the earlier rules hold."""
 
     name: str
     broken: Callable[[MapSpec, View], str | None]
@@ -53,7 +53,7 @@ def require_room_for_slices(spec: MapSpec, view: View) -> None:
 
 
 def refusal(rule: str, problem: str) -> TensorMapError:
-    """The error for a broken rule."""
+    """Returns the error for a broken rule."""
     error = TensorMapError(f"the tensor map breaks the rule '{rule}': {problem}")
     error.rule = rule
     return error
@@ -64,8 +64,8 @@ def _rank(spec: MapSpec, view: View) -> str | None:
     if lowest <= rank <= 5:
         return None
     user = "an im2col map" if spec.kind != "tiled" else "a tiled map" if lowest == 1 else "an interleaved map"
-    mend = "merge axes" if rank > 5 else "add axes of size 1"
-    return f"the array has rank {rank}, but {user} needs rank {lowest} to 5; {mend}"
+    advice = "merge axes" if rank > 5 else "add axes of size 1"
+    return f"the array has rank {rank}, but {user} needs rank {lowest} to 5; {advice}"
 
 
 def _lengths(spec: MapSpec, view: View) -> str | None:
@@ -95,8 +95,8 @@ def _data_type_width(spec: MapSpec, view: View) -> str | None:
 def _size(spec: MapSpec, view: View) -> str | None:
     for axis, size in enumerate(view.shape):
         if not 0 < size <= SIZE_LIMIT:
-            mend = "split the axis" if size else "skip the copy for an empty array"
-            return f"axis {axis} has size {size}, which is not from 1 to 2**32; {mend}"
+            advice = "split the axis" if size else "skip the copy for an empty array"
+            return f"axis {axis} has size {size}, which is not from 1 to 2**32; {advice}"
     return None
 
 
@@ -119,7 +119,7 @@ def _address_alignment(spec: MapSpec, view: View) -> str | None:
 
 
 def _outer_strides(view: View) -> list[tuple[int, int]]:
-    """Each outer axis whose stride matters, with that stride in bytes."""
+    """Returns each outer axis whose stride matters, with that stride in bytes."""
     return [
         (axis, stride * view.dtype.itemsize) for axis, stride in enumerate(view.strides[:-1]) if view.shape[axis] > 1
     ]
@@ -168,7 +168,7 @@ def _innermost_element_stride(spec: MapSpec, view: View) -> str | None:
 
 
 def _row(spec: MapSpec) -> tuple[int, str]:
-    """The bytes in the box's innermost row, and the words for it."""
+    """Returns the bytes in the box's innermost row, and the words for it."""
     nbytes = spec.box_dim[-1] * spec.dtype.itemsize
     name = "box_dim[-1]" if spec.kind == "tiled" else "channels_per_pixel"
     return nbytes, f"{name} is {spec.box_dim[-1]}, which spans {nbytes} bytes of {spec.dtype}"

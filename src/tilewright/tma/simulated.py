@@ -1,4 +1,4 @@
-"""A tensor map's 128 bytes for the simulator, which cannot read the driver's."""
+"""Encodes a tensor map's 128 bytes for the simulator, which cannot read the driver's."""
 
 import struct
 
@@ -6,12 +6,12 @@ from tilewright.arrays.view import View
 from tilewright.tma.rules import refusal, require_room_for_slices
 from tilewright.tma.spec import MapSpec
 
-_MAP = struct.Struct("<Q5q4q5H3h3h5B7B")  # Map in csrc/simulator/tma.cc
+_MAP = struct.Struct("<Q5q4q5H3h3h5B7B")  # this is `Map` in csrc/simulator/tma.cc
 _BYTES = {"none": 0, "16B": 16, "32B": 32, "64B": 64, "128B": 128}
 
 
 def encode_simulated(spec: MapSpec, view: View) -> bytes:
-    """The map of `view`, which has passed the rules."""
+    """Returns the map of `view`, which has passed the rules."""
     if spec.kind == "im2col_wide":
         raise refusal("compute-capability", "a wide map needs compute capability 10.0, and the simulator models 9.0")
     require_room_for_slices(spec, view)

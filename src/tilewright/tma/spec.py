@@ -13,7 +13,7 @@ _DATA_TYPES = frozenset(map(str, TensorMapDataType))
 
 
 def data_type_of(dtype: DType) -> str:
-    """The data type that moves `dtype`: its own, or else the unsigned one of its width."""
+    """Returns the data type that moves `dtype`: its own, or else the unsigned one of its width."""
     return dtype.name if dtype.name in _DATA_TYPES else f"uint{dtype.bits}"
 
 
@@ -59,7 +59,7 @@ class MapSpec:
         """The box less the positions that its element strides pass over."""
         if self.kind != "tiled":
             return self.box_dim
-        return tuple([-(-size // step) for size, step in zip(self.box_dim, self.element_strides, strict=True)])
+        return tuple([(size + step - 1) // step for size, step in zip(self.box_dim, self.element_strides, strict=True)])
 
     @property
     def transfer_bytes(self) -> int:

@@ -119,12 +119,10 @@ def _traced_digest(step: Step, specs: Sequence[Spec], target: Target) -> str:
     function, block, cluster = step[0], as_shape(step[1], "block", 1), as_shape(step[2], "cluster", 1)
     try:
         program = trace_kernel(function._function, Layout(specs, [""] * len(specs)), block, cluster)
-        return code_digest(target.emit(program), block, cluster, program.shared_bytes, program.starts_early)
+        return code_digest(target.emit(program), block, cluster, program.shared_bytes, program.pdl)
     except CompileError:
         return ""
 
 
 def _digests(chain: Sequence[CompiledKernel]) -> list[str]:
-    return [
-        code_digest(x.source, x.block, x.cluster, x.shared_bytes, x.outline.starts_early) for x in chain if x.source
-    ]
+    return [code_digest(x.source, x.block, x.cluster, x.shared_bytes, x.outline.pdl) for x in chain if x.source]

@@ -138,7 +138,7 @@ class Cubin:
             raise ArgumentError(f"block has {threads} threads, and {entry} allows {function.max_threads_per_block}")
         function.reserve_shared(shared_bytes)
         header = plans.launch_header(
-            function.handle, device.context, plans.CUDA, block, cluster, shared_bytes, starts_early=starts_early
+            function.handle, device.context, plans.CUDA, block, cluster, shared_bytes, pdl=starts_early
         )
         return self._loaded.setdefault(ordinal, (function, header))
 

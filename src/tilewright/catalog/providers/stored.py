@@ -92,7 +92,7 @@ def _stored_outline(x: Outline) -> dict[str, Any]:
         "cluster": x.cluster,
         "shared_bytes": x.shared_bytes,
         "stack_bytes": x.stack_bytes,
-        "starts_early": x.starts_early,
+        "starts_early": x.pdl,
         "written": x.written,
     }
 

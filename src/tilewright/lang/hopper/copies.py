@@ -1,4 +1,4 @@
-"""Copies by the Tensor Memory Accelerator. Coordinates are in row-major order."""
+"""Intrinsics for Tensor Memory Accelerator (TMA) copies. Coordinates are in row-major order."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ from tilewright.lang.values import Index, Value, multiple_of, scalar
 from tilewright.tma.spec import MapSpec
 
 _BOX_ALIGNMENT = 128
-_OFFSET_BITS = 16  # which the spatial axes share
+_OFFSET_BITS = 16  # the spatial axes share these bits
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def _box(buffer: Tensor, tensor_map: TensorMap) -> Value:
         raise CompileError(f"a TMA copy needs shared memory aligned to 128 bytes; give {buffer!r} alignment=128")
     needed = tensor_map._spec.buffer_bytes
     if buffer.shape and math.prod(map(int, buffer.shape)) * buffer.dtype.itemsize < needed:
-        why = ", in which each row takes the swizzle's whole span" * (needed > tensor_map.transfer_bytes)
+        why = ", in which each row takes the swizzle's whole span" if needed > tensor_map.transfer_bytes else ""
         raise CompileError(f"{buffer!r} is smaller than the box of {needed} bytes{why}")
     return address
 

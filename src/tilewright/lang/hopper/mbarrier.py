@@ -63,9 +63,9 @@ class MBarrier:
         self._wait(text, parity)
 
     def _doze(self, parity: Index, nanoseconds: int) -> None:
-        """`wait` for a warp that is in no hurry. It sleeps between looks, and so leaves the scheduler to others."""
-        look = "mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
-        self._wait(f"{{.reg .pred p; AGAIN: {look} nanosleep.u32 {nanoseconds}; bra AGAIN; DONE:}}", parity)
+        """Waits with backoff: the warp sleeps between polls, and so leaves the scheduler to others."""
+        poll = "mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
+        self._wait(f"{{.reg .pred p; AGAIN: {poll} nanosleep.u32 {nanoseconds}; bra AGAIN; DONE:}}", parity)
 
     def _wait(self, text: str, parity: Index) -> None:
         instruction(
@@ -74,7 +74,7 @@ class MBarrier:
 
 
 def mbarriers(count: int) -> MBarrier:
-    """A new array of barriers, each to be initialized."""
+    """Allocates an array of barriers, each of which must be initialized."""
     return MBarrier(shared(uint64, count, alignment=8))
 
 

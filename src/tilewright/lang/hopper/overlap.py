@@ -5,16 +5,16 @@ from tilewright.lang.trace import current
 
 
 def wait_for_previous_kernel() -> None:
-    """Waits until the previous kernel's writes are visible. Using this lets the kernel start before that one ends.
+    """Waits until the previous kernel's writes are visible. A kernel that calls this is launched with PDL.
 
-    Every thread must call it before it touches global memory.
+    It may then start before the previous one ends, so every thread must call this before it touches global memory.
     """
-    current().starts_early = True
+    current().pdl = True
     instruction("wait_for_previous_kernel", "griddepcontrol.wait;", ";")
 
 
 def allow_next_kernel() -> None:
-    """Lets a following kernel that waits for itself start once every block has said so, or ended.
+    """Lets the next kernel start, if it uses PDL, once every block has called this or ended.
 
     Call it after `wait_for_previous_kernel`, or the following kernel may overlap the previous one too.
     """

@@ -21,7 +21,7 @@ _SWIZZLE_MODES = {"none": 0, "128B": 1, "64B": 2, "32B": 3}
 
 
 def wgmma_descriptor(start: Tensor, *, leading_bytes: int, stride_bytes: int, swizzle: str = "none") -> Value:
-    """The uint64 that tells wgmma how a matrix lies in shared memory. Adding n moves its start by 16 n bytes.
+    """Returns the uint64 descriptor of a matrix in shared memory. Adding n moves its start by 16 n bytes.
 
     `leading_bytes` and `stride_bytes` are the two offsets of the PTX manual's matrix descriptor.
     """
@@ -45,7 +45,7 @@ def wgmma(
     transpose_a: bool = False,
     transpose_b: bool = False,
 ) -> None:
-    """Starts a product of 64 rows of A with N rows of B, over 32 bytes of K.
+    """Starts an MMA of 64 rows of A with N rows of B, over 32 bytes of K.
 
     `b` is a descriptor, and `a` is one too or else four fragments as for `mma`. `accumulator` is N / 2 registers,
     which are added to if `accumulate` and overwritten otherwise. In shared memory K is an operand's contiguous axis
@@ -54,7 +54,7 @@ def wgmma(
     element, other = map(as_dtype, dtype if isinstance(dtype, tuple) and len(dtype) == 2 else (dtype, dtype))
     if element is not other and {element, other} != MIXABLE:
         raise CompileError(f"wgmma cannot multiply {element} by {other}")
-    (kind, sum_kind), (other_kind, _) = operand_types(element, accumulator), operand_types(other, accumulator)
+    (kind, acc_kind), (other_kind, _) = operand_types(element, accumulator), operand_types(other, accumulator)
     array, first, registers = accumulators_of(accumulator)
     count, from_registers = len(registers), not isinstance(a, Value)
     if count not in range(4, 129, 4) or (element is dtypes.int8 and count > 16 and count % 8):
@@ -62,31 +62,31 @@ def wgmma(
     if (element.bits != 16 and (transpose_a or transpose_b)) or (from_registers and transpose_a):
         raise CompileError("wgmma transposes only 16-bit operands in shared memory")
     left = [cast(a, dtypes.uint64)] if isinstance(a, Value) else words(a, 4, "a")
-    modifiers = ["p"] + ["1", "1"] * element.is_float
+    modifiers = ["p", "1", "1"] if element.is_float else ["p"]
     if element.bits == 16:
-        modifiers += [str(int(transpose_a))] * (not from_registers) + [str(int(transpose_b))]
+        modifiers += [str(int(x)) for x in ([transpose_b] if from_registers else [transpose_a, transpose_b])]
     text = (
         f"{{.reg .pred p; setp.ne.b32 p, %{count}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{256 // element.bits}.{sum_kind}.{kind}.{other_kind} "
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{256 // element.bits}.{acc_kind}.{kind}.{other_kind} "
         f"{names(0, count)}, {names(count + 2, 4) if from_registers else f'%{count + 2}'}, %{count + 1}, "
         f"{', '.join(modifiers)};}}"
     )
     inputs = ", ".join(f'"{"r" if from_registers else "l"}"(${3 + i})' for i in range(len(left)))
     form = f'asm volatile("{text}" : {", ".join(registers)} : "r"((int)$1), "l"($2), {inputs});'
     flags = f"{2 * count}, $1, {int(transpose_a)}, {int(transpose_b)}"
-    elements = element.name.upper() + f" | {other.name.upper()} << 8" * (other is not element)
+    elements = element.name.upper() if other is element else f"{element.name.upper()} | {other.name.upper()} << 8"
     simulated = ir.simulated("WGMMA", f"$0 + {first}", elements, flags, *range(2, 3 + len(left)))
     intrinsic = ir.Intrinsic("wgmma", form, None, capability=HOPPER, simulated=simulated, exclusive=True)
     emit(intrinsic, array, as_value(accumulate).to(dtypes.bool_), cast(b, dtypes.uint64), *left)
 
 
 def wgmma_fence() -> None:
-    """Orders earlier accesses to the accumulators and fragments before the products that follow."""
+    """Orders earlier accesses to the accumulators and fragments before the MMAs that follow."""
     instruction("wgmma_fence", "wgmma.fence.sync.aligned;", ir.simulated("WGMMA_FENCE"), exclusive=True)
 
 
 def wgmma_commit() -> None:
-    """Closes a group of products."""
+    """Closes a group of MMAs."""
     instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;", ir.simulated("WGMMA_COMMIT"), exclusive=True)
 
 
@@ -104,7 +104,7 @@ def stmatrix(row: Tensor, fragments: Sequence[Value], *, transpose: bool = False
     count = len(fragments) if isinstance(fragments, Sized) else 0
     if count not in (1, 2, 4):
         raise CompileError(f"stmatrix takes 1, 2 or 4 fragments of 32 bits in a list, not {fragments!r}")
-    text = f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16 [%0], {names(1, count)};"
+    text = f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' if transpose else ''}.shared.b16 [%0], {names(1, count)};"
     form = ir.simulated("STMATRIX", 0, str(int(transpose)), *range(1, 1 + count))
     instruction("stmatrix", text, form, row_address(row, count, "stmatrix"), *words(fragments, count, "stmatrix"))
 

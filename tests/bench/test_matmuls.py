@@ -3,22 +3,22 @@ import types
 
 import pytest
 
-from tilewright.bench import contest, product_suites, products, timing
+from tilewright.bench import contest, matmul_suites, matmuls, timing
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.libraries import NumPy, PyTorch
-from tilewright.bench.products import Product
+from tilewright.bench.matmuls import GemmProblem
 from tilewright.bench.results import OURS, Memory, Row, Target
 
 
 @pytest.fixture(params=[NumPy, lambda: PyTorch("cpu")], ids=["numpy", "torch"])
 def library(request, monkeypatch):
-    monkeypatch.setattr(timing, "race", lambda laps: dict.fromkeys(laps, 10.0))
+    monkeypatch.setattr(timing, "race", lambda runners: dict.fromkeys(runners, 10.0))
     return request.param()
 
 
 @pytest.mark.parametrize(("layout", "strides"), [("nt", [7, 1, 1, 7]), ("nn", [7, 1, 5, 1]), ("tn", [1, 3, 5, 1])])
 def test_a_layout_says_how_the_operands_are_stored(layout, strides):
-    a, b = Product(3, 5, 7, layout, batches=2).operands(PyTorch("cpu"))
+    a, b = GemmProblem(3, 5, 7, layout, batches=2).operands(PyTorch("cpu"))
     assert (a.shape, b.shape) == ((2, 3, 7), (2, 7, 5))
     assert [*a.stride()[1:], *b.stride()[1:]] == strides
 
@@ -27,9 +27,9 @@ def test_a_layout_says_how_the_operands_are_stored(layout, strides):
 def test_a_huge_product_is_checked_by_a_sample_of_rows(library, monkeypatch, row, error):
     monkeypatch.setattr(contest, "MOST_CHECKED", 1000)
     monkeypatch.setattr(contest, "SAMPLED_ROWS", 40)
-    widened, widen, matmul = [], type(library).widen, products.matmul
+    widened, widen, matmul = [], type(library).widen, matmuls.matmul
     monkeypatch.setattr(type(library), "widen", lambda self, x: widened.append(tuple(x.shape)) or widen(self, x))
-    assert products.measure(library, Product(200, 160, 64)).flops_per_second == pytest.approx(2 * 200 * 160 * 64e5)
+    assert matmuls.measure(library, GemmProblem(200, 160, 64)).flops_per_second == pytest.approx(2 * 200 * 160 * 64e5)
     assert widened == [(40, 64), (64, 160)]
 
     def spoiled(*arguments, **keywords):
@@ -37,9 +37,9 @@ def test_a_huge_product_is_checked_by_a_sample_of_rows(library, monkeypatch, row
         result[row, 3] += error
         return result
 
-    monkeypatch.setattr(products, "matmul", spoiled)
+    monkeypatch.setattr(matmuls, "matmul", spoiled)
     with pytest.raises(WrongResultError, match="200 x 160 x 64: the result is wrong"):
-        products.measure(library, Product(200, 160, 64))
+        matmuls.measure(library, GemmProblem(200, 160, 64))
 
 
 def test_both_libraries_gate_with_the_left_half(library):
@@ -53,8 +53,8 @@ def test_both_libraries_gate_with_the_left_half(library):
 )
 def test_a_target_takes_both_speed_and_memory(monkeypatch, peer, memory, met):
     row = Row("", {OURS: 100, "eager": peer}, extra_memory=memory)
-    monkeypatch.setattr(product_suites, "measure", lambda *_, **__: row)
-    (judged,) = product_suites.swiglu(types.SimpleNamespace(on_gpu=True), print)
+    monkeypatch.setattr(matmul_suites, "measure", lambda *_, **__: row)
+    (judged,) = matmul_suites.swiglu(types.SimpleNamespace(on_gpu=True), print)
     assert judged.target == Target("1.08x eager, no memory", met)
 
 
