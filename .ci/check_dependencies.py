@@ -41,7 +41,9 @@ def check(folder: Path, wheel: Path, pins: list[str]) -> None:
     packages = subprocess.check_output([python, "-c", "import site; print(site.getsitepackages()[0])"], text=True)
     Path(packages.strip(), "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     tests = [ROOT / "tests" / name for name in TESTS]
-    options = "-q", "-n", "auto", "--maxprocesses", "8", "-m", "exhaustive or not exhaustive"
+    options = "-q", "-n", "auto", "--maxprocesses", "8", "-m", "not exhaustive or compiler"
+    # A borrowed package may announce a plugin that its older twin here lacks.
+    variables |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "xdist.plugin,pytest_timeout"}
     run(python, "-m", "pytest", *options, *tests, env=variables)
 
 

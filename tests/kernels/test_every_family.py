@@ -49,6 +49,7 @@ def test_on_hopper_the_next_kernel_is_signalled_only_after_the_wait_for_the_prev
         assert 0 <= source.find("griddepcontrol.wait") < source.find("griddepcontrol.launch_dependents")
 
 
+@pytest.mark.compiler
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("cc", [80, 89, 100, 120])
 @pytest.mark.parametrize("family", FAMILIES)
