@@ -83,7 +83,7 @@ def test_reasons_for_products(kernels, arguments, why):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("sort", "no operation 'sort'; the operations are gemm, elementwise, fill"),
+        ("sort", "no operation 'sort'; the operations are gemm, conv, elementwise, fill"),
         ("sort --bias", "no operation 'sort'"),
         ("--groups 2", "--groups is not for gemm"),
         ("--b-format int4:128", "--b-format is 'int4:128'; it must be DTYPE"),

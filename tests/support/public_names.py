@@ -44,6 +44,8 @@ INTERNAL = {
         *("input_count", "is_empty", "kind", "leading_slot", "on_machine", "out_dtype", "output_slots", "refresh"),
         *("repeater", "require_arrays", "require_results", "reread", "resolve_key", "settings_token", "size_class"),
         *("stand_in_workspace", "stated_attributes", "user_function", "user_key", "value_names"),
+        *("call", "for_trial", "may_change", "passes_spot_check", "trial_slack", "trial_values", "tunable"),
+        "tuning_class",
     },
     tw.GemmArguments: {
         *("accumulator_dtype", "contiguous_axes", "gated", "has_heavy_epilogue", "is_regular", "quantized_class"),

@@ -35,8 +35,7 @@ class Kernel(abc.ABC, Generic[A]):
     Attributes:
         operation: The arguments class of the operation.
         fuses: Whether the kernel applies whatever `args.function` is.
-        implements: If not, the one `args.function` that it computes. None is a plain product, copy or fill,
-            and a reduction's function is a name.
+        implements: If not, the one `args.function` that it computes. None is the operation with nothing fused.
     """
 
     operation: ClassVar[type[Arguments]]
@@ -107,7 +106,7 @@ class Kernel(abc.ABC, Generic[A]):
             keywords = {"stream": stream, "workspace": workspace, "assume_supported_args": assume_supported_args}
             dynamo.untraced(self.run, args, artifact, **keywords)
             return
-        if getattr(args, "_may_change", False):
+        if getattr(args, "may_change", False):
             args.refresh()
         try:
             dispatcher = self._dispatchers[args.settings_token, artifact, assume_supported_args, stream is None]

@@ -32,7 +32,7 @@ def register(kernel_class: C) -> C:
         raise ArgumentTypeError(f"expected a subclass of Kernel, and got {kernel_class!r}")
     operation = getattr(kernel_class, "operation", None)
     if not (isinstance(operation, type) and issubclass(operation, Arguments)):
-        raise ArgumentTypeError(f"{kernel_class.__name__}.operation must be an arguments class, such as GemmArguments")
+        raise ArgumentTypeError(f"{kernel_class.__name__}.operation must be the arguments class of an operation")
     if missing := sorted(kernel_class.__abstractmethods__):
         raise ArgumentTypeError(f"{kernel_class.__name__} does not define {', '.join(missing)}")
     if kernel_class not in _classes:

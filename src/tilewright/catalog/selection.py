@@ -31,8 +31,8 @@ def by_cost(arguments: A) -> list[Kernel[A]]:
 def _preferred(arguments: A) -> list[Kernel[A]]:
     """`by_cost`, with a tuned winner in front. Whether it supports these very arguments is still to be asked."""
     ranking = by_cost(arguments)
-    if arguments._tunable and (winners := winners_on(arguments.machine)).by_class:
-        return winners.reordered(arguments, ranking)  # type: ignore[arg-type]
+    if arguments.tunable and (winners := winners_on(arguments.machine)).by_class:
+        return winners.reordered(arguments, ranking)
     return ranking
 
 
@@ -42,7 +42,7 @@ def _ranked(arguments: A) -> Iterator[Kernel[A]]:
 
 def _placed(args: A, cc: Any) -> A:
     if not isinstance(args, Arguments):
-        raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a GemmArguments or the like")
+        raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be the arguments of an operation")
     return args.on_machine(None if cc is None else imagined(capability(cc, "cc")))
 
 
@@ -138,7 +138,7 @@ def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
         return Plan()
     arguments.resolve_key()
     settled = True
-    if arguments._tunable and wanted is None:
+    if arguments.tunable and wanted is None:
         winners = winners_on(arguments.machine)
         if (open_blocks or winners.always_tunes) and winners.usable:
             settled = tune_if_new(winners, arguments, call, by_cost(arguments))

@@ -11,9 +11,9 @@ from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog import plugins
 
-Policies = Mapping[str, Mapping[str, Any]]  # by operation, then by setting
+Policies = Mapping[str, Mapping[str, Any]]  # The keys are an operation and then a setting.
 
-OPERATIONS = "gemm", "elementwise", "fill", "reduction", "quantize", "grouped_gemm", "conv"
+operation_names: set[str] = set()  # Each subclass of `Arguments` adds its name.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,7 +28,7 @@ class Vendor:
         compute_units: Their number, or a function of a device's ordinal that gives it.
         target: "cuda" or "cpu" if Tilewright's compilers serve the chip, or else a word of the vendor's own.
         architecture: A function of a device's ordinal that names its generation.
-        lacks: Those of `OPERATIONS` that the chips must not be given.
+        lacks: The names of the operations that the chips must not be given.
         policies: Launch settings, which beat a kernel's generic ones.
         architecture_policies: The same by architecture, which beat the vendor's.
     """
@@ -61,8 +61,9 @@ class Vendor:
             if not fits:
                 raise ArgumentTypeError(f"the {field} of {self.name} is {getattr(self, field)!r}; it must be {wanted}")
         for name in itertools.chain(self.lacks, self.policies, *self.architecture_policies.values()):
-            if name not in OPERATIONS:
-                raise ArgumentError(f"{self.name} names {name!r}; the operations are {', '.join(OPERATIONS)}")
+            if not isinstance(name, str) or name not in operation_names:
+                known = ", ".join(sorted(operation_names))
+                raise ArgumentError(f"{self.name} names {name!r}; the operations are {known}")
         if not callable(self.compute_units):
             integer(f"the compute_units of {self.name}", self.compute_units, 1)
         if self.target in ("cuda", "cpu", "simulator") and self.target != self.device_name:

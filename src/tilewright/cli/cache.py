@@ -14,7 +14,7 @@ from tilewright.base.options import options, overridden
 from tilewright.catalog.selection import find_kernels, select
 from tilewright.cli.machines import Arch, machine_for
 from tilewright.cli.output import count, print_facts, size
-from tilewright.cli.problems import OPERATIONS, Problem, with_options
+from tilewright.cli.problems import DEFAULT_OPERATION, OPERATIONS, Words, arguments_for, summary, with_options
 from tilewright.runtime import cache_upkeep
 from tilewright.runtime.cache_upkeep import File
 
@@ -71,21 +71,21 @@ def prune(
 
 
 @cache.command()
-@with_options
+@with_options()
 def build(
-    operation: Annotated[str, Argument(help=f"One of {', '.join(OPERATIONS)}.")] = "gemm",
+    operation: Annotated[str, Argument(help=f"One of {', '.join(OPERATIONS)}.")] = DEFAULT_OPERATION,
     arch: Arch = None,
     kernel: Annotated[str | None, Option(metavar="NAME", help="Only this one of the kernels.")] = None,
     *,
-    problem: Problem,
+    words: Words,
 ) -> None:
     """Compile every kernel that takes such arguments. It needs no GPU."""
     machine = machine_for(arch)
-    arguments = problem.arguments(operation, machine)
+    arguments = arguments_for(operation, words, machine)
     first = select(arguments, kernel)
     cache_upkeep.require_writable()
-    print_facts([("Arguments", f"{operation}, {problem.completed(operation)}"), ("Target", machine.target.name)])
-    with overridden(on_compile="allow"):  # the server's setting may be in this environment too
+    print_facts([("Arguments", f"{operation}, {summary(operation, words)}"), ("Target", machine.target.name)])
+    with overridden(on_compile="allow"):  # The server's setting may be in this environment too.
         # Sizes and the number of multiprocessors decide among them, so a later process may want any.
         for each in [first] if kernel is not None else find_kernels(arguments):
             each.compile(arguments)

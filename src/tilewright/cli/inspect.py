@@ -8,14 +8,14 @@ from typer import Argument, Option
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog import LanguageKernel
 from tilewright.catalog.machine import Machine
+from tilewright.catalog.problems import TEMPLATES, flag_of, sizes
 from tilewright.catalog.selection import select
 from tilewright.cli.machines import machine_for
 from tilewright.cli.our_kernels import catalog, print_catalog
 from tilewright.cli.output import fact_line, print_facts, refuse
-from tilewright.cli.problems import Problem, with_options
+from tilewright.cli.problems import OPERATIONS, Words, arguments_for, summary, with_options
 from tilewright.cli.resources import resource_facts
 from tilewright.cli.user_kernels import compile_user_kernel
-from tilewright.cli.words import sizes
 from tilewright.driver import nvrtc
 from tilewright.runtime.compiled import CompiledKernel
 from tilewright.targets.cuda import Cuda
@@ -25,7 +25,7 @@ _ARGUMENTS = "Your kernel's arguments, such as 2.0 'float32[1024]' 'tensor_map(f
 _ARCH = "The compute capability, such as 8.0 or sm_90. By default the GPU's, or else 9.0."
 
 
-@with_options
+@with_options()
 def inspect(
     kernel: Annotated[str | None, Argument(help=_KERNEL, show_default=False)] = None,
     arguments: Annotated[list[str] | None, Argument(help=_ARGUMENTS)] = None,
@@ -35,33 +35,35 @@ def inspect(
     block: Annotated[str | None, Option(metavar="X[,Y,Z]", help="Your kernel: the threads of a block.")] = None,
     cluster: Annotated[str | None, Option(metavar="X[,Y,Z]", help="Your kernel: the blocks of a cluster.")] = None,
     *,
-    problem: Problem,
+    words: Words,
 ) -> None:
     """Show a kernel's registers, spills, shared memory and occupancy. It needs no GPU."""
     machine = machine_for(arch)
     if not isinstance(target := machine.target, Cuda):
         raise ArgumentError(f"inspect is for NVIDIA GPUs, not {target.name}; give --arch a compute capability")
-    for_theirs = ["--block"] * (block is not None) + ["--cluster"] * (cluster is not None)
+    described = list(map(flag_of, words))
+    for_theirs = [flag for flag, text in (("--block", block), ("--cluster", cluster)) if text is not None]
     if kernel is None:
-        refuse(problem.flags + for_theirs + ["--source"] * source + ["--ptx"] * ptx, "needs a KERNEL")
+        listings = [flag for flag, wanted in (("--source", source), ("--ptx", ptx)) if wanted]
+        refuse(described + for_theirs + listings, "needs a KERNEL")
         print_catalog(machine)
         return
     if ":" in kernel:
-        refuse(problem.flags, "is for the catalog's kernels; describe your kernel's arguments after its name")
+        refuse(described, "is for the catalog's kernels; describe your kernel's arguments after its name")
         if block is None:
             raise ArgumentError("a kernel is compiled for its block size; give it, as in --block 256")
         shapes = sizes(block, "--block"), (1,) if cluster is None else sizes(cluster, "--cluster")
         compiled, case = compile_user_kernel(kernel, arguments or (), *shapes, target), ", ".join(arguments or ())
     else:
-        compiled, case = _from_catalog(kernel, for_theirs, arguments or (), problem, machine)
+        compiled, case = _from_catalog(kernel, for_theirs, arguments or (), words, machine)
 
     facts = [("Kernel", kernel), ("Arguments", case or "none"), *resource_facts(compiled, target)]
     if not (source or ptx):
         print_facts(facts)
         return
-    # As comments, so that the output can be saved and compiled.
+    # The facts are printed as comments, so that the output can be saved and compiled.
     print(*(f"// {fact_line(name, ' '.join(text.split()))}" for name, text in facts), sep="\n")
-    assert compiled.source is not None  # only a loaded artifact has none
+    assert compiled.source is not None  # Only a loaded artifact has none.
     if source:
         print(compiled.source.text)
     if ptx:
@@ -69,15 +71,17 @@ def inspect(
 
 
 def _from_catalog(
-    name: str, flags: Sequence[str], positional: Sequence[str], problem: Problem, machine: Machine
+    name: str, flags: Sequence[str], positional: Sequence[str], words: Words, machine: Machine
 ) -> tuple[CompiledKernel, str]:
     """Compiles the kernel as an array function with `kernel=name` would."""
+    # Operations may share the names of their kernels, so those that take all the given options have precedence.
     listed = catalog(machine)
-    is_conv = name in listed and listed[name].operation == "conv"
-    if (problem.groups and not is_conv) or problem.a_format or problem.b_format:  # they share the dense ones' names
-        described = Problem(a_format=problem.a_format, b_format=problem.b_format, dtype=problem.dtype)
-        if name not in listed or listed[name].operation in ("gemm", "grouped_gemm"):
-            listed = catalog(machine, ["grouped_gemm" if problem.groups else "gemm"], described)
+    for operation in reversed(OPERATIONS):
+        if words.keys() <= (options := TEMPLATES[operation].options).keys():
+            variant = {option: text for option, text in words.items() if options[option].changes_kernels}
+            if variant and "dtype" in words:
+                variant["dtype"] = words["dtype"]
+            listed |= catalog(machine, [operation], variant)
     if name not in listed:
         raise ArgumentError(
             f"the catalog has no kernel {name!r} for {machine.target.name}; it has {', '.join(listed)}. "
@@ -86,10 +90,7 @@ def _from_catalog(
     refuse(flags, "is for your own kernels; the catalog's have theirs built in")
     if positional:
         raise ArgumentError(f"{name} takes no arguments; describe them with --dtype, --shape and --layout")
-    operation, metadata, layout = listed[name]
-    problem = problem._replace(layout=layout) if problem.layout is None else problem
-    if operation == "reduction" and problem.shape is None:  # some hold a whole row, and take no longer one
-        problem = problem._replace(shape=f"4096,{metadata.design.tile[1]}")
-    if not isinstance(kernel := select(arguments := problem.arguments(operation, machine), name), LanguageKernel):
+    operation, words = listed[name].operation, {**listed[name].words, **words}
+    if not isinstance(kernel := select(arguments := arguments_for(operation, words, machine), name), LanguageKernel):
         raise ArgumentError(f"{name} is not written in Tilewright's language, so it cannot be inspected")
-    return kernel.compile(arguments)._loaded[0], str(problem.completed(operation))
+    return kernel.compile(arguments)._loaded[0], summary(operation, words)

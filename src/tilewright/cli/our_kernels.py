@@ -7,30 +7,28 @@ from tilewright.catalog import KernelMetadata
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.registry import candidates
 from tilewright.cli.output import print_table
-from tilewright.cli.problems import OPERATIONS, Problem
-
-_FURTHER_LAYOUTS = {"elementwise": ("t",), "reduction": ("t",)}  # that have kernels of their own
+from tilewright.cli.problems import OPERATIONS, Words, arguments_for, template_of
 
 
 class Listed(NamedTuple):
-    """A kernel, and the layout that brought it out if the default does not."""
+    """A kernel, and options that describe arguments which it takes."""
 
     operation: str
     metadata: KernelMetadata
-    layout: str | None
+    words: Words
 
 
-def catalog(
-    machine: Machine, operations: Iterable[str] = OPERATIONS, problem: Problem | None = None
-) -> dict[str, Listed]:
-    """By name, the kernels that there are on `machine` for `problem`, or else for each operation's default dtype."""
+def catalog(machine: Machine, operations: Iterable[str] = OPERATIONS, words: Words | None = None) -> dict[str, Listed]:
+    """The kernels that there are on `machine` for the operations, by name. The first of a name is kept."""
     found: dict[str, Listed] = {}
     for operation in operations:
-        for layout in (None, *_FURTHER_LAYOUTS.get(operation, ())):
-            arguments = (problem or Problem())._replace(layout=layout).arguments(operation, machine)
-            for kernel in candidates(arguments).everything:
+        template = template_of(operation)
+        for layout in (template.options["layout"].default or "", *template.other_layouts):
+            given = {**(words or {}), "layout": layout}
+            for kernel in candidates(arguments_for(operation, given, machine)).everything:
                 if kernel._why_not_on(machine) is None:
-                    found.setdefault(kernel.metadata.name, Listed(operation, kernel.metadata, layout))
+                    shape = {"shape": template.shape_for(kernel.metadata)} if template.shape_for else {}
+                    found.setdefault(kernel.metadata.name, Listed(operation, kernel.metadata, given | shape))
     return found
 
 

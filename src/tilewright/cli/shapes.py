@@ -12,8 +12,8 @@ from tilewright.arrays.dtypes import BY_NAME
 from tilewright.base.errors import ArgumentError
 from tilewright.bench.matmuls import GemmProblem
 from tilewright.bench.text import inert
+from tilewright.catalog.problems import TIMES, dtype_named
 from tilewright.cli.files import read_text
-from tilewright.cli.words import TIMES, dtype_named
 
 _SEPARATORS = ",;\t| "
 _COLUMNS = {name: name for name in ("m", "n", "k", "shape", "layout", "dtype", "name", "batches", "precision")} | {

@@ -4,6 +4,9 @@ import os
 import platform
 
 from tilewright.catalog.vendor import Vendor
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
+
+_PATCH = 1 << 15  # So many elements are worth handing to a core.
 
 CPU = Vendor(
     name="cpu",
@@ -13,5 +16,5 @@ CPU = Vendor(
     compute_units=lambda _: len(os.sched_getaffinity(0)),
     target="cpu",
     architecture=lambda _: platform.machine(),
-    policies={name: {"patch": 1 << 15} for name in ("elementwise", "fill")},  # elements worth handing to a core
+    policies={operation.name: {"patch": _PATCH} for operation in (ElementwiseArguments, FillArguments)},
 )

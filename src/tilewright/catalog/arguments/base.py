@@ -3,7 +3,8 @@
 import abc
 import copy
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import CodeType
 from typing import Any, ClassVar, Self
 
 from tilewright.arrays import dtypes
@@ -13,9 +14,11 @@ from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
 from tilewright.base.options import options
 from tilewright.catalog.arguments.functions import UNREPEATABLE
+from tilewright.catalog.arguments.outputs import OutDtype
 from tilewright.catalog.arguments.stand_ins import ArraySpec, ImaginedCall, as_stand_in, stand_in_view
 from tilewright.catalog.machine import Machine, imagined, machine_of
 from tilewright.catalog.metadata import TensorAttributes
+from tilewright.catalog.vendor import operation_names
 from tilewright.lang.digest import Traced, digest_of
 from tilewright.lang.keys import Opaque, key_of, never_changes, sealed_code
 from tilewright.lang.parameters import Fixed
@@ -39,35 +42,42 @@ class Arguments(abc.ABC):
         machine: Where the arrays are, with its `vendor`, `units` and `policy`.
     """
 
-    name: ClassVar[str]
-    _tunable = False
+    name: ClassVar[str]  # Defining a subclass with a name registers the operation.
+    tunable: ClassVar[bool] = False  # A tunable operation defines `tuning_class`.
 
     operands: dict[str, View]
     function: Any
     machine: Machine
 
-    # Set before `_read`.
-    fixed_function: Fixed  # as the language takes it; its key covers all the settings that a trace depends on
-    user_function: Any = None
-    user_key: Any = None
-    builtin_function = ""  # the part of the function that is Tilewright's own
-    has_stand_ins = False
-    out_dtype: Any = None  # what the caller asks the results to be converted to
-    # Set by `_read`.
-    kind: Hashable  # all that `generate_kernels` may depend on
-    size_class: Hashable = None  # sizes that Tilewright's own cost models do not tell apart
+    # A subclass sets these before `_read`.
+    fixed_function: Fixed  # This is `function` as the language takes it. Its key covers all that a trace depends on.
+    user_function: Callable[..., Any] | None = None
+    user_key: Hashable = None
+    builtin_function = ""  # This names the part of the function that is Tilewright's own.
+    out_dtype: OutDtype = None  # The caller asks for the results to be converted to this.
+    input_count: int  # So many of the call's values come before the outputs.
+    # `_read` sets these.
+    kind: Hashable  # It holds all that `generate_kernels` may depend on.
+    size_class: Hashable = None  # Tilewright's own cost models do not tell apart the sizes of one class.
     output_slots: Sequence[int]
     is_empty: bool
-    # Set only on arguments that a user has built.
+    # This class sets the rest, and all but `call` only on arguments that a user has built.
+    call: Call  # The arguments were read from this call.
+    has_stand_ins = False
     given_values: tuple[Any, ...]
     value_names: Sequence[str]
-    leading_slot: int
-    repeater: Repeater | None  # if the launcher can read the values itself
+    leading_slot: int  # The array at this slot decides the library.
+    repeater: Repeater | None  # It is set if the launcher can read the values itself.
     settings_token: Hashable
-    _may_change = False  # whether the function refers to anything that can be changed
-    _sealed_code: Any = None  # its code, if it refers to nothing else
-    _statements: tuple[Stated, Stated] = None, None
     stated_attributes: tuple[tuple[str, TensorAttributes], ...] = ()
+    may_change = False  # This says whether the function refers to anything that can be changed.
+    _sealed_code: CodeType | None = None  # This is the function's code, if it refers to nothing else.
+    _statements: tuple[Stated, Stated] = None, None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" in vars(cls):
+            operation_names.add(cls.name)
 
     @abc.abstractmethod
     def _read(self, call: Call, count: int) -> None:
@@ -85,11 +95,12 @@ class Arguments(abc.ABC):
         self.leading_slot, self.repeater = max(call.like, 0), None
         if not self.has_stand_ins and call.framework.passes_directly(values):
             outputs = tuple(values[slot] for slot in self.output_slots)
-            self.repeater = call.framework.repeater((None, *values, None), outputs, Launched)  # no stream or workspace
-        self._may_change = self.user_function is not None and not never_changes(self.user_function)
+            # The first and the last value stand for the stream and the workspace.
+            self.repeater = call.framework.repeater((None, *values, None), outputs, Launched)
+        self.may_change = self.user_function is not None and not never_changes(self.user_function)
         self._sealed_code = sealed_code(self.user_function)
         self._note_settings()
-        if not options.use_tvm_ffi:  # there is no launcher that would check later
+        if not options.use_tvm_ffi:  # There is no launcher that would check later.
             for name, attributes in self.stated_attributes:
                 if reason := attributes._refusal(name, self.operands[name]):
                     raise ArgumentError(reason)
@@ -104,8 +115,11 @@ class Arguments(abc.ABC):
         key: Hashable = self.fixed_function.key
         return key
 
+    def _bind(self, call: Call) -> None:
+        self.call, self.machine = call, imagined(HOPPER) if call.device is None else machine_of(call.device)
+
     def _take(self, call: Call) -> None:
-        self.machine = imagined(HOPPER) if call.device is None else machine_of(call.device)
+        self._bind(call)
         self._read(call, len(self.given_values))
         self.stated_attributes = (
             tuple(_stated(self.operands, *self._statements)) if self._statements != (None, None) else ()
@@ -139,7 +153,7 @@ class Arguments(abc.ABC):
 
     def refresh(self) -> None:
         """Brings the function's key up to date with what the function refers to now."""
-        if not self._may_change or (self._sealed_code and self.user_function.__code__ is self._sealed_code):
+        if not self.may_change or (self._sealed_code and self.user_function.__code__ is self._sealed_code):
             return
         key = key_of(self.user_function, "the function")
         if key != self.user_key:
@@ -164,7 +178,7 @@ class Arguments(abc.ABC):
             _repeatable[checked] = None
         self._replace_key(self.user_key, key)
 
-    def _replace_key(self, old: Any, new: Any) -> None:
+    def _replace_key(self, old: Hashable, new: Hashable) -> None:
         self.fixed_function, self.user_key = self.fixed_function.rekeyed(old, new), new
 
     def stand_in_workspace(self, nbytes: int) -> View:
@@ -174,6 +188,31 @@ class Arguments(abc.ABC):
     def function_name(self) -> str:
         name = self.user_function and getattr(self.user_function, "__name__", type(self.user_function).__name__)
         return " and ".join(filter(None, (self.builtin_function, name and f"the function {name}"))) or "no function"
+
+    # Tuning asks these of a tunable operation. All but the first are asked of the copy that `for_trial` gives.
+
+    def tuning_class(self) -> list[str]:
+        """The parts of the name under which the tuning file keeps the winner for calls like this one."""
+        raise NotImplementedError
+
+    def for_trial(self, call: Call, count: int) -> Self:
+        """These arguments on the first `count` values of `call`, which are scratch arrays that are not yet filled."""
+        trial = copy.copy(self)
+        trial.call = call
+        trial._read(call, count)
+        return trial
+
+    def trial_values(self, slot: int) -> range | list[int]:
+        """What an input holds in a trial: random integers from a range, or a vector's very elements as a list."""
+        return range(1, 4)  # These are safe to divide by.
+
+    def trial_slack(self, slot: int) -> float:
+        """By how much two right results may differ in an output, beyond the rounding of its dtype."""
+        return 0.0
+
+    def passes_spot_check(self, on_host: Callable[[View], Any]) -> bool:
+        """False if the host can tell that a trial's result is wrong. `on_host` gives an operand as a NumPy array."""
+        return True
 
     def __repr__(self) -> str:
         parts = (f"{name}={view.dtype}{list(view.shape)}" for name, view in self.operands.items())

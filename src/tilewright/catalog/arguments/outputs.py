@@ -11,6 +11,8 @@ from tilewright.runtime.call import Call
 
 MAX_OUTPUTS = 16
 
+OutDtype = DType | tuple[DType, ...] | None  # This is an `out_dtype` argument once it has been checked.
+
 
 def output_names(count: int) -> list[str]:
     """What errors and metadata call the outputs."""
@@ -26,7 +28,7 @@ def require_outputs(outputs: Sequence[Any]) -> Sequence[Any]:
     return outputs
 
 
-def as_dtypes(out_dtype: Any) -> Any:
+def as_dtypes(out_dtype: Any) -> OutDtype:
     """An `out_dtype` argument as None, a `DType` or a tuple of them."""
     if isinstance(out_dtype, tuple) and out_dtype:
         return tuple(as_dtype(x, "out_dtype") for x in out_dtype)
@@ -38,10 +40,10 @@ def listed(types: Sequence[DType]) -> str:
     return " and ".join(map(str, types))
 
 
-def require_dtypes(outputs: Sequence[View], out_dtype: Any) -> None:
+def require_dtypes(outputs: Sequence[View], out_dtype: OutDtype) -> None:
     """Refuses outputs that are not of the `out_dtype` from `as_dtypes`."""
     if out_dtype is not None:
-        wanted = out_dtype if type(out_dtype) is tuple else (out_dtype,) * len(outputs)
+        wanted = out_dtype if isinstance(out_dtype, tuple) else (out_dtype,) * len(outputs)
         if (given := tuple(x.dtype for x in outputs)) != wanted:
             raise ArgumentTypeError(f"out is {listed(given)}, and out_dtype is {listed(wanted)}")
 

@@ -1,1 +1,1 @@
-"""Times a product's best kernels, and keeps the winners. `docs/tuning.md` gives the rules and the file's format."""
+"""Times a call's best kernels, and keeps the winners. `docs/tuning.md` gives the rules and the file's format."""

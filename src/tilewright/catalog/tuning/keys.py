@@ -1,4 +1,6 @@
-"""The names of devices and of classes of products. They are part of the tuning file's format."""
+"""The names of devices and of classes of calls. They are part of the tuning file's format."""
+
+import math
 
 from tilewright import driver
 from tilewright.arrays import dtypes
@@ -7,7 +9,7 @@ from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.machine import Machine
 from tilewright.targets.cpu import processor_name
 
-_LETTERS = {-1: "n", -2: "t", 0: "s"}
+AXIS_LETTERS = {-1: "n", -2: "t", 0: "s"}  # The key is the contiguous axis, or 0 if there is none.
 
 
 def device_key(machine: Machine) -> str:
@@ -18,24 +20,27 @@ def device_key(machine: Machine) -> str:
 
 
 def class_key(args: Arguments, tf32: bool, invariant: bool) -> str:
-    """Products that are alike enough to share a winner."""
-    a, b, out, axes = args.a, args.b, args.out, args.contiguous_axes
-    parts = (
-        f"{a.dtype.name} to {'+'.join([x.dtype.name for x in args.outputs])}",
-        f"{rounded(args.batches)} of {rounded(args.m)}x{rounded(args.n)}x{rounded(args.k)}",
-        f"{_LETTERS[axes[0]]}{_alignment(a)} {_LETTERS[axes[1]]}{_alignment(b)} {_LETTERS[axes[2]]}{_alignment(out)}",
-        args.builtin_function,
-        "epilogue" * (args.user_function is not None),
-        "tf32" * (tf32 and a.dtype is dtypes.float32),
-        "batch-invariant" * invariant,
-    )
-    return ", ".join(filter(None, parts))
+    """The name of the calls that are alike enough to share a winner."""
+    parts = args.tuning_class()
+    if tf32 and next(iter(args.operands.values())).dtype is dtypes.float32:
+        parts.append("tf32")
+    if invariant:
+        parts.append("batch-invariant")
+    return ", ".join(parts)
 
 
 def rounded(size: int) -> int:
-    """Up to a power of two as far as 64, and from there in eight steps to each doubling, of at least 32."""
+    """Rounds up to a power of two as far as 64, and from there in eight steps to each doubling, of at least 32."""
     power = 1 << (size - 1).bit_length()
-    return power if size <= 64 else -(-size // (step := max(power >> 4, 32))) * step
+    if size <= 64:
+        return power
+    step = max(power // 16, 32)
+    return math.ceil(size / step) * step
+
+
+def layout_key(view: View, contiguous_axis: int) -> str:
+    """An operand's layout and alignment, such as n128."""
+    return f"{AXIS_LETTERS[contiguous_axis]}{_alignment(view)}"
 
 
 def _alignment(view: View) -> int:

@@ -1,7 +1,6 @@
-"""Runs a product's candidates on scratch arrays, checks them, and races those that are right."""
+"""Runs a call's candidate kernels on scratch arrays, checks their results, and times those that are right."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from tilewright.base.errors import Error
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.tuning import checks
-from tilewright.catalog.tuning.scratch import Memory, Scratch
+from tilewright.catalog.tuning.scratch import HostArray, Memory, Scratch
 from tilewright.driver import api
 from tilewright.runtime import timing
 from tilewright.runtime.call import Call
@@ -31,13 +30,13 @@ class Outcome(NamedTuple):
     failures: dict[str, str]
 
 
-def race(args: Arguments, call: Call, kernels: Sequence[Kernel[Any]], step: Callable[[], None]) -> Outcome:
-    """Takes only layouts and numbers from `call`. It calls `step` after each kernel's first run."""
+def race(args: Arguments, kernels: Sequence[Kernel[Any]], step: Callable[[], None]) -> Outcome:
+    """Takes only layouts and numbers from `args`. It calls `step` after each kernel's first run."""
     samplers: dict[str, Callable[[], float]] = {}
     outcome = Outcome({}, {})
     with contextlib.ExitStack() as held:
-        trial = _Trial(args, call, max(kernel.workspace_bytes(args) for kernel in kernels), held)
-        vote = checks.Vote([checks.tolerance(x.dtype, args.function is not None) for x in args.outputs])
+        trial = _Trial(args, max(kernel.workspace_bytes(args) for kernel in kernels), held)
+        vote = checks.Vote(trial.tolerances())
         for kernel in kernels:
             name = kernel.metadata.name
             try:
@@ -48,7 +47,7 @@ def race(args: Arguments, call: Call, kernels: Sequence[Kernel[Any]], step: Call
                 outcome.failures[name] = str(error)
             else:
                 outcome.microseconds[name] = None
-                if trial.passes_sample(outputs[0]):
+                if trial.passes_spot_check():
                     vote.cast(name, outputs)
             step()
         if right := vote.majority():
@@ -57,59 +56,63 @@ def race(args: Arguments, call: Call, kernels: Sequence[Kernel[Any]], step: Call
 
 
 class _Trial:
-    """One set of outputs and, on a GPU, enough sets of operands for none to be found in L2."""
+    """One set of outputs and, on a GPU, enough sets of inputs for none to be found in L2."""
 
-    def __init__(self, args: Arguments, call: Call, workspace_bytes: int, held: contextlib.ExitStack) -> None:
-        device, count = args.machine.device, 1
+    def __init__(self, args: Arguments, workspace_bytes: int, held: contextlib.ExitStack) -> None:
+        device, items, set_count = args.machine.device, args.call.items, 1
         assert device is not None
+        arrays = [slot for slot, item in enumerate(items) if type(item) is View]
+        input_slots = [slot for slot in arrays if slot < args.input_count]
         self._stream = None
         if device.kind == "cuda":
-            held.enter_context(api.outside_capture())  # another stream may be capturing
+            held.enter_context(api.outside_capture())  # Another stream may be capturing.
             self._stream = held.enter_context(driver.Stream(device.ordinal))
-            nbytes = sum(end - start for start, end in (x.extent() for x in call.items[:2]))
-            count = min(math.ceil(_L2_MULTIPLE * self._stream.device.l2_bytes / max(nbytes, 1)), _MOST_SETS)
+            nbytes = sum(end - start for start, end in (items[slot].extent() for slot in input_slots))
+            set_count = min(math.ceil(_L2_MULTIPLE * self._stream.device.l2_bytes / max(nbytes, 1)), _MOST_SETS)
 
-        def scratch(like: View) -> Scratch:
-            return Scratch(like, device, self._stream, held)
+        def allocate(slots: Sequence[int]) -> dict[int, Scratch]:
+            return {slot: Scratch(items[slot], slot, device, self._stream, held) for slot in slots}
 
-        rest = [scratch(x) if type(x) is View else x and x.value for x in call.items[2:]]
-        self._outputs: list[Scratch] = rest[args.input_count - 2 :]
-        for extra in rest[: args.input_count - 2]:
-            if isinstance(extra, Scratch):
-                extra.memory.write(extra.integers(1, 3))  # safe to divide by
+        self._outputs = allocate(arrays[len(input_slots) :])
         self._workspace = Memory(max(workspace_bytes, 1), self._stream, held)
-        shared = [*(x.view if isinstance(x, Scratch) else x for x in rest), self._workspace.array]
+        input_sets = [allocate(input_slots) for _ in range(set_count)]
+        self._arrays = input_sets[0] | self._outputs
+        self._runs = [self._on_scratch(args, inputs | self._outputs) for inputs in input_sets]
+        self._args = self._runs[0]
+        # These are host copies of the inputs and, once a kernel has run, of its outputs.
+        self._contents = {slot: x.contents(self._args.trial_values(slot)) for slot, x in input_sets[0].items()}
+        for inputs in input_sets:
+            for slot, array in inputs.items():
+                array.memory.write(self._contents[slot])
 
-        sets = [(scratch(call.items[0]), scratch(call.items[1])) for _ in range(count)]
-        contents = [operand.integers(-2, 2) for operand in sets[0]]
-        self._calls: list[tuple[Arguments, Call]] = []
-        names, handle = [*call.names, "workspace"], None if self._stream is None else self._stream.handle
-        for a, b in sets:
-            a.memory.write(contents[0])
-            b.memory.write(contents[1])
-            ours, our_call = copy.copy(args), Call([a.view, b.view, *shared], names, handle, device)
-            ours._read(our_call, len(call.items))
-            self._calls.append((ours, our_call))
-        first = self._calls[0][0]
-        self._factors = list(map(Scratch.part, sets[0], contents, (first.a, first.b)))
+    def _on_scratch(self, args: Arguments, arrays: dict[int, Scratch]) -> Arguments:
+        """The arguments with scratch arrays in place of the caller's. The workspace is their call's last value."""
+        values = [arrays[slot].view if slot in arrays else x and x.value for slot, x in enumerate(args.call.items)]
+        names = [*args.call.names, *["out"] * len(values)][: len(values)]
+        stream = None if self._stream is None else self._stream.handle
+        call = Call([*values, self._workspace.array], [*names, "workspace"], stream, args.machine.device)
+        return args.for_trial(call, len(values))
 
-    def run(self, kernel: Kernel[Any]) -> tuple[list[Any], Callable[[], float]]:
-        """Host copies of the outputs' memory, and what times the kernel."""
+    def tolerances(self) -> list[checks.Tolerance]:
+        """How far two right results may differ, for each output."""
+        if self._args.function is None:
+            return [checks.EXACT] * len(self._outputs)
+        return [checks.after_function(x.view.dtype, self._args.trial_slack(slot)) for slot, x in self._outputs.items()]
 
-        def launched(args: Arguments, call: Call) -> timing.Launch:
-            return timing.launched(lambda _: kernel._planned(args, call, None, call.items[-1]), call)
+    def run(self, kernel: Kernel[Any]) -> tuple[list[HostArray], Callable[[], float]]:
+        """Returns host copies of the outputs' memory, and a function that times the kernel."""
 
-        for memory in (self._workspace, *(x.memory for x in self._outputs)):
+        def launched(args: Arguments) -> timing.Launch:
+            return timing.launched(lambda call: kernel._planned(args, call, None, call.items[-1]), args.call)
+
+        for memory in (self._workspace, *(x.memory for x in self._outputs.values())):
             memory.spoil()
-        launches = [launched(*self._calls[0])]
-        outputs = [x.memory.read().view(x.dtype) for x in self._outputs]
-        launches += [launched(*each) for each in self._calls[1:]]
-        return outputs, timing.sampler(launches, self._stream, TURN_SECONDS)
+        launches = [launched(self._args)]
+        outputs = {slot: x.memory.read().view(x.dtype) for slot, x in self._outputs.items()}
+        self._contents |= outputs
+        launches += map(launched, self._runs[1:])
+        return list(outputs.values()), timing.sampler(launches, self._stream, TURN_SECONDS)
 
-    def passes_sample(self, output: Any) -> bool:
-        """The host can judge only a plain product, in a dtype that has room for its sums."""
-        args = self._calls[0][0]
-        if args.function is not None or args.out.dtype.bits < 16 or args.out.dtype.kind == "uint":
-            return True
-        a, b = self._factors
-        return checks.is_product(a, b, self._outputs[0].part(output, args.out))
+    def passes_spot_check(self) -> bool:
+        """Whether the operation finds no fault with the last kernel's result."""
+        return self._args.passes_spot_check(lambda x: self._arrays[x.slot].part(self._contents[x.slot], x))

@@ -1,4 +1,4 @@
-"""Tunes one class of products: takes the file's lock, holds a trial, shows its progress and keeps the winner."""
+"""Tunes one class of calls: takes the file's lock, holds a trial, shows its progress and keeps the winner."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ from tilewright.driver.graph import capture_id
 from tilewright.runtime.call import Call
 
 CANDIDATES = 6
-MARGIN = 1.02  # a smaller lead over the cost model's choice may be noise
+MARGIN = 1.02  # A smaller lead over the cost model's choice may be noise.
 
 _in_trial: ContextVar[bool] = ContextVar("in_trial", default=False)
 
@@ -33,11 +33,13 @@ def tune_if_new(winners: Winners, args: Arguments, call: Call, ranking: list[Ker
     key = winners.key(args)
     if winners.position(key, ranking) is not None or key in winners.given_up:
         return True
-    # A candidate that calls a product itself would wait for our own lock.
+    if not any(map(winners.may_win, ranking)):  # Batch invariance has left the operation no choice.
+        return True
+    # A candidate that calls a tunable operator itself would wait for our own lock.
     if _in_trial.get() or not _drained(call):
         return False
     try:
-        tune(winners, args, call, ranking, must_save=False)
+        tune(winners, args, ranking, must_save=False)
     except TuningError as error:
         winners.given_up.add(key)
         warn(str(error))
@@ -47,7 +49,6 @@ def tune_if_new(winners: Winners, args: Arguments, call: Call, ranking: list[Ker
 def tune(
     winners: Winners,
     args: Arguments,
-    call: Call,
     ranking: list[Kernel[Any]],
     *,
     must_save: bool = True,
@@ -60,14 +61,14 @@ def tune(
         with file.locked(winners.path):
             winners.refresh()
             if again or winners.position(key, ranking) is None:
-                winner = _winner(winners, args, call, ranking, count)
+                winner = _winner(winners, args, ranking, count)
                 file.add(winners.path, winners.device, key, winner)
                 winners.by_class[key] = winner
     except TuningFileError as error:
         if must_save:
             raise
         warn(str(error))
-        winners.keep_unsaved(key, winner or _winner(winners, args, call, ranking, count))
+        winners.keep_unsaved(key, winner or _winner(winners, args, ranking, count))
     return winners.by_class[key]
 
 
@@ -79,15 +80,15 @@ def _drained(call: Call) -> bool:
     try:
         if capture_id(device, call.stream) >= 0:
             return False
-    except driver.DriverError:  # the default stream cannot be asked while one that it waits for is captured
+    except driver.DriverError:  # The default stream cannot be asked while one that it waits for is captured.
         return False
     with api.outside_capture():
         driver.Stream.from_handle(call.stream, device).synchronize()
     return True
 
 
-def _winner(winners: Winners, args: Arguments, call: Call, ranking: list[Kernel[Any]], count: int) -> Winner:
-    from tilewright.catalog.tuning import trial  # it imports NumPy
+def _winner(winners: Winners, args: Arguments, ranking: list[Kernel[Any]], count: int) -> Winner:
+    from tilewright.catalog.tuning import trial  # It imports NumPy.
 
     key = winners.key(args)
     kernels = list(itertools.islice((x for x in ranking if winners.may_win(x) and x.supports(args)), count))
@@ -96,7 +97,7 @@ def _winner(winners: Winners, args: Arguments, call: Call, ranking: list[Kernel[
     _show(f"Tuning {key} ")
     token, verdict = _in_trial.set(True), "stopped"
     try:
-        microseconds, failures = trial.race(args, call, kernels, lambda: _show("."))
+        microseconds, failures = trial.race(args, kernels, lambda: _show("."))
         faults = failures | {name: "its result is wrong" for name, time in microseconds.items() if time is None}
         if not (times := {name: time for name, time in microseconds.items() if time is not None}):
             raise TuningError(f"cannot tune {key}: {'; '.join(f'{name}: {why}' for name, why in faults.items())}")
@@ -114,6 +115,6 @@ def _winner(winners: Winners, args: Arguments, call: Call, ranking: list[Kernel[
 
 
 def _show(text: str) -> None:
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # a daemon may have no standard error
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # A daemon may have no standard error.
         sys.stderr.write(text)
         sys.stderr.flush()

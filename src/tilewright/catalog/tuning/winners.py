@@ -17,27 +17,27 @@ from tilewright.catalog.tuning.file import TuningFileError, Winner
 from tilewright.catalog.tuning.keys import class_key, device_key
 from tilewright.runtime.simulation import SIMULATED
 
-open_blocks: list[int] = []  # of `autotune`
+open_blocks: list[int] = []  # It has the thread of each open `autotune` block.
 
 _unsaved: dict[tuple[Path, str], dict[str, Winner]] = {}
 
 
 @contextlib.contextmanager
 def autotune() -> Iterator[None]:
-    """Within the block, in every thread, the first product of each class times its best kernels and keeps a winner.
+    """Within the block, in every thread, the first call of each class times its best kernels and keeps a winner.
 
     `options.autotune` does the same for the whole process.
     """
     open_blocks.append(thread := threading.get_ident())
     try:
-        forget_choices()  # or a product that has run already would keep its plan
+        forget_choices()  # Otherwise a call that has run already would keep its plan.
         yield
     finally:
         open_blocks.remove(thread)
 
 
 class Winners:
-    """Those of one machine, under the options as they are. `by_class` is empty where nothing has been tuned."""
+    """The winners of one machine, under the options as they are. `by_class` is empty where nothing has been tuned."""
 
     def __init__(self, machine: Machine) -> None:
         self.usable = options.use_tuning and machine.device is not None and machine.device.kind != SIMULATED
@@ -60,7 +60,7 @@ class Winners:
         return class_key(args, self._tf32, self.invariant)
 
     def keep_unsaved(self, key: str, winner: Winner) -> None:
-        """For the life of the process."""
+        """Keeps a winner that the file could not take, for the life of the process."""
         self.by_class[key] = _unsaved.setdefault((self.path, self.device), {})[key] = winner
 
     def may_win(self, kernel: Kernel[Any]) -> bool:
@@ -92,7 +92,7 @@ _winners: Choices[Machine, Winners] = Choices(256)
 
 
 def winners_on(machine: Machine) -> Winners:
-    """The file is read at the first product, and again only once an option or the catalog has changed."""
+    """The file is read at the first tunable call, and again only once an option or the catalog has changed."""
     if (found := _winners.get(machine)) is None:
         found = _winners[machine] = Winners(machine)
     return found

@@ -1,6 +1,7 @@
 """Convolutions as implicit products. Importing this package puts them in the catalog."""
 
 from tilewright.catalog import register
+from tilewright.kernels.conv import problems  # noqa: F401
 from tilewright.kernels.conv.gathered import AmpereConv, PortableConv
 from tilewright.kernels.conv.hopper import HopperConv
 

@@ -10,6 +10,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import merge_axes
 from tilewright.catalog.arguments.base import Stated
 from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
+from tilewright.catalog.tuning.keys import rounded
 from tilewright.kernels.conv.window import Settings, result_order, settings_of, window_of
 from tilewright.kernels.gemm.arguments import (
     GemmArguments,
@@ -138,6 +139,19 @@ class ConvArguments(GemmArguments):
             self.gated,
             self.has_inner_channels,
         )
+
+    def tuning_class(self) -> list[str]:
+        window = self.window
+        settings = {
+            "conv to": map(rounded, window.outputs),
+            "taps": window.taps,
+            "stride": window.stride,
+            "padding": window.before,
+            "dilation": window.dilation,
+        }
+        parts = [f"{name} {'x'.join(map(str, sizes))}" for name, sizes in settings.items()]
+        parts += f"groups {self.groups}", "channels inner" if self.has_inner_channels else "taps inner"
+        return [" ".join(parts), *super().tuning_class()]
 
 
 def names_of(has_bias: bool, extras: int, outputs: int) -> list[str]:

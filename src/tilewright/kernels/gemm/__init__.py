@@ -1,6 +1,7 @@
 """Matrix products composed from components. Importing this package puts Tilewright's own in the catalog."""
 
 from tilewright.catalog import register
+from tilewright.kernels.gemm import problems  # noqa: F401
 from tilewright.kernels.gemm.accumulators import (
     CompensatedAccumulator,
     PlainAccumulator,

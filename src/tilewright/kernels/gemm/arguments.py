@@ -14,7 +14,7 @@ from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.elements import Signature, signature_of
 from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
 from tilewright.catalog.arguments.outputs import as_dtypes, check_output, output_names, require_dtypes, require_outputs
-from tilewright.catalog.machine import machine_of
+from tilewright.catalog.tuning.keys import layout_key, rounded
 from tilewright.kernels.gemm.fusion import Fusion, fusion_of
 from tilewright.lang.conversions import working
 from tilewright.lang.intervals import Interval
@@ -44,6 +44,7 @@ class GemmArguments(Arguments):
     """
 
     name = "gemm"
+    tunable = True
 
     extras: list[Any]
     _factor_names = "a", "b"  # in errors
@@ -97,7 +98,8 @@ class GemmArguments(Arguments):
         if attributes:
             vars(self).update(attributes)
         self._fuse(fusion, inputs)
-        self.machine, self.out_dtype = machine_of(call.device), out_dtype
+        self._bind(call)
+        self.out_dtype = out_dtype
         self._read(call, len(call.items))
         if fusion.epilogue is not None or len(self.outputs) > 1:
             self.require_results()
@@ -110,10 +112,6 @@ class GemmArguments(Arguments):
         )
         self.input_count = inputs
         self.function = self.fixed_function.value if fusion.named or fusion.epilogue is not None else None
-
-    @property
-    def _tunable(self) -> bool:
-        return type(self) is GemmArguments
 
     def _read(self, call: Call, count: int) -> None:
         a, b = self._factors(call)
@@ -266,6 +264,30 @@ class GemmArguments(Arguments):
         self.row_alignments = x & -x, y & -y
         self.has_heavy_epilogue = needs_registers(outputs, self.extras)
         self.size_class = self.rounded_m, self.n, self.k, self.batches, self.row_alignments, self.has_heavy_epilogue
+
+    def tuning_class(self) -> list[str]:
+        parts = [
+            f"{self.a.dtype.name} to {'+'.join([x.dtype.name for x in self.outputs])}",
+            f"{rounded(self.batches)} of {rounded(self.m)}x{rounded(self.n)}x{rounded(self.k)}",
+            " ".join(map(layout_key, (self.a, self.b, self.out), self.contiguous_axes)),
+        ]
+        if self.builtin_function:
+            parts.append(self.builtin_function)
+        if self.user_function is not None:
+            parts.append("epilogue")
+        return parts
+
+    def trial_values(self, slot: int) -> range | list[int]:
+        return range(-2, 3) if slot in (self.a.slot, self.b.slot) else super().trial_values(slot)
+
+    def passes_spot_check(self, on_host: Callable[[View], Any]) -> bool:
+        """The host judges only a dense matmul with nothing fused, in a dtype that has room for its result."""
+        from tilewright.kernels.gemm.spot_check import is_matmul
+
+        is_plain, dtype = type(self) is GemmArguments and self.function is None, self.out.dtype
+        if not is_plain or dtype.bits < 16 or dtype.kind == "uint":
+            return True
+        return is_matmul(on_host(self.a), on_host(self.b), on_host(self.out))
 
 
 def sum_dtype(operands: DType, k: int = 0) -> DType:

@@ -16,7 +16,6 @@ from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.elements import of_elements, signature_of
 from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
 from tilewright.catalog.arguments.outputs import as_dtypes, check_output, output_names, require_dtypes, require_outputs
-from tilewright.catalog.machine import machine_of
 from tilewright.lang.intervals import Interval
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
@@ -36,8 +35,6 @@ class PointwiseArguments(Arguments):
     outputs: list[View]
     function: Any = None
 
-    input_count: int  # how many of the call's values
-
     @property
     def out(self) -> View:
         """The first output."""
@@ -48,7 +45,8 @@ class PointwiseArguments(Arguments):
         """The arguments of an array function's call, whose last values are the outputs, or one None."""
         self = object.__new__(cls)
         self.function = self.user_function = function
-        self.machine, self.user_key, self.input_count, self.out_dtype = machine_of(call.device), key, inputs, out_dtype
+        self.user_key, self.input_count, self.out_dtype = key, inputs, out_dtype
+        self._bind(call)
         items = self._read_inputs(call)
         results = self.result_dtypes(items)
         if out_dtype is not None and not isinstance(out_dtype, DType) and len(out_dtype) != len(results):

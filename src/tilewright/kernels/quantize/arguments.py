@@ -13,7 +13,6 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import merge_axes
 from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.outputs import check_output
-from tilewright.catalog.machine import machine_of
 from tilewright.kernels.reduce.arguments import checked_operand
 from tilewright.kernels.reduce.signatures import COLUMN, FULL, SIGNATURES, Role, Signature
 from tilewright.lang.parameters import Fixed
@@ -92,7 +91,7 @@ class QuantizeArguments(Arguments):
         """The arguments of an array function's call, whose values after the inputs are the outputs, or one None."""
         self = object.__new__(cls)
         self._ask(conversion)
-        self.machine = machine_of(call.device)
+        self._bind(call)
         self._read(call, len(call.items))
         return self
 

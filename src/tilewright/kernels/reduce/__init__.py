@@ -1,6 +1,7 @@
 """Reductions, softmax, norms and losses. Importing this package puts them in the catalog."""
 
 from tilewright.catalog import register
+from tilewright.kernels.reduce import problems  # noqa: F401
 from tilewright.kernels.reduce.family import RowKernel
 
 register(RowKernel)

@@ -10,7 +10,6 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import as_axes, axes_named, merge_groups
 from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.outputs import check_output, require_holds, require_outputs
-from tilewright.catalog.machine import machine_of
 from tilewright.kernels.reduce.signatures import (
     ARRAY_FUNCTIONS,
     COLUMN,
@@ -90,7 +89,7 @@ class ReductionArguments(Arguments):
         """The arguments of an array function's call, whose values after the inputs are outputs, or one None."""
         self = object.__new__(cls)
         self._ask(request)
-        self.machine = machine_of(call.device)
+        self._bind(call)
         self._read(call, len(call.items))
         return self
 

@@ -1,7 +1,9 @@
 """The arguments of a grouped product."""
 
+import collections
 import copy
 import itertools
+import random
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -95,6 +97,17 @@ class GroupedArguments(GemmArguments):
         self.rounded_m = self.m if self.m <= _FEW_ROWS else self.rounded_m
         self.kind, self.size_class = (self.kind, "grouped"), (self.size_class, self.rounded_m)
         self.is_regular = False
+
+    def tuning_class(self) -> list[str]:
+        return ["grouped", *super().tuning_class()]
+
+    def trial_values(self, slot: int) -> range | list[int]:
+        """The rows fall into the groups at random, as the cost model supposes."""
+        if slot != self.ends.slot:
+            return super().trial_values(slot)
+        groups = range(self.ends.shape[0])
+        sizes = collections.Counter(random.Random(0).choices(groups, k=self.m) if groups else ())
+        return list(itertools.accumulate(sizes[group] for group in groups))
 
 
 class ScaledGroupedArguments(GroupedArguments, ScaledGemmArguments):

@@ -12,7 +12,15 @@ from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.axes import merge_batches
 from tilewright.catalog.arguments.elements import Signature
 from tilewright.catalog.arguments.outputs import check_output
-from tilewright.kernels.gemm.arguments import DEEPEST_INT32_SUM, GemmArguments, halves, require_factor, sum_dtype
+from tilewright.catalog.tuning.keys import AXIS_LETTERS
+from tilewright.kernels.gemm.arguments import (
+    DEEPEST_INT32_SUM,
+    GemmArguments,
+    halves,
+    require_factor,
+    sum_dtype,
+    unit_axis,
+)
 from tilewright.kernels.gemm.fusion import Fusion
 from tilewright.kernels.gemm.quantized.schemes import (
     STAND_IN_BLOCK,
@@ -212,6 +220,32 @@ class ScaledGemmArguments(GemmArguments):
         outputs = [next(rest) for _ in outputs]
         self.extras = [next(rest) if type(x) is View else x for x in self.extras]
         return a, b, outputs
+
+    def tuning_class(self) -> list[str]:
+        a, b = map(_operand_key, (self.a, self.b), self.codings, self.scalings)
+        parts = [f"quantized {a} by {b}", *super().tuning_class()]
+        if (fmt := self.out_format) and fmt.block:
+            parts.append(f"result in {fmt.block[0]}x{fmt.block[1]} blocks")
+        return parts
+
+    def trial_values(self, slot: int) -> range | list[int]:
+        """Scales are powers of two, so that it does not matter where a kernel applies them. Any byte is valid int4."""
+        is_scale = any(scaling and scaling.scales.slot == slot for _, scaling in self._given)
+        return range(1, 3) if is_scale else super().trial_values(slot)
+
+    def trial_slack(self, slot: int) -> float:
+        """A result that lies between two quantized values may be rounded to either."""
+        return 1.0 if self.out_format is not None and slot == self.out.slot else 0.0
+
+
+def _operand_key(stored: View, coding: Coding, scaling: Scaling | None) -> str:
+    """An operand's format in the name of a tuning class, such as int4:k:1x128n:zero_points."""
+    parts = [f"int4:{coding.packed}" if coding.packed else stored.dtype.name]
+    if scaling is not None:
+        parts.append(f"{scaling.block[0]}x{scaling.block[1]}{AXIS_LETTERS[unit_axis(scaling.scales)]}")
+    if coding.zero_points:
+        parts.append("zero_points")
+    return ":".join(parts)
 
 
 def can_fuse(fmt: QuantFormat | None) -> bool:
