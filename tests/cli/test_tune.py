@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 import tilewright as tw
@@ -44,6 +45,39 @@ def test_the_class_of_a_fused_batch_is_the_calls(tune, no_gpu, path, tmp_path):
     with options(tuning_file=path), tw.autotune():
         tw.matmul(ones(3, 40, 32), ones(3, 64, 32).mT, activation="swiglu")
     assert list(entries(path)) == ["float32 to float32, 4 of 64x32x32, n128 t128 n128, swiglu"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "call"),
+    [
+        (
+            "32x32x256 --b-format int4:1x128:zero_points",
+            lambda: tw.linear(
+                ones(32, 256), tw.quantize(ones(32, 256), tw.QuantFormat("int4", (128,), zero_points=True))
+            ),
+        ),
+        (
+            "32x32x256 --operation grouped_gemm --groups 3",
+            lambda: tw.grouped_matmul(ones(32, 256), ones(3, 32, 256).mT, np.array([1, 2, 32], np.int32)),
+        ),
+        (
+            "1x64x8x8 --operation conv --filters 32,3 --padding 1",
+            lambda: tw.conv(*(ones(x, y, y, 64).transpose(0, 3, 1, 2) for x, y in ((1, 8), (32, 3))), padding=1),
+        ),
+    ],
+    ids=["quantized", "grouped", "conv"],
+)
+def test_the_class_of_another_operation_is_the_calls(tune, no_gpu, path, arguments, call):
+    outcome = tune(*arguments.split())
+    assert outcome.status == 0, outcome.err
+    with options(tuning_file=path), tw.autotune():
+        call()
+    assert len(entries(path)) == 1
+
+
+def test_an_operation_or_an_option_that_does_not_apply_is_refused(tune, no_gpu):
+    assert "can be tuned are gemm, conv, grouped_gemm" in tune("64x64", "--operation", "fill").refusal()
+    assert "--stride is not for gemm" in tune("64x64x64", "--stride", 2).refusal()
 
 
 def test_a_newer_file_is_refused_before_anything_is_timed(tune, no_gpu, path):
