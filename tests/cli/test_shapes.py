@@ -77,7 +77,7 @@ def test_rows_that_differ_only_in_what_is_ignored_are_merged_with_a_note(read, c
     table = "m,n,k,dtype,precision,lda\n1,2,3,fp32,highest,4\n1,2,3,fp32,highest,4\n1,2,3,fp32,tf32,8\n"
     assert read(table) == [GemmProblem(1, 2, 3, dtype="float32")]
     (note,) = capsys.readouterr().err.splitlines()
-    assert "line 4 has 'tf32' for 'highest', '8' for '4', but gives the same product as line 2" in note
+    assert "line 4 has 'tf32' for 'highest', '8' for '4', but gives the same matmul as line 2" in note
 
 
 @pytest.mark.parametrize("name", ["mean", "Sum", "average", "#1", "#2 up"])

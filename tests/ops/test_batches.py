@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.view import HOST, View, contiguous_strides
-from tilewright.catalog.arguments.axes import broadcast_shapes, merge_batches
+from tilewright.catalog.arguments.axes import broadcast_shapes
+from tilewright.kernels.gemm.batches import merge_batches
 
 shapes = st.lists(st.integers(0, 3), max_size=4).map(tuple)
 

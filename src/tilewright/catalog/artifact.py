@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from tilewright.lang.keys import Watch
 FORMAT_VERSION = 2
 COMPILE_AGAIN = "make a new one with kernel.compile(args)"
 
-# By operation and name, the kernel that runs the artifacts of one of ours that has been renamed or removed.
+# This names the kernel that runs the artifacts of one that has been renamed or removed, by operation and old name.
 SUCCESSORS: dict[tuple[str, str], str] = {}
 
 _MAGIC = b"tilewright artifact\n"
-_HEADER = struct.Struct(f"<{len(_MAGIC)}sI32s")  # the magic, the version, and the checksum of all that follows
+# The header has the magic, the version, and the checksum of all that follows.
+_HEADER = struct.Struct(f"<{len(_MAGIC)}sI32s")
 _LENGTH = struct.Struct("<Q")
 
 
@@ -42,14 +43,14 @@ class Artifact:
         if not isinstance(payload, bytes) or not isinstance(details, dict | None):
             raise ArgumentTypeError("an artifact's payload must be bytes, and its details a dictionary")
         self.payload, self.details = payload, details or {}
-        self._made_for: dict[str, Any] = {}  # the kernel, the target and the function, which the catalog fills in
+        self._made_for: dict[str, Any] = {}  # The catalog notes the kernel, the target and the function here.
         self._design = ""
         # For a kernel of Tilewright's own, this gives a digest of each launch's code. Most artifacts are never asked.
         self._code: Callable[[], list[str]] | None = None
         self._warned = False
-        self._function_key: Any = None  # the exact key, which only this process has
-        self._loaded: Any = None  # the provider's live form
-        self._watches: tuple[Watch, ...] = ()  # on the user's code in the kernel itself
+        self._function_key: Hashable = None  # Only the process that compiled the artifact has this exact key.
+        self._loaded: Any = None  # This is the provider's live form of the payload.
+        self._watches: tuple[Watch, ...] = ()  # These watch the user's code in the kernel itself.
 
     @property
     def kernel_name(self) -> str:

@@ -23,7 +23,7 @@ from tilewright.lang.joins import contents
 from tilewright.lang.keys import MAX_ARRAY_BYTES
 from tilewright.lang.origins import attributes, is_library, is_users
 
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # bytecode can be compared only within one
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # Bytecode can be compared only within one version.
 
 # The methods that Python calls although no code names them.
 _OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
@@ -45,7 +45,7 @@ class _Walk:
 
     def __init__(self) -> None:
         self._names = set(_IMPLICIT)
-        self._seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that its id is not reused
+        self._seen: dict[int, tuple[int, Any]] = {}  # It holds each object, so that its id is not reused.
         self._unread: list[dict[str, Any]] = []
 
     def parts(self, function: Any) -> Iterator[str]:
@@ -60,7 +60,7 @@ class _Walk:
             yield x.name
         elif isinstance(x, int | float | complex | str | bytes | range | enum.Enum | None):
             if isinstance(x, str):
-                self._names.add(x)  # `getattr` may be given it
+                self._names.add(x)  # `getattr` may be given this string.
             yield repr(x)
         elif isinstance(x, tuple):
             yield from self._each(x)
@@ -114,7 +114,7 @@ class _Walk:
             return x.__name__, x.__self__
         if callable(x) and not is_users(type(x)) and hasattr(x, "__name__"):
             return x.__name__, _wrapped_by(x)
-        self._unread.append(attributes(x) | getattr(x, "_modules", {}))  # where PyTorch keeps a module's children
+        self._unread.append(attributes(x) | getattr(x, "_modules", {}))  # PyTorch keeps a module's children there.
         return type(x), str(x) if type(x).__name__ == "dtype" else None
 
 

@@ -55,7 +55,7 @@ class Kernel(abc.ABC, Generic[A]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if not {"_stamps", "__isabstractmethod__"} & vars(cls.compile).keys():  # it may come from a mixin
+        if not {"_stamps", "__isabstractmethod__"} & vars(cls.compile).keys():  # It may come from a mixin.
             cls.compile = _stamping(cls.compile)  # type: ignore[method-assign]
 
     @classmethod
@@ -215,7 +215,7 @@ class Kernel(abc.ABC, Generic[A]):
         if workspace is None and on_another_stream(call) and self.workspace_bytes(args):
             loans.append(Loan(call))
         plan = self._planned(args, call, artifact, workspace)
-        return plan if stream is None or call.scratch is None else plan._replace(reusable=False)  # it may need a loan
+        return plan if stream is None or call.scratch is None else plan._replace(reusable=False)  # It may need a loan.
 
     def _planned(self, args: A, call: Call, artifact: Artifact | None = None, workspace: View | None = None) -> Plan:
         """The plan for arguments that are supported."""

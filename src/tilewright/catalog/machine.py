@@ -14,7 +14,7 @@ from tilewright.runtime.simulation import SIMULATED
 from tilewright.targets.cuda import cuda_target
 from tilewright.targets.target import Target
 
-_IMAGINED_UNITS = 132  # an H100's
+_IMAGINED_UNITS = 132  # An H100 has so many.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

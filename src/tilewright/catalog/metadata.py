@@ -13,12 +13,12 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.runtime import native
 from tilewright.runtime.call import pack
 
-MAX_ALIGNMENT = 256  # what GPU allocators give
+MAX_ALIGNMENT = 256  # GPU allocators give this alignment.
 
 # No major number is 1, so a bare 12 is not taken for 1.2.
 _CAPABILITY = re.compile(r"(?:sm_?)?([2-9]|[1-9][0-9])\.?([0-9])a?")
 
-_DTYPE, _RANK, _ALIGNMENT, _STRIDE = 1, 2, 3, 4  # the faults of csrc/requirements.cc
+_DTYPE, _RANK, _ALIGNMENT, _STRIDE = 1, 2, 3, 4  # These are the faults of csrc/requirements.cc.
 
 
 @dataclasses.dataclass(frozen=True, init=False)

@@ -60,7 +60,7 @@ def candidates(arguments: Arguments) -> Candidates:
 
 def _generated(arguments: Arguments) -> Candidates:
     kernels: dict[str, Kernel[Any]] = {}
-    for kernel_class in reversed(_classes):  # of kernels that cost the same, the latest registered wins
+    for kernel_class in reversed(_classes):  # The latest registered wins among kernels that cost the same.
         for kernel in kernel_class.generate_kernels(arguments) if kernel_class.operation is type(arguments) else ():
             if not isinstance(kernel, Kernel):
                 raise ArgumentTypeError(f"{kernel_class.__name__}.generate_kernels gave {kernel!r}, not a kernel")

@@ -143,4 +143,4 @@ def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
         if (open_blocks or winners.always_tunes) and winners.usable:
             settled = tune_if_new(winners, arguments, call, by_cost(arguments))
     plan = select(arguments, wanted)._planned(arguments, call)
-    return plan if settled else plan._replace(reusable=False)  # so that a call after the capture is tuned
+    return plan if settled else plan._replace(reusable=False)  # A call after the capture is then tuned.

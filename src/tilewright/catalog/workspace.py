@@ -31,7 +31,7 @@ class Loan:
     """
 
     def __init__(self, call: Call) -> None:
-        self._call, device = call, driver.Device(call.place.ordinal)  # the call keeps the workspace alive
+        self._call, device = call, driver.Device(call.place.ordinal)  # The call keeps the workspace alive.
         self._ours = driver.Stream.from_handle(call.stream, device)
         self._theirs = driver.Stream.from_handle(call.framework.stream(call.place), device)
         self._ours.wait(self._theirs)

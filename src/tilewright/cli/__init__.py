@@ -50,14 +50,14 @@ def _flush_output() -> None:
         print(end="", flush=True)
     except OSError as error:
         with contextlib.suppress(OSError):
-            sys.stdout.close()  # or Python would try again as it exits
+            sys.stdout.close()  # Otherwise Python would try again as it exits.
         raise Error(f"cannot write to standard output: {error.strerror}") from None
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command line, and exits."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a letter of a name from a table
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter of a name from a table.
     try:
         try:
             _app(args=arguments, prog_name="tilewright")

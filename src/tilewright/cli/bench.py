@@ -25,7 +25,7 @@ from tilewright.cli.files import NewFile, read_small
 from tilewright.cli.output import refuse
 from tilewright.cli.shapes import names_products, products_named
 
-_SUITES = f"Products as MxNxK, CSV files of them, or any of the suites {', '.join(SUITES)}. By default every suite."
+_SUITES = f"Matmuls as MxNxK, CSV files of them, or any of the suites {', '.join(SUITES)}. By default every suite."
 _CASE = "Only the cases with this in their name. May be repeated."
 _DTYPE = "Of your shapes. By default bfloat16, or float32 on the host."
 _LAYOUT = "Of your shapes: nn, nt, tn or tt. By default nt."
@@ -47,7 +47,8 @@ def bench(
     if saved is None:
         produce = functools.partial(_measured, _chosen(suites or (), case or (), layout, dtype), tuned)
     else:
-        given = ["--dtype"] * (dtype is not None) + ["--layout"] * (layout is not None) + ["--tuned"] * tuned
+        flags = {"--dtype": dtype is not None, "--layout": layout is not None, "--tuned": tuned}
+        given = [flag for flag, is_given in flags.items() if is_given]
         refuse(given, "is for a new run, and --from measures nothing")
         whole = record.decoded(read_small(saved), str(saved))
         produce = functools.partial(_shown, _part(whole, suites or (), case or ()))
@@ -123,5 +124,5 @@ def _part(run: Run, names: Sequence[str], words: Sequence[str]) -> Run:
 def _show_progress(suite: str, case: str | Row) -> None:
     """A case that has begun is overwritten on a terminal. There is no animation, whose thread would disturb timings."""
     text, stays = (one_line(case), True) if isinstance(case, Row) else (case, False)
-    start, end = ("\r\033[K", "\n" * stays) if sys.stderr.isatty() else ("", "\n")
+    start, end = ("\r\033[K", "\n" if stays else "") if sys.stderr.isatty() else ("", "\n")
     print(f"{start}{suite}: {inert(text)}", end=end, file=sys.stderr, flush=True)

@@ -42,14 +42,14 @@ def info() -> None:
 def _report(name: str, probe: Callable[[], str], failure: str = "unavailable") -> None:
     try:
         lines = probe().splitlines()
-    except Exception as error:  # a broken installation is what this command is for, however it is broken
+    except Exception as error:  # This command is for a broken installation, however it is broken.
         lines = f"{failure}: {error if isinstance(error, Error) else repr(error)}".splitlines()
     print_facts((name if position == 0 else "", line) for position, line in enumerate(lines))
 
 
 def _gpus() -> str:
     lines = []
-    for gpu in map(driver.Device, range(driver.device_count() or 1)):  # with none, `Device(0)` says why
+    for gpu in map(driver.Device, range(driver.device_count() or 1)):  # With none, `Device(0)` says why.
         major, minor = gpu.compute_capability
         line = f"cuda:{gpu.ordinal} {gpu.name}, compute capability {major}.{minor}, "
         line += f"{gpu.multiprocessors} multiprocessors, {size(gpu.total_memory)}"
@@ -70,7 +70,7 @@ def _launcher() -> str:
 def _cache() -> str:
     folder, sizes = options.cache_dir, []
     for entry in cache.folder().glob("*.bin"):
-        with contextlib.suppress(OSError):  # another process may remove it
+        with contextlib.suppress(OSError):  # Another process may remove it.
             sizes.append(entry.stat().st_size)
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     writable = nearest.is_dir() and os.access(nearest, os.W_OK)

@@ -1,4 +1,4 @@
-"""Products named on the command line, as 4096x4096x4096 or in a table."""
+"""Reads the matmuls that are named on the command line, as 4096x4096x4096 or in a table."""
 
 import csv
 import io
@@ -29,14 +29,14 @@ _COLUMNS = {name: name for name in ("m", "n", "k", "shape", "layout", "dtype", "
 }
 _LETTERS = dict.fromkeys(("n", "no", "false", "0"), "n") | dict.fromkeys(("t", "yes", "true", "1"), "t")
 _SIZES = ("m", "n", "k", "shape", "batches")
-# A comment or a total. A spreadsheet's errors start with # too, and stand where a size should be.
+# This matches a comment or a total. A spreadsheet's errors start with # too, and stand where a size should be.
 _REMARK = re.compile(r"#(?![0-9]|[A-Z/0]+[!?]$|N/A$)|(?i:(grand |sub)?totals?):?$")
-# These may also be a product's name.
+# These may also be a matmul's name.
 _NUMBERED, _SUMMARY = re.compile("#[0-9]"), re.compile("(?i:sum|average|mean):?$")
-_MARKUP = re.compile(r"[-:]*|```\w*")  # a rule or a code fence, in a table that was copied from Markdown
+_MARKUP = re.compile(r"[-:]*|```\w*")  # A table that was copied from Markdown has rules and code fences.
 _EXPECTED = "a header with the columns M, N and K, or rows of just those three sizes"
 
-Rows = list[tuple[int, list[str]]]  # each with its line
+Rows = list[tuple[int, list[str]]]  # Each row comes with its line number.
 
 
 def names_products(word: str) -> bool:
@@ -45,7 +45,7 @@ def names_products(word: str) -> bool:
 
 
 def products_named(words: Iterable[str], layout: str | None, dtype: str | None) -> list[GemmProblem]:
-    """Each once. `layout` and `dtype` serve where a table has none."""
+    """Returns each matmul once. `layout` and `dtype` serve where a table has none."""
     layout = "nt" if layout is None else _layout(layout, "--layout")
     defaults = GemmProblem(0, 0, 0, layout, dtype=None if dtype is None else _dtype(dtype, "--dtype"))
     found: list[GemmProblem] = []
@@ -121,10 +121,10 @@ def _products(path: str, rows: Rows, defaults: GemmProblem) -> list[GemmProblem]
 
 
 def _tell_of_merging(where: str, cells: list[str], first_line: int, first_cells: list[str]) -> None:
-    """Two rows that give one product may differ in a column that is ignored, and that matters to their author."""
+    """Two rows that give one matmul may differ in a column that is ignored, and that matters to their author."""
     pairs = itertools.zip_longest(cells, first_cells, fillvalue="")
     if differences := ", ".join(f"{x!r} for {first!r}" for x, first in pairs if x != first):
-        note = f"note: {where} has {differences}, but gives the same product as line {first_line}, which is run once"
+        note = f"note: {where} has {differences}, but gives the same matmul as line {first_line}, which is run once"
         print(inert(note), file=sys.stderr)
 
 
@@ -135,7 +135,7 @@ def _is_comment(cells: list[str], columns: list[str | None]) -> bool:
 
 
 def _is_summary(cells: list[str], columns: list[str | None], groups: Iterable[list[GemmProblem]]) -> bool:
-    """A row called sum or mean is a product, unless it lacks whole sizes or has those of a group's sum or mean."""
+    """A row called sum or mean is a matmul, unless it lacks whole sizes or has those of a group's sum or mean."""
     try:
         sizes = _sizes(_named(cells, columns, ""), "")
     except ArgumentError:

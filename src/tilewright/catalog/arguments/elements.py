@@ -26,7 +26,7 @@ class Signature(NamedTuple):
     results: list[Value]
     dtypes: tuple[DType, ...]
     flow: Dataflow
-    code: tuple[Any, ...]  # The statements, and then the results as the function gave them.
+    code: tuple[Any, ...]  # It has the statements, and then the results as the function gave them.
 
 
 _signatures: BoundedDict[Any, Signature] = BoundedDict(4096)

@@ -38,7 +38,7 @@ def call_checked(function: Callable[..., Any], arguments: tuple[Any, ...], role:
         elif _users_function(function) is None:
             complaint = f"cannot be compiled ({error}); write it with Python's operators and tw.math"
         else:
-            raise  # the traceback holds the user's line
+            raise  # The traceback holds the user's line.
         raise misused(function, f"{role} {complaint}") from error
     _require_agreement(function, arguments, statements[start:], returned, role)
     return returned
@@ -69,7 +69,7 @@ def one_number(returned: Any, function: Callable[..., Any], role: str) -> Any:
 
 
 def one_or_more(returned: Any, function: Callable[..., Any], role: str) -> Any:
-    """The same for a function that may return a tuple of two or more."""
+    """The result of a function that may also return a tuple of two or more numbers."""
     if not isinstance(returned, tuple | list):
         return one_number(returned, function, role)
     if len(returned) < 2:
@@ -84,7 +84,7 @@ def _mismatch(function: Callable[..., Any], arguments: tuple[Any, ...]) -> str |
     except TypeError as error:
         return str(error)
     except ValueError:
-        pass  # a builtin has no signature
+        pass  # A builtin has no signature.
     return None
 
 

@@ -33,9 +33,9 @@ class Interface(NamedTuple):
     cluster: Shape
     shared_bytes: int
     starts_early: bool = False
-    narrow: bool = False  # some integers were given 32 bits because the arrays were small
+    narrow: bool = False  # Some integers were given 32 bits because the arrays were small.
     grid_in_clusters: bool = False
-    scratch_bytes: Sequence[int] = ()  # for each block, behind each hidden pointer that follows the parameters
+    scratch_bytes: Sequence[int] = ()  # Each block has so many behind each hidden pointer after the parameters.
 
     def misfit(self, arguments: Sequence[Any]) -> str | None:
         """Why the flattened `arguments` cannot be passed, or None."""
@@ -146,7 +146,7 @@ class Cubin:
 def _offsets(sizes: Sequence[int]) -> list[int]:
     offsets, end = [], 0
     for size in sizes:
-        offsets.append(-(-end // size) * size)
+        offsets.append(math.ceil(end / size) * size)
         end = offsets[-1] + size
     return offsets
 

@@ -22,7 +22,7 @@ class Launch:
 
     def __init__(self, *arguments: Any, grid: Any, persistent: bool = False) -> None:
         self.arguments, self.persistent = arguments, persistent
-        self._next: Launch | None = None  # of the artifact's next function
+        self._next: Launch | None = None  # This launches the artifact's next function.
         self.grid: Shape = (grid, 1, 1) if type(grid) is int and grid >= 0 else as_shape(grid, "grid", 0)
 
 

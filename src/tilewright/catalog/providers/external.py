@@ -16,7 +16,7 @@ from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.targets.target import Binary, Source, Target
 
-Built = tuple[Binary, dict[str, Any]]  # a binary, and facts about it that suit JSON
+Built = tuple[Binary, dict[str, Any]]  # This is a binary, and facts about it that suit JSON.
 
 
 class ExternalKernel(DeclaredKernel[A]):

@@ -1,10 +1,12 @@
 """Kernels for the catalog that are written in Tilewright's language."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.artifact import COMPILE_AGAIN, Artifact, ArtifactError
 from tilewright.catalog.kernel import A
 from tilewright.catalog.providers.declared import DeclaredKernel, Launch
@@ -19,7 +21,7 @@ from tilewright.runtime.shapes import as_shape, check_block, check_whole_cluster
 from tilewright.runtime.specs import Mapped, Scalar, key_of_spec, spec_of, tensor_spec
 from tilewright.tma.descriptor import TensorMapDescriptor
 
-Step = tuple[KernelFunction, Any, Any]  # A launch's function, block and cluster.
+Step = tuple[KernelFunction, Any, Any]  # This is a launch's function, block and cluster.
 
 _READY = frozenset((View, Mapped, Scalar, Fixed))
 
@@ -110,35 +112,35 @@ def _chain(launch: Launch) -> list[Launch]:
     return [launch] if launch._next is None else [launch, *_chain(launch._next)]
 
 
-def _plan_one(compiled: CompiledKernel, launch: Launch, arguments: Sequence[Any], args: Any, call: Call) -> Plan:
+def _plan_one(compiled: CompiledKernel, launch: Launch, arguments: Sequence[Any], args: Arguments, call: Call) -> Plan:
     grid, cluster, device = launch.grid, compiled.cluster, call.device
     check_whole_clusters(grid, cluster)
     if launch.persistent:
         resident = compiled.resident_clusters(device) if device.kind == "cuda" else args.machine.units // cluster[0]
-        waves = -(-grid[0] // ((resident or 1) * cluster[0])) or 1
-        grid = -(-grid[0] // (waves * cluster[0])) * cluster[0], grid[1], grid[2]  # a short last wave would run alone
+        # The waves are made even, since a short last wave would run alone.
+        clusters = grid[0] // cluster[0]
+        waves = math.ceil(clusters / (resident or 1)) or 1
+        grid = math.ceil(clusters / waves) * cluster[0], grid[1], grid[2]
     return compiled.plan(arguments, grid, device)
 
 
-def _objects_of(launch: Launch, args: Any) -> list[Any]:
+def _objects_of(launch: Launch, args: Arguments) -> list[Any]:
     """The arguments of a user's launch that are compiled in, but for the function of `args`."""
     others = (*_READY, TensorMapDescriptor, int, float)
     return [x for x in launch.arguments if not isinstance(x, others) and x is not args.function]
 
 
-def _ready(launch: Launch, args: Any) -> Sequence[Any]:
+def _ready(launch: Launch, args: Arguments) -> Sequence[Any]:
     if _READY.issuperset(map(type, launch.arguments)):
         return launch.arguments
     return [x if type(x) in _READY else _converted(x, args) for x in launch.arguments]
 
 
-def _converted(x: Any, args: Any) -> Any:
+def _converted(x: Any, args: Arguments) -> Any:
     if isinstance(x, TensorMapDescriptor) and x._view.slot >= 0:
         return Mapped(x._view, x._spec)
     if type(x) in (bool, int, float):
         return Scalar(x, -1)
-    return (
-        args.fixed_function
-        if x is args.function and x is not None
-        else Fixed(x, key_of(x, "an argument of the launch"))
-    )
+    if x is args.function and x is not None:
+        return args.fixed_function
+    return Fixed(x, key_of(x, "an argument of the launch"))

@@ -19,7 +19,7 @@ def entry_of(ptx: str, name: str) -> Entry | None:
     """The kernel called `name`, if there is one."""
     if not (found := re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*)\)([^{{;]*)\{{", ptx)):
         return None
-    sizes = [-(-int(bits) // 8) * int(count or 1) for bits, count in _PARAMETER.findall(found[1])]
+    sizes = [math.ceil(int(bits) / 8) * int(count or 1) for bits, count in _PARAMETER.findall(found[1])]
     threads = _directive(found[2], "maxntid") or _directive(found[2], "reqntid") or [0]
     return Entry(sizes, [*_directive(found[2], "reqnctapercluster"), 1, 1, 1][:3], math.prod(threads))
 

@@ -15,7 +15,7 @@ from tilewright.lang.tracing import Shape
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
-_interpreter_lock = threading.RLock()  # the interpreter keeps the program's index in a global
+_interpreter_lock = threading.RLock()  # The interpreter keeps the program's index in a global.
 
 
 def is_interpreting() -> bool:
@@ -62,7 +62,7 @@ class OwnLauncher:
         if parameter.kind != ARRAY:
             return _interpreted(x.value, parameter.type, triton_type(parameter.type))
         if call.place.kind != "cpu":
-            return _tensor(x, call)  # which the interpreter copies to the host and back
+            return _tensor(x, call)  # The interpreter copies it to the host and back.
         return _interpreted(x.address, "uint64", triton_module("language").pointer_type(triton_type(parameter.type)))
 
 

@@ -22,7 +22,7 @@ SPELLINGS = {
 }
 _NUMBERS = {SPELLINGS[name]: x for name, x in dtypes.BY_NAME.items() if not x.is_float or x.bits >= 32}
 
-Path = tuple[int, ...]  # a parameter's position, then positions in tuples
+Path = tuple[int, ...]  # This is a parameter's position, and then positions in tuples.
 
 
 def triton_module(name: str = "") -> Any:

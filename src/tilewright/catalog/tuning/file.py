@@ -42,7 +42,7 @@ def locked(path: Path) -> Iterator[None]:
         with _writing(path) as place:
             make_private_folder(place.parent)
             with contextlib.suppress(FileNotFoundError):
-                place.open("r+b").close()  # renaming over it would ignore that it is read-only
+                place.open("r+b").close()  # Renaming over it would ignore that it is read-only.
             held.enter_context(filelock.FileLock(f"{place}.lock", timeout=_LOCK_SECONDS))
         yield
 
@@ -58,7 +58,7 @@ def add(path: Path, device: str, key: str, winner: Winner) -> None:
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[Path]:
     try:
-        yield Path(os.path.realpath(path))  # a link stays a link
+        yield Path(os.path.realpath(path))  # A link stays a link.
     except (OSError, NotImplementedError) as error:
         raise TuningFileError(
             f"cannot write the tuning file {path} ({getattr(error, 'strerror', None) or error}); "

@@ -9,7 +9,7 @@ from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import merge_axes
 from tilewright.catalog.arguments.base import Stated
-from tilewright.catalog.arguments.outputs import as_dtypes, output_names, require_outputs
+from tilewright.catalog.arguments.outputs import output_names
 from tilewright.catalog.tuning.keys import rounded
 from tilewright.kernels.conv.window import Settings, result_order, settings_of, window_of
 from tilewright.kernels.gemm.arguments import (
@@ -17,13 +17,10 @@ from tilewright.kernels.gemm.arguments import (
     extra_names,
     extra_of,
     halves,
-    needs_registers,
-    require_sequence,
+    is_heavy_epilogue,
     sum_dtype,
     unit_axis,
 )
-from tilewright.kernels.gemm.fusion import fusion_of
-from tilewright.lang.keys import key_of
 from tilewright.runtime.call import Call, array_at
 
 
@@ -39,6 +36,8 @@ class ConvArguments(GemmArguments):
     name = "conv"
 
     conv_params: Settings
+    has_inner_channels: bool  # The channels of a tap lie together in a filter. If not, the taps of a channel do.
+    _operand_names = "x", "weight"
 
     def __init__(
         self,
@@ -58,16 +57,19 @@ class ConvArguments(GemmArguments):
         alignment: Stated = None,
         out_dtype: Any = None,
     ) -> None:
-        require_sequence(epilogue_args)
-        self.out_dtype = as_dtypes(out_dtype)
-        if out is None:
-            raise ArgumentTypeError("out is None; it must be an array or a stand-in")
-        outputs = require_outputs(out) if isinstance(out, tuple | list) else (out,)
-        inputs, count = (x, weight, *[bias] * (bias is not None), *epilogue_args), len(epilogue_args)
         self.conv_params = settings_of(stride, padding, dilation, groups)
-        key = None if epilogue is None else key_of(epilogue, "epilogue")
-        self._fuse(fusion_of(bias is not None, activation, epilogue, key, count), len(inputs))
-        self._build((*inputs, *outputs), names_of(bias is not None, count, len(outputs)), divisibility, alignment)
+        super().__init__(
+            x,
+            weight,
+            out,
+            bias=bias,
+            activation=activation,
+            epilogue=epilogue,
+            epilogue_args=epilogue_args,
+            divisibility=divisibility,
+            alignment=alignment,
+            out_dtype=out_dtype,
+        )
 
     def _settings_key(self) -> Hashable:
         return self.fixed_function.key, self.conv_params
@@ -86,7 +88,7 @@ class ConvArguments(GemmArguments):
         self.a, self.b, self.unsplit_b, self.k = self.x, self.weight, self.weight, math.prod(weight.shape[1:])
         self.accumulator_dtype = sum_dtype(x.dtype, self.k)
 
-        shape = (*self._images, filters >> self.gated, *self.window.outputs)
+        shape = (*self._images, filters // 2 if self.gated else filters, *self.window.outputs)
         biases = self._biases(call.items[2], filters) if self._has_bias else []
         extras = (extra_of(call, item, shape) for item in call.items[2 + self._has_bias : self.input_count])
         self.extras = biases + [self._channels_last(x) if type(x) is View else x for x in extras]
@@ -105,9 +107,9 @@ class ConvArguments(GemmArguments):
         return _moved_last(view if self._images else view.with_axis(0), 1)
 
     def _biases(self, bias: Any, filters: int) -> list[Any]:
-        """Stretched over the pixels, with the channels last. Under swiglu there is one for each half."""
+        """Stretches the bias over the pixels, with the channels last. Under swiglu there is one for each half."""
         if type(bias) is not View:
-            return [bias] * (1 + self.gated)
+            return [bias, bias] if self.gated else [bias]
         if bias.shape != (filters,):
             raise ArgumentError(f"bias has shape {bias.shape}; it must be ({filters},), one value for each filter")
         pixels = self.x.shape[0], *self.window.outputs
@@ -123,11 +125,10 @@ class ConvArguments(GemmArguments):
         *batch, self.m, self.n = self.out.shape
         self.batches, self.is_empty = math.prod(batch), 0 in self.out.shape
         self.rounded_m, self.output_slots, self.is_regular = self.m, tuple(out.slot for out in outputs), False
-        # Whether the channels of a tap lie together in a filter. If not, the taps of a channel do.
         steps = [abs(stride) for size, stride in zip(weight.shape[1:-1], weight.strides[1:-1], strict=True) if size > 1]
         self.has_inner_channels = weight.shape[-1] > 1 and all(abs(weight.strides[-1]) < step for step in steps)
         self.contiguous_axes = -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2, *map(unit_axis, outputs)
-        self.has_heavy_epilogue = needs_registers(outputs, self.extras)
+        self.has_heavy_epilogue = is_heavy_epilogue(outputs, self.extras)
         ranks, types = (len(x.shape), len(batch)), tuple(out.dtype for out in outputs)
         self.kind = (
             "conv",
@@ -156,7 +157,7 @@ class ConvArguments(GemmArguments):
 
 def names_of(has_bias: bool, extras: int, outputs: int) -> list[str]:
     """What errors call the values of a call."""
-    return ["x", "weight", *["bias"] * has_bias, *extra_names(extras), *output_names(outputs)]
+    return ["x", "weight", *(["bias"] if has_bias else []), *extra_names(extras), *output_names(outputs)]
 
 
 def _moved_last(view: View, axis: int) -> View:

@@ -21,7 +21,7 @@ class Settings(NamedTuple):
 
 
 class Window(NamedTuple):
-    """For each spatial axis: the filter's size, how it moves, the zeros on each side, and the result's size."""
+    """It has, for each spatial axis, the filter's size, stride and dilation, the padding, and the result's size."""
 
     taps: Ints
     stride: Ints
@@ -80,7 +80,7 @@ def window_of(settings: Settings, x: Sequence[int], weight: Sequence[int]) -> Wi
 def result_order(x: Sequence[int], x_strides: Sequence[int], weight: Sequence[int], weight_strides: Any) -> Ints:
     """The result's axes as they lie in memory, outermost first. As in PyTorch, it is channels-last if an operand is."""
     rank, batched = len(weight), len(x) == len(weight)
-    if rank == 3:  # it is an image of one row, and PyTorch makes x contiguous first
+    if rank == 3:  # It is an image of one row, and PyTorch makes x contiguous first.
         (filters, channels, taps), (*outer, step) = weight, weight_strides
         weight, weight_strides = (filters, channels, 1, taps), (*outer, taps * step, step)
     if not batched:

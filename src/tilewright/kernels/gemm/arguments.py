@@ -1,4 +1,4 @@
-"""The arguments of a matrix product."""
+"""The arguments of a matmul."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +9,20 @@ from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quantized import Quantized
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.arguments.axes import broadcast_shapes, merge_batches
+from tilewright.catalog.arguments.axes import broadcast_shapes
 from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.elements import Signature, signature_of
 from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
-from tilewright.catalog.arguments.outputs import as_dtypes, check_output, output_names, require_dtypes, require_outputs
+from tilewright.catalog.arguments.outputs import (
+    OutDtype,
+    as_dtypes,
+    check_output,
+    output_names,
+    require_dtypes,
+    require_outputs,
+)
 from tilewright.catalog.tuning.keys import layout_key, rounded
+from tilewright.kernels.gemm.batches import merge_batches
 from tilewright.kernels.gemm.fusion import Fusion, fusion_of
 from tilewright.lang.conversions import working
 from tilewright.lang.intervals import Interval
@@ -46,9 +54,28 @@ class GemmArguments(Arguments):
     name = "gemm"
     tunable = True
 
+    a: View
+    b: View
+    out: View
+    outputs: list[View]
     extras: list[Any]
-    _factor_names = "a", "b"  # in errors
-    trailing_inputs = 0  # how many inputs follow the epilogue's arguments
+    m: int
+    n: int
+    k: int
+    batches: int
+    # Tilewright's own kernels also read these.
+    gated: bool  # The activation pairs the two halves of B's columns.
+    unsplit_b: View  # This is B with both halves.
+    accumulator_dtype: DType
+    contiguous_axes: tuple[int, ...]  # It has the `unit_axis` of A, of B and of each output.
+    is_regular: bool  # The launcher has seen that every array is small and aligned throughout.
+    # The cost models see only these of the sizes and strides, beside N, K and the batches.
+    rounded_m: int
+    row_alignments: tuple[int, int]  # The rows of A and of B are aligned to so many bytes, up to a cache line.
+    has_heavy_epilogue: bool
+
+    _operand_names = "a", "b"  # Errors call the operands so.
+    trailing_inputs = 0  # So many inputs follow the epilogue's arguments.
     quantized_class: ClassVar[type["GemmArguments"]]
 
     def __new__(cls, a: Any = None, b: Any = None, out: Any = None, *_: Any, **__: Any) -> Self:
@@ -73,26 +100,26 @@ class GemmArguments(Arguments):
         self.out_dtype = as_dtypes(out_dtype)
         if out is None:
             raise ArgumentTypeError("out is None; it must be an array or a stand-in")
-        outputs, last = self._spell_out(out)
-        biases, count = [] if bias is None else [bias], len(epilogue_args)
+        outputs, last = self._flatten_outputs(out)
+        biases, count = {} if bias is None else {"bias": bias}, len(epilogue_args)
         key = None if epilogue is None else key_of(epilogue, "epilogue")
-        a, b, trailing, more = self._spell(a, b)
-        inputs = a, b, *biases, *epilogue_args, *trailing
+        a, b, trailing, more = self._flatten_operands(a, b)
+        inputs = a, b, *biases.values(), *epilogue_args, *trailing
         self._fuse(fusion_of(bool(biases), activation, epilogue, key, count), len(inputs))
-        names = [*self._factor_names, *["bias"] * len(biases), *extra_names(count), *more, *last]
+        names = [*self._operand_names, *biases, *extra_names(count), *more, *last]
         self._build((*inputs, *outputs), names, divisibility, alignment)
 
-    def _spell(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
+    def _flatten_operands(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
         """The arrays of `a` and `b`, and any others that they bring, with their names."""
         return a, b, (), ()
 
-    def _spell_out(self, out: Any) -> tuple[Sequence[Any], Sequence[str]]:
+    def _flatten_outputs(self, out: Any) -> tuple[Sequence[Any], Sequence[str]]:
         """The arrays of `out`, and their names."""
         outputs = require_outputs(out) if isinstance(out, tuple | list) else (out,)
         return outputs, output_names(len(outputs))
 
     @classmethod
-    def from_call(cls, call: Call, fusion: Fusion, inputs: int, out_dtype: Any, **attributes: Any) -> Self:
+    def from_call(cls, call: Call, fusion: Fusion, inputs: int, out_dtype: OutDtype, **attributes: Any) -> Self:
         """The arguments of an array function's call, whose values after the `inputs` are outputs, or one None."""
         self = object.__new__(cls)
         if attributes:
@@ -107,14 +134,13 @@ class GemmArguments(Arguments):
         return self
 
     def _fuse(self, fusion: Fusion, inputs: int) -> None:
-        self.fixed_function, self._has_bias, self.gated, self.builtin_function, self.user_function, self.user_key = (
-            fusion
-        )
+        self.fixed_function, self._has_bias, self.gated = fusion.function, fusion.has_bias, fusion.gated
+        self.builtin_function, self.user_function, self.user_key = fusion.named, fusion.epilogue, fusion.key
         self.input_count = inputs
         self.function = self.fixed_function.value if fusion.named or fusion.epilogue is not None else None
 
     def _read(self, call: Call, count: int) -> None:
-        a, b = self._factors(call)
+        a, b = self._read_operands(call)
         has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
         a, b = a if has_rows else a.with_axis(0), b if has_columns else b.with_axis(1)
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2]) if len(a.shape) + len(b.shape) > 4 else ()
@@ -122,7 +148,7 @@ class GemmArguments(Arguments):
             why = "their batch axes do not broadcast" if batch is None else f"{a.shape[-1]} is not {b.shape[-2]}"
             first, second = (f"{call.names[i]} of shape {self._shape_of(call, i)}" for i in range(2))
             raise ArgumentError(f"cannot multiply {first} by {second}: {why}")
-        self.a, self.accumulator_dtype = a, self._sum_dtype(a, b)
+        self.a, self.accumulator_dtype = a, self._accumulator_dtype(a, b)
         shape = self._read_extras(call, batch + a.shape[-2:-1] * has_rows + b.shape[-1:] * has_columns, b.shape[-1])
         outputs = self._read_outputs(call, count, shape)
 
@@ -138,7 +164,7 @@ class GemmArguments(Arguments):
         self.is_regular = call.regular and not self.gated and (not batch or (has_rows and has_columns))
         self._describe(a, b, outputs)
 
-    def _factors(self, call: Call) -> tuple[View, View]:
+    def _read_operands(self, call: Call) -> tuple[View, View]:
         a, b = array_at(call, 0), array_at(call, 1)
         first, second = call.names[:2]
         if a.dtype is not b.dtype:
@@ -159,7 +185,7 @@ class GemmArguments(Arguments):
     def _shape_of(self, call: Call, slot: int) -> tuple[int, ...]:
         return array_at(call, slot).shape
 
-    def _sum_dtype(self, a: View, b: View) -> DType:
+    def _accumulator_dtype(self, a: View, b: View) -> DType:
         return sum_dtype(a.dtype, a.shape[-1])
 
     def _default_dtype(self) -> DType:
@@ -169,7 +195,7 @@ class GemmArguments(Arguments):
         return merge_batches(b, others)
 
     def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
-        """Takes the product's shape, and gives the outputs'."""
+        """Takes the shape of `a @ b`, and returns that of the outputs."""
         items, biases = call.items[2 : self.input_count - self.trailing_inputs], []
         if self.gated:
             if columns % 2:
@@ -186,7 +212,7 @@ class GemmArguments(Arguments):
         if call.items[first] is None and count == first + 1:
             return [call.allocate(shape, dtype) for dtype in self._new_dtypes(call)]
         outputs = [array_at(call, slot) for slot in range(first, count)]
-        for out in outputs:  # each half of a gated bias is read for another element
+        for out in outputs:  # Each half of a gated bias is read for another element.
             check_output(call, out, shape, range(2 + (self.gated and self._has_bias), first - self.trailing_inputs))
         require_dtypes(outputs, self.out_dtype)
         return outputs
@@ -203,11 +229,11 @@ class GemmArguments(Arguments):
         return [wanted or (dtype if dtype.is_float else x if x.is_float else dtypes.int32) for x in results]
 
     def _signature(self) -> Signature:
-        sums = (self.accumulator_dtype,) * 2 if self.gated else self.accumulator_dtype
+        accumulator = (self.accumulator_dtype,) * 2 if self.gated else self.accumulator_dtype
         extras = [
             working(x.dtype) if isinstance(x, View) else None if x is _NONE else type(x.value) for x in self.extras
         ]
-        return signature_of(self.fixed_function, (sums, *extras))
+        return signature_of(self.fixed_function, (accumulator, *extras))
 
     def _traced_code(self) -> tuple[Any, ...]:
         return self._signature().code
@@ -228,15 +254,16 @@ class GemmArguments(Arguments):
             if self.out_dtype is None or (result.is_integer and out.dtype.is_integer):
                 name = "the output" if call.allocations else call.names[out.slot]
                 outputs[i] = f"{name} of a sum over K = {self.k}" if is_long else name, out.dtype
-        sums = [None if self.accumulator_dtype.is_float else Interval(-reach, reach)] * (1 + self.gated)
-        extras = enumerate(self.extras, len(sums))
+        bounds = None if self.accumulator_dtype.is_float else Interval(-reach, reach)
+        accumulators = [bounds, bounds] if self.gated else [bounds]
+        extras = enumerate(self.extras, len(accumulators))
         numbers = {i: (x.slot, int(x.value)) for i, x in extras if type(x) is Scalar and x.dtype.is_integer}
         intervals = list(map(interval_of, self.extras))
         if self._has_bias and self.extras[0].dtype is self.accumulator_dtype is dtypes.int32:
             # An int32 bias into an int32 result is the usual case, and only its elements could tell whether it fits.
             room = int(dtypes.int32.largest) - reach
-            intervals[: len(sums)] = [Interval(-room, room)] * len(sums)
-        require_no_wrap(call, signature, [*sums, *intervals], numbers, outputs)
+            intervals[: len(accumulators)] = [Interval(-room, room)] * len(accumulators)
+        require_no_wrap(call, signature, [*accumulators, *intervals], numbers, outputs)
 
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         out, self.unsplit_b = outputs[0], b
@@ -253,16 +280,12 @@ class GemmArguments(Arguments):
             axes += tuple(map(unit_axis, outputs[1:]))
         (*batch, _, self.k), m = a.shape, out.shape[-2]
         self.m, self.n, self.batches, self.is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
-        self.contiguous_axes, self.kind = (
-            axes,
-            ("gemm", a.dtype, self.accumulator_dtype, types, len(batch), axes, self.gated),
-        )
-        # The cost models see M rounded up, and how far the rows of each operand are aligned, up to a cache line.
-        self.rounded_m, itemsize = (m + 7 & -8) if m <= 64 else (m + 31 & -32), a.dtype.itemsize
-        x = a.strides[-3 - (axes[0] or -1)] * itemsize | _CACHE_LINE_BYTES
-        y = b.strides[-3 - (axes[1] or -1)] * itemsize | _CACHE_LINE_BYTES
-        self.row_alignments = x & -x, y & -y
-        self.has_heavy_epilogue = needs_registers(outputs, self.extras)
+        self.contiguous_axes = axes
+        self.kind = "gemm", a.dtype, self.accumulator_dtype, types, len(batch), axes, self.gated
+        step = 8 if m <= 64 else 32
+        self.rounded_m = (m + step - 1) // step * step
+        self.row_alignments = _row_alignment(a, axes[0], a.dtype), _row_alignment(b, axes[1], a.dtype)
+        self.has_heavy_epilogue = is_heavy_epilogue(outputs, self.extras)
         self.size_class = self.rounded_m, self.n, self.k, self.batches, self.row_alignments, self.has_heavy_epilogue
 
     def tuning_class(self) -> list[str]:
@@ -334,13 +357,18 @@ def halves(view: View) -> tuple[View, View]:
     return left, right
 
 
-def needs_registers(outputs: Sequence[View], extras: Sequence[Any]) -> bool:
+def is_heavy_epilogue(outputs: Sequence[View], extras: Sequence[Any]) -> bool:
     """Whether an epilogue has several outputs, or an argument that differs along both rows and columns."""
     return len(outputs) > 1 or (bool(extras) and any(type(x) is View and all(x.strides[-2:]) for x in extras))
 
 
+def _row_alignment(view: View, contiguous_axis: int, dtype: DType) -> int:
+    pitch = view.strides[-1 if contiguous_axis == -2 else -2]
+    return math.gcd(pitch * dtype.itemsize, _CACHE_LINE_BYTES)
+
+
 def unit_axis(view: View) -> int:
-    """-1 if the matrix's rows are contiguous, -2 if its columns are, and otherwise 0."""
+    """Returns -1 if the matrix's rows are contiguous, -2 if its columns are, and otherwise 0."""
     strides = view.strides
     if strides[-1] == 1:
         return -2 if strides[-2] == 1 and view.shape[-1] == 1 < view.shape[-2] else -1

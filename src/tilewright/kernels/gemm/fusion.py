@@ -1,7 +1,7 @@
-"""Joins a product's bias, activation and epilogue into one function of the accumulator."""
+"""Joins a matmul's bias, activation and epilogue into one function of the accumulator."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from tilewright.arrays import dtypes
@@ -31,11 +31,11 @@ class Fusion(NamedTuple):
     has_bias: bool
     gated: bool
     named: str
-    epilogue: Any
-    key: Any
+    epilogue: Callable[..., Any] | None
+    key: Hashable
 
 
-def fusion_of(has_bias: bool, activation: Any, epilogue: Any, key: Any, count: int) -> Fusion:
+def fusion_of(has_bias: bool, activation: Any, epilogue: Any, key: Hashable, count: int) -> Fusion:
     """Checks and joins the parts. `key` is the epilogue's, and `count` the number of its arguments."""
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         mend = "pass a function as epilogue=" if callable(activation) else f"it must be one of {', '.join(ACTIVATIONS)}"
@@ -61,16 +61,16 @@ def _joined(has_bias: bool, activation: Any, epilogue: Any = None, key: Any = No
     gated = activation == "swiglu"
 
     def function(accumulator: Any, *extras: Any) -> Any:
-        sums = accumulator if gated else (accumulator,)
+        parts = accumulator if gated else (accumulator,)
         if has_bias:
-            sums, extras = [_biased(x, bias) for x, bias in zip(sums, extras, strict=False)], extras[len(sums) :]
-        x = sums[0] if activation is None else ACTIVATIONS[activation](*sums)
+            parts, extras = [_biased(x, bias) for x, bias in zip(parts, extras, strict=False)], extras[len(parts) :]
+        x = parts[0] if activation is None else ACTIVATIONS[activation](*parts)
         if epilogue is None:
             return x
         takes = f"the accumulator and {len(extras)} more from epilogue_args"
         return one_or_more(call_checked(epilogue, (x, *extras), "the epilogue", takes), epilogue, "the epilogue")
 
-    named = " and ".join(filter(None, ("a bias" * has_bias, activation)))
+    named = " and ".join(filter(None, ("a bias" if has_bias else None, activation)))
     return Fusion(Fixed(function, (has_bias, activation, key, count)), has_bias, gated, named, epilogue, key)
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 from tilewright.arrays import dtypes
@@ -15,7 +15,14 @@ from tilewright.catalog.arguments.axes import broadcast_shapes, memory_order, me
 from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.elements import of_elements, signature_of
 from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
-from tilewright.catalog.arguments.outputs import as_dtypes, check_output, output_names, require_dtypes, require_outputs
+from tilewright.catalog.arguments.outputs import (
+    OutDtype,
+    as_dtypes,
+    check_output,
+    output_names,
+    require_dtypes,
+    require_outputs,
+)
 from tilewright.lang.intervals import Interval
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
@@ -34,6 +41,11 @@ class PointwiseArguments(Arguments):
     inputs: list[Any]
     outputs: list[View]
     function: Any = None
+    # Tilewright's own kernels also read these. The tuples have an item for each operand.
+    size: int
+    inner_axis: int  # The first output has its shortest stride along this axis.
+    contiguous_axes: tuple[int | None, ...]
+    broadcasts: tuple[bool, ...]  # The operand repeats along the inner axis.
 
     @property
     def out(self) -> View:
@@ -41,7 +53,9 @@ class PointwiseArguments(Arguments):
         return self.outputs[0]
 
     @classmethod
-    def from_call(cls, call: Call, inputs: int, function: Any = None, key: Any = None, out_dtype: Any = None) -> Self:
+    def from_call(
+        cls, call: Call, inputs: int, function: Any = None, key: Hashable = None, out_dtype: OutDtype = None
+    ) -> Self:
         """The arguments of an array function's call, whose last values are the outputs, or one None."""
         self = object.__new__(cls)
         self.function = self.user_function = function
@@ -140,7 +154,7 @@ class PointwiseArguments(Arguments):
         for i, x in enumerate(items):
             if x.dtype.is_integer and type(x) is Scalar:
                 numbers[i] = x.slot, int(x.value)
-            elif x.dtype.is_integer and not x.shape:  # it promotes as a number does
+            elif x.dtype.is_integer and not x.shape:  # It promotes as a number does.
                 inputs[i] = Interval.of(x.dtype, known=False)
                 if x.device == HOST:
                     numbers[i] = x.slot, host_integers(x)[0]
@@ -210,7 +224,8 @@ class FillArguments(PointwiseArguments):
         if value is not None and as_number(value) is None:
             raise ArgumentTypeError(f"value is {describe(value)}; it must be a number")
         self.input_count = int(value is not None)
-        self._build((value, out)[value is None :], ("value", "out")[value is None :], divisibility, alignment)
+        values = {"out": out} if value is None else {"value": value, "out": out}
+        self._build(list(values.values()), list(values), divisibility, alignment)
         if self.value is not None:
             require_fit("value", self.value.value, self.out.dtype)
 
@@ -243,7 +258,7 @@ def require_counts(inputs: int, outputs: int) -> None:
 def require_fit(name: str, value: float, dtype: DType) -> None:
     """Refuses a number that would wrap, overflow or lose its fraction in `dtype`. A bool takes any number's truth."""
     if dtype.is_float:
-        fits = abs(value) <= dtype.largest or value - value != 0  # infinity and NaN are taken as they are
+        fits = abs(value) <= dtype.largest or value - value != 0  # Infinity and NaN are taken as they are.
     else:
         fits = dtype is dtypes.bool_ or (dtype.smallest <= value <= dtype.largest and value % 1 == 0)
     if not fits:

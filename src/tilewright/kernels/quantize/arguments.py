@@ -1,7 +1,7 @@
 """The arguments of quantizing, with or without a norm before it, and of dequantizing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 from tilewright.arrays import dtypes
@@ -61,6 +61,11 @@ class QuantizeArguments(Arguments):
     name = "quantize"
 
     values: dict[str, Any]
+    # Tilewright's own kernels also read these.
+    conversion: Conversion
+    signature: Signature
+    vectorized_operands: list[str]  # These are all but the scales and the zero points.
+    has_unit_strides: bool  # All of those are contiguous along the last axis.
 
     def __init__(
         self,
@@ -107,7 +112,7 @@ class QuantizeArguments(Arguments):
         self.fixed_function = Fixed(function, function)
         self.signature = SIGNATURES.get(function, _OF_ROWS if self.format.block == (1, WHOLE) else _OF_BLOCKS)
 
-    def _settings_key(self) -> Any:
+    def _settings_key(self) -> Hashable:
         return self.conversion
 
     def _read(self, call: Call, count: int) -> None:

@@ -1,7 +1,7 @@
 """The arguments of a reduction, a softmax, a norm or a loss."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 from tilewright.arrays.dtypes import DType, promote
@@ -51,6 +51,13 @@ class ReductionArguments(Arguments):
     name = "reduction"
 
     values: dict[str, Any]
+    # Tilewright's own kernels also read these.
+    signature: Signature
+    roles: dict[str, Role]
+    shape: tuple[int, ...]
+    lines_span_rows: bool  # Neighbors in memory belong to neighboring rows, not to one row.
+    line_axis: int  # Vector loads and stores go along this axis.
+    line_strides: dict[str, int | None]  # It has each operand's stride along that axis, if that is 0 or 1.
 
     def __init__(
         self,
@@ -63,7 +70,7 @@ class ReductionArguments(Arguments):
         alignment: Stated = None,
         **inputs: Any,
     ) -> None:
-        if not isinstance(function, str) or function not in ARRAY_FUNCTIONS:  # the rest rely on their callers' checks
+        if not isinstance(function, str) or function not in ARRAY_FUNCTIONS:  # The rest rely on their callers' checks.
             raise ArgumentError(f"function is {function!r}; it must be one of {', '.join(ARRAY_FUNCTIONS)}")
         signature = self._ask(Request(function, as_axes(axis)))
         if unknown := inputs.keys() - signature.inputs.keys():
@@ -99,7 +106,7 @@ class ReductionArguments(Arguments):
         self.fixed_function = Fixed(request.function, request.function)
         return self.signature
 
-    def _settings_key(self) -> Any:
+    def _settings_key(self) -> Hashable:
         return self._request.function, self._request.axis
 
     def _read(self, call: Call, count: int) -> None:
@@ -156,7 +163,6 @@ class ReductionArguments(Arguments):
     def _describe(self, leader: View) -> None:
         shape, strides, kept = leader.shape, leader.strides, self.kept
         self.shape, self.rows, self.size = shape, math.prod(shape[:kept]), math.prod(shape[kept:])
-        # Neighbors in memory belong either to one row or to neighboring rows, and lines follow them.
         self.lines_span_rows = self.rows > 1 and (self.size == 1 or 0 < abs(strides[kept - 1]) < abs(strides[-1]))
         self.line_axis = axis = kept - 1 if self.lines_span_rows else len(shape) - 1
         self.line_strides = {

@@ -29,10 +29,10 @@ class Role(NamedTuple):
     extent: str
     holds: str = "floats"
     optional: bool = False
-    stretches: bool = False  # a 0-d array serves all rows
+    stretches: bool = False  # A 0-d array serves all rows.
     dtype: Callable[[DType], DType] = _same
-    promoted_with: str | None = None  # an input whose dtype counts beside that of `x`
-    axes: int = 0  # of a table
+    promoted_with: str | None = None  # This input's dtype counts beside that of `x`.
+    axes: int = 0  # A table has so many.
 
 
 class Signature(NamedTuple):
@@ -95,7 +95,7 @@ SIGNATURES: dict[str, Signature] = {
     **dict.fromkeys(("norm", "logsumexp"), Signature({"x": _FLOATS}, {"out": _FLOAT})),
     "mean": Signature({"x": _ANY}, {"out": _FLOAT}),
     **dict.fromkeys(("softmax", "log_softmax"), _SOFTMAX),
-    **dict.fromkeys(("softmax_backward", "log_softmax_backward"), _SOFTMAX_BACKWARD),  # x is the forward result
+    **dict.fromkeys(("softmax_backward", "log_softmax_backward"), _SOFTMAX_BACKWARD),  # x is the forward result.
     "layer_norm": Signature(
         {"x": _FLOATS, "weight": _WEIGHT, "bias": _WEIGHT, "eps": _NUMBER},
         {"out": _FLOATS, "mean": _STATISTIC, "rstd": _STATISTIC},
@@ -136,7 +136,7 @@ SIGNATURES: dict[str, Signature] = {
     "nll_backward": Signature(
         _CLASSES | {"weight": _CLASS_WEIGHT} | _SHARES, {"out": _FLOATS}, reduces=False, ordered=True
     ),
-    "embedding": Signature(  # it needs its output to be given
+    "embedding": Signature(  # It needs its output to be given.
         {"x": Role(TABLE, "any", axes=2), "indices": _INDEX}, {"out": _ANY}, reduces=False, ordered=True
     ),
     "first_outside": Signature(

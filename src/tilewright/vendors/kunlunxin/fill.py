@@ -38,7 +38,7 @@ class Fill(TritonKernel[FillArguments]):
         )
 
     def compile(self, args: FillArguments) -> Artifact:
-        triton_module()  # says what to install
+        triton_module()  # Its error says what to install.
         from tilewright.vendors.kunlunxin import programs
 
         dtype, function = args.out.dtype, programs.zero
@@ -50,11 +50,11 @@ class Fill(TritonKernel[FillArguments]):
     def launch(self, args: FillArguments, workspace: View | None) -> Launch:
         (out,) = merge_axes([args.out], args.out)
         count, clusters = math.prod(out.shape), args.machine.units
-        block = 1 << (max(-(-count // clusters), 1) - 1).bit_length()
+        block = 1 << (max((count + clusters - 1) // clusters, 1) - 1).bit_length()
         tile = min(block, _LARGEST_NVIDIA_TILE if args.machine.target.kind == "cuda" else _LARGEST_TILE)
         layout = (None, None) if out.strides == (1,) or count == 1 else (out.shape, out.strides)
         if args.value is not None:
             return Launch(out, args.value, count, block, *layout, tile, grid=clusters)
-        bits = dtypes.BY_NAME[f"int{out.dtype.bits}"]  # so that even a dtype that the chip lacks can be zeroed
+        bits = dtypes.BY_NAME[f"int{out.dtype.bits}"]  # Even a dtype that the chip lacks can be zeroed as bits.
         out = View(out.address, out.shape, out.strides, bits, out.device, out.readonly, out.owner, out.slot)
         return Launch(out, count, block, *layout, tile, grid=clusters)

@@ -25,7 +25,7 @@ def fill_from_float64(out, value: tl.float64, count, block, sizes, strides, TILE
 
 @triton.jit
 def _converted(value, DTYPE: tl.constexpr):
-    if tl.bfloat16 == DTYPE:  # the interpreter's own conversion does not round to nearest
+    if tl.bfloat16 == DTYPE:  # The interpreter's own conversion does not round to nearest.
         wide = value.to(tl.float32)
         bits = wide.to(tl.int32, bitcast=True).to(tl.int64)
         rounded = tl.where(wide != wide, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
@@ -39,9 +39,9 @@ def _converted(value, DTYPE: tl.constexpr):
 
 @triton.jit
 def _write_block(out, value, count, block, sizes, strides, TILE: tl.constexpr):
-    start = tl.program_id(0).to(tl.int64) * block  # the last blocks of a large array start beyond 32 bits
+    start = tl.program_id(0).to(tl.int64) * block  # The last blocks of a large array start beyond 32 bits.
     end = tl.minimum(start + block, count)
-    while start < end:  # under NumPy 2.4, the interpreter has no range with run-time bounds
+    while start < end:  # Under NumPy 2.4, the interpreter has no range with run-time bounds.
         index = start + tl.arange(0, TILE)
         offset = index
         if sizes is not None:

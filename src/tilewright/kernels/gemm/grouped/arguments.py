@@ -1,4 +1,4 @@
-"""The arguments of a grouped product."""
+"""The arguments of a grouped matmul."""
 
 import collections
 import copy
@@ -14,23 +14,24 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.outputs import check_output
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
+from tilewright.kernels.gemm.quantized.schemes import Scaling
 from tilewright.runtime.call import Call, array_at, host_integers
 from tilewright.runtime.plans import Range
 
-_FEW_ROWS = 64  # of which each may bring in another group's weights, so that the cost model counts them exactly
+_FEW_ROWS = 64  # The cost model counts so few rows exactly, since each may bring in another group's weights.
 
 
 class GroupedArguments(GemmArguments):
     """The arguments of `tilewright.grouped_matmul`, with the keywords of `GemmArguments`.
 
-    Kernels see a batch of G products, in which `a`, `outputs` and what else the groups share have a batch stride of 0.
-    Product `g` is wanted only for the rows from `ends[g - 1]` to `ends[g]`, and the rows after the last are to be zero.
+    Kernels see a batch of G matmuls, in which `a`, `outputs` and what else the groups share have a batch stride of 0.
+    Matmul `g` is wanted only for the rows from `ends[g - 1]` to `ends[g]`, and the rows after the last are to be zero.
     """
 
     name = "grouped_gemm"
 
     ends: View
-    _factor_names = "x", "w"
+    _operand_names = "x", "w"
     trailing_inputs = _own_trailing = 1
 
     def __new__(cls, x: Any = None, w: Any = None, ends: Any = None, out: Any = None, **_: Any) -> Self:
@@ -41,15 +42,15 @@ class GroupedArguments(GemmArguments):
         self._given_ends = ends
         super().__init__(x, w, out, **keywords)
 
-    def _spell(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
-        a, b, arrays, names = super()._spell(a, b)
+    def _flatten_operands(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
+        a, b, arrays, names = super()._flatten_operands(a, b)
         return a, b, (self._given_ends, *arrays), ("ends", *names)
 
-    def _factors(self, call: Call) -> tuple[View, View]:
+    def _read_operands(self, call: Call) -> tuple[View, View]:
         for slot, (rank, axes) in enumerate(((2, "(M, K)"), (3, "(G, K, N)"))):
             if len(shape := array_at(call, slot).shape) != rank:
                 raise ArgumentError(f"{call.names[slot]} has shape {shape}; it must be {axes}")
-        a, b = super()._factors(call)
+        a, b = super()._read_operands(call)
         self.ends = ends = array_at(call, self.input_count - self.trailing_inputs)
         if ends.dtype not in (dtypes.int32, dtypes.int64):
             raise ArgumentTypeError(f"ends is {ends.dtype}; it must be int32 or int64")
@@ -59,7 +60,7 @@ class GroupedArguments(GemmArguments):
 
     def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
         groups, rows, _ = shape
-        call, result = copy.copy(call), (rows, columns >> self.gated)
+        call, result = copy.copy(call), (rows, columns // 2 if self.gated else columns)
         call.items = items = list(call.items)
         if self._has_bias and type(bias := items[2]) is View:
             if (stretched := bias.broadcast_to((groups, columns))) is None:
@@ -75,7 +76,7 @@ class GroupedArguments(GemmArguments):
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
         given, outputs = call.items[self.input_count] is not None, super()._read_outputs(call, count, shape)
-        for out in outputs if given and self._has_bias else ():  # a row of the bias is read for other rows
+        for out in outputs if given and self._has_bias else ():  # A row of the bias is read for other rows.
             check_output(call, out, out.shape, range(3, self.input_count))
         # With no group, there is still a result to make zero.
         return [x.restrided((self.ends.shape[0] or 1, *x.shape), (0, *x.strides)) for x in outputs]
@@ -93,7 +94,7 @@ class GroupedArguments(GemmArguments):
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         super()._describe(a, b, outputs)
         # A tile may start at any row, so nothing may be loaded in lines along M.
-        self.contiguous_axes = -(self.contiguous_axes[0] == -1), *self.contiguous_axes[1:]
+        self.contiguous_axes = (-1 if self.contiguous_axes[0] == -1 else 0), *self.contiguous_axes[1:]
         self.rounded_m = self.m if self.m <= _FEW_ROWS else self.rounded_m
         self.kind, self.size_class = (self.kind, "grouped"), (self.size_class, self.rounded_m)
         self.is_regular = False
@@ -113,7 +114,9 @@ class GroupedArguments(GemmArguments):
 class ScaledGroupedArguments(GroupedArguments, ScaledGemmArguments):
     """What `GroupedArguments` gives for `Quantized` values."""
 
-    def _merge_all(self, a: View, b: View, outputs: list[View], scalings: Any) -> tuple[View, View, list[View]]:
+    def _merge_all(
+        self, a: View, b: View, outputs: list[View], scalings: list[Scaling | None]
+    ) -> tuple[View, View, list[View]]:
         return a, b, outputs
 
 

@@ -1,4 +1,4 @@
-"""The arguments of a matrix product with a quantized operand or result."""
+"""The arguments of a matmul with a quantized operand or result."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,6 @@ from tilewright.arrays.quant_format import SCALE_DTYPES, WHOLE, QuantFormat
 from tilewright.arrays.quantized import Quantized
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError
-from tilewright.catalog.arguments.axes import merge_batches
 from tilewright.catalog.arguments.elements import Signature
 from tilewright.catalog.arguments.outputs import check_output
 from tilewright.catalog.tuning.keys import AXIS_LETTERS
@@ -21,6 +20,7 @@ from tilewright.kernels.gemm.arguments import (
     sum_dtype,
     unit_axis,
 )
+from tilewright.kernels.gemm.batches import merge_batches
 from tilewright.kernels.gemm.fusion import Fusion
 from tilewright.kernels.gemm.quantized.schemes import (
     STAND_IN_BLOCK,
@@ -68,17 +68,17 @@ class ScaledGemmArguments(GemmArguments):
     out_format: QuantFormat | None = None
     out_scales: View | None = None
     schemes: tuple[Scheme | None, Scheme | None] = None, None
-    _own_trailing = 0  # a subclass's inputs, between the epilogue's arguments and the scales
-    spare_inputs = 0  # values after the scales that are no concern of the product
+    _own_trailing = 0  # A subclass has so many inputs between the epilogue's arguments and the scales.
+    spare_inputs = 0  # So many values after the scales are no concern of the matmul.
 
-    def _spell(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
+    def _flatten_operands(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
         (a, of_a, first), (b, of_b, second) = taken_apart(a), taken_apart(b)
         self.schemes = first, second
-        return a, b, of_a + of_b, array_names(self._factor_names, self.schemes)
+        return a, b, of_a + of_b, array_names(self._operand_names, self.schemes)
 
-    def _spell_out(self, out: Any) -> tuple[Sequence[Any], Sequence[str]]:
+    def _flatten_outputs(self, out: Any) -> tuple[Sequence[Any], Sequence[str]]:
         if type(out) is not Quantized:
-            return super()._spell_out(out)
+            return super()._flatten_outputs(out)
         self.out_format = out.format
         return (out.values, out.scales), OUT_NAMES
 
@@ -87,7 +87,7 @@ class ScaledGemmArguments(GemmArguments):
         self._plain, self.trailing_inputs = fusion, self._own_trailing + arrays + self.spare_inputs
         super()._fuse(fusion, inputs)
 
-    def _replace_key(self, old: Any, new: Any) -> None:
+    def _replace_key(self, old: Hashable, new: Hashable) -> None:
         plain, is_plain = self._plain.function, self.fixed_function is self._plain.function
         super()._replace_key(old, new)
         self._plain = self._plain._replace(
@@ -97,25 +97,25 @@ class ScaledGemmArguments(GemmArguments):
     def _settings_key(self) -> Hashable:
         return self._plain.function.key, self.schemes, self.out_format
 
-    def _factors(self, call: Call) -> tuple[View, View]:
-        """Views of the shapes stood for, until `_describe`."""
+    def _read_operands(self, call: Call) -> tuple[View, View]:
+        """The views have the dequantized shapes, until `_describe` gives them the stored ones."""
         self._fuse(self._plain, self.input_count)
         first, views = self.input_count - self.trailing_inputs + self._own_trailing, []
         self._given: list[tuple[Coding, Scaling | None]] = []
         for slot, scheme in enumerate(self.schemes):
             view = require_factor(call, slot, scheme is not None)
-            turned = slot == 1 and len(view.shape) > 1 and call.names[1] != "weight"
+            transposed = slot == 1 and len(view.shape) > 1 and call.names[1] != "weight"
             coding, scaling = Coding(), None
             if scheme is not None:
-                scaling, first = read_scaling(call, slot, first, scheme, turned), first + scheme.arrays
+                scaling, first = read_scaling(call, slot, first, scheme, transposed), first + scheme.arrays
                 view = view.restrided(scheme.shape(view.shape), view.strides)
                 if scheme.format.dtype == "int4":
-                    coding = Coding("k" if (scheme.format.packed_axis == -2) == turned else "outer", scheme.odd)
+                    coding = Coding("k" if (scheme.format.packed_axis == -2) == transposed else "outer", scheme.odd)
             views.append(view)
             self._given.append((coding, scaling))
         plain = [x.dtype for x, scheme in zip(views, self.schemes, strict=True) if scheme is None]
         if len(plain) == 2 and plain[0] is not plain[1]:
-            super()._factors(call)
+            super()._read_operands(call)
         if self.out_format is not None and len(views[1].shape) == 1:
             raise ArgumentError(f"{call.names[1]} is a vector, and a kernel quantizes only the rows of a matrix")
         self._may_wrap = views[0].shape[-1] > DEEPEST_INT32_SUM and not any(x.dtype.is_float for x in views)
@@ -127,7 +127,7 @@ class ScaledGemmArguments(GemmArguments):
             return super()._read_outputs(call, count, shape)
         if not can_fuse(fmt):
             blocks = ", ".join(map(str, _FUSED_BLOCKS))
-            raise ArgumentError(f"out has {fmt}, and a product's kernel gives only 8-bit values in blocks of {blocks}")
+            raise ArgumentError(f"out has {fmt}, and a matmul's kernel gives only 8-bit values in blocks of {blocks}")
         shapes, first = (shape, fmt.scales_shape(shape)), self.input_count
         if call.items[first] is None:
             return list(map(call.allocate, shapes, (fmt.storage, dtypes.float32)))
@@ -139,14 +139,14 @@ class ScaledGemmArguments(GemmArguments):
     def _shape_of(self, call: Call, slot: int) -> tuple[int, ...]:
         return self._shapes[slot]
 
-    def _sum_dtype(self, a: View, b: View) -> DType:
+    def _accumulator_dtype(self, a: View, b: View) -> DType:
         if dtypes.float64 in (a.dtype, b.dtype):
             return dtypes.float64
         scaled = any(x and not self._is_outer(x) for _, x in self._given)
         return dtypes.float32 if scaled or a.dtype.is_float or b.dtype.is_float else sum_dtype(a.dtype, a.shape[-1])
 
     def _is_outer(self, scaling: Scaling) -> bool:
-        """Whether the scales can wait until the sums are complete, as an array that broadcasts against them."""
+        """Whether the scales can wait until the accumulator is complete, as an array that broadcasts against it."""
         return not self._may_wrap and scaling.zero_points is None and scaling.block in ((1, WHOLE), (WHOLE, WHOLE))
 
     def _default_dtype(self) -> DType:
@@ -159,34 +159,32 @@ class ScaledGemmArguments(GemmArguments):
     def _signature(self) -> Signature:
         if self.fixed_function is not self._plain.function or self.accumulator_dtype.is_float or not any(self.schemes):
             return super()._signature()
-        sums, self.accumulator_dtype = (
-            self.accumulator_dtype,
-            dtypes.float32,
-        )  # as they are once the scales have been applied
+        unscaled = self.accumulator_dtype
+        self.accumulator_dtype = dtypes.float32  # The function sees the accumulator once the scales are applied.
         try:
             return super()._signature()
         finally:
-            self.accumulator_dtype = sums
+            self.accumulator_dtype = unscaled
 
     def _merged(self, b: View, others: list[View]) -> tuple[View, list[View]]:
-        return b, others  # the scales must take part
+        return b, others  # `_merge_all` merges them, since the scales must take part.
 
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         batch, (m, k), n = a.shape[:-2], a.shape[-2:], b.shape[-1]
-        codings, scalings, factors = [], [], []
+        codings, scalings, outer_scales = [], [], []
         for is_b, (coding, scaling) in enumerate(self._given):
             waits = scaling is not None and self._is_outer(scaling)
-            factors.append(self._factors_of(scaling, (*batch, m, n), is_b) if scaling and waits else [])
-            if scaling is None or factors[-1]:
+            outer_scales.append(self._outer_scales(scaling, (*batch, m, n), is_b) if scaling and waits else [])
+            if scaling is None or outer_scales[-1]:
                 scaling = None
             else:
                 scaling = spread(scaling, batch, (n if is_b else m, k), STAND_IN_BLOCK if is_b else 1)
                 coding = coding._replace(block=scaling.block, zero_points=scaling.zero_points is not None)
             codings.append(coding)
             scalings.append(scaling)
-        self.codings, self.extras = (codings[0], codings[1]), [*factors[0], *factors[1], *self.extras]
-        if any(factors):
-            super()._fuse(_with_factors(self._plain, *map(len, factors)), self.input_count)
+        self.codings, self.extras = (codings[0], codings[1]), [*outer_scales[0], *outer_scales[1], *self.extras]
+        if any(outer_scales):
+            super()._fuse(_with_scales(self._plain, *map(len, outer_scales)), self.input_count)
         a, b = _stored(a, codings[0]), _stored(b.transposed(), codings[1]).transposed()
         a, b, outputs = self._merge_all(a, b, outputs, scalings) if batch else (a, b, outputs)
         self.scalings, self.is_regular = (scalings[0], scalings[1]), False
@@ -197,11 +195,11 @@ class ScaledGemmArguments(GemmArguments):
         self.k, self.kind = k, (self.kind, "scaled", b.dtype, self.codings, self.out_format)
         self.size_class = self.size_class, k
 
-    def _factors_of(self, scaling: Scaling, shape: tuple[int, ...], is_b: int) -> list[View]:
+    def _outer_scales(self, scaling: Scaling, shape: tuple[int, ...], is_b: int) -> list[View]:
         """The scales of whole rows or columns, in the shape of the result."""
         view = (scaling.scales.transposed() if is_b else scaling.scales).broadcast_to(shape)
         assert view is not None
-        return [view] if not self.gated else [*halves(view)][: 1 + is_b]
+        return [view] if not self.gated else [*halves(view)] if is_b else [halves(view)[0]]
 
     def _merge_all(
         self, a: View, b: View, outputs: list[View], scalings: list[Scaling | None]
@@ -249,12 +247,12 @@ def _operand_key(stored: View, coding: Coding, scaling: Scaling | None) -> str:
 
 
 def can_fuse(fmt: QuantFormat | None) -> bool:
-    """Whether a product's store can give a result of this format."""
+    """Whether a matmul's store can give a result of this format."""
     return fmt is not None and fmt.dtype != "int4" and fmt.block in _FUSED_BLOCKS
 
 
 def default_dtype(plain: Sequence[DType], schemes: Sequence[Scheme | None]) -> DType:
-    """Of the result: that of a `plain` operand if it is a float of 16 bits or more, or what a quantized one names."""
+    """The result has the dtype of a `plain` float operand of 16 bits or more, or else what a quantized one names."""
     wide = [x for x in plain if x.is_float and x.bits > 8]
     return [*wide, *(x.dtype for x in schemes if x), *plain][0]
 
@@ -262,22 +260,22 @@ def default_dtype(plain: Sequence[DType], schemes: Sequence[Scheme | None]) -> D
 def _stored(view: View, coding: Coding) -> View:
     """The bytes of a view of (..., outer, K)."""
     *batch, outer, k = view.shape
-    sizes = (outer, -(-k // 2)) if coding.packed == "k" else (-(-outer // 2), k) if coding.packed else (outer, k)
+    sizes = (outer, (k + 1) // 2) if coding.packed == "k" else ((outer + 1) // 2, k) if coding.packed else (outer, k)
     return view.restrided((*batch, *sizes), view.strides)
 
 
-def _with_factors(plain: Fusion, of_a: int, of_b: int) -> Fusion:
+def _with_scales(plain: Fusion, of_a: int, of_b: int) -> Fusion:
     """Puts so many scales of each operand before the other extras. Under swiglu, b has one for each half."""
     inner: Callable[..., Any] = plain.function.value
 
     def function(accumulator: Any, *extras: Any) -> Any:
-        sums = accumulator if plain.gated else [accumulator]
-        sums = [x if x.dtype.is_float else x.to(dtypes.float32) for x in sums]
+        parts = accumulator if plain.gated else [accumulator]
+        parts = [x if x.dtype.is_float else x.to(dtypes.float32) for x in parts]
         if of_a:
-            sums = [x * extras[0] for x in sums]
+            parts = [x * extras[0] for x in parts]
         if of_b:
-            sums = [x * scale for x, scale in zip(sums, extras[of_a:], strict=False)]
-        return inner(tuple(sums) if plain.gated else sums[0], *extras[of_a + of_b :])
+            parts = [x * scale for x, scale in zip(parts, extras[of_a:], strict=False)]
+        return inner(tuple(parts) if plain.gated else parts[0], *extras[of_a + of_b :])
 
     named = " and ".join(filter(None, ("scales", plain.named)))
     return plain._replace(function=Fixed(function, (plain.function.key, of_a, of_b)), named=named)

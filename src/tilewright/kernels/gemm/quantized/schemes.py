@@ -1,4 +1,4 @@
-"""How a quantized operand enters a product: its arrays among the call's values, and its scales as kernels see them."""
+"""How a quantized operand enters a matmul: its arrays among the call's values, and its scales as kernels see them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.runtime.call import Call, array_at
 
-STAND_IN_BLOCK = 128  # for a whole axis, along which the scales then have a stride of 0
+STAND_IN_BLOCK = 128  # This block stands for a whole axis, along which the scales then have a stride of 0.
 
 
 class Scheme(NamedTuple):
@@ -23,11 +23,11 @@ class Scheme(NamedTuple):
 
     @property
     def arrays(self) -> int:
-        """How many there are beside the values."""
+        """How many arrays there are beside the values."""
         return 1 + self.format.zero_points
 
     def shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
-        """That of the array which values of the shape `stored` stand for."""
+        """The dequantized shape of values that have the shape `stored`."""
         return self.format._logical_shape(stored, self.odd)
 
 
@@ -54,10 +54,10 @@ def array_names(names: Sequence[str], schemes: Sequence[Scheme | None]) -> list[
     return [f"{name}.{part}" for name, x in pairs if x for part in ("scales", "zero_points")[: x.arrays]]
 
 
-def read_scaling(call: Call, slot: int, first: int, scheme: Scheme, turned: bool) -> Scaling:
+def read_scaling(call: Call, slot: int, first: int, scheme: Scheme, transposed: bool) -> Scaling:
     """Checks the operand whose values are at `slot`, and whose other arrays start at `first`.
 
-    It is `turned` if its last axes are (K, outer). A whole axis is still `WHOLE` in the result, with a single scale.
+    It is `transposed` if its last axes are (K, outer). A whole axis is still `WHOLE` in the result, with one scale.
     """
     fmt, values = scheme.format, array_of(call, slot, (scheme.format.storage,), scheme.format)
     require_axes(fmt, values.shape, call.names[slot])
@@ -67,17 +67,17 @@ def read_scaling(call: Call, slot: int, first: int, scheme: Scheme, turned: bool
         require_blocks(fmt, scheme.shape(values.shape), view.shape, call.names[slot])
         if fmt.block is None:
             return view.restrided((1, 1), (0, 0))
-        return view.with_axis(0) if len(view.shape) == 1 else view.transposed() if turned else view
+        return view.with_axis(0) if len(view.shape) == 1 else view.transposed() if transposed else view
 
     scales, (rows, columns) = oriented(first, SCALE_DTYPES), fmt.block or (WHOLE, WHOLE)
     zero_points = oriented(first + 1, (dtypes.uint8,)) if fmt.zero_points else None
-    return Scaling(scales, zero_points, (columns, rows) if turned else (rows, columns))
+    return Scaling(scales, zero_points, (columns, rows) if transposed else (rows, columns))
 
 
 def spread(scaling: Scaling, batch: tuple[int, ...], sizes: tuple[int, int], outer_block: int) -> Scaling:
-    """Stretched over `batch`, and over a whole axis as blocks, which are `outer_block` long on the outer one."""
+    """Stretches scales over `batch`, and over a whole axis as blocks, which are `outer_block` long on the outer one."""
     block = tuple(y if x == WHOLE else x for x, y in zip(scaling.block, (outer_block, STAND_IN_BLOCK), strict=True))
-    shape = (*batch, *(-(-size // step) for size, step in zip(sizes, block, strict=True)))
+    shape = (*batch, *((size + step - 1) // step for size, step in zip(sizes, block, strict=True)))
     scales, zero_points = (x and x.broadcast_to(shape) for x in scaling[:2])
     assert scales is not None
     return Scaling(scales, zero_points, (block[0], block[1]))
