@@ -153,7 +153,18 @@ def test_the_names_of_the_classes_stay_as_files_hold_them():
     kind = Kind("cpu")
     cases = (case(kind, 32, 32, 256)[1:] for case in (int4_weights, int8_rows, grouped_fp8, conv))
     built = (arguments(*inputs, output_for(kind, x), **keywords) for arguments, inputs, keywords, x in cases)
-    assert [", ".join(args.tuning_class()) for args in built] == []
+    assert [", ".join(args.tuning_class()) for args in built] == [
+        "quantized float32 by int4:k:1x128n:zero_points, float32 to float32, 1 of 32x32x256, n128 t128 n128",
+        "quantized int8 by int8, int8 to float32, 1 of 32x32x256, n128 t128 n128, scales",
+        (
+            "grouped, quantized float8_e4m3fn:1x128n by float8_e4m3fn:128x128n, float8_e4m3fn to float32, "
+            "4 of 32x32x256, n128 t128 n128"
+        ),
+        (
+            "conv to 8x8 taps 3x3 stride 1x1 padding 1x1 dilation 1x1 groups 1 channels inner, "
+            "float32 to float32, 1 of 64x32x576, n128 t128 n128"
+        ),
+    ]
 
 
 def test_a_convolution_is_not_tuned_under_batch_invariance(path):
