@@ -87,7 +87,7 @@ def _launches(kernel: Any, args: Any) -> Iterator[Any]:
     launch = kernel._launch_to_compile(args)
     while launch is not None:
         yield launch
-        launch = launch._next
+        launch = launch.next_launch if hasattr(launch, "next_launch") else launch._next
 
 
 def _launch_facts(launch: Any) -> dict[str, Any]:

@@ -106,7 +106,7 @@ def test_a_kernel_of_tilewrights_own_is_migrated_in_the_simulator(name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CALLS)
 def test_the_gpus_files_are_migrated_if_the_simulator_stands_in_for_it(name):
-    (artifact := own(name, "sm_90a"))._made_for["target"] = "simulator"
+    (artifact := own(name, "sm_90a")).made_for["target"] = "simulator"
     with tw.simulate():
         check_migrated(name, artifact, "cpu")
 
@@ -125,7 +125,7 @@ def test_every_kernel_that_an_artifact_may_name_is_there_or_has_a_successor(name
         (lambda x: x.details["outline"].update(block=[64, 1, "1"]), "Expected `int`, got `str`"),
         (lambda x: x.details["arguments"].append({"scalar": "int64"}), "another number or kind"),
         (lambda x: x.details["outline"].update(later=1), "newer than this Tilewright"),
-        (lambda x: x._made_for.update(function="0123", python="3.0"), "between Python 3.0 and"),
+        (lambda x: x.made_for.update(function="0123", python="3.0"), "between Python 3.0 and"),
     ],
     ids=["a type", "arguments", "a later field", "python"],
 )

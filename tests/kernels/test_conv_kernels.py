@@ -186,7 +186,7 @@ def test_a_layer_that_fills_the_device(channels, size):
 def test_nothing_spills(name):
     vector, residual = stand_in(1, 128, 1, 1), stand_in(256, 128, 28, 28)
     arguments = layer(128, 28, epilogue=lambda x, b, r: tw.math.relu(x + b + r), epilogue_args=(vector, residual))
-    (compiled,) = named(arguments, name, cc=90).compile(arguments)._loaded
+    (compiled,) = named(arguments, name, cc=90).compile(arguments).live_form
     assert_lean(compiled)
 
 

@@ -38,7 +38,7 @@ FAMILIES = {
 
 def launches(family, cc):
     arguments = FAMILIES[family]()
-    return tw.find_kernels(arguments, cc=cc)[0].compile(arguments)._loaded
+    return tw.find_kernels(arguments, cc=cc)[0].compile(arguments).live_form
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -93,7 +93,7 @@ def test_a_composition_cannot_split_k():
 def test_nothing_spills(name, variant):
     arguments, cc = stand_ins(**variant), 90 if not name.startswith("ampere") else 89 if variant else 80
     (kernel,) = tw.find_kernels(arguments, filter=lambda metadata: metadata.name == name, cc=cc)
-    assert_lean(*kernel.compile(arguments)._loaded)
+    assert_lean(*kernel.compile(arguments).live_form)
 
 
 @pytest.mark.parametrize(

@@ -81,14 +81,14 @@ def test_a_design_is_right(hopper, norm, fmt, name):
 @each_design
 def test_a_design_does_not_spill(norm, fmt, name):
     (kernel,) = tw.find_kernels(given := imagined(norm, fmt, (8, 32)), filter=lambda x: x.name == name, cc=90)
-    for compiled in kernel.compile(given)._loaded:
+    for compiled in kernel.compile(given).live_form:
         assert_lean(compiled)
 
 
 @pytest.mark.parametrize(("fmt", "cc"), [(BLOCKS, 90), (ROWS, 90), (BLOCKS, 80)], ids=str)
 def test_activations_take_one_launch_of_whole_lines_that_starts_early(fmt, cc):
     kernel = tw.find_kernels(given := imagined(None, fmt), cc=cc)[0]
-    (compiled,) = kernel.compile(given)._loaded
+    (compiled,) = kernel.compile(given).live_form
     assert kernel.metadata.name.endswith("x4_whole") and "looped" not in kernel.metadata.name
     assert ("griddepcontrol.wait" in compiled.source.text) == (cc == 90)
 

@@ -91,7 +91,7 @@ each_usual_kernel = pytest.mark.parametrize(("kernel", "arguments"), list(usual_
 @each_usual_kernel
 def test_the_usual_kernels_read_once_and_do_not_spill(kernel, arguments):
     assert arguments.function == "sum" or "held" in kernel.metadata.name
-    for compiled in kernel.compile(arguments)._loaded:
+    for compiled in kernel.compile(arguments).live_form:
         used = nvrtc.resources(compiled.binary.log)
         assert (used.spill_store_bytes, used.stack_bytes) == (0, 0), compiled.binary.log
 
@@ -99,7 +99,7 @@ def test_the_usual_kernels_read_once_and_do_not_spill(kernel, arguments):
 @pytest.mark.hopper
 @each_usual_kernel
 def test_the_occupancy_model_agrees_with_the_driver(kernel, arguments):
-    for compiled in kernel.compile(arguments)._loaded:
+    for compiled in kernel.compile(arguments).live_form:
         function, used = compiled.function_on(Device("cuda", 0)), nvrtc.resources(compiled.binary.log)
         threads, shared = compiled.block[0], compiled.shared_bytes
         model = occupancy(registers=used.registers, shared_bytes=shared, threads=threads, barriers=used.barriers)
@@ -118,4 +118,4 @@ def test_a_gpu_without_clusters_loops_over_a_long_row():
     x = tw.ArraySpec((1024, 131072), "bfloat16")
     arguments = tw.ReductionArguments("softmax", x, x, axis=1)
     kernel = tw.find_kernels(arguments, cc=80)[0]
-    assert kernel.metadata.design.cluster == 1 and kernel.compile(arguments)._loaded
+    assert kernel.metadata.design.cluster == 1 and kernel.compile(arguments).live_form

@@ -46,7 +46,7 @@ def product(variant, m=4096, n=4096, k=4096):
 
 def launches_of(name, variant, cc=90):
     with options(allow_tf32=True):
-        return named(arguments := product(variant), name, cc=cc).compile(arguments)._loaded
+        return named(arguments := product(variant), name, cc=cc).compile(arguments).live_form
 
 
 @pytest.mark.parametrize(("name", "variant"), [case(name, x, quick=quick) for name, x, quick in CASES])
@@ -64,7 +64,7 @@ def test_the_usual_choice_has_registers_for_a_matrix_in_the_epilogue(skip_stride
     arguments = tw.GemmArguments(a, b, out, epilogue=lambda acc, x, y: tw.math.gelu(acc + x) + y, epilogue_args=extras)
     chosen = tw.find_kernels(arguments, cc=90)[0]
     assert chosen.metadata.name != plain.metadata.name
-    assert_lean(*chosen.compile(arguments)._loaded)
+    assert_lean(*chosen.compile(arguments).live_form)
 
 
 def for_ampere():
@@ -116,7 +116,7 @@ each_pointwise_kernel = pytest.mark.parametrize(("kernel", "arguments"), list(po
 @each_pointwise_kernel
 def test_a_pointwise_kernel_spills_two_registers_at_most(kernel, arguments):
     """The compiler gives up that many to fit in another block."""
-    (compiled,) = kernel.compile(arguments)._loaded
+    (compiled,) = kernel.compile(arguments).live_form
     used = nvrtc.resources(compiled.binary.log)
     assert max(used.spill_store_bytes, used.stack_bytes) <= 8, compiled.binary.log
 
@@ -138,7 +138,7 @@ def test_the_occupancy_model_agrees_with_the_driver(name, variant):
 @pytest.mark.hopper
 @each_pointwise_kernel
 def test_the_occupancy_model_agrees_on_pointwise_kernels(kernel, arguments):
-    assert_the_occupancy_agrees(*kernel.compile(arguments)._loaded)
+    assert_the_occupancy_agrees(*kernel.compile(arguments).live_form)
 
 
 @pytest.mark.parametrize("cc", [80, 86, 90, None])

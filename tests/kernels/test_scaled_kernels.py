@@ -47,7 +47,7 @@ def test_it_is_exact_with_tails_on_every_axis(hopper, name, kernel):
 
 @each_kernel
 def test_nothing_spills(name, kernel):
-    for compiled in named(args := arguments(name), kernel, cc=90).compile(args)._loaded:
+    for compiled in named(args := arguments(name), kernel, cc=90).compile(args).live_form:
         assert_lean(compiled)
 
 
@@ -56,14 +56,14 @@ def test_the_widest_kernels_have_room_for_swiglu_and_for_quantizing(name):
     bias = tw.ArraySpec((7168,), "bfloat16")
     for out, kernel in ((None, WIDEST), (FINE, f"{WIDEST}_quantizing")):
         args = arguments(name, out=out, bias=bias, activation="swiglu")
-        assert_lean(*named(args, kernel, cc=90).compile(args)._loaded)
+        assert_lean(*named(args, kernel, cc=90).compile(args).live_form)
 
 
 @exhaustive
 @pytest.mark.parametrize("out", [None, FINE], ids=str)
 def test_offsets_beyond_32_bits_compile(out):
     args = arguments("blocks", m=1 << 26, out=out)
-    (compiled,) = tw.find_kernels(args, cc=90)[0].compile(args)._loaded
+    (compiled,) = tw.find_kernels(args, cc=90)[0].compile(args).live_form
     assert compiled.wide
 
 
@@ -71,7 +71,7 @@ def test_offsets_beyond_32_bits_compile(out):
 def test_older_gpus_use_their_tensor_cores(name, cc):
     kernel = tw.find_kernels(args := arguments(name), cc=cc)[0]
     assert kernel.metadata.name.startswith("ampere")
-    assert_lean(*kernel.compile(args)._loaded)
+    assert_lean(*kernel.compile(args).live_form)
 
 
 @pytest.mark.parametrize(("m", "part"), [(4096, "cluster2"), (8, "swapped")])

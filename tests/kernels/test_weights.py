@@ -216,7 +216,7 @@ LEAN = [("16x128", INT4), ("64x128", INT4), ("16x64", ZEROS), ("160x128_cluster2
 def test_nothing_spills_or_is_serialized(name, coded):
     bias = tw.ArraySpec((14336,), coded.activations)
     arguments = coded.stand_ins(64, 14336, 4096, bias=bias, activation="gelu")
-    compiled = named(arguments, name, cc=90).compile(arguments)._loaded[0]
+    compiled = named(arguments, name, cc=90).compile(arguments).live_form[0]
     assert_lean(compiled)
     used = nvrtc.resources(compiled.binary.log)
     fit = tw.driver.occupancy(registers=used.registers, shared_bytes=compiled.shared_bytes, threads=compiled.block[0])

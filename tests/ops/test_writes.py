@@ -42,7 +42,7 @@ def test_a_strided_zero_changes_only_its_columns(device):
 def test_a_fill_reads_nothing(value):
     args = tw.FillArguments(tw.ArraySpec((64, 64), "float16"), value)
     for kernel in tw.find_kernels(args, cc=90):
-        body = kernel.compile(args)._loaded[0].source.text.partition("__global__")[2]
+        body = kernel.compile(args).live_form[0].source.text.partition("__global__")[2]
         assert "store<" in body and "load<" not in body
 
 

@@ -11,7 +11,7 @@ import textwrap
 import typer
 
 import tilewright as tw
-from tilewright import cli, driver, lang
+from tilewright import catalog, cli, driver, lang
 from tilewright.arrays.view import View
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.kernels import gemm
@@ -38,6 +38,16 @@ INTERNAL = {
     View: {"address", "broadcast_to", "device", "extent", "owner", "readonly", "slot", "with_axis"},
     lang.Value: {"block", "ctype", "hint", "serial", "text", "used"},
     gemm.ComposedGemm: {"block", "gated", "operands", "outputs", "pairs", "pdl", "swapped"},
+    tw.Artifact: {
+        *("code_digests", "code_watches", "function_key", "is_stale", "kernel_design", "live_form", "made_for"),
+        "warned_of_migration",
+    },
+    tw.TensorAttributes: {"first_fault", "refusal"},
+    catalog.Launch: {"next_launch"},
+    catalog.Kernel: {
+        *("bound_to_machine", "costs_by_size_class", "machine_refusal", "operand_refusal", "plan_supported"),
+        *("require_support", "varies_with_batch_size"),
+    },
     # The interface between each family's arguments, its kernels and the catalog.
     Arguments: {
         *("builtin_function", "fixed_function", "from_call", "function_name", "given_values", "has_stand_ins"),

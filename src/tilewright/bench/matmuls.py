@@ -71,7 +71,7 @@ def _load_kernel(arguments: GemmArguments, wanted: str | None) -> str:
     """Names the matmul's kernel, and loads it without a launch, so that its code does not count as working memory."""
     kernel = select(arguments, wanted)
     if arguments.out.device.kind == "cuda":
-        for compiled in kernel.compile(arguments)._loaded or ():
+        for compiled in kernel.compile(arguments).live_form or ():
             compiled.function_on(arguments.out.device)
     return kernel.metadata.name
 

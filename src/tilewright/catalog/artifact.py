@@ -43,34 +43,36 @@ class Artifact:
         if not isinstance(payload, bytes) or not isinstance(details, dict | None):
             raise ArgumentTypeError("an artifact's payload must be bytes, and its details a dictionary")
         self.payload, self.details = payload, details or {}
-        self._made_for: dict[str, Any] = {}  # The catalog notes the kernel, the target and the function here.
-        self._design = ""
+        self.made_for: dict[str, Any] = {}  # The catalog notes the kernel, the target and the function here.
+        self.kernel_design = ""
         # For a kernel of Tilewright's own, this gives a digest of each launch's code. Most artifacts are never asked.
-        self._code: Callable[[], list[str]] | None = None
-        self._warned = False
-        self._function_key: Hashable = None  # Only the process that compiled the artifact has this exact key.
-        self._loaded: Any = None  # This is the provider's live form of the payload.
-        self._watches: tuple[Watch, ...] = ()  # These watch the user's code in the kernel itself.
+        self.code_digests: Callable[[], list[str]] | None = None
+        self.warned_of_migration = False
+        self.function_key: Hashable = None  # Only the process that compiled the artifact has this exact key.
+        self.live_form: Any = None  # This is the provider's live form of the payload.
+        self.code_watches: tuple[Watch, ...] = ()  # These watch the user's code in the kernel itself.
 
     @property
     def kernel_name(self) -> str:
         """The name of the kernel that runs it."""
-        name = str(self._made_for.get("kernel", ""))
-        return name if self._code is None else SUCCESSORS.get((self._made_for["operation"], name), name)
+        name = str(self.made_for.get("kernel", ""))
+        return name if self.code_digests is None else SUCCESSORS.get((self.made_for["operation"], name), name)
 
     @property
     def target(self) -> str:
         """What it was compiled for: "sm_90a", "cpu" or the like."""
-        return str(self._made_for.get("target", ""))
+        return str(self.made_for.get("target", ""))
 
-    def _is_stale(self) -> bool:
+    def is_stale(self) -> bool:
         """Whether compiling the kernel again might give other code."""
-        return not all(watch.holds() for watch in self._watches)
+        return not all(watch.holds() for watch in self.code_watches)
 
     def __bytes__(self) -> bytes:
-        build = {"design": self._design, "code": self._code and self._code()} if self._made_for else None
+        build = (
+            {"design": self.kernel_design, "code": self.code_digests and self.code_digests()} if self.made_for else None
+        )
         try:
-            text = json.dumps({"made_for": self._made_for or None, "build": build, "details": self.details}).encode()
+            text = json.dumps({"made_for": self.made_for or None, "build": build, "details": self.details}).encode()
         except (TypeError, ValueError) as error:
             raise ArgumentTypeError(f"the details of {self} do not suit JSON: {error}") from None
         body = _LENGTH.pack(len(text)) + text + self.payload
@@ -103,8 +105,8 @@ class Artifact:
             raise ArtifactError(f"{name} is damaged: its description cannot be read ({error})") from None
         artifact = Artifact(body[end:], fields["details"])
         if fields["made_for"] and (build := fields["build"]):
-            artifact._made_for, artifact._design = fields["made_for"], build["design"]
-            artifact._code = None if build["code"] is None else build["code"].copy
+            artifact.made_for, artifact.kernel_design = fields["made_for"], build["design"]
+            artifact.code_digests = None if build["code"] is None else build["code"].copy
         return artifact
 
     def __repr__(self) -> str:

@@ -17,7 +17,7 @@ def stamp(
     artifact: Artifact, metadata: KernelMetadata, target: Target, args: Arguments, traits: dict[str, str]
 ) -> None:
     """Notes what a new artifact is for. `traits` are the facts of the arguments that their attributes do not show."""
-    artifact._made_for = {
+    artifact.made_for = {
         "operation": args.name,
         "kernel": metadata.name,
         "target": target.name,
@@ -27,20 +27,20 @@ def stamp(
         "function": _fingerprint_of(args),
         "python": PYTHON,
     }
-    artifact._design, artifact._function_key = _design(metadata), args.fixed_function.key
+    artifact.kernel_design, artifact.function_key = _design(metadata), args.fixed_function.key
 
 
 def check_purpose(artifact: Artifact, kernel_name: str, target: Target, args: Arguments) -> None:
     """Refuses an artifact of another operation, kernel, target or function."""
-    if not (made_for := artifact._made_for):
+    if not (made_for := artifact.made_for):
         raise ArtifactError("the artifact does not come from a kernel's compile")
     require_same("operation", made_for["operation"], args.name)
     require_same("kernel", artifact.kernel_name, kernel_name)
     require_same("target", artifact.target, target.name)
     require_same("named function", made_for["named_function"], args.builtin_function)
-    if artifact._function_key is not None:
-        same = artifact._function_key == args.fixed_function.key
-    elif artifact._code is not None and type(args.user_key) is Traced:
+    if artifact.function_key is not None:
+        same = artifact.function_key == args.fixed_function.key
+    elif artifact.code_digests is not None and type(args.user_key) is Traced:
         same = True  # Tilewright's own kernel compares the whole of its code, and compiles again if that differs.
     else:
         same = made_for["function"] == _fingerprint_of(args)
@@ -53,19 +53,19 @@ def check_purpose(artifact: Artifact, kernel_name: str, target: Target, args: Ar
 
 def check_metadata(artifact: Artifact, metadata: KernelMetadata) -> None:
     """Refuses an artifact unless a user's kernel still describes itself as it did."""
-    if artifact._code is not None:
+    if artifact.code_digests is not None:
         raise ArtifactError(f"the artifact was compiled for Tilewright's own kernel {metadata.name}; {COMPILE_AGAIN}")
-    require_same("operands", artifact._made_for["operands"], _operands(metadata))
-    require_same("design", artifact._design, _design(metadata), ", so the kernel has changed since")
+    require_same("operands", artifact.made_for["operands"], _operands(metadata))
+    require_same("design", artifact.kernel_design, _design(metadata), ", so the kernel has changed since")
 
 
 def check_operands(artifact: Artifact, args: Arguments) -> None:
     """Refuses operands that lack the attributes which the artifact's kernel had when it was compiled."""
-    operands = artifact._made_for["operands"]
+    operands = artifact.made_for["operands"]
     require_same("operands", ", ".join(sorted(operands)), ", ".join(sorted(args.operands)))
     for name, x in operands.items():
         attributes = TensorAttributes(x["dtype"], x["stride"], x["divisibility"], x["alignment"])
-        if reason := attributes._refusal(name, args.operands[name]):
+        if reason := attributes.refusal(name, args.operands[name]):
             raise ArtifactError(f"the artifact was compiled for other operands: {reason}; {COMPILE_AGAIN}")
 
 

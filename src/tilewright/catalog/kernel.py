@@ -41,8 +41,8 @@ class Kernel(abc.ABC, Generic[A]):
     operation: ClassVar[type[Arguments]]
     fuses: ClassVar[bool] = False
     implements: ClassVar[Any] = None
-    _costs_by_class: ClassVar[bool] = False  # whether `cost` reads no more of the sizes than `args.size_class`
-    _varies = True  # False only if it is known to honor `options.batch_invariant`
+    costs_by_size_class: ClassVar[bool] = False  # True says that `cost` reads no sizes beyond `args.size_class`.
+    varies_with_batch_size = True  # It is False only if the kernel is known to honor `options.batch_invariant`.
 
     def __init__(self, metadata: KernelMetadata) -> None:
         if not isinstance(metadata, KernelMetadata):
@@ -128,7 +128,9 @@ class Kernel(abc.ABC, Generic[A]):
     def __repr__(self) -> str:
         return f"<kernel {self.metadata.name}>"
 
-    def _for(self, machine: Machine) -> Self:
+    # The catalog calls the methods below. None of them is promised to users.
+
+    def bound_to_machine(self, machine: Machine) -> Self:
         """The kernel as the catalog offers it on one machine."""
         if not hasattr(self, "_machine"):
             raise ArgumentTypeError(f"{type(self).__name__}.__init__ must call super().__init__(metadata)")
@@ -141,7 +143,8 @@ class Kernel(abc.ABC, Generic[A]):
     def _target(self, args: Arguments) -> Target:
         return (self._machine or args.machine).target
 
-    def _why_not_on(self, machine: Machine) -> str | None:
+    def machine_refusal(self, machine: Machine) -> str | None:
+        """Why the kernel cannot run on `machine` whatever the arguments, or None."""
         metadata, target, vendor = self.metadata, machine.target, machine.vendor
         if self.operation.name in vendor.lacks:
             return f"the vendor {vendor.name} lacks {self.operation.name}"
@@ -161,25 +164,26 @@ class Kernel(abc.ABC, Generic[A]):
         machine = self._machine if self._machine is not None and args.has_stand_ins else args.machine
         if machine.target is not self._target(args):
             return f"it was found for {self._target(args).name}, and the arrays are on {machine.target.name}"
-        if reason := self._why_not_on(machine):
+        if reason := self.machine_refusal(machine):
             return reason
-        return self._why_not_these(args, natively)
+        return self.operand_refusal(args, natively)
 
-    def _why_not_these(self, args: A, natively: bool = False) -> str | None:
-        """The part of `_why_not` that is left once the operation and the machine are known to suit."""
+    def operand_refusal(self, args: A, natively: bool = False) -> str | None:
+        """Why the kernel cannot take the operands or the function, if the operation and the machine suit."""
         if not self.fuses and args.function != type(self).implements:
             return f"it cannot apply {args.function_name}"
         operands = args.operands
         if self._attributes and self.metadata.operands.keys() != operands.keys():
             return f"it takes the arrays {', '.join(self.metadata.operands)}, not {', '.join(operands)}"
         for name, attributes in self._attributes + args.stated_attributes:
-            if (natively or attributes._first_fault(operands[name])) and (
-                reason := attributes._refusal(name, operands[name], natively)
+            if (natively or attributes.first_fault(operands[name])) and (
+                reason := attributes.refusal(name, operands[name], natively)
             ):
                 return reason
         return self.refusal(args)
 
-    def _require(self, status: Any) -> None:
+    def require_support(self, status: Status) -> None:
+        """Raises the reason of a false status."""
         if not status:
             raise ArgumentError(f"the kernel {self.metadata.name} cannot run these arguments: {status}")
 
@@ -207,17 +211,19 @@ class Kernel(abc.ABC, Generic[A]):
         self, given: A, artifact: Artifact | None, assumed: bool, stream: int | None, loans: list[Loan], call: Call
     ) -> Plan:
         args = given.reread(call)
-        self._require(Status(self._why_not(args, options.use_tvm_ffi)) if assumed else self.supports(args))
+        self.require_support(Status(self._why_not(args, options.use_tvm_ffi)) if assumed else self.supports(args))
         if artifact is not None:
             check_purpose(artifact, self.metadata.name, self._target(args), args)
             self._check_class(artifact, args)
         workspace = None if call.items[-1] is None else array_at(call, -1)
         if workspace is None and on_another_stream(call) and self.workspace_bytes(args):
             loans.append(Loan(call))
-        plan = self._planned(args, call, artifact, workspace)
+        plan = self.plan_supported(args, call, artifact, workspace)
         return plan if stream is None or call.scratch is None else plan._replace(reusable=False)  # It may need a loan.
 
-    def _planned(self, args: A, call: Call, artifact: Artifact | None = None, workspace: View | None = None) -> Plan:
+    def plan_supported(
+        self, args: A, call: Call, artifact: Artifact | None = None, workspace: View | None = None
+    ) -> Plan:
         """The plan for arguments that are supported."""
         if args.is_empty:
             return Plan()
@@ -239,7 +245,7 @@ class Kernel(abc.ABC, Generic[A]):
 
     def _compiled(self, args: A, of_class: Hashable) -> Artifact:
         key = of_class, args.fixed_function.key, args.machine
-        if (artifact := self._artifacts.get(key)) is None or artifact._is_stale():
+        if (artifact := self._artifacts.get(key)) is None or artifact.is_stale():
             artifact = self._artifacts[key] = self.compile(args)
         return artifact
 
@@ -261,7 +267,7 @@ def _stamping(compile: Callable[..., Any]) -> Any:
             raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a {self.operation.__name__}")
         args.refresh()
         args = args.on_machine(self._machine) if args.machine.target is not self._target(args) else args
-        self._require(self.supports(args))
+        self.require_support(self.supports(args))
         if not isinstance(artifact := compile(self, args), Artifact):
             raise ArgumentTypeError(f"{type(self).__name__}.compile gave {artifact!r}; it must give an Artifact")
         stamp(artifact, self.metadata, self._target(args), args, self._traits(args))

@@ -47,9 +47,9 @@ class TensorAttributes:
         native.distinguish(alignment := int(alignment))
         vars(self).update(dtype=element, stride=tuple(stride), divisibility=divisibility, alignment=alignment)
 
-    def _refusal(self, name: str, view: View, natively: bool = False) -> str | None:
+    def refusal(self, name: str, view: View, natively: bool = False) -> str | None:
         """Why `view` does not have these attributes, or None."""
-        fault = native.first_fault(pack(view), self._packed()) if natively else self._first_fault(view)
+        fault = native.first_fault(pack(view), self._packed()) if natively else self.first_fault(view)
         if not fault:
             return None
         if fault == _DTYPE:
@@ -64,7 +64,8 @@ class TensorAttributes:
         needed = "1" if self.stride[axis] else f"divisible by {self.divisibility}"
         return f"{name} has stride {view.strides[axis]} on axis {axis}, which is not {needed}"
 
-    def _first_fault(self, view: View) -> int:
+    def first_fault(self, view: View) -> int:
+        """The code of the first attribute that `view` lacks, or 0."""
         strides = view.strides
         if view.dtype is not self.dtype:
             return _DTYPE

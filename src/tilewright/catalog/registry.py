@@ -68,13 +68,13 @@ def _generated(arguments: Arguments) -> Candidates:
                 raise ArgumentError(
                     f"{kernel_class.__name__} and {type(kernels[name]).__name__} both have a kernel {name}"
                 )
-            kernels[name] = kernel._for(arguments.machine)
+            kernels[name] = kernel.bound_to_machine(arguments.machine)
     tiers: list[list[Kernel[Any]]] = [[], [], []]
     for kernel in kernels.values():
         metadata, operands = kernel.metadata, arguments.operands
         dtypes_fit = all(x.dtype is operands[name].dtype for name, x in metadata.operands.items() if name in operands)
-        if dtypes_fit and kernel._why_not_on(arguments.machine) is None:
+        if dtypes_fit and kernel.machine_refusal(arguments.machine) is None:
             tiers[0 if metadata.architecture else 1 if metadata.vendor else 2].append(kernel)
-    by_class = all(x._costs_by_class or type(x).cost is Kernel.cost for tier in tiers for x in tier)
+    by_class = all(x.costs_by_size_class or type(x).cost is Kernel.cost for tier in tiers for x in tier)
     rankings: Any = BoundedDict(1024) if by_class and arguments.size_class is not None else None
     return Candidates(tuple(kernels.values()), tuple(tuple(tier) for tier in tiers if tier), rankings)

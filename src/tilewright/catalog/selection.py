@@ -116,19 +116,19 @@ def select(arguments: A, wanted: Any = None) -> Kernel[A]:
         for kernel in _preferred(arguments):
             # The ranking has settled the machine, which leaves less to ask unless a class asks in its own way.
             own_way = type(kernel).supports is not Kernel.supports
-            if kernel.supports(arguments) if own_way else kernel._why_not_these(arguments) is None:
+            if kernel.supports(arguments) if own_way else kernel.operand_refusal(arguments) is None:
                 return kernel
         reasons = "; ".join(f"{name}: {reason}" for name, reason in explain(arguments).reasons.items())
         raise ArgumentError(f"no kernel takes these arguments ({reasons})")
     if isinstance(wanted, str):
         named = {kernel.metadata.name: kernel for kernel in candidates(arguments).everything}
         if wanted not in named:
-            here = ", ".join(name for name, x in named.items() if x._why_not_on(arguments.machine) is None)
+            here = ", ".join(name for name, x in named.items() if x.machine_refusal(arguments.machine) is None)
             raise ArgumentError(f"kernel is {wanted!r}; those for {arguments.machine.target.name} are {here}")
         wanted = named[wanted]
     elif isinstance(wanted, Recipe):
         wanted = wanted.kernel(arguments)
-    wanted._require(wanted.supports(arguments))
+    wanted.require_support(wanted.supports(arguments))
     return wanted  # type: ignore[no-any-return]
 
 
@@ -142,5 +142,5 @@ def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
         winners = winners_on(arguments.machine)
         if (open_blocks or winners.always_tunes) and winners.usable:
             settled = tune_if_new(winners, arguments, call, by_cost(arguments))
-    plan = select(arguments, wanted)._planned(arguments, call)
+    plan = select(arguments, wanted).plan_supported(arguments, call)
     return plan if settled else plan._replace(reusable=False)  # A call after the capture is then tuned.

@@ -93,4 +93,4 @@ def _from_catalog(
     operation, words = listed[name].operation, {**listed[name].words, **words}
     if not isinstance(kernel := select(arguments := arguments_for(operation, words, machine), name), LanguageKernel):
         raise ArgumentError(f"{name} is not written in Tilewright's language, so it cannot be inspected")
-    return kernel.compile(arguments)._loaded[0], summary(operation, words)
+    return kernel.compile(arguments).live_form[0], summary(operation, words)

@@ -26,7 +26,7 @@ def catalog(machine: Machine, operations: Iterable[str] = OPERATIONS, words: Wor
         for layout in (template.options["layout"].default or "", *template.other_layouts):
             given = {**(words or {}), "layout": layout}
             for kernel in candidates(arguments_for(operation, given, machine)).everything:
-                if kernel._why_not_on(machine) is None:
+                if kernel.machine_refusal(machine) is None:
                     shape = {"shape": template.shape_for(kernel.metadata)} if template.shape_for else {}
                     found.setdefault(kernel.metadata.name, Listed(operation, kernel.metadata, given | shape))
     return found

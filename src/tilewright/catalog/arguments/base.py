@@ -102,7 +102,7 @@ class Arguments(abc.ABC):
         self._note_settings()
         if not options.use_tvm_ffi:  # There is no launcher that would check later.
             for name, attributes in self.stated_attributes:
-                if reason := attributes._refusal(name, self.operands[name]):
+                if reason := attributes.refusal(name, self.operands[name]):
                     raise ArgumentError(reason)
 
     def _note_settings(self) -> None:

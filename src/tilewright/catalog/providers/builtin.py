@@ -51,22 +51,22 @@ class BuiltinKernel(LanguageKernel[A]):
 
     def _build(self, args: A, *steps: Step) -> Artifact:
         artifact = super()._build(args, *steps)
-        artifact._code = functools.cache(functools.partial(_digests, artifact._loaded))
+        artifact.code_digests = functools.cache(functools.partial(_digests, artifact.live_form))
         return artifact
 
     def _check_class(self, artifact: Artifact, args: A) -> None:
         """The kernel's own attributes and design may have changed, so only the operands are held to the artifact's."""
-        if artifact._code is None:
+        if artifact.code_digests is None:
             raise ArtifactError(f"the artifact was compiled for a user's kernel {self.metadata.name}; {COMPILE_AGAIN}")
         check_operands(artifact, args)
 
     def _checked(self, artifact: Artifact, args: A, each: list[Sequence[Any]], call: Call) -> Artifact:
         watch = Watch(*self._components())
         if self._is_current(artifact, args, each, watch.key):
-            artifact._watches = (watch,) if watch.is_needed() else ()
+            artifact.code_watches = (watch,) if watch.is_needed() else ()
             check_chain(artifact, each, call)
             return artifact
-        saved = artifact._made_for["traits"]
+        saved = artifact.made_for["traits"]
         for what, wanted in self._traits(args).items():
             require_same(what, saved.get(what, wanted), wanted)
         outdated = f"the artifact holds another build of the kernel {self.metadata.name} than this Tilewright's"
@@ -75,14 +75,14 @@ class BuiltinKernel(LanguageKernel[A]):
         except (CompileError, SetupError) as error:
             kind = CompileError if isinstance(error, CompileError) else SetupError
             raise kind(f"{outdated}, which must be compiled: {error}. Where compiling is allowed, {_RENEW}") from error
-        if options.on_compile == "warn" and not artifact._warned:
-            artifact._warned = True
+        if options.on_compile == "warn" and not artifact.warned_of_migration:
+            artifact.warned_of_migration = True
             warn(f"{outdated}, which runs in its place; {_RENEW}")
         return successor
 
     def _is_current(self, artifact: Artifact, args: A, each: list[Sequence[Any]], components: Hashable) -> bool:
         """Whether the artifact holds what this kernel would be compiled to, for the artifact's class of arguments."""
-        digests = artifact._code() if artifact._code else ()
+        digests = artifact.code_digests() if artifact.code_digests else ()
         steps = self._steps(args)
         if not len(digests) == len(steps) == len(each) or not takes_as_many(chain := chain_of(artifact), each):
             return False

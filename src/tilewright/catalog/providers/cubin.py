@@ -75,7 +75,7 @@ class Cubin:
             "scratch_bytes": x.scratch_bytes,
         }
         artifact = Artifact(self.image, {"interface": stored})
-        artifact._loaded = self
+        artifact.live_form = self
         return artifact
 
     @staticmethod

@@ -71,8 +71,8 @@ class CudaKernel(ExternalKernel[A]):
             self._refuse(f"{name} points to {dtype}, and the array is {x.dtype}")
         return Parameter(name, ARRAY, x.dtype.name)
 
-    def _why_not_on(self, machine: Machine) -> str | None:
-        if (reason := super()._why_not_on(machine)) is None and machine.target.kind != "cuda":
+    def machine_refusal(self, machine: Machine) -> str | None:
+        if (reason := super().machine_refusal(machine)) is None and machine.target.kind != "cuda":
             return f"it is CUDA C++, which does not run on {machine.target.name}"
         return reason
 

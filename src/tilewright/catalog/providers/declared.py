@@ -18,11 +18,11 @@ class Launch:
     With `persistent`, the grid is cut to the blocks that run at once, so the kernel must loop.
     """
 
-    __slots__ = ("_next", "arguments", "grid", "persistent")
+    __slots__ = ("arguments", "grid", "next_launch", "persistent")
 
     def __init__(self, *arguments: Any, grid: Any, persistent: bool = False) -> None:
         self.arguments, self.persistent = arguments, persistent
-        self._next: Launch | None = None  # This launches the artifact's next function.
+        self.next_launch: Launch | None = None  # This launches the artifact's next function.
         self.grid: Shape = (grid, 1, 1) if type(grid) is int and grid >= 0 else as_shape(grid, "grid", 0)
 
 

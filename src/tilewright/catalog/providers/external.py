@@ -45,9 +45,9 @@ class ExternalKernel(DeclaredKernel[A]):
         return program
 
     def _program(self, artifact: Artifact, args: A, arguments: Sequence[Any]) -> Any:
-        if artifact._loaded is None:
-            artifact._loaded = Cubin.restored(artifact)
-        return artifact._loaded
+        if artifact.live_form is None:
+            artifact.live_form = Cubin.restored(artifact)
+        return artifact.live_form
 
     def _is_workspace(self, args: A, view: View) -> bool:
         """Whether an argument of `_launch_to_compile` starts at the workspace."""

@@ -50,7 +50,7 @@ class LanguageKernel(DeclaredKernel[A]):
                 function._specialized(self._specs(args, _ready(launch, args)), threads, blocks, target, watch.key)
             )
         artifact = artifact_of(chain, on_host=target.kind != "cuda")
-        artifact._watches = tuple(filter(Watch.is_needed, watches))
+        artifact.code_watches = tuple(filter(Watch.is_needed, watches))
         return artifact
 
     def _components(self) -> tuple[Any, ...]:
@@ -77,16 +77,16 @@ class LanguageKernel(DeclaredKernel[A]):
 
     def _plan(self, args: A, call: Call, artifact: Artifact | None, workspace: View | None) -> Plan:
         launch = self._launch_of(args, workspace)
-        if launch._next is None and artifact is None:
+        if launch.next_launch is None and artifact is None:
             arguments = _ready(launch, args)
             artifact = self._compiled(args, self._class_key(args, arguments))
-            plan = _plan_one(artifact._loaded[0], launch, arguments, args, call)
+            plan = _plan_one(artifact.live_form[0], launch, arguments, args, call)
         else:
             plan, artifact = self._plan_chain(args, call, artifact, _chain(launch))
         for slot in plan.written:
             if slot not in args.output_slots and (workspace is None or slot != workspace.slot):
                 raise ArgumentError(f"the kernel {self.metadata.name} writes to {call.names[slot]}, which is an input")
-        return plan._replace(watches=artifact._watches) if artifact._watches else plan
+        return plan._replace(watches=artifact.code_watches) if artifact.code_watches else plan
 
     def _plan_chain(
         self, args: A, call: Call, artifact: Artifact | None, launches: list[Launch]
@@ -102,14 +102,14 @@ class LanguageKernel(DeclaredKernel[A]):
 
     def _checked(self, artifact: Artifact, args: A, each: list[Sequence[Any]], call: Call) -> Artifact:
         """The artifact to run when the caller has given one."""
-        if artifact._is_stale() and self.compile(args).payload != artifact.payload:
+        if artifact.is_stale() and self.compile(args).payload != artifact.payload:
             raise ArtifactError(f"what the kernel {self.metadata.name} refers to has changed; {COMPILE_AGAIN}")
         check_chain(artifact, each, call)
         return artifact
 
 
 def _chain(launch: Launch) -> list[Launch]:
-    return [launch] if launch._next is None else [launch, *_chain(launch._next)]
+    return [launch] if launch.next_launch is None else [launch, *_chain(launch.next_launch)]
 
 
 def _plan_one(compiled: CompiledKernel, launch: Launch, arguments: Sequence[Any], args: Arguments, call: Call) -> Plan:

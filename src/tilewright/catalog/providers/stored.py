@@ -32,24 +32,24 @@ def artifact_of(chain: Sequence[CompiledKernel], on_host: bool) -> Artifact:
     if on_host:
         details["processor"] = sorted(processor_features())
     artifact = Artifact(b"".join(compiled.binary.image for compiled in chain), details)
-    artifact._loaded = list(chain)
+    artifact.live_form = list(chain)
     return artifact
 
 
 def chain_of(artifact: Artifact) -> list[CompiledKernel]:
     """The artifact's kernels. No code is loaded until one of them is planned."""
-    if artifact._loaded is None:
+    if artifact.live_form is None:
         from tilewright.catalog import schema
 
         try:
             details = schema.read_details(artifact.details, schema.LanguageDetails)
-            artifact._loaded = _unpacked(details, artifact.payload, artifact.target == "simulator")
+            artifact.live_form = _unpacked(details, artifact.payload, artifact.target == "simulator")
         except (TypeError, ValueError) as error:
             raise ArtifactError(
                 f"{artifact} is not that of a kernel in the language, or is newer than this Tilewright ({error}); "
                 f"{COMPILE_AGAIN}"
             ) from None
-    chain: list[CompiledKernel] = artifact._loaded
+    chain: list[CompiledKernel] = artifact.live_form
     return chain
 
 

@@ -59,7 +59,7 @@ class TritonKernel(ExternalKernel[A]):
             if active_backend() == target.name:
                 options |= vendor_options or {}
         artifact = Artifact(b"", dict(_NO_BINARY))
-        artifact._loaded = OwnLauncher(function, signature, options, args.machine.units)
+        artifact.live_form = OwnLauncher(function, signature, options, args.machine.units)
         return artifact
 
     def _alignment(self, args: A, view: View) -> int:
@@ -70,12 +70,12 @@ class TritonKernel(ExternalKernel[A]):
         return VECTOR_BYTES if self._is_workspace(args, view) else 1
 
     def _program(self, artifact: Artifact, args: A, arguments: Sequence[Any]) -> Any:
-        if artifact._loaded is None and artifact.details == _NO_BINARY:
+        if artifact.live_form is None and artifact.details == _NO_BINARY:
             return self._specialized(args, arguments)
         return super()._program(artifact, args, arguments)
 
-    def _why_not_on(self, machine: Machine) -> str | None:
-        if reason := super()._why_not_on(machine):
+    def machine_refusal(self, machine: Machine) -> str | None:
+        if reason := super().machine_refusal(machine):
             return reason
         if machine.target.kind == "simulator":
             return "it is Triton, which the simulator does not run"

@@ -103,7 +103,7 @@ class _Trial:
         """Returns host copies of the outputs' memory, and a function that times the kernel."""
 
         def launched(args: Arguments) -> timing.Launch:
-            return timing.launched(lambda call: kernel._planned(args, call, None, call.items[-1]), args.call)
+            return timing.launched(lambda call: kernel.plan_supported(args, call, None, call.items[-1]), args.call)
 
         for memory in (self._workspace, *(x.memory for x in self._outputs.values())):
             memory.spoil()

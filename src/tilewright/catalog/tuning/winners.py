@@ -65,7 +65,7 @@ class Winners:
 
     def may_win(self, kernel: Kernel[Any]) -> bool:
         """Winners differ with M, so batch invariance needs kernels that are known to sum alike."""
-        return not (self.invariant and kernel._varies)
+        return not (self.invariant and kernel.varies_with_batch_size)
 
     def position(self, key: str, ranking: list[Kernel[Any]]) -> int | None:
         """Where the class's winner is in `ranking`. None if it has none, or the kernel is gone."""

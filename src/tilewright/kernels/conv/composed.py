@@ -87,7 +87,7 @@ class ComposedConv(ComposedGemm):
         if workspace is None:
             return launch
         first = pack(args.weight, weight, self.pdl)
-        first._next = launch
+        first.next_launch = launch
         return first
 
     def _window(self, args: ConvArguments) -> Window:

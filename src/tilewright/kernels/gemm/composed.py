@@ -79,7 +79,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        cls._costs_by_class = vars(cls).get("_costs_by_class", cls.cost is ComposedGemm.cost)
+        cls.costs_by_size_class = vars(cls).get("costs_by_size_class", cls.cost is ComposedGemm.cost)
         _FOR_COMPOSITIONS.setdefault(cls.operation, cls)
 
     @classmethod
@@ -136,7 +136,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         stored = self._partials.argument(sums)
         launch = Launch(self._design, _NO_EPILOGUE, *factors, stored, _YES, *last, grid=grid, persistent=persistent)
         lines = args.batches * args.m * -(-args.n // SUM_LANES)
-        launch._next = Launch(
+        launch.next_launch = Launch(
             self._design, args.fixed_function, sums, *rest, *args.extras, grid=-(-lines // SUM_THREADS)
         )
         return launch
@@ -281,5 +281,5 @@ def kernel_of(composition: Composition, args: GemmArguments) -> ComposedGemm:
         raise ArgumentTypeError(f"a Composition takes GemmArguments, not {type(args).__name__}")
     key = key_of(composition, "the composition"), args.kind, args.machine
     if (kernel := _made.get(key)) is None:
-        kernel = _made[key] = kernel_class(args, composition, "composition")._for(args.machine)
+        kernel = _made[key] = kernel_class(args, composition, "composition").bound_to_machine(args.machine)
     return kernel

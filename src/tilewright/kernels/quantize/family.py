@@ -145,8 +145,8 @@ class PatchKernel(Quantizer):
         shelf, operands = workspace.restrided((self._words(args),), (1,)), _named(args, "x", *PARTS)
         shelf.dtype = lang.uint32
         launch = step(self._task, shelf, threads=shelf.shape[0])
-        launch._next = step(self._task.measuring(), shelf, *operands)
-        launch._next._next = step(self._task, shelf, *operands)
+        launch.next_launch = step(self._task.measuring(), shelf, *operands)
+        launch.next_launch.next_launch = step(self._task, shelf, *operands)
         return launch
 
     def _words(self, args: QuantizeArguments) -> int:

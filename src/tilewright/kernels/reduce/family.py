@@ -135,7 +135,7 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
         shelf = workspace.restrided(shape, contiguous_strides(shape))
         shelf.dtype = lang.uint64
         launch = phase(LEAVING, parts, shelf)
-        launch._next = phase(COLLECTING, parts if args.signature.writes_elements else 1, shelf)
+        launch.next_launch = phase(COLLECTING, parts if args.signature.writes_elements else 1, shelf)
         return launch
 
     def _shelf_shape(self, args: ReductionArguments) -> tuple[int, int, int]:

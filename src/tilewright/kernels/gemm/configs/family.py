@@ -26,9 +26,11 @@ class Family(ComposedGemm):
         is_exact = (
             args.accumulator_dtype is lang.int64
         )  # Such a sum is the same in any order, and few kernels can make it.
-        self._varies = (not invariant or composition.schedule.splits) and options.batch_invariant and not is_exact
+        self.varies_with_batch_size = (
+            (not invariant or composition.schedule.splits) and options.batch_invariant and not is_exact
+        )
 
-    def _why_not_these(self, args: GemmArguments, natively: bool = False) -> str | None:
+    def operand_refusal(self, args: GemmArguments, natively: bool = False) -> str | None:
         """Regular arguments of the kernel's kind all get one answer, and an unseen shape has no time to ask again.
 
         Those of another kind may pass only because an axis has size 1.
@@ -36,7 +38,7 @@ class Family(ComposedGemm):
         regular = args.is_regular and not args.stated_attributes and args.kind == self._kind
         if regular and self._takes_regular:
             return None
-        if (reason := super()._why_not_these(args, natively)) is None and regular:
+        if (reason := super().operand_refusal(args, natively)) is None and regular:
             self._takes_regular = True
         return reason
 
@@ -48,7 +50,11 @@ class Family(ComposedGemm):
         return super()._incompatibility if self.gated or transposes or narrow else None
 
     def refusal(self, args: GemmArguments) -> str | None:
-        return "its order of summation is not the batch-invariant one" if self._varies else super().refusal(args)
+        return (
+            "its order of summation is not the batch-invariant one"
+            if self.varies_with_batch_size
+            else super().refusal(args)
+        )
 
 
 def tensor_core_dtype(args: GemmArguments) -> DType:

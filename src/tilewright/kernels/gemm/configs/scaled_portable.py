@@ -46,7 +46,7 @@ class PortableScaledGemm(ScaledGemm):
 class AmpereScaledGemm(ScaledGemm):
     """mma.sync on the values as they are, or widened to 16 bits, which loses nothing. The sums are then scaled."""
 
-    _costs_by_class = True
+    costs_by_size_class = True
 
     def cost(self, args: Any) -> float:
         """wgmma adds up in another order, so for batch invariance the layout alone must choose between the two."""

@@ -52,7 +52,7 @@ class GroupedGemm(ComposedGemm):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        cls._costs_by_class = cls.cost is GroupedGemm.cost
+        cls.costs_by_size_class = cls.cost is GroupedGemm.cost
 
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:

@@ -37,12 +37,12 @@ class ScaledGemm(Family):
         self.quantizes, accumulator = isinstance(composition.store, QuantizingStore), composition.accumulator
         self._scales_sums = isinstance(accumulator, type) and issubclass(accumulator, ScaledAccumulator)
 
-    def _why_not_these(self, args: Any, natively: bool = False) -> str | None:
+    def operand_refusal(self, args: Any, natively: bool = False) -> str | None:
         if args.out_format != getattr(self.composition.store, "format", None):
             return f"it does not give a result in {args.out_format}" if args.out_format else "it quantizes its result"
         if args.codings != (self.codings[::-1] if self.swapped else self.codings):
             return "it was found for operands of other formats"
-        return super()._why_not_these(args, natively)
+        return super().operand_refusal(args, natively)
 
     def _auxiliaries(self, args: Any) -> dict[str, Any]:
         named = super()._auxiliaries(args)

@@ -28,7 +28,7 @@ def plan_rows(call: Call, *steps: Step, workspace: View | None = None) -> Plan:
     chosen = _choose(call, steps)
     if workspace is None and (nbytes := max(kernel.workspace_bytes(arguments) for kernel, arguments in chosen)):
         workspace = call.lend(nbytes)
-    return in_sequence([kernel._planned(arguments, call, None, workspace) for kernel, arguments in chosen])
+    return in_sequence([kernel.plan_supported(arguments, call, None, workspace) for kernel, arguments in chosen])
 
 
 def workspace_bytes(call: Call, *steps: Step) -> int:
