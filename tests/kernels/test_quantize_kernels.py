@@ -1,4 +1,4 @@
-"""Each design that quantizes: its result, what the compiler makes of it, and compute-sanitizer's verdict."""
+"""Each config that quantizes: its result, what the compiler makes of it, and compute-sanitizer's verdict."""
 
 import pytest
 import torch
@@ -62,24 +62,24 @@ EVERY = [
     for fmt in (BLOCKS, ROWS, GROUPS)
     for kernel in tw.find_kernels(imagined(norm, fmt, (8, 32)), cc=90)
 ]
-each_design = pytest.mark.parametrize(
+each_config = pytest.mark.parametrize(
     ("norm", "fmt", "name"),
     [pytest.param(*x, marks=() if x in QUICK else pytest.mark.exhaustive) for x in EVERY],
     ids=str,
 )
 
 
-def test_the_quick_designs_exist():
+def test_the_quick_configs_exist():
     assert QUICK.issubset(EVERY)
 
 
-@each_design
-def test_a_design_is_right(hopper, norm, fmt, name):
+@each_config
+def test_a_config_is_right(hopper, norm, fmt, name):
     check(Kind(hopper, torch.bfloat16), norm, fmt, name)
 
 
-@each_design
-def test_a_design_does_not_spill(norm, fmt, name):
+@each_config
+def test_a_config_does_not_spill(norm, fmt, name):
     (kernel,) = tw.find_kernels(given := imagined(norm, fmt, (8, 32)), filter=lambda x: x.name == name, cc=90)
     for compiled in kernel.compile(given).live_form:
         assert_lean(compiled)

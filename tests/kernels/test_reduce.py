@@ -1,4 +1,4 @@
-"""Every design of the reduction family, with every function, at sizes that leave each of its steps ragged."""
+"""Every config of the reduction family, with every function, at sizes that leave each of its steps ragged."""
 
 import collections
 
@@ -17,50 +17,48 @@ from support.rows import REFERENCES, Problem
 HOPPER = imagined((9, 0))
 
 
-def designs(function, device):
+def configs(function, device):
     for across in (False, True):
         arguments = Problem(function, Kind("cpu", torch.bfloat16), 16, 16, across).arguments
-        yield from (
-            x._task.design for x in candidates(arguments.on_machine(None if device == "cpu" else HOPPER)).everything
-        )
+        yield from (x.config for x in candidates(arguments.on_machine(None if device == "cpu" else HOPPER)).everything)
 
 
 def cases(device):
-    """Each design takes the function that has had the fewest turns, so the quick cases have all of both."""
-    by_design, turns = collections.defaultdict(list), collections.Counter()
+    """Each config takes the function that has had the fewest turns, so the quick cases have all of both."""
+    by_config, turns = collections.defaultdict(list), collections.Counter()
     for function in REFERENCES:
-        for design in designs(function, device):
-            by_design[design.name].append((design, function))
-    for pairs in by_design.values():
+        for config in configs(function, device):
+            by_config[config.name].append((config, function))
+    for pairs in by_config.values():
         pairs.sort(key=lambda pair: turns[pair[1]])
-        for number, (design, function) in enumerate(pairs):
+        for number, (config, function) in enumerate(pairs):
             turns[function] += (quick := number < (3 if device == "cpu" else 1))
             marks = [] if quick else [pytest.mark.exhaustive]
-            yield pytest.param(design, function, marks=marks, id=f"{design.name}-{function}")
+            yield pytest.param(config, function, marks=marks, id=f"{config.name}-{function}")
 
 
-def check(design, function, kind):
-    """A looped design gets several steps and a part of one. Each also gets less than a line for every thread."""
-    uneven = 0 if design.mode == "whole" else 3
-    longest = design.elements_per_step * (3 if design.loops else 1) - 8 * (design.elements_per_step > 8)
+def check(config, function, kind):
+    """A looped config gets several steps and a part of one. Each also gets less than a line for every thread."""
+    uneven = 0 if config.mode == "whole" else 3
+    longest = config.elements_per_step * (3 if config.loops else 1) - 8 * (config.elements_per_step > 8)
     for size in longest, min(longest, 16):
-        size, rows = max(size - (3 if design.across else uneven), 2), design.rows_per_block + 1
-        size = size if design.across or uneven else -(-size // design.lanes) * design.lanes
-        size *= 171 if design.splits and design.threads == 1 else 1  # enough for several parts
-        rows = design.rows_per_block + 16 + uneven if design.across else rows + 2 * (design.mode == "ragged")
-        problem = Problem(function, kind, rows, size, design.across)
-        (kernel,) = tw.find_kernels(problem.arguments, filter=lambda x: x.name == f"reduction_{design.name}")
+        size, rows = max(size - (3 if config.across else uneven), 2), config.rows_per_block + 1
+        size = size if config.across or uneven else -(-size // config.lanes) * config.lanes
+        size *= 171 if config.split and config.threads == 1 else 1  # enough for several parts
+        rows = config.rows_per_block + 16 + uneven if config.across else rows + 2 * (config.mode == "ragged")
+        problem = Problem(function, kind, rows, size, config.across)
+        (kernel,) = tw.find_kernels(problem.arguments, filter=lambda x: x.name == f"reduction_{config.name}")
         problem.check(kernel)
 
 
-@pytest.mark.parametrize(("design", "function"), list(cases("cuda")))
-def test_a_design_for_the_gpu(hopper, design, function):
-    check(design, function, Kind(hopper, torch.bfloat16))
+@pytest.mark.parametrize(("config", "function"), list(cases("cuda")))
+def test_a_config_for_the_gpu(hopper, config, function):
+    check(config, function, Kind(hopper, torch.bfloat16))
 
 
-@pytest.mark.parametrize(("design", "function"), list(cases("cpu")))
-def test_a_design_for_the_host(design, function):
-    check(design, function, Kind("cpu", torch.float32))
+@pytest.mark.parametrize(("config", "function"), list(cases("cpu")))
+def test_a_config_for_the_host(config, function):
+    check(config, function, Kind("cpu", torch.float32))
 
 
 def usual_kernels():

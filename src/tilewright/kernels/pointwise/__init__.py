@@ -3,7 +3,7 @@
 from tilewright.catalog import register
 from tilewright.kernels.pointwise import problems  # noqa: F401
 from tilewright.kernels.pointwise.rows import RowsElementwise, RowsFill
-from tilewright.kernels.pointwise.tiles import TiledElementwise
+from tilewright.kernels.pointwise.transpose import TiledElementwise
 
 register(RowsFill)
 register(TiledElementwise)

@@ -1,4 +1,4 @@
-"""Kernels in which a block takes a patch of rows, whatever the strides and the rank."""
+"""In these kernels a block takes a tile of rows, whatever the strides and the rank."""
 
 from __future__ import annotations
 
@@ -11,61 +11,66 @@ from tilewright.arrays.view import View
 from tilewright.catalog import Launch
 from tilewright.kernels.common import cluster_number, pdl_sync, permuted, unravel
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments
-from tilewright.kernels.pointwise.base import Pointwise
-from tilewright.kernels.pointwise.lines import Span, spots, transform, transform_each
+from tilewright.kernels.pointwise.kernel import PointwiseKernel
+from tilewright.kernels.pointwise.transform import LineRefs, refs_at, transform, transform_scalars
+from tilewright.kernels.tile.geometry import ceil_div
+from tilewright.lang import Tensor, Value
 from tilewright.lang.trace import current
-from tilewright.lang.values import where
+from tilewright.lang.values import Index, where
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.specs import EITHER_WAY, FORWARDS
 from tilewright.targets.cpu import CPU
 
-_NARROWEST = 8  # threads side by side, so that they share whole cache lines
-_HOST_SQUARE = 32  # the columns of a patch over which a transposed operand stays in the nearest cache
+_MIN_THREADS_PER_ROW = 8  # This many threads side by side share whole cache lines.
+_HOST_TRANSPOSE_COLUMNS = 32  # Over this many columns, a transposed operand stays in the L1 cache.
 
 
 @kernel
 def pointwise_rows(
-    design: Rows, function: Callable[..., Any], backwards: Any, shift: Any, patches: Any, *operands: Any
+    config: RowsKernel,
+    function: Callable[..., Any],
+    backwards: Value | bool,
+    shift: Value,
+    tiles_per_row: Value,
+    *operands: Tensor | Value,
 ) -> None:
-    """`1 << shift` threads lie along a row, and each row is cut into `patches`."""
-    tensors, index_dtype = permuted(operands, design.order), current().index_dtype
+    """`1 << shift` threads lie along a row, and each row is cut into `tiles_per_row` tiles."""
+    tensors, index_dtype = permuted(operands, config.order), current().index_dtype
+    inputs, outputs = tensors[: -config.outputs], tensors[-config.outputs :]
     *outer, size = tensors[-1].shape
-    thread, patch = lang.thread_index(), cluster_number(backwards)
-    row: tuple[lang.Value, ...] = ()
-    width: Any = design.threads
+    thread, tile = lang.thread_index(), cluster_number(backwards)
+    row: tuple[Value, ...] = ()
+    width: Index = config.threads
     if outer:
-        shift, patches = shift.to(lang.int32), patches.to(index_dtype)
+        shift, tiles_per_row = shift.to(lang.int32), tiles_per_row.to(index_dtype)
         width = 1 << shift
-        band, patch = unravel(patch, (0, patches))
-        row = unravel(band * (design.threads >> shift) + (thread >> shift), outer)
+        row_tile, tile = unravel(tile, (0, tiles_per_row))
+        row = unravel(row_tile * (config.threads >> shift) + (thread >> shift), outer)
         size, thread = where(row[0] < outer[0], size, 0), thread & (width - 1)
-    columns = [((patch * design.unroll + i) * width + thread) * design.lanes for i in range(design.unroll)]
-    spans = [
-        Span(spots(tensors[: -design.outputs], *row, x), spots(tensors[-design.outputs :], *row, x), size - x)
-        for x in columns
-    ]
-    pdl_sync(design.pdl)
-    transform(function, spans, design.lanes)
+    columns = [((tile * config.unroll + i) * width + thread) * config.lanes for i in range(config.unroll)]
+    lines = [LineRefs(refs_at(inputs, *row, x), refs_at(outputs, *row, x), size - x) for x in columns]
+    pdl_sync(config.pdl)
+    transform(function, lines, config.lanes)
 
 
 @kernel
-def pointwise_host(design: Rows, function: Callable[..., Any], height: int, width: int, *operands: Any) -> None:
+def pointwise_host(
+    config: RowsKernel, function: Callable[..., Any], height: int, width: int, *operands: Tensor | Value
+) -> None:
     """One thread takes `height` rows of `width` elements. The compiler vectorizes the inner loop."""
-    tensors = permuted(operands, design.order)
+    tensors = permuted(operands, config.order)
+    inputs, outputs = tensors[: -config.outputs], tensors[-config.outputs :]
     *outer, size = tensors[-1].shape
-    band, patch = unravel(lang.block_index().to(lang.int64), (0, (size + width - 1) // width))
-    column = patch * width
+    row_tile, tile = unravel(lang.block_index().to(lang.int64), (0, (size + width - 1) // width))
+    column = tile * width
     number: Any
-    for number in range(band * height, min((band + 1) * height, math.prod(outer))):
+    for number in range(row_tile * height, min((row_tile + 1) * height, math.prod(outer))):
         row = unravel(number, outer)
-        inputs, results = (
-            spots(tensors[: -design.outputs], *row, column),
-            spots(tensors[-design.outputs :], *row, column),
-        )
-        transform_each(function, Span(inputs, results, min(size - column, width)))
+        line = LineRefs(refs_at(inputs, *row, column), refs_at(outputs, *row, column), min(size - column, width))
+        transform_scalars(function, line)
 
 
-class Rows(Pointwise):
+class RowsKernel(PointwiseKernel):
     """Lines run along the output's innermost axis."""
 
     def __init__(self, args: PointwiseArguments, vector: bool) -> None:
@@ -94,30 +99,30 @@ class Rows(Pointwise):
     def launch(self, args: PointwiseArguments, workspace: View | None) -> Launch:
         size = args.out.shape[self.order[-1]] or 1
         if self._on_host:
-            (patch,) = self.metadata.design.tile
-            columns = min(size, _HOST_SQUARE if self._transposes else patch)
-            rows = patch // columns
+            (elements,) = self.tile
+            columns = min(size, _HOST_TRANSPOSE_COLUMNS if self._transposes else elements)
+            rows = elements // columns
             settings: tuple[Any, ...] = rows, columns
         else:
-            width = self._width(size) if len(self.order) > 1 else self.threads
+            width = self._threads_per_row(size) if len(self.order) > 1 else self.threads
             rows, columns = self.threads // width, width * self.unroll * self.lanes
-            direction = FORWARDS if self._transposes else EITHER_WAY  # gathering leaves no register to spare
-            settings = direction, width.bit_length() - 1, -(-size // columns)
-        grid = -(-(args.size // size) // rows) * -(-size // columns)
-        return Launch(self._design, args.fixed_function, *settings, *args.inputs, *args.outputs, grid=grid)
+            direction = FORWARDS if self._transposes else EITHER_WAY  # Gathering leaves no register to spare.
+            settings = direction, width.bit_length() - 1, ceil_div(size, columns)
+        grid = ceil_div(args.size // size, rows) * ceil_div(size, columns)
+        return Launch(self.config, args.fixed_function, *settings, *args.inputs, *args.outputs, grid=grid)
 
-    def _width(self, size: int) -> int:
-        """The most threads along a row that leave few of them idle at its end."""
-        needed = -(-size // (self.unroll * self.lanes))
+    def _threads_per_row(self, size: int) -> int:
+        """Finds the most threads along a row that leave few of them idle at its end."""
+        needed = ceil_div(size, self.unroll * self.lanes)
         width = min(self.threads, 1 << (needed - 1).bit_length())
-        while width > _NARROWEST and -needed % width * 8 > needed:
+        while width > _MIN_THREADS_PER_ROW and -needed % width * 8 > needed:
             width //= 2
         return width
 
 
-class RowsElementwise(Rows):
+class RowsElementwise(RowsKernel):
     operation = ElementwiseArguments
 
 
-class RowsFill(Rows):
+class RowsFill(RowsKernel):
     operation = FillArguments

@@ -1,7 +1,7 @@
 """Quantizing and dequantizing. Importing this package puts them in the catalog."""
 
 from tilewright.catalog import register
-from tilewright.kernels.quantize.family import PatchKernel, QuantizingRowKernel
+from tilewright.kernels.quantize.kernel import PatchKernel, QuantizingRowKernel
 
 register(PatchKernel)
 register(QuantizingRowKernel)

@@ -1,34 +1,40 @@
-"""Quantizes to blocks of any shape, and dequantizes. A thread takes a *patch*: one line of each of a few rows.
+"""These kernels quantize to blocks of any shape, and dequantize. A thread's *patch* is one line of each of a few rows.
 
-Quantizing is three launches. One clears each block's reach in the workspace, one raises it, and one rounds.
+Quantizing takes three launches. One clears each block's amax in the workspace, one raises it, and one rounds.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import WHOLE, QuantFormat
 from tilewright.kernels.common import divide, pdl_sync, unravel
-from tilewright.kernels.quantize.lines import Parts, lanes_before, load_line, store_line
-from tilewright.kernels.quantize.rounding import as_float32, largest_of, reciprocal
-from tilewright.kernels.reduce.layouts import each_lane
+from tilewright.kernels.quantize.rounding import as_float32, max_lane, reciprocal
+from tilewright.kernels.quantize.tensor import QuantizedTensor, Scaling, line_mask, load_line, store_line
+from tilewright.kernels.reduce.block_reduce import warp_reduce
+from tilewright.kernels.reduce.layouts import Coordinates, each_lane
 from tilewright.kernels.reduce.reducers import pairwise
-from tilewright.kernels.reduce.row import widened
+from tilewright.kernels.reduce.row import upcast
+from tilewright.kernels.tile.geometry import ceil_div
+from tilewright.lang import Tensor, Value
 from tilewright.lang.conversions import working
 from tilewright.lang.math import clamp, isfinite, maximum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.trace import current
-from tilewright.lang.values import where
+from tilewright.lang.values import Index, where
 from tilewright.runtime.kernel import kernel
 
-_MOST_REPEATS = 4
-_RESIDENT_BLOCKS = 6  # left to itself, the compiler spills to fit in more
+Blocks = list[tuple[Coordinates, Value | None]]  # It holds the index and the mask of each block that a line lies in.
+T = TypeVar("T")
+
+_MAX_PATCHES_PER_THREAD = 4
+_BLOCKS_PER_SM = 6  # Left to itself, the compiler spills to fit in more.
 
 
-class PatchTask(NamedTuple):
-    """All that is compiled in. `team` neighboring threads share a block, and a thread takes `repeats` patches."""
+class PatchTraits(NamedTuple):
+    """These are compiled in. `threads_per_scale` neighbouring threads take patches of one block of the format."""
 
     fmt: QuantFormat
     height: int
@@ -36,157 +42,158 @@ class PatchTask(NamedTuple):
     whole: bool
     threads: int
     pdl: bool
-    team: int = 1
-    repeats: int = 1
+    threads_per_scale: int = 1
+    patches_per_thread: int = 1
 
     @property
     def block(self) -> tuple[int, int]:
         return self.fmt.block or (WHOLE, WHOLE)
 
-    def shares(self, axis: int) -> bool:
-        """Whether a patch lies in one block along the rows (0) or the columns (1)."""
+    def in_one_block(self, axis: int) -> bool:
+        """Says whether a patch lies in one block along the rows (0) or the columns (1)."""
         return self.block[axis] == WHOLE or self.block[axis] % (self.height, self.lanes)[axis] == 0
 
-    def measuring(self) -> "PatchTask":
-        """The task with as much in one block as can be, which spares atomics."""
+    def for_amax(self) -> Self:
+        """A warp that finds the amax takes as much of one block as it can, which spares atomics."""
         rows, columns = (0 if x == WHOLE else x for x in self.block)
-        team = math.gcd(columns // self.lanes, WARP_SIZE, self.threads) if self.shares(1) else 1
-        return self._replace(team=team, repeats=math.gcd(rows // self.height, _MOST_REPEATS) if self.shares(0) else 1)
+        threads = math.gcd(columns // self.lanes, WARP_SIZE, self.threads) if self.in_one_block(1) else 1
+        patches = math.gcd(rows // self.height, _MAX_PATCHES_PER_THREAD) if self.in_one_block(0) else 1
+        return self._replace(threads_per_scale=threads, patches_per_thread=patches)
 
-    def counts(self, shape: Sequence[Any]) -> tuple[Any, ...]:
-        """The threads along each axis. A team does not go round the end of a row, unless there is only one scale."""
-        team = 1 if self.fmt.block is None else self.team
-        tall, wide = self.height * self.repeats, self.lanes * team
-        return (*shape[:-2], (shape[-2] + (tall - 1)) // tall, (shape[-1] + (wide - 1)) // wide * team)
+    def thread_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        """Counts the threads along each axis. Those of a block do not wrap round a row, unless there is one scale."""
+        threads = 1 if self.fmt.block is None else self.threads_per_scale
+        height, width = self.height * self.patches_per_thread, self.lanes * threads
+        return (*shape[:-2], ceil_div(shape[-2], height), ceil_div(shape[-1], width) * threads)
 
 
 class Patch:
-    """Where this thread's elements lie: in the matrix `batch`, from `top` and `start`."""
+    """This thread's elements lie in the matrix `batch`, from the row `top` and the column `start`."""
 
-    def __init__(self, task: PatchTask, shape: Sequence[Any]) -> None:
-        self._task, self._shape, counts = task, shape, task.counts(shape)
-        current().resident_blocks = _RESIDENT_BLOCKS
-        *self.batch, band, line = unravel(lang.global_index(), counts)
-        self.top, self.start = band * (task.height * task.repeats), line * task.lanes
-        inside = lang.global_index() < math.prod(counts)
-        self._columns = lanes_before(self.start, shape[-1], task.lanes, task.whole) & inside
+    def __init__(self, traits: PatchTraits, shape: Sequence[Index]) -> None:
+        self._traits, self._shape, threads = traits, shape, traits.thread_shape(shape)
+        current().resident_blocks = _BLOCKS_PER_SM
+        *self.batch, down, along = unravel(lang.global_index(), threads)
+        self.top, self.start = down * (traits.height * traits.patches_per_thread), along * traits.lanes
+        inside = lang.global_index() < math.prod(threads)
+        self._valid_columns = line_mask(self.start, shape[-1], traits.lanes, traits.whole) & inside
 
-    def rows(self, repeat: Any = 0) -> list[Any]:
-        return [self.top + repeat * self._task.height + i for i in range(self._task.height)]
+    def rows(self, patch: Index = 0) -> list[Value]:
+        return [self.top + patch * self._traits.height + i for i in range(self._traits.height)]
 
-    def valid(self, row: Any) -> Any:
-        return self._columns & (row < self._shape[-2])
+    def valid(self, row: Value) -> Value:
+        return self._valid_columns & (row < self._shape[-2])
 
-    def load(self, x: lang.Tensor, rows: Sequence[Any]) -> list[Any]:
-        """As float32. Every load is under way before the first is needed."""
-        lines = [load_line(x[(*self.batch, row)], self.start, self._task.lanes, self.valid(row)) for row in rows]
-        return [as_float32(widened(line)) for line in lines]
+    def load(self, x: Tensor, rows: Sequence[Value]) -> list[Value]:
+        """Loads lines as float32. Every load is in flight before the first is needed."""
+        lines = [load_line(x[(*self.batch, row)], self.start, self._traits.lanes, self.valid(row)) for row in rows]
+        return [as_float32(upcast(line)) for line in lines]
 
-    def blocks(self, row: Any) -> list[tuple[tuple[Any, ...], Any]]:
-        """The index of the block of each lane, or of the one that they share, and whether it is valid."""
-        task = self._task
-        masks = each_lane(self.valid(row), task.lanes)[: 1 if task.shares(1) else None]
-        batch = [0] * len(self.batch) if task.fmt.block is None else self.batch
+    def blocks(self, row: Value) -> Blocks:
+        """Locates the block of each lane, or the one that they share."""
+        traits = self._traits
+        masks = each_lane(self.valid(row), traits.lanes)[: 1 if traits.in_one_block(1) else None]
+        batch = [0] * len(self.batch) if traits.fmt.block is None else self.batch
 
-        def along(axis: int, position: Any) -> Any:
-            return 0 if task.block[axis] == WHOLE else divide(position, task.block[axis])[0]
+        def along(axis: int, position: Value) -> Index:
+            return 0 if traits.block[axis] == WHOLE else divide(position, traits.block[axis])[0]
 
         return [((*batch, along(0, row), along(1, self.start + lane)), mask) for lane, mask in enumerate(masks)]
 
-    def for_rows(self, function: Callable[[Any], Any]) -> list[Any]:
-        """`function` of the `blocks` of each row. It is called once if they are the same."""
-        if self._task.shares(0):
-            return [function(self.blocks(self.top))] * self._task.height
+    def map_blocks(self, function: Callable[[Blocks], T]) -> list[T]:
+        """Applies `function` to the `blocks` of each row. It is called once if they are the same."""
+        if self._traits.in_one_block(0):
+            return [function(self.blocks(self.top))] * self._traits.height
         return [function(self.blocks(row)) for row in self.rows()]
 
 
 @kernel
-def clear_reach(task: PatchTask, shelf: lang.Tensor) -> None:
-    pdl_sync(task.pdl)
-    shelf.store(lang.global_index(), 0, mask=lang.global_index() < shelf.shape[0])
+def clear_amax(traits: PatchTraits, amaxes: Tensor) -> None:
+    pdl_sync(traits.pdl)
+    amaxes.store(lang.global_index(), 0, mask=lang.global_index() < amaxes.shape[0])
 
 
 @kernel
-def measure_patches(task: PatchTask, shelf: lang.Tensor, x: lang.Tensor, *arrays: Any) -> None:
-    patch, parts = Patch(task, x.shape), Parts(task.fmt, *arrays)
-    pdl_sync(task.pdl)
-    if task.shares(0):
-        reach = parts.reach(lang.line([0.0] * task.lanes))
-        for repeat in lang.loop(0, task.repeats, unroll=1):
-            found = zip(reach, *map(parts.reach, patch.load(x, patch.rows(repeat))), strict=True)
-            reach = tuple([pairwise(maximum, terms) for terms in found])
-        _raise_reach(task, parts, shelf, patch.blocks(patch.top), reach)
+def measure_patches(traits: PatchTraits, amaxes: Tensor, x: Tensor, *arrays: Tensor) -> None:
+    patch, out = Patch(traits, x.shape), QuantizedTensor(traits.fmt, *arrays)
+    pdl_sync(traits.pdl)
+    if traits.in_one_block(0):
+        amax = out.amax_terms(lang.line([0.0] * traits.lanes))
+        for number in lang.loop(0, traits.patches_per_thread, unroll=1):
+            found = zip(amax, *map(out.amax_terms, patch.load(x, patch.rows(number))), strict=True)
+            amax = tuple([pairwise(maximum, terms) for terms in found])
+        _raise_amax(traits, out, amaxes, patch.blocks(patch.top), amax)
     else:
         for row, line in zip(patch.rows(), patch.load(x, patch.rows()), strict=True):
-            _raise_reach(task, parts, shelf, patch.blocks(row), [maximum(term, 0.0) for term in parts.reach(line)])
+            _raise_amax(traits, out, amaxes, patch.blocks(row), [maximum(term, 0.0) for term in out.amax_terms(line)])
 
 
 @lang.function
-def _raise_reach(task: PatchTask, parts: Parts, shelf: lang.Tensor, blocks: Any, reach: Sequence[Any]) -> None:
+def _raise_amax(
+    traits: PatchTraits, out: QuantizedTensor, amaxes: Tensor, blocks: Blocks, amax: Sequence[Value]
+) -> None:
     """Magnitudes are ordered as their bits are, with NaN above all."""
-    leads = lang.thread_index() % task.team == 0
-    for term, x in enumerate(reach):
-        x = largest_of(x) if task.shares(1) else x
-        for power in range(task.team.bit_length() - 1):
-            x = maximum(x, lang.shuffle_xor(x, 1 << power))
+    is_leader = lang.thread_index() % traits.threads_per_scale == 0
+    for term, x in enumerate(amax):
+        x = warp_reduce(maximum, max_lane(x) if traits.in_one_block(1) else x, traits.threads_per_scale)
         for (block, valid), bits in zip(blocks, abs(x).bitcast(lang.uint32), strict=True):
-            if valid & leads:
-                lang.atomic_max(shelf, _slot(parts, block) + term, bits)
+            if valid & is_leader:
+                lang.atomic_max(amaxes, _amax_offset(out, block) + term, bits)
 
 
 @kernel
-def round_patches(task: PatchTask, shelf: lang.Tensor, x: lang.Tensor, *arrays: Any) -> None:
-    patch, parts = Patch(task, x.shape), Parts(task.fmt, *arrays)
-    terms = range(1 + task.fmt.zero_points)
+def round_patches(traits: PatchTraits, amaxes: Tensor, x: Tensor, *arrays: Tensor) -> None:
+    patch, out = Patch(traits, x.shape), QuantizedTensor(traits.fmt, *arrays)
+    terms = range(2 if traits.fmt.zero_points else 1)
 
-    def scaling(blocks: Any) -> tuple[Any, Any]:
-        reach = [lang.line([shelf.load(_slot(parts, at) + term, mask=mask) for at, mask in blocks]) for term in terms]
-        return parts.scaling([bits.bitcast(lang.float32) for bits in reach])
+    def scaling(blocks: Blocks) -> Scaling:
+        amax = [lang.line([amaxes.load(_amax_offset(out, at) + i, mask=mask) for at, mask in blocks]) for i in terms]
+        return out.scaling([bits.bitcast(lang.float32) for bits in amax])
 
-    def factors(blocks: Any) -> tuple[Any, Any]:
+    def inverse_scaling(blocks: Blocks) -> Scaling:
         scale, zero = scaling(blocks)
         return reciprocal(scale), zero
 
-    pdl_sync(task.pdl)
+    pdl_sync(traits.pdl)
     lines = patch.load(x, patch.rows())
-    for row, line, (inverse, zero) in zip(patch.rows(), lines, patch.for_rows(factors), strict=True):
-        parts.put((*patch.batch, row), patch.start, line, inverse, zero, patch.valid(row))
-    count = math.prod(parts.scales.shape)
-    for number in lang.loop(lang.global_index(), count, lang.grid_size() * task.threads, unroll=1).known_to_fit():
-        block = unravel(number, parts.scales.shape)
-        parts.put_scaling(block, scaling([(block, None)]))
+    for row, line, (inverse, zero) in zip(patch.rows(), lines, patch.map_blocks(inverse_scaling), strict=True):
+        out.store((*patch.batch, row), patch.start, line, inverse, zero, patch.valid(row))
+    count = math.prod(out.scales.shape)
+    for number in lang.loop(lang.global_index(), count, lang.grid_size() * traits.threads, unroll=1).known_to_fit():
+        block = unravel(number, out.scales.shape)
+        out.store_scaling(block, scaling([(block, None)]))
 
 
 @kernel
-def dequantize_patches(task: PatchTask, out: lang.Tensor, *arrays: Any) -> None:
-    patch, parts, real = Patch(task, out.shape), Parts(task.fmt, *arrays), working(out.dtype)
+def dequantize_patches(traits: PatchTraits, out: Tensor, *arrays: Tensor) -> None:
+    patch, source, real = Patch(traits, out.shape), QuantizedTensor(traits.fmt, *arrays), working(out.dtype)
 
-    def scaling(blocks: Any) -> list[Any]:
-        return [
-            None if x is None else lang.line([x.load(at, mask=mask) for at, mask in blocks]).to(real)
-            for x in (parts.scales, parts.zero_points)
-        ]
+    def scaling(blocks: Blocks) -> Scaling:
+        def load(x: Tensor) -> Value:
+            return lang.line([x.load(at, mask=mask) for at, mask in blocks]).to(real)
 
-    pdl_sync(task.pdl)
-    lines = [parts.load((*patch.batch, row), patch.start, task.lanes, patch.valid(row)) for row in patch.rows()]
-    for row, stored, (scale, zero) in zip(patch.rows(), lines, patch.for_rows(scaling), strict=True):
-        x = parts.unpacked(stored).to(real)
-        product = _saturated(x if zero is None else x - zero, scale, task.fmt, out.dtype)
-        store_line(out[(*patch.batch, row)], patch.start, product, patch.valid(row))
+        return load(source.scales), None if source.zero_points is None else load(source.zero_points)
 
-
-def _saturated(x: Any, scale: Any, fmt: QuantFormat, dtype: DType) -> Any:
-    """`x * scale`, within the range of `dtype` if both are finite. Rounding may have taken a block's ends beyond it."""
-    product = x * scale
-    if dtype is lang.float64:
-        return product
-    finite = isfinite(scale) & isfinite(x) if fmt.dtype == "float8_e5m2" else isfinite(scale)
-    return where(finite, clamp(product, dtype.smallest, dtype.largest), product)
+    pdl_sync(traits.pdl)
+    lines = [source.load((*patch.batch, row), patch.start, traits.lanes, patch.valid(row)) for row in patch.rows()]
+    for row, stored, (scale, zero) in zip(patch.rows(), lines, patch.map_blocks(scaling), strict=True):
+        x = source.unpack(stored).to(real)
+        scaled = _saturating_scale(x if zero is None else x - zero, scale, traits.fmt, out.dtype)
+        store_line(out[(*patch.batch, row)], patch.start, scaled, patch.valid(row))
 
 
-def _slot(parts: Parts, block: Sequence[Any]) -> Any:
-    """Where a block's reach starts in the workspace."""
-    number: Any = 0
-    for position, size in zip(block, parts.scales.shape, strict=True):
+def _saturating_scale(x: Value, scale: Value, fmt: QuantFormat, dtype: DType) -> Value:
+    """`x * scale` stays in the range of `dtype` if both are finite. Rounding may have taken a block's ends past it."""
+    scaled = x * scale
+    if dtype is not lang.float64:
+        finite = isfinite(scale) & isfinite(x) if fmt.dtype == "float8_e5m2" else isfinite(scale)
+        scaled = where(finite, clamp(scaled, dtype.smallest, dtype.largest), scaled)
+    return scaled
+
+
+def _amax_offset(out: QuantizedTensor, block: Coordinates) -> Index:
+    """Locates a block's amax in the workspace."""
+    number: Index = 0
+    for position, size in zip(block, out.scales.shape, strict=True):
         number = number * size + position
-    return number * (1 + parts.fmt.zero_points)
+    return number * (2 if out.fmt.zero_points else 1)

@@ -1,14 +1,13 @@
-"""The arithmetic of quantizing, for any kernel that produces quantized values. All of it is in float32.
+"""Every kernel that produces quantized values uses this arithmetic. All of it is in float32.
 
-    scale = scale_for(peak, fmt, scales.dtype)  # of the block's largest magnitude
-    values.store(index, narrowed(x, reciprocal(scale), fmt, scales.dtype))
+    scale = scale_for(amax, fmt, scales.dtype)  # `amax` is the block's largest magnitude.
+    values.store(index, quantize_line(x, reciprocal(scale), fmt, scales.dtype))
 
-Scales, peaks and zero points may be lines, with one for each lane of `x`. Finite numbers always give finite ones: a
+Scales, amaxes and zero points may be lines, with one for each lane of `x`. Finite numbers always give finite ones: a
 float16 scale stops at 65504, and its block's values then saturate.
 """
 
 import functools
-from typing import Any
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -20,9 +19,9 @@ from tilewright.lang.trace import compute
 from tilewright.lang.values import Value, apply, where
 
 _LIMITS = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0, "int4": 7.0}
-_LEVELS = 15.0  # above the lowest, of int4 with zero points
-_LEAST_SCALE = 2.0**-126
-_ALIGNER = 1.5 * 2.0**23  # a sum with it is rounded to an integer, which its lowest bits hold in two's complement
+_LEVELS = 15.0  # int4 with zero points has this many levels above the lowest.
+_MIN_SCALE = 2.0**-126
+_MAGIC = 1.5 * 2.0**23  # A sum with it is rounded to an integer, which its low bits hold in two's complement.
 
 # These are the steps of the GPU's own exact division, without its branch for a subnormal operand or result.
 _RECIPROCAL = lanewise(
@@ -40,86 +39,88 @@ TW_FUNCTION float normal_reciprocal(float x) {
 )
 
 
-def as_float32(x: Any) -> Any:
-    """`x` as float32. A finite float64 stays finite."""
+def as_float32(x: Value) -> Value:
+    """Converts `x` to float32. A finite float64 stays finite."""
     if x.dtype is lang.float64:
         x = where(math.isfinite(x), math.clamp(x, lang.float32.smallest, lang.float32.largest), x)
     return x.to(lang.float32)
 
 
-def peak_of(x: Any) -> Any:
-    """The largest magnitude in a line, or NaN. Bring peaks together with `math.maximum`, which keeps NaN too."""
-    return largest_of(abs(x))
+def amax_of(x: Value) -> Value:
+    """Gives the largest magnitude in a line, or NaN. Combine several with `math.maximum`, which keeps NaN too."""
+    return max_lane(abs(x))
 
 
-def largest_of(x: Any) -> Any:
-    """The largest lane of a line, or NaN."""
+def max_lane(x: Value) -> Value:
+    """Gives the largest lane of a line, or NaN."""
     while x.lanes > 1:
         lanes, half = list(x), x.lanes // 2
         x = math.maximum(lang.line(lanes[:half]), lang.line(lanes[half:]))
     return x
 
 
-def scale_for(peak: Any, fmt: QuantFormat, dtype: DType = lang.float32) -> Any:
-    """The scale that takes `peak` to the format's largest value: 1 for a peak of 0, and NaN for one that is not finite.
+def scale_for(amax: Value, fmt: QuantFormat, dtype: DType = lang.float32) -> Value:
+    """The scale takes `amax` to the format's largest value. It is 1 for 0, and NaN if `amax` is not finite.
 
     It is float32, and `dtype` holds it exactly.
     """
-    return _scale(peak, _LIMITS[fmt.dtype], dtype)
+    return _scale(amax, _LIMITS[fmt.dtype], dtype)
 
 
-def scale_and_zero_for(above: Any, below: Any, dtype: DType = lang.float32) -> tuple[Any, Any]:
-    """The scale and the zero point, both float32, of int4 that reaches from `-below` to `above`. 0 stays exact."""
+def scale_and_zero_for(above: Value, below: Value, dtype: DType = lang.float32) -> tuple[Value, Value]:
+    """Gives the float32 scale and zero point of int4 that reaches from `-below` to `above`. 0 stays exact."""
     above, below = math.maximum(above, 0.0), math.maximum(below, 0.0)
     radius = above * 0.5 + below * 0.5  # The sum of halves cannot overflow.
     scale = _scale(radius, _LEVELS / 2, dtype)
     if dtype is lang.float16:  # Where the scale saturates, both sides shrink alike.
         below = below * math.minimum(_LEVELS / 2 * dtype.largest / math.maximum(radius, 1.0), 1.0)
-    zero = math.fma(below, reciprocal(scale), _ALIGNER) - _ALIGNER
+    zero = math.fma(below, reciprocal(scale), _MAGIC) - _MAGIC
     return scale, where(math.isnan(zero), 0.0, zero)
 
 
-def reciprocal(scale: Any) -> Any:
-    """`1 / scale` of what the two functions above give."""
+def reciprocal(scale: Value) -> Value:
+    """Gives `1 / scale` for what the two functions above give."""
     return apply(_RECIPROCAL, lang.float32, scale)
 
 
-def narrowed(x: Any, inverse: Any, fmt: QuantFormat, scale_dtype: DType, zero: Any = None) -> Any:
-    """`x * inverse`, rounded to nearest even, as `fmt.storage`. int4 gives half as many lanes.
+def quantize_line(
+    x: Value, inverse: Value | float, fmt: QuantFormat, scale_dtype: DType, zero: Value | None = None
+) -> Value:
+    """Rounds `x * inverse` to nearest even, as `fmt.storage`. int4 gives half as many lanes.
 
-    `x` must lie within the peak that the scale came from.
+    `x` must lie within the amax that the scale came from.
     """
     if fmt.storage.is_float:
         scaled = x * inverse
         if scaled.lanes == 1:
-            return narrowed(lang.line([scaled, scaled]), 1.0, fmt, scale_dtype)[0]
-        return compute(Value(fmt.storage, scaled.lanes), _paired(fmt.storage, scaled.lanes), scaled)
-    aligned = math.fma(x, inverse, _ALIGNER)
-    if zero is not None:  # which has been rounded, so the ends may be a level out
-        aligned = math.clamp(aligned + zero, _ALIGNER, _ALIGNER + _LEVELS)
+            return quantize_line(lang.line([scaled, scaled]), 1.0, fmt, scale_dtype)[0]
+        return compute(Value(fmt.storage, scaled.lanes), _float8_conversion(fmt.storage, scaled.lanes), scaled)
+    rounded = math.fma(x, inverse, _MAGIC)
+    if zero is not None:  # The zero point has been rounded, so the ends may be a level out.
+        rounded = math.clamp(rounded + zero, _MAGIC, _MAGIC + _LEVELS)
     elif scale_dtype is lang.float16:
-        aligned = math.clamp(aligned, _ALIGNER - _LIMITS[fmt.dtype], _ALIGNER + _LIMITS[fmt.dtype])
-    bits = aligned.bitcast(lang.uint32)
+        rounded = math.clamp(rounded, _MAGIC - _LIMITS[fmt.dtype], _MAGIC + _LIMITS[fmt.dtype])
+    bits = rounded.bitcast(lang.uint32)
     if fmt.dtype == "int4":
         lanes = list(bits)
         bits = lang.line(lanes[::2]) & 15 | lang.line(lanes[1::2]) * 16
     return bits.to(fmt.storage)
 
 
-def _scale(reach: Any, limit: float, dtype: DType) -> Any:
-    estimate = reach * (1 / limit)
-    quotient = math.fma(math.fma(estimate, -limit, reach), 1 / limit, estimate)  # as `/` gives it, but NaN of infinity
-    scale = where(reach <= 0, 1.0, math.maximum(quotient, _LEAST_SCALE))
+def _scale(amax: Value, limit: float, dtype: DType) -> Value:
+    estimate = amax * (1 / limit)
+    quotient = math.fma(math.fma(estimate, -limit, amax), 1 / limit, estimate)  # It equals `/`, but infinity gives NaN.
+    scale = where(amax <= 0, 1.0, math.maximum(quotient, _MIN_SCALE))
     if dtype is lang.float32:
         return scale
     if dtype is lang.float16:
         scale = math.minimum(scale, dtype.largest)
-    nearest = scale.to(dtype)  # one that is too small would take the peak out of range
+    nearest = scale.to(dtype)  # A scale that is too small would take the amax out of range.
     return (nearest.bitcast(lang.uint16) + (nearest.to(lang.float32) < scale)).bitcast(dtype).to(lang.float32)
 
 
 @functools.cache
-def _paired(dtype: DType, lanes: int) -> ir.Intrinsic:
+def _float8_conversion(dtype: DType, lanes: int) -> ir.Intrinsic:
     """Converts a float32 line to float8 with saturation, two lanes to an instruction where there is one."""
     signature = f"template <int N> TW_FUNCTION Line<u8, N> saturated_{dtype}(Line<float, N> x)"
     one_by_one = f"""

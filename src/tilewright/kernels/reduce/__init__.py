@@ -2,6 +2,6 @@
 
 from tilewright.catalog import register
 from tilewright.kernels.reduce import problems  # noqa: F401
-from tilewright.kernels.reduce.family import RowKernel
+from tilewright.kernels.reduce.kernel import RowKernel
 
 register(RowKernel)

@@ -1,164 +1,154 @@
-"""The designs on offer, and what each would cost."""
+"""A config says how a kernel shares rows among threads. This module lists those that the catalog offers.
+
+As everywhere in the language, a *line* is a short vector of `lanes` elements.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tilewright.kernels.reduce.arguments import ReductionArguments
-from tilewright.kernels.reduce.config import GATHERED, RAGGED, SCALAR, WHOLE, Design
 from tilewright.kernels.reduce.signatures import COLUMN, FULL
+from tilewright.kernels.tile.geometry import ceil_div
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.lang.threads import HOPPER, WARP_SIZE
 from tilewright.targets.cpu import CPU
 
-REGISTERS = 1 << 16  # of a multiprocessor
+# The mode says how lines lie in memory.
+WHOLE = "whole"  # Every line is an aligned vector.
+RAGGED = "ragged"  # So is every line, but a row has single elements before its first line and after its last.
+GATHERED = "gathered"  # Each lane is loaded by itself, under any strides.
+SCALAR = "scalar"  # A line has one lane.
 
-_FEWEST_THREADS = 128
-_HOST_LANES = 16
-_FEW_LINES = 8  # a thread with more needs further registers, which float64 does not leave
-_MOST_ROWS = 8  # of a thread on a GPU
+REGISTERS_PER_SM = 1 << 16
+MIN_REGISTERS = 64  # With fewer for each thread, the compiler holds loads back.
+MIN_THREADS = 128
+HOST_LANES = 16
 
-# Threads along a row, lines of each, and blocks in a cluster. A thread has room for more lines of a lone input.
-_IN_A_BLOCK = [
-    *((width, 2, 1) for width in (2, 4, 8, 16, 32)),
-    *((width, depth, 1) for width in (32, 64, 128, 256, 512) for depth in (3, 4)),
+_SPARE_REGISTERS = 28
+_FEW_LINES = 8  # A thread with more lines needs further registers, which float64 does not leave.
+_MAX_ROWS_PER_THREAD = 8
+
+# Each of these is the threads per row, the lines per thread, and the blocks in a cluster.
+_HELD_BY_BLOCK = [
+    *((threads, 2, 1) for threads in (2, 4, 8, 16, 32)),
+    *((threads, lines, 1) for threads in (32, 64, 128, 256, 512) for lines in (3, 4)),
 ]
-# Each depth is the greatest at which some number of blocks share a multiprocessor.
-_LONE_IN_A_CLUSTER = [
+# Each count of lines is the greatest at which some number of blocks share an SM. One input leaves room for more.
+_HELD_BY_CLUSTER_ONE_INPUT = [
     *((256, 8, cluster) for cluster in (1, 2, 4, 8)),
-    *((128, depth, cluster) for depth in (13, 16) for cluster in (2, 4, 8)),
+    *((128, lines, cluster) for lines in (13, 16) for cluster in (2, 4, 8)),
 ]
-_SEVERAL_IN_A_CLUSTER = [(256, depth, cluster) for depth in (4, 7) for cluster in (2, 4, 8)]
-_LOOPED_IN_A_CLUSTER = [(512, 2), (512, 4), (512, 8)]
-_LOOPED = (1, 4, 8, 32, 64, 128, 256, 512, 1024)
-_LEAST_REGISTERS, _SPARE_REGISTERS = 64, 28  # with fewer, the compiler holds loads back
-
-# In cycles, fitted to timings on an H200. Clusters also wait for room, once they no longer all fit at once.
-_START, _LATENCY, _BARRIER, _CLUSTER, _CLUSTER_QUEUE, _LAUNCH, _HOST_STEP = 1500, 600, 100, 1200, 4500, 6500, 40
-_BYTES_PER_CYCLE = 17  # of one multiprocessor's share of the memory
-_MOST_SHARES = 3  # that one block can take
-_SHORT_RUN = 9  # bytes side by side, at which half of the traffic is wasted
-_CACHE_BYTES = 80e6  # of rows under way, at which a second read misses half of the time
-_SHUFFLE, _LOAD, _ADDITION, _ARITHMETIC = 8, 14, 2, 9  # instructions; the last two are for an element
-_ISSUE = 128  # instructions of a multiprocessor in a cycle
+_HELD_BY_CLUSTER = [(256, lines, cluster) for lines in (4, 7) for cluster in (2, 4, 8)]
 
 
-def designs_for(args: ReductionArguments) -> Iterator[Design]:
-    """Those for one kind of arguments."""
+class RowConfig(NamedTuple):
+    """A block has `threads_per_row` x `thread_rows` threads, and each takes `lines_per_thread` lines at a step."""
+
+    threads_per_row: int
+    thread_rows: int
+    lines_per_thread: int
+    cluster: int = 1
+    loops: bool = True  # The kernel loops over a row, and reads it again to write. Otherwise registers hold the row.
+    split: bool = False  # Several blocks that are not a cluster share a row.
+    across: bool = False  # A line has one element of each of several neighbouring rows.
+    mode: str = WHOLE
+    lanes: int = 1
+    registers: int = MIN_REGISTERS  # Each thread needs this many.
+
+    @property
+    def threads(self) -> int:
+        return self.threads_per_row * self.thread_rows
+
+    @property
+    def rows_per_thread(self) -> int:
+        return self.lanes if self.across else 1
+
+    @property
+    def rows_per_block(self) -> int:
+        return self.thread_rows * self.rows_per_thread
+
+    @property
+    def elements_per_step(self) -> int:
+        """A block or a cluster takes this many elements of one row at a step."""
+        return self.threads_per_row * self.cluster * self.lines_per_thread * self.lanes // self.rows_per_thread
+
+    @property
+    def ragged_alignment(self) -> int:
+        """A ragged row's first line starts on a cache line, if there are threads for so many single elements."""
+        return self.lanes * (8 if self.threads_per_row >= 16 * self.lanes else 1)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return min(REGISTERS_PER_SM // (self.registers * self.threads), 16)
+
+    @property
+    def name(self) -> str:
+        sizes = f"{self.threads_per_row}x{self.lines_per_thread}" + (f"x{self.cluster}" if self.cluster > 1 else "")
+        method = "split" if self.split else "looped" if self.loops else "held"
+        return f"{'across' if self.across else 'along'}_{method}_{sizes}_{self.mode}"
+
+    def row_tiles(self, rows: int) -> int:
+        """Counts the tiles of `rows_per_block` rows that cover `rows`."""
+        return ceil_div(rows, self.rows_per_block)
+
+
+def configs_for(args: ReductionArguments) -> Iterator[RowConfig]:
+    """Yields the configs for one kind of arguments."""
     full = {name: x.dtype.itemsize for name, x in args.operands.items() if args.roles[name].extent == FULL}
     read = [itemsize for name, itemsize in full.items() if name in args.signature.inputs]
     on_host, widest = args.machine.target is CPU, max(full.values())
-    lanes = (
-        _HOST_LANES if on_host else min(VECTOR_BYTES // widest, _MOST_ROWS if args.lines_span_rows else VECTOR_BYTES)
-    )
+    lanes = min(VECTOR_BYTES // widest, _MAX_ROWS_PER_THREAD if args.lines_span_rows else VECTOR_BYTES)
+    lanes = HOST_LANES if on_host else lanes
     modes = {WHOLE: lanes} if on_host or any(args.line_strides[name] == 1 for name in full) else {}
     if args.lines_span_rows:
-        modes[GATHERED] = min(lanes, 4 if on_host or len(full) > 1 else _MOST_ROWS)
+        modes[GATHERED] = min(lanes, 4 if on_host or len(full) > 1 else _MAX_ROWS_PER_THREAD)
     elif modes and len(args.shape) == args.kept + 1:
         modes[RAGGED] = lanes
     for mode, count in (modes | {SCALAR: 1}).items():
-        for x in _on_host() if on_host else _across(mode) if args.lines_span_rows else _along(args, mode, len(read)):
-            design = x._replace(across=args.lines_span_rows, mode=mode, lanes=count)
-            if (registers := _registers(design, args, sum(read), widest)) * design.threads <= REGISTERS:
-                yield design._replace(registers=registers)
+        for shape in (
+            _on_host() if on_host else _across(mode) if args.lines_span_rows else _along(args, mode, len(read))
+        ):
+            config = shape._replace(across=args.lines_span_rows, mode=mode, lanes=count)
+            if (registers := _registers(config, args, sum(read), widest)) * config.threads <= REGISTERS_PER_SM:
+                yield config._replace(registers=registers)
 
 
-def _registers(design: Design, args: ReductionArguments, read_bytes: int, widest: int) -> int:
-    """Room for a step's loads, and some. A state for each of many rows takes twice as much, but for a plain sum."""
-    if not design.across:
+def _registers(config: RowConfig, args: ReductionArguments, read_bytes: int, widest: int) -> int:
+    """A thread needs room for a step's loads. A state for each of many rows doubles that, unless it is a plain sum."""
+    if not config.across:
         weights = [x.dtype.itemsize for name, x in args.operands.items() if args.roles[name].extent == COLUMN]
-        read_bytes += sum(weights) if design.mode == WHOLE else 4 * len(weights)
-    spare = _SPARE_REGISTERS + 8 * (design.depth > _FEW_LINES)
-    needed = max(_LEAST_REGISTERS, design.depth * design.lanes * read_bytes // 4 + spare)
-    is_heavy = widest == 8 or (design.rows_per_thread == _MOST_ROWS and args.function not in ("sum", "mean"))
-    return max(needed, 2 * _LEAST_REGISTERS * is_heavy)
+        read_bytes += sum(weights) if config.mode == WHOLE else 4 * len(weights)
+    spare = _SPARE_REGISTERS + (8 if config.lines_per_thread > _FEW_LINES else 0)
+    needed = config.lines_per_thread * config.lanes * read_bytes // 4 + spare
+    many_states = config.rows_per_thread == _MAX_ROWS_PER_THREAD and args.function not in ("sum", "mean")
+    return max(needed, 2 * MIN_REGISTERS if many_states or widest == 8 else MIN_REGISTERS)
 
 
-def _on_host() -> list[Design]:
-    return [Design(1, 1, 4), Design(1, 1, 4, splits=True)]
+def _on_host() -> list[RowConfig]:
+    return [RowConfig(1, 1, 4), RowConfig(1, 1, 4, split=True)]
 
 
-def _across(mode: str) -> Iterator[Design]:
-    yield Design(1, 256, 4)
-    for breadth in {WHOLE: (8,), GATHERED: (32,), SCALAR: (32, 8, 2)}[mode]:
-        yield from (Design(256 // breadth, breadth, 4, splits=splits) for splits in (False, True))
+def _across(mode: str) -> Iterator[RowConfig]:
+    yield RowConfig(1, 256, 4)
+    for thread_rows in {WHOLE: (8,), GATHERED: (32,), SCALAR: (32, 8, 2)}[mode]:
+        yield from (RowConfig(256 // thread_rows, thread_rows, 4, split=split) for split in (False, True))
     if mode == WHOLE:
-        yield from (Design(8, 32, 4), Design(128, 8, 4))
+        yield from (RowConfig(8, 32, 4), RowConfig(128, 8, 4))
 
 
-def _along(args: ReductionArguments, mode: str, inputs: int) -> Iterator[Design]:
-    signature, depth = args.signature, 8 if mode == SCALAR else 4
-    if signature.reduces and signature.writes_elements:
+def _along(args: ReductionArguments, mode: str, inputs: int) -> Iterator[RowConfig]:
+    looped_lines = 8 if mode == SCALAR else 4
+    if args.signature.reduces and args.signature.writes_elements:
         clusters = (args.machine.target.capability or HOPPER) >= HOPPER and mode != SCALAR
-        for width, lines, cluster in _IN_A_BLOCK + (_LONE_IN_A_CLUSTER if inputs == 1 else _SEVERAL_IN_A_CLUSTER):
-            has_edges = width >= WARP_SIZE or mode != RAGGED  # each needs a thread
-            if (clusters or cluster == 1) and has_edges and (lines <= _FEW_LINES or args.x.dtype.itemsize < 8):
-                threads = _FEWEST_THREADS // (1 + (lines > 2))  # a block leaves only when its slowest row does
-                yield Design(width, max(threads // width, 1), lines, cluster, loops=False)
-        yield from (Design(width, 1, depth, cluster) for width, cluster in _LOOPED_IN_A_CLUSTER * clusters)
-    for width in _LOOPED:
-        yield Design(width, max(_FEWEST_THREADS // width, 1), depth)
-    yield Design(256, 1, depth, splits=True)
-
-
-def resident_blocks(design: Design) -> int:
-    """How many a multiprocessor is to hold."""
-    return min(REGISTERS // (design.registers * design.threads), 16)
-
-
-def groups(design: Design, rows: int) -> int:
-    """How many blocks' worth of rows there are."""
-    return -(-rows // design.rows_per_block)
-
-
-def parts(design: Design, args: ReductionArguments) -> int:
-    """How many blocks share a row.
-
-    With a reduction they fill the device once, or else so often that the last wave matters little.
-    """
-    if not design.splits:
-        return 1
-    steps, units = -(-args.size // design.elements_per_step) or 1, args.machine.units
-    if design.threads == 1:
-        return max(1, min(steps // 256, 4 * units // (groups(design, args.rows) or 1)))
-    if not args.signature.reduces:
-        return steps
-    slots, count = units * resident_blocks(design), groups(design, args.rows) or 1
-    return min(steps, slots // count if 4 * count <= slots else -(-4 * slots // count))
-
-
-def cycles(design: Design, args: ReductionArguments, rows: int, element_bytes: int) -> float:
-    """The time of the memory, of the waits or of the instructions: the longest, or more if two are close.
-
-    The last blocks leave the device partly idle.
-    """
-    signature, units, shares = args.signature, args.machine.units, parts(design, args)
-    blocks, steps = groups(design, rows) * design.cluster * shares, -(-args.size // (design.elements_per_step * shares))
-    passes = 2 if signature.reduces and signature.writes_elements and design.loops else 1
-    launches = _LAUNCH * (design.splits and signature.reduces)
-    if design.threads == 1:
-        scattered = 2 if design.mode == GATHERED else 1
-        return -(-blocks // units) * (steps * scattered + 1) * _HOST_STEP + launches + (design.mode == RAGGED)
-    resident = min(resident_blocks(design), -(-blocks // units) or 1)
-    waves = max(1.0, blocks / (units * resident))
-
-    issuing = design.threads * _instructions(design, args, steps) / _ISSUE
-    barriers = _BARRIER * (signature.reduces and design.width > (1 if design.across else WARP_SIZE))
-    barriers += (design.cluster > 1) * (_CLUSTER + _CLUSTER_QUEUE * (waves > 1))
-    one_block = steps * passes * _LATENCY + barriers + 1.2 * issuing
-
-    under_way = args.size * element_bytes * design.rows_per_block * resident * units / (design.cluster * shares)
-    again = (passes - 1) * under_way**2 / (under_way**2 + _CACHE_BYTES**2) / 2
-    itemsize = element_bytes / (1 + signature.writes_elements)
-    run_bytes = (design.breadth if design.across else design.width) * design.lanes * itemsize
-    traffic = rows * args.size * element_bytes * (1 + again) * (1 + (_SHORT_RUN / run_bytes) ** 2)
-    moving = traffic / (_BYTES_PER_CYCLE * min(units, _MOST_SHARES * blocks or 1))
-
-    total: float = (moving**6 + (waves * one_block) ** 6 + (-(-blocks // units) * issuing) ** 6) ** (1 / 6)
-    return total + one_block / 4 + launches + _START * (1 if design.mode in (WHOLE, RAGGED) else 2)
-
-
-def _instructions(design: Design, args: ReductionArguments, steps: int) -> float:
-    """Of one thread."""
-    loads = design.lanes if design.mode == GATHERED else 1.1 if design.mode == RAGGED else 1
-    per_line = loads * _LOAD + design.lanes * (_ADDITION if args.function in ("sum", "mean") else _ARITHMETIC)
-    shuffles = (min(design.width, WARP_SIZE).bit_length() - 1) * design.rows_per_thread
-    return shuffles * _SHUFFLE + steps * design.depth * per_line * (1 + args.signature.writes_elements)
+        for threads, lines, cluster in _HELD_BY_BLOCK + (
+            _HELD_BY_CLUSTER_ONE_INPUT if inputs == 1 else _HELD_BY_CLUSTER
+        ):
+            covers_edges = threads >= WARP_SIZE or mode != RAGGED  # Each single element needs a thread.
+            if (clusters or cluster == 1) and covers_edges and (lines <= _FEW_LINES or args.x.dtype.itemsize < 8):
+                block = MIN_THREADS // 2 if lines > 2 else MIN_THREADS  # A block ends only when its slowest row does.
+                yield RowConfig(threads, max(block // threads, 1), lines, cluster, loops=False)
+        if clusters:
+            yield from (RowConfig(512, 1, looped_lines, cluster) for cluster in (2, 4, 8))
+    for threads in (1, 4, 8, 32, 64, 128, 256, 512, 1024):
+        yield RowConfig(threads, max(MIN_THREADS // threads, 1), looped_lines)
+    yield RowConfig(256, 1, looped_lines, split=True)

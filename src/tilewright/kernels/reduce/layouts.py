@@ -1,71 +1,79 @@
-"""Where a thread's share of the rows lies."""
+"""A thread layout says which elements of which rows each thread takes."""
 
 import abc
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.kernels.common import cluster_number, divide, is_constant, unravel
-from tilewright.kernels.reduce.config import RAGGED, WHOLE, Design
+from tilewright.kernels.reduce.configs import RAGGED, WHOLE, RowConfig
+from tilewright.lang import Tensor, Value
 from tilewright.lang.math import minimum
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.lang.values import Index, where
 
+Coordinates = tuple[Index, ...]
+
 
 class Line(NamedTuple):
-    """`start` is its first element's index among the reduced axes. `position` counts in the row, for each lane."""
+    """`start` is the line's first index among the reduced axes. `position` counts along the row, for each lane."""
 
-    start: tuple[Index, ...]
-    position: Any
+    start: Coordinates
+    position: Value
     lanes: int
-    valid: Any
+    valid: Value
 
 
-class Layout(abc.ABC):
-    """A thread has a `seat` along its rows, and a `place` across the block's. `part` is the block's share of them.
+class ThreadLayout(abc.ABC):
+    """A block takes the rows of one `row_tile`, and of each row one `split` out of `splits`.
 
-    `rows` has the coordinates of each of its rows, and whether that one is its own. A thread past the end repeats the
-    last row, so only its stores need a mask.
+    `rows` has the coordinates of each of the thread's rows, and whether that one is in bounds. A thread past the end
+    repeats the last row, so only its stores need a mask.
     """
 
-    rows: list[tuple[tuple[Index, ...], Any]]
-    lines_in_row: Any
-    edges: Any = None  # how many elements lie outside the lines
+    rows: list[tuple[Coordinates, Value]]
+    lines_in_row: Value
+    edges: Value | None = None  # A ragged row has this many single elements outside its lines.
 
-    def __init__(self, design: Design, shape: Sequence[Index], kept: int, parts: Index, backwards: Any) -> None:
-        self.design, self.parts = design, parts
+    def __init__(
+        self, config: RowConfig, shape: Sequence[Index], kept: int, splits: Index, backwards: Value | bool
+    ) -> None:
+        self.config, self.splits = config, splits
         self._kept, self._reduced = shape[:kept], shape[kept:]
-        self._count: Any = math.prod(self._kept)
+        self._row_count: Any = math.prod(self._kept)
         self.size: Any = math.prod(self._reduced)
-        self.group: Any = cluster_number(backwards)
-        slow, fast = divide(lang.thread_index(), design.breadth if design.across else design.width)
-        seat, self.place = (slow, fast) if design.across else (fast, slow)
-        self.seat: Any = lang.cast(seat if design.width > 1 else 0, self.group.dtype)
-        self.part: Any = 0
+        self.row_tile: Value = cluster_number(backwards)
+        slow, fast = divide(lang.thread_index(), config.thread_rows if config.across else config.threads_per_row)
+        thread_in_row, self.thread_row = (slow, fast) if config.across else (fast, slow)
+        self.thread_in_row = lang.cast(thread_in_row if config.threads_per_row > 1 else 0, self.row_tile.dtype)
+        self.split: Index = 0
+
+    def cluster_rank(self) -> Index:
+        return lang.cluster_rank() if self.config.cluster > 1 else 0
 
     def lines(self, step: Index) -> list[Line]:
-        """The thread's lines at one step along the row."""
-        design = self.design
-        block = step * design.cluster + (lang.cluster_rank() if design.cluster > 1 else 0)
-        numbers = [(block * design.depth + i) * design.width + self.seat for i in range(design.depth)]
+        """Locates the thread's lines at one step along the row."""
+        count, threads = self.config.lines_per_thread, self.config.threads_per_row
+        block = step * self.config.cluster + self.cluster_rank()
+        numbers = [(block * count + i) * threads + self.thread_in_row for i in range(count)]
         return [self._line(number, number < self.lines_in_row) for number in numbers]
 
-    def steps(self) -> Any:
-        """The steps that are this block's."""
-        per_step = self.design.width * self.design.depth * self.design.cluster
+    def steps(self) -> Iterable[Value]:
+        """Loops over the steps that this block takes."""
+        per_step = self.config.threads_per_row * self.config.lines_per_thread * self.config.cluster
         count = divide(self.lines_in_row + (per_step - 1), per_step)[0]
-        return lang.loop(self.part, count, self.parts, unroll=1).known_to_fit()
+        return lang.loop(self.split, count, self.splits, unroll=1).known_to_fit()
 
-    def edge(self, number: Any) -> Line:
-        """One of the `edges`."""
+    def edge(self, number: Value) -> Line:
+        """Locates one of the `edges`."""
         raise NotImplementedError
 
-    def at(self, tensor: lang.Tensor, position: Any = None) -> Any:
-        """An element of each of the thread's rows. It is the first, or the one at `position` if that lies inside."""
+    def load_scalars(self, tensor: Tensor, position: Value | None = None) -> Value:
+        """Loads an element of each of the thread's rows: the first, or the one at `position` if that lies inside."""
         if position is None:
-            return lang.line([self._by_row(tensor)[row] for row, _ in self.rows])
+            return lang.line([self._without_reduced_axes(tensor)[row] for row, _ in self.rows])
         inside = (position >= 0) & (position < self.size)
         starts = where(inside, position, 0).to(self.size.dtype)
         return lang.line(
@@ -75,118 +83,126 @@ class Layout(abc.ABC):
             ]
         )
 
-    def put(self, tensor: lang.Tensor, value: Any, mask: Any) -> None:
-        """Writes one value for each row."""
-        for (row, own), x in zip(self.rows, each_lane(value, len(self.rows)), strict=True):
-            self._by_row(tensor).store(row, x, mask=own & mask)
+    def store_scalars(self, tensor: Tensor, value: Value, mask: Value) -> None:
+        """Stores one value for each of the thread's rows."""
+        for (row, in_bounds), x in zip(self.rows, each_lane(value, len(self.rows)), strict=True):
+            self._without_reduced_axes(tensor).store(row, x, mask=in_bounds & mask)
 
-    def _by_row(self, tensor: lang.Tensor) -> lang.Tensor:
-        """Without the reduced axes, which may be empty."""
+    @abc.abstractmethod
+    def load(self, tensor: Tensor, line: Line) -> Value:
+        """Loads a line, or a scalar that stands for all its lanes. It is zero if the line is not valid."""
+
+    @abc.abstractmethod
+    def store(self, tensor: Tensor, line: Line, value: Value) -> None: ...
+
+    @abc.abstractmethod
+    def _line(self, number: Value, valid: Value) -> Line: ...
+
+    def _row(self, number: Value) -> tuple[Coordinates, Value]:
+        return unravel(minimum(number, self._row_count - 1), self._kept), number < self._row_count
+
+    def _without_reduced_axes(self, tensor: Tensor) -> Tensor:
+        """Those axes may be empty, and then no index along them is in bounds."""
         return dataclasses.replace(tensor, shape=tuple(self._kept), strides=tensor.strides[: len(self._kept)])
 
-    @abc.abstractmethod
-    def load(self, tensor: lang.Tensor, line: Line) -> Any:
-        """A line, or a scalar that stands for all its lanes. It is zero if the line is not valid."""
 
-    @abc.abstractmethod
-    def store(self, tensor: lang.Tensor, line: Line, value: Any) -> None: ...
-
-    @abc.abstractmethod
-    def _line(self, number: Any, valid: Any) -> Line: ...
-
-    def _row(self, number: Any) -> tuple[tuple[Index, ...], Any]:
-        return unravel(minimum(number, self._count - 1), self._kept), number < self._count
-
-
-class Along(Layout):
-    """Neighboring threads take neighboring lines of one row. `aligned` is a tensor whose lines are to be so."""
+class AlongLayout(ThreadLayout):
+    """Neighbouring threads take neighbouring lines of one row. A ragged row's lines follow `aligned`'s alignment."""
 
     def __init__(
-        self, design: Design, shape: Sequence[Index], kept: int, parts: Index, backwards: Any, aligned: Any
+        self,
+        config: RowConfig,
+        shape: Sequence[Index],
+        kept: int,
+        splits: Index,
+        backwards: Value | bool,
+        aligned: Tensor | None,
     ) -> None:
-        super().__init__(design, shape, kept, parts, backwards)
-        if design.splits:
-            self.group, self.part = divide(self.group, parts)
-        self.rows = [self._row(self.group * design.breadth + self.place if design.breadth > 1 else self.group)]
-        self._head: Any = 0
-        if design.mode == RAGGED and aligned is not None:
-            self._head = minimum(-aligned[self.rows[0][0]]._offset % design.grain, self.size)
-        self.lines_in_row = (self.size - self._head) // design.lanes
-        if design.mode == RAGGED:
-            self.edges = self.size - self.lines_in_row * design.lanes
+        super().__init__(config, shape, kept, splits, backwards)
+        if config.split:
+            self.row_tile, self.split = divide(self.row_tile, splits)
+        row = self.row_tile * config.thread_rows + self.thread_row if config.thread_rows > 1 else self.row_tile
+        self.rows = [self._row(row)]
+        self._head: Index = 0  # This many single elements come before the first line.
+        if config.mode == RAGGED and aligned is not None:
+            self._head = minimum(-aligned[self.rows[0][0]]._offset % config.ragged_alignment, self.size)
+        self.lines_in_row = (self.size - self._head) // config.lanes
+        if config.mode == RAGGED:
+            self.edges = self.size - self.lines_in_row * config.lanes
 
-    def edge(self, number: Any) -> Line:
+    def edge(self, number: Value) -> Line:
+        assert self.edges is not None
         position = where(number < self._head, number, number + (self.size - self.edges))
         return Line((position,), position, 1, number < self.edges)
 
-    def load(self, tensor: lang.Tensor, line: Line) -> Any:
+    def load(self, tensor: Tensor, line: Line) -> Value:
         lanes = 1 if is_constant(tensor.strides[-1], 0) else line.lanes
-        window, index = self._window(tensor, line)
-        return window.load(index, lanes, mask=line.valid)
+        return self._row_of(tensor, line).load(line.start, lanes, mask=line.valid)
 
-    def store(self, tensor: lang.Tensor, line: Line, value: Any) -> None:
-        window, index = self._window(tensor, line)
-        window.store(index, as_line(value, line.lanes), mask=line.valid & self.rows[0][1])
+    def store(self, tensor: Tensor, line: Line, value: Value) -> None:
+        self._row_of(tensor, line).store(line.start, splat(value, line.lanes), mask=line.valid & self.rows[0][1])
 
-    def _line(self, number: Any, valid: Any) -> Line:
-        lanes, (*outer, last) = self.design.lanes, self._reduced
+    def _line(self, number: Value, valid: Value) -> Line:
+        lanes, (*outer, last) = self.config.lanes, self._reduced
         *index, column = unravel(number, (*outer, last // lanes))
         first = self._head + number * lanes
         position = first + lang.line(range(lanes)) if lanes > 1 else first
         return Line((*index, column * lanes), position, lanes, valid)
 
-    def _window(self, tensor: lang.Tensor, line: Line) -> tuple[lang.Tensor, tuple[Index, ...]]:
-        """The row, from where its lines start."""
-        row = tensor[self.rows[0][0]]
+    def _row_of(self, tensor: Tensor, line: Line) -> Tensor:
+        """Slices out the thread's row. For any but a single element, the slice starts at the row's first line."""
+        row: Tensor = tensor[self.rows[0][0]]
         if line.lanes == 1 or is_constant(self._head, 0):
-            return row, line.start
+            return row
         start = row._offset + self._head * row.strides[0]
         if tensor._memory.alignment >= VECTOR_BYTES:
-            start = start // line.lanes * line.lanes  # which changes nothing, and proves the alignment
-        return dataclasses.replace(row, _offset=start, shape=(self.size - self._head,)), line.start
+            start = start // line.lanes * line.lanes  # This changes nothing, and proves the alignment.
+        return dataclasses.replace(row, _offset=start, shape=(self.size - self._head,))
 
 
-class Across(Layout):
-    """Neighboring threads take neighboring rows, and a line has one element of each of several."""
+class AcrossLayout(ThreadLayout):
+    """Neighbouring threads take neighbouring rows, and a line has one element of each of several."""
 
-    def __init__(self, design: Design, shape: Sequence[Index], kept: int, parts: Index, backwards: Any) -> None:
-        super().__init__(design, shape, kept, parts, backwards)
-        if design.splits:
-            self.part, self.group = divide(self.group, divide(lang.grid_size(), parts)[0])
-        self.lines_in_row, lanes = self.size, design.lanes
-        if design.mode == WHOLE:
-            number, lines = self.group * design.breadth + self.place, self._count // lanes
+    def __init__(
+        self, config: RowConfig, shape: Sequence[Index], kept: int, splits: Index, backwards: Value | bool
+    ) -> None:
+        super().__init__(config, shape, kept, splits, backwards)
+        if config.split:
+            self.split, self.row_tile = divide(self.row_tile, divide(lang.grid_size(), splits)[0])
+        self.lines_in_row, lanes, tile = self.size, config.lanes, self.row_tile
+        if config.mode == WHOLE:
+            number, lines = tile * config.thread_rows + self.thread_row, self._row_count // lanes
             *outer, last = unravel(minimum(number, lines - 1), (*self._kept[:-1], self._kept[-1] // lanes))
             self.rows = [((*outer, last * lanes + lane), number < lines) for lane in range(lanes)]
         else:
-            self.rows = [self._row((self.group * lanes + lane) * design.breadth + self.place) for lane in range(lanes)]
+            self.rows = [self._row((tile * lanes + i) * config.thread_rows + self.thread_row) for i in range(lanes)]
 
-    def load(self, tensor: lang.Tensor, line: Line) -> Any:
-        window = self._window(tensor, line)
-        if self.design.mode == WHOLE or all(is_constant(x, 0) for x in window.strides):
-            lanes = 1 if is_constant(window.strides[-1], 0) else line.lanes
-            return window.load(self.rows[0][0], lanes, mask=line.valid)
-        return lang.line([window.load(row, mask=line.valid) for row, _ in self.rows])
+    def load(self, tensor: Tensor, line: Line) -> Value:
+        column = self._column_of(tensor, line)
+        if self.config.mode == WHOLE or all(is_constant(x, 0) for x in column.strides):
+            lanes = 1 if is_constant(column.strides[-1], 0) else line.lanes
+            return column.load(self.rows[0][0], lanes, mask=line.valid)
+        return lang.line([column.load(row, mask=line.valid) for row, _ in self.rows])
 
-    def store(self, tensor: lang.Tensor, line: Line, value: Any) -> None:
-        window = self._window(tensor, line)
-        values = [as_line(value, line.lanes)] if self.design.mode == WHOLE else each_lane(value, line.lanes)
-        for (row, own), x in zip(self.rows, values, strict=False):
-            window.store(row, x, mask=own & line.valid)
+    def store(self, tensor: Tensor, line: Line, value: Value) -> None:
+        column = self._column_of(tensor, line)
+        values = [splat(value, line.lanes)] if self.config.mode == WHOLE else each_lane(value, line.lanes)
+        for (row, in_bounds), x in zip(self.rows, values, strict=False):
+            column.store(row, x, mask=in_bounds & line.valid)
 
-    def _line(self, number: Any, valid: Any) -> Line:
-        return Line(unravel(number, self._reduced), number, self.design.lanes, valid)
+    def _line(self, number: Value, valid: Value) -> Line:
+        return Line(unravel(number, self._reduced), number, self.config.lanes, valid)
 
-    def _window(self, tensor: lang.Tensor, line: Line) -> lang.Tensor:
-        window: lang.Tensor = tensor[(*[slice(None)] * len(self._kept), *line.start)]
-        return window
+    def _column_of(self, tensor: Tensor, line: Line) -> Tensor:
+        column: Tensor = tensor[(*[slice(None)] * len(self._kept), *line.start)]
+        return column
 
 
 def each_lane(x: Any, lanes: int) -> list[Any]:
-    """The scalars of a line. A scalar stands for all of them."""
+    """Lists the scalars of a line. A scalar or a Python number stands for all of them."""
     return list(x) if getattr(x, "lanes", 1) > 1 else [x] * lanes
 
 
-def as_line(x: Any, lanes: int) -> Any:
-    """`x` with that many lanes."""
+def splat(x: Value, lanes: int) -> Value:
+    """Repeats a scalar in `lanes` lanes, and leaves a line as it is."""
     return x if x.lanes == lanes else lang.line([x] * lanes)

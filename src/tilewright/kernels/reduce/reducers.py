@@ -1,7 +1,7 @@
-"""Ways to combine the terms of a row, in any grouping.
+"""A reducer combines the terms of a row, in any grouping.
 
 A *state* is a tuple that stands for some terms. One function merges states, whether they are single terms, running
-totals or other threads' shares: it is given a `Fold`, which applies an operator across all of them.
+totals or other threads' results: it is given a `Fold`, which applies an operator across all of them.
 """
 
 import math
@@ -11,79 +11,83 @@ from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
+from tilewright.lang import Value
 from tilewright.lang.math import isnan, maximum, minimum
-from tilewright.lang.values import where
+from tilewright.lang.values import Operand, where
 
-State = tuple[Any, ...]
-Fold = Callable[[Callable[[Any, Any], Any], Sequence[Any]], Any]
+State = tuple[Any, ...]  # A single term's state may hold Python numbers. Once merged, it holds only `Value`s.
+Term = Value | tuple[Value, ...]
+Operator = Callable[[Value, Value], Value]
+Values = Sequence[Value]
+Fold = Callable[[Operator, Values], Value]
 
-MAX_STATE = 3  # values in a state
-
-
-class Reducer(NamedTuple):
-    """`single(term, position, valid)` is the state of one term, or of none if `valid` is false.
-
-    `merge(fold, *parts)` takes, for each value of a state, a list of that value in every state. The terms of one that
-    `adds` are worth widening where that is cheap.
-    """
-
-    single: Callable[[Any, Any, Any], State]
-    merge: Callable[..., State]
-    adds: bool = False
-
-    def merged(self, states: Sequence[State], fold: Fold) -> State:
-        return self.merge(fold, *zip(*states, strict=True))
+MAX_STATE = 3  # A state has at most this many values.
 
 
-def pairwise(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
-    """The fold within a thread."""
+def pairwise(combine: Operator, values: Values) -> Value:
+    """Folds values within a thread, as a balanced tree."""
     if len(values) == 1:
         return values[0]
     half = len(values) // 2
     return combine(pairwise(combine, values[:half]), pairwise(combine, values[half:]))
 
 
-def _lowest(dtype: DType) -> Any:
+class Reducer(NamedTuple):
+    """`from_term(term, position, valid)` is the state of one term, or of none if `valid` is false.
+
+    `merge(fold, *lists)` takes, for each value of a state, a list of that value in every state. If a reducer `adds`,
+    its terms are worth widening where that is cheap.
+    """
+
+    from_term: Callable[..., State]
+    merge: Callable[..., State]
+    adds: bool = False
+
+    def merged(self, states: Sequence[State], fold: Fold = pairwise) -> State:
+        return self.merge(fold, *zip(*states, strict=True))
+
+
+def _lowest(dtype: DType) -> Value:
     return lang.cast(-math.inf if dtype.is_float else dtype.smallest, dtype)
 
 
-def _highest(dtype: DType) -> Any:
+def _highest(dtype: DType) -> Value:
     return lang.cast(math.inf if dtype.is_float else dtype.largest, dtype)
 
 
-def _plain(combine: Callable[[Any, Any], Any], nothing: Callable[[DType], Any], adds: bool = False) -> Reducer:
+def _plain(combine: Operator, identity: Callable[[DType], Operand], adds: bool = False) -> Reducer:
     """A term may be a tuple, whose values are combined separately."""
 
-    def single(term: Any, position: Any, valid: Any) -> State:
-        return tuple(where(valid, x, nothing(x.dtype)) for x in (term if isinstance(term, tuple) else (term,)))
+    def from_term(term: Term, position: Value, valid: Value) -> State:
+        return tuple(where(valid, x, identity(x.dtype)) for x in (term if isinstance(term, tuple) else (term,)))
 
-    return Reducer(single, lambda fold, *parts: tuple(fold(combine, x) for x in parts), adds)
+    return Reducer(from_term, lambda fold, *lists: tuple(fold(combine, x) for x in lists), adds)
 
 
-def _located(better: Callable[[Any, Any], Any], worst: Callable[[DType], Any]) -> Reducer:
-    """The best term and its first position. NaN beats all."""
+def _with_position(better: Operator, worst: Callable[[DType], Value]) -> Reducer:
+    """The state is the best term and its first position. NaN beats all."""
 
-    def single(term: Any, position: Any, valid: Any) -> State:
+    def from_term(term: Value, position: Value, valid: Value) -> State:
         return where(valid, term, worst(term.dtype)), where(valid, position, _highest(position.dtype))
 
-    def merge(fold: Fold, terms: Sequence[Any], positions: Sequence[Any]) -> State:
+    def merge(fold: Fold, terms: Values, positions: Values) -> State:
         best, nowhere = fold(better, terms), _highest(positions[0].dtype)
         winners = [where((x == best) | isnan(x), i, nowhere) for x, i in zip(terms, positions, strict=True)]
         return best, fold(minimum, winners)
 
-    return Reducer(single, merge)
+    return Reducer(from_term, merge)
 
 
-def moments(corrected: bool) -> Reducer:
-    """The count, the mean, and the sum of squared deviations, of terms that are 0 where they are not valid.
+def welford(corrected: bool) -> Reducer:
+    """The state is the count, the mean, and the sum of squared deviations. A term that is not valid must be 0.
 
-    If `corrected`, the mean is first mended by the mean deviation from it, which 16-bit terms do not need.
+    If `corrected`, the mean deviation from the mean is first added to it, which 16-bit terms do not need.
     """
 
-    def single(term: Any, position: Any, valid: Any) -> State:
-        return where(valid, lang.cast(1, term.dtype), 0), term, -0.0  # adding -0.0 costs nothing
+    def from_term(term: Value, position: Value, valid: Value) -> State:
+        return where(valid, lang.cast(1, term.dtype), 0), term, -0.0  # Adding -0.0 costs nothing.
 
-    def merge(fold: Fold, counts: Sequence[Any], means: Sequence[Any], squares: Sequence[Any]) -> State:
+    def merge(fold: Fold, counts: Values, means: Values, squares: Values) -> State:
         count = fold(operator.add, counts)
         mean = fold(operator.add, list(map(operator.mul, counts, means))) / maximum(count, 1)
         if corrected:
@@ -91,25 +95,25 @@ def moments(corrected: bool) -> Reducer:
         about_mean = [n * (x - mean) * (x - mean) + own for n, x, own in zip(counts, means, squares, strict=True)]
         return count, mean, fold(operator.add, about_mean)
 
-    return Reducer(single, merge, adds=True)
+    return Reducer(from_term, merge, adds=True)
 
 
-def exponentials(exp: Callable[[Any], Any]) -> Reducer:
-    """The top term, and the sum of `exp(term - top)`. Further values of a tuple are simply added up."""
+def online_softmax(exp: Callable[[Value], Value]) -> Reducer:
+    """The state is the maximum, and the sum of `exp(term - maximum)`. Further values of a tuple are simply added up."""
 
-    def single(term: Any, position: Any, valid: Any) -> State:
+    def from_term(term: Term, position: Value, valid: Value) -> State:
         first, *rest = term if isinstance(term, tuple) else (term,)
-        return where(valid, first, -math.inf), 1, *SUM.single(tuple(rest), position, valid)
+        return where(valid, first, -math.inf), 1, *SUM.from_term(tuple(rest), position, valid)
 
-    def merge(fold: Fold, tops: Sequence[Any], totals: Sequence[Any], *rest: Sequence[Any]) -> State:
-        top = maximum(fold(maximum, tops), tops[0].dtype.smallest)  # so that -inf gives 0, and not NaN
-        scaled = [total * exp(x - top) for x, total in zip(tops, totals, strict=True)]
-        return top, fold(operator.add, scaled), *SUM.merge(fold, *rest)
+    def merge(fold: Fold, maxima: Values, sums: Values, *rest: Values) -> State:
+        row_max = maximum(fold(maximum, maxima), maxima[0].dtype.smallest)  # Then -inf gives 0, and not NaN.
+        rescaled = [total * exp(x - row_max) for x, total in zip(maxima, sums, strict=True)]
+        return row_max, fold(operator.add, rescaled), *SUM.merge(fold, *rest)
 
-    return Reducer(single, merge)
+    return Reducer(from_term, merge)
 
 
 SUM = _plain(operator.add, lambda _: 0, adds=True)
 PRODUCT = _plain(operator.mul, lambda _: 1)
-LARGEST, SMALLEST = _plain(maximum, _lowest), _plain(minimum, _highest)
-FIRST_LARGEST, FIRST_SMALLEST = _located(maximum, _lowest), _located(minimum, _highest)
+MAX, MIN = _plain(maximum, _lowest), _plain(minimum, _highest)
+ARGMAX, ARGMIN = _with_position(maximum, _lowest), _with_position(minimum, _highest)

@@ -1,179 +1,213 @@
-"""A row as a program sees it: something to reduce once, and then to write."""
+"""A program sees a row as something to reduce once, and then to write."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from tilewright import lang
-from tilewright.kernels.reduce import exchange
-from tilewright.kernels.reduce.layouts import Layout, Line, as_line, each_lane
-from tilewright.kernels.reduce.reducers import Reducer, State, pairwise
-from tilewright.lang import math
+from tilewright.kernels.reduce.block_reduce import block_reduce
+from tilewright.kernels.reduce.layouts import Line, ThreadLayout, each_lane, splat
+from tilewright.kernels.reduce.reducers import Reducer, State
+from tilewright.lang import Tensor, Value, math
 from tilewright.lang.conversions import working
+from tilewright.lang.values import Index, where
 
-POSITION: Any = object()  # among operands, stands for each element's number in its row
+POSITION: Any = object()  # Among operands, this stands for each element's number in its row.
 
-# A split row takes two launches. The first leaves each block's state in the workspace, and the second goes on from it.
-WHOLLY, LEAVING, COLLECTING = range(3)
+# A split row takes two launches. The first stores each block's partial state, and the second goes on from those.
+ONLY_LAUNCH, PARTIAL_LAUNCH, FINAL_LAUNCH = range(3)
 
-_PARTS_AT_ONCE = 4
-_WIDENED_AT_ONCE = 4  # lines; more than that are taken one by one
+Operands: TypeAlias = Sequence[Tensor | None]
+Outputs: TypeAlias = Tensor | tuple[Tensor | None, ...] | None
+Elementwise: TypeAlias = Callable[..., Any]  # It takes an element of each operand, and gives a value or a tuple.
+
+_PARTIALS_AT_ONCE = 4
+_UPCAST_AT_ONCE = 4  # A thread that holds more lines than this upcasts them one by one.
 
 
 class Row:
-    """The functions that it takes get an element of each operand, in its working dtype, and None for None.
+    """The functions that a row takes get an element of each operand, in its working dtype, and None for None.
 
     Elements and the row's own values may be lines, so a program must not branch on them. `size` is the row's length.
-    `coarse` says that all elements have 16 bits or fewer, and `exp` is as accurate as that needs.
+    `low_precision` says that all elements have 16 bits or fewer, and `exp` is as accurate as that needs.
     """
 
-    def __init__(self, layout: Layout, phase: int, shelf: Any, coarse: bool) -> None:
-        self._layout, self._design, self._phase, self._shelf = layout, layout.design, phase, shelf
-        self.size, self.coarse, self.exp = layout.size, coarse, math.coarse_exp if coarse else math.exp
-        self._alone = layout.design.threads == 1
-        self._held: dict[tuple[int, int], Any] = {}
-        self._lines: list[Line] = []
-        if not layout.design.loops:
-            self._lines = layout.lines(0)
+    def __init__(self, layout: ThreadLayout, launch: int, partials: Tensor | None, low_precision: bool) -> None:
+        self.layout, self.config, self._launch, self._partials = layout, layout.config, launch, partials
+        self.size, self.low_precision = layout.size, low_precision
+        self.exp = math.coarse_exp if low_precision else math.exp
+        self.on_host = layout.config.threads == 1
+        self._held: dict[tuple[int, int], Value] = {}
+        self._held_lines: list[Line] = []
+        if not layout.config.loops:
+            self._held_lines = layout.lines(0)
             if layout.edges is not None:
-                self._lines.append(layout.edge(layout.seat + self._rank() * layout.design.width))
+                number = layout.thread_in_row + layout.cluster_rank() * layout.config.threads_per_row
+                self._held_lines.append(layout.edge(number))
 
-    def value(self, tensor: lang.Tensor, position: Any = None) -> Any:
-        """The row's value of an operand, or its element at `position`, which is 0 outside the row."""
-        return widened(self._layout.at(tensor, position))
+    def read_scalar(self, tensor: Tensor, position: Value | None = None) -> Value:
+        """Reads the row's one value of an operand, or its element at `position`, which is 0 outside the row."""
+        return upcast(self.layout.load_scalars(tensor, position))
 
-    def put(self, tensor: lang.Tensor | None, value: Any) -> None:
-        """Writes the row's value of an output, if that is wanted."""
-        if tensor is not None and self._phase != LEAVING:
-            self._layout.put(tensor, value, self._layout.seat + self._layout.part + self._rank() == 0)
+    def write_scalar(self, tensor: Tensor | None, value: Value) -> None:
+        """Writes the row's one value of an output, if that is wanted."""
+        layout = self.layout
+        if tensor is not None and self._launch != PARTIAL_LAUNCH:
+            layout.store_scalars(tensor, value, layout.thread_in_row + layout.split + layout.cluster_rank() == 0)
 
-    def reduce(self, reducer: Reducer, term: Callable[..., Any], *operands: Any) -> State:
-        """The state of all the row's terms."""
-        if not self._design.loops:
-            states = self._of_held(reducer, term, operands)
-        elif self._phase == COLLECTING:
-            states = [self._collected(reducer, self._empty(reducer, term, operands))]
+    def reduce(self, reducer: Reducer, term: Elementwise, *operands: Tensor | None) -> State:
+        """Gives the state of all the row's terms."""
+        if not self.config.loops:
+            states = self._reduce_held(reducer, term, operands)
+        elif self._launch == FINAL_LAUNCH:
+            states = [self._reduce_partials(reducer, self._identity(reducer, term, operands))]
         else:
-            states = [self._walked(reducer, term, operands)]
-        state = exchange.among_threads(self._layout, reducer, states)
-        if self._phase == LEAVING:
-            exchange.leave(self._layout, self._shelf, state)
+            states = [self._reduce_looped(reducer, term, operands)]
+        state = block_reduce(self.layout, reducer, states)
+        if self._launch == PARTIAL_LAUNCH:
+            self._store_partial(state)
         return state
 
     @lang.function
-    def write(self, outputs: Any, function: Callable[..., Any], *operands: Any) -> None:
+    def write(self, outputs: Outputs, function: Elementwise, *operands: Tensor | None) -> None:
         """Writes each element of an output, or of a tuple of them."""
-        layout = self._layout
-        if not self._design.loops:
-            self._held = {key: self._renewed(x) for key, x in self._held.items()}
-            self._write(outputs, function, operands, self._lines)
-        elif self._phase != LEAVING:
+        layout = self.layout
+        if not self.config.loops:
+            self._held = {key: self._opaque_copy(x) for key, x in self._held.items()}
+            self.write_lines(outputs, function, operands, self._held_lines)
+        elif self._launch != PARTIAL_LAUNCH:
             for step in layout.steps():
-                self._write(outputs, function, operands, layout.lines(step))
+                self.write_lines(outputs, function, operands, layout.lines(step))
             if layout.edges is not None:
-                for number in self._edges():
-                    self._write(outputs, function, operands, [layout.edge(number)])
+                for number in self._edge_numbers(layout.edges):
+                    self.write_lines(outputs, function, operands, [layout.edge(number)])
 
-    def _of_held(self, reducer: Reducer, term: Callable[..., Any], operands: Sequence[Any]) -> list[State]:
-        self._elements(operands, self._lines)  # which starts every load
-        states: list[State] = []
-        count = len(self._lines) if self._design.depth <= _WIDENED_AT_ONCE else 1
-        for first in range(0, len(self._lines), count):
-            earlier = [reducer.merged(states, pairwise)] if states else []
-            states = earlier + self._states(reducer, term, operands, self._lines[first : first + count])
-        return states
-
-    @lang.function
-    def _walked(self, reducer: Reducer, term: Callable[..., Any], operands: Sequence[Any]) -> State:
-        layout, state = self._layout, self._empty(reducer, term, operands, self._alone)
-        for step in layout.steps():
-            state = reducer.merged([state, *self._states(reducer, term, operands, layout.lines(step))], pairwise)
-        if self._alone:
-            state = reducer.merged(self._apart(state, self._design.lanes), pairwise)
-        if layout.edges is not None:
-            for number in self._edges():
-                state = reducer.merged([state, *self._states(reducer, term, operands, [layout.edge(number)])], pairwise)
-        return state
-
-    @lang.function
-    def _collected(self, reducer: Reducer, empty: State) -> State:
-        layout, width, state = self._layout, self._design.width, empty
-        for part in lang.loop(layout.seat, self._shelf.shape[1], _PARTS_AT_ONCE * width, unroll=1).known_to_fit():
-            found = [exchange.collect(layout, self._shelf, part + i * width, empty) for i in range(_PARTS_AT_ONCE)]
-            state = reducer.merged([state, *found], pairwise)
-        return state
-
-    def _empty(self, reducer: Reducer, term: Callable[..., Any], operands: Sequence[Any], wide: bool = False) -> State:
-        """The state of no terms. If it is `wide`, it has a lane for each of a line's."""
-        line = self._layout.lines(0)[0]
-        line = line._replace(valid=as_line(lang.cast(False, lang.bool_), line.valid.lanes))
-        state = self._states(reducer, term, operands, [line])[0]
-        return reducer.merged([state if wide else self._apart(state, 1)[0]], pairwise)
-
-    def _states(self, reducer: Reducer, term: Callable[..., Any], operands: Any, lines: Sequence[Line]) -> list[State]:
-        """A lone thread is the host's, which keeps a state in each lane, and can afford to add in float64."""
-        states: list[State] = []
-        for line, elements in zip(lines, self._elements(operands, lines), strict=True):
-            x = term(*elements)
-            if self._alone and reducer.adds:
-                x = tuple(map(_doubled, x)) if isinstance(x, tuple) else _doubled(x)
-            state = reducer.single(x, line.position, line.valid)
-            states += [state] if self._alone else self._apart(state, line.lanes)
-        return states
-
-    def _apart(self, state: State, lanes: int) -> list[State]:
-        """The states in the lanes of a line that lies along the row."""
-        return [state] if self._design.across else list(zip(*(each_lane(x, lanes) for x in state), strict=False))
-
-    def _write(self, outputs: Any, function: Callable[..., Any], operands: Any, lines: Sequence[Line]) -> None:
-        for line, elements in zip(lines, self._elements(operands, lines), strict=True):
+    def write_lines(self, outputs: Outputs, function: Elementwise, operands: Operands, lines: Sequence[Line]) -> None:
+        """Writes one step's lines. A subclass may store them in another way."""
+        for line, elements in zip(lines, self.load_lines(operands, lines), strict=True):
             results = function(*elements)
             for out, x in zip(outputs, results, strict=True) if isinstance(outputs, tuple) else [(outputs, results)]:
                 if out is not None:
-                    self._layout.store(out, line, x)
+                    self.layout.store(out, line, x)
 
-    def _elements(self, operands: Sequence[Any], lines: Sequence[Line]) -> list[list[Any]]:
-        """Every load is under way before the first is needed."""
+    def load_lines(self, operands: Operands, lines: Sequence[Line]) -> list[list[Value | None]]:
+        """Every load is in flight before the first is needed."""
         loaded = [[self._load(x, line) for x in operands] for line in lines]
-        return [[None if x is None else widened(x) for x in line] for line in loaded]
+        return [[None if x is None else upcast(x) for x in line] for line in loaded]
 
-    def _load(self, operand: Any, line: Line) -> Any:
-        if operand is None or operand is POSITION:
-            return operand and line.position
-        if self._design.loops:
-            return self._layout.load(operand, line)
+    def _load(self, operand: Tensor | None, line: Line) -> Value | None:
+        if operand is None:
+            return None
+        if operand is POSITION:
+            return line.position
+        if self.config.loops:
+            return self.layout.load(operand, line)
         if (key := (id(operand), id(line))) not in self._held:
-            self._held[key] = self._layout.load(operand, line)
+            self._held[key] = self.layout.load(operand, line)
         return self._held[key]
 
-    def _renewed(self, x: Any) -> Any:
-        """The same line, as far as the compiler cannot tell. Or it keeps the widened one, in twice the registers."""
+    def _reduce_held(self, reducer: Reducer, term: Elementwise, operands: Operands) -> list[State]:
+        lines = self._held_lines
+        self.load_lines(operands, lines)  # This starts every load.
+        states: list[State] = []
+        count = len(lines) if self.config.lines_per_thread <= _UPCAST_AT_ONCE else 1
+        for first in range(0, len(lines), count):
+            earlier = [reducer.merged(states)] if states else []
+            states = earlier + self._states(reducer, term, operands, lines[first : first + count])
+        return states
+
+    @lang.function
+    def _reduce_looped(self, reducer: Reducer, term: Elementwise, operands: Operands) -> State:
+        layout, state = self.layout, self._identity(reducer, term, operands, per_lane=self.on_host)
+        for step in layout.steps():
+            state = reducer.merged([state, *self._states(reducer, term, operands, layout.lines(step))])
+        if self.on_host:
+            state = reducer.merged(self._states_of_lanes(state, self.config.lanes))
+        if layout.edges is not None:
+            for number in self._edge_numbers(layout.edges):
+                state = reducer.merged([state, *self._states(reducer, term, operands, [layout.edge(number)])])
+        return state
+
+    @lang.function
+    def _reduce_partials(self, reducer: Reducer, identity: State) -> State:
+        assert self._partials is not None
+        splits, threads, state = self._partials.shape[1], self.config.threads_per_row, identity
+        for split in lang.loop(self.layout.thread_in_row, splits, _PARTIALS_AT_ONCE * threads, unroll=1).known_to_fit():
+            loaded = [self._load_partial(split + i * threads, identity) for i in range(_PARTIALS_AT_ONCE)]
+            state = reducer.merged([state, *loaded])
+        return state
+
+    def _store_partial(self, state: State) -> None:
+        assert self._partials is not None
+        for number, x in enumerate(state):
+            bits = x.bitcast(f"uint{x.dtype.bits}")
+            self._partials.store(
+                self._partial_index(number, self.layout.split), bits, mask=self.layout.thread_in_row == 0
+            )
+
+    def _load_partial(self, split: Value, identity: State) -> State:
+        """Loads the state that one split has stored, or gives `identity` past the last."""
+        partials = self._partials
+        assert partials is not None
+        inside = split < partials.shape[1]
+        words = [partials.load(self._partial_index(i, split), x.lanes, mask=inside) for i, x in enumerate(identity)]
+        pairs = zip(words, identity, strict=True)
+        return tuple(where(inside, word.to(f"uint{x.dtype.bits}").bitcast(x.dtype), x) for word, x in pairs)
+
+    def _partial_index(self, number: int, split: Index) -> tuple[Index, ...]:
+        """The axes of the workspace are a state's values, the splits and the rows."""
+        layout, config = self.layout, self.config
+        return number, split, (layout.row_tile * config.thread_rows + layout.thread_row) * config.rows_per_thread
+
+    def _identity(self, reducer: Reducer, term: Elementwise, operands: Operands, per_lane: bool = False) -> State:
+        """Gives the state of no terms."""
+        line = self.layout.lines(0)[0]
+        line = line._replace(valid=splat(lang.cast(False, lang.bool_), line.valid.lanes))
+        state = self._states(reducer, term, operands, [line])[0]
+        return reducer.merged([state if per_lane else self._states_of_lanes(state, 1)[0]])
+
+    def _states(self, reducer: Reducer, term: Elementwise, operands: Operands, lines: Sequence[Line]) -> list[State]:
+        """The host keeps a state in each lane, and can afford to add in float64."""
+        states: list[State] = []
+        for line, elements in zip(lines, self.load_lines(operands, lines), strict=True):
+            x = term(*elements)
+            if self.on_host and reducer.adds:
+                x = tuple(map(_as_float64, x)) if isinstance(x, tuple) else _as_float64(x)
+            state = reducer.from_term(x, line.position, line.valid)
+            states += [state] if self.on_host else self._states_of_lanes(state, line.lanes)
+        return states
+
+    def _states_of_lanes(self, state: State, lanes: int) -> list[State]:
+        """Takes apart the state of a line that lies along the row. The lanes of one across rows never merge."""
+        return [state] if self.config.across else list(zip(*(each_lane(x, lanes) for x in state), strict=False))
+
+    def _opaque_copy(self, x: Value) -> Value:
+        """The compiler cannot tell that the copy equals `x`. Else it keeps the upcast line, in twice the registers."""
         if x.lanes == 1 or working(x.dtype) is x.dtype:
             return x
         zero = (self.size >> (self.size.dtype.bits - 1)).to(lang.uint32)
         return (x.bitcast(lang.uint32) ^ zero).bitcast(x.dtype)
 
-    def _edges(self) -> Any:
-        layout, width = self._layout, self._design.width
-        first, blocks = (layout.part + self._rank()) * width + layout.seat, layout.parts * self._design.cluster
-        return lang.loop(first, layout.edges, blocks * width, unroll=1).known_to_fit()
-
-    def _rank(self) -> Any:
-        return lang.cluster_rank() if self._design.cluster > 1 else 0
+    def _edge_numbers(self, edges: Value) -> Iterable[Value]:
+        layout, threads = self.layout, self.config.threads_per_row
+        first = (layout.split + layout.cluster_rank()) * threads + layout.thread_in_row
+        return lang.loop(first, edges, layout.splits * self.config.cluster * threads, unroll=1).known_to_fit()
 
 
-def widened(x: Any) -> Any:
-    """`x` in the dtype that programs work on it in."""
-    if x.dtype is lang.bfloat16 and x.lanes > 1 and lang.block_size() > 1:  # a GPU needs one instruction for each
+def upcast(x: Value) -> Value:
+    """Converts `x` to the dtype that programs work on it in."""
+    if x.dtype is lang.bfloat16 and x.lanes > 1 and lang.block_size() > 1:  # A GPU needs one instruction for each lane.
         pairs = x.bitcast(lang.uint32)
         halves = (y.bitcast(lang.float32) for y in (pairs * 0x10000, pairs & 0xFFFF0000))
         return lang.line([y for pair in zip(*halves, strict=True) for y in pair])
     return x.to(lang.uint8 if x.dtype is lang.bool_ else working(x.dtype))
 
 
-def as_index(x: Any) -> Any:
-    """An integer as int64. A vast uint64 saturates, or it could wrap to a negative `ignore_index`."""
-    return (math.minimum(x, lang.cast(lang.int64.largest, x.dtype)) if x.dtype is lang.uint64 else x).to(lang.int64)
+def as_index(x: Value) -> Value:
+    """Converts an integer to int64. A vast uint64 saturates, or it could wrap to a negative `ignore_index`."""
+    if x.dtype is lang.uint64:
+        x = math.minimum(x, lang.cast(lang.int64.largest, x.dtype))
+    return x.to(lang.int64)
 
 
-def _doubled(x: Any) -> Any:
+def _as_float64(x: Value) -> Value:
     return x.to(lang.float64) if x.dtype.is_float else x

@@ -9,7 +9,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.kernels.common import divide
 from tilewright.kernels.gemm.epilogue import Epilogue
-from tilewright.kernels.quantize.rounding import narrowed, peak_of, reciprocal, scale_for
+from tilewright.kernels.quantize.rounding import amax_of, quantize_line, reciprocal, scale_for
 from tilewright.kernels.tile.fragments import Fragments
 from tilewright.kernels.tile.geometry import WorkTile
 from tilewright.kernels.tile.mma.base import TiledMma
@@ -60,7 +60,7 @@ class QuantizingStore(DirectStore):
                 inverse = reciprocal(scale)
                 for first in range(0, stacks, _QUAD):
                     x = results.load((line, first * layout.lanes), 8)
-                    values = narrowed(x, inverse, self.format, self.scales.dtype)
+                    values = quantize_line(x, inverse, self.format, self.scales.dtype)
                     column = left + (first + seat) * _STACK_WIDTH
                     gathered = _gathered(values.bitcast(lang.uint32), seat).bitcast(out.dtype)
                     out.store((*place.batch, top, column), gathered, mask=(top < rows) & (column < columns))
@@ -69,9 +69,9 @@ class QuantizingStore(DirectStore):
 
     def _peak(self, results: lang.Tensor, inside: Index) -> Any:
         """Of the first `inside` columns of a block, a multiple of 16. Past them an epilogue may give anything."""
-        peak = peak_of(results.load(0, 4))
+        peak = amax_of(results.load(0, 4))
         for first in range(16, self.width, 16):
-            peak = math.maximum(peak, where(first < inside, peak_of(results.load(first // _QUAD, 4)), 0.0))
+            peak = math.maximum(peak, where(first < inside, amax_of(results.load(first // _QUAD, 4)), 0.0))
         for mask in (1, 2):
             peak = math.maximum(peak, lang.shuffle_xor(peak, mask))
         return peak

@@ -1,4 +1,4 @@
-"""What each function of the family does with a row. It is written once, for every way to share rows among threads.
+"""A program says what one function does with a row. It is written once, for every way to share rows among threads.
 
 A program takes a `Row` and the operands of its signature. An input with one value for each row arrives as that value.
 """

@@ -1,4 +1,4 @@
-"""The kernel for transposes, which turns tiles round in shared memory."""
+"""This kernel transposes tiles of its inputs through shared memory."""
 
 from __future__ import annotations
 
@@ -11,55 +11,61 @@ from tilewright.arrays.view import View
 from tilewright.catalog import Launch
 from tilewright.kernels.common import is_constant, pdl_sync, permuted, unravel
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, PointwiseArguments
-from tilewright.kernels.pointwise.base import Pointwise
-from tilewright.kernels.pointwise.lines import Span, Spot, spots, transform
+from tilewright.kernels.pointwise.kernel import PointwiseKernel
+from tilewright.kernels.pointwise.transform import LineRefs, TensorRef, refs_at, transform
+from tilewright.kernels.tile.geometry import ceil_div
+from tilewright.lang import Tensor, Value
 from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel
 from tilewright.targets.cpu import CPU
 
 _THREADS = 256
-_MAX_STAGED = 4  # further transposed inputs are gathered
+_MAX_STAGED = 4  # Further transposed inputs are gathered.
 _BANK_BYTES = 4
 
 
 @kernel
-def pointwise_tiles(design: TiledElementwise, function: Callable[..., Any], *operands: Any) -> None:
-    tensors, (height, width) = permuted(operands, design.order), design.metadata.design.tile
-    inputs, outputs = tensors[: -design.outputs], tensors[-design.outputs :]
+def pointwise_tiles(config: TiledElementwise, function: Callable[..., Any], *operands: Tensor | Value) -> None:
+    tensors, (height, width) = permuted(operands, config.order), config.tile
+    inputs, outputs = tensors[: -config.outputs], tensors[-config.outputs :]
     *outer, rows, columns = outputs[0].shape
-    tiles = (rows + (height - 1)) // height, (columns + (width - 1)) // width
+    tiles = ceil_div(rows, height), ceil_div(columns, width)
     *batch, down, along = unravel(lang.block_index(), (*outer, *tiles))
     top, left = down * height, along * width
 
-    staged = [i for i, x in enumerate(inputs) if isinstance(x, lang.Tensor) and is_constant(x.strides[-2], 1)]
+    # Transposed inputs go to shared memory, whose rows are padded by a bank to avoid conflicts.
+    staged = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and is_constant(x.strides[-2], 1)]
     sources = permuted([inputs[i] for i in staged], (*range(len(outer)), -1, -2))
-    stages = [lang.shared(x.dtype, (width, height + -(-_BANK_BYTES // x.dtype.itemsize))) for x in sources]
-    spans = [
-        Span(
-            spots(sources, *batch, left + x, top + y), spots(stages, x, y), where(left + x < columns, rows - top - y, 0)
+    stages = [lang.shared(x.dtype, (width, height + ceil_div(_BANK_BYTES, x.dtype.itemsize))) for x in sources]
+    lines = [
+        LineRefs(
+            refs_at(sources, *batch, left + x, top + y),
+            refs_at(stages, x, y),
+            where(left + x < columns, rows - top - y, 0),
         )
-        for x, y in _shares(width, height, design.lanes)
+        for x, y in _line_starts(width, height, config.lanes)
     ]
-    pdl_sync(design.pdl)
-    transform(lambda *elements: elements, spans, design.lanes)
+    pdl_sync(config.pdl)
+    transform(lambda *elements: elements, lines, config.lanes)
     lang.sync_block()
 
-    turned, spans = dict(zip(staged, permuted(stages, (1, 0)), strict=True)), []
-    for y, x in _shares(height, width, design.lanes):
-        direct, results = spots(inputs, *batch, top + y, left + x), spots(outputs, *batch, top + y, left + x)
-        reads = [Spot(turned[i], (y, x)) if i in turned else spot for i, spot in enumerate(direct)]
-        spans.append(Span(reads, results, where(top + y < rows, columns - left - x, 0)))
-    transform(function, spans, design.lanes)
+    # The function reads them back along the output's rows.
+    transposed, lines = dict(zip(staged, permuted(stages, (1, 0)), strict=True)), []
+    for y, x in _line_starts(height, width, config.lanes):
+        direct, results = refs_at(inputs, *batch, top + y, left + x), refs_at(outputs, *batch, top + y, left + x)
+        reads = [TensorRef(transposed[i], (y, x)) if i in transposed else ref for i, ref in enumerate(direct)]
+        lines.append(LineRefs(reads, results, where(top + y < rows, columns - left - x, 0)))
+    transform(function, lines, config.lanes)
 
 
-def _shares(rows: int, columns: int, lanes: int) -> list[tuple[Any, Any]]:
-    """Where the thread's lines start in a tile."""
+def _line_starts(rows: int, columns: int, lanes: int) -> list[tuple[Value, Value]]:
+    """Locates the start of each of the thread's lines in a tile."""
     lines = columns // lanes
     row, column = divmod(lang.thread_index(), lines)
     return [(row + first, column * lanes) for first in range(0, rows, lang.block_size() // lines)]
 
 
-class TiledElementwise(Pointwise):
+class TiledElementwise(PointwiseKernel):
     """Inputs that are contiguous `across` the output's rows are read along that axis, and all else along the rows."""
 
     operation = ElementwiseArguments
@@ -85,13 +91,13 @@ class TiledElementwise(Pointwise):
         return _THREADS, (128 if self.lanes >= 8 else 32 if widest == 8 and self.lanes <= 2 else 64, 64)
 
     def cost(self, args: PointwiseArguments) -> float:
-        covered = self._tiles(args) * math.prod(self.metadata.design.tile)
+        covered = self._tiles(args) * math.prod(self.tile)
         return super().cost(args) * max(1.0, covered / max(2 * args.size, 1))
 
     def launch(self, args: PointwiseArguments, workspace: View | None) -> Launch:
-        return Launch(self._design, args.fixed_function, *args.inputs, *args.outputs, grid=self._tiles(args))
+        return Launch(self.config, args.fixed_function, *args.inputs, *args.outputs, grid=self._tiles(args))
 
     def _tiles(self, args: PointwiseArguments) -> int:
         *outer, rows, columns = (args.out.shape[axis] for axis in self.order)
-        height, width = self.metadata.design.tile
-        return math.prod(outer) * (-rows // height) * (-columns // width)
+        height, width = self.tile
+        return math.prod(outer) * ceil_div(rows, height) * ceil_div(columns, width)
