@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tilewright.bench.matmuls import GemmProblem
-from tilewright.cli.shapes import products_named
+from tilewright.cli.shapes import matmuls_named
 
 from support.products import refused
 
@@ -12,7 +12,7 @@ from support.products import refused
 def read(tmp_path):
     def run(text):
         (tmp_path / "shapes.csv").write_text(text, "utf-8", newline="")
-        return products_named([str(tmp_path / "shapes.csv")], None, None)
+        return matmuls_named([str(tmp_path / "shapes.csv")], None, None)
 
     return run
 
@@ -41,7 +41,7 @@ def test_tables_as_people_save_them(read, text):
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_a_table_in_utf_16(tmp_path, encoding):
     (path := tmp_path / "shapes.txt").write_bytes("\ufeffM\tN\tK\r\n1\t2\t3\r\n".encode(encoding))
-    assert products_named([str(path)], None, None) == [GemmProblem(1, 2, 3)]
+    assert matmuls_named([str(path)], None, None) == [GemmProblem(1, 2, 3)]
 
 
 @pytest.mark.parametrize(
@@ -53,13 +53,13 @@ def test_a_table_in_utf_16(tmp_path, encoding):
 )
 def test_a_name_keeps_its_letters(tmp_path, name, encoding):
     (path := tmp_path / "shapes.csv").write_text(f"name;M;N;K\r\n{name};4\xa0096;2;3\r\n", encoding)
-    assert products_named([str(path)], None, None) == [GemmProblem(4096, 2, 3, name=name)]
+    assert matmuls_named([str(path)], None, None) == [GemmProblem(4096, 2, 3, name=name)]
 
 
 def test_a_file_that_is_no_text(tmp_path):
     (path := tmp_path / "shapes.xlsx").write_bytes(b"PK\x03\x04\x81\x8d")
     with refused(ValueError, "shapes.xlsx: it is not text in UTF-8"):
-        products_named([str(path)], None, None)
+        matmuls_named([str(path)], None, None)
 
 
 def test_transposes_and_precision_tell_rows_apart(read, capsys):
@@ -139,7 +139,7 @@ def test_an_unclear_table_is_refused_with_its_line(read, text, words):
 
 
 def test_shapes_on_the_command_line():
-    assert products_named(["1x2x3", "1,2,3", "4X5X6"], "NN", "fp16") == [
+    assert matmuls_named(["1x2x3", "1,2,3", "4X5X6"], "NN", "fp16") == [
         GemmProblem(*sizes, "nn", dtype="float16") for sizes in ((1, 2, 3), (4, 5, 6))
     ]
 

@@ -98,17 +98,30 @@ def test_on_hopper(case, sizes, path):
     check_tuning(case, Kind("cuda", torch.bfloat16), sizes, path)
 
 
+def check_trial(args):
+    """A call in the simulator is never tuned, so this holds the trial itself."""
+    microseconds, failures = trial.race(args, tw.find_kernels(args)[:4], lambda: None)
+    assert not failures
+    assert len(microseconds) > 1
+    assert None not in microseconds.values()
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES)
 def test_hoppers_candidates_agree_in_the_simulator(case, last_wins):
-    """A call in the simulator is never tuned, so this holds the trial itself."""
     kind = Kind("cpu", torch.bfloat16)
     _, arguments, inputs, keywords, expected = case(kind, 32, 128, 256)
     with tw.simulate(multiprocessors=2):
-        args = arguments(*inputs, output_for(kind, expected), **keywords)
-        microseconds, failures = trial.race(args, tw.find_kernels(args)[:4], lambda: None)
-    assert not failures
-    assert None not in microseconds.values()
+        check_trial(arguments(*inputs, output_for(kind, expected), **keywords))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("fmt", [FP8_ROWS, INT8_BLOCKS], ids=str)
+def test_quantized_results_agree_in_the_simulator(fmt, last_wins):
+    kind = Kind("cpu", torch.bfloat16)
+    x, w, out = kind.ones(128, 128), kind.ones(256, 128), tw.quantize(kind.ones(128, 256), fmt)
+    with tw.simulate(multiprocessors=2):
+        check_trial(tw.GemmArguments(x, w.T, out, activation="gelu"))
 
 
 @pytest.mark.hopper

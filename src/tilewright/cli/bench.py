@@ -23,7 +23,7 @@ from tilewright.bench.text import inert
 from tilewright.cli.bench_text import one_line, print_heading, print_introduction, print_outcome
 from tilewright.cli.files import NewFile, read_small
 from tilewright.cli.output import refuse
-from tilewright.cli.shapes import names_products, products_named
+from tilewright.cli.shapes import matmuls_named, names_matmuls
 
 _SUITES = f"Matmuls as MxNxK, CSV files of them, or any of the suites {', '.join(SUITES)}. By default every suite."
 _CASE = "Only the cases with this in their name. May be repeated."
@@ -69,10 +69,10 @@ def bench(
 
 
 def _chosen(words: Sequence[str], cases: Sequence[str], layout: str | None, dtype: str | None) -> list[Suite]:
-    shapes = [word for word in words if word not in SUITES and names_products(word)]
+    shapes = [word for word in words if word not in SUITES and names_matmuls(word)]
     suites = suites_named([word for word in words if word not in shapes] if words else list(SUITES))
     if shapes:
-        suites.append(suite_of(products_named(shapes, layout, dtype)))
+        suites.append(suite_of(matmuls_named(shapes, layout, dtype)))
     elif layout is not None or dtype is not None:
         raise ArgumentError("--dtype and --layout are for shapes of your own; each suite has its own")
     if cases:

@@ -39,12 +39,12 @@ _EXPECTED = "a header with the columns M, N and K, or rows of just those three s
 Rows = list[tuple[int, list[str]]]  # Each row comes with its line number.
 
 
-def names_products(word: str) -> bool:
+def names_matmuls(word: str) -> bool:
     """Whether the word is meant as a shape or a file."""
     return bool(re.search("^[0-9]|[./]", word)) or os.path.exists(word)
 
 
-def products_named(words: Iterable[str], layout: str | None, dtype: str | None) -> list[GemmProblem]:
+def matmuls_named(words: Iterable[str], layout: str | None, dtype: str | None) -> list[GemmProblem]:
     """Returns each matmul once. `layout` and `dtype` serve where a table has none."""
     layout = "nt" if layout is None else _layout(layout, "--layout")
     defaults = GemmProblem(0, 0, 0, layout, dtype=None if dtype is None else _dtype(dtype, "--dtype"))
@@ -69,9 +69,9 @@ def _table(path: str, defaults: GemmProblem) -> list[GemmProblem]:
     for starts in (_columns, _is_bare):
         for rows in readings:
             if any(starts(cells) for _, cells in rows):
-                if not (products := _products(path, rows, defaults)):
+                if not (matmuls := _matmuls(path, rows, defaults)):
                     raise ArgumentError(f"{path} has a header and no shapes")
-                return products
+                return matmuls
     where = f" from line {readings[0][0][0]} on" if readings[0] else ""
     raise ArgumentError(f"{path} has no shapes{where}; it must be text with {_EXPECTED}")
 
@@ -95,7 +95,7 @@ def _is_bare(cells: list[str]) -> bool:
     return bool(re.fullmatch(f"[0-9]+(?: *{TIMES} *[0-9]+){{2}}", "x".join(filter(None, cells))))
 
 
-def _products(path: str, rows: Rows, defaults: GemmProblem) -> list[GemmProblem]:
+def _matmuls(path: str, rows: Rows, defaults: GemmProblem) -> list[GemmProblem]:
     columns: list[str | None] = []
     found: list[GemmProblem] = []
     first_rows: dict[GemmProblem, tuple[int, list[str]]] = {}
@@ -111,10 +111,10 @@ def _products(path: str, rows: Rows, defaults: GemmProblem) -> list[GemmProblem]
         elif _SUMMARY.match(filled[0]) and _is_summary(cells, columns, (found, found[section:])):
             section = len(found)
         elif columns:
-            found.append(_product(_named(cells, columns, where), where, defaults))
+            found.append(_matmul(_named(cells, columns, where), where, defaults))
             _tell_of_merging(where, cells, *first_rows.setdefault(found[-1], (line, cells)))
         elif _is_bare(cells) and not headed:
-            found.append(_product({"shape": "x".join(filled)}, where, defaults))
+            found.append(_matmul({"shape": "x".join(filled)}, where, defaults))
         elif found or _is_bare(cells) or (not headed and (len(filled) > 1 or filled[0][0].isdigit())):
             raise ArgumentError(f"{where}: cannot tell what {', '.join(filled)!r} means; start with {_EXPECTED}")
     return found
@@ -141,7 +141,7 @@ def _is_summary(cells: list[str], columns: list[str | None], groups: Iterable[li
     except ArgumentError:
         return True
     for group in groups:
-        if len(shapes := [product[:3] for product in group]) > 1 and sizes not in shapes:
+        if len(shapes := [matmul[:3] for matmul in group]) > 1 and sizes not in shapes:
             sums = [sum(column) for column in zip(*shapes, strict=True)]
             for count in (1, len(shapes)):
                 if all(abs(size - total / count) <= 0.5 for size, total in zip(sizes, sums, strict=True)):
@@ -161,7 +161,7 @@ def _sizes(cells: dict[str, str], where: str) -> tuple[int, ...]:
     return tuple(_size(cells.get(name, ""), f"{where}: {name.upper()}") for name in "mnk")
 
 
-def _product(cells: dict[str, str], where: str, defaults: GemmProblem) -> GemmProblem:
+def _matmul(cells: dict[str, str], where: str, defaults: GemmProblem) -> GemmProblem:
     m, n, k = _sizes(cells, where)
     layout = _layout(cells.get("layout") or defaults.layout, f"{where}: the layout")
     letters = "".join(_letter(cells, x, usual, where) for x, usual in zip(("transA", "transB"), layout, strict=True))

@@ -19,7 +19,7 @@ from tilewright.catalog.tuning.winners import winners_on
 from tilewright.cli.machines import machine_for
 from tilewright.cli.output import duration, print_facts, print_table
 from tilewright.cli.problems import DEFAULT_OPERATION, OPERATIONS, Words, arguments_for, with_options
-from tilewright.cli.shapes import products_named
+from tilewright.cli.shapes import matmuls_named
 
 _TUNABLE = [name for name in OPERATIONS if TEMPLATES[name].operation.tunable]
 _SHAPES = "Shapes as --shape of `kernels` gives them, such as MxNxK, or CSV files with the columns M, N and K."
@@ -78,7 +78,7 @@ def _cases(operation: str, shapes: list[str], layout: str | None, dtype: str) ->
     if TEMPLATES[operation].takes_tables:
         return [
             _Case(str(x), {"dtype": x.dtype or dtype, "shape": f"{x.m},{x.n},{x.k}", "layout": x.layout}, x.batch)
-            for x in products_named(shapes, layout, dtype)
+            for x in matmuls_named(shapes, layout, dtype)
         ]
     labels = {" x ".join(map(str, sizes(shape, "the shape"))): shape for shape in shapes}
     return [_Case(f"{label}, {dtype}", {"dtype": dtype, "shape": shape}) for label, shape in labels.items()]

@@ -29,7 +29,7 @@ from tilewright.runtime.dispatch import Launched
 Stated = int | Mapping[str, int] | None
 
 _REPEATS = 32  # A function that tosses a coin may well give the same code twice.
-_repeatable: BoundedDict[Hashable, None] = BoundedDict(4096)  # These keys and functions have passed that test.
+_repeatable: BoundedDict[object, None] = BoundedDict(4096)  # These keys and functions have passed that test.
 
 
 class Arguments(abc.ABC):
@@ -51,7 +51,7 @@ class Arguments(abc.ABC):
 
     # A subclass sets these before `_read`.
     fixed_function: Fixed  # This is `function` as the language takes it. Its key covers all that a trace depends on.
-    user_function: Callable[..., Any] | None = None
+    user_function: Any = None  # It may be any callable.
     user_key: Hashable = None
     builtin_function = ""  # This names the part of the function that is Tilewright's own.
     out_dtype: OutDtype = None  # The caller asks for the results to be converted to this.
@@ -170,7 +170,8 @@ class Arguments(abc.ABC):
             return
         key = Traced(digest_of(*self._traced_code()))
         # The kernel is stored under this key and traces the function anew, so every trace must give the same code.
-        if (checked := (key, getattr(self.user_function, "__code__", type(self.user_function)))) not in _repeatable:
+        checked = key, getattr(self.user_function, "__code__", type(self.user_function))
+        if checked not in _repeatable:
             for _ in range(_REPEATS):
                 self._replace_key(self.user_key, Opaque())
                 if key.digest != digest_of(*self._traced_code()):

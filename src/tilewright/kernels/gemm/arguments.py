@@ -220,7 +220,7 @@ class GemmArguments(Arguments):
     def _new_dtypes(self, call: Call) -> Sequence[DType]:
         dtype, wanted = self._default_dtype(), self.out_dtype
         results = self._signature().dtypes if self.user_function is not None or not dtype.is_float else (dtype,)
-        if type(wanted) is tuple:
+        if isinstance(wanted, tuple):
             if len(wanted) != len(results):
                 raise ArgumentError(f"the epilogue returns {len(results)} values, and out_dtype names {len(wanted)}")
             return wanted
