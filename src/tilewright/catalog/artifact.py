@@ -68,9 +68,8 @@ class Artifact:
         return not all(watch.holds() for watch in self.code_watches)
 
     def __bytes__(self) -> bytes:
-        build = (
-            {"design": self.kernel_design, "code": self.code_digests and self.code_digests()} if self.made_for else None
-        )
+        code = self.code_digests and self.code_digests()
+        build = {"design": self.kernel_design, "code": code} if self.made_for else None
         try:
             text = json.dumps({"made_for": self.made_for or None, "build": build, "details": self.details}).encode()
         except (TypeError, ValueError) as error:

@@ -67,9 +67,8 @@ def with_options(operations: Iterable[str] = OPERATIONS, skipped: Collection[str
         @functools.wraps(command)
         def run(**keywords: Any) -> None:
             given = {name: keywords.pop(name) for name in users}
-            command(
-                **keywords, words={name: "" if x is True else x for name, x in given.items() if x not in (None, False)}
-            )
+            words = {name: "" if x is True else x for name, x in given.items() if x not in (None, False)}
+            command(**keywords, words=words)
 
         parameters = [x for x in signature(command).parameters.values() if x.name != "words"]
         parameters += [_parameter(name, meanings) for name, meanings in users.items()]

@@ -106,9 +106,8 @@ class Arguments(abc.ABC):
                     raise ArgumentError(reason)
 
     def _note_settings(self) -> None:
-        self.settings_token = _token(
-            (type(self), self._settings_key(), tuple(self.value_names), self.stated_attributes, self.out_dtype)
-        )
+        settings = type(self), self._settings_key(), tuple(self.value_names), self.stated_attributes, self.out_dtype
+        self.settings_token = _token(settings)
 
     def _settings_key(self) -> Hashable:
         """All that a plan depends on beside the values."""
@@ -121,9 +120,8 @@ class Arguments(abc.ABC):
     def _take(self, call: Call) -> None:
         self._bind(call)
         self._read(call, len(self.given_values))
-        self.stated_attributes = (
-            tuple(_stated(self.operands, *self._statements)) if self._statements != (None, None) else ()
-        )
+        if self._statements != (None, None):
+            self.stated_attributes = tuple(_stated(self.operands, *self._statements))
 
     def reread(self, call: Call) -> Self:
         """These arguments as their arrays are now."""

@@ -130,16 +130,8 @@ class ConvArguments(GemmArguments):
         self.contiguous_axes = -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2, *map(unit_axis, outputs)
         self.has_heavy_epilogue = is_heavy_epilogue(outputs, self.extras)
         ranks, types = (len(x.shape), len(batch)), tuple(out.dtype for out in outputs)
-        self.kind = (
-            "conv",
-            x.dtype,
-            self.accumulator_dtype,
-            types,
-            ranks,
-            self.contiguous_axes,
-            self.gated,
-            self.has_inner_channels,
-        )
+        layout = ranks, self.contiguous_axes, self.has_inner_channels
+        self.kind = "conv", x.dtype, self.accumulator_dtype, types, layout, self.gated
 
     def tuning_class(self) -> list[str]:
         window = self.window

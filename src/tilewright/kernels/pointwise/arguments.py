@@ -13,7 +13,7 @@ from tilewright.arrays.view import HOST, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import broadcast_shapes, memory_order, merge_axes
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.elements import of_elements, signature_of
+from tilewright.catalog.arguments.elements import Signature, of_elements, signature_of
 from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
 from tilewright.catalog.arguments.outputs import (
     OutDtype,
@@ -130,12 +130,13 @@ class PointwiseArguments(Arguments):
         self.kind = self.name, types, len(shape), inner, self.contiguous_axes, self.broadcasts
 
     def result_dtypes(self, inputs: Sequence[Any]) -> tuple[DType, ...]:
-        return (
-            () if self.function is None else signature_of(self.fixed_function, tuple([x.dtype for x in inputs])).dtypes
-        )
+        return () if self.function is None else self._signature(inputs).dtypes
+
+    def _signature(self, inputs: Sequence[Any]) -> Signature:
+        return signature_of(self.fixed_function, tuple([x.dtype for x in inputs]))
 
     def _traced_code(self) -> tuple[Any, ...]:
-        return signature_of(self.fixed_function, tuple([x.dtype for x in self.inputs])).code
+        return self._signature(self.inputs).code
 
     def require_results(self) -> None:
         """Refuses another number of outputs than the function returns."""
@@ -159,9 +160,7 @@ class PointwiseArguments(Arguments):
                 if x.device == HOST:
                     numbers[i] = x.slot, host_integers(x)[0]
         outputs = {} if self.out_dtype else {i: (call.names[x.slot], x.dtype) for i, x in enumerate(self.outputs)}
-        require_no_wrap(
-            call, signature_of(self.fixed_function, tuple([x.dtype for x in items])), inputs, numbers, outputs
-        )
+        require_no_wrap(call, self._signature(items), inputs, numbers, outputs)
 
 
 class ElementwiseArguments(PointwiseArguments):

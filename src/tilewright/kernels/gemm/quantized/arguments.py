@@ -90,9 +90,8 @@ class ScaledGemmArguments(GemmArguments):
     def _replace_key(self, old: Hashable, new: Hashable) -> None:
         plain, is_plain = self._plain.function, self.fixed_function is self._plain.function
         super()._replace_key(old, new)
-        self._plain = self._plain._replace(
-            function=self.fixed_function if is_plain else plain.rekeyed(old, new), key=new
-        )
+        function = self.fixed_function if is_plain else plain.rekeyed(old, new)
+        self._plain = self._plain._replace(function=function, key=new)
 
     def _settings_key(self) -> Hashable:
         return self._plain.function.key, self.schemes, self.out_format
