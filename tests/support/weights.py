@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 
 import tilewright as tw
-from tilewright.kernels.gemm.configs.weights import DESIGNS
+from tilewright.kernels.gemm.configs.weights import CONFIGS
 
 from support.products import Kind, exact, generator
 
-NAMES = [design.name for design in DESIGNS]
+NAMES = [config.name for config in CONFIGS]
 
 
 class Coded(NamedTuple):

@@ -2,8 +2,7 @@
 
 from tilewright.catalog import register
 from tilewright.kernels.conv import problems  # noqa: F401
-from tilewright.kernels.conv.gathered import AmpereConv, PortableConv
-from tilewright.kernels.conv.hopper import HopperConv
+from tilewright.kernels.conv.configs import AmpereConv, HopperConv, PortableConv
 
 for _family in (PortableConv, AmpereConv, HopperConv):
     register(_family)

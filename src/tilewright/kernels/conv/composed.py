@@ -65,7 +65,7 @@ class ComposedConv(ComposedGemm):
     def cost(self, args: Any) -> float:
         window = self._window(args)
         steps = -(-math.prod(window.taps) * self._pitch_of(args) // self._depth)
-        return self._estimate.of(args, self._rows_of(args), steps, packs=self.workspace_bytes(args) > 0)
+        return self._model.conv_cycles(args, self._rows_of(args), steps, packs=self.workspace_bytes(args) > 0)
 
     def workspace_bytes(self, args: Any) -> int:
         in_place = as_rows(args.weight, self._channels_inner, self._b.aligned) is not None
@@ -154,8 +154,8 @@ class ComposedConv(ComposedGemm):
         return super()._tiles(self._rows_of(args), args)
 
     @functools.cached_property
-    def _estimate(self) -> costs.Estimate:
-        return costs.Estimate(self.composition, self.operands)
+    def _model(self) -> costs.ConvCostModel:
+        return costs.ConvCostModel(self.composition, self.operands)
 
     @functools.cached_property
     def _incompatibility(self) -> str | None:

@@ -176,7 +176,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         if not self._splits:
             return 1
         steps, fixed = -(-args.k // self.block.k) or 1, getattr(self.composition.schedule, "parts", None)
-        wanted = fixed or self._model.parts(args, self._tiles(args.rounded_m, args))
+        wanted = fixed or self._model.split_count(args, self._tiles(args.rounded_m, args))
         return -(-steps // -(-steps // wanted))  # no part is empty
 
     def _pitch(self, args: GemmArguments) -> int:
@@ -202,8 +202,8 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         return OperandSpec(self._sums, self._a.rank + 1, -1, self.swapped, True, not self.swapped)
 
     @functools.cached_property
-    def _model(self) -> costs.Model:
-        return costs.Model(self.composition, self.operands, self.swapped)
+    def _model(self) -> costs.CostModel:
+        return costs.GemmCostModel(self.composition, self.operands, self.swapped)
 
     @functools.cached_property
     def _design(self) -> Fixed:

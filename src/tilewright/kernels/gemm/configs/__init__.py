@@ -1,1 +1,1 @@
-"""The compositions that Tilewright offers on each kind of device, and their cost models."""
+"""These modules list the compositions that Tilewright offers on each kind of device, and estimate their costs."""

@@ -1,4 +1,4 @@
-"""The products for tensor cores before and after Hopper: cp.async and mma.sync."""
+"""These matmuls use cp.async and mma.sync, for the tensor cores before and after Hopper."""
 
 import dataclasses
 from collections.abc import Iterator

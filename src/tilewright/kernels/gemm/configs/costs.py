@@ -1,16 +1,18 @@
-"""The cost model: the cycles that a composition takes, from its tile, its traffic and its number of waves.
+"""A cost model estimates the cycles that a composition takes, from its waves, its steps along K and its traffic.
 
-The constants of the tensor cores and of TMA are fitted to timings on an H200. A *row* is 128 bytes of an operand.
+`CostModel` is the skeleton that all matmuls and convolutions share. The constants of the tensor cores and of TMA are
+fitted to timings on an H200. A *row* is 128 bytes of an operand.
 """
 
 from __future__ import annotations
 
+import abc
 import math
 from typing import TYPE_CHECKING
 
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.mainloops.warp_specialized import PingPong
-from tilewright.kernels.tile.geometry import Operand
+from tilewright.kernels.tile.geometry import Operand, ceil_div
 from tilewright.kernels.tile.layouts import WIDEST_SWIZZLE
 from tilewright.kernels.tile.mma.mma_sync import MmaTile
 from tilewright.kernels.tile.mma.registers import RegisterTile
@@ -20,107 +22,147 @@ from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 if TYPE_CHECKING:
     from tilewright.kernels.gemm.composition import Composition
 
-ROOMY_SUMS = 160  # of a thread, which leave registers for any epilogue
+ROOMY_ACCUMULATOR = 160  # A thread with at most this many accumulator elements has registers for any epilogue.
 
-# Of the whole device.
-_LAUNCH, _CLUSTER_LAUNCH, _SECOND_LAUNCH = 3900, 730, 2000
-_OVERLAP = 1200  # what a launch gains if it can start beside the one before
-_DRAM_BYTES, _L2_ROWS, _PARTIAL_SUMS = 2400, 63, 400  # in a cycle
-_THROTTLE = 0.26  # how much slower the products are once every multiprocessor draws power
-_LARGE_CLUSTER_SHARE = 0.92  # of the multiprocessors, that clusters of more than two can use
+# These are of the whole device.
+SECOND_LAUNCH_CYCLES, _LAUNCH_CYCLES, _CLUSTER_LAUNCH_CYCLES = 2000, 3900, 730
+L2_ROWS_PER_CYCLE, _DRAM_BYTES_PER_CYCLE, _PARTIAL_SUMS_PER_CYCLE = 63, 2400, 400
+THROTTLE = 0.26  # The tensor cores are this much slower once every SM draws power.
+_PDL_CYCLES = 1200  # A launch gains this much if its blocks fit beside those of the kernel before.
+_LARGE_CLUSTER_SHARE = 0.92  # Clusters of more than two blocks can use only this share of the SMs.
 
-# Of one multiprocessor.
-_LATENCY, _BARRIER = 1800, 47
-_ROW_PAST_THE_EDGE, _ROW_THROUGH_REGISTERS = 5, 8.5
-_STRADDLING = {128: 1.0, 64: 1.4, 32: 1.8} | dict.fromkeys((16, 8, 4, 2, 1), 2.4)  # a row's weight, by its alignment
-_HIDDEN_SHARE = 0.03  # of loads that the products hide, which still take power from them
-_HIDDEN_SHARE_WHEN_HOT, _HOT_CYCLES = 0.35, 250_000  # a kernel this long is paced by the energy that it takes
-_LOCKSTEP = 0.03  # what two warpgroups lose by waiting for the same buffer
-_WIDE_RESULT, _NARROW_RESULT = 0.025, 0.155  # stored in whole sectors, and not
+# These are of one SM.
+OUT_OF_BOUNDS_ROW_CYCLES, SYNC_ROW_CYCLES, _LATENCY_CYCLES, _BARRIER_CYCLES = 5, 8.5, 1800, 47
+_NARROW_STORE_CYCLES, _WIDE_STORE_CYCLES = 0.155, 0.025  # They are per element. A wide store writes whole sectors.
+_ROW_WEIGHT_BY_ALIGNMENT = {128: 1.0, 64: 1.4, 32: 1.8} | dict.fromkeys((16, 8, 4, 2, 1), 2.4)
+_HIDDEN_SHARE = 0.03  # Work that the tensor cores hide still takes power from them, and costs this share of its time.
+_HIDDEN_SHARE_WHEN_HOT, _HOT_CYCLES = 0.35, 250_000  # A kernel this long is paced by the energy that it takes.
+_LOCKSTEP = 0.03  # Two warpgroups lose this share by waiting for the same stage.
+_SPILLING = 1.5  # A kernel is this much slower if its accumulator leaves too few registers for the epilogue.
 _SMALL_BLOCK_BYTES = 112 * 1024
-_SPILLING = 1.5  # a tile whose sums leave too few registers for the epilogue
-_FEWEST_STEPS = 4  # of a part of K
 
 
-class Model:
-    """What does not depend on sizes is worked out once. Times are of one step."""
+class CostModel(abc.ABC):
+    """The tiles run in waves. Each takes its steps and an epilogue, unless DRAM is slower, and the launch comes on top.
 
-    def __init__(self, composition: Composition, operands: tuple[Operand, Operand], swapped: bool) -> None:
-        (m, n, k), tile, store, cluster = composition.block, composition.tile, composition.store, composition.cluster
-        self._block, self._cluster, self._swapped, self._sharers = composition.block, cluster, swapped, 1
-        self._depth = depth = k * operands[0].dtype.itemsize / WIDEST_SWIZZLE
-        self._splits = composition.schedule.splits
-        self._crowded = tile.asynchronous and m * n > ROOMY_SUMS * tile.threads
-        self._launch = _LAUNCH + _CLUSTER_LAUNCH * (cluster > 1)
-        staged = composition.mainloop.stages * (m + n) * depth * WIDEST_SWIZZLE
-        self._overlap = _OVERLAP * (tile.asynchronous and staged <= _SMALL_BLOCK_BYTES)
-        self._wait = _LATENCY / max(composition.mainloop.stages - 1, 1) * tile.asynchronous
-        self._rows, self._fixed = [0.0, 0.0], 0.0
+    A subclass gives `step_cycles`, and sets what does not depend on sizes in its constructor.
+    """
+
+    blocks_per_sm = 1
+    min_waves = 1  # An empty problem counts as this many.
+    min_splits, min_steps_per_split = 2, 4
+
+    def __init__(self, composition: Composition) -> None:
+        (m, n, _), tile, store = composition.block, composition.tile, composition.store
+        self.block, self.cluster, self.splits_k = composition.block, composition.cluster, composition.schedule.splits
+        self.sm_share = _LARGE_CLUSTER_SHARE if self.cluster > 2 else 1
+        self.launch_cycles = _LAUNCH_CYCLES + (_CLUSTER_LAUNCH_CYCLES if self.cluster > 1 else 0)
+        self.may_spill = tile.asynchronous and m * n > ROOMY_ACCUMULATOR * tile.threads
+        per_element = _WIDE_STORE_CYCLES if store.aligned else _NARROW_STORE_CYCLES
+        self.epilogue_cycles = m * n * (1 if tile.threads == 1 else per_element)
+        self.hidden_epilogue = 0.0  # The next tile's steps hide this share of an epilogue.
+        if isinstance(composition.mainloop, PingPong):
+            self.hidden_epilogue = 1 if store.aligned else 1 - _HIDDEN_SHARE
+
+    def split_count(self, args: GemmArguments, tiles: int) -> int:
+        """Counts the splits of K that fill the device."""
+        filling = (int(args.machine.units * self.sm_share) // self.cluster or 1) // max(tiles, 1)
+        return max(min(filling, args.k // (self.min_steps_per_split * self.block[2])), self.min_splits)
+
+    def cycles(self, args: GemmArguments, tiles: int, splits: int, steps: int | None = None) -> float:
+        """A cluster's tiles count as one, and M is `args.rounded_m`. `steps` are a tile's, if K does not tell them."""
+        sms, clusters = args.machine.units, tiles * splits
+        resident = (int(sms * self.sm_share) // self.cluster or 1) * self.blocks_per_sm
+        waves = ceil_div(clusters, resident) or self.min_waves
+        steps = waves * (ceil_div(args.k, splits * self.block[2]) if steps is None else steps)
+        step = self.step_cycles(args, steps, clusters * self.cluster / (waves or 1))
+
+        total: float = steps * step + self.epilogue_cycles * (waves - self.hidden_epilogue * (waves - 1))
+        if self.may_spill and args.has_heavy_epilogue:
+            total *= _SPILLING
+        if nbytes := self.dram_bytes(args):
+            total = (total**4 + (nbytes / _DRAM_BYTES_PER_CYCLE) ** 4) ** 0.25  # This is the slower, or a little more.
+        if self.splits_k:
+            partial_sums = splits * args.batches * args.rounded_m * accumulator_columns(args)
+            total += SECOND_LAUNCH_CYCLES + partial_sums / _PARTIAL_SUMS_PER_CYCLE
+        return total + self.launch_cycles + self.extra_cycles(waves, step)
+
+    @abc.abstractmethod
+    def step_cycles(self, args: GemmArguments, steps: int, blocks: float) -> float:
+        """Estimates one step along K. An SM takes `steps` of them in all, and the average wave has `blocks` blocks."""
+
+    def dram_bytes(self, args: GemmArguments) -> float:
+        """Counts the bytes that must cross DRAM. With 0, DRAM is left out of the estimate."""
+        return 0
+
+    def extra_cycles(self, waves: int, step: float) -> float:
+        """Gives what the kernel loses or gains once, at its start or its end."""
+        return 0
+
+
+class GemmCostModel(CostModel):
+    """A step takes as long as the slower of its MMAs and its loads. Promotion adds `promotion_cycles` to the MMAs."""
+
+    def __init__(
+        self, composition: Composition, operands: tuple[Operand, Operand], swapped: bool, promotion_cycles: float = 0
+    ) -> None:
+        super().__init__(composition)
+        (m, n, k), tile, stages = composition.block, composition.tile, composition.mainloop.stages
+        self._swapped = swapped
+        self.depth_in_rows = depth = k * operands[0].dtype.itemsize / WIDEST_SWIZZLE
+        self.latency_cycles = _LATENCY_CYCLES / max(stages - 1, 1) if tile.asynchronous else 0
+        self._gains_by_pdl = tile.asynchronous and stages * (m + n) * depth * WIDEST_SWIZZLE <= _SMALL_BLOCK_BYTES
+        self._tma_rows = [0.0, 0.0]  # TMA loads this many rows of A and of B at a step.
+        self.serial_cycles = 0.0  # The MMAs of a step wait this long, whatever the clock rate.
         if isinstance(tile, RegisterTile):
-            self._products, self._sharers = _with_registers(composition, tile)
+            self.mma_cycles, self.blocks_per_sm = _fma_cycles(composition, tile)
         elif isinstance(tile, MmaTile):
-            self._products = depth * (m * n / 24 + (m + n) * (2.5 if composition.a.aligned else 16))
+            self.mma_cycles = depth * (m * n / 24 + (m + n) * (2.5 if composition.a.aligned else 16))
         else:
-            self._products, self._fixed = (
-                depth * m / WGMMA_ROWS * max(2 * n, WGMMA_ROWS + n),
-                _BARRIER * (m == WGMMA_ROWS),
-            )
-            self._fixed += _LOCKSTEP * self._products * (tile.threads > WARPGROUP_SIZE)
-            for side, (strategy, outer, operand) in enumerate(
-                zip((composition.a, composition.b), (m, n), operands, strict=True)
-            ):
+            self.mma_cycles = depth * m / WGMMA_ROWS * max(2 * n, WGMMA_ROWS + n)
+            self.serial_cycles += _BARRIER_CYCLES if m == WGMMA_ROWS else 0
+            self.serial_cycles += _LOCKSTEP * self.mma_cycles if tile.threads > WARPGROUP_SIZE else 0
+            for is_b, (strategy, outer) in enumerate(((composition.a, m), (composition.b, n))):
+                if strategy.kind != "tma":
+                    self.serial_cycles += depth * outer * SYNC_ROW_CYCLES
+                    continue
+                operand = operands[is_b]
                 span = WIDEST_SWIZZLE if operand.k_major else math.gcd(outer * operand.dtype.itemsize, WIDEST_SWIZZLE)
-                if strategy.kind == "tma":
-                    self._rows[side] = depth * outer * WIDEST_SWIZZLE / span / (cluster if side else 1)
-                else:
-                    self._fixed += depth * outer * _ROW_THROUGH_REGISTERS
-        result = _WIDE_RESULT if store.aligned else _NARROW_RESULT
-        self._finish = m * n * (1 if tile.threads == 1 else result)
-        self._hidden = 1 - _HIDDEN_SHARE * (not store.aligned) if isinstance(composition.mainloop, PingPong) else 0
+                self._tma_rows[is_b] = depth * outer * WIDEST_SWIZZLE / span / (self.cluster if is_b else 1)
+        self.mma_cycles += promotion_cycles
 
-    def parts(self, args: GemmArguments, tiles: int) -> int:
-        """How many parts of K fill the device."""
-        return max(min(self._slots(args) // max(tiles, 1), args.k // (_FEWEST_STEPS * self._block[2])), 2)
+    def step_cycles(self, args: GemmArguments, steps: int, blocks: float) -> float:
+        (m, n, _), (a_rows, b_rows), sms = self.block, self._tma_rows, args.machine.units
+        height, width, (a_alignment, b_alignment) = args.rounded_m, accumulator_columns(args), args.row_alignments
+        if self._swapped:
+            height, width, a_alignment, b_alignment = width, height, b_alignment, a_alignment
+        busy = min(blocks, sms)
+        rows = a_rows * _ROW_WEIGHT_BY_ALIGNMENT[a_alignment] + b_rows * _ROW_WEIGHT_BY_ALIGNMENT[b_alignment]
+        traffic = rows * busy / L2_ROWS_PER_CYCLE
+        # A tile is moved back from the edge where it can be, so only one that is larger than the matrix overhangs.
+        overhang = max(m - height, 0) + max(n - width, 0) / self.cluster if rows else 0
+        loads = max(traffic + overhang * self.depth_in_rows * OUT_OF_BOUNDS_ROW_CYCLES, self.latency_cycles)
+        mma = self.mma_cycles * (1 + THROTTLE * busy / sms) + self.serial_cycles
+        heat = min(steps * mma * busy / sms / _HOT_CYCLES, 1)
+        return max(mma, loads) + max(_HIDDEN_SHARE * min(mma, loads), _HIDDEN_SHARE_WHEN_HOT * heat * min(mma, traffic))
 
-    def cycles(self, args: GemmArguments, tiles: int, parts: int) -> float:
-        """`tiles` counts clusters' worth, with M rounded as `args.rounded_m` has it."""
-        (m, n, k), columns, units = self._block, args.n << args.gated, args.machine.units
-        waves = -(-tiles * parts // (self._slots(args) * self._sharers)) or 1
-        busy = min(tiles * parts * self._cluster / waves, units)
-        sizes, alignments = (args.rounded_m, columns), args.row_alignments
-        (height, width), (x, y) = (sizes[::-1], alignments[::-1]) if self._swapped else (sizes, alignments)
+    def dram_bytes(self, args: GemmArguments) -> float:
+        elements = (args.rounded_m + accumulator_columns(args)) * args.k + args.rounded_m * args.n
+        return args.batches * elements * args.a.dtype.itemsize
 
-        rows = self._rows[0] * _STRADDLING[x] + self._rows[1] * _STRADDLING[y]
-        empty = _overhang(height, m) + _overhang(width, n) / self._cluster if any(self._rows) else 0
-        traffic = rows * busy / _L2_ROWS
-        loads = max(traffic + empty * self._depth * _ROW_PAST_THE_EDGE, self._wait)
-        products = self._products * (1 + _THROTTLE * busy / units) + self._fixed
-        steps = waves * -(-args.k // (parts * k))
-        heat = min(steps * products * busy / units / _HOT_CYCLES, 1)
-        hidden = max(_HIDDEN_SHARE * min(products, loads), _HIDDEN_SHARE_WHEN_HOT * heat * min(products, traffic))
-        work = steps * (max(products, loads) + hidden) + self._finish * (waves - self._hidden * (waves - 1))
-
-        work *= _SPILLING if self._crowded and args.has_heavy_epilogue else 1
-
-        nbytes = args.batches * ((args.rounded_m + columns) * args.k + args.rounded_m * args.n) * args.a.dtype.itemsize
-        total: float = (work**4 + (nbytes / _DRAM_BYTES) ** 4) ** 0.25  # the slower, or a little more
-        if self._splits:
-            total += _SECOND_LAUNCH + parts * args.batches * args.rounded_m * columns / _PARTIAL_SUMS
-        return total + self._launch - self._overlap * (waves == 1)
-
-    def _slots(self, args: GemmArguments) -> int:
-        return int(args.machine.units * (_LARGE_CLUSTER_SHARE if self._cluster > 2 else 1)) // self._cluster or 1
+    def extra_cycles(self, waves: int, step: float) -> float:
+        return -_PDL_CYCLES if self._gains_by_pdl and waves == 1 else 0
 
 
-def _overhang(size: int, tile: int) -> int:
-    """How much of a tile lies past the end. It is next to nothing where the tile can be drawn back."""
-    return max(tile - size, 0)
+def accumulator_columns(args: GemmArguments) -> int:
+    """A gated matmul has two columns of B for each one of its result."""
+    return 2 * args.n if args.gated else args.n
 
 
-def _with_registers(composition: Composition, tile: RegisterTile) -> tuple[float, int]:
-    """A step's cycles, and how many blocks must share a multiprocessor to reach that."""
+def _fma_cycles(composition: Composition, tile: RegisterTile) -> tuple[float, int]:
+    """Gives the cycles of a step without tensor cores, and how many blocks must share an SM to reach that."""
     m, n, k = composition.block
-    if tile.threads == 1:  # two multiply-adds in a cycle, if there are enough sums to fill the pipeline
+    if tile.threads == 1:  # The host does two multiply-adds in a cycle, if enough accumulators fill its pipeline.
         lanes = 2 * tile.lanes * min(tile.rows * tile.lines / 12, 1)
         return k * (m * n / lanes + m / 2 + 3 * n) + m * n * 4 / tile.lanes, 1
     if composition.mainloop.stages > 1:

@@ -1,4 +1,4 @@
-"""The base of Tilewright's own products."""
+"""Tilewright's own matmul kernels share this base class."""
 
 import functools
 from typing import Any
@@ -14,7 +14,7 @@ HALVES = (lang.bfloat16, lang.float16)
 
 
 class Family(ComposedGemm):
-    """Under `options.batch_invariant` only `invariant` kernels run, which all add up a row's products alike."""
+    """Under `options.batch_invariant` only `invariant` kernels run, which all accumulate along K in one order."""
 
     _takes_regular = False
 
@@ -23,12 +23,9 @@ class Family(ComposedGemm):
     ) -> None:
         super().__init__(args, composition, name, **keywords)
         self._kind = args.kind
-        is_exact = (
-            args.accumulator_dtype is lang.int64
-        )  # Such a sum is the same in any order, and few kernels can make it.
-        self.varies_with_batch_size = (
-            (not invariant or composition.schedule.splits) and options.batch_invariant and not is_exact
-        )
+        # A sum in int64 is the same in any order, and few kernels can make it.
+        order_matters = options.batch_invariant and args.accumulator_dtype is not lang.int64
+        self.varies_with_batch_size = order_matters and (not invariant or composition.schedule.splits)
 
     def operand_refusal(self, args: GemmArguments, natively: bool = False) -> str | None:
         """Regular arguments of the kernel's kind all get one answer, and an unseen shape has no time to ask again.
@@ -50,14 +47,12 @@ class Family(ComposedGemm):
         return super()._incompatibility if self.gated or transposes or narrow else None
 
     def refusal(self, args: GemmArguments) -> str | None:
-        return (
-            "its order of summation is not the batch-invariant one"
-            if self.varies_with_batch_size
-            else super().refusal(args)
-        )
+        if self.varies_with_batch_size:
+            return "its order of summation is not the batch-invariant one"
+        return super().refusal(args)
 
 
 def tensor_core_dtype(args: GemmArguments) -> DType:
-    """The operands' dtype if tensor cores may take it. Otherwise bfloat16, so that their kernels say why not."""
+    """Gives the operands' dtype if tensor cores may take it, or else bfloat16, so that their kernels say why not."""
     dtype = args.a.dtype
     return dtype if dtype in (*HALVES, lang.int8) or (dtype is lang.float32 and options.allow_tf32) else lang.bfloat16

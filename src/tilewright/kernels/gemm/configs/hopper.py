@@ -1,13 +1,14 @@
-"""The Hopper products: warp-specialized, with wgmma."""
+"""The Hopper matmuls are warp-specialized, and use wgmma. Other families build their configs on `HopperConfig` too."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Self
 
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.costs import ROOMY_SUMS
+from tilewright.kernels.gemm.configs.costs import ROOMY_ACCUMULATOR
 from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Persistent, SplitK, TilePerBlock
@@ -18,58 +19,92 @@ from tilewright.kernels.tile.strategies import SyncCyclic
 from tilewright.kernels.tile.tma import Tma
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 
-_ROOM = 226 * 1024  # for the stages and the store
-_ROOM_WITH_LOADS = 195 * 1024  # loads through registers need the L1 cache, which has what shared memory leaves
+# The stages and the store may take this much shared memory. Synchronous loads need the rest as their L1 cache.
+_SHARED_BYTES, _SHARED_BYTES_OF_TWO_BLOCKS, _SHARED_BYTES_WITH_SYNC_LOADS = 226 * 1024, 112 * 1024, 195 * 1024
 _MAX_STAGES = 12
 
 
-class Design(NamedTuple):
-    """`unaligned` names what TMA need not be able to address: any of "a", "b" and "out". A step is `panels` deep."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class HopperConfig:
+    """A block computes `m` x `n` tiles under `mainloop`, and a `cluster` of blocks shares B."""
 
     mainloop: type[Cooperative]
     m: int
     n: int
     cluster: int = 1
-    unaligned: tuple[str, ...] = ()
+
+    @property
+    def warpgroups(self) -> int:
+        """This many warpgroups share a tile."""
+        return min(self.m // WGMMA_ROWS, 2) if self.mainloop is Cooperative else 1
+
+    @property
+    def has_register_pressure(self) -> bool:
+        return self.m * self.n > ROOMY_ACCUMULATOR * WARPGROUP_SIZE * self.warpgroups
+
+    def kernel_name(self, stem: str, traits: dict[str, bool]) -> str:
+        """Joins the stem, the cluster and the traits that hold."""
+        traits = {f"cluster{self.cluster}": self.cluster > 1} | traits
+        return "_".join([stem, *(trait for trait, holds in traits.items() if holds)])
+
+    def store_columns(self, gated: bool, narrow: bool = False) -> int:
+        """A staged store takes this many columns at a time. A narrow one spares registers and shared memory."""
+        return math.gcd(self.n // 2 if gated else self.n, 32 if narrow or self.has_register_pressure else 64)
+
+    def deepest_mainloop(
+        self, stage_bytes: int, store: DirectStore, sync_loads: bool = False, two_blocks: bool = False
+    ) -> Cooperative:
+        """Gives the mainloop as many stages as fit in shared memory beside the store."""
+        room = _SHARED_BYTES_OF_TWO_BLOCKS if two_blocks else _SHARED_BYTES
+        room = _SHARED_BYTES_WITH_SYNC_LOADS if sync_loads else room
+        room -= store.bytes_per_warp * WARPS * self.warpgroups * self.mainloop.consumers
+        return self.mainloop(min(room // stage_bytes, _MAX_STAGES))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GemmConfig(HopperConfig):
+    """This is a config of a matmul whose operands both go to the tensor cores from shared memory."""
+
+    unaligned: tuple[str, ...] = ()  # TMA need not be able to address these: any of "a", "b" and "out".
     split: bool = False
     swapped: bool = False
-    panels: int = 1
-    shallow: bool = False  # so that two blocks fit on a multiprocessor
+    panels: int = 1  # A step takes this many times 128 bytes along K.
+    shallow: bool = False  # It has so few stages that two blocks fit on an SM.
 
-    @property
-    def is_crowded(self) -> bool:
-        """Whether the sums leave a thread few registers."""
-        return self.mainloop is PingPong and self.m * self.n > ROOMY_SUMS * WARPGROUP_SIZE
-
-    @property
+    @functools.cached_property
     def name(self) -> str:
         m, n = (self.n, self.m) if self.swapped else (self.m, self.n)
-        traits = [f"cluster{self.cluster}"] * (self.cluster > 1) + ["swapped"] * self.swapped + ["split"] * self.split
-        traits += ["shallow"] * self.shallow + ["any", *self.unaligned] * bool(self.unaligned)
-        return "_".join(["hopper", self.mainloop.__name__.lower(), f"{m}x{n}", *traits])
+        traits = {"swapped": self.swapped, "split": self.split, "shallow": self.shallow}
+        traits["_".join(["any", *self.unaligned])] = bool(self.unaligned)
+        return self.kernel_name(f"hopper_{self.mainloop.__name__.lower()}_{m}x{n}", traits)
+
+    @property
+    def sync_operands(self) -> int:
+        """Counts the operands that threads load in place of TMA."""
+        return len({"a", "b"} & {*self.unaligned})
 
 
-DESIGNS = [
-    # Several widths, so that one of them fills its last wave.
-    *(Design(PingPong, m, n) for m, n in ((128, 128), (128, 160), (128, 96), (64, 128), (64, 96))),
-    *(Design(PingPong, m, n, cluster=2) for m, n in ((128, 128), (64, 128), (128, 192), (192, 96))),
-    *(Design(Cooperative, 128, 256, cluster=cluster) for cluster in (2, 4)),
-    Design(Cooperative, 128, 224, cluster=2),
-    # Few tiles.
-    *(Design(Cooperative, 64, n, panels=2) for n in (64, 32)),
-    Design(Cooperative, 128, 128, split=True),
-    Design(Cooperative, 64, 32, split=True, panels=2),
-    # Few rows. The weights take the place of A, of which wgmma needs 64 rows.
-    *(Design(Cooperative, 64, n, swapped=True, panels=panels) for n, panels in ((8, 4), (16, 2), (32, 2))),
-    Design(Cooperative, 64, 16, swapped=True, panels=2, shallow=True),
-    Design(Cooperative, 64, 32, swapped=True, panels=2, shallow=True, split=True),
-    Design(Cooperative, 64, 128, cluster=2, swapped=True, split=True),
-    # What TMA cannot address.
-    Design(PingPong, 128, 128, unaligned=("out",)),
-    Design(Cooperative, 128, 256, unaligned=("a", "out")),
-    Design(Cooperative, 256, 128, unaligned=("b", "out")),
-    Design(Cooperative, 128, 128, unaligned=("a", "b", "out")),
-    Design(Cooperative, 128, 128, unaligned=("a", "b", "out"), split=True),
+CONFIGS = [
+    # There are several widths, so that one of them fills its last wave.
+    *(GemmConfig(PingPong, m, n) for m, n in ((128, 128), (128, 160), (128, 96), (64, 128), (64, 96))),
+    *(GemmConfig(PingPong, m, n, cluster=2) for m, n in ((128, 128), (64, 128), (128, 192), (192, 96))),
+    *(GemmConfig(Cooperative, 128, 256, cluster=cluster) for cluster in (2, 4)),
+    GemmConfig(Cooperative, 128, 224, cluster=2),
+    # These are for few tiles.
+    *(GemmConfig(Cooperative, 64, n, panels=2) for n in (64, 32)),
+    GemmConfig(Cooperative, 128, 128, split=True),
+    GemmConfig(Cooperative, 64, 32, split=True, panels=2),
+    # These are for few rows. The weights take the place of A, of which wgmma needs 64 rows.
+    *(GemmConfig(Cooperative, 64, n, swapped=True, panels=panels) for n, panels in ((8, 4), (16, 2), (32, 2))),
+    GemmConfig(Cooperative, 64, 16, swapped=True, panels=2, shallow=True),
+    GemmConfig(Cooperative, 64, 32, swapped=True, panels=2, shallow=True, split=True),
+    GemmConfig(Cooperative, 64, 128, cluster=2, swapped=True, split=True),
+    # These are for what TMA cannot address.
+    GemmConfig(PingPong, 128, 128, unaligned=("out",)),
+    GemmConfig(Cooperative, 128, 256, unaligned=("a", "out")),
+    GemmConfig(Cooperative, 256, 128, unaligned=("b", "out")),
+    GemmConfig(Cooperative, 128, 128, unaligned=("a", "b", "out")),
+    GemmConfig(Cooperative, 128, 128, unaligned=("a", "b", "out"), split=True),
 ]
 
 
@@ -78,47 +113,55 @@ class HopperGemm(Family):
 
     @classmethod
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
-        dtype, by_columns = tensor_core_dtype(args), args.contiguous_axes[2] == -2
-        to_halves = all(x.dtype.bits == 16 for x in args.outputs)
-        for design in DESIGNS:
-            if dtype.itemsize == 1 and len({"a", "b"} & {*design.unaligned}) == 1:
-                continue  # a wide tile leaves the loading threads too few registers for lines of 16 elements
-            if design.is_crowded and not to_halves:
-                continue
-            name, composition, swapped = _composed(design, dtype.itemsize, by_columns, args.gated, to_halves)
-            yield cls(args, composition, name, True, swapped=swapped, dtype=dtype)
+        dtype, column_major, out_16_bit = (
+            tensor_core_dtype(args),
+            args.contiguous_axes[2] == -2,
+            has_16_bit_outputs(args),
+        )
+        for config in CONFIGS:
+            if dtype.itemsize == 1 and config.sync_operands == 1:
+                continue  # A wide tile leaves the loading threads too few registers for lines of 16 elements.
+            if out_16_bit or not config.has_register_pressure:
+                composition, swapped = compose(config, dtype.itemsize, column_major, args.gated, out_16_bit)
+                yield cls(args, composition, config.name, True, swapped=swapped, dtype=dtype)
+
+
+def has_16_bit_outputs(args: GemmArguments) -> bool:
+    """Only such outputs can be staged through shared memory."""
+    return all(x.dtype.bits == 16 for x in args.outputs)
 
 
 @functools.cache
-def _composed(
-    design: Design, itemsize: int, by_columns: bool, gated: bool, to_halves: bool
-) -> tuple[str, Composition, bool]:
-    """A design's name, its composition and whether it is swapped. `by_columns` says that the output is column-major."""
-    mainloop, m, n, cluster, unaligned, split, swapped, panels, shallow = design
-    any_out = split or swapped or "out" in unaligned
-    if min(m, n) > WGMMA_ROWS and not (split or gated or {"a", "b"} & {*unaligned}):
-        swapped = by_columns  # so that the stores run along the output
-    tile = WgmmaTile(min(m // WGMMA_ROWS, 2) if mainloop is Cooperative else 1)
-    by_threads = SyncCyclic(line_bytes=4 if itemsize == 4 else 16, aligned=False)
+def compose(
+    config: GemmConfig, itemsize: int, column_major: bool, gated: bool, out_16_bit: bool
+) -> tuple[Composition, bool]:
+    """Gives a config's composition, and whether that is swapped. `column_major` is about the output."""
+    m, n, swapped, sync_loads = config.m, config.n, config.swapped, config.sync_operands > 0
+    if min(m, n) > WGMMA_ROWS and not (config.split or gated or sync_loads):
+        swapped = column_major  # The stores then run along the output.
+
     # Reading ahead by 256 bytes suits operands that are used again, and slows one that streams from memory.
     tma = Tma(l2_promotion="128B" if min(m, n) <= 32 else "256B")
-    a, b = (by_threads if name in unaligned else tma for name in ("ba" if swapped else "ab"))
-    columns = math.gcd(n >> gated, 32 if by_threads in (a, b) or design.is_crowded else 64)  # to spare registers
-    if split or columns < 32 or by_columns != swapped or not to_halves:
+    sync = SyncCyclic(line_bytes=4 if itemsize == 4 else 16, aligned=False)
+    a, b = (sync if name in config.unaligned else tma for name in ("ba" if swapped else "ab"))
+
+    any_out = config.split or config.swapped or "out" in config.unaligned
+    columns = config.store_columns(gated, narrow=sync_loads)
+    if config.split or columns < 32 or column_major != swapped or not out_16_bit:
         store = DirectStore(aligned=not any_out)
     else:
         store = StagedStore(columns=columns) if any_out else TmaStore(columns=columns)
-    room = _ROOM_WITH_LOADS if by_threads in (a, b) else _ROOM // 2 - 1024 if shallow else _ROOM
-    room -= store.bytes_per_warp * WARPS * tile.warpgroups * mainloop.consumers
-    # Multiprocessors get unequal shares of the memory's speed, which handing out streamed tiles one by one evens out.
-    schedule = SplitK if split else TilePerBlock if n <= 32 and not shallow else Persistent
+
+    # SMs get unequal shares of the memory bandwidth, which handing out streamed tiles one by one evens out.
+    scheduler = SplitK if config.split else TilePerBlock if n <= 32 and not config.shallow else Persistent
+    step_bytes = config.panels * WIDEST_SWIZZLE
     composition = Composition(
-        (m, n, panels * WIDEST_SWIZZLE // itemsize),
+        (m, n, step_bytes // itemsize),
         a,
-        Tma(multicast=cluster) if cluster > 1 else b,
-        mainloop(min(room // ((m + n) * panels * WIDEST_SWIZZLE), _MAX_STAGES)),
-        tile,
-        schedule(overlaps=True),
+        Tma(multicast=config.cluster) if config.cluster > 1 else b,
+        config.deepest_mainloop((m + n) * step_bytes, store, sync_loads, two_blocks=config.shallow),
+        WgmmaTile(config.warpgroups),
+        scheduler(overlaps=True),
         store=store,
     )
-    return design.name, composition, swapped
+    return composition, swapped

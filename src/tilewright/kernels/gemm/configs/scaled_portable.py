@@ -1,4 +1,4 @@
-"""The quantized products for any format and layout, on any GPU and on the host."""
+"""These quantized matmuls take any format and layout, on any GPU and on the host."""
 
 from collections.abc import Iterator
 from typing import Any, Self
@@ -7,10 +7,12 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.options import options
 from tilewright.kernels.gemm.accumulators import PlainAccumulator, PromotedAccumulator, ScaledAccumulator
+from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.family import HALVES
-from tilewright.kernels.gemm.configs.portable import compensated, for_a_gpu, for_the_host
+from tilewright.kernels.gemm.configs.portable import compensated, compositions_for
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage
+from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
 from tilewright.kernels.gemm.schedulers import SplitK
 from tilewright.kernels.tile.mma.mma_sync import MmaTile
@@ -20,46 +22,42 @@ from tilewright.lang.trace import current
 from tilewright.targets.cpu import CPU
 
 _ANY, _ASYNC = SyncCyclic(line_bytes=4, aligned=False), AsyncCyclic()
-_DEPTH = 32  # of a step through 16-bit stages, which a block of scales must be a multiple of
+_DEPTH = 32  # A step through 16-bit stages is this deep, and a block of scales must be a multiple of it.
 _FIRST_WITH_FLOAT8 = (8, 9)
-_LAST_RESORT = 1e6
+_LAST_RESORT = 1e6  # A cost that is multiplied by this puts a kernel after the other families, whatever the sizes.
 
 
 class PortableScaledGemm(ScaledGemm):
-    """Fused multiply-adds on values that are scaled as they are loaded."""
+    """The values are scaled as they are loaded, and go to fused multiply-adds."""
 
     @classmethod
-    def generate_kernels(cls, args: Any) -> Iterator[Self]:
+    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:  # type: ignore[override]
         if args.out_format is not None:
             return
-        sums, on_host = args.accumulator_dtype, args.machine.target is CPU
-        if on_host:
-            careful, quick = for_the_host((args.a.dtype, args.b.dtype), sums)
-        else:
-            careful, quick = for_a_gpu(sums, args.gated)[0], {}
-        for name, composition in careful.items():
-            yield cls(args, compensated(composition, args), f"portable_{name}", on_host or _staged(args) is None)
-        for name, composition in quick.items():
+        (general, fast), on_host = compositions_for(args, (args.a.dtype, args.b.dtype)), args.machine.target is CPU
+        for name, composition in general.items():
+            yield cls(args, compensated(composition, args), f"portable_{name}", on_host or _stage_dtype(args) is None)
+        for name, composition in fast.items() if on_host else ():
             yield cls(args, composition, f"portable_{name}")
 
 
 class AmpereScaledGemm(ScaledGemm):
-    """mma.sync on the values as they are, or widened to 16 bits, which loses nothing. The sums are then scaled."""
+    """mma.sync takes the values as they are, or widened to 16 bits without loss. The accumulator is then scaled."""
 
     costs_by_size_class = True
 
-    def cost(self, args: Any) -> float:
+    def cost(self, args: GemmArguments) -> float:
         """wgmma adds up in another order, so for batch invariance the layout alone must choose between the two."""
         return super().cost(args) * (_LAST_RESORT if options.batch_invariant else 1)
 
     def _scales(self, auxiliaries: dict[str, Any]) -> Any:
         if all(x.block for x in self.codings):
-            current().resident_blocks = 1  # or the compiler spills to fit in one more block
+            current().resident_blocks = 1  # Otherwise the compiler spills to fit in one more block.
         return super()._scales(auxiliaries)
 
     @classmethod
-    def generate_kernels(cls, args: Any) -> Iterator[Self]:
-        if (staged := _staged(args)) is None or args.out_format is not None:
+    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:  # type: ignore[override]
+        if (staged := _stage_dtype(args)) is None or args.out_format is not None:
             return
         scaled, dtype = any(x.block for x in args.codings), args.a.dtype
         capability = args.machine.target.capability or HOPPER
@@ -80,8 +78,8 @@ class AmpereScaledGemm(ScaledGemm):
             yield cls(args, native, f"ampere_128x{block[1]}")
 
 
-def _staged(args: Any) -> DType | None:
-    """The dtype in which tensor cores multiply both operands exactly, if any does and the blocks suit a step."""
+def _stage_dtype(args: ScaledGemmArguments) -> DType | None:
+    """Finds the dtype in which tensor cores multiply both operands exactly, if any does and the blocks suit a step."""
     if any(x.block and x.block[1] % _DEPTH for x in args.codings):
         return None
     wide = {x.dtype for x in (args.a, args.b) if x.dtype.bits > 8}

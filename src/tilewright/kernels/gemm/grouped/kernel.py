@@ -14,7 +14,7 @@ from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import hopper
 from tilewright.kernels.gemm.configs.ampere import AmpereGemm
 from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
-from tilewright.kernels.gemm.configs.hopper import Design
+from tilewright.kernels.gemm.configs.hopper import GemmConfig
 from tilewright.kernels.gemm.configs.portable import PortableGemm
 from tilewright.kernels.gemm.configs.scaled_hopper import HopperScaledGemm
 from tilewright.kernels.gemm.configs.scaled_portable import AmpereScaledGemm, PortableScaledGemm
@@ -33,15 +33,15 @@ _MOST_WAVES = 64  # of blocks that do not persist, since each surveys the groups
 _ALL_THAT_FIT = 1 << 30
 _UNSHARED = 0.05  # what a cluster loses if the groups are too short for its blocks to share weights
 
-DESIGNS = [
-    *(Design(Cooperative, 128, 256, cluster) for cluster in (2, 1)),
-    *(Design(PingPong, m, n, cluster) for m, n in ((128, 128), (64, 256)) for cluster in (2, 1)),
+CONFIGS = [
+    *(GemmConfig(Cooperative, 128, 256, cluster) for cluster in (2, 1)),
+    *(GemmConfig(PingPong, m, n, cluster) for m, n in ((128, 128), (64, 256)) for cluster in (2, 1)),
     # Few rows in a group.
-    Design(PingPong, 64, 128, panels=2),
-    Design(Cooperative, 64, 64, panels=2),
+    GemmConfig(PingPong, 64, 128, panels=2),
+    GemmConfig(Cooperative, 64, 64, panels=2),
     # What TMA cannot address.
-    Design(PingPong, 128, 128, unaligned=("out",)),
-    Design(Cooperative, 128, 128, unaligned=("a", "b", "out")),
+    GemmConfig(PingPong, 128, 128, unaligned=("out",)),
+    GemmConfig(Cooperative, 128, 128, unaligned=("a", "b", "out")),
 ]
 
 
@@ -133,12 +133,12 @@ class GroupedHopper(GroupedGemm, Family):
 
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
-        dtype, to_halves = tensor_core_dtype(args), all(x.dtype.bits == 16 for x in args.outputs)
-        for design in DESIGNS:
-            name, composition, _ = hopper._composed(design, dtype.itemsize, False, args.gated, to_halves)
-            if design.panels > 1:  # reading ahead by 256 bytes slows weights that stream from memory
+        dtype, out_16_bit = tensor_core_dtype(args), hopper.has_16_bit_outputs(args)
+        for config in CONFIGS:
+            composition, _ = hopper.compose(config, dtype.itemsize, False, args.gated, out_16_bit)
+            if config.panels > 1:  # reading ahead by 256 bytes slows weights that stream from memory
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
-            yield cls(args, composition, name, True, dtype=dtype)
+            yield cls(args, composition, config.name, True, dtype=dtype)
 
 
 @register
