@@ -1,6 +1,7 @@
 """Tilewright: GPU kernels written in Python."""
 
 from tilewright import catalog, driver, lang, math, vendors  # noqa: F401
+from tilewright.arrays.frameworks import hook as _hook
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import Quantized
 from tilewright.base.errors import CompileError, Error, SetupError
@@ -15,17 +16,28 @@ from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
 from tilewright.kernels.quantize.arguments import QuantizeArguments
 from tilewright.kernels.reduce.arguments import ReductionArguments
-from tilewright.ops.conv import conv
-from tilewright.ops.grouped import grouped_matmul
-from tilewright.ops.losses import cross_entropy
-from tilewright.ops.norms import add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
-from tilewright.ops.pointwise import copy_, elementwise, fill_, zero_
-from tilewright.ops.products import linear, matmul
-from tilewright.ops.quantize import quantize
-from tilewright.ops.reductions import amax, amin, argmax, argmin, mean, sum, var
+from tilewright.ops.conv.convolution import conv
+from tilewright.ops.matmul.dense import linear, matmul
+from tilewright.ops.matmul.grouped import grouped_matmul
+from tilewright.ops.pointwise.elementwise import elementwise
+from tilewright.ops.pointwise.writes import copy_, fill_, zero_
+from tilewright.ops.quantize.conversions import quantize
+from tilewright.ops.rows.losses import cross_entropy
+from tilewright.ops.rows.norms import add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
+from tilewright.ops.rows.reductions import amax, amin, argmax, argmin, mean, sum, var
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.simulation import SimulationError, simulate
 from tilewright.tma import TensorMapDescriptor, im2col_map, im2col_wide_map, tensor_map
+
+
+def _load_pytorch_bridge() -> _hook.Bridge:
+    """Imports the bridge with a statement, since `torch.compile` can trace no other way to load a module."""
+    import tilewright.torch.bridge.calls as bridge
+
+    return bridge
+
+
+_hook.bridge_loaders[_hook.PYTORCH] = _load_pytorch_bridge
 
 __version__ = "0.1.0"
 

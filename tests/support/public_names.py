@@ -26,7 +26,7 @@ HANDED_OUT = [
     "catalog.machine.Machine",
     "catalog.metadata.Status",
     "catalog.selection.Explanation",
-    "ops.pointwise.Operator",
+    "ops.pointwise.elementwise.ElementwiseFunction",
     "runtime.kernel.KernelFunction",
 ]
 # The methods of the other matmul components are only how they talk to each other.

@@ -96,7 +96,7 @@ def test_an_eager_gradient_does_not_load_the_compiler():
 
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "swiglu"])
 def test_opcheck(device, activation):
-    hook.functions()
+    hook.bridge_loaders[hook.PYTORCH]()
     x, w, bias = leaves(device, (2, 3, 4), (4, 6), (6,))
     arguments = (x, w.detach().T.requires_grad_(), bias, None, activation, None, None, True)
     assert set(torch.library.opcheck(torch.ops.tilewright.linear.default, arguments).values()) == {"SUCCESS"}

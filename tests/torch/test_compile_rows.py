@@ -68,7 +68,7 @@ def test_a_call_with_out_runs_between_graphs(device):
 
 @pytest.mark.parametrize("name", ["mean", "var", "softmax", "add_rms_norm", "layer_norm", "cross_entropy"])
 def test_opcheck(device, name):
-    hook.functions()
+    hook.bridge_loaders[hook.PYTORCH]()
     inputs, number = row_case(name, device, (3, 5))[2], None if name in ("mean", "softmax") else 0.5
     settings = number, [-1], None, None, None
     if name == "cross_entropy":

@@ -3,11 +3,12 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.frameworks import hook
 from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_axes, require_format
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
@@ -35,8 +36,6 @@ class Quantized:
     format: QuantFormat
     shape: tuple[int, ...]
     dtype: DType
-
-    _dequantize: ClassVar[Callable[..., Any]]  # `ops`, a layer above, sets this
 
     def __init__(
         self,
@@ -82,7 +81,7 @@ class Quantized:
 
         A product of finite numbers saturates at the ends of the result's dtype.
         """
-        return Quantized._dequantize(self, out_dtype, out, kernel)
+        return hook.operators["dequantize"].run((self,), out, (out_dtype, kernel))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, whole or not at all. It replaces only a file that this method has written."""

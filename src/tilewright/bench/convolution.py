@@ -9,7 +9,7 @@ from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import EAGER, OURS, Progress, Row, Target
 from tilewright.catalog.selection import select
 from tilewright.kernels.conv.arguments import ConvArguments
-from tilewright.ops.conv import conv
+from tilewright.ops.conv.convolution import conv
 
 _LEAST, _LEAST_FUSED = 0.90, 1.5
 

@@ -16,8 +16,8 @@ from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.catalog.selection import select
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
-from tilewright.ops.grouped import grouped_matmul
-from tilewright.ops.quantize import quantize
+from tilewright.ops.matmul.grouped import grouped_matmul
+from tilewright.ops.quantize.conversions import quantize
 
 PEER = "torch._grouped_mm"
 

@@ -11,7 +11,7 @@ from tilewright.bench.libraries import Library
 from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.bench.timing import Contestant, InputSets
 from tilewright.bench.user import with_gelu_tanh
-from tilewright.ops.products import matmul
+from tilewright.ops.matmul.dense import matmul
 
 BURST = 200  # a wait follows this many calls, since a full launch queue would make the host wait for the GPU
 BURSTS = 30

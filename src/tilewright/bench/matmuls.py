@@ -13,7 +13,7 @@ from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import EAGER, OURS, Memory, Row
 from tilewright.catalog.selection import select
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.ops.products import matmul
+from tilewright.ops.matmul.dense import matmul
 
 _FEW_ROWS = 128  # up to here, reading the operands sets the pace
 

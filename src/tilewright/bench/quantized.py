@@ -15,8 +15,8 @@ from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.catalog.selection import select
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.ops.products import linear
-from tilewright.ops.quantize import quantize
+from tilewright.ops.matmul.dense import linear
+from tilewright.ops.quantize.conversions import quantize
 
 SCALED_MM, INT_MM = "torch._scaled_mm", "torch._int_mm"
 

@@ -15,8 +15,8 @@ from tilewright.bench.libraries import Library
 from tilewright.bench.results import OURS, Progress, Row, Target
 from tilewright.catalog.selection import select
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.ops.products import linear
-from tilewright.ops.quantize import quantize
+from tilewright.ops.matmul.dense import linear
+from tilewright.ops.quantize.conversions import quantize
 
 _FORMATS = {
     "int4, groups of 128": QuantFormat("int4", (1, 128)),

@@ -15,7 +15,7 @@ from tilewright.base.errors import ArgumentError
 from tilewright.cli.described import described
 from tilewright.lang.origins import is_library
 from tilewright.lang.parameters import Fixed, Spec
-from tilewright.ops.pointwise import Operator
+from tilewright.ops.pointwise.elementwise import ElementwiseFunction
 from tilewright.runtime.compiled import CompiledKernel
 from tilewright.runtime.kernel import KernelFunction, sort_argument
 from tilewright.runtime.shapes import as_shape, check_block
@@ -68,7 +68,7 @@ def function_named(reference: str | None) -> Any:
         raise ArgumentError(f"--function is {reference!r}; it must be FILE.py:NAME or MODULE:NAME")
     if not callable(function := getattr(_imported(place), name, None)):
         raise ArgumentError(f"{place} has no function named {name!r}")
-    return function._function if isinstance(function, Operator) else function
+    return function._function if isinstance(function, ElementwiseFunction) else function
 
 
 def _spec(argument: Any, name: str, role: str | None) -> Spec:

@@ -31,11 +31,23 @@ class Framework(abc.ABC):
     def empty_in_order(self, shape: tuple[int, ...], dtype: DType, like: Any, order: tuple[int, ...]) -> Any:
         """A new dense array whose axes lie in memory in `order`, outermost first, if the library can have that."""
         stored = self.empty(tuple(shape[axis] for axis in order), dtype, like)
-        return stored.transpose(tuple(map(order.index, range(len(order)))))
+        return self.permuted(stored, tuple(map(order.index, range(len(order)))))
 
     def temporary(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
         """As `empty`, for an array that the caller never sees."""
         return self.empty(shape, dtype, like)
+
+    def strides(self, array: Any) -> tuple[int, ...]:
+        """The strides of `array` in elements. Gradients use this and the next two, beside indexing and `mT`."""
+        return self.view(array, "an array", 0).strides
+
+    def permuted(self, array: Any, axes: tuple[int, ...]) -> Any:
+        """A view of `array` with its axes in another order."""
+        return array.transpose(axes)
+
+    def reshaped(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """A view of `array` with another shape, which its strides must allow."""
+        return array.reshape(shape)
 
     def to_host(self, array: Any, name: str) -> Any:
         """`array` as NumPy's, which may share its memory."""

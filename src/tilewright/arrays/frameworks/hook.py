@@ -1,34 +1,36 @@
-"""The way from an array function to `tilewright.torch`, which gives it gradients, autocast and a place in graphs.
+"""Where the layers above register what the layers below may call: the operators, and each library's bridge.
 
-A warm call asks only whether `torch.compile` is tracing it and whether `casting()`. Whatever else concerns the hook
-makes the call miss, and then it asks `wanted`.
+A bridge gives an array library's gradients, autocast and graphs to every operator. A warm call asks only whether
+`torch.compile` is tracing it and whether `casting()`. Whatever else concerns a bridge makes the call miss, and then it
+asks `wanted`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tilewright.arrays.frameworks import framework_of
 
-# Whether autocast is on in this thread. PyTorch's adapter replaces it, before any call on a tensor can be warm.
+PYTORCH = "PyTorch"
+
+
+class Bridge(Protocol):
+    """The module that connects the operators to one array library."""
+
+    def call(self, operator: Any, inputs: tuple[Any, ...], out: Any, settings: tuple[Any, ...], function: Any) -> Any:
+        """Carries out `operator.run` in the library's sight."""
+
+    def lowered(self, x: Any) -> Any:
+        """Returns `x` as autocast gives it to a matmul."""
+
+
+operators: dict[str, Any] = {}  # Each registered `Operator`, by its name.
+bridge_loaders: dict[str, Callable[[], Bridge]] = {}  # By `Framework.name`. A bridge is imported on first need.
+
+# This says whether autocast is on in this thread. PyTorch's adapter replaces it before any call on a tensor is warm.
 casting: Callable[[], bool] = bool
 
 
-def wanted(values: Sequence[Any]) -> bool:
-    """Whether a call on these values must go through `functions`."""
+def wanted(values: Sequence[Any]) -> Bridge | None:
+    """Returns the bridge that must see a call on these values, if one must. The first value decides the library."""
     framework = framework_of(values[0])
-    return framework is not None and framework.wants_hook(values)
-
-
-def functions() -> Any:
-    """The array functions as PyTorch sees them. Each gives `NotImplemented` for a call that it leaves alone."""
-    # An import from a layer above. It is a statement because `torch.compile` can trace no other way to load it.
-    import tilewright.torch.functions as loaded
-
-    return loaded
-
-
-def quantization() -> Any:
-    """The same for `quantize`, `dequantize` and the norms with `quantize=`."""
-    import tilewright.torch.quantization.functions as loaded
-
-    return loaded
+    return bridge_loaders[framework.name]() if framework is not None and framework.wants_hook(values) else None

@@ -23,7 +23,7 @@ from tilewright.arrays.view import HOST, Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, GradientError
 
 _TO_TORCH = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
-_FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ORDINARY_ADDRESS = 1 << 40
 _NOT_ARRAYS = frozenset((type(None), int, float, bool))
@@ -33,7 +33,7 @@ hook.casting = is_casting
 
 
 class PyTorch(Framework):
-    name = "PyTorch"
+    name = hook.PYTORCH
 
     def __init__(self) -> None:
         self._devices: dict[Any, Device] = {torch.device("cpu"): HOST}
@@ -52,7 +52,7 @@ class PyTorch(Framework):
         return self.direct_view(array, name, stream)
 
     def direct_view(self, array: Any, name: str, stream: int) -> View:
-        dtype = _FROM_TORCH.get(array.dtype) or as_dtype(array.dtype, f"the dtype of {name}")
+        dtype = FROM_TORCH.get(array.dtype) or as_dtype(array.dtype, f"the dtype of {name}")
         try:
             address, shape, strides = array.data_ptr(), tuple(array.shape), array.stride()
         except RuntimeError as error:
@@ -67,6 +67,16 @@ class PyTorch(Framework):
 
     def empty_in_order(self, shape: tuple[int, ...], dtype: DType, like: Any, order: tuple[int, ...]) -> Any:
         return torch.empty_permuted(shape, order, dtype=_TO_TORCH[dtype], device=like.device)
+
+    def strides(self, array: Any) -> tuple[int, ...]:
+        strides: tuple[int, ...] = array.stride()
+        return strides
+
+    def permuted(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.permute(axes)
+
+    def reshaped(self, array: Any, shape: tuple[int, ...]) -> Any:
+        return array.view(shape)
 
     def to_host(self, array: Any, name: str) -> Any:
         from tilewright.arrays.frameworks.numpy import numpy_dtype

@@ -9,10 +9,9 @@ from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import PARTS, REAL_DTYPES, Quantized, assemble
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.ops.products import linear
-from tilewright.ops.quantize import quantize
-from tilewright.torch.gradients.autocast import lowered
-from tilewright.torch.gradients.rule import Tensor
+from tilewright.ops.matmul.dense import linear
+from tilewright.ops.quantize.conversions import quantize
+from tilewright.torch.bridge.autocast import lowered
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _REMEDY = "call its layer instead, or name that layer in the exclude of quantize_"
@@ -28,7 +27,7 @@ class QuantizedWeight(torch.nn.Module):  # type: ignore[misc]
 
     activations: QuantFormat | None = None  # Its layers set this, since a state is right only for the same format.
 
-    def __init__(self, parts: list[Tensor], fmt: QuantFormat, shape: tuple[int, ...], dtype: Any) -> None:
+    def __init__(self, parts: list[torch.Tensor], fmt: QuantFormat, shape: tuple[int, ...], dtype: Any) -> None:
         super().__init__()
         self.format, self.shape, self._real = fmt, shape, as_dtype(dtype)
         for name, x in zip(PARTS, (*parts, None), strict=False):
@@ -42,14 +41,14 @@ class QuantizedWeight(torch.nn.Module):  # type: ignore[misc]
     def extra_repr(self) -> str:
         return f"{self.shape}, {self.format}"
 
-    def get_extra_state(self) -> Tensor:
+    def get_extra_state(self) -> torch.Tensor:
         """The formats and their version, as a tensor so that safetensors can hold them."""
         from tilewright.arrays.quantized_file import description_of
 
         description = description_of(self.format, self.shape, activations=_as_json(self.activations))
         return torch.tensor(list(description.encode()), dtype=torch.uint8, device="cpu")
 
-    def set_extra_state(self, state: Tensor) -> None:
+    def set_extra_state(self, state: torch.Tensor) -> None:
         """There is nothing to set, and `_misfit` has checked it before any array was changed."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
@@ -80,7 +79,7 @@ class QuantizedWeight(torch.nn.Module):  # type: ignore[misc]
                 return f"{prefix}{part} was saved as {dtype}, and is {ours.dtype}"
         return None
 
-    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """The arrays follow a model's device and not its dtype, so they travel as integers."""
         probe = function(self._buffers["values"].new_empty(0, dtype=getattr(torch, self._real.name)))
         self._real = next((x for x in REAL_DTYPES if getattr(torch, x.name) is probe.dtype), self._real)
@@ -110,14 +109,14 @@ class QuantizedWeight(torch.nn.Module):  # type: ignore[misc]
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     """`tw.linear` with a quantized weight. With a format for the `activations`, each call quantizes them first."""
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor, activations: QuantFormat | None) -> None:
+    def __init__(self, weight: QuantizedWeight, bias: torch.Tensor, activations: QuantFormat | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.weight = weight
         self.activations = weight.activations = activations
         self.register_parameter("bias", bias)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not input.is_floating_point():
             raise ArgumentTypeError(f"input is {input.dtype}; a quantized layer takes floats")
         weight, input = self._modules["weight"].quantized(), lowered(input)

@@ -8,12 +8,12 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_format
 from tilewright.base.callers import warn
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error
-from tilewright.ops.quantize import quantize, require_dtype, require_range
-from tilewright.torch.gradients.rule import Tensor
-from tilewright.torch.quantization.functions import empty_parts
+from tilewright.ops.quantize.conversions import quantize, require_dtype, require_range
+from tilewright.ops.quantize.parts import infer_parts
 from tilewright.torch.quantization.layers import QuantizedLinear, QuantizedWeight
 
 Patterns = str | Iterable[str] | None
@@ -95,7 +95,7 @@ def _adapters(modules: dict[str, Any]) -> set[Any]:
     }
 
 
-def _stacks(model: Any) -> dict[str, Tensor]:
+def _stacks(model: Any) -> dict[str, torch.Tensor]:
     """The parameters that hold several matrices. Those of PyTorch's convolutions and `Bilinear` are something else."""
     return {
         name: x
@@ -106,7 +106,7 @@ def _stacks(model: Any) -> dict[str, Tensor]:
     }
 
 
-def _chosen(model: Any, include: Patterns, exclude: Patterns) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _chosen(model: Any, include: Patterns, exclude: Patterns) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """The layers to swap, under each of their names, and the stacked weights that the patterns also ask for."""
     private.require(private.QUANTIZED_LAYERS)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -171,7 +171,7 @@ def _quantized_weight(layer: Any, fmt: QuantFormat, scale_dtype: Any) -> Quantiz
     weight = _aligned(layer.weight.detach())
     weight = weight if type(layer) is torch.nn.Linear else weight.T
     if weight.is_meta:
-        parts = empty_parts(weight, fmt, scale_dtype)
+        parts = [x.make(FRAMEWORK, weight) for x in infer_parts(weight.shape, fmt, scale_dtype, "the weight")]
     else:
         q = quantize(weight, fmt, scale_dtype=scale_dtype)
         parts = [q.values, q.scales, q.zero_points]
@@ -182,6 +182,6 @@ def _quantized_weight(layer: Any, fmt: QuantFormat, scale_dtype: Any) -> Quantiz
     return QuantizedWeight(parts, fmt, tuple(weight.shape), weight.dtype)
 
 
-def _aligned(x: Tensor) -> Tensor:
+def _aligned(x: torch.Tensor) -> torch.Tensor:
     """A checkpoint that is mapped into memory may lie at any byte."""
     return x.detach().clone() if x.data_ptr() % x.itemsize else x

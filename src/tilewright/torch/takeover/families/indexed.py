@@ -11,7 +11,7 @@ from tilewright.catalog.workspace import ALIGNMENT
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
 from tilewright.lang.keys import key_of
 from tilewright.lang.values import where
-from tilewright.ops.losses import require_indices
+from tilewright.ops.rows.losses import require_indices
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.torch.takeover.entries import Decline, Job, Read, require, retyped, row_major

@@ -1,18 +1,14 @@
 """`grouped_matmul`."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilewright.kernels.gemm.grouped.kernel  # noqa: F401  (registers the kernels)
-from tilewright.arrays.frameworks import hook
 from tilewright.base.errors import ArgumentTypeError
+from tilewright.kernels.gemm.arguments import require_sequence
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
-from tilewright.ops.quantized_products import quantized_product
-from tilewright.runtime import dynamo
-
-_NAMES, _NAMES_WITH_BIAS = ("x", "w"), ("x", "w", "bias")
-_OPERATIONS = GroupedArguments, ScaledGroupedArguments
+from tilewright.ops.matmul.quantized import QuantizedMatmul
+from tilewright.ops.operator import register
 
 
 def grouped_matmul(
@@ -40,17 +36,28 @@ def grouped_matmul(
         bias: A number, or an array that broadcasts to (G, N).
         epilogue_args: Numbers, and arrays that broadcast against the result. One of (G, 1, N) has a row for each group.
     """
-    names, inputs = (_NAMES, (x, w)) if bias is None else (_NAMES_WITH_BIAS, (x, w, bias))
-    call = names, inputs, out, out_dtype, activation, epilogue, epilogue_args, kernel, quantize
-    tracing = dynamo.MODULE in sys.modules and dynamo.is_tracing()
-    seen = ends is not None and (tracing or hook.wanted((ends,)))
-    if seen and (hooked := hook.functions().quantized_product(*call, ends=ends)) is not NotImplemented:
-        return hooked
-    return dynamo.untraced(product, *call, ends=ends) if tracing else product(*call, ends=ends)
-
-
-def product(*call: Any, ends: Any) -> Any:
-    """`grouped_matmul` with the arguments of `quantized_product`, unseen by PyTorch."""
     if isinstance(ends, (list, tuple, range)):
         raise ArgumentTypeError(f"ends is a {type(ends).__name__}; it must be an array on the device of x")
-    return quantized_product(*call, own={"ends": ends}, operations=_OPERATIONS)  # type: ignore[misc]
+    if type(epilogue_args) is not tuple:
+        require_sequence(epilogue_args)
+    has_bias = bias is not None
+    inputs = (x, w, bias, *epilogue_args, ends) if has_bias else (x, w, *epilogue_args, ends)
+    return _GROUPED_MATMUL.run(inputs, out, (False, has_bias, activation, out_dtype, kernel, quantize), epilogue)
+
+
+class GroupedMatmul(QuantizedMatmul):
+    """A matmul with a matrix of `w` for each group. Its last input is `ends`, and nothing need be quantized."""
+
+    description = "a grouped product"
+    trailing_names = ("ends",)
+    plain_arguments = GroupedArguments
+    scaled_arguments = ScaledGroupedArguments
+
+    def operand_names(self, is_linear: bool) -> tuple[str, str]:
+        return "x", "w"
+
+    def matrix_shape(self, b: tuple[int, ...], is_linear: bool) -> tuple[int, ...]:
+        return b[1:]
+
+
+_GROUPED_MATMUL = register(GroupedMatmul("grouped_matmul"))

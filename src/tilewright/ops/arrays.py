@@ -1,0 +1,60 @@
+"""What the operators need of an array of any library, outside a launch."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.frameworks.foreign import FOREIGN
+from tilewright.base.bounded import BoundedDict
+from tilewright.runtime.call import lone_view
+
+Array: TypeAlias = Any  # An array of any library.
+DTypeLike: TypeAlias = Any  # A dtype's name, or any library's dtype.
+
+_dtypes: BoundedDict[Any, DType] = BoundedDict(256)  # The keys are the libraries' dtypes, which are slow to spell.
+
+
+class ShapedArray(NamedTuple):
+    """What `Operator.infer` sees of an array. Its sizes and strides may be symbolic."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    strides: tuple[int, ...]
+
+
+def is_array(x: Any) -> bool:
+    """Tells an array from a number or None, in a way that `torch.compile` can trace."""
+    return not isinstance(x, (int, float)) and hasattr(x, "shape")
+
+
+def are_integers(x: Any) -> bool:
+    """Says whether `x` is a tuple or list of Python's integers. True and 1.0 would pass for 1 in a key."""
+    if type(x) is not tuple and type(x) is not list:
+        return False
+    for item in x:  # noqa: SIM110  (a generator would slow the warm path)
+        if type(item) is not int:
+            return False
+    return True
+
+
+def dtype_of(x: Array, name: str = "x") -> DType:
+    """Returns the dtype of an array, which may offer only DLPack."""
+    try:
+        return _dtypes[x.dtype]
+    except (AttributeError, TypeError):
+        return lone_view(x, name).dtype
+    except KeyError:
+        dtype = _dtypes[x.dtype] = lone_view(x, name).dtype
+        return dtype
+
+
+def intermediate(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any], out: Array) -> Array | None:
+    """Returns the array between two calls, or None if the first call can allocate it.
+
+    That call cannot allocate on a GPU, unless one of its `inputs` is of a known library.
+    """
+    if framework_of(inputs[0]) is not FOREIGN or any(framework_of(x) not in (None, FOREIGN) for x in inputs):
+        return None
+    framework = framework_of(out) or FOREIGN
+    return framework.temporary(shape, dtype, inputs[0] if framework is FOREIGN else out)

@@ -1,0 +1,158 @@
+"""`conv`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tilewright.kernels.conv  # noqa: F401  (registers the kernels)
+from tilewright.arrays import dtypes
+from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.quant_format import QuantFormat
+from tilewright.base.errors import ArgumentError
+from tilewright.catalog.arguments.outputs import as_dtypes
+from tilewright.catalog.selection import plan_of
+from tilewright.kernels.conv.arguments import ConvArguments
+from tilewright.kernels.conv.window import result_order, settings_of, window_of
+from tilewright.kernels.gemm.arguments import require_sequence
+from tilewright.ops.arrays import Array, DTypeLike, are_integers, intermediate
+from tilewright.ops.matmul.quantized import check_quantized_out, dtype_stood_for
+from tilewright.ops.matmul.rules import fusion_for, input_names, result_dtype
+from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request, UserFunction, bridge_for, register
+from tilewright.ops.quantize import conversions
+from tilewright.runtime import dynamo
+from tilewright.runtime.call import Allocation, Call
+from tilewright.runtime.plans import Plan
+
+_checked_params = dynamo.untraceable(settings_of)
+
+
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    activation: str | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    quantize: Any = None,
+    kernel: Any = None,
+) -> Any:
+    """PyTorch's `conv1d`, `conv2d` or `conv3d`, with `activation` and `epilogue` applied as in `matmul`.
+
+    It has no gradient. The result has the memory format that PyTorch's would, and channels-last is the fastest.
+
+    Args:
+        x: (images, channels, *spatial), or one image without the first axis.
+        weight: (filters, channels / groups, *taps), with one to three axes of taps.
+        bias: (filters,), or a number.
+        stride, padding, dilation: An integer, or one for each spatial axis. `padding` may be "same" or "valid".
+        groups: The channels and the filters are cut into this many parts, and each part of one meets that of the other.
+        epilogue_args: Numbers, and arrays that broadcast against the result: one for each filter is (filters, 1, 1).
+        quantize: The format of a `Quantized` result. Its blocks lie over the last two axes, as always.
+    """
+    if type(epilogue_args) is not tuple:
+        require_sequence(epilogue_args)
+    has_bias = bias is not None
+    inputs = (x, weight, bias, *epilogue_args) if has_bias else (x, weight, *epilogue_args)
+    params = stride, padding, dilation, groups
+    for param in params:
+        if type(param) is not int and type(param) is not str and not are_integers(param):
+            params = _checked_params(*params)
+            break
+    if quantize is None:
+        return _CONV.run(inputs, out, (*params, has_bias, activation, out_dtype, kernel), epilogue)
+    settings = ConvSettings(*params, has_bias, activation, "float32", kernel)
+    if out is None:
+        return _quantized(inputs, settings, epilogue, quantize, out_dtype)
+    return _quantized_into(out, inputs, settings, epilogue, quantize, out_dtype)
+
+
+class ConvSettings(NamedTuple):
+    stride: int | Sequence[int]
+    padding: int | Sequence[int] | str
+    dilation: int | Sequence[int]
+    groups: int
+    has_bias: bool
+    activation: str | None
+    out_dtype: DTypeLike | Sequence[DTypeLike]
+    kernel: KernelChoice
+
+
+class Conv(Operator[ConvSettings]):
+    """A convolution. The inputs are `x`, the weight, any bias, and the epilogue's arguments."""
+
+    Settings = ConvSettings
+
+    def plan(self, call: Call, request: Request[ConvSettings]) -> Plan:
+        inputs, _, settings, epilogue, key = request
+        params, out_dtype = settings_of(*settings[:4]), as_dtypes(settings.out_dtype)
+        fusion = fusion_for(settings.has_bias, settings.activation, epilogue, key, len(inputs))
+        args = ConvArguments.from_call(call, fusion, len(inputs), out_dtype, conv_params=params)
+        return plan_of(args, call, settings.kernel)
+
+    def input_names(self, settings: ConvSettings, count: int) -> Sequence[str]:
+        return input_names(("x", "weight"), settings.has_bias, count)
+
+    def lowered_inputs(self, settings: ConvSettings) -> int:
+        return 3 if settings.has_bias else 2
+
+    def infer(self, inputs: Inputs, settings: ConvSettings, training: bool) -> Sequence[Allocation]:
+        x, weight, bias = (*inputs, None)[:3]
+        window = window_of(settings_of(*settings[:4]), x.shape, weight.shape)
+        images = x.shape[: len(x.shape) - len(weight.shape) + 1]
+        filters = weight.shape[0] // 2 if settings.activation == "swiglu" else weight.shape[0]
+        dtype = result_dtype(x.dtype, bias, settings.activation, settings.out_dtype)
+        order = result_order(x.shape, x.strides, weight.shape, weight.strides)
+        return [Allocation((*images, filters, *window.outputs), dtype, order)]
+
+    def parameters(self) -> Mapping[str, object]:
+        inputs, ints = {"x": Array, "weight": Array, "bias": Array | None}, tuple[int, ...]
+        params = {"stride": ints, "padding": ints, "named_padding": str | None, "dilation": ints, "groups": int}
+        return {**inputs, **params, "activation": str | None, "out_dtype": DType | None, "kernel": str | None}
+
+    def flatten(self, inputs: Inputs, settings: ConvSettings) -> Inputs | None:
+        if len(inputs) > self.lowered_inputs(settings):
+            return None
+        stride, padding, dilation, groups, _, *others = settings
+        padding, named = (0, padding) if isinstance(padding, str) else (padding, None)
+        stride, padding, dilation = ((x,) if isinstance(x, int) else x for x in (stride, padding, dilation))
+        return *(*inputs, None)[:3], stride, padding, named, dilation, groups, *others
+
+    def unflatten(self, *arguments: Any) -> tuple[Inputs, ConvSettings]:
+        x, weight, bias, stride, padding, named, dilation, groups, *others = arguments
+        settings = ConvSettings(stride, named or padding, dilation, groups, bias is not None, *others)
+        return (x, weight) if bias is None else (x, weight, bias), settings
+
+
+_CONV = register(Conv("conv"))
+
+
+def _quantized(inputs: Inputs, settings: ConvSettings, epilogue: UserFunction, fmt: QuantFormat, out_dtype: Any) -> Any:
+    """Quantizes a float32 result in a second call, since no convolution has a store that quantizes."""
+    dtype = check_quantized_out(None, fmt, out_dtype)
+    if bridge := bridge_for(inputs):  # The result stands for the dtype that autocast gives to `x`.
+        inputs = bridge.lowered(inputs[0]), *inputs[1:]
+    made = conversions.quantize(_single(_CONV.run(inputs, None, settings, epilogue)), fmt)
+    made.dtype = dtype or dtype_stood_for([as_dtype(inputs[0].dtype)], ())
+    return made
+
+
+@dynamo.untraceable
+def _quantized_into(
+    out: Any, inputs: Inputs, settings: ConvSettings, epilogue: UserFunction, fmt: QuantFormat, out_dtype: Any
+) -> Any:
+    """Works as `_quantized`. Autocast leaves a call with `out=` alone."""
+    check_quantized_out(out, fmt, out_dtype)
+    wide = intermediate(out.shape, dtypes.float32, inputs, out.values)
+    return conversions.quantize(_single(_CONV.evaluate(inputs, wide, settings, epilogue)), fmt, out=out)
+
+
+def _single(result: Any) -> Array:
+    if isinstance(result, tuple):
+        raise ArgumentError(f"the epilogue returns {len(result)} values, and quantize= takes one")
+    return result

@@ -1,0 +1,1 @@
+"""`matmul`, `linear` and `grouped_matmul`, on plain and quantized arrays."""

@@ -1,0 +1,162 @@
+"""`matmul` and `linear`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tilewright.kernels.gemm  # noqa: F401  (registers the kernels)
+from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.quant_format import QuantFormat
+from tilewright.arrays.quantized import Quantized
+from tilewright.catalog.arguments.outputs import as_dtypes
+from tilewright.catalog.selection import plan_of
+from tilewright.kernels.gemm.arguments import GemmArguments, require_sequence
+from tilewright.ops.arrays import Array, DTypeLike, is_array
+from tilewright.ops.matmul import gradient
+from tilewright.ops.matmul.quantized import QUANTIZED_MATMUL
+from tilewright.ops.matmul.rules import fusion_for, input_names, result_dtype, result_shape
+from tilewright.ops.operator import Backward, Inputs, KernelChoice, Operator, Request, register
+from tilewright.runtime.call import Allocation, Call
+from tilewright.runtime.plans import Plan
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    activation: str | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    quantize: QuantFormat | None = None,
+    kernel: Any = None,
+) -> Any:
+    """`epilogue(activation(a @ b), *epilogue_args)` in one kernel, with NumPy's rules for vectors and batches.
+
+    Args:
+        a, b: Arrays of one library, device and dtype, a float or int8. The result belongs to that library.
+            Either may be `Quantized`, and the other then has any such dtype.
+        out: An array to write to and return, or a tuple. It may be one of `epilogue_args`, and overlap nothing else.
+        out_dtype: The result's dtype, or a tuple. By default that of `out`, or else that of `a`; int32 for int8.
+            Without it, an integer or bool output that may not hold the result is refused.
+        activation: "relu", "gelu", "gelu_tanh", "silu", or "swiglu": SiLU of the left half times the right half.
+        epilogue: A function of one accumulated element and of the matching element of each of `epilogue_args`.
+            If it returns a tuple, so does the product.
+        epilogue_args: Numbers, and arrays that broadcast against the result.
+        quantize: A format. The result, and any `out`, is then a `Quantized`, which stands for `out_dtype`.
+        kernel: A kernel of the catalog, its name or a `Composition`, to use in place of the best.
+    """
+    if type(epilogue_args) is not tuple:
+        require_sequence(epilogue_args)
+    inputs = a, b, *epilogue_args
+    if quantize is not None or type(a) is Quantized or type(b) is Quantized:
+        return QUANTIZED_MATMUL.run(inputs, out, (False, False, activation, out_dtype, kernel, quantize), epilogue)
+    return _MATMUL.run(inputs, out, (False, activation, out_dtype, kernel), epilogue)
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    activation: str | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    quantize: QuantFormat | None = None,
+    kernel: Any = None,
+) -> Any:
+    """`epilogue(activation(x @ weight.T + bias), *epilogue_args)` in one kernel. The keywords are those of `matmul`."""
+    if type(epilogue_args) is not tuple:
+        require_sequence(epilogue_args)
+    has_bias = bias is not None
+    inputs = (x, weight, bias, *epilogue_args) if has_bias else (x, weight, *epilogue_args)
+    if quantize is not None or type(x) is Quantized or type(weight) is Quantized:
+        return QUANTIZED_MATMUL.run(inputs, out, (True, has_bias, activation, out_dtype, kernel, quantize), epilogue)
+    return _LINEAR.run(inputs, out, (has_bias, activation, out_dtype, kernel), epilogue)
+
+
+class MatmulSettings(NamedTuple):
+    has_bias: bool
+    activation: str | None
+    out_dtype: DTypeLike | Sequence[DTypeLike]
+    kernel: KernelChoice
+
+
+class Matmul(Operator[MatmulSettings]):
+    """`matmul` or `linear` of plain arrays. The inputs are the operands, any bias, and the epilogue's arguments."""
+
+    Settings = MatmulSettings
+    keeps_column_major = True
+
+    def __init__(self, name: str, operand_names: tuple[str, str]) -> None:
+        super().__init__(name)
+        self.operand_names, self.is_linear = operand_names, name == "linear"
+
+    def plan(self, call: Call, request: Request[MatmulSettings]) -> Plan:
+        inputs, _, (has_bias, activation, out_dtype, kernel), epilogue, key = request
+        fusion = fusion_for(has_bias, activation, epilogue, key, len(inputs))
+        if epilogue is gradient.with_preactivations:
+            fusion = gradient.keeping_preactivations(fusion, activation)
+        return plan_of(GemmArguments.from_call(call, fusion, len(inputs), as_dtypes(out_dtype)), call, kernel)
+
+    def input_names(self, settings: MatmulSettings, count: int) -> Sequence[str]:
+        return input_names(self.operand_names, settings.has_bias, count)
+
+    def lowered_inputs(self, settings: MatmulSettings) -> int:
+        return 3 if settings.has_bias else 2
+
+    def infer(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Sequence[Allocation]:
+        a, b = inputs[0].shape, inputs[1].shape
+        shape = result_shape(a, b[::-1] if self.is_linear else b, settings.activation)
+        return [Allocation(shape, dtype) for dtype in _output_dtypes(inputs, settings, training)]
+
+    def forward(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Sequence[Array]:
+        if training and settings.activation and len(dtypes := _output_dtypes(inputs, settings, training)) > 1:
+            outputs: Sequence[Array] = self.evaluate(
+                inputs, None, settings._replace(out_dtype=dtypes), gradient.with_preactivations
+            )
+            return outputs
+        return (self.evaluate(inputs, None, settings),)
+
+    def parameters(self) -> Mapping[str, object]:
+        a, b = self.operand_names
+        inputs = {a: Array, b: Array | None, "bias": Array | None, "offset": float | None}
+        return {**inputs, "activation": str | None, "out_dtype": DType | None, "kernel": str | None}
+
+    def flatten(self, inputs: Inputs, settings: MatmulSettings) -> Inputs | None:
+        if inputs[1] is None or len(inputs) > self.lowered_inputs(settings):
+            return None
+        a, b, bias = (*inputs, None)[:3]
+        bias, offset = (bias, None) if is_array(bias) else (None, bias)  # A bias that is a number is the `offset`.
+        return a, b, bias, offset, settings.activation, _only(settings.out_dtype), settings.kernel
+
+    def unflatten(self, *arguments: Any) -> tuple[Inputs, MatmulSettings]:
+        a, b, bias, offset, *settings = arguments
+        bias = offset if bias is None else bias
+        return (a, b) if bias is None else (a, b, bias), MatmulSettings(bias is not None, *settings)
+
+    def save(
+        self, needed: Sequence[bool], inputs: Inputs, outputs: Sequence[Array], settings: MatmulSettings
+    ) -> Sequence[Array]:
+        kept = () if settings.activation is None else outputs[1:] or outputs
+        return inputs[0] if needed[1] else None, inputs[1] if needed[0] else None, *kept
+
+    def vjp(self, backward: Backward[MatmulSettings]) -> Sequence[Array]:
+        return gradient.vjp(matmul, backward, backward.settings.activation, self.is_linear)
+
+
+_MATMUL = register(Matmul("matmul", ("a", "b")))
+_LINEAR = register(Matmul("linear", ("x", "weight")))
+
+
+def _output_dtypes(inputs: Inputs, settings: MatmulSettings, training: bool) -> tuple[DType, ...]:
+    """Returns the dtypes of the result and of the pre-activations that the backward pass reads."""
+    operand, bias = as_dtype(inputs[0].dtype), inputs[2] if settings.has_bias else None
+    result = result_dtype(operand, bias, settings.activation, _only(settings.out_dtype))
+    return (result, *gradient.preactivation_dtypes(operand, result, settings.activation)) if training else (result,)
+
+
+def _only(out_dtype: Any) -> Any:
+    return out_dtype[0] if isinstance(out_dtype, (tuple, list)) and len(out_dtype) == 1 else out_dtype

@@ -1,0 +1,59 @@
+"""What all matmuls and convolutions share: the result's shape and dtype, and the order of their inputs."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.base.errors import ArgumentError
+from tilewright.kernels.gemm.arguments import extra_names
+from tilewright.kernels.gemm.fusion import Fusion, fusion_of
+from tilewright.ops.arrays import DTypeLike, is_array
+from tilewright.ops.operator import UserFunction
+
+
+def result_shape(a: Sequence[int], b: Sequence[int], activation: str | None = None) -> tuple[int, ...]:
+    """Returns the shape of `activation(a @ b)`. It leaves K to the plan, so that no symbolic size is compared."""
+    batch = []
+    for x, y in itertools.zip_longest(reversed(a[:-2]), reversed(b[:-2]), fillvalue=1):
+        if _is_one(x) or _is_one(y):
+            batch.append(y if _is_one(x) else x)
+        elif x == y or x == 1 or y == 1:
+            batch.append(x if x == y or y == 1 else y)
+        else:
+            shapes = f"a of shape {tuple(a)} by b of shape {tuple(b)}"
+            raise ArgumentError(f"cannot multiply {shapes}: their batch axes do not broadcast")
+    rows, columns = a[-2:-1], b[1:][-1:]  # A vector has none.
+    shape = [*reversed(batch), *rows, *columns]
+    if activation == "swiglu" and shape:
+        shape[-1] //= 2
+    return tuple(shape)
+
+
+def _is_one(size: int) -> bool:
+    """Says whether a size is known to be 1, without comparing a symbol."""
+    return type(size) is int and size == 1
+
+
+def result_dtype(operand: DType, bias: Any, activation: str | None, out_dtype: DTypeLike) -> DType:
+    """Returns the dtype of a matmul of plain operands that has no epilogue. `bias` is an array, a number or None."""
+    if out_dtype is not None:
+        return as_dtype(out_dtype, "out_dtype")
+    if operand.is_float:
+        return operand
+    if is_array(bias) and as_dtype(bias.dtype).is_float:
+        return dtypes.promote(as_dtype(bias.dtype), dtypes.float32)
+    is_exact = activation in (None, "relu") and type(bias).__name__ not in ("float", "SymFloat")
+    return dtypes.int32 if is_exact else dtypes.float32
+
+
+def input_names(operands: tuple[str, str], has_bias: bool, count: int) -> list[str]:
+    """Returns the names of `count` inputs: the operands, any bias, and then the epilogue's arguments."""
+    names = [*operands, "bias"] if has_bias else [*operands]
+    return [*names, *extra_names(count - len(names))]
+
+
+def fusion_for(has_bias: bool, activation: str | None, epilogue: UserFunction, key: Any, count: int) -> Fusion:
+    """Checks and joins what follows the accumulator, for a call with `count` such inputs."""
+    return fusion_of(has_bias, activation, epilogue, key, count - (3 if has_bias else 2))

@@ -1,0 +1,292 @@
+"""`Operator`: the one definition of an array function, with the one warm path and the one cold path.
+
+An array function sorts its arguments into `inputs`, `out` and `settings`, and calls `Operator.run`. The inputs are the
+arrays and numbers that a kernel reads at run time. The settings are all else that a plan depends on.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, NewType, TypeVar
+
+from tilewright.arrays.frameworks import hook
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.quantized import Quantized
+from tilewright.base.bounded import Choices
+from tilewright.base.errors import ArgumentError
+from tilewright.catalog.arguments.outputs import output_names, require_outputs
+from tilewright.catalog.kernel import Kernel
+from tilewright.catalog.selection import Recipe, require_kernel
+from tilewright.lang.keys import key_of
+from tilewright.ops.arrays import Array
+from tilewright.runtime import dynamo
+from tilewright.runtime.call import Allocation, Call
+from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
+from tilewright.runtime.plans import Plan
+
+S = TypeVar("S", bound=tuple[Any, ...])
+Op = TypeVar("Op", bound="Operator[Any]")
+
+Inputs = tuple[Any, ...]
+UserFunction = Callable[..., Any] | None
+KernelChoice = str | Kernel[Any] | Recipe | None
+Size = NewType("Size", int)  # An integer that may be symbolic in a graph.
+
+_SEQUENCES = (tuple, list)
+
+
+class Request(NamedTuple, Generic[S]):
+    """A call that has missed the warm path. `key` identifies the user's `function`, such as an epilogue."""
+
+    inputs: Inputs
+    out: Any
+    settings: S
+    function: UserFunction
+    key: Any
+
+
+class Backward(NamedTuple, Generic[S]):
+    """What a backward pass is given.
+
+    Attributes:
+        wanted: The gradient to compute for each array input, or None where none is needed.
+        gradients: Those of the results. Of several results, one that was not used has None.
+        saved: What `Operator.save` chose.
+        numbers: The call's inputs, with None in place of each array.
+        settings: The call's settings.
+        framework: The adapter for the arrays' library.
+    """
+
+    wanted: Sequence[Allocation | None]
+    gradients: Sequence[Array]
+    saved: Sequence[Array]
+    numbers: Inputs
+    settings: S
+    framework: Framework
+
+
+class Operator(Generic[S]):
+    """A subclass gives `plan`. If it also gives `infer` and is registered, it is a node of graphs, and `vjp` gives it a
+    gradient. A bridge knows nothing else about it.
+
+    Attributes:
+        name: The name in errors and in graphs.
+        inputs: The type of each input by its name: `Array`, `Array | None` or `float`. Arrays come first.
+        Settings: A named tuple. Its `kernel`, if it has one, is the user's choice of kernel.
+        namespace: Where a bridge defines it, as in `torch.ops.tilewright`.
+        results: How many outputs the caller gets. Any others are only for the backward pass.
+        widens_like: The ATen operator to follow under autocast. If that gives float32, `settings.out_dtype` does too.
+        stops_gradient: Whether it takes arrays that need a gradient and passes none on, as `argmax` does.
+        keeps_column_major: Whether a column-major input gets a column-major gradient, which spares autograd a copy.
+        shares_first_gradient: Whether the first two inputs have the same gradient, which is then computed once.
+    """
+
+    inputs: ClassVar[Mapping[str, object]] = {}
+    Settings: Any
+    namespace = "tilewright"
+    results = 1
+    widens_like: str | None = None
+    stops_gradient = False
+    keeps_column_major = False
+    shares_first_gradient = False
+    function_name = "epilogue"  # Errors call the user's function this.
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.is_registered = False
+        self._dispatchers: Choices[Any, Dispatcher] = Choices(1024)
+
+    # Running a call
+
+    def run(
+        self,
+        inputs: Inputs,
+        out: Any,
+        settings: tuple[Any, ...],
+        function: UserFunction = None,
+        key: Any = None,
+        direct: bool = False,
+    ) -> Any:
+        """Returns the new results, or else `out`. This is the warm path, so `settings` may be a plain tuple.
+
+        `key` is that of `function`, if the caller has it. A `direct` call is hidden from the bridges.
+        """
+        if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+            if direct or not self.is_registered:
+                return dynamo.untraced(self.run, inputs, out, settings, function, key, True)
+            return hook.bridge_loaders[hook.PYTORCH]().call(self, inputs, out, settings, function)
+        if key is None and function is not None:
+            key = key_of(function, self.function_name)
+        several = out is not None and issubclass(type(out), _SEQUENCES)
+        values = inputs + (tuple(out) if several else (out,))
+        lookup = settings, key, len(values), several and len(inputs) + 1
+        try:
+            dispatcher = self._dispatchers[lookup]
+        except KeyError:
+            dispatcher = None
+        except TypeError:
+            if list in map(type, settings):
+                return self.run(inputs, out, self._with_tuples(settings), function, key, direct)
+            dispatcher = None  # `plan` will say which setting is wrong.
+        if dispatcher is None or (out is None and not direct and hook.casting()):
+            returned = UNREAD
+        elif type(returned := dispatcher.warm(values)) is not Miss:
+            return tuple(out) if several else returned
+
+        if returned is UNREAD and self.is_registered and not direct and (bridge := hook.wanted(values)):
+            return bridge.call(self, inputs, out, settings, function)
+        if several:
+            require_outputs(out)
+        request = Request(inputs, out, self.Settings._make(settings), function, key)
+        returned = self.run_cold(request, values, returned, lookup, dispatcher)
+        return tuple(out) if several else returned
+
+    def run_cold(
+        self, request: Request[S], values: Inputs, miss: Miss, lookup: Any, dispatcher: Dispatcher | None
+    ) -> Any:
+        """Reads the values in Python, plans them if their layout is new, and launches."""
+        if dispatcher is None:
+            settings, count = request.settings, len(request.inputs)
+            require_kernel(getattr(settings, "kernel", None))
+            names = [*self.input_names(settings, count), *self.output_names(settings, len(values) - count)]
+            dispatcher = make_dispatcher(names, self.leading_slot(settings))
+            with contextlib.suppress(TypeError):
+                self._dispatchers[lookup] = dispatcher
+        return dispatcher.cold(miss, values, lambda call: self.plan(call, request))
+
+    def _with_tuples(self, settings: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Replaces each list among the settings with a tuple, which can be a key."""
+        require_kernel(getattr(self.Settings._make(settings), "kernel", None))
+        return tuple(tuple(x) if type(x) is list else x for x in settings)
+
+    def evaluate(self, inputs: Inputs, out: Any, settings: S, function: UserFunction = None) -> Any:
+        """Carries out a call that no bridge needs to see, or that a bridge has already seen."""
+        return self.run(inputs, out, settings, function, None, True)
+
+    def plan(self, call: Call, request: Request[S]) -> Plan:
+        """Checks a call, allocates its results if it has no `out`, and chooses its launch.
+
+        The plan serves all later calls with these settings, dtypes, shapes and strides.
+        """
+        raise NotImplementedError
+
+    def input_names(self, settings: S, count: int) -> Sequence[str]:
+        """Returns what errors call the `count` inputs."""
+        return list(self.inputs)[:count]
+
+    def output_names(self, settings: S, count: int) -> Sequence[str]:
+        """Returns what errors call the `count` outputs."""
+        return output_names(count)
+
+    def leading_slot(self, settings: S) -> int:
+        """Returns the position of a value that is an array, and so decides the library."""
+        return 0
+
+    # Being a node of a graph
+
+    def infer(self, inputs: Inputs, settings: S, training: bool) -> Sequence[Allocation]:
+        """Returns the shape, dtype and memory order of each output of `forward`.
+
+        It reads only the `shape`, `dtype` and `strides` of the arrays, whose sizes may be symbolic.
+        """
+        raise NotImplementedError
+
+    def forward(self, inputs: Inputs, settings: S, training: bool) -> Sequence[Array]:
+        """Returns new arrays: the results and then, if `training`, whatever else the backward pass reads."""
+        outputs = self.evaluate(inputs, None, settings)
+        return outputs if type(outputs) is tuple else (outputs,)
+
+    def result(self, outputs: Sequence[Array], inputs: Inputs, settings: S) -> Any:
+        """Returns what the caller gets for the outputs of `forward`."""
+        return outputs[0] if self.results == 1 else tuple(outputs[: self.results])
+
+    def parameters(self) -> Mapping[str, object]:
+        """Returns the type of each argument of the node, by its name.
+
+        The types are `Array`, `float`, `int`, `Size`, `bool`, `str` and `DType`, tuples of one of them, and any of
+        those or None. An operator whose inputs or settings have other types overrides this and the next two methods.
+        """
+        return {**self.inputs, **self.Settings.__annotations__}
+
+    def flatten(self, inputs: Inputs, settings: S) -> Inputs | None:
+        """Returns the node's arguments, or None if the call cannot be a node. `torch.compile` traces this."""
+        return *inputs, *settings
+
+    def unflatten(self, *arguments: Any) -> tuple[Inputs, S]:
+        """Returns the inputs and the settings that `flatten` took."""
+        return arguments[: len(self.inputs)], self.Settings(*arguments[len(self.inputs) :])
+
+    def lowered_inputs(self, settings: S) -> int:
+        """Returns how many of the first inputs autocast converts to its low precision."""
+        return 0
+
+    # Having a gradient
+
+    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Sequence[Array], settings: S) -> Sequence[Array]:
+        """Returns the arrays that `vjp` reads. `needed` says which array inputs need a gradient."""
+        return ()
+
+    def vjp(self, backward: Backward[S]) -> Sequence[Array]:
+        """Returns a new array for each gradient that is wanted, and None for the others.
+
+        It is written with Tilewright's own operators and the adapter's views, so that every library can share it.
+        """
+        raise NotImplementedError
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether the subclass gives `vjp`."""
+        return type(self).vjp is not Operator.vjp
+
+    @property
+    def description(self) -> str:
+        """What the error calls an operator that has no gradient."""
+        return self.name
+
+
+class Composite(Operator[S]):
+    """An operator that is made of direct calls of others. A subclass gives `evaluate` in place of `plan`."""
+
+    def run(
+        self,
+        inputs: Inputs,
+        out: Any,
+        settings: tuple[Any, ...],
+        function: UserFunction = None,
+        key: Any = None,
+        direct: bool = False,
+    ) -> Any:
+        if not direct and (bridge := bridge_for(inputs)):
+            return bridge.call(self, inputs, out, settings, function)
+        return self.evaluate(inputs, out, settings, function)  # type: ignore[arg-type]
+
+    def evaluate(self, inputs: Inputs, out: Any, settings: S, function: UserFunction = None) -> Any:
+        """Makes the calls. It unpacks `settings`, which may be a plain tuple."""
+        raise NotImplementedError
+
+
+def bridge_for(inputs: Inputs) -> hook.Bridge | None:
+    """Returns the bridge that must see a call on `inputs`, if one must."""
+    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        return hook.bridge_loaders[hook.PYTORCH]()
+    return hook.wanted((inputs[0].values, *inputs) if type(inputs[0]) is Quantized else inputs)
+
+
+_subscribers: list[Callable[[Operator[Any]], None]] = []
+
+
+def register(operator: Op) -> Op:
+    """Makes an operator known to every bridge, whether that is loaded yet or not."""
+    if operator.name in hook.operators:
+        raise ArgumentError(f"an operator named {operator.name} is already registered")
+    for subscriber in _subscribers:
+        subscriber(operator)
+    hook.operators[operator.name], operator.is_registered = operator, True
+    return operator
+
+
+def subscribe(subscriber: Callable[[Operator[Any]], None]) -> None:
+    """Calls a bridge's function on each operator that is registered, now or later."""
+    _subscribers.append(subscriber)
+    for operator in list(hook.operators.values()):
+        subscriber(operator)

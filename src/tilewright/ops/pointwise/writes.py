@@ -1,0 +1,112 @@
+"""`copy_`, `fill_` and `zero_`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.frameworks import framework_of, known
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.view import HOST
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.selection import plan_of
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments, require_fit
+from tilewright.ops.arrays import Array, dtype_of
+from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request
+from tilewright.ops.pointwise.elementwise import NUMBERS
+from tilewright.runtime import dynamo
+from tilewright.runtime.call import Call, as_number, describe, host_integers, lone_view
+from tilewright.runtime.plans import Plan, Range
+
+_ALWAYS_FITS = 127  # Every dtype has room for the numbers from 0 to this one.
+
+
+class WriteSettings(NamedTuple):
+    kernel: KernelChoice
+
+
+class Write(Operator[WriteSettings]):
+    """Writes its one input, or else zero, to all of `out`. `names` are those of the input and of `out`."""
+
+    Settings = WriteSettings
+
+    def __init__(self, name: str, arguments: type[PointwiseArguments], *names: str) -> None:
+        super().__init__(name)
+        self._arguments, self._names = arguments, names
+
+    def run_cold(self, request: Request[WriteSettings], *others: Any) -> Any:  # type: ignore[override]
+        if framework_of(request.out) is None:
+            raise ArgumentTypeError(f"{self._names[-1]} is {describe(request.out)}; it must be an array")
+        return super().run_cold(request, *others)
+
+    def plan(self, call: Call, request: Request[WriteSettings]) -> Plan:
+        args, source = self._arguments.from_call(call, len(request.inputs)), call.values[0]
+        if type(source) is float and args.out.dtype.is_integer:  # The next float may have a fraction.
+            require_fit(call.names[0], source, args.out.dtype)
+            call.ranges.append(Range.only(0, source))
+        return plan_of(args, call, request.settings.kernel)
+
+    def input_names(self, settings: WriteSettings, count: int) -> Sequence[str]:
+        return self._names[:-1]
+
+    def output_names(self, settings: WriteSettings, count: int) -> Sequence[str]:
+        return self._names[-1:]
+
+    def leading_slot(self, settings: WriteSettings) -> int:
+        return len(self._names) - 1
+
+
+_COPY = Write("copy_", ElementwiseArguments, "src", "dst")
+_ZERO = Write("zero_", FillArguments, "x")
+_FILL = Write("fill_", FillArguments, "value", "x")
+_FILL_FROM_ARRAY = Write("fill_", ElementwiseArguments, "value", "x")
+
+
+def copy_(dst: Any, src: Any, *, kernel: Any = None) -> Any:
+    """Writes `src` to `dst`, and returns `dst`. An array is broadcast and converted, and a number must fit."""
+    return _COPY.run((src if known.get(type(src)) else _checked_source(src, dst),), dst, (kernel,))
+
+
+def zero_(x: Any, *, kernel: Any = None) -> Any:
+    """Sets every element of `x` to zero, and reads none. Returns `x`."""
+    return _ZERO.run((), x, (kernel,))
+
+
+def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
+    """Sets every element of `x` to `value`, a number or a 0-d array, and reads none. Returns `x`."""
+    if type(value) in NUMBERS and 0 <= value <= _ALWAYS_FITS:
+        return _FILL.run((value,), x, (kernel,))
+    operator, inputs = _checked_fill(value, x)
+    return operator.run(inputs, x, (kernel,))
+
+
+def dense_copy(framework: Framework, x: Array, dtype: DType) -> Array:
+    """Returns a new row-major copy of `x`."""
+    return copy_(framework.empty(tuple(x.shape), dtype, x), x)
+
+
+@dynamo.untraceable
+def _checked_source(src: Any, dst: Array) -> Any:
+    return src if (number := as_number(src)) is None else _fitted(number, "src", dst, "dst")
+
+
+@dynamo.untraceable
+def _checked_fill(value: Any, x: Array) -> tuple[Write, Inputs]:
+    if (number := as_number(value)) is not None:
+        return _FILL, (_fitted(number, "value", x, "x"),)
+    if framework_of(value) is None:
+        raise ArgumentTypeError(f"value is {describe(value)}; it must be a number or a 0-d array")
+    if (view := lone_view(value, "value")).shape:
+        raise ArgumentError(f"value has shape {view.shape}; it must be a number or a 0-d array")
+    if view.device == HOST and view.dtype.is_integer:
+        require_fit("value", host_integers(view)[0], dtype_of(x))
+    return _FILL_FROM_ARRAY, (value,)
+
+
+def _fitted(number: float, name: str, x: Array, array_name: str) -> float:
+    """Checks that a number fits in the array `x`, and returns it as the launcher takes it. Integers travel as int64."""
+    if 0 <= number <= _ALWAYS_FITS:
+        return number
+    require_fit(name, number, dtype := dtype_of(x, array_name))
+    if type(number) is int and not -(2**63) <= number < 2**63:
+        return float(number) if dtype.is_float else number - 2**64 if dtype.is_integer else True
+    return number

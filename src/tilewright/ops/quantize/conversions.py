@@ -1,0 +1,212 @@
+"""`quantize`, `Quantized.dequantize`, and the norms with `quantize=`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tilewright.kernels.quantize  # noqa: F401  (registers the kernels)
+from tilewright.arrays.dtypes import DType, as_dtype, float16, float32, float64, promote
+from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_format
+from tilewright.arrays.quantized import REAL_DTYPES, Quantized, assemble, is_odd
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.selection import plan_of
+from tilewright.kernels.quantize.arguments import DEQUANTIZE, QUANTIZE, Conversion, QuantizeArguments, taken_apart
+from tilewright.lang.math import isfinite
+from tilewright.ops.arrays import Array, DTypeLike, dtype_of, is_array
+from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
+from tilewright.ops.pointwise.elementwise import elementwise
+from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, format_parameters, infer_parts, parts_of
+from tilewright.ops.rows.base import over_rows
+from tilewright.runtime.call import Allocation, Call, lone_view
+from tilewright.runtime.plans import Plan
+
+_LAST_BUT_ONE = 65472.0  # This is the largest float16 scale that cannot have saturated.
+_is_beyond = elementwise(lambda x, limit: (abs(x) > limit) & isfinite(x))
+
+
+def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
+    """`x` as a `Quantized` of the format `fmt`, whose arrays belong to the library of `x`.
+
+    Each block's scale takes its largest magnitude to the format's largest value. A block of zeros has the scale 1, and
+    one that holds NaN or an infinity has the scale NaN. Finite numbers beyond the range of the scales are refused on
+    the host, and saturate on a GPU.
+
+    Args:
+        x: An array of bfloat16, float16, float32 or float64.
+        scale_dtype: float32, which is the default, bfloat16 or float16.
+        out: A `Quantized` of this format and of the shape of `x`, to write to and return.
+        kernel: A kernel of the catalog or its name, to use in place of the best.
+    """
+    return QUANTIZER.run((x,), out, (QUANTIZE, fmt, scale_dtype, None, kernel))
+
+
+class ConvertSettings(NamedTuple):
+    function: str  # This is "quantize", "dequantize" or the name of a norm.
+    fmt: QuantFormat
+    odd: bool
+    dtype: DTypeLike  # This is the dtype of the new scales, or of the dequantized array.
+    kernel: KernelChoice
+    allocates: bool
+
+
+class Convert(Operator[ConvertSettings]):
+    """The launch of a conversion in either direction. It sees the arrays of a `Quantized` one by one."""
+
+    Settings = ConvertSettings
+
+    def plan(self, call: Call, request: Request[ConvertSettings]) -> Plan:
+        function, fmt, odd, dtype, kernel, _ = request.settings
+        name, allowed = ("out_dtype", REAL_DTYPES) if function == DEQUANTIZE else ("scale_dtype", SCALE_DTYPES)
+        conversion = Conversion(function, fmt, odd, None if dtype is None else require_dtype(dtype, name, allowed))
+        return plan_of(QuantizeArguments.from_call(call, conversion), call, kernel)
+
+    def input_names(self, settings: ConvertSettings, count: int) -> Sequence[str]:
+        return Conversion(settings.function, settings.fmt).inputs
+
+    def output_names(self, settings: ConvertSettings, count: int) -> Sequence[str]:
+        conversion = Conversion(settings.function, settings.fmt)
+        return conversion.names[len(conversion.inputs) :][:count]
+
+
+class QuantizeSettings(NamedTuple):
+    function: str  # This is "quantize" or the name of a norm.
+    fmt: QuantFormat
+    scale_dtype: DTypeLike
+    out_dtype: DTypeLike  # The result stands for this dtype.
+    kernel: KernelChoice
+
+
+class Quantize(Composite[QuantizeSettings]):
+    """Quantizes its first input, or a norm of its inputs, whose last is then eps."""
+
+    Settings = QuantizeSettings
+    description = "quantizing"
+
+    def evaluate(self, inputs: Inputs, out: Any, settings: QuantizeSettings, function: UserFunction = None) -> Any:
+        name, fmt, scale_dtype, out_dtype, kernel = settings
+        require_format(fmt, "fmt" if name == QUANTIZE else "quantize")
+        x = inputs[0]
+        if out_dtype is not None:
+            out_dtype = require_dtype(out_dtype, "out_dtype", REAL_DTYPES)
+        if out is not None:
+            q, outputs = taken_apart(out, name)
+            if q.format is not fmt and q.format != fmt:
+                raise ArgumentError(f"out has the format {q.format}, and the one asked for is {fmt}")
+            if out_dtype not in (None, q.dtype):
+                raise ArgumentTypeError(f"out stands for {q.dtype}, and the dtype asked for is {out_dtype}")
+            _CONVERT.run(inputs, outputs, (name, fmt, is_odd(q), scale_dtype, kernel, False), None, None, True)
+            if not getattr(x, "is_cuda", False):  # This spares a warm call on a GPU the longer test.
+                _check_on_host(name, x, q)
+            return q if q is out else tuple(out)
+
+        made = _CONVERT.run(inputs, None, (name, fmt, False, scale_dtype, kernel, True), None, None, True)
+        shape, dtype = tuple(x.shape) if hasattr(x, "shape") else lone_view(x, "x").shape, dtype_of(x)
+        q = assemble(made[0], made[1], made[2] if fmt.zero_points else None, fmt, shape, out_dtype or dtype)
+        if scale_dtype is not None or dtype is float64:
+            _check_on_host(name, x, q)
+        return (q, made[-1]) if name == "add_rms_norm" else q
+
+    def input_names(self, settings: QuantizeSettings, count: int) -> Sequence[str]:
+        return Conversion(settings.function, settings.fmt).inputs
+
+    def infer(self, inputs: Inputs, settings: QuantizeSettings, training: bool) -> Sequence[Allocation]:
+        x = inputs[0]
+        outputs = infer_parts(x.shape, settings.fmt, settings.scale_dtype, "x")
+        if settings.function == "add_rms_norm":
+            outputs.append(Allocation(x.shape, promote(x.dtype, inputs[1].dtype)))
+        return outputs
+
+    def forward(self, inputs: Inputs, settings: QuantizeSettings, training: bool) -> Sequence[Array]:
+        q, *summed = super().forward(inputs, settings, training)
+        return [*arrays_of(q), *summed]
+
+    def result(self, outputs: Sequence[Array], inputs: Inputs, settings: QuantizeSettings) -> Any:
+        x, fmt = inputs[0], settings.fmt
+        dtype = require_dtype(x.dtype if settings.out_dtype is None else settings.out_dtype, "out_dtype", REAL_DTYPES)
+        q = assemble(outputs[0], outputs[1], outputs[2] if fmt.zero_points else None, fmt, tuple(x.shape), dtype)
+        return (q, outputs[-1]) if settings.function == "add_rms_norm" else q
+
+    def parameters(self) -> Mapping[str, object]:
+        inputs = {"function": str, "tensors": tuple[Array | None, ...], "eps": float}
+        return {**inputs, "scale_dtype": DType | None, "kernel": str | None, **format_parameters()}
+
+    def flatten(self, inputs: Inputs, settings: QuantizeSettings) -> Inputs | None:
+        name, fmt, scale_dtype, _, kernel = settings
+        if not (isinstance(fmt, QuantFormat) and is_array(inputs[0]) and as_dtype(inputs[0].dtype) in REAL_DTYPES):
+            return None
+        arrays, eps = (inputs, 0.0) if name == QUANTIZE else (inputs[:-1], inputs[-1])
+        return name, arrays, eps, scale_dtype, kernel, *format_fields(fmt)
+
+    def unflatten(self, *arguments: Any) -> tuple[Inputs, QuantizeSettings]:
+        name, arrays, eps, scale_dtype, kernel, *fields = arguments
+        inputs = arrays if name == QUANTIZE else (*arrays, float(eps) if type(eps) is int else eps)
+        return inputs, QuantizeSettings(name, format_of(*fields), scale_dtype, None, kernel)
+
+
+class DequantizeSettings(NamedTuple):
+    out_dtype: DTypeLike
+    kernel: KernelChoice
+
+
+class Dequantize(Composite[DequantizeSettings]):
+    """`Quantized.dequantize`, which finds this operator by its name."""
+
+    Settings = DequantizeSettings
+    description = "dequantizing"
+
+    def evaluate(self, inputs: Inputs, out: Any, settings: DequantizeSettings, function: UserFunction = None) -> Any:
+        (q,), (out_dtype, kernel) = inputs, settings
+        dtype = q.dtype if out_dtype is None and out is None else out_dtype
+        launch = DEQUANTIZE, q.format, is_odd(q), dtype, kernel, out is None
+        return _CONVERT.run((q.values, q.scales, q.zero_points), out, launch, None, None, True)
+
+    def input_names(self, settings: DequantizeSettings, count: int) -> Sequence[str]:
+        return ["self"]
+
+    def infer(self, inputs: Inputs, settings: DequantizeSettings, training: bool) -> Sequence[Allocation]:
+        return [Allocation(inputs[0].shape, as_dtype(settings.out_dtype or inputs[0].dtype))]
+
+    def parameters(self) -> Mapping[str, object]:
+        arrays = {"values": Array, "scales": Array, "zero_points": Array | None}
+        return {**arrays, "shape": tuple[Size, ...], "out_dtype": DType, "kernel": str | None, **format_parameters()}
+
+    def flatten(self, inputs: Inputs, settings: DequantizeSettings) -> Inputs | None:
+        (q,), (out_dtype, kernel) = inputs, settings
+        return *parts_of(q), q.shape, q.dtype if out_dtype is None else out_dtype, kernel, *format_fields(q.format)
+
+    def unflatten(self, *arguments: Any) -> tuple[Inputs, DequantizeSettings]:
+        values, scales, zero_points, shape, dtype, kernel, *fields = arguments
+        q = assemble(values, scales, zero_points, format_of(*fields), shape, dtype)
+        return (q,), DequantizeSettings(None, kernel)
+
+
+_CONVERT = Convert("convert")
+QUANTIZER = register(Quantize(QUANTIZE))
+register(Dequantize(DEQUANTIZE))
+
+
+def require_dtype(dtype: Any, name: str, allowed: tuple[DType, ...]) -> DType:
+    """The `DType` that an argument names, if it is `allowed`."""
+    if (found := as_dtype(dtype, name)) not in allowed:
+        raise ArgumentTypeError(f"{name} is {found}; it must be {' or '.join(map(str, allowed))}")
+    return found
+
+
+def require_range(x: Array, q: Quantized) -> None:
+    """Refuses a `q` whose values have saturated. It was made of `x`, or of a norm's result if that is None."""
+    if x is not None and dtype_of(x) is float64 and _exceeds(x, float32.largest):
+        raise ArgumentError("x holds a number beyond the range of float32, in which quantizing works; scale it down")
+    at_limit = dtype_of(q.scales) is float16 and _exceeds(q.scales, _LAST_BUT_ONE)
+    if at_limit and (x is None or _exceeds(quantize(x, q.format).scales, float16.largest)):
+        raise ArgumentError("a block is too large for a float16 scale, which ends at 65504; use bfloat16 or float32")
+
+
+def _check_on_host(function: str, x: Array, q: Quantized) -> None:
+    """A call on a GPU does not wait for the device, so it cannot check."""
+    may_saturate = dtype_of(x) is float64 or dtype_of(q.scales) is float16
+    if may_saturate and (framework := framework_of(x)) and framework.device(x, "x").kind == "cpu":
+        require_range(x if function == QUANTIZE else None, q)
+
+
+def _exceeds(x: Array, limit: float) -> bool:
+    return bool(over_rows("any", (_is_beyond(x, limit),), None).item())

@@ -1,0 +1,1 @@
+"""The functions of rows: reductions, softmax, norms and losses."""

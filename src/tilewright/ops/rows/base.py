@@ -1,0 +1,130 @@
+"""What the functions of rows share: their plan and their shape rule, which both follow from `SIGNATURES`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
+from tilewright.arrays.dtypes import DType, as_dtype, promote
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.axes import as_axes, axes_named
+from tilewright.catalog.selection import plan_of
+from tilewright.kernels.reduce import arguments as reduce
+from tilewright.kernels.reduce.signatures import FULL, NUMBER, SIGNATURES
+from tilewright.ops.arrays import Array, DTypeLike, are_integers
+from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request
+from tilewright.runtime import dynamo
+from tilewright.runtime.call import Allocation, Call, as_number, describe
+from tilewright.runtime.plans import Plan
+
+Axes = int | tuple[int, ...] | None
+
+
+class RowSettings(NamedTuple):
+    axis: Axes
+    keepdims: bool | None  # None lets a given output have either shape.
+    out_dtype: DTypeLike  # This is the dtype of the first output.
+    outputs: int
+    kernel: KernelChoice
+
+
+class RowOperator(Operator[RowSettings]):
+    """The function of `SIGNATURES` that has this name. It takes all the inputs there, and may leave off outputs."""
+
+    Settings = RowSettings
+
+    def __init__(self, name: str, widens_like: str | None = None) -> None:
+        super().__init__(name)
+        self.signature, self.widens_like = SIGNATURES[name], widens_like
+        self.arrays = tuple(x for x, role in self.signature.inputs.items() if role.extent != NUMBER)
+
+    def plan(self, call: Call, request: Request[RowSettings]) -> Plan:
+        axis, keepdims, out_dtype, outputs, kernel = request.settings
+        dtype = None if out_dtype is None else as_dtype(out_dtype, self.signature.dtype_keyword)
+        args = reduce.ReductionArguments.from_call(call, reduce.Request(self.name, axis, keepdims, dtype, outputs))
+        return plan_of(args, call, kernel)
+
+    def input_names(self, settings: RowSettings, count: int) -> Sequence[str]:
+        return ["logits" if self.name == "cross_entropy" else "x", *list(self.signature.inputs)[1:]]
+
+    def output_names(self, settings: RowSettings, count: int) -> Sequence[str]:
+        return list(self.signature.outputs)[:count]
+
+    def infer(self, inputs: Inputs, settings: RowSettings, training: bool) -> Sequence[Allocation]:
+        x, named = inputs[0], dict(zip(self.signature.inputs, inputs, strict=True))
+        outputs = []
+        for role in list(self.signature.outputs.values())[: self._output_count(training)]:
+            shape = x.shape if role.extent == FULL else reduced_shape(x.shape, settings.axis, settings.keepdims)
+            outputs.append(Allocation(shape, role.dtype(promote(x.dtype, named[role.promoted_with or "x"].dtype))))
+        if settings.out_dtype is not None:
+            outputs[0] = outputs[0]._replace(dtype=as_dtype(settings.out_dtype))
+        return outputs
+
+    def forward(self, inputs: Inputs, settings: RowSettings, training: bool) -> Sequence[Array]:
+        return super().forward(inputs, settings._replace(outputs=self._output_count(training)), training)
+
+    def parameters(self) -> Mapping[str, object]:
+        arrays = {"x": Array, **dict.fromkeys(self.arrays[1:], Array | None)}
+        number = {"number": float | None}  # This is a norm's eps or a variance's correction.
+        settings = {"axis": tuple[int, ...] | None, "keepdims": bool | None, "dtype": DType | None}
+        return {**arrays, **number, **settings, "kernel": str | None}
+
+    def flatten(self, inputs: Inputs, settings: RowSettings) -> Inputs | None:
+        axis = (settings.axis,) if isinstance(settings.axis, int) else settings.axis or None
+        return *(*inputs, None)[: len(self.arrays) + 1], axis, settings.keepdims, settings.out_dtype, settings.kernel
+
+    def unflatten(self, *arguments: Any) -> tuple[Inputs, RowSettings]:
+        *inputs, axis, keepdims, dtype, kernel = arguments
+        return tuple(inputs[: len(self.signature.inputs)]), RowSettings(axis, keepdims, dtype, self.results, kernel)
+
+    def _output_count(self, training: bool) -> int:
+        return len(self.signature.outputs) if training else self.results
+
+
+_STEPS = {name: RowOperator(name) for name in SIGNATURES}
+
+
+def over_rows(
+    function: str,
+    inputs: Inputs,
+    axis: Axes,
+    *,
+    keepdims: bool | None = None,
+    dtype: DTypeLike = None,
+    outputs: int = 1,
+    out: Any = None,
+    kernel: KernelChoice = None,
+) -> Any:
+    """Runs any function of `SIGNATURES` as a step of another operator. It returns one array, or `outputs` of them."""
+    return _STEPS[function].run(inputs, out, (axis, keepdims, dtype, outputs, kernel), None, None, True)
+
+
+def reduced_shape(shape: Sequence[int], axis: Axes, keepdims: bool | None) -> tuple[int, ...]:
+    """Returns the shape that has one element for each row."""
+    axes = axes_named(axis, len(shape), "x")
+    return tuple(1 if i in axes else size for i, size in enumerate(shape) if keepdims or i not in axes)
+
+
+def checked_axes(axis: Any) -> Axes:
+    """Returns an `axis` argument in Python's own integers. Any other kind of integer breaks a graph."""
+    if axis is None or type(axis) is int:
+        return axis
+    return tuple(axis) if are_integers(axis) else _as_axes(axis)
+
+
+_as_axes = dynamo.untraceable(as_axes)
+
+
+@dynamo.untraceable
+def python_number(value: Any) -> float | None:
+    """Works as `as_number`, and also takes the 0-d array that `torch.compile` makes of a NumPy scalar."""
+    return as_number(value.item() if type(value).__name__ == "ndarray" and not value.shape else value)
+
+
+def checked_float(value: Any, name: str, least: float = 0.0, most: float = float("inf")) -> float:
+    """Returns a number as a Python float, so that 0 and 0.0 share a kernel."""
+    number = value if type(value) is float or type(value) is int else python_number(value)
+    if number is None:
+        raise ArgumentTypeError(f"{name} is {describe(value)}; it must be a number")
+    if not least <= number <= most:
+        raise ArgumentError(f"{name} is {number}; it must be from {least:g} to {most:g}")
+    return float(number)

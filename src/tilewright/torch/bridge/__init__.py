@@ -1,0 +1,1 @@
+"""Makes a custom operator, its fake, autograd and autocast out of any `Operator`. `calls.py` is the way in."""

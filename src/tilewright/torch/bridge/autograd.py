@@ -1,0 +1,88 @@
+"""An operator's place in the autograd graph. Eager calls and custom operators share `remember` and `propagate`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH
+from tilewright.arrays.frameworks.pytorch_private import is_zero_tensor
+from tilewright.base.errors import GradientError
+from tilewright.ops.operator import Backward, Inputs, Operator
+from tilewright.runtime.call import Allocation
+from tilewright.torch.bridge.autocast import without_autocast
+
+Tensors = Sequence[torch.Tensor | None]
+Vjp = Callable[[Sequence[Allocation | None], Tensors, Tensors], Tensors]  # It takes the first fields of a `Backward`.
+
+
+def autograd_function(operator: Operator[Any], arrays: int) -> Callable[..., Sequence[torch.Tensor]]:
+    """Returns the function that records an eager call. It takes the settings and then the inputs."""
+
+    def forward(ctx: Any, settings: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        outputs = tuple(operator.forward(inputs, settings, True))
+        ctx.numbers, ctx.settings = tuple([None if isinstance(x, torch.Tensor) else x for x in inputs]), settings
+        remember(ctx, operator, arrays, inputs, settings, outputs, True)
+        return outputs
+
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        def vjp(wanted: Sequence[Allocation | None], gradients: Tensors, saved: Tensors) -> Tensors:
+            return operator.vjp(Backward(wanted, gradients, saved, ctx.numbers, ctx.settings, FRAMEWORK))
+
+        return None, *propagate(ctx, operator, vjp, gradients, len(ctx.numbers))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"Tilewright{operator.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    return function.apply  # type: ignore[no-any-return]
+
+
+def remember(
+    ctx: Any, operator: Operator[Any], arrays: int, inputs: Inputs, settings: Any, outputs: Tensors, training: bool
+) -> None:
+    """Keeps what the backward pass needs. The first `arrays` inputs may have a gradient, and may be left off."""
+    needed = [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs[:arrays]]
+    needed += [False] * (arrays - len(needed))
+    ctx.wanted = [_gradient_of(operator, inputs[slot]) if need else None for slot, need in enumerate(needed)]
+    ctx.training = training
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*outputs[operator.results :])
+    if training:
+        ctx.save_for_backward(*operator.save(needed, inputs, outputs, settings))
+
+
+def propagate(ctx: Any, operator: Operator[Any], vjp: Vjp, gradients: Tensors, count: int) -> tuple[Any, ...]:
+    """Returns a gradient or None for each of `count` arguments, of which the arrays come first."""
+    if torch.is_grad_enabled():
+        raise GradientError(f"{operator.name} has no second derivative, so its backward pass refuses create_graph=True")
+    if not ctx.training:
+        raise GradientError(f"{operator.name} was traced without gradients; trace it again with them on")
+    gradients = [None if x is None else _in_memory(x) for x in gradients[: operator.results]]
+    if all(x is None for x in gradients):
+        return (None,) * count
+    saved = ctx.saved_tensors  # A checkpoint recomputes here, under the autocast that it recorded.
+    wanted = list(ctx.wanted)
+    if shared := operator.shares_first_gradient and all(wanted[:2]) and wanted[0].dtype is wanted[1].dtype:
+        wanted[1] = None
+    with without_autocast():
+        found = list(vjp(wanted, gradients, saved))
+    if shared:
+        found[1] = found[0]
+    return (*found, *[None] * count)[:count]
+
+
+def column_major(rank: int) -> tuple[int, ...]:
+    """Returns the memory order in which the last two axes are swapped."""
+    return *range(rank - 2), rank - 1, rank - 2
+
+
+def _gradient_of(operator: Operator[Any], x: torch.Tensor) -> Allocation:
+    units = [type(stride) is int and stride == 1 for stride in x.stride()[-2:]]  # Comparing a symbol would fix it.
+    order = column_major(x.ndim) if operator.keeps_column_major and units == [True, False] else None
+    return Allocation(tuple(x.shape), FROM_TORCH[x.dtype], order)
+
+
+def _in_memory(gradient: torch.Tensor) -> torch.Tensor:
+    """Some of PyTorch's own gradients are sparse, lazily negated, or zeros with no memory."""
+    if gradient.layout is not torch.strided:
+        return gradient.to_dense()
+    return gradient.clone() if gradient.is_neg() or is_zero_tensor(gradient) else gradient

@@ -1,0 +1,132 @@
+"""Runs a call that PyTorch must see: as a custom operator, as an autograd function, or under autocast.
+
+Importing this defines every operator. `torch.compile` traces these functions, so they stay simple.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.frameworks.pytorch_private import dispatch_modes, forward_ad_level, has_mode, in_functorch
+from tilewright.arrays.quantized import Quantized
+from tilewright.base.errors import GradientError
+from tilewright.ops.operator import Inputs, Operator, UserFunction, subscribe
+from tilewright.runtime import dynamo
+from tilewright.torch.bridge.autocast import Autocast, is_casting, without_autocast
+from tilewright.torch.bridge.autocast import lowered as lowered
+from tilewright.torch.bridge.autograd import autograd_function
+from tilewright.torch.bridge.custom_ops import CustomOp
+
+_DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+class _Definition:
+    """All that the bridge makes of one operator."""
+
+    def __init__(self, operator: Operator[Any]) -> None:
+        self.custom_op, self.autocast = CustomOp(operator), Autocast(operator)
+        self.record = autograd_function(operator, self.custom_op.arrays)
+        self.obstacle = None if operator.has_gradient else operator.description
+
+
+_definitions: dict[str, _Definition] = {}
+
+
+def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: UserFunction) -> Any:
+    """Carries out `operator.run`. A call that cannot be a node of the graph that is being traced breaks that graph."""
+    is_functional = out is None and function is None
+    is_node = is_functional and _is_traced()
+    if not is_node and dynamo.is_tracing():
+        return dynamo.untraced(operator.run, inputs, out, settings, function)
+    definition, settings = _definitions[operator.name], operator.Settings(*settings)
+    if operator.stops_gradient:
+        inputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in inputs)
+    if out is None and (is_node or is_casting()):
+        inputs, settings = definition.autocast.apply(inputs, settings)
+    arguments = definition.custom_op.arguments(operator.flatten(inputs, settings)) if is_node else None
+    if arguments is None and is_node and dynamo.is_tracing():
+        return dynamo.untraced(operator.run, inputs, out, settings, function)
+
+    obstacle = definition.obstacle
+    if obstacle is None and not is_functional:
+        obstacle = "a call with an epilogue" if out is None else "a call with out="
+    needed = _needing_gradient(operator, inputs, settings, obstacle)
+    if arguments is not None:
+        outputs = definition.custom_op(arguments, needed is not None)
+    elif needed is None:
+        with without_autocast():
+            return operator.evaluate(inputs, out, settings, function)
+    else:
+        _require_tensors(operator, inputs, settings, needed)
+        with without_autocast():
+            outputs = definition.record(settings, *inputs)
+    if needed is not None and outputs[0].dtype not in _DIFFERENTIABLE:
+        raise _no_gradient(_name_of(operator, inputs, settings, needed), f"a result of {_dtype_name(outputs[0])}")
+    return operator.result(outputs, inputs, settings)
+
+
+def _is_traced() -> bool:
+    """Says whether the call is to become a node of a graph, or is made on fake tensors."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return bool(dispatch_modes()) and has_mode("PROXY", "FAKE", "FUNCTIONAL")
+
+
+def _needing_gradient(operator: Operator[Any], inputs: Inputs, settings: Any, obstacle: str | None) -> int | None:
+    """Returns the position of the first input that needs a gradient, and refuses a gradient that cannot be given."""
+    needed = None
+    for slot, x in enumerate(inputs):
+        for tensor in _tensors_in(x):
+            if forward_ad_level() >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+                name = _name_of(operator, inputs, settings, slot)
+                raise GradientError(
+                    f"{name} needs a gradient in forward mode, and Tilewright has only the reverse mode"
+                )
+            if tensor.requires_grad and torch.is_grad_enabled():
+                if in_functorch():
+                    obstacle = "a call inside torch.func"
+                elif obstacle is None and tensor.dtype not in _DIFFERENTIABLE:
+                    obstacle = f"a tensor of {_dtype_name(tensor)}"
+                if obstacle is not None:
+                    name = _name_of(operator, inputs, settings, slot)
+                    part = "" if tensor is x else ".scales" if tensor is x.scales else ".values"
+                    raise _no_gradient(name + part, obstacle)
+                needed = slot if needed is None else needed
+    return needed
+
+
+def _tensors_in(x: Any) -> Sequence[torch.Tensor]:
+    if isinstance(x, Quantized):
+        return [part for part in (x.values, x.scales) if isinstance(part, torch.Tensor)]
+    return (x,) if isinstance(x, torch.Tensor) else ()
+
+
+def _require_tensors(operator: Operator[Any], inputs: Inputs, settings: Any, needed: int) -> None:
+    """Refuses a gradient beside an array of another library, which autograd cannot save."""
+    for slot, x in enumerate(inputs):
+        if not isinstance(x, torch.Tensor) and framework_of(x) is not None:
+            names = operator.input_names(settings, len(inputs))
+            raise _no_gradient(names[needed], f"a call whose {names[slot]} is not a tensor")
+
+
+def _no_gradient(name: str, obstacle: str) -> GradientError:
+    remedy = f"call it under torch.no_grad() or pass {name}.detach()"
+    return GradientError(f"{name} needs a gradient, and {obstacle} has none; {remedy}")
+
+
+def _name_of(operator: Operator[Any], inputs: Inputs, settings: Any, slot: int) -> str:
+    return operator.input_names(settings, len(inputs))[slot]
+
+
+def _dtype_name(x: torch.Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def _define(operator: Operator[Any]) -> None:
+    _definitions[operator.name] = _Definition(operator)
+
+
+subscribe(_define)
