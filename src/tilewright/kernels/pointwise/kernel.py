@@ -33,9 +33,7 @@ class PointwiseKernel(BuiltinKernel[PointwiseArguments]):
         vector: bool,
     ) -> None:
         views = args.operands
-        widest = max(
-            x.dtype.itemsize for x, broadcast in zip(views.values(), args.broadcasts, strict=True) if not broadcast
-        )
+        widest = max(x.dtype.itemsize for x, skip in zip(views.values(), args.broadcasts, strict=True) if not skip)
         self.function, self.order, self.lanes = function, order, VECTOR_BYTES // widest if vector else 1
         self.pdl = supports_pdl(args.machine.target)
         self.outputs, (self.threads, self.tile) = len(args.outputs), self.configure(args)

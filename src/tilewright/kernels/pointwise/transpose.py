@@ -100,4 +100,4 @@ class TiledElementwise(PointwiseKernel):
     def _tiles(self, args: PointwiseArguments) -> int:
         *outer, rows, columns = (args.out.shape[axis] for axis in self.order)
         height, width = self.tile
-        return math.prod(outer) * ceil_div(rows, height) * ceil_div(columns, width)
+        return int(math.prod(outer) * ceil_div(rows, height) * ceil_div(columns, width))

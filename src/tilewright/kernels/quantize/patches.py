@@ -26,7 +26,7 @@ from tilewright.lang.trace import current
 from tilewright.lang.values import Index, where
 from tilewright.runtime.kernel import kernel
 
-Blocks = list[tuple[Coordinates, Value | None]]  # It holds the index and the mask of each block that a line lies in.
+Blocks = Sequence[tuple[Coordinates, Any]]  # It holds the index and the mask of each block that a line lies in.
 T = TypeVar("T")
 
 _MAX_PATCHES_PER_THREAD = 4

@@ -100,7 +100,7 @@ def quantize_line(
         rounded = math.clamp(rounded + zero, _MAGIC, _MAGIC + _LEVELS)
     elif scale_dtype is lang.float16:
         rounded = math.clamp(rounded, _MAGIC - _LIMITS[fmt.dtype], _MAGIC + _LIMITS[fmt.dtype])
-    bits = rounded.bitcast(lang.uint32)
+    bits: Value = rounded.bitcast(lang.uint32)
     if fmt.dtype == "int4":
         lanes = list(bits)
         bits = lang.line(lanes[::2]) & 15 | lang.line(lanes[1::2]) * 16
@@ -110,7 +110,7 @@ def quantize_line(
 def _scale(amax: Value, limit: float, dtype: DType) -> Value:
     estimate = amax * (1 / limit)
     quotient = math.fma(math.fma(estimate, -limit, amax), 1 / limit, estimate)  # It equals `/`, but infinity gives NaN.
-    scale = where(amax <= 0, 1.0, math.maximum(quotient, _MIN_SCALE))
+    scale: Value = where(amax <= 0, 1.0, math.maximum(quotient, _MIN_SCALE))
     if dtype is lang.float32:
         return scale
     if dtype is lang.float16:

@@ -50,7 +50,7 @@ class QuantizeRowTraits(NamedTuple):
     @property
     def lines_per_scale(self) -> int:
         """This many of a thread's lines lie in one block."""
-        return ceil_div(self.block_length, self.threads_per_scale * self.config.lanes)
+        return int(ceil_div(self.block_length, self.threads_per_scale * self.config.lanes))
 
     @property
     def elements_per_step(self) -> int:

@@ -89,7 +89,7 @@ class RowConfig(NamedTuple):
 
     def row_tiles(self, rows: int) -> int:
         """Counts the tiles of `rows_per_block` rows that cover `rows`."""
-        return ceil_div(rows, self.rows_per_block)
+        return int(ceil_div(rows, self.rows_per_block))
 
 
 def configs_for(args: ReductionArguments) -> Iterator[RowConfig]:

@@ -50,7 +50,8 @@ def cycles(config: RowConfig, args: RowProblem, rows: int, element_bytes: int) -
     """The time is the longest of those of memory, latency and instruction issue, or more if two are close."""
     signature, sms, splits = args.signature, args.machine.units, split_count(config, args)
     blocks = config.row_tiles(rows) * config.cluster * splits
-    steps, blocks_on_busiest = ceil_div(args.size, config.elements_per_step * splits), ceil_div(blocks, sms)
+    steps: int = ceil_div(args.size, config.elements_per_step * splits)
+    blocks_on_busiest: int = ceil_div(blocks, sms)
     passes = 2 if signature.reduces and signature.writes_elements and config.loops else 1
     second_launch = _SECOND_LAUNCH if config.split and signature.reduces else 0
     if config.threads == 1:

@@ -184,7 +184,7 @@ class Row:
         """The compiler cannot tell that the copy equals `x`. Else it keeps the upcast line, in twice the registers."""
         if x.lanes == 1 or working(x.dtype) is x.dtype:
             return x
-        zero = (self.size >> (self.size.dtype.bits - 1)).to(lang.uint32)
+        zero: Value = (self.size >> (self.size.dtype.bits - 1)).to(lang.uint32)
         return (x.bitcast(lang.uint32) ^ zero).bitcast(x.dtype)
 
     def _edge_numbers(self, edges: Value) -> Iterable[Value]:

@@ -12,14 +12,19 @@ from tilewright.kernels.reduce.row import POSITION, Row, as_index, upcast
 from tilewright.lang import Tensor, Value, math
 from tilewright.lang.ir import Intrinsic
 from tilewright.lang.trace import emit
-from tilewright.lang.values import lanes_of, where
+from tilewright.lang.values import Index, lanes_of, where
 
 # PyTorch's kernels stop the GPU in this way. On the host the caller has checked.
 _ASSERT = Intrinsic("assert", 'if (!$0) __assertfail("an index is out of range", "Tilewright", 0, "", 1);', ";")
 
 
-def _inside(index: Value, size: Value) -> Value:
+def _inside(index: Value, size: Index) -> Value:
     return (index >= 0) & (index < size)
+
+
+def _zero_if(ignored: Value, x: Value) -> Value:
+    result: Value = where(ignored, 0, x)
+    return result
 
 
 def _require(holds: Value) -> None:
@@ -56,7 +61,7 @@ def cross_entropy(
     loss = row_max - chosen + log_sum
     if smoothing is not None:
         loss = loss + smoothing * below[0] / row.size
-    row.write_scalar(out, where(target == ignore_index, 0, where(_inside(target, row.size), loss, nan)))
+    row.write_scalar(out, _zero_if(target == ignore_index, where(_inside(target, row.size), loss, nan)))
     row.write_scalar(row_maxes, row_max)
     row.write_scalar(log_sums, log_sum)
 
@@ -80,7 +85,8 @@ def cross_entropy_backward(
     on_value = off_value + (1 if smoothing is None else 1 - smoothing)
 
     def result(x: Value, position: Value) -> Value:
-        return where(ignored, 0, (row.exp(x - row_max - log_sum) - where(position == hot, on_value, off_value)) * scale)
+        gradient: Value = (row.exp(x - row_max - log_sum) - where(position == hot, on_value, off_value)) * scale
+        return _zero_if(ignored, gradient)
 
     row.write(out, result, x, POSITION)
 
@@ -99,7 +105,7 @@ def total_loss(
 def _class_weight(weight: Tensor | None, target: Value, ignore_index: Value, classes: Value, dtype: DType) -> Value:
     """The weight is 0 for a target that is ignored."""
     _require(_inside(target, classes) | (target == ignore_index))
-    return where(target == ignore_index, 0, lang.cast(1, dtype) if weight is None else _gather(weight, target))
+    return _zero_if(target == ignore_index, lang.cast(1, dtype) if weight is None else _gather(weight, target))
 
 
 def _nll_terms(
@@ -108,7 +114,7 @@ def _nll_terms(
     target = target.to(lang.int64)
     chosen = _gather(x, position, target)
     factor = _class_weight(weight, target, ignore_index, math.maximum(x.shape[1], 1), chosen.dtype)
-    return where(target == ignore_index, 0, -chosen * factor), factor
+    return _zero_if(target == ignore_index, -chosen * factor), factor
 
 
 def nll(

@@ -69,7 +69,9 @@ def first_outside(row: Row, x: Tensor, size: Value, ignore_index: Value | None, 
     def term(index: Value, position: Value) -> Value:
         index = as_index(index)
         outside = (index < 0) | (index >= size)
-        return where(outside if ignore_index is None else outside & (index != ignore_index), position, row.size)
+        outside = outside if ignore_index is None else outside & (index != ignore_index)
+        found: Value = where(outside, position, row.size)
+        return found
 
     (first,) = row.reduce(reducers.MIN, term, x, POSITION)
     row.write_scalar(out, math.minimum(first, row.size))
