@@ -83,7 +83,7 @@ SPECIALIZED = dataclasses.replace(PLAIN, mainloop=gemm.Cooperative(2), tile=gemm
     ("base", "changes", "words"),
     [
         (PLAIN, {"block": (48, 64, 64)}, r"MmaTile: the block \(48, 64, 64\) is not a multiple of"),
-        (PLAIN, {"block": (32, 32, 16)}, "128 threads cannot share a sheet of 32 x 16"),
+        (PLAIN, {"block": (32, 32, 16)}, "128 threads cannot share an operand tile of 32 x 16"),
         (PLAIN, {"a": gemm.SyncCyclic(line_bytes=12)}, "line_bytes is 12"),
         (PLAIN, {"a": gemm.SyncCyclic(layout=gemm.StridedLayout(4))}, "the padding is 4"),
         (PLAIN, {"b": gemm.AsyncCyclic(line_bytes=32)}, "cp.async moves 4, 8 or 16 aligned bytes"),

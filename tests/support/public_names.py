@@ -37,7 +37,7 @@ NOT_CALLED = {Report, driver.Function, lang.Constant, lang.MBarrier, lang.Tensor
 INTERNAL = {
     View: {"address", "broadcast_to", "device", "extent", "owner", "readonly", "slot", "with_axis"},
     lang.Value: {"block", "ctype", "hint", "serial", "text", "used"},
-    gemm.ComposedGemm: {"block", "gated", "operands", "outputs", "pairs", "pdl", "swapped"},
+    gemm.ComposedGemm: {"block", "gating", "mainloop_gating", "operands", "pdl", "swapped"},
     tw.Artifact: {
         *("code_digests", "code_watches", "function_key", "is_stale", "kernel_design", "live_form", "made_for"),
         "warned_of_migration",

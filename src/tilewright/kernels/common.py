@@ -1,4 +1,4 @@
-"""What the families of kernels share: index arithmetic, and the start of a kernel."""
+"""Index arithmetic and programmatic dependent launch (PDL), which all the families of kernels share."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,15 +11,15 @@ from tilewright.targets.target import Target
 
 
 def supports_pdl(target: Target) -> bool:
-    """Whether a kernel can be launched while the one before it is still running."""
+    """Returns whether a kernel can be launched while the one before it is still running."""
     return (target.capability or (0, 0)) >= HOPPER
 
 
 def pdl_sync(pdl: bool) -> None:
-    """Comes before a kernel's first access to global memory.
+    """Waits for the previous kernel, and lets the next one start. A kernel calls it before it touches global memory.
 
-    Under programmatic dependent launch (PDL), the next kernel may read whatever this one does not write before its own
-    wait. So it must not start until the previous kernel has ended.
+    Under PDL the next kernel may read whatever this one does not write, before its own wait. So it must not start until
+    the previous kernel has ended.
     """
     if pdl:
         lang.wait_for_previous_kernel()
@@ -27,20 +27,25 @@ def pdl_sync(pdl: bool) -> None:
 
 
 def cluster_number(backwards: Any) -> Any:
-    """The index of the cluster, or of a block that has none, counted from either end of the grid."""
+    """Returns the index of the cluster, or of a block that has none, counted from either end of the grid."""
     index = lang.cluster_index()
     return index if backwards is False else where(backwards, lang.grid_size() // lang.cluster_size() - 1 - index, index)
 
 
 def pinned(x: Any) -> Any:
-    """`x`, of 32 or 64 bits, as a value that the GPU's compiler can neither see into nor work with any earlier."""
+    """Hides `x`, of 32 or 64 bits, from the GPU's compiler, which can then neither recompute it nor hoist its uses."""
     if not isinstance(x, lang.Value):
         return x
     return lang.ptx(f"mov.b{x.dtype.bits} %0, %1;", x, returns=x.dtype, host=lambda x: x)
 
 
+def ceil_div(size: Any, step: Any) -> Any:
+    """Returns how many steps cover `size`."""
+    return (size + (step - 1)) // step
+
+
 def divide(a: Index, b: Index) -> tuple[Any, Any]:
-    """`divmod` of numbers that are not negative. It is shorter, and keeps what is known of the remainder's factors."""
+    """Returns `divmod` of non-negative numbers, in fewer instructions, keeping the remainder's known factors."""
     if isinstance(a, int) and isinstance(b, int):
         return divmod(a, b)
     if isinstance(b, int) and b & (b - 1) == 0:
@@ -52,7 +57,7 @@ def divide(a: Index, b: Index) -> tuple[Any, Any]:
 
 
 def permuted(operands: Sequence[Any], order: Sequence[int]) -> list[Any]:
-    """The operands with the axes of each tensor in another order."""
+    """Returns the operands with the axes of each tensor in another order."""
     return [
         dataclasses.replace(x, shape=tuple(x.shape[i] for i in order), strides=tuple(x.strides[i] for i in order))
         if isinstance(x, lang.Tensor)
@@ -62,12 +67,12 @@ def permuted(operands: Sequence[Any], order: Sequence[int]) -> list[Any]:
 
 
 def is_constant(x: Index, number: int) -> bool:
-    """Whether `x` is known while tracing to be `number`."""
+    """Returns whether `x` is known while tracing to be `number`."""
     return isinstance(x, int) and x == number
 
 
 def unravel(index: Index, shape: Sequence[Index]) -> tuple[Any, ...]:
-    """The coordinates of a row-major index. The first is not reduced, so it shows an index past the end."""
+    """Returns the coordinates of a row-major index. The first is not reduced, so it shows an index past the end."""
     coordinates: tuple[Any, ...] = ()
     for size in reversed(shape[1:]):
         index, position = divide(index, size)

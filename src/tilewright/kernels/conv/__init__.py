@@ -1,4 +1,4 @@
-"""Convolutions as implicit products. Importing this package puts them in the catalog."""
+"""Convolutions as implicit GEMMs. Importing this package puts them in the catalog."""
 
 from tilewright.catalog import register
 from tilewright.kernels.conv import problems  # noqa: F401

@@ -1,4 +1,4 @@
-"""The catalog's side of a convolution that is composed from the components of products."""
+"""The catalog's side of a convolution that is composed from the components of matmuls."""
 
 import copy
 import dataclasses
@@ -11,6 +11,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
 from tilewright.catalog import LanguageKernel, Launch
 from tilewright.catalog.providers.language import Step
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.conv import costs
 from tilewright.kernels.conv.arguments import ConvArguments
 from tilewright.kernels.conv.gathering import GatheringReader
@@ -18,12 +19,9 @@ from tilewright.kernels.conv.geometry import Geometry
 from tilewright.kernels.conv.im2col import FilterReader, Im2colReader, as_im2col, over_window, unless_offsets_fit
 from tilewright.kernels.conv.packing import PACK_THREADS, as_rows, pack, pack_filters, packed
 from tilewright.kernels.conv.window import Window
-from tilewright.kernels.gemm.composed import ComposedGemm
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.kernel import composed_gemm, reader_of
-from tilewright.kernels.gemm.operand_specs import MAX_COORDINATE, Later, OperandSpec
-from tilewright.kernels.tile.geometry import Operand
-from tilewright.kernels.tile.readers import Reader
+from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, Lazy, OperandSpec, composed_gemm, reader_of
+from tilewright.kernels.tile.loaders import Operand, Reader
 from tilewright.lang.parameters import VECTOR_BYTES, Spec
 from tilewright.tma import rules
 
@@ -40,12 +38,12 @@ class ComposedConv(ComposedGemm):
     def __init__(self, args: ConvArguments, composition: Composition, name: str, *, dtype: Any = None) -> None:
         self._by_tma, self._taps = composition.a.kind == "tma", composition.tile.packing(False)
         self._depth = composition.block[2] // self._taps
-        self._by_lines = composition.a.kind != "sync"  # of whole vectors of channels
+        self._by_lines = composition.a.kind != "sync"  # Lines are then whole vectors of channels.
         self._channels_inner = self._by_lines or args.has_inner_channels
         super().__init__(args, composition, name, dtype=dtype)
         anywhere = OperandSpec(self._b.dtype, len(args.weight.shape), 0, False, False, False)
         self._operand_specs |= {name: anywhere for name in ("weight", "up") if name in self._operand_specs}
-        operands = {name: passage.attributes() for name, passage in self._operand_specs.items()}
+        operands = {name: spec.attributes() for name, spec in self._operand_specs.items()}
         LanguageKernel.__init__(self, dataclasses.replace(self.metadata, operands=operands))
 
     def refusal(self, args: Any) -> str | None:
@@ -64,7 +62,7 @@ class ComposedConv(ComposedGemm):
 
     def cost(self, args: Any) -> float:
         window = self._window(args)
-        steps = -(-math.prod(window.taps) * self._pitch_of(args) // self._depth)
+        steps = ceil_div(math.prod(window.taps) * self._pitch_of(args), self._depth)
         return self._model.conv_cycles(args, self._rows_of(args), steps, packs=self.workspace_bytes(args) > 0)
 
     def workspace_bytes(self, args: Any) -> int:
@@ -73,14 +71,14 @@ class ComposedConv(ComposedGemm):
 
     def _steps(self, args: Any) -> list[Step]:
         args.require_results()
-        first = [(pack_filters, PACK_THREADS, 1)] * (self.workspace_bytes(args) > 0)
-        return [*first, (composed_gemm, self.composition.threads, self._cluster)]
+        matmul = composed_gemm, self.composition.threads, self._cluster
+        return [(pack_filters, PACK_THREADS, 1), matmul] if self.workspace_bytes(args) else [matmul]
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
         weight = args.weight if workspace is None else packed(args.weight, self._channels_inner, workspace)
-        product = copy.copy(args)
-        product.unsplit_b = self._as_b(args, weight)
-        launch = super().launch(product, None)
+        as_gemm = copy.copy(args)
+        as_gemm.unsplit_b = self._as_b(args, weight)
+        launch = super().launch(as_gemm, None)
         if self._by_tma:
             mapped = launch.arguments[2]
             mapped.actual = over_window(mapped.spec, self._window(args))
@@ -91,17 +89,17 @@ class ComposedConv(ComposedGemm):
         return first
 
     def _window(self, args: ConvArguments) -> Window:
-        """The one that A is read under."""
+        """Returns the window that A is read under."""
         return args.window
 
     def _rows_of(self, args: ConvArguments) -> int:
-        """Those of each matrix of A."""
+        """Returns the rows of each matrix of A."""
         return args.m
 
     def _pitch_of(self, args: ConvArguments) -> int:
-        """How much of K the channels of a tap take."""
+        """Returns how much of K the channels of a tap take."""
         channels = args.weight.shape[-1]
-        return -(-channels // self._depth) * self._depth if self._by_tma else channels
+        return ceil_div(channels, self._depth) * self._depth if self._by_tma else channels
 
     def _why_not_mapped(self, args: ConvArguments, window: Window) -> str | None:
         if args.groups > 1 and args.weight.shape[-1] % self._depth:
@@ -129,16 +127,15 @@ class ComposedConv(ComposedGemm):
         dtype = dtype or args.x.dtype
         return Operand(dtype, self._by_lines or args.contiguous_axes[0] == -1), Operand(dtype, True)
 
-    def _input_spec(self, args: Any, axis: int, role: int) -> OperandSpec:
-        operand, rank = self.operands[role], len((args.x, args.out)[role].shape)
+    def _input_spec(self, args: Any, axis: int, is_b: bool) -> OperandSpec:
+        dtype, rank = self.operands[is_b].dtype, len((args.out if is_b else args.x).shape)
         if self._by_tma:
-            rank = 4 if role else rank
-            tiled = functools.partial(self.composition._map_spec, operand, bool(role), self.pairs, rank)
-            spec = Later(tiled) if role else Later(lambda: as_im2col(tiled()))  # type: ignore[arg-type]
-            return OperandSpec(operand.dtype, rank, -1, False, True, False, spec)
+            rank = 4 if is_b else rank
+            tiled = Lazy(self._map_spec, is_b, rank)
+            return OperandSpec(dtype, rank, -1, False, True, False, tiled if is_b else Lazy(lambda: as_im2col(tiled())))
         b = self.composition.b
-        aligned = b.aligned and b.line_bytes > operand.dtype.itemsize if role else self._by_lines
-        return OperandSpec(operand.dtype, rank, -aligned, False, aligned, aligned)
+        aligned = b.aligned and b.line_bytes > dtype.itemsize if is_b else self._by_lines
+        return OperandSpec(dtype, rank, -1 if aligned else 0, False, aligned, aligned)
 
     def _auxiliaries(self, args: Any) -> dict[str, Any]:
         return Geometry.arguments(args, self._window(args), self._rows_of(args), self._pitch_of(args))
@@ -169,7 +166,7 @@ class ComposedConv(ComposedGemm):
         return super()._trace_key(), self._b, self._channels_inner
 
     def _specs(self, args: Any, arguments: Sequence[Any]) -> tuple[Spec, ...]:
-        if arguments[0] is self._design:
+        if arguments[0] is self._config:
             return super()._specs(args, arguments)
         return LanguageKernel._specs(self, args, arguments)
 

@@ -15,13 +15,13 @@ from tilewright.kernels.gemm.configs.hopper import HopperConfig, has_16_bit_outp
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Persistent
-from tilewright.kernels.tile.layouts import WIDEST_SWIZZLE
+from tilewright.kernels.tile.loaders import Tma
 from tilewright.kernels.tile.mma.mma_sync import MmaTile
 from tilewright.kernels.tile.mma.registers import RegisterTile
 from tilewright.kernels.tile.mma.wgmma import WgmmaTile
+from tilewright.kernels.tile.stages import WIDEST_SWIZZLE
 from tilewright.kernels.tile.stores import DirectStore, TmaStore
 from tilewright.kernels.tile.strategies import AsyncCyclic, SyncCyclic, SyncStrided
-from tilewright.kernels.tile.tma import Tma
 from tilewright.targets.cpu import CPU
 
 

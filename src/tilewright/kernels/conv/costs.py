@@ -3,13 +3,14 @@
 import math
 
 from tilewright.base.options import options
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.conv.arguments import ConvArguments
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs
-from tilewright.kernels.tile.geometry import Operand, ceil_div
-from tilewright.kernels.tile.layouts import WIDEST_SWIZZLE
+from tilewright.kernels.tile.loaders import Operand
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
+from tilewright.kernels.tile.stages import WIDEST_SWIZZLE
 
 _UNSHARED_ROW = 1.0  # A row weighs this much more if no other SM asks the L2 cache for it at that time.
 _HIDDEN_SHARE = 0.12  # Loads that the tensor cores hide still take power from them, and cost this share of their time.

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.kernels.conv.geometry import Geometry, digits
-from tilewright.kernels.tile.readers import Reader
+from tilewright.kernels.tile.loaders import Reader
 from tilewright.lang.values import Index
 
 
 class _Spot(NamedTuple):
-    """A line's place in the product, and its first pixel's first tap in the input. `along` is the pixel's last axis."""
+    """A line's position in A, and its first pixel's first tap in the input. `along` is the pixel's last axis."""
 
     batch: tuple[Index, ...]
     row: Index
@@ -53,7 +53,7 @@ class GatheringReader(Reader):
         return lang.Tensor(self._x._memory, offset, (), ()), inside
 
     def _split(self, k: Index) -> tuple[Any, tuple[Any, ...]]:
-        """The channel and the tap."""
+        """Returns the channel and the tap."""
         if not self._channels_inner:
             channel, *tap = digits(k, self._geometry.taps)
             return channel, tuple(tap)
@@ -61,7 +61,7 @@ class GatheringReader(Reader):
         return channel, self._geometry.tap(number)
 
     def _find(self, spot: _Spot, k: Index, channel: Any, tap: Sequence[Any]) -> tuple[Any, Any]:
-        """An element's offset, and whether it lies inside."""
+        """Returns an element's offset, and whether it lies inside."""
         offsets, inside = self._geometry.offsets(tap), (spot.row < self.outer) & (spot.k + k < self.k)
         for first, offset, size in zip(spot.corner, offsets, self._x.shape[1:-1], strict=True):
             inside = inside & ((first + offset).to(lang.uint32) < size.to(lang.uint32))  # type: ignore[union-attr]
@@ -72,7 +72,7 @@ class GatheringReader(Reader):
         return lang.Tensor(self._x._memory, offset, (), ()).load((), mask=inside)
 
     def _run(self, spot: _Spot, k: Index, lanes: int) -> tuple[Any, Any, Any, Any]:
-        """`_find`, then how many elements from there lie inside at even steps, or fewer, and that step."""
+        """Returns what `_find` does, a lower bound on the elements that follow inside at even steps, and that step."""
         geometry, x = self._geometry, self._x
         channel, tap = self._split(spot.k + k)
         offset, inside = self._find(spot, k, channel, tap)

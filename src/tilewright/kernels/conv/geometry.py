@@ -1,4 +1,4 @@
-"""A convolution as a product: a row is a pixel of the result, and K runs over the taps and channels of a filter.
+"""A convolution as a matmul: a row is a pixel of the result, and K runs over the taps and channels of a filter.
 
 Every number is a run-time value, so one kernel serves all filters, strides, paddings and dilations.
 """
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.conv.arguments import ConvArguments
 from tilewright.kernels.conv.window import Window
 from tilewright.lang.values import Index
@@ -16,7 +17,7 @@ from tilewright.runtime.specs import Scalar
 
 
 class Divisor(NamedTuple):
-    """Divides a number below 2**31 by `size` with a product and a shift, whose constants the host works out."""
+    """Divides a number below 2**31 by `size` with a multiply and a shift, whose constants the host works out."""
 
     size: Any
     factor: Any
@@ -26,10 +27,10 @@ class Divisor(NamedTuple):
     def of(size: int) -> "Divisor":
         size = max(size, 1)
         shift = 31 + (size - 1).bit_length()
-        return Divisor(size, -(-(1 << shift) // size), shift)
+        return Divisor(size, ceil_div(1 << shift, size), shift)
 
     def divide(self, number: Index) -> tuple[Any, Any]:
-        """The quotient and the remainder."""
+        """Returns the quotient and the remainder."""
         number = lang.cast(number, lang.int32)
         product = number.to(lang.uint32).to(lang.uint64) * self.factor.to(lang.uint32).to(lang.uint64)
         quotient = (product >> (self.shift & 63).to(lang.uint64)).to(lang.int32)
@@ -37,7 +38,7 @@ class Divisor(NamedTuple):
 
 
 def digits(number: Index, divisors: Sequence[Divisor]) -> tuple[Any, ...]:
-    """What is left of a row-major index above these axes, and then its coordinate along each."""
+    """Returns what is left of a row-major index above these axes, and then its coordinate along each."""
     found: tuple[Any, ...] = ()
     for divisor in reversed(divisors):
         number, digit = divisor.divide(number)
@@ -64,7 +65,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def arguments(args: ConvArguments, window: Window, rows: int, pitch: int) -> dict[str, Scalar]:
-        """The numbers as auxiliaries of a launch."""
+        """Returns the numbers as auxiliaries of a launch."""
         fields = {
             "batch": args.out.shape[:-2],
             "sizes": (rows, math.prod(window.taps) * pitch, args.weight.shape[-1]),
@@ -79,7 +80,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(auxiliaries: dict[str, Any]) -> "Geometry":
-        """`arguments`, as a kernel has got them."""
+        """Reverses `arguments`, in the kernel."""
 
         def field(name: str) -> tuple[Any, ...]:
             return tuple(x.to(lang.int32) for key, x in auxiliaries.items() if key.rstrip(string.digits) == name)
@@ -93,20 +94,20 @@ class Geometry(NamedTuple):
         return Geometry(field("batch"), rows, k, channels, pitch, *window)
 
     def pixel(self, batch: Sequence[Index], row: Index) -> tuple[Any, ...]:
-        """A row's image, and its coordinates in the result."""
+        """Returns a row's image, and its coordinates in the result."""
         matrix: Any = 0
         for size, index in zip(self.batch[1:], batch[1:], strict=True):
             matrix = matrix * size + index
         return digits(matrix * self.rows + row, self.outputs)
 
     def corner(self, coordinates: Sequence[Index]) -> tuple[Any, ...]:
-        """Where the first tap of a pixel lies in the input. It is negative in the padding."""
+        """Returns where the first tap of a pixel lies in the input. It is negative in the padding."""
         return tuple(x * step - before for x, step, before in zip(coordinates, self.stride, self.before, strict=True))
 
     def offsets(self, taps: Sequence[Index]) -> tuple[Any, ...]:
-        """From the first tap to another, in the input."""
+        """Returns the distances in the input from the first tap to another."""
         return tuple(tap * step for tap, step in zip(taps, self.dilation, strict=True))
 
     def tap(self, number: Index) -> tuple[Any, ...]:
-        """The coordinates of a tap in the filter."""
+        """Returns the coordinates of a tap in the filter."""
         return digits(number, self.taps[1:])

@@ -11,15 +11,15 @@ from tilewright import lang
 from tilewright.kernels.common import divide
 from tilewright.kernels.conv.geometry import Geometry
 from tilewright.kernels.conv.window import Window
-from tilewright.kernels.tile.readers import Reader
+from tilewright.kernels.tile.loaders import TmaReader
 from tilewright.lang.values import Index
 from tilewright.tma.spec import MapSpec
 
-_OFFSET_BITS = 16  # which the spatial axes share in the instruction
+_OFFSET_BITS = 16  # The spatial axes share these bits in the instruction.
 
 
-class Im2colReader(Reader):
-    """An im2col map of (images, *spatial, channels). Past a matrix's rows it gives pixels whose sums are not stored."""
+class Im2colReader(TmaReader):
+    """Reads an im2col map of (images, *spatial, channels). Pixels past a matrix's rows are read, but not stored."""
 
     def __init__(self, tensor_map: lang.TensorMap, geometry: Geometry) -> None:
         self.dtype, self.k_major, self.batch = tensor_map.dtype, True, geometry.batch
@@ -34,8 +34,8 @@ class Im2colReader(Reader):
         return self.tensor_map, (*pixel, first + channel), self._geometry.offsets(self._geometry.tap(number))
 
 
-class FilterReader(Reader):
-    """A tiled map of (groups, taps, filters, channels). A step takes `depth` channels of each of `taps` taps."""
+class FilterReader(TmaReader):
+    """Reads a tiled map of (groups, taps, filters, channels). A step takes `depth` channels of each of `taps` taps."""
 
     def __init__(self, tensor_map: lang.TensorMap, geometry: Geometry, depth: int, taps: int) -> None:
         self.dtype, self.k_major, self.batch = tensor_map.dtype, True, geometry.batch
@@ -49,7 +49,7 @@ class FilterReader(Reader):
 
 
 def as_im2col(tiled: MapSpec) -> MapSpec:
-    """The im2col map with the same box. A kernel that is compiled for it takes any corners and strides."""
+    """Returns the im2col map with the same box. A kernel that is compiled for it takes any corners and strides."""
     corner = (0,) * (tiled.rank - 2)
     return dataclasses.replace(
         tiled, kind="im2col", box_dim=tiled.box_dim[-2:], lower_corner=corner, upper_corner=corner
@@ -57,7 +57,7 @@ def as_im2col(tiled: MapSpec) -> MapSpec:
 
 
 def over_window(spec: MapSpec, window: Window) -> MapSpec:
-    """The map whose pixels are the first taps of that window's."""
+    """Returns the map whose pixels are the first taps of that window's."""
     return dataclasses.replace(
         spec,
         element_strides=(1, *window.stride, 1),
@@ -67,7 +67,7 @@ def over_window(spec: MapSpec, window: Window) -> MapSpec:
 
 
 def unless_offsets_fit(window: Window) -> str | None:
-    """Why the instruction cannot reach a filter's last tap, or None."""
+    """Returns why the instruction cannot reach a filter's last tap, or None."""
     limit = 1 << _OFFSET_BITS // len(window.taps)
     if (reach := max(_reaches(window))) >= limit:
         return f"the filter's last tap lies {reach} past its first, and an im2col copy reaches {limit - 1}"

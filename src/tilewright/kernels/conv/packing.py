@@ -1,4 +1,4 @@
-"""The weight as the matrix that a product reads, and the kernel that copies it into that form where it has another."""
+"""The weight as the matrix that a matmul reads, and the kernel that copies it into that form where it has another."""
 
 import math
 
@@ -6,7 +6,7 @@ from tilewright import lang
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.catalog import Launch
 from tilewright.catalog.arguments.axes import merge_axes
-from tilewright.kernels.common import divide, pdl_sync
+from tilewright.kernels.common import ceil_div, divide, pdl_sync
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed
 from tilewright.runtime.kernel import kernel
 
@@ -14,7 +14,7 @@ PACK_THREADS = 256
 
 
 def as_rows(weight: View, channels_inner: bool, aligned: bool) -> View | None:
-    """A weight of (filters, *taps, channels) as (filters, K), if its strides allow.
+    """Returns a weight of (filters, *taps, channels) as (filters, K), if its strides allow.
 
     If it is to be `aligned`, its rows must be contiguous and start on 16 bytes.
     """
@@ -34,7 +34,7 @@ def as_rows(weight: View, channels_inner: bool, aligned: bool) -> View | None:
 
 
 def packed(weight: View, channels_inner: bool, workspace: View) -> View:
-    """The place in the workspace for a dense copy of the weight, with the same axes."""
+    """Returns the place in the workspace for a dense copy of the weight, with the same axes."""
     order = [0, *_axes_of_k(weight, channels_inner)]
     stored = contiguous_strides([weight.shape[axis] for axis in order])
     copy = workspace.restrided(weight.shape, tuple(stored[order.index(axis)] for axis in range(len(order))))
@@ -43,11 +43,11 @@ def packed(weight: View, channels_inner: bool, workspace: View) -> View:
 
 
 def pack(weight: View, copy: View, pdl: bool) -> Launch:
-    """The launch of `pack_filters`."""
+    """Returns the launch of `pack_filters`."""
     while len(weight.shape) < 5:
         weight, copy = weight.with_axis(1), copy.with_axis(1)
     threads = weight.shape[0] * weight.shape[-1]
-    return Launch(Fixed(pdl, pdl), weight, copy, grid=-(-threads // PACK_THREADS))
+    return Launch(Fixed(pdl, pdl), weight, copy, grid=ceil_div(threads, PACK_THREADS))
 
 
 @kernel

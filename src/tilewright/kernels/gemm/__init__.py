@@ -1,14 +1,8 @@
-"""Matrix products composed from components. Importing this package puts Tilewright's own in the catalog."""
+"""Matmuls composed from components. Importing this package puts Tilewright's own in the catalog."""
 
 from tilewright.catalog import register
 from tilewright.kernels.gemm import problems  # noqa: F401
-from tilewright.kernels.gemm.accumulators import (
-    CompensatedAccumulator,
-    PlainAccumulator,
-    PromotedAccumulator,
-    ScaledAccumulator,
-)
-from tilewright.kernels.gemm.composed import ComposedGemm
+from tilewright.kernels.gemm.accumulators import CompensatedAccumulator, PlainAccumulator, PromotedAccumulator
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.ampere import AmpereGemm
 from tilewright.kernels.gemm.configs.hopper import HopperGemm
@@ -16,30 +10,28 @@ from tilewright.kernels.gemm.configs.portable import PortableGemm
 from tilewright.kernels.gemm.configs.scaled_hopper import HopperScaledGemm
 from tilewright.kernels.gemm.configs.scaled_portable import AmpereScaledGemm, PortableScaledGemm
 from tilewright.kernels.gemm.configs.weights import HopperWeightsGemm
+from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
-from tilewright.kernels.gemm.quantized.scales import Scales
-from tilewright.kernels.gemm.quantized.weights_accumulator import DequantizingAccumulator
-from tilewright.kernels.gemm.quantized.weights_mma import DequantizingTile
+from tilewright.kernels.gemm.quantized.scales import ScaledAccumulator, Scales
+from tilewright.kernels.gemm.quantized.weights import DequantizingAccumulator, DequantizingTile
 from tilewright.kernels.gemm.schedulers import Persistent, SplitK, TilePerBlock
-from tilewright.kernels.tile.geometry import Operand
-from tilewright.kernels.tile.layouts import ContiguousLayout, StridedLayout, SwizzledLayout
+from tilewright.kernels.tile.loaders import Operand, Reader, Strategy, Tma, TmaReader
 from tilewright.kernels.tile.mma.mma_sync import MmaTile, StageReader
 from tilewright.kernels.tile.mma.registers import RegisterTile
 from tilewright.kernels.tile.mma.wgmma import WgmmaTile
-from tilewright.kernels.tile.readers import Reader, ScaledReader, StridedReader, TmaReader
+from tilewright.kernels.tile.readers import ScaledReader, StridedReader
+from tilewright.kernels.tile.stages import ContiguousLayout, StridedLayout, SwizzledLayout
 from tilewright.kernels.tile.stores import DirectStore, StagedStore, TmaStore
 from tilewright.kernels.tile.strategies import (
     AsyncCooperative,
     AsyncCyclic,
     AsyncStrided,
-    Strategy,
     SyncCyclic,
     SyncOrdered,
     SyncStrided,
     SyncTilewise,
 )
-from tilewright.kernels.tile.tma import Tma
 
 __all__ = [
     "AsyncCooperative",

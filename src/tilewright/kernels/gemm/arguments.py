@@ -24,6 +24,7 @@ from tilewright.catalog.arguments.outputs import (
 from tilewright.catalog.tuning.keys import layout_key, rounded
 from tilewright.kernels.gemm.batches import merge_batches
 from tilewright.kernels.gemm.fusion import Fusion, fusion_of
+from tilewright.kernels.tile.mma.base import accumulator_dtype_of
 from tilewright.lang.conversions import working
 from tilewright.lang.intervals import Interval
 from tilewright.lang.keys import key_of
@@ -315,9 +316,7 @@ class GemmArguments(Arguments):
 
 def sum_dtype(operands: DType, k: int = 0) -> DType:
     """The dtype in which `k` products of `operands` are summed."""
-    if operands.is_float:
-        return operands if operands is dtypes.float64 else dtypes.float32
-    return dtypes.int64 if operands is dtypes.int64 or k > DEEPEST_INT32_SUM else dtypes.int32
+    return dtypes.int64 if k > DEEPEST_INT32_SUM and not operands.is_float else accumulator_dtype_of(operands)
 
 
 def require_sequence(epilogue_args: Any) -> None:

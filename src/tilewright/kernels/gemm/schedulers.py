@@ -1,24 +1,51 @@
-"""Schedules: which block computes which output tile, and which part of K."""
+"""Tile schedulers, which say which block computes which output tile, and which part of K."""
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tilewright import lang
-from tilewright.kernels.common import divide, is_constant, unravel
+from tilewright.kernels.common import ceil_div, divide, is_constant, unravel
 from tilewright.kernels.tile.component import Component, bounded
-from tilewright.kernels.tile.geometry import BlockShape, Problem, WorkTile, ceil_div
+from tilewright.kernels.tile.loaders import Loader, TileIterator
+from tilewright.kernels.tile.mma.base import BlockShape, TiledMma
 from tilewright.lang.flow import Range
 from tilewright.lang.values import Index, where
 
-_OVERLAP_GRAIN = 16  # keeps every line aligned
-_TALLEST_BAND = 1024  # so that the number of a band's tiles fits in 32 bits
+_OVERLAP_GRAIN = 16  # An edge tile moves back by a multiple of this, which keeps every line aligned.
+_TALLEST_BAND = 1024  # The number of a raster group's tiles then fits in 32 bits.
+
+
+class Problem(NamedTuple):
+    """The matmul's sizes at run time. K is cut into `parts`."""
+
+    batch: tuple[Index, ...]
+    m: Index
+    n: Index
+    k: Index
+    parts: Index = 1
+
+
+class WorkTile(NamedTuple):
+    """The first element of an output tile, and the part of K that it accumulates, which starts at `k`.
+
+    Only a grouped matmul sets the last two. Rows from `end` on belong to the next group, and a block that is `alone`
+    needs a B that the rest of its cluster does not.
+    """
+
+    batch: tuple[Index, ...]
+    row: Index
+    column: Index
+    part: Index = 0
+    k: Index = 0
+    end: Index | None = None
+    alone: Any = False
 
 
 class TileScheduler:
-    """One block's share of the tiles, each of `steps` steps. The blocks of a cluster take tiles under one another.
+    """Gives a block its work tiles, each of `steps` steps. The blocks of a cluster take tiles under one another.
 
-    Tiles are numbered down bands of `band` rows, so that those in flight together share operands in the L2 cache.
+    The rasterization runs down groups of `band` rows of tiles, so that tiles in flight share operands in the L2 cache.
     """
 
     def __init__(self, problem: Problem, block: BlockShape, band: int, overlaps: Any) -> None:
@@ -31,31 +58,44 @@ class TileScheduler:
         steps = ceil_div(where(problem.k > 0, problem.k, 1), block.k)
         self.steps = divide(steps + problem.parts - 1, problem.parts)[0] if self._splits else steps
 
-    def tiles(self, first: Index = 0, every: int = 1) -> Range:
-        """The numbers of the block's tiles, or of one in `every` of them."""
+    def indices(self, first: Index = 0, every: int = 1) -> Range:
+        """Returns the loop over the indices of the block's work tiles, or of one in `every` of them."""
         count = self._rows * self._columns
         for size in self._outer:
             count = count * size
         clusters = lang.grid_size() // self._cluster
         return lang.loop(lang.cluster_index() + first * clusters, count, every * clusters, unroll=1).known_to_fit()
 
-    def place(self, tile: Index) -> WorkTile:
+    def work_tile(self, index: Index) -> WorkTile:
+        # Split off the batch, and the part of K.
         outer: tuple[Index, ...] = ()
         if self._outer:
-            rest, tile = divide(tile, self._rows * self._columns)
+            rest, index = divide(index, self._rows * self._columns)
             outer = unravel(rest, self._outer)
-        band, within = divide(tile, self._band * self._columns)
+
+        # Find the raster group, of which the last may be short, and go through it column by column.
+        band, within = divide(index, self._band * self._columns)
         top = band * self._band
         column, row = divide(within, where(self._rows - top < self._band, self._rows - top, self._band))
         row = (top + row) * self._cluster + lang.cluster_rank() if self._cluster > 1 else top + row
         row, column = row * self._block.m, column * self._block.n
+
         if self._overlaps is not False:
             row, column = map(self._drawn_back, (row, column), self._sizes, self._block[:2])
         if self._splits:
             return WorkTile(outer[:-1], row, column, outer[-1], outer[-1] * self.steps * self._block.k)
         return WorkTile(outer, row, column)
 
+    def iterator(self, loader: Loader, work: WorkTile, outer: Index, thread: Index) -> TileIterator:
+        """Returns what loads one operand of a work tile."""
+        return TileIterator(loader, work.batch, outer, thread)
+
+    def is_idle(self, work: WorkTile, mma: TiledMma, warp: Index) -> Any:
+        """Returns whether the warp's whole warpgroup may skip a work tile."""
+        return False
+
     def _drawn_back(self, start: Index, size: Index, tile: int) -> Any:
+        """Returns the start of a tile, moved back if it would hang over the edge."""
         grain = math.gcd(tile, _OVERLAP_GRAIN)
         last = ceil_div(size, grain) - tile // grain
         return where((start // grain > last) & self._overlaps, where(last > 0, last, 0), start // grain) * grain
@@ -63,7 +103,7 @@ class TileScheduler:
 
 @dataclasses.dataclass(frozen=True)
 class TilePerBlock(Component):
-    """A block for each tile.
+    """Launches a block for each output tile. A raster group is `band` tiles tall.
 
     TMA is slow to fill in rows past an operand's end. With `overlaps`, a tile that would hang over the edge is drawn
     back, so some results are stored twice.
@@ -74,13 +114,13 @@ class TilePerBlock(Component):
     persists: ClassVar[bool] = False
     splits: ClassVar[bool] = False
 
-    def walk(self, problem: Problem, block: BlockShape, may_overlap: Any) -> TileScheduler:
+    def scheduler(self, problem: Problem, block: BlockShape, may_overlap: Any) -> TileScheduler:
         return TileScheduler(problem, block, self.band, self.overlaps and may_overlap)
 
 
 @dataclasses.dataclass(frozen=True)
 class Persistent(TilePerBlock):
-    """Only as many blocks as run at once, so that one tile's loads overlap the store of the last."""
+    """Launches only as many blocks as run at once, so that one tile's loads overlap the store of the last."""
 
     band: int = bounded(16, 1, _TALLEST_BAND)
     persists: ClassVar[bool] = True
@@ -90,7 +130,7 @@ class Persistent(TilePerBlock):
 class SplitK(Persistent):
     """Cuts K into `parts`, or by default into as many as fill the device.
 
-    Each part's sums go to a workspace. A second kernel adds them up in a fixed order, and applies the epilogue.
+    Each part's accumulators go to a workspace. A second kernel adds them in a fixed order, and applies the epilogue.
     """
 
     band: int = bounded(16, 1, _TALLEST_BAND, kw_only=True)

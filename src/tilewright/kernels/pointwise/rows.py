@@ -9,11 +9,10 @@ from typing import Any, Self
 from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch
-from tilewright.kernels.common import cluster_number, pdl_sync, permuted, unravel
+from tilewright.kernels.common import ceil_div, cluster_number, pdl_sync, permuted, unravel
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments
 from tilewright.kernels.pointwise.kernel import PointwiseKernel
 from tilewright.kernels.pointwise.transform import LineRefs, refs_at, transform, transform_scalars
-from tilewright.kernels.tile.geometry import ceil_div
 from tilewright.lang import Tensor, Value
 from tilewright.lang.trace import current
 from tilewright.lang.values import Index, where

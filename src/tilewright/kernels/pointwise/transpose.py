@@ -9,11 +9,10 @@ from typing import Any, Self
 from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch
-from tilewright.kernels.common import is_constant, pdl_sync, permuted, unravel
+from tilewright.kernels.common import ceil_div, is_constant, pdl_sync, permuted, unravel
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, PointwiseArguments
 from tilewright.kernels.pointwise.kernel import PointwiseKernel
 from tilewright.kernels.pointwise.transform import LineRefs, TensorRef, refs_at, transform
-from tilewright.kernels.tile.geometry import ceil_div
 from tilewright.lang import Tensor, Value
 from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel

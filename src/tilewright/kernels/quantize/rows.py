@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tilewright import lang
 from tilewright.arrays.quant_format import WHOLE as WHOLE_AXIS
 from tilewright.arrays.quant_format import QuantFormat
-from tilewright.kernels.common import divide, pdl_sync
+from tilewright.kernels.common import ceil_div, divide, pdl_sync
 from tilewright.kernels.quantize.arguments import QUANTIZE
 from tilewright.kernels.quantize.rounding import as_float32, max_lane, reciprocal
 from tilewright.kernels.quantize.tensor import QuantizedTensor, Scaling, line_mask, load_line, store_line
@@ -20,7 +20,6 @@ from tilewright.kernels.reduce.programs import PROGRAMS
 from tilewright.kernels.reduce.reducers import MAX, pairwise
 from tilewright.kernels.reduce.row import ONLY_LAUNCH, Elementwise, Operands, Outputs, Row
 from tilewright.kernels.reduce.signatures import SIGNATURES
-from tilewright.kernels.tile.geometry import ceil_div
 from tilewright.lang import Tensor, Value
 from tilewright.lang.conversions import working
 from tilewright.lang.math import maximum

@@ -6,9 +6,9 @@ As everywhere in the language, a *line* is a short vector of `lanes` elements.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.reduce.arguments import ReductionArguments
 from tilewright.kernels.reduce.signatures import COLUMN, FULL
-from tilewright.kernels.tile.geometry import ceil_div
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.lang.threads import HOPPER, WARP_SIZE
 from tilewright.targets.cpu import CPU

@@ -3,9 +3,9 @@
 from typing import Protocol
 
 from tilewright.catalog.machine import Machine
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.reduce.configs import GATHERED, RAGGED, WHOLE, RowConfig
 from tilewright.kernels.reduce.signatures import Signature
-from tilewright.kernels.tile.geometry import ceil_div
 from tilewright.lang.threads import WARP_SIZE
 
 MANY_ROWS = 1 << 20  # Under `options.batch_invariant`, a kernel is chosen as if there were this many.

@@ -26,7 +26,7 @@ class Component:
 
 
 def bounded(default: int, low: int, high: int | None = None, kw_only: bool = False) -> int:
-    """A field for an integer from `low` to `high`."""
+    """Returns a field for an integer from `low` to `high`."""
     check = functools.partial(integer, low=low, high=high)
     return dataclasses.field(default=default, metadata={"check": check}, kw_only=kw_only)
 

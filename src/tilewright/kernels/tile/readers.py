@@ -1,78 +1,25 @@
-"""Readers: how an operand's elements are found in global memory. Outside its bounds an operand is zero."""
+"""The readers of plain tensors, for the strategies in which threads move the data."""
 
-import abc
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import lang
-from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
 from tilewright.kernels.common import divide
-from tilewright.kernels.tile.geometry import Operand
+from tilewright.kernels.tile.loaders import Reader
+from tilewright.kernels.tile.stages import CHUNK_BYTES
+from tilewright.lang import ir
+from tilewright.lang.trace import compute
 from tilewright.lang.values import Index, multiple_of, where
 
-_MASKED_LANES = 4  # a longer line that may cross the edge is worth a branch
-
-
-class Reader(abc.ABC):
-    """An operand of `batch` matrices of `outer` by `k`. A line runs along K if `k_major`, else along the outer axis.
-
-    A loader locates each of its lines for the first step, and then reads them moved along K.
-    """
-
-    dtype: DType
-    k_major: bool
-    batch: tuple[Index, ...]
-    outer: Index
-    k: Index
-
-    @property
-    def operand(self) -> Operand:
-        return Operand(self.dtype, self.k_major)
-
-    def locate(self, batch: Sequence[Index], outer: Index, k: Index) -> Any:
-        """What the other methods take as `spot`. MainloopParams that is the same for all steps belongs here."""
-        return tuple(batch), outer, k
-
-    def read(self, spot: Any, k: Index, lanes: int) -> Any:
-        """Starts the loads of the line `k` further along. Arithmetic on them belongs in `decode`, or it will wait."""
-        raise CompileError(f"{type(self).__name__} does not serve a synchronous strategy")
-
-    def read_all(
-        self, spots: Sequence[Any], moves: Sequence[tuple[Index, Index]], k: Index, lanes: int
-    ) -> Sequence[Any]:
-        """`read` of a thread's lines. `moves` are their rows and columns, counted from the thread's first."""
-        return [self.read(spot, k, lanes) for spot in spots]
-
-    def decode(self, loaded: Any) -> lang.Value:
-        """The line for what `read` gave."""
-        line: lang.Value = loaded
-        return line
-
-    def source(self, spot: Any, k: Index, lanes: int) -> tuple[lang.Tensor, Any]:
-        """For an asynchronous copy: the line's first element, and whether the line lies inside."""
-        raise CompileError(f"{type(self).__name__} does not serve an asynchronous strategy")
-
-    def box(self, spot: Any, k: Index) -> tuple[Any, ...]:
-        """For TMA: the map, the coordinates of the box that starts here and, for an im2col map, its offsets."""
-        raise CompileError(f"{type(self).__name__} does not serve TMA")
-
-    def prefetch(self, spot: Any, k: Index) -> None:  # noqa: B027
-        """May ask for the line to be brought into the L2 cache."""
-
-    def _take_shape(self, array: lang.Tensor | lang.TensorMap, k_major: bool) -> None:
-        if len(array.shape) < 2:
-            raise CompileError(f"a reader needs a matrix, and got {array!r}")
-        self.dtype, self.k_major, self.batch = array.dtype, k_major, array.shape[:-2]
-        self.outer, self.k = array.shape[-2:] if k_major else array.shape[:-3:-1]
-
-    def _index(self, spot: Any, k: Index) -> tuple[Index, ...]:
-        batch, outer, first = spot
-        return (*batch, outer, first + k) if self.k_major else (*batch, first + k, outer)
+_MASKED_LANES = 4  # A longer line that may cross the edge is worth a branch.
+_PAST_CHUNK = f"int((u64)$0 % {CHUNK_BYTES})"
+_MISALIGNMENT = ir.Intrinsic("misalignment", _PAST_CHUNK, _PAST_CHUNK)
 
 
 class StridedReader(Reader):
-    """A tensor under any strides, whose last axis is K if `k_major` and the outer one if not."""
+    """Reads a tensor under any strides, whose last axis is K if `k_major` and the outer one if not."""
 
     def __init__(self, tensor: lang.Tensor, k_major: bool = True) -> None:
         if not isinstance(tensor, lang.Tensor):
@@ -98,7 +45,7 @@ class StridedReader(Reader):
 
 
 class ScaledReader(StridedReader):
-    """Quantized values, which a synchronous loader multiplies by their scales on the way to the stage.
+    """Reads quantized values, which a synchronous loader multiplies by their scales on the way to the stage.
 
     `scales` has the axes of `tensor`, and one scale for each `block` of its last two.
     """
@@ -121,43 +68,67 @@ class ScaledReader(StridedReader):
 
     def decode(self, loaded: Any) -> lang.Value:
         # An infinite scale must not turn the zeros outside into NaNs.
-        products = [where(inside, x.to(lang.float32) * scale, 0) for x, scale, inside in zip(*loaded, strict=True)]
-        return lang.line(products, lang.float32)
+        scaled = [where(inside, x.to(lang.float32) * scale, 0) for x, scale, inside in zip(*loaded, strict=True)]
+        return lang.line(scaled, lang.float32)
 
     def source(self, spot: Any, k: Index, lanes: int) -> tuple[lang.Tensor, Any]:
         return Reader.source(self, spot, k, lanes)
 
 
-class TmaReader(Reader):
-    """A tensor map whose last axis is K if `k_major` and the outer one if not."""
+class _Chunks(NamedTuple):
+    """Two aligned chunks, in which a line starts at the byte `shift`."""
 
-    def __init__(self, tensor_map: lang.TensorMap, k_major: bool = True) -> None:
-        if not isinstance(tensor_map, lang.TensorMap):
-            raise CompileError(f"{type(self).__name__} takes a tensor map, as Composition.tensor_map makes them")
-        self.tensor_map = tensor_map
-        self._take_shape(tensor_map, k_major)
-
-    def box(self, spot: Any, k: Index) -> tuple[lang.TensorMap, Sequence[Index]]:
-        return self.tensor_map, self._index(spot, k)
+    low: lang.Value
+    high: lang.Value
+    shift: lang.Value
 
 
-class GatedReader(Reader):
-    """Brings an operand's two halves together: each `width` of the outer axis has half from the one, then the other.
+class RealigningReader(StridedReader):
+    """Loads the two aligned chunks that a line of 16 bytes lies in, and shifts it out of them.
 
-    The halves start on a multiple of `factor`.
+    Where that would reach outside the array or past K, it reads element by element. Past the end of the outer axis it
+    may give the array's other elements in place of zeros, which changes only results that are never stored.
     """
 
-    def __init__(self, whole: Reader, width: int, factor: int) -> None:
-        self.dtype, self.k_major, self.batch, self.outer, self.k = (*whole.operand, whole.batch, whole.outer, whole.k)
-        vars(self).update(read=whole.read, decode=whole.decode, source=whole.source)
-        vars(self).update(box=whole.box, prefetch=whole.prefetch)
-        self._whole, self._width, self._factor = whole, width, factor
+    @lang.function
+    def read_all(
+        self, spots: Sequence[Any], moves: Sequence[tuple[Index, Index]], k: Index, lanes: int
+    ) -> Sequence[Any]:
+        tensor, itemsize = self.tensor, self.dtype.itemsize
+        alike = all(isinstance(down, int) and down % lanes == 0 for down, _ in moves)  # They then share one shift.
+        if lanes * itemsize != CHUNK_BYTES or not tensor._has_unit_stride() or not alike or any(moves[0]):
+            return super().read_all(spots, moves, k, lanes)
+        *_, row, column = index = self._index(spots[0], k)
+        (rows, columns), pitch = tensor.shape[-2:], tensor.strides[-2]
+        memory, offset = dataclasses.replace(tensor._memory, alignment=CHUNK_BYTES), tensor.at(*index)._offset
+        shift = (offset + compute(lang.Value(lang.int32), _MISALIGNMENT, memory.pointer) // itemsize) % lanes
+        start, (height, width) = offset - shift, map(max, zip(*moves, strict=True))
+        end = 1 + sum((size - 1) * max(stride, 0) for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+        last = start + min(rows - 1 - row, height) * pitch + width
+        whole = column + width + lanes <= columns if self.k_major else True
+        if whole & (start >= 0) & (pitch >= 0) & (last <= end - 2 * lanes):
+            pairs = tuple(
+                _around(memory, start + down * pitch + along, lanes, row + down < rows) for down, along in moves
+            )
+        else:
+            shift, lines = lang.cast(0, shift.dtype), [self.read(spot, k, lanes).bitcast(lang.uint32) for spot in spots]
+            pairs = tuple((line, line) for line in lines)
+        return [_Chunks(low, high, lang.cast(shift, lang.int32) * itemsize) for low, high in pairs]
 
-    def locate(self, batch: Sequence[Index], outer: Index, k: Index) -> Any:
-        factor, half = min(self._factor, multiple_of(outer)), self._width // 2
-        piece, within = divide(outer, half)
-        position = piece // 2 * half + within + piece % 2 * (self.outer // 2)
-        return self._whole.locate(batch, position // factor * factor, k)
+    def decode(self, loaded: Any) -> lang.Value:
+        if not isinstance(loaded, _Chunks):
+            return super().decode(loaded)
+        words, bits = [*loaded.low, *loaded.high], (loaded.shift % 4 * 8).to(lang.uint64)
+        for step in (2, 1):
+            words = [where(loaded.shift & 4 * step, x, y) for x, y in zip(words[step:], words, strict=False)]
+        shifted = [lang.line(words[i : i + 2]).bitcast(lang.uint64) >> bits for i in range(4)]
+        return lang.line(shifted, lang.uint32).bitcast(self.dtype)
+
+
+def _around(memory: Any, start: Any, lanes: int, inside: Any) -> tuple[lang.Value, ...]:
+    start._multiple = lanes  # This holds for the address, which is what the tracer needs.
+    chunks = lang.Tensor(memory, start, (2 * lanes,), (1,))
+    return tuple(chunks.load(i, lanes, mask=inside).bitcast(lang.uint32) for i in (0, lanes))
 
 
 def require_scales(scales: Any, block: Any) -> None:
@@ -170,7 +141,7 @@ def require_scales(scales: Any, block: Any) -> None:
 
 @lang.function
 def read_line(tensor: lang.Tensor, index: Sequence[Index], lanes: int) -> lang.Value:
-    """A line along the last axis from a multiple of `lanes`, with zeros past the last two axes."""
+    """Loads a line along the last axis from a multiple of `lanes`, with zeros past the last two axes."""
     if lanes > _MASKED_LANES and multiple_of(tensor.shape[-1]) < lanes:
         if _inside(tensor, (*index[:-1], index[-1] + (lanes - 1))):
             return tensor.load(tuple(index), lanes)

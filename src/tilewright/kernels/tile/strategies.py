@@ -1,85 +1,22 @@
-"""Loading strategies: which thread moves which line of a sheet, and with what instruction.
+"""The loading strategies in which threads move the data, through registers or with cp.async."""
 
-A thread's *job* is the row and column of its first line. Each of its *tasks* is a constant displacement from there.
-"""
-
-import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 from tilewright.kernels.common import divide
-from tilewright.kernels.tile.component import Component
-from tilewright.kernels.tile.geometry import OperandTile
-from tilewright.kernels.tile.layouts import CHUNK_BYTES, ContiguousLayout, Layout, StridedLayout, SwizzledLayout
+from tilewright.kernels.tile.loaders import Share, Strategy
+from tilewright.kernels.tile.stages import ContiguousLayout, Layout, OperandTile, StridedLayout
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
 
 _ROWS = StridedLayout(0)
 
 
-class Share(NamedTuple):
-    """A sheet as it lies in global memory, to be moved by `threads` threads in lines of `lanes`."""
-
-    sheet: OperandTile
-    lanes: int
-    threads: int
-
-    @property
-    def warps(self) -> int:
-        return self.threads // WARP_SIZE
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Strategy(Component, abc.ABC):
-    """A subclass gives `job` and `task`.
-
-    Attributes:
-        kind: "sync" goes through registers, and so can convert, scale and transpose. "async" is cp.async.
-        layout: The stage's.
-        line_bytes: What a thread moves at a time.
-        aligned: Whether a kernel asks for rows that are whole, aligned lines. If not, it reads any strides.
-        precompute_job: Whether lines are located once for each output tile, which takes registers, or at each step.
-    """
-
-    kind: ClassVar[str]
-
-    layout: Layout = SwizzledLayout()
-    line_bytes: int = CHUNK_BYTES
-    aligned: bool = True
-    precompute_job: bool = False
-
-    @abc.abstractmethod
-    def job(self, share: Share, thread: Index) -> tuple[Any, Any]:
-        """The row and column of the thread's first line."""
-
-    @abc.abstractmethod
-    def task(self, share: Share, number: Index) -> tuple[Any, Any]:
-        """The rows and columns from a thread's first line to another of its lines."""
-
-    def share(self, sheet: OperandTile, threads: int) -> Share:
-        return Share(sheet, max(self.line_bytes // sheet.dtype.itemsize, 1), threads)
-
-    def tasks(self, share: Share) -> int:
-        """How many lines each thread moves."""
-        return share.sheet.rows * share.sheet.columns // (share.lanes * share.threads)
-
-    def refusal(self, share: Share) -> str | None:
-        """Why the threads cannot share the sheet in this way, or None."""
-        sheet, lanes, threads = share
-        if self.line_bytes not in (1, 2, 4, 8, 16, 32, 64):
-            return f"line_bytes is {self.line_bytes}; it must be a power of two up to 64"
-        if self.kind == "async" and (lanes * sheet.dtype.itemsize not in (4, 8, 16) or lanes > 1 > self.aligned):
-            return "cp.async moves 4, 8 or 16 aligned bytes"
-        if sheet.columns % lanes or sheet.rows * sheet.columns % (lanes * threads):
-            return f"{threads} threads cannot share a sheet of {sheet} in lines of {lanes}"
-        return self.layout.refusal(sheet)
-
-
-def _unless_nested(layout: Layout, sheet: OperandTile, *steps: int) -> str | None:
+def _unless_nested(layout: Layout, tile: OperandTile, *steps: int) -> str | None:
     """A job and a task add up only if neither carries into the other's digits."""
     for step in steps:
-        if period := next((x for x in layout.periods(sheet) if x % step and step % x), None):
-            return f"a step of {step} elements does not fit the period of {period} in a sheet of {sheet}"
+        if period := next((x for x in layout.periods(tile) if x % step and step % x), None):
+            return f"a step of {step} elements does not fit the period of {period} in an operand tile of {tile}"
     return None
 
 
@@ -105,14 +42,14 @@ class SyncCyclic(Strategy):
     def refusal(self, share: Share) -> str | None:
         if reason := super().refusal(share):
             return reason
-        if share.lanes > self.order().tile(share.sheet)[1]:
-            return f"a line of {share.lanes} is wider than the layout's tiles"
+        if share.lanes > self.order().atom(share.sheet)[1]:
+            return f"a line of {share.lanes} is wider than the layout's atoms"
         return _unless_nested(self.order(), share.sheet, share.lanes, share.threads * share.lanes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SyncStrided(SyncCyclic):
-    """The threads lie along whole rows, whatever the layout, and stride down the sheet."""
+    """The threads lie along whole rows, whatever the layout, and stride down the operand tile."""
 
     layout: Layout = StridedLayout()
 
@@ -122,7 +59,7 @@ class SyncStrided(SyncCyclic):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SyncTilewise(SyncCyclic):
-    """Each warp takes whole tiles of the layout, which lie together in the stage."""
+    """Each warp takes whole atoms of the layout, which lie together in the stage."""
 
     layout: Layout = ContiguousLayout("row")
 
@@ -136,9 +73,9 @@ class SyncTilewise(SyncCyclic):
     def refusal(self, share: Share) -> str | None:
         if reason := _unless_whole_warps(share) or Strategy.refusal(self, share):
             return reason
-        (rows, columns), each = self.layout.tile(share.sheet), self.tasks(share) * WARP_SIZE * share.lanes
+        (rows, columns), each = self.layout.atom(share.sheet), self.tasks(share) * WARP_SIZE * share.lanes
         if each % (rows * columns):
-            return f"{share.warps} warps cannot take whole tiles of {rows} x {columns} from a sheet of {share.sheet}"
+            return f"{share.warps} warps cannot take whole atoms of {rows} x {columns} from a tile of {share.sheet}"
         return super().refusal(share._replace(threads=WARP_SIZE)) or _unless_nested(self.layout, share.sheet, each)
 
 
@@ -153,8 +90,8 @@ class SyncOrdered(SyncCyclic):
 
     def job(self, share: Share, thread: Index) -> tuple[Any, Any]:
         (warp, lane), band = divide(thread, WARP_SIZE), self._band(share)
-        outer, k = share.sheet.turn(*super().job(band, lane))
-        return share.sheet.turn(warp * band.sheet.outer + outer, k)
+        outer, k = share.sheet.orient(*super().job(band, lane))
+        return share.sheet.orient(warp * band.sheet.outer + outer, k)
 
     def task(self, share: Share, number: Index) -> tuple[Any, Any]:
         return super().task(self._band(share), number)
@@ -169,14 +106,14 @@ class SyncOrdered(SyncCyclic):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AsyncCyclic(SyncCyclic):
-    """`SyncCyclic` with cp.async."""
+    """It is `SyncCyclic` with cp.async."""
 
     kind = "async"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AsyncStrided(SyncStrided):
-    """`SyncStrided` with cp.async."""
+    """It is `SyncStrided` with cp.async."""
 
     kind = "async"
 
@@ -188,9 +125,9 @@ class AsyncCooperative(Strategy):
     kind = "async"
     layout: Layout = StridedLayout()
 
-    def share(self, sheet: OperandTile, threads: int) -> Share:
-        share = super().share(sheet, threads)
-        return share._replace(lanes=max(min(share.lanes, (sheet.columns & -sheet.columns) // WARP_SIZE), 1))
+    def share(self, tile: OperandTile, threads: int) -> Share:
+        share = super().share(tile, threads)
+        return share._replace(lanes=max(min(share.lanes, (tile.columns & -tile.columns) // WARP_SIZE), 1))
 
     def job(self, share: Share, thread: Index) -> tuple[Any, Any]:
         warp, lane = divide(thread, WARP_SIZE)
@@ -201,9 +138,9 @@ class AsyncCooperative(Strategy):
         return turn * share.warps, piece * (WARP_SIZE * share.lanes)
 
     def refusal(self, share: Share) -> str | None:
-        sheet = share.sheet
-        if sheet.columns % WARP_SIZE or sheet.columns * sheet.dtype.itemsize % (4 * WARP_SIZE):
-            return f"the rows of a sheet of {sheet} do not give each lane of a warp a multiple of 4 bytes"
+        tile = share.sheet
+        if tile.columns % WARP_SIZE or tile.columns * tile.dtype.itemsize % (4 * WARP_SIZE):
+            return f"the rows of an operand tile of {tile} do not give each lane of a warp a multiple of 4 bytes"
         if reason := _unless_whole_warps(share) or super().refusal(share):
             return reason
-        return f"{share.warps} warps cannot take {sheet.rows} rows in turn" if sheet.rows % share.warps else None
+        return f"{share.warps} warps cannot take {tile.rows} rows in turn" if tile.rows % share.warps else None

@@ -10,13 +10,14 @@ import abc
 import math
 from typing import TYPE_CHECKING
 
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.mainloops.warp_specialized import PingPong
-from tilewright.kernels.tile.geometry import Operand, ceil_div
-from tilewright.kernels.tile.layouts import WIDEST_SWIZZLE
+from tilewright.kernels.tile.loaders import Operand
 from tilewright.kernels.tile.mma.mma_sync import MmaTile
 from tilewright.kernels.tile.mma.registers import RegisterTile
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
+from tilewright.kernels.tile.stages import WIDEST_SWIZZLE
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 
 if TYPE_CHECKING:

@@ -7,8 +7,9 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.options import options
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.composed import ComposedGemm
 from tilewright.kernels.gemm.composition import Composition
+from tilewright.kernels.gemm.gating import GATED
+from tilewright.kernels.gemm.kernel import ComposedGemm
 
 HALVES = (lang.bfloat16, lang.float16)
 
@@ -44,7 +45,7 @@ class Family(ComposedGemm):
         """Our components fit unless they pair, transpose or load along an odd M. A search has no time to ask."""
         transposes = any(not x.k_major and x.dtype.bits != 16 for x in self.operands)
         narrow = not self.operands[self.swapped].k_major and self.block[self.swapped] % 32
-        return super()._incompatibility if self.gated or transposes or narrow else None
+        return super()._incompatibility if self.gating is GATED or transposes or narrow else None
 
     def refusal(self, args: GemmArguments) -> str | None:
         if self.varies_with_batch_size:

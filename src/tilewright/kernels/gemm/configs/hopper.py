@@ -12,11 +12,12 @@ from tilewright.kernels.gemm.configs.costs import ROOMY_ACCUMULATOR
 from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Persistent, SplitK, TilePerBlock
-from tilewright.kernels.tile.layouts import WIDEST_SWIZZLE
-from tilewright.kernels.tile.mma.wgmma import WARPS, WGMMA_ROWS, WgmmaTile
+from tilewright.kernels.tile.loaders import Tma
+from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile
+from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
+from tilewright.kernels.tile.stages import WIDEST_SWIZZLE
 from tilewright.kernels.tile.stores import DirectStore, StagedStore, TmaStore
 from tilewright.kernels.tile.strategies import SyncCyclic
-from tilewright.kernels.tile.tma import Tma
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 
 # The stages and the store may take this much shared memory. Synchronous loads need the rest as their L1 cache.
@@ -57,7 +58,7 @@ class HopperConfig:
         """Gives the mainloop as many stages as fit in shared memory beside the store."""
         room = _SHARED_BYTES_OF_TWO_BLOCKS if two_blocks else _SHARED_BYTES
         room = _SHARED_BYTES_WITH_SYNC_LOADS if sync_loads else room
-        room -= store.bytes_per_warp * WARPS * self.warpgroups * self.mainloop.consumers
+        room -= store.bytes_per_warp * WARPGROUP_WARPS * self.warpgroups * self.mainloop.consumers
         return self.mainloop(min(room // stage_bytes, _MAX_STAGES))
 
 

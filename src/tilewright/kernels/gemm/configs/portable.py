@@ -12,8 +12,8 @@ from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, SingleStage
 from tilewright.kernels.gemm.schedulers import SplitK
-from tilewright.kernels.tile.layouts import ContiguousLayout, StridedLayout
 from tilewright.kernels.tile.mma.registers import RegisterTile
+from tilewright.kernels.tile.stages import ContiguousLayout, StridedLayout
 from tilewright.kernels.tile.stores import DirectStore
 from tilewright.kernels.tile.strategies import SyncStrided
 from tilewright.targets.cpu import CPU

@@ -13,13 +13,14 @@ from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs, hopper
 from tilewright.kernels.gemm.configs.family import HALVES
 from tilewright.kernels.gemm.configs.hopper import GemmConfig
+from tilewright.kernels.gemm.gating import GATED
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.quantized.arguments import Coding, ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
 from tilewright.kernels.gemm.quantized.promotion import PiecewiseAccumulator, piece_depth
 from tilewright.kernels.gemm.quantized.store import QuantizingStore
 from tilewright.kernels.gemm.schedulers import Persistent
-from tilewright.kernels.tile.geometry import Operand
+from tilewright.kernels.tile.loaders import Operand
 from tilewright.kernels.tile.mma.base import DEPTH_BYTES
 from tilewright.kernels.tile.stores import StagedStore
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
@@ -78,7 +79,11 @@ class HopperScaledGemm(ScaledGemm):
             yield cls(args, composition, name, True, swapped=swapped)
 
     def refusal(self, args: GemmArguments) -> str | None:
-        if self.pairs and (block := self.codings[1].block) and args.n % math.gcd(block[0], self.block.n // 2):
+        if (
+            self.mainloop_gating is GATED
+            and (block := self.codings[1].block)
+            and args.n % math.gcd(block[0], self.block.n // 2)
+        ):
             return f"the halves of swiglu have {args.n} columns, and meet inside one of b's blocks of {block[0]}"
         return super().refusal(args)
 
@@ -91,7 +96,7 @@ class HopperScaledGemm(ScaledGemm):
 
     @functools.cached_property
     def _model(self) -> costs.CostModel:
-        promotion = _promotion_cycles(self.composition, self.codings, self.operands[0]) if self._scales_sums else 0
+        promotion = _promotion_cycles(self.composition, self.codings, self.operands[0]) if self._scaled else 0
         return costs.GemmCostModel(self.composition, self.operands, self.swapped, promotion)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.options import options
-from tilewright.kernels.gemm.accumulators import PlainAccumulator, PromotedAccumulator, ScaledAccumulator
+from tilewright.kernels.gemm.accumulators import PlainAccumulator, PromotedAccumulator
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.family import HALVES
@@ -14,6 +14,7 @@ from tilewright.kernels.gemm.configs.portable import compensated, compositions_f
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
+from tilewright.kernels.gemm.quantized.scales import ScaledAccumulator
 from tilewright.kernels.gemm.schedulers import SplitK
 from tilewright.kernels.tile.mma.mma_sync import MmaTile
 from tilewright.kernels.tile.strategies import AsyncCyclic, SyncCyclic
@@ -73,7 +74,7 @@ class AmpereScaledGemm(ScaledGemm):
         if dtype is args.b.dtype and (dtype is lang.int8 or (dtype.is_float and capability >= _FIRST_WITH_FLOAT8)):
             if dtype.is_float and not scaled:
                 accumulator = PromotedAccumulator
-            block = 128, 64 if accumulator.settles else 128, 128
+            block = 128, 64 if accumulator.promotes else 128, 128
             native = Composition(block, _ASYNC, _ASYNC, Multistage(3), MmaTile((2, 4)), accumulator=accumulator)
             yield cls(args, native, f"ampere_128x{block[1]}")
 

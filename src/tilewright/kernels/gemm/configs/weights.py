@@ -16,20 +16,21 @@ from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative
 from tilewright.kernels.gemm.quantized.arguments import Coding, ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
 from tilewright.kernels.gemm.quantized.unpacking import UNPACKERS
-from tilewright.kernels.gemm.quantized.weights_accumulator import (
+from tilewright.kernels.gemm.quantized.weights import (
+    DEPTH,
+    FEW_COLUMNS,
     LARGEST_GROUP,
     SMALLEST_GROUP,
     DequantizingAccumulator,
+    DequantizingTile,
     group_of,
 )
-from tilewright.kernels.gemm.quantized.weights_mma import DEPTH, FEW_COLUMNS, DequantizingTile
 from tilewright.kernels.gemm.schedulers import Persistent, SplitK
-from tilewright.kernels.tile.geometry import Operand
-from tilewright.kernels.tile.layouts import WIDEST_SWIZZLE
+from tilewright.kernels.tile.loaders import Operand, Tma
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
+from tilewright.kernels.tile.stages import WIDEST_SWIZZLE
 from tilewright.kernels.tile.stores import DirectStore
 from tilewright.kernels.tile.strategies import SyncCyclic
-from tilewright.kernels.tile.tma import Tma
 from tilewright.lang.trace import current
 
 _MAX_GROUPS_PER_STEP = 4  # A thread holds the scales of two steps.

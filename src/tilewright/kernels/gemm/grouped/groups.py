@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright import lang
-from tilewright.kernels.tile.geometry import ceil_div
+from tilewright.kernels.common import ceil_div
 from tilewright.lang.math import maximum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, where
 
 _RUNS = WARP_SIZE
-_SEARCH = (8, 4), (1, 8)  # the step and the width of each round, whose loads do not wait for one another
+_SEARCH = (8, 4), (1, 8)  # Each round has a step and a width. Its loads do not wait for one another.
 
 
 class Group(NamedTuple):
@@ -24,7 +24,7 @@ class Group(NamedTuple):
 
 
 class Groups:
-    """`ends` as rows up to `rows`. An end below an earlier one counts as that one, so no two groups share a row.
+    """Reads `ends` as rows up to `rows`. An end below an earlier one counts as that one, so groups share no row.
 
     The groups are cut into 32 runs, and a table in shared memory has each run's first row and first tile.
     `tiles(size)` counts a group's tiles.
@@ -38,7 +38,7 @@ class Groups:
 
     @property
     def tiles(self) -> Index:
-        """Of all groups."""
+        """The number of tiles in all the groups."""
         count: Index = self._before[_RUNS]
         return count
 
@@ -53,17 +53,17 @@ class Groups:
             self._note(_RUNS, start, before, writes)
             return start
         lane, zero = lang.lane_index(), lang.cast(0, lang.int32)
-        end = _running(maximum, self._through(lane, zero, zero)[0])
+        end = _prefix_scan(maximum, self._through(lane, zero, zero)[0])
         start = where(lane > 0, lang.shuffle_up(end, 1), 0)
         tiles = self._through(lane, start, zero)[1]
-        after = _running(operator.add, tiles)
+        after = _prefix_scan(operator.add, tiles)
         self._note(lane, start, after - tiles, writes)
         self._note(_RUNS, end, after, writes & (lane == _RUNS - 1))
         return lang.shuffle(end, _RUNS - 1)
 
     @lang.function
     def find(self, tile: Index) -> Group:
-        """The group of one of the `tiles`."""
+        """Returns the group of one of the `tiles`."""
         run: Index = 0
         for step, width in _SEARCH:
             run += step * sum([self._before[run + step * i] <= tile for i in range(1, width)])
@@ -77,7 +77,7 @@ class Groups:
 
     @lang.function
     def _through(self, run: Index, start: Any, tiles: Any) -> tuple[Any, Any]:
-        """The row and the count of tiles at the end of a run, given those at its start."""
+        """Returns the row and the count of tiles at the end of a run, given those at its start."""
         first = run * self._length
         for number in lang.loop(first, min(first + self._length, self._count), unroll=4):
             end = self._end(number, start)
@@ -94,7 +94,7 @@ class Groups:
 
 
 @lang.function
-def _running(join: Callable[[Any, Any], Any], x: lang.Value) -> lang.Value:
+def _prefix_scan(join: Callable[[Any, Any], Any], x: lang.Value) -> lang.Value:
     """Joins each lane's value with those of the lanes below it."""
     for distance in (1, 2, 4, 8, 16):
         x = where(lang.lane_index() >= distance, join(x, lang.shuffle_up(x, distance)), x)

@@ -1,4 +1,4 @@
-"""The grouped products: the compositions of the other families, under the grouped schedule."""
+"""The grouped matmuls: the compositions of the other families, under the grouped schedule."""
 
 import copy
 import dataclasses
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch, register
-from tilewright.kernels.gemm.composed import ComposedGemm
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import hopper
 from tilewright.kernels.gemm.configs.ampere import AmpereGemm
@@ -20,18 +20,18 @@ from tilewright.kernels.gemm.configs.scaled_hopper import HopperScaledGemm
 from tilewright.kernels.gemm.configs.scaled_portable import AmpereScaledGemm, PortableScaledGemm
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
 from tilewright.kernels.gemm.grouped.scheduler import Grouped
+from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
-from tilewright.kernels.tile.geometry import ceil_div
+from tilewright.kernels.tile.loaders import Tma
 from tilewright.kernels.tile.mma.wgmma import WgmmaTile
 from tilewright.kernels.tile.stores import TmaStore
-from tilewright.kernels.tile.tma import Tma
 from tilewright.lang.parameters import Spec
-from tilewright.runtime.specs import NARROW_LIMIT, tensor_spec
+from tilewright.runtime.specs import NARROW_LIMIT
 
-_MOST_WAVES = 64  # of blocks that do not persist, since each surveys the groups
+_MOST_WAVES = 64  # Blocks that do not persist come in at most this many waves, since each surveys the groups.
 _ALL_THAT_FIT = 1 << 30
-_UNSHARED = 0.05  # what a cluster loses if the groups are too short for its blocks to share weights
+_UNSHARED = 0.05  # A cluster loses this share if the groups are too short for its blocks to share weights.
 
 CONFIGS = [
     *(GemmConfig(Cooperative, 128, 256, cluster) for cluster in (2, 1)),
@@ -75,18 +75,18 @@ class GroupedGemm(ComposedGemm):
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
         launch, units = super().launch(args, workspace), args.machine.units
-        if launch.grid[0] > units:  # only the device knows how many tiles there are, and so evens out the waves
+        if launch.grid[0] > units:  # Only the device knows how many tiles there are, and so it evens out the waves.
             most = _MOST_WAVES * units * self._cluster
             launch.grid = _ALL_THAT_FIT if launch.persistent else min(launch.grid[0], most), 1, 1
         return launch
 
     def _tiles(self, rows: int, args: Any) -> int:
-        """The most that there can be or, for `cost`, as many as the typical groups have."""
+        """Returns the most that there can be or, for `cost`, as many as the typical groups have."""
         (m, n, _), groups, tile = self.block, min(args.batches, args.m), self.composition.tile
-        columns = ceil_div(args.n << self.gated, n)
+        columns = ceil_div(args.n * self.gating.width, n)
         if args.ends is not None:
             return int(ceil_div((ceil_div(rows, m) + groups) * columns + groups * (self._cluster - 1), self._cluster))
-        unit = m // tile.warpgroups if isinstance(tile, WgmmaTile) else m  # a warpgroup past the end does nothing
+        unit = m // tile.warpgroups if isinstance(tile, WgmmaTile) else m  # A warpgroup past the end does nothing.
         padded = max(rows + (unit + m) / 4, m)
         return math.ceil(float(groups * padded / m * columns / self._cluster))
 
@@ -95,16 +95,16 @@ class GroupedGemm(ComposedGemm):
         return super()._auxiliaries(args) | dict(zip(self._out_names, args.outputs, strict=True), ends=args.ends)
 
     def _auxiliary_spec(self, args: Any, x: Any) -> Spec:
-        for passage, out in zip(self._outs, args.outputs, strict=True):
+        for spec, out in zip(self._outs, args.outputs, strict=True):
             if x is out:
-                return passage._replace(map_spec=None).spec(tensor_spec(x).wide)
+                return spec._replace(map_spec=None).spec(x)
         return super()._auxiliary_spec(args, x)
 
     def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
         composition, outputs = super()._bound(auxiliaries), tuple(auxiliaries[name] for name in self._out_names)
-        band, early, store = composition.schedule.band, composition.mainloop.handles_pdl, composition.store
+        band, handles_pdl, store = composition.schedule.band, composition.mainloop.handles_pdl, composition.store
         ends, scales = auxiliaries["ends"], auxiliaries.get("out_scales")
-        schedule = Grouped(band, ends=ends, outputs=outputs, scales=scales, handles_pdl=early)
+        schedule = Grouped(band, ends=ends, outputs=outputs, scales=scales, handles_pdl=handles_pdl)
         store = dataclasses.replace(store, _tensors=outputs) if isinstance(store, TmaStore) else store
         return dataclasses.replace(composition, schedule=schedule, store=store)
 
@@ -119,12 +119,12 @@ class _GroupedScaled(GroupedGemm, ScaledGemm):
 
 @register
 class GroupedPortable(GroupedGemm, PortableGemm):
-    """For any dtype and strides, on any GPU and on the host."""
+    """It takes any dtype and strides, on any GPU and on the host."""
 
 
 @register
 class GroupedAmpere(GroupedGemm, AmpereGemm):
-    """For the tensor cores of other GPUs than Hopper."""
+    """It uses the tensor cores of other GPUs than Hopper."""
 
 
 @register
@@ -136,24 +136,24 @@ class GroupedHopper(GroupedGemm, Family):
         dtype, out_16_bit = tensor_core_dtype(args), hopper.has_16_bit_outputs(args)
         for config in CONFIGS:
             composition, _ = hopper.compose(config, dtype.itemsize, False, args.gated, out_16_bit)
-            if config.panels > 1:  # reading ahead by 256 bytes slows weights that stream from memory
+            if config.panels > 1:  # Reading ahead by 256 bytes slows weights that stream from memory.
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
             yield cls(args, composition, config.name, True, dtype=dtype)
 
 
 @register
 class GroupedPortableScaled(_GroupedScaled, PortableScaledGemm):
-    """For any formats."""
+    """It takes any formats."""
 
 
 @register
 class GroupedAmpereScaled(_GroupedScaled, AmpereScaledGemm):
-    """For operands that tensor cores multiply exactly."""
+    """It takes operands that tensor cores multiply exactly."""
 
 
 @register
 class GroupedHopperScaled(_GroupedScaled, HopperScaledGemm):
-    """For two 8-bit operands with K contiguous, and for a result that is quantized as it is stored."""
+    """It takes two 8-bit operands with K contiguous, and can quantize its result as it is stored."""
 
     def refusal(self, args: Any) -> str | None:
         if (block := self.codings[0].block) and block[0] > 1:

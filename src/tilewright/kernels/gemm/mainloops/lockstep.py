@@ -1,172 +1,145 @@
-"""Mainloops in which every thread both loads and multiplies. A mainloop owns a block's loop over K and its barriers."""
+"""The mainloops in which every thread both loads and multiplies."""
 
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from tilewright import lang
 from tilewright.kernels.common import pinned
-from tilewright.kernels.gemm.work import MainloopParams, Product
-from tilewright.kernels.tile.component import Component
+from tilewright.kernels.gemm.mainloops.base import BY_THREADS, Mainloop, MainloopParams, OutputTile
 from tilewright.kernels.tile.loaders import TileIterator
 from tilewright.kernels.tile.mma.base import TiledMma
-from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.trace import current
 from tilewright.lang.values import Index, where
 
-_FEW_SUMS = 32  # of a thread
-
-
-@dataclasses.dataclass(frozen=True)
-class Mainloop(Component, abc.ABC):
-    """`kinds` are those of the strategies that it can run. Each stage has `stages` buffers."""
-
-    kinds: ClassVar[tuple[str, ...]]
-    holds_loads: ClassVar[bool] = False  # a whole sheet's synchronous loads are in registers at once
-    handles_pdl: ClassVar[bool] = False  # it waits for the previous kernel itself
-
-    stages: int
-
-    def threads(self, tile: TiledMma) -> int:
-        """Of a block."""
-        return tile.threads
-
-    def loading_threads(self, tile: TiledMma) -> int:
-        return tile.threads
-
-    def multiplying_warps(self, tile: TiledMma) -> int:
-        return -(-tile.threads // WARP_SIZE)
-
-    def refusal(self, tile: TiledMma) -> str | None:
-        return None
-
-    @abc.abstractmethod
-    def run(self, work: MainloopParams) -> None:
-        """Computes and stores all the block's tiles."""
+_FEW_ACCUMULATORS = 32  # With no more than these in a thread, the compiler aims at too many resident blocks.
 
 
 @dataclasses.dataclass(frozen=True)
 class Lockstep(Mainloop):
-    """A subclass gives the loop over K for one output tile. It leaves the stages free for the next."""
+    """A subclass gives the loop over K for one work tile, which must leave the stages free for the next."""
 
-    kinds: ClassVar[tuple[str, ...]] = ("sync", "async")
+    kinds: ClassVar[tuple[str, ...]] = BY_THREADS
 
     @lang.function
-    def run(self, work: MainloopParams) -> None:
-        warp, thread = (lang.warp_index(), lang.thread_index()) if work.tile.threads > 1 else (0, 0)
-        writer = work.writer(warp, self.multiplying_warps(work.tile))
-        for number in work.walk.tiles():
-            place = work.walk.place(number)
-            product = Product(work, place, pinned(warp))  # or the stages' addresses stay in registers throughout
-            self.steps(work, work.feeds(place, thread, *self.kinds), product)
-            writer.store(place, product.fragments())
+    def run(self, params: MainloopParams) -> None:
+        warp, thread = (lang.warp_index(), lang.thread_index()) if params.mma.threads > 1 else (0, 0)
+        writer = params.writer(warp, self.multiplying_warps(params.mma))
+        for index in params.scheduler.indices():
+            work = params.scheduler.work_tile(index)
+            tile = OutputTile(params, work, pinned(warp))  # Unpinned, the stages' addresses would stay in registers.
+            self.k_loop(params, params.iterators(work, thread, *self.kinds), tile)
+            writer.store(work, tile.fragments())
         writer.drain()
 
     @abc.abstractmethod
-    def steps(self, work: MainloopParams, feeds: list[TileIterator], product: Product) -> None:
-        """Multiplies `work.walk.steps` steps."""
+    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], tile: OutputTile) -> None:
+        """Loads and multiplies the steps of one work tile."""
 
 
-def _publish(work: MainloopParams, pending: int = 0) -> None:
+def _publish(params: MainloopParams, pending: int = 0) -> None:
     """Makes what has been loaded visible to the whole block, but for the last `pending` groups of cp.async."""
-    if work.uses("async"):
+    if params.loaders("async"):
         lang.cp_async_commit()
         lang.cp_async_wait(pending)
-    if work.tile.asynchronous:
+    if params.mma.asynchronous:
         lang.fence_proxy_async()
     lang.sync_block()
 
 
 @dataclasses.dataclass(frozen=True)
 class SingleStage(Lockstep):
-    """All load, and then all multiply."""
+    """All threads load, and then all multiply."""
 
     stages: int = dataclasses.field(default=1, init=False)
 
     @lang.function
-    def steps(self, work: MainloopParams, feeds: list[TileIterator], product: Product) -> None:
-        for step in lang.loop(work.walk.steps, unroll=1):
-            for feed in feeds:
-                feed.fill(0, product.k(step))
-            _publish(work)
-            product.multiply(0, step)
-            product.wait()
+    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], tile: OutputTile) -> None:
+        for step in lang.loop(params.scheduler.steps, unroll=1):
+            for iterator in iterators:
+                iterator.fill(0, params.k(tile.work, step))
+            _publish(params)
+            tile.multiply(0, step)
+            tile.wait()
             lang.sync_block()
 
 
 @dataclasses.dataclass(frozen=True)
 class DoubleBuffered(Lockstep):
-    """The next step's loads are under way while this one's products are, and there is one barrier for each step."""
+    """The next step's loads run beside this step's MMAs, and there is one barrier for each step."""
 
     holds_loads = True
     stages: int = dataclasses.field(default=2, init=False)
 
     @lang.function
-    def steps(self, work: MainloopParams, feeds: list[TileIterator], product: Product) -> None:
-        for feed in feeds:
-            feed.fill(0, product.k(0))
-        _publish(work)
-        for step in lang.loop(work.walk.steps, unroll=1):
+    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], tile: OutputTile) -> None:
+        for iterator in iterators:
+            iterator.fill(0, params.k(tile.work, 0))
+        _publish(params)
+        for step in lang.loop(params.scheduler.steps, unroll=1):
             buffer = lang.cast(step % 2, lang.int32)
-            started = [feed.start(1 - buffer, product.k(step + 1)) for feed in feeds]
-            product.multiply(buffer, step)
-            for feed, loads in zip(feeds, started, strict=True):
-                feed.finish(1 - buffer, loads)
-            product.wait()
-            _publish(work)
+            started = [iterator.start(1 - buffer, params.k(tile.work, step + 1)) for iterator in iterators]
+            tile.multiply(buffer, step)
+            for iterator, loads in zip(iterators, started, strict=True):
+                iterator.finish(1 - buffer, loads)
+            tile.wait()
+            _publish(params)
 
 
 @dataclasses.dataclass(frozen=True)
 class Multistage(Lockstep):
-    """cp.async runs `stages - 1` steps ahead of the products."""
+    """cp.async runs `stages - 1` steps ahead of the MMAs."""
 
     kinds = ("async",)
     stages: int = 3
 
-    def refusal(self, tile: TiledMma) -> str | None:
+    def refusal(self, mma: TiledMma) -> str | None:
         return None if self.stages >= 2 else f"it needs at least 2 stages, not {self.stages}"
 
     @lang.function
-    def steps(self, work: MainloopParams, feeds: list[TileIterator], product: Product) -> None:
-        if work.block.m * work.block.n <= _FEW_SUMS * work.tile.threads:
-            current().resident_blocks = 1  # or the compiler spills fragments to fit in one more block
+    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], tile: OutputTile) -> None:
+        if params.block.m * params.block.n <= _FEW_ACCUMULATORS * params.mma.threads:
+            current().resident_blocks = 1  # The compiler would otherwise spill fragments to fit in one more block.
+
+        # Start the copies of the first steps, and wait for those of the very first.
         ahead = self.stages - 1
         for step in lang.loop(ahead, unroll=1):
             if step > 0:
                 lang.cp_async_commit()
-            for feed in feeds:
-                feed.start(step, product.k(step))
-        buffer: Any = 0
-        free: Any = ahead
-        _publish(work, ahead - 1)
-        primed = product.prime(0)
-        for step in lang.loop(work.walk.steps, unroll=1):
+            for iterator in iterators:
+                iterator.start(step, params.k(tile.work, step))
+        buffer: Index = 0
+        free: Index = ahead
+        _publish(params, ahead - 1)
+        primed = tile.prime(0)
+
+        # Each step refills the buffer that the step before has freed.
+        for step in lang.loop(params.scheduler.steps, unroll=1):
             following = where(buffer == ahead, 0, buffer + 1)
-            copies = functools.partial(_start_some, feeds, free, product.k(step + ahead))
-            primed = _step(work, product, step, (buffer, following), copies, primed, ahead - 1)
+            copies = functools.partial(_start_some, iterators, free, params.k(tile.work, step + ahead))
+            multiply = functools.partial(tile.multiply, buffer, step, between=copies, primed=primed)
+            primed = self._step(params, tile, multiply, following)
             free, buffer = buffer, following
-        _publish(work)
+        _publish(params)
+
+    def _step(self, params: MainloopParams, tile: OutputTile, multiply: Callable[..., None], following: Index) -> Any:
+        """Multiplies a buffer, and primes the `following`. An MMA that reads ahead hides the barrier between them."""
+        primed: list[Any] = []
+
+        def after_reads() -> None:
+            tile.wait()
+            _publish(params, self.stages - 2)
+            primed.append(tile.prime(following))
+
+        multiply(after_reads=after_reads)
+        if not primed:
+            after_reads()
+        return primed[0]
 
 
-def _step(
-    work: MainloopParams, product: Product, step: Index, buffers: Any, copies: Any, primed: Any, pending: int
-) -> Any:
-    """Multiplies one buffer and publishes the next. A tile that reads ahead has its last products hide the barrier."""
-    read: list[Any] = []
-
-    def turn() -> None:
-        product.wait()
-        _publish(work, pending)
-        read.append(product.prime(buffers[1]))
-
-    product.multiply(buffers[0], step, copies, primed, turn)
-    if not read:
-        turn()
-    return read[0]
-
-
-def _start_some(feeds: list[TileIterator], buffer: Index, k: Index, number: int, count: int) -> None:
-    """Copies queue with the tile's reads of shared memory, so a burst of them would starve the tensor cores."""
-    for feed in feeds:
-        feed.start(buffer, k, slice(number, None, count))
+def _start_some(iterators: list[TileIterator], buffer: Index, k: Index, number: int, count: int) -> None:
+    """Copies queue with the MMA's reads of shared memory, so a burst of them would starve the tensor cores."""
+    for iterator in iterators:
+        iterator.start(buffer, k, slice(number, None, count))

@@ -1,4 +1,4 @@
-"""The accumulator of the fast 8-bit products."""
+"""The accumulator of the fast 8-bit matmuls, which promotes to float32 while other wgmmas run."""
 
 import functools
 import math
@@ -9,46 +9,43 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
 from tilewright.kernels.common import divide, pinned
-from tilewright.kernels.gemm.accumulators import PlainAccumulator, ScaledAccumulator, WarpMma
-from tilewright.kernels.gemm.quantized.scale_loads import ScaleLoad
-from tilewright.kernels.gemm.quantized.scales import Scales
-from tilewright.kernels.gemm.quantized.staged_scales import StagedScales
-from tilewright.kernels.tile.fragments import FragmentLayout
-from tilewright.kernels.tile.geometry import BlockShape, WorkTile
-from tilewright.kernels.tile.layouts import CHUNK_BYTES
-from tilewright.kernels.tile.mma.base import DEPTH_BYTES, WARP_ROWS, Step
-from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile, descriptor_of, nbytes_to
-from tilewright.kernels.tile.stages import Stage, buffer_bytes
+from tilewright.kernels.gemm.accumulators import WarpMma
+from tilewright.kernels.gemm.quantized.scale_loads import ScaleProducer, StagedScales
+from tilewright.kernels.gemm.quantized.scales import BoundAccumulator, ScaledAccumulator, Scales
+from tilewright.kernels.gemm.schedulers import WorkTile
+from tilewright.kernels.tile.mma.base import DEPTH_BYTES, WARP_ROWS, BlockShape, FragmentLayout, Step
+from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, WgmmaTile, start_wgmma, wait_wgmma
+from tilewright.kernels.tile.stages import CHUNK_BYTES, Stage
 from tilewright.lang.values import Index
 
 PROMOTION_DEPTH = 128
-_MOST_SUMS = 192  # of a thread, partial ones included
-_MOST_PIECES = 4  # under way at once
-_MOST_HELD = 8  # of a piece's scales of B, that a thread keeps in registers while it waits
-_MOST_SHARED = 2
-_STACK_WIDTH = 8
+_MOST_ACCUMULATORS = 192  # A thread has registers for this many, partial ones included.
+_MOST_PIECES = 4  # At most this many pieces are under way at once.
+_MOST_HELD = 8  # A thread keeps at most this many of a piece's scales of B in registers while it waits.
+_MOST_SHARED = 2  # A step that has no more scales of B than these reads them only once.
+_FRAGMENT_WIDTH = 8
 
-Factors = Callable[[int, int, int], Any]  # the scale, or None, of a line: by its row, column and place in the stack
+Factors = Callable[[int, int, int], Any]  # It gives the scale, or None, for a fragment's row, column and line.
 
 
 def piece_depth(depth: int, *blocks: tuple[int, int] | None) -> int:
-    """How much of a step of that `depth` is summed before it is promoted, given the blocks of the operands' scales."""
+    """Returns how much of a step is accumulated before it is promoted, given the blocks of the operands' scales."""
     return math.gcd(depth, PROMOTION_DEPTH, *(x[1] for x in blocks if x))
 
 
 class _Piece(NamedTuple):
-    """Some of a thread's columns of stacks over part of a step, and the registers that wgmma sums them in."""
+    """Some of a thread's columns of fragments over part of a step, and the registers that wgmma accumulates in."""
 
     columns: range
     k: int
-    sums: lang.Tensor
+    acc: lang.Tensor
 
 
 class PiecewiseAccumulator(ScaledAccumulator):
-    """Takes a step of wgmma in pieces, and promotes each with one multiply-add for each sum.
+    """Takes a step of wgmma in pieces, and promotes each with one multiply-add for each accumulator.
 
     A piece is at most 128 deep, and half as wide as the tile if registers are short. As many are under way at once as
-    fit. Where that is one, the other warpgroup's products hide the promotion, provided that little else comes between
+    fit. Where that is one, the other warpgroup's wgmmas hide the promotion, provided that little else comes between
     two pieces. So a step's last promotion is put off, to run beside the arithmetic that starts the next step.
     """
 
@@ -58,7 +55,7 @@ class PiecewiseAccumulator(ScaledAccumulator):
         self,
         layout: FragmentLayout,
         dtype: DType,
-        place: WorkTile,
+        work: WorkTile,
         initial: int | None,
         *,
         a: StagedScales | None = None,
@@ -68,41 +65,43 @@ class PiecewiseAccumulator(ScaledAccumulator):
     ) -> None:
         if initial is not None or not depth:
             raise CompileError("PiecewiseAccumulator needs a wgmma tile, and scales=, if only (None, None)")
-        self.layout, self.place, self._of_a, self._of_b, self._depth = layout, place, a, b, depth
-        self.sums = self.total = lang.registers(lang.float32, layout.shape, 0)
+        self.layout, self.work, self._of_a, self._of_b, self._depth = layout, work, a, b, depth
+        self.acc = self.total = lang.registers(lang.float32, layout.shape, 0)
         self._pieces, self._ahead = _pieces(layout, dtype, step_depth, depth)
-        self._top = pinned(layout.position(0, 0, 0)[0]) if a else 0  # or each step works it out again
+        self._top = pinned(layout.position(0, 0, 0)[0]) if a else 0  # Each step would otherwise recompute it.
         last = self._pieces[-1]
-        self._holds = b is None or len(last.columns) * _STACK_WIDTH <= _MOST_HELD * b.grain
-        # Whether all the pieces of a step have so few scales between them that these are read once, at its start.
-        self._shares = not last.k and (b is None or layout.columns * _STACK_WIDTH <= _MOST_SHARED * b.grain)
-        self._defers = self._holds and (b is None or b.grain % _STACK_WIDTH == 0)
+        self._holds = b is None or len(last.columns) * _FRAGMENT_WIDTH <= _MOST_HELD * b.grain
+        # If all the pieces of a step have few scales between them, these are read once, at its start.
+        self._shares = not last.k and (b is None or layout.columns * _FRAGMENT_WIDTH <= _MOST_SHARED * b.grain)
+        self._defers = self._holds and (b is None or b.grain % _FRAGMENT_WIDTH == 0)
         if self._defers:
-            self._kept = lang.registers(lang.float32, (layout.rows, self._cell(last.columns[-1]) + 1, layout.stack), 0)
-            flat = _flat(last.sums)
+            self._kept = lang.registers(lang.float32, (layout.rows, self._cell(last.columns[-1]) + 1, layout.lines), 0)
+            flat = last.acc.reshape(math.prod(last.acc.shape))
             for i in range(len(flat)):
                 flat[i] = 0
 
     @classmethod
-    def bound(
-        cls, a: Scales | None, b: Scales | None, block: BlockShape, stages: int
-    ) -> tuple[Callable[..., PlainAccumulator], tuple[ScaleLoad, ...]]:
-        if (depth := piece_depth(block.k, *(x.block for x in (a, b) if x))) % DEPTH_BYTES:
+    def bind(cls, a: Scales | None, b: Scales | None, block: BlockShape, stages: int) -> BoundAccumulator:
+        given = [x for x in (a, b) if x]
+        if (depth := piece_depth(block.k, *(x.block for x in given))) % DEPTH_BYTES:
             raise CompileError(f"a block of scales must be a multiple of {DEPTH_BYTES} along K")
-        first, second = (StagedScales(x, i == 1, block, depth, stages) if x else None for i, x in enumerate((a, b)))
-        factory = functools.partial(cls, a=first, b=second, step_depth=block.k, depth=depth)
-        return factory, tuple(x for x in (first, second) if x)
+        staged_a = StagedScales(a, False, block, depth, stages) if a else None
+        staged_b = StagedScales(b, True, block, depth, stages) if b else None
+        return BoundAccumulator(
+            functools.partial(cls, a=staged_a, b=staged_b, step_depth=block.k, depth=depth),
+            ScaleProducer([x for x in (staged_a, staged_b) if x]) if given else None,
+            can_move_tiles=all(x.block[0] == 1 for x in given),  # A tile must start on a block of scales.
+        )
 
-    def take(self, team: WarpMma, step: Step, release: Callable[[], None]) -> None:
+    def multiply(self, mma: WarpMma, step: Step, k: Index, release: Callable[[], None]) -> None:
         pieces, ahead = self._pieces, self._ahead
-        self.finish()  # first, or the compiler waits for the products that have been started
-        tile = cast(WgmmaTile, team.tile)
-        bases = _descriptor(step.a, step.buffer, tile.top(team.block, team.warp)), _descriptor(step.b, step.buffer, 0)
+        self.finish()  # It comes first, or the compiler would wait for the wgmmas that have been started.
+        first_row = cast(WgmmaTile, mma.mma).first_row(mma.block, mma.warp)
+        a, b = _descriptor(step.a, step.buffer, first_row), _descriptor(step.b, step.buffer, 0)
 
         def start(piece: _Piece) -> None:
-            left = nbytes_to(step.a, 0, piece.k) // CHUNK_BYTES
-            right = nbytes_to(step.b, piece.columns[0] * _STACK_WIDTH, piece.k) // CHUNK_BYTES
-            tile.start(step, bases[0] + left, bases[1] + right, self._depth, piece.sums)
+            left, right = a.moved(0, piece.k), b.moved(piece.columns[0] * _FRAGMENT_WIDTH, piece.k)
+            start_wgmma(piece.acc, left, right, self._depth, step.accumulate)
 
         for piece in pieces[:ahead]:
             start(piece)
@@ -113,13 +112,13 @@ class PiecewiseAccumulator(ScaledAccumulator):
         for number, piece in enumerate(pieces):
             factors, is_last = shared or self._factors(step.buffer, piece.k), piece is pieces[-1]
             for row, column, line in self._lines(piece) if self._holds else ():
-                scale = factors(row, column, line)  # these loads end while the products run
+                scale = factors(row, column, line)  # These loads end while the wgmmas run.
                 if is_last and self._defers and scale is not None:
                     self._kept[row, self._cell(column), line] = scale
             if is_last:
                 step.between(0, 1)
             pending = min(ahead, len(pieces) - number) - 1
-            lang.wgmma_wait(pending, *map(_flat, piece.sums))
+            wait_wgmma(pending, piece.acc)
             if is_last and self._holds:
                 release()
             if not (is_last and self._defers):
@@ -137,12 +136,12 @@ class PiecewiseAccumulator(ScaledAccumulator):
             self._promote(self._pieces[-1], functools.cache(kept))
 
     def _cell(self, column: int) -> int:
-        """Which of B's scales a column of stacks has, if it has only one."""
-        return 0 if self._of_b is None else column * _STACK_WIDTH // self._of_b.grain
+        """Returns which of B's scales a column of fragments has, if it has only one."""
+        return 0 if self._of_b is None else column * _FRAGMENT_WIDTH // self._of_b.grain
 
     def _lines(self, piece: _Piece) -> list[tuple[int, int, int]]:
         layout = self.layout
-        return [(i, j, line) for j in piece.columns for i in range(layout.rows) for line in range(layout.stack)]
+        return [(i, j, line) for j in piece.columns for i in range(layout.rows) for line in range(layout.lines)]
 
     def _factors(self, buffer: Any, k: int) -> Factors:
         """Reads each scale, and makes each product of two, only once."""
@@ -154,7 +153,7 @@ class PiecewiseAccumulator(ScaledAccumulator):
 
         @functools.cache
         def of_b(column: int) -> Any:
-            if b is None or b.grain % _STACK_WIDTH == 0:
+            if b is None or b.grain % _FRAGMENT_WIDTH == 0:
                 return b and b.read(buffer, k, self._cell(column))
             first = layout.position(0, column, 0)[1]
             if b.grain == 1:
@@ -166,36 +165,32 @@ class PiecewiseAccumulator(ScaledAccumulator):
             x, y = of_a(row, line), of_b(column)
             return y if x is None else x if y is None else x * y
 
-        alike = layout.columns if b is None else 1 if b.grain % _STACK_WIDTH else b.grain // _STACK_WIDTH
+        alike = layout.columns if b is None else 1 if b.grain % _FRAGMENT_WIDTH else b.grain // _FRAGMENT_WIDTH
         return lambda row, column, line: of_both(row, column // alike * alike, line)
 
     def _promote(self, piece: _Piece, factors: Factors) -> None:
         lanes = self.layout.lanes
         for row, column, line in self._lines(piece):
-            partial = piece.sums.load((row, column - piece.columns[0], line, 0), lanes).to(lang.float32)
+            partial = piece.acc.load((row, column - piece.columns[0], line, 0), lanes).to(lang.float32)
             scale, total = factors(row, column, line), self.total.load((row, column, line, 0), lanes)
             self.total.store((row, column, line, 0), total + (partial if scale is None else partial * scale))
 
 
-def _descriptor(stage: Stage, buffer: Index, outer: Index) -> lang.Value:
-    """`descriptor_of` in fewer instructions: one multiply-add for the buffer, and one add for each offset from it."""
-    first, step = descriptor_of(stage, 0, outer), buffer_bytes(stage.layout, stage.sheet) // CHUNK_BYTES
+def _descriptor(stage: Stage, buffer: Index, outer: Index) -> Descriptor:
+    """Is `Descriptor.of` in fewer instructions: one multiply-add for the buffer, and one add for each move from it."""
+    first, step = Descriptor.of(stage, 0, outer).bits, stage.layout.buffer_bytes(stage.tile) // CHUNK_BYTES
     low = first.to(lang.uint32) + lang.cast(buffer, lang.uint32) * step
-    return cast(lang.Value, pinned(low.to(lang.uint64) | first >> 32 << 32))
-
-
-def _flat(sums: Any) -> Any:
-    return sums.reshape(math.prod(sums.shape))
+    return Descriptor(stage, pinned(low.to(lang.uint64) | first >> 32 << 32))
 
 
 def _pieces(layout: FragmentLayout, dtype: DType, step_depth: int, depth: int) -> tuple[list[_Piece], int]:
-    """The pieces of a step, and how many are under way at once."""
-    rows, columns, stack, lanes = layout.shape
-    room = _MOST_SUMS - rows * columns * stack * lanes
-    width = columns if 2 * room >= _MOST_SUMS else columns // 2
+    """Returns the pieces of a step, and how many are under way at once."""
+    rows, columns, lines, lanes = layout.shape
+    room = _MOST_ACCUMULATORS - rows * columns * lines * lanes
+    width = columns if 2 * room >= _MOST_ACCUMULATORS else columns // 2
     starts = [(left, k) for k in range(0, step_depth, depth) for left in range(0, columns, width)]
-    ahead = min(room // (rows * width * stack * lanes), len(starts), _MOST_PIECES)
+    ahead = min(room // (rows * width * lines * lanes), len(starts), _MOST_PIECES)
     if not ahead or columns % width:
-        raise CompileError("the tile leaves too few registers for partial sums")
-    partials = [lang.registers(dtype, (rows, width, stack, lanes)) for _ in range(ahead)]
+        raise CompileError("the tile leaves too few registers for partial accumulators")
+    partials = [lang.registers(dtype, (rows, width, lines, lanes)) for _ in range(ahead)]
     return [_Piece(range(x, x + width), k, partials[i % ahead]) for i, (x, k) in enumerate(starts)], ahead

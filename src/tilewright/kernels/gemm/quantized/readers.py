@@ -7,12 +7,13 @@ from tilewright import lang
 from tilewright.kernels.common import divide
 from tilewright.kernels.gemm.quantized.arguments import Coding
 from tilewright.kernels.gemm.quantized.scales import Scales
-from tilewright.kernels.tile.readers import Reader, read_line
+from tilewright.kernels.tile.loaders import Reader
+from tilewright.kernels.tile.readers import read_line
 from tilewright.lang.values import Index, multiple_of, where
 
 
 class _Loaded(NamedTuple):
-    """For each lane: its stored element, which half of that it is, and so on. A part that does not apply is empty."""
+    """Each field has an item for each lane, or is empty if it does not apply. `halves` says which nibble to take."""
 
     stored: Sequence[lang.Value]
     halves: Sequence[Index]
@@ -40,15 +41,15 @@ class DequantizingReader(Reader):
     def read(self, spot: Any, k: Index, lanes: int) -> Any:
         batch, outer, first = spot
         k = first + k
-        places = [(outer, k + i) if self.k_major else (outer + i, k) for i in range(lanes)]
-        stored, halves = self._stored(batch, places)
+        positions = [(outer, k + i) if self.k_major else (outer + i, k) for i in range(lanes)]
+        stored, halves = self._stored(batch, positions)
         zero_points = scales = []
         if (given := self._scales) is not None:
             if given.zero_points is not None:
-                zero_points = self._of_blocks(given.zero_points, given.block, batch, places)
+                zero_points = self._of_blocks(given.zero_points, given.block, batch, positions)
             if self._multiplies:
-                scales = self._of_blocks(given.tensor, given.block, batch, places)
-        return _Loaded(stored, halves, zero_points, scales, [k < self.k for _, k in places])
+                scales = self._of_blocks(given.tensor, given.block, batch, positions)
+        return _Loaded(stored, halves, zero_points, scales, [k < self.k for _, k in positions])
 
     def decode(self, loaded: Any) -> lang.Value:
         stored, halves, zero_points, scales, inside = loaded
@@ -59,19 +60,19 @@ class DequantizingReader(Reader):
         # Past K there may be half a byte of anything, a zero point or an infinite scale.
         return lang.line([where(mask, x, 0) for x, mask in zip(numbers, inside, strict=True)], lang.float32)
 
-    def _stored(self, batch: Sequence[Index], places: list[tuple[Index, Index]]) -> tuple[list[Any], list[Index]]:
-        axis, lanes = int(self._packed == "k"), len(places)
+    def _stored(self, batch: Sequence[Index], positions: list[tuple[Index, Index]]) -> tuple[list[Any], list[Index]]:
+        axis, lanes = int(self._packed == "k"), len(positions)
 
-        def index(place: Sequence[Index]) -> tuple[Index, ...]:
-            halved = [divide(x, 2)[0] if self._packed and i == axis else x for i, x in enumerate(place)]
+        def index(position: Sequence[Index]) -> tuple[Index, ...]:
+            halved = [divide(x, 2)[0] if self._packed and i == axis else x for i, x in enumerate(position)]
             return self._index((batch, *halved), 0)
 
-        halves = [divide(place[axis], 2)[1] for place in places] if self._packed else []
+        halves = [divide(position[axis], 2)[1] for position in positions] if self._packed else []
         if not self._packed or axis != self.k_major or lanes == 1:
-            return self._line(self._values, index(places[0]), lanes), halves
-        if multiple_of(places[0][axis]) < 2:
-            return [read_line(self._values, index(place), 1) for place in places], halves
-        pairs = self._line(self._values, index(places[0]), lanes // 2)
+            return self._line(self._values, index(positions[0]), lanes), halves
+        if multiple_of(positions[0][axis]) < 2:
+            return [read_line(self._values, index(position), 1) for position in positions], halves
+        pairs = self._line(self._values, index(positions[0]), lanes // 2)
         return [pairs[i // 2] for i in range(lanes)], [i % 2 for i in range(lanes)]
 
     def _line(self, tensor: lang.Tensor, index: tuple[Index, ...], lanes: int) -> list[lang.Value]:
@@ -79,12 +80,12 @@ class DequantizingReader(Reader):
         return [line] if lanes == 1 else list(line)
 
     def _of_blocks(
-        self, tensor: lang.Tensor, block: tuple[int, int], batch: Sequence[Index], places: list[tuple[Index, Index]]
+        self, tensor: lang.Tensor, block: tuple[int, int], batch: Sequence[Index], positions: list[tuple[Index, Index]]
     ) -> list[lang.Value]:
-        lanes, axis = len(places), int(self.k_major)
-        shared = block[axis] % lanes == 0 and multiple_of(places[0][axis]) >= lanes
+        lanes, axis = len(positions), int(self.k_major)
+        shared = block[axis] % lanes == 0 and multiple_of(positions[0][axis]) >= lanes
         found = [
             read_line(tensor, (*batch, divide(outer, block[0])[0], divide(k, block[1])[0]), 1)
-            for outer, k in places[: 1 if shared else lanes]
+            for outer, k in positions[: 1 if shared else lanes]
         ]
         return found * (lanes // len(found))

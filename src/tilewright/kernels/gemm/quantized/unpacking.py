@@ -12,7 +12,7 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.lang.values import where
 
-# The exponents of the smallest subnormal and of the largest power of two.
+# These are the exponents of the smallest subnormal and of the largest power of two.
 _EXPONENTS = {lang.bfloat16: (-133, 127), lang.float16: (-24, 15)}
 _PTX_NAMES = {lang.bfloat16: "bf16", lang.float16: "f16", lang.float8_e4m3fn: "e4m3", lang.float8_e5m2: "e5m2"}
 
@@ -20,27 +20,27 @@ _PTX_NAMES = {lang.bfloat16: "bf16", lang.float16: "f16", lang.float8_e4m3fn: "e
 class Unpacker(abc.ABC):
     """Gives fragments of `dtype`, whose values are those of the weights divided by `unit`."""
 
-    packing: ClassVar[int] = 1  # values of K in a byte
+    packing: ClassVar[int] = 1  # A byte has this many values of K.
     unit = 1.0
 
     def __init__(self, stored: DType, dtype: DType) -> None:
-        self.stored, self.dtype, self._seat = stored, dtype, lang.lane_index() % 4
+        self.stored, self.dtype, self._quad_lane = stored, dtype, lang.lane_index() % 4
 
     def scale(self, of_weights: Any) -> Any:
-        """What sums of the fragments are to be multiplied by."""
+        """Returns what the fragments' accumulators are to be multiplied by."""
         return of_weights * self.unit
 
     def addend(self, zero_point: Any) -> lang.Value:
-        """The form in which `fragments` takes a zero point."""
+        """Returns the form in which `fragments` takes a zero point."""
         half = zero_point * (-1 / self.unit)
         return _pair(half, half, self.dtype)
 
     @abc.abstractmethod
     def fragments(self, words: Sequence[lang.Value], addend: lang.Value | None) -> list[lang.Value]:
-        """This thread's fragment of each 8 values in a chunk. Without zero points, integers are signed."""
+        """Returns this thread's fragment of each 8 values in a chunk. Without zero points, integers are signed."""
 
     def _own_bytes(self, words: Sequence[lang.Value], pattern: int) -> list[lang.Value]:
-        selector = self._seat * 0x2222 + pattern
+        selector = self._quad_lane * 0x2222 + pattern
         return [_permute(words[i], words[i + 1], selector) for i in (0, 2)]
 
 
@@ -63,7 +63,7 @@ class Int4Unpacker(_Integers):
     packing = 2
 
     def fragments(self, words: Sequence[lang.Value], addend: lang.Value | None) -> list[lang.Value]:
-        return self._centred([_permute(word, word, self._seat * 0x1111) for word in words], 4, 4, addend)
+        return self._centred([_permute(word, word, self._quad_lane * 0x1111) for word in words], 4, 4, addend)
 
 
 class Int8Unpacker(_Integers):

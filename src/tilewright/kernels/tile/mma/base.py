@@ -1,4 +1,4 @@
-"""What a mainloop needs of a tile."""
+"""The interface of a tiled MMA, and the layout of its accumulators."""
 
 import abc
 import dataclasses
@@ -7,15 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
-from tilewright.kernels.gemm.arguments import sum_dtype
 from tilewright.kernels.tile.component import Component
-from tilewright.kernels.tile.fragments import FragmentLayout
-from tilewright.kernels.tile.geometry import BlockShape, OperandTile
-from tilewright.kernels.tile.layouts import Layout
-from tilewright.kernels.tile.stages import Stage
+from tilewright.kernels.tile.stages import Layout, OperandTile, Stage
 from tilewright.lang.values import Index, where
 
-DEPTH_BYTES = 32  # of K, in one instruction of the tensor cores
+DEPTH_BYTES = 32  # One instruction of the tensor cores takes this many bytes of K.
 WARP_ROWS = 16
 
 TENSOR_CORE_DTYPES = (lang.bfloat16, lang.float16, lang.float32, lang.int8, lang.float8_e4m3fn, lang.float8_e5m2)
@@ -23,70 +19,117 @@ TENSOR_CORE_DTYPES = (lang.bfloat16, lang.float16, lang.float32, lang.int8, lang
 Staged = tuple[Layout, OperandTile]
 
 
-class Step(NamedTuple):
-    """One buffer of each stage. A tile that works in `count` slices calls `between(number, count)` in each.
+class BlockShape(NamedTuple):
+    """The M, N and K of one step."""
 
-    With `turn`, a tile that reads ahead starts from `primed`, and calls `turn` when it has read all of this buffer.
-    The step starts at `k`, and its sums belong to `accumulator`.
+    m: int
+    n: int
+    k: int
+
+
+class FragmentLayout(NamedTuple):
+    """Says where a thread's accumulators lie: it has `rows` x `columns` fragments, each of `lines` lines of `lanes`.
+
+    `position(row, column, line)` is a line's first row and column within the block's tile. The second half of a
+    thread's columns lies half a tile to the right of the first. If they are `in_registers`, every index must unroll.
+    """
+
+    rows: int
+    columns: int
+    lines: int
+    lanes: int
+    position: Callable[[Index, Index, Index], tuple[Index, Index]]
+    in_registers: bool = True
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """The shape of a thread's tensor of accumulators."""
+        return self.rows, self.columns, self.lines, self.lanes
+
+    @lang.function
+    def for_each(self, visit: Callable[[Index, Index], None]) -> None:
+        """Calls `visit(row, column)` for each fragment. It is traced once."""
+        for row in lang.loop(self.rows, unroll=self.rows if self.in_registers else None):
+            for column in lang.loop(self.columns, unroll=self.columns if self.in_registers else None):
+                visit(row, column)
+
+
+def do_nothing(*_: Any) -> None:
+    """Stands in for a callback that is not needed."""
+
+
+class Step(NamedTuple):
+    """One step along K, which multiplies one buffer of each stage.
+
+    Attributes:
+        accumulate: Whether an asynchronous MMA adds to its accumulators, or overwrites them.
+        between: An MMA that works in `count` slices of K calls `between(number, count)` in each.
+        primed: The fragments that `prime` has read ahead, if any.
+        after_reads: An MMA that reads ahead calls this, if it is given, once it has read all of the buffer.
     """
 
     a: Stage
     b: Stage
     buffer: Index
-    continues: Any
-    between: Callable[[int, int], None]
+    accumulate: Any
+    between: Callable[[int, int], None] = do_nothing
     primed: tuple[Any, ...] = ()
-    turn: Callable[[], None] | None = None
-    accumulator: Any = None
-    k: Index = 0
+    after_reads: Callable[[], None] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class TiledMma(Component, abc.ABC):
-    """A team of `threads` that multiplies one buffer of each stage. `warp` counts within the team."""
+    """The `threads` that multiply a step together, and their instruction. `warp` counts among those threads."""
 
-    asynchronous: ClassVar[bool] = False  # it reads the stages after `multiply` returns, and can overwrite its sums
+    asynchronous: ClassVar[bool] = False  # Such an MMA still reads the stages after `multiply` returns.
     targets: ClassVar[tuple[str, ...]] = ("cuda", "simulator")
 
     @property
     @abc.abstractmethod
     def threads(self) -> int:
-        """How many take part."""
+        """The number of threads that take part."""
 
     @abc.abstractmethod
     def wants_k_major(self, dtype: DType, is_b: bool) -> bool | None:
-        """Whether a stage should have K contiguous. None leaves it as the operand is."""
+        """Returns whether a stage should have K contiguous. None leaves it as the operand is."""
 
     @abc.abstractmethod
-    def refusal(self, block: BlockShape, a: Staged, b: Staged, paired: bool) -> str | None:
-        """Why it cannot multiply such stages, or None. With `paired`, a thread's columns must come in two halves."""
+    def refusal(self, block: BlockShape, a: Staged, b: Staged, slices: int) -> str | None:
+        """Returns why it cannot multiply such stages, or None. Each thread needs columns in `slices` slices of N."""
 
     @abc.abstractmethod
     def layout(self, block: BlockShape, dtype: DType, warp: Index) -> FragmentLayout:
-        """Where this thread's sums, of `dtype`, lie."""
+        """Returns where this thread's accumulators, of `dtype`, lie."""
 
     @abc.abstractmethod
-    def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
-        """Adds one step's products to `sums`. An asynchronous tile overwrites them unless the step `continues`."""
+    def multiply(self, block: BlockShape, warp: Index, step: Step, acc: lang.Tensor) -> None:
+        """Adds one step's products to `acc`."""
 
     def prime(self, block: BlockShape, warp: Index, a: Stage, b: Stage, buffer: Index) -> tuple[Any, ...]:
-        """What the tile reads ahead of a step, if anything."""
+        """Returns the fragments that it reads ahead of a step, if any."""
         return ()
 
-    def wait(self, pending: int, sums: lang.Tensor) -> None:
+    def wait(self, pending: int, acc: lang.Tensor) -> None:
         """Waits for all but the last `pending` steps."""
 
     def accumulator_dtype(self, staged: DType) -> DType:
-        """Of the sums, given that of A's stage."""
-        return sum_dtype(staged)
+        """Returns the dtype of the accumulators, given that of the left operand's stage."""
+        return accumulator_dtype_of(staged)
 
     def packing(self, is_b: bool) -> int:
-        """How many values of K share one stored element."""
+        """Returns how many values of K share one stored element."""
         return 1
 
     def prepare(self, line: lang.Value) -> lang.Value:
-        """What a synchronous loader stores for a line."""
+        """Returns what a synchronous loader stores for a line."""
         return line
+
+
+def accumulator_dtype_of(dtype: DType) -> DType:
+    """Returns the dtype in which products of `dtype` are accumulated."""
+    if dtype.bits == 64:
+        return dtype
+    return lang.float32 if dtype.is_float else lang.int32
 
 
 def to_tf32(bits: lang.Value, ties_to_even: bool = False) -> lang.Value:

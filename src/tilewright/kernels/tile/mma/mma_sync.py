@@ -1,4 +1,4 @@
-"""The tile of mma.sync, for compute capability 8.0 and later."""
+"""The tiled MMA of mma.sync, for compute capability 8.0 and later."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,11 +8,18 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.kernels.common import divide
 from tilewright.kernels.tile.component import Component
-from tilewright.kernels.tile.fragments import FragmentLayout
-from tilewright.kernels.tile.geometry import BlockShape
-from tilewright.kernels.tile.layouts import CHUNK_BYTES
-from tilewright.kernels.tile.mma.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, TiledMma, to_tf32
-from tilewright.kernels.tile.stages import Stage
+from tilewright.kernels.tile.mma.base import (
+    DEPTH_BYTES,
+    TENSOR_CORE_DTYPES,
+    WARP_ROWS,
+    BlockShape,
+    FragmentLayout,
+    Staged,
+    Step,
+    TiledMma,
+    to_tf32,
+)
+from tilewright.kernels.tile.stages import CHUNK_BYTES, Stage
 from tilewright.lang.matrices import words
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
@@ -22,25 +29,25 @@ from tilewright.lang.values import Index
 class StageReader(Component):
     """Brings a stage's elements to fragments with ldmatrix. A subclass may unpack or transform them."""
 
-    packing: ClassVar[int] = 1  # values of K in one stored element
+    packing: ClassVar[int] = 1  # One stored element has this many values of K.
 
     def dtype(self, stored: DType) -> DType:
-        """Of the fragments."""
+        """Returns the dtype of the fragments."""
         return stored
 
     def wants_k_major(self, stored: DType) -> bool | None:
         return None if stored.bits == 16 else True
 
     def fragments(self, stage: Stage, buffer: Index, outer: Index, k: int, is_b: bool) -> Sequence[lang.Value]:
-        """Four fragments, each 8 of the outer axis by 16 bytes of K. For A the outer axis runs first, and for B, K."""
+        """Returns four fragments of 8 rows by 16 bytes of K. For A the outer axis runs first, and for B, K does."""
         slow, lane = divide(lang.lane_index(), 16)
         fast, row = divide(lane, 8)
         down, along = (slow, fast) if is_b else (fast, slow)
-        outer, first = outer + down * 8, k + along * (CHUNK_BYTES // stage.sheet.dtype.itemsize)
-        if not stage.sheet.k_major:
+        outer, first = outer + down * 8, k + along * (CHUNK_BYTES // stage.tile.dtype.itemsize)
+        if not stage.tile.k_major:
             return lang.ldmatrix(stage.at(buffer, outer, first + row), transpose=True)
         loaded = lang.ldmatrix(stage.at(buffer, outer + row, first))
-        return [to_tf32(x.bitcast(lang.uint32)) for x in loaded] if stage.sheet.dtype is lang.float32 else loaded
+        return [to_tf32(x.bitcast(lang.uint32)) for x in loaded] if stage.tile.dtype is lang.float32 else loaded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,14 +71,14 @@ class MmaTile(TiledMma):
     def packing(self, is_b: bool) -> int:
         return (self.b if is_b else self.a).packing
 
-    def refusal(self, block: BlockShape, a: Staged, b: Staged, paired: bool) -> str | None:
+    def refusal(self, block: BlockShape, a: Staged, b: Staged, slices: int) -> str | None:
         dtype, other = self.a.dtype(a[1].dtype), self.b.dtype(b[1].dtype)
         if dtype is not other or dtype not in TENSOR_CORE_DTYPES:
             return f"mma.sync cannot multiply {dtype} by {other}"
-        unit = self.warps[0] * WARP_ROWS, self.warps[1] * 16 * (1 + paired), DEPTH_BYTES // dtype.itemsize
+        unit = self.warps[0] * WARP_ROWS, self.warps[1] * 16 * slices, DEPTH_BYTES // dtype.itemsize
         if any(size % step for size, step in zip(block, unit, strict=True)):
             return f"the block {tuple(block)} is not a multiple of {unit}"
-        if any(sheet.columns * sheet.dtype.itemsize % CHUNK_BYTES for _, sheet in (a, b)):
+        if any(tile.columns * tile.dtype.itemsize % CHUNK_BYTES for _, tile in (a, b)):
             return f"ldmatrix needs rows of whole chunks of {CHUNK_BYTES} bytes"
         return None
 
@@ -81,9 +88,8 @@ class MmaTile(TiledMma):
 
         def position(i: Index, j: Index, line: Index) -> tuple[Index, Index]:
             turn, half = divide(j, 2)
-            return down * height + i * WARP_ROWS + line * 8 + row, (
-                turn * self.warps[1] + across
-            ) * 16 + half * 8 + pair * 2
+            top = down * height + i * WARP_ROWS + line * 8 + row
+            return top, (turn * self.warps[1] + across) * 16 + half * 8 + pair * 2
 
         return FragmentLayout(height // WARP_ROWS, block.n // (8 * self.warps[1]), 2, 2, position)
 
@@ -91,22 +97,22 @@ class MmaTile(TiledMma):
         (down, across), height, width = divide(warp, self.warps[1]), block.m // self.warps[0], self.warps[1] * 16
         lefts = [self.a.fragments(a.moved(i, 0), buffer, down * height, k, False) for i in range(0, height, WARP_ROWS)]
         rights = [self.b.fragments(b.moved(j, 0), buffer, across * 16, k, True) for j in range(0, block.n, width)]
-        return tuple(tuple(tuple(words(x, 4, "a stage reader")) for x in side) for side in (lefts, rights))
+        return tuple(tuple(tuple(words(x, 4, "a stage reader")) for x in operand) for operand in (lefts, rights))
 
-    def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
+    def multiply(self, block: BlockShape, warp: Index, step: Step, acc: lang.Tensor) -> None:
         """Each slice's fragments are read while the slice before is multiplied."""
         a, b, buffer, *_ = step
-        dtype = self.a.dtype(a.sheet.dtype)
-        slices = range(0, block.k, DEPTH_BYTES // dtype.itemsize)
+        dtype = self.a.dtype(a.tile.dtype)
+        k_slices = range(0, block.k, DEPTH_BYTES // dtype.itemsize)
         ahead = step.primed or self.prime(block, warp, a, b, buffer)
-        for number, k in enumerate(slices):
+        for number, k in enumerate(k_slices):
             lefts, rights = ahead
-            if k != slices[-1]:
-                ahead = self.prime(block, warp, a, b, buffer, k + slices.step)
-            step.between(number, len(slices))
-            if k == slices[-1] and step.turn is not None:
-                step.turn()
+            if k != k_slices[-1]:
+                ahead = self.prime(block, warp, a, b, buffer, k + k_slices.step)
+            step.between(number, len(k_slices))
+            if k == k_slices[-1] and step.after_reads is not None:
+                step.after_reads()
             for j, right in enumerate(rights):
                 for i, left in enumerate(lefts):
-                    lang.mma(sums[i, 2 * j].reshape(4), left, right[:2], dtype)
-                    lang.mma(sums[i, 2 * j + 1].reshape(4), left, right[2:], dtype)
+                    lang.mma(acc[i, 2 * j].reshape(4), left, right[:2], dtype)
+                    lang.mma(acc[i, 2 * j + 1].reshape(4), left, right[2:], dtype)

@@ -1,20 +1,94 @@
-"""The tile of Hopper's wgmma, which reads the stages itself."""
+"""Hopper's wgmma, which runs asynchronously and reads its operands from the stages itself."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.kernels.common import divide
-from tilewright.kernels.tile.fragments import FragmentLayout
-from tilewright.kernels.tile.geometry import BlockShape
-from tilewright.kernels.tile.layouts import CHUNK_BYTES, GROUP_ROWS, SwizzledLayout
-from tilewright.kernels.tile.mma.base import DEPTH_BYTES, TENSOR_CORE_DTYPES, WARP_ROWS, Staged, Step, TiledMma, to_tf32
-from tilewright.kernels.tile.stages import Stage
+from tilewright.kernels.tile.mma.base import (
+    DEPTH_BYTES,
+    TENSOR_CORE_DTYPES,
+    WARP_ROWS,
+    BlockShape,
+    FragmentLayout,
+    Staged,
+    Step,
+    TiledMma,
+    to_tf32,
+)
+from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
+from tilewright.kernels.tile.stages import CHUNK_BYTES, GROUP_ROWS, Stage, SwizzledLayout
 from tilewright.lang.hopper.warpgroup import MIXABLE, WARPGROUP_SIZE
 from tilewright.lang.values import Index
 
-WGMMA_ROWS, WARPS = 64, 4  # of a warpgroup
-_MAX_COLUMNS, _MAX_SUMS = 256, 192
+WGMMA_ROWS = 64
+_MAX_COLUMNS = 256
+_MAX_ACCUMULATORS = 192  # A thread has registers for at most this many.
+
+RegisterOperand = Sequence[Sequence[lang.Value]]  # It has four fragments for each instruction along K.
+
+
+class Descriptor(NamedTuple):
+    """A wgmma matrix descriptor, `bits`, that points into one buffer of a stage."""
+
+    stage: Stage
+    bits: lang.Value
+
+    @classmethod
+    def of(cls, stage: Stage, buffer: Index, outer: Index = 0) -> Self:
+        """Returns the descriptor of a buffer from `outer` on."""
+        start, layout, tile = stage.at(buffer, outer, 0), stage.layout, stage.tile
+        if isinstance(layout, SwizzledLayout):
+            span = layout.span(tile)
+            leading, stride, swizzle = tile.rows * span, GROUP_ROWS * span, f"{span}B"
+        else:
+            outer_step, k_step = tile.orient(*layout.atom(tile))
+            leading, stride, swizzle = _bytes_to(stage, 0, k_step), _bytes_to(stage, outer_step, 0), "none"
+        return cls(stage, lang.wgmma_descriptor(start, leading_bytes=leading, stride_bytes=stride, swizzle=swizzle))
+
+    def moved(self, outer: int, k: int) -> Self:
+        """Returns the descriptor that starts so much further along each axis."""
+        return self._replace(bits=self.bits + _bytes_to(self.stage, outer, k) // CHUNK_BYTES)
+
+
+def start_wgmma(
+    acc: lang.Tensor, a: Descriptor | RegisterOperand, b: Descriptor, depth: int, accumulate: Any, first_k: int = 0
+) -> None:
+    """Starts one group of wgmmas that add `a @ b.T` to `acc`, over `depth` of K from `first_k` on.
+
+    Unless `accumulate` is true, they overwrite `acc`. An `a` in registers has 64 rows, and just that range of K.
+    """
+    tile = b.stage.tile
+    dtype, transpose_a = (
+        (a.stage.tile.dtype, not a.stage.tile.k_major) if isinstance(a, Descriptor) else (tile.dtype, False)
+    )
+    lang.wgmma_fence()
+    for number, k in enumerate(range(first_k, first_k + depth, DEPTH_BYTES // dtype.itemsize)):
+        for i, row in enumerate(_rows(acc)):
+            lang.wgmma(
+                row,
+                a.moved(i * WGMMA_ROWS, k).bits if isinstance(a, Descriptor) else a[number],
+                b.moved(0, k).bits,
+                (dtype, tile.dtype),
+                accumulate=True if number else accumulate,
+                transpose_a=transpose_a,
+                transpose_b=not tile.k_major,
+            )
+    lang.wgmma_commit()
+
+
+def wait_wgmma(pending: int, *ready: lang.Tensor) -> None:
+    """Waits for all but the last `pending` groups. `ready` are the accumulators that may be read afterwards."""
+    lang.wgmma_wait(pending, *(row for acc in ready for row in _rows(acc)))
+
+
+def as_operand(acc: lang.Tensor, dtype: DType) -> RegisterOperand:
+    """Converts 64 rows of accumulators to a 16-bit left operand of the next wgmma. No value changes thread."""
+    (row,) = _rows(acc)
+    words = [row.load(i, 2).to(dtype).bitcast(lang.uint32) for i in range(0, len(row), 2)]
+    return [words[i : i + 4] for i in range(0, len(words), 4)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +104,28 @@ class WgmmaTile(TiledMma):
     def threads(self) -> int:
         return self.warpgroups * WARPGROUP_SIZE
 
+    def multiply(self, block: BlockShape, warp: Index, step: Step, acc: lang.Tensor) -> None:
+        a, b = Descriptor.of(step.a, step.buffer, self.first_row(block, warp)), Descriptor.of(step.b, step.buffer)
+        start_wgmma(acc, a, b, block.k, step.accumulate)
+        step.between(0, 1)
+
+    def wait(self, pending: int, acc: lang.Tensor) -> None:
+        wait_wgmma(pending, *(() if pending else (acc,)))
+
+    def first_row(self, block: BlockShape, warp: Index) -> Index:
+        """Returns the first row of the warp's warpgroup."""
+        return self._split(warp)[0] * (block.m // self.warpgroups)
+
+    def layout(self, block: BlockShape, dtype: DType, warp: Index) -> FragmentLayout:
+        (warpgroup, warp), (row, pair) = self._split(warp), divide(lang.lane_index(), 4)
+        height = block.m // self.warpgroups
+        top = warpgroup * height + warp * WARP_ROWS + row
+
+        def position(i: Index, j: Index, line: Index) -> tuple[Index, Index]:
+            return top + i * WGMMA_ROWS + line * 8, j * 8 + pair * 2
+
+        return FragmentLayout(height // WGMMA_ROWS, block.n // 8, 2, 2, position)
+
     def wants_k_major(self, dtype: DType, is_b: bool) -> bool | None:
         return None if dtype.bits == 16 else True
 
@@ -39,86 +135,31 @@ class WgmmaTile(TiledMma):
             return line
         return to_tf32(line.bitcast(lang.uint32), ties_to_even=True).bitcast(line.dtype)
 
-    def refusal(self, block: BlockShape, a: Staged, b: Staged, paired: bool) -> str | None:
+    def refusal(self, block: BlockShape, a: Staged, b: Staged, slices: int) -> str | None:
         dtype = a[1].dtype
         if (dtype is not b[1].dtype and {dtype, b[1].dtype} != MIXABLE) or dtype not in TENSOR_CORE_DTYPES:
             return f"wgmma cannot multiply {dtype} by {b[1].dtype}"
-        wide = paired or (dtype is lang.int8 and block.n > 32)
-        unit = self.warpgroups * WGMMA_ROWS, 16 if wide else 8, DEPTH_BYTES // dtype.itemsize
+        columns = max(8 * slices, 16 if dtype is lang.int8 and block.n > 32 else 8)
+        unit = self.warpgroups * WGMMA_ROWS, columns, DEPTH_BYTES // dtype.itemsize
         if any(size % step for size, step in zip(block, unit, strict=True)):
             return f"the block {tuple(block)} is not a multiple of {unit}"
-        if block.n > _MAX_COLUMNS or block.m * block.n > _MAX_SUMS * self.threads:
+        if block.n > _MAX_COLUMNS or block.m * block.n > _MAX_ACCUMULATORS * self.threads:
             return f"a block of {block.m} x {block.n} is too large for {self.warpgroups} warpgroups"
-        for layout, sheet in (a, b):
-            if not isinstance(layout, SwizzledLayout) and layout.tile(sheet) != (
-                GROUP_ROWS,
-                CHUNK_BYTES // dtype.itemsize,
-            ):
-                return f"wgmma reads the swizzled layout, or contiguous tiles with rows of {CHUNK_BYTES} bytes"
+        core_matrix = GROUP_ROWS, CHUNK_BYTES // dtype.itemsize
+        if not all(isinstance(layout, SwizzledLayout) or layout.atom(tile) == core_matrix for layout, tile in (a, b)):
+            return f"wgmma reads the swizzled layout, or contiguous tiles with rows of {CHUNK_BYTES} bytes"
         return None
 
-    def layout(self, block: BlockShape, dtype: DType, warp: Index) -> FragmentLayout:
-        (group, warp), (row, pair) = self._seat(warp), divide(lang.lane_index(), 4)
-        height = block.m // self.warpgroups
-        top = group * height + warp * WARP_ROWS + row
-
-        def position(i: Index, j: Index, line: Index) -> tuple[Index, Index]:
-            return top + i * WGMMA_ROWS + line * 8, j * 8 + pair * 2
-
-        return FragmentLayout(height // WGMMA_ROWS, block.n // 8, 2, 2, position)
-
-    def multiply(self, block: BlockShape, warp: Index, step: Step, sums: lang.Tensor) -> None:
-        left, right = descriptor_of(step.a, step.buffer, self.top(block, warp)), descriptor_of(step.b, step.buffer, 0)
-        self.start(step, left, right, block.k, sums)
-        step.between(0, 1)
-
-    def top(self, block: BlockShape, warp: Index) -> Index:
-        """The first row of the warp's warpgroup."""
-        return self._seat(warp)[0] * (block.m // self.warpgroups)
-
-    def start(self, step: Step, left: lang.Value, right: lang.Value, depth: int, sums: lang.Tensor) -> None:
-        """Starts a group of products of that depth, from the descriptors of A and B."""
-        a, b, dtype = step.a, step.b, step.a.sheet.dtype
-        lang.wgmma_fence()
-        for k in range(0, depth, DEPTH_BYTES // dtype.itemsize):
-            for i, row in enumerate(_rows(sums)):
-                lang.wgmma(
-                    row,
-                    left + nbytes_to(a, i * WGMMA_ROWS, k) // CHUNK_BYTES,
-                    right + nbytes_to(b, 0, k) // CHUNK_BYTES,
-                    (dtype, b.sheet.dtype),
-                    accumulate=True if k else step.continues,
-                    transpose_a=not a.sheet.k_major,
-                    transpose_b=not b.sheet.k_major,
-                )
-        lang.wgmma_commit()
-
-    def wait(self, pending: int, sums: lang.Tensor) -> None:
-        lang.wgmma_wait(pending, *(() if pending else _rows(sums)))
-
-    def _seat(self, warp: Index) -> tuple[Index, Index]:
-        return divide(warp, WARPS) if self.warpgroups > 1 else (0, warp)
+    def _split(self, warp: Index) -> tuple[Index, Index]:
+        """Returns a warp's warpgroup, and its index within that."""
+        return divide(warp, WARPGROUP_WARPS) if self.warpgroups > 1 else (0, warp)
 
 
-def _rows(sums: lang.Tensor) -> list[lang.Tensor]:
-    return [row.reshape(4 * len(row)) for row in sums]
+def _rows(acc: lang.Tensor) -> list[lang.Tensor]:
+    """Returns the flat registers of each 64 rows."""
+    return [row.reshape(4 * len(row)) for row in acc]
 
 
-def nbytes_to(stage: Stage, outer: int, k: int) -> int:
-    """From the origin of a stage to an element."""
+def _bytes_to(stage: Stage, outer: int, k: int) -> int:
     offset: int = stage.offset(outer, k) - stage.offset(0, 0)
-    return offset * stage.sheet.dtype.itemsize
-
-
-def descriptor_of(stage: Stage, buffer: Index, outer: Index) -> lang.Value:
-    """For wgmma to read a buffer from `outer` on."""
-    start, layout, sheet = stage.at(buffer, outer, 0), stage.layout, stage.sheet
-    if isinstance(layout, SwizzledLayout):
-        span = layout.span(sheet)
-        return lang.wgmma_descriptor(
-            start, leading_bytes=sheet.rows * span, stride_bytes=GROUP_ROWS * span, swizzle=f"{span}B"
-        )
-    outer_step, k_step = sheet.turn(*layout.tile(sheet))
-    return lang.wgmma_descriptor(
-        start, leading_bytes=nbytes_to(stage, 0, k_step), stride_bytes=nbytes_to(stage, outer_step, 0)
-    )
+    return offset * stage.tile.dtype.itemsize
