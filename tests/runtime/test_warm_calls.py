@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 from tilewright.kernels import gemm
-from tilewright.kernels.gemm.configs.family import Family
+from tilewright.kernels.gemm.configs.base import BuiltinGemm
 from tilewright.runtime.dispatch import Dispatcher
 
 from support.products import K, Kind, M, N, assert_equal, each_kernel, exact, options, product, refused, unseen_identity
@@ -145,7 +145,7 @@ def test_an_output_that_is_contiguous_along_a_batch_axis_after_an_aligned_produc
     loader, tile = gemm.SyncStrided(aligned=False), gemm.RegisterTile((1, 1))
     composition = gemm.Composition((16, 16, 16), loader, loader, gemm.SingleStage(), tile, store=store)
 
-    class Aligned(Family):
+    class Aligned(BuiltinGemm):
         @classmethod
         def generate_kernels(cls, args):
             yield cls(args, composition, "aligned", True)

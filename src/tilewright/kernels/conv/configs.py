@@ -10,7 +10,7 @@ from tilewright.kernels.conv.composed import ComposedConv
 from tilewright.kernels.conv.sliding import HALO, TAPS, HaloTma, SlidingConv, SlidingSchedule, SlidingStore, SlidingTile
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import portable
-from tilewright.kernels.gemm.configs.family import tensor_core_dtype
+from tilewright.kernels.gemm.configs.base import tensor_core_dtype
 from tilewright.kernels.gemm.configs.hopper import HopperConfig, has_16_bit_outputs
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong

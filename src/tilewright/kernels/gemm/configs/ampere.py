@@ -7,7 +7,7 @@ from typing import Self
 from tilewright.driver.residency import shared_limit
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
+from tilewright.kernels.gemm.configs.base import BuiltinGemm, tensor_core_dtype
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage
 from tilewright.kernels.gemm.schedulers import SplitK
 from tilewright.kernels.tile.mma.mma_sync import MmaTile
@@ -19,7 +19,7 @@ _ASYNC, _ANY = AsyncCyclic(), SyncCyclic(line_bytes=4, aligned=False)
 _WIDEST_BYTES = 145 * 1024
 
 
-class AmpereGemm(Family):
+class AmpereGemm(BuiltinGemm):
     """All but the widest fit in the 99 KB of shared memory that the smaller GPUs have."""
 
     @classmethod

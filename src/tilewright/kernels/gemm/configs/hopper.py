@@ -8,8 +8,8 @@ from typing import Self
 
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
+from tilewright.kernels.gemm.configs.base import BuiltinGemm, tensor_core_dtype
 from tilewright.kernels.gemm.configs.costs import ROOMY_ACCUMULATOR
-from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Persistent, SplitK, TilePerBlock
 from tilewright.kernels.tile.loaders import Tma
@@ -109,7 +109,7 @@ CONFIGS = [
 ]
 
 
-class HopperGemm(Family):
+class HopperGemm(BuiltinGemm):
     """Ping-pong is the quickest unless loads set the pace, which the wide cooperative tiles have the fewest of."""
 
     @classmethod

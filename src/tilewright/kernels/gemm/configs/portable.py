@@ -9,7 +9,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.kernels.gemm.accumulators import CompensatedAccumulator, PlainAccumulator
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
+from tilewright.kernels.gemm.configs.base import BuiltinGemm, tensor_core_dtype
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, SingleStage
 from tilewright.kernels.gemm.schedulers import SplitK
 from tilewright.kernels.tile.mma.registers import RegisterTile
@@ -26,7 +26,7 @@ class Compositions(NamedTuple):
     fast: dict[str, Composition]
 
 
-class PortableGemm(Family):
+class PortableGemm(BuiltinGemm):
     """The general kernels are `compensated`."""
 
     @classmethod

@@ -11,7 +11,7 @@ from tilewright.driver.residency import shared_limit
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs, hopper
-from tilewright.kernels.gemm.configs.family import HALVES
+from tilewright.kernels.gemm.configs.base import HALF_DTYPES
 from tilewright.kernels.gemm.configs.hopper import GemmConfig
 from tilewright.kernels.gemm.gating import GATED
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
@@ -60,7 +60,7 @@ class HopperScaledGemm(ScaledGemm):
     def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:  # type: ignore[override]
         dtype, codings, fmt = args.a.dtype, args.codings, args.out_format
         narrow = {(x.dtype.bits, x.dtype.kind) for x in (args.a, args.b)} in ({(8, "float")}, {(8, "int")})
-        if not (narrow or (dtype is args.b.dtype and dtype in HALVES)):
+        if not (narrow or (dtype is args.b.dtype and dtype in HALF_DTYPES)):
             return
         promotes = narrow and (dtype.is_float or any(x.block for x in codings))
         column_major = args.contiguous_axes[2] == -2 and fmt is None

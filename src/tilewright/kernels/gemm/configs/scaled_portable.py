@@ -9,7 +9,7 @@ from tilewright.base.options import options
 from tilewright.kernels.gemm.accumulators import PlainAccumulator, PromotedAccumulator
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.family import HALVES
+from tilewright.kernels.gemm.configs.base import HALF_DTYPES
 from tilewright.kernels.gemm.configs.portable import compensated, compositions_for
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
@@ -86,4 +86,4 @@ def _stage_dtype(args: ScaledGemmArguments) -> DType | None:
     wide = {x.dtype for x in (args.a, args.b) if x.dtype.bits > 8}
     if not args.accumulator_dtype.is_float:
         return lang.int8
-    return lang.float16 if not wide else wide.pop() if wide <= {*HALVES} else None
+    return lang.float16 if not wide else wide.pop() if wide <= {*HALF_DTYPES} else None

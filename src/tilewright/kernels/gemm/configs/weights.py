@@ -10,7 +10,7 @@ from tilewright.base.options import options
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs
-from tilewright.kernels.gemm.configs.family import HALVES
+from tilewright.kernels.gemm.configs.base import HALF_DTYPES
 from tilewright.kernels.gemm.configs.hopper import HopperConfig
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative
 from tilewright.kernels.gemm.quantized.arguments import Coding, ScaledGemmArguments
@@ -75,10 +75,10 @@ class HopperWeightsGemm(ScaledGemm):
 
     @classmethod
     def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:  # type: ignore[override]
-        swapped = args.a.dtype in HALVES
+        swapped = args.a.dtype in HALF_DTYPES
         weights, activations = (args.b, args.a) if swapped else (args.a, args.b)
         coding, plain = args.codings[::-1] if swapped else args.codings
-        if activations.dtype not in HALVES or plain != Coding() or weights.dtype not in UNPACKERS:
+        if activations.dtype not in HALF_DTYPES or plain != Coding() or weights.dtype not in UNPACKERS:
             return
         bits, group = 8 // UNPACKERS[weights.dtype].packing, max(group_of(coding.block, LARGEST_GROUP), SMALLEST_GROUP)
         for config in CONFIGS:

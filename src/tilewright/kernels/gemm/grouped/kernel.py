@@ -13,7 +13,7 @@ from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import hopper
 from tilewright.kernels.gemm.configs.ampere import AmpereGemm
-from tilewright.kernels.gemm.configs.family import Family, tensor_core_dtype
+from tilewright.kernels.gemm.configs.base import BuiltinGemm, tensor_core_dtype
 from tilewright.kernels.gemm.configs.hopper import GemmConfig
 from tilewright.kernels.gemm.configs.portable import PortableGemm
 from tilewright.kernels.gemm.configs.scaled_hopper import HopperScaledGemm
@@ -128,7 +128,7 @@ class GroupedAmpere(GroupedGemm, AmpereGemm):
 
 
 @register
-class GroupedHopper(GroupedGemm, Family):
+class GroupedHopper(GroupedGemm, BuiltinGemm):
     """None is swapped: a tile of 64 rows already multiplies faster than memory brings the weights."""
 
     @classmethod

@@ -9,7 +9,7 @@ from tilewright import lang
 from tilewright.catalog.providers.builtin import format_trait
 from tilewright.kernels.common import is_constant
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.family import Family
+from tilewright.kernels.gemm.configs.base import BuiltinGemm
 from tilewright.kernels.gemm.epilogue import PerRow
 from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
@@ -19,7 +19,7 @@ from tilewright.kernels.gemm.quantized.store import QuantizingStore
 from tilewright.kernels.tile.loaders import Reader
 
 
-class ScaledGemm(Family):
+class ScaledGemm(BuiltinGemm):
     """Brings each operand's scales to the component that applies them.
 
     That is the accumulator if it is a `ScaledAccumulator`, and otherwise the reader. The reader also unpacks int4 and

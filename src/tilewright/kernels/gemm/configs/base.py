@@ -11,10 +11,10 @@ from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.gating import GATED
 from tilewright.kernels.gemm.kernel import ComposedGemm
 
-HALVES = (lang.bfloat16, lang.float16)
+HALF_DTYPES = (lang.bfloat16, lang.float16)
 
 
-class Family(ComposedGemm):
+class BuiltinGemm(ComposedGemm):
     """Under `options.batch_invariant` only `invariant` kernels run, which all accumulate along K in one order."""
 
     _takes_regular = False
@@ -56,4 +56,6 @@ class Family(ComposedGemm):
 def tensor_core_dtype(args: GemmArguments) -> DType:
     """Gives the operands' dtype if tensor cores may take it, or else bfloat16, so that their kernels say why not."""
     dtype = args.a.dtype
-    return dtype if dtype in (*HALVES, lang.int8) or (dtype is lang.float32 and options.allow_tf32) else lang.bfloat16
+    return (
+        dtype if dtype in (*HALF_DTYPES, lang.int8) or (dtype is lang.float32 and options.allow_tf32) else lang.bfloat16
+    )
