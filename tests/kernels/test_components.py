@@ -100,7 +100,7 @@ SPECIALIZED = dataclasses.replace(PLAIN, mainloop=gemm.Cooperative(2), tile=gemm
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-def test_a_misfit_names_its_cause(base, changes, words):
+def test_an_incompatibility_names_its_cause(base, changes, words):
     a = torch.ones(64, 64, dtype=torch.bfloat16)
     with tw.simulate(), refused(ValueError, words):
         tw.matmul(a, a.T, kernel=dataclasses.replace(base, **changes))

@@ -102,7 +102,7 @@ def test_a_residual_is_updated_in_place(name, kind):
 
 @pytest.mark.parametrize("name", [PLAIN, slow(SLIDING), slow(LINES)])
 def test_an_output_within_a_border(name, kind):
-    """Its pixels do not merge, so each line is a product of its own."""
+    """Its pixels do not merge, so each scanline is a matmul of its own."""
     x, weight = last(kind.integers, 2, 16, 3, 9), last(kind.integers, 8, 16, 3, 3)
     out = last(kind.out, 2, 8, 5, 11)[:, :, 1:-1, 1:-1]
     assert_wrote(tw.conv(x, weight, padding=1, out=out, kernel=name), convolved(x, weight, padding=1))

@@ -1,4 +1,4 @@
-"""Every GPU product in the catalog, on a GPU and in the simulator, with integer data that makes the answer exact."""
+"""Every GPU matmul in the catalog, on a GPU and in the simulator, with integer data that makes the answer exact."""
 
 import pytest
 import torch
@@ -64,7 +64,7 @@ def check(name, variant, device, m, n, k):
 
 @pytest.mark.parametrize(("hopper", "name", "variant"), CASES, indirect=["hopper"])
 def test_layouts_tails_and_fusions(hopper, name, variant):
-    """A contiguous axis is whole 16 bytes, which every product takes. The last shape is several waves of a GPU."""
+    """A contiguous axis is whole 16 bytes, which every matmul takes. The last shape is several waves of a GPU."""
     unit = 16 // getattr(torch, variant.dtype).itemsize
     odd_rows = variant.layout[::2] == "nn"
     shapes = [(unit, unit, unit), (128, 128, 64), (272 + unit, 144 + unit, 64 + unit), (64 + unit, unit, 528 + unit)]
@@ -91,7 +91,7 @@ def test_a_row_of_one_and_an_epilogue_with_64_bit_offsets(hopper):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("words", [None, ("hopper", "split"), ("ampere",), ("portable",)], ids=str)
-def test_a_chain_of_products_sees_each_earlier_result(words):
+def test_a_chain_of_matmuls_sees_each_earlier_result(words):
     """Each kernel starts before the last has ended, and must still wait for its output."""
     x, name = Kind("cuda", torch.bfloat16).integers(2048, 2048), words and first_named(*words)
     y, shift, expected = torch.empty_like(x), torch.eye(2048).to(x).roll(1, 0), x.clone()

@@ -85,7 +85,7 @@ def test_a_composition_cannot_split_k():
     plain = gemm.Composition(
         (32, 32, 16), any_strides, any_strides, gemm.SingleStage(), gemm.RegisterTile((16, 16), 2, 1, 2)
     )
-    with refused(ValueError, "a grouped product cannot split K"):
+    with refused(ValueError, "a grouped matmul cannot split K"):
         tw.grouped_matmul(*operands(Kind("cpu")), kernel=dataclasses.replace(plain, schedule=gemm.SplitK()))
 
 

@@ -1,4 +1,4 @@
-"""Compiles every GPU product, which needs no GPU, and reads what the compiler made of it."""
+"""Compiles every GPU matmul, which needs no GPU, and reads what the compiler made of it."""
 
 import itertools
 
@@ -68,7 +68,7 @@ def test_the_usual_choice_has_registers_for_a_matrix_in_the_epilogue(skip_stride
 
 
 def for_ampere():
-    """The last name of each dtype is quick, and every product of tensor cores."""
+    """The last name of each dtype is quick, and every matmul of tensor cores."""
     for dtype in ("bfloat16", "float32", "float64", "float8_e4m3fn"):
         names = names_for(dtype, cc=80)
         for name in names:
@@ -76,7 +76,7 @@ def for_ampere():
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(for_ampere()))
-def test_the_products_for_ampere_compile_for_it(name, dtype):
+def test_the_matmuls_for_ampere_compile_for_it(name, dtype):
     for compiled in launches_of(name, Variant(dtype, "ntn", "none", "float32"), cc=80):
         assert_lean(compiled)
 
@@ -97,7 +97,7 @@ def test_the_choice_of_kernel(dtype, shape, cc, family):
     assert tw.find_kernels(arguments, cc=cc)[0].metadata.name.startswith(family)
 
 
-def test_only_a_product_of_few_tiles_splits_k():
+def test_only_a_matmul_of_few_tiles_splits_k():
     for shape, splits in (((64, 64, 65536), True), ((8192, 8192, 8192), False)):
         arguments = product(Variant("bfloat16", "ntn"), *shape)
         assert (tw.find_kernels(arguments, cc=90)[0].workspace_bytes(arguments) > 0) == splits

@@ -1,4 +1,4 @@
-"""The Hopper products of 16-bit activations and quantized weights."""
+"""The Hopper matmuls of 16-bit activations and quantized weights."""
 
 import contextlib
 import dataclasses
@@ -65,7 +65,7 @@ QUICK = [("8x64", INT4), ("16x128", INT8), ("128x128_cluster2", ZEROS)]
 
 
 @pytest.mark.parametrize(("name", "coded"), cases(NAMES, (INT4, ZEROS, INT8), QUICK))
-def test_each_design_in_the_simulator(name, coded):
+def test_each_config_in_the_simulator(name, coded):
     """K ends within a group, and takes a second round of scales. A block has several tiles."""
     rows = int(name.split("_")[2].split("x")[0])
     with tw.simulate(multiprocessors=2):
@@ -74,7 +74,7 @@ def test_each_design_in_the_simulator(name, coded):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(("name", "coded"), [(name, CODED[i % 4]) for i, name in enumerate(NAMES)], ids=str)
-def test_each_design_on_a_gpu(name, coded):
+def test_each_config_on_a_gpu(name, coded):
     for shape in ((1, 14336, 1024), (3, 270, 4500), (333, 5000, 1100)):
         check_linear("cuda", name, coded, *shape)
 
@@ -258,6 +258,7 @@ OWN = gemm.Composition(
     gemm.DequantizingTile(bits=8),
     accumulator=gemm.DequantizingAccumulator,
 )
+WIDENING = {"a": gemm.SyncCyclic(), "mainloop": gemm.SingleStage(), "tile": gemm.WgmmaTile(), "stage_dtype": "bfloat16"}
 
 
 @tw.kernel
@@ -285,6 +286,7 @@ def test_the_tile_runs_under_another_mainloop(hopper, mainloop):
         ({"tile": gemm.DequantizingTile()}, ((1, 64), None), "4 bits need uint8"),
         ({"block": (128, 16, 128)}, ((1, 64), None), "M must be 64"),
         ({"accumulator": gemm.PlainAccumulator}, None, "accumulator=DequantizingAccumulator"),
+        (WIDENING | {"b": gemm.SyncCyclic()}, ((1, 128), None), "a DequantizingTile"),
         ({}, None, r"needs multiply\(scales="),
         ({}, ((1, 48), None), "a multiple of 32 along K"),
         ({}, (None, (1, 64)), "scales only a"),

@@ -207,7 +207,7 @@ class Composition(Recipe):
         if reason := self.tile.refusal(block, (self.a.layout, tile_a), (self.b.layout, tile_b), gating.width):
             return f"{type(self.tile).__name__}: {reason}"
         if tile_b.dtype.is_float and not self.tile.accumulator_dtype(tile_a.dtype).is_float:
-            return f"the sums of {tile_a.dtype} are integers, and b is {tile_b.dtype}; set stage_dtype"
+            return f"the accumulators of {tile_a.dtype} are integers, and b is {tile_b.dtype}; set stage_dtype"
         if reason := gating.refusal(config_b, block.n):
             return reason
         reason = self.store.refusal(self.tile, block.n // gating.width, outputs)

@@ -108,11 +108,16 @@ class TmaReader(Reader):
 
 
 class Share(NamedTuple):
-    """Says that `threads` threads move an operand tile in lines of `lanes`. `sheet` is the tile in global memory."""
+    """Says that `threads` threads move an operand tile, as it lies in global memory, in lines of `lanes`."""
 
-    sheet: OperandTile
+    tile: OperandTile
     lanes: int
     threads: int
+
+    @property
+    def sheet(self) -> OperandTile:
+        """The name that the manual gives to `tile`."""
+        return self.tile
 
     @property
     def warps(self) -> int:
@@ -151,7 +156,7 @@ class Strategy(Component, abc.ABC):
 
     def tasks(self, share: Share) -> int:
         """Returns how many lines each thread moves."""
-        return share.sheet.rows * share.sheet.columns // (share.lanes * share.threads)
+        return share.tile.rows * share.tile.columns // (share.lanes * share.threads)
 
     def refusal(self, share: Share) -> str | None:
         """Returns why the threads cannot share the operand tile in this way, or None."""
@@ -183,14 +188,14 @@ class Tma(Strategy):
         return Share(sheet, sheet.rows // boxes, self.multicast)
 
     def tasks(self, share: Share) -> int:
-        return self._boxes_down(share) * (share.sheet.columns // self.layout.atom(share.sheet)[1])
+        return self._boxes_down(share) * (share.tile.columns // self.layout.atom(share.tile)[1])
 
     def job(self, share: Share, thread: Index) -> tuple[Any, Any]:
-        return lang.cluster_rank() * (share.sheet.rows // share.threads) if share.threads > 1 else 0, 0
+        return lang.cluster_rank() * (share.tile.rows // share.threads) if share.threads > 1 else 0, 0
 
     def task(self, share: Share, number: Index) -> tuple[Any, Any]:
         panel, down = divide(number, self._boxes_down(share))
-        return down * share.lanes, panel * self.layout.atom(share.sheet)[1]
+        return down * share.lanes, panel * self.layout.atom(share.tile)[1]
 
     def refusal(self, share: Share) -> str | None:
         if not isinstance(self.layout, SwizzledLayout):
@@ -199,9 +204,9 @@ class Tma(Strategy):
             return f"l2_promotion is {self.l2_promotion!r}; it must be one of {', '.join(TensorMapL2Promotion)}"
         if self.multicast not in (1, 2, 4, 8):
             return f"multicast is {self.multicast}; it must be 1, 2, 4 or 8"
-        if not share.lanes or share.lanes % GROUP_ROWS or share.sheet.rows % (share.lanes * share.threads):
-            return f"{share.sheet.rows} rows cannot be cut into boxes of whole groups of {GROUP_ROWS} for each block"
-        return self.layout.refusal(share.sheet)
+        if not share.lanes or share.lanes % GROUP_ROWS or share.tile.rows % (share.lanes * share.threads):
+            return f"{share.tile.rows} rows cannot be cut into boxes of whole groups of {GROUP_ROWS} for each block"
+        return self.layout.refusal(share.tile)
 
     def map_spec(self, tile: OperandTile, rank: int) -> MapSpec:
         """Returns the tensor map that the reader needs. Tensor cores would truncate float32, so the copy rounds it."""
@@ -210,7 +215,7 @@ class Tma(Strategy):
         return MapSpec(tile.dtype, rank, box, swizzle, self.l2_promotion, data_type=data_type)
 
     def _boxes_down(self, share: Share) -> int:
-        return share.sheet.rows // (share.lanes * share.threads)
+        return share.tile.rows // (share.lanes * share.threads)
 
 
 def tensor_map_for(array: Any, spec: MapSpec) -> TensorMapDescriptor:
@@ -238,15 +243,15 @@ class LoadConfig(NamedTuple):
 
     def map_spec(self, rank: int) -> MapSpec | None:
         """Returns the tensor map that the operand must be given as, if any."""
-        return self.strategy.map_spec(self.share.sheet, rank) if isinstance(self.strategy, Tma) else None
+        return self.strategy.map_spec(self.share.tile, rank) if isinstance(self.strategy, Tma) else None
 
     def refusal(self, holds_loads: bool = False) -> str | None:
         """Returns why it cannot load, or None. `holds_loads` says that a whole tile is in registers at once."""
         strategy, share, staged = self
         if strategy.kind != "sync":
-            if staged.dtype is not share.sheet.dtype:
-                return f"only a synchronous strategy converts {share.sheet.dtype} to {staged.dtype}"
-            if staged.k_major != share.sheet.k_major and (strategy.kind == "tma" or share.lanes > 1):
+            if staged.dtype is not share.tile.dtype:
+                return f"only a synchronous strategy converts {share.tile.dtype} to {staged.dtype}"
+            if staged.k_major != share.tile.k_major and (strategy.kind == "tma" or share.lanes > 1):
                 axis = "K" if staged.k_major else "the outer axis"
                 return f"the tile needs {axis} contiguous, and it cannot transpose"
         if reason := strategy.refusal(share) or strategy.layout.refusal(staged):
@@ -278,7 +283,7 @@ class Loader:
     @property
     def nbytes(self) -> int:
         """The bytes of one operand tile in global memory."""
-        tile = self.share.sheet
+        tile = self.share.tile
         return tile.rows * tile.columns * tile.dtype.itemsize
 
     def prefetch_map(self) -> None:
@@ -326,7 +331,7 @@ class TileIterator:
         """Stores what synchronous loads have brought."""
         for outer, k, loaded in started:
             line = self._loader.prepare(self._reader.decode(loaded))
-            self._loader.stage.write(buffer, outer, k, line, self._share.sheet.k_major)
+            self._loader.stage.write(buffer, outer, k, line, self._share.tile.k_major)
 
     @lang.function
     def fill(self, buffer: Index, k: Index) -> None:
@@ -353,7 +358,7 @@ class TileIterator:
     def _lines(self, numbers: Sequence[Index]) -> list[_Line]:
         (row, column), lines = self._strategy.job(self._share, self._thread), []
         for down, along in (self._strategy.task(self._share, number) for number in numbers):
-            outer, k = self._share.sheet.orient(row + down, column + along)
+            outer, k = self._share.tile.orient(row + down, column + along)
             lines.append(_Line(outer, k, self._reader.locate(self._batch, self._outer + outer, k), (down, along)))
         return lines
 

@@ -34,17 +34,17 @@ class SyncCyclic(Strategy):
         return self.layout
 
     def job(self, share: Share, thread: Index) -> tuple[Any, Any]:
-        return self.order().position(share.sheet, thread * share.lanes)
+        return self.order().position(share.tile, thread * share.lanes)
 
     def task(self, share: Share, number: Index) -> tuple[Any, Any]:
-        return self.order().position(share.sheet, number * (share.threads * share.lanes))
+        return self.order().position(share.tile, number * (share.threads * share.lanes))
 
     def refusal(self, share: Share) -> str | None:
         if reason := super().refusal(share):
             return reason
-        if share.lanes > self.order().atom(share.sheet)[1]:
+        if share.lanes > self.order().atom(share.tile)[1]:
             return f"a line of {share.lanes} is wider than the layout's atoms"
-        return _unless_nested(self.order(), share.sheet, share.lanes, share.threads * share.lanes)
+        return _unless_nested(self.order(), share.tile, share.lanes, share.threads * share.lanes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class SyncTilewise(SyncCyclic):
 
     def job(self, share: Share, thread: Index) -> tuple[Any, Any]:
         warp, lane = divide(thread, WARP_SIZE)
-        return self.layout.position(share.sheet, (warp * (self.tasks(share) * WARP_SIZE) + lane) * share.lanes)
+        return self.layout.position(share.tile, (warp * (self.tasks(share) * WARP_SIZE) + lane) * share.lanes)
 
     def task(self, share: Share, number: Index) -> tuple[Any, Any]:
         return super().task(share._replace(threads=WARP_SIZE), number)
@@ -73,10 +73,10 @@ class SyncTilewise(SyncCyclic):
     def refusal(self, share: Share) -> str | None:
         if reason := _unless_whole_warps(share) or Strategy.refusal(self, share):
             return reason
-        (rows, columns), each = self.layout.atom(share.sheet), self.tasks(share) * WARP_SIZE * share.lanes
+        (rows, columns), each = self.layout.atom(share.tile), self.tasks(share) * WARP_SIZE * share.lanes
         if each % (rows * columns):
-            return f"{share.warps} warps cannot take whole atoms of {rows} x {columns} from a tile of {share.sheet}"
-        return super().refusal(share._replace(threads=WARP_SIZE)) or _unless_nested(self.layout, share.sheet, each)
+            return f"{share.warps} warps cannot take whole atoms of {rows} x {columns} from a tile of {share.tile}"
+        return super().refusal(share._replace(threads=WARP_SIZE)) or _unless_nested(self.layout, share.tile, each)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,12 +86,12 @@ class SyncOrdered(SyncCyclic):
     layout: Layout = ContiguousLayout("column")
 
     def _band(self, share: Share) -> Share:
-        return Share(share.sheet._replace(outer=share.sheet.outer // share.warps), share.lanes, WARP_SIZE)
+        return Share(share.tile._replace(outer=share.tile.outer // share.warps), share.lanes, WARP_SIZE)
 
     def job(self, share: Share, thread: Index) -> tuple[Any, Any]:
         (warp, lane), band = divide(thread, WARP_SIZE), self._band(share)
-        outer, k = share.sheet.orient(*super().job(band, lane))
-        return share.sheet.orient(warp * band.sheet.outer + outer, k)
+        outer, k = share.tile.orient(*super().job(band, lane))
+        return share.tile.orient(warp * band.tile.outer + outer, k)
 
     def task(self, share: Share, number: Index) -> tuple[Any, Any]:
         return super().task(self._band(share), number)
@@ -99,8 +99,8 @@ class SyncOrdered(SyncCyclic):
     def refusal(self, share: Share) -> str | None:
         if reason := _unless_whole_warps(share):
             return reason
-        if share.sheet.outer % share.warps:
-            return f"{share.warps} warps cannot take equal bands of {share.sheet.outer}"
+        if share.tile.outer % share.warps:
+            return f"{share.warps} warps cannot take equal bands of {share.tile.outer}"
         return super().refusal(self._band(share))
 
 
@@ -125,20 +125,20 @@ class AsyncCooperative(Strategy):
     kind = "async"
     layout: Layout = StridedLayout()
 
-    def share(self, tile: OperandTile, threads: int) -> Share:
-        share = super().share(tile, threads)
-        return share._replace(lanes=max(min(share.lanes, (tile.columns & -tile.columns) // WARP_SIZE), 1))
+    def share(self, sheet: OperandTile, threads: int) -> Share:
+        share = super().share(sheet, threads)
+        return share._replace(lanes=max(min(share.lanes, (sheet.columns & -sheet.columns) // WARP_SIZE), 1))
 
     def job(self, share: Share, thread: Index) -> tuple[Any, Any]:
         warp, lane = divide(thread, WARP_SIZE)
         return warp, lane * share.lanes
 
     def task(self, share: Share, number: Index) -> tuple[Any, Any]:
-        turn, piece = divide(number, share.sheet.columns // (WARP_SIZE * share.lanes))
+        turn, piece = divide(number, share.tile.columns // (WARP_SIZE * share.lanes))
         return turn * share.warps, piece * (WARP_SIZE * share.lanes)
 
     def refusal(self, share: Share) -> str | None:
-        tile = share.sheet
+        tile = share.tile
         if tile.columns % WARP_SIZE or tile.columns * tile.dtype.itemsize % (4 * WARP_SIZE):
             return f"the rows of an operand tile of {tile} do not give each lane of a warp a multiple of 4 bytes"
         if reason := _unless_whole_warps(share) or super().refusal(share):

@@ -60,7 +60,7 @@ class GroupedGemm(ComposedGemm):
 
     def refusal(self, args: Any) -> str | None:
         if self._splits:
-            return "a grouped product cannot split K"
+            return "a grouped matmul cannot split K"
         if max(args.m, args.batches, self._tiles(args.m, args) * self._cluster) > NARROW_LIMIT:
             return "the number of rows, groups or tiles does not fit in 32 bits"
         return super().refusal(args)

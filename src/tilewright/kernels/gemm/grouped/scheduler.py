@@ -82,7 +82,7 @@ class _SometimesMulticast(TileIterator):
         own.strategy = dataclasses.replace(
             strategy, multicast=1, _min_boxes=max(strategy._min_boxes, strategy.multicast)
         )
-        own.share = own.strategy.share(loader.share.sheet, 1)
+        own.share = own.strategy.share(loader.share.tile, 1)
         self._alone, self._own = work.alone, TileIterator(own, work.batch, outer)
 
     @lang.function

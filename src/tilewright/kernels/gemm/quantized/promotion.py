@@ -76,7 +76,7 @@ class PiecewiseAccumulator(ScaledAccumulator):
         self._defers = self._holds and (b is None or b.grain % _FRAGMENT_WIDTH == 0)
         if self._defers:
             self._kept = lang.registers(lang.float32, (layout.rows, self._cell(last.columns[-1]) + 1, layout.lines), 0)
-            flat = last.acc.reshape(math.prod(last.acc.shape))
+            flat = last.acc.reshape(layout.rows * len(last.columns) * layout.lines * layout.lanes)
             for i in range(len(flat)):
                 flat[i] = 0
 
