@@ -81,7 +81,7 @@ class Quantized:
 
         A product of finite numbers saturates at the ends of the result's dtype.
         """
-        return hook.operators["dequantize"].run((self,), out, (out_dtype, kernel))
+        return hook.operators["dequantize"].apply(self, out_dtype, out, kernel)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, whole or not at all. It replaces only a file that this method has written."""

@@ -117,9 +117,11 @@ class Operator(Generic[S]):
             return hook.bridge_loaders[hook.PYTORCH]().call(self, inputs, out, settings, function)
         if key is None and function is not None:
             key = key_of(function, self.function_name)
-        several = out is not None and issubclass(type(out), _SEQUENCES)
-        values = inputs + (tuple(out) if several else (out,))
-        lookup = settings, key, len(values), several and len(inputs) + 1
+        lookup: tuple[Any, ...]
+        if several := out is not None and issubclass(type(out), _SEQUENCES):
+            values, lookup = inputs + tuple(out), (settings, key, len(inputs), len(out))
+        else:
+            values, lookup = inputs + (out,), (settings, key, len(inputs))  # noqa: RUF005  (it is faster)
         try:
             dispatcher = self._dispatchers[lookup]
         except KeyError:
@@ -256,7 +258,7 @@ class Composite(Operator[S]):
         key: Any = None,
         direct: bool = False,
     ) -> Any:
-        if not direct and (bridge := bridge_for(inputs)):
+        if not direct and (bridge := bridge_for(inputs)) is not None:
             return bridge.call(self, inputs, out, settings, function)
         return self.evaluate(inputs, out, settings, function)  # type: ignore[arg-type]
 

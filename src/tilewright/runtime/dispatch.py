@@ -1,4 +1,4 @@
-"""The road from a call's values to a launch.
+"""Takes a call's values to a launch.
 
 A `Dispatcher` stands for one operation with fixed settings. Its native table holds a plan for each layout of values
 seen so far, so a warm call on PyTorch tensors is one native call, and planning happens only on a miss.
@@ -83,7 +83,7 @@ class Dispatcher:
         if type(outcome) is Launched:
             for slot in outcome.written:
                 if (array := values[slot]) is not None:  # a new result shares its plan with a given one
-                    framework.mark_written(array)
+                    framework.mark_written((array,))
             return returned
         if type(outcome) is int:
             native.raise_status(outcome)
@@ -188,7 +188,8 @@ def _finished(call: Call, given: int, written: Sequence[int], direct: bool) -> A
     values, made = call.values, len(call.allocations)
     for slot in written:
         if slot < given - bool(made):
-            (call.framework if direct else frameworks.framework_of(values[slot]) or FOREIGN).mark_written(values[slot])
+            framework = call.framework if direct else frameworks.framework_of(values[slot]) or FOREIGN
+            framework.mark_written((values[slot],))
     if not direct and call.device.kind == "cuda":
         call.framework.finish(call.device, call.stream)
     return tuple(values[given - 1 : given - 1 + made]) if made > 1 else values[given - 1]

@@ -66,7 +66,7 @@ class KernelFunction:
         Arrays, tensor maps and numbers are run-time arguments. Anything else, and a number whose parameter is annotated
         `tw.lang.Constant`, is compiled in. `stream` defaults to the current one of the arrays' library.
         """
-        if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        if dynamo.is_tracing():
             dynamo.untraced(self.launch, *arguments, grid=grid, block=block, cluster=cluster, stream=stream)
             return
         shapes = (
@@ -154,6 +154,14 @@ class KernelFunction:
 def kernel(function: Callable[..., None]) -> KernelFunction:
     """Makes a kernel of a function written in `tw.lang`. Run it with `.launch(...)`."""
     return KernelFunction(function)
+
+
+def plan_launch(function: KernelFunction, call: Call, grid: int | Sequence[int], block: int | Sequence[int]) -> Plan:
+    """Returns the plan that launches a kernel on the values of a call, for use in `Operator.plan`."""
+    statics = [Fixed(None, None) if item is None else None for item in call.items]
+    shapes = as_shape(grid, "grid", 0), as_shape(block, "block", 1), (1, 1, 1)
+    check_block(*shapes[1:])
+    return function._plan(statics, key_of(function._function, "the kernel"), *shapes, call)
 
 
 def _role(annotation: Any) -> str | None:

@@ -81,8 +81,8 @@ class Framework(abc.ABC):
         """`view` of an array that `passes_directly` has accepted."""
         return self.view(array, name, stream)
 
-    def mark_written(self, array: Any) -> None:  # noqa: B027
-        """Tells the library that `array` changed behind its back."""
+    def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Tells the library that `arrays` changed behind its back."""
 
     def finish(self, device: Device, stream: int) -> None:  # noqa: B027
         """Runs after a launch on a CUDA device, before the caller sees the result."""

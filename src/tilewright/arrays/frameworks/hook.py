@@ -8,7 +8,7 @@ asks `wanted`.
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.frameworks import framework_of, known
 
 PYTORCH = "PyTorch"
 
@@ -32,5 +32,5 @@ casting: Callable[[], bool] = bool
 
 def wanted(values: Sequence[Any]) -> Bridge | None:
     """Returns the bridge that must see a call on these values, if one must. The first value decides the library."""
-    framework = framework_of(values[0])
+    framework = known.get(type(values[0])) or framework_of(values[0])
     return bridge_loaders[framework.name]() if framework is not None and framework.wants_hook(values) else None

@@ -24,9 +24,9 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError, GradientErr
 
 _TO_TORCH = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TENSOR, _PARAMETER = _PLAIN = torch.Tensor, torch.nn.Parameter
 _ORDINARY_ADDRESS = 1 << 40
-_NOT_ARRAYS = frozenset((type(None), int, float, bool))
+_NUMBERS = frozenset((int, float, bool))
 
 _grad_enabled = torch.is_grad_enabled
 hook.casting = is_casting
@@ -94,10 +94,12 @@ class PyTorch(Framework):
 
     def passes_directly(self, values: Sequence[Any]) -> bool:
         for value in values:
-            if type(value) in _PLAIN:
+            if value is None:
+                continue
+            if type(value) is _TENSOR or type(value) is _PARAMETER:
                 if (value.requires_grad and _grad_enabled()) or value.is_neg():
                     return False
-            elif type(value) not in _NOT_ARRAYS:
+            elif type(value) not in _NUMBERS:
                 return False
         return not (forward_ad_level() >= 0 or dispatch_modes() or is_jit_tracing())
 
@@ -120,8 +122,7 @@ class PyTorch(Framework):
             return True
         return bool(_grad_enabled() and any_requires_grad(*values))
 
-    def mark_written(self, array: Any) -> None:
-        increment_version((array,))
+    mark_written = staticmethod(increment_version)  # This spares a warm call a Python frame.
 
 
 def _refuse_hidden_meaning(array: Any, name: str) -> None:

@@ -11,7 +11,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments, require_fit
 from tilewright.ops.arrays import Array, dtype_of
-from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request
+from tilewright.ops.operator import KernelChoice, Operator, Request
 from tilewright.ops.pointwise.elementwise import NUMBERS
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Call, as_number, describe, host_integers, lone_view
@@ -63,7 +63,12 @@ _FILL_FROM_ARRAY = Write("fill_", ElementwiseArguments, "value", "x")
 
 def copy_(dst: Any, src: Any, *, kernel: Any = None) -> Any:
     """Writes `src` to `dst`, and returns `dst`. An array is broadcast and converted, and a number must fit."""
-    return _COPY.run((src if known.get(type(src)) else _checked_source(src, dst),), dst, (kernel,))
+    if not known.get(type(src)):
+        if dynamo.is_tracing():
+            return dynamo.untraced(copy_, dst, src, kernel=kernel)
+        if (number := as_number(src)) is not None and not 0 <= number <= _ALWAYS_FITS:
+            src = _fitted(number, "src", dst, "dst")
+    return _COPY.run((src,), dst, (kernel,))
 
 
 def zero_(x: Any, *, kernel: Any = None) -> Any:
@@ -73,10 +78,15 @@ def zero_(x: Any, *, kernel: Any = None) -> Any:
 
 def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
     """Sets every element of `x` to `value`, a number or a 0-d array, and reads none. Returns `x`."""
-    if type(value) in NUMBERS and 0 <= value <= _ALWAYS_FITS:
-        return _FILL.run((value,), x, (kernel,))
-    operator, inputs = _checked_fill(value, x)
-    return operator.run(inputs, x, (kernel,))
+    is_number = type(value) in NUMBERS
+    if not (is_number and 0 <= value <= _ALWAYS_FITS):
+        if dynamo.is_tracing():
+            return dynamo.untraced(fill_, x, value, kernel=kernel)
+        if (number := value if is_number else as_number(value)) is None:
+            _require_scalar_array(value, x)
+            return _FILL_FROM_ARRAY.run((value,), x, (kernel,))
+        value = _fitted(number, "value", x, "x")
+    return _FILL.run((value,), x, (kernel,))
 
 
 def dense_copy(framework: Framework, x: Array, dtype: DType) -> Array:
@@ -84,28 +94,17 @@ def dense_copy(framework: Framework, x: Array, dtype: DType) -> Array:
     return copy_(framework.empty(tuple(x.shape), dtype, x), x)
 
 
-@dynamo.untraceable
-def _checked_source(src: Any, dst: Array) -> Any:
-    return src if (number := as_number(src)) is None else _fitted(number, "src", dst, "dst")
-
-
-@dynamo.untraceable
-def _checked_fill(value: Any, x: Array) -> tuple[Write, Inputs]:
-    if (number := as_number(value)) is not None:
-        return _FILL, (_fitted(number, "value", x, "x"),)
+def _require_scalar_array(value: Any, x: Array) -> None:
     if framework_of(value) is None:
         raise ArgumentTypeError(f"value is {describe(value)}; it must be a number or a 0-d array")
     if (view := lone_view(value, "value")).shape:
         raise ArgumentError(f"value has shape {view.shape}; it must be a number or a 0-d array")
     if view.device == HOST and view.dtype.is_integer:
         require_fit("value", host_integers(view)[0], dtype_of(x))
-    return _FILL_FROM_ARRAY, (value,)
 
 
 def _fitted(number: float, name: str, x: Array, array_name: str) -> float:
     """Checks that a number fits in the array `x`, and returns it as the launcher takes it. Integers travel as int64."""
-    if 0 <= number <= _ALWAYS_FITS:
-        return number
     require_fit(name, number, dtype := dtype_of(x, array_name))
     if type(number) is int and not -(2**63) <= number < 2**63:
         return float(number) if dtype.is_float else number - 2**64 if dtype.is_integer else True

@@ -1,7 +1,7 @@
 """`quantize`, `Quantized.dequantize`, and the norms with `quantize=`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import tilewright.kernels.quantize  # noqa: F401  (registers the kernels)
 from tilewright.arrays.dtypes import DType, as_dtype, float16, float32, float64, promote
@@ -15,9 +15,9 @@ from tilewright.lang.math import isfinite
 from tilewright.ops.arrays import Array, DTypeLike, dtype_of, is_array
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.pointwise.elementwise import elementwise
-from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, format_parameters, infer_parts, parts_of
+from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, format_parameters, infer_parts
 from tilewright.ops.rows.base import over_rows
-from tilewright.runtime.call import Allocation, Call, lone_view
+from tilewright.runtime.call import Allocation, Call, describe, lone_view
 from tilewright.runtime.plans import Plan
 
 _LAST_BUT_ONE = 65472.0  # This is the largest float16 scale that cannot have saturated.
@@ -40,30 +40,28 @@ def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = No
     return QUANTIZER.run((x,), out, (QUANTIZE, fmt, scale_dtype, None, kernel))
 
 
-class ConvertSettings(NamedTuple):
-    function: str  # This is "quantize", "dequantize" or the name of a norm.
+class LaunchSettings(NamedTuple):
+    function: str
     fmt: QuantFormat
-    odd: bool
-    dtype: DTypeLike  # This is the dtype of the new scales, or of the dequantized array.
+    odd: bool  # This says that the last half byte of a given int4 `out` is unused.
+    scale_dtype: DTypeLike
     kernel: KernelChoice
-    allocates: bool
 
 
-class Convert(Operator[ConvertSettings]):
-    """The launch of a conversion in either direction. It sees the arrays of a `Quantized` one by one."""
+class QuantizeLaunch(Operator[LaunchSettings]):
+    """The launch of `Quantize`, whose outputs are the arrays of a `Quantized`."""
 
-    Settings = ConvertSettings
+    Settings = LaunchSettings
 
-    def plan(self, call: Call, request: Request[ConvertSettings]) -> Plan:
-        function, fmt, odd, dtype, kernel, _ = request.settings
-        name, allowed = ("out_dtype", REAL_DTYPES) if function == DEQUANTIZE else ("scale_dtype", SCALE_DTYPES)
-        conversion = Conversion(function, fmt, odd, None if dtype is None else require_dtype(dtype, name, allowed))
-        return plan_of(QuantizeArguments.from_call(call, conversion), call, kernel)
+    def plan(self, call: Call, request: Request[LaunchSettings]) -> Plan:
+        function, fmt, odd, scale_dtype, kernel = request.settings
+        dtype = None if scale_dtype is None else require_dtype(scale_dtype, "scale_dtype", SCALE_DTYPES)
+        return plan_of(QuantizeArguments.from_call(call, Conversion(function, fmt, odd, dtype)), call, kernel)
 
-    def input_names(self, settings: ConvertSettings, count: int) -> Sequence[str]:
+    def input_names(self, settings: LaunchSettings, count: int) -> Sequence[str]:
         return Conversion(settings.function, settings.fmt).inputs
 
-    def output_names(self, settings: ConvertSettings, count: int) -> Sequence[str]:
+    def output_names(self, settings: LaunchSettings, count: int) -> Sequence[str]:
         conversion = Conversion(settings.function, settings.fmt)
         return conversion.names[len(conversion.inputs) :][:count]
 
@@ -94,13 +92,14 @@ class Quantize(Composite[QuantizeSettings]):
                 raise ArgumentError(f"out has the format {q.format}, and the one asked for is {fmt}")
             if out_dtype not in (None, q.dtype):
                 raise ArgumentTypeError(f"out stands for {q.dtype}, and the dtype asked for is {out_dtype}")
-            _CONVERT.run(inputs, outputs, (name, fmt, is_odd(q), scale_dtype, kernel, False), None, None, True)
+            _LAUNCH.run(inputs, outputs, (name, fmt, is_odd(q), scale_dtype, kernel), None, None, True)
             if not getattr(x, "is_cuda", False):  # This spares a warm call on a GPU the longer test.
                 _check_on_host(name, x, q)
             return q if q is out else tuple(out)
 
-        made = _CONVERT.run(inputs, None, (name, fmt, False, scale_dtype, kernel, True), None, None, True)
-        shape, dtype = tuple(x.shape) if hasattr(x, "shape") else lone_view(x, "x").shape, dtype_of(x)
+        made = _LAUNCH.run(inputs, None, (name, fmt, False, scale_dtype, kernel), None, None, True)
+        shape, dtype = getattr(x, "shape", None), dtype_of(x)
+        shape = lone_view(x, "x").shape if shape is None else tuple(shape)  # `x` may offer only DLPack.
         q = assemble(made[0], made[1], made[2] if fmt.zero_points else None, fmt, shape, out_dtype or dtype)
         if scale_dtype is not None or dtype is float64:
             _check_on_host(name, x, q)
@@ -144,43 +143,59 @@ class Quantize(Composite[QuantizeSettings]):
 
 
 class DequantizeSettings(NamedTuple):
+    fmt: QuantFormat
+    packed_size: int | None  # This is the size of int4's packed axis, which the arrays do not tell.
     out_dtype: DTypeLike
     kernel: KernelChoice
 
 
-class Dequantize(Composite[DequantizeSettings]):
-    """`Quantized.dequantize`, which finds this operator by its name."""
+class Dequantize(Operator[DequantizeSettings]):
+    """Dequantizes the arrays of a `Quantized`."""
 
+    inputs: ClassVar = {"values": Array, "scales": Array, "zero_points": Array | None}
     Settings = DequantizeSettings
     description = "dequantizing"
 
-    def evaluate(self, inputs: Inputs, out: Any, settings: DequantizeSettings, function: UserFunction = None) -> Any:
-        (q,), (out_dtype, kernel) = inputs, settings
-        dtype = q.dtype if out_dtype is None and out is None else out_dtype
-        launch = DEQUANTIZE, q.format, is_odd(q), dtype, kernel, out is None
-        return _CONVERT.run((q.values, q.scales, q.zero_points), out, launch, None, None, True)
+    def apply(self, q: Quantized, out_dtype: DTypeLike, out: Any, kernel: KernelChoice) -> Array:
+        """Carries out `Quantized.dequantize`, which finds this operator by its name."""
+        fmt, dtype = q.format, q.dtype if out_dtype is None and out is None else out_dtype
+        settings = fmt, q.shape[fmt.packed_axis] if fmt.dtype == "int4" else None, dtype, kernel
+        return self.run((q.values, q.scales, q.zero_points), out, settings)
 
-    def input_names(self, settings: DequantizeSettings, count: int) -> Sequence[str]:
-        return ["self"]
+    def plan(self, call: Call, request: Request[DequantizeSettings]) -> Plan:
+        fmt, packed_size, out_dtype, kernel = request.settings
+        if isinstance(request.out, tuple | list):
+            raise ArgumentTypeError(f"out is {describe(request.out)}; it must be an array")
+        dtype = None if out_dtype is None else require_dtype(out_dtype, "out_dtype", REAL_DTYPES)
+        conversion = Conversion(DEQUANTIZE, fmt, packed_size is not None and packed_size % 2 == 1, dtype)
+        return plan_of(QuantizeArguments.from_call(call, conversion), call, kernel)
 
     def infer(self, inputs: Inputs, settings: DequantizeSettings, training: bool) -> Sequence[Allocation]:
-        return [Allocation(inputs[0].shape, as_dtype(settings.out_dtype or inputs[0].dtype))]
+        return [Allocation(_dequantized_shape(inputs[0], settings), as_dtype(settings.out_dtype))]
 
     def parameters(self) -> Mapping[str, object]:
-        arrays = {"values": Array, "scales": Array, "zero_points": Array | None}
-        return {**arrays, "shape": tuple[Size, ...], "out_dtype": DType, "kernel": str | None, **format_parameters()}
+        settings = {"shape": tuple[Size, ...], "out_dtype": DType, "kernel": str | None}
+        return {**self.inputs, **settings, **format_parameters()}
 
     def flatten(self, inputs: Inputs, settings: DequantizeSettings) -> Inputs | None:
-        (q,), (out_dtype, kernel) = inputs, settings
-        return *parts_of(q), q.shape, q.dtype if out_dtype is None else out_dtype, kernel, *format_fields(q.format)
+        shape = _dequantized_shape(inputs[0], settings)
+        return *inputs, shape, settings.out_dtype, settings.kernel, *format_fields(settings.fmt)
 
     def unflatten(self, *arguments: Any) -> tuple[Inputs, DequantizeSettings]:
-        values, scales, zero_points, shape, dtype, kernel, *fields = arguments
-        q = assemble(values, scales, zero_points, format_of(*fields), shape, dtype)
-        return (q,), DequantizeSettings(None, kernel)
+        shape, dtype, kernel, *fields = arguments[3:]
+        fmt = format_of(*fields)
+        packed_size = shape[fmt.packed_axis] if fmt.dtype == "int4" else None
+        return arguments[:3], DequantizeSettings(fmt, packed_size, dtype, kernel)
 
 
-_CONVERT = Convert("convert")
+def _dequantized_shape(values: Array, settings: DequantizeSettings) -> tuple[int, ...]:
+    shape = list(values.shape)
+    if settings.packed_size is not None:
+        shape[settings.fmt.packed_axis] = settings.packed_size
+    return tuple(shape)
+
+
+_LAUNCH = QuantizeLaunch(QUANTIZE)
 QUANTIZER = register(Quantize(QUANTIZE))
 register(Dequantize(DEQUANTIZE))
 
