@@ -35,6 +35,7 @@ class ScaledGemm(BuiltinGemm):
         self.codings = args.codings[::-1] if self.swapped else args.codings
         self._scaled = as_scaled(composition.accumulator)
         self._out_format = composition.store.format if isinstance(composition.store, QuantizingStore) else None
+        self.quantizes = self._out_format is not None
 
     def operand_refusal(self, args: Any, natively: bool = False) -> str | None:
         if args.out_format != self._out_format:
@@ -49,7 +50,7 @@ class ScaledGemm(BuiltinGemm):
             if scaling is not None:
                 named[f"{name}_scales"] = scaling.scales
                 named |= {} if scaling.zero_points is None else {f"{name}_zero_points": scaling.zero_points}
-        return named | ({"out_scales": args.out_scales} if self._out_format else {})
+        return named | ({"out_scales": args.out_scales} if self.quantizes else {})
 
     def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
         composition = super()._bound(auxiliaries)
