@@ -13,7 +13,7 @@ from support.scaled import COARSE, FINE, ONE, ROWS, operand, true
 
 def test_there_is_no_gradient(device):
     x, w = Kind(device).ones(4, 16).requires_grad_(), operand(device, COARSE, 8, 16)
-    with refused(RuntimeError, "x needs a gradient, and a quantized product has none"):
+    with refused(RuntimeError, "x needs a gradient, and a quantized matmul has none"):
         tw.linear(x, w)
     with refused(RuntimeError, "bias needs a gradient"):
         tw.linear(x.detach(), w, Kind(device).ones(8).requires_grad_())

@@ -15,7 +15,7 @@ from tilewright.kernels.conv.window import result_order, settings_of, window_of
 from tilewright.kernels.gemm.arguments import require_sequence
 from tilewright.ops.arrays import Array, DTypeLike, are_integers, intermediate
 from tilewright.ops.matmul.quantized import check_quantized_out, dtype_stood_for
-from tilewright.ops.matmul.rules import fusion_for, input_names, result_dtype
+from tilewright.ops.matmul.rules import fusion_for, input_names, operand_count, result_dtype
 from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request, UserFunction, bridge_for, register
 from tilewright.ops.quantize import conversions
 from tilewright.runtime import dynamo
@@ -99,10 +99,10 @@ class Conv(Operator[ConvSettings]):
         return input_names(("x", "weight"), settings.has_bias, count)
 
     def lowered_inputs(self, settings: ConvSettings) -> int:
-        return 3 if settings.has_bias else 2
+        return operand_count(settings.has_bias)
 
     def infer(self, inputs: Inputs, settings: ConvSettings, training: bool) -> Sequence[Allocation]:
-        x, weight, bias = (*inputs, None)[:3]
+        x, weight, bias = inputs[0], inputs[1], inputs[2] if settings.has_bias else None
         window = window_of(settings_of(*settings[:4]), x.shape, weight.shape)
         images = x.shape[: len(x.shape) - len(weight.shape) + 1]
         filters = weight.shape[0] // 2 if settings.activation == "swiglu" else weight.shape[0]
@@ -116,7 +116,7 @@ class Conv(Operator[ConvSettings]):
         return {**inputs, **params, "activation": str | None, "out_dtype": DType | None, "kernel": str | None}
 
     def flatten(self, inputs: Inputs, settings: ConvSettings) -> Inputs | None:
-        if len(inputs) > self.lowered_inputs(settings):
+        if len(inputs) > operand_count(settings.has_bias):
             return None
         stride, padding, dilation, groups, _, *others = settings
         padding, named = (0, padding) if isinstance(padding, str) else (padding, None)

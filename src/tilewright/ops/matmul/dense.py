@@ -13,7 +13,7 @@ from tilewright.kernels.gemm.arguments import GemmArguments, require_sequence
 from tilewright.ops.arrays import Array, DTypeLike, is_array
 from tilewright.ops.matmul import gradient
 from tilewright.ops.matmul.quantized import QUANTIZED_MATMUL
-from tilewright.ops.matmul.rules import fusion_for, input_names, result_dtype, result_shape
+from tilewright.ops.matmul.rules import fusion_for, input_names, operand_count, result_dtype, result_shape
 from tilewright.ops.operator import Backward, Inputs, KernelChoice, Operator, Request, register
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.plans import Plan
@@ -41,7 +41,7 @@ def matmul(
             Without it, an integer or bool output that may not hold the result is refused.
         activation: "relu", "gelu", "gelu_tanh", "silu", or "swiglu": SiLU of the left half times the right half.
         epilogue: A function of one accumulated element and of the matching element of each of `epilogue_args`.
-            If it returns a tuple, so does the product.
+            If it returns a tuple, so does the matmul.
         epilogue_args: Numbers, and arrays that broadcast against the result.
         quantize: A format. The result, and any `out`, is then a `Quantized`, which stands for `out_dtype`.
         kernel: A kernel of the catalog, its name or a `Composition`, to use in place of the best.
@@ -105,7 +105,7 @@ class Matmul(Operator[MatmulSettings]):
         return input_names(self.operand_names, settings.has_bias, count)
 
     def lowered_inputs(self, settings: MatmulSettings) -> int:
-        return 3 if settings.has_bias else 2
+        return operand_count(settings.has_bias)
 
     def infer(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Sequence[Allocation]:
         a, b = inputs[0].shape, inputs[1].shape
@@ -126,7 +126,7 @@ class Matmul(Operator[MatmulSettings]):
         return {**inputs, "activation": str | None, "out_dtype": DType | None, "kernel": str | None}
 
     def flatten(self, inputs: Inputs, settings: MatmulSettings) -> Inputs | None:
-        if inputs[1] is None or len(inputs) > self.lowered_inputs(settings):
+        if inputs[1] is None or len(inputs) > operand_count(settings.has_bias):
             return None
         a, b, bias = (*inputs, None)[:3]
         bias, offset = (bias, None) if is_array(bias) else (None, bias)  # A bias that is a number is the `offset`.

@@ -28,21 +28,23 @@ def vjp(matmul: Matmul, backward: Backward[Any], activation: str | None, is_line
     dtype = _operand_dtype(operand.dtype, dtype_of(gradient)) if operand else dtype_of(gradient)
     if activation is not None:
         gradient = _before_activation(framework, activation, gradient, kept, dtype)
-    to_a, to_b, to_bias = found = [x and x.make(framework, gradient) for x in wanted]
+    found: list[Array] = [x and x.make(framework, gradient) for x in wanted]
+    to_a, to_b, to_bias = found
     if to_bias is not None:
         _sum_into(to_bias, gradient)
     if not operand:
         return found
 
+    a_is_vector, b_is_vector = (to_a if a is None else a).ndim == 1, (to_b if b is None else b).ndim == 1
     # The gradient of a sum is broadcast, and so has no contiguous axis.
     if dtype_of(gradient) is not dtype or 1 not in framework.strides(gradient)[-2:]:
         gradient = dense_copy(framework, gradient, dtype)
     a, b = (x if x is None or dtype_of(x) is dtype else dense_copy(framework, x, dtype) for x in (a, b))
-    if (to_b if b is None else b).ndim == 1:
+    if b_is_vector:
         gradient, b, to_b = (None if x is None else x[..., None] for x in (gradient, b, to_b))
     elif is_linear:
         b, to_b = (None if x is None else x.mT for x in (b, to_b))
-    if (to_a if a is None else a).ndim == 1:
+    if a_is_vector:
         gradient, a, to_a = (None if x is None else x[..., None, :] for x in (gradient, a, to_a))
     if to_a is not None:
         _contract_into(matmul, framework, to_a, gradient.mT, b.mT)

@@ -48,7 +48,7 @@ def grouped_matmul(
 class GroupedMatmul(QuantizedMatmul):
     """A matmul with a matrix of `w` for each group. Its last input is `ends`, and nothing need be quantized."""
 
-    description = "a grouped product"
+    description = "a grouped matmul"
     trailing_names = ("ends",)
     plain_arguments = GroupedArguments
     scaled_arguments = ScaledGroupedArguments

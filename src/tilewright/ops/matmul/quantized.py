@@ -21,7 +21,7 @@ from tilewright.kernels.gemm.fusion import Fusion
 from tilewright.kernels.gemm.quantized.arguments import OUT_NAMES, ScaledGemmArguments, can_fuse, default_dtype
 from tilewright.kernels.gemm.quantized.schemes import Scheme, array_names, taken_apart
 from tilewright.ops.arrays import Array, DTypeLike, dtype_of, is_array
-from tilewright.ops.matmul.rules import fusion_for, input_names, result_dtype, result_shape
+from tilewright.ops.matmul.rules import fusion_for, input_names, operand_count, result_dtype, result_shape
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.quantize import conversions
 from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, infer_parts, parts_of
@@ -119,7 +119,7 @@ class QuantizedMatmul(Composite[QuantizedSettings]):
     """The inputs are the operands, any bias, the epilogue's arguments, and those that `trailing_names` names."""
 
     Settings = QuantizedSettings
-    description = "a quantized product"
+    description = "a quantized matmul"
     trailing_names: tuple[str, ...] = ()
     plain_arguments: type[GemmArguments] = GemmArguments
     scaled_arguments: type[ScaledGemmArguments] = ScaledGemmArguments
@@ -141,8 +141,8 @@ class QuantizedMatmul(Composite[QuantizedSettings]):
         (a, scales_a, scheme_a), (b, scales_b, scheme_b) = taken_apart(inputs[0]), taken_apart(inputs[1])
         arrays, schemes = (a, b, *inputs[2:], *scales_a, *scales_b), (scheme_a, scheme_b)
         if fmt is None and type(out) is not Quantized:
-            launch = is_linear, has_bias, activation, out_dtype, kernel, None, schemes, len(inputs), 0
-            return self._launch.run(arrays, out, launch, function, None, True)
+            plain = is_linear, has_bias, activation, out_dtype, kernel, None, schemes, len(inputs), 0
+            return self._launch.run(arrays, out, plain, function, None, True)
 
         dtype = check_quantized_out(out, fmt, out_dtype)
         parts = () if out is None else (out.values, out.scales)
@@ -165,7 +165,7 @@ class QuantizedMatmul(Composite[QuantizedSettings]):
         return [*input_names(operands, settings.has_bias, count - len(self.trailing_names)), *self.trailing_names]
 
     def lowered_inputs(self, settings: QuantizedSettings) -> int:
-        return 3 if settings.has_bias else 2
+        return operand_count(settings.has_bias)
 
     def infer(self, inputs: Inputs, settings: QuantizedSettings, training: bool) -> Sequence[Allocation]:
         """The arrays of a quantized result are followed by an empty one with its shape, which int4 does not tell."""
@@ -199,7 +199,7 @@ class QuantizedMatmul(Composite[QuantizedSettings]):
 
     def flatten(self, inputs: Inputs, settings: QuantizedSettings) -> Inputs | None:
         is_linear, has_bias, activation, out_dtype, kernel, fmt = settings
-        a, b, trailing = inputs[0], inputs[1], inputs[self.lowered_inputs(settings) :]
+        a, b, trailing = inputs[0], inputs[1], inputs[operand_count(has_bias) :]
         if len(trailing) != len(self.trailing_names) or not all(is_array(x) for x in (a, b, *trailing)):
             return None
         if isinstance(out_dtype, (tuple, list)) or not (fmt is None or isinstance(fmt, QuantFormat)):

@@ -48,6 +48,11 @@ def result_dtype(operand: DType, bias: Any, activation: str | None, out_dtype: D
     return dtypes.int32 if is_exact else dtypes.float32
 
 
+def operand_count(has_bias: bool) -> int:
+    """Returns how many inputs come before the epilogue's arguments."""
+    return 3 if has_bias else 2
+
+
 def input_names(operands: tuple[str, str], has_bias: bool, count: int) -> list[str]:
     """Returns the names of `count` inputs: the operands, any bias, and then the epilogue's arguments."""
     names = [*operands, "bias"] if has_bias else [*operands]
@@ -56,4 +61,4 @@ def input_names(operands: tuple[str, str], has_bias: bool, count: int) -> list[s
 
 def fusion_for(has_bias: bool, activation: str | None, epilogue: UserFunction, key: Any, count: int) -> Fusion:
     """Checks and joins what follows the accumulator, for a call with `count` such inputs."""
-    return fusion_of(has_bias, activation, epilogue, key, count - (3 if has_bias else 2))
+    return fusion_of(has_bias, activation, epilogue, key, count - operand_count(has_bias))

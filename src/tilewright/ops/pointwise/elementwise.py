@@ -31,7 +31,7 @@ class Elementwise(Operator[ElementwiseSettings]):
     Settings = ElementwiseSettings
     function_name = "function"
 
-    def run_cold(self, request: Request[ElementwiseSettings], values: Inputs, *others: Any) -> Any:  # type: ignore[override]
+    def run_cold(self, request: Request[ElementwiseSettings], values: Inputs, *others: Any) -> Any:
         inputs, out, settings, function, _ = request
         if out is settings.out_dtype is settings.kernel is None and any(isinstance(x, Value) for x in inputs):
             return callee(function)(*inputs)  # The call is inside another traced function, so it fuses.

@@ -33,7 +33,7 @@ class Write(Operator[WriteSettings]):
         super().__init__(name)
         self._arguments, self._names = arguments, names
 
-    def run_cold(self, request: Request[WriteSettings], *others: Any) -> Any:  # type: ignore[override]
+    def run_cold(self, request: Request[WriteSettings], *others: Any) -> Any:
         if framework_of(request.out) is None:
             raise ArgumentTypeError(f"{self._names[-1]} is {describe(request.out)}; it must be an array")
         return super().run_cold(request, *others)

@@ -37,17 +37,17 @@ def cross_entropy(
         ignore_index: A target whose loss is 0.
         label_smoothing: The share of the probability that is spread over all classes.
     """
-    axis = checked_axes(axis)
+    classes = checked_axes(axis)
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ArgumentError(f"reduction is {reduction!r}; it must be 'mean', 'sum' or 'none'")
     if type(ignored := ignore_index if type(ignore_index) is int else python_number(ignore_index)) is not int:
         raise ArgumentTypeError(f"ignore_index is {ignore_index!r}; it must be an integer")
-    if axis is None and len(shape := getattr(logits, "shape", ())) > 2:
+    if classes is None and len(shape := getattr(logits, "shape", ())) > 2:
         raise ArgumentError(f"logits has shape {tuple(shape)}; say with axis= which axis has the classes")
-    if isinstance(axis, tuple):
-        raise ArgumentTypeError(f"axis is {axis!r}; it must be one integer")
+    if isinstance(classes, tuple):
+        raise ArgumentTypeError(f"axis is {classes!r}; it must be one integer")
     smoothing = checked_float(label_smoothing, "label_smoothing", 0, 1) or None
-    settings = -1 if axis is None else axis, reduction, ignored, smoothing, None, kernel
+    settings = -1 if classes is None else classes, reduction, ignored, smoothing, None, kernel
     return _CROSS_ENTROPY.run((logits, target), out, settings)
 
 
@@ -71,10 +71,10 @@ class CrossEntropy(Composite[LossSettings]):
     widens_like = "nll_loss"
 
     def evaluate(self, inputs: Inputs, out: Any, settings: LossSettings, function: UserFunction = None) -> Any:
-        return _loss(*inputs, out, settings, False)[0]
+        return _loss(inputs, out, settings, False)[0]
 
     def forward(self, inputs: Inputs, settings: LossSettings, training: bool) -> Sequence[Array]:
-        return _loss(*inputs, None, settings, training)
+        return _loss(inputs, None, settings, training)
 
     def infer(self, inputs: Inputs, settings: LossSettings, training: bool) -> Sequence[Allocation]:
         logits = inputs[0]
@@ -101,8 +101,8 @@ class CrossEntropy(Composite[LossSettings]):
 _CROSS_ENTROPY = register(CrossEntropy("cross_entropy"))
 
 
-def _loss(logits: Array, target: Array, out: Any, settings: LossSettings, training: bool) -> tuple[Array, ...]:
-    axis, reduction, ignore_index, smoothing, dtype, kernel = settings
+def _loss(inputs: Inputs, out: Any, settings: LossSettings, training: bool) -> tuple[Array, ...]:
+    (logits, target), (axis, reduction, ignore_index, smoothing, dtype, kernel) = inputs, settings
     view = lone_view(logits, "logits")
     if not view.shape:
         raise ArgumentError("logits has no axes; it needs one of classes")
