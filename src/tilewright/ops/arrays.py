@@ -10,6 +10,7 @@ from tilewright.base.bounded import BoundedDict
 from tilewright.runtime.call import lone_view
 
 Array: TypeAlias = Any  # An array of any library.
+Arrays: TypeAlias = Sequence[Array]
 DTypeLike: TypeAlias = Any  # A dtype's name, or any library's dtype.
 
 _dtypes: BoundedDict[Any, DType] = BoundedDict(256)  # The keys are the libraries' dtypes, which are slow to spell.

@@ -18,7 +18,7 @@ from tilewright.catalog.arguments.outputs import output_names, require_outputs
 from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.selection import Recipe, require_kernel
 from tilewright.lang.keys import key_of
-from tilewright.ops.arrays import Array
+from tilewright.ops.arrays import Arrays
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
@@ -58,16 +58,17 @@ class Backward(NamedTuple, Generic[S]):
     """
 
     wanted: Sequence[Allocation | None]
-    gradients: Sequence[Array]
-    saved: Sequence[Array]
+    gradients: Arrays
+    saved: Arrays
     numbers: Inputs
     settings: S
     framework: Framework
 
 
 class Operator(Generic[S]):
-    """A subclass gives `plan`. If it also gives `infer` and is registered, it is a node of graphs, and `vjp` gives it a
-    gradient. A bridge knows nothing else about it.
+    """One operation on arrays. It is all that a bridge knows.
+
+    A subclass gives `plan`. With `infer` it can be registered, and is then a node of graphs. `vjp` gives it a gradient.
 
     Attributes:
         name: The name in errors and in graphs.
@@ -193,12 +194,12 @@ class Operator(Generic[S]):
         """
         raise NotImplementedError
 
-    def forward(self, inputs: Inputs, settings: S, training: bool) -> Sequence[Array]:
+    def forward(self, inputs: Inputs, settings: S, training: bool) -> Arrays:
         """Returns new arrays: the results and then, if `training`, whatever else the backward pass reads."""
         outputs = self.evaluate(inputs, None, settings)
         return outputs if type(outputs) is tuple else (outputs,)
 
-    def result(self, outputs: Sequence[Array], inputs: Inputs, settings: S) -> Any:
+    def result(self, outputs: Arrays, inputs: Inputs, settings: S) -> Any:
         """Returns what the caller gets for the outputs of `forward`."""
         return outputs[0] if self.results == 1 else tuple(outputs[: self.results])
 
@@ -224,11 +225,11 @@ class Operator(Generic[S]):
 
     # Having a gradient
 
-    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Sequence[Array], settings: S) -> Sequence[Array]:
+    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: S) -> Arrays:
         """Returns the arrays that `vjp` reads. `needed` says which array inputs need a gradient."""
         return ()
 
-    def vjp(self, backward: Backward[S]) -> Sequence[Array]:
+    def vjp(self, backward: Backward[S]) -> Arrays:
         """Returns a new array for each gradient that is wanted, and None for the others.
 
         It is written with Tilewright's own operators and the adapter's views, so that every library can share it.
@@ -249,18 +250,10 @@ class Operator(Generic[S]):
 class Composite(Operator[S]):
     """An operator that is made of direct calls of others. A subclass gives `evaluate` in place of `plan`."""
 
-    def run(
-        self,
-        inputs: Inputs,
-        out: Any,
-        settings: tuple[Any, ...],
-        function: UserFunction = None,
-        key: Any = None,
-        direct: bool = False,
-    ) -> Any:
-        if not direct and (bridge := bridge_for(inputs)) is not None:
+    def run(self, inputs: Inputs, out: Any, settings: Any, function: UserFunction = None) -> Any:  # type: ignore[override]
+        if (bridge := bridge_for(inputs)) is not None:
             return bridge.call(self, inputs, out, settings, function)
-        return self.evaluate(inputs, out, settings, function)  # type: ignore[arg-type]
+        return self.evaluate(inputs, out, settings, function)
 
     def evaluate(self, inputs: Inputs, out: Any, settings: S, function: UserFunction = None) -> Any:
         """Makes the calls. It unpacks `settings`, which may be a plain tuple."""

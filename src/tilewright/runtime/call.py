@@ -97,7 +97,7 @@ class Call:
             place = default
         else:
             raise ArgumentTypeError(f"{names[0]} is {describe(values[0])}; it must be an array")
-        self.place = self.device = place  # where the arrays lie, and what runs the kernel
+        self.place = self.device = place  # The arrays lie on the first, and the second runs the kernel.
         if place.kind == "cuda":
             self.stream = self.framework.stream(place) if stream is None else stream
         else:
@@ -154,7 +154,7 @@ class Call:
         self.values.append(array := allocation.make(self.framework, self.values[self.like]))
         self.names = [*self.names, "out"][: len(self.values)]
         self.items.append(view := self._view((framework_of(array) or FOREIGN).view, len(self.items)))
-        view.readonly = False  # even an immutable array is ours until we return it
+        view.readonly = False  # Even an immutable array is ours until we return it.
         return view
 
     def packed(self) -> list[Any]:
@@ -193,7 +193,7 @@ class Call:
         value = self.values[slot]
         if value is None:
             return None
-        if type(value) is View:  # behind a tensor map, which has been checked against the device
+        if type(value) is View:  # It is behind a tensor map, which has been checked against the device.
             return View(value.address, value.shape, value.strides, value.dtype, self.place, value.readonly, value, slot)
         if type(value) is Quantized:
             raise ArgumentTypeError(

@@ -27,7 +27,7 @@ class Miss:
 
 
 UNREAD = Miss(None)
-UNEXPORTED = BufferError, RuntimeError, TypeError, ValueError  # from a library that cannot export some array
+UNEXPORTED = BufferError, RuntimeError, TypeError, ValueError  # A library that cannot export an array raises these.
 
 _known, _simulation = frameworks.known, simulation.active.get
 
@@ -43,7 +43,7 @@ class Launched:
     __slots__ = ("_code", "written")
 
     def __init__(self, written: Sequence[int], code: object) -> None:
-        self.written, self._code = tuple(set(written)), code  # a plan may write an array through several views
+        self.written, self._code = tuple(set(written)), code  # A plan may write an array through several views.
 
 
 class NeedsArrays:
@@ -77,12 +77,12 @@ class Dispatcher:
                     returned = made[0] if len(made) == 1 else tuple(made)
                 outcome = self._run(stream, *(values[:-1] if made else values), *made, *scratch)
                 if isinstance(outcome, bytes):
-                    outcome = b""  # it describes other values than the caller's
+                    outcome = b""  # It describes other values than the caller's.
         except UNEXPORTED:
-            return UNREAD  # `Call` will say which array and why
+            return UNREAD  # `Call` will say which array and why.
         if type(outcome) is Launched:
             for slot in outcome.written:
-                if (array := values[slot]) is not None:  # a new result shares its plan with a given one
+                if (array := values[slot]) is not None:  # A new result shares its plan with a given one.
                     framework.mark_written((array,))
             return returned
         if type(outcome) is int:
@@ -107,9 +107,9 @@ class Dispatcher:
             call = Call(values, self._names, stream, device)
             direct = call.framework.passes_directly(call.values)
             if call.device.kind == simulation.SIMULATED:
-                add = native.make_table()[1]  # a simulated plan holds a seed, so it is used once
+                add = native.make_table()[1]  # A simulated plan holds a seed, so it is used once.
             elif (outcome := self._find(call, direct)) is None and (call.allocations or call.scratch):
-                call = Call(values, self._names, stream, device)  # the planner allocates for itself
+                call = Call(values, self._names, stream, device)  # The planner allocates for itself.
         if outcome is None:
             given: Sequence[Any] = tuple(call.values) if direct else call.packed()
             encoded, written, reusable, code, watches = planner(call)

@@ -34,7 +34,7 @@ class Framework(abc.ABC):
         return self.permuted(stored, tuple(map(order.index, range(len(order)))))
 
     def temporary(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
-        """As `empty`, for an array that the caller never sees."""
+        """Works as `empty`, for an array that the caller never sees."""
         return self.empty(shape, dtype, like)
 
     def strides(self, array: Any) -> tuple[int, ...]:

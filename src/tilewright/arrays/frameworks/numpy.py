@@ -18,7 +18,7 @@ def numpy_dtype(dtype: DType) -> numpy.dtype[Any]:
     """NumPy's dtype for `dtype`."""
     if hasattr(numpy, dtype.name):
         return numpy.dtype(dtype.name)
-    import ml_dtypes  # slow to import, so only on demand
+    import ml_dtypes  # It is slow to import.
 
     found: numpy.dtype[Any] = numpy.dtype(getattr(ml_dtypes, dtype.name))
     return found

@@ -58,7 +58,7 @@ class PyTorch(Framework):
         except RuntimeError as error:
             raise ArgumentTypeError(f"{name} is not a dense tensor with memory of its own: {error}") from error
         if 0 < address < _ORDINARY_ADDRESS and address == array.storage_offset() * dtype.itemsize:
-            raise ArgumentError(f"{name} has no memory")  # its address is an offset from a null pointer
+            raise ArgumentError(f"{name} has no memory")  # Its address is an offset from a null pointer.
         device = self._devices.get(array.device) or self.device(array, name)
         return View(address, shape, strides, dtype, device, False, array)
 

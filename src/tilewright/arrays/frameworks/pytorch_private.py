@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from tilewright.base.errors import SetupError
 
-DYNAMO = "torch._dynamo"  # the module that `torch.compile` loads
+DYNAMO = "torch._dynamo"  # `torch.compile` loads this module.
 
 TAKEOVER, QUANTIZED_LAYERS = "the takeover", "quantize_"
 _MATMULS, _CONVOLUTIONS, _BENCHMARK = "the takeover of matmuls", "the takeover of convolutions", "this benchmark"
@@ -46,7 +46,7 @@ def _any_requires_grad(*values: Any) -> bool:
 
 
 def _is_casting() -> bool:
-    import torch  # `torch.compile` can trace only this way to load it
+    import torch  # `torch.compile` can trace only this way to load it.
 
     return bool(torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"))
 
@@ -95,7 +95,7 @@ NAMES = {
     "forward_ad_level": Name("autograd.forward_ad._current_level", lambda: 0, _level_reader),  # 0 has tangents checked
     "dispatch_modes": Name("_C._len_torch_dispatch_stack", lambda: has_mode("PROXY", "FAKE", "FUNCTIONAL")),
     "in_functorch": Name("_C._are_functorch_transforms_active", lambda: False),  # PyTorch then refuses the call itself
-    "is_zero_tensor": Name("Tensor._is_zerotensor", lambda tensor: True),  # the caller then copies every tensor
+    "is_zero_tensor": Name("Tensor._is_zerotensor", lambda tensor: True),  # The caller then copies every tensor.
     "eval_frame_callback": Name("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None),
     # Only `has_mode` uses these two, and it does without them.
     "get_dispatch_mode": Name("_C._get_dispatch_mode", "telling dispatch modes apart"),

@@ -15,8 +15,8 @@ from tilewright.kernels.conv.window import result_order, settings_of, window_of
 from tilewright.kernels.gemm.arguments import require_sequence
 from tilewright.ops.arrays import Array, DTypeLike, are_integers, intermediate
 from tilewright.ops.matmul.quantized import check_quantized_out, dtype_stood_for
-from tilewright.ops.matmul.rules import fusion_for, input_names, operand_count, result_dtype
-from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request, UserFunction, bridge_for, register
+from tilewright.ops.matmul.rules import GemmOperator, operand_count, result_dtype
+from tilewright.ops.operator import Inputs, KernelChoice, Request, UserFunction, bridge_for, register
 from tilewright.ops.quantize import conversions
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call
@@ -83,23 +83,17 @@ class ConvSettings(NamedTuple):
     kernel: KernelChoice
 
 
-class Conv(Operator[ConvSettings]):
-    """A convolution. The inputs are `x`, the weight, any bias, and the epilogue's arguments."""
+class Conv(GemmOperator[ConvSettings]):
+    """A convolution, which runs as an implicit GEMM."""
 
     Settings = ConvSettings
 
     def plan(self, call: Call, request: Request[ConvSettings]) -> Plan:
         inputs, _, settings, epilogue, key = request
         params, out_dtype = settings_of(*settings[:4]), as_dtypes(settings.out_dtype)
-        fusion = fusion_for(settings.has_bias, settings.activation, epilogue, key, len(inputs))
+        fusion = self.fusion(settings, epilogue, key, len(inputs))
         args = ConvArguments.from_call(call, fusion, len(inputs), out_dtype, conv_params=params)
         return plan_of(args, call, settings.kernel)
-
-    def input_names(self, settings: ConvSettings, count: int) -> Sequence[str]:
-        return input_names(("x", "weight"), settings.has_bias, count)
-
-    def lowered_inputs(self, settings: ConvSettings) -> int:
-        return operand_count(settings.has_bias)
 
     def infer(self, inputs: Inputs, settings: ConvSettings, training: bool) -> Sequence[Allocation]:
         x, weight, bias = inputs[0], inputs[1], inputs[2] if settings.has_bias else None

@@ -10,11 +10,11 @@ from tilewright.arrays.quantized import Quantized
 from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.gemm.arguments import GemmArguments, require_sequence
-from tilewright.ops.arrays import Array, DTypeLike, is_array
+from tilewright.ops.arrays import Array, Arrays, DTypeLike, is_array
 from tilewright.ops.matmul import gradient
 from tilewright.ops.matmul.quantized import QUANTIZED_MATMUL
-from tilewright.ops.matmul.rules import fusion_for, input_names, operand_count, result_dtype, result_shape
-from tilewright.ops.operator import Backward, Inputs, KernelChoice, Operator, Request, register
+from tilewright.ops.matmul.rules import GemmOperator, operand_count, result_dtype, result_shape
+from tilewright.ops.operator import Backward, Inputs, KernelChoice, Request, register
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.plans import Plan
 
@@ -84,44 +84,39 @@ class MatmulSettings(NamedTuple):
     kernel: KernelChoice
 
 
-class Matmul(Operator[MatmulSettings]):
-    """`matmul` or `linear` of plain arrays. The inputs are the operands, any bias, and the epilogue's arguments."""
+class Matmul(GemmOperator[MatmulSettings]):
+    """`matmul` or `linear` of plain arrays."""
 
     Settings = MatmulSettings
     keeps_column_major = True
 
-    def __init__(self, name: str, operand_names: tuple[str, str]) -> None:
+    def __init__(self, name: str, operands: tuple[str, str]) -> None:
         super().__init__(name)
-        self.operand_names, self.is_linear = operand_names, name == "linear"
+        self._operands, self.is_linear = operands, name == "linear"
+
+    def operand_names(self, settings: MatmulSettings) -> tuple[str, str]:
+        return self._operands
 
     def plan(self, call: Call, request: Request[MatmulSettings]) -> Plan:
-        inputs, _, (has_bias, activation, out_dtype, kernel), epilogue, key = request
-        fusion = fusion_for(has_bias, activation, epilogue, key, len(inputs))
+        inputs, _, settings, epilogue, key = request
+        fusion = self.fusion(settings, epilogue, key, len(inputs))
         if epilogue is gradient.with_preactivations:
-            fusion = gradient.keeping_preactivations(fusion, activation)
-        return plan_of(GemmArguments.from_call(call, fusion, len(inputs), as_dtypes(out_dtype)), call, kernel)
-
-    def input_names(self, settings: MatmulSettings, count: int) -> Sequence[str]:
-        return input_names(self.operand_names, settings.has_bias, count)
-
-    def lowered_inputs(self, settings: MatmulSettings) -> int:
-        return operand_count(settings.has_bias)
+            fusion = gradient.keeping_preactivations(fusion, settings.activation)
+        args = GemmArguments.from_call(call, fusion, len(inputs), as_dtypes(settings.out_dtype))
+        return plan_of(args, call, settings.kernel)
 
     def infer(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Sequence[Allocation]:
         a, b = inputs[0].shape, inputs[1].shape
         shape = result_shape(a, b[::-1] if self.is_linear else b, settings.activation)
         return [Allocation(shape, dtype) for dtype in _output_dtypes(inputs, settings, training)]
 
-    def forward(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Sequence[Array]:
+    def forward(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Arrays:
         if training and settings.activation and len(dtypes := _output_dtypes(inputs, settings, training)) > 1:
-            outputs: Sequence[Array] = self.evaluate(
-                inputs, None, settings._replace(out_dtype=dtypes), gradient.with_preactivations
-            )
-            return outputs
+            return tuple(self.evaluate(inputs, None, settings._replace(out_dtype=dtypes), gradient.with_preactivations))
         return (self.evaluate(inputs, None, settings),)
 
     def parameters(self) -> Mapping[str, object]:
-        a, b = self.operand_names
+        a, b = self._operands
         inputs = {a: Array, b: Array | None, "bias": Array | None, "offset": float | None}
         return {**inputs, "activation": str | None, "out_dtype": DType | None, "kernel": str | None}
 
@@ -137,13 +132,11 @@ class Matmul(Operator[MatmulSettings]):
         bias = offset if bias is None else bias
         return (a, b) if bias is None else (a, b, bias), MatmulSettings(bias is not None, *settings)
 
-    def save(
-        self, needed: Sequence[bool], inputs: Inputs, outputs: Sequence[Array], settings: MatmulSettings
-    ) -> Sequence[Array]:
+    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: MatmulSettings) -> Arrays:
         kept = () if settings.activation is None else outputs[1:] or outputs
         return inputs[0] if needed[1] else None, inputs[1] if needed[0] else None, *kept
 
-    def vjp(self, backward: Backward[MatmulSettings]) -> Sequence[Array]:
+    def vjp(self, backward: Backward[MatmulSettings]) -> Arrays:
         return gradient.vjp(matmul, backward, backward.settings.activation, self.is_linear)
 
 

@@ -12,7 +12,7 @@ from tilewright.lang.conversions import working
 from tilewright.lang.math import gelu_slope, gelu_tanh_slope, maximum, silu, silu_slope
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.values import where
-from tilewright.ops.arrays import Array, dtype_of
+from tilewright.ops.arrays import Array, Arrays, dtype_of
 from tilewright.ops.operator import Backward
 from tilewright.ops.pointwise.elementwise import ElementwiseFunction, elementwise
 from tilewright.ops.pointwise.writes import copy_, dense_copy
@@ -21,7 +21,7 @@ from tilewright.ops.rows import reductions
 Matmul = Callable[..., Array]
 
 
-def vjp(matmul: Matmul, backward: Backward[Any], activation: str | None, is_linear: bool) -> Sequence[Array]:
+def vjp(matmul: Matmul, backward: Backward[Any], activation: str | None, is_linear: bool) -> Arrays:
     """Returns the gradients of both operands and of the bias. Each operand is saved if the other's is wanted."""
     wanted, (gradient,), (a, b, *kept), _, _, framework = backward
     operand = wanted[0] or wanted[1]
@@ -125,9 +125,7 @@ def preactivation_dtypes(operand: DType, result: DType, activation: str | None) 
     return (dtype, dtype) if activation == "swiglu" else (dtype,)
 
 
-def _before_activation(
-    framework: Framework, activation: str, gradient: Array, kept: Sequence[Array], dtype: DType
-) -> Array:
+def _before_activation(framework: Framework, activation: str, gradient: Array, kept: Arrays, dtype: DType) -> Array:
     """Returns the gradient of the activation's input, row-major and in `dtype`."""
     if activation != "swiglu":
         return _GRADIENTS[activation](gradient, *kept, out=framework.empty(gradient.shape, dtype, gradient))

@@ -7,7 +7,7 @@ import tilewright.kernels.gemm.grouped.kernel  # noqa: F401  (registers the kern
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.kernels.gemm.arguments import require_sequence
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
-from tilewright.ops.matmul.quantized import QuantizedMatmul
+from tilewright.ops.matmul.quantized import QuantizedMatmul, QuantizedSettings
 from tilewright.ops.operator import register
 
 
@@ -53,7 +53,7 @@ class GroupedMatmul(QuantizedMatmul):
     plain_arguments = GroupedArguments
     scaled_arguments = ScaledGroupedArguments
 
-    def operand_names(self, is_linear: bool) -> tuple[str, str]:
+    def operand_names(self, settings: QuantizedSettings) -> tuple[str, str]:
         return "x", "w"
 
     def matrix_shape(self, b: tuple[int, ...], is_linear: bool) -> tuple[int, ...]:

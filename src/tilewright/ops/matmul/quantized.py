@@ -20,8 +20,8 @@ from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.fusion import Fusion
 from tilewright.kernels.gemm.quantized.arguments import OUT_NAMES, ScaledGemmArguments, can_fuse, default_dtype
 from tilewright.kernels.gemm.quantized.schemes import Scheme, array_names, taken_apart
-from tilewright.ops.arrays import Array, DTypeLike, dtype_of, is_array
-from tilewright.ops.matmul.rules import fusion_for, input_names, operand_count, result_dtype, result_shape
+from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
+from tilewright.ops.matmul.rules import GemmOperator, operand_count, result_dtype, result_shape
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.quantize import conversions
 from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, infer_parts, parts_of
@@ -71,8 +71,7 @@ class ScaledLaunch(Operator[LaunchSettings]):
 
     def plan(self, call: Call, request: Request[LaunchSettings]) -> Plan:
         inputs, _, settings, epilogue, key = request
-        count = settings.inputs - len(self._owner.trailing_names)
-        fusion = fusion_for(settings.has_bias, settings.activation, epilogue, key, count)
+        fusion = self._owner.fusion(settings, epilogue, key, settings.inputs)
         schemes, spare = settings.schemes, settings.given_parts
         arguments, read = self._scaled if any(schemes) else self._plain, len(inputs) - spare
         if settings.quantize is None:
@@ -115,12 +114,11 @@ class _DryRun(Call):
         return view
 
 
-class QuantizedMatmul(Composite[QuantizedSettings]):
-    """The inputs are the operands, any bias, the epilogue's arguments, and those that `trailing_names` names."""
+class QuantizedMatmul(Composite[QuantizedSettings], GemmOperator[QuantizedSettings]):
+    """`matmul` or `linear`. It takes each `Quantized` apart for its launch, and assembles a quantized result."""
 
     Settings = QuantizedSettings
     description = "a quantized matmul"
-    trailing_names: tuple[str, ...] = ()
     plain_arguments: type[GemmArguments] = GemmArguments
     scaled_arguments: type[ScaledGemmArguments] = ScaledGemmArguments
 
@@ -128,9 +126,8 @@ class QuantizedMatmul(Composite[QuantizedSettings]):
         super().__init__(name)
         self._launch = ScaledLaunch(self)
 
-    def operand_names(self, is_linear: bool) -> tuple[str, str]:
-        """Returns what errors call the two operands."""
-        return ("x", "weight") if is_linear else ("a", "b")
+    def operand_names(self, settings: QuantizedSettings) -> tuple[str, str]:
+        return ("x", "weight") if settings.is_linear else ("a", "b")
 
     def matrix_shape(self, b: tuple[int, ...], is_linear: bool) -> tuple[int, ...]:
         """Returns the shape that the first operand is multiplied by, given that of the second."""
@@ -160,13 +157,6 @@ class QuantizedMatmul(Composite[QuantizedSettings]):
         result.dtype = dtype
         return result
 
-    def input_names(self, settings: QuantizedSettings | LaunchSettings, count: int) -> Sequence[str]:
-        operands = self.operand_names(settings.is_linear)
-        return [*input_names(operands, settings.has_bias, count - len(self.trailing_names)), *self.trailing_names]
-
-    def lowered_inputs(self, settings: QuantizedSettings) -> int:
-        return operand_count(settings.has_bias)
-
     def infer(self, inputs: Inputs, settings: QuantizedSettings, training: bool) -> Sequence[Allocation]:
         """The arrays of a quantized result are followed by an empty one with its shape, which int4 does not tell."""
         shape = result_shape(
@@ -177,14 +167,14 @@ class QuantizedMatmul(Composite[QuantizedSettings]):
         parts = infer_parts(shape, settings.quantize, None, "the result")
         return [*parts, Allocation((*shape, 0), settings.quantize.storage)]
 
-    def forward(self, inputs: Inputs, settings: QuantizedSettings, training: bool) -> Sequence[Array]:
+    def forward(self, inputs: Inputs, settings: QuantizedSettings, training: bool) -> Arrays:
         made = self.evaluate(inputs, None, settings)
         if settings.quantize is None:
             return [made]
         framework = framework_of(made.values) or FOREIGN
         return [*arrays_of(made), framework.empty((*made.shape, 0), made.format.storage, made.values)]
 
-    def result(self, outputs: Sequence[Array], inputs: Inputs, settings: QuantizedSettings) -> Any:
+    def result(self, outputs: Arrays, inputs: Inputs, settings: QuantizedSettings) -> Any:
         if (fmt := settings.quantize) is None:
             return outputs[0]
         shape, dtype = tuple(outputs[-1].shape[:-1]), _result_dtype(inputs, settings)

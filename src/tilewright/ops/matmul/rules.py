@@ -10,7 +10,34 @@ from tilewright.base.errors import ArgumentError
 from tilewright.kernels.gemm.arguments import extra_names
 from tilewright.kernels.gemm.fusion import Fusion, fusion_of
 from tilewright.ops.arrays import DTypeLike, is_array
-from tilewright.ops.operator import UserFunction
+from tilewright.ops.operator import Operator, S, UserFunction
+
+
+class GemmOperator(Operator[S]):
+    """The inputs are two operands, any bias, the epilogue's arguments, and those that `trailing_names` names.
+
+    The settings have `has_bias` and `activation`.
+    """
+
+    trailing_names: tuple[str, ...] = ()
+
+    def operand_names(self, settings: Any) -> tuple[str, str]:
+        """Returns what errors call the two operands."""
+        return "x", "weight"
+
+    def input_names(self, settings: Any, count: int) -> Sequence[str]:
+        names = [*self.operand_names(settings), "bias"][: operand_count(settings.has_bias)]
+        return [*names, *extra_names(self._extras(settings, count)), *self.trailing_names]
+
+    def lowered_inputs(self, settings: Any) -> int:
+        return operand_count(settings.has_bias)
+
+    def fusion(self, settings: Any, epilogue: UserFunction, key: Any, count: int) -> Fusion:
+        """Checks and joins what follows the accumulator, for a call with `count` inputs."""
+        return fusion_of(settings.has_bias, settings.activation, epilogue, key, self._extras(settings, count))
+
+    def _extras(self, settings: Any, count: int) -> int:
+        return count - operand_count(settings.has_bias) - len(self.trailing_names)
 
 
 def result_shape(a: Sequence[int], b: Sequence[int], activation: str | None = None) -> tuple[int, ...]:
@@ -51,14 +78,3 @@ def result_dtype(operand: DType, bias: Any, activation: str | None, out_dtype: D
 def operand_count(has_bias: bool) -> int:
     """Returns how many inputs come before the epilogue's arguments."""
     return 3 if has_bias else 2
-
-
-def input_names(operands: tuple[str, str], has_bias: bool, count: int) -> list[str]:
-    """Returns the names of `count` inputs: the operands, any bias, and then the epilogue's arguments."""
-    names = [*operands, "bias"] if has_bias else [*operands]
-    return [*names, *extra_names(count - len(names))]
-
-
-def fusion_for(has_bias: bool, activation: str | None, epilogue: UserFunction, key: Any, count: int) -> Fusion:
-    """Checks and joins what follows the accumulator, for a call with `count` such inputs."""
-    return fusion_of(has_bias, activation, epilogue, key, count - operand_count(has_bias))

@@ -12,7 +12,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.quantize.arguments import DEQUANTIZE, QUANTIZE, Conversion, QuantizeArguments, taken_apart
 from tilewright.lang.math import isfinite
-from tilewright.ops.arrays import Array, DTypeLike, dtype_of, is_array
+from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, format_parameters, infer_parts
@@ -115,11 +115,11 @@ class Quantize(Composite[QuantizeSettings]):
             outputs.append(Allocation(x.shape, promote(x.dtype, inputs[1].dtype)))
         return outputs
 
-    def forward(self, inputs: Inputs, settings: QuantizeSettings, training: bool) -> Sequence[Array]:
+    def forward(self, inputs: Inputs, settings: QuantizeSettings, training: bool) -> Arrays:
         q, *summed = super().forward(inputs, settings, training)
         return [*arrays_of(q), *summed]
 
-    def result(self, outputs: Sequence[Array], inputs: Inputs, settings: QuantizeSettings) -> Any:
+    def result(self, outputs: Arrays, inputs: Inputs, settings: QuantizeSettings) -> Any:
         x, fmt = inputs[0], settings.fmt
         dtype = require_dtype(x.dtype if settings.out_dtype is None else settings.out_dtype, "out_dtype", REAL_DTYPES)
         q = assemble(outputs[0], outputs[1], outputs[2] if fmt.zero_points else None, fmt, tuple(x.shape), dtype)

@@ -10,7 +10,7 @@ from tilewright.catalog.arguments.axes import as_axes, axes_named
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.reduce import arguments as reduce
 from tilewright.kernels.reduce.signatures import FULL, NUMBER, SIGNATURES
-from tilewright.ops.arrays import Array, DTypeLike, are_integers
+from tilewright.ops.arrays import Array, Arrays, DTypeLike, are_integers
 from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call, as_number, describe
@@ -59,7 +59,7 @@ class RowOperator(Operator[RowSettings]):
             outputs[0] = outputs[0]._replace(dtype=as_dtype(settings.out_dtype))
         return outputs
 
-    def forward(self, inputs: Inputs, settings: RowSettings, training: bool) -> Sequence[Array]:
+    def forward(self, inputs: Inputs, settings: RowSettings, training: bool) -> Arrays:
         return super().forward(inputs, settings._replace(outputs=self._output_count(training)), training)
 
     def parameters(self) -> Mapping[str, object]:

@@ -8,7 +8,7 @@ from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import axes_named
 from tilewright.lang.conversions import working
-from tilewright.ops.arrays import Array, DTypeLike, intermediate
+from tilewright.ops.arrays import Array, Arrays, DTypeLike, intermediate
 from tilewright.ops.operator import Backward, Composite, Inputs, KernelChoice, Size, UserFunction, register
 from tilewright.ops.rows.base import checked_axes, checked_float, over_rows, python_number, reduced_shape
 from tilewright.runtime.call import Allocation, lone_view
@@ -73,7 +73,7 @@ class CrossEntropy(Composite[LossSettings]):
     def evaluate(self, inputs: Inputs, out: Any, settings: LossSettings, function: UserFunction = None) -> Any:
         return _loss(inputs, out, settings, False)[0]
 
-    def forward(self, inputs: Inputs, settings: LossSettings, training: bool) -> Sequence[Array]:
+    def forward(self, inputs: Inputs, settings: LossSettings, training: bool) -> Arrays:
         return _loss(inputs, None, settings, training)
 
     def infer(self, inputs: Inputs, settings: LossSettings, training: bool) -> Sequence[Allocation]:
@@ -87,12 +87,10 @@ class CrossEntropy(Composite[LossSettings]):
         settings = {"axis": int, "reduction": str, "ignore_index": Size, "smoothing": float | None}
         return {**self.inputs, **settings, "dtype": DType | None, "kernel": str | None}
 
-    def save(
-        self, needed: Sequence[bool], inputs: Inputs, outputs: Sequence[Array], settings: LossSettings
-    ) -> Sequence[Array]:
+    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: LossSettings) -> Arrays:
         return *inputs, *outputs[1:]
 
-    def vjp(self, backward: Backward[LossSettings]) -> Sequence[Array]:
+    def vjp(self, backward: Backward[LossSettings]) -> Arrays:
         (logits, target, top, log_total, count), settings = (*backward.saved, None)[:5], backward.settings
         inputs = logits, target, settings.ignore_index, settings.smoothing, top, log_total, *backward.gradients, count
         return over_rows("cross_entropy_backward", inputs, settings.axis), None

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.base.errors import ArgumentError
-from tilewright.ops.arrays import Array
+from tilewright.ops.arrays import Array, Arrays
 from tilewright.ops.operator import Backward, Inputs, register
 from tilewright.ops.pointwise.writes import dense_copy, zero_
 from tilewright.ops.quantize.conversions import QUANTIZER
@@ -81,12 +81,10 @@ def _norm(norm: "Norm", inputs: Inputs, out_dtype: Any, fmt: QuantFormat | None,
 class Softmax(RowOperator):
     """A softmax or its logarithm. The backward pass reads only the result."""
 
-    def save(
-        self, needed: Sequence[bool], inputs: Inputs, outputs: Sequence[Array], settings: RowSettings
-    ) -> Sequence[Array]:
+    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: RowSettings) -> Arrays:
         return outputs
 
-    def vjp(self, backward: Backward[RowSettings]) -> Sequence[Array]:
+    def vjp(self, backward: Backward[RowSettings]) -> Arrays:
         inputs, axis = (*backward.saved, *backward.gradients), backward.settings.axis
         return [x and over_rows(f"{self.name}_backward", inputs, axis, dtype=x.dtype) for x in backward.wanted]
 
@@ -96,13 +94,11 @@ class Norm(RowOperator):
 
     terms = 1  # The first inputs, which are added up and then normalized.
 
-    def save(
-        self, needed: Sequence[bool], inputs: Inputs, outputs: Sequence[Array], settings: RowSettings
-    ) -> Sequence[Array]:
+    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: RowSettings) -> Arrays:
         named = dict(zip(self.signature.outputs, outputs, strict=True))
         return named.get("summed", inputs[0]), inputs[self.terms], named.get("mean"), named["rstd"]
 
-    def vjp(self, backward: Backward[RowSettings]) -> Sequence[Array]:
+    def vjp(self, backward: Backward[RowSettings]) -> Arrays:
         x, weight, mean, rstd = backward.saved
         gradient, gradient_of_sum = (*backward.gradients, None)[:2]
         found = []
@@ -114,7 +110,7 @@ class Norm(RowOperator):
                 found.append(term and over_rows("norm_backward", inputs, -1, dtype=term.dtype))
         return [*found, *self._parameter_gradients(backward)]
 
-    def _parameter_gradients(self, backward: Backward[RowSettings]) -> Sequence[Array]:
+    def _parameter_gradients(self, backward: Backward[RowSettings]) -> Arrays:
         """Returns the gradients of the weight and of any bias, which are sums over the rows."""
         (x, _, mean, rstd), gradient, framework = backward.saved, backward.gradients[0], backward.framework
         found = [each and each.make(framework, x) for each in backward.wanted[self.terms :]]

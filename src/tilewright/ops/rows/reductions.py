@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.lang.conversions import working
-from tilewright.ops.arrays import Array
+from tilewright.ops.arrays import Arrays
 from tilewright.ops.operator import Backward, Inputs, register
 from tilewright.ops.pointwise.elementwise import ElementwiseFunction, elementwise
 from tilewright.ops.pointwise.writes import copy_
@@ -76,12 +76,10 @@ _among_ties = _rounded_once(lambda gradient, ties, is_tied: gradient / ties * is
 class Reduction(RowOperator):
     """A sum, a mean, a variance or an extreme. Its gradient spreads each row's over the elements of that row."""
 
-    def save(
-        self, needed: Sequence[bool], inputs: Inputs, outputs: Sequence[Array], settings: RowSettings
-    ) -> Sequence[Array]:
+    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: RowSettings) -> Arrays:
         return () if self.name in ("sum", "mean") else (inputs[0], outputs[-1])
 
-    def vjp(self, backward: Backward[RowSettings]) -> Sequence[Array]:
+    def vjp(self, backward: Backward[RowSettings]) -> Arrays:
         (wanted,), (gradient,), saved, numbers, settings, framework = backward
         assert wanted is not None
         out, rows = wanted.make(framework, gradient), reduced_shape(wanted.shape, settings.axis, True)

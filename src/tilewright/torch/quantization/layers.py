@@ -49,15 +49,15 @@ class QuantizedWeight(torch.nn.Module):  # type: ignore[misc]
         return torch.tensor(list(description.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        """There is nothing to set, and `_misfit` has checked it before any array was changed."""
+        """There is nothing to set, and `_mismatch` has checked it before any array was changed."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        if misfit := self._misfit(state, prefix):
-            others[-1].append(misfit)  # the errors, which `load_state_dict` raises together
+        if mismatch := self._mismatch(state, prefix):
+            others[-1].append(mismatch)  # `load_state_dict` raises these errors together.
         else:
             super()._load_from_state_dict(state, prefix, *others)
 
-    def _misfit(self, state: dict[str, Any], prefix: str) -> str | None:
+    def _mismatch(self, state: dict[str, Any], prefix: str) -> str | None:
         """Why the state is not that of such a weight. PyTorch would convert its dtypes, and ignore its format."""
         from tilewright.arrays.quantized_file import read_description
 
@@ -140,7 +140,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         super()._save_to_state_dict(state, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        weight = state.pop(f"{prefix}weight", None)  # from PyTorch's own copy of the state
+        weight = state.pop(f"{prefix}weight", None)  # The state is PyTorch's own copy.
         if weight is not None and getattr(weight, "shape", None) != (len(_MARK),):
             others[-1].append(f"{prefix}weight is not quantized; load it before calling quantize_")
         else:

@@ -65,7 +65,7 @@ def quantize_(
             raise type(error)(f"cannot quantize {name}: {error}") from error
         if layer not in swapped:
             swapped[layer] = QuantizedLinear(shared[key], layer.bias, activations).train(layer.training)
-    if stacks:  # before any change, since a warning can be an error
+    if stacks:  # This comes before any change, since a warning can be an error.
         share = sum(x.numel() for x in stacks.values()) / sum(x.numel() for x in model.parameters() if not is_lazy(x))
         warn(
             f"quantize_ skipped {_listed(list(stacks))}, {share:.0%} of the model's parameters: stacked weights are "
@@ -152,7 +152,7 @@ def _skipped(modules: dict[str, Any], excluded: set[Any], tied: set[Any], stacks
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _matching(names: Iterable[str], patterns: Any, keyword: str) -> Iterator[str]:

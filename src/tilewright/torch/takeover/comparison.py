@@ -66,12 +66,12 @@ def _layout(x: Any, is_given: bool) -> str:
 
 
 def _tolerances(operator: str, dtype: Any) -> tuple[float, float]:
-    """For a result, and for the arithmetic before it."""
+    """Returns the tolerances for a result and for the arithmetic before it."""
     if operator in _EXACT or not dtype.is_floating_point:
         return 0, 0
-    if operator in policy.PRODUCTS and dtype is torch.float32 and options.allow_tf32:
+    if operator in policy.GEMMS and dtype is torch.float32 and options.allow_tf32:
         return _OF_TF32, _OF_TF32
-    if operator == "_scaled_mm" and dtype is torch.float32:  # tensor cores keep few bits of an FP8 sum
+    if operator == "_scaled_mm" and dtype is torch.float32:  # Tensor cores keep few bits of an FP8 sum.
         return _OF_TF32, _OF_TF32
     return _TOLERANCES[dtype], min(_TOLERANCES[dtype], _TOLERANCES[torch.float32])
 
@@ -104,7 +104,7 @@ def _beyond_conditioning(
 
     try:
         exact = shaken(0)
-    except RuntimeError:  # the other arguments tie the call to its dtypes
+    except RuntimeError:  # The other arguments tie the call to its dtypes.
         return True
     moved = torch.stack([(shaken(inner) - exact).abs() for _ in range(3)]).amax(0)
     return _beyond_rounding(ours, exact, tolerance, moved.nan_to_num(0, 0))

@@ -11,7 +11,7 @@ from tilewright.arrays.view import View, contiguous_strides
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
-Read = tuple[Hashable, tuple[Any, ...]]  # settings and values
+Read = tuple[Hashable, tuple[Any, ...]]  # These are the settings and the values.
 
 
 class Decline(Exception):

@@ -12,7 +12,7 @@ from tilewright.torch.takeover.report import Tally
 
 _NUMBERS = frozenset((bool, int, float, complex))
 
-_wrapped: BoundedDict[str, Any] = BoundedDict(1024)  # by text, which tells 1 from 1.0 and 0.0 from -0.0
+_wrapped: BoundedDict[str, Any] = BoundedDict(1024)  # A key is text, to tell 1 from 1.0 and 0.0 from -0.0.
 
 
 class Original:

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from tilewright.kernels.common import ceil_div
 from tilewright.lang.threads import HOPPER
 
 _MATMULS = frozenset(("mm", "addmm", "bmm", "baddbmm"))
-PRODUCTS = _MATMULS | {"_int_mm", "_scaled_mm", "_grouped_mm", "convolution"}
+GEMMS = _MATMULS | {"_int_mm", "_scaled_mm", "_grouped_mm", "convolution"}
 
 # The operators that are registered unless `include` names others. Casts and clones arrive as `copy_`.
-BY_DEFAULT = PRODUCTS | {
+BY_DEFAULT = GEMMS | {
     *("add", "sub", "mul", "div", "neg", "pow", "where", "masked_fill", "addcmul", "addcdiv", "lerp"),
     *("gelu", "gelu_backward", "silu", "silu_backward", "tanh", "sigmoid", "mish", "mish_backward"),
     *("copy_", "cat", "fill", "zero"),
@@ -19,7 +20,7 @@ BY_DEFAULT = PRODUCTS | {
     *("native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward"),
 }
 
-_SMALL_ON_HOST = 1024  # elements, up to which handing a call back costs more than serving it
+_SMALL_ON_HOST = 1024  # Up to this many elements, handing a call back costs more than serving it.
 _FEW_ROWS, _DEEP, _ALIGNMENT, _BLOCK = 128, 3, 16, 128
 _CHANNELS, _LARGE_IMAGES, _MANY_PIXELS, _MOST_TAPS = 64, 1 << 22, 1 << 13, 3
 
@@ -34,12 +35,12 @@ SMALL: dict[str, Callable[[Any], bool]] = {
 def why_slower(operator: str, values: Sequence[Any]) -> str | None:
     """Why PyTorch would be faster on values that can be served, or None. It is asked once for each layout."""
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    if tensors[0].is_cpu and (operator in PRODUCTS or max(x.numel() for x in tensors) > _SMALL_ON_HOST):
+    if tensors[0].is_cpu and (operator in GEMMS or max(x.numel() for x in tensors) > _SMALL_ON_HOST):
         return "PyTorch is faster on the CPU"
-    if operator in PRODUCTS and tensors[0].dtype.itemsize > 2:
-        return "PyTorch's float32 and float64 products are faster"
-    if operator in PRODUCTS and tensors[0].is_cuda and torch.cuda.get_device_capability(tensors[0].device) != HOPPER:
-        return "PyTorch's products are faster on GPUs other than Hopper"
+    if operator in GEMMS and tensors[0].dtype.itemsize > 2:
+        return "PyTorch's float32 and float64 matmuls are faster"
+    if operator in GEMMS and tensors[0].is_cuda and torch.cuda.get_device_capability(tensors[0].device) != HOPPER:
+        return "PyTorch's matmuls are faster on GPUs other than Hopper"
     if operator in _MATMULS and _is_deep(*tensors[:2]):
         return "PyTorch is as fast when K is long beside the result"
     if operator == "_scaled_mm" and not _has_usual_blocks(*tensors[:2], *tensors[-2:]):
@@ -52,7 +53,7 @@ def why_slower(operator: str, values: Sequence[Any]) -> str | None:
 
 
 def _is_deep(a: Any, b: Any) -> bool:
-    """Whether a product is like a weight's gradient, with operands that cuBLAS's fast kernels can address."""
+    """Whether a matmul is like a weight's gradient, with operands that cuBLAS's fast kernels can address."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     starts = [max(x.stride()[-2:]) * x.itemsize | x.data_ptr() for x in (a, b)]
     is_aligned = not (starts[0] | starts[1] | n * b.itemsize) % _ALIGNMENT
@@ -61,7 +62,7 @@ def _is_deep(a: Any, b: Any) -> bool:
 
 def _has_usual_blocks(a: Any, b: Any, of_a: Any, of_b: Any) -> bool:
     steps = a.shape[1] // _BLOCK
-    return bool(steps > 1 and of_a.shape == (len(a), steps) and of_b.shape == (steps, -(-b.shape[1] // _BLOCK)))
+    return bool(steps > 1 and of_a.shape == (len(a), steps) and of_b.shape == (steps, ceil_div(b.shape[1], _BLOCK)))
 
 
 def _suits_im2col(x: Any, weight: Any) -> bool:

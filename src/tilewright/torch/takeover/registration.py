@@ -20,7 +20,7 @@ from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.torch.takeover.warm import Kernel
 
 _GRACE_SECONDS = 30
-_REGISTERED_IN_CPP = re.compile(r"\.(cpp|cc|cu):\d")  # a handle's repr names the line that registered its kernel
+_REGISTERED_IN_CPP = re.compile(r"\.(cpp|cc|cu):\d")  # A handle's repr names the line that registered its kernel.
 
 
 class _Slot:
@@ -42,7 +42,7 @@ _slots: dict[tuple[str, str], _Slot] = {}
 # Removing a kernel frees it, though another thread may be inside it, waiting for the GIL. A handle keeps it alive.
 _retired: collections.deque[tuple[float, Any]] = collections.deque()
 
-_paused = contextlib.ExitStack()  # closing it brings back the kernels that PyTorch has written in Python
+_paused = contextlib.ExitStack()  # Closing it brings back the kernels that PyTorch has written in Python.
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ CANNOT_READ = "an argument is of a kind that is not supported"
 
 _MOST_RESULTS = 3
 _MOST_QUOTED = 256
-_LONGEST_REASON = 400  # characters; a compiler may say much more
+_LONGEST_REASON = 400  # This counts characters. A compiler may say much more.
 
 _quoted: set[str] = set()
 
@@ -162,13 +162,13 @@ class Route(Dispatcher):
             return
         planner = functools.partial(self._plan, job or self._job(self._given(values)))
         self._leader = next(i for i in range(self._leader, len(values)) if values[i] is not None)
-        framework_of(values[self._leader])  # a subclass of Tensor may be new to the adapters
+        framework_of(values[self._leader])  # A subclass of Tensor may be new to the adapters.
         miss = Miss(outcome if isinstance(outcome, bytes) else b"")
-        try:  # in an empty context, since a plan made under `simulate` must not be kept
+        try:  # The context is empty, since a plan made under `simulate` must not be kept.
             contextvars.Context().run(self.cold, miss, values, planner)
         except (Decline, torch.OutOfMemoryError):
             raise
-        except Exception as error:  # whatever stops us, PyTorch can still run the call
+        except Exception as error:  # Whatever stops us, PyTorch can still run the call.
             raise declining(error) from None
 
     def _given(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -178,7 +178,7 @@ class Route(Dispatcher):
         inputs, outputs = call.items[: self._count], call.items[self._count :] or call.items[:1]
         if self._overload.form is not Form.FUNCTIONAL:
             _check_overlap(job, inputs, outputs)
-        return job.plan(call, *inputs, *outputs)._replace(written=())  # the dispatcher counts the new version
+        return job.plan(call, *inputs, *outputs)._replace(written=())  # The dispatcher counts the new version.
 
 
 def declining(error: Exception) -> Decline:

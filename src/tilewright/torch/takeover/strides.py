@@ -12,7 +12,7 @@ from tilewright.kernels.conv.window import is_channels_last
 from tilewright.torch.takeover.entries import require
 
 Ints = tuple[int, ...]
-Geometry = tuple[Ints, Ints]  # a shape and its strides
+Geometry = tuple[Ints, Ints]  # This is a shape and its strides.
 
 
 def geometry_of(x: Any) -> Geometry:
@@ -43,14 +43,14 @@ def _sorted(shape: Ints, operands: Sequence[Geometry]) -> Ints:
 
 
 def preserved(shape: Ints, strides: Ints) -> Ints:
-    """As `empty_like` has them."""
+    """Returns the strides that `empty_like` gives."""
     return strides if _is_dense(shape, strides) else _sorted(shape, [(shape, strides)])
 
 
 def iterated(shape: Ints, operands: Sequence[Geometry]) -> Ints:
-    """As TensorIterator has them, for operands that broadcast to `shape`."""
+    """Returns the strides that TensorIterator gives for operands that broadcast to `shape`."""
     if all(own == shape for own, _ in operands):
-        for order in [range(len(shape))] + [channels_last(4)] * (len(shape) == 4):
+        for order in [range(4), channels_last(4)] if len(shape) == 4 else [range(len(shape))]:
             if all(_is_dense(*operand, order) for operand in operands):
                 return in_order(shape, order)
         if len(set(operands)) == 1 and _is_dense(*operands[0]):

@@ -21,10 +21,10 @@ from tilewright.torch.takeover.entries import Overload
 from tilewright.torch.takeover.names import named
 from tilewright.torch.takeover.originals import Original
 from tilewright.torch.takeover.report import Report, Tally
-from tilewright.torch.takeover.shields import LEFT_ON_GPU, SHIELDS
 from tilewright.torch.takeover.tables import overloads
 from tilewright.torch.takeover.warm import Kernel, kernel_for, unseen_by_dynamo
 from tilewright.torch.takeover.watching import is_logging, watched
+from tilewright.torch.takeover.workarounds import LEFT_ON_GPU, WORKAROUNDS
 
 Names = str | Iterable[str] | None
 
@@ -56,9 +56,9 @@ class _Takeover:
         with registration.changing(self.tallies):
             for name, tally in self.tallies.items():
                 self._take(overloads()[name], tally)
-            for name, shield in SHIELDS.items() if self.tallies else ():
+            for name, workaround in WORKAROUNDS.items() if self.tallies else ():
                 if registration.builtin_kernel(name, self.key) is not None:
-                    registration.register(name, self.key, unseen_by_dynamo(shield), shield)
+                    registration.register(name, self.key, unseen_by_dynamo(workaround), workaround)
 
     def _take(self, overload: Overload, tally: Tally) -> None:
         if (builtin := registration.builtin_kernel(overload.name, self.key)) is None:
@@ -75,7 +75,7 @@ class _Takeover:
 
 _lock = threading.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
-_levels: dict[object, _Takeover | None] = {None: None}  # one more for each open `use` block; the last is in force
+_levels: dict[object, _Takeover | None] = {None: None}  # Each open `use` block adds one. The last is in force.
 
 
 def enable(
@@ -114,7 +114,7 @@ def use(
             _replace(takeover)
         yield takeover.report
     finally:
-        with _lock:  # blocks in several threads may end in any order
+        with _lock:  # Blocks in several threads may end in any order.
             del _levels[level]
             _replace(_levels[next(reversed(_levels))])
 

@@ -17,7 +17,7 @@ from tilewright.torch.takeover.report import Tally
 from tilewright.torch.takeover.routes import CANNOT_READ, UNREADABLE, Declined, Result, Route, declining
 
 Kernel = Callable[..., Any]
-HandBack = Callable[[str, tuple[Any, ...], dict[str, Any]], Any]  # takes the reason and the arguments
+HandBack = Callable[[str, tuple[Any, ...], dict[str, Any]], Any]  # It takes the reason and the arguments.
 
 _NOT_WARM = (Decline, *UNREADABLE)
 
@@ -56,7 +56,7 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
             if type(outcome := route.run(None, *values)) is Launched or route.lend(outcome, *values):
                 tally.served += 1
                 return made
-            del made, values  # or there would be two results at once
+            del made, values  # Otherwise there would be two results at once.
         elif type(outcome) is Declined and outcome.plain and theirs and not kwargs:
             declined[outcome.reason] += 1
             return theirs(keys, *args)

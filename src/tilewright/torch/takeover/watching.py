@@ -23,7 +23,7 @@ class MismatchError(Error, RuntimeError):
 
 
 class _Thread(threading.local):
-    is_checking = False  # the operators that a check itself calls go straight to PyTorch
+    is_checking = False  # The operators that a check itself calls go straight to PyTorch.
 
 
 class _HandedBack:

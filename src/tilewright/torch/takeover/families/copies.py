@@ -21,7 +21,7 @@ from tilewright.torch.takeover.promotion import (
     require_supported,
 )
 
-_NEGATED = "a tensor is lazily negated"  # which only copies get to see
+_NEGATED = "a tensor is lazily negated"  # Only copies get to see such a tensor.
 _MOST_PIECES = 64
 
 

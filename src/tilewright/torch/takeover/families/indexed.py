@@ -65,7 +65,7 @@ def prepare_loss_backward(reduction: int, x: Any, target: Any, ignore: int, weig
     require(grad.shape == (target.shape if reduction == _NONE else ()) and not count.dim(), "the shapes do not match")
 
     def plan(call: Call, x: View, *items: Any) -> Plan:
-        *inputs, count, out = items  # the result stands in for x, which gives only its shape
+        *inputs, count, out = items  # The result stands in for x, which gives only its shape.
         return plan_rows(call, Step("nll_backward", 1, (out, *inputs, count if reduction == _MEAN else None), (out,)))
 
     may_overflow = x.dtype is torch.float16 and (weight is not None or len(x) > float16.largest)
@@ -83,7 +83,7 @@ def _plan_recounting(call: Call, x: View, target: View, ignore: Any, weight: Any
         recount = Step("nll_sum", None, (x, target, ignore, weight), (loss, total))
         return recount, Step("nll_backward", 1, (out, target, ignore, weight, grad, total), (out,))
 
-    stand_in = _float32_at(out, 0)  # it serves only to choose the kernels
+    stand_in = _float32_at(out, 0)  # It serves only to choose the kernels.
     start = workspace_bytes(call, *steps(stand_in, stand_in))
     start += -start % ALIGNMENT
     workspace = call.lend(start + 2 * ALIGNMENT)

@@ -35,10 +35,10 @@ from tilewright.torch.takeover.promotion import (
 ANY, NUMBERS, FLOATS = (BOOL, INTEGER, FLOAT), (INTEGER, FLOAT), (FLOAT,)
 BITS, INTEGERS = (BOOL, INTEGER), (INTEGER,)
 
-_PROMOTING = frozenset(("self", "other", "min", "max", "exponent"))  # of the arguments that are numbers
+_PROMOTING = frozenset(("self", "other", "min", "max", "exponent"))  # These numbers take part in promotion.
 _MASKS = frozenset(("condition", "mask"))
 _HALVES = torch.float16, torch.bfloat16
-_VALUE = "a value"  # in the settings, where any other argument stands for itself
+_VALUE = "a value"  # This marks a run-time value in the settings. Other arguments stand for themselves.
 
 
 class Rule(NamedTuple):
@@ -114,7 +114,7 @@ def _job(rule: Rule, template: tuple[Any, ...], roles: Sequence[tuple[str, bool]
     common = _common_dtype(rule, roles, values)
     result = torch.bool if rule.gives == "bool" else common
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    if rule.precise and common in _HALVES and tensors[0].is_cpu:  # where PyTorch keeps its precision
+    if rule.precise and common in _HALVES and tensors[0].is_cpu:  # PyTorch keeps its precision here.
         require(all(x.dim() or x.dtype is common for x in tensors), "a 0-d tensor of another dtype is not supported")
     shape: Any = ()
     for tensor in tensors:
@@ -159,7 +159,7 @@ def _strides(rule: Rule, shape: tuple[int, ...], operands: Sequence[Any], common
         return contiguous_strides(shape)
     if rule.layout == "like":
         return strides.in_format(operands[0], None)
-    converts, geometries = rule.function is not where, []  # on the host, TensorIterator promotes by copying
+    converts, geometries = rule.function is not where, []  # On the host, TensorIterator promotes by copying.
     for x in operands:
         own, steps = strides.geometry_of(x)
         is_converted = own and (x.is_cpu or rule.layout == "promoted") and x.dtype is not common and converts

@@ -14,7 +14,7 @@ from tilewright.torch.takeover.entries import Entry, Job, Read, require, row_maj
 from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats
 from tilewright.torch.takeover.promotion import require_defined_cast, require_supported
 
-Dtypes = Callable[[Any, Any], tuple[Any, ...]]  # of the results, from the tensor and a dtype that is asked for
+Dtypes = Callable[[Any, Any], tuple[Any, ...]]  # It gives the results' dtypes for a tensor and a `dtype=`.
 
 
 def _read(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Read:
@@ -22,7 +22,7 @@ def _read(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) 
 
 
 def read_truth(x: Any, dim: list[int] | None = None, keepdim: bool = False) -> Read:
-    require(dim != [], "no axis is reduced")  # elsewhere an empty list means all
+    require(dim != [], "no axis is reduced")  # Elsewhere an empty list means all.
     return _read(x, dim, keepdim)
 
 

@@ -90,7 +90,7 @@ ENTRIES = [
     pointwise(
         "softshrink",
         lambda x, limit: x - m.clamp(x, -limit, limit),
-        precise_on_host=torch.__version__ < "2.14",  # since then, the CPU rounds the limit as a GPU does
+        precise_on_host=torch.__version__ < "2.14",  # Since then, the CPU rounds the limit as a GPU does.
         valid=lambda x, limit: 0 <= limit < math.inf,
     ),
     pointwise("softshrink_backward", lambda g, x, limit: where(abs(x) <= limit, 0, g)),

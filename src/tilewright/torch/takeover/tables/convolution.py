@@ -22,7 +22,7 @@ from tilewright.kernels.conv.window import Settings, settings_of, window_of
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, part_of, require
-from tilewright.torch.takeover.families.products import fused
+from tilewright.torch.takeover.families.matmuls import fused
 from tilewright.torch.takeover.strides import Ints, channels_last, in_order, suggests_channels_last
 
 # The names of those whose results' strides are known start with one of these.

@@ -14,10 +14,10 @@ from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover.entries import Entry, Job, Layout, Read, require
-from tilewright.torch.takeover.families.products import fused, product
+from tilewright.torch.takeover.families.matmuls import fused, matmul
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_BATCHED = product("bmm", 3)
+_BATCHED = matmul("bmm", 3)
 
 
 def _read(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Read:

@@ -9,19 +9,20 @@ import tilewright.kernels.gemm  # noqa: F401  (registers the kernels)
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.quant_format import WHOLE, QuantFormat
 from tilewright.catalog.selection import plan_of
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.schemes import Scheme
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover.entries import Entry, Job, Read, part_of, require, retyped, row_major
-from tilewright.torch.takeover.families.products import fused, plan_product
+from tilewright.torch.takeover.families.matmuls import fused, plan_matmul
 
 _E4M3, _E5M2, _HALVES = torch.float8_e4m3fn, torch.float8_e5m2, (torch.bfloat16, torch.float16)
 _BLOCK = 128
 _FINE, _COARSE = (1, _BLOCK), (_BLOCK, _BLOCK)
 
-Block = tuple[int, int] | None  # of (outer, K)
+Block = tuple[int, int] | None  # The sizes are along (outer, K).
 
 
 class _Settings(NamedTuple):
@@ -85,7 +86,7 @@ def _blocks(scale_a: Any, scale_b: Any, m: int, n: int, k: int) -> tuple[Block, 
 
 def _has_blocks(scales: Any, block: tuple[int, int], outer: int, k: int) -> bool:
     """cuBLAS wants fine scales along the outer axis and coarse ones along K, in whole vectors."""
-    rows, steps = -(-outer // block[0]), k // _BLOCK
+    rows, steps = ceil_div(outer, block[0]), k // _BLOCK
     dense, length = (scales.T, rows) if block == _FINE else (scales, steps)
     whole = k % _BLOCK == length % 4 == scales.data_ptr() % VECTOR_BYTES == 0
     return bool(whole and scales.shape == (rows, steps) and dense.is_contiguous())
@@ -104,7 +105,7 @@ def _prepare_integers(_: None, a: Any, b: Any) -> Job:
     m, n, k = _sizes(a, b)
     suits = m > 16 and n % 8 == k % 8 == 0 and _is_row_major(a) and _is_row_major(b.T)
     require(suits or a.is_cpu, "such a layout is not supported")
-    return Job([row_major((m, n), torch.int32)], functools.partial(plan_product, fused(False)), needs_contiguous=True)
+    return Job([row_major((m, n), torch.int32)], functools.partial(plan_matmul, fused(False)), needs_contiguous=True)
 
 
 def _sizes(a: Any, b: Any) -> tuple[int, int, int]:
@@ -113,7 +114,7 @@ def _sizes(a: Any, b: Any) -> tuple[int, int, int]:
 
 
 def _is_row_major(x: Any) -> bool:
-    """With rows of bytes that start on whole vectors, and do not overlap."""
+    """Says whether the rows of bytes start on whole vectors, and do not overlap."""
     pitch, step = x.stride()
     return bool(step == 1 and pitch >= x.shape[1] and pitch % VECTOR_BYTES == x.data_ptr() % VECTOR_BYTES == 0)
 

@@ -12,7 +12,7 @@ from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.torch.takeover.originals import wrapped_number
 from tilewright.torch.takeover.warm import Kernel
 
-LEFT_ON_GPU = frozenset(("aten::pow.Tensor_Tensor_out",))  # which `2 ** x` calls
+LEFT_ON_GPU = frozenset(("aten::pow.Tensor_Tensor_out",))  # `2 ** x` calls this.
 
 
 def _with_tensor(operator: Any, position: int) -> Kernel:
@@ -29,7 +29,7 @@ def _with_tensor(operator: Any, position: int) -> Kernel:
 
 
 # These would pass theirs to `copy_`.
-SHIELDS = {
+WORKAROUNDS = {
     "aten::searchsorted.Scalar": _with_tensor(torch.ops.aten.searchsorted.Tensor, 1),
     "aten::searchsorted.Scalar_out": _with_tensor(torch.ops.aten.searchsorted.Tensor_out, 1),
     "aten::bucketize.Scalar": _with_tensor(torch.ops.aten.bucketize.Tensor, 0),

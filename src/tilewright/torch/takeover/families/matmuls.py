@@ -29,19 +29,19 @@ _SETTINGS: dict[Any, Callable[[], Any]] = {
 _setting_reader = _SETTINGS.get
 
 
-def product(name: str, rank: int) -> Entry:
+def matmul(name: str, rank: int) -> Entry:
     """The entry for `a @ b`, where both have `rank` axes."""
 
     def read(a: Any, b: Any) -> Read:
         return _setting_reader(a.dtype, bool)(), (a, b)
 
     def prepare(precision: Any, a: Any, b: Any) -> Job:
-        return Job([row_major(_shape(rank, precision, a, b), a.dtype)], functools.partial(plan_product, fused(False)))
+        return Job([row_major(_shape(rank, precision, a, b), a.dtype)], functools.partial(plan_matmul, fused(False)))
 
     return Entry(name, read, prepare)
 
 
-def product_and_term(name: str, rank: int) -> Entry:
+def matmul_and_term(name: str, rank: int) -> Entry:
     """The entry for `beta * term + alpha * (a @ b)`."""
 
     def read(term: Any, a: Any, b: Any, **scales: Any) -> Read:
@@ -59,7 +59,7 @@ def product_and_term(name: str, rank: int) -> Entry:
             require_fit(scale, a.dtype)
         require(not scales or scales[0] != 0, "alpha is zero")
         fusion = fused(False, _scaled_sum if scales[1] != 0 else _scaled) if scales else fused(True)
-        return Job([row_major(shape, a.dtype)], functools.partial(plan_product, fusion), (2,))
+        return Job([row_major(shape, a.dtype)], functools.partial(plan_matmul, fusion), (2,))
 
     return Entry(name, read, prepare, repeats_self=True)
 
@@ -89,10 +89,10 @@ def _scaled_sum(total: Any, term: Any, alpha: Any, beta: Any) -> Any:
 
 @functools.cache
 def fused(has_bias: bool, epilogue: Any = None) -> Fusion:
-    """What follows a product: a bias, or an epilogue of a term and two scales, or nothing."""
+    """What follows a matmul: a bias, or an epilogue of a term and two scales, or nothing."""
     return fusion_of(has_bias, None, epilogue, epilogue and key_of(epilogue, "epilogue"), 3 if epilogue else 0)
 
 
-def plan_product(fusion: Fusion, call: Call, *items: Any) -> Plan:
+def plan_matmul(fusion: Fusion, call: Call, *items: Any) -> Plan:
     """The call's values are in the order of `tw.linear`'s, which tuning counts on."""
     return plan_of(GemmArguments.from_call(call, fusion, len(items) - 1, None), call)
