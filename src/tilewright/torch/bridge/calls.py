@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from tilewright.arrays.frameworks import framework_of
 from tilewright.arrays.frameworks.pytorch_private import dispatch_modes, forward_ad_level, has_mode, in_functorch
 from tilewright.arrays.quantized import Quantized
 from tilewright.base.errors import GradientError
 from tilewright.ops.operator import Inputs, Operator, UserFunction, subscribe
 from tilewright.runtime import dynamo
+from tilewright.runtime.call import as_number
 from tilewright.torch.bridge.autocast import Autocast, is_casting, without_autocast
 from tilewright.torch.bridge.autocast import lowered as lowered
 from tilewright.torch.bridge.autograd import autograd_function
@@ -105,9 +105,9 @@ def _tensors_in(x: Any) -> Sequence[torch.Tensor]:
 
 
 def _require_tensors(operator: Operator[Any], inputs: Inputs, settings: Any, needed: int) -> None:
-    """Refuses a gradient beside an array of another library, which autograd cannot save."""
+    """Refuses a gradient beside an input that is neither a tensor nor a number, since autograd cannot save it."""
     for slot, x in enumerate(inputs):
-        if not isinstance(x, torch.Tensor) and framework_of(x) is not None:
+        if x is not None and not isinstance(x, torch.Tensor) and as_number(x) is None:
             names = operator.input_names(settings, len(inputs))
             raise _no_gradient(names[needed], f"a call whose {names[slot]} is not a tensor")
 
