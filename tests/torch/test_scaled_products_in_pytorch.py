@@ -1,5 +1,7 @@
 """Quantized products under autograd, autocast and `torch.compile`, and the takeover of PyTorch's own."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -111,6 +113,7 @@ def test_what_pytorch_refuses_is_not_served():
         assert (torch._int_mm(a, a.T, out=out) == 32).all()
         with pytest.raises(RuntimeError, match="contiguous"):
             torch._int_mm(a, a.T, out=out.T)
-        with pytest.raises(RuntimeError, match="dimensions"):
+        refuses = torch.__version__ >= "2.13"  # 2.11 takes such scales, and we still leave them to it.
+        with pytest.raises(RuntimeError, match="dimensions") if refuses else contextlib.suppress(RuntimeError):
             torch._scaled_mm(x, x.T, one, deep, out_dtype=torch.bfloat16)
     assert report.served == {"aten::_int_mm.out": 1}
