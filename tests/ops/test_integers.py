@@ -286,3 +286,11 @@ def test_a_warm_plan_checks_a_number_whose_range_cannot_be_followed(function, fi
     assert add(x, fits).item() == expected
     with refused(ValueError, "the function would wrap"):
         add(x, wraps)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("uint8", 300.0), ("uint8", 2.5), ("float16", 1e6)])
+def test_a_fill_from_a_float_on_the_host_is_checked_as_a_number_is(dtype, value):
+    x = np.zeros(2, dtype)
+    assert tw.fill_(x, np.array(3.0)).tolist() == [3, 3]
+    with refused(ValueError, f"does not fit in {dtype}"):
+        tw.fill_(x, np.array(value))

@@ -17,7 +17,7 @@ from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.outputs import output_names, require_outputs
 from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.selection import Recipe, require_kernel
-from tilewright.lang.keys import key_of
+from tilewright.lang.keys import Opaque, key_of
 from tilewright.ops.arrays import Arrays
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call
@@ -153,8 +153,9 @@ class Operator(Generic[S]):
             require_kernel(getattr(settings, "kernel", None))
             names = [*self.input_names(settings, count), *self.output_names(settings, len(values) - count)]
             dispatcher = make_dispatcher(names, self.leading_slot(settings))
-            with contextlib.suppress(TypeError):
-                self._dispatchers[lookup] = dispatcher
+            if type(request.key) is not Opaque:  # Such a key is never seen again, and would crowd out the others.
+                with contextlib.suppress(TypeError):
+                    self._dispatchers[lookup] = dispatcher
         return dispatcher.cold(miss, values, lambda call: self.plan(call, request))
 
     def _with_tuples(self, settings: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -227,6 +227,16 @@ def host_integers(view: View) -> list[int]:
     return [int.from_bytes(ctypes.string_at(place, size), "little", signed=signed) for place in places]
 
 
+def host_number(view: View) -> float:
+    """The element of a 0-d array in the host's memory."""
+    import numpy
+
+    from tilewright.arrays.frameworks.numpy import numpy_dtype
+
+    element = numpy.frombuffer(ctypes.string_at(view.address, view.dtype.itemsize), numpy_dtype(view.dtype))
+    return element.item()  # type: ignore[no-any-return]
+
+
 def as_number(value: Any) -> float | None:
     """`value` as a Python bool, int or float, or None if it is no real number."""
     if type(value) in _NUMBERS:

@@ -44,12 +44,6 @@ class Range(NamedTuple):
     least: int
     most: int
 
-    @classmethod
-    def only(cls, slot: int, number: float) -> "Range":
-        """Returns the range of one float, which the launcher compares by its bits."""
-        (bits,) = struct.unpack("<q", struct.pack("<d", number))
-        return cls(slot, bits, bits)
-
 
 def within(ranges: Sequence[Range], encoded: bytes) -> bytes:
     """Guards a plan, so that the launcher finds it only for values in `ranges` and others are planned anew."""

@@ -12,12 +12,11 @@ from tilewright.catalog.selection import plan_of
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments, require_fit
 from tilewright.ops.arrays import Array, dtype_of
 from tilewright.ops.operator import KernelChoice, Operator, Request
-from tilewright.ops.pointwise.elementwise import NUMBERS
 from tilewright.runtime import dynamo
-from tilewright.runtime.call import Call, as_number, describe, host_integers, lone_view
-from tilewright.runtime.plans import Plan, Range
+from tilewright.runtime.call import Call, as_number, describe, host_number, lone_view
+from tilewright.runtime.plans import Plan
 
-_ALWAYS_FITS = 127  # Every dtype has room for the numbers from 0 to this one.
+_ALWAYS_FITS = 127  # Every dtype has room for the integers from 0 to this one.
 
 
 class WriteSettings(NamedTuple):
@@ -39,11 +38,7 @@ class Write(Operator[WriteSettings]):
         return super().run_cold(request, *others)
 
     def plan(self, call: Call, request: Request[WriteSettings]) -> Plan:
-        args, source = self._arguments.from_call(call, len(request.inputs)), call.values[0]
-        if type(source) is float and args.out.dtype.is_integer:  # The next float may have a fraction.
-            require_fit(call.names[0], source, args.out.dtype)
-            call.ranges.append(Range.only(0, source))
-        return plan_of(args, call, request.settings.kernel)
+        return plan_of(self._arguments.from_call(call, len(request.inputs)), call, request.settings.kernel)
 
     def input_names(self, settings: WriteSettings, count: int) -> Sequence[str]:
         return self._names[:-1]
@@ -66,7 +61,7 @@ def copy_(dst: Any, src: Any, *, kernel: Any = None) -> Any:
     if not known.get(type(src)):
         if dynamo.is_tracing():
             return dynamo.untraced(copy_, dst, src, kernel=kernel)
-        if (number := as_number(src)) is not None and not 0 <= number <= _ALWAYS_FITS:
+        if (number := as_number(src)) is not None:
             src = _fitted(number, "src", dst, "dst")
     return _COPY.run((src,), dst, (kernel,))
 
@@ -78,11 +73,10 @@ def zero_(x: Any, *, kernel: Any = None) -> Any:
 
 def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
     """Sets every element of `x` to `value`, a number or a 0-d array, and reads none. Returns `x`."""
-    is_number = type(value) in NUMBERS
-    if not (is_number and 0 <= value <= _ALWAYS_FITS):
+    if type(value) is not int or not 0 <= value <= _ALWAYS_FITS:
         if dynamo.is_tracing():
             return dynamo.untraced(fill_, x, value, kernel=kernel)
-        if (number := value if is_number else as_number(value)) is None:
+        if (number := as_number(value)) is None:
             _require_scalar_array(value, x)
             return _FILL_FROM_ARRAY.run((value,), x, (kernel,))
         value = _fitted(number, "value", x, "x")
@@ -99,13 +93,15 @@ def _require_scalar_array(value: Any, x: Array) -> None:
         raise ArgumentTypeError(f"value is {describe(value)}; it must be a number or a 0-d array")
     if (view := lone_view(value, "value")).shape:
         raise ArgumentError(f"value has shape {view.shape}; it must be a number or a 0-d array")
-    if view.device == HOST and view.dtype.is_integer:
-        require_fit("value", host_integers(view)[0], dtype_of(x))
+    if view.device == HOST:
+        require_fit("value", host_number(view), dtype_of(x))
 
 
 def _fitted(number: float, name: str, x: Array, array_name: str) -> float:
     """Checks that a number fits in the array `x`, and returns it as the launcher takes it. Integers travel as int64."""
     require_fit(name, number, dtype := dtype_of(x, array_name))
+    if type(number) is float and dtype.is_integer:
+        number = int(number)
     if type(number) is int and not -(2**63) <= number < 2**63:
         return float(number) if dtype.is_float else number - 2**64 if dtype.is_integer else True
     return number
