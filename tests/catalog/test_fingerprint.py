@@ -102,3 +102,7 @@ def test_our_public_functions_and_classes_are_known_by_their_public_names():
 
 def test_no_two_functions_of_math_are_alike():
     assert len({fingerprint(getattr(tw.math, name)) for name in tw.math.__all__}) == len(tw.math.__all__)
+
+
+def test_an_elementwise_function_with_no_name_has_the_fingerprint_that_the_first_release_saved():
+    assert fingerprint(tw.elementwise(functools.partial(max, 1))) == "bce75ed27eb3b191fc25f6c2298d0f08"

@@ -105,7 +105,7 @@ class _Walk:
     def _opaque(self, x: Any) -> tuple[Any, ...]:
         if isinstance(x, ModuleType | type):
             if not is_users(x):
-                return (x.__name__,)
+                return (vars(x).get("_saved_name", x.__name__),)
             self._unread.append(dict(vars(x)))
             return getattr(x, "__bases__", ())
         if isinstance(x, _BY_TEXT) and not is_users(type(x)):

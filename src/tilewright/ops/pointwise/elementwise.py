@@ -56,6 +56,8 @@ _ELEMENTWISE = Elementwise("elementwise")
 class ElementwiseFunction:
     """What `elementwise` makes of a function."""
 
+    _saved_name = "Operator"  # The fingerprints in saved artifacts call the class this.
+
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, require_function(function), updated=())
         self._function = function
