@@ -43,7 +43,7 @@ def device(request):
 def hopper(request):
     """Runs a test of the GPU's kernels in the simulator and on a Hopper GPU, and gives the device for its tensors.
 
-    Two multiprocessors give a simulated block several tiles, as a large product does on a GPU.
+    Two multiprocessors give a simulated block several tiles, as a large matmul does on a GPU.
     """
     with tw.simulate(multiprocessors=2) if request.param == "simulator" else contextlib.nullcontext():
         yield "cpu" if request.param == "simulator" else "cuda"

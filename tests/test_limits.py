@@ -12,8 +12,8 @@ import torch
 import tilewright as tw
 from tilewright.runtime import cache
 
+from support.matmuls import Kind, assert_equal, exact, ref_matmul, refused
 from support.operators import OPERATORS
-from support.products import Kind, assert_equal, exact, product, refused
 from support.trials import Trial, flat
 
 HOST = Kind("cpu")
@@ -57,7 +57,7 @@ def test_the_arguments_of_an_epilogue(refused_at_once):
     def with_rows(count):
         return tw.matmul(a, a, epilogue=lambda acc, *more: acc + sum(more), epilogue_args=tuple(rows[:count]))
 
-    assert_equal(with_rows(16), product(a, a) + sum(rows[:16]))
+    assert_equal(with_rows(16), ref_matmul(a, a) + sum(rows[:16]))
     with refused_at_once(ValueError, "epilogue_args has 17 items; the limit is 16"):
         with_rows(17)
 
@@ -136,7 +136,7 @@ def test_a_recursion_that_no_constant_ends(refused_at_once):
         tw.elementwise(halve)(HOST.ones(4))
 
 
-def test_the_tiles_of_a_product():
+def test_the_tiles_of_a_matmul():
     def arguments(m):
         return tw.GemmArguments(*(tw.ArraySpec(shape, "bfloat16") for shape in ((m, 8), (8, 8), (m, 8))))
 

@@ -54,7 +54,7 @@ struct Fiber : tw::Thread {
   void* stack;
   char* stack_top;
   Clock clock;
-  Queue copies, stores, products;
+  Queue copies, stores, wgmmas;
   Operands operands;  // These belong to the collective operation that it waits in.
   tw::u64 offered[kWarpSize];
   std::function<std::string()> awaited;  // This says what it waits for, and is empty while it can run.

@@ -151,7 +151,7 @@ void Cluster::Wgmma(Fiber& fiber, Operands x) {
         Fail(member, "divergence", Text("gives wgmma other operands than ", Name(fiber), " does"));
       if (a_in_registers) a->SetFragmentsOfA(thread, member.operands.subspan(7));
       common.Meet(member.clock);
-      touch = Enqueue(member, member.products, tw::READ, Engine::kWgmma,
+      touch = Enqueue(member, member.wgmmas, tw::READ, Engine::kWgmma,
                       [a, b, thread, sums = reinterpret_cast<void*>(member.operands[0]), accumulate = bool(x[3])] {
                         a->Multiply(*b, thread, sums, accumulate);
                       });

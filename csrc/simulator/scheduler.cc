@@ -72,7 +72,7 @@ void Cluster::Populate(uint64_t number) {
       fiber.cluster = this, fiber.home = &block, fiber.number = rank * threads + i;
       fiber.stack = PrepareFiber(fiber.stack_top = stack += launch_.stack_bytes, Start, &fiber);
       fiber.clock.seen.Raise(fiber.number, 1);
-      fiber.products.agent = i % kWarpgroupSize ? block.fibers[i - 1].products.agent : agents_++;
+      fiber.wgmmas.agent = i % kWarpgroupSize ? block.fibers[i - 1].wgmmas.agent : agents_++;
       ++block.named[0].members, ++block.warps[i / kWarpSize].members;
       ready_.push_back(&fiber);
     }
@@ -172,13 +172,13 @@ void Cluster::Execute(Fiber& fiber, tw::Operation operation, Operands x) {
     case tw::MMA: return Mma(fiber, x);
     case tw::WGMMA: return Wgmma(fiber, x);
     case tw::WGMMA_FENCE: return void(fiber.has_fenced_registers = true);
-    case tw::WGMMA_COMMIT: return void(++fiber.products.committed);
-    case tw::WGMMA_WAIT: return Drain(fiber, fiber.products, x[0]);
+    case tw::WGMMA_COMMIT: return void(++fiber.wgmmas.committed);
+    case tw::WGMMA_WAIT: return Drain(fiber, fiber.wgmmas, x[0]);
   }
 }
 
 void Cluster::Finish(Fiber& fiber) {
-  for (const Queue* queue : {&fiber.stores, &fiber.products})
+  for (const Queue* queue : {&fiber.stores, &fiber.wgmmas})
     if (!queue->pending.empty())
       Fail(queue->pending.front().origin, "missing wait",
            "returns before this operation has finished; commit it and wait for its group");

@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 
-from support.products import GUARD, K, M, N, refused
+from support.matmuls import GUARD, K, M, N, refused
 
 pytestmark = pytest.mark.gpu
 

@@ -9,7 +9,7 @@ import torch
 from tilewright.arrays.dtypes import BY_NAME, as_dtype, promote
 from tilewright.arrays.frameworks.numpy import numpy_dtype
 
-from support.products import refused
+from support.matmuls import refused
 
 
 @pytest.mark.parametrize("name", BY_NAME)

@@ -3,7 +3,7 @@ import pytest
 
 import tilewright as tw
 
-from support.products import K, M, N, refused
+from support.matmuls import K, M, N, refused
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy

@@ -15,7 +15,18 @@ import tilewright as tw
 from tilewright.arrays import dlpack
 from tilewright.arrays.dtypes import BY_NAME
 
-from support.products import K, Kind, M, N, assert_equal, assert_untouched, assert_wrote, each_kernel, product, refused
+from support.matmuls import (
+    K,
+    Kind,
+    M,
+    N,
+    assert_equal,
+    assert_untouched,
+    assert_wrote,
+    each_kernel,
+    ref_matmul,
+    refused,
+)
 
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -115,7 +126,7 @@ def test_dlpack(kind, wrap):
     for _ in range(2):
         a, b, out = kind.integers(M, K), kind.integers(K, N), wrap(kind.out(M, N))
         assert tw.matmul(wrap(a), wrap(b), out=out) is out
-        assert_wrote(out.array, product(a, b))
+        assert_wrote(out.array, ref_matmul(a, b))
 
 
 def test_byte_offset_and_a_numpy_result():
@@ -130,7 +141,7 @@ def test_a_known_library_beside_them_gets_the_result(device):
     for first, second in [(Exported(a), b), (a, Exported(b))] * 2:
         result = tw.matmul(first, second)
         assert (type(result), result.device) == (torch.Tensor, a.device)
-        assert_equal(result, product(a, b))
+        assert_equal(result, ref_matmul(a, b))
 
 
 def test_the_export_is_released():
@@ -190,7 +201,7 @@ def test_the_cuda_array_interface(dtype, layout):
     for _ in range(2):
         a, b, out = kind.integers(M, K), kind.integers(K, N, layout=layout), kind.out(M, N, layout=layout)
         tw.matmul(interface_of(a), interface_of(b), out=interface_of(out))
-        assert_wrote(out, product(a, b))
+        assert_wrote(out, ref_matmul(a, b))
 
 
 @pytest.mark.gpu
@@ -217,7 +228,7 @@ def test_the_driver_lends_a_workspace_where_no_library_can():
     for run in [lambda: split.run(args), lambda: tw.matmul(*map(interface_of, (a, b)), out=interface_of(out))] * 2:
         out.fill_(torch.nan)
         run()
-        assert_wrote(out, product(a, b))
+        assert_wrote(out, ref_matmul(a, b))
 
 
 @pytest.mark.gpu

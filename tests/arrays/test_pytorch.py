@@ -7,13 +7,13 @@ from torch.autograd import forward_ad
 
 import tilewright as tw
 
-from support.products import (
+from support.matmuls import (
     Kind,
     assert_equal,
     assert_untouched,
     assert_wrote,
     exact,
-    product,
+    ref_matmul,
     refused,
     run_python,
     unseen_identity,
@@ -47,7 +47,7 @@ def arrays_of(kind):
 
 def check_linear(arrays, **keywords):
     tw.linear(**arrays, **keywords)
-    assert_equal(arrays["out"], product(arrays["x"], arrays["weight"].T) + exact(arrays["bias"]))
+    assert_equal(arrays["out"], ref_matmul(arrays["x"], arrays["weight"].T) + exact(arrays["bias"]))
 
 
 @pytest.mark.parametrize("disguise", DISGUISES)
@@ -88,9 +88,9 @@ def test_parameters_are_plain_memory_only_while_gradients_are_off(device, mode):
         with mode():
             result = tw.linear(x, weight)
             assert not result.requires_grad
-            assert_equal(result, product(x, weight.T))
-            assert_equal(tw.linear(x, weight, out=result.zero_()), product(x, weight.T))
-            assert_wrote(tw.linear(x, weight, out=out), product(x, weight.T))
+            assert_equal(result, ref_matmul(x, weight.T))
+            assert_equal(tw.linear(x, weight, out=result.zero_()), ref_matmul(x, weight.T))
+            assert_wrote(tw.linear(x, weight, out=out), ref_matmul(x, weight.T))
         assert tw.linear(x, weight).requires_grad
         with refused(RuntimeError, r"^weight needs a gradient.*torch\.no_grad"):
             tw.linear(x, weight, out=out)
@@ -98,9 +98,9 @@ def test_parameters_are_plain_memory_only_while_gradients_are_off(device, mode):
 
 def test_transforms_are_refused(device):
     a, b = Kind(device).integers(8, 16), Kind(device).integers(16, 8)
-    assert_equal(tw.matmul(a, b), product(a, b))
+    assert_equal(tw.matmul(a, b), ref_matmul(a, b))
     with forward_ad.dual_level():
-        assert_equal(tw.matmul(a, b), product(a, b))
+        assert_equal(tw.matmul(a, b), ref_matmul(a, b))
         with refused(RuntimeError, "^a needs a gradient"):
             tw.matmul(forward_ad.make_dual(a.clone(), a.clone()), b)
     with refused(RuntimeError, "^a needs a gradient"):
@@ -138,7 +138,7 @@ def test_a_subclass_over_plain_memory(device):
     for first in (a.as_subclass(Tagged), a) * 2:
         result = tw.matmul(first, b)
         assert type(result) is type(first)
-        assert_equal(result.as_subclass(torch.Tensor), product(a, b))
+        assert_equal(result.as_subclass(torch.Tensor), ref_matmul(a, b))
 
 
 def test_the_result_ignores_the_default_device(device):
@@ -146,7 +146,7 @@ def test_the_result_ignores_the_default_device(device):
     with torch.device("meta"):
         results = [tw.matmul(a, b) for _ in range(2)]
     for result in results:
-        assert_equal(result, product(a, b))
+        assert_equal(result, ref_matmul(a, b))
 
 
 @tw.kernel
@@ -173,7 +173,7 @@ def test_torch_compile_breaks_its_graph_and_traces_no_further():
 def test_pinned_tensors_run_on_the_host():
     for _ in range(2):
         a, b = Kind("cpu").integers(8, 16).pin_memory(), Kind("cpu").integers(16, 8)
-        assert_equal(tw.matmul(a, b), product(a, b))
+        assert_equal(tw.matmul(a, b), ref_matmul(a, b))
 
 
 @pytest.mark.gpu
@@ -183,7 +183,7 @@ def test_arrays_on_a_gpu_that_is_not_the_current_one():
     for device in ("cuda:0", "cuda:1") * 2:
         kind = Kind(device, torch.bfloat16)
         a, b = kind.integers(256, 256), kind.integers(256, 256)
-        assert_equal(tw.matmul(a, b), product(a, b))
+        assert_equal(tw.matmul(a, b), ref_matmul(a, b))
         assert torch.cuda.current_device() == 0
     with refused(ValueError, "^b is on cuda:0 and a on cuda:1"):
         tw.matmul(a, b.to("cuda:0"))

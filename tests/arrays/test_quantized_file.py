@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright import QuantFormat, Quantized
 from tilewright.torch import quantize_
 
-from support.products import Kind, refused
+from support.matmuls import Kind, refused
 from support.quantizing import dequantized, storage
 
 safetensors = pytest.importorskip("safetensors")

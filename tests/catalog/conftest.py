@@ -3,7 +3,7 @@ import pytest
 from tilewright.base.bounded import forget_choices
 from tilewright.runtime import native
 
-from support.products import options
+from support.matmuls import options
 
 
 @pytest.fixture(params=[True, False], ids=["native", "python"])

@@ -189,7 +189,7 @@ def test_triton_counts_its_grid_in_clusters():
     kernel, _, _ = triton_filler(num_ctas=2, launch_pdl=True)
     kernel.run(tw.FillArguments(vector(1000), 1.5))
     assert list(SHAPES)[:6] == [8, 1, 1, 128, 1, 1]
-    assert ctypes.c_int.in_dll(FAKE, "started_early").value
+    assert ctypes.c_int.in_dll(FAKE, "used_pdl").value
 
 
 def test_a_saved_artifact_serves_another_size_with_no_triton_and_no_compiler(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@
 extern "C" {
 int expected_sizes[32];  // set by the test, and ended by 0
 unsigned char received[1024];
-int launches, started_early;
+int launches, used_pdl;
 
 int cuTensorMapReplaceAddress(Map* map, uint64_t address) {
   if (uintptr_t(map) % 64) return INVALID_VALUE;
@@ -16,7 +16,7 @@ int cuTensorMapReplaceAddress(Map* map, uint64_t address) {
 int cuLaunchKernelEx(const Config* config, Handle function, void** arguments, void**) {
   for (int i = 0, at = 0; expected_sizes[i]; at += expected_sizes[i++]) memcpy(received + at, arguments[i], expected_sizes[i]);
   ++launches;
-  started_early = config->count && config->attributes->id == 6;
+  used_pdl = config->count && config->attributes->id == 6;
   return record(config, function);
 }
 int cuLaunchKernel(Handle function, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height, unsigned depth,

@@ -10,7 +10,7 @@ import torch
 import tilewright as tw
 from tilewright.catalog.metadata import capability
 
-from support.products import refused
+from support.matmuls import refused
 
 MAKERS = {
     "torch": lambda *shape: torch.empty(shape, dtype=torch.float16),
@@ -27,13 +27,13 @@ def layouts(args):
 
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def test_arrays_and_stand_ins_give_the_same_operands(make):
-    product = tw.GemmArguments(make(3, 8, 16), make(24, 16).T, out=make(3, 8, 24))
-    assert layouts(product) == {
+    matmul = tw.GemmArguments(make(3, 8, 16), make(24, 16).T, out=make(3, 8, 24))
+    assert layouts(matmul) == {
         "a": ("float16", (24, 16), (16, 1)),
         "b": ("float16", (16, 24), (1, 16)),
         "out": ("float16", (24, 24), (24, 1)),
     }
-    assert (product.m, product.n, product.k, product.batches, product.function) == (24, 24, 16, 1, None)
+    assert (matmul.m, matmul.n, matmul.k, matmul.batches, matmul.function) == (24, 24, 16, 1, None)
     total = tw.ElementwiseArguments(a=make(8, 16), b=make(16), out=make(8, 16))
     assert [strides for _, _, strides in layouts(total).values()] == [(16, 1), (0, 1), (16, 1)]
     assert total.function is operator.add
@@ -91,7 +91,7 @@ def test_the_default_alignment_follows_the_divisibility(dtype, divisibility, ali
     assert tw.TensorAttributes(dtype, (0, 1), divisibility).alignment == alignment
 
 
-def test_the_metadata_of_a_hopper_product():
+def test_the_metadata_of_a_hopper_matmul():
     kernel = tw.find_kernels(tw.GemmArguments(SQUARE, SQUARE.T, SQUARE), cc=90, filter=lambda x: x.design.cluster > 1)[
         0
     ]

@@ -13,7 +13,7 @@ import torch
 import tilewright as tw
 
 from support.catalog_kernels import PlusOne, Recorder
-from support.products import refused
+from support.matmuls import refused
 
 # Never write these again: they are what users have on their disks.
 DATA = Path(__file__).parents[1] / "data"

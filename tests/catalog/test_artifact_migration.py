@@ -17,7 +17,7 @@ from tilewright.kernels import gemm
 from tilewright.runtime import native
 
 from support.catalog_kernels import VECTOR, PlusOne, named
-from support.products import Kind, assert_untouched, assert_wrote, exact, options, refused, run_python
+from support.matmuls import Kind, assert_untouched, assert_wrote, exact, options, refused, run_python
 from support.saved_artifacts import CALLS
 
 HOST = Kind("cpu")

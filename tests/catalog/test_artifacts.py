@@ -10,7 +10,7 @@ from tilewright.catalog import identity
 from tilewright.runtime import cache
 
 from support.catalog_kernels import PlusOne, named
-from support.products import Kind, assert_untouched, assert_wrote, each_kernel, exact, product, refused, run_python
+from support.matmuls import Kind, assert_untouched, assert_wrote, each_kernel, exact, ref_matmul, refused, run_python
 
 HOST = Kind("cpu")
 
@@ -20,7 +20,7 @@ def reloaded(artifact):
 
 
 @each_kernel
-def test_one_artifact_serves_every_size_of_a_product(kind, launcher, monkeypatch):
+def test_one_artifact_serves_every_size_of_a_matmul(kind, launcher, monkeypatch):
     x, row = (tw.ArraySpec(shape, kind.dtype, device=kind.device) for shape in ((256, 256), (256,)))
     kernel = tw.find_kernels(described := tw.GemmArguments(x, x.T, x, bias=row))[0]
     artifact = reloaded(kernel.compile(described))
@@ -28,7 +28,7 @@ def test_one_artifact_serves_every_size_of_a_product(kind, launcher, monkeypatch
     for m, n, k in ((8, 16, 24), (1, 8, 8), (137, 200, 72), (0, 8, 8), (300, 520, 136)):
         a, w, bias, out = kind.integers(m, k), kind.integers(n, k), kind.integers(n), kind.out(m, n)
         kernel.run(tw.GemmArguments(a, w.T, out, bias=bias), artifact)
-        assert_wrote(out, product(a, w.T) + exact(bias))
+        assert_wrote(out, ref_matmul(a, w.T) + exact(bias))
 
 
 def test_one_artifact_serves_every_size_of_a_sum(device, monkeypatch):
@@ -66,7 +66,7 @@ SERVER = """
 @pytest.mark.parametrize("place", [("cpu", "float32"), pytest.param(("cuda", "float16"), marks=pytest.mark.hopper)])
 def test_saved_with_no_gpu_and_run_with_no_compiler(place, tmp_path):
     (script := tmp_path / "server.py").write_text(textwrap.dedent(SERVER))
-    start, path = f"import runpy; runpy.run_path({str(script)!r})", tmp_path / "product.tw"
+    start, path = f"import runpy; runpy.run_path({str(script)!r})", tmp_path / "matmul.tw"
     run_python(start, "save", path, *place, CUDA_VISIBLE_DEVICES="")
     bare = {"CXX": "no-such-compiler", "TILEWRIGHT_CACHE_DIR": tmp_path / "cache", "TILEWRIGHT_ON_COMPILE": "error"}
     assert run_python(start, "run", path, *place, **bare) == "[43.0]"
@@ -78,7 +78,7 @@ def fused(out=None, dtype=torch.float32, **fusion):
     return tw.GemmArguments(a, b, HOST.out(8, 8) if out is None else out, **fusion)
 
 
-PRODUCT = tw.find_kernels(fused(dtype=torch.float64))[0].metadata.name
+MATMUL = tw.find_kernels(fused(dtype=torch.float64))[0].metadata.name
 
 
 def scaled(by):
@@ -96,11 +96,11 @@ def scaled(by):
     ],
 )
 def test_an_artifact_is_not_run_for_other_arguments(restore, changes, words):
-    artifact = restore(named(args := fused(epilogue=scaled(2)), PRODUCT).compile(args))
-    named(args, PRODUCT).run(fused(epilogue=scaled(2)), artifact)
+    artifact = restore(named(args := fused(epilogue=scaled(2)), MATMUL).compile(args))
+    named(args, MATMUL).run(fused(epilogue=scaled(2)), artifact)
     other = fused(out := HOST.out(8, 8), **{"epilogue": scaled(2)} | changes)
     with refused(ValueError, words):
-        named(other, PRODUCT).run(other, artifact)
+        named(other, MATMUL).run(other, artifact)
     assert_untouched(out)
 
 
@@ -128,7 +128,7 @@ def test_an_artifact_is_not_run_along_another_axis():
 
 
 def test_under_another_python_a_function_is_not_taken_on_trust(monkeypatch):
-    kernel = named(plain := fused(), PRODUCT)
+    kernel = named(plain := fused(), MATMUL)
     artifact = reloaded(kernel.compile(plain))
     monkeypatch.setattr(identity, "PYTHON", "4.0")
     kernel.run(plain, artifact)

@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tilewright.catalog.fingerprint import fingerprint
 
-from support.products import run_python
+from support.matmuls import run_python
 
 PRELUDE = "import dataclasses, enum, fractions, functools, operator, types, numpy, torch, tilewright as tw\n"
 

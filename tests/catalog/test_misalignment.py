@@ -6,7 +6,7 @@ import torch
 import tilewright as tw
 
 from support.catalog_kernels import PlusOne, registered
-from support.products import GUARD, Kind, assert_equal, assert_untouched, exact, options, refused, run_python
+from support.matmuls import GUARD, Kind, assert_equal, assert_untouched, exact, options, refused, run_python
 
 FAULTS = pytest.mark.parametrize(
     ("shape", "offset", "words"), [((12, 10), 0, "divisible"), ((8, 16), 117, "align")], ids=["stride", "address"]
@@ -33,7 +33,7 @@ class Sum:
         return exact(self.a) + exact(self.b)
 
 
-class Product(Sum):
+class Matmul(Sum):
     def __init__(self, device, shape, offset=0, operand="a"):
         super().__init__(device, shape, offset, operand)
         self.b = half(device, (shape[1], shape[1]), offset * (operand == "b"))
@@ -48,14 +48,14 @@ class Product(Sum):
 @pytest.fixture(
     params=[
         (Sum, "cpu"),
-        (Product, "simulator"),
+        (Matmul, "simulator"),
         pytest.param((Sum, "cuda"), marks=pytest.mark.gpu),
-        pytest.param((Product, "cuda"), marks=pytest.mark.hopper),
+        pytest.param((Matmul, "cuda"), marks=pytest.mark.hopper),
     ],
     ids=lambda x: f"{x[0].__name__}-{x[1]}",
 )
 def make(request):
-    """Makes cases where there is a kernel of divisibility 8 for them. The host has no such product of its own."""
+    """Makes cases where there is a kernel of divisibility 8 for them. The host has no such matmul of its own."""
     operation, place = request.param
     if place == "simulator":
         with tw.simulate():
@@ -82,7 +82,7 @@ def test_divisible_shapes_run(make, launcher, assume):
 
 @FAULTS
 @pytest.mark.parametrize("operand", Sum.operands)
-def test_every_road_refuses_in_the_same_words(make, shape, offset, words, operand):
+def test_every_dispatch_path_refuses_in_the_same_words(make, shape, offset, words, operand):
     kernel, case, messages = strict_kernel(make), make(shape, offset, operand), set()
     artifact = kernel.compile(make((8, 16)).arguments())
     for native in (True, False):
@@ -98,7 +98,7 @@ def test_every_road_refuses_in_the_same_words(make, shape, offset, words, operan
 
 
 @FAULTS
-@pytest.mark.parametrize("operation", [Sum, Product])
+@pytest.mark.parametrize("operation", [Sum, Matmul])
 def test_a_broken_statement_is_refused_whatever_the_kernel(device, operation, shape, offset, words):
     case = operation(device, shape, offset)
     kernel = tw.find_kernels(case.arguments())[0]

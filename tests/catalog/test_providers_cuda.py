@@ -12,7 +12,7 @@ import torch
 import tilewright as tw
 from tilewright.catalog import CudaKernel, Launch
 
-from support.products import options, refused
+from support.matmuls import options, refused
 from support.providers import kernel_class, only_kernel, registered, run_tests
 
 HERE = Path(__file__).parent

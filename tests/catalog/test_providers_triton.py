@@ -10,7 +10,7 @@ import torch
 import tilewright as tw
 from tilewright.catalog import Launch, TritonKernel
 
-from support.products import options, refused, run_python
+from support.matmuls import options, refused, run_python
 from support.providers import INTERPRETING, in_interpreter, kernel_class, only_kernel, registered, where_triton_runs
 
 triton = pytest.importorskip("triton")
@@ -24,7 +24,7 @@ def add(a, b, out, n, BLOCK: tl.constexpr = 1024):
 
 
 @triton.jit
-def product(a, b, out, m, n, k, a_strides, b_strides, out_strides, ACCUMULATOR: tl.constexpr):
+def matmul(a, b, out, m, n, k, a_strides, b_strides, out_strides, ACCUMULATOR: tl.constexpr):
     rows, columns = (
         tl.program_id(0) * 128 + tl.arange(0, 128)[:, None],
         tl.program_id(1) * 128 + tl.arange(0, 128)[None],
@@ -66,7 +66,7 @@ def multiplier(**keywords):
         arrays, grid = (x.a, x.b, x.out), (-(-x.m // 128), -(-x.n // 128))
         return Launch(*arrays, x.m, x.n, x.k, *(view.strides for view in arrays), tw.lang.float32, grid=grid)
 
-    build = functools.partial(TritonKernel.build, function=product, **keywords)
+    build = functools.partial(TritonKernel.build, function=matmul, **keywords)
     return kernel_class(TritonKernel, tw.GemmArguments, build, launch)
 
 

@@ -9,7 +9,7 @@ from tilewright import lang
 from tilewright.runtime import native
 
 from support.catalog import first_named
-from support.products import Kind, each_kernel, options, refused, run_python
+from support.matmuls import Kind, each_kernel, options, refused, run_python
 
 
 @tw.kernel

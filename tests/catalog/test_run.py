@@ -8,7 +8,7 @@ from tilewright import catalog
 from tilewright.runtime.dispatch import Dispatcher
 
 from support.catalog_kernels import PlusOne, Recorder, WithScratch, named, registered
-from support.products import Kind, assert_untouched, assert_wrote, each_kernel, exact, product, refused
+from support.matmuls import Kind, assert_untouched, assert_wrote, each_kernel, exact, ref_matmul, refused
 
 LONG = 100_000_000  # cycles
 
@@ -24,7 +24,7 @@ def test_the_first_and_the_last_kernel_found_give_the_product(kind):
     for kernel in (kernels[0], kernels[-1]):
         for _ in range(2):
             kernel.run(tw.GemmArguments(a, b, out := kind.out(40, 56)))
-            assert_wrote(out, product(a, b))
+            assert_wrote(out, ref_matmul(a, b))
 
 
 def test_a_second_run_is_not_planned_and_sees_new_values(device, monkeypatch):

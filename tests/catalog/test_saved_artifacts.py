@@ -20,7 +20,7 @@ from tilewright.catalog.artifact import SUCCESSORS
 from tilewright.runtime import cache
 
 from support.catalog_kernels import named
-from support.products import Kind, assert_untouched, assert_wrote, exact, refused
+from support.matmuls import Kind, assert_untouched, assert_wrote, exact, refused
 from support.providers import kernel_class, only_kernel
 from support.saved_artifacts import CALLS
 

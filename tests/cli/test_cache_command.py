@@ -8,7 +8,7 @@ from tilewright.base.files import make_private_folder
 from tilewright.runtime import cache
 from tilewright.targets.target import Binary
 
-from support.products import options, run_python
+from support.matmuls import options, run_python
 
 DAY = 86400
 

@@ -24,8 +24,8 @@ def test_the_list(kernels):
     operations = listed(kernels())
     square = tw.ArraySpec((256, 256), "bfloat16")
     explanation = tw.explain(tw.GemmArguments(square, square.T, square), cc=90)
-    products = {name for name, operation in operations.items() if operation == "gemm"}
-    assert products == {explanation.chosen.metadata.name, *explanation.reasons}
+    matmuls = {name for name, operation in operations.items() if operation == "gemm"}
+    assert matmuls == {explanation.chosen.metadata.name, *explanation.reasons}
     assert operations["elementwise_tiled_vector"] == "elementwise"
     assert {name.split("_")[1] for name in listed(kernels("reduction"))} == {"along", "across"}
     assert listed(kernels("fill")) == {"fill_vector": "fill", "fill_scalar": "fill"}
@@ -74,7 +74,7 @@ def test_reasons(kernels, arguments, chosen, other, why):
         ("--dtype int8", "times as long"),
     ],
 )
-def test_reasons_for_products(kernels, arguments, why):
+def test_reasons_for_matmuls(kernels, arguments, why):
     outcome = kernels(*arguments.split())
     assert outcome.status == 0
     assert any(why in reason for name, reason in reasons(outcome).items() if name.startswith("hopper"))
@@ -123,5 +123,5 @@ def test_wrong_options(kernels, arguments, words):
         ("conv --shape 32,64,56,56 --filters 128,3 --padding 1 --stride 2,1 --activation relu", "conv_hopper"),
     ],
 )
-def test_quantized_grouped_and_convolution_products(kernels, arguments, chosen):
+def test_quantized_and_grouped_matmuls_and_convolutions(kernels, arguments, chosen):
     assert kernels(*arguments.split()).fact("Chosen").startswith(chosen)

@@ -5,7 +5,7 @@ import pytest
 from tilewright.bench.matmuls import GemmProblem
 from tilewright.cli.shapes import matmuls_named
 
-from support.products import refused
+from support.matmuls import refused
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_a_file_that_is_no_text(tmp_path):
 def test_transposes_and_precision_tell_rows_apart(read, capsys):
     rows = "N,N,fp16", "T,N,fp16", "false,TRUE,fp16", "1,1,fp16", "T,T,single", ",,"
     found = read("M,N,K,transA,trans_b,Precision\n" + "".join(f"1,2,3,{row}\n" for row in rows))
-    assert [(product.layout, product.dtype) for product in found] == [
+    assert [(matmul.layout, matmul.dtype) for matmul in found] == [
         *((layout, "float16") for layout in ("nn", "tn", "nt", "tt")),
         ("tt", "float32"),
         ("nt", None),
@@ -91,8 +91,8 @@ def test_a_name_that_looks_like_a_remark(read, rows, name):
     "row",
     ["Sum,9,6,12", "mean,5,3,6", "Average:,4.5,3,6", "Sum,,,", "Total,7,7,7", "# c,7,7,7", "#c,7,7,7", "#1 is best"],
 )
-def test_a_summary_or_a_comment_is_no_product(read, row):
-    assert [product.name for product in read(f"name,m,n,k\na,1,2,4\nb,8,4,8\n{row}\n")] == ["a", "b"]
+def test_a_summary_or_a_comment_is_no_matmul(read, row):
+    assert [matmul.name for matmul in read(f"name,m,n,k\na,1,2,4\nb,8,4,8\n{row}\n")] == ["a", "b"]
 
 
 @pytest.mark.parametrize("header", ["m,n,k\n", ""])

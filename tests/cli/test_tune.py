@@ -8,7 +8,7 @@ from tilewright import driver
 from tilewright.catalog.tuning import trial
 from tilewright.runtime import timing
 
-from support.products import options, run_python
+from support.matmuls import options, run_python
 from support.tuning import chosen, entries, ones
 
 

@@ -14,7 +14,7 @@ from tilewright.kernels import gemm
 
 from support import components
 from support.components import MAINLOOPS, Case
-from support.products import Kind, assert_equal, assert_untouched, assert_wrote, product, refused
+from support.matmuls import Kind, assert_equal, assert_untouched, assert_wrote, ref_matmul, refused
 
 SAMPLE = components.pairwise_sample()
 FLAGS = list(itertools.product((False, True), repeat=2))  # K contiguous; precomputed
@@ -160,7 +160,7 @@ def test_synchronous_loaders_convert_to_the_stages_dtype(hopper, base, stored, s
     a, b = Kind(hopper).integers(80, 144), Kind(hopper).integers(144, 96)
     composition = dataclasses.replace(base, stage_dtype=staged)
     result = tw.matmul((a * 1.001).to(stored), b.to(stored), out_dtype=torch.float32, kernel=composition)
-    assert_equal(result, product(a, b))
+    assert_equal(result, ref_matmul(a, b))
 
 
 def test_the_host_runs_a_composition_of_synchronous_loads_and_registers():

@@ -13,7 +13,7 @@ from tilewright.kernels.conv.geometry import Divisor
 from support.catalog_kernels import named
 from support.compiled import assert_in_bounds, assert_lean
 from support.convolutions import Case, convolved, last, layer, random_cases, stand_in
-from support.products import Kind, assert_equal, assert_wrote, options, refused
+from support.matmuls import Kind, assert_equal, assert_wrote, options, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 

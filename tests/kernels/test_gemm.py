@@ -6,7 +6,7 @@ import torch
 import tilewright as tw
 
 from support.catalog import Variant, case, first_named, sampled
-from support.products import Kind, assert_equal, assert_wrote, options, product
+from support.matmuls import Kind, assert_equal, assert_wrote, options, ref_matmul
 
 LAYOUTS = "nnn", "ntn", "tnn", "ttn"
 PREFERRED = [
@@ -77,7 +77,7 @@ def test_layouts_tails_and_fusions(hopper, name, variant):
 def test_nothing_is_written_past_a_row_that_ends_within_16_bytes(hopper, n):
     kind = Kind(hopper, torch.bfloat16)
     a, b, out = kind.integers(9, 8), kind.integers(n, 8).T, kind.out(9, n, layout="pitched")
-    assert_wrote(tw.matmul(a, b, out=out, kernel=first_named("hopper", "any_out")), product(a, b))
+    assert_wrote(tw.matmul(a, b, out=out, kernel=first_named("hopper", "any_out")), ref_matmul(a, b))
 
 
 def test_a_row_of_one_and_an_epilogue_with_64_bit_offsets(hopper):
@@ -86,7 +86,7 @@ def test_a_row_of_one_and_an_epilogue_with_64_bit_offsets(hopper):
     far = torch.empty(2**31 + 8, dtype=torch.int8, device=hopper).as_strided((2, 8), (2**31, 1)).copy_(a)
     for rows in (1, 2):
         out = tw.matmul(a[:rows], b, epilogue=lambda acc, x: acc + x, epilogue_args=(far[:rows],), kernel=name)
-        assert_equal(out, product(a[:rows], b) + a[:rows].cpu())
+        assert_equal(out, ref_matmul(a[:rows], b) + a[:rows].cpu())
 
 
 @pytest.mark.hopper
@@ -125,4 +125,4 @@ def test_an_output_that_the_epilogue_reads_is_written_once(hopper, m):
     a, b, out = kind.integers(m, 16), kind.integers(16, 200), kind.out(m, 200)
     for name in (first_named("hopper_pingpong", "cluster2"), first_named("hopper", "any_a_b", without="split")):
         tw.linear(a.squeeze(0), b.T, out.fill_(1).squeeze(0), out=out.squeeze(0), kernel=name)
-        assert_wrote(out, product(a, b) + 1)
+        assert_wrote(out, ref_matmul(a, b) + 1)

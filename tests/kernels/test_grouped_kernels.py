@@ -10,7 +10,7 @@ from tilewright.kernels import gemm
 
 from support.compiled import assert_in_bounds, assert_lean
 from support.grouped import ENDS, FP8_BLOCKS, FP8_ROWS, M, N, ends_on, operands, reference, scaled, swiglu
-from support.products import Kind, assert_equal, assert_wrote, exact, refused
+from support.matmuls import Kind, assert_equal, assert_wrote, exact, refused
 from support.quantizing import assert_stands_for
 
 QUICK = ("hopper_cooperative_128x256_cluster2", "hopper_pingpong_128x128_cluster2")

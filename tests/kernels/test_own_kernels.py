@@ -11,7 +11,7 @@ import torch
 import tilewright as tw
 from tilewright.kernels import gemm
 
-from support.products import Kind, assert_equal, assert_wrote, exact, generator, product, refused
+from support.matmuls import Kind, assert_equal, assert_wrote, exact, generator, ref_matmul, refused
 
 SYNC = gemm.Composition((64, 64, 64), gemm.SyncCyclic(), gemm.SyncCyclic(), gemm.DoubleBuffered(), gemm.MmaTile())
 ASYNC = dataclasses.replace(SYNC, a=gemm.AsyncCyclic(), b=gemm.AsyncCyclic())
@@ -64,7 +64,7 @@ def test_a_loader_scales_on_the_way_to_the_stage(hopper, base, dtype, block, k_m
     a, b, out = kind.integers(70, 150), kind.integers(*shape, dtype=dtype), kind.out(70, 75, dtype=torch.float32)
     scales, spread = scales_for(shape, block, hopper)
     launch(body, dataclasses.replace(base, stage_dtype="bfloat16"), a, b, scales, out)
-    assert_wrote(out, product(a, (exact(b) * spread).T if k_major else exact(b) * spread))
+    assert_wrote(out, ref_matmul(a, (exact(b) * spread).T if k_major else exact(b) * spread))
 
 
 def test_an_infinite_scale_leaves_the_zeros_past_k_alone(hopper):
@@ -91,7 +91,7 @@ def test_scaled_integer_sums_become_floats(hopper):
     a, b, out = kind.integers(70, 272), kind.integers(75, 272), kind.out(70, 75, dtype=torch.float32)
     (of_a, spread_a), (of_b, spread_b) = scales_for(a.shape, (3, 64), hopper), scales_for(b.shape, (1, 128), hopper)
     launch(body, SCALED, a, b, of_a, of_b, out)
-    assert_wrote(out, product(exact(a) * spread_a, (exact(b) * spread_b).T))
+    assert_wrote(out, ref_matmul(exact(a) * spread_a, (exact(b) * spread_b).T))
 
 
 def test_small_float8_products_survive_beside_a_large_one(hopper, fp8):
@@ -121,7 +121,7 @@ def test_a_batch_through_tensor_maps_with_an_epilogue(hopper):
     maps = TMA.tensor_map("a", a), TMA.tensor_map("b", b, k_major=False)
     assert TMA.grid(130, 136, 3) == 24
     launch(body, TMA, *maps, skip, TMA.tensor_map("out", out), grid=24)
-    assert_wrote(out, product(a, b) - exact(skip))
+    assert_wrote(out, ref_matmul(a, b) - exact(skip))
 
 
 def plain(composition, x, out, **keywords):

@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright import ArraySpec, QuantFormat
 
 from support.compiled import assert_in_bounds, assert_lean
-from support.products import Kind, assert_wrote, exact
+from support.matmuls import Kind, assert_wrote, exact
 from support.quantizing import assert_guards_stand, assert_quantizes, assert_stands_for, guarded
 
 BLOCKS, ROWS = QuantFormat("float8_e4m3fn", (1, 128)), QuantFormat("float8_e4m3fn", (1, -1))
@@ -86,7 +86,7 @@ def test_a_config_does_not_spill(norm, fmt, name):
 
 
 @pytest.mark.parametrize(("fmt", "cc"), [(BLOCKS, 90), (ROWS, 90), (BLOCKS, 80)], ids=str)
-def test_activations_take_one_launch_of_whole_lines_that_starts_early(fmt, cc):
+def test_activations_take_one_launch_of_whole_lines_with_pdl(fmt, cc):
     kernel = tw.find_kernels(given := imagined(None, fmt), cc=cc)[0]
     (compiled,) = kernel.compile(given).live_form
     assert kernel.metadata.name.endswith("x4_whole") and "looped" not in kernel.metadata.name

@@ -11,7 +11,7 @@ from tilewright.catalog.machine import imagined
 from tilewright.catalog.registry import candidates
 from tilewright.driver import nvrtc, occupancy
 
-from support.products import Kind
+from support.matmuls import Kind
 from support.rows import REFERENCES, Problem
 
 HOPPER = imagined((9, 0))

@@ -13,7 +13,7 @@ from tilewright.kernels.gemm import ComposedGemm
 from support.catalog import Variant, case, matrix, names_for, sampled
 from support.catalog_kernels import named
 from support.compiled import assert_lean
-from support.products import options
+from support.matmuls import options
 
 # A function, and the strides of its arguments.
 EPILOGUES = {

@@ -6,17 +6,17 @@ from support.compiled import assert_in_bounds, memcheck
 
 pytestmark = [pytest.mark.hopper, pytest.mark.exhaustive]
 
-PRODUCT = """
-def product(m, n, k, dtype=torch.bfloat16, transposed=False):
+MATMUL = """
+def gemm_args(m, n, k, dtype=torch.bfloat16, transposed=False):
     a = ones(k, m, dtype=dtype).T if transposed else ones(m, k, dtype=dtype)
     return lambda: tw.GemmArguments(a, ones(n, k, dtype=dtype).T, ones(m, n, dtype=dtype), bias=ones(n, dtype=dtype))
 """
 FAMILIES = {
-    "pingpong": "run_all(product(203, 264, 136), 'hopper_pingpong')",
-    "cooperative": "run_all(product(203, 264, 136), 'hopper_cooperative')",
-    "unaligned": "for t in (False, True): run_all(product(203, 261, 135, transposed=t), 'hopper')",
-    "ampere": "run_all(product(203, 264, 136), 'ampere'); run_all(product(203, 261, 135), 'ampere')",
-    "portable": "run_all(product(203, 264, 132, torch.float32), 'portable')",
+    "pingpong": "run_all(gemm_args(203, 264, 136), 'hopper_pingpong')",
+    "cooperative": "run_all(gemm_args(203, 264, 136), 'hopper_cooperative')",
+    "unaligned": "for t in (False, True): run_all(gemm_args(203, 261, 135, transposed=t), 'hopper')",
+    "ampere": "run_all(gemm_args(203, 264, 136), 'ampere'); run_all(gemm_args(203, 261, 135), 'ampere')",
+    "portable": "run_all(gemm_args(203, 264, 132, torch.float32), 'portable')",
     "pointwise": """
 for n in (136, 131):
     run_all(lambda: tw.ElementwiseArguments(ones(n, 72).T, ones(n), ones(72, n)), 'elementwise')
@@ -41,7 +41,7 @@ torch.cuda.synchronize()
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_access_is_out_of_bounds(family, tmp_path):
-    assert_in_bounds(PRODUCT + FAMILIES[family], tmp_path)
+    assert_in_bounds(MATMUL + FAMILIES[family], tmp_path)
 
 
 def test_one_element_too_far_would_be_seen(tmp_path):

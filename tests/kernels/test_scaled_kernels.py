@@ -10,7 +10,7 @@ from tilewright.kernels import gemm
 
 from support.catalog_kernels import named
 from support.compiled import assert_in_bounds, assert_lean
-from support.products import Kind, exact, refused
+from support.matmuls import Kind, exact, refused
 from support.quantizing import assert_guards_stand, assert_quantizes, guarded
 from support.scaled import COARSE, E5M2, FINE, PAIRS, check_matmul, imagined, operand, pair, swiglu, true
 

@@ -16,7 +16,7 @@ from tilewright.kernels.tile.pipeline import Pipeline, PipelineState, Turns, uni
 from tilewright.kernels.tile.stages import OperandTile
 from tilewright.kernels.tile.stores import Results, TmaStore
 
-from support.products import generator
+from support.matmuls import generator
 
 DIM, KEYS, STAGES = 64, 32, 2
 STORE = TmaStore()

@@ -16,7 +16,7 @@ from tilewright.kernels import gemm
 from support.catalog import case
 from support.catalog_kernels import named
 from support.compiled import assert_in_bounds, assert_lean
-from support.products import (
+from support.matmuls import (
     Kind,
     assert_as_accurate,
     assert_equal,
@@ -24,7 +24,7 @@ from support.products import (
     exact,
     generator,
     options,
-    product,
+    ref_matmul,
 )
 from support.weights import NAMES, Coded
 
@@ -58,7 +58,7 @@ def check_linear(device, name, coded, m, n, k, layout="dense", **how):
     (q, real), x = coded.weights(device, n, k, **how), kind.integers(m, k, layout="pitched")
     out = kind.out(m, n, dtype=torch.float32, layout=layout)
     tw.linear(x, q, out=out, kernel=name)
-    assert_wrote(out, product(x, real.T))
+    assert_wrote(out, ref_matmul(x, real.T))
 
 
 QUICK = [("8x64", INT4), ("16x128", INT8), ("128x128_cluster2", ZEROS)]
@@ -103,7 +103,7 @@ def test_every_byte_keeps_its_value(hopper, dtype, activations):
 def test_scales_and_outputs_may_have_any_layout(hopper, layout, dtype):
     kind, (q, real) = ZEROS.kind(hopper), ZEROS.weights(hopper, 70, 1200, layout=layout, scales_dtype=dtype)
     x, out = kind.integers(5, 1200), kind.out(5, 70, layout=layout)
-    assert_wrote(tw.linear(x, q, out=out, kernel=SMALL), product(x, real.T))
+    assert_wrote(tw.linear(x, q, out=out, kernel=SMALL), ref_matmul(x, real.T))
 
 
 @slow
@@ -111,13 +111,13 @@ def test_scales_and_outputs_may_have_any_layout(hopper, layout, dtype):
 def test_activations_may_have_any_layout(hopper, layout):
     (q, real), x = INT4.weights(hopper, 70, 300), INT4.kind(hopper).integers(24, 300, layout=layout)
     name = SMALL if layout == "transposed" else "hopper_weights_32x128_any"
-    assert_equal(tw.linear(x, q, kernel=name), product(x, real.T))
+    assert_equal(tw.linear(x, q, kernel=name), ref_matmul(x, real.T))
 
 
 @slow
 def test_batches_of_weights_on_the_left(hopper):
     (q, real), x = ZEROS.weights(hopper, 2, 70, 320), ZEROS.kind(hopper).integers(2, 320, 24)
-    assert_equal(tw.matmul(q, x, kernel=SMALL), product(real, x))
+    assert_equal(tw.matmul(q, x, kernel=SMALL), ref_matmul(real, x))
 
 
 def test_bias_swiglu_and_an_epilogue_after_a_split(hopper):
@@ -126,7 +126,7 @@ def test_bias_swiglu_and_an_epilogue_after_a_split(hopper):
     how = {"activation": "swiglu", "epilogue": lambda y, skip: y + skip, "epilogue_args": (skip,)}
     with tw.simulate() if hopper == "cpu" else contextlib.nullcontext():
         result = tw.linear(x, q, bias, out_dtype="float32", kernel="hopper_weights_8x128_split", **how)
-    gate, up = (product(x, real.T) + exact(bias)).chunk(2, -1)
+    gate, up = (ref_matmul(x, real.T) + exact(bias)).chunk(2, -1)
     torch.testing.assert_close(exact(result), torch.nn.functional.silu(gate) * up + exact(skip), rtol=1e-5, atol=1e-4)
 
 
@@ -134,7 +134,7 @@ def test_bias_swiglu_and_an_epilogue_after_a_split(hopper):
 def test_bias_and_an_epilogue_follow_the_scales_of_channels(hopper):
     kind, (q, real) = FP8.kind(hopper), FP8.weights(hopper, 70, 160)
     x, bias, skip = kind.integers(20, 160), kind.integers(70), kind.integers(20, 70)
-    expected = (product(x, real.T) + exact(bias)).relu() + exact(skip)
+    expected = (ref_matmul(x, real.T) + exact(bias)).relu() + exact(skip)
     tw.linear(x, q, bias, activation="relu", epilogue=lambda y, z: y + z, epilogue_args=(skip,), out=skip, kernel=SMALL)
     assert_equal(skip, expected)
 
@@ -143,7 +143,7 @@ def test_bias_and_an_epilogue_follow_the_scales_of_channels(hopper):
 def test_the_result_may_be_quantized(hopper):
     (q, real), x = INT4.weights(hopper, 256, 256), INT4.kind(hopper).integers(5, 256)
     result = tw.linear(x, q, quantize=tw.QuantFormat("int8", (1, 128)))
-    expected = tw.quantize(product(x, real.T).float().to(hopper), result.format)
+    expected = tw.quantize(ref_matmul(x, real.T).float().to(hopper), result.format)
     assert torch.equal(result.values, expected.values) and torch.equal(result.scales, expected.scales)
 
 
@@ -160,7 +160,7 @@ def test_accuracy(hopper, coded, data):
         w[::3, 5::301] *= 50
     q = tw.quantize(w, coded.format)
     real = exact(q.dequantize(out_dtype="float64"))
-    result, expected = tw.linear(x, q, out_dtype="float32", kernel=SMALL), product(x, real.T)
+    result, expected = tw.linear(x, q, out_dtype="float32", kernel=SMALL), ref_matmul(x, real.T)
     assert (exact(result) - expected).norm() <= 2e-5 * expected.norm()
     assert_as_accurate(result.to(x.dtype), x.cpu() @ real.to(x.dtype).T, expected)
 
@@ -170,7 +170,7 @@ def test_a_zero_group_adds_nothing_and_nan_stays_in_its_row_or_channel(hopper):
     (q, real), x = coded.weights(hopper, 70, 160), coded.kind(hopper).integers(5, 160)
     q.scales[3, 1], q.scales[9, 4], x[2, 7] = 0, math.nan, math.nan
     real[3, 32:64], real[9, 128:] = 0, math.nan
-    assert_equal(tw.linear(x, q, out_dtype="float32", kernel=SMALL), product(x, real.T))
+    assert_equal(tw.linear(x, q, out_dtype="float32", kernel=SMALL), ref_matmul(x, real.T))
 
 
 @slow
@@ -196,7 +196,7 @@ def test_a_graph_replays_with_new_values_and_takes_no_copy_of_the_weights(n):
     x.copy_(kind.integers(16, 2048))
     q.scales *= 2
     graph.replay()
-    assert_wrote(out, product(x, 2 * real.T))
+    assert_wrote(out, ref_matmul(x, 2 * real.T))
 
 
 @pytest.mark.hopper
@@ -271,7 +271,7 @@ def launch_own(device, composition, scaled):
     kind, (q, real) = INT8.kind(device), INT8.weights(device, 70, 320)
     x, out = kind.integers(20, 320), kind.out(70, 20, dtype=torch.float32)
     own.launch(composition, scaled, q.values, x, q.scales, out, grid=2, block=composition.threads)
-    assert_wrote(out, product(real, x.T))
+    assert_wrote(out, ref_matmul(real, x.T))
 
 
 @slow
@@ -308,4 +308,4 @@ def test_wgmma_multiplies_one_float8_by_the_other(hopper, order):
     dtypes = (torch.float8_e4m3fn, torch.float8_e5m2)[::order]
     a, b = (torch.randint(-3, 4, (64, 64), generator=generator()).to(x).to(hopper) for x in dtypes)
     multiply.launch(a, b, out := Kind(hopper).out(64, 64), grid=4, block=mixed.threads)
-    assert_wrote(out, product(a, b.T))
+    assert_wrote(out, ref_matmul(a, b.T))

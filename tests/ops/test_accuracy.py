@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 
-from support.products import K, M, N, assert_as_accurate, assert_equal, each_kernel, exact, kinds, product
+from support.matmuls import K, M, N, assert_as_accurate, assert_equal, each_kernel, exact, kinds, ref_matmul
 
 ACTIVATIONS = {
     "relu": F.relu,
@@ -33,17 +33,17 @@ ACTIVATIONS = {
     ],
     ids=str,
 )
-def test_products(kind, first, second, one_sided):
+def test_matmuls(kind, first, second, one_sided):
     a, b = kind.normal(*first, seed=0), kind.normal(*second, seed=1)
     if one_sided:
         a, b = a.abs(), b.abs()
-    assert_as_accurate(tw.matmul(a, b), a @ b, product(a, b))
+    assert_as_accurate(tw.matmul(a, b), a @ b, ref_matmul(a, b))
 
 
 @kinds(torch.float32)
 def test_long_dot_products(kind):
     pairs = [(kind.normal(2**18, seed=2 * i).abs(), kind.normal(2**18, seed=2 * i + 1).abs()) for i in range(16)]
-    assert_as_accurate(*(torch.stack([f(a, b) for a, b in pairs]) for f in (tw.matmul, torch.dot, product)))
+    assert_as_accurate(*(torch.stack([f(a, b) for a, b in pairs]) for f in (tw.matmul, torch.dot, ref_matmul)))
 
 
 @kinds(torch.float32, torch.float64)
@@ -75,7 +75,7 @@ def test_activations(kind, name):
 def test_activations_of_extreme_values(kind, name):
     a, b = 0 * kind.ones(M, K), kind.ones(K, K)
     a[:6, 0] = torch.tensor([math.nan, math.inf, 2.0**100, -(2.0**100), 1024, -1024])
-    expected = product(a, b)
+    expected = ref_matmul(a, b)
     assert_equal(tw.matmul(a, b, activation=name), torch.where(expected < 0, 0, expected))
 
 
@@ -90,7 +90,7 @@ def test_nan_and_infinity_reach_only_their_rows_and_columns(kind):
 def test_clamp_keeps_nan(kind):
     a, b = 0 * kind.ones(M, K), kind.ones(K, N)
     a[:3, 0] = torch.tensor([-3, math.nan, 9])
-    assert_equal(tw.matmul(a, b, epilogue=lambda acc: tw.math.clamp(acc, -1, 1)), product(a, b).clamp(-1, 1))
+    assert_equal(tw.matmul(a, b, epilogue=lambda acc: tw.math.clamp(acc, -1, 1)), ref_matmul(a, b).clamp(-1, 1))
 
 
 @kinds(torch.float16)
@@ -103,7 +103,7 @@ def test_float16_overflows_only_in_the_result(kind):
 
 
 @each_kernel
-def test_repeated_products_have_the_same_bits(kind):
+def test_repeated_matmuls_have_the_same_bits(kind):
     a, b = kind.normal(M, 1024, seed=0), kind.normal(1024, N, seed=1)
     first = tw.matmul(a, b)
     assert all(torch.equal(tw.matmul(a, b), first) for _ in range(200))

@@ -57,6 +57,6 @@ def test_merged_operands_do_the_same_multiplications(views):
     assert meetings(b, *others) == meetings(*views)
 
 
-def test_a_shared_weight_makes_one_tall_product():
+def test_a_shared_weight_makes_one_tall_matmul():
     b, (a, out) = merge_batches(view((2, 3, 5, 7), (0, 0, 7, 1)), [view((2, 3, 4, 5)), view((2, 3, 4, 7))])
     assert (a.shape, b.shape, out.shape) == ((24, 5), (5, 7), (24, 7))

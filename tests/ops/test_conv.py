@@ -9,7 +9,7 @@ import torch
 import tilewright as tw
 
 from support.convolutions import Case, convolved, last, random_cases, stand_in
-from support.products import (
+from support.matmuls import (
     Kind,
     assert_as_accurate,
     assert_equal,

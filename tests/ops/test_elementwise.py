@@ -11,7 +11,7 @@ import torch
 
 import tilewright as tw
 
-from support.products import (
+from support.matmuls import (
     LAYOUTS,
     Kind,
     assert_equal,

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 
 import tilewright as tw
 
-from support.products import K, Kind, M, N, assert_equal, assert_wrote, each_kernel, exact, kinds, options, product
+from support.matmuls import K, Kind, M, N, assert_equal, assert_wrote, each_kernel, exact, kinds, options, ref_matmul
 
 
 @kinds(torch.bfloat16, torch.float32)
 def test_bias_and_gelu_in_one_line(kind):
     x, w, bias = kind.normal(M, K, seed=0), kind.normal(N, K, seed=1) / 8, kind.normal(N, seed=2)
     y = tw.matmul(x, w.T, epilogue=lambda acc, bias: tw.math.gelu(acc + bias), epilogue_args=(bias,))
-    expected = F.gelu(product(x, w.T) + exact(bias))
+    expected = F.gelu(ref_matmul(x, w.T) + exact(bias))
     assert (exact(y) - expected).abs().max() <= 2 * (exact(F.gelu(x @ w.T + bias)) - expected).abs().max()
 
 
@@ -25,7 +25,7 @@ def test_bias_then_activation_then_epilogue(kind):
         x, w, bias, skip = kind.integers(M, K), kind.integers(N, K), kind.integers(N), kind.integers(M, N)
         out = kind.out(M, N)
         tw.linear(x, w, bias, activation="relu", epilogue=lambda y, skip: skip - y, epilogue_args=(skip,), out=out)
-        assert_wrote(out, exact(skip) - (product(x, w.T) + exact(bias)).relu())
+        assert_wrote(out, exact(skip) - (ref_matmul(x, w.T) + exact(bias)).relu())
 
 
 @each_kernel
@@ -37,15 +37,17 @@ def test_arguments_broadcast_against_the_result(kind):
         a, b = kind.integers(*batch, M, K), kind.integers(K, N)
         extras = [kind.integers(*shape) for shape in ((N,), (M, 1), (*batch, M, N), (), (*batch, 1, 1))]
         out = tw.matmul(a, b, epilogue=epilogue, epilogue_args=extras, out=kind.out(*batch, M, N))
-        assert_wrote(out, epilogue(product(a, b), *map(exact, extras)))
+        assert_wrote(out, epilogue(ref_matmul(a, b), *map(exact, extras)))
 
 
 @pytest.mark.parametrize(("first", "second"), [((M, K), (K,)), ((K,), (3, K, N)), ((K,), (K,))], ids=str)
-def test_arguments_of_a_product_with_a_vector_follow_the_result(device, first, second):
+def test_arguments_of_a_matmul_with_a_vector_follow_the_result(device, first, second):
     kind = Kind(device)
     a, b = kind.integers(*first), kind.integers(*second)
-    extra = kind.integers(*product(a, b).shape)
-    assert_equal(tw.matmul(a, b, epilogue=lambda acc, x: acc + x, epilogue_args=(extra,)), product(a, b) + exact(extra))
+    extra = kind.integers(*ref_matmul(a, b).shape)
+    assert_equal(
+        tw.matmul(a, b, epilogue=lambda acc, x: acc + x, epilogue_args=(extra,)), ref_matmul(a, b) + exact(extra)
+    )
 
 
 @each_kernel
@@ -68,7 +70,7 @@ def test_arguments_of_any_dtype(kind, dtypes):
     shapes = ((N,), (M, N), (M, 1), (M, N), (), (N,))
     extras = [host.integers(*shape, dtype=dtype).to(kind.device) for shape, dtype in zip(shapes, dtypes, strict=False)]
     out = tw.matmul(a, b, epilogue=epilogue, epilogue_args=extras, out=kind.out(M, N))
-    assert_wrote(out, epilogue(product(a, b), *map(exact, extras)))
+    assert_wrote(out, epilogue(ref_matmul(a, b), *map(exact, extras)))
 
 
 @each_kernel
@@ -89,7 +91,7 @@ def test_numbers_never_recompile(kind, tmp_path):
             (np.float64(0.25), np.uint64(3), np.False_),
         ]:
             result = tw.matmul(a, b, epilogue=epilogue, epilogue_args=numbers)
-            assert_equal(result, epilogue(product(a, b), *map(float, numbers)))
+            assert_equal(result, epilogue(ref_matmul(a, b), *map(float, numbers)))
 
 
 def test_one_argument_as_none_a_number_and_an_array(device):
@@ -97,7 +99,7 @@ def test_one_argument_as_none_a_number_and_an_array(device):
     a, b, bias = kind.integers(M, K), kind.integers(K, N), kind.integers(N)
     for given, added in [(None, 0), (2, 2), (2.5, 2.5), (bias, exact(bias))] * 2:
         result = tw.matmul(a, b, epilogue=lambda acc, x: acc if x is None else acc + x, epilogue_args=(given,))
-        assert_equal(result, product(a, b) + added)
+        assert_equal(result, ref_matmul(a, b) + added)
 
 
 @each_kernel
@@ -111,7 +113,7 @@ def test_python_branches_and_loops(kind):
 
     a, b, limits = kind.integers(M, K), kind.integers(K, N), kind.integers(N)
     out = tw.matmul(a, b, epilogue=epilogue, epilogue_args=(limits,), out=kind.out(M, N))
-    expected = np.vectorize(epilogue, [np.float64])(product(a, b).numpy(), exact(limits).numpy())
+    expected = np.vectorize(epilogue, [np.float64])(ref_matmul(a, b).numpy(), exact(limits).numpy())
     assert_wrote(out, torch.from_numpy(expected))
 
 
@@ -129,7 +131,7 @@ def test_out_may_be_an_epilogue_argument(kind):
 @each_kernel
 def test_out_may_be_the_bias(kind):
     x, w, c = kind.integers(M, K), kind.integers(N, K), kind.out(M, N, layout="transposed").copy_(kind.integers(M, N))
-    expected = product(x, w.T) + exact(c)
+    expected = ref_matmul(x, w.T) + exact(c)
     assert_wrote(tw.linear(x, w, c, out=c), expected)
 
 
@@ -138,7 +140,7 @@ def test_a_changed_captured_constant_runs_new_code_and_an_unchanged_one_does_not
 
     def check(scale):
         settings["scale"] = scale
-        assert_equal(tw.matmul(a, b, epilogue=lambda acc: acc * settings["scale"]), product(a, b) * scale)
+        assert_equal(tw.matmul(a, b, epilogue=lambda acc: acc * settings["scale"]), ref_matmul(a, b) * scale)
 
     check(2)
     check(3)
@@ -173,12 +175,12 @@ def shift(acc, by):
 )
 def test_any_callable(epilogue):
     a, b = Kind("cpu").integers(4, 16), Kind("cpu").integers(16, 8)
-    assert_equal(tw.matmul(a, b, epilogue=epilogue), product(a, b) + 2 * (product(a, b) > 0))
+    assert_equal(tw.matmul(a, b, epilogue=epilogue), ref_matmul(a, b) + 2 * (ref_matmul(a, b) > 0))
 
 
 def test_results_that_are_no_floats(device):
     a, b = Kind(device).integers(4, 16), Kind(device).integers(16, 8)
-    assert_equal(tw.matmul(a, b, epilogue=lambda acc: acc > 0, out_dtype=torch.bool), product(a, b) > 0)
+    assert_equal(tw.matmul(a, b, epilogue=lambda acc: acc > 0, out_dtype=torch.bool), ref_matmul(a, b) > 0)
     assert_equal(tw.matmul(a, b, epilogue=lambda acc: np.True_), torch.ones(4, 8))
 
 

@@ -11,7 +11,7 @@ import torch
 
 import tilewright as tw
 
-from support.products import Kind, assert_untouched, assert_wrote, exact, product, refused
+from support.matmuls import Kind, assert_untouched, assert_wrote, exact, ref_matmul, refused
 
 
 def add(acc, x):
@@ -64,7 +64,7 @@ def good_call(kind):
 
 def check_good_call(kind, **changes):
     call = good_call(kind) | changes
-    assert_wrote(tw.matmul(**call), product(call["a"], call["b"]) + torch.as_tensor(call["epilogue_args"][0]).cpu())
+    assert_wrote(tw.matmul(**call), ref_matmul(call["a"], call["b"]) + torch.as_tensor(call["epilogue_args"][0]).cpu())
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -13,9 +13,9 @@ import torch
 import tilewright as tw
 from tilewright.base.bounded import forget_choices
 
+from support.matmuls import options, refused
 from support.operators import OPERATORS
 from support.placement import Layout, Placed
-from support.products import options, refused
 from support.trials import SIZES, Trial, flat, operators
 
 

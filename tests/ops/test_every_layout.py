@@ -7,9 +7,9 @@ import torch
 
 import tilewright as tw
 
+from support.matmuls import refused
 from support.operators import OPERATORS
 from support.placement import DENSE, LAYOUTS, Layout
-from support.products import refused
 from support.trials import SIZES, Trial, operators
 
 
@@ -106,7 +106,7 @@ def test_one_element(everywhere, name):
 
 @operators(cpu="exhaustive")
 def test_more_batches_than_a_grid_axis_holds(everywhere, name):
-    """Padding keeps the batch from merging with the rows. Grouped products and convolutions take many rows instead."""
+    """Padding keeps the batch from merging with the rows. Grouped matmuls and convolutions take many rows instead."""
     rows = 70_000 * 16 if name.startswith(("grouped", "conv")) else 2
     layout = Layout(order=(1,), padding=1)
     Trial(name, everywhere, (rows, 2, 3), layout=layout, batch=(70_000,), dtype=torch.float32).run()

@@ -8,12 +8,12 @@ import torch
 import tilewright as tw
 from tilewright.runtime import simulation
 
+from support.matmuls import assert_as_accurate, exact, generator
 from support.operators import OPERATORS, Data
-from support.products import assert_as_accurate, exact, generator
 from support.quantizing import dequantized
 from support.trials import SIZES, Trial, flat, operators, same_bits
 
-LONG = 8, 80, 8192  # a GPU splits such a product, and such rows
+LONG = 8, 80, 8192  # a GPU splits such a matmul, and such rows
 
 
 def quantizes(entry):
@@ -55,7 +55,7 @@ def test_nan_reaches_what_it_reaches_in_pytorch(everywhere, name):
 @pytest.mark.parametrize("special", [math.inf, -math.inf])
 @operators(lambda entry: reads(entry) and entry is not OPERATORS["matmul_fp8"], simulator="all")
 def test_infinity_reaches_what_it_reaches_in_pytorch(everywhere, name, special):
-    """A product of quantized arrays alone has only scales to hold one, and those apply to sums, not to elements."""
+    """A matmul of quantized arrays alone has only scales to hold one, and those apply to sums, not to elements."""
     run_with(special, Trial(name, everywhere))
 
 
@@ -70,7 +70,7 @@ def test_a_block_of_zeros_has_a_finite_scale(everywhere, name):
 
 
 @operators(lambda entry: len(quantized_inputs(entry)) == 2, cpu="all", simulator="exhaustive")
-def test_small_fp8_products_survive_beside_a_large_one(everywhere, name):
+def test_small_fp8_matmuls_survive_beside_a_large_one(everywhere, name):
     trial = Trial(name, everywhere, (72, 80, 8192), dtype=torch.float32)
     for part, x in trial.inputs.items():
         if part.endswith(".values"):

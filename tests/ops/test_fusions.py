@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 
-from support.products import (
+from support.matmuls import (
     LAYOUTS,
     K,
     Kind,
@@ -20,7 +20,7 @@ from support.products import (
     each_kernel,
     exact,
     kinds,
-    product,
+    ref_matmul,
     refused,
 )
 
@@ -32,8 +32,8 @@ def gated_operands(kind, first, second, layout="dense"):
     return a, b
 
 
-def gated(sums):
-    return torch.mul(*sums.chunk(2, -1))
+def gated(acc):
+    return torch.mul(*acc.chunk(2, -1))
 
 
 @kinds(torch.float32, torch.bfloat16, gpu_only=[torch.float16])
@@ -43,7 +43,7 @@ def test_swiglu_is_as_accurate_as_pytorchs(kind):
         return F.silu(gate) * up
 
     x, w = kind.normal(M, K, seed=0), kind.normal(2 * N, K, seed=1) / 4
-    assert_as_accurate(tw.linear(x, w, activation="swiglu"), swiglu(x @ w.T), swiglu(product(x, w.T)))
+    assert_as_accurate(tw.linear(x, w, activation="swiglu"), swiglu(x @ w.T), swiglu(ref_matmul(x, w.T)))
 
 
 @pytest.mark.parametrize(
@@ -54,21 +54,21 @@ def test_swiglu_with_odd_halves(everywhere, layout):
     kind = Kind(everywhere, torch.bfloat16)
     for half in (1, 67, 68):
         a, b = gated_operands(kind, (M, K), (K, 2 * half), layout)
-        assert_wrote(tw.matmul(a, b, activation="swiglu", out=kind.out(M, half)), gated(product(a, b)))
+        assert_wrote(tw.matmul(a, b, activation="swiglu", out=kind.out(M, half)), gated(ref_matmul(a, b)))
 
 
 def test_swiglu_of_batches_with_a_bias_and_an_epilogue(everywhere):
     kind = Kind(everywhere, torch.bfloat16)
     (x, w), bias, skip = gated_operands(kind, (3, 40, K), (K, 2 * N)), kind.integers(3, 1, 2 * N), kind.integers(40, N)
     result = tw.linear(x, w.T, bias, activation="swiglu", epilogue=lambda y, skip: y * skip, epilogue_args=(skip,))
-    assert_equal(result, gated(product(x, w) + exact(bias)) * exact(skip))
+    assert_equal(result, gated(ref_matmul(x, w) + exact(bias)) * exact(skip))
 
 
 @each_kernel
 @pytest.mark.parametrize(("first", "second"), [((K,), (K, 16)), ((2, 1, 5, K), (3, K, 16)), ((0, K), (K, 16))], ids=str)
 def test_swiglu_follows_numpys_shapes(kind, first, second):
     a, b = gated_operands(kind, first, second)
-    assert_equal(tw.matmul(a, b, activation="swiglu"), gated(product(a, b)))
+    assert_equal(tw.matmul(a, b, activation="swiglu"), gated(ref_matmul(a, b)))
 
 
 def test_swiglu_with_a_number_as_bias_and_an_empty_sum(device):
@@ -79,7 +79,7 @@ def test_swiglu_with_a_number_as_bias_and_an_empty_sum(device):
 def test_swiglu_of_reversed_columns():
     a, b = gated_operands(Kind("cpu"), (5, K), (K, 14))
     reversed_twice = np.ascontiguousarray(b.numpy()[:, ::-1])[:, ::-1]
-    assert_equal(torch.from_numpy(tw.matmul(a.numpy(), reversed_twice, activation="swiglu")), gated(product(a, b)))
+    assert_equal(torch.from_numpy(tw.matmul(a.numpy(), reversed_twice, activation="swiglu")), gated(ref_matmul(a, b)))
 
 
 @pytest.mark.gpu
@@ -117,8 +117,8 @@ def test_several_new_outputs_with_a_dtype_each(everywhere):
         a, b, limit = kind.integers(M, K), kind.integers(K, N), kind.integers(N)
         results = tw.matmul(a, b, epilogue=three_results, epilogue_args=(limit,), out_dtype=dtypes)
         assert type(results) is tuple and tuple(x.dtype for x in results) == dtypes
-        sums, limit = product(a, b), exact(limit)
-        for result, expected in zip(results, (sums, sums > limit, 2 * sums.maximum(limit)), strict=True):
+        acc, limit = ref_matmul(a, b), exact(limit)
+        for result, expected in zip(results, (acc, acc > limit, 2 * acc.maximum(limit)), strict=True):
             assert_equal(result, expected)
 
 
@@ -133,8 +133,8 @@ def test_several_given_outputs_each_in_its_own_layout(kind):
         )
         assert returned[0] is first and returned[1] is second
         assert (first._version, second._version) == (versions[0] + 1, versions[1] + 1)
-        assert_wrote(first, -product(a, b))
-        assert_wrote(second, product(a, b) + before)
+        assert_wrote(first, -ref_matmul(a, b))
+        assert_wrote(second, ref_matmul(a, b) + before)
 
 
 def test_outputs_that_do_not_match_the_results(device):
@@ -171,4 +171,4 @@ def test_comparisons_into_any_dtype(hopper, dtype):
     a, b, limit = kind.integers(M, K), kind.integers(K, 208), kind.integers(M, 1)
     result = tw.matmul(a, b, epilogue=lambda acc, x: (acc >= x) & (acc != 7), epilogue_args=(limit,), out_dtype=dtype)
     assert result.dtype == dtype
-    assert_equal(result, (product(a, b) >= exact(limit)) & (product(a, b) != 7))
+    assert_equal(result, (ref_matmul(a, b) >= exact(limit)) & (ref_matmul(a, b) != 7))

@@ -11,7 +11,7 @@ import torch
 import tilewright as tw
 
 from support.grouped import ENDS, FP8_BLOCKS, FP8_ROWS, M, ends_on, operands, reference, scaled, swiglu
-from support.products import (
+from support.matmuls import (
     LAYOUTS,
     Kind,
     assert_as_accurate,

@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.kernels import gemm
 from tilewright.kernels.pointwise.arguments import PointwiseArguments
 
-from support.products import options, refused
+from support.matmuls import options, refused
 
 LONG, LONG_SUM = 140_000, 2_258_060_000
 m = tw.math

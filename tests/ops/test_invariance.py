@@ -6,7 +6,7 @@ import torch
 import tilewright as tw
 
 from support.catalog import case
-from support.products import Kind, options, refused
+from support.matmuls import Kind, options, refused
 
 DTYPES = "bfloat16", "float32", "float16", "float64", "float8_e4m3fn"
 ROWS = 1, 2, 5, 8, 17, 33, 64, 65, 128, 200, 513, 1024, 3000

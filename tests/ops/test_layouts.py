@@ -8,8 +8,8 @@ import torch
 
 import tilewright as tw
 
+from support.matmuls import LAYOUTS, K, M, N, assert_equal, assert_wrote, check_matmul, each_kernel, exact, ref_matmul
 from support.placement import vast
-from support.products import LAYOUTS, K, M, N, assert_equal, assert_wrote, check_product, each_kernel, exact, product
 
 
 @each_kernel
@@ -17,7 +17,7 @@ from support.products import LAYOUTS, K, M, N, assert_equal, assert_wrote, check
 @pytest.mark.parametrize("operand", ["a", "b", "out"])
 def test_each_operand_in_each_layout(kind, operand, layout):
     of = {"a": "dense", "b": "dense", "out": "dense", operand: layout}
-    check_product(kind, kind.integers(M, K, layout=of["a"]), kind.integers(K, N, layout=of["b"]), of["out"])
+    check_matmul(kind, kind.integers(M, K, layout=of["a"]), kind.integers(K, N, layout=of["b"]), of["out"])
 
 
 @pytest.mark.exhaustive
@@ -25,7 +25,7 @@ def test_each_operand_in_each_layout(kind, operand, layout):
 @pytest.mark.parametrize("out", LAYOUTS)
 def test_every_pair_of_layouts(kind, out):
     for first, second in itertools.product(LAYOUTS, repeat=2):
-        check_product(kind, kind.integers(M, K, layout=first), kind.integers(K, N, layout=second), out)
+        check_matmul(kind, kind.integers(M, K, layout=first), kind.integers(K, N, layout=second), out)
 
 
 @each_kernel
@@ -34,13 +34,13 @@ def test_epilogue_arguments_in_each_layout(kind):
     extras = [kind.integers(M, N, layout=layout) for layout in LAYOUTS]
     extras += [kind.integers(N, layout="offset"), kind.integers(N, layout="stepped"), kind.integers(M, 3)[:, 1:2]]
     out = tw.matmul(a, b, out=kind.out(M, N), epilogue=lambda acc, *rest: acc + sum(rest), epilogue_args=extras)
-    assert_wrote(out, product(a, b) + sum(map(exact, extras)))
+    assert_wrote(out, ref_matmul(a, b) + sum(map(exact, extras)))
 
 
 @each_kernel
 @pytest.mark.parametrize(("first", "second"), [((1, K), (1, N)), ((M, 1), (K, 1)), ((), ()), ((1, K), (K, N))], ids=str)
 def test_expanded_operands(kind, first, second):
-    check_product(kind, kind.integers(*first).expand(M, K), kind.integers(*second).expand(K, N))
+    check_matmul(kind, kind.integers(*first).expand(M, K), kind.integers(*second).expand(K, N))
 
 
 @each_kernel
@@ -53,14 +53,14 @@ def test_the_gradient_of_a_sum_has_zero_strides(kind):
 @each_kernel
 def test_rows_that_overlap_each_other_can_be_read(kind):
     windows = kind.integers(8 * M + K).unfold(0, K, 8)[:M]
-    check_product(kind, windows, kind.integers(K, N))
+    check_matmul(kind, windows, kind.integers(K, N))
 
 
 @each_kernel
 def test_one_shape_under_changing_pitches_and_offsets(kind):
     b = kind.integers(K, N)
     for layout in ("dense", "odd_pitch", "offset", "pitched", "transposed") * 2:
-        check_product(kind, kind.integers(M, K, layout=layout), b)
+        check_matmul(kind, kind.integers(M, K, layout=layout), b)
 
 
 @each_kernel
@@ -70,7 +70,7 @@ def test_out_may_interleave_with_an_operand(kind):
         a = kind.integers(M, K)
         both[:, :K] = a
         tw.matmul(both[:, :K], b, out=both[:, K:])
-        assert_wrote(both, torch.cat([exact(a), product(a, b)], 1))
+        assert_wrote(both, torch.cat([exact(a), ref_matmul(a, b)], 1))
 
 
 @pytest.mark.parametrize("flip", [np.s_[::-1], np.s_[:, ::-1], np.s_[::-1, ::-1]], ids=["rows", "columns", "both"])
@@ -96,7 +96,7 @@ def test_reversed_batches():
 @pytest.mark.parametrize("far", ["a", "b", "bias", "out"])
 def test_offsets_beyond_32_bits(kind, far):
     arrays = {"a": kind.integers(8, K), "b": kind.integers(K, 8), "bias": kind.integers(8, 8), "out": kind.out(8, 8)}
-    expected = product(arrays["a"], arrays["b"]) + exact(arrays["bias"])
+    expected = ref_matmul(arrays["a"], arrays["b"]) + exact(arrays["bias"])
     rows, columns = arrays[far].shape
     pitch = (2**31 // (rows - 1) + 16) // 8 * 8
     memory = vast(kind.device, kind.dtype, (rows - 1) * pitch + columns)

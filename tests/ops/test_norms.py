@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 
-from support.products import LAYOUTS, Kind, assert_as_accurate, assert_untouched, exact, generator, kinds, refused
+from support.matmuls import LAYOUTS, Kind, assert_as_accurate, assert_untouched, exact, generator, kinds, refused
 from support.rows import assert_close
 
 NAN, INF = math.nan, math.inf

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import tilewright as tw
 from tilewright import QuantFormat
 
-from support.products import LAYOUTS, Kind, assert_equal, assert_untouched, assert_wrote, exact, options, refused
+from support.matmuls import LAYOUTS, Kind, assert_equal, assert_untouched, assert_wrote, exact, options, refused
 from support.quantizing import (
     assert_guards_stand,
     assert_quantizes,

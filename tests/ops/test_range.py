@@ -9,7 +9,7 @@ import torch
 import tilewright as tw
 from tilewright.torch import quantize_
 
-from support.products import refused
+from support.matmuls import refused
 from support.quantizing import LIMITS, dequantized
 
 INF = math.inf

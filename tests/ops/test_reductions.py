@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 
-from support.products import (
+from support.matmuls import (
     LAYOUTS,
     Kind,
     assert_as_accurate,

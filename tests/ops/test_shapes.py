@@ -1,11 +1,11 @@
-"""Dtypes, tails, vectors, batches and empty products."""
+"""Dtypes, tails, vectors, batches and empty matmuls."""
 
 import pytest
 import torch
 
 import tilewright as tw
 
-from support.products import K, Kind, M, N, assert_equal, assert_wrote, check_product, each_kernel, kinds, product
+from support.matmuls import K, Kind, M, N, assert_equal, assert_wrote, check_matmul, each_kernel, kinds, ref_matmul
 
 
 @kinds(torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -15,13 +15,13 @@ def test_a_new_result_is_a_contiguous_tensor_like_the_operands(kind):
         result = tw.matmul(a, b)
         assert (type(result), result.dtype, result.device) == (torch.Tensor, a.dtype, a.device)
         assert result.stride() == (N, 1)
-        assert_equal(result, product(a, b))
+        assert_equal(result, ref_matmul(a, b))
 
 
 @kinds(torch.float8_e4m3fn, torch.float8_e5m2)
 def test_float8_operands(kind):
     a, b, out = kind.integers(M, K), kind.integers(K, N), kind.out(M, N, dtype=torch.float32)
-    assert_wrote(tw.matmul(a, b, out=out), product(a, b))
+    assert_wrote(tw.matmul(a, b, out=out), ref_matmul(a, b))
 
 
 def test_float8_tails_with_row_and_column_scales(device):
@@ -48,7 +48,7 @@ def test_float8_tails_with_row_and_column_scales(device):
 )
 def test_tails(kind, m, n, k):
     """Rows are aligned whatever their length, so that the Hopper kernel takes odd sizes too."""
-    check_product(kind, kind.integers(m, k, layout="pitched"), kind.integers(k, n, layout="pitched"), "pitched")
+    check_matmul(kind, kind.integers(m, k, layout="pitched"), kind.integers(k, n, layout="pitched"), "pitched")
 
 
 @pytest.mark.exhaustive
@@ -58,7 +58,7 @@ def test_every_size_around_the_tiles(kind):
     for m in sizes:
         for n in sizes:
             for k in (1, 17, 64, 129):
-                check_product(kind, kind.integers(m, k, layout="pitched"), kind.integers(k, n), "pitched")
+                check_matmul(kind, kind.integers(m, k, layout="pitched"), kind.integers(k, n), "pitched")
 
 
 @each_kernel
@@ -83,20 +83,20 @@ def test_every_size_around_the_tiles(kind):
 )
 def test_vectors_and_batches_follow_numpy(kind, first, second):
     a, b = kind.integers(*first), kind.integers(*second)
-    check_product(kind, a, b)
-    assert_equal(tw.matmul(a, b), product(a, b))
+    check_matmul(kind, a, b)
+    assert_equal(tw.matmul(a, b), ref_matmul(a, b))
 
 
 @each_kernel
 def test_batch_axes_that_cannot_be_merged(kind):
     queries, keys = (kind.integers(2, M, 3, K).transpose(1, 2) for _ in range(2))
-    check_product(kind, queries, keys.mT)
-    check_product(kind, kind.integers(3, M + 8, K)[:, :M], kind.integers(K, N))
+    check_matmul(kind, queries, keys.mT)
+    check_matmul(kind, kind.integers(3, M + 8, K)[:, :M], kind.integers(K, N))
 
 
 @each_kernel
 def test_more_batches_than_a_grid_axis_holds(kind):
-    check_product(kind, kind.integers(70_000, 2, 8), kind.integers(70_000, 8, 8))
+    check_matmul(kind, kind.integers(70_000, 2, 8), kind.integers(70_000, 8, 8))
 
 
 @each_kernel
@@ -107,9 +107,9 @@ def test_more_batches_than_a_grid_axis_holds(kind):
 )
 def test_empty_results(kind, first, second):
     a, b = kind.integers(*first), kind.integers(*second)
-    check_product(kind, a, b)
+    check_matmul(kind, a, b)
     for _ in range(2):
-        assert tw.matmul(a, b).shape == product(a, b).shape
+        assert tw.matmul(a, b).shape == ref_matmul(a, b).shape
 
 
 @each_kernel
@@ -125,21 +125,21 @@ def test_an_empty_sum_is_zero_and_still_takes_the_bias(kind):
 @pytest.mark.parametrize("shape", [(K,), (M, K), (2, 3, M, K)], ids=str)
 def test_linear(kind, shape):
     x, weight, bias = kind.integers(*shape), kind.integers(N, K), kind.integers(N)
-    assert_equal(tw.linear(x, weight), product(x, weight.T))
+    assert_equal(tw.linear(x, weight), ref_matmul(x, weight.T))
     out = kind.out(*shape[:-1], N)
-    assert_wrote(tw.linear(x, weight, bias, out=out), product(x, weight.T) + bias.cpu())
+    assert_wrote(tw.linear(x, weight, bias, out=out), ref_matmul(x, weight.T) + bias.cpu())
 
 
 def test_linear_with_a_vector_of_weights_and_a_number_as_bias(device):
     x, weight = Kind(device).integers(M, K), Kind(device).integers(K)
-    assert_equal(tw.linear(x, weight, 2), product(x, weight) + 2)
+    assert_equal(tw.linear(x, weight, 2), ref_matmul(x, weight) + 2)
 
 
 @kinds(torch.bfloat16)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int32], ids=str)
 def test_out_dtype_is_rounded_to_once(kind, dtype):
     a, b = kind.integers(M, K).abs(), kind.integers(K, N).abs()
-    expected = product(a, b)
+    expected = ref_matmul(a, b)
     assert (expected != expected.bfloat16()).any()
     for spelling in (dtype, str(dtype).removeprefix("torch.")):
         result = tw.matmul(a, b, out_dtype=spelling)
@@ -151,5 +151,5 @@ def test_out_dtype_is_rounded_to_once(kind, dtype):
 @kinds(torch.bfloat16)
 def test_a_float8_result_saturates(kind):
     a, b, out = 4 * kind.integers(M, K), kind.integers(K, N), kind.out(M, N, dtype=torch.float8_e4m3fn)
-    assert product(a, b).abs().max() > 500
-    assert_wrote(tw.matmul(a, b, out=out), product(a, b).clamp(-448, 448))
+    assert ref_matmul(a, b).abs().max() > 500
+    assert_wrote(tw.matmul(a, b, out=out), ref_matmul(a, b).clamp(-448, 448))

@@ -15,7 +15,7 @@ from tilewright.runtime.dispatch import Dispatcher
 
 from support.catalog import first_named
 from support.catalog_kernels import named
-from support.products import (
+from support.matmuls import (
     Kind,
     assert_as_accurate,
     assert_equal,
@@ -23,7 +23,7 @@ from support.products import (
     assert_wrote,
     exact,
     options,
-    product,
+    ref_matmul,
     refused,
 )
 
@@ -35,7 +35,7 @@ THIRDS = gemm.Composition(
 
 
 class Split(NamedTuple):
-    """Tensors, and what to pass as `kernel=` so that their product is split."""
+    """Tensors, and what to pass as `kernel=` so that their matmul is split."""
 
     kind: Kind
     choice: Any
@@ -81,7 +81,7 @@ def test_many_parts_that_cancel_are_as_accurate_as_pytorchs_sum(hopper):
     a, b = kind.normal(16, 8192, seed=0) + 1000, kind.normal(8192, 16, seed=1) + 3
     b[4096:] -= 6
     result = tw.matmul(a, b, kernel=dataclasses.replace(many, accumulator=gemm.CompensatedAccumulator))
-    assert_as_accurate(result, (a.cpu()[:, :, None] * b.cpu()).sum(1), product(a, b))
+    assert_as_accurate(result, (a.cpu()[:, :, None] * b.cpu()).sum(1), ref_matmul(a, b))
 
 
 @pytest.mark.parametrize("k", [0, 1, 17, 49, 64])
@@ -89,14 +89,14 @@ def test_fewer_steps_than_parts_and_steps_that_do_not_divide(device, k):
     kind = Kind(device)
     a, b, bias = kind.integers(2, 5, k), kind.integers(2, k, 7), kind.integers(7)
     out = tw.matmul(a, b, out=kind.out(2, 5, 7), epilogue=lambda acc, x: acc + x, epilogue_args=(bias,), kernel=THIRDS)
-    assert_wrote(out, product(a, b) + exact(bias))
+    assert_wrote(out, ref_matmul(a, b) + exact(bias))
 
 
 def test_swiglu_with_odd_halves_sees_whole_sums(everywhere):
     kind = Kind(everywhere)
     a, b = kind.integers(5, 100).abs() + 1, torch.cat([kind.ones(100, 7), kind.integers(100, 7)], 1)
     out = tw.matmul(a, b, out=kind.out(5, 7), activation="swiglu", kernel=THIRDS)
-    assert_wrote(out, torch.mul(*product(a, b).chunk(2, -1)))
+    assert_wrote(out, torch.mul(*ref_matmul(a, b).chunk(2, -1)))
 
 
 def test_the_reported_workspace_is_enough_and_is_needed(split):
@@ -108,7 +108,7 @@ def test_the_reported_workspace_is_enough_and_is_needed(split):
         kernel.run(args, workspace=memory[: nbytes - 1])
     assert_untouched(out)
     kernel.run(args, workspace=memory[:nbytes])
-    assert_wrote(out, product(a, b))
+    assert_wrote(out, ref_matmul(a, b))
     assert nbytes >= 2 * 4 * out.numel() and not memory[:nbytes].view(torch.float32).isnan().any()
     assert (memory[nbytes:] == 255).all()
 
@@ -116,11 +116,11 @@ def test_the_reported_workspace_is_enough_and_is_needed(split):
 def test_a_repeated_call_is_not_planned_again(split, monkeypatch):
     def check():
         (a, b), out = split.operands(), split.kind.out(24, 40)
-        assert_equal(split.matmul(a, b), product(a, b))
-        assert_wrote(split.matmul(a, b, out=out), product(a, b))
+        assert_equal(split.matmul(a, b), ref_matmul(a, b))
+        assert_wrote(split.matmul(a, b, out=out), ref_matmul(a, b))
         args = tw.GemmArguments(a, b, out.zero_())
         split.kernel(args).run(args)
-        assert_wrote(out, product(a, b))
+        assert_wrote(out, ref_matmul(a, b))
 
     check()
     monkeypatch.setattr(Dispatcher, "cold", lambda *_: pytest.fail("the call took the cold path"))
@@ -130,7 +130,7 @@ def test_a_repeated_call_is_not_planned_again(split, monkeypatch):
 def test_numpy_lends_the_workspace_too():
     for _ in range(2):
         a, b = Split(Kind("cpu"), THIRDS).operands()
-        assert_equal(torch.from_numpy(tw.matmul(a.numpy(), b.numpy(), kernel=THIRDS)), product(a, b))
+        assert_equal(torch.from_numpy(tw.matmul(a.numpy(), b.numpy(), kernel=THIRDS)), ref_matmul(a, b))
 
 
 def test_a_saved_artifact_has_both_launches_and_serves_other_sizes(split, tmp_path, monkeypatch):
@@ -143,14 +143,14 @@ def test_a_saved_artifact_has_both_launches_and_serves_other_sizes(split, tmp_pa
     for m, n, k in ((24, 40, 1000), (1, 8, 8), (137, 200, 72)):
         (a, b), out = split.operands(m, n, k), split.kind.out(m, n)
         kernel.run(tw.GemmArguments(a, b, out, activation="relu"), artifact)
-        assert_wrote(out, product(a, b).relu())
+        assert_wrote(out, ref_matmul(a, b).relu())
 
 
 def test_the_python_launcher_makes_both_launches(split, monkeypatch):
     a, b = split.operands()
     monkeypatch.setattr(native, "make_table", lambda: pytest.fail("the native launcher was used"))
     with options(use_tvm_ffi=False):
-        assert_equal(split.matmul(a, b), product(a, b))
+        assert_equal(split.matmul(a, b), ref_matmul(a, b))
 
 
 @on_gpu
@@ -168,7 +168,7 @@ def test_the_workspace_is_freed_at_once(split):
 
 
 @on_gpu
-def test_products_on_two_streams_share_no_workspace(split):
+def test_matmuls_on_two_streams_share_no_workspace(split):
     pairs, results = [split.operands(k=8192) for _ in range(2)], ([], [])
     streams = torch.cuda.Stream(), torch.cuda.Stream()
     split.matmul(*pairs[0])
@@ -180,7 +180,7 @@ def test_products_on_two_streams_share_no_workspace(split):
             results[turn % 2].append(split.matmul(*pairs[turn % 2]))
     torch.cuda.synchronize()
     for pair, found in zip(pairs, results, strict=True):
-        assert_equal(torch.stack(found), product(*pair).expand(100, -1, -1))
+        assert_equal(torch.stack(found), ref_matmul(*pair).expand(100, -1, -1))
 
 
 @on_gpu
@@ -194,7 +194,7 @@ def test_a_run_on_a_given_stream_keeps_its_workspace_until_it_ends(split):
     kernel.run(args, stream=side)
     reused = torch.zeros(kernel.workspace_bytes(args), dtype=torch.uint8, device="cuda")
     torch.cuda.synchronize()
-    assert_wrote(out, product(a, b))
+    assert_wrote(out, ref_matmul(a, b))
     assert not reused.any()
 
 
@@ -214,5 +214,5 @@ def test_a_graph_keeps_its_workspace_when_another_is_destroyed(split, kept):
     others = [torch.zeros(nbytes, dtype=torch.uint8, device="cuda") for _ in range(500)]
     a.copy_(split.kind.integers(*a.shape))
     graphs[0].replay()
-    assert_wrote(out, product(a, b))
+    assert_wrote(out, ref_matmul(a, b))
     assert not torch.stack(others).any()

@@ -5,9 +5,8 @@ import torch
 
 import tilewright as tw
 
-from support.catalog import GPU_PRODUCTS, case, first_named, names_for
-from support.placement import vast
-from support.products import (
+from support.catalog import GPU_MATMULS, case, first_named, names_for
+from support.matmuls import (
     K,
     Kind,
     M,
@@ -15,11 +14,12 @@ from support.products import (
     assert_as_accurate,
     assert_equal,
     assert_wrote,
-    check_product,
+    check_matmul,
     generator,
     options,
-    product,
+    ref_matmul,
 )
+from support.placement import vast
 
 
 def test_int8_sums_are_exact_in_int32(everywhere):
@@ -28,7 +28,7 @@ def test_int8_sums_are_exact_in_int32(everywhere):
     a[0], b[0] = -128, -128
     result = tw.matmul(a, b.T)
     assert result.dtype == torch.int32 and (result.float().int() != result).any()
-    assert_equal(result, product(a, b.T))
+    assert_equal(result, ref_matmul(a, b.T))
 
 
 def test_int8_with_float_scales_gives_floats(device):
@@ -36,7 +36,7 @@ def test_int8_with_float_scales_gives_floats(device):
     a, b, scales = kind.integers(M, K), kind.integers(K, N), kind.integers(N, dtype=torch.float32) / 4
     result = tw.matmul(a, b, epilogue=lambda acc, scale: acc * scale, epilogue_args=(scales,))
     assert result.dtype == torch.float32
-    assert_equal(result, product(a, b) * scales.cpu())
+    assert_equal(result, ref_matmul(a, b) * scales.cpu())
 
 
 def test_int8_rows_that_lie_2_to_the_30_apart(device):
@@ -100,7 +100,7 @@ def test_gpt2s_head_and_its_gradients_stay_on_the_tensor_cores():
 
 def unaligned_cases():
     layouts = "odd_pitch", "transposed", "offset", "stepped"
-    for number, name in enumerate(x for x in GPU_PRODUCTS if x.startswith("hopper") and "_any_" in x):
+    for number, name in enumerate(x for x in GPU_MATMULS if x.startswith("hopper") and "_any_" in x):
         yield from (case(name, x, quick=turn == number % len(layouts)) for turn, x in enumerate(layouts))
 
 
@@ -115,4 +115,4 @@ def test_a_kernel_takes_any_layout_of_the_arrays_that_it_names(hopper, name, lay
 
 def test_an_odd_pitch(everywhere):
     kind = Kind(everywhere, torch.bfloat16)
-    check_product(kind, kind.ones(48, 43)[:, :40], kind.ones(40, 24))
+    check_matmul(kind, kind.ones(48, 43)[:, :40], kind.ones(40, 24))

@@ -5,8 +5,8 @@ import torch
 
 import tilewright as tw
 
+from support.matmuls import Kind, exact, ref_matmul
 from support.placement import bits, vast
-from support.products import Kind, exact, product
 from support.quantizing import assert_stands_for
 from support.rows import assert_close
 from support.scaled import FINE
@@ -62,14 +62,14 @@ def test_softmax_and_a_norm(rows):
     assert_close(one_period(tw.rms_norm(x, period[0], eps=0.125)), expected)
 
 
-def test_products(rows):
+def test_matmuls(rows):
     period, x = rows
     w = period[:COLUMNS]
-    assert_periodic(tw.matmul(x, w.T), product(period, w.T))
+    assert_periodic(tw.matmul(x, w.T), ref_matmul(period, w.T))
     ends = torch.tensor([PERIOD, len(x)], device=x.device)
-    assert_periodic(tw.grouped_matmul(x, torch.stack([w, w]).mT, ends), product(period, w.T))
+    assert_periodic(tw.grouped_matmul(x, torch.stack([w, w]).mT, ends), ref_matmul(period, w.T))
     images = x.view(-1, 7, 37, COLUMNS).movedim(-1, 1)
-    assert_periodic(tw.conv(images, w[..., None, None]).movedim(1, -1).flatten(0, 2), product(period, w.T))
+    assert_periodic(tw.conv(images, w[..., None, None]).movedim(1, -1).flatten(0, 2), ref_matmul(period, w.T))
 
 
 def test_quantizing(rows):

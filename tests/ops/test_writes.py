@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 
-from support.products import LAYOUTS, Kind, assert_untouched, assert_wrote, exact, options, refused
+from support.matmuls import LAYOUTS, Kind, assert_untouched, assert_wrote, exact, options, refused
 
 
 @pytest.mark.parametrize("layout", ["dense", *LAYOUTS])

@@ -14,7 +14,7 @@ from tilewright.runtime import cache, cache_upkeep
 from tilewright.targets.cpu import Cpu
 from tilewright.targets.cuda import Cuda
 
-from support.products import options, output_of, run_python, start_python
+from support.matmuls import options, output_of, run_python, start_python
 
 
 def fill(x, value: tw.lang.Constant[int]):

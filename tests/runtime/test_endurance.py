@@ -12,8 +12,8 @@ import torch
 import tilewright as tw
 from tilewright.base.bounded import BoundedDict
 
+from support.matmuls import Kind, options
 from support.operators import OPERATORS
-from support.products import Kind, options
 from support.trials import Trial, flat, same_bits
 
 THREADS = 4

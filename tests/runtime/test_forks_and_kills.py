@@ -16,7 +16,7 @@ from tilewright.runtime.loading import HostCode
 from tilewright.targets.cpu import CPU, compiler
 from tilewright.targets.target import Source
 
-from support.products import options, output_of, refused, run_python, start_python
+from support.matmuls import options, output_of, refused, run_python, start_python
 
 DATA = Path(__file__).parents[1] / "data"
 SOURCE = Source('char filler[1 << 20] = {1}; extern "C" void entry() {}', "entry", False)

@@ -7,7 +7,7 @@ import torch
 import tilewright as tw
 from tilewright import lang
 
-from support.products import Kind, assert_equal, assert_untouched, assert_wrote, exact, options, refused
+from support.matmuls import Kind, assert_equal, assert_untouched, assert_wrote, exact, options, refused
 
 
 @tw.kernel

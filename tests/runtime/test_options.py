@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright.base.bounded import BoundedDict
 from tilewright.base.options import Options
 
-from support.products import GUARD, options, refused, unseen_identity
+from support.matmuls import GUARD, options, refused, unseen_identity
 
 
 def test_an_attribute_overrides_its_variable_until_it_is_set_to_none(monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 from tilewright import driver, lang
 
-from support.products import run_python
+from support.matmuls import run_python
 
 LONG = 100_000_000  # cycles
 

@@ -19,7 +19,7 @@ from tilewright.runtime.call import pack
 from tilewright.targets.cuda import cuda_target
 from tilewright.targets.target import Source
 
-from support.products import GUARD, refused, run_python, unseen_identity
+from support.matmuls import GUARD, refused, run_python, unseen_identity
 
 
 def test_importing_loads_no_array_library_and_starts_nothing(tmp_path):

@@ -5,7 +5,7 @@ import torch
 
 import tilewright as tw
 
-from support.products import K, Kind, M, N, assert_equal, assert_wrote, exact, options, product, unseen_identity
+from support.matmuls import K, Kind, M, N, assert_equal, assert_wrote, exact, options, ref_matmul, unseen_identity
 
 pytestmark = pytest.mark.gpu
 
@@ -41,7 +41,7 @@ def test_the_default_stream_is_used_again_after_a_side_stream(kind):
         assert_equal(tw.matmul(a, b), torch.full((M, N), value * K))
 
 
-def test_a_chain_of_products_each_reads_what_the_last_wrote(kind):
+def test_a_chain_of_matmuls_each_reads_what_the_last_wrote(kind):
     start, shift = kind.integers(1024, 1024), torch.eye(1024, dtype=kind.dtype, device="cuda").roll(1, 1)
     x, y = start.clone(), torch.empty_like(start)
     tw.matmul(x, shift, out=y)
@@ -51,9 +51,9 @@ def test_a_chain_of_products_each_reads_what_the_last_wrote(kind):
     assert_equal(x, start.roll(100, 1))
 
 
-def test_unsynchronized_products_of_two_shapes_over_reused_memory(kind):
+def test_unsynchronized_matmuls_of_two_shapes_over_reused_memory(kind):
     pairs = [(kind.integers(m, k), kind.integers(k, n)) for m, n, k in ((M, N, K), (N, K, 256)) * 2]
-    expected = [product(a, b).to("cuda", kind.dtype) for a, b in pairs]
+    expected = [ref_matmul(a, b).to("cuda", kind.dtype) for a, b in pairs]
     wrong = torch.zeros((), dtype=torch.int64, device="cuda")
     for step in range(504):
         if step == 4:
@@ -82,7 +82,7 @@ def test_graph_capture(kind, compiled, tmp_path):
         x.copy_(kind.integers(M + 8, K))
         layer(kind.integers(M + 8, K))
         graph.replay()
-        expected = (product(x, w.T) + exact(bias)) * 2 + shift
+        expected = (ref_matmul(x, w.T) + exact(bias)) * 2 + shift
         assert_equal(result, expected)
         assert_wrote(out, expected)
 
@@ -103,6 +103,6 @@ def test_a_cluster_finishes_an_odd_number_of_tiles(batch, m, n):
     a, b = kind.integers(batch, m, K), kind.integers(batch, K, n)
     clustered = tw.find_kernels(tw.GemmArguments(a, b, kind.out(batch, m, n)), filter=lambda x: x.design.cluster > 1)
     assert clustered
-    expected = product(a, b)
+    expected = ref_matmul(a, b)
     for kernel in clustered:
         assert_wrote(tw.matmul(a, b, out=kind.out(batch, m, n), kernel=kernel.metadata.name), expected)

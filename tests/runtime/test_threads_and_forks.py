@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 
-from support.products import (
+from support.matmuls import (
     K,
     M,
     N,
@@ -13,7 +13,7 @@ from support.products import (
     assert_wrote,
     each_kernel,
     options,
-    product,
+    ref_matmul,
     run_python,
     unseen_identity,
 )
@@ -30,7 +30,7 @@ def test_four_threads_make_the_first_call_at_once(kind, tmp_path):
 
     with options(cache_dir=tmp_path), ThreadPoolExecutor(4) as pool:
         for pair, results in zip(pairs, pool.map(work, pairs), strict=True):
-            expected = product(*pair)
+            expected = ref_matmul(*pair)
             for result in results:
                 assert_equal(result, expected)
 
@@ -42,7 +42,7 @@ def test_a_call_is_a_new_threads_first_act(kind, rows):
     tw.matmul(a[:M], b, out=kind.out(M, N), epilogue=epilogue)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(tw.matmul, a, b, out=out, epilogue=epilogue).result()
-    assert_wrote(out, product(a, b))
+    assert_wrote(out, ref_matmul(a, b))
 
 
 def test_four_threads_make_the_first_call_of_a_process():

@@ -12,7 +12,19 @@ from tilewright.kernels import gemm
 from tilewright.kernels.gemm.configs.base import BuiltinGemm
 from tilewright.runtime.dispatch import Dispatcher
 
-from support.products import K, Kind, M, N, assert_equal, each_kernel, exact, options, product, refused, unseen_identity
+from support.matmuls import (
+    K,
+    Kind,
+    M,
+    N,
+    assert_equal,
+    each_kernel,
+    exact,
+    options,
+    ref_matmul,
+    refused,
+    unseen_identity,
+)
 
 
 @each_kernel
@@ -21,7 +33,7 @@ def test_a_repeated_call_on_other_tensors_is_not_planned_again(kind, monkeypatch
         x, w, bias = kind.integers(M, K), kind.integers(N, K), kind.integers(N)
         for out in (None, kind.out(M, N)):
             result = tw.matmul(x, w.T, epilogue=lambda acc, bias: acc + bias, epilogue_args=(bias,), out=out)
-            assert_equal(result, product(x, w.T) + exact(bias))
+            assert_equal(result, ref_matmul(x, w.T) + exact(bias))
 
     check()
     monkeypatch.setattr(Dispatcher, "cold", lambda *_: pytest.fail("the call took the cold path"))
@@ -35,7 +47,7 @@ def test_one_array_twice_and_then_two_arrays(kind):
     for order in (pairs, pairs[::-1]):
         epilogue = unseen_identity()
         for first, second in order * 2:
-            assert_equal(tw.matmul(first, second, epilogue=epilogue), product(first, second))
+            assert_equal(tw.matmul(first, second, epilogue=epilogue), ref_matmul(first, second))
 
 
 @pytest.mark.parametrize("given_first", [False, True])
@@ -44,15 +56,15 @@ def test_a_new_result_and_a_given_one_of_its_layout_share_a_plan(device, given_f
     for given in (given_first, not given_first) * 2:
         out = tw.matmul(a, a, out=torch.empty_like(a) if given else None, epilogue=epilogue)
         assert out._version == given
-        assert_equal(out, product(a, a))
+        assert_equal(out, ref_matmul(a, a))
 
 
 def test_settings_never_share_a_plan(device):
     a, b = Kind(device).integers(16, 16), Kind(device).integers(16, 16)
     for _ in range(2):
-        assert_equal(tw.matmul(a, b), product(a, b))
-        assert_equal(tw.linear(a, b), product(a, b.T))
-        assert_equal(tw.matmul(a, b, activation="relu"), product(a, b).relu())
+        assert_equal(tw.matmul(a, b), ref_matmul(a, b))
+        assert_equal(tw.linear(a, b), ref_matmul(a, b.T))
+        assert_equal(tw.matmul(a, b, activation="relu"), ref_matmul(a, b).relu())
         assert tw.matmul(a, b, out_dtype=torch.float64).dtype == torch.float64
 
 
@@ -60,14 +72,14 @@ def test_dtypes_of_one_width_and_libraries_never_share_a_plan():
     a, b = Kind("cpu").integers(M, K), Kind("cpu").integers(K, N)
     for _ in range(2):
         for dtype in (torch.float16, torch.bfloat16, torch.float32):
-            assert_equal(tw.matmul(a.to(dtype), b.to(dtype)), product(a, b))
+            assert_equal(tw.matmul(a.to(dtype), b.to(dtype)), ref_matmul(a, b))
         assert type(tw.matmul(a.numpy(), b.numpy())) is np.ndarray
 
 
 @each_kernel
 def test_every_number_of_rows_shares_a_few_kernels(kind, tmp_path):
     a, b = kind.integers(600, 64), kind.integers(64, 64)
-    expected = product(a, b).to(kind.device, kind.dtype)
+    expected = ref_matmul(a, b).to(kind.device, kind.dtype)
 
     def sweep(epilogue):
         for m in range(1, 601):
@@ -82,7 +94,7 @@ def test_every_number_of_rows_shares_a_few_kernels(kind, tmp_path):
 
 def test_more_layouts_than_the_table_holds():
     a, b, epilogue = Kind("cpu").integers(70, 16), Kind("cpu").integers(16, 70, layout="pitched"), unseen_identity()
-    expected = product(a, b).float()
+    expected = ref_matmul(a, b).float()
     for m in (*range(1, 70, 2), 1):
         for n in range(1, 71):
             assert torch.equal(tw.matmul(a[:m], b[:, :n], epilogue=epilogue), expected[:m, :n])
@@ -140,7 +152,7 @@ def test_a_kernel_that_took_one_column_still_refuses_a_transposed_operand():
         tw.matmul(torch.ones(32, 64).T, torch.ones(32, 64), kernel=kernel)
 
 
-def test_an_output_that_is_contiguous_along_a_batch_axis_after_an_aligned_product():
+def test_an_output_that_is_contiguous_along_a_batch_axis_after_an_aligned_matmul():
     kind, store = Kind("cpu", torch.float32), gemm.DirectStore(aligned=True)
     loader, tile = gemm.SyncStrided(aligned=False), gemm.RegisterTile((1, 1))
     composition = gemm.Composition((16, 16, 16), loader, loader, gemm.SingleStage(), tile, store=store)
@@ -162,5 +174,5 @@ def test_an_output_that_is_contiguous_along_a_batch_axis_after_an_aligned_produc
         tw.matmul(a, vector, out=out[:16].T)
     finally:
         tw.catalog.unregister(Aligned)
-    assert_equal(out[:16].T, product(a, vector))
+    assert_equal(out[:16].T, ref_matmul(a, vector))
     assert not out[16:].any()

@@ -110,7 +110,7 @@ def run_write_out(fault):
 
 
 @tw.kernel
-def product(out, fault):
+def matmul(out, fault):
     tile, sums, i = (
         lang.shared(lang.float16, (64, 16), alignment=128),
         lang.registers("float32", 4, 0),
@@ -135,9 +135,9 @@ def product(out, fault):
         out[i] = sums[0]
 
 
-def run_product(fault):
+def run_matmul(fault):
     out = torch.zeros(128)
-    product.launch(out, fault, grid=1, block=128)
+    matmul.launch(out, fault, grid=1, block=128)
     return bool((out == 64).all())
 
 
@@ -176,7 +176,7 @@ def run_swap(fault):
     return out.tolist() == [11, 10]
 
 
-@pytest.mark.parametrize("run", [run_reverse, run_ring, run_write_out, run_product, run_copy_async, run_swap])
+@pytest.mark.parametrize("run", [run_reverse, run_ring, run_write_out, run_matmul, run_copy_async, run_swap])
 def test_without_a_fault_every_order_gives_the_right_answer(run):
     for seed in SEEDS:
         with tw.simulate(seed=seed):
@@ -198,11 +198,11 @@ def test_without_a_fault_every_order_gives_the_right_answer(run):
         (run_ring, "too many bytes", "wrong byte count", "expects 1040 bytes, and its copies bring 1024"),
         (run_ring, "too few bytes", "wrong byte count", "expects 1008 bytes, and its copies bring 1024"),
         (run_write_out, "no wait for the store", "stage overwritten while it is being read", "TMA copy that reads"),
-        (run_product, "overwritten under wgmma", "stage overwritten while it is being read", "wgmma that reads"),
+        (run_matmul, "overwritten under wgmma", "stage overwritten while it is being read", "wgmma that reads"),
         (run_reverse, "no barrier", "shared-memory race", "with no barrier between them"),
         (run_write_out, "no fence", "missing fence.proxy.async", "needs fence_proxy_async()"),
-        (run_product, "no fence for wgmma", "missing fence.proxy.async", "starts a wgmma that reads"),
-        (run_product, "no wgmma_fence", "missing wgmma.fence", "without wgmma_fence()"),
+        (run_matmul, "no fence for wgmma", "missing fence.proxy.async", "starts a wgmma that reads"),
+        (run_matmul, "no wgmma_fence", "missing wgmma.fence", "without wgmma_fence()"),
         (run_write_out, "no last wait", "missing wait", "returns before this operation has finished"),
         (run_copy_async, "no wait for cp.async", "missing wait", "cp.async that writes"),
         (run_swap, "early exit", "block has ended", "sync_cluster()"),
@@ -237,7 +237,7 @@ def test_the_hardware_does_write_past_a_ragged_row():
 
 def test_accumulators_change_only_at_the_wait():
     with tw.simulate():
-        assert not run_product("early result")
+        assert not run_matmul("early result")
 
 
 @tw.kernel

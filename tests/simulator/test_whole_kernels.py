@@ -75,7 +75,7 @@ def run_multistage(dtype, stages, fault=None):
 
 
 @pytest.mark.parametrize(("dtype", "stages"), [(torch.float16, 3), (torch.bfloat16, 2)])
-def test_a_multistage_product_through_cp_async_ldmatrix_and_mma(either_machine, dtype, stages):
+def test_a_multistage_matmul_through_cp_async_ldmatrix_and_mma(either_machine, dtype, stages):
     assert run_multistage(dtype, stages)
 
 

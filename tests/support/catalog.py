@@ -7,22 +7,22 @@ import pytest
 
 import tilewright as tw
 
-from support.products import options
+from support.matmuls import options
 
 
 def names_for(dtype, cc=90):
-    """The products that a GPU has for aligned operands of that dtype, with K contiguous."""
+    """The matmuls that a GPU has for aligned operands of that dtype, with K contiguous."""
     x = tw.ArraySpec((256, 256), dtype)
     return sorted(kernel.metadata.name for kernel in tw.find_kernels(tw.GemmArguments(x, x.T, x), cc=cc))
 
 
-GPU_PRODUCTS = names_for("bfloat16")
-EVERY_GPU_PRODUCT = sorted({*GPU_PRODUCTS, *names_for("float32"), *names_for("float64"), *names_for("int8")})
+GPU_MATMULS = names_for("bfloat16")
+EVERY_GPU_MATMUL = sorted({*GPU_MATMULS, *names_for("float32"), *names_for("float64"), *names_for("int8")})
 
 
 def first_named(*words, without=None):
-    """The first of `GPU_PRODUCTS` that has all these words in its name."""
-    return next(x for x in GPU_PRODUCTS if all(word in x for word in words) and not (without and without in x))
+    """The first of `GPU_MATMULS` that has all these words in its name."""
+    return next(x for x in GPU_MATMULS if all(word in x for word in words) and not (without and without in x))
 
 
 class Variant(NamedTuple):
@@ -34,7 +34,7 @@ class Variant(NamedTuple):
     out_dtype: str | None = None
 
     def suits(self, name, cc=90):
-        """Whether that product takes it, with TF32 allowed."""
+        """Whether that matmul takes it, with TF32 allowed."""
         gated = self.fusion == "swiglu"
         shapes = (256, 256), (256, 256), (256, 256 >> gated)
         a, b, out = map(matrix, shapes, (self.dtype, self.dtype, self.out_dtype or self.dtype), self.layout)
@@ -50,9 +50,9 @@ def matrix(shape, dtype, letter="n"):
 
 
 def sampled(preferred, others, count=1):
-    """Each product with each variant that it takes, and whether that is one of its `count` turns at `preferred`."""
+    """Each matmul with each variant that it takes, and whether that is one of its `count` turns at `preferred`."""
     with options(allow_tf32=True):
-        for number, name in enumerate(EVERY_GPU_PRODUCT):
+        for number, name in enumerate(EVERY_GPU_MATMUL):
             turn = number * count % len(preferred)
             variants = dict.fromkeys(itertools.chain(preferred[turn:], preferred[:turn], others))
             suiting = [x for x in variants if x.suits(name)]

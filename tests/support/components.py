@@ -125,7 +125,7 @@ def pairwise_sample():
 
 
 def odd_case(seed):
-    """Other blocks, lines, teams, dtypes and accumulators too."""
+    """Other blocks, vectors, consumers, dtypes and accumulators too."""
     rng = random.Random(seed)
     (mainloop, strategies), dtype = rng.choice(list(MAINLOOPS.items())), rng.choice(_DTYPES)
     tiles = [x for x in TILES + _ODD_TILES if mainloop.refusal(x) is None]

@@ -7,7 +7,7 @@ import torch
 
 import tilewright as tw
 
-from support.products import assert_wrote, exact
+from support.matmuls import assert_wrote, exact
 
 
 def last(make, *shape, **keywords):

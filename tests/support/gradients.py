@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 
-from support.products import Kind, exact
+from support.matmuls import Kind, exact
 
 ACTIVATIONS = {
     None: lambda z: z,

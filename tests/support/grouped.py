@@ -1,10 +1,10 @@
-"""Data and references for the tests of grouped products."""
+"""Data and references for the tests of grouped matmuls."""
 
 import torch
 
 import tilewright as tw
 
-from support.products import exact
+from support.matmuls import exact
 
 # Among the sizes are 0, 1, odd and even numbers of tiles, and halves of tiles. Some rows are left after the last end.
 ENDS = [0, 300, 300, 301, 317, 573, 636, 636]

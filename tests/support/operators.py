@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import tilewright as tw
 
 from support.grouped import spans
-from support.products import generator
+from support.matmuls import generator
 from support.quantizing import storage
 from support.scaled import COARSE, FINE, INT8_ROWS, ROWS
 
@@ -28,7 +28,7 @@ EPS = 0.125
 
 
 class Data:
-    """Makes an entry's inputs on the host: `m` rows of `k`, and for a product `n` columns, under the axes of `batch`.
+    """Makes an entry's inputs on the host: `m` rows of `k`, and for a matmul `n` columns, under the axes of `batch`.
 
     They are small integers under scales that are powers of two, so sums of their products are exact. With a `seed`,
     `choice` picks at random, and otherwise the first.
@@ -87,7 +87,7 @@ class Operator(NamedTuple):
         )
 
 
-def _product(function, inputs, reference, **more):
+def _matmul(function, inputs, reference, **more):
     more = {"dtypes": FACTORS, "results": lambda dtype: (dtype if dtype.is_floating_point else torch.int32,)} | more
     return Operator(function, inputs, reference, **more)
 
@@ -197,13 +197,13 @@ def _skip(acc, scale, skip):
 _multiply_add = tw.elementwise(lambda x, y, z: (x * y + z, tw.math.maximum(x, z)))
 
 OPERATORS = {
-    "matmul": _product(
+    "matmul": _matmul(
         tw.matmul,
         lambda d: {"a": d.rows(), "b": d.array(*d.choice((), d.batch), d.k, d.n)},
         lambda a, b: a @ b,
         differentiable=True,
     ),
-    "matmul_epilogue": _product(
+    "matmul_epilogue": _matmul(
         tw.matmul,
         lambda d: {"a": d.rows(), "b": d.array(d.k, d.n), "scale": d.array(d.m, 1), "skip": d.array(d.m, d.n)},
         lambda a, b, scale, skip: (a @ b * scale).relu() + skip,
@@ -216,7 +216,7 @@ OPERATORS = {
         lambda d: {"a": d.quantized(ROWS, *d.batch, d.m, d.k), "b": d.quantized(ROWS, d.n, d.k).mT},
         lambda a, b: a @ b,
     ),
-    "linear": _product(tw.linear, lambda d: _linear(d, d.rows(), d.array(d.n, d.k)), _affine, differentiable=True),
+    "linear": _matmul(tw.linear, lambda d: _linear(d, d.rows(), d.array(d.n, d.k)), _affine, differentiable=True),
     "linear_swiglu": _smooth(
         tw.linear,
         lambda d: {"x": d.rows(), "weight": d.array(2 * d.n, d.k), "activation": "swiglu"},
@@ -230,7 +230,7 @@ OPERATORS = {
     "linear_int4": Operator(
         tw.linear, lambda d: _linear(d, d.rows(), d.quantized(INT4, d.n, d.k)), _affine, typical=True
     ),
-    "grouped_matmul": _product(
+    "grouped_matmul": _matmul(
         tw.grouped_matmul, lambda d: _grouped(d, d.array(d.m, d.k), d.array), _by_groups, typical=True
     ),
     "grouped_matmul_fp8": Operator(
@@ -238,7 +238,7 @@ OPERATORS = {
         lambda d: _grouped(d, d.quantized(FINE, d.m, d.k), lambda *shape: d.quantized(COARSE, *shape)),
         _by_groups,
     ),
-    "conv": _product(tw.conv, _convolution, _convolved, typical=True),
+    "conv": _matmul(tw.conv, _convolution, _convolved, typical=True),
     "quantize": Operator(
         tw.quantize,
         lambda d: {"x": d.rows(), "fmt": FINE},

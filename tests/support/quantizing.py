@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 
-from support.products import assert_equal, exact
+from support.matmuls import assert_equal, exact
 
 LIMITS = {"float8_e4m3fn": 448, "float8_e5m2": 57344, "int8": 127, "int4": 7}
 

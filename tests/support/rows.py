@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.kernels.reduce.signatures import COLUMN, FULL, ROW, SIGNATURES
 
-from support.products import exact, generator
+from support.matmuls import exact, generator
 
 IGNORED, SMOOTHING, EPS = 1, 0.25, 0.125
 NUMBERS = {"correction": 1.0, "eps": EPS, "ignore_index": IGNORED, "label_smoothing": SMOOTHING}

@@ -7,19 +7,23 @@ import torch
 
 import tilewright as tw
 
-from support.products import exact, product
+from support.matmuls import exact, ref_matmul
 
 
 def dense(kind):
     a, w, bias, out = kind.integers(72, 136), kind.integers(200, 136), kind.integers(200), kind.out(72, 200)
-    return tw.GemmArguments(a, w.T, out, bias=bias, epilogue=tw.math.relu), (product(a, w.T) + exact(bias)).relu(), out
+    return (
+        tw.GemmArguments(a, w.T, out, bias=bias, epilogue=tw.math.relu),
+        (ref_matmul(a, w.T) + exact(bias)).relu(),
+        out,
+    )
 
 
 def residual(kind):
     """Its function is known by its bytecode, which is that of Python 3.11 in the files."""
     a, w, more, out = kind.integers(72, 136), kind.integers(200, 136), kind.integers(72, 200), kind.out(72, 200)
     args = tw.GemmArguments(a, w.T, out, epilogue=lambda acc, x: tw.math.relu(acc) * 2 + x, epilogue_args=(more,))
-    return args, product(a, w.T).relu() * 2 + exact(more), out
+    return args, ref_matmul(a, w.T).relu() * 2 + exact(more), out
 
 
 def scaled(kind):
@@ -34,13 +38,13 @@ def int4(kind):
     a, codes, out = kind.integers(8, 256), kind.integers(128, 256, dtype=torch.int8), kind.out(8, 128)
     packed, scales = (codes[:, ::2] & 15 | codes[:, 1::2] << 4).view(torch.uint8), kind.integers(128, 2)
     weight = tw.Quantized(packed, scales, tw.QuantFormat("int4", (1, 128)))
-    return tw.GemmArguments(a, weight.mT, out), product(a, (codes * scales.repeat_interleave(128, 1)).T), out
+    return tw.GemmArguments(a, weight.mT, out), ref_matmul(a, (codes * scales.repeat_interleave(128, 1)).T), out
 
 
 def grouped(kind):
     x, w, out = kind.integers(72, 64), kind.integers(2, 128, 64).mT, kind.out(72, 128)
     ends = torch.tensor([30, 72], dtype=torch.int32, device=kind.device)
-    return tw.GroupedArguments(x, w, ends, out), torch.cat([product(x[:30], w[0]), product(x[30:], w[1])]), out
+    return tw.GroupedArguments(x, w, ends, out), torch.cat([ref_matmul(x[:30], w[0]), ref_matmul(x[30:], w[1])]), out
 
 
 def conv(kind):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 
-from support.products import Kind, assert_wrote, exact, generator
+from support.matmuls import Kind, assert_wrote, exact, generator
 from support.quantizing import dequantized, storage
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"

@@ -9,9 +9,9 @@ import tilewright as tw
 from tilewright.arrays.quantized import PARTS
 from tilewright.runtime import simulation
 
+from support.matmuls import assert_equal, exact
 from support.operators import OPERATORS, Data
 from support.placement import DENSE, UNREAD, UNWRITTEN, Placed, bits, on_host
-from support.products import assert_equal, exact
 from support.quantizing import assert_stands_for, dequantized, largest, spread, storage
 from support.rows import assert_close
 

@@ -1,4 +1,4 @@
-"""Products on the host that need no compiler, and whose speed, faults and limits a test decides."""
+"""Matmuls on the host that need no compiler, and whose speed, faults and limits a test decides."""
 
 import ctypes
 import json

@@ -7,7 +7,7 @@ import torch
 import tilewright as tw
 from tilewright.kernels.gemm.configs.weights import CONFIGS
 
-from support.products import Kind, exact, generator
+from support.matmuls import Kind, exact, generator
 
 NAMES = [config.name for config in CONFIGS]
 

@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.arrays.frameworks import hook
 
 from support.gradients import ROW_FUNCTIONS, assert_as_accurate_as_pytorch, assert_same, leaves, outcome, row_case
-from support.products import refused
+from support.matmuls import refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated|degrees of freedom)")
 

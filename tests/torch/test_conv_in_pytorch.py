@@ -8,7 +8,7 @@ import tilewright.torch
 from tilewright.base.errors import GradientError
 
 from support.convolutions import convolved, last
-from support.products import Kind, assert_equal, options, refused
+from support.matmuls import Kind, assert_equal, options, refused
 
 
 def operands(device, dtype=torch.float32):

@@ -8,7 +8,7 @@ import tilewright as tw
 import tilewright.torch
 
 from support.grouped import FP8_BLOCKS, FP8_ROWS, ends_on, operands, reference
-from support.products import Kind, assert_equal, refused
+from support.matmuls import Kind, assert_equal, refused
 
 NAME = "aten::_grouped_mm"
 

@@ -16,7 +16,7 @@ from tilewright.runtime.call import Allocation, array_at
 from tilewright.runtime.kernel import plan_launch
 
 from support.gradients import assert_compiles_alike, leaves
-from support.products import refused
+from support.matmuls import refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated)")
 

@@ -13,7 +13,7 @@ import pytest
 import tilewright
 from tilewright.arrays.frameworks import pytorch_private
 
-from support.products import run_python
+from support.matmuls import run_python
 
 SCRIPT = Path(__file__).with_name("without_private_names.py").read_text()
 

@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright import QuantFormat
 from tilewright.torch import quantize_
 
-from support.products import assert_equal, exact, refused
+from support.matmuls import assert_equal, exact, refused
 from support.quantizing import assert_quantizes, dequantized
 
 ROWS, GROUPS = QuantFormat("int8", (1, -1)), QuantFormat("int4", (1, 32), zero_points=True)

@@ -16,7 +16,7 @@ from tilewright.torch.takeover.allocation import allocator
 from tilewright.torch.takeover.originals import wrapped_number
 from tilewright.torch.takeover.tables import overloads
 
-from support.products import options, run_python
+from support.matmuls import options, run_python
 
 ADD = "aten::add.Tensor"
 
@@ -31,7 +31,7 @@ def given_back():
     ("m", "n", "k", "declined"),
     [(768, 768, 32768, True), (768, 768, 2048, False), (8, 768, 32768, False), (768, 768, 50257, False)],
 )
-def test_a_deep_product_is_left_to_pytorch_unless_it_is_thin_or_unaligned(m, n, k, declined):
+def test_a_deep_matmul_is_left_to_pytorch_unless_it_is_thin_or_unaligned(m, n, k, declined):
     a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((m, k), (k, n)))
     assert (policy.why_slower("mm", (a, b)) is not None) == declined
 
@@ -74,7 +74,7 @@ def test_only_the_usual_blocks_of_fp8_are_taken(of_a, of_b, declined):
 
 
 @pytest.mark.parametrize(("capability", "declined"), [((8, 0), True), ((9, 0), False), ((10, 0), True)])
-def test_products_are_taken_only_on_hopper(capability, declined, monkeypatch):
+def test_matmuls_are_taken_only_on_hopper(capability, declined, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     with FakeTensorMode():
         x = torch.empty(512, 512, dtype=torch.int8, device="cuda")

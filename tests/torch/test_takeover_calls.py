@@ -19,7 +19,7 @@ from tilewright.torch.takeover.tables import overloads
 from tilewright.torch.takeover.warm import kernel_for
 from tilewright.vendors import kunlunxin
 
-from support.products import options
+from support.matmuls import options
 from support.providers import in_interpreter, where_triton_runs
 
 aten = torch.ops.aten
@@ -94,7 +94,7 @@ def test_a_number_is_handed_back_under_checkpointing(device, report):
     assert x.grad.tolist() == [0.8125] * 2
 
 
-def test_tuning_leaves_a_product_in_place_right(device, report, tmp_path):
+def test_tuning_leaves_a_matmul_in_place_right(device, report, tmp_path):
     c, a = torch.ones(72, 72, device=device), torch.ones(72, 32, device=device)
     with options(tuning_file=tmp_path / "tuning.json", autotune=True):
         assert [c.addmm_(a, a.T).unique().item() for _ in range(2)] == [33, 65]
@@ -220,7 +220,7 @@ def test_forward_gradients_and_vmap(device, report):
     assert torch.vmap(torch.func.grad(lambda y: (y * y).sum()))(x).tolist() == [[2, 4]]
 
 
-def test_a_product_added_in_place_and_a_term_that_is_ignored(device, report):
+def test_a_matmul_added_in_place_and_a_term_that_is_ignored(device, report):
     c, a = torch.ones(64, 64, device=device), torch.ones(64, 32, device=device)
     assert [c.addmm_(a, a.T).unique().item() for _ in range(2)] == [33, 65]
     assert c.fill_(math.nan).addmm(a, a.T, beta=0, alpha=2).unique().item() == 64
@@ -339,7 +339,7 @@ def test_a_side_stream():
 
 
 @pytest.mark.gpu
-def test_float32_products_follow_the_tf32_setting(monkeypatch):
+def test_float32_matmuls_follow_the_tf32_setting(monkeypatch):
     x = torch.full((256, 256), 1 + 2**-14, device="cuda")
     with tilewright.torch.use(include="mm", force=True) as report:
         with options(allow_tf32=True):

@@ -15,7 +15,7 @@ from tilewright.base.bounded import forget_choices
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.torch.takeover.families import pointwise
 
-from support.products import options
+from support.matmuls import options
 
 BMM = "aten::bmm"
 
@@ -28,7 +28,7 @@ def given_back():
     tilewright.torch.disable()
 
 
-def products(device):
+def matmuls(device):
     """The results of a call that we can serve, and of one that we cannot."""
     factors = (torch.ones(2, 3, 4, dtype=dtype, device=device) for dtype in (torch.float32, torch.complex64))
     return [torch.bmm(x, x.mT)[1, 2, 2].item() for x in factors]
@@ -81,7 +81,7 @@ def test_pytorch_rebuilds_its_python_kernel_at_any_time(order, switch, python_na
             block.enter_context(disabled())
         else:
             block.close()
-        assert products(device) == [4, 4]
+        assert matmuls(device) == [4, 4]
     with disabled():
         tilewright.torch.disable()
     assert torch._C._dispatch_dump(BMM) == before

@@ -4,7 +4,7 @@ from tilewright.catalog.tuning import trial, tuner
 from tilewright.runtime import timing
 
 from support.catalog_kernels import registered
-from support.products import options
+from support.matmuls import options
 from support.tuning import Staged
 
 

@@ -9,7 +9,7 @@ from tilewright.base.bounded import forget_choices
 from tilewright.catalog.tuning import keys, scratch, tuner, winners
 from tilewright.runtime import timing
 
-from support.products import Kind, assert_equal, assert_wrote, options, product
+from support.matmuls import Kind, assert_equal, assert_wrote, options, ref_matmul
 from support.tuning import chosen, entries, ones
 
 A, B = ones(100, 32), ones(32, 64)
@@ -132,7 +132,7 @@ def kind(device, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error:.*tun")
-def test_an_accumulating_product_is_applied_once(kind, path):
+def test_an_accumulating_matmul_is_applied_once(kind, path):
     a, b, c = kind.ones(64, 32), kind.ones(32, 64), kind.ones(64, 64)
     with tw.autotune():
         for expected in (33, 65):
@@ -148,7 +148,7 @@ def test_scratch_arrays_follow_any_layout(kind, path):
     with tw.autotune():
         for k, layout in ((40, "offset"), (40, "pitched"), (0, "dense")):
             a, b, out = kind.integers(72, k, layout=layout), kind.integers(k, 56), kind.out(72, 56, layout=layout)
-            assert_wrote(tw.matmul(a, b, out=out), product(a, b))
+            assert_wrote(tw.matmul(a, b, out=out), ref_matmul(a, b))
     assert len(entries(path)) == 3
 
 

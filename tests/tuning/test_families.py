@@ -14,7 +14,7 @@ from tilewright.runtime.call import host_integers
 from support.catalog_kernels import registered
 from support.convolutions import convolved, last
 from support.grouped import FP8_BLOCKS, FP8_ROWS, ends_on, reference, scaled
-from support.products import Kind, assert_equal, assert_wrote, exact, options
+from support.matmuls import Kind, assert_equal, assert_wrote, exact, options
 from support.quantizing import dequantized
 from support.tuning import entries
 

@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.base.bounded import forget_choices
 from tilewright.catalog.tuning import file, keys, winners
 
-from support.products import options, output_of, start_python
+from support.matmuls import options, output_of, start_python
 from support.tuning import chosen, entries, ones
 
 FORMAT_1 = (Path(__file__).parents[1] / "data/tuning_format_1.json").read_text()

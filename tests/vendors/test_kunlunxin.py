@@ -13,7 +13,7 @@ from tilewright.arrays.dtypes import BY_NAME
 from tilewright.catalog import machine, vendor
 from tilewright.vendors import kunlunxin
 
-from support.products import options, refused, run_python
+from support.matmuls import options, refused, run_python
 from support.providers import INTERPRETING, in_interpreter, registered, where_triton_runs
 
 triton = pytest.importorskip("triton")

@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tilewright import catalog, lang
 
-from support.products import options, refused, run_python
+from support.matmuls import options, refused, run_python
 from support.providers import host_vendor, kernel_class, registered
 
 

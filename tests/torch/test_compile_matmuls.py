@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.arrays.frameworks import hook
 
 from support.gradients import ACTIVATIONS, assert_compiles_alike, assert_same, leaves, outcome
-from support.products import Kind, refused, run_python
+from support.matmuls import Kind, refused, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated)")
 

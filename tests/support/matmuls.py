@@ -1,4 +1,4 @@
-"""Exact data, guarded arrays and child processes for the tests of products.
+"""Exact data, guarded arrays and child processes for the tests of matmuls.
 
 Small integers multiply and add exactly in float32, so a right kernel equals the float64 product rounded once.
 """
@@ -86,7 +86,7 @@ def exact(x):
     return x.detach().cpu().to(torch.float64, copy=True)
 
 
-def product(a, b):
+def ref_matmul(a, b):
     return exact(a) @ exact(b)
 
 
@@ -113,9 +113,9 @@ def assert_untouched(out):
     assert (exact(out._base) == GUARD).all(), "a refused call has written to the output"
 
 
-def check_product(kind, a, b, layout="dense"):
+def check_matmul(kind, a, b, layout="dense"):
     """Checks `a @ b` on a new layout, and again on the warm path with another output."""
-    expected = product(a, b)
+    expected = ref_matmul(a, b)
     for _ in range(2):
         out = kind.out(*expected.shape, layout=layout)
         assert tw.matmul(a, b, out=out) is out

@@ -1,4 +1,4 @@
-"""Quantized products under autograd, autocast and `torch.compile`, and the takeover of PyTorch's own."""
+"""Quantized matmuls under autograd, autocast and `torch.compile`, and the takeover of PyTorch's own."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 import tilewright.torch
 
-from support.products import Kind, assert_equal, exact, refused
+from support.matmuls import Kind, assert_equal, exact, refused
 from support.quantizing import assert_quantizes
 from support.scaled import COARSE, FINE, ONE, ROWS, operand, true
 

@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright.arrays.frameworks import hook
 
 from support.gradients import ACTIVATIONS, assert_as_accurate_as_pytorch, assert_same, leaves, outcome
-from support.products import Kind, assert_equal, product, refused
+from support.matmuls import Kind, assert_equal, ref_matmul, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated)")
 
@@ -160,7 +160,7 @@ def test_a_warm_call_without_a_gradient_meets_no_hook(device, monkeypatch):
     tw.matmul(a, b.detach())
     monkeypatch.setattr(hook, "wanted", lambda _: pytest.fail("a warm call asked for the hook"))
     with torch.no_grad():
-        assert_equal(tw.matmul(a, b), product(a, b))
+        assert_equal(tw.matmul(a, b), ref_matmul(a, b))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

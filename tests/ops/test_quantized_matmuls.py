@@ -11,7 +11,7 @@ import torch
 
 import tilewright as tw
 
-from support.products import Kind, assert_as_accurate, assert_equal, assert_untouched, exact, options, refused
+from support.matmuls import Kind, assert_as_accurate, assert_equal, assert_untouched, exact, options, refused
 from support.quantizing import assert_guards_stand, assert_quantizes, assert_stands_for, guarded
 from support.scaled import (
     COARSE,
