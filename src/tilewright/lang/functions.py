@@ -10,7 +10,7 @@ from tilewright.base.bounded import BoundedDict
 from tilewright.lang import expressions, flow, tables
 from tilewright.lang.origins import is_library
 from tilewright.lang.rewrite import NAMESPACE, Rewriter
-from tilewright.lang.source import FUTURE_FLAGS, definition_of
+from tilewright.lang.source import FUTURE_FLAGS, compile_text, definition_of
 from tilewright.lang.trace import active
 
 P = ParamSpec("P")
@@ -76,7 +76,7 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
         vars(node).update(name="<function>", decorator_list=[], type_params=[])
 
     # The outer function supplies the free variables. The class keeps private names mangled as they were.
-    module: Any = ast.parse(f"class {owner}:\n def outer(): pass" if owner else "def outer(): pass")
+    module = compile_text(f"class {owner}:\n def outer(): pass" if owner else "def outer(): pass", ast.PyCF_ONLY_AST)
     outer = module.body[0].body[0] if owner else module.body[0]
     outer.args.args = [ast.copy_location(ast.arg(name), outer) for name in (NAMESPACE, *code.co_freevars)]
     outer.body = [node if isinstance(node, ast.FunctionDef) else ast.copy_location(ast.Expr(node), node)]

@@ -80,14 +80,24 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
+def compile_text(text: str, flags: int) -> Any:
+    """Compiles a module. Python 3.11 fails if another thread parses meanwhile, so that failure is retried."""
+    while True:
+        try:
+            return compile(text, "<source>", "exec", flags, dont_inherit=True)
+        except SystemError as error:
+            if "recursion depth mismatch" not in str(error):
+                raise
+
+
 @functools.lru_cache(64)
 def _compile(text: str, flags: int) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the import has given them already
         try:
-            return compile(text, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            return compile_text(text, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         except (SyntaxError, ValueError):
-            return compile("", "<source>", "exec", flags)
+            return compile_text("", flags)
 
 
 def _around_line(node: ast.AST, line: int, owner: str | None) -> Iterator[Found]:
