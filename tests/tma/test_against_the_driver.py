@@ -57,7 +57,11 @@ def random_map(rng, address, interleave):
 
 def verdicts(spec, view):
     """The rule that the map breaks, and whether the driver takes it."""
-    rule = next((rule.name for rule in rules.RULES if rule.broken(spec, view)), None)
+    rule = None
+    try:
+        rules.check(spec, view)
+    except tma.TensorMapError as error:
+        rule = error.rule
     try:
         encode(spec, view)
     except driver.DriverError:

@@ -6,13 +6,13 @@ from typing import Any
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 
-def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """Returns `value` as an int, which must lie from `low` to `high`."""
+def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    """Returns `value` as an int, which must lie from `low` to `high` if `low` is given."""
     try:
         number = operator.index(value)
     except TypeError:
         raise ArgumentTypeError(f"{name} is {value!r}; it must be an integer") from None
-    if number < low or (high is not None and number > high):
+    if low is not None and (number < low or (high is not None and number > high)):
         allowed = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ArgumentError(f"{name} is {number}; it must be {allowed}")
     return number

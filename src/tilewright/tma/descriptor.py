@@ -63,7 +63,8 @@ class TensorMapDescriptor:
             raise ArgumentError(f"x has shape {new.shape}, but the map has {old.shape}; make a new map")
         if any(a != b and size > 1 for a, b, size in zip(new.strides, old.strides, old.shape, strict=True)):
             raise ArgumentError(f"x has strides {new.strides}, but the map has {old.strides}; make a new map")
-        if new.device != old.device and not (_suits_any_device(new) or (_suits_any_device(old) and _on_gpu(new))):
+        to_gpu = new.device.kind == "cuda"
+        if new.device != old.device and not (_suits_any_device(new) or (_suits_any_device(old) and to_gpu)):
             raise ArgumentError(f"x is on {new.device}, but the map is on {old.device}; make a new map")
         if new.address % self._spec.alignment:
             rules.check(self._spec, new)
@@ -132,10 +133,6 @@ def require_capability(spec: MapSpec, device: driver.Device) -> None:
             f"a map of kind {spec.kind!r} needs compute capability {needed}.0, but {device.name} has {major}.{minor}; "
             + advice,
         )
-
-
-def _on_gpu(view: View) -> bool:
-    return view.device.kind == "cuda"
 
 
 def _suits_any_device(view: View) -> bool:

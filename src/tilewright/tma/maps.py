@@ -1,12 +1,12 @@
 """The functions that make tensor maps."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright import driver
 from tilewright.arrays.view import View
 from tilewright.base.bounded import BoundedDict
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.tma import rules
 from tilewright.tma.descriptor import TensorMapDescriptor, describe, require_capability, view_of
@@ -58,7 +58,7 @@ def im2col_map(
     The corners offset the first and last position of the filter along each spatial axis. The options are those of
     `tensor_map`.
     """
-    box = _integer("pixels_per_column", pixels_per_column), _integer("channels_per_pixel", channels_per_pixel)
+    box = integer("pixels_per_column", pixels_per_column), integer("channels_per_pixel", channels_per_pixel)
     window = integers("lower_corner", lower_corner), integers("upper_corner", upper_corner), "W"
     return _make(x, "im2col", box, window, _im2col_options(options))
 
@@ -78,9 +78,9 @@ def im2col_wide_map(
     Mode "W128" always moves 128 pixels, and ignores `pixels_per_column`. The swizzle defaults to "128B".
     """
     mode = choice("mode", mode, TensorMapIm2ColWideMode)
-    pixels = _W128_PIXELS if mode == "W128" else _integer("pixels_per_column", pixels_per_column)
-    box = pixels, _integer("channels_per_pixel", channels_per_pixel)
-    window = (_integer("lower_corner", lower_corner),), (_integer("upper_corner", upper_corner),), mode
+    pixels = _W128_PIXELS if mode == "W128" else integer("pixels_per_column", pixels_per_column)
+    box = pixels, integer("channels_per_pixel", channels_per_pixel)
+    window = (integer("lower_corner", lower_corner),), (integer("upper_corner", upper_corner),), mode
     return _make(x, "im2col_wide", box, window, _im2col_options(options))
 
 
@@ -135,10 +135,3 @@ def _im2col_options(keywords: dict[str, Any]) -> tuple[Any, ...]:
 
 def _mixed(keywords: list[str]) -> ArgumentTypeError:
     return ArgumentTypeError(f"options was given together with {', '.join(keywords)}; use one form or the other")
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise ArgumentTypeError(f"{name} is {value!r}; it must be an integer") from None

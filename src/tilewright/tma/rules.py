@@ -1,8 +1,6 @@
 """The rules that make a tensor map legal. Checking them needs no GPU."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 from tilewright.arrays.dtypes import BY_NAME, float32
 from tilewright.arrays.view import View
@@ -24,18 +22,15 @@ class TensorMapError(ArgumentError):
     rule: str = ""
 
 
-class Rule(NamedTuple):
-    """A named rule. `broken` returns the offending value and the fix, or None. It may assume the earlier rules hold."""
-
-    name: str
-    broken: Callable[[MapSpec, View], str | None]
-
-
 def check(spec: MapSpec, view: View) -> None:
-    """Raises `TensorMapError` for the first rule that the map of `view` breaks."""
-    for rule in RULES:
-        if (problem := rule.broken(spec, view)) is not None:
-            raise refusal(rule.name, problem)
+    """Raises `TensorMapError` for the first rule that the map of `view` breaks. Each assumes that those before hold."""
+    _check_ranks(spec, view)
+    _check_array(spec, view)
+    _check_box(spec)
+    _check_corners(spec, view)
+    if spec.oob_fill == "nan" and "float" not in spec.data_type:
+        problem = f"oob_fill is 'nan', but the elements move as {spec.data_type}, which has no NaN"
+        raise refusal("nan-fill", problem, "use 'zero'")
 
 
 def require_room_for_slices(spec: MapSpec, view: View) -> None:
@@ -52,24 +47,20 @@ def require_room_for_slices(spec: MapSpec, view: View) -> None:
         )
 
 
-def refusal(rule: str, problem: str) -> TensorMapError:
+def refusal(rule: str, problem: str, advice: str = "") -> TensorMapError:
     """Returns the error for a broken rule."""
-    error = TensorMapError(f"the tensor map breaks the rule '{rule}': {problem}")
+    error = TensorMapError(f"the tensor map breaks the rule '{rule}': {problem}{advice and f'; {advice}'}")
     error.rule = rule
     return error
 
 
-def _rank(spec: MapSpec, view: View) -> str | None:
+def _check_ranks(spec: MapSpec, view: View) -> None:
     rank, lowest = len(view.shape), 1 if spec.kind == "tiled" and spec.interleave == "none" else 3
-    if lowest <= rank <= 5:
-        return None
-    user = "an im2col map" if spec.kind != "tiled" else "a tiled map" if lowest == 1 else "an interleaved map"
-    advice = "merge axes" if rank > 5 else "add axes of size 1"
-    return f"the array has rank {rank}, but {user} needs rank {lowest} to 5; {advice}"
+    if not lowest <= rank <= 5:
+        user = "an im2col map" if spec.kind != "tiled" else "a tiled map" if lowest == 1 else "an interleaved map"
+        problem = f"the array has rank {rank}, but {user} needs rank {lowest} to 5"
+        raise refusal("rank", problem, "merge axes" if rank > 5 else "add axes of size 1")
 
-
-def _lengths(spec: MapSpec, view: View) -> str | None:
-    rank = len(view.shape)
     wanted = [("element_strides", spec.element_strides, rank, "axis")]
     if spec.kind == "tiled":
         wanted.insert(0, ("box_dim", spec.box_dim, rank, "axis"))
@@ -78,180 +69,83 @@ def _lengths(spec: MapSpec, view: View) -> str | None:
         wanted.append(("upper_corner", spec.upper_corner, rank - 2, "spatial axis"))
     for name, values, count, axis in wanted:
         if len(values) != count:
-            return f"{name} is {values} for an array of shape {view.shape}; give one value per {axis}, {count} in all"
-    return None
+            problem = f"{name} is {values} for an array of shape {view.shape}"
+            raise refusal("lengths", problem, f"give one value per {axis}, {count} in all")
 
 
-def _data_type_width(spec: MapSpec, view: View) -> str | None:
+def _check_array(spec: MapSpec, view: View) -> None:
+    dtype, alignment = view.dtype, spec.alignment
     bits = BY_NAME.get(spec.data_type, float32).bits  # the FTZ and TF32 types are all kinds of float32
-    if bits == view.dtype.bits:
-        return None
-    return (
-        f"data_type {spec.data_type} has {bits} bits, but the array's {view.dtype} has {view.dtype.bits}; "
-        "view the array as the other type first"
-    )
-
-
-def _size(spec: MapSpec, view: View) -> str | None:
+    if bits != dtype.bits:
+        problem = f"data_type {spec.data_type} has {bits} bits, but the array's {dtype} has {dtype.bits}"
+        raise refusal("data-type-width", problem, "view the array as the other type first")
     for axis, size in enumerate(view.shape):
         if not 0 < size <= SIZE_LIMIT:
-            advice = "split the axis" if size else "skip the copy for an empty array"
-            return f"axis {axis} has size {size}, which is not from 1 to 2**32; {advice}"
-    return None
+            problem = f"axis {axis} has size {size}, which is not from 1 to 2**32"
+            raise refusal("size", problem, "split the axis" if size else "skip the copy for an empty array")
+    if view.strides[-1] != 1 and view.shape[-1] != 1:
+        problem = f"the last axis has stride {view.strides[-1]}, but the hardware reads it as dense"
+        raise refusal("innermost-stride", problem, "put the axis of stride 1 last, or make a contiguous copy")
+    if excess := view.address % alignment:
+        problem = f"the array starts {excess} bytes past a multiple of {alignment}"
+        advice = "map the whole array and offset the copy's coordinates, or make a copy"
+        raise refusal("address-alignment", problem, advice)
 
-
-def _innermost_stride(spec: MapSpec, view: View) -> str | None:
-    if view.strides[-1] == 1 or view.shape[-1] == 1:
-        return None
-    return (
-        f"the last axis has stride {view.strides[-1]}, but the hardware reads it as dense; "
-        "put the axis of stride 1 last, or make a contiguous copy"
-    )
-
-
-def _address_alignment(spec: MapSpec, view: View) -> str | None:
-    if not (excess := view.address % spec.alignment):
-        return None
-    return (
-        f"the array starts {excess} bytes past a multiple of {spec.alignment}; "
-        "map the whole array and offset the copy's coordinates, or make a copy"
-    )
-
-
-def _outer_strides(view: View) -> list[tuple[int, int]]:
-    """Returns each outer axis whose stride matters, with that stride in bytes."""
-    return [
-        (axis, stride * view.dtype.itemsize) for axis, stride in enumerate(view.strides[:-1]) if view.shape[axis] > 1
-    ]
-
-
-def _stride_range(spec: MapSpec, view: View) -> str | None:
-    for axis, stride in _outer_strides(view):
+    # The stride of an axis of size 1 does not matter.
+    byte_strides = {axis: x * dtype.itemsize for axis, x in enumerate(view.strides[:-1]) if view.shape[axis] > 1}
+    for axis, stride in byte_strides.items():
         if not 0 <= stride < STRIDE_LIMIT:
-            return f"axis {axis} has a stride of {stride} bytes, not from 0 to below 2**40; make a contiguous copy"
-    return None
+            problem = f"axis {axis} has a stride of {stride} bytes, not from 0 to below 2**40"
+            raise refusal("stride-range", problem, "make a contiguous copy")
+    for axis, stride in byte_strides.items():
+        if stride % alignment:
+            padded = (stride + -stride % alignment) // dtype.itemsize
+            problem = f"axis {axis} has a stride of {stride} bytes, which is not a multiple of {alignment}"
+            raise refusal("stride-alignment", problem, f"pad it to {padded} elements")
 
 
-def _stride_alignment(spec: MapSpec, view: View) -> str | None:
-    for axis, stride in _outer_strides(view):
-        if stride % spec.alignment:
-            padded = (stride + -stride % spec.alignment) // view.dtype.itemsize
-            return (
-                f"axis {axis} has a stride of {stride} bytes, which is not a multiple of {spec.alignment}; "
-                f"pad it to {padded} elements"
-            )
-    return None
-
-
-def _box_size(spec: MapSpec, view: View) -> str | None:
+def _check_box(spec: MapSpec) -> None:
     if spec.kind == "tiled":
         sizes = [(f"box_dim[{axis}]", size, 256) for axis, size in enumerate(spec.box_dim)]
     else:
         sizes = [("pixels_per_column", spec.box_dim[0], 1024), ("channels_per_pixel", spec.box_dim[1], 256)]
     for name, size, limit in sizes:
         if not 1 <= size <= limit:
-            return f"{name} is {size}; make it from 1 to {limit}" + (", and copy more than once" if size > 0 else "")
-    return None
-
-
-def _element_stride(spec: MapSpec, view: View) -> str | None:
+            advice = f"make it from 1 to {limit}" + (", and copy more than once" if size > 0 else "")
+            raise refusal("box-size", f"{name} is {size}", advice)
     for axis, step in enumerate(spec.element_strides):
         if not 1 <= step <= 8:
-            return f"element_strides[{axis}] is {step}; make it from 1 to 8"
-    return None
+            raise refusal("element-stride", f"element_strides[{axis}] is {step}", "make it from 1 to 8")
+    if spec.element_strides[-1] != 1 and spec.interleave == "none":
+        problem = f"element_strides[-1] is {spec.element_strides[-1]}, which is ignored without interleave"
+        raise refusal("innermost-element-stride", problem, "make it 1")
+
+    itemsize, swizzle = spec.dtype.itemsize, spec.swizzle
+    row_bytes = spec.box_dim[-1] * itemsize
+    row_name = "box_dim[-1]" if spec.kind == "tiled" else "channels_per_pixel"
+    row = f"{row_name} is {spec.box_dim[-1]}, which spans {row_bytes} bytes of {spec.dtype}"
+    if row_bytes % 16:
+        raise refusal("row-alignment", f"{row}, not a multiple of 16", f"make it a multiple of {16 // itemsize}")
+    if spec.kind == "im2col_wide" and swizzle not in ("64B", "128B"):
+        problem = f"swizzle is {swizzle!r}, which a wide map does not support"
+        raise refusal("wide-swizzle", problem, "use '64B' or '128B'")
+    if spec.interleave == "32B" and swizzle != "32B":
+        raise refusal("interleave-swizzle", f"swizzle is {swizzle!r} with interleave '32B'", "use swizzle '32B'")
+    if swizzle != "none" and spec.interleave == "none" and row_bytes > (span := _SPANS[swizzle]):
+        raise refusal("swizzle-span", f"{row}, more than the swizzle's {span}", f"make it at most {span // itemsize}")
+    if (nbytes := math.prod(spec.stepped_box) * itemsize) > BOX_BYTES_LIMIT:
+        problem = f"one copy moves {nbytes} bytes, but a block has at most {BOX_BYTES_LIMIT} of shared memory"
+        raise refusal("box-bytes", problem, "make the box smaller")
 
 
-def _innermost_element_stride(spec: MapSpec, view: View) -> str | None:
-    if spec.element_strides[-1] == 1 or spec.interleave != "none":
-        return None
-    return f"element_strides[-1] is {spec.element_strides[-1]}, which is ignored without interleave; make it 1"
-
-
-def _row(spec: MapSpec) -> tuple[int, str]:
-    """Returns the bytes in the box's innermost row, and the words for it."""
-    nbytes = spec.box_dim[-1] * spec.dtype.itemsize
-    name = "box_dim[-1]" if spec.kind == "tiled" else "channels_per_pixel"
-    return nbytes, f"{name} is {spec.box_dim[-1]}, which spans {nbytes} bytes of {spec.dtype}"
-
-
-def _row_alignment(spec: MapSpec, view: View) -> str | None:
-    nbytes, words = _row(spec)
-    if nbytes % 16 == 0:
-        return None
-    return f"{words}, not a multiple of 16; make it a multiple of {16 // spec.dtype.itemsize}"
-
-
-def _wide_swizzle(spec: MapSpec, view: View) -> str | None:
-    if spec.kind != "im2col_wide" or spec.swizzle in ("64B", "128B"):
-        return None
-    return f"swizzle is {spec.swizzle!r}, which a wide map does not support; use '64B' or '128B'"
-
-
-def _interleave_swizzle(spec: MapSpec, view: View) -> str | None:
-    if spec.interleave != "32B" or spec.swizzle == "32B":
-        return None
-    return f"swizzle is {spec.swizzle!r} with interleave '32B'; use swizzle '32B'"
-
-
-def _swizzle_span(spec: MapSpec, view: View) -> str | None:
-    nbytes, words = _row(spec)
-    if spec.swizzle == "none" or spec.interleave != "none" or nbytes <= (span := _SPANS[spec.swizzle]):
-        return None
-    return f"{words}, more than the swizzle's {span}; make it at most {span // spec.dtype.itemsize}"
-
-
-def _box_bytes(spec: MapSpec, view: View) -> str | None:
-    if (nbytes := math.prod(spec.stepped_box) * spec.dtype.itemsize) <= BOX_BYTES_LIMIT:
-        return None
-    return (
-        f"one copy moves {nbytes} bytes, but a block has at most {BOX_BYTES_LIMIT} of shared memory; "
-        "make the box smaller"
-    )
-
-
-def _corner_range(spec: MapSpec, view: View) -> str | None:
+def _check_corners(spec: MapSpec, view: View) -> None:
     for name, corner in (("lower_corner", spec.lower_corner), ("upper_corner", spec.upper_corner)):
         limit = _CORNER_LIMITS.get(len(corner), 0)
         if not all(-limit <= offset < limit for offset in corner):
-            return f"{name} is {corner}; at rank {spec.rank}, keep each value from {-limit} to {limit - 1}"
-    return None
-
-
-def _corner_area(spec: MapSpec, view: View) -> str | None:
+            advice = f"at rank {spec.rank}, keep each value from {-limit} to {limit - 1}"
+            raise refusal("corner-range", f"{name} is {corner}", advice)
     first = spec.rank - len(spec.lower_corner) - (spec.interleave == "none")  # interleaved channels come first
     for axis, (lower, upper) in enumerate(zip(spec.lower_corner, spec.upper_corner, strict=True), first):
         if view.shape[axis] + upper - lower < 1:
-            return (
-                f"corners {lower} and {upper} leave no pixel of axis {axis}, whose size is {view.shape[axis]}; "
-                "keep size + upper - lower at least 1"
-            )
-    return None
-
-
-def _nan_fill(spec: MapSpec, view: View) -> str | None:
-    if spec.oob_fill != "nan" or "float" in spec.data_type:
-        return None
-    return f"oob_fill is 'nan', but the elements move as {spec.data_type}, which has no NaN; use 'zero'"
-
-
-RULES = (
-    Rule("rank", _rank),
-    Rule("lengths", _lengths),
-    Rule("data-type-width", _data_type_width),
-    Rule("size", _size),
-    Rule("innermost-stride", _innermost_stride),
-    Rule("address-alignment", _address_alignment),
-    Rule("stride-range", _stride_range),
-    Rule("stride-alignment", _stride_alignment),
-    Rule("box-size", _box_size),
-    Rule("element-stride", _element_stride),
-    Rule("innermost-element-stride", _innermost_element_stride),
-    Rule("row-alignment", _row_alignment),
-    Rule("wide-swizzle", _wide_swizzle),
-    Rule("interleave-swizzle", _interleave_swizzle),
-    Rule("swizzle-span", _swizzle_span),
-    Rule("box-bytes", _box_bytes),
-    Rule("corner-range", _corner_range),
-    Rule("corner-area", _corner_area),
-    Rule("nan-fill", _nan_fill),
-)
+            problem = f"corners {lower} and {upper} leave no pixel of axis {axis}, whose size is {view.shape[axis]}"
+            raise refusal("corner-area", problem, "keep size + upper - lower at least 1")
