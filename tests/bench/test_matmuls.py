@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from tilewright.bench import contest, matmul_suites, matmuls, timing
+from tilewright.bench import contest, matmuls, timing
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.libraries import NumPy, PyTorch
 from tilewright.bench.matmuls import GemmProblem
@@ -53,8 +53,8 @@ def test_both_libraries_gate_with_the_left_half(library):
 )
 def test_a_target_takes_both_speed_and_memory(monkeypatch, peer, memory, met):
     row = Row("", {OURS: 100, "eager": peer}, extra_memory=memory)
-    monkeypatch.setattr(matmul_suites, "measure", lambda *_, **__: row)
-    (judged,) = matmul_suites.swiglu(types.SimpleNamespace(on_gpu=True), print)
+    monkeypatch.setattr(matmuls, "measure", lambda *_, **__: row)
+    (judged,) = matmuls.swiglu(types.SimpleNamespace(on_gpu=True), print)
     assert judged.target == Target("1.08x eager, no memory", met)
 
 

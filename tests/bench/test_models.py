@@ -8,11 +8,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tilewright.bench import models, steps, takeover_cost
+from tilewright.bench import host_cost, models, steps
 from tilewright.bench.accuracy import WrongResultError
-from tilewright.bench.device_share import share_of
 from tilewright.bench.libraries import PyTorch
 from tilewright.bench.results import OURS, Losses, Row, Share, Target
+from tilewright.bench.steps import share_of
 
 
 def kernel(name, microseconds, is_user_annotation=False):
@@ -77,4 +77,4 @@ def test_wrong_gradients_under_a_right_loss_are_not_timed(monkeypatch):
 def test_a_call_that_was_not_served_does_not_count_as_served():
     sets = [(torch.ones(2) * 1j, torch.ones(2) * 1j)] * 3
     with pytest.raises(WrongResultError, match=r"Calls\(served=3, declined=0\), and the report has Calls\(served=0"):
-        takeover_cost._row(PyTorch("cpu"), "case", sets, force=True, served=True)
+        host_cost._takeover_row(PyTorch("cpu"), "case", sets, force=True, served=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tilewright.catalog.machine import imagined
-from tilewright.cli.our_kernels import catalog
+from tilewright.cli.kernels import catalog
 from tilewright.driver import nvrtc
 from tilewright.targets.cuda import cuda_target
 

@@ -1,23 +1,38 @@
-"""The suite of what a call costs the host, on arrays too small for the arithmetic to matter."""
+"""The suites of the host's time, on arrays too small for the arithmetic to matter.
+
+They time a matmul's call, the catalog, the making of a tensor map, and a call that the takeover intercepts.
+"""
 
 import functools
+import importlib
+import itertools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import tilewright as tw
+from tilewright import driver
+from tilewright.base.bounded import forget_choices
 from tilewright.bench import timing
-from tilewright.bench.accuracy import Errors, check
+from tilewright.bench.accuracy import Errors, WrongResultError, check
 from tilewright.bench.libraries import Library
-from tilewright.bench.results import OURS, Progress, Row, Target
+from tilewright.bench.models import taken_over
+from tilewright.bench.results import OURS, Calls, Progress, Row, Target
 from tilewright.bench.timing import Contestant, InputSets
-from tilewright.bench.user import with_gelu_tanh
+from tilewright.bench.user import adder, with_gelu_tanh
 from tilewright.ops.matmul.dense import matmul
+from tilewright.tma import tensor_map
 
 BURST = 200  # a wait follows this many calls, since a full launch queue would make the host wait for the GPU
 BURSTS = 30
 NEW_SHAPES = 100
 WARM_COST = 0.7  # this is a share of the peer's time
 NEW_SHAPE_MICROSECONDS = 100
+FIND_MICROSECONDS = 5000
+SERVED_COST, DECLINED_COST = 1.4, 1.7  # under the takeover, these are multiples of PyTorch's time
+
+_MAP_SHAPE, _MAP_BOX = (256, 256), (64, 32)
 
 
 def host(library: Library, progress: Progress) -> Iterator[Row]:
@@ -116,3 +131,125 @@ def _new_shapes(library: Library, case: str, size: int, ours: Contestant, peer: 
     errors = _check_results(library, case, [c for _, _, c, *_ in new], peer, new)
     target = Target.of_time(microseconds, NEW_SHAPE_MICROSECONDS) if library.on_gpu else None
     return Row(case, microseconds, errors, target=target)
+
+
+def catalog(library: Library, progress: Progress) -> Iterator[Row]:
+    size, mm, sum_into, add = 128 if library.on_gpu else 16, library.mm, library.add, adder()
+
+    def inputs(case: str, transposed: bool = False) -> InputSets:
+        progress(case)
+        library.seed(case)
+        layers = [library.layer(size, size, size) for _ in range(BURST)]
+        return [(x, w.T if transposed else w, library.unwritten(size, size)) for x, w, _ in layers]
+
+    def peer_matmul(a: Any, b: Any, c: Any) -> Any:
+        return mm(a, b, out=c)
+
+    def peer_sum(a: Any, b: Any, c: Any) -> Any:
+        return sum_into(a, b, out=c)
+
+    runs: list[tuple[Any, Contestant, bool, float | None]] = [
+        (tw.GemmArguments, peer_matmul, True, WARM_COST),
+        (tw.ElementwiseArguments, peer_sum, False, None),
+    ]
+    for operation, peer, transposed, cost in runs:
+        sets = inputs(case := f"kernel.run({operation.__name__})", transposed)
+        built = [(operation(*arrays),) for arrays in sets]
+        kernel = tw.find_kernels(built[0][0])[0]
+        yield race(library, case, kernel.run, built, peer, sets, cost)
+
+    sets = inputs(case := "elementwise(f)(a, b, out=c)")
+    yield race(library, case, lambda a, b, c: add(a, b, out=c), sets, peer_sum, sets)
+
+    for case, first_sight in (("find_kernels", False), ("find_kernels, on a new kind of arguments", True)):
+        progress(case)
+        microseconds = {OURS: statistics.median(_searches(library, case, size, first_sight))}
+        yield Row(case, microseconds, target=Target.of_time(microseconds, FIND_MICROSECONDS))
+
+
+def _searches(library: Library, case: str, size: int, first_sight: bool) -> Iterator[float]:
+    """Yields the microseconds of a search for each layout of a matmul's three arrays."""
+    arrays = [library.unwritten(size, size) for _ in range(3)]
+    forget_choices()
+    for layout in itertools.product(*((x, x.T) for x in arrays)):
+        arguments = tw.GemmArguments(*layout)
+        if not first_sight:
+            tw.find_kernels(arguments)
+        start = time.perf_counter()
+        found = tw.find_kernels(arguments)
+        seconds = time.perf_counter() - start
+        if not found:
+            raise WrongResultError(f"{case}: no kernel is found for {arguments}")
+        yield seconds * 1e6
+
+
+def descriptors(library: Library, progress: Progress) -> Iterator[Row]:
+    sets = [(library.unwritten(*_MAP_SHAPE),) for _ in range(BURST)]
+    progress(case := "tensor_map(x, box), on a layout seen before")
+    if (made := tensor_map(sets[0][0], _MAP_BOX)).shape != _MAP_SHAPE or made.box_dim != _MAP_BOX:
+        raise WrongResultError(f"{case}: the result is {made}")
+    contestants: dict[str, Contestant] = {OURS: lambda x: tensor_map(x, _MAP_BOX)}
+    if library.on_gpu and driver.Device(0).compute_capability >= (9, 0):
+        contestants |= _cuda_core()
+    yield Row(case, timing.medians({name: burst(library, run, sets) for name, run in contestants.items()}, BURSTS))
+
+
+def _cuda_core() -> dict[str, Contestant]:
+    try:
+        core: Any = importlib.import_module("cuda.core")
+        view = importlib.import_module("cuda.core.utils").StridedMemoryView
+    except ImportError:
+        return {}
+    core.Device(0).set_current()
+    return {"cuda.core": lambda x: view.from_any_interface(x, stream_ptr=-1).as_tensor_map(_MAP_BOX)}
+
+
+def takeover(library: Any, progress: Progress) -> Iterator[Row]:
+    size = 128 if library.on_gpu else 16
+
+    def real() -> Any:
+        return library.normal(size, size)
+
+    def imaginary() -> Any:
+        return real().float() * 1j
+
+    for how, make, force, served in (
+        ("with force=True", real, True, True),
+        ("of complex numbers", imaginary, False, False),
+        ("by default", real, False, None),
+    ):
+        progress(how)
+        library.seed(how)
+        yield _takeover_row(library, f"torch.add {how}", [(make(), make()) for _ in range(BURST)], force, served)
+
+
+def _takeover_row(library: Any, case: str, sets: InputSets, force: bool, served: bool | None) -> Row:
+    """`served` is what must become of the calls. If it is None, they need only all fare alike."""
+    add, use = library.torch.add, functools.partial(taken_over, library, force)
+    with use() as report:
+        results = [add(*inputs) for inputs in sets]
+    if not all(library.torch.equal(result, add(*inputs)) for result, inputs in zip(results, sets, strict=True)):
+        raise WrongResultError(f"{case}: the result is wrong; it differs from PyTorch's")
+    served = bool(Calls.of(report).served) if served is None else served
+    expected = Calls(len(sets), 0) if served else Calls(0, len(sets))
+    sampler = burst(library, add, sets)
+
+    def ours() -> float:
+        with use() as report:
+            microseconds = _settled(sampler)
+        total = Calls.of(report)
+        if (calls := Calls(total.served // 2, total.declined // 2)) != expected:
+            raise WrongResultError(f"{case}: a burst should count as {expected}, and the report has {calls}")
+        return microseconds
+
+    microseconds = timing.medians({OURS: ours, library.name: functools.partial(_settled, sampler)}, BURSTS)
+    cost = SERVED_COST if served else DECLINED_COST
+    target = Target(f"{cost} times {library.name}'s time", microseconds[OURS] <= cost * microseconds[library.name])
+    case = f"{case}, {'served' if served else 'declined'}"
+    return Row(case, microseconds, target=target if library.on_gpu else None, calls=expected)
+
+
+def _settled(sampler: Callable[[], float]) -> float:
+    """Returns the second of two bursts, since turning the takeover on or off leaves the first one cold."""
+    sampler()
+    return sampler()

@@ -16,8 +16,6 @@ _CASE = "the MLP block"
 
 
 class Block(NamedTuple):
-    """The block's sizes."""
-
     tokens: int
     width: int
     hidden: int

@@ -1,20 +1,20 @@
-"""The suite of whole models' steps, eager and taken over by turns."""
+"""The suite of whole models' steps, eager and taken over by turns, and our share of their device time."""
 
+import collections
 import contextlib
 import copy
 import functools
 import gc
 import itertools
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from tilewright.bench import models, timing
-from tilewright.bench.device_share import profiled
 from tilewright.bench.models import Decoding, Inference, Training, distance, taken_over
-from tilewright.bench.results import EAGER, OURS, Calls, Losses, Progress, Row, Target
+from tilewright.bench.results import EAGER, OURS, Calls, Losses, Progress, Row, Share, Target
 
 # These are the target speeds. Training comes last in its family, because it changes the model that they share.
 SPEEDS = {"gpt2-train": 1.5, "bert-train": 1.25, "llama-infer": 1.08, "llama-decode": 0.85, "llama-train": 1.10}
@@ -25,6 +25,9 @@ WARM_UP, ROUNDS, TURN = 2, 6, 8  # they make fifty steps in all
 PROMPT = 128
 
 Step = Callable[[], Any]
+
+_OUR_PREFIX, _OPTIMIZER = "tw_", "Optimizer."
+_OTHERS_NAMED = 8
 
 
 def steps(library: Any, progress: Progress, chosen: Container[str] = SPEEDS) -> Iterator[Row]:
@@ -63,7 +66,7 @@ def _train(library: Any, case: str, model: Any, tokens: Any) -> Row:
     gap = float((our_losses - losses).abs().max())
     with taken_over(library, force=True):
         forced = ours()
-        share = profiled(library, ours)
+        share = _profiled(library, ours)
     distance(library, f"{case} with force=True", [forced], [eager()])
     return replace(row, distance=apart, losses=Losses(float(losses[0]), float(losses[-1]), gap), share=share)
 
@@ -73,7 +76,7 @@ def _infer(library: Any, case: str, model: Any, tokens: Any) -> Row:
     apart, row = _check(library, case, step, step), _race(library, case, step, step)
     _check(library, f"{case} with force=True", step, step, force=True)
     with taken_over(library, force=True):
-        return replace(row, distance=apart, share=profiled(library, step))
+        return replace(row, distance=apart, share=_profiled(library, step))
 
 
 def _decode(library: Any, case: str, model: Any, tokens: Any) -> Row:
@@ -128,3 +131,41 @@ def _race(library: Any, case: str, ours: Step, eager: Step, twin_bytes: int = 0)
     contestants = (OURS, ours, use), (EAGER, eager, contextlib.nullcontext)
     microseconds = timing.medians({each[0]: functools.partial(turn, *each) for each in contestants}, ROUNDS)
     return Row(case, microseconds, calls=Calls.of(report), peak_memory=peaks[OURS] / peaks[EAGER] if peaks else None)
+
+
+def _profiled(library: Any, step: Callable[[], Any]) -> Share | None:
+    """Takes one step under PyTorch's profiler. On the host there are no kernels, and so no share."""
+    profiler = library.torch.profiler
+    activities = [profiler.ProfilerActivity.CPU, *([profiler.ProfilerActivity.CUDA] if library.on_gpu else [])]
+    library.synchronize()
+    with profiler.profile(activities=activities) as profile:
+        step()
+        library.synchronize()
+    return share_of(profile.events())
+
+
+def share_of(events: Iterable[Any]) -> Share | None:
+    """Returns our share outside attention and the optimizer, which are known by the operators that launch them."""
+    microseconds: dict[str, float] = collections.defaultdict(float)
+    left_out = {}
+    for event in events:
+        if event.device_type.name == "CPU":
+            if event.kernels and _is_left_out(event):
+                left_out[event.id] = event.kernels  # the profiler's own events may repeat those of an operator
+        elif not (event.is_user_annotation or event.name.startswith(_OPTIMIZER)):
+            microseconds[event.name] += event.time_range.elapsed_us()
+    for kernels in left_out.values():
+        for kernel in kernels:
+            if kernel.name in microseconds:
+                microseconds[kernel.name] -= kernel.duration
+    if (total := sum(microseconds.values())) <= 0:
+        return None
+    others = {name: time / total for name, time in microseconds.items() if not name.startswith(_OUR_PREFIX)}
+    longest = sorted(others.items(), key=lambda item: -item[1])[:_OTHERS_NAMED]
+    return Share(1 - sum(others.values()), {name: part for name, part in longest if part > 1e-4})
+
+
+def _is_left_out(event: Any) -> bool:
+    while event is not None and not ("attention" in event.name.lower() or event.name.startswith(_OPTIMIZER)):
+        event = event.cpu_parent
+    return event is not None

@@ -10,20 +10,16 @@ from tilewright import driver
 from tilewright.base.errors import ArgumentError
 from tilewright.bench import (
     bandwidth,
-    catalog_cost,
     convolution,
-    descriptors,
     epilogues,
     first_call,
     first_step,
     grouped,
     host_cost,
-    matmul_suites,
-    memory_cases,
+    matmuls,
     models,
     quantized,
     steps,
-    takeover_cost,
     triton_launch,
     weights,
 )
@@ -79,7 +75,7 @@ class Suite(NamedTuple):
 
 def _large(name: str, formula: str, layout: str) -> Suite:
     summary = f"{formula}, M x N x K, large enough to fill the device"
-    return Suite(name, summary, functools.partial(matmul_suites.large, layout), True, 1.02)
+    return Suite(name, summary, functools.partial(matmuls.large, layout), True, 1.02)
 
 
 SUITES = {
@@ -88,15 +84,15 @@ SUITES = {
         _large("large", "x @ w.T", "nt"),
         _large("large-nn", "a @ b", "nn"),
         _large("large-tn", "a.T @ b", "tn"),
-        Suite("middle", "x @ w.T, M x N x K, with few or ragged tiles", matmul_suites.middle, True, 0.98),
-        Suite("decode", "x @ w.T, M x N x K, with few rows", matmul_suites.decode, True, 1.00),
-        Suite("models", "layers of published models, M x N x K", matmul_suites.models, True, 0.98),
-        Suite("head", "GPT-2's head and its gradients, M x N x K, with an odd vocabulary", matmul_suites.head),
-        Suite("swiglu", "swiglu(x @ w.T), M x N x K, beside mm, chunk, silu and mul", matmul_suites.swiglu),
-        Suite("batched", "q @ k.mT, M x N x K", matmul_suites.batched),
-        Suite("float32", "x @ w.T, M x N x K, without TF32", matmul_suites.float32, gpu_only=True),
-        Suite("ampere", "x @ w.T, M x N x K, forced onto cp.async and mma.sync", matmul_suites.ampere, gpu_only=True),
-        Suite("cpu", "x @ w.T, M x N x K, in float32 on all the host's cores", matmul_suites.cpu),
+        Suite("middle", "x @ w.T, M x N x K, with few or ragged tiles", matmuls.middle, True, 0.98),
+        Suite("decode", "x @ w.T, M x N x K, with few rows", matmuls.decode, True, 1.00),
+        Suite("models", "layers of published models, M x N x K", matmuls.models, True, 0.98),
+        Suite("head", "GPT-2's head and its gradients, M x N x K, with an odd vocabulary", matmuls.head),
+        Suite("swiglu", "swiglu(x @ w.T), M x N x K, beside mm, chunk, silu and mul", matmuls.swiglu),
+        Suite("batched", "q @ k.mT, M x N x K", matmuls.batched),
+        Suite("float32", "x @ w.T, M x N x K, without TF32", matmuls.float32, gpu_only=True),
+        Suite("ampere", "x @ w.T, M x N x K, forced onto cp.async and mma.sync", matmuls.ampere, gpu_only=True),
+        Suite("cpu", "x @ w.T, M x N x K, in float32 on all the host's cores", matmuls.cpu),
         Suite("fused", "gelu(x @ w.T + bias), M x N x K, through an epilogue", epilogues.fused),
         Suite("fp8", "x @ w.T, M x N x K, in FP8 with scales", quantized.fp8, needs=("torch",)),
         Suite("int8", "x @ w.T, M x N x K, in int8", quantized.int8, needs=("torch",)),
@@ -107,10 +103,10 @@ SUITES = {
             "bandwidth",
             "memory-bound operators; copy is a plain copy of as many bytes",
             bandwidth.bandwidth,
-            cases=tuple(memory_cases.CASES),
+            cases=tuple(bandwidth.CASES),
         ),
         Suite("host", "the host's time for a call on small arrays that change", host_cost.host),
-        Suite("catalogue", "the host's time to find a kernel and to run it, checks included", catalog_cost.catalog),
+        Suite("catalogue", "the host's time to find a kernel and to run it, checks included", host_cost.catalog),
         Suite(
             "triton",
             "the host's time to launch a Triton kernel",
@@ -118,11 +114,9 @@ SUITES = {
             needs=("triton",),
             gpu_only=True,
         ),
-        Suite("tensor-map", "the host's time to make a descriptor, checks included", descriptors.descriptors),
+        Suite("tensor-map", "the host's time to make a descriptor, checks included", host_cost.descriptors),
         Suite("first-call", "a new process's import, and its first gelu(x @ w.T + bias)", first_call.first_call),
-        Suite(
-            "takeover", "the host's time for a small torch.add, taken over", takeover_cost.takeover, needs=("torch",)
-        ),
+        Suite("takeover", "the host's time for a small torch.add, taken over", host_cost.takeover, needs=("torch",)),
         Suite("steps", "Hugging Face models, taken over", steps.steps, cases=tuple(steps.SPEEDS), needs=models.NEEDS),
         Suite(
             "first-step",
@@ -148,7 +142,7 @@ def suite_of(problems: Sequence[GemmProblem]) -> Suite:
                 f"{problem}: two sets of its arrays take {needed / 2**30:.0f} GiB, "
                 f"and the device has {memory / 2**30:.0f} GiB"
             )
-    return Suite("shapes", "a @ b, M x N x K", functools.partial(matmul_suites.rows, problems=problems), True)
+    return Suite("shapes", "a @ b, M x N x K", functools.partial(matmuls.rows, problems=problems), True)
 
 
 def suites_named(names: Sequence[str]) -> list[Suite]:

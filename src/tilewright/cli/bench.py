@@ -1,4 +1,4 @@
-"""`tilewright bench`."""
+"""`tilewright bench`, and the text of what it measures."""
 
 import contextlib
 import functools
@@ -17,12 +17,11 @@ from tilewright.bench import plot as plotting
 from tilewright.bench import record
 from tilewright.bench.conditions import conditions
 from tilewright.bench.libraries import best_library
-from tilewright.bench.results import Row, Run
+from tilewright.bench.results import Outcome, Row, Run, Target
 from tilewright.bench.suites import SUITES, Suite, matching, narrowed, suite_of, suites_named
 from tilewright.bench.text import inert
-from tilewright.cli.bench_text import one_line, print_heading, print_introduction, print_outcome
 from tilewright.cli.files import NewFile, read_small
-from tilewright.cli.output import refuse
+from tilewright.cli.output import duration, print_table, rate, refuse, size
 from tilewright.cli.shapes import matmuls_named, names_matmuls
 
 _SUITES = f"Matmuls as MxNxK, CSV files of them, or any of the suites {', '.join(SUITES)}. By default every suite."
@@ -86,9 +85,9 @@ def _measured(suites: Sequence[Suite], tuned: bool, save: Callable[[Run], object
     """Measures and prints the suites, and saves the run after each."""
     with overridden(use_tuning=tuned, autotune=False):
         run = conditions(library := best_library())
-        print_introduction(run)
+        _print_introduction(run)
         for position, suite in enumerate(suites, 1):
-            print_heading(suite.name, suite.summary)
+            _print_heading(suite.name, suite.summary)
             show = functools.partial(_show_progress, f"[{position}/{len(suites)}] {suite.name}")
             try:
                 run.suites[suite.name] = suite.outcome(library, show)
@@ -96,16 +95,16 @@ def _measured(suites: Sequence[Suite], tuned: bool, save: Callable[[Run], object
                 if sys.stderr.isatty():
                     print("\r\033[K", end="", file=sys.stderr, flush=True)
             save(run := replace(run, complete=position == len(suites) and not run.failures))
-            print_outcome(run.suites[suite.name])
+            _print_outcome(run.suites[suite.name])
     return run
 
 
 def _shown(run: Run, save: Callable[[Run], object]) -> Run:
     save(run)
-    print_introduction(run)
+    _print_introduction(run)
     for name, outcome in run.suites.items():
-        print_heading(name, outcome.summary)
-        print_outcome(outcome)
+        _print_heading(name, outcome.summary)
+        _print_outcome(outcome)
     return run
 
 
@@ -123,6 +122,84 @@ def _part(run: Run, names: Sequence[str], words: Sequence[str]) -> Run:
 
 def _show_progress(suite: str, case: str | Row) -> None:
     """A case that has begun is overwritten on a terminal. There is no animation, whose thread would disturb timings."""
-    text, stays = (one_line(case), True) if isinstance(case, Row) else (case, False)
+    text, stays = (_one_line(case), True) if isinstance(case, Row) else (case, False)
     start, end = ("\r\033[K", "\n" if stays else "") if sys.stderr.isatty() else ("", "\n")
     print(f"{start}{suite}: {inert(text)}", end=end, file=sys.stderr, flush=True)
+
+
+def _print_introduction(run: Run) -> None:
+    """Prints the machine, and how to read the tables."""
+    gpu, dtype, peer = run.machine.gpu, run.method.get("dtype"), run.method.get("peer")
+    where = gpu.name if gpu else f"No GPU: small cases on the host ({run.machine.processor})"
+    print(inert(", ".join(filter(None, (where, dtype, peer and f"beside {peer}")))) + ".")
+    print("Speed is the peer's time over Tilewright's. Error is Tilewright's against float64, over the peer's.")
+    if gpu:
+        print("Memory is what a call takes beyond its output, by PyTorch's count and by the driver's.")
+
+
+def _print_heading(suite: str, summary: str) -> None:
+    print(f"\n{inert(suite)}: {inert(summary)}", flush=True)
+
+
+def _print_outcome(outcome: Outcome) -> None:
+    """Prints a suite's table, and why it is short."""
+    if outcome.rows:
+        _print_rows(outcome)
+    if outcome.failure is not None:
+        print(f"Stopped: {inert(outcome.failure)}", flush=True)
+    elif not outcome.rows:
+        print(f"Skipped: {inert(outcome.skipped or 'the peer has none of these cases')}", flush=True)
+
+
+def _print_rows(outcome: Outcome) -> None:
+    lines = [_cells(row) for row in outcome.rows]
+    if means := outcome.geometric_mean_speedups:
+        lines.append({("Case", ""): "geometric mean"} | {("Speed", peer): f"{x:.3f}x" for peer, x in means.items()})
+        if outcome.target:
+            lines[-1]["Target", ""] = _verdict(outcome.target)
+    columns = list(dict.fromkeys(column for line in lines for column in line))
+    columns.sort(key=lambda column: column[0] == "Target")
+    headers = [header for header, _ in columns]
+    left = [position for position, header in enumerate(headers) if header in ("Case", "Kernel", "Target")]
+    print_table(headers, ([line.get(column, "") for column in columns] for line in lines), left)
+
+
+def _one_line(row: Row) -> str:
+    """A finished case, with each figure after its header."""
+    return "; ".join(text if header == "Case" else f"{header} {text}" for (header, _), text in _cells(row).items())
+
+
+def _cells(row: Row) -> dict[tuple[str, str], str]:
+    """The row's text, by its column's header and contestant."""
+    cells = {("Case", ""): row.case}
+    for name, microseconds in row.microseconds.items():
+        cells[name, name] = duration(microseconds)
+        if name in row.speedups:
+            cells["Speed", name] = f"{row.speedups[name]:.3f}x"
+    if row.flops_per_second is not None:
+        cells["Rate", ""] = rate(row.flops_per_second, "FLOP")
+    if row.bytes_per_second is not None:
+        cells["Rate", ""] = rate(row.bytes_per_second, "B")
+    if row.errors is not None:
+        cells["Error", ""] = f"{row.errors.ours / row.errors.peer:.2f}x" if row.errors.peer else "exact"
+    if row.extra_memory is not None:
+        cells["Memory", ""] = f"{size(row.extra_memory.pytorch)}, {size(row.extra_memory.driver)}"
+    if row.kernel is not None:
+        cells["Kernel", ""] = row.kernel
+    if row.distance is not None:
+        cells["Distance", ""] = f"{row.distance:.1e}"
+    if row.losses is not None:
+        cells["Loss", ""] = f"{row.losses.first:.3f} to {row.losses.last:.3f}, within {row.losses.gap:.1e}"
+    if row.peak_memory is not None:
+        cells["Peak", ""] = f"{row.peak_memory:.3f}x"
+    if row.share is not None:
+        cells["Share", ""] = f"{row.share.ours:.1%}"
+    if row.calls is not None:
+        cells["Served", ""] = f"{row.calls.served} of {row.calls.served + row.calls.declined}"
+    if row.target is not None:
+        cells["Target", ""] = _verdict(row.target)
+    return cells
+
+
+def _verdict(target: Target) -> str:
+    return f"{target.goal}: {'met' if target.met else 'missed'}"

@@ -12,9 +12,17 @@ from typer import Argument, Option
 from tilewright.base.errors import ArgumentError
 from tilewright.base.options import options, overridden
 from tilewright.catalog.selection import find_kernels, select
-from tilewright.cli.machines import Arch, machine_for
 from tilewright.cli.output import count, print_facts, size
-from tilewright.cli.problems import DEFAULT_OPERATION, OPERATIONS, Words, arguments_for, summary, with_options
+from tilewright.cli.problems import (
+    DEFAULT_OPERATION,
+    OPERATIONS,
+    Arch,
+    Words,
+    arguments_for,
+    machine_for,
+    summary,
+    with_options,
+)
 from tilewright.runtime import cache_upkeep
 from tilewright.runtime.cache_upkeep import File
 

@@ -1,4 +1,4 @@
-"""The options that describe an operation, which come from the templates that the families have registered."""
+"""The options that describe a machine and an operation. The latter come from the families' registered templates."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -7,17 +7,26 @@ from typing import Annotated, Any
 
 import typer
 
+from tilewright import driver
+from tilewright.arrays.view import HOST, Device
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.base import Arguments
-from tilewright.catalog.machine import Machine
+from tilewright.catalog.machine import Machine, imagined, machine_of
+from tilewright.catalog.metadata import capability
 from tilewright.catalog.problems import TEMPLATES, Option, Problem, Template, dtype_named, flag_of, sizes
 from tilewright.cli.user_kernels import function_named
+from tilewright.driver import nvrtc
+from tilewright.lang.threads import HOPPER
+from tilewright.targets.cuda import OLDEST
 
 Words = Mapping[str, str]  # It has the text of each option that was given, by name. A switch's text is empty.
 Command = Callable[..., None]
 
 DEFAULT_OPERATION = "gemm"
 OPERATIONS = sorted(TEMPLATES, key=lambda name: (name != DEFAULT_OPERATION, name))
+
+_ARCH = "A compute capability, as 8.0 or sm_90, or cpu. By default the GPU's, or else 9.0."
+Arch = Annotated[str | None, typer.Option(metavar="X.Y", help=_ARCH)]
 
 
 def template_of(operation: str) -> Template:
@@ -90,3 +99,20 @@ def _parameter(name: str, meanings: Mapping[Option, list[str]]) -> Parameter:
     if metavar is None:
         return Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, option])
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option])
+
+
+def machine_for(arch: str | None) -> Machine:
+    """The host for "cpu", or a GPU of that compute capability. By default the first GPU, or else a Hopper."""
+    if arch is None:
+        return machine_of(Device("cuda", 0)) if driver.device_count() else imagined(HOPPER)
+    if arch.strip().lower() == "cpu":
+        return machine_of(HOST)
+    if (wanted := capability(arch, "--arch")) < OLDEST:
+        raise ArgumentError(f"--arch is {arch}; the oldest supported is {_dotted(OLDEST)}")
+    if wanted not in (known := [x for x in nvrtc.architectures() if x >= OLDEST]):
+        raise ArgumentError(f"--arch is {arch}; NVRTC {nvrtc.version()} compiles for {', '.join(map(_dotted, known))}")
+    return imagined(wanted)
+
+
+def _dotted(cc: tuple[int, int]) -> str:
+    return f"{cc[0]}.{cc[1]}"

@@ -16,9 +16,8 @@ from tilewright.catalog.tuning import file as tuning_file
 from tilewright.catalog.tuning import tuner
 from tilewright.catalog.tuning.file import Winner
 from tilewright.catalog.tuning.winners import winners_on
-from tilewright.cli.machines import machine_for
 from tilewright.cli.output import duration, print_facts, print_table
-from tilewright.cli.problems import DEFAULT_OPERATION, OPERATIONS, Words, arguments_for, with_options
+from tilewright.cli.problems import DEFAULT_OPERATION, OPERATIONS, Words, arguments_for, machine_for, with_options
 from tilewright.cli.shapes import matmuls_named
 
 _TUNABLE = [name for name in OPERATIONS if TEMPLATES[name].operation.tunable]

@@ -1,18 +1,20 @@
 """Finds a user's kernel or function, and compiles a kernel for described arguments."""
 
+import ast
 import importlib
 import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tilewright.arrays.view import View
-from tilewright.base.errors import ArgumentError
-from tilewright.cli.described import described
+from tilewright import tma
+from tilewright.arrays.dtypes import BY_NAME, as_dtype
+from tilewright.arrays.view import HOST, View, contiguous_strides
+from tilewright.base.errors import ArgumentError, Error
 from tilewright.lang.origins import is_library
 from tilewright.lang.parameters import Fixed, Spec
 from tilewright.ops.pointwise.elementwise import ElementwiseFunction
@@ -23,6 +25,13 @@ from tilewright.runtime.specs import Scalar, spec_of
 from tilewright.targets.target import Target
 from tilewright.tma.descriptor import view_of
 from tilewright.tma.spec import MapSpec
+
+_ALIGNED_ADDRESS = 1024  # A described array has no memory, so nothing reads this address.
+_MAPS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (tma.tensor_map, tma.im2col_map, tma.im2col_wide_map)}
+_FORMS = (
+    "write an array as float32[64,128] or float32[64,128].T, a tensor map as "
+    "tensor_map(float16[512,512],(64,64),swizzle='128B'), or else a Python literal, a dtype or a name of the module"
+)
 
 
 class Array:
@@ -46,7 +55,7 @@ def compile_user_kernel(
         kernels = ", ".join(key for key, value in names.items() if isinstance(value, KernelFunction)) or "none"
         raise ArgumentError(f"{place} has no @tw.kernel function named {name!r}; it has: {kernels}")
     parameters, defaults = kernel._bind(len(descriptions))
-    arguments = [*(described(text, names) for text in descriptions), *defaults]
+    arguments = [*(_described(text, names) for text in descriptions), *defaults]
     specs = tuple(_spec(argument, *parameter) for argument, parameter in zip(arguments, parameters, strict=True))
     for spec, (parameter, _) in zip(specs, parameters, strict=True):
         if isinstance(spec, MapSpec):
@@ -102,3 +111,36 @@ def _executed(path: Path) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _described(text: str, names: Mapping[str, Any]) -> Any:
+    """Reads a value, with a `View` for an array, and executes nothing. `names` are those of the kernel's module."""
+    try:
+        return _value(ast.parse(text.strip(), mode="eval").body, names)
+    except Error as error:
+        raise ArgumentError(f"the argument {text!r}: {error}") from None
+    except (SyntaxError, TypeError, ValueError):
+        raise ArgumentError(f"cannot read the argument {text!r}; {_FORMS}") from None
+
+
+def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
+    match node:
+        case ast.Subscript(value=ast.Name(id=dtype), slice=sizes):
+            shape = shape if isinstance(shape := ast.literal_eval(sizes), tuple) else (shape,)
+            if not all(type(size) is int and size >= 0 for size in shape):
+                raise ArgumentError("an array's sizes must be whole numbers, none negative")
+            return View(_ALIGNED_ADDRESS, shape, contiguous_strides(shape), as_dtype(dtype, "the dtype"), HOST)
+        case ast.Attribute(value=ast.Subscript() as array, attr="T"):
+            view = _value(array, names)
+            return view.restrided(view.shape[::-1], view.strides[::-1])
+        case ast.Call(func=ast.Name(id=maker), args=arguments, keywords=keywords) if maker in _MAPS:
+            options = {str(keyword.arg): _value(keyword.value, names) for keyword in keywords}
+            try:
+                return _MAPS[maker](*(_value(argument, names) for argument in arguments), **options)
+            except TypeError as error:
+                raise ArgumentError(str(error)) from None
+        case ast.Name(id=name):
+            if name not in names and name not in BY_NAME:
+                raise ArgumentError(f"{name} is neither a dtype nor a name of the kernel's module; {_FORMS}")
+            return names[name] if name in names else BY_NAME[name]
+    return ast.literal_eval(node)

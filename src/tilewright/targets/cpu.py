@@ -90,21 +90,19 @@ def compiler() -> Compiler:
 @functools.cache
 def processor_features() -> frozenset[str]:
     """Returns the processor's architecture and instruction sets, found with no compiler."""
-    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
-        for line in file:
-            if line.startswith(("flags", "Features")):
-                return frozenset([platform.machine(), *filter(_INSTRUCTION_SETS.match, line.partition(":")[2].split())])
-    return frozenset([platform.machine()])
+    return frozenset([platform.machine(), *filter(_INSTRUCTION_SETS.match, _cpuinfo("flags", "Features").split())])
 
 
 @functools.cache
 def processor_name() -> str:
     """Returns the processor's model, or else its architecture."""
+    return _cpuinfo("model name") or platform.machine()
+
+
+def _cpuinfo(*keys: str) -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
-        for line in file:
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
+        return next((line.partition(":")[2].strip() for line in file if line.startswith(keys)), "")
+    return ""
 
 
 class Cpu(Target):

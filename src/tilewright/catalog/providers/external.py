@@ -1,8 +1,10 @@
-"""What kernels in CUDA C++ and in Triton share: a compiler that is not ours, and a flat list of parameters."""
+"""What kernels in CUDA C++ and in Triton share: a compiler that is not ours, its PTX, and flat parameters."""
 
 import json
+import math
+import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, CompileError
@@ -17,6 +19,8 @@ from tilewright.runtime.plans import Plan
 from tilewright.targets.target import Binary, Source, Target
 
 Built = tuple[Binary, dict[str, Any]]  # This is a binary, and facts about it that suit JSON.
+
+_PARAMETER = re.compile(r"\.param\s+(?:\.align\s+\d+\s+)?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
 
 
 class ExternalKernel(DeclaredKernel[A]):
@@ -79,3 +83,25 @@ def cached(name: str, text: str, target: Target, toolchain: str, build: Callable
     source, job = Source(text, name, False), _Job(target, toolchain, build)
     binary = cache.binary_for(source, job, cache.digest_of(source, job), name)
     return binary, json.loads(binary.log.rpartition("\n")[2])
+
+
+class Entry(NamedTuple):
+    """`sizes` are the parameters' bytes. `most_threads` is 0 where the kernel sets no limit."""
+
+    sizes: list[int]
+    cluster: list[int]
+    most_threads: int
+
+
+def entry_of(ptx: str, name: str) -> Entry | None:
+    """Reads what the PTX declares about the kernel called `name`, if there is one."""
+    if not (found := re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*)\)([^{{;]*)\{{", ptx)):
+        return None
+    sizes = [math.ceil(int(bits) / 8) * int(count or 1) for bits, count in _PARAMETER.findall(found[1])]
+    threads = _directive(found[2], "maxntid") or _directive(found[2], "reqntid") or [0]
+    return Entry(sizes, [*_directive(found[2], "reqnctapercluster"), 1, 1, 1][:3], math.prod(threads))
+
+
+def _directive(text: str, name: str) -> list[int]:
+    found = re.search(rf"\.{name}\s+([\d, ]+)", text)
+    return list(map(int, found[1].split(","))) if found else []

@@ -1,16 +1,21 @@
-"""Runs a call's candidate kernels on scratch arrays, checks their results, and times those that are right."""
+"""Runs a call's candidate kernels on scratch arrays, checks their results, and times those that are right.
+
+The inputs are small integers, so every order of summation gives the same sums.
+"""
 
 import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy
+
 from tilewright import driver
+from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
 from tilewright.base.errors import Error
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import Kernel
-from tilewright.catalog.tuning import checks
 from tilewright.catalog.tuning.scratch import HostArray, Memory, Scratch
 from tilewright.driver import api
 from tilewright.runtime import timing
@@ -22,6 +27,10 @@ TURN_SECONDS = 0.01
 _L2_MULTIPLE = 2
 _MOST_SETS = 32
 
+_CHUNK = 1 << 22
+_ROUNDING_STEPS = {"bfloat16": 2**-7, "float16": 2**-10, "float8_e4m3fn": 2**-3, "float8_e5m2": 2**-2}
+_FLOAT32_SLACK = 1e-5  # The compiler may fuse a function's multiplies and adds differently in each kernel.
+
 
 class Outcome(NamedTuple):
     """`microseconds` is None for a kernel whose result is wrong. `failures` says why the others did not run."""
@@ -30,13 +39,20 @@ class Outcome(NamedTuple):
     failures: dict[str, str]
 
 
+class Tolerance(NamedTuple):
+    """The difference that two right results may have."""
+
+    relative: float
+    absolute: float
+
+
 def race(args: Arguments, kernels: Sequence[Kernel[Any]], step: Callable[[], None]) -> Outcome:
     """Takes only layouts and numbers from `args`. It calls `step` after each kernel's first run."""
     samplers: dict[str, Callable[[], float]] = {}
     outcome = Outcome({}, {})
     with contextlib.ExitStack() as held:
         trial = _Trial(args, max(kernel.workspace_bytes(args) for kernel in kernels), held)
-        vote = checks.Vote(trial.tolerances())
+        vote = _Vote(trial.tolerances())
         for kernel in kernels:
             name = kernel.metadata.name
             try:
@@ -93,11 +109,11 @@ class _Trial:
         call = Call([*values, self._workspace.array], [*names, "workspace"], stream, args.machine.device)
         return args.for_trial(call, len(values))
 
-    def tolerances(self) -> list[checks.Tolerance]:
+    def tolerances(self) -> list[Tolerance]:
         """How far two right results may differ, for each output."""
         if self._args.function is None:
-            return [checks.EXACT] * len(self._outputs)
-        return [checks.after_function(x.view.dtype, self._args.trial_slack(slot)) for slot, x in self._outputs.items()]
+            return [Tolerance(0.0, 0.0)] * len(self._outputs)
+        return [_after_function(x.view.dtype, self._args.trial_slack(slot)) for slot, x in self._outputs.items()]
 
     def run(self, kernel: Kernel[Any]) -> tuple[list[HostArray], Callable[[], float]]:
         """Returns host copies of the outputs' memory, and a function that times the kernel."""
@@ -116,3 +132,40 @@ class _Trial:
     def passes_spot_check(self) -> bool:
         """Whether the operation finds no fault with the last kernel's result."""
         return self._args.passes_spot_check(lambda x: self._arrays[x.slot].part(self._contents[x.slot], x))
+
+
+def _after_function(dtype: DType, slack: float) -> Tolerance:
+    """The tolerance of an output that a fused function has computed, with the absolute `slack` that it asks for."""
+    if not dtype.is_float:
+        return Tolerance(0.0, slack)
+    return Tolerance(_ROUNDING_STEPS.get(dtype.name, _FLOAT32_SLACK), max(slack, _FLOAT32_SLACK))
+
+
+class _Vote:
+    """Groups the kernels whose outputs agree in every element, those between the rows included."""
+
+    def __init__(self, tolerances: Sequence[Tolerance]) -> None:
+        self._tolerances = tolerances
+        self._groups: list[tuple[Sequence[HostArray], list[str]]] = []
+
+    def cast(self, name: str, outputs: Sequence[HostArray]) -> None:
+        for theirs, names in self._groups:
+            if all(map(_agree, outputs, theirs, self._tolerances)):
+                names.append(name)
+                return
+        self._groups.append((outputs, [name]))
+
+    def majority(self) -> list[str]:
+        """The largest group. A tie goes to the group of the kernel that voted first."""
+        return max((names for _, names in self._groups), key=len, default=[])
+
+
+def _agree(ours: HostArray, theirs: HostArray, tolerance: Tolerance) -> bool:
+    bits = f"u{ours.itemsize}"
+    for start in range(0, len(ours), _CHUNK):
+        x, y = ours[start : start + _CHUNK], theirs[start : start + _CHUNK]
+        if (differ := x.view(bits) != y.view(bits)).any():
+            x, y = x[differ].astype(numpy.float64), y[differ].astype(numpy.float64)
+            if not numpy.allclose(x, y, tolerance.relative, tolerance.absolute, equal_nan=True):
+                return False
+    return True
