@@ -150,4 +150,4 @@ def test_the_components_of_every_kernel_on_offer_fit_together(dtype, cc):
             out = tw.ArraySpec((256, 256), out_dtype, device="cuda" if cc else "cpu")
             for arguments in (tw.GemmArguments(a, b, out), tw.GemmArguments(a, b, out.T)):
                 for kernel in tw.find_kernels(arguments, cc=cc):
-                    assert ComposedGemm._incompatibility.func(kernel) is None, kernel
+                    assert ComposedGemm._kind_refusal(kernel) is None, kernel

@@ -37,6 +37,11 @@ NOT_CALLED = {Report, driver.Function, lang.Constant, lang.MBarrier, lang.Tensor
 INTERNAL = {
     View: {"address", "broadcast_to", "device", "extent", "owner", "readonly", "slot", "with_axis"},
     lang.Value: {"block", "ctype", "hint", "serial", "text", "used"},
+    lang.Tensor: {"address_to_read", "memory", "offset", "rebased"},
+    lang.TensorMap: {"memory"},
+    lang.MBarrier: {"doze"},
+    tw.QuantFormat: {"logical_shape"},
+    gemm.Composition: {"accumulates_in_int32", "load_config", "widened"},
     gemm.ComposedGemm: {"block", "gating", "mainloop_gating", "operands", "pdl", "swapped"},
     tw.Artifact: {
         *("code_digests", "code_watches", "function_key", "is_stale", "kernel_design", "live_form", "made_for"),

@@ -64,7 +64,7 @@ class QuantFormat:
         """The dtype of the array of values."""
         return _STORAGE[self.dtype]
 
-    def _logical_shape(self, stored: Sequence[int], odd: bool = False) -> tuple[int, ...]:
+    def logical_shape(self, stored: Sequence[int], odd: bool = False) -> tuple[int, ...]:
         """Inverts `values_shape`. With `odd`, the last half byte of int4 is unused."""
         sizes = list(stored)
         if self.dtype == "int4":

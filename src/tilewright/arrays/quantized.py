@@ -136,7 +136,7 @@ def is_odd(q: Quantized) -> bool:
 def _logical_shape(fmt: QuantFormat, stored: tuple[int, ...], given: Any) -> tuple[int, ...]:
     require_axes(fmt, stored, "values")
     if given is None:
-        return fmt._logical_shape(stored)
+        return fmt.logical_shape(stored)
     if not isinstance(given, tuple | list) or not all(hasattr(x, "__index__") and x >= 0 for x in given):
         raise ArgumentTypeError(f"shape is {given!r}; it must be a tuple of sizes")
     if len(given) != len(stored) or fmt.values_shape(given) != stored:

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import lang
+from tilewright.lang.parameters import Fixed
 from tilewright.lang.threads import HOPPER
 from tilewright.lang.values import Index, common_dtype, multiple_of, where
 from tilewright.targets.target import Target
+
+ABSENT = Fixed(None, None)  # A kernel function gets None for this argument.
 
 
 def supports_pdl(target: Target) -> bool:

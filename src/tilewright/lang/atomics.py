@@ -32,7 +32,7 @@ def _atomic(
     if not isinstance(target, Tensor):
         raise CompileError(f"an atomic takes a tensor and an index, and got {target!r}")
     dtype, allowed = target.dtype, _INTEGERS + floats
-    if dtype not in allowed or target._memory.space == "register":
+    if dtype not in allowed or target.memory.space == "register":
         raise CompileError(f"this atomic needs global or shared {', '.join(map(str, allowed))}, and got {target!r}")
     if dtype.is_integer and common_dtype(*map(as_operand, operands))[0].is_float:
         raise CompileError(f"an atomic on {dtype} takes an integer; convert the float with .to(dtype)")
@@ -48,7 +48,7 @@ def _atomic(
         f"atomic_update(self, $0 + $1, [&]({c_type(dtype)} old) {{ return {update}; }})",
         (_UPDATE,),
     )
-    target._memory.written = True
+    target.memory.written = True
     element = target._element(index, 1)
     element._check_bounds(None)
     return compute(Value(dtype), intrinsic, *element._pointer(), *values)

@@ -46,11 +46,11 @@ def operand_types(element: DType, accumulator: Tensor) -> tuple[str, str]:
 
 def accumulators_of(accumulator: Tensor) -> tuple[ir.Symbol, int, list[str]]:
     """Returns the array's symbol, the first element's index in it, and an in-out assembly operand for each element."""
-    first = tensor_in("register", accumulator, "an accumulator")._offset
+    first = tensor_in("register", accumulator, "an accumulator").offset
     if isinstance(first, Value) or accumulator.strides != (1,) or accumulator.dtype.bits != 32:
         raise CompileError(f"an accumulator is a row of 32-bit registers at a constant index, not {accumulator!r}")
     constraint = "f" if accumulator.dtype.is_float else "r"
-    return accumulator._memory.pointer, first, [f'"+{constraint}"($0[{first + i}])' for i in range(len(accumulator))]
+    return accumulator.memory.pointer, first, [f'"+{constraint}"($0[{first + i}])' for i in range(len(accumulator))]
 
 
 def row_address(row: Tensor, count: int, what: str) -> Value:
@@ -78,7 +78,7 @@ def ldmatrix(row: Tensor, count: int = 4, *, transpose: bool = False) -> tuple[V
         None,
         simulated=ir.simulated("LDMATRIX", 1, f"{int(transpose)}, {count}", 0),
     )
-    emit(intrinsic, loaded._memory.pointer, row_address(row, count, "ldmatrix"))
+    emit(intrinsic, loaded.memory.pointer, row_address(row, count, "ldmatrix"))
     return tuple(word.bitcast(row.dtype) for word in loaded)
 
 

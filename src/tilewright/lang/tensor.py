@@ -110,8 +110,8 @@ class Tensor:
     lie within the size.
     """
 
-    _memory: Memory
-    _offset: Index
+    memory: Memory
+    offset: Index
     shape: tuple[Index, ...] = dataclasses.field(metadata=joins.FIXED)
     strides: tuple[Index, ...] = dataclasses.field(metadata=joins.FIXED)
 
@@ -121,7 +121,7 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
-        return self._memory.dtype
+        return self.memory.dtype
 
     @property
     def ndim(self) -> int:
@@ -168,7 +168,7 @@ class Tensor:
         sizes: Any = self.shape
         if not constant or self.strides != contiguous_strides(sizes) or math.prod(shape) != math.prod(sizes):
             raise CompileError(f"cannot reshape {self!r} to {shape}")
-        return Tensor(self._memory, self._offset, shape, contiguous_strides(shape))._indexed_by(self._indices)
+        return Tensor(self.memory, self.offset, shape, contiguous_strides(shape))._indexed_by(self._indices)
 
     def at(self, *index: Index) -> Tensor:
         """Returns the element at `index` as a tensor of no axes, for an intrinsic that takes an address."""
@@ -176,24 +176,24 @@ class Tensor:
 
     def in_block(self, rank: Index) -> Tensor:
         """Returns this shared tensor in the cluster's block of that rank, which must still be running."""
-        memory = tensor_in("shared", self, "in_block")._memory
+        memory = tensor_in("shared", self, "in_block").memory
         host = f"({memory.pointer.ctype})((char*)$0 + ($1 - $2) * self->shared_span)"
         intrinsic = ir.Intrinsic("in_block", "map_to_rank($0, $1)", host, (_MAP_TO_RANK,), HOPPER, synchronizes=True)
         ranks = scalar(rank, dtypes.int32, "a rank"), cluster_rank()
         pointer = compute(ir.Symbol(memory.pointer.ctype), intrinsic, memory.pointer, *ranks)
         pointer.hint = memory.pointer.hint
-        twin = dataclasses.replace(self, _memory=Memory(pointer, self.dtype, "cluster", memory.alignment))
+        twin = dataclasses.replace(self, memory=Memory(pointer, self.dtype, "cluster", memory.alignment))
         return twin._indexed_by(self._indices)
 
     @property
     def address(self) -> Value:
         """The first element's address for inline PTX: int32 in shared memory, uint64 in global memory."""
-        if (base := self._memory.shared_address) is not None:
-            return cast(base + self._offset * self.dtype.itemsize, dtypes.int32)
-        tensor_in("global", self, ".address")._memory.written = True  # nothing is known of what the PTX does
-        return self._address_to_read()
+        if (base := self.memory.shared_address) is not None:
+            return cast(base + self.offset * self.dtype.itemsize, dtypes.int32)
+        tensor_in("global", self, ".address").memory.written = True  # nothing is known of what the PTX does
+        return self.address_to_read()
 
-    def _address_to_read(self) -> Value:
+    def address_to_read(self) -> Value:
         """Returns `address` in global memory, for PTX that does not write there."""
         return compute(Value(dtypes.uint64), _access("(u64)($0 + $1)"), *self._pointer())
 
@@ -202,22 +202,22 @@ class Tensor:
         self._check_bounds(mask)
         return self.address
 
-    def _rebased(self) -> Tensor:
+    def rebased(self) -> Tensor:
         """Moves this shared tensor's offset into its address, so that indexing the result adds only one term."""
-        memory = self._memory
+        memory = self.memory
         pointer = compute(ir.Symbol(memory.pointer.ctype), _access("$0 + $1"), *self._pointer())
         pointer.hint, alignment = memory.pointer.hint, min(memory.alignment, multiple_of(address := self.address))
         moved = Memory(pointer, self.dtype, "shared", alignment, shared_address=address)
         return Tensor(moved, 0, self.shape, self.strides)._indexed_by(self._indices)
 
     def _pointer(self) -> tuple[ir.Symbol, Value]:
-        return self._memory.pointer, as_value(self._offset)
+        return self.memory.pointer, as_value(self.offset)
 
     def _has_unit_stride(self) -> bool:
         return isinstance(self.strides[-1], int) and self.strides[-1] == 1
 
     def _lane(self, first: Tensor, lane: int) -> Tensor:
-        element = Tensor(self._memory, first._offset + lane * self.strides[-1], (), ())
+        element = Tensor(self.memory, first.offset + lane * self.strides[-1], (), ())
         return element._indexed_by(() if lane else first._indices)
 
     def _indexed_by(self, indices: tuple[tuple[Index, Index, int], ...]) -> Tensor:
@@ -225,7 +225,7 @@ class Tensor:
         return self
 
     def _check_bounds(self, mask: Any) -> None:
-        name = self._memory.pointer.hint or ""
+        name = self.memory.pointer.hint or ""
         for position, size, lanes in self._indices:
             operands = as_value(position), as_value(size)
             if all(x.block is None or x.block.is_open for x in operands):
@@ -235,7 +235,7 @@ class Tensor:
         indices = index if isinstance(index, tuple) else (index,)
         if len(indices) > self.ndim:
             raise CompileError(f"{len(indices)} indices for {self!r}")
-        offset, kept, unchecked = self._offset, list(range(len(indices), self.ndim)), self._indices
+        offset, kept, unchecked = self.offset, list(range(len(indices), self.ndim)), self._indices
         for axis, position in enumerate(indices):
             if isinstance(position, slice):
                 if not all(bound is None for bound in (position.start, position.stop, position.step)):
@@ -250,7 +250,7 @@ class Tensor:
                 offset = offset + position * stride
         kept.sort()
         shape, strides = tuple(self.shape[i] for i in kept), tuple(self.strides[i] for i in kept)
-        return Tensor(self._memory, offset, shape, strides)._indexed_by(unchecked)
+        return Tensor(self.memory, offset, shape, strides)._indexed_by(unchecked)
 
     def _element(self, index: Any, lanes: int) -> Tensor:
         element = self._select(index, lanes)
@@ -259,16 +259,16 @@ class Tensor:
         return element
 
     def _types(self, dtype: DType, lanes: int) -> str:
-        proved = min(self._memory.alignment, multiple_of(self._offset) * self.dtype.itemsize)
+        proved = min(self.memory.alignment, multiple_of(self.offset) * self.dtype.itemsize)
         return f"{ir.c_type(dtype, lanes)}, {min(proved, lanes * self.dtype.itemsize, 16)}"
 
     def _read(self, lanes: int, mask: Any, other: Operand) -> Value:
         self._check_bounds(mask)
         # NumPy and PyTorch take any byte but 0 for true, and C++ takes only 1. So their bools are read as bytes.
-        as_bytes = self.dtype is dtypes.bool_ and self._memory.space == "global"
+        as_bytes = self.dtype is dtypes.bool_ and self.memory.space == "global"
         stored = dtypes.uint8 if as_bytes else self.dtype
         if mask is None or mask is True:
-            plain = self._memory.space == "register" and lanes == 1
+            plain = self.memory.space == "register" and lanes == 1
             form = "$0[$1]" if plain else f"load<{self._types(stored, lanes)}>($0 + $1)"
             loaded = compute(Value(stored, lanes), _access(form), *self._pointer())
         else:
@@ -281,8 +281,8 @@ class Tensor:
 
     def _write(self, value: Value, mask: Any) -> None:
         self._check_bounds(mask)
-        self._memory.written = True
-        plain = self._memory.space == "register" and value.lanes == 1
+        self.memory.written = True
+        plain = self.memory.space == "register" and value.lanes == 1
         form = "$0[$1] = $2;" if plain else f"store<{self._types(self.dtype, value.lanes)}>($0 + $1, $2);"
         if mask is None or mask is True:
             emit(_access(form), *self._pointer(), value)
@@ -303,12 +303,12 @@ class Tensor:
 
     def __repr__(self) -> str:
         sizes = ", ".join("?" if isinstance(size, Value) else str(size) for size in self.shape)
-        return f"<{self._memory.space} {self.dtype} tensor {self._memory.pointer.hint} of shape ({sizes})>"
+        return f"<{self.memory.space} {self.dtype} tensor {self.memory.pointer.hint} of shape ({sizes})>"
 
 
 def tensor_in(space: str, x: Any, what: str) -> Tensor:
     """Returns `x`, which must be a tensor in that memory space. `what` names its user in the error."""
-    if not isinstance(x, Tensor) or x._memory.space != space:
+    if not isinstance(x, Tensor) or x.memory.space != space:
         advice = "; `t[i]` reads an element, and `t.at(i)` names its place" if isinstance(x, Value) else ""
         raise CompileError(f"{what} needs {space} memory, and got {x!r}{advice}")
     return x

@@ -10,7 +10,9 @@ from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import Device, View
 from tilewright.base.errors import CompileError
+from tilewright.lang.hopper.copies import TensorMap
 from tilewright.lang.parameters import Fixed, Layout, Spec
+from tilewright.lang.tensor import Tensor
 from tilewright.lang.tracing import Shape, trace_kernel
 from tilewright.runtime import cache, loading, simulation
 from tilewright.runtime.plans import (
@@ -94,7 +96,7 @@ def compile_kernel(
     if layout.nbytes > MAX_PARAMETER_BYTES:
         raise CompileError(f"the arguments take {layout.nbytes} bytes; the limit is {MAX_PARAMETER_BYTES}")
     program = trace_kernel(function, layout, block, cluster)
-    written = tuple(i for i, x in enumerate(layout.arguments) if getattr(getattr(x, "_memory", 0), "written", 0))
+    written = tuple(i for i, x in enumerate(layout.arguments) if isinstance(x, Tensor | TensorMap) and x.memory.written)
     source = target.emit(program)
     digest = cache.digest_of(source, target)
     # Each local takes more bytes of source than of stack. The odd 64 bytes keep stacks apart in the caches.

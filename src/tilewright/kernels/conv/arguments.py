@@ -12,15 +12,7 @@ from tilewright.catalog.arguments.base import Stated
 from tilewright.catalog.arguments.outputs import output_names
 from tilewright.catalog.tuning.keys import rounded
 from tilewright.kernels.conv.window import Settings, result_order, settings_of, window_of
-from tilewright.kernels.gemm.arguments import (
-    GemmArguments,
-    extra_names,
-    extra_of,
-    halves,
-    is_heavy_epilogue,
-    sum_dtype,
-    unit_axis,
-)
+from tilewright.kernels.gemm.arguments import GemmArguments, extra_of, halves, is_heavy_epilogue, sum_dtype, unit_axis
 from tilewright.runtime.call import Call, array_at
 
 
@@ -84,7 +76,7 @@ class ConvArguments(GemmArguments):
         filters, self._images = weight.shape[0], x.shape[: len(x.shape) - len(weight.shape) + 1]
         if self.gated and (filters % 2 or self.groups > 1):
             raise ArgumentError(f"swiglu needs one group of an even number of filters, not {self.groups} of {filters}")
-        self.x, self.weight = self._channels_last(x), _moved_last(weight, 1)
+        self.x, self.weight = self._channels_last(x), _channels_to_end(weight)
         self.a, self.b, self.unsplit_b, self.k = self.x, self.weight, self.weight, math.prod(weight.shape[1:])
         self.accumulator_dtype = sum_dtype(x.dtype, self.k)
 
@@ -104,7 +96,7 @@ class ConvArguments(GemmArguments):
         self._summarize()
 
     def _channels_last(self, view: View) -> View:
-        return _moved_last(view if self._images else view.with_axis(0), 1)
+        return _channels_to_end(view if self._images else view.with_axis(0))
 
     def _biases(self, bias: Any, filters: int) -> list[Any]:
         """Stretches the bias over the pixels, with the channels last. Under swiglu there is one for each half."""
@@ -120,7 +112,7 @@ class ConvArguments(GemmArguments):
         x, weight, outputs = self.x, self.weight, self.outputs
         self.out, self.operands = outputs[0], {"x": x, "weight": weight}
         if self.gated:
-            self.operands["weight"], self.operands["up"] = (_moved_first(h) for h in halves(_moved_last(weight, 0)))
+            self.operands["weight"], self.operands["up"] = halves(weight, axis=0)
         self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
         *batch, self.m, self.n = self.out.shape
         self.batches, self.is_empty = math.prod(batch), 0 in self.out.shape
@@ -147,18 +139,9 @@ class ConvArguments(GemmArguments):
         return [" ".join(parts), *super().tuning_class()]
 
 
-def names_of(has_bias: bool, extras: int, outputs: int) -> list[str]:
-    """What errors call the values of a call."""
-    return ["x", "weight", *(["bias"] if has_bias else []), *extra_names(extras), *output_names(outputs)]
-
-
-def _moved_last(view: View, axis: int) -> View:
-    shape, strides = ((*x[:axis], *x[axis + 1 :], x[axis]) for x in (view.shape, view.strides))
+def _channels_to_end(view: View) -> View:
+    shape, strides = ((x[0], *x[2:], x[1]) for x in (view.shape, view.strides))
     return view.restrided(shape, strides)
-
-
-def _moved_first(view: View) -> View:
-    return view.restrided((view.shape[-1], *view.shape[:-1]), (view.strides[-1], *view.strides[:-1]))
 
 
 def _as_matrices(views: list[View], groups: int) -> list[View]:

@@ -20,7 +20,7 @@ from tilewright.kernels.conv.im2col import FilterReader, Im2colReader, as_im2col
 from tilewright.kernels.conv.packing import PACK_THREADS, as_rows, pack, pack_filters, packed
 from tilewright.kernels.conv.window import Window
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, Lazy, OperandSpec, composed_gemm, reader_of
+from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, Lazy, OperandSpec, reader_of
 from tilewright.kernels.tile.loaders import Operand, Reader
 from tilewright.lang.parameters import VECTOR_BYTES, Spec
 from tilewright.tma import rules
@@ -33,7 +33,7 @@ class ComposedConv(ComposedGemm):
     strategy cannot read where it lies is first copied to a workspace.
     """
 
-    operation = ConvArguments  # type: ignore[assignment]
+    operation = ConvArguments
 
     def __init__(self, args: ConvArguments, composition: Composition, name: str, *, dtype: Any = None) -> None:
         self._by_tma, self._taps = composition.a.kind == "tma", composition.tile.packing(False)
@@ -70,9 +70,8 @@ class ComposedConv(ComposedGemm):
         return 0 if in_place else math.prod(args.weight.shape) * args.weight.dtype.itemsize
 
     def _steps(self, args: Any) -> list[Step]:
-        args.require_results()
-        matmul = composed_gemm, self.composition.threads, self._cluster
-        return [(pack_filters, PACK_THREADS, 1), matmul] if self.workspace_bytes(args) else [matmul]
+        packing = [(pack_filters, PACK_THREADS, 1)] if self.workspace_bytes(args) else []
+        return [*packing, *super()._steps(args)]
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
         weight = args.weight if workspace is None else packed(args.weight, self._channels_inner, workspace)
@@ -154,13 +153,12 @@ class ComposedConv(ComposedGemm):
     def _model(self) -> costs.ConvCostModel:
         return costs.ConvCostModel(self.composition, self.operands)
 
-    @functools.cached_property
-    def _incompatibility(self) -> str | None:
+    def _kind_refusal(self) -> str | None:
         if self._splits:
             return "a convolution does not split K"
         if self._by_tma != (self.composition.b.kind == "tma"):
             return "a convolution loads both operands by TMA, or neither"
-        return super()._incompatibility
+        return super()._kind_refusal()
 
     def _trace_key(self) -> Hashable:
         return super()._trace_key(), self._b, self._channels_inner

@@ -75,11 +75,8 @@ def _compose(config: ConvConfig, itemsize: int, gated: bool, row_major: bool, ou
         return Composition(block, HaloTma(l2_promotion="128B"), b, mainloop, tile, scheduler, store=store)
     columns, aligned = config.store_columns(gated), row_major and not config.any_out
     store = TmaStore(columns=columns) if aligned and out_16_bit and columns >= 32 else DirectStore(aligned=aligned)
-    a, block, mainloop = (
-        Tma(l2_promotion="128B"),
-        (m, n, span // itemsize),
-        config.deepest_mainloop((m + n) * span, store),
-    )
+    a, block = Tma(l2_promotion="128B"), (m, n, span // itemsize)
+    mainloop = config.deepest_mainloop((m + n) * span, store)
     return Composition(block, a, b, mainloop, WgmmaTile(config.warpgroups), Persistent(overlaps=True), store=store)
 
 
@@ -87,17 +84,17 @@ class AmpereConv(ComposedConv):
     """cp.async brings whole vectors of channels. The kernels named "any" take any strides and sizes."""
 
     @classmethod
-    def generate_kernels(cls, args: ConvArguments) -> Iterator[Self]:  # type: ignore[override]
+    def generate_kernels(cls, args: ConvArguments) -> Iterator[Self]:
         dtype, aligned = tensor_core_dtype(args), DirectStore(aligned=True)
         k, a, b = 64 // dtype.itemsize, AsyncCyclic(precompute_job=True), AsyncCyclic()
         compositions = {
             "128x128": Composition((128, 128, k), a, b, Multistage(4), MmaTile((2, 4)), store=aligned),
-            "64x64": Composition((64, 64, k), a, b, Multistage(4), MmaTile((2, 2)))._widened(args),
+            "64x64": Composition((64, 64, k), a, b, Multistage(4), MmaTile((2, 2))).widened(args),
         }
         scalar = SyncCyclic(line_bytes=1, aligned=False)
         for m, n, warps in ((128, 64, (4, 2)), (64, 128, (2, 4)), (128, 32, (8, 1))):
             gathering = Composition((m, n, min(k, 32)), scalar, scalar, DoubleBuffered(), MmaTile(warps))
-            compositions[f"{m}x{n}_any"] = gathering._widened(args)
+            compositions[f"{m}x{n}_any"] = gathering.widened(args)
         for name, composition in compositions.items():
             yield cls(args, composition, f"conv_ampere_{name}", dtype=dtype)
 
@@ -106,7 +103,7 @@ class PortableConv(ComposedConv):
     """It has the portable matmuls' tiles, and a thin one for groups of few filters, such as the depthwise."""
 
     @classmethod
-    def generate_kernels(cls, args: ConvArguments) -> Iterator[Self]:  # type: ignore[override]
+    def generate_kernels(cls, args: ConvArguments) -> Iterator[Self]:
         dtype, scalar = args.accumulator_dtype, SyncStrided(line_bytes=1, aligned=False)
         if args.machine.target is CPU:
             tile, block = RegisterTile((1, 1), 8, 1, 4, restarts=True), (64, 4, 16)

@@ -40,7 +40,7 @@ class GatheringReader(Reader):
             return self._element(spot, k)
         offset, inside, room, step = self._run(spot, k, lanes)
         if inside & (room >= lanes):
-            return lang.Tensor(self._x._memory, offset, (lanes,), (step,)).load(0, lanes)
+            return lang.Tensor(self._x.memory, offset, (lanes,), (step,)).load(0, lanes)
         cells = lang.registers(self.dtype, lanes)
         for lane in lang.loop(lanes, unroll=lanes if lang.block_size() > 1 else 1):
             moved = (spot, k + lane) if self.k_major else (self.locate(spot.batch, spot.row + lane, spot.k), k)
@@ -50,7 +50,7 @@ class GatheringReader(Reader):
     def source(self, spot: _Spot, k: Index, lanes: int) -> tuple[lang.Tensor, Any]:
         """The kernel has made sure that a line is aligned, and lies within the channels of one tap and group."""
         offset, inside = self._find(spot, k, *self._split(spot.k + k))
-        return lang.Tensor(self._x._memory, offset, (), ()), inside
+        return lang.Tensor(self._x.memory, offset, (), ()), inside
 
     def _split(self, k: Index) -> tuple[Any, tuple[Any, ...]]:
         """Returns the channel and the tap."""
@@ -69,7 +69,7 @@ class GatheringReader(Reader):
 
     def _element(self, spot: _Spot, k: Index) -> lang.Value:
         offset, inside = self._find(spot, k, *self._split(spot.k + k))
-        return lang.Tensor(self._x._memory, offset, (), ()).load((), mask=inside)
+        return lang.Tensor(self._x.memory, offset, (), ()).load((), mask=inside)
 
     def _run(self, spot: _Spot, k: Index, lanes: int) -> tuple[Any, Any, Any, Any]:
         """Returns what `_find` does, a lower bound on the elements that follow inside at even steps, and that step."""
@@ -78,13 +78,10 @@ class GatheringReader(Reader):
         offset, inside = self._find(spot, k, channel, tap)
         if self.k_major:
             return offset, inside, geometry.channels - channel if self._channels_inner else 1, x.strides[-1]
-        last = (
-            spot.corner[-1].to(lang.int64)
-            + geometry.offsets(tap)[-1]
-            + geometry.stride[-1].to(lang.int64) * (lanes - 1)
-        )
+        first = spot.corner[-1].to(lang.int64) + geometry.offsets(tap)[-1]
+        last = first + geometry.stride[-1].to(lang.int64) * (lanes - 1)
         room = geometry.outputs[-1].size - spot.along
         return offset, inside & (last < x.shape[-2]), room, geometry.stride[-1] * x.strides[-2]
 
     def _offset(self, index: Sequence[Index]) -> Any:
-        return self._x.at(*index)._offset
+        return self._x.at(*index).offset

@@ -24,11 +24,8 @@ def as_rows(weight: View, channels_inner: bool, aligned: bool) -> View | None:
     (row,) = merge_axes([row], row.restrided(shape, contiguous_strides(shape)))
     filters, k = weight.shape[0], math.prod(shape)
     pitch = weight.strides[0] if filters > 1 else k
-    if k and len(row.shape) > 1:
-        return None
-    if aligned and (
-        row.strides[0] != 1 or pitch < 0 or (weight.address | pitch * weight.dtype.itemsize) % VECTOR_BYTES
-    ):
+    misaligned = row.strides[0] != 1 or pitch < 0 or (weight.address | pitch * weight.dtype.itemsize) % VECTOR_BYTES
+    if (k and len(row.shape) > 1) or (aligned and misaligned):
         return None
     return weight.restrided((filters, k), (pitch, row.strides[0]))
 

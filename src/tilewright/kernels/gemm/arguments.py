@@ -22,20 +22,19 @@ from tilewright.catalog.arguments.outputs import (
     require_outputs,
 )
 from tilewright.catalog.tuning.keys import layout_key, rounded
+from tilewright.kernels.common import ABSENT
 from tilewright.kernels.gemm.batches import merge_batches
 from tilewright.kernels.gemm.fusion import Fusion, fusion_of
 from tilewright.kernels.tile.mma.base import accumulator_dtype_of
 from tilewright.lang.conversions import working
 from tilewright.lang.intervals import Interval
 from tilewright.lang.keys import key_of
-from tilewright.lang.parameters import Fixed
 from tilewright.runtime.call import Call, array_at, describe
 from tilewright.runtime.specs import Scalar
 
 _LARGEST_INT8_PRODUCT = 128 * 128
 DEEPEST_INT32_SUM = (2**31 - 1) // _LARGEST_INT8_PRODUCT
 
-_NONE = Fixed(None, None)
 _CACHE_LINE_BYTES = 128
 
 
@@ -76,6 +75,9 @@ class GemmArguments(Arguments):
     has_heavy_epilogue: bool
 
     _operand_names = "a", "b"  # Errors call the operands so.
+    _shapes: Sequence[tuple[int, ...]] = ()  # Errors give these shapes for them, if not those of their arrays.
+    _merges_batches = True
+    _default_dtype: DType | None = None  # A new output has this dtype, or else that of `a`.
     trailing_inputs = 0  # So many inputs follow the epilogue's arguments.
     quantized_class: ClassVar[type["GemmArguments"]]
 
@@ -147,7 +149,8 @@ class GemmArguments(Arguments):
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2]) if len(a.shape) + len(b.shape) > 4 else ()
         if a.shape[-1] != b.shape[-2] or batch is None:
             why = "their batch axes do not broadcast" if batch is None else f"{a.shape[-1]} is not {b.shape[-2]}"
-            first, second = (f"{call.names[i]} of shape {self._shape_of(call, i)}" for i in range(2))
+            shapes = self._shapes or [array_at(call, i).shape for i in range(2)]
+            first, second = (f"{call.names[i]} of shape {shapes[i]}" for i in range(2))
             raise ArgumentError(f"cannot multiply {first} by {second}: {why}")
         self.a, self.accumulator_dtype = a, self._accumulator_dtype(a, b)
         shape = self._read_extras(call, batch + a.shape[-2:-1] * has_rows + b.shape[-1:] * has_columns, b.shape[-1])
@@ -158,7 +161,8 @@ class GemmArguments(Arguments):
             views = [view if has_rows else view.with_axis(len(batch)) for view in views]
             views = [view if has_columns else view.with_axis(len(batch) + 1) for view in views]
             a, b = (view.broadcast_to(batch + view.shape[-2:]) or view for view in (a, b))
-            b, (a, *views) = self._merged(b, [a, *views])
+            if self._merges_batches:
+                b, (a, *views) = merge_batches(b, [a, *views])
             outputs = [views.pop(0) for _ in outputs]
             self.extras = [views.pop(0) if type(extra) is View else extra for extra in self.extras]
         # Beside a vector, the output's contiguous axis may be a batch axis.
@@ -183,17 +187,8 @@ class GemmArguments(Arguments):
             raise ArgumentError(f"weight has shape {b.shape}; it must be (out_features, in_features)")
         return b.transposed()
 
-    def _shape_of(self, call: Call, slot: int) -> tuple[int, ...]:
-        return array_at(call, slot).shape
-
     def _accumulator_dtype(self, a: View, b: View) -> DType:
         return sum_dtype(a.dtype, a.shape[-1])
-
-    def _default_dtype(self) -> DType:
-        return self.a.dtype
-
-    def _merged(self, b: View, others: list[View]) -> tuple[View, list[View]]:
-        return merge_batches(b, others)
 
     def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
         """Takes the shape of `a @ b`, and returns that of the outputs."""
@@ -219,7 +214,7 @@ class GemmArguments(Arguments):
         return outputs
 
     def _new_dtypes(self, call: Call) -> Sequence[DType]:
-        dtype, wanted = self._default_dtype(), self.out_dtype
+        dtype, wanted = self._default_dtype or self.a.dtype, self.out_dtype
         results = self._signature().dtypes if self.user_function is not None or not dtype.is_float else (dtype,)
         if isinstance(wanted, tuple):
             if len(wanted) != len(results):
@@ -229,12 +224,13 @@ class GemmArguments(Arguments):
             raise ArgumentTypeError(f"{call.names[0]} is {dtype}, which is too narrow for the result; pass out_dtype")
         return [wanted or (dtype if dtype.is_float else x if x.is_float else dtypes.int32) for x in results]
 
-    def _signature(self) -> Signature:
-        accumulator = (self.accumulator_dtype,) * 2 if self.gated else self.accumulator_dtype
+    def _signature(self, dtype: DType | None = None) -> Signature:
+        """`dtype` is that in which the function gets the accumulator, if it is converted first."""
+        dtype = dtype or self.accumulator_dtype
         extras = [
-            working(x.dtype) if isinstance(x, View) else None if x is _NONE else type(x.value) for x in self.extras
+            working(x.dtype) if isinstance(x, View) else None if x is ABSENT else type(x.value) for x in self.extras
         ]
-        return signature_of(self.fixed_function, (accumulator, *extras))
+        return signature_of(self.fixed_function, ((dtype, dtype) if self.gated else dtype, *extras))
 
     def _traced_code(self) -> tuple[Any, ...]:
         return self._signature().code
@@ -342,18 +338,20 @@ def require_factor(call: Call, slot: int, quantized: bool = False) -> View:
 
 def extra_of(call: Call, item: Any, shape: tuple[int, ...]) -> Any:
     if type(item) is not View:
-        return _NONE if item is None else item
+        return ABSENT if item is None else item
     if (stretched := item.broadcast_to(shape)) is None:
         name = call.names[item.slot]
         raise ArgumentError(f"{name} has shape {item.shape}, which does not broadcast to the result's {shape}")
     return stretched
 
 
-def halves(view: View) -> tuple[View, View]:
-    """The left and the right half of the columns."""
-    left, right = (view.restrided((*view.shape[:-1], view.shape[-1] // 2), view.strides) for _ in range(2))
-    right.address += right.shape[-1] * view.strides[-1] * view.dtype.itemsize
-    return left, right
+def halves(view: View, axis: int = -1) -> tuple[View, View]:
+    """The first and the second half of an axis, which by default is that of the columns."""
+    shape = list(view.shape)
+    shape[axis] //= 2
+    first, second = (view.restrided(tuple(shape), view.strides) for _ in range(2))
+    second.address += shape[axis] * view.strides[axis] * view.dtype.itemsize
+    return first, second
 
 
 def is_heavy_epilogue(outputs: Sequence[View], extras: Sequence[Any]) -> bool:

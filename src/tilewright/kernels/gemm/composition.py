@@ -173,7 +173,7 @@ class Composition(Recipe):
         if name == "out":
             spec = self.store.map_spec(view.dtype, rank)
         else:
-            spec = self._load_config(Operand(view.dtype, k_major), name == "b", gating_of(gated)).map_spec(rank)
+            spec = self.load_config(Operand(view.dtype, k_major), name == "b", gating_of(gated)).map_spec(rank)
         if spec is None:
             raise ArgumentError(f"{name} does not go through TMA in this composition; pass the array itself")
         return tensor_map_for(array, spec)
@@ -182,7 +182,7 @@ class Composition(Recipe):
         """Returns the kernel for arguments of this kind. Its `supports` says whether the components suit them."""
         if (kernel_class := KERNEL_CLASSES.get(type(args))) is None:
             raise ArgumentTypeError(f"a Composition takes GemmArguments, not {type(args).__name__}")
-        composition = self._widened(args)
+        composition = self.widened(args)
         key = key_of(composition, "the composition"), args.kind, args.machine
         if (kernel := _kernels.get(key)) is None:
             kernel = _kernels[key] = kernel_class(args, composition, "composition").bound_to_machine(args.machine)
@@ -219,9 +219,9 @@ class Composition(Recipe):
         return stages + self.store.bytes_per_warp * self.mainloop.multiplying_warps(self.tile) + _BARRIER_BYTES
 
     def _load_configs(self, a: Operand, b: Operand, gating: Gating) -> tuple[LoadConfig, LoadConfig]:
-        return self._load_config(a, False, gating), self._load_config(b, True, gating)
+        return self.load_config(a, False, gating), self.load_config(b, True, gating)
 
-    def _load_config(self, operand: Operand, is_b: bool, gating: Gating) -> LoadConfig:
+    def load_config(self, operand: Operand, is_b: bool, gating: Gating) -> LoadConfig:
         m, n, k = self.block
         strategy, outer = (gating.strategy(self.b, operand), n) if is_b else (self.a, m)
         tile = OperandTile(operand.dtype, outer, k // self.tile.packing(is_b), operand.k_major)
@@ -230,14 +230,14 @@ class Composition(Recipe):
         staged = tile._replace(dtype=dtype, k_major=operand.k_major if wanted is None else wanted)
         return LoadConfig.of(strategy, tile, self.mainloop.loading_threads(self.tile), staged)
 
-    def _accumulates_in_int32(self, dtype: DType) -> bool:
+    def accumulates_in_int32(self, dtype: DType) -> bool:
         """Returns whether the total over K is an int32, given the dtype of A."""
         is_int32 = self.tile.accumulator_dtype(self.stage_dtype or dtype) is lang.int32
         return is_int32 and self.accumulator is not WideningAccumulator
 
-    def _widened(self, args: GemmArguments) -> "Composition":
+    def widened(self, args: GemmArguments) -> "Composition":
         """Returns the composition with an int64 total if `args` need one, which triples the accumulators' registers."""
-        needs_int64 = args.accumulator_dtype is lang.int64 and self._accumulates_in_int32(args.a.dtype)
+        needs_int64 = args.accumulator_dtype is lang.int64 and self.accumulates_in_int32(args.a.dtype)
         if needs_int64 and self.accumulator is PlainAccumulator:
             return dataclasses.replace(self, accumulator=WideningAccumulator)
         return self

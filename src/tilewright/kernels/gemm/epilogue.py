@@ -25,10 +25,6 @@ class Fragments(NamedTuple):
     layout: FragmentLayout
     values: Callable[[Index, Index, Index], list[Any]]
 
-    @staticmethod
-    def of(layout: FragmentLayout, acc: lang.Tensor) -> "Fragments":
-        return Fragments(layout, lambda *index: list(acc.load((*index, 0), layout.lanes)))
-
 
 class Gating:
     """Says which columns of B make one column of the result. Here each makes its own; `gating.py` pairs them.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType, int64
@@ -14,7 +14,7 @@ from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.driver.function import MAX_GRID
 from tilewright.driver.residency import shared_limit
-from tilewright.kernels.common import ceil_div, pdl_sync, supports_pdl
+from tilewright.kernels.common import ABSENT, ceil_div, pdl_sync, supports_pdl
 from tilewright.kernels.gemm.accumulators import CompensatedAccumulator
 from tilewright.kernels.gemm.arguments import DEEPEST_INT32_SUM, GemmArguments
 from tilewright.kernels.gemm.composition import KERNEL_CLASSES, Composition
@@ -36,7 +36,6 @@ from tilewright.tma.spec import MapSpec
 
 MAX_COORDINATE = 2**31 - 2**16  # A tile's far corner must fit int32 too.
 _MAX_MAP_RANK = 5
-_NO_EPILOGUE = Fixed(None, None)
 _NO, _YES = Scalar(False, -1), Scalar(True, -1)
 
 
@@ -92,14 +91,14 @@ class KernelOperands(NamedTuple):
         return KernelOperands(a, b, rest[:outputs], rest[outputs:-1], rest[-1], auxiliaries)
 
 
-class ComposedGemm(BuiltinKernel[GemmArguments]):
+class ComposedGemm(BuiltinKernel[Any]):
     """A composition as a kernel of the catalog. To register some, yield them from a subclass's `generate_kernels`.
 
     A `swapped` kernel computes the transposed matmul: the composition's A is the call's B, and its M the call's N.
     `dtype` is the operands', if the kernel is not for whichever they have.
     """
 
-    operation = GemmArguments
+    operation: ClassVar[type[GemmArguments]] = GemmArguments
     fuses = True
 
     def __init__(
@@ -134,14 +133,14 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         KERNEL_CLASSES.setdefault(cls.operation, cls)
 
     @classmethod
-    def generate_kernels(cls, args: GemmArguments) -> Iterable[Self]:
+    def generate_kernels(cls, args: Any) -> Iterable[Self]:  # A subclass names its own class of arguments.
         return ()
 
     def refusal(self, args: GemmArguments) -> str | None:
         if self._incompatibility or args.is_empty:
             return self._incompatibility
         needs_int64, found_for_int64 = args.accumulator_dtype is int64, self._accumulator_dtype is int64
-        if needs_int64 and (not found_for_int64 or self.composition._accumulates_in_int32(args.a.dtype)):
+        if needs_int64 and (not found_for_int64 or self.composition.accumulates_in_int32(args.a.dtype)):
             return f"K is {args.k}, and its int32 sums may wrap beyond {DEEPEST_INT32_SUM}"
         if found_for_int64 and not needs_int64:
             return f"it was found for a K beyond {DEEPEST_INT32_SUM}"
@@ -177,7 +176,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         partials = workspace.restrided(shape, contiguous_strides(shape))
         partials.dtype = args.accumulator_dtype
         operands = KernelOperands(a, b, [self._stored[0].argument(partials)], (), _YES, self._auxiliaries(args))
-        launch = Launch(self._config, _NO_EPILOGUE, *operands.flattened(), grid=grid, persistent=persistent)
+        launch = Launch(self._config, ABSENT, *operands.flattened(), grid=grid, persistent=persistent)
         grid = ceil_div(args.batches * args.m * ceil_div(args.n, SUM_LANES), SUM_THREADS)
         launch.next_launch = Launch(self._sum_config, args.fixed_function, partials, *outputs, *args.extras, grid=grid)
         return launch
@@ -247,7 +246,7 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
         return OperandSpec(operand.dtype, rank, axis or (-1 if aligned else 0), axis == -2, aligned, aligned)
 
     def _map_spec(self, is_b: bool, rank: int) -> MapSpec | None:
-        return self.composition._load_config(self.operands[is_b], is_b, self.mainloop_gating).map_spec(rank)
+        return self.composition.load_config(self.operands[is_b], is_b, self.mainloop_gating).map_spec(rank)
 
     def _output_spec(self, out: View, axis: int) -> OperandSpec:
         store, rank = self.composition.store, len(out.shape)
@@ -265,7 +264,10 @@ class ComposedGemm(BuiltinKernel[GemmArguments]):
 
     @functools.cached_property
     def _incompatibility(self) -> str | None:
-        """Why the composition cannot take arguments of this kind, whatever their sizes."""
+        return self._kind_refusal()
+
+    def _kind_refusal(self) -> str | None:
+        """Returns why the composition cannot take arguments of this kind, whatever their sizes."""
         composition, gated = self.composition, self.mainloop_gating is GATED
         if self.swapped and gated:
             return "a swapped kernel cannot pair the halves of swiglu"

@@ -60,9 +60,7 @@ class TileScheduler:
 
     def indices(self, first: Index = 0, every: int = 1) -> Range:
         """Returns the loop over the indices of the block's work tiles, or of one in `every` of them."""
-        count = self._rows * self._columns
-        for size in self._outer:
-            count = count * size
+        count = math.prod(self._outer, start=self._rows * self._columns)
         clusters = lang.grid_size() // self._cluster
         return lang.loop(lang.cluster_index() + first * clusters, count, every * clusters, unroll=1).known_to_fit()
 

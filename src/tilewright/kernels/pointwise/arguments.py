@@ -273,12 +273,13 @@ def _unit_axis(view: View, inner: int, long: list[int]) -> int | None:
 
 def _allocate(call: Call, items: list[Any], results: Sequence[DType]) -> None:
     require_counts(len(items), len(results))
-    arrays, shape = [x for x in items if type(x) is View], ()
+    arrays = [x for x in items if type(x) is View]
+    shape: tuple[int, ...] = ()
     for view in arrays:
         if (joint := broadcast_shapes(shape, view.shape)) is None:
             name = call.names[view.slot]
             raise ArgumentError(f"{name} has shape {view.shape}, which does not broadcast with {shape} before it")
-        shape = joint  # type: ignore[assignment]
+        shape = joint
     order = memory_order([x.broadcast_to(shape) or x for x in arrays])
     for dtype in results:
         call.allocate(shape, dtype, None if order == tuple(sorted(order)) else order)

@@ -16,25 +16,21 @@ _SECTOR_BYTES = 32
 
 
 class PointwiseKernel(BuiltinKernel[PointwiseArguments]):
-    """The kernel loops over the axes in `order`. A vector kernel moves 16 bytes of the widest operand at a time.
+    """The kernel loops over the axes in `order`, which ends with the axis `across` and the output's innermost.
 
-    It needs alignment only of the operands that are `contiguous` along its lines; it gathers from the others.
+    A vector kernel moves 16 bytes of the widest operand at a time. It needs alignment only of the operands that are
+    `contiguous` along its lines; it gathers from the others.
     """
 
     fuses = True
+    prefix = ""  # It comes before "vector" or "scalar" in the kernel's name.
+    function: KernelFunction
 
-    def __init__(
-        self,
-        args: PointwiseArguments,
-        name: str,
-        function: KernelFunction,
-        order: tuple[int, ...],
-        contiguous: list[bool],
-        vector: bool,
-    ) -> None:
+    def __init__(self, args: PointwiseArguments, across: int | None, contiguous: list[bool], vector: bool) -> None:
+        order = tuple(sorted(range(len(args.out.shape)), key=lambda axis: (axis == args.inner_axis, axis == across)))
         views = args.operands
         widest = max(x.dtype.itemsize for x, skip in zip(views.values(), args.broadcasts, strict=True) if not skip)
-        self.function, self.order, self.lanes = function, order, VECTOR_BYTES // widest if vector else 1
+        self.order, self.lanes = order, VECTOR_BYTES // widest if vector else 1
         self.pdl = supports_pdl(args.machine.target)
         self.outputs, (self.threads, self.tile) = len(args.outputs), self.configure(args)
         operands = {
@@ -45,7 +41,7 @@ class PointwiseKernel(BuiltinKernel[PointwiseArguments]):
             )
             for (name, view), unit, is_contiguous in zip(views.items(), args.contiguous_axes, contiguous, strict=True)
         }
-        name = f"{args.name}_{name}{'vector' if vector else 'scalar'}"
+        name = f"{args.name}_{self.prefix}{'vector' if vector else 'scalar'}"
         super().__init__(KernelMetadata(name, type(self), operands, design=KernelDesign(self.tile)))
         self._broadcast = [name for name, broadcast in zip(views, args.broadcasts, strict=True) if broadcast and vector]
         self._innermost = str(args.inner_axis)

@@ -43,10 +43,8 @@ def _elementwise(problem: Problem) -> ElementwiseArguments:
 
 
 def _fill(problem: Problem) -> FillArguments:
-    out, text = (
-        problem.array(problem.sizes("shape"), problem.dtype, problem.layout("n", "t")),
-        problem.words.get("value"),
-    )
+    out = problem.array(problem.sizes("shape"), problem.dtype, problem.layout("n", "t"))
+    text = problem.words.get("value")
     return FillArguments(out, None if text is None else _number(text)).merged()
 
 

@@ -75,10 +75,9 @@ class RowsKernel(PointwiseKernel):
     def __init__(self, args: PointwiseArguments, vector: bool) -> None:
         inner, self._on_host = args.inner_axis, args.machine.target is CPU
         across = next((axis for axis in args.contiguous_axes if axis not in (inner, None)), None)
-        order = sorted(range(len(args.out.shape)), key=lambda axis: (axis == inner, axis == across))
         self._transposes, contiguous = across is not None, [axis == inner for axis in args.contiguous_axes]
-        function = pointwise_host if self._on_host else pointwise_rows
-        super().__init__(args, "", function, tuple(order), contiguous, vector)
+        self.function = pointwise_host if self._on_host else pointwise_rows
+        super().__init__(args, across, contiguous, vector)
 
     @classmethod
     def generate_kernels(cls, args: PointwiseArguments) -> Iterator[Self]:

@@ -68,19 +68,18 @@ class TiledElementwise(PointwiseKernel):
     """Inputs that are contiguous `across` the output's rows are read along that axis, and all else along the rows."""
 
     operation = ElementwiseArguments
+    prefix, function = "tiled_", pointwise_tiles
 
     def __init__(self, args: PointwiseArguments, across: int, vector: bool) -> None:
         inner, arrays = args.inner_axis, len(args.operands) - len(args.outputs)
         staged = [i for i, axis in enumerate(args.contiguous_axes[:arrays]) if axis == across]
         contiguous = [axis == inner or i in staged[:_MAX_STAGED] for i, axis in enumerate(args.contiguous_axes)]
-        order = sorted(range(len(args.out.shape)), key=lambda axis: (axis == inner, axis == across))
-        super().__init__(args, "tiled_", pointwise_tiles, tuple(order), contiguous, vector)
+        super().__init__(args, across, contiguous, vector)
 
     @classmethod
     def generate_kernels(cls, args: PointwiseArguments) -> Iterator[Self]:
-        across = next(
-            (axis for axis in args.contiguous_axes[: -len(args.outputs)] if axis not in (args.inner_axis, None)), None
-        )
+        of_inputs = args.contiguous_axes[: -len(args.outputs)]
+        across = next((axis for axis in of_inputs if axis not in (args.inner_axis, None)), None)
         if across is not None and args.machine.target is not CPU:
             yield cls(args, across, vector=True)
             yield cls(args, across, vector=False)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType, promote
@@ -11,11 +11,10 @@ from tilewright.arrays.quantized import PARTS, REAL_DTYPES, Quantized, is_odd, r
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import merge_axes
-from tilewright.catalog.arguments.base import Arguments, Stated
+from tilewright.catalog.arguments.base import Stated
 from tilewright.catalog.arguments.outputs import check_output
-from tilewright.kernels.reduce.arguments import checked_operand
+from tilewright.kernels.reduce.arguments import RowArguments, checked_operand
 from tilewright.kernels.reduce.signatures import COLUMN, FULL, SIGNATURES, Role, Signature
-from tilewright.lang.parameters import Fixed
 from tilewright.runtime.call import Call, array_at, describe
 
 QUANTIZE, DEQUANTIZE, NORMS = "quantize", "dequantize", ("rms_norm", "add_rms_norm", "layer_norm")
@@ -48,7 +47,7 @@ class Conversion(NamedTuple):
         return [*self.inputs, *(f"out.{x}" if x in PARTS else x for x in self.outputs)]
 
 
-class QuantizeArguments(Arguments):
+class QuantizeArguments(RowArguments):
     """Quantizes the array `x` into the `Quantized` `out`, or dequantizes the `Quantized` `x` into the array `out`.
 
     `norm` is "rms_norm", "add_rms_norm" or "layer_norm" to quantize that of `x`. `inputs` are then its others, by their
@@ -60,10 +59,8 @@ class QuantizeArguments(Arguments):
 
     name = "quantize"
 
-    values: dict[str, Any]
     # Tilewright's own kernels also read these.
     conversion: Conversion
-    signature: Signature
     vectorized_operands: list[str]  # These are all but the scales and the zero points.
     has_unit_strides: bool  # All of those are contiguous along the last axis.
 
@@ -91,15 +88,6 @@ class QuantizeArguments(Arguments):
         self._ask(conversion)
         self._build(values, conversion.names, divisibility, alignment)
 
-    @classmethod
-    def from_call(cls, call: Call, conversion: Conversion) -> Self:
-        """The arguments of an array function's call, whose values after the inputs are the outputs, or one None."""
-        self = object.__new__(cls)
-        self._ask(conversion)
-        self._bind(call)
-        self._read(call, len(call.items))
-        return self
-
     def _ask(self, conversion: Conversion) -> None:
         function, fmt = conversion[:2]
         if function in NORMS and not is_by_rows(fmt):
@@ -107,9 +95,8 @@ class QuantizeArguments(Arguments):
                 f"quantize is {fmt}, and {function} gives a scale for each row, block=(1, -1), or for up to "
                 f"{LONGEST_FUSED_BLOCK} elements of it, in whole bytes; pass its plain result to tw.quantize"
             )
+        super()._ask(conversion)
         self.conversion, self.format = conversion, fmt.mT if fmt.packed_axis == -2 else fmt
-        self.function = self.builtin_function = function
-        self.fixed_function = Fixed(function, function)
         self.signature = SIGNATURES.get(function, _OF_ROWS if self.format.block == (1, WHOLE) else _OF_BLOCKS)
 
     def _settings_key(self) -> Hashable:
@@ -134,7 +121,7 @@ class QuantizeArguments(Arguments):
     def _read_real(self, call: Call, allocates: bool) -> None:
         (function, fmt, odd, dtype), roles = self.conversion, self.signature.inputs
         inputs = {name: checked_operand(call, slot, role) for slot, (name, role) in enumerate(roles.items())}
-        x, first = _typed(call, 0, REAL_DTYPES), len(inputs)
+        x, first = array_of(call, 0, REAL_DTYPES), len(inputs)
         require_axes(fmt, shape := x.shape, "x")
         for name, view in inputs.items():
             wanted = shape[-1:] if roles[name].extent == COLUMN else shape
@@ -147,23 +134,23 @@ class QuantizeArguments(Arguments):
             if function == "add_rms_norm":
                 call.allocate(shape, promote(x.dtype, inputs["residual"].dtype))
             return
-        if (theirs := _shape_of_parts(call, first, fmt, odd)) != shape:
+        if (theirs := shape_of_parts(call, first, first + 1, fmt, odd)) != shape:
             raise ArgumentError(f"out has shape {theirs}, and the result has {shape}")
         if dtype not in (None, call.items[first + 1].dtype):
             raise ArgumentTypeError(f"out.scales is {call.items[first + 1].dtype}, and scale_dtype is {dtype}")
         for slot, name in enumerate(self.conversion.outputs, first):
             if name == "summed":
-                check_output(call, _typed(call, slot, REAL_DTYPES), shape, (0, 1))
+                check_output(call, array_of(call, slot, REAL_DTYPES), shape, (0, 1))
             else:
                 check_output(call, call.items[slot], call.items[slot].shape, ())
 
     def _read_quantized(self, call: Call, allocates: bool) -> None:
         _, fmt, odd, dtype = self.conversion
-        shape = _shape_of_parts(call, 0, fmt, odd)
+        shape = shape_of_parts(call, 0, 1, fmt, odd)
         if allocates and dtype is not None:
             call.allocate(shape, dtype)
         else:
-            check_output(call, _typed(call, len(PARTS), REAL_DTYPES if dtype is None else (dtype,)), shape, ())
+            check_output(call, array_of(call, len(PARTS), REAL_DTYPES if dtype is None else (dtype,)), shape, ())
 
     def _arrange(self) -> None:
         """Brings the arrays to the axes that kernels see."""
@@ -197,26 +184,29 @@ def is_by_rows(fmt: QuantFormat) -> bool:
 
 def taken_apart(out: Any, function: str) -> tuple[Quantized, tuple[Any, ...]]:
     """The `Quantized` in what is given as `out`, and all the arrays there."""
-    q, others = out, ()
+    q = out
+    others: list[Any] = []
     if function == "add_rms_norm":
         if not isinstance(out, tuple | list) or len(out) != 2 or out[1] is None:
             raise ArgumentError("out must be a pair: a Quantized, and an array for the sum")
-        q, others = out[0], (out[1],)  # type: ignore[assignment]
+        q, *others = out
     if not isinstance(q, Quantized):
         raise ArgumentTypeError(f"out is {describe(q)}; it must be a tw.Quantized")
-    return q, (q.values, q.scales, q.zero_points)[: 2 + q.format.zero_points] + others
+    return q, (*(q.values, q.scales, q.zero_points)[: 2 + q.format.zero_points], *others)
 
 
-def _shape_of_parts(call: Call, first: int, fmt: QuantFormat, odd: bool) -> tuple[int, ...]:
-    """The shape that a `Quantized` stands for, whose arrays are the call's from `first`."""
-    require_axes(fmt, stored := _typed(call, first, (fmt.storage,)).shape, call.names[first])
-    shape = fmt._logical_shape(stored, odd)
-    for slot, allowed in enumerate((SCALE_DTYPES, (dtypes.uint8,))[: 1 + fmt.zero_points], first + 1):
-        require_blocks(fmt, shape, _typed(call, slot, allowed).shape, call.names[slot])
+def shape_of_parts(call: Call, values: int, scales: int, fmt: QuantFormat, odd: bool) -> tuple[int, ...]:
+    """Checks the `Quantized` at these slots, whose zero points follow its scales. Returns the shape it stands for."""
+    require_axes(fmt, stored := array_of(call, values, (fmt.storage,), fmt).shape, call.names[values])
+    shape = fmt.logical_shape(stored, odd)
+    for slot, allowed in enumerate((SCALE_DTYPES, (dtypes.uint8,))[: 1 + fmt.zero_points], scales):
+        require_blocks(fmt, shape, array_of(call, slot, allowed, fmt).shape, call.names[slot])
     return shape
 
 
-def _typed(call: Call, slot: int, allowed: Sequence[DType]) -> View:
+def array_of(call: Call, slot: int, allowed: Sequence[DType], fmt: QuantFormat | None = None) -> View:
+    """The view at `slot`, if its dtype is `allowed`. `fmt` is that of the `Quantized` that it is part of, if any."""
     if (view := array_at(call, slot)).dtype not in allowed:
-        raise ArgumentTypeError(f"{call.names[slot]} is {view.dtype}; it must be {' or '.join(map(str, allowed))}")
+        demand = f", and {fmt} needs" if fmt else "; it must be"
+        raise ArgumentTypeError(f"{call.names[slot]} is {view.dtype}{demand} {' or '.join(map(str, allowed))}")
     return view

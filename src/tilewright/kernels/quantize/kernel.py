@@ -1,7 +1,5 @@
 """The catalog offers the quantizing kernels under these configs, at these costs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Self
@@ -13,14 +11,13 @@ from tilewright.base.options import options
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
 from tilewright.catalog.providers.builtin import BuiltinKernel, format_trait
 from tilewright.catalog.providers.language import Step
-from tilewright.kernels.common import ceil_div, supports_pdl
+from tilewright.kernels.common import ABSENT, ceil_div, supports_pdl
 from tilewright.kernels.quantize import patches
 from tilewright.kernels.quantize.arguments import DEQUANTIZE, NORMS, QuantizeArguments, is_by_rows
 from tilewright.kernels.quantize.patches import PatchTraits
 from tilewright.kernels.quantize.rows import QuantizeRowTraits, quantize_rows
 from tilewright.kernels.reduce import costs
 from tilewright.kernels.reduce.configs import GATHERED, HOST_LANES, MIN_REGISTERS, REGISTERS_PER_SM, WHOLE, RowConfig
-from tilewright.kernels.reduce.kernel import ABSENT
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed, TensorSpec
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.runtime.specs import NARROW_LIMIT, Scalar

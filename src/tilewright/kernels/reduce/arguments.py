@@ -36,7 +36,30 @@ class Request(NamedTuple):
     outputs: int = 1
 
 
-class ReductionArguments(Arguments):
+class RowArguments(Arguments):
+    """The arguments of a function of rows, which is a reduction or a conversion to or from a quantized format."""
+
+    values: dict[str, Any]
+    rows: int
+    size: int
+    signature: Signature
+
+    @classmethod
+    def from_call(cls, call: Call, request: Any) -> Self:
+        """The arguments of an array function's call, whose values after the inputs are outputs, or one None."""
+        self = object.__new__(cls)
+        self._ask(request)
+        self._bind(call)
+        self._read(call, len(call.items))
+        return self
+
+    def _ask(self, request: Any) -> None:
+        """Takes the subclass's own kind of request, which names a `function`."""
+        self.function = self.builtin_function = request.function
+        self.fixed_function = Fixed(request.function, request.function)
+
+
+class ReductionArguments(RowArguments):
     """The function named `function`, of each row of `x`. A row lies along `axis`: one, several, or None for all.
 
     `inputs` are the function's others, by their names in the array function. `out` may be a tuple.
@@ -50,9 +73,7 @@ class ReductionArguments(Arguments):
 
     name = "reduction"
 
-    values: dict[str, Any]
     # Tilewright's own kernels also read these.
-    signature: Signature
     roles: dict[str, Role]
     shape: tuple[int, ...]
     lines_span_rows: bool  # Neighbors in memory belong to neighboring rows, not to one row.
@@ -72,7 +93,8 @@ class ReductionArguments(Arguments):
     ) -> None:
         if not isinstance(function, str) or function not in ARRAY_FUNCTIONS:  # The rest rely on their callers' checks.
             raise ArgumentError(f"function is {function!r}; it must be one of {', '.join(ARRAY_FUNCTIONS)}")
-        signature = self._ask(Request(function, as_axes(axis)))
+        self._ask(Request(function, as_axes(axis)))
+        signature = self.signature
         if unknown := inputs.keys() - signature.inputs.keys():
             raise ArgumentTypeError(f"{function} takes {', '.join(signature.inputs)}, not {', '.join(sorted(unknown))}")
         outputs = require_outputs(out if isinstance(out, tuple | list) else (out,))
@@ -91,20 +113,9 @@ class ReductionArguments(Arguments):
         """The first output."""
         return self.operands["out"]
 
-    @classmethod
-    def from_call(cls, call: Call, request: Request) -> Self:
-        """The arguments of an array function's call, whose values after the inputs are outputs, or one None."""
-        self = object.__new__(cls)
-        self._ask(request)
-        self._bind(call)
-        self._read(call, len(call.items))
-        return self
-
-    def _ask(self, request: Request) -> Signature:
+    def _ask(self, request: Request) -> None:
+        super()._ask(request)
         self._request, self.signature = request, SIGNATURES[request.function]
-        self.function = self.builtin_function = request.function
-        self.fixed_function = Fixed(request.function, request.function)
-        return self.signature
 
     def _settings_key(self) -> Hashable:
         return self._request.function, self._request.axis

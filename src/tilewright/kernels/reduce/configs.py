@@ -92,6 +92,9 @@ class RowConfig(NamedTuple):
         return int(ceil_div(rows, self.rows_per_block))
 
 
+_ON_HOST = [RowConfig(1, 1, 4), RowConfig(1, 1, 4, split=True)]
+
+
 def configs_for(args: ReductionArguments) -> Iterator[RowConfig]:
     """Yields the configs for one kind of arguments."""
     full = {name: x.dtype.itemsize for name, x in args.operands.items() if args.roles[name].extent == FULL}
@@ -105,9 +108,8 @@ def configs_for(args: ReductionArguments) -> Iterator[RowConfig]:
     elif modes and len(args.shape) == args.kept + 1:
         modes[RAGGED] = lanes
     for mode, count in (modes | {SCALAR: 1}).items():
-        for shape in (
-            _on_host() if on_host else _across(mode) if args.lines_span_rows else _along(args, mode, len(read))
-        ):
+        shapes = _ON_HOST if on_host else _across(mode) if args.lines_span_rows else _along(args, mode, len(read))
+        for shape in shapes:
             config = shape._replace(across=args.lines_span_rows, mode=mode, lanes=count)
             if (registers := _registers(config, args, sum(read), widest)) * config.threads <= REGISTERS_PER_SM:
                 yield config._replace(registers=registers)
@@ -124,10 +126,6 @@ def _registers(config: RowConfig, args: ReductionArguments, read_bytes: int, wid
     return max(needed, 2 * MIN_REGISTERS if many_states or widest == 8 else MIN_REGISTERS)
 
 
-def _on_host() -> list[RowConfig]:
-    return [RowConfig(1, 1, 4), RowConfig(1, 1, 4, split=True)]
-
-
 def _across(mode: str) -> Iterator[RowConfig]:
     yield RowConfig(1, 256, 4)
     for thread_rows in {WHOLE: (8,), GATHERED: (32,), SCALAR: (32, 8, 2)}[mode]:
@@ -140,9 +138,8 @@ def _along(args: ReductionArguments, mode: str, inputs: int) -> Iterator[RowConf
     looped_lines = 8 if mode == SCALAR else 4
     if args.signature.reduces and args.signature.writes_elements:
         clusters = (args.machine.target.capability or HOPPER) >= HOPPER and mode != SCALAR
-        for threads, lines, cluster in _HELD_BY_BLOCK + (
-            _HELD_BY_CLUSTER_ONE_INPUT if inputs == 1 else _HELD_BY_CLUSTER
-        ):
+        by_cluster = _HELD_BY_CLUSTER_ONE_INPUT if inputs == 1 else _HELD_BY_CLUSTER
+        for threads, lines, cluster in _HELD_BY_BLOCK + by_cluster:
             covers_edges = threads >= WARP_SIZE or mode != RAGGED  # Each single element needs a thread.
             if (clusters or cluster == 1) and covers_edges and (lines <= _FEW_LINES or args.x.dtype.itemsize < 8):
                 block = MIN_THREADS // 2 if lines > 2 else MIN_THREADS  # A block ends only when its slowest row does.

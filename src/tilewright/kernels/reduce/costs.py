@@ -1,11 +1,8 @@
 """The cost model of row kernels also decides how many blocks share a split row."""
 
-from typing import Protocol
-
-from tilewright.catalog.machine import Machine
 from tilewright.kernels.common import ceil_div
+from tilewright.kernels.reduce.arguments import RowArguments
 from tilewright.kernels.reduce.configs import GATHERED, RAGGED, WHOLE, RowConfig
-from tilewright.kernels.reduce.signatures import Signature
 from tilewright.lang.threads import WARP_SIZE
 
 MANY_ROWS = 1 << 20  # Under `options.batch_invariant`, a kernel is chosen as if there were this many.
@@ -20,17 +17,7 @@ _SHUFFLE, _LOAD, _ADDITION, _ARITHMETIC = 8, 14, 2, 9  # These count instruction
 _INSTRUCTIONS_PER_CYCLE = 128
 
 
-class RowProblem(Protocol):
-    """The model reads this much of the arguments of a reduction, or of quantizing."""
-
-    function: str
-    machine: Machine
-    rows: int
-    size: int
-    signature: Signature
-
-
-def split_count(config: RowConfig, args: RowProblem) -> int:
+def split_count(config: RowConfig, args: RowArguments) -> int:
     """Counts the blocks that share a row.
 
     With a reduction they fill the device once, or else so often that the last wave matters little.
@@ -46,7 +33,7 @@ def split_count(config: RowConfig, args: RowProblem) -> int:
     return min(steps, slots // tiles if 4 * tiles <= slots else ceil_div(4 * slots, tiles))
 
 
-def cycles(config: RowConfig, args: RowProblem, rows: int, element_bytes: int) -> float:
+def cycles(config: RowConfig, args: RowArguments, rows: int, element_bytes: int) -> float:
     """The time is the longest of those of memory, latency and instruction issue, or more if two are close."""
     signature, sms, splits = args.signature, args.machine.units, split_count(config, args)
     blocks = config.row_tiles(rows) * config.cluster * splits
@@ -79,7 +66,7 @@ def cycles(config: RowConfig, args: RowProblem, rows: int, element_bytes: int) -
     return total + tail + second_launch + _START * (1 if config.mode in (WHOLE, RAGGED) else 2)
 
 
-def _instructions_per_thread(config: RowConfig, args: RowProblem, steps: int) -> float:
+def _instructions_per_thread(config: RowConfig, args: RowArguments, steps: int) -> float:
     loads = config.lanes if config.mode == GATHERED else 1.1 if config.mode == RAGGED else 1
     per_line = loads * _LOAD + config.lanes * (_ADDITION if args.function in ("sum", "mean") else _ARITHMETIC)
     shuffles = (min(config.threads_per_row, WARP_SIZE).bit_length() - 1) * config.rows_per_thread

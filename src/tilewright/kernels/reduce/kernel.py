@@ -1,7 +1,5 @@
 """One kernel function serves every row function. `RowKernel` offers it to the catalog under each config."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
@@ -12,7 +10,7 @@ from tilewright.base.options import options
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
-from tilewright.kernels.common import pdl_sync, supports_pdl
+from tilewright.kernels.common import ABSENT, pdl_sync, supports_pdl
 from tilewright.kernels.reduce import costs
 from tilewright.kernels.reduce.arguments import ReductionArguments
 from tilewright.kernels.reduce.configs import RAGGED, WHOLE, RowConfig, configs_for
@@ -29,8 +27,6 @@ from tilewright.lang.trace import current
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.specs import EITHER_WAY, FORWARDS, NARROW_LIMIT
 from tilewright.targets.cpu import CPU
-
-ABSENT = Fixed(None, None)  # The kernel function gets None for this argument.
 
 
 class RowTraits(NamedTuple):
@@ -52,7 +48,7 @@ def reduce_rows(
     roles = [*signature.inputs.values(), *signature.outputs.values()]
     full = [x for x, role in zip(operands, roles, strict=True) if role.extent == FULL and x is not None]
     problem = config, full[0].shape, traits.kept, splits.to(current().index_dtype) if config.split else 1, backwards
-    aligned = next((x for x in full if x._memory.alignment >= VECTOR_BYTES), None)
+    aligned = next((x for x in full if x.memory.alignment >= VECTOR_BYTES), None)
     layout = AcrossLayout(*problem) if config.across else AlongLayout(*problem, aligned)
     current().resident_blocks = config.blocks_per_sm
     if config.cluster > 1:

@@ -76,12 +76,8 @@ class ThreadLayout(abc.ABC):
             return lang.line([self._without_reduced_axes(tensor)[row] for row, _ in self.rows])
         inside = (position >= 0) & (position < self.size)
         starts = where(inside, position, 0).to(self.size.dtype)
-        return lang.line(
-            [
-                tensor.load((*row, *unravel(start, self._reduced)), mask=mask)
-                for (row, _), start, mask in zip(self.rows, starts, inside, strict=True)
-            ]
-        )
+        places = zip(self.rows, starts, inside, strict=True)
+        return lang.line([tensor.load((*row, *unravel(x, self._reduced)), mask=mask) for (row, _), x, mask in places])
 
     def store_scalars(self, tensor: Tensor, value: Value, mask: Value) -> None:
         """Stores one value for each of the thread's rows."""
@@ -125,7 +121,7 @@ class AlongLayout(ThreadLayout):
         self.rows = [self._row(row)]
         self._head: Index = 0  # This many single elements come before the first line.
         if config.mode == RAGGED and aligned is not None:
-            self._head = minimum(-aligned[self.rows[0][0]]._offset % config.ragged_alignment, self.size)
+            self._head = minimum(-aligned[self.rows[0][0]].offset % config.ragged_alignment, self.size)
         self.lines_in_row = (self.size - self._head) // config.lanes
         if config.mode == RAGGED:
             self.edges = self.size - self.lines_in_row * config.lanes
@@ -154,10 +150,10 @@ class AlongLayout(ThreadLayout):
         row: Tensor = tensor[self.rows[0][0]]
         if line.lanes == 1 or is_constant(self._head, 0):
             return row
-        start = row._offset + self._head * row.strides[0]
-        if tensor._memory.alignment >= VECTOR_BYTES:
+        start = row.offset + self._head * row.strides[0]
+        if tensor.memory.alignment >= VECTOR_BYTES:
             start = start // line.lanes * line.lanes  # This changes nothing, and proves the alignment.
-        return dataclasses.replace(row, _offset=start, shape=(self.size - self._head,))
+        return dataclasses.replace(row, offset=start, shape=(self.size - self._head,))
 
 
 class AcrossLayout(ThreadLayout):

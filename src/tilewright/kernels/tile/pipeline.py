@@ -52,7 +52,7 @@ class Pipeline:
         With `sleep_ns`, the thread sleeps between polls.
         """
         if sleep_ns:
-            self._empty[state.buffer]._doze(state.phase ^ 1, sleep_ns)
+            self._empty[state.buffer].doze(state.phase ^ 1, sleep_ns)
         else:
             self._empty[state.buffer].wait(state.phase ^ 1)
         return self._full[state.buffer]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.base.errors import CompileError
-from tilewright.kernels.common import divide
+from tilewright.kernels.common import divide, is_constant
 from tilewright.kernels.tile.loaders import Reader
 from tilewright.kernels.tile.stages import CHUNK_BYTES
 from tilewright.lang import ir
@@ -33,10 +33,9 @@ class StridedReader(Reader):
     def source(self, spot: Any, k: Index, lanes: int) -> tuple[lang.Tensor, Any]:
         index, tensor = self._index(spot, k), self.tensor
         first = tensor.at(*index)
-        proved = min(
-            tensor._memory.alignment // self.dtype.itemsize, *map(multiple_of, (first._offset, tensor.shape[-1]))
-        )
-        if lanes > 1 and (proved < lanes or not tensor._has_unit_stride()):
+        alignment = tensor.memory.alignment // self.dtype.itemsize
+        proved = min(alignment, multiple_of(first.offset), multiple_of(tensor.shape[-1]))
+        if lanes > 1 and (proved < lanes or not is_constant(tensor.strides[-1], 1)):
             raise CompileError(f"an asynchronous copy of {lanes} elements needs aligned, contiguous rows in {tensor!r}")
         return first, _inside(tensor, index)
 
@@ -96,11 +95,11 @@ class RealigningReader(StridedReader):
     ) -> Sequence[Any]:
         tensor, itemsize = self.tensor, self.dtype.itemsize
         alike = all(isinstance(down, int) and down % lanes == 0 for down, _ in moves)  # They then share one shift.
-        if lanes * itemsize != CHUNK_BYTES or not tensor._has_unit_stride() or not alike or any(moves[0]):
+        if lanes * itemsize != CHUNK_BYTES or not is_constant(tensor.strides[-1], 1) or not alike or any(moves[0]):
             return super().read_all(spots, moves, k, lanes)
         *_, row, column = index = self._index(spots[0], k)
         (rows, columns), pitch = tensor.shape[-2:], tensor.strides[-2]
-        memory, offset = dataclasses.replace(tensor._memory, alignment=CHUNK_BYTES), tensor.at(*index)._offset
+        memory, offset = dataclasses.replace(tensor.memory, alignment=CHUNK_BYTES), tensor.at(*index).offset
         shift = (offset + compute(lang.Value(lang.int32), _MISALIGNMENT, memory.pointer) // itemsize) % lanes
         start, (height, width) = offset - shift, map(max, zip(*moves, strict=True))
         end = 1 + sum((size - 1) * max(stride, 0) for size, stride in zip(tensor.shape, tensor.strides, strict=True))

@@ -186,7 +186,7 @@ class Stage:
     def __init__(self, layout: Layout, tile: OperandTile, buffers: int) -> None:
         self.layout, self.tile = layout, tile
         size = layout.buffer_bytes(tile) // tile.dtype.itemsize
-        self._elements = lang.shared(tile.dtype, (buffers, size), alignment=layout.alignment(tile))
+        self.elements = lang.shared(tile.dtype, (buffers, size), alignment=layout.alignment(tile))
 
     def moved(self, outer: Index, k: Index) -> "Stage":
         """Returns the stage counted from another origin. A move by whole atoms becomes a constant in each address."""
@@ -203,8 +203,8 @@ class Stage:
 
     def at(self, buffer: Index, outer: Index, k: Index) -> lang.Tensor:
         """Returns an element, for an instruction that takes its address."""
-        element = self._elements[buffer]._rebased().at(self._from_origin(outer, k))._rebased()
-        return lang.Tensor(element._memory, self._constant, (), ())._indexed_by(element._indices)
+        element = self.elements[buffer].rebased().at(self._from_origin(outer, k)).rebased()
+        return lang.Tensor(element.memory, self._constant, (), ())._indexed_by(element._indices)
 
     def _from_origin(self, outer: Index, k: Index) -> Any:
         return self.layout.offset(self.tile, *self.tile.orient(self._origin[0] + outer, self._origin[1] + k))
@@ -212,13 +212,13 @@ class Stage:
     def read(self, buffer: Index, outer: Index, k: Index, lanes: int = 1) -> lang.Value:
         """Loads a line along the outer axis, which starts on a multiple of its length."""
         run = 1 if self.tile.k_major else min(lanes, self.layout.run(self.tile))
-        pieces = [self._elements.load((buffer, self.offset(outer + i, k)), run) for i in range(0, lanes, run)]
+        pieces = [self.elements.load((buffer, self.offset(outer + i, k)), run) for i in range(0, lanes, run)]
         return pieces[0] if len(pieces) == 1 else lang.line([x for piece in pieces for x in piece])
 
     def chunk(self, buffer: Index, outer: Index, k: Index) -> lang.Value:
         """Loads the four words of the 16 contiguous bytes that start at an element."""
         lanes = CHUNK_BYTES // self.tile.dtype.itemsize
-        return self._elements.load((buffer, self.offset(outer, k)), lanes).bitcast(lang.uint32)
+        return self.elements.load((buffer, self.offset(outer, k)), lanes).bitcast(lang.uint32)
 
     def write(self, buffer: Index, outer: Index, k: Index, line: lang.Value, along_k: bool) -> None:
         """Converts and stores a line, which starts on a multiple of its length."""
@@ -226,4 +226,4 @@ class Stage:
         run = min(line.lanes, self.layout.run(self.tile)) if along_k == self.tile.k_major else 1
         for i in range(0, line.lanes, run):
             piece = line if run == line.lanes else lang.line([line[i + j] for j in range(run)])
-            self._elements.store((buffer, self.offset(outer, k + i) if along_k else self.offset(outer + i, k)), piece)
+            self.elements.store((buffer, self.offset(outer, k + i) if along_k else self.offset(outer + i, k)), piece)

@@ -206,7 +206,7 @@ class TmaStore(StagedStore):
 
     def clipped(self, outputs: Sequence[Any], end: Index) -> list[Any]:
         pairs = zip(outputs, super().clipped(self._tensors, end), strict=True)
-        return [_ClippedMap(x._memory, x._spec, x._address, x.shape, tensor) for x, tensor in pairs]
+        return [_ClippedMap(x.memory, x._spec, x._address, x.shape, tensor) for x, tensor in pairs]
 
     @lang.function
     def _send_rows(self, out: lang.Tensor, corner: tuple[Index, ...], stage: Stage, buffer: Index) -> None:
@@ -217,6 +217,6 @@ class TmaStore(StagedStore):
         if left + line * lanes < out.shape[-1]:
             rows = lang.loop(first, out.shape[-2] - top, WARP_SIZE * lanes // self.columns, unroll=1)
             for row in rows.known_to_fit():
-                x = stage._elements.load((buffer, stage.offset(row, line * lanes)), lanes)
+                x = stage.elements.load((buffer, stage.offset(row, line * lanes)), lanes)
                 out.store((*corner[:-2], top + row, left + line * lanes), x.bitcast(out.dtype))
         lang.tma_store_commit()  # The group is empty, but `reclaim` counts one for each buffer.

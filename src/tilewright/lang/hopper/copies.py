@@ -24,7 +24,7 @@ _OFFSET_BITS = 16  # the spatial axes share these bits
 class TensorMap:
     """A tensor-map argument, as a kernel sees it. `shape` is the array's, known at run time."""
 
-    _memory: Memory
+    memory: Memory
     _spec: MapSpec = dataclasses.field(metadata=FIXED)
     _address: Value
     shape: tuple[Value, ...]
@@ -67,8 +67,8 @@ def _coordinates(tensor_map: TensorMap, coordinates: Sequence[Index], first: int
 
 def _box(buffer: Tensor, tensor_map: TensorMap) -> Value:
     address = tensor_in("shared", buffer, "a TMA copy")._shared_address()
-    if buffer._memory.alignment < _BOX_ALIGNMENT or (
-        isinstance(buffer._offset, int) and multiple_of(address) < _BOX_ALIGNMENT
+    if buffer.memory.alignment < _BOX_ALIGNMENT or (
+        isinstance(buffer.offset, int) and multiple_of(address) < _BOX_ALIGNMENT
     ):
         raise CompileError(f"a TMA copy needs shared memory aligned to 128 bytes; give {buffer!r} alignment=128")
     needed = tensor_map._spec.buffer_bytes
@@ -118,7 +118,7 @@ def tma_store(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tenso
     if _spec_of(tensor_map).kind != "tiled":
         raise CompileError("tma_store takes a tiled map")
     corner, position = _coordinates(tensor_map, coordinates, 2)
-    tensor_map._memory.written = True
+    tensor_map.memory.written = True
     text = f"cp.async.bulk.tensor.{len(position)}d.global.shared::cta.bulk_group [%1, {corner}], [%0];"
     form = simulated("TMA_STORE", *range(2 + len(position)))
     instruction("tma_store", text, form, _box(buffer, tensor_map), tensor_map._address, *position)

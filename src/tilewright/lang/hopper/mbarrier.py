@@ -62,7 +62,7 @@ class MBarrier:
         text = "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
         self._wait(text, parity)
 
-    def _doze(self, parity: Index, nanoseconds: int) -> None:
+    def doze(self, parity: Index, nanoseconds: int) -> None:
         """Waits with backoff: the warp sleeps between polls, and so leaves the scheduler to others."""
         poll = "mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
         self._wait(f"{{.reg .pred p; AGAIN: {poll} nanosleep.u32 {nanoseconds}; bra AGAIN; DONE:}}", parity)

@@ -26,12 +26,12 @@ class AmpereGemm(BuiltinGemm):
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
         dtype = tensor_core_dtype(args)
         k, aligned = 64 // dtype.itemsize, DirectStore(aligned=True)
-        small = Composition((64, 64, 2 * k), _ASYNC, _ASYNC, Multistage(4), MmaTile((2, 2)))._widened(args)
+        small = Composition((64, 64, 2 * k), _ASYNC, _ASYNC, Multistage(4), MmaTile((2, 2))).widened(args)
         compositions = {
             "128x128": Composition((128, 128, k), _ASYNC, _ASYNC, Multistage(4), MmaTile((2, 2)), store=aligned),
             "64x64": small,
             "64x64_split": dataclasses.replace(small, schedule=SplitK()),
-            "128x64_any": Composition((128, 64, k), _ANY, _ANY, DoubleBuffered(), MmaTile((4, 2)))._widened(args),
+            "128x64_any": Composition((128, 64, k), _ANY, _ANY, DoubleBuffered(), MmaTile((4, 2))).widened(args),
         }
         if shared_limit(args.machine.target.capability or HOPPER) >= _WIDEST_BYTES:
             widest = Composition((128, 256, 2 * k), _ASYNC, _ASYNC, Multistage(3), MmaTile((2, 4)), store=aligned)

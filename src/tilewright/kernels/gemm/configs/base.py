@@ -1,6 +1,5 @@
 """Tilewright's own matmul kernels share this base class."""
 
-import functools
 from typing import Any
 
 from tilewright import lang
@@ -40,12 +39,11 @@ class BuiltinGemm(ComposedGemm):
             self._takes_regular = True
         return reason
 
-    @functools.cached_property
-    def _incompatibility(self) -> str | None:
+    def _kind_refusal(self) -> str | None:
         """Our components fit unless they pair, transpose or load along an odd M. A search has no time to ask."""
         transposes = any(not x.k_major and x.dtype.bits != 16 for x in self.operands)
         narrow = not self.operands[self.swapped].k_major and self.block[self.swapped] % 32
-        return super()._incompatibility if self.gating is GATED or transposes or narrow else None
+        return super()._kind_refusal() if self.gating is GATED or transposes or narrow else None
 
     def refusal(self, args: GemmArguments) -> str | None:
         if self.varies_with_batch_size:
@@ -56,6 +54,5 @@ class BuiltinGemm(ComposedGemm):
 def tensor_core_dtype(args: GemmArguments) -> DType:
     """Gives the operands' dtype if tensor cores may take it, or else bfloat16, so that their kernels say why not."""
     dtype = args.a.dtype
-    return (
-        dtype if dtype in (*HALF_DTYPES, lang.int8) or (dtype is lang.float32 and options.allow_tf32) else lang.bfloat16
-    )
+    suits = dtype in (*HALF_DTYPES, lang.int8) or (dtype is lang.float32 and options.allow_tf32)
+    return dtype if suits else lang.bfloat16

@@ -114,11 +114,8 @@ class HopperGemm(BuiltinGemm):
 
     @classmethod
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
-        dtype, column_major, out_16_bit = (
-            tensor_core_dtype(args),
-            args.contiguous_axes[2] == -2,
-            has_16_bit_outputs(args),
-        )
+        dtype, out_16_bit = tensor_core_dtype(args), has_16_bit_outputs(args)
+        column_major = args.contiguous_axes[2] == -2
         for config in CONFIGS:
             if dtype.itemsize == 1 and config.sync_operands == 1:
                 continue  # A wide tile leaves the loading threads too few registers for lines of 16 elements.

@@ -57,7 +57,7 @@ class HopperScaledGemm(ScaledGemm):
     """int8 that is scaled only at the end has the configs of plain int8."""
 
     @classmethod
-    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:  # type: ignore[override]
+    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:
         dtype, codings, fmt = args.a.dtype, args.codings, args.out_format
         narrow = {(x.dtype.bits, x.dtype.kind) for x in (args.a, args.b)} in ({(8, "float")}, {(8, "int")})
         if not (narrow or (dtype is args.b.dtype and dtype in HALF_DTYPES)):
@@ -79,20 +79,16 @@ class HopperScaledGemm(ScaledGemm):
             yield cls(args, composition, name, True, swapped=swapped)
 
     def refusal(self, args: GemmArguments) -> str | None:
-        if (
-            self.mainloop_gating is GATED
-            and (block := self.codings[1].block)
-            and args.n % math.gcd(block[0], self.block.n // 2)
-        ):
+        block = self.codings[1].block
+        if self.mainloop_gating is GATED and block and args.n % math.gcd(block[0], self.block.n // 2):
             return f"the halves of swiglu have {args.n} columns, and meet inside one of b's blocks of {block[0]}"
         return super().refusal(args)
 
-    @functools.cached_property
-    def _incompatibility(self) -> str | None:
+    def _kind_refusal(self) -> str | None:
         for name, coding in zip("ba" if self.swapped else "ab", self.codings, strict=True):
             if coding.block and coding.block[1] % DEPTH_BYTES:
                 return f"{name}'s blocks of {coding.block[1]} along K are not a multiple of {DEPTH_BYTES}"
-        return super()._incompatibility
+        return super()._kind_refusal()
 
     @functools.cached_property
     def _model(self) -> costs.CostModel:

@@ -32,7 +32,7 @@ class PortableScaledGemm(ScaledGemm):
     """The values are scaled as they are loaded, and go to fused multiply-adds."""
 
     @classmethod
-    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:  # type: ignore[override]
+    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:
         if args.out_format is not None:
             return
         (general, fast), on_host = compositions_for(args, (args.a.dtype, args.b.dtype)), args.machine.target is CPU
@@ -57,7 +57,7 @@ class AmpereScaledGemm(ScaledGemm):
         return super()._scales(auxiliaries)
 
     @classmethod
-    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:  # type: ignore[override]
+    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:
         if (staged := _stage_dtype(args)) is None or args.out_format is not None:
             return
         scaled, dtype = any(x.block for x in args.codings), args.a.dtype

@@ -74,7 +74,7 @@ class HopperWeightsGemm(ScaledGemm):
     """The weights take the place of A, which wgmma can have from registers."""
 
     @classmethod
-    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:  # type: ignore[override]
+    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:
         swapped = args.a.dtype in HALF_DTYPES
         weights, activations = (args.b, args.a) if swapped else (args.a, args.b)
         coding, plain = args.codings[::-1] if swapped else args.codings
@@ -94,11 +94,10 @@ class HopperWeightsGemm(ScaledGemm):
         group = group_of(self.codings[0].block, self.block.k)
         return WeightsCostModel(self.composition, self.operands, self.swapped, group)
 
-    @functools.cached_property
-    def _incompatibility(self) -> str | None:
+    def _kind_refusal(self) -> str | None:
         if (block := self.codings[0].block) and block[1] % SMALLEST_GROUP:
             return f"the weights' blocks are {block[1]} long in K, which is not a multiple of {SMALLEST_GROUP}"
-        return super()._incompatibility
+        return super()._kind_refusal()
 
 
 @functools.cache
@@ -130,11 +129,8 @@ class WeightsCostModel(costs.CostModel):
     def __init__(self, composition: Composition, operands: tuple[Operand, Operand], swapped: bool, group: int) -> None:
         super().__init__(composition)
         (m, n, k), (stored, dtype) = composition.block, (x.dtype for x in operands)
-        self._swapped, self._warpgroups, self._weight_bytes = (
-            swapped,
-            m // WGMMA_ROWS,
-            1 / composition.tile.packing(False),
-        )
+        self._swapped, self._warpgroups = swapped, m // WGMMA_ROWS
+        self._weight_bytes = 1 / composition.tile.packing(False)
         self._preference = _FIRST_CHOICE if options.batch_invariant else 1
         self.blocks_per_sm = 2 // self._warpgroups
         per_mma = _PER_MMA + (_PER_FLOAT8_TO_BFLOAT16 if stored.is_float and dtype is lang.bfloat16 else 0)
@@ -151,9 +147,8 @@ class WeightsCostModel(costs.CostModel):
     def step_cycles(self, args: GemmArguments, steps: int, blocks: float) -> float:
         (_, n, k), sms = self.block, args.machine.units
         together = self.blocks_per_sm if blocks > sms else 1  # The busiest SM has this many blocks at once.
-        overhang = (
-            max(n - self._rows_and_channels(args)[0], 0) * 2 * k / WIDEST_SWIZZLE * costs.OUT_OF_BOUNDS_ROW_CYCLES
-        )
+        rows, _ = self._rows_and_channels(args)
+        overhang = max(n - rows, 0) * 2 * k / WIDEST_SWIZZLE * costs.OUT_OF_BOUNDS_ROW_CYCLES
         loads = together * (self._rows * sms / costs.L2_ROWS_PER_CYCLE + overhang) + self._sync_loads
         shared = together * self._warpgroups * self._issue, together * self._warpgroups * self._mma, loads
         return max(*shared, self._one_warpgroup) + _UNHIDDEN_SHARE * (sum(shared) - max(shared))

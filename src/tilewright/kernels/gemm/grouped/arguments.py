@@ -32,6 +32,7 @@ class GroupedArguments(GemmArguments):
 
     ends: View
     _operand_names = "x", "w"
+    _merges_batches = False
     trailing_inputs = _own_trailing = 1
 
     def __new__(cls, x: Any = None, w: Any = None, ends: Any = None, out: Any = None, **_: Any) -> Self:
@@ -87,9 +88,6 @@ class GroupedArguments(GemmArguments):
         if self.ends.device == HOST:
             require_ends(host_integers(self.ends), self.m)
             call.ranges.append(Range(self.ends.slot, 0, self.m))
-
-    def _merged(self, b: View, others: list[View]) -> tuple[View, list[View]]:
-        return b, others
 
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         super()._describe(a, b, outputs)

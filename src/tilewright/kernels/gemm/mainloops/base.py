@@ -122,4 +122,5 @@ class OutputTile:
     def fragments(self) -> Fragments:
         """Returns the accumulated values, once every step has been waited for."""
         self.accumulator.finish()
-        return Fragments.of(self.accumulator.layout, self.accumulator.total)
+        layout, total = self.accumulator.layout, self.accumulator.total
+        return Fragments(layout, lambda *index: list(total.load((*index, 0), layout.lanes)))

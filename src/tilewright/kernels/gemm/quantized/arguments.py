@@ -27,11 +27,11 @@ from tilewright.kernels.gemm.quantized.schemes import (
     Scaling,
     Scheme,
     array_names,
-    array_of,
     read_scaling,
     spread,
     taken_apart,
 )
+from tilewright.kernels.quantize.arguments import array_of
 from tilewright.lang.parameters import Fixed
 from tilewright.runtime.call import Call
 
@@ -68,6 +68,7 @@ class ScaledGemmArguments(GemmArguments):
     out_format: QuantFormat | None = None
     out_scales: View | None = None
     schemes: tuple[Scheme | None, Scheme | None] = None, None
+    _merges_batches = False  # `_merge_all` merges them later, since the scales must take part.
     _own_trailing = 0  # A subclass has so many inputs between the epilogue's arguments and the scales.
     spare_inputs = 0  # So many values after the scales are no concern of the matmul.
 
@@ -107,7 +108,7 @@ class ScaledGemmArguments(GemmArguments):
             coding, scaling = Coding(), None
             if scheme is not None:
                 scaling, first = read_scaling(call, slot, first, scheme, transposed), first + scheme.arrays
-                view = view.restrided(scheme.shape(view.shape), view.strides)
+                view = view.restrided(scheme.format.logical_shape(view.shape, scheme.odd), view.strides)
                 if scheme.format.dtype == "int4":
                     coding = Coding("k" if (scheme.format.packed_axis == -2) == transposed else "outer", scheme.odd)
             views.append(view)
@@ -118,7 +119,7 @@ class ScaledGemmArguments(GemmArguments):
         if self.out_format is not None and len(views[1].shape) == 1:
             raise ArgumentError(f"{call.names[1]} is a vector, and a kernel quantizes only the rows of a matrix")
         self._may_wrap = views[0].shape[-1] > DEEPEST_INT32_SUM and not any(x.dtype.is_float for x in views)
-        self._default, self._shapes = default_dtype(plain, self.schemes), [x.shape for x in views]
+        self._default_dtype, self._shapes = default_dtype(plain, self.schemes), [x.shape for x in views]
         return views[0], self._as_matrix(call, views[1])
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
@@ -135,9 +136,6 @@ class ScaledGemmArguments(GemmArguments):
             check_output(call, out, wanted, ())
         return outputs
 
-    def _shape_of(self, call: Call, slot: int) -> tuple[int, ...]:
-        return self._shapes[slot]
-
     def _accumulator_dtype(self, a: View, b: View) -> DType:
         if dtypes.float64 in (a.dtype, b.dtype):
             return dtypes.float64
@@ -148,25 +146,14 @@ class ScaledGemmArguments(GemmArguments):
         """Whether the scales can wait until the accumulator is complete, as an array that broadcasts against it."""
         return not self._may_wrap and scaling.zero_points is None and scaling.block in ((1, WHOLE), (WHOLE, WHOLE))
 
-    def _default_dtype(self) -> DType:
-        return self._default
-
     def _require_values(self, call: Call) -> None:
         if self.out_format is None:
             super()._require_values(call)
 
-    def _signature(self) -> Signature:
-        if self.fixed_function is not self._plain.function or self.accumulator_dtype.is_float or not any(self.schemes):
-            return super()._signature()
-        unscaled = self.accumulator_dtype
-        self.accumulator_dtype = dtypes.float32  # The function sees the accumulator once the scales are applied.
-        try:
-            return super()._signature()
-        finally:
-            self.accumulator_dtype = unscaled
-
-    def _merged(self, b: View, others: list[View]) -> tuple[View, list[View]]:
-        return b, others  # `_merge_all` merges them, since the scales must take part.
+    def _signature(self, dtype: DType | None = None) -> Signature:
+        """The plain function gets an integer accumulator in float32, once the scales have been applied."""
+        converts = self.fixed_function is self._plain.function and not self.accumulator_dtype.is_float
+        return super()._signature(dtypes.float32 if converts and any(self.schemes) else dtype)
 
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         batch, (m, k), n = a.shape[:-2], a.shape[-2:], b.shape[-1]

@@ -1,7 +1,6 @@
 """The base of the matmuls with a quantized operand."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -35,7 +34,6 @@ class ScaledGemm(BuiltinGemm):
         self.codings = args.codings[::-1] if self.swapped else args.codings
         self._scaled = as_scaled(composition.accumulator)
         self._out_format = composition.store.format if isinstance(composition.store, QuantizingStore) else None
-        self.quantizes = self._out_format is not None
 
     def operand_refusal(self, args: Any, natively: bool = False) -> str | None:
         if args.out_format != self._out_format:
@@ -50,7 +48,7 @@ class ScaledGemm(BuiltinGemm):
             if scaling is not None:
                 named[f"{name}_scales"] = scaling.scales
                 named |= {} if scaling.zero_points is None else {f"{name}_zero_points": scaling.zero_points}
-        return named | ({"out_scales": args.out_scales} if self.quantizes else {})
+        return named | ({"out_scales": args.out_scales} if self._out_format else {})
 
     def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
         composition = super()._bound(auxiliaries)
@@ -60,11 +58,9 @@ class ScaledGemm(BuiltinGemm):
 
     def _readers(self, a: Any, b: Any, auxiliaries: dict[str, Any]) -> tuple[Reader, Reader]:
         readers = list(super()._readers(a, b, auxiliaries))
-        for role, (values, coding, scales) in enumerate(
-            zip((a, b), self.codings, self._scales_of(auxiliaries), strict=True)
-        ):
+        for role, (values, scales) in enumerate(zip((a, b), self._scales_of(auxiliaries), strict=True)):
             if self._decodes(role):
-                k_major = self.operands[role].k_major
+                k_major, coding = self.operands[role].k_major, self.codings[role]
                 readers[role] = DequantizingReader(values, k_major, coding, scales, not self._scaled)
         return readers[0], readers[1]
 
@@ -87,8 +83,7 @@ class ScaledGemm(BuiltinGemm):
         unpacks = coding.packed is not None and self.composition.tile.packing(bool(role)) == 1
         return unpacks or (coding.block is not None and not self._scaled)
 
-    @functools.cached_property
-    def _incompatibility(self) -> str | None:
+    def _kind_refusal(self) -> str | None:
         composition, names = self.composition, "ba" if self.swapped else "ab"
         for role, (strategy, coding) in enumerate(zip((composition.a, composition.b), self.codings, strict=True)):
             name, depth = names[role], composition.block[2]
@@ -98,7 +93,7 @@ class ScaledGemm(BuiltinGemm):
                 return f"it needs {name} to be int4, packed along K"
             if self._scaled and coding.block and coding.block[1] % depth and not self._scaled.spans_blocks:
                 return f"a step of {depth} would span two of {name}'s blocks of {coding.block[1]} along K"
-        return ComposedGemm._incompatibility.func(self)  # type: ignore[attr-defined, no-any-return]
+        return ComposedGemm._kind_refusal(self)  # `BuiltinGemm`'s shortcut does not hold for these.
 
     def _trace_key(self) -> Hashable:
         return super()._trace_key(), self.codings

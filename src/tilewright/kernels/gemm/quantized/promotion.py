@@ -13,7 +13,7 @@ from tilewright.kernels.gemm.accumulators import WarpMma
 from tilewright.kernels.gemm.quantized.scale_loads import ScaleProducer, StagedScales
 from tilewright.kernels.gemm.quantized.scales import BoundAccumulator, ScaledAccumulator, Scales
 from tilewright.kernels.gemm.schedulers import WorkTile
-from tilewright.kernels.tile.mma.base import DEPTH_BYTES, WARP_ROWS, BlockShape, FragmentLayout, Step
+from tilewright.kernels.tile.mma.base import DEPTH_BYTES, FRAGMENT_WIDTH, WARP_ROWS, BlockShape, FragmentLayout, Step
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, WgmmaTile, start_wgmma, wait_wgmma
 from tilewright.kernels.tile.stages import CHUNK_BYTES, Stage
 from tilewright.lang.values import Index
@@ -23,7 +23,6 @@ _MOST_ACCUMULATORS = 192  # A thread has registers for this many, partial ones i
 _MOST_PIECES = 4  # At most this many pieces are under way at once.
 _MOST_HELD = 8  # A thread keeps at most this many of a piece's scales of B in registers while it waits.
 _MOST_SHARED = 2  # A step that has no more scales of B than these reads them only once.
-_FRAGMENT_WIDTH = 8
 
 Factors = Callable[[int, int, int], Any]  # It gives the scale, or None, for a fragment's row, column and line.
 
@@ -70,10 +69,10 @@ class PiecewiseAccumulator(ScaledAccumulator):
         self._pieces, self._ahead = _pieces(layout, dtype, step_depth, depth)
         self._top = pinned(layout.position(0, 0, 0)[0]) if a else 0  # Each step would otherwise recompute it.
         last = self._pieces[-1]
-        self._holds = b is None or len(last.columns) * _FRAGMENT_WIDTH <= _MOST_HELD * b.grain
+        self._holds = b is None or len(last.columns) * FRAGMENT_WIDTH <= _MOST_HELD * b.grain
         # If all the pieces of a step have few scales between them, these are read once, at its start.
-        self._shares = not last.k and (b is None or layout.columns * _FRAGMENT_WIDTH <= _MOST_SHARED * b.grain)
-        self._defers = self._holds and (b is None or b.grain % _FRAGMENT_WIDTH == 0)
+        self._shares = not last.k and (b is None or layout.columns * FRAGMENT_WIDTH <= _MOST_SHARED * b.grain)
+        self._defers = self._holds and (b is None or b.grain % FRAGMENT_WIDTH == 0)
         if self._defers:
             self._kept = lang.registers(lang.float32, (layout.rows, self._cell(last.columns[-1]) + 1, layout.lines), 0)
             flat = last.acc.reshape(layout.rows * len(last.columns) * layout.lines * layout.lanes)
@@ -100,7 +99,7 @@ class PiecewiseAccumulator(ScaledAccumulator):
         a, b = _descriptor(step.a, step.buffer, first_row), _descriptor(step.b, step.buffer, 0)
 
         def start(piece: _Piece) -> None:
-            left, right = a.moved(0, piece.k), b.moved(piece.columns[0] * _FRAGMENT_WIDTH, piece.k)
+            left, right = a.moved(0, piece.k), b.moved(piece.columns[0] * FRAGMENT_WIDTH, piece.k)
             start_wgmma(piece.acc, left, right, self._depth, step.accumulate)
 
         for piece in pieces[:ahead]:
@@ -137,7 +136,7 @@ class PiecewiseAccumulator(ScaledAccumulator):
 
     def _cell(self, column: int) -> int:
         """Returns which of B's scales a column of fragments has, if it has only one."""
-        return 0 if self._of_b is None else column * _FRAGMENT_WIDTH // self._of_b.grain
+        return 0 if self._of_b is None else column * FRAGMENT_WIDTH // self._of_b.grain
 
     def _lines(self, piece: _Piece) -> list[tuple[int, int, int]]:
         layout = self.layout
@@ -153,7 +152,7 @@ class PiecewiseAccumulator(ScaledAccumulator):
 
         @functools.cache
         def of_b(column: int) -> Any:
-            if b is None or b.grain % _FRAGMENT_WIDTH == 0:
+            if b is None or b.grain % FRAGMENT_WIDTH == 0:
                 return b and b.read(buffer, k, self._cell(column))
             first = layout.position(0, column, 0)[1]
             if b.grain == 1:
@@ -165,7 +164,7 @@ class PiecewiseAccumulator(ScaledAccumulator):
             x, y = of_a(row, line), of_b(column)
             return y if x is None else x if y is None else x * y
 
-        alike = layout.columns if b is None else 1 if b.grain % _FRAGMENT_WIDTH else b.grain // _FRAGMENT_WIDTH
+        alike = layout.columns if b is None else 1 if b.grain % FRAGMENT_WIDTH else b.grain // FRAGMENT_WIDTH
         return lambda row, column, line: of_both(row, column // alike * alike, line)
 
     def _promote(self, piece: _Piece, factors: Factors) -> None:

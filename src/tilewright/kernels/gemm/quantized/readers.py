@@ -69,15 +69,11 @@ class DequantizingReader(Reader):
 
         halves = [divide(position[axis], 2)[1] for position in positions] if self._packed else []
         if not self._packed or axis != self.k_major or lanes == 1:
-            return self._line(self._values, index(positions[0]), lanes), halves
+            return list(read_line(self._values, index(positions[0]), lanes)), halves
         if multiple_of(positions[0][axis]) < 2:
             return [read_line(self._values, index(position), 1) for position in positions], halves
-        pairs = self._line(self._values, index(positions[0]), lanes // 2)
+        pairs = list(read_line(self._values, index(positions[0]), lanes // 2))
         return [pairs[i // 2] for i in range(lanes)], [i % 2 for i in range(lanes)]
-
-    def _line(self, tensor: lang.Tensor, index: tuple[Index, ...], lanes: int) -> list[lang.Value]:
-        line = read_line(tensor, index, lanes)
-        return [line] if lanes == 1 else list(line)
 
     def _of_blocks(
         self, tensor: lang.Tensor, block: tuple[int, int], batch: Sequence[Index], positions: list[tuple[Index, Index]]

@@ -55,7 +55,7 @@ class Scales:
         """
         *batch, row, _ = self.index(work, outer, 0)
         scales = self.tensor[(*batch, minimum(row, self.tensor.shape[-2] - 1))]
-        dtype, start = scales.dtype, pinned(scales._address_to_read())
+        dtype, start = scales.dtype, pinned(scales.address_to_read())
         word, text = (lang.uint32, _LOAD.format(32)) if dtype.bits == 32 else (lang.uint16, _LOAD.format(16))
 
         def at(k: Index) -> lang.Value:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
-from tilewright.arrays.quant_format import SCALE_DTYPES, WHOLE, QuantFormat, require_axes
-from tilewright.arrays.quantized import Quantized, is_odd, require_blocks
+from tilewright.arrays.quant_format import WHOLE, QuantFormat
+from tilewright.arrays.quantized import Quantized, is_odd
 from tilewright.arrays.view import View
-from tilewright.base.errors import ArgumentTypeError
-from tilewright.runtime.call import Call, array_at
+from tilewright.kernels.quantize.arguments import shape_of_parts
+from tilewright.runtime.call import Call
 
 STAND_IN_BLOCK = 128  # This block stands for a whole axis, along which the scales then have a stride of 0.
 
@@ -25,10 +24,6 @@ class Scheme(NamedTuple):
     def arrays(self) -> int:
         """How many arrays there are beside the values."""
         return 1 + self.format.zero_points
-
-    def shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
-        """The dequantized shape of values that have the shape `stored`."""
-        return self.format._logical_shape(stored, self.odd)
 
 
 class Scaling(NamedTuple):
@@ -59,18 +54,16 @@ def read_scaling(call: Call, slot: int, first: int, scheme: Scheme, transposed: 
 
     It is `transposed` if its last axes are (K, outer). A whole axis is still `WHOLE` in the result, with one scale.
     """
-    fmt, values = scheme.format, array_of(call, slot, (scheme.format.storage,), scheme.format)
-    require_axes(fmt, values.shape, call.names[slot])
+    fmt = scheme.format
+    shape_of_parts(call, slot, first, fmt, scheme.odd)
 
-    def oriented(slot: int, allowed: tuple[DType, ...]) -> View:
-        view = array_of(call, slot, allowed, fmt)
-        require_blocks(fmt, scheme.shape(values.shape), view.shape, call.names[slot])
+    def oriented(view: View) -> View:
         if fmt.block is None:
             return view.restrided((1, 1), (0, 0))
         return view.with_axis(0) if len(view.shape) == 1 else view.transposed() if transposed else view
 
-    scales, (rows, columns) = oriented(first, SCALE_DTYPES), fmt.block or (WHOLE, WHOLE)
-    zero_points = oriented(first + 1, (dtypes.uint8,)) if fmt.zero_points else None
+    scales, (rows, columns) = oriented(call.items[first]), fmt.block or (WHOLE, WHOLE)
+    zero_points = oriented(call.items[first + 1]) if fmt.zero_points else None
     return Scaling(scales, zero_points, (columns, rows) if transposed else (rows, columns))
 
 
@@ -81,11 +74,3 @@ def spread(scaling: Scaling, batch: tuple[int, ...], sizes: tuple[int, int], out
     scales, zero_points = (x and x.broadcast_to(shape) for x in scaling[:2])
     assert scales is not None
     return Scaling(scales, zero_points, (block[0], block[1]))
-
-
-def array_of(call: Call, slot: int, allowed: tuple[DType, ...], fmt: QuantFormat) -> View:
-    """The view of one of the arrays of a `Quantized`, if its dtype is `allowed`."""
-    if (view := array_at(call, slot)).dtype not in allowed:
-        needed = " or ".join(map(str, allowed))
-        raise ArgumentTypeError(f"{call.names[slot]} is {view.dtype}, and {fmt} needs {needed}")
-    return view

@@ -9,12 +9,11 @@ from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.kernels.common import divide
 from tilewright.kernels.quantize.rounding import amax_of, quantize_line, reciprocal, scale_for
-from tilewright.kernels.tile.mma.base import TiledMma
+from tilewright.kernels.reduce.block_reduce import warp_reduce
+from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD, TiledMma
 from tilewright.kernels.tile.stores import DirectStore, Results, Staging
 from tilewright.lang import math
 from tilewright.lang.values import Index, where
-
-_FRAGMENT_WIDTH, _QUAD = 8, 4  # Each lane of a quad has two columns of a fragment.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,8 +38,8 @@ class QuantizingStore(DirectStore):
 
     @lang.function
     def store(self, outputs: Sequence[Any], results: Results, staging: Staging | None = None) -> None:
-        (out,), layout, per_block = outputs, results.layout, self.width // _FRAGMENT_WIDTH
-        (rows, columns), quad_lane = out.shape[-2:], divide(lang.lane_index(), _QUAD)[1]
+        (out,), layout, per_block = outputs, results.layout, self.width // FRAGMENT_WIDTH
+        (rows, columns), quad_lane = out.shape[-2:], divide(lang.lane_index(), QUAD)[1]
 
         @lang.function
         def visit(row: Index, block: Index) -> None:
@@ -56,23 +55,21 @@ class QuantizingStore(DirectStore):
                 index = *results.batch, top, divide(left, self.width)[0]
                 self.scales.store(index, scale, mask=(top < rows) & (left < columns) & (quad_lane == 0))
                 inverse = reciprocal(scale)
-                for first in range(0, per_block, _QUAD):
+                for first in range(0, per_block, QUAD):
                     x = values.load((line, first * layout.lanes), 8)
                     quantized = quantize_line(x, inverse, self.format, self.scales.dtype)
-                    column = left + (first + quad_lane) * _FRAGMENT_WIDTH
+                    column = left + (first + quad_lane) * FRAGMENT_WIDTH
                     gathered = _gathered(quantized.bitcast(lang.uint32), quad_lane).bitcast(out.dtype)
                     out.store((*results.batch, top, column), gathered, mask=(top < rows) & (column < columns))
 
         layout._replace(columns=layout.columns // per_block).for_each(visit)
 
-    def _amax(self, values: lang.Tensor, inside: Index) -> Any:
+    def _amax(self, values: lang.Tensor, inside: Index) -> lang.Value:
         """Returns the amax of a block's first `inside` columns, a multiple of 16. The rest may hold anything."""
         amax = amax_of(values.load(0, 4))
         for first in range(16, self.width, 16):
-            amax = math.maximum(amax, where(first < inside, amax_of(values.load(first // _QUAD, 4)), 0.0))
-        for mask in (1, 2):
-            amax = math.maximum(amax, lang.shuffle_xor(amax, mask))
-        return amax
+            amax = math.maximum(amax, where(first < inside, amax_of(values.load(first // QUAD, 4)), 0.0))
+        return warp_reduce(math.maximum, amax, QUAD)
 
 
 def _gathered(words: lang.Value, quad_lane: Index) -> lang.Value:

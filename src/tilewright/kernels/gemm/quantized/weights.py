@@ -15,7 +15,7 @@ from tilewright.base.errors import CompileError
 from tilewright.kernels.gemm.accumulators import WarpMma
 from tilewright.kernels.gemm.quantized.scales import BoundAccumulator, ScaledAccumulator, Scales
 from tilewright.kernels.gemm.quantized.unpacking import UNPACKERS, Unpacker
-from tilewright.kernels.tile.mma.base import WARP_ROWS, BlockShape, Staged, Step
+from tilewright.kernels.tile.mma.base import QUAD, WARP_ROWS, BlockShape, Staged, Step
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, WgmmaTile, start_wgmma, wait_wgmma
 from tilewright.kernels.tile.readers import read_line
 from tilewright.kernels.tile.stages import CHUNK_BYTES
@@ -27,7 +27,6 @@ FEW_COLUMNS = 64
 _MAX_COLUMNS = 160  # Every accumulator needs a second register for its total.
 DEPTH = 16  # One instruction takes this much of K.
 _SLICE = 64  # This much of K is unpacked at a time.
-_QUAD = 4  # This many threads have the same rows.
 
 
 def group_of(block: tuple[int, int] | None, depth: int) -> int:
@@ -87,7 +86,7 @@ class DequantizingAccumulator(ScaledAccumulator):
         self._ready = [lang.registers(x, shape, 0) for x in (lang.float32, lang.uint32)[: len(self._tensors)]]
         self._turn = lang.Variable(0)
         self._load(self.work.k)
-        self._prefetch(self.work.k + _QUAD * depth)
+        self._prefetch(self.work.k + QUAD * depth)
 
     @classmethod
     def bind(cls, a: Scales | None, b: Scales | None, block: BlockShape, stages: int) -> BoundAccumulator:
@@ -143,11 +142,11 @@ class DequantizingAccumulator(ScaledAccumulator):
                 for slot in self._slots():
                     ready[slot] = form(loaded[slot].to(lang.float32))
             # It also makes this too long to be predicated, which would have every step wait for the loads.
-            self._prefetch(k + 2 * _QUAD * self._depth)
+            self._prefetch(k + 2 * QUAD * self._depth)
 
     def _of_group(self, number: int, unpacker: Unpacker) -> tuple[list[Any], list[Any]]:
         """Returns the scale of each of the thread's rows in one of the step's groups, and its unpacker's addend."""
-        holder = lang.lane_index() & -_QUAD | self._turn.value
+        holder = lang.lane_index() & -QUAD | self._turn.value
         found: list[list[Any]] = [[unpacker.unit] * self.layout.lines, [None] * self.layout.lines]
         for i, ready in reversed(list(enumerate(self._ready))):  # The addends are wanted first.
             found[i] = [lang.shuffle(x, holder) for x in ready[number]]
@@ -163,15 +162,15 @@ class DequantizingAccumulator(ScaledAccumulator):
     def _end_step(self, k: Index) -> None:
         # In one branch with `_take_loaded`, the compiler would load into other registers, and wait to move them.
         if self._tensors and self._turn.value == 0:
-            self._load(k + _QUAD * self._depth)
-        self._turn.value = (self._turn.value + 1) % _QUAD
+            self._load(k + QUAD * self._depth)
+        self._turn.value = (self._turn.value + 1) % QUAD
 
     def _slots(self) -> Iterator[tuple[int, int]]:
         return ((group, line) for line in range(self.layout.lines) for group in range(self._depth // self._group))
 
     def _index(self, k: Index, group: int, line: int) -> tuple[Any, ...]:
         assert self._a is not None
-        row, first = self.work.row + self.layout.position(0, 0, line)[0], k + lang.lane_index() % _QUAD * self._depth
+        row, first = self.work.row + self.layout.position(0, 0, line)[0], k + lang.lane_index() % QUAD * self._depth
         if self._a.block[1] > self._group:
             return self._a.index(self.work, row, first + group * self._group)
         *rest, column = self._a.index(self.work, row, first)

@@ -148,9 +148,8 @@ def nll_backward(
 ) -> None:
     """`x` gives only its shape."""
     target = target.to(lang.int64)
-    scale = _class_weight(weight, target, ignore_index, row.size, grad.dtype) * (
-        grad if count is None else grad / count
-    )
+    factor = _class_weight(weight, target, ignore_index, row.size, grad.dtype)
+    scale = factor * (grad if count is None else grad / count)
     hot = where(target == ignore_index, -1, target).to(row.size.dtype)
     row.write(out, lambda position: where(position == hot, -scale, 0), POSITION)
 

@@ -13,6 +13,7 @@ from tilewright.lang.values import Index, where
 
 DEPTH_BYTES = 32  # One instruction of the tensor cores takes this many bytes of K.
 WARP_ROWS = 16
+FRAGMENT_WIDTH, QUAD = 8, 4  # The four lanes of a quad have the same rows of a fragment, and two columns each.
 
 TENSOR_CORE_DTYPES = (lang.bfloat16, lang.float16, lang.float32, lang.int8, lang.float8_e4m3fn, lang.float8_e5m2)
 

@@ -61,9 +61,8 @@ def start_wgmma(
     Unless `accumulate` is true, they overwrite `acc`. An `a` in registers has 64 rows, and just that range of K.
     """
     tile = b.stage.tile
-    dtype, transpose_a = (
-        (a.stage.tile.dtype, not a.stage.tile.k_major) if isinstance(a, Descriptor) else (tile.dtype, False)
-    )
+    dtype = a.stage.tile.dtype if isinstance(a, Descriptor) else tile.dtype
+    transpose_a = isinstance(a, Descriptor) and not a.stage.tile.k_major
     lang.wgmma_fence()
     for number, k in enumerate(range(first_k, first_k + depth, DEPTH_BYTES // dtype.itemsize)):
         for i, row in enumerate(_rows(acc)):
