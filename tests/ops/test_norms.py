@@ -157,3 +157,11 @@ def test_bad_input_is_refused_by_name(call, builtin, words):
     with refused(builtin, words):
         call(kind.integers(4, 6), torch.arange(4), out := kind.out(4, 6))
     assert_untouched(out)
+
+
+@pytest.mark.parametrize("shapes", [[(4, 32)], [(4, 32), (4,)]], ids=str)
+def test_a_norms_statistics_cannot_be_asked_for_through_out(shapes):
+    x = torch.ones(4, 32)
+    tw.rms_norm(x, out=torch.empty(4, 32))
+    with pytest.raises(TypeError, match="out is of type tuple; it must be an array"):
+        tw.rms_norm(x, out=tuple(map(torch.empty, shapes)))

@@ -87,3 +87,10 @@ def test_fake_results_have_the_real_shapes_and_dtypes():
     with FakeTensorMode() as mode:
         fake = calls(*map(mode.from_tensor, inputs))
     assert fake == calls(*inputs)
+
+
+def test_a_torch_size_is_a_setting_like_any_tuple():
+    def model(x):
+        return tw.sum(tw.conv(x, x[:, :, :1, :1], stride=torch.Size([2, 2])), torch.Size([2, 3]))
+
+    assert torch.compile(model, backend="eager", fullgraph=True)(torch.ones(1, 2, 4, 4)).tolist() == [[8]]

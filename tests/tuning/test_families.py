@@ -8,6 +8,7 @@ import torch
 import tilewright as tw
 import tilewright.torch
 from tilewright.catalog.tuning import trial, tuner
+from tilewright.catalog.tuning.keys import rounded
 from tilewright.runtime import timing
 from tilewright.runtime.call import host_integers
 
@@ -196,3 +197,7 @@ def test_the_takeover_tunes_a_convolution(device, path, monkeypatch):
         result = torch.nn.functional.conv2d(x, weight, **keywords)
     assert_equal(result, expected)
     assert [key.startswith("conv") for key in entries(path)] == [True]
+
+
+def test_a_call_with_no_groups_is_not_in_the_class_of_two():
+    assert [rounded(size) for size in range(4)] == [0, 1, 2, 4]

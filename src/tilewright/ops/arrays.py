@@ -31,7 +31,7 @@ def is_array(x: Any) -> bool:
 
 def are_integers(x: Any) -> bool:
     """Says whether `x` is a tuple or list of Python's integers. True and 1.0 would pass for 1 in a key."""
-    if type(x) is not tuple and type(x) is not list:
+    if not isinstance(x, (tuple, list)):
         return False
     for item in x:  # noqa: SIM110  (a generator would slow the warm path)
         if type(item) is not int:

@@ -148,15 +148,18 @@ class Operator(Generic[S]):
         self, request: Request[S], values: Inputs, miss: Miss, lookup: Any, dispatcher: Dispatcher | None
     ) -> Any:
         """Reads the values in Python, plans them if their layout is new, and launches."""
+        # An opaque key is never seen again, so its dispatcher would only crowd out the others.
+        is_kept = dispatcher is None and type(request.key) is not Opaque
         if dispatcher is None:
             settings, count = request.settings, len(request.inputs)
             require_kernel(getattr(settings, "kernel", None))
             names = [*self.input_names(settings, count), *self.output_names(settings, len(values) - count)]
             dispatcher = make_dispatcher(names, self.leading_slot(settings))
-            if type(request.key) is not Opaque:  # Such a key is never seen again, and would crowd out the others.
-                with contextlib.suppress(TypeError):
-                    self._dispatchers[lookup] = dispatcher
-        return dispatcher.cold(miss, values, lambda call: self.plan(call, request))
+        returned = dispatcher.cold(miss, values, lambda call: self.plan(call, request))
+        if is_kept:
+            with contextlib.suppress(TypeError):
+                self._dispatchers[lookup] = dispatcher
+        return returned
 
     def _with_tuples(self, settings: tuple[Any, ...]) -> tuple[Any, ...]:
         """Replaces each list among the settings with a tuple, which can be a key."""

@@ -31,7 +31,7 @@ def class_key(args: Arguments, tf32: bool, invariant: bool) -> str:
 
 def rounded(size: int) -> int:
     """Rounds up to a power of two as far as 64, and from there in eight steps to each doubling, of at least 32."""
-    power = 1 << (size - 1).bit_length()
+    power = size and 1 << (size - 1).bit_length()
     if size <= 64:
         return power
     step = max(power // 16, 32)

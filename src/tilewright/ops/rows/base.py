@@ -37,6 +37,14 @@ class RowOperator(Operator[RowSettings]):
         self.signature, self.widens_like = SIGNATURES[name], widens_like
         self.arrays = tuple(x for x, role in self.signature.inputs.items() if role.extent != NUMBER)
 
+    def run_cold(self, request: Request[RowSettings], *others: Any) -> Any:
+        out, count = request.out, request.settings.outputs
+        if count == 1 and isinstance(out, tuple | list):
+            raise ArgumentTypeError(f"out is {describe(out)}; it must be an array")
+        if count > 1 and out is not None and not (isinstance(out, tuple | list) and len(out) == count):
+            raise ArgumentError(f"out must be a tuple of {count} arrays, one for each result of {self.name}")
+        return super().run_cold(request, *others)
+
     def plan(self, call: Call, request: Request[RowSettings]) -> Plan:
         axis, keepdims, out_dtype, outputs, kernel = request.settings
         dtype = None if out_dtype is None else as_dtype(out_dtype, self.signature.dtype_keyword)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.arrays.quant_format import QuantFormat
-from tilewright.base.errors import ArgumentError
 from tilewright.ops.arrays import Array, Arrays
 from tilewright.ops.operator import Backward, Inputs, register
 from tilewright.ops.pointwise.writes import dense_copy, zero_
@@ -52,8 +51,6 @@ def add_rms_norm(
     kernel: Any = None,
 ) -> Any:
     """`rms_norm(x + residual, weight)` and that sum, which has the wider dtype of the two. `out` is such a pair."""
-    if out is not None and quantize is None and not (isinstance(out, (tuple, list)) and len(out) == 2):
-        raise ArgumentError("out must be a tuple of 2 arrays, one for each result of add_rms_norm")
     return _norm(_ADD_RMS_NORM, (x, residual, weight, checked_float(eps, "eps")), out_dtype, quantize, out, kernel)
 
 
