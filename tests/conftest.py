@@ -19,6 +19,14 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_gpu = item.get_closest_marker("gpu") or item.get_closest_marker("hopper")
+        if item.get_closest_marker("exhaustive_on_host") and not on_gpu:
+            item.add_marker(pytest.mark.exhaustive)
+
+
 def pytest_runtest_setup(item):
     needs_hopper = item.get_closest_marker("hopper")
     if (needs_hopper or item.get_closest_marker("gpu")) and not driver.device_count():

@@ -132,9 +132,8 @@ def test_a_suite_that_is_named_must_be_able_to_run(cli, no_gpu, monkeypatch):
     assert "the suite first-step needs transformers; run: pip install" in cli("bench", "first-step").refusal()
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gpt2", "bert"))]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
 def test_a_models_steps(cli, no_gpu, tmp_path, family):
     pytest.importorskip("transformers")
     outcome = cli("bench", "steps", "--case", family, "--json", tmp_path / "run.json")

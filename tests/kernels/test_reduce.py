@@ -1,6 +1,7 @@
 """Every config of the reduction family, with every function, at sizes that leave each of its steps ragged."""
 
 import collections
+import zlib
 
 import pytest
 import torch
@@ -34,6 +35,8 @@ def cases(device):
         for number, (config, function) in enumerate(pairs):
             turns[function] += (quick := number < (3 if device == "cpu" else 1))
             marks = [] if quick else [pytest.mark.exhaustive]
+            if device == "cuda" and zlib.crc32(config.name.encode()) % 3:  # The simulator takes a third of the configs.
+                marks.append(pytest.mark.exhaustive_on_host)
             yield pytest.param(config, function, marks=marks, id=f"{config.name}-{function}")
 
 

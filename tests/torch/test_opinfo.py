@@ -101,7 +101,9 @@ def as_it_is(x):
     return x
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.exhaustive_on_host) if i % 2 else x for i, x in enumerate(FORMS)]
+)
 def test_a_seeded_sample_is_served_in_every_form(name, device):
     chance, waiting = random.Random(name), {overload.name for overload in forms_on(device, name)}
     samples, layout = samples_of(name, device, main_dtype(name)), chance.choice([as_it_is, strided])

@@ -39,6 +39,7 @@ def losses(model, steps, around_forward=contextlib.nullcontext):
     return history
 
 
+@pytest.mark.exhaustive_on_host
 def test_fifty_steps_in_bfloat16_follow_eager(device):
     theirs = losses(model_of("gpt2").to(device, torch.bfloat16), 50)
     model = model_of("gpt2").to(device, torch.bfloat16)

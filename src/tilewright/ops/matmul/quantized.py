@@ -19,6 +19,7 @@ from tilewright.catalog.selection import by_cost, plan_of
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.fusion import Fusion
 from tilewright.kernels.gemm.quantized.arguments import OUT_NAMES, ScaledGemmArguments, can_fuse, default_dtype
+from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
 from tilewright.kernels.gemm.quantized.schemes import Scheme, array_names, taken_apart
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
 from tilewright.ops.matmul.rules import GemmOperator, operand_count, result_dtype, result_shape
@@ -97,7 +98,7 @@ class ScaledLaunch(Operator[LaunchSettings]):
             return False
         if wanted is None:
             return args.m > _FEW_ROWS and not args.is_empty and any(x.supports(args) for x in by_cost(args))
-        return any(wanted in (x.metadata.name, x) for x in by_cost(args) if getattr(x, "quantizes", False))
+        return any(wanted in (x.metadata.name, x) for x in by_cost(args) if isinstance(x, ScaledGemm) and x.quantizes)
 
 
 class _DryRun(Call):

@@ -12,11 +12,12 @@ from tilewright.catalog.selection import plan_of
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments, require_fit
 from tilewright.ops.arrays import Array, dtype_of
 from tilewright.ops.operator import KernelChoice, Operator, Request
+from tilewright.ops.pointwise.elementwise import NUMBERS
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Call, as_number, describe, host_number, lone_view
 from tilewright.runtime.plans import Plan
 
-_ALWAYS_FITS = 127  # Every dtype has room for the integers from 0 to this one.
+_ALWAYS_FIT = frozenset(range(128))  # Every dtype has room for these, and for the floats that equal them.
 
 
 class WriteSettings(NamedTuple):
@@ -73,7 +74,7 @@ def zero_(x: Any, *, kernel: Any = None) -> Any:
 
 def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
     """Sets every element of `x` to `value`, a number or a 0-d array, and reads none. Returns `x`."""
-    if type(value) is not int or not 0 <= value <= _ALWAYS_FITS:
+    if type(value) not in NUMBERS or value not in _ALWAYS_FIT:
         if dynamo.is_tracing():
             return dynamo.untraced(fill_, x, value, kernel=kernel)
         if (number := as_number(value)) is None:

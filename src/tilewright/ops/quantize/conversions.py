@@ -17,6 +17,7 @@ from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, R
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, format_parameters, infer_parts
 from tilewright.ops.rows.base import over_rows
+from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call, describe, lone_view
 from tilewright.runtime.plans import Plan
 
@@ -37,7 +38,9 @@ def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = No
         out: A `Quantized` of this format and of the shape of `x`, to write to and return.
         kernel: A kernel of the catalog or its name, to use in place of the best.
     """
-    return QUANTIZER.run((x,), out, (QUANTIZE, fmt, scale_dtype, None, kernel))
+    # A call with `out=` has no gradient and is not cast, so only a graph needs to see it.
+    direct = out is not None and not dynamo.is_tracing()
+    return QUANTIZER.run((x,), out, (QUANTIZE, fmt, scale_dtype, None, kernel), None, None, direct)
 
 
 class LaunchSettings(NamedTuple):

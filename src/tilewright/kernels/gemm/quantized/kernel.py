@@ -34,6 +34,7 @@ class ScaledGemm(BuiltinGemm):
         self.codings = args.codings[::-1] if self.swapped else args.codings
         self._scaled = as_scaled(composition.accumulator)
         self._out_format = composition.store.format if isinstance(composition.store, QuantizingStore) else None
+        self.quantizes = self._out_format is not None
 
     def operand_refusal(self, args: Any, natively: bool = False) -> str | None:
         if args.out_format != self._out_format:
