@@ -25,7 +25,7 @@ def configs(function, device):
 
 
 def cases(device):
-    """Each config takes the function that has had the fewest turns, so the quick cases have all of both."""
+    """Each config takes the function that has had the fewest turns, so a GPU's quick cases have all of both."""
     by_config, turns = collections.defaultdict(list), collections.Counter()
     for function in REFERENCES:
         for config in configs(function, device):

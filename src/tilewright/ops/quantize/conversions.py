@@ -38,9 +38,10 @@ def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = No
         out: A `Quantized` of this format and of the shape of `x`, to write to and return.
         kernel: A kernel of the catalog or its name, to use in place of the best.
     """
-    # A call with `out=` has no gradient and is not cast, so only a graph needs to see it.
-    direct = out is not None and not dynamo.is_tracing()
-    return QUANTIZER.run((x,), out, (QUANTIZE, fmt, scale_dtype, None, kernel), None, None, direct)
+    settings: Any = QUANTIZE, fmt, scale_dtype, None, kernel
+    if out is not None and not dynamo.is_tracing():  # Such a call has no gradient and is not cast.
+        return QUANTIZER.evaluate((x,), out, settings)
+    return QUANTIZER.run((x,), out, settings)
 
 
 class LaunchSettings(NamedTuple):
