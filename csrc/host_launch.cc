@@ -28,6 +28,7 @@ struct Fiber : tw::Thread {
 struct Barrier {
   std::vector<Fiber*> waiting;
   int members = 0;  // This many threads of its scope have not returned.
+  int passed = 0;   // This many have arrived and gone on.
 };
 
 struct Warp {
@@ -57,6 +58,7 @@ class Cluster {
       fibers_.resize(blocks * threads);
       warps_.resize(blocks * block_warps);
       named_.resize(blocks * kNamedBarriers);
+      for (Barrier& barrier : named_) barrier.passed = 0;
     }
     for (int block = 0; block < blocks; ++block) {
       tw::Thread thread{};
@@ -106,6 +108,20 @@ class Cluster {
     tilewright_switch(&fiber.stack, cluster.scheduler_);
   }
 
+  static void Arrive(tw::Thread* thread, int number, int count) {
+    Fiber& fiber = *static_cast<Fiber*>(thread);
+    Sync(thread, tw::WARP, 0, 0);  // No lane may arrive twice before another has arrived once.
+    Barrier& barrier = fiber.cluster->BarrierOf(fiber, tw::BLOCK, number);
+    ++barrier.passed;
+    fiber.cluster->ReleaseIfFull(barrier, count);
+  }
+
+  static void Yield(tw::Thread* thread) {
+    Fiber& fiber = *static_cast<Fiber*>(thread);
+    fiber.cluster->ready_.push_back(&fiber);
+    tilewright_switch(&fiber.stack, fiber.cluster->scheduler_);
+  }
+
   static const tw::u64* Exchange(tw::Thread* thread, tw::u64 value) {
     Fiber& fiber = *static_cast<Fiber*>(thread);
     Cluster& cluster = *fiber.cluster;
@@ -128,12 +144,13 @@ class Cluster {
   }
 
   void ReleaseIfFull(Barrier& barrier, size_t count) {
-    if (barrier.waiting.size() < count) return;
+    if (barrier.waiting.size() + barrier.passed < count) return;
+    barrier.passed = 0;
     ready_.insert(ready_.end(), barrier.waiting.begin(), barrier.waiting.end());
     barrier.waiting.clear();
   }
 
-  static constexpr tw::Services kServices{Sync, Exchange, [] { std::fflush(stdout); }, nullptr};
+  static constexpr tw::Services kServices{Sync, Exchange, [] { std::fflush(stdout); }, nullptr, Arrive, Yield};
 
   const Launch& launch_;
   const Geometry geometry_;

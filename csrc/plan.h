@@ -12,7 +12,7 @@ enum class Backend : uint32_t { kNothing, kCuda, kHost, kSimulator, kRanges };
 
 struct Launch {
   uint64_t function;
-  uint64_t context;  // The simulator keeps its seed here.
+  uint64_t context;  // The simulator keeps its seed and its size here.
   Backend backend;
   uint32_t block[3];
   uint32_t cluster[3];

@@ -1,6 +1,7 @@
 // The state of one simulated cluster. Its methods are defined by topic in the files beside this one.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <functional>
 #include <map>
@@ -58,7 +59,7 @@ struct Fiber : tw::Thread {
   Operands operands;  // These belong to the collective operation that it waits in.
   tw::u64 offered[kWarpSize];
   std::function<std::string()> awaited;  // This says what it waits for, and is empty while it can run.
-  std::pair<uint64_t, uint64_t> polled;  // This has the pointer of its latest access, and what lay there.
+  std::array<std::pair<uint64_t, uint64_t>, 4> polled;  // These are its latest pointers, and what lay there.
   bool has_fenced_registers, finished;
 };
 
@@ -67,6 +68,7 @@ struct Meeting {
   std::vector<Fiber*> waiting;
   size_t members = 0;   // This many threads of its scope have not returned.
   size_t expected = 0;  // It waits for this many, or for all if that is 0.
+  size_t passed = 0;    // This many have arrived and gone on.
   const char* name = "";
   Clock gathered;
   std::function<void()> action;
@@ -94,19 +96,28 @@ struct Block {
   bool has_ended() const { return named[0].members == 0; }
 };
 
+// What the clusters of a launch share.
+struct Grid {
+  const Launch& launch;
+  const void* parameters;
+  const std::vector<Region>& regions;
+  std::mt19937_64 random;
+  int idle_polls = 0;  // This many accesses in a row, by any thread, found what it had found there before.
+};
+
 class Cluster {
  public:
-  Cluster(const Launch& launch, const void* parameters, const std::vector<Region>& regions);
+  explicit Cluster(Grid& grid);
 
   // scheduler.cc
-  void Run(uint64_t number);
+  void Populate(uint64_t number);
+  bool Run();  // Returns false if it stopped to wait for another cluster, and must be run again.
 
  private:
   static void Start(void* fiber);
   template <class Action>
   static void Guarded(tw::Thread* thread, Action action);
   static const tw::Services kServices;
-  void Populate(uint64_t number);
   void Execute(Fiber&, tw::Operation, Operands);
   void Finish(Fiber&);
   void Suspend(Fiber&, std::function<std::string()> awaited);
@@ -114,8 +125,11 @@ class Cluster {
   void Yield(Fiber&);
   void LandOne();
   void Meet(Fiber&, Meeting&, const char* name, size_t expected, std::function<void()> action = {});
+  void Enter(Fiber&, Meeting&, const char* name, size_t expected);
   void ReleaseIfFull(Meeting&);
   void Sync(Fiber&, tw::Scope, int barrier, int count);
+  Meeting& NamedBarrier(Fiber&, int barrier);
+  void ArriveNamed(Fiber&, int barrier, int count);
   void Together(Fiber&, int threads, const char* name, Operands, std::function<void(std::span<Fiber>)> action);
   void Release(Fiber&, Clock& into);
   Touch Enqueue(Fiber&, Queue&, tw::Access, Engine, std::function<void()> finish);
@@ -152,26 +166,30 @@ class Cluster {
   // tma.cc
   struct Transfer;
   Transfer Walk(const Fiber&, long long address, long long map, Operands position);
+  Transfer Stretch(const Fiber&, long long address, long long pointer, long long bytes);
+  void Load(Fiber&, Transfer, long long barrier_address, long long multicast);
+  void Store(Fiber&, Transfer, std::optional<tw::Element> summed);
   void TmaLoad(Fiber&, Operands);
-  void TmaStore(Fiber&, Operands);
+  void TmaStore(Fiber&, Operands, std::optional<tw::Element> summed);
+  void BulkLoad(Fiber&, Operands);
+  void BulkStore(Fiber&, Operands);
 
   // matrices.cc
   void MoveMatrices(Fiber&, Operands, tw::Access);
   void Mma(Fiber&, Operands);
   void Wgmma(Fiber&, Operands);
 
+  Grid& grid_;
   const Launch& launch_;
   const Geometry geometry_;
-  const void* parameters_;
-  const std::vector<Region>& regions_;
-  std::mt19937_64 random_;
   Arena shared_arena_, stack_arena_;
   size_t shared_span_;
   std::vector<Fiber> fibers_;
   std::vector<Block> blocks_;
   Meeting everyone_;
   int agents_ = 0;
-  int idle_polls_ = 0;  // This many accesses in a row, by any thread, found what its last one found.
+  int idle_polls_ = 0;  // This counts the grid's idle polls since this cluster last began to run.
+  std::map<uint64_t, Clock> released_;  // For each word, this has what a thread that acquires it comes to see.
   std::vector<Fiber*> ready_;
   std::vector<std::function<void()>> in_flight_;  // These TMA loads land only when no thread can go on.
   void* scheduler_ = nullptr;

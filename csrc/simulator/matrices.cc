@@ -6,20 +6,12 @@
 #include <memory>
 
 #include "cluster.h"
+#include "floats.h"
 
 namespace tilewright::simulator {
 namespace {
 
 constexpr int kDepthBytes = 32;  // Every instruction covers this much of K.
-
-double SmallFloat(uint32_t bits, int exponent_bits, int mantissa_bits, bool has_infinity) {
-  const int top = (1 << exponent_bits) - 1, exponent = bits >> mantissa_bits & top;
-  const int one = 1 << mantissa_bits, mantissa = bits & (one - 1);
-  double x = std::ldexp(exponent ? one + mantissa : 2 * mantissa, exponent - top / 2 - mantissa_bits);
-  if (exponent == top && has_infinity) x = mantissa ? NAN : INFINITY;
-  if (exponent == top && mantissa == one - 1) x = NAN;
-  return bits >> (exponent_bits + mantissa_bits) & 1 ? -x : x;
-}
 
 // An operand with K as its second axis, decoded.
 class Matrix {

@@ -14,7 +14,7 @@ Touch Cluster::TouchBy(const Fiber& fiber, tw::Access access, Engine engine) {
 void Cluster::Access(Fiber& fiber, Operands x) {
   const uint64_t pointer = x[0], bytes = x[1], alignment = x[2];
   const auto access = tw::Access(x[3]);
-  if (access == tw::UPDATE) Yield(fiber);  // a thread may be spinning on this word
+  if (access == tw::UPDATE || access == tw::POLL) Yield(fiber);  // a thread may be spinning on this word
   if (reinterpret_cast<uint64_t>(fiber.stack_top) - pointer <= launch_.stack_bytes) return;  // These are registers.
   const uint64_t distance = pointer - reinterpret_cast<uint64_t>(blocks_[0].memory);
   if (distance >= shared_span_ * blocks_.size()) {
@@ -31,12 +31,20 @@ void Cluster::RequireProgress(Fiber& fiber, uint64_t pointer, size_t bytes, tw::
   constexpr int kMostIdlePolls = 1 << 23;
   std::pair<uint64_t, uint64_t> found{pointer, 0};
   std::memcpy(&found.second, reinterpret_cast<const void*>(pointer), std::min(bytes, sizeof found.second));
-  idle_polls_ = access != tw::WRITE && found == fiber.polled ? idle_polls_ + 1 : 0;
-  fiber.polled = found;
-  if (idle_polls_ == kMostIdlePolls)
-    Fail(fiber, "deadlock",
-         access == tw::READ ? "spins on a plain load, which need never see another thread's write; use an atomic"
-                            : "spins on a word that its cluster never changes, and clusters run one after another");
+  const bool is_known = std::ranges::find(fiber.polled, found) != fiber.polled.end();
+  if (!is_known) {
+    std::shift_right(fiber.polled.begin(), fiber.polled.end(), 1);
+    fiber.polled[0] = found;
+  }
+  if (!is_known || access == tw::WRITE) {
+    grid_.idle_polls = idle_polls_ = 0;
+    return;
+  }
+  idle_polls_ += access != tw::READ;
+  if (++grid_.idle_polls < kMostIdlePolls) return;
+  Fail(fiber, "deadlock",
+       idle_polls_ ? "spins on a word that no running block changes; a later block starts only when there is room"
+                   : "spins on a plain load, which need never see another thread's write; use an atomic");
 }
 
 void Cluster::RequireGlobal(const Fiber& fiber, const void* pointer, size_t bytes, size_t alignment) const {
@@ -44,7 +52,7 @@ void Cluster::RequireGlobal(const Fiber& fiber, const void* pointer, size_t byte
   const auto holds = [&](Region region) {
     return region.start <= start && start < region.end && bytes <= region.end - start;
   };
-  if (std::ranges::none_of(regions_, holds))
+  if (std::ranges::none_of(grid_.regions, holds))
     Fail(fiber, "out-of-bounds access", Text("touches ", bytes, " bytes that lie outside every array of the launch"));
   if (start % alignment)
     Fail(fiber, "misaligned access",

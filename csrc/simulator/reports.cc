@@ -12,7 +12,7 @@ std::string Triple(const int (&x)[3], bool flat) {
 std::string BlockName(const Fiber& fiber) { return "block " + Triple(fiber.block, fiber.grid[1] * fiber.grid[2] == 1); }
 
 std::string Verb(const Touch& touch) {
-  const char* verb = touch.access == tw::READ ? "reads" : touch.access == tw::WRITE ? "writes" : "atomically updates";
+  const char* verb = touch.only_reads() ? "reads" : touch.access == tw::WRITE ? "writes" : "atomically updates";
   constexpr const char* kEngines[] = {"", "starts a cp.async that ", "starts a TMA copy that ", "starts a wgmma that "};
   return Text(kEngines[int(touch.engine)], verb);
 }
@@ -52,7 +52,7 @@ void Cluster::FailOnConflict(const Touch& touch, const Conflict& conflict) const
     Fail(touch, "missing fence.proxy.async", both + "; the writer needs fence_proxy_async() before the barrier");
   if (earlier.engine == Engine::kThread && touch.engine == Engine::kThread)
     Fail(touch, "shared-memory race", both + ", with no barrier between them");
-  if (earlier.access == tw::READ)
+  if (earlier.only_reads())
     Fail(touch, "stage overwritten while it is being read", both + "; wait until the reader has released it");
   Fail(touch, earlier.engine == Engine::kThread ? "shared-memory race" : "missing wait",
        both + "; nothing makes it wait for that write");

@@ -2,13 +2,13 @@
 
 #include <cstdio>
 #include <cstring>
-#include <numeric>
 
 #include "cluster.h"
 
 namespace tilewright::simulator {
 namespace {
 
+constexpr int kPatience = 4096;         // After this many idle polls, another cluster gets a turn.
 constexpr int kPoison = 0xFF;           // This is NaN in every float dtype, and -1 in the signed integers.
 constexpr tw::u64 kAbsentLane = ~1ull;  // This is NaN in 16 bits or more, and false in a ballot.
 
@@ -22,26 +22,11 @@ T TakeAny(std::vector<T>& items, std::mt19937_64& random) {
 
 }  // namespace
 
-std::string Simulate(const Launch& launch, const void* parameters, const std::vector<Region>& regions) {
-  const uint64_t count = Geometry(launch).clusters();
-  uint64_t step = launch.context * 2654435761 % count;  // any step prime to the count visits each cluster once
-  while (std::gcd(++step, count) != 1) continue;
-  try {
-    Cluster cluster(launch, parameters, regions);
-    for (uint64_t i = 0, number = 0; i < count; ++i, number = (number + step) % count) cluster.Run(number);
-  } catch (const Fault& fault) {
-    return fault.report;
-  }
-  return "";
-}
-
-Cluster::Cluster(const Launch& launch, const void* parameters, const std::vector<Region>& regions)
-    : launch_(launch),
-      geometry_(launch),
-      parameters_(parameters),
-      regions_(regions),
-      random_(launch.context),
-      shared_span_((launch.shared_bytes + 1023) / 1024 * 1024),
+Cluster::Cluster(Grid& grid)
+    : grid_(grid),
+      launch_(grid.launch),
+      geometry_(launch_),
+      shared_span_((launch_.shared_bytes + 1023) / 1024 * 1024),
       blocks_(geometry_.cluster_blocks()) {}
 
 void Cluster::Populate(uint64_t number) {
@@ -52,6 +37,7 @@ void Cluster::Populate(uint64_t number) {
   std::memset(shared, kPoison, shared_span_ * blocks_.size());
   fibers_.assign(threads * blocks_.size(), {});
   everyone_ = {};
+  released_.clear();
   everyone_.members = agents_ = fibers_.size();
   for (size_t rank = 0; rank < blocks_.size(); ++rank) {
     Block& block = blocks_[rank];
@@ -79,22 +65,24 @@ void Cluster::Populate(uint64_t number) {
   }
 }
 
-void Cluster::Run(uint64_t number) {
-  Populate(number);
-  while (!ready_.empty() || !in_flight_.empty()) {
+bool Cluster::Run() {
+  for (idle_polls_ = 0; !ready_.empty() || !in_flight_.empty();) {
+    if (idle_polls_ > kPatience) return false;
     if (ready_.empty()) {
       LandOne();
       continue;
     }
-    tilewright_switch(&scheduler_, TakeAny(ready_, random_)->stack);
+    tilewright_switch(&scheduler_, TakeAny(ready_, grid_.random)->stack);
     if (fault_) throw *fault_;
   }
   if (everyone_.members) FailOnDeadlock();
   for (const Block& block : blocks_)
     for (const auto& [offset, barrier] : block.barriers) RequireBytesBalanced(barrier);
+  grid_.idle_polls = 0;
+  return true;
 }
 
-void Cluster::LandOne() { TakeAny(in_flight_, random_)(); }
+void Cluster::LandOne() { TakeAny(in_flight_, grid_.random)(); }
 
 // An exception cannot pass through a kernel's frames, so a fiber that fails is abandoned where it stands.
 template <class Action>
@@ -113,7 +101,7 @@ void Cluster::Guarded(tw::Thread* thread, Action action) {
 
 void Cluster::Start(void* argument) {
   Fiber& fiber = *static_cast<Fiber*>(argument);
-  reinterpret_cast<tw::Entry>(fiber.cluster->launch_.function)(fiber.cluster->parameters_, &fiber);
+  reinterpret_cast<tw::Entry>(fiber.cluster->launch_.function)(fiber.cluster->grid_.parameters, &fiber);
   Guarded(&fiber, [](Cluster& cluster, Fiber& fiber) { cluster.Finish(fiber); });
   tilewright_switch(&fiber.stack, fiber.cluster->scheduler_);
 }
@@ -144,6 +132,11 @@ const tw::Services Cluster::kServices{
             cluster.Execute(fiber, tw::Operation(operation), {operands, size_t(count)});
           });
         },
+    .arrive =
+        [](tw::Thread* thread, int barrier, int count) {
+          Guarded(thread, [&](Cluster& cluster, Fiber& fiber) { cluster.ArriveNamed(fiber, barrier, count); });
+        },
+    .yield = nullptr,  // Every atomic access yields here.
 };
 
 void Cluster::Execute(Fiber& fiber, tw::Operation operation, Operands x) {
@@ -153,6 +146,8 @@ void Cluster::Execute(Fiber& fiber, tw::Operation operation, Operands x) {
       Fail(fiber, "out-of-bounds access",
            Text("uses index ", x[1], x[2] > 1 ? Text(" with ", x[2], " lanes") : "", " on an axis of `",
                 reinterpret_cast<const char*>(x[0]), "` whose size is ", x[3]));
+    case tw::ACQUIRE: return fiber.clock.Join(released_[x[0]]);
+    case tw::RELEASE: return Release(fiber, released_[x[0]]);
     case tw::FENCE_PROXY_ASYNC:
       fiber.clock.fenced.Join(fiber.clock.seen);
       return fiber.clock.seen.Raise(fiber.number, fiber.clock.seen[fiber.number] + 1);
@@ -164,7 +159,10 @@ void Cluster::Execute(Fiber& fiber, tw::Operation operation, Operands x) {
     case tw::CP_ASYNC_COMMIT: return void(++fiber.copies.committed);
     case tw::CP_ASYNC_WAIT: return Drain(fiber, fiber.copies, x[0]);
     case tw::TMA_LOAD: return TmaLoad(fiber, x);
-    case tw::TMA_STORE: return TmaStore(fiber, x);
+    case tw::TMA_STORE: return TmaStore(fiber, x, std::nullopt);
+    case tw::TMA_REDUCE_ADD: return TmaStore(fiber, x.subspan(1), tw::Element(x[0]));
+    case tw::BULK_LOAD: return BulkLoad(fiber, x);
+    case tw::BULK_STORE: return BulkStore(fiber, x);
     case tw::TMA_STORE_COMMIT: return void(++fiber.stores.committed);
     case tw::TMA_STORE_WAIT: return Drain(fiber, fiber.stores, x[0]);
     case tw::LDMATRIX: return MoveMatrices(fiber, x, tw::READ);
@@ -216,8 +214,7 @@ void Cluster::Release(Fiber& fiber, Clock& into) {
   fiber.clock.seen.Raise(fiber.number, fiber.clock.seen[fiber.number] + 1);
 }
 
-// With an action, the meeting is an instruction, and orders no memory. Without one, it is a barrier.
-void Cluster::Meet(Fiber& fiber, Meeting& meeting, const char* name, size_t expected, std::function<void()> action) {
+void Cluster::Enter(Fiber& fiber, Meeting& meeting, const char* name, size_t expected) {
   if (!meeting.waiting.empty() && (std::strcmp(meeting.name, name) || meeting.expected != expected)) {
     const Fiber& other = *meeting.waiting.front();
     Fail(fiber, "divergence",
@@ -225,19 +222,29 @@ void Cluster::Meet(Fiber& fiber, Meeting& meeting, const char* name, size_t expe
               meeting.expected != expected ? " for another number of threads" : "", " at ", other.file, ":",
               other.line));
   }
+  if (meeting.passed && meeting.expected != expected)
+    Fail(fiber, "divergence",
+         Text("counts ", expected, " threads at a barrier where arrive_named has counted ", meeting.expected));
+  meeting.name = name, meeting.expected = expected;
+}
+
+// With an action, the meeting is an instruction, and orders no memory. Without one, it is a barrier.
+void Cluster::Meet(Fiber& fiber, Meeting& meeting, const char* name, size_t expected, std::function<void()> action) {
+  Enter(fiber, meeting, name, expected);
   if (!action) Release(fiber, meeting.gathered);
-  meeting.name = name, meeting.expected = expected, meeting.action = std::move(action);
+  meeting.action = std::move(action);
   meeting.waiting.push_back(&fiber);
   ReleaseIfFull(meeting);
   Suspend(fiber, [&meeting] {
-    return Text(meeting.name, ", which ", meeting.waiting.size(), " of ",
+    return Text(meeting.name, ", which ", meeting.waiting.size() + meeting.passed, " of ",
                 meeting.expected ? meeting.expected : meeting.members, " threads have reached");
   });
 }
 
 void Cluster::ReleaseIfFull(Meeting& meeting) {
-  if (meeting.waiting.empty() || meeting.waiting.size() < (meeting.expected ? meeting.expected : meeting.members))
-    return;
+  const size_t arrived = meeting.waiting.size() + meeting.passed;
+  if (!arrived || arrived < (meeting.expected ? meeting.expected : meeting.members)) return;
+  meeting.passed = 0;
   if (meeting.action) {
     meeting.action();
   } else {
@@ -250,8 +257,28 @@ void Cluster::ReleaseIfFull(Meeting& meeting) {
 void Cluster::Sync(Fiber& fiber, tw::Scope scope, int barrier, int count) {
   if (scope == tw::WARP) return Meet(fiber, fiber.home->warps[fiber.rank / kWarpSize], "sync_warp", 0);
   if (scope == tw::CLUSTER) return Meet(fiber, everyone_, "sync_cluster", 0);
+  Meet(fiber, NamedBarrier(fiber, barrier), count ? "sync_named" : "sync_block", count);
+}
+
+Meeting& Cluster::NamedBarrier(Fiber& fiber, int barrier) {
   if (barrier < 0 || barrier > 15) Fail(fiber, "out-of-bounds access", Text("uses barrier ", barrier, " of 16"));
-  Meet(fiber, fiber.home->named[barrier], count ? "sync_named" : "sync_block", count);
+  return fiber.home->named[barrier];
+}
+
+// A warp arrives as one, so no lane can arrive twice before another has arrived once.
+void Cluster::ArriveNamed(Fiber& fiber, int barrier, int count) {
+  Meeting& meeting = NamedBarrier(fiber, barrier);
+  const long long operand = barrier;
+  Together(fiber, kWarpSize, "arrive_named", {&operand, 1}, [&](std::span<Fiber> warp) {
+    Enter(fiber, meeting, "sync_named", count);
+    for (Fiber& lane : warp) {
+      if (lane.operands[0] != barrier)
+        Fail(lane, "divergence", Text("arrives at another barrier than ", Name(fiber), " does"));
+      Release(lane, meeting.gathered);
+    }
+    meeting.passed += kWarpSize;
+    ReleaseIfFull(meeting);
+  });
 }
 
 void Cluster::Together(Fiber& fiber, int threads, const char* name, Operands operands,

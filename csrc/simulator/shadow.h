@@ -19,6 +19,8 @@ struct Touch {
   tw::Access access;
   Engine engine;
   uint8_t bytes = 0;  // This is a mask over one word.
+
+  bool only_reads() const { return access == tw::READ || access == tw::POLL; }
 };
 
 struct Conflict {
@@ -45,8 +47,10 @@ class Shadow {
         if (!(earlier.bytes & touch.bytes)) continue;
         const bool ordered = earlier.epoch <= clock.seen[earlier.agent];
         const bool commutes = earlier.access == touch.access && touch.access != tw::WRITE;
-        if (!ordered && !commutes) return Conflict{earlier, first, false};
-        if (crosses_proxies && earlier.access != tw::READ && earlier.engine <= Engine::kCpAsync &&
+        const bool polls = earlier.access == tw::POLL || touch.access == tw::POLL;
+        const bool writes = earlier.access == tw::WRITE || touch.access == tw::WRITE;
+        if (!ordered && !commutes && (writes || !polls)) return Conflict{earlier, first, false};
+        if (crosses_proxies && !earlier.only_reads() && earlier.engine <= Engine::kCpAsync &&
             earlier.epoch > clock.fenced[earlier.agent])
           return Conflict{earlier, first, true};
         // Whatever is ordered after this touch is then ordered after the earlier one, which can be forgotten.

@@ -13,7 +13,8 @@ struct Region {
   uint64_t start, end;
 };
 
-// Returns the report of the first fault, or nothing. `launch.context` seeds the order of threads and copies.
+// Returns the report of the first fault, or nothing. The low half of `launch.context` seeds the order of threads and
+// copies, and the high half counts the multiprocessors.
 std::string Simulate(const Launch& launch, const void* parameters, const std::vector<Region>& regions);
 
 }  // namespace tilewright::simulator

@@ -1,9 +1,10 @@
-// The Tensor Memory Accelerator: tiled and im2col copies.
+// The Tensor Memory Accelerator: tiled, im2col and bulk copies.
 
 #include <cstring>
 #include <memory>
 
 #include "cluster.h"
+#include "floats.h"
 
 namespace tilewright::simulator {
 namespace {
@@ -74,6 +75,29 @@ void RoundToTfloat32(char* element) {
   std::memcpy(element, &bits, 4);
 }
 
+template <class T, class Sum = std::plus<T>>
+void AddEach(char* totals, const char* terms, size_t bytes, Sum sum = {}) {
+  for (size_t i = 0; i < bytes; i += sizeof(T)) {
+    T total, term;
+    std::memcpy(&total, totals + i, sizeof(T)), std::memcpy(&term, terms + i, sizeof(T));
+    total = sum(total, term);
+    std::memcpy(totals + i, &total, sizeof(T));
+  }
+}
+
+void Add(tw::Element element, char* totals, const char* terms, size_t bytes) {
+  switch (element) {
+    case tw::UINT32: return AddEach<uint32_t>(totals, terms, bytes);
+    case tw::UINT64: return AddEach<uint64_t>(totals, terms, bytes);
+    case tw::FLOAT32: return AddEach<float>(totals, terms, bytes);
+    case tw::FLOAT64: return AddEach<double>(totals, terms, bytes);
+    default:
+      return AddEach<uint16_t>(totals, terms, bytes, [bits = element == tw::BFLOAT16 ? 8 : 5](uint16_t a, uint16_t b) {
+        return HalfBits(SmallFloat(a, bits, 15 - bits, true) + SmallFloat(b, bits, 15 - bits, true), bits);
+      });
+  }
+}
+
 }  // namespace
 
 struct Cluster::Transfer {
@@ -123,13 +147,29 @@ Cluster::Transfer Cluster::Walk(const Fiber& fiber, long long address, long long
   return transfer;
 }
 
-void Cluster::TmaLoad(Fiber& fiber, Operands x) {
-  const auto transfer = std::make_shared<const Transfer>(Walk(fiber, x[0], x[1], x.subspan(4)));
-  const unsigned ranks = x[3] < 0 ? 1 << (fiber.home - blocks_.data()) : x[3];
+// Returns the transfer of a bulk copy, which has no map.
+Cluster::Transfer Cluster::Stretch(const Fiber& fiber, long long address, long long pointer, long long bytes) {
+  if (bytes <= 0 || bytes % kChunk)
+    Fail(fiber, "wrong byte count", Text("starts a bulk copy of ", bytes, " bytes, not a positive multiple of 16"));
+  char* global = reinterpret_cast<char*>(pointer);
+  const size_t offset = SharedOffset(fiber, address, bytes, kChunk);
+  RequireGlobal(fiber, global, bytes, kChunk);
+  Transfer transfer{{}, kChunk, {}};
+  for (long long i = 0; i < bytes; i += kChunk) transfer.pieces.push_back({offset + i, global + i});
+  return transfer;
+}
+
+void Cluster::TmaLoad(Fiber& fiber, Operands x) { Load(fiber, Walk(fiber, x[0], x[1], x.subspan(4)), x[2], x[3]); }
+
+void Cluster::BulkLoad(Fiber& fiber, Operands x) { Load(fiber, Stretch(fiber, x[0], x[1], x[2]), x[3], -1); }
+
+void Cluster::Load(Fiber& fiber, Transfer walked, long long barrier_address, long long multicast) {
+  const auto transfer = std::make_shared<const Transfer>(std::move(walked));
+  const unsigned ranks = multicast < 0 ? 1 << (fiber.home - blocks_.data()) : multicast;
   for (int rank = 0; ranks >> rank; ++rank) {
     if (!(ranks >> rank & 1)) continue;
     Block& block = Peer(fiber, rank);
-    MBarrier& barrier = BarrierAt(fiber, block, x[2]);
+    MBarrier& barrier = BarrierAt(fiber, block, barrier_address);
     Touch touch = TouchBy(fiber, tw::WRITE, Engine::kTma);
     if (!barrier.expected) barrier.announcement = touch;
     barrier.started += transfer->bytes();
@@ -154,20 +194,31 @@ void Cluster::TmaLoad(Fiber& fiber, Operands x) {
   }
 }
 
-void Cluster::TmaStore(Fiber& fiber, Operands x) {
+void Cluster::TmaStore(Fiber& fiber, Operands x, std::optional<tw::Element> summed) {
   if (const long long least = std::ranges::min(x.subspan(2)); least < 0)
     Fail(fiber, "out-of-bounds access",
          Text("starts a TMA store at coordinate ", least, "; only loads may start below 0"));
-  const auto transfer = std::make_shared<const Transfer>(Walk(fiber, x[0], x[1], x.subspan(2)));
-  const auto& pieces = transfer->pieces;
+  Transfer transfer = Walk(fiber, x[0], x[1], x.subspan(2));
+  const auto& pieces = transfer.pieces;
   for (size_t i = 1; i < pieces.size(); ++i)
     if (pieces[i].offset % kChunk && pieces[i - 1].global && !pieces[i].global)
       Fail(fiber, "out-of-bounds access",
            Text("starts a TMA store that overwrites ", kChunk - pieces[i].offset % kChunk,
                 " bytes past the end of a row, since the hardware writes whole 16-byte chunks"));
-  const auto copy = [transfer, memory = fiber.home->memory] {
-    for (const auto& [offset, global] : transfer->pieces)
-      if (global) std::memcpy(global, memory + offset, transfer->piece_bytes);
+  Store(fiber, std::move(transfer), summed);
+}
+
+void Cluster::BulkStore(Fiber& fiber, Operands x) {
+  Store(fiber, Stretch(fiber, x[0], x[1], x[2]), x.size() > 3 ? std::optional(tw::Element(x[3])) : std::nullopt);
+}
+
+void Cluster::Store(Fiber& fiber, Transfer walked, std::optional<tw::Element> summed) {
+  const auto transfer = std::make_shared<const Transfer>(std::move(walked));
+  const auto copy = [transfer, summed, memory = fiber.home->memory] {
+    for (const auto& [offset, global] : transfer->pieces) {
+      if (global && summed) Add(*summed, global, memory + offset, transfer->piece_bytes);
+      if (global && !summed) std::memcpy(global, memory + offset, transfer->piece_bytes);
+    }
   };
   const Touch touch = Enqueue(fiber, fiber.stores, tw::READ, Engine::kTma, copy);
   for (const auto& piece : transfer->pieces)

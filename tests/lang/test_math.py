@@ -13,7 +13,7 @@ from tilewright import lang
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.lang.trace import current
 
-from support.kernels import assert_same, mapped, numpy_dtype, to_numpy, to_torch
+from support.kernels import assert_refused, assert_same, mapped, numpy_dtype, to_numpy, to_torch
 
 ACTIVATIONS = {
     "tanh": torch.tanh,
@@ -141,3 +141,17 @@ def test_float32_on_the_host_is_all_but_correctly_rounded(name):
     np.testing.assert_array_equal(ours[~finite], nearest[~finite])
     assert (np.signbit(ours) == np.signbit(nearest))[finite].all()
     assert (np.abs(ours[finite] - exact[finite]) / np.spacing(np.abs(nearest[finite]))).max() <= 0.53
+
+
+def test_the_fast_functions_are_close_and_keep_their_limits(device):
+    x = np.array([*np.linspace(-20, 20, 81), 1e-3, 1e30, -1e30, np.inf, -np.inf, np.nan], np.float32)
+    functions = lang.fast_exp2, lang.fast_log2, lang.fast_reciprocal, lang.fast_tanh
+    results = mapped(lambda x: [function(x) for function in functions], device, x)
+    with np.errstate(all="ignore"):
+        expected = [function(x) for function in (np.exp2, np.log2, np.reciprocal, np.tanh)]
+    for actual, wanted, rtol, atol in zip(results, expected, (1e-6, 1e-6, 1e-6, 1e-3), (0, 1e-6, 0, 0), strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol, atol)
+
+
+def test_the_fast_functions_take_only_float32():
+    assert_refused(lambda a, b: lang.fast_exp2(a.to("float64")), "fast_exp2 takes float32, not float64")

@@ -156,7 +156,11 @@ def table():
         (lambda a, b: table()[0, 0, 0], "3 indices"),
         (lambda a, b: table()[a / b], "an index must be an integer"),
         (lambda a, b: table()[a > b], "an index must be an integer"),
-        (lambda a, b: table()[0:1], "the only slice is `:`"),
+        (lambda a, b: table()[0:a], "has constant bounds and no step"),
+        (lambda a, b: table()[::2], "has constant bounds and no step"),
+        (lambda a, b: table()[1:3], "the slice 1:3 is empty, or leaves an axis of size 2"),
+        (lambda a, b: table()[1:1], "the slice 1:1 is empty"),
+        (lambda a, b: table()[0, 1:3][2], "index 2 is outside an axis of size 2"),
         (lambda a, b: table().store(0, a), "needs 2 indices"),
         (lambda a, b: table().store((0, 0), 2**31), "does not fit in int32"),
         (lambda a, b: table().load((0, 0), 2, mask=lang.line([a, b]) > 0), "differs by lane"),
@@ -176,3 +180,23 @@ def table():
 )
 def test_is_refused(function, message):
     assert_refused(function, message)
+
+
+@pytest.mark.parametrize("allocate", [lang.registers, lang.shared])
+def test_a_slice_is_a_view(allocate, device):
+    def write(x):
+        for view in (x[1:3][0], x[2][2:5], x[3, -3:], x[:2, 1:-1][:, 0], x[1:][1:, :4][1][1:3]):
+            for i in range(len(view)):
+                view[i] = view[i] * 2 + len(view)
+
+    def fill(out):
+        x = allocate(lang.int32, (4, 6))
+        for i in range(24):
+            x[i // 6, i % 6] = i
+        write(x)
+        for i in range(24):
+            out[i] = x[i // 6, i % 6]
+
+    launch(fill, out := torch.zeros(24, dtype=torch.int32, device=device))
+    write(expected := np.arange(24).reshape(4, 6))
+    assert out.tolist() == expected.ravel().tolist()

@@ -27,19 +27,24 @@ from tilewright.lang.atomics import (
     atomic_min,
     atomic_or,
     atomic_xor,
+    load_acquire,
+    store_release,
 )
 from tilewright.lang.flow import loop
 from tilewright.lang.functions import function
+from tilewright.lang.hopper.bulk import bulk_load, bulk_reduce_add, bulk_store
 from tilewright.lang.hopper.copies import (
     TensorMap,
     fence_proxy_async,
     tma_load,
     tma_prefetch_map,
+    tma_reduce_add,
     tma_store,
     tma_store_commit,
     tma_store_wait,
 )
 from tilewright.lang.hopper.mbarrier import MBarrier, fence_mbarrier_init, mbarriers
+from tilewright.lang.hopper.ordering import compute_first
 from tilewright.lang.hopper.overlap import allow_next_kernel, wait_for_previous_kernel
 from tilewright.lang.hopper.warpgroup import (
     claim_registers,
@@ -52,11 +57,13 @@ from tilewright.lang.hopper.warpgroup import (
     wgmma_wait,
 )
 from tilewright.lang.inline import ptx
+from tilewright.lang.math import fast_exp2, fast_log2, fast_reciprocal, fast_tanh
 from tilewright.lang.matrices import ldmatrix, mma
 from tilewright.lang.parameters import Constant
 from tilewright.lang.printing import printf
 from tilewright.lang.tensor import Tensor, Variable, registers, shared
 from tilewright.lang.threads import (
+    arrive_named,
     block_index,
     block_size,
     cluster_index,
@@ -66,6 +73,7 @@ from tilewright.lang.threads import (
     global_index,
     grid_size,
     lane_index,
+    sleep,
     sync_block,
     sync_cluster,
     sync_named,
@@ -74,7 +82,7 @@ from tilewright.lang.threads import (
     warp_index,
 )
 from tilewright.lang.values import Value, cast, line
-from tilewright.lang.warp import ballot, shuffle, shuffle_down, shuffle_up, shuffle_xor
+from tilewright.lang.warp import ballot, elect_one, shuffle, shuffle_down, shuffle_up, shuffle_xor
 
 __all__ = [
     "Constant",
@@ -84,6 +92,7 @@ __all__ = [
     "Value",
     "Variable",
     "allow_next_kernel",
+    "arrive_named",
     "atomic_add",
     "atomic_and",
     "atomic_compare_exchange",
@@ -97,14 +106,23 @@ __all__ = [
     "block_index",
     "block_size",
     "bool_",
+    "bulk_load",
+    "bulk_reduce_add",
+    "bulk_store",
     "cast",
     "claim_registers",
     "cluster_index",
     "cluster_rank",
     "cluster_size",
+    "compute_first",
     "cp_async",
     "cp_async_commit",
     "cp_async_wait",
+    "elect_one",
+    "fast_exp2",
+    "fast_log2",
+    "fast_reciprocal",
+    "fast_tanh",
     "fence",
     "fence_mbarrier_init",
     "fence_proxy_async",
@@ -123,6 +141,7 @@ __all__ = [
     "lane_index",
     "ldmatrix",
     "line",
+    "load_acquire",
     "loop",
     "mbarriers",
     "mma",
@@ -135,7 +154,9 @@ __all__ = [
     "shuffle_down",
     "shuffle_up",
     "shuffle_xor",
+    "sleep",
     "stmatrix",
+    "store_release",
     "sync_block",
     "sync_cluster",
     "sync_named",
@@ -143,6 +164,7 @@ __all__ = [
     "thread_index",
     "tma_load",
     "tma_prefetch_map",
+    "tma_reduce_add",
     "tma_store",
     "tma_store_commit",
     "tma_store_wait",

@@ -12,7 +12,8 @@ from tilewright.lang.trace import current, emit
 from tilewright.lang.values import Operand, Value, as_value
 
 
-def _constraint(dtype: DType, lanes: int = 1) -> str:
+def constraint(dtype: DType, lanes: int = 1) -> str:
+    """Returns the letter by which inline assembly takes an operand of `dtype`."""
     if dtype.bits == 8 or lanes > 1:
         raise CompileError(f"PTX operands are scalars of 16, 32 or 64 bits; convert or bitcast this {dtype}")
     return {dtypes.float32: "f", dtypes.float64: "d"}.get(dtype) or {16: "h", 32: "r", 64: "l"}[dtype.bits]
@@ -20,8 +21,8 @@ def _constraint(dtype: DType, lanes: int = 1) -> str:
 
 def assembly(text: str, inputs: Sequence[Value], outputs: Sequence[Value] = ()) -> str:
     """Returns the CUDA form of PTX `text`, for a call whose operands are the outputs and then the inputs."""
-    written = ", ".join(f'"={_constraint(x.dtype)}"(${i})' for i, x in enumerate(outputs))
-    read = ", ".join(f'"{_constraint(x.dtype, x.lanes)}"(${i})' for i, x in enumerate(inputs, len(outputs)))
+    written = ", ".join(f'"={constraint(x.dtype)}"(${i})' for i, x in enumerate(outputs))
+    read = ", ".join(f'"{constraint(x.dtype, x.lanes)}"(${i})' for i, x in enumerate(inputs, len(outputs)))
     return f'asm volatile({ir.string_literal(text).replace("$", "$$")} : {written} : {read} : "memory");'
 
 

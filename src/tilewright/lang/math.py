@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
-from tilewright.base.errors import ArgumentTypeError
+from tilewright.base.errors import ArgumentTypeError, CompileError
 from tilewright.lang import host_math
 from tilewright.lang.conversions import working
 from tilewright.lang.ir import Helper, Intrinsic
@@ -23,6 +23,7 @@ from tilewright.lang.values import (
     Value,
     apply,
     as_operand,
+    as_value,
     cast,
     common_dtype,
     float_for,
@@ -53,6 +54,7 @@ def _float32_instruction(name: str, opcode: str, host: str, arity: int = 1, *nee
 
 
 _FAST_EXP2 = _float32_instruction("fast_exp2", "ex2.approx.ftz.f32", "host_exp2(x0)", 1, host_math.HELPER)
+_FAST_LOG2 = _float32_instruction("fast_log2", "lg2.approx.ftz.f32", "__builtin_log2f(x0)")
 _FAST_RECIPROCAL = _float32_instruction("fast_reciprocal", "rcp.approx.ftz.f32", "1 / x0")
 _FAST_RSQRT = _float32_instruction("fast_rsqrt", "rsqrt.approx.f32", "1 / __builtin_sqrtf(x0)")
 _FAST_TANH = _float32_instruction("fast_tanh", "tanh.approx.f32", "host_tanh(x0)", 1, host_math.HELPER)
@@ -175,6 +177,32 @@ def copysign(x: Any, sign: Any) -> Any:
 def fma(a: Any, b: Any, c: Any) -> Any:
     """Returns `a * b + c`, which on run-time values is rounded once."""
     return _library("fma", lambda a, b, c: a * b + c, a, b, c)
+
+
+def _approximate(instruction: Intrinsic, x: Operand) -> Value:
+    if (value := as_value(x)).dtype is not dtypes.float32:
+        raise CompileError(f"{instruction.name} takes float32, not {value.dtype}; convert it with .to(dtype)")
+    return apply(instruction, dtypes.float32, value)
+
+
+def fast_exp2(x: Operand) -> Value:
+    """Returns `2 ** x` of float32 by one approximate instruction, which flushes subnormals to zero."""
+    return _approximate(_FAST_EXP2, x)
+
+
+def fast_log2(x: Operand) -> Value:
+    """Returns `log2(x)` of float32 by one approximate instruction, which flushes subnormals to zero."""
+    return _approximate(_FAST_LOG2, x)
+
+
+def fast_reciprocal(x: Operand) -> Value:
+    """Returns `1 / x` of float32 by one approximate instruction, which flushes subnormals to zero."""
+    return _approximate(_FAST_RECIPROCAL, x)
+
+
+def fast_tanh(x: Operand) -> Value:
+    """Returns `tanh(x)` of float32 by one approximate instruction, to about 11 bits."""
+    return _approximate(_FAST_TANH, x)
 
 
 def coarse_exp(x: Value) -> Value:

@@ -104,7 +104,7 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
-    """A strided window on memory. `x[i, j]` is an element, and fewer indices or a `:` give a smaller tensor.
+    """A strided window on memory. `x[i, j]` is an element, and fewer indices or a slice give a smaller tensor.
 
     A constant index is checked against a constant size, and counts from the end if negative. A run-time index must
     lie within the size.
@@ -236,10 +236,12 @@ class Tensor:
         if len(indices) > self.ndim:
             raise CompileError(f"{len(indices)} indices for {self!r}")
         offset, kept, unchecked = self.offset, list(range(len(indices), self.ndim)), self._indices
+        sizes = list(self.shape)
         for axis, position in enumerate(indices):
             if isinstance(position, slice):
-                if not all(bound is None for bound in (position.start, position.stop, position.step)):
-                    raise CompileError("the only slice is `:`; use .load(index, lanes) for several elements")
+                start, sizes[axis] = _span(position, sizes[axis])
+                if start:
+                    offset = offset + start * self.strides[axis]
                 kept.append(axis)
                 continue
             size, stride, count = self.shape[axis], self.strides[axis], lanes if axis == self.ndim - 1 else 1
@@ -249,13 +251,13 @@ class Tensor:
             if not any(isinstance(x, int) and x == 0 for x in (position, stride)):
                 offset = offset + position * stride
         kept.sort()
-        shape, strides = tuple(self.shape[i] for i in kept), tuple(self.strides[i] for i in kept)
+        shape, strides = tuple(sizes[i] for i in kept), tuple(self.strides[i] for i in kept)
         return Tensor(self.memory, offset, shape, strides)._indexed_by(unchecked)
 
     def _element(self, index: Any, lanes: int) -> Tensor:
         element = self._select(index, lanes)
         if element.shape or (lanes > 1 and not self.shape):
-            raise CompileError(f"{self!r} needs {self.ndim} indices here, and no `:`")
+            raise CompileError(f"{self!r} needs {self.ndim} indices here, and no slice")
         return element
 
     def _types(self, dtype: DType, lanes: int) -> str:
@@ -328,6 +330,23 @@ def _position(position: Any, size: Index, lanes: int) -> Index:
     if isinstance(size, int) and not -size <= position <= (size if position >= 0 else 0) - lanes:
         raise CompileError(f"index {position}{f' with {lanes} lanes' * (lanes > 1)} is outside an axis of size {size}")
     return size + position if position < 0 else position
+
+
+def _span(part: slice, size: Index) -> tuple[int, Index]:
+    """Returns where a slice of an axis starts, and its size."""
+    if part.start is None and part.stop is None and part.step is None:
+        return 0, size
+    bounds = [0 if part.start is None else as_operand(part.start), size if part.stop is None else as_operand(part.stop)]
+    constants = [x for x in bounds if type(x) is int]
+    if part.step is not None or not isinstance(size, int) or len(constants) < 2:
+        raise CompileError(
+            "a slice is `:`, or has constant bounds and no step on an axis of constant size; use .load(index, lanes) "
+            "for several elements"
+        )
+    start, stop = (x + size if x < 0 else x for x in constants)
+    if not 0 <= start < stop <= size:
+        raise CompileError(f"the slice {constants[0]}:{constants[1]} is empty, or leaves an axis of size {size}")
+    return start, stop - start
 
 
 def _constant_shape(shape: int | Sequence[int]) -> tuple[int, ...]:

@@ -19,6 +19,12 @@ _SYNC_NAMED = Intrinsic(
     "sync(self, BLOCK, $0, $1);",
     synchronizes=True,
 )
+_ARRIVE_NAMED = Intrinsic(
+    "arrive_named",
+    'asm volatile("bar.arrive %0, %1;" :: "r"($0), "r"($1) : "memory");',
+    "self->services->arrive(self, $0, $1);",
+    synchronizes=True,
+)
 _SYNC_CLUSTER = Intrinsic(
     "sync_cluster",
     'asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");',
@@ -35,6 +41,7 @@ _AWAIT = Intrinsic(
     synchronizes=True,
 )
 _FENCE = Intrinsic("fence", "__threadfence();", "__atomic_thread_fence(__ATOMIC_SEQ_CST);")
+_SLEEP = Intrinsic("sleep", 'asm volatile("nanosleep.u32 %0;" :: "r"($0));', ";")
 
 
 def _axis(axis: int) -> int:
@@ -117,13 +124,22 @@ def sync_warp() -> None:
     emit(_SYNC_WARP)
 
 
-def sync_named(barrier: Index, threads: int) -> None:
-    """Waits until `threads` threads, a whole number of warps, have reached the barrier numbered 1 to 15."""
+def _at_named_barrier(intrinsic: Intrinsic, barrier: Index, threads: int) -> None:
     if isinstance(barrier, int) and not 1 <= barrier <= 15:
         raise CompileError(f"a named barrier's number is from 1 to 15, not {barrier}")
     if threads not in range(WARP_SIZE, math.prod(current().block_shape) + 1, WARP_SIZE):
         raise CompileError(f"a named barrier takes whole warps of the block, not {threads} threads")
-    emit(_SYNC_NAMED, scalar(barrier, int32, "the barrier's number"), cast(threads, int32))
+    emit(intrinsic, scalar(barrier, int32, "the barrier's number"), cast(threads, int32))
+
+
+def sync_named(barrier: Index, threads: int) -> None:
+    """Waits until `threads` threads, a whole number of warps, have reached the barrier numbered 1 to 15."""
+    _at_named_barrier(_SYNC_NAMED, barrier, threads)
+
+
+def arrive_named(barrier: Index, threads: int) -> None:
+    """Counts this whole warp among the `threads` that `sync_named` waits for, and goes on without waiting."""
+    _at_named_barrier(_ARRIVE_NAMED, barrier, threads)
 
 
 def sync_cluster() -> None:
@@ -147,3 +163,10 @@ def await_blocks() -> None:
 def fence() -> None:
     """Makes the thread's earlier writes visible to the whole device before its later ones."""
     emit(_FENCE)
+
+
+def sleep(nanoseconds: Index) -> None:
+    """Suspends a GPU's thread for up to twice that time, and a millisecond at most. Elsewhere it does nothing."""
+    if isinstance(nanoseconds, int) and nanoseconds < 0:
+        raise CompileError(f"a thread cannot sleep for {nanoseconds} nanoseconds")
+    emit(_SLEEP, scalar(nanoseconds, int32, "the time to sleep"))

@@ -2,7 +2,7 @@
 
 from tilewright.arrays import dtypes
 from tilewright.lang.flow import condition
-from tilewright.lang.ir import Intrinsic
+from tilewright.lang.ir import Helper, Intrinsic
 from tilewright.lang.threads import WARP_SIZE, lane_index
 from tilewright.lang.trace import compute
 from tilewright.lang.values import Index, Operand, Value, as_value, line, scalar, where
@@ -10,6 +10,23 @@ from tilewright.lang.values import Index, Operand, Value, as_value, line, scalar
 _FROM_LANE = Intrinsic("shuffle", "__shfl_sync(~0u, $0, $1)", "shuffle(self, $0, $1)", synchronizes=True)
 _XOR = Intrinsic("shuffle", "__shfl_xor_sync(~0u, $0, $1)", "shuffle(self, $0, self->rank ^ $1)", synchronizes=True)
 _BALLOT = Intrinsic("ballot", "__ballot_sync(~0u, $0)", "ballot(self, $0)", synchronizes=True)
+_ELECTION = Helper(
+    """
+TW_FUNCTION bool elect_one() {
+  u32 elected;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{.reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p;}" : "=r"(elected) : "r"(-1) : "memory");
+#else
+  asm("{.reg .pred p; .reg .u32 l; mov.u32 l, %%laneid; setp.eq.u32 p, l, 0; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+#endif
+  return elected;
+}""",
+    "",
+)
+# The simulator's ballot finds the lanes that do not take part.
+_ELECT = Intrinsic(
+    "elect_one", "elect_one()", "self->rank % 32 == 0", (_ELECTION,), simulated="ballot(self, 1) && !(self->rank % 32)"
+)
 
 
 def _exchange(intrinsic: Intrinsic, x: Operand, lane: Index) -> Value:
@@ -49,3 +66,8 @@ def shuffle_down(x: Operand, distance: Index) -> Value:
 def ballot(test: Operand) -> Value:
     """Returns a uint32 with a bit set for each lane in which `test` holds."""
     return compute(Value(dtypes.uint32), _BALLOT, condition(as_value(test)))
+
+
+def elect_one() -> Value:
+    """Returns true in one lane of the warp. Unlike a test of the lane's index, it lets TMA use uniform registers."""
+    return compute(Value(dtypes.bool_), _ELECT)

@@ -188,6 +188,7 @@ class CompiledKernel:
             self._host_code = code = loading.load_on_host(self.binary, entry, digest)  # simulated launches share it
             function, context, backend = code.address, 0, HOST
         if device.kind == simulation.SIMULATED and (running := simulation.active.get()):
-            context, backend = running.seeds.getrandbits(32), SIMULATED  # each launch takes a new seed
+            # Each launch takes a new seed. A simulated device's ordinal counts its multiprocessors.
+            context, backend = device.ordinal << 32 | running.seeds.getrandbits(32), SIMULATED
         header = launch_header(function, context, backend, block, cluster, shared_bytes, stack_bytes, pdl)
         return (header, (code,)) if backend == SIMULATED else self._launches.setdefault(device, (header, (code,)))

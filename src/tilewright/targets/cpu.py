@@ -23,7 +23,11 @@ _FLAGS = (
     *("-std=gnu++17", "-w", "-Wfatal-errors", "-shared", "-fPIC", "-fno-exceptions", "-fno-rtti"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
 )
-_UNOBSERVED = "TW_FUNCTION void observe(Thread*, const void*, int, int, Access) {}"
+# A thread that acquires may be spinning on what another thread of its block has yet to write.
+_UNOBSERVED = """
+TW_FUNCTION void observe(Thread*, const void*, int, int, Access) {}
+TW_FUNCTION void acquired(Thread* self, const void*) { self->services->yield(self); }
+TW_FUNCTION void released(Thread*, const void*) {}"""
 # These are the flags that a compiler may use. The others differ among machines that run the same code.
 _INSTRUCTION_SETS = re.compile(
     r"s?sse|avx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|xop|tbm|apx|asimd|sve|fphp|atomics|bf16|i8mm|lrcpc|sha3"

@@ -121,13 +121,6 @@ def uniform_warp_index() -> lang.Value:
     return lang.shuffle(lang.warp_index(), 0)
 
 
-def elect_one() -> lang.Value:
-    """Returns 1 in one lane of the warp. Unlike a test of the lane's index, it lets TMA use uniform registers."""
-    text = "{.reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p;}"
-    elected: lang.Value = lang.ptx(text, -1, returns=lang.uint32, host=lambda _: lang.lane_index() == 0)
-    return elected
-
-
 def wait_for_cluster() -> None:
     """Keeps a block alive until the others of its cluster have sent their last arrivals to its barriers."""
     if lang.cluster_size() > 1:

@@ -8,7 +8,7 @@ from tilewright.arrays.dtypes import DType, int32, uint16
 from tilewright.base.errors import CompileError
 from tilewright.lang.async_copies import pending_groups
 from tilewright.lang.hopper import instruction
-from tilewright.lang.hopper.mbarrier import MBarrier
+from tilewright.lang.hopper.mbarrier import MBarrier, require_barrier
 from tilewright.lang.ir import simulated
 from tilewright.lang.joins import FIXED
 from tilewright.lang.matrices import names
@@ -18,6 +18,19 @@ from tilewright.tma.spec import MapSpec
 
 _BOX_ALIGNMENT = 128
 _OFFSET_BITS = 16  # the spatial axes share these bits
+
+# The copy engine adds these data types. Each has its name in PTX and in the simulator.
+SUMS = {
+    "float16": ("noftz.f16", "FLOAT16"),
+    "bfloat16": ("noftz.bf16", "BFLOAT16"),
+    "float32": ("f32", "FLOAT32"),
+    "float64": ("f64", "FLOAT64"),
+    "int32": ("s32", "UINT32"),
+    "uint32": ("u32", "UINT32"),
+    "int64": ("u64", "UINT64"),
+    "uint64": ("u64", "UINT64"),
+}
+_MAP_SUMS = [name for name in SUMS if name not in ("float64", "int64")]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,8 +105,7 @@ def tma_load(
     With an im2col map, `coordinates` are the column's first pixel and channel, and `offsets` are added to each pixel's
     spatial position. `multicast` is a bit mask of cluster ranks, whose blocks each get the box and the count.
     """
-    if not isinstance(barrier, MBarrier):
-        raise CompileError(f"tma_load needs one of tw.lang.mbarriers as its barrier, and got {barrier!r}")
+    require_barrier(barrier, "tma_load")
     corner, position = _coordinates(tensor_map, coordinates, 3)
     operands = [_box(buffer, tensor_map), tensor_map._address, barrier.address, *position]
     opcode = f"cp.async.bulk.tensor.{len(position)}d.shared::cluster.global"
@@ -113,15 +125,29 @@ def tma_load(
     instruction("tma_load", f"{opcode} {arguments};", form, *operands)
 
 
-def tma_store(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:
-    """Starts copying `buffer` to the box at `coordinates`. What lies past the array is dropped, 16 bytes at a time."""
+def _store(
+    name: str, opcode: str, operation: str, tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor
+) -> None:
     if _spec_of(tensor_map).kind != "tiled":
-        raise CompileError("tma_store takes a tiled map")
+        raise CompileError(f"{name} takes a tiled map")
     corner, position = _coordinates(tensor_map, coordinates, 2)
     tensor_map.memory.written = True
-    text = f"cp.async.bulk.tensor.{len(position)}d.global.shared::cta.bulk_group [%1, {corner}], [%0];"
-    form = simulated("TMA_STORE", *range(2 + len(position)))
-    instruction("tma_store", text, form, _box(buffer, tensor_map), tensor_map._address, *position)
+    text = f"{opcode.format(rank=len(position))}.bulk_group [%1, {corner}], [%0];"
+    form = simulated(operation, *range(2 + len(position)))
+    instruction(name, text, form, _box(buffer, tensor_map), tensor_map._address, *position)
+
+
+def tma_store(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:
+    """Starts copying `buffer` to the box at `coordinates`. What lies past the array is dropped, 16 bytes at a time."""
+    _store("tma_store", "cp.async.bulk.tensor.{rank}d.global.shared::cta", "TMA_STORE", tensor_map, coordinates, buffer)
+
+
+def tma_reduce_add(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:
+    """Starts adding `buffer` to the box at `coordinates`, each element atomically. It joins the groups of stores."""
+    if (data_type := _spec_of(tensor_map).data_type) not in _MAP_SUMS:
+        raise CompileError(f"tma_reduce_add takes a map of {', '.join(_MAP_SUMS)}, not {data_type}")
+    opcode = "cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add.tile"
+    _store("tma_reduce_add", opcode, f"TMA_REDUCE_ADD, {SUMS[data_type][1]}", tensor_map, coordinates, buffer)
 
 
 def tma_store_commit() -> None:
@@ -141,6 +167,11 @@ def tma_prefetch_map(tensor_map: TensorMap) -> None:
     instruction("tma_prefetch_map", "prefetch.tensormap [%0];", ";", tensor_map._address)
 
 
-def fence_proxy_async() -> None:
-    """Orders this thread's ordinary shared-memory accesses before those of TMA and wgmma."""
-    instruction("fence_proxy_async", "fence.proxy.async.shared::cta;", simulated("FENCE_PROXY_ASYNC"))
+def fence_proxy_async(space: str = "shared") -> None:
+    """Orders this thread's ordinary accesses to "shared" or "global" memory against those of TMA and wgmma."""
+    if space == "shared":
+        instruction("fence_proxy_async", "fence.proxy.async.shared::cta;", simulated("FENCE_PROXY_ASYNC"))
+    elif space == "global":
+        instruction("fence_proxy_async", "fence.proxy.async.global;", ";")
+    else:
+        raise CompileError(f"space is {space!r}; it must be 'shared' or 'global'")

@@ -73,6 +73,12 @@ class MBarrier:
         )
 
 
+def require_barrier(barrier: object, what: str) -> None:
+    """Refuses anything but an `MBarrier`. `what` names its user in the error."""
+    if not isinstance(barrier, MBarrier):
+        raise CompileError(f"{what} needs one of tw.lang.mbarriers as its barrier, and got {barrier!r}")
+
+
 def mbarriers(count: int) -> MBarrier:
     """Allocates an array of barriers, each of which must be initialized."""
     return MBarrier(shared(uint64, count, alignment=8))

@@ -10,7 +10,7 @@ using u64 = unsigned long long;
 constexpr int SHARED_WINDOW = 1024;
 
 enum Scope : int { WARP, BLOCK, CLUSTER };
-enum Access : unsigned char { READ, WRITE, UPDATE };
+enum Access : unsigned char { READ, WRITE, UPDATE, POLL };  // The last two are atomic, and POLL only reads.
 
 struct Thread;
 
@@ -22,6 +22,10 @@ struct Services {
   void (*flush)();
   // Only the simulator has this: see simulator_abi.h.
   void (*execute)(Thread*, int operation, const long long* operands, int count);
+  // Counts the thread's warp among the `count` threads of one of the block's barriers, and goes on.
+  void (*arrive)(Thread*, int barrier, int count);
+  // Lets the cluster's other threads run.
+  void (*yield)(Thread*);
 };
 
 struct Thread {

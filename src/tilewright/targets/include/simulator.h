@@ -7,3 +7,6 @@ TW_FUNCTION void execute(Thread* self, Operation operation, Operands... operands
 TW_FUNCTION void observe(Thread* self, const void* pointer, int bytes, int alignment, Access access) {
   execute(self, ACCESS, pointer, bytes, alignment, access);
 }
+
+TW_FUNCTION void acquired(Thread* self, const void* pointer) { execute(self, ACQUIRE, pointer); }
+TW_FUNCTION void released(Thread* self, const void* pointer) { execute(self, RELEASE, pointer); }

@@ -27,9 +27,14 @@ enum Operation : int {
   WGMMA_FENCE,                //
   WGMMA_COMMIT,               //
   WGMMA_WAIT,                 // groups that may stay pending
+  TMA_REDUCE_ADD,             // Element, address, map, coordinates
+  BULK_LOAD,                  // address, pointer, bytes, barrier's address
+  BULK_STORE,                 // address, pointer, bytes, Element if it adds
+  ACQUIRE,                    // pointer
+  RELEASE,                    // pointer
 };
 
-enum Element : int { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2, INT8 };
+enum Element : int { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2, INT8, UINT32, UINT64, FLOAT64 };
 
 }  // namespace tw
 

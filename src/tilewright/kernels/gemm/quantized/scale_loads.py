@@ -12,7 +12,7 @@ from tilewright.kernels.gemm.mainloops.warp_specialized import TmaProducer
 from tilewright.kernels.gemm.quantized.scales import Scales
 from tilewright.kernels.gemm.schedulers import WorkTile
 from tilewright.kernels.tile.mma.base import BlockShape
-from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, Pipeline, PipelineState, elect_one
+from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, Pipeline, PipelineState
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.math import minimum
 from tilewright.lang.threads import WARP_SIZE
@@ -98,7 +98,7 @@ class ScaleProducer(TmaProducer):
         if warp > -WARPGROUP_WARPS:  # On a branch that whole warps take, the counters stay in uniform registers.
             # With more warps than buffers, one could mistake a barrier's phase for that of two rounds before.
             self._load_scales(params, pipeline, warp + WARPGROUP_WARPS - 1, min(WARPGROUP_WARPS - 1, pipeline.buffers))
-        elif elect_one():
+        elif lang.elect_one():
             self.load_operands(params, pipeline)
 
     @lang.function
