@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 from tilewright.kernels import gemm
-from tilewright.kernels.conv.geometry import Divisor
+from tilewright.kernels.conv.readers import Divisor
 
 from support.catalog_kernels import named
 from support.compiled import assert_in_bounds, assert_lean

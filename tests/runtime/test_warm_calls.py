@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 from tilewright.kernels import gemm
-from tilewright.kernels.gemm.configs.base import BuiltinGemm
+from tilewright.kernels.gemm.configs.dense import BuiltinGemm
 from tilewright.runtime.dispatch import Dispatcher
 
 from support.matmuls import (

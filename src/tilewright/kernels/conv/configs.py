@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from typing import Self
 
 from tilewright.kernels.conv.arguments import ConvArguments
-from tilewright.kernels.conv.composed import ComposedConv
+from tilewright.kernels.conv.kernel import ComposedConv
 from tilewright.kernels.conv.sliding import HALO, TAPS, HaloTma, SlidingConv, SlidingSchedule, SlidingStore, SlidingTile
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs import portable
-from tilewright.kernels.gemm.configs.base import tensor_core_dtype
-from tilewright.kernels.gemm.configs.hopper import HopperConfig, has_16_bit_outputs
+from tilewright.kernels.gemm.configs.dense import (
+    HopperConfig,
+    compensated,
+    compositions_for,
+    has_16_bit_outputs,
+    tensor_core_dtype,
+)
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Persistent
@@ -110,6 +114,6 @@ class PortableConv(ComposedConv):
         else:
             tile, block = RegisterTile((64, 1), 2, 1, 4), (128, 4, 16)
         thin = Composition(block, scalar, scalar, SingleStage(), tile, stage_dtype=dtype)
-        general = portable.compositions_for(args, (args.x.dtype, args.x.dtype)).general
+        general = compositions_for(args, (args.x.dtype, args.x.dtype)).general
         for composition in (*(x for x in general.values() if not x.schedule.splits), thin):
-            yield cls(args, portable.compensated(composition, args), "conv_portable_{}x{}".format(*composition.block))
+            yield cls(args, compensated(composition, args), "conv_portable_{}x{}".format(*composition.block))

@@ -2,8 +2,7 @@
 
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.problems import DTYPE, Option, Problem, Template, register_template
-from tilewright.kernels.conv.arguments import ConvArguments
-from tilewright.kernels.conv.window import settings_of, window_of
+from tilewright.kernels.conv.arguments import ConvArguments, settings_of, window_of
 from tilewright.kernels.gemm.problems import EPILOGUE_OPTIONS, epilogue_keywords, result_columns
 
 _OPTIONS = {

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.kernels.common import ceil_div, divide
-from tilewright.kernels.conv.arguments import ConvArguments
-from tilewright.kernels.conv.composed import ComposedConv
-from tilewright.kernels.conv.geometry import Divisor, Geometry
-from tilewright.kernels.conv.window import Window
+from tilewright.kernels.conv.arguments import ConvArguments, Window
+from tilewright.kernels.conv.kernel import ComposedConv
+from tilewright.kernels.conv.readers import Divisor, Geometry
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.schedulers import Persistent, Problem, TileScheduler
 from tilewright.kernels.tile.loaders import MAX_BOX, Share, Tma

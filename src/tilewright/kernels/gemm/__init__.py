@@ -4,11 +4,8 @@ from tilewright.catalog import register
 from tilewright.kernels.gemm import problems  # noqa: F401
 from tilewright.kernels.gemm.accumulators import CompensatedAccumulator, PlainAccumulator, PromotedAccumulator
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.ampere import AmpereGemm
-from tilewright.kernels.gemm.configs.hopper import HopperGemm
-from tilewright.kernels.gemm.configs.portable import PortableGemm
-from tilewright.kernels.gemm.configs.scaled_hopper import HopperScaledGemm
-from tilewright.kernels.gemm.configs.scaled_portable import AmpereScaledGemm, PortableScaledGemm
+from tilewright.kernels.gemm.configs.dense import AmpereGemm, HopperGemm, PortableGemm
+from tilewright.kernels.gemm.configs.scaled import AmpereScaledGemm, HopperScaledGemm, PortableScaledGemm
 from tilewright.kernels.gemm.configs.weights import HopperWeightsGemm
 from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage

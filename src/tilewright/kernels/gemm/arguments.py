@@ -24,7 +24,7 @@ from tilewright.catalog.arguments.outputs import (
 from tilewright.catalog.tuning.keys import layout_key, rounded
 from tilewright.kernels.common import ABSENT
 from tilewright.kernels.gemm.batches import merge_batches
-from tilewright.kernels.gemm.fusion import Fusion, fusion_of
+from tilewright.kernels.gemm.epilogue import Fusion, fusion_of
 from tilewright.kernels.tile.mma.base import accumulator_dtype_of
 from tilewright.lang.conversions import working
 from tilewright.lang.intervals import Interval
@@ -36,6 +36,7 @@ _LARGEST_INT8_PRODUCT = 128 * 128
 DEEPEST_INT32_SUM = (2**31 - 1) // _LARGEST_INT8_PRODUCT
 
 _CACHE_LINE_BYTES = 128
+_SPOT_CHECKED = 48  # A trial compares so many rows and so many columns.
 
 
 class GemmArguments(Arguments):
@@ -302,12 +303,20 @@ class GemmArguments(Arguments):
 
     def passes_spot_check(self, on_host: Callable[[View], Any]) -> bool:
         """The host judges only a dense matmul with nothing fused, in a dtype that has room for its result."""
-        from tilewright.kernels.gemm.spot_check import is_matmul
-
         is_plain, dtype = type(self) is GemmArguments and self.function is None, self.out.dtype
         if not is_plain or dtype.bits < 16 or dtype.kind == "uint":
             return True
         return is_matmul(on_host(self.a), on_host(self.b), on_host(self.out))
+
+
+def is_matmul(a: Any, b: Any, out: Any) -> bool:
+    """Whether, of NumPy arrays, a grid of elements of the last batch that includes its corners is exactly right."""
+    import numpy  # Only a tuning trial needs it.
+
+    a, b, out = (x[(-1,) * (x.ndim - 2)] for x in (a, b, out))
+    rows, columns = (numpy.linspace(0, size - 1, min(size, _SPOT_CHECKED)).astype(int) for size in out.shape)
+    exact = a[rows].astype(numpy.float64) @ b[:, columns].astype(numpy.float64)
+    return bool(numpy.array_equal(exact.astype(out.dtype), out[numpy.ix_(rows, columns)]))
 
 
 def sum_dtype(operands: DType, k: int = 0) -> DType:

@@ -14,8 +14,7 @@ from tilewright.catalog.selection import Recipe
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.accumulators import PlainAccumulator, WideningAccumulator
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.epilogue import UNGATED, Epilogue, Gating, Writer
-from tilewright.kernels.gemm.gating import gating_of
+from tilewright.kernels.gemm.epilogue import UNGATED, Epilogue, Gating, Writer, gating_of
 from tilewright.kernels.gemm.mainloops.base import Mainloop, MainloopParams
 from tilewright.kernels.gemm.quantized.scales import BoundAccumulator, Scales, require_scaled
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock

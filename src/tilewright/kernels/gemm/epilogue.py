@@ -1,22 +1,42 @@
-"""The epilogue, which takes a work tile's accumulators through the user's function to the store."""
+"""The epilogue, which takes a work tile's accumulators through the call's function to the store.
 
+`Writer` runs it for one warp. A `Gating` says which accumulators make one result, and `fusion_of` joins a call's bias,
+activation and own epilogue into that function.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from tilewright import lang
+from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
-from tilewright.base.errors import CompileError
-from tilewright.kernels.common import is_constant
+from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
+from tilewright.catalog.arguments.functions import call_checked, one_or_more
+from tilewright.kernels.common import divide, is_constant
 from tilewright.kernels.gemm.schedulers import WorkTile
-from tilewright.kernels.tile.loaders import LoadConfig, Operand, Reader, Strategy
+from tilewright.kernels.tile.loaders import LoadConfig, Operand, Reader, Strategy, Tma
 from tilewright.kernels.tile.mma.base import FragmentLayout
 from tilewright.kernels.tile.readers import read_line
+from tilewright.kernels.tile.stages import CHUNK_BYTES
 from tilewright.kernels.tile.stores import DirectStore, Results
+from tilewright.lang import math
 from tilewright.lang.conversions import working
 from tilewright.lang.functions import callee
+from tilewright.lang.parameters import Fixed
 from tilewright.lang.trace import current
-from tilewright.lang.values import Index, where
+from tilewright.lang.values import Index, multiple_of, where
+
+MAX_EPILOGUE_ARGUMENTS = 16
+
+ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    "relu": math.relu,
+    "gelu": math.gelu,
+    "gelu_tanh": math.gelu_tanh,
+    "silu": math.silu,
+    "swiglu": lambda gate, up: math.silu(gate) * up,
+}
 
 
 class Fragments(NamedTuple):
@@ -157,3 +177,127 @@ def _repeats_rows(extra: Any) -> bool:
 
 def _exactness(dtype: DType) -> int:
     return 2 if working(dtype) is dtype else int(dtype is lang.float16)
+
+
+class GatedHalves(Gating):
+    """The left half of each tile holds columns of B's gate half, and its right half the same columns of the other.
+
+    A thread's accumulators come in two such halves too, so each pair meets in one thread's registers.
+    """
+
+    width = 2
+
+    def strategy(self, strategy: Strategy, b: Operand) -> Strategy:
+        return dataclasses.replace(strategy, _min_boxes=2) if isinstance(strategy, Tma) and b.k_major else strategy
+
+    def refusal(self, b: LoadConfig, tile_n: int) -> str | None:
+        strategy, (tile, lanes, _), _ = b
+        if not tile.k_major and tile_n // 2 % (strategy.layout.atom(tile)[1] if strategy.kind == "tma" else lanes):
+            return "b: one load would span the gate and the other half"
+        return None
+
+    def reader(self, b: Reader, strategy: Strategy, tile_n: int) -> Reader:
+        alignment = CHUNK_BYTES // b.dtype.itemsize if strategy.aligned and not b.k_major else 1
+        return _InterleavingReader(b, tile_n, alignment)
+
+    def source_column(self, column: Index, tile_n: int, n: Index) -> Index:
+        column, half = _in_half(column, tile_n)
+        return column + half * n
+
+    def output_column(self, column: Index, tile_n: int) -> Index:
+        return column // tile_n * (tile_n // 2)
+
+    def combine(self, fragments: Fragments) -> Fragments:
+        half = fragments.layout.columns // 2
+
+        def pairs(row: Index, column: Index, line: Index) -> list[Any]:
+            gates, ups = fragments.values(row, column, line), fragments.values(row, column + half, line)
+            return list(zip(gates, ups, strict=True))
+
+        return Fragments(fragments.layout._replace(columns=half), pairs)
+
+
+GATED = GatedHalves()
+
+
+def gating_of(gated: bool) -> Gating:
+    """Returns the component that a `gated=` keyword stands for."""
+    return GATED if gated else UNGATED
+
+
+def _in_half(column: Index, tile_n: int) -> tuple[Index, Index]:
+    """Returns where a column of the tiles lies within its half of B, and which half that is."""
+    piece, within = divide(column, tile_n // 2)
+    return piece // 2 * (tile_n // 2) + within, piece % 2
+
+
+class _InterleavingReader(Reader):
+    """Reads `whole` in the order of `GatedHalves`. Both halves start on a multiple of `alignment`."""
+
+    def __init__(self, whole: Reader, tile_n: int, alignment: int) -> None:
+        self.dtype, self.k_major, self.batch, self.outer, self.k = (*whole.operand, whole.batch, whole.outer, whole.k)
+        vars(self).update(read=whole.read, decode=whole.decode, source=whole.source)
+        vars(self).update(box=whole.box, prefetch=whole.prefetch)
+        self._whole, self._tile_n, self._alignment = whole, tile_n, alignment
+
+    def locate(self, batch: Sequence[Index], outer: Index, k: Index) -> Any:
+        factor = min(self._alignment, multiple_of(outer))
+        column, half = _in_half(outer, self._tile_n)
+        column += half * (self.outer // 2)
+        return self._whole.locate(batch, column // factor * factor, k)  # The tracer then knows the alignment.
+
+
+class Fusion(NamedTuple):
+    """`function` takes the accumulator, the bias if there is one, and the arguments of `epilogue`.
+
+    If it is `gated`, the accumulator is a pair, and there is a bias for each. `named` is the part that is our own.
+    """
+
+    function: Fixed
+    has_bias: bool
+    gated: bool
+    named: str
+    epilogue: Callable[..., Any] | None
+    key: Hashable
+
+
+def fusion_of(has_bias: bool, activation: Any, epilogue: Any, key: Hashable, count: int) -> Fusion:
+    """Checks and joins the parts. `key` is the epilogue's, and `count` the number of its arguments."""
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        mend = "pass a function as epilogue=" if callable(activation) else f"it must be one of {', '.join(ACTIVATIONS)}"
+        raise ArgumentError(f"activation is {activation!r}; {mend}")
+    if epilogue is None:
+        if count:
+            raise ArgumentError("epilogue_args is given without an epilogue")
+        return _without_epilogue(has_bias, activation)
+    if not callable(epilogue):
+        raise ArgumentTypeError(f"epilogue is of type {type(epilogue).__name__}; it must be a function")
+    if count > MAX_EPILOGUE_ARGUMENTS:
+        raise ArgumentError(f"epilogue_args has {count} items; the limit is {MAX_EPILOGUE_ARGUMENTS}")
+    return _joined(has_bias, activation, epilogue, key, count)
+
+
+def _biased(accumulator: Any, bias: Any) -> Any:
+    """A 32-bit integer bias is added in int64, because the sum may leave int32."""
+    is_wide = accumulator.dtype is dtypes.int32 and bias.dtype in (dtypes.int32, dtypes.uint32)
+    return (accumulator.to(dtypes.int64) if is_wide else accumulator) + bias
+
+
+def _joined(has_bias: bool, activation: Any, epilogue: Any = None, key: Any = None, count: int = 0) -> Fusion:
+    gated = activation == "swiglu"
+
+    def function(accumulator: Any, *extras: Any) -> Any:
+        parts = accumulator if gated else (accumulator,)
+        if has_bias:
+            parts, extras = [_biased(x, bias) for x, bias in zip(parts, extras, strict=False)], extras[len(parts) :]
+        x = parts[0] if activation is None else ACTIVATIONS[activation](*parts)
+        if epilogue is None:
+            return x
+        takes = f"the accumulator and {len(extras)} more from epilogue_args"
+        return one_or_more(call_checked(epilogue, (x, *extras), "the epilogue", takes), epilogue, "the epilogue")
+
+    named = " and ".join(filter(None, ("a bias" if has_bias else None, activation)))
+    return Fusion(Fixed(function, (has_bias, activation, key, count)), has_bias, gated, named, epilogue, key)
+
+
+_without_epilogue = functools.cache(_joined)

@@ -19,7 +19,7 @@ from tilewright.kernels.gemm.accumulators import CompensatedAccumulator
 from tilewright.kernels.gemm.arguments import DEEPEST_INT32_SUM, GemmArguments
 from tilewright.kernels.gemm.composition import KERNEL_CLASSES, Composition
 from tilewright.kernels.gemm.configs import costs
-from tilewright.kernels.gemm.gating import GATED, gating_of
+from tilewright.kernels.gemm.epilogue import GATED, gating_of
 from tilewright.kernels.gemm.quantized.scales import Scales
 from tilewright.kernels.gemm.schedulers import SplitK
 from tilewright.kernels.gemm.split_k import SUM_LANES, SUM_THREADS, SumConfig, sum_of_parts

@@ -10,7 +10,7 @@ from tilewright.base.errors import ArgumentError, Error
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.problems import DTYPE, OUT_DTYPE, Option, Problem, Template, flag_of, register_template
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.fusion import ACTIVATIONS
+from tilewright.kernels.gemm.epilogue import ACTIVATIONS
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
 
 EPILOGUE_OPTIONS = {

@@ -5,8 +5,7 @@ import math
 from typing import Any, ClassVar, NamedTuple
 
 from tilewright import lang
-from tilewright.kernels.common import ceil_div, divide, is_constant, unravel
-from tilewright.kernels.tile.component import Component, bounded
+from tilewright.kernels.common import Component, bounded, ceil_div, divide, is_constant, unravel
 from tilewright.kernels.tile.loaders import Loader, TileIterator
 from tilewright.kernels.tile.mma.base import BlockShape, TiledMma
 from tilewright.lang.flow import Range

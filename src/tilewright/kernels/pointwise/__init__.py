@@ -2,8 +2,7 @@
 
 from tilewright.catalog import register
 from tilewright.kernels.pointwise import problems  # noqa: F401
-from tilewright.kernels.pointwise.rows import RowsElementwise, RowsFill
-from tilewright.kernels.pointwise.transpose import TiledElementwise
+from tilewright.kernels.pointwise.kernel import RowsElementwise, RowsFill, TiledElementwise
 
 register(RowsFill)
 register(TiledElementwise)

@@ -13,9 +13,8 @@ from tilewright.arrays.quant_format import WHOLE, QuantFormat
 from tilewright.kernels.common import ceil_div, divide, pdl_sync, unravel
 from tilewright.kernels.quantize.rounding import as_float32, max_lane, reciprocal
 from tilewright.kernels.quantize.tensor import QuantizedTensor, Scaling, line_mask, load_line, store_line
-from tilewright.kernels.reduce.block_reduce import warp_reduce
 from tilewright.kernels.reduce.layouts import Coordinates, each_lane
-from tilewright.kernels.reduce.reducers import pairwise
+from tilewright.kernels.reduce.reducers import pairwise, warp_reduce
 from tilewright.kernels.reduce.row import upcast
 from tilewright.lang import Tensor, Value
 from tilewright.lang.conversions import working

@@ -11,9 +11,8 @@ from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttri
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import ABSENT, pdl_sync, supports_pdl
-from tilewright.kernels.reduce import costs
 from tilewright.kernels.reduce.arguments import ReductionArguments
-from tilewright.kernels.reduce.configs import RAGGED, WHOLE, RowConfig, configs_for
+from tilewright.kernels.reduce.configs import MANY_ROWS, RAGGED, WHOLE, RowConfig, configs_for, cycles, split_count
 from tilewright.kernels.reduce.layouts import AcrossLayout, AlongLayout
 from tilewright.kernels.reduce.programs import PROGRAMS
 from tilewright.kernels.reduce.reducers import MAX_STATE
@@ -109,8 +108,8 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
     def cost(self, args: ReductionArguments) -> float:
         if not self.config.loops and args.size > self.config.elements_per_step:
             return math.inf
-        rows = costs.MANY_ROWS if _is_batch_invariant(args) else args.rows
-        return costs.cycles(self.config, args, rows, self._element_bytes)
+        rows = MANY_ROWS if _is_batch_invariant(args) else args.rows
+        return cycles(self.config, args, rows, self._element_bytes)
 
     def workspace_bytes(self, args: ReductionArguments) -> int:
         return 8 * math.prod(self._partials_shape(args)) if self._launches == 2 else 0
@@ -120,7 +119,7 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
 
     def launch(self, args: ReductionArguments, workspace: View | None) -> Launch:
         config, values = self.config, [ABSENT if x is None else x for x in args.values.values()]
-        blocks, splits = config.row_tiles(args.rows) * config.cluster, costs.split_count(config, args)
+        blocks, splits = config.row_tiles(args.rows) * config.cluster, split_count(config, args)
         direction = EITHER_WAY if config.loops and not config.across and config.threads > 1 else FORWARDS
 
         def launch_of(which: int, splits: int, partials: View | Fixed) -> Launch:
@@ -138,7 +137,7 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
 
     def _partials_shape(self, args: ReductionArguments) -> tuple[int, int, int]:
         rows = self.config.row_tiles(args.rows) * self.config.rows_per_block
-        return MAX_STATE, costs.split_count(self.config, args), max(rows, 2)  # Only the last stride may be 1.
+        return MAX_STATE, split_count(self.config, args), max(rows, 2)  # Only the last stride may be 1.
 
     def _traits(self, args: ReductionArguments) -> dict[str, str]:
         return {"number of kept axes": str(args.kept)}

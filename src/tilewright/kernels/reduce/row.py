@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from tilewright import lang
-from tilewright.kernels.reduce.block_reduce import block_reduce
 from tilewright.kernels.reduce.layouts import Line, ThreadLayout, each_lane, splat
-from tilewright.kernels.reduce.reducers import Reducer, State
+from tilewright.kernels.reduce.reducers import Reducer, State, block_reduce
 from tilewright.lang import Tensor, Value, math
 from tilewright.lang.conversions import working
 from tilewright.lang.values import Index, where

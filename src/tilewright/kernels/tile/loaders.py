@@ -12,8 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
-from tilewright.kernels.common import ceil_div, divide
-from tilewright.kernels.tile.component import Component
+from tilewright.kernels.common import Component, ceil_div, divide
 from tilewright.kernels.tile.stages import CHUNK_BYTES, GROUP_ROWS, Layout, OperandTile, Stage, SwizzledLayout
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
-from tilewright.kernels.common import ceil_div, divide
-from tilewright.kernels.tile.component import Component, bounded
+from tilewright.kernels.common import Component, bounded, ceil_div, divide
 from tilewright.lang.values import Index
 
 CHUNK_BYTES = 16

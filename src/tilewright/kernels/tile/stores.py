@@ -7,8 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
-from tilewright.kernels.common import divide
-from tilewright.kernels.tile.component import Component
+from tilewright.kernels.common import Component, divide
 from tilewright.kernels.tile.mma.base import WARP_ROWS, FragmentLayout, TiledMma
 from tilewright.kernels.tile.readers import pieces_inside
 from tilewright.kernels.tile.stages import CHUNK_BYTES, OperandTile, Stage, SwizzledLayout

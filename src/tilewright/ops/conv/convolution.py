@@ -10,8 +10,7 @@ from tilewright.arrays.quant_format import QuantFormat
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import plan_of
-from tilewright.kernels.conv.arguments import ConvArguments
-from tilewright.kernels.conv.window import result_order, settings_of, window_of
+from tilewright.kernels.conv.arguments import ConvArguments, result_order, settings_of, window_of
 from tilewright.kernels.gemm.arguments import require_sequence
 from tilewright.ops.arrays import Array, DTypeLike, are_integers, intermediate
 from tilewright.ops.matmul.quantized import check_quantized_out, dtype_stood_for

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.arrays.dtypes import DType, bfloat16, float16, float32, promote
 from tilewright.arrays.frameworks.base import Framework
-from tilewright.kernels.gemm.fusion import ACTIVATIONS, Fusion
+from tilewright.kernels.gemm.epilogue import ACTIVATIONS, Fusion
 from tilewright.lang.conversions import working
 from tilewright.lang.math import gelu_slope, gelu_tanh_slope, maximum, silu, silu_slope
 from tilewright.lang.parameters import Fixed

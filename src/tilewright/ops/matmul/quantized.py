@@ -17,10 +17,17 @@ from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.arguments.stand_ins import ArraySpec, stand_in_view
 from tilewright.catalog.selection import by_cost, plan_of
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.fusion import Fusion
-from tilewright.kernels.gemm.quantized.arguments import OUT_NAMES, ScaledGemmArguments, can_fuse, default_dtype
+from tilewright.kernels.gemm.epilogue import Fusion
+from tilewright.kernels.gemm.quantized.arguments import (
+    OUT_NAMES,
+    ScaledGemmArguments,
+    Scheme,
+    array_names,
+    can_fuse,
+    default_dtype,
+    taken_apart,
+)
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
-from tilewright.kernels.gemm.quantized.schemes import Scheme, array_names, taken_apart
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
 from tilewright.ops.matmul.rules import GemmOperator, operand_count, result_dtype, result_shape
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register

@@ -8,7 +8,7 @@ from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.base.errors import ArgumentError
 from tilewright.kernels.gemm.arguments import extra_names
-from tilewright.kernels.gemm.fusion import Fusion, fusion_of
+from tilewright.kernels.gemm.epilogue import Fusion, fusion_of
 from tilewright.ops.arrays import DTypeLike, is_array
 from tilewright.ops.operator import Operator, S, UserFunction
 

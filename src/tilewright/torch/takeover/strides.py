@@ -8,7 +8,7 @@ import torch
 from tilewright.arrays.dtypes import uint8
 from tilewright.arrays.view import HOST, View, contiguous_strides
 from tilewright.catalog.arguments.axes import memory_order
-from tilewright.kernels.conv.window import is_channels_last
+from tilewright.kernels.conv.arguments import is_channels_last
 from tilewright.torch.takeover.entries import require
 
 Ints = tuple[int, ...]

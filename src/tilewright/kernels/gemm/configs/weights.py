@@ -10,17 +10,16 @@ from tilewright.base.options import options
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs
-from tilewright.kernels.gemm.configs.base import HALF_DTYPES
-from tilewright.kernels.gemm.configs.hopper import HopperConfig
+from tilewright.kernels.gemm.configs.dense import HALF_DTYPES, HopperConfig
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative
 from tilewright.kernels.gemm.quantized.arguments import Coding, ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
-from tilewright.kernels.gemm.quantized.unpacking import UNPACKERS
 from tilewright.kernels.gemm.quantized.weights import (
     DEPTH,
     FEW_COLUMNS,
     LARGEST_GROUP,
     SMALLEST_GROUP,
+    UNPACKERS,
     DequantizingAccumulator,
     DequantizingTile,
     group_of,

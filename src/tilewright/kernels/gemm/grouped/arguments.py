@@ -13,8 +13,7 @@ from tilewright.arrays.view import HOST, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.outputs import check_output
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
-from tilewright.kernels.gemm.quantized.schemes import Scaling
+from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments, Scaling
 from tilewright.runtime.call import Call, array_at, host_integers
 from tilewright.runtime.plans import Range
 

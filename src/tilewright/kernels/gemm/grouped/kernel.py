@@ -11,13 +11,16 @@ from tilewright.arrays.view import View
 from tilewright.catalog import Launch, register
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs import hopper
-from tilewright.kernels.gemm.configs.ampere import AmpereGemm
-from tilewright.kernels.gemm.configs.base import BuiltinGemm, tensor_core_dtype
-from tilewright.kernels.gemm.configs.hopper import GemmConfig
-from tilewright.kernels.gemm.configs.portable import PortableGemm
-from tilewright.kernels.gemm.configs.scaled_hopper import HopperScaledGemm
-from tilewright.kernels.gemm.configs.scaled_portable import AmpereScaledGemm, PortableScaledGemm
+from tilewright.kernels.gemm.configs.dense import (
+    AmpereGemm,
+    BuiltinGemm,
+    GemmConfig,
+    PortableGemm,
+    compose,
+    has_16_bit_outputs,
+    tensor_core_dtype,
+)
+from tilewright.kernels.gemm.configs.scaled import AmpereScaledGemm, HopperScaledGemm, PortableScaledGemm
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
 from tilewright.kernels.gemm.grouped.scheduler import Grouped
 from tilewright.kernels.gemm.kernel import ComposedGemm
@@ -133,9 +136,9 @@ class GroupedHopper(GroupedGemm, BuiltinGemm):
 
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
-        dtype, out_16_bit = tensor_core_dtype(args), hopper.has_16_bit_outputs(args)
+        dtype, out_16_bit = tensor_core_dtype(args), has_16_bit_outputs(args)
         for config in CONFIGS:
-            composition, _ = hopper.compose(config, dtype.itemsize, False, args.gated, out_16_bit)
+            composition, _ = compose(config, dtype.itemsize, False, args.gated, out_16_bit)
             if config.panels > 1:  # Reading ahead by 256 bytes slows weights that stream from memory.
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
             yield cls(args, composition, config.name, True, dtype=dtype)

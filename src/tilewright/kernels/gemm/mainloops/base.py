@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from tilewright.arrays.dtypes import DType
-from tilewright.kernels.common import ceil_div
+from tilewright.kernels.common import Component, ceil_div
 from tilewright.kernels.gemm.accumulators import PlainAccumulator, WarpMma
 from tilewright.kernels.gemm.epilogue import Fragments, Writer
 from tilewright.kernels.gemm.schedulers import TileScheduler, WorkTile
-from tilewright.kernels.tile.component import Component
 from tilewright.kernels.tile.loaders import Loader, TileIterator
 from tilewright.kernels.tile.mma.base import BlockShape, Step, TiledMma, do_nothing
 from tilewright.kernels.tile.pipeline import Pipeline

@@ -2,7 +2,7 @@
 
 This file is the whole of the dense kernel's control flow, in the order that it runs. Its variants are elsewhere:
 `thread_producer.py` loads what TMA cannot address, `promoted.py` has the K loop of FP8 and other promoted accumulators,
-`quantized/scale_loads.py` loads scales, and `grouped/scheduler.py` has the work tiles of a grouped matmul.
+`quantized/promotion.py` loads scales, and `grouped/scheduler.py` has the work tiles of a grouped matmul.
 """
 
 import dataclasses

@@ -8,7 +8,7 @@ from tilewright import lang
 from tilewright.catalog.providers.builtin import format_trait
 from tilewright.kernels.common import is_constant
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.base import BuiltinGemm
+from tilewright.kernels.gemm.configs.dense import BuiltinGemm
 from tilewright.kernels.gemm.epilogue import PerRow
 from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments

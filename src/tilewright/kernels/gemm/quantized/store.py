@@ -9,7 +9,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.kernels.common import divide
 from tilewright.kernels.quantize.rounding import amax_of, quantize_line, reciprocal, scale_for
-from tilewright.kernels.reduce.block_reduce import warp_reduce
+from tilewright.kernels.reduce.reducers import warp_reduce
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD, TiledMma
 from tilewright.kernels.tile.stores import DirectStore, Results, Staging
 from tilewright.lang import math

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
-from tilewright.kernels.tile.component import Component
+from tilewright.kernels.common import Component
 from tilewright.kernels.tile.stages import Layout, OperandTile, Stage
 from tilewright.lang.values import Index, where
 

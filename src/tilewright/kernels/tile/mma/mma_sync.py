@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
-from tilewright.kernels.common import divide
-from tilewright.kernels.tile.component import Component
+from tilewright.kernels.common import Component, divide
 from tilewright.kernels.tile.mma.base import (
     DEPTH_BYTES,
     TENSOR_CORE_DTYPES,

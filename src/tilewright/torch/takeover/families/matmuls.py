@@ -12,7 +12,7 @@ from tilewright.base.options import options
 from tilewright.catalog.arguments.axes import broadcast_shapes
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.fusion import Fusion, fusion_of
+from tilewright.kernels.gemm.epilogue import Fusion, fusion_of
 from tilewright.lang.keys import key_of
 from tilewright.ops.matmul.rules import result_shape
 from tilewright.runtime.call import Call

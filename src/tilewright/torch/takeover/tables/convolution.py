@@ -17,8 +17,7 @@ from tilewright.arrays.view import contiguous_strides
 from tilewright.base.errors import SetupError
 from tilewright.base.options import options
 from tilewright.catalog.selection import plan_of
-from tilewright.kernels.conv.arguments import ConvArguments
-from tilewright.kernels.conv.window import Settings, settings_of, window_of
+from tilewright.kernels.conv.arguments import ConvArguments, Settings, settings_of, window_of
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, part_of, require

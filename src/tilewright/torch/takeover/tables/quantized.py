@@ -10,8 +10,7 @@ from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.quant_format import WHOLE, QuantFormat
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.common import ceil_div
-from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
-from tilewright.kernels.gemm.quantized.schemes import Scheme
+from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments, Scheme
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan

@@ -1,30 +1,47 @@
-"""These Hopper matmuls take two FP8 or two int8 operands, or quantize their result."""
+"""The quantized matmuls: Hopper's for two 8-bit operands or a quantized result, and two families for any format."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 from tilewright import lang
+from tilewright.arrays.dtypes import DType
+from tilewright.base.options import options
 from tilewright.driver.residency import shared_limit
+from tilewright.kernels.gemm.accumulators import PlainAccumulator, PromotedAccumulator
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs import costs, hopper
-from tilewright.kernels.gemm.configs.base import HALF_DTYPES
-from tilewright.kernels.gemm.configs.hopper import GemmConfig
-from tilewright.kernels.gemm.gating import GATED
+from tilewright.kernels.gemm.configs import costs
+from tilewright.kernels.gemm.configs.dense import (
+    ASYNC,
+    CONFIGS,
+    HALF_DTYPES,
+    UNALIGNED,
+    GemmConfig,
+    compensated,
+    compose,
+    compositions_for,
+    has_16_bit_outputs,
+)
+from tilewright.kernels.gemm.epilogue import GATED
+from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.quantized.arguments import Coding, ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
 from tilewright.kernels.gemm.quantized.promotion import PiecewiseAccumulator, piece_depth
+from tilewright.kernels.gemm.quantized.scales import ScaledAccumulator
 from tilewright.kernels.gemm.quantized.store import QuantizingStore
-from tilewright.kernels.gemm.schedulers import Persistent
+from tilewright.kernels.gemm.schedulers import Persistent, SplitK
 from tilewright.kernels.tile.loaders import Operand
 from tilewright.kernels.tile.mma.base import DEPTH_BYTES
+from tilewright.kernels.tile.mma.mma_sync import MmaTile
 from tilewright.kernels.tile.stores import StagedStore
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.threads import HOPPER
+from tilewright.lang.trace import current
+from tilewright.targets.cpu import CPU
 
 # Ping-pong would leave no second warpgroup's MMAs to hide a promotion behind.
 _PROMOTING = [
@@ -52,6 +69,10 @@ _SCHEDULE_BYTES = 304  # A grouped scheduler may keep this many beside the barri
 _PIECE_LATENCY = 130  # This many cycles pass between the MMAs of two pieces, the promotion aside.
 _PROMOTION_POWER = 0.15  # A hidden promotion still takes power, and costs this share of its time.
 
+_DEPTH = 32  # A step through 16-bit stages is this deep, and a block of scales must be a multiple of it.
+_FIRST_WITH_FLOAT8 = (8, 9)
+_LAST_RESORT = 1e6  # A cost that is multiplied by this puts a kernel after the other families, whatever the sizes.
+
 
 class HopperScaledGemm(ScaledGemm):
     """int8 that is scaled only at the end has the configs of plain int8."""
@@ -64,11 +85,11 @@ class HopperScaledGemm(ScaledGemm):
             return
         promotes = narrow and (dtype.is_float or any(x.block for x in codings))
         column_major = args.contiguous_axes[2] == -2 and fmt is None
-        out_16_bit = hopper.has_16_bit_outputs(args)
-        for config in (_PROMOTING if promotes else hopper.CONFIGS) if fmt is None else _QUANTIZING[promotes]:
+        out_16_bit = has_16_bit_outputs(args)
+        for config in (_PROMOTING if promotes else CONFIGS) if fmt is None else _QUANTIZING[promotes]:
             if config.sync_operands == 1 or (config.has_register_pressure and not out_16_bit):
                 continue
-            composition, swapped = hopper.compose(config, dtype.itemsize, column_major, args.gated, out_16_bit)
+            composition, swapped = compose(config, dtype.itemsize, column_major, args.gated, out_16_bit)
             name = config.name
             if fmt is not None:
                 store, name = QuantizingStore(format=fmt), f"{name}_quantizing"
@@ -126,3 +147,64 @@ def _promotion_cycles(composition: Composition, codings: tuple[Coding, Coding], 
         return issued / pieces + _PIECE_LATENCY
     hidden_by = m * n * k / 8192  # The other warpgroup's MMAs take this long.
     return max(issued / 2 + _PIECE_LATENCY * pieces - hidden_by, 0) + _PROMOTION_POWER * issued
+
+
+class PortableScaledGemm(ScaledGemm):
+    """The values are scaled as they are loaded, and go to fused multiply-adds."""
+
+    @classmethod
+    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:
+        if args.out_format is not None:
+            return
+        (general, fast), on_host = compositions_for(args, (args.a.dtype, args.b.dtype)), args.machine.target is CPU
+        for name, composition in general.items():
+            yield cls(args, compensated(composition, args), f"portable_{name}", on_host or _stage_dtype(args) is None)
+        for name, composition in fast.items() if on_host else ():
+            yield cls(args, composition, f"portable_{name}")
+
+
+class AmpereScaledGemm(ScaledGemm):
+    """mma.sync takes the values as they are, or widened to 16 bits without loss. The accumulator is then scaled."""
+
+    costs_by_size_class = True
+
+    def cost(self, args: GemmArguments) -> float:
+        """wgmma adds up in another order, so for batch invariance the layout alone must choose between the two."""
+        return super().cost(args) * (_LAST_RESORT if options.batch_invariant else 1)
+
+    def _scales(self, auxiliaries: dict[str, Any]) -> Any:
+        if all(x.block for x in self.codings):
+            current().resident_blocks = 1  # Otherwise the compiler spills to fit in one more block.
+        return super()._scales(auxiliaries)
+
+    @classmethod
+    def generate_kernels(cls, args: ScaledGemmArguments) -> Iterator[Self]:
+        if (staged := _stage_dtype(args)) is None or args.out_format is not None:
+            return
+        scaled, dtype = any(x.block for x in args.codings), args.a.dtype
+        capability = args.machine.target.capability or HOPPER
+        accumulator = ScaledAccumulator if scaled else PlainAccumulator
+
+        def widening(m: int, n: int, warps: tuple[int, int], **keywords: Any) -> Composition:
+            block, tile = (m, n, _DEPTH * 2 // staged.itemsize), MmaTile(warps)
+            keywords |= {"accumulator": accumulator, "stage_dtype": staged}
+            return Composition(block, UNALIGNED, UNALIGNED, DoubleBuffered(), tile, **keywords)
+
+        yield cls(args, widening(64, 64, (2, 2)), "ampere_64x64_any", True)
+        yield cls(args, widening(32, 64, (2, 2), schedule=SplitK()), "ampere_32x64_any_split")
+        if dtype is args.b.dtype and (dtype is lang.int8 or (dtype.is_float and capability >= _FIRST_WITH_FLOAT8)):
+            if dtype.is_float and not scaled:
+                accumulator = PromotedAccumulator
+            block = 128, 64 if accumulator.promotes else 128, 128
+            native = Composition(block, ASYNC, ASYNC, Multistage(3), MmaTile((2, 4)), accumulator=accumulator)
+            yield cls(args, native, f"ampere_128x{block[1]}")
+
+
+def _stage_dtype(args: ScaledGemmArguments) -> DType | None:
+    """Finds the dtype in which tensor cores multiply both operands exactly, if any does and the blocks suit a step."""
+    if any(x.block and x.block[1] % _DEPTH for x in args.codings):
+        return None
+    wide = {x.dtype for x in (args.a, args.b) if x.dtype.bits > 8}
+    if not args.accumulator_dtype.is_float:
+        return lang.int8
+    return lang.float16 if not wide else wide.pop() if wide <= {*HALF_DTYPES} else None
