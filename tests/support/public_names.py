@@ -63,8 +63,8 @@ INTERNAL = {
         "tuning_class",
     },
     tw.GemmArguments: {
-        *("accumulator_dtype", "contiguous_axes", "gated", "has_heavy_epilogue", "is_regular", "quantized_class"),
-        *("rounded_m", "row_alignments", "trailing_inputs", "unsplit_b"),
+        *("accumulator_dtype", "contiguous_axes", "gating", "has_heavy_epilogue", "is_regular", "quantized_class"),
+        *("b_columns", "rounded_m", "row_alignments", "trailing_inputs", "unsplit_b"),
     },
     tw.ConvArguments: {"conv_params", "has_inner_channels"},
     PointwiseArguments: {"broadcasts", "contiguous_axes", "inner_axis", "merged", "result_dtypes", "size"},

@@ -9,12 +9,19 @@ from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 
-def broadcast_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The shape that both broadcast to, or None."""
-    pairs = list(itertools.zip_longest(reversed(a), reversed(b), fillvalue=1))
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
-        return None
-    return tuple(y if x == 1 else x for x, y in reversed(pairs))
+def broadcast_shapes(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
+    """The shape that both broadcast to, or None. A symbolic size is not compared with a constant 1 beside it."""
+    sizes = []
+    for x, y in itertools.zip_longest(reversed(a), reversed(b), fillvalue=1):
+        if type(x) is int and x == 1:
+            sizes.append(y)
+        elif (type(y) is int and y == 1) or x == y or y == 1:
+            sizes.append(x)
+        elif x == 1:
+            sizes.append(y)
+        else:
+            return None
+    return tuple(reversed(sizes))
 
 
 def memory_order(views: Sequence[View]) -> tuple[int, ...]:

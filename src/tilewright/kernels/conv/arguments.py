@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from tilewright.arrays import dtypes
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
@@ -12,8 +11,16 @@ from tilewright.catalog.arguments.axes import merge_axes
 from tilewright.catalog.arguments.base import Stated
 from tilewright.catalog.arguments.outputs import output_names
 from tilewright.catalog.tuning.keys import rounded
-from tilewright.kernels.gemm.arguments import GemmArguments, extra_of, halves, is_heavy_epilogue, sum_dtype, unit_axis
-from tilewright.runtime.call import Call, array_at
+from tilewright.kernels.gemm.arguments import (
+    GemmArguments,
+    extra_of,
+    is_heavy_epilogue,
+    plain_operands,
+    sum_dtype,
+    unit_axis,
+)
+from tilewright.kernels.gemm.epilogue import Gating
+from tilewright.runtime.call import Call
 
 Ints = tuple[int, ...]
 
@@ -38,6 +45,10 @@ class Window(NamedTuple):
     before: Ints
     after: Ints
     outputs: Ints
+
+    def result_shape(self, x: Sequence[int], filters: int, gating: Gating) -> Ints:
+        """The result has a batch axis if an input of the shape `x` does. Sizes may be symbolic."""
+        return *x[: -1 - len(self.taps)], filters // gating.width, *self.outputs
 
 
 def settings_of(stride: Any, padding: Any, dilation: Any, groups: Any) -> Settings:
@@ -178,21 +189,17 @@ class ConvArguments(GemmArguments):
         return self.fixed_function.key, self.conv_params
 
     def _read(self, call: Call, count: int) -> None:
-        x, weight = array_at(call, 0), array_at(call, 1)
-        if x.dtype is not weight.dtype:
-            raise ArgumentTypeError(f"x is {x.dtype} and weight is {weight.dtype}; they must have one dtype")
-        if not x.dtype.is_float and x.dtype is not dtypes.int8:
-            raise ArgumentTypeError(f"x and weight are {x.dtype}; they must be floats or int8")
+        x, weight = plain_operands(call)
         self.window, self.groups = window_of(self.conv_params, x.shape, weight.shape), self.conv_params.groups
-        filters, self._images = weight.shape[0], x.shape[: len(x.shape) - len(weight.shape) + 1]
-        if self.gated and (filters % 2 or self.groups > 1):
+        filters, self._has_images = weight.shape[0], len(x.shape) == len(weight.shape)
+        if self.gating.width > 1 and (filters % 2 or self.groups > 1):
             raise ArgumentError(f"swiglu needs one group of an even number of filters, not {self.groups} of {filters}")
         self.x, self.weight = self._channels_last(x), _channels_to_end(weight)
         self.a, self.b, self.unsplit_b, self.k = self.x, self.weight, self.weight, math.prod(weight.shape[1:])
         self.accumulator_dtype = sum_dtype(x.dtype, self.k)
 
-        shape = (*self._images, filters // 2 if self.gated else filters, *self.window.outputs)
-        biases = self._biases(call.items[2], filters) if self._has_bias else []
+        shape = self.window.result_shape(x.shape, filters, self.gating)
+        biases = self.gating.split(self._bias(call.items[2], filters)) if self._has_bias else []
         extras = (extra_of(call, item, shape) for item in call.items[2 + self._has_bias : self.input_count])
         self.extras = biases + [self._channels_last(x) if type(x) is View else x for x in extras]
         if call.items[self.input_count] is None and count == self.input_count + 1:
@@ -207,26 +214,24 @@ class ConvArguments(GemmArguments):
         self._summarize()
 
     def _channels_last(self, view: View) -> View:
-        return _channels_to_end(view if self._images else view.with_axis(0))
+        return _channels_to_end(view if self._has_images else view.with_axis(0))
 
-    def _biases(self, bias: Any, filters: int) -> list[Any]:
-        """Stretches the bias over the pixels, with the channels last. Under swiglu there is one for each half."""
+    def _bias(self, bias: Any, filters: int) -> Any:
+        """Stretches the bias over the pixels, with the channels last."""
         if type(bias) is not View:
-            return [bias, bias] if self.gated else [bias]
+            return bias
         if bias.shape != (filters,):
             raise ArgumentError(f"bias has shape {bias.shape}; it must be ({filters},), one value for each filter")
         pixels = self.x.shape[0], *self.window.outputs
-        bias = bias.restrided((*pixels, filters), (0,) * len(pixels) + bias.strides)
-        return [*halves(bias)] if self.gated else [bias]
+        return bias.restrided((*pixels, filters), (0,) * len(pixels) + bias.strides)
 
     def _summarize(self) -> None:
         x, weight, outputs = self.x, self.weight, self.outputs
-        self.out, self.operands = outputs[0], {"x": x, "weight": weight}
-        if self.gated:
-            self.operands["weight"], self.operands["up"] = halves(weight, axis=0)
+        self.out, self.operands = outputs[0], {"x": x}
+        self.operands.update(zip(("weight", "up"), self.gating.split(weight, axis=0), strict=False))
         self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
         *batch, self.m, self.n = self.out.shape
-        self.batches, self.is_empty = math.prod(batch), 0 in self.out.shape
+        self.batches, self.b_columns, self.is_empty = math.prod(batch), self.n * self.gating.width, 0 in self.out.shape
         self.rounded_m, self.output_slots, self.is_regular = self.m, tuple(out.slot for out in outputs), False
         steps = [abs(stride) for size, stride in zip(weight.shape[1:-1], weight.strides[1:-1], strict=True) if size > 1]
         self.has_inner_channels = weight.shape[-1] > 1 and all(abs(weight.strides[-1]) < step for step in steps)
@@ -234,7 +239,7 @@ class ConvArguments(GemmArguments):
         self.has_heavy_epilogue = is_heavy_epilogue(outputs, self.extras)
         ranks, types = (len(x.shape), len(batch)), tuple(out.dtype for out in outputs)
         layout = ranks, self.contiguous_axes, self.has_inner_channels
-        self.kind = "conv", x.dtype, self.accumulator_dtype, types, layout, self.gated
+        self.kind = "conv", x.dtype, self.accumulator_dtype, types, layout, self.gating.width
 
     def tuning_class(self) -> list[str]:
         window = self.window

@@ -16,6 +16,7 @@ from tilewright.kernels.gemm.configs.dense import (
     has_16_bit_outputs,
     tensor_core_dtype,
 )
+from tilewright.kernels.gemm.epilogue import Gating
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Persistent
@@ -64,20 +65,20 @@ class HopperConv(ComposedConv):
     def generate_kernels(cls, args: ConvArguments) -> Iterator[ComposedConv]:  # type: ignore[override]
         dtype, row_major = tensor_core_dtype(args), all(axis == -1 for axis in args.contiguous_axes[2:])
         for config in CONFIGS:
-            composition = _compose(config, dtype.itemsize, args.gated, row_major, has_16_bit_outputs(args))
+            composition = _compose(config, dtype.itemsize, args.gating, row_major, has_16_bit_outputs(args))
             yield (SlidingConv if config.sliding else cls)(args, composition, config.name, dtype=dtype)
 
 
 @functools.cache
-def _compose(config: ConvConfig, itemsize: int, gated: bool, row_major: bool, out_16_bit: bool) -> Composition:
+def _compose(config: ConvConfig, itemsize: int, gating: Gating, row_major: bool, out_16_bit: bool) -> Composition:
     m, n, span, b = config.m, config.n, config.span, Tma(multicast=config.cluster)
     store: DirectStore
     if config.sliding:  # A narrow store leaves the wide tile room for a third stage.
-        store = SlidingStore(columns=config.store_columns(gated, narrow=n > 64))
+        store = SlidingStore(columns=config.store_columns(gating, narrow=n > 64))
         block, mainloop = (m, n, TAPS * span // itemsize), config.deepest_mainloop((m + HALO + TAPS * n) * span, store)
         tile, scheduler = SlidingTile(config.warpgroups), SlidingSchedule(overlaps=True)
         return Composition(block, HaloTma(l2_promotion="128B"), b, mainloop, tile, scheduler, store=store)
-    columns, aligned = config.store_columns(gated), row_major and not config.any_out
+    columns, aligned = config.store_columns(gating), row_major and not config.any_out
     store = TmaStore(columns=columns) if aligned and out_16_bit and columns >= 32 else DirectStore(aligned=aligned)
     a, block = Tma(l2_promotion="128B"), (m, n, span // itemsize)
     mainloop = config.deepest_mainloop((m + n) * span, store)

@@ -29,12 +29,13 @@ from tilewright.kernels.conv.readers import (
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs
-from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, Lazy, OperandSpec, reader_of
+from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, OperandSpec, reader_of
 from tilewright.kernels.tile.loaders import Operand, Reader
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
 from tilewright.kernels.tile.stages import WIDEST_SWIZZLE
 from tilewright.lang.parameters import VECTOR_BYTES, Spec
 from tilewright.tma import rules
+from tilewright.tma.spec import MapSpec
 
 _UNSHARED_ROW = 1.0  # A row weighs this much more if no other SM asks the L2 cache for it at that time.
 _HIDDEN_SHARE = 0.12  # Loads that the tensor cores hide still take power from them, and cost this share of their time.
@@ -147,11 +148,14 @@ class ComposedConv(ComposedGemm):
         dtype, rank = self.operands[is_b].dtype, len((args.out if is_b else args.x).shape)
         if self._by_tma:
             rank = 4 if is_b else rank
-            tiled = Lazy(self._map_spec, is_b, rank)
-            return OperandSpec(dtype, rank, -1, False, True, False, tiled if is_b else Lazy(lambda: as_im2col(tiled())))
+            return OperandSpec(dtype, rank, -1, False, True, False, functools.cache(lambda: self._map_spec(is_b, rank)))
         b = self.composition.b
         aligned = b.aligned and b.line_bytes > dtype.itemsize if is_b else self._by_lines
         return OperandSpec(dtype, rank, -1 if aligned else 0, False, aligned, aligned)
+
+    def _map_spec(self, is_b: bool, rank: int) -> MapSpec:
+        tiled = super()._map_spec(is_b, rank)
+        return tiled if is_b else as_im2col(tiled)
 
     def _auxiliaries(self, args: Any) -> dict[str, Any]:
         return Geometry.arguments(args, self._window(args), self._rows_of(args), self._pitch_of(args))
@@ -178,7 +182,7 @@ class ComposedConv(ComposedGemm):
         return super()._kind_refusal()
 
     def _trace_key(self) -> Hashable:
-        return super()._trace_key(), self._b, self._channels_inner
+        return super()._trace_key(), self._b._replace(map_spec=None), self._channels_inner
 
     def _specs(self, args: Any, arguments: Sequence[Any]) -> tuple[Spec, ...]:
         if arguments[0] is self._config:
@@ -230,4 +234,4 @@ class ConvCostModel(costs.GemmCostModel):
     dram_bytes, extra_cycles = costs.CostModel.dram_bytes, costs.CostModel.extra_cycles
 
     def _tiles_along_n(self, args: GemmArguments) -> int:
-        return ceil_div(costs.accumulator_columns(args), self.block[1]) or 1
+        return ceil_div(args.b_columns, self.block[1]) or 1

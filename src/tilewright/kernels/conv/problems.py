@@ -3,7 +3,7 @@
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.problems import DTYPE, Option, Problem, Template, register_template
 from tilewright.kernels.conv.arguments import ConvArguments, settings_of, window_of
-from tilewright.kernels.gemm.problems import EPILOGUE_OPTIONS, epilogue_keywords, result_columns
+from tilewright.kernels.gemm.problems import EPILOGUE_OPTIONS, epilogue_keywords, gating_for
 
 _OPTIONS = {
     "dtype": DTYPE,
@@ -35,8 +35,8 @@ def _conv(problem: Problem) -> ConvArguments:
         raise ArgumentError(f"--groups is {groups}, which does not divide the {shape[1]} channels")
     x = problem.array(shape, dtype, layout[0])
     weight = problem.array((filters, shape[1] // groups, *taps * (axes // len(taps))), dtype, layout[1])
-    pixels = window_of(settings_of(stride, padding, dilation, groups), shape, weight.shape).outputs
-    out_shape = shape[0], result_columns(problem, filters), *pixels
+    window = window_of(settings_of(stride, padding, dilation, groups), shape, weight.shape)
+    out_shape = window.result_shape(shape, filters, gating_for(problem))
     out = problem.array(out_shape, problem.out_dtype or dtype, "c" if "c" in layout else "n")
     keywords = epilogue_keywords(problem, problem.array((filters,), dtype))
     return ConvArguments(x, weight, out, stride=stride, padding=padding, dilation=dilation, groups=groups, **keywords)

@@ -2,15 +2,16 @@
 
 from tilewright.catalog import register
 from tilewright.kernels.gemm import problems  # noqa: F401
-from tilewright.kernels.gemm.accumulators import CompensatedAccumulator, PlainAccumulator, PromotedAccumulator
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.dense import AmpereGemm, HopperGemm, PortableGemm
 from tilewright.kernels.gemm.configs.scaled import AmpereScaledGemm, HopperScaledGemm, PortableScaledGemm
 from tilewright.kernels.gemm.configs.weights import HopperWeightsGemm
 from tilewright.kernels.gemm.kernel import ComposedGemm
+from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
+from tilewright.kernels.gemm.mainloops.promoted import CompensatedAccumulator, PromotedAccumulator, ScaledAccumulator
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
-from tilewright.kernels.gemm.quantized.scales import ScaledAccumulator, Scales
+from tilewright.kernels.gemm.quantized.scales import Scales
 from tilewright.kernels.gemm.quantized.weights import DequantizingAccumulator, DequantizingTile
 from tilewright.kernels.gemm.schedulers import Persistent, SplitK, TilePerBlock
 from tilewright.kernels.tile.loaders import Operand, Reader, Strategy, Tma, TmaReader

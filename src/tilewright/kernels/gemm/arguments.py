@@ -24,7 +24,7 @@ from tilewright.catalog.arguments.outputs import (
 from tilewright.catalog.tuning.keys import layout_key, rounded
 from tilewright.kernels.common import ABSENT
 from tilewright.kernels.gemm.batches import merge_batches
-from tilewright.kernels.gemm.epilogue import Fusion, fusion_of
+from tilewright.kernels.gemm.epilogue import UNGATED, Fusion, Gating, fusion_of
 from tilewright.kernels.tile.mma.base import accumulator_dtype_of
 from tilewright.lang.conversions import working
 from tilewright.lang.intervals import Interval
@@ -65,8 +65,9 @@ class GemmArguments(Arguments):
     k: int
     batches: int
     # Tilewright's own kernels also read these.
-    gated: bool  # The activation pairs the two halves of B's columns.
+    gating: Gating
     unsplit_b: View  # This is B with both halves.
+    b_columns: int  # It has so many columns.
     accumulator_dtype: DType
     contiguous_axes: tuple[int, ...]  # It has the `unit_axis` of A, of B and of each output.
     is_regular: bool  # The launcher has seen that every array is small and aligned throughout.
@@ -138,7 +139,7 @@ class GemmArguments(Arguments):
         return self
 
     def _fuse(self, fusion: Fusion, inputs: int) -> None:
-        self.fixed_function, self._has_bias, self.gated = fusion.function, fusion.has_bias, fusion.gated
+        self.fixed_function, self._has_bias, self.gating = fusion.function, fusion.has_bias, fusion.gating
         self.builtin_function, self.user_function, self.user_key = fusion.named, fusion.epilogue, fusion.key
         self.input_count = inputs
         self.function = self.fixed_function.value if fusion.named or fusion.epilogue is not None else None
@@ -146,16 +147,18 @@ class GemmArguments(Arguments):
     def _read(self, call: Call, count: int) -> None:
         a, b = self._read_operands(call)
         has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
+        shape = result_shape(a.shape, b.shape, self.gating)
         a, b = a if has_rows else a.with_axis(0), b if has_columns else b.with_axis(1)
-        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2]) if len(a.shape) + len(b.shape) > 4 else ()
-        if a.shape[-1] != b.shape[-2] or batch is None:
-            why = "their batch axes do not broadcast" if batch is None else f"{a.shape[-1]} is not {b.shape[-2]}"
+        if a.shape[-1] != b.shape[-2] or shape is None:
+            why = "their batch axes do not broadcast" if shape is None else f"{a.shape[-1]} is not {b.shape[-2]}"
             shapes = self._shapes or [array_at(call, i).shape for i in range(2)]
             first, second = (f"{call.names[i]} of shape {shapes[i]}" for i in range(2))
             raise ArgumentError(f"cannot multiply {first} by {second}: {why}")
+        if b.shape[-1] % self.gating.width:
+            raise ArgumentError(f"swiglu needs an even number of columns, and the product has {b.shape[-1]}")
         self.a, self.accumulator_dtype = a, self._accumulator_dtype(a, b)
-        shape = self._read_extras(call, batch + a.shape[-2:-1] * has_rows + b.shape[-1:] * has_columns, b.shape[-1])
-        outputs = self._read_outputs(call, count, shape)
+        self._read_extras(call, shape)
+        batch, outputs = shape[: len(shape) - has_rows - has_columns], self._read_outputs(call, count, shape)
 
         if batch or not (has_rows and has_columns):
             views = [*outputs, *(extra for extra in self.extras if type(extra) is View)]
@@ -167,16 +170,11 @@ class GemmArguments(Arguments):
             outputs = [views.pop(0) for _ in outputs]
             self.extras = [views.pop(0) if type(extra) is View else extra for extra in self.extras]
         # Beside a vector, the output's contiguous axis may be a batch axis.
-        self.is_regular = call.regular and not self.gated and (not batch or (has_rows and has_columns))
+        self.is_regular = call.regular and self.gating is UNGATED and (not batch or (has_rows and has_columns))
         self._describe(a, b, outputs)
 
     def _read_operands(self, call: Call) -> tuple[View, View]:
-        a, b = array_at(call, 0), array_at(call, 1)
-        first, second = call.names[:2]
-        if a.dtype is not b.dtype:
-            raise ArgumentTypeError(f"{first} is {a.dtype} and {second} is {b.dtype}; they must have one dtype")
-        if not a.dtype.is_float and a.dtype is not dtypes.int8:
-            raise ArgumentTypeError(f"{first} and {second} are {a.dtype}; they must be floats or int8")
+        a, b = plain_operands(call)
         if not a.shape or not b.shape:
             require_factor(call, int(bool(a.shape)))
         return a, self._as_matrix(call, b)
@@ -191,26 +189,21 @@ class GemmArguments(Arguments):
     def _accumulator_dtype(self, a: View, b: View) -> DType:
         return sum_dtype(a.dtype, a.shape[-1])
 
-    def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
-        """Takes the shape of `a @ b`, and returns that of the outputs."""
+    def _read_extras(self, call: Call, shape: tuple[int, ...]) -> None:
+        """`shape` is the result's. The bias has as many columns as B."""
         items, biases = call.items[2 : self.input_count - self.trailing_inputs], []
-        if self.gated:
-            if columns % 2:
-                raise ArgumentError(f"swiglu needs an even number of columns, and the product has {columns}")
-            if self._has_bias:
-                bias = extra_of(call, items.pop(0), shape)
-                biases = [*halves(bias)] if type(bias) is View else [bias, bias]
-            shape = (*shape[:-1], columns // 2)
+        if self._has_bias and self.gating is not UNGATED:
+            biases = self.gating.split(extra_of(call, items.pop(0), (*shape[:-1], shape[-1] * self.gating.width)))
         self.extras = biases + [extra_of(call, item, shape) for item in items] if items else biases
-        return shape
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
         first = self.input_count
         if call.items[first] is None and count == first + 1:
             return [call.allocate(shape, dtype) for dtype in self._new_dtypes(call)]
         outputs = [array_at(call, slot) for slot in range(first, count)]
-        for out in outputs:  # Each half of a gated bias is read for another element.
-            check_output(call, out, shape, range(2 + (self.gated and self._has_bias), first - self.trailing_inputs))
+        splits_bias = self._has_bias and self.gating is not UNGATED  # Each half is then read for another element.
+        for out in outputs:
+            check_output(call, out, shape, range(2 + splits_bias, first - self.trailing_inputs))
         require_dtypes(outputs, self.out_dtype)
         return outputs
 
@@ -231,7 +224,7 @@ class GemmArguments(Arguments):
         extras = [
             working(x.dtype) if isinstance(x, View) else None if x is ABSENT else type(x.value) for x in self.extras
         ]
-        return signature_of(self.fixed_function, ((dtype, dtype) if self.gated else dtype, *extras))
+        return signature_of(self.fixed_function, (self.gating.joined([dtype] * self.gating.width), *extras))
 
     def _traced_code(self) -> tuple[Any, ...]:
         return self._signature().code
@@ -253,7 +246,7 @@ class GemmArguments(Arguments):
                 name = "the output" if call.allocations else call.names[out.slot]
                 outputs[i] = f"{name} of a sum over K = {self.k}" if is_long else name, out.dtype
         bounds = None if self.accumulator_dtype.is_float else Interval(-reach, reach)
-        accumulators = [bounds, bounds] if self.gated else [bounds]
+        accumulators = [bounds] * self.gating.width
         extras = enumerate(self.extras, len(accumulators))
         numbers = {i: (x.slot, int(x.value)) for i, x in extras if type(x) is Scalar and x.dtype.is_integer}
         intervals = list(map(interval_of, self.extras))
@@ -266,8 +259,8 @@ class GemmArguments(Arguments):
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         out, self.unsplit_b = outputs[0], b
         self.a, self.b, self.out, self.outputs, self.operands = a, b, out, outputs, {"a": a, "b": b}
-        if self.gated:
-            self.b, self.operands["up"] = halves(b)
+        if self.gating is not UNGATED:
+            self.b, self.operands["up"] = self.gating.split(b)
             self.operands["b"] = self.b
         axes: tuple[int, ...] = unit_axis(a), unit_axis(b), unit_axis(out)
         if len(outputs) == 1:
@@ -278,8 +271,8 @@ class GemmArguments(Arguments):
             axes += tuple(map(unit_axis, outputs[1:]))
         (*batch, _, self.k), m = a.shape, out.shape[-2]
         self.m, self.n, self.batches, self.is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
-        self.contiguous_axes = axes
-        self.kind = "gemm", a.dtype, self.accumulator_dtype, types, len(batch), axes, self.gated
+        self.contiguous_axes, self.b_columns = axes, self.n * self.gating.width
+        self.kind = "gemm", a.dtype, self.accumulator_dtype, types, len(batch), axes, self.gating.width
         step = 8 if m <= 64 else 32
         self.rounded_m = (m + step - 1) // step * step
         self.row_alignments = _row_alignment(a, axes[0], a.dtype), _row_alignment(b, axes[1], a.dtype)
@@ -319,6 +312,15 @@ def is_matmul(a: Any, b: Any, out: Any) -> bool:
     return bool(numpy.array_equal(exact.astype(out.dtype), out[numpy.ix_(rows, columns)]))
 
 
+def result_shape(a: Sequence[int], b: Sequence[int], gating: Gating) -> tuple[int, ...] | None:
+    """The result's shape, or None if the batch axes do not broadcast. It takes symbolic sizes, and ignores K."""
+    batch = broadcast_shapes(a[:-2], b[:-2]) if len(a) > 2 or len(b) > 2 else ()
+    if batch is None:
+        return None
+    rows, columns = a[-2:-1], (b[-1] // gating.width,) if len(b) > 1 else ()  # A vector has none.
+    return *batch, *rows, *columns
+
+
 def sum_dtype(operands: DType, k: int = 0) -> DType:
     """The dtype in which `k` products of `operands` are summed."""
     return dtypes.int64 if k > DEEPEST_INT32_SUM and not operands.is_float else accumulator_dtype_of(operands)
@@ -333,6 +335,17 @@ def require_sequence(epilogue_args: Any) -> None:
 def extra_names(count: int) -> list[str]:
     """What errors call the items of `epilogue_args`."""
     return [f"epilogue_args[{i}]" for i in range(count)]
+
+
+def plain_operands(call: Call) -> tuple[View, View]:
+    """The call's first two values, if they are arrays of one dtype that can be multiplied."""
+    a, b = array_at(call, 0), array_at(call, 1)
+    first, second = call.names[:2]
+    if a.dtype is not b.dtype:
+        raise ArgumentTypeError(f"{first} is {a.dtype} and {second} is {b.dtype}; they must have one dtype")
+    if not a.dtype.is_float and a.dtype is not dtypes.int8:
+        raise ArgumentTypeError(f"{first} and {second} are {a.dtype}; they must be floats or int8")
+    return a, b
 
 
 def require_factor(call: Call, slot: int, quantized: bool = False) -> View:
@@ -352,15 +365,6 @@ def extra_of(call: Call, item: Any, shape: tuple[int, ...]) -> Any:
         name = call.names[item.slot]
         raise ArgumentError(f"{name} has shape {item.shape}, which does not broadcast to the result's {shape}")
     return stretched
-
-
-def halves(view: View, axis: int = -1) -> tuple[View, View]:
-    """The first and the second half of an axis, which by default is that of the columns."""
-    shape = list(view.shape)
-    shape[axis] //= 2
-    first, second = (view.restrided(tuple(shape), view.strides) for _ in range(2))
-    second.address += shape[axis] * view.strides[axis] * view.dtype.itemsize
-    return first, second
 
 
 def is_heavy_epilogue(outputs: Sequence[View], extras: Sequence[Any]) -> bool:

@@ -12,11 +12,11 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileErro
 from tilewright.catalog import Kernel
 from tilewright.catalog.selection import Recipe
 from tilewright.kernels.common import ceil_div
-from tilewright.kernels.gemm.accumulators import PlainAccumulator, WideningAccumulator
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.epilogue import UNGATED, Epilogue, Gating, Writer, gating_of
-from tilewright.kernels.gemm.mainloops.base import Mainloop, MainloopParams
-from tilewright.kernels.gemm.quantized.scales import BoundAccumulator, Scales, require_scaled
+from tilewright.kernels.gemm.epilogue import GATED, UNGATED, Epilogue, Gating, Writer
+from tilewright.kernels.gemm.mainloops.base import Mainloop, MainloopParams, PlainAccumulator
+from tilewright.kernels.gemm.mainloops.promoted import WideningAccumulator
+from tilewright.kernels.gemm.quantized.scales import ScalePair
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock
 from tilewright.kernels.tile.loaders import LoadConfig, Loader, Operand, Reader, Strategy, Tma, tensor_map_for
 from tilewright.kernels.tile.mma.base import BlockShape, TiledMma
@@ -55,7 +55,7 @@ class Composition(Recipe):
     mainloop: Mainloop
     tile: TiledMma
     schedule: TilePerBlock = TilePerBlock()
-    accumulator: Callable[..., PlainAccumulator] = PlainAccumulator
+    accumulator: type[PlainAccumulator] = PlainAccumulator
     store: DirectStore = DirectStore()
     stage_dtype: Any = None
 
@@ -66,7 +66,7 @@ class Composition(Recipe):
         for name, level in _LEVELS.items():
             if not isinstance(component := vars(self)[name], level):
                 raise ArgumentTypeError(f"{name} is {component!r}; it must be an instance of {level.__name__}")
-        if not callable(self.accumulator):
+        if not (isinstance(self.accumulator, type) and issubclass(self.accumulator, PlainAccumulator)):
             raise ArgumentTypeError(f"accumulator is {self.accumulator!r}; it must be a class of accumulators")
         if self.threads > MAX_BLOCK_THREADS:
             raise ArgumentError(f"the tile has {self.tile.threads} threads; a block has 1 to {MAX_BLOCK_THREADS}")
@@ -83,7 +83,7 @@ class Composition(Recipe):
         epilogue: Callable[..., Any] | None = None,
         extras: Sequence[Any] = (),
         *,
-        scales: tuple[Scales | None, Scales | None] | None = None,
+        scales: ScalePair | None = None,
         gated: bool = False,
         may_overlap: Any = False,
     ) -> None:
@@ -94,7 +94,7 @@ class Composition(Recipe):
         half of B. `scales` are those of A and B for a `ScaledAccumulator`. `may_overlap` says, at run time if need be,
         that the epilogue reads no output, so that a schedule which `overlaps` may store a result twice.
         """
-        outputs, block, gating = out if isinstance(out, tuple) else (out,), BlockShape(*self.block), gating_of(gated)
+        outputs, block, gating = out if isinstance(out, tuple) else (out,), BlockShape(*self.block), _gating(gated)
         self._require_fit(a, b, outputs, gated)
         rows, columns = outputs[0].shape[-2:]
         parts = outputs[0].shape[0] if self.schedule.splits else 1
@@ -106,24 +106,24 @@ class Composition(Recipe):
         loader_b = self._loader(gating.reader(b, self.b, block.n), config_b, is_b=True)
 
         # Any scales go to the accumulator.
-        accumulator = BoundAccumulator(self.accumulator)
-        if scales is not None:
-            scaled = require_scaled(self.accumulator, scales, len(a.batch), block.k)
-            of_b = scales[1] and scales[1].under(gating, block.n, columns)
-            accumulator = scaled.bind(scales[0], of_b, block, self.mainloop.stages)
+        self.accumulator.check_scales(scales, len(a.batch), block.k)
+        of_a, of_b = scales or (None, None)
+        scales = of_a, of_b and of_b.under(gating, block.n, columns)
+        producer = self.accumulator.producer(scales, block, self.mainloop.stages)
 
         # The mainloop does the rest.
-        can_move_tiles = accumulator.can_move_tiles and gating is UNGATED
+        can_move_tiles = gating.width == 1 and (producer is None or producer.can_move_tiles)
         params = MainloopParams(
             block=block,
             scheduler=self.schedule.scheduler(problem, block, can_move_tiles and may_overlap),
             a=loader_a,
             b=loader_b,
             mma=self.tile,
-            accumulator=accumulator.make,
+            accumulator=self.accumulator,
             accumulator_dtype=self.tile.accumulator_dtype(config_a.staged.dtype),
             writer=functools.partial(Writer, Epilogue(epilogue or _same, extras, outputs, self.store, gating), block.n),
-            producer=accumulator.producer,
+            scales=scales,
+            producer=producer,
         )
         self.mainloop.run(params)
 
@@ -172,7 +172,7 @@ class Composition(Recipe):
         if name == "out":
             spec = self.store.map_spec(view.dtype, rank)
         else:
-            spec = self.load_config(Operand(view.dtype, k_major), name == "b", gating_of(gated)).map_spec(rank)
+            spec = self.load_config(Operand(view.dtype, k_major), name == "b", _gating(gated)).map_spec(rank)
         if spec is None:
             raise ArgumentError(f"{name} does not go through TMA in this composition; pass the array itself")
         return tensor_map_for(array, spec)
@@ -189,7 +189,7 @@ class Composition(Recipe):
 
     def refusal(self, a: Operand, b: Operand, outputs: Sequence[DType], gated: bool = False) -> str | None:
         """Returns why these components cannot do this matmul together, or None. It needs no compiler."""
-        block, gating, mainloop = BlockShape(*self.block), gating_of(gated), self.mainloop
+        block, gating, mainloop = BlockShape(*self.block), _gating(gated), self.mainloop
         if reason := mainloop.refusal(self.tile):
             return f"{type(mainloop).__name__}: {reason}"
         if isinstance(self.a, Tma) and self.a.multicast > 1:
@@ -240,6 +240,10 @@ class Composition(Recipe):
         if needs_int64 and self.accumulator is PlainAccumulator:
             return dataclasses.replace(self, accumulator=WideningAccumulator)
         return self
+
+
+def _gating(gated: bool) -> Gating:
+    return GATED if gated else UNGATED
 
 
 def _same(x: Any) -> Any:

@@ -4,14 +4,13 @@
 activation and own epilogue into that function.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from tilewright import lang
-from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
+from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
 from tilewright.catalog.arguments.functions import call_checked, one_or_more
 from tilewright.kernels.common import divide, is_constant
@@ -47,12 +46,24 @@ class Fragments(NamedTuple):
 
 
 class Gating:
-    """Says which columns of B make one column of the result. Here each makes its own; `gating.py` pairs them.
+    """Says which columns of B make one column of the result. Here each makes its own.
 
     `tile_n` is the width of a block's tile of B.
     """
 
     width: ClassVar[int] = 1  # One result takes this many columns of B.
+
+    def split(self, x: Any, axis: int = -1) -> list[Any]:
+        """Returns the part of a view along B's columns, or of a number, that each of a result's accumulators takes."""
+        return [x]
+
+    def parts(self, accumulator: Any) -> Sequence[Any]:
+        """Returns the accumulators in what a function gets for one result."""
+        return (accumulator,)
+
+    def joined(self, parts: Sequence[Any]) -> Any:
+        """Reverses `parts`."""
+        return parts[0]
 
     def strategy(self, strategy: Strategy, b: Operand) -> Strategy:
         """Returns the strategy that loads B."""
@@ -182,13 +193,29 @@ def _exactness(dtype: DType) -> int:
 class GatedHalves(Gating):
     """The left half of each tile holds columns of B's gate half, and its right half the same columns of the other.
 
-    A thread's accumulators come in two such halves too, so each pair meets in one thread's registers.
+    A thread's accumulators come in two such halves too, so each pair meets in one thread's registers. What is done
+    with the pair is the function's business, so this serves SwiGLU and every other gate.
     """
 
     width = 2
 
+    def split(self, x: Any, axis: int = -1) -> list[Any]:
+        if type(x) is not View:
+            return [x, x]
+        shape = list(x.shape)
+        shape[axis] //= 2
+        gate, up = (x.restrided(tuple(shape), x.strides) for _ in range(2))
+        up.address += shape[axis] * x.strides[axis] * x.dtype.itemsize
+        return [gate, up]
+
+    def parts(self, accumulator: Any) -> Sequence[Any]:
+        return tuple(accumulator)
+
+    def joined(self, parts: Sequence[Any]) -> Any:
+        return tuple(parts)
+
     def strategy(self, strategy: Strategy, b: Operand) -> Strategy:
-        return dataclasses.replace(strategy, _min_boxes=2) if isinstance(strategy, Tma) and b.k_major else strategy
+        return strategy.in_boxes(2) if isinstance(strategy, Tma) and b.k_major else strategy
 
     def refusal(self, b: LoadConfig, tile_n: int) -> str | None:
         strategy, (tile, lanes, _), _ = b
@@ -220,9 +247,9 @@ class GatedHalves(Gating):
 GATED = GatedHalves()
 
 
-def gating_of(gated: bool) -> Gating:
-    """Returns the component that a `gated=` keyword stands for."""
-    return GATED if gated else UNGATED
+def gating_of(activation: str | None) -> Gating:
+    """Returns the gating that an activation needs."""
+    return GATED if activation == "swiglu" else UNGATED
 
 
 def _in_half(column: Index, tile_n: int) -> tuple[Index, Index]:
@@ -250,12 +277,12 @@ class _InterleavingReader(Reader):
 class Fusion(NamedTuple):
     """`function` takes the accumulator, the bias if there is one, and the arguments of `epilogue`.
 
-    If it is `gated`, the accumulator is a pair, and there is a bias for each. `named` is the part that is our own.
+    There is a bias for each of the accumulator's parts under `gating`. `named` is the part that is our own.
     """
 
     function: Fixed
     has_bias: bool
-    gated: bool
+    gating: Gating
     named: str
     epilogue: Callable[..., Any] | None
     key: Hashable
@@ -279,15 +306,15 @@ def fusion_of(has_bias: bool, activation: Any, epilogue: Any, key: Hashable, cou
 
 def _biased(accumulator: Any, bias: Any) -> Any:
     """A 32-bit integer bias is added in int64, because the sum may leave int32."""
-    is_wide = accumulator.dtype is dtypes.int32 and bias.dtype in (dtypes.int32, dtypes.uint32)
-    return (accumulator.to(dtypes.int64) if is_wide else accumulator) + bias
+    is_wide = accumulator.dtype is lang.int32 and bias.dtype in (lang.int32, lang.uint32)
+    return (accumulator.to(lang.int64) if is_wide else accumulator) + bias
 
 
 def _joined(has_bias: bool, activation: Any, epilogue: Any = None, key: Any = None, count: int = 0) -> Fusion:
-    gated = activation == "swiglu"
+    gating = gating_of(activation)
 
     def function(accumulator: Any, *extras: Any) -> Any:
-        parts = accumulator if gated else (accumulator,)
+        parts = gating.parts(accumulator)
         if has_bias:
             parts, extras = [_biased(x, bias) for x, bias in zip(parts, extras, strict=False)], extras[len(parts) :]
         x = parts[0] if activation is None else ACTIVATIONS[activation](*parts)
@@ -297,7 +324,7 @@ def _joined(has_bias: bool, activation: Any, epilogue: Any = None, key: Any = No
         return one_or_more(call_checked(epilogue, (x, *extras), "the epilogue", takes), epilogue, "the epilogue")
 
     named = " and ".join(filter(None, ("a bias" if has_bias else None, activation)))
-    return Fusion(Fixed(function, (has_bias, activation, key, count)), has_bias, gated, named, epilogue, key)
+    return Fusion(Fixed(function, (has_bias, activation, key, count)), has_bias, gating, named, epilogue, key)
 
 
 _without_epilogue = functools.cache(_joined)

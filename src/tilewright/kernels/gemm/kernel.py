@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType, int64
@@ -15,12 +15,12 @@ from tilewright.catalog.providers.language import Step
 from tilewright.driver.function import MAX_GRID
 from tilewright.driver.residency import shared_limit
 from tilewright.kernels.common import ABSENT, ceil_div, pdl_sync, supports_pdl
-from tilewright.kernels.gemm.accumulators import CompensatedAccumulator
 from tilewright.kernels.gemm.arguments import DEEPEST_INT32_SUM, GemmArguments
 from tilewright.kernels.gemm.composition import KERNEL_CLASSES, Composition
 from tilewright.kernels.gemm.configs import costs
-from tilewright.kernels.gemm.epilogue import GATED, gating_of
-from tilewright.kernels.gemm.quantized.scales import Scales
+from tilewright.kernels.gemm.epilogue import GATED, UNGATED
+from tilewright.kernels.gemm.mainloops.promoted import CompensatedAccumulator
+from tilewright.kernels.gemm.quantized.scales import ScalePair
 from tilewright.kernels.gemm.schedulers import SplitK
 from tilewright.kernels.gemm.split_k import SUM_LANES, SUM_THREADS, SumConfig, sum_of_parts
 from tilewright.kernels.tile.loaders import Operand, Reader, Strategy, Tma, TmaReader
@@ -107,7 +107,7 @@ class ComposedGemm(BuiltinKernel[Any]):
         self.composition, self.block, self.swapped = composition, BlockShape(*composition.block), swapped
         self._splits, self._cluster = composition.schedule.splits, composition.cluster
         # Under split-K the halves of a gate meet only in the second kernel.
-        self.gating, self.mainloop_gating = gating_of(args.gated), gating_of(args.gated and not self._splits)
+        self.gating, self.mainloop_gating = args.gating, UNGATED if self._splits else args.gating
         self.pdl, self._capability = supports_pdl(args.machine.target), args.machine.target.capability
         self._accumulator_dtype = args.accumulator_dtype
         (a_axis, b_axis, *out_axes), operands = args.contiguous_axes, self._operands(args, dtype)
@@ -201,7 +201,7 @@ class ComposedGemm(BuiltinKernel[Any]):
         composition = self.composition
         return reader_of(a, self.operands[0], composition.a), reader_of(b, self.operands[1], composition.b)
 
-    def _scales(self, auxiliaries: dict[str, Any]) -> tuple[Scales | None, Scales | None] | None:
+    def _scales(self, auxiliaries: dict[str, Any]) -> ScalePair | None:
         """Returns the scales of the composition's A and B, if the accumulator applies them."""
         return None
 
@@ -213,8 +213,7 @@ class ComposedGemm(BuiltinKernel[Any]):
 
     def _tiles(self, rows: int, args: GemmArguments) -> int:
         """Returns how many clusters' worth of output tiles there are."""
-        columns = args.n * self.gating.width
-        m, n = (columns, rows) if self.swapped else (rows, columns)
+        m, n = (args.b_columns, rows) if self.swapped else (rows, args.b_columns)
         return int(args.batches * ceil_div(m, self.block.m * self._cluster) * ceil_div(n, self.block.n))
 
     def _parts(self, args: GemmArguments) -> int:
@@ -227,7 +226,7 @@ class ComposedGemm(BuiltinKernel[Any]):
 
     def _pitch(self, args: GemmArguments) -> int:
         """Returns the length of a row in the workspace."""
-        return int(ceil_div(args.n * self.gating.width, SUM_LANES) * SUM_LANES)
+        return int(ceil_div(args.b_columns, SUM_LANES) * SUM_LANES)
 
     @functools.cached_property
     def _model(self) -> costs.CostModel:
@@ -240,20 +239,21 @@ class ComposedGemm(BuiltinKernel[Any]):
         operand, rank = self.operands[is_b], len(args.a.shape)
         strategy = self.composition.b if is_b else self.composition.a
         if isinstance(strategy, Tma):
-            map_spec = Lazy(self._map_spec, is_b, rank)
+            map_spec = functools.cache(lambda: self._map_spec(is_b, rank))
             return OperandSpec(operand.dtype, rank, axis or -1, axis == -2, True, False, map_spec)
         aligned = strategy.aligned and strategy.line_bytes > operand.dtype.itemsize
         return OperandSpec(operand.dtype, rank, axis or (-1 if aligned else 0), axis == -2, aligned, aligned)
 
-    def _map_spec(self, is_b: bool, rank: int) -> MapSpec | None:
-        return self.composition.load_config(self.operands[is_b], is_b, self.mainloop_gating).map_spec(rank)
+    def _map_spec(self, is_b: bool, rank: int) -> MapSpec:
+        config = self.composition.load_config(self.operands[is_b], is_b, self.mainloop_gating)
+        return cast(MapSpec, config.map_spec(rank))
 
     def _output_spec(self, out: View, axis: int) -> OperandSpec:
-        store, rank = self.composition.store, len(out.shape)
+        store, dtype, rank = self.composition.store, out.dtype, len(out.shape)
         if self._splits or not store.aligned:
-            return OperandSpec(out.dtype, rank, axis, self.swapped and not self._splits, False, False)
-        map_spec = Lazy(store.map_spec, out.dtype, rank) if isinstance(store, TmaStore) else None
-        return OperandSpec(out.dtype, rank, -2 if self.swapped else -1, self.swapped, True, True, map_spec)
+            return OperandSpec(dtype, rank, axis, self.swapped and not self._splits, False, False)
+        map_spec = functools.cache(lambda: store.map_spec(dtype, rank)) if isinstance(store, TmaStore) else None
+        return OperandSpec(dtype, rank, -2 if self.swapped else -1, self.swapped, True, True, map_spec)
 
     @functools.cached_property
     def _stored(self) -> list[OperandSpec]:
@@ -297,7 +297,8 @@ class ComposedGemm(BuiltinKernel[Any]):
 
     def _trace_key(self) -> Hashable:
         """Returns all that a trace depends on beside the composition. It holds only within this process."""
-        return self.swapped, self.operands, tuple(self._operand_specs.items()), self.pdl
+        specs = [(name, x._replace(map_spec=None)) for name, x in self._operand_specs.items()]  # The rest decides maps.
+        return self.swapped, self.operands, tuple(specs), self.pdl
 
     def _components(self) -> tuple[Any, ...]:
         return (self.composition,)
@@ -362,7 +363,7 @@ class OperandSpec(NamedTuple):
         transposed: Whether the kernel gets the array with its last two axes exchanged.
         aligned: Whether its rows start on 16 bytes.
         whole: Whether they end there too.
-        map_spec: The tensor map, if the array goes through TMA.
+        map_spec: Gives the tensor map, if the array goes through TMA. Most kernels are never run, so it is made late.
     """
 
     dtype: DType
@@ -371,7 +372,7 @@ class OperandSpec(NamedTuple):
     transposed: bool
     aligned: bool
     whole: bool
-    map_spec: Lazy | None = None
+    map_spec: Callable[[], MapSpec] | None = None
 
     def attributes(self) -> TensorAttributes:
         return _attributes(self.dtype, self.rank, self.axis, self.aligned)
@@ -407,24 +408,3 @@ class OperandSpec(NamedTuple):
 def _attributes(dtype: DType, rank: int, unit: int, aligned: bool) -> TensorAttributes:
     pattern = tuple([int(axis == unit) for axis in range(-rank, 0)])
     return TensorAttributes(dtype, pattern, VECTOR_BYTES // dtype.itemsize if aligned else 1)
-
-
-class Lazy:
-    """A tensor map's spec that is made when it is first asked for, since most kernels are never run."""
-
-    __slots__ = ("_make", "_value")
-
-    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
-        self._make = functools.partial(make, *arguments)
-        self._value: MapSpec | None = None
-
-    def __call__(self) -> MapSpec:
-        if self._value is None:
-            self._value = self._make()
-        return self._value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Lazy) and self() == other()
-
-    def __hash__(self) -> int:
-        return hash(self())

@@ -10,7 +10,7 @@ from tilewright.base.errors import ArgumentError, Error
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.problems import DTYPE, OUT_DTYPE, Option, Problem, Template, flag_of, register_template
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.epilogue import ACTIVATIONS
+from tilewright.kernels.gemm.epilogue import ACTIVATIONS, Gating, gating_of
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
 
 EPILOGUE_OPTIONS = {
@@ -40,9 +40,9 @@ def epilogue_keywords(problem: Problem, bias: ArraySpec) -> dict[str, Any]:
     }
 
 
-def result_columns(problem: Problem, columns: int) -> int:
-    """A gated activation halves the columns."""
-    return columns // 2 if problem.words.get("activation") == "swiglu" else columns
+def gating_for(problem: Problem) -> Gating:
+    """The gating that the problem's activation needs."""
+    return gating_of(problem.words.get("activation"))
 
 
 def _matmul(problem: Problem) -> GemmArguments:
@@ -55,7 +55,7 @@ def _matmul(problem: Problem) -> GemmArguments:
     b = _operand(problem, (*batch, *groups, k, n), layout[1], b_format and b_format.mT)
     if (dtype := problem.dtype).bits <= 8:
         dtype = dtypes.bfloat16 if dtype.is_float or a_format or b_format else dtypes.int32
-    out = problem.array((*batch, m, result_columns(problem, n)), problem.out_dtype or dtype)
+    out = problem.array((*batch, m, n // gating_for(problem).width), problem.out_dtype or dtype)
     keywords = epilogue_keywords(problem, problem.array((*groups, n), dtype))
     if groups:
         return GroupedArguments(a, b, problem.array(groups, dtypes.int32), out, **keywords)

@@ -40,7 +40,7 @@ def sum_of_parts(config: SumConfig, function: Callable[..., Any], parts: lang.Te
         for part in lang.loop(parts.shape[0], unroll=2 if in_float64 else 4):
             found = parts[(part, *batch, row)]
             acc.store((0, 0, 0, 0), acc.load((0, 0, 0, 0), SUM_LANES) + found.load(column, SUM_LANES))
-            for half in range(1, layout.columns):  # The second half of a gated row may start anywhere.
+            for half in range(1, layout.columns):  # The second half of a row of pairs may start anywhere.
                 for lane in range(SUM_LANES):
                     acc[0, half, 0, lane] += found.load(shape[-1] + column + lane, mask=column + lane < shape[-1])
         fragments = Fragments(layout, lambda *at: list(acc.load((*at, 0), SUM_LANES).to(parts.dtype)))

@@ -182,6 +182,10 @@ class Tma(Strategy):
     l2_promotion: str = "256B"
     _min_boxes: int = 1  # The tile's rows are cut into at least this many boxes.
 
+    def in_boxes(self, count: int) -> "Tma":
+        """Returns the strategy that cuts a tile's rows into at least `count` boxes."""
+        return dataclasses.replace(self, _min_boxes=max(self._min_boxes, count))
+
     def share(self, sheet: OperandTile, threads: int) -> Share:
         boxes = max(self.multicast, self._min_boxes, ceil_div(sheet.rows, MAX_BOX))
         return Share(sheet, sheet.rows // boxes, self.multicast)

@@ -162,10 +162,10 @@ class StagedStore(DirectStore):
                 _write_line(out, (*corner[:-2], top + row, left + column), x.bitcast(out.dtype))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _ClippedMap(lang.TensorMap):
+class _ClippedMap(NamedTuple):
     """An output that ends where `tensor` does. TMA cannot stop there, so the box across the end goes to `tensor`."""
 
+    map: lang.TensorMap
     tensor: lang.Tensor
 
 
@@ -174,8 +174,11 @@ class TmaStore(StagedStore):
     """It stages results as `StagedStore` does, and TMA writes them out in whole chunks, even past a row's end."""
 
     aligned: bool = dataclasses.field(default=True, init=False)
-    # `clipped` needs the outputs again, as tensors.
     _tensors: tuple[lang.Tensor, ...] = dataclasses.field(default=(), repr=False, compare=False)
+
+    def with_tensors(self, tensors: tuple[lang.Tensor, ...]) -> "TmaStore":
+        """Returns the store that knows its outputs as tensors too, which `clipped` needs."""
+        return dataclasses.replace(self, _tensors=tensors)
 
     def map_spec(self, dtype: DType, rank: int) -> MapSpec:
         return MapSpec(dtype, rank, (1,) * (rank - 2) + (WARP_ROWS, self.columns), swizzle=f"{2 * self.columns}B")
@@ -186,6 +189,7 @@ class TmaStore(StagedStore):
 
     @lang.function
     def send(self, out: Any, corner: tuple[Index, ...], stage: Stage, buffer: Index) -> None:
+        out, tensor = out if isinstance(out, _ClippedMap) else (out, None)
         wanted = self.map_spec(out.dtype, len(corner))
         if not isinstance(out, lang.TensorMap) or (out.box_dim, out._spec.swizzle) != (wanted.box_dim, wanted.swizzle):
             raise CompileError(
@@ -193,8 +197,8 @@ class TmaStore(StagedStore):
             )
         lang.fence_proxy_async()
         lang.sync_warp()
-        if isinstance(out, _ClippedMap) and corner[-2] - lang.lane_index() // 4 + WARP_ROWS > out.tensor.shape[-2]:
-            self._send_rows(out.tensor, corner, stage, buffer)
+        if tensor is not None and corner[-2] - lang.lane_index() // 4 + WARP_ROWS > tensor.shape[-2]:
+            self._send_rows(tensor, corner, stage, buffer)
         elif lang.lane_index() == 0:
             lang.tma_store(out, corner, stage.at(buffer, 0, 0))
             lang.tma_store_commit()
@@ -204,8 +208,7 @@ class TmaStore(StagedStore):
         lang.sync_warp()
 
     def clipped(self, outputs: Sequence[Any], end: Index) -> list[Any]:
-        pairs = zip(outputs, super().clipped(self._tensors, end), strict=True)
-        return [_ClippedMap(x.memory, x._spec, x._address, x.shape, tensor) for x, tensor in pairs]
+        return list(map(_ClippedMap, outputs, super().clipped(self._tensors, end)))
 
     @lang.function
     def _send_rows(self, out: lang.Tensor, corner: tuple[Index, ...], stage: Stage, buffer: Index) -> None:

@@ -12,6 +12,7 @@ from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.conv.arguments import ConvArguments, result_order, settings_of, window_of
 from tilewright.kernels.gemm.arguments import require_sequence
+from tilewright.kernels.gemm.epilogue import gating_of
 from tilewright.ops.arrays import Array, DTypeLike, are_integers, intermediate
 from tilewright.ops.matmul.quantized import check_quantized_out, dtype_stood_for
 from tilewright.ops.matmul.rules import GemmOperator, operand_count, result_dtype
@@ -97,11 +98,10 @@ class Conv(GemmOperator[ConvSettings]):
     def infer(self, inputs: Inputs, settings: ConvSettings, training: bool) -> Sequence[Allocation]:
         x, weight, bias = inputs[0], inputs[1], inputs[2] if settings.has_bias else None
         window = window_of(settings_of(*settings[:4]), x.shape, weight.shape)
-        images = x.shape[: len(x.shape) - len(weight.shape) + 1]
-        filters = weight.shape[0] // 2 if settings.activation == "swiglu" else weight.shape[0]
+        shape = window.result_shape(x.shape, weight.shape[0], gating_of(settings.activation))
         dtype = result_dtype(x.dtype, bias, settings.activation, settings.out_dtype)
         order = result_order(x.shape, x.strides, weight.shape, weight.strides)
-        return [Allocation((*images, filters, *window.outputs), dtype, order)]
+        return [Allocation(shape, dtype, order)]
 
     def parameters(self) -> Mapping[str, object]:
         inputs, ints = {"x": Array, "weight": Array, "bias": Array | None}, tuple[int, ...]

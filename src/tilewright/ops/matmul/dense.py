@@ -13,7 +13,7 @@ from tilewright.kernels.gemm.arguments import GemmArguments, require_sequence
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, is_array
 from tilewright.ops.matmul import gradient
 from tilewright.ops.matmul.quantized import QUANTIZED_MATMUL
-from tilewright.ops.matmul.rules import GemmOperator, operand_count, result_dtype, result_shape
+from tilewright.ops.matmul.rules import GemmOperator, matmul_shape, operand_count, result_dtype
 from tilewright.ops.operator import Backward, Inputs, KernelChoice, Request, register
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.plans import Plan
@@ -107,7 +107,7 @@ class Matmul(GemmOperator[MatmulSettings]):
 
     def infer(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Sequence[Allocation]:
         a, b = inputs[0].shape, inputs[1].shape
-        shape = result_shape(a, b[::-1] if self.is_linear else b, settings.activation)
+        shape = matmul_shape(a, b[::-1] if self.is_linear else b, settings.activation)
         return [Allocation(shape, dtype) for dtype in _output_dtypes(inputs, settings, training)]
 
     def forward(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Arrays:

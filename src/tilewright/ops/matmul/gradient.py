@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.arrays.dtypes import DType, bfloat16, float16, float32, promote
 from tilewright.arrays.frameworks.base import Framework
-from tilewright.kernels.gemm.epilogue import ACTIVATIONS, Fusion
+from tilewright.kernels.gemm.epilogue import ACTIVATIONS, Fusion, gating_of
 from tilewright.lang.conversions import working
 from tilewright.lang.math import gelu_slope, gelu_tanh_slope, maximum, silu, silu_slope
 from tilewright.lang.parameters import Fixed
@@ -103,10 +103,10 @@ def with_preactivations(accumulator: Any) -> None:
 
 def keeping_preactivations(fusion: Fusion, activation: Any) -> Fusion:
     """Returns the fusion that `with_preactivations` asks for."""
-    gated = fusion.gated
+    gating = fusion.gating
 
     def function(accumulator: Any, *biases: Any) -> Any:
-        sums = accumulator if gated else (accumulator,)
+        sums = gating.parts(accumulator)
         if biases:
             sums = [x + bias for x, bias in zip(sums, biases, strict=True)]
         return ACTIVATIONS[activation](*sums), *sums
@@ -122,7 +122,7 @@ def preactivation_dtypes(operand: DType, result: DType, activation: str | None) 
     dtype = result if operand.itemsize == 1 else promote(result, operand)
     if activation is None or (activation == "relu" and dtype is result):
         return ()
-    return (dtype, dtype) if activation == "swiglu" else (dtype,)
+    return (dtype,) * gating_of(activation).width
 
 
 def _before_activation(framework: Framework, activation: str, gradient: Array, kept: Arrays, dtype: DType) -> Array:

@@ -29,7 +29,7 @@ from tilewright.kernels.gemm.quantized.arguments import (
 )
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
-from tilewright.ops.matmul.rules import GemmOperator, operand_count, result_dtype, result_shape
+from tilewright.ops.matmul.rules import GemmOperator, matmul_shape, operand_count, result_dtype
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.quantize import conversions
 from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, infer_parts, parts_of
@@ -167,7 +167,7 @@ class QuantizedMatmul(Composite[QuantizedSettings], GemmOperator[QuantizedSettin
 
     def infer(self, inputs: Inputs, settings: QuantizedSettings, training: bool) -> Sequence[Allocation]:
         """The arrays of a quantized result are followed by an empty one with its shape, which int4 does not tell."""
-        shape = result_shape(
+        shape = matmul_shape(
             inputs[0].shape, self.matrix_shape(inputs[1].shape, settings.is_linear), settings.activation
         )
         if settings.quantize is None:

@@ -1,14 +1,13 @@
 """What all matmuls and convolutions share: the result's shape and dtype, and the order of their inputs."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.base.errors import ArgumentError
-from tilewright.kernels.gemm.arguments import extra_names
-from tilewright.kernels.gemm.epilogue import Fusion, fusion_of
+from tilewright.kernels.gemm.arguments import extra_names, result_shape
+from tilewright.kernels.gemm.epilogue import Fusion, fusion_of, gating_of
 from tilewright.ops.arrays import DTypeLike, is_array
 from tilewright.ops.operator import Operator, S, UserFunction
 
@@ -40,27 +39,12 @@ class GemmOperator(Operator[S]):
         return count - operand_count(settings.has_bias) - len(self.trailing_names)
 
 
-def result_shape(a: Sequence[int], b: Sequence[int], activation: str | None = None) -> tuple[int, ...]:
+def matmul_shape(a: Sequence[int], b: Sequence[int], activation: str | None = None) -> tuple[int, ...]:
     """Returns the shape of `activation(a @ b)`. It leaves K to the plan, so that no symbolic size is compared."""
-    batch = []
-    for x, y in itertools.zip_longest(reversed(a[:-2]), reversed(b[:-2]), fillvalue=1):
-        if _is_one(x) or _is_one(y):
-            batch.append(y if _is_one(x) else x)
-        elif x == y or x == 1 or y == 1:
-            batch.append(x if x == y or y == 1 else y)
-        else:
-            shapes = f"a of shape {tuple(a)} by b of shape {tuple(b)}"
-            raise ArgumentError(f"cannot multiply {shapes}: their batch axes do not broadcast")
-    rows, columns = a[-2:-1], b[1:][-1:]  # A vector has none.
-    shape = [*reversed(batch), *rows, *columns]
-    if activation == "swiglu" and shape:
-        shape[-1] //= 2
-    return tuple(shape)
-
-
-def _is_one(size: int) -> bool:
-    """Says whether a size is known to be 1, without comparing a symbol."""
-    return type(size) is int and size == 1
+    if (shape := result_shape(a, b, gating_of(activation))) is None:
+        shapes = f"a of shape {tuple(a)} by b of shape {tuple(b)}"
+        raise ArgumentError(f"cannot multiply {shapes}: their batch axes do not broadcast")
+    return shape
 
 
 def result_dtype(operand: DType, bias: Any, activation: str | None, out_dtype: DTypeLike) -> DType:

@@ -84,7 +84,7 @@ class CostModel(abc.ABC):
         if nbytes := self.dram_bytes(args):
             total = (total**4 + (nbytes / _DRAM_BYTES_PER_CYCLE) ** 4) ** 0.25  # This is the slower, or a little more.
         if self.splits_k:
-            partial_sums = splits * args.batches * args.rounded_m * accumulator_columns(args)
+            partial_sums = splits * args.batches * args.rounded_m * args.b_columns
             total += SECOND_LAUNCH_CYCLES + partial_sums / _PARTIAL_SUMS_PER_CYCLE
         return total + self.launch_cycles + self.extra_cycles(waves, step)
 
@@ -134,7 +134,7 @@ class GemmCostModel(CostModel):
 
     def step_cycles(self, args: GemmArguments, steps: int, blocks: float) -> float:
         (m, n, _), (a_rows, b_rows), sms = self.block, self._tma_rows, args.machine.units
-        height, width, (a_alignment, b_alignment) = args.rounded_m, accumulator_columns(args), args.row_alignments
+        height, width, (a_alignment, b_alignment) = args.rounded_m, args.b_columns, args.row_alignments
         if self._swapped:
             height, width, a_alignment, b_alignment = width, height, b_alignment, a_alignment
         busy = min(blocks, sms)
@@ -148,16 +148,11 @@ class GemmCostModel(CostModel):
         return max(mma, loads) + max(_HIDDEN_SHARE * min(mma, loads), _HIDDEN_SHARE_WHEN_HOT * heat * min(mma, traffic))
 
     def dram_bytes(self, args: GemmArguments) -> float:
-        elements = (args.rounded_m + accumulator_columns(args)) * args.k + args.rounded_m * args.n
+        elements = (args.rounded_m + args.b_columns) * args.k + args.rounded_m * args.n
         return args.batches * elements * args.a.dtype.itemsize
 
     def extra_cycles(self, waves: int, step: float) -> float:
         return -_PDL_CYCLES if self._gains_by_pdl and waves == 1 else 0
-
-
-def accumulator_columns(args: GemmArguments) -> int:
-    """A gated matmul has two columns of B for each one of its result."""
-    return 2 * args.n if args.gated else args.n
 
 
 def _fma_cycles(composition: Composition, tile: RegisterTile) -> tuple[float, int]:

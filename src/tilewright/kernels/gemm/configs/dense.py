@@ -13,13 +13,14 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.options import options
 from tilewright.driver.residency import shared_limit
-from tilewright.kernels.gemm.accumulators import CompensatedAccumulator, PlainAccumulator
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.costs import ROOMY_ACCUMULATOR
-from tilewright.kernels.gemm.epilogue import GATED
+from tilewright.kernels.gemm.epilogue import Gating
 from tilewright.kernels.gemm.kernel import ComposedGemm
+from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
+from tilewright.kernels.gemm.mainloops.promoted import CompensatedAccumulator
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Persistent, SplitK, TilePerBlock
 from tilewright.kernels.tile.loaders import Tma
@@ -74,7 +75,7 @@ class BuiltinGemm(ComposedGemm):
         """Our components fit unless they pair, transpose or load along an odd M. A search has no time to ask."""
         transposes = any(not x.k_major and x.dtype.bits != 16 for x in self.operands)
         narrow = not self.operands[self.swapped].k_major and self.block[self.swapped] % 32
-        return super()._kind_refusal() if self.gating is GATED or transposes or narrow else None
+        return super()._kind_refusal() if self.gating.width > 1 or transposes or narrow else None
 
     def refusal(self, args: GemmArguments) -> str | None:
         if self.varies_with_batch_size:
@@ -112,9 +113,9 @@ class HopperConfig:
         traits = {f"cluster{self.cluster}": self.cluster > 1} | traits
         return "_".join([stem, *(trait for trait, holds in traits.items() if holds)])
 
-    def store_columns(self, gated: bool, narrow: bool = False) -> int:
+    def store_columns(self, gating: Gating, narrow: bool = False) -> int:
         """A staged store takes this many columns at a time. A narrow one spares registers and shared memory."""
-        return math.gcd(self.n // 2 if gated else self.n, 32 if narrow or self.has_register_pressure else 64)
+        return math.gcd(self.n // gating.width, 32 if narrow or self.has_register_pressure else 64)
 
     def deepest_mainloop(
         self, stage_bytes: int, store: DirectStore, sync_loads: bool = False, two_blocks: bool = False
@@ -187,7 +188,7 @@ class HopperGemm(BuiltinGemm):
             if dtype.itemsize == 1 and config.sync_operands == 1:
                 continue  # A wide tile leaves the loading threads too few registers for lines of 16 elements.
             if out_16_bit or not config.has_register_pressure:
-                composition, swapped = compose(config, dtype.itemsize, column_major, args.gated, out_16_bit)
+                composition, swapped = compose(config, dtype.itemsize, column_major, args.gating, out_16_bit)
                 yield cls(args, composition, config.name, True, swapped=swapped, dtype=dtype)
 
 
@@ -198,11 +199,11 @@ def has_16_bit_outputs(args: GemmArguments) -> bool:
 
 @functools.cache
 def compose(
-    config: GemmConfig, itemsize: int, column_major: bool, gated: bool, out_16_bit: bool
+    config: GemmConfig, itemsize: int, column_major: bool, gating: Gating, out_16_bit: bool
 ) -> tuple[Composition, bool]:
     """Gives a config's composition, and whether that is swapped. `column_major` is about the output."""
     m, n, swapped, sync_loads = config.m, config.n, config.swapped, config.sync_operands > 0
-    if min(m, n) > WGMMA_ROWS and not (config.split or gated or sync_loads):
+    if min(m, n) > WGMMA_ROWS and not (config.split or gating.width > 1 or sync_loads):
         swapped = column_major  # The stores then run along the output.
 
     # Reading ahead by 256 bytes suits operands that are used again, and slows one that streams from memory.
@@ -211,7 +212,7 @@ def compose(
     a, b = (sync if name in config.unaligned else tma for name in ("ba" if swapped else "ab"))
 
     any_out = config.split or config.swapped or "out" in config.unaligned
-    columns = config.store_columns(gated, narrow=sync_loads)
+    columns = config.store_columns(gating, narrow=sync_loads)
     if config.split or columns < 32 or column_major != swapped or not out_16_bit:
         store = DirectStore(aligned=not any_out)
     else:
@@ -280,7 +281,7 @@ def compositions_for(args: GemmArguments, dtypes: tuple[DType, DType]) -> Compos
     """Gives the compositions for the machine of the arguments. `dtypes` are those of the operands in memory."""
     if args.machine.target is CPU:
         return _for_the_host(dtypes, args.accumulator_dtype)
-    return _for_a_gpu(args.accumulator_dtype, args.gated)
+    return _for_a_gpu(args.accumulator_dtype, args.gating)
 
 
 def compensated(composition: Composition, args: GemmArguments) -> Composition:
@@ -289,12 +290,11 @@ def compensated(composition: Composition, args: GemmArguments) -> Composition:
     return dataclasses.replace(composition, accumulator=CompensatedAccumulator if shows else PlainAccumulator)
 
 
-def _for_a_gpu(accumulator: DType, gated: bool) -> Compositions:
+def _for_a_gpu(accumulator: DType, gating: Gating) -> Compositions:
     any_strides, lines = SyncStrided(line_bytes=1, aligned=False), SyncStrided()
 
     def general(m: int, n: int, lanes: int) -> Composition:
-        halves = 2 if gated else 1
-        tile = RegisterTile((16, 16), m // 16, halves, lanes // halves, row_lanes=lanes)
+        tile = RegisterTile((16, 16), m // 16, gating.width, lanes // gating.width, row_lanes=lanes)
         return Composition((m, n, 16), any_strides, any_strides, SingleStage(), tile, stage_dtype=accumulator)
 
     small, tile = general(32, 32, 2), RegisterTile((16, 8), 8, 4, 4, row_lanes=4, unroll=8)

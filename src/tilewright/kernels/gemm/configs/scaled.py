@@ -10,7 +10,6 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.options import options
 from tilewright.driver.residency import shared_limit
-from tilewright.kernels.gemm.accumulators import PlainAccumulator, PromotedAccumulator
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs
@@ -25,13 +24,13 @@ from tilewright.kernels.gemm.configs.dense import (
     compositions_for,
     has_16_bit_outputs,
 )
-from tilewright.kernels.gemm.epilogue import GATED
+from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage
+from tilewright.kernels.gemm.mainloops.promoted import PromotedAccumulator, ScaledAccumulator
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.quantized.arguments import Coding, ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
 from tilewright.kernels.gemm.quantized.promotion import PiecewiseAccumulator, piece_depth
-from tilewright.kernels.gemm.quantized.scales import ScaledAccumulator
 from tilewright.kernels.gemm.quantized.store import QuantizingStore
 from tilewright.kernels.gemm.schedulers import Persistent, SplitK
 from tilewright.kernels.tile.loaders import Operand
@@ -89,7 +88,7 @@ class HopperScaledGemm(ScaledGemm):
         for config in (_PROMOTING if promotes else CONFIGS) if fmt is None else _QUANTIZING[promotes]:
             if config.sync_operands == 1 or (config.has_register_pressure and not out_16_bit):
                 continue
-            composition, swapped = compose(config, dtype.itemsize, column_major, args.gated, out_16_bit)
+            composition, swapped = compose(config, dtype.itemsize, column_major, args.gating, out_16_bit)
             name = config.name
             if fmt is not None:
                 store, name = QuantizingStore(format=fmt), f"{name}_quantizing"
@@ -101,7 +100,7 @@ class HopperScaledGemm(ScaledGemm):
 
     def refusal(self, args: GemmArguments) -> str | None:
         block = self.codings[1].block
-        if self.mainloop_gating is GATED and block and args.n % math.gcd(block[0], self.block.n // 2):
+        if self.mainloop_gating.width > 1 and block and args.n % math.gcd(block[0], self.block.n // 2):
             return f"the halves of swiglu have {args.n} columns, and meet inside one of b's blocks of {block[0]}"
         return super().refusal(args)
 

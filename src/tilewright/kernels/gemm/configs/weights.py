@@ -161,5 +161,5 @@ class WeightsCostModel(costs.CostModel):
         return step + (_LONE_BLOCK_CYCLES if self.blocks_per_sm == 1 else 0)
 
     def _rows_and_channels(self, args: GemmArguments) -> tuple[int, int]:
-        m, n = args.rounded_m, costs.accumulator_columns(args)
+        m, n = args.rounded_m, args.b_columns
         return (m, n) if self._swapped else (n, m)

@@ -58,24 +58,23 @@ class GroupedArguments(GemmArguments):
             raise ArgumentError(f"ends has shape {ends.shape}, and {call.names[1]} has {b.shape[0]} groups")
         return a, b
 
-    def _read_extras(self, call: Call, shape: tuple[int, ...], columns: int) -> tuple[int, ...]:
-        groups, rows, _ = shape
-        call, result = copy.copy(call), (rows, columns // 2 if self.gated else columns)
+    def _read_extras(self, call: Call, shape: tuple[int, ...]) -> None:
+        call, groups, result, columns = copy.copy(call), shape[0], shape[1:], shape[-1] * self.gating.width
         call.items = items = list(call.items)
         if self._has_bias and type(bias := items[2]) is View:
             if (stretched := bias.broadcast_to((groups, columns))) is None:
                 raise ArgumentError(f"bias has shape {bias.shape}, which does not broadcast to {(groups, columns)}")
             items[2] = stretched.with_axis(1)
         for x in items[2 + self._has_bias : self.input_count - self.trailing_inputs]:
-            if type(x) is View and x.broadcast_to((groups, *result)) is None:
+            if type(x) is View and x.broadcast_to(shape) is None:
                 raise ArgumentError(
                     f"{call.names[x.slot]} has shape {x.shape}, which broadcasts neither to the result's {result} "
-                    f"nor, for each group, to {(groups, *result)}"
+                    f"nor, for each group, to {shape}"
                 )
-        return super()._read_extras(call, shape, columns)[1:]
+        super()._read_extras(call, shape)
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
-        given, outputs = call.items[self.input_count] is not None, super()._read_outputs(call, count, shape)
+        given, outputs = call.items[self.input_count] is not None, super()._read_outputs(call, count, shape[1:])
         for out in outputs if given and self._has_bias else ():  # A row of the bias is read for other rows.
             check_output(call, out, out.shape, range(3, self.input_count))
         # With no group, there is still a result to make zero.

@@ -86,7 +86,7 @@ class GroupedGemm(ComposedGemm):
     def _tiles(self, rows: int, args: Any) -> int:
         """Returns the most that there can be or, for `cost`, as many as the typical groups have."""
         (m, n, _), groups, tile = self.block, min(args.batches, args.m), self.composition.tile
-        columns = ceil_div(args.n * self.gating.width, n)
+        columns = ceil_div(args.b_columns, n)
         if args.ends is not None:
             return int(ceil_div((ceil_div(rows, m) + groups) * columns + groups * (self._cluster - 1), self._cluster))
         unit = m // tile.warpgroups if isinstance(tile, WgmmaTile) else m  # A warpgroup past the end does nothing.
@@ -108,7 +108,7 @@ class GroupedGemm(ComposedGemm):
         band, handles_pdl, store = composition.schedule.band, composition.mainloop.handles_pdl, composition.store
         ends, scales = auxiliaries["ends"], auxiliaries.get("out_scales")
         schedule = Grouped(band, ends=ends, outputs=outputs, scales=scales, handles_pdl=handles_pdl)
-        store = dataclasses.replace(store, _tensors=outputs) if isinstance(store, TmaStore) else store
+        store = store.with_tensors(outputs) if isinstance(store, TmaStore) else store
         return dataclasses.replace(composition, schedule=schedule, store=store)
 
     @functools.cached_property
@@ -138,7 +138,7 @@ class GroupedHopper(GroupedGemm, BuiltinGemm):
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
         dtype, out_16_bit = tensor_core_dtype(args), has_16_bit_outputs(args)
         for config in CONFIGS:
-            composition, _ = compose(config, dtype.itemsize, False, args.gated, out_16_bit)
+            composition, _ = compose(config, dtype.itemsize, False, args.gating, out_16_bit)
             if config.panels > 1:  # Reading ahead by 256 bytes slows weights that stream from memory.
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
             yield cls(args, composition, config.name, True, dtype=dtype)

@@ -174,9 +174,7 @@ class _SometimesMulticast(TileIterator):
     def __init__(self, loader: Loader, strategy: Tma, work: WorkTile, outer: Index) -> None:
         super().__init__(loader, work.batch, outer)
         own = copy.copy(loader)  # The copy fills the same stage.
-        own.strategy = dataclasses.replace(
-            strategy, multicast=1, _min_boxes=max(strategy._min_boxes, strategy.multicast)
-        )
+        own.strategy = dataclasses.replace(strategy.in_boxes(strategy.multicast), multicast=1)
         own.share = own.strategy.share(loader.share.tile, 1)
         self._alone, self._own = work.alone, TileIterator(own, work.batch, outer)
 

@@ -1,14 +1,18 @@
-"""The interface of a mainloop, and what it is given to work with."""
+"""The interface of a mainloop, what it is given to work with, and the plain accumulator."""
+
+from __future__ import annotations
 
 import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+from tilewright import lang
 from tilewright.arrays.dtypes import DType
+from tilewright.base.errors import CompileError
 from tilewright.kernels.common import Component, ceil_div
-from tilewright.kernels.gemm.accumulators import PlainAccumulator, WarpMma
 from tilewright.kernels.gemm.epilogue import Fragments, Writer
+from tilewright.kernels.gemm.quantized.scales import ScalePair
 from tilewright.kernels.gemm.schedulers import TileScheduler, WorkTile
 from tilewright.kernels.tile.loaders import Loader, TileIterator
 from tilewright.kernels.tile.mma.base import BlockShape, Step, TiledMma, do_nothing
@@ -31,10 +35,11 @@ class MainloopParams(NamedTuple):
     a: Loader
     b: Loader
     mma: TiledMma
-    accumulator: Callable[..., PlainAccumulator]
+    accumulator: type[PlainAccumulator]
     accumulator_dtype: DType
     writer: Callable[[Index, int], Writer]
-    producer: "Producer | None"
+    scales: ScalePair
+    producer: Producer | None
 
     def loaders(self, *kinds: str) -> list[Loader]:
         """Returns the loaders whose strategies are of these kinds."""
@@ -81,6 +86,8 @@ class Mainloop(Component, abc.ABC):
 class Producer(abc.ABC):
     """What the producer warpgroup of a warp-specialized mainloop does."""
 
+    can_move_tiles = True  # The scheduler may draw an edge tile back.
+
     @abc.abstractmethod
     def pipeline(self, params: MainloopParams, stages: int, consumers: int) -> Pipeline:
         """Allocates a pipeline that counts this producer's arrivals. `consumers` take the work tiles by turns."""
@@ -94,32 +101,58 @@ class Producer(abc.ABC):
         """Fills the pipeline for all the block's work tiles. `warp` counts from the consumers, so it is -4 to -1."""
 
 
-class OutputTile:
-    """One thread's accumulators for one work tile, on their way through K."""
+class PlainAccumulator:
+    """One thread's accumulators for one work tile. The MMA adds every step to `acc`, which ends as the `total`."""
+
+    promotes: ClassVar[bool] = False  # `multiply` waits for a step's MMAs, and adds them to a separate total.
+    looks_ahead: ClassVar[bool] = False  # The wait for the next buffer is best made in the step's `between`.
 
     def __init__(self, params: MainloopParams, work: WorkTile, warp: Index) -> None:
-        self._params, self.work, self._mma = params, work, WarpMma(params.mma, params.block, warp)
-        layout = params.mma.layout(params.block, params.accumulator_dtype, warp)
-        initial = None if params.mma.asynchronous else 0  # The first wgmma overwrites its accumulators.
-        self.accumulator = params.accumulator(layout, params.accumulator_dtype, work, initial)
+        self.params, self.work, self.warp = params, work, warp
+        self.layout = params.mma.layout(params.block, params.accumulator_dtype, warp)
+        self.allocate(params.accumulator_dtype)
+
+    @classmethod
+    def check_scales(cls, scales: ScalePair | None, batch_axes: int, depth: int) -> None:
+        """Refuses scales that it cannot apply in steps that are `depth` deep."""
+        if scales is not None:
+            raise CompileError("scales need a composition with accumulator=ScaledAccumulator")
+
+    @classmethod
+    def producer(cls, scales: ScalePair, block: BlockShape, stages: int) -> Producer | None:
+        """Returns the producer that loads its scales, if it does not load them itself."""
+        return None
+
+    def allocate(self, dtype: DType) -> None:
+        is_overwritten = self.params.mma.asynchronous and not self.accumulates(0)
+        self.acc = self.total = lang.registers(dtype, self.layout.shape, None if is_overwritten else 0)
+
+    def accumulates(self, step: Index) -> Any:
+        """Returns whether that step adds to `acc`, for an MMA that could overwrite it instead."""
+        return step > 0
 
     def prime(self, buffer: Index) -> tuple[Any, ...]:
         """Returns the fragments that the MMA reads ahead of a step, if any."""
-        mma, block, warp = self._mma
-        return mma.prime(block, warp, self._params.a.stage, self._params.b.stage, buffer)
+        params = self.params
+        return params.mma.prime(params.block, self.warp, params.a.stage, params.b.stage, buffer)
 
     def multiply(self, buffer: Index, step: Index, release: Callable[[], None] = do_nothing, **hooks: Any) -> None:
-        """Starts one step's MMAs. `release` is as in `PlainAccumulator.multiply`, and `hooks` are fields of `Step`."""
-        params = self._params
-        stages = Step(params.a.stage, params.b.stage, buffer, self.accumulator.accumulates(step), **hooks)
-        self.accumulator.multiply(self._mma, stages, params.k(self.work, step), release)
+        """Starts one step's MMAs. `hooks` are fields of `Step`."""
+        stages = Step(self.params.a.stage, self.params.b.stage, buffer, self.accumulates(step), **hooks)
+        self.issue(stages, self.params.k(self.work, step), release)
+
+    def issue(self, step: Step, k: Index, release: Callable[[], None]) -> None:
+        """Multiplies the step at `k`. An accumulator that `promotes` calls `release` once it has read the buffer."""
+        self.params.mma.multiply(self.params.block, self.warp, step, self.acc)
 
     def wait(self, pending: int = 0) -> None:
         """Waits until all but the last `pending` steps are done with their buffers."""
-        self._params.mma.wait(pending, self.accumulator.acc)
+        self.params.mma.wait(pending, self.acc)
+
+    def finish(self) -> None:
+        """Brings the total up to date, once every step has been waited for."""
 
     def fragments(self) -> Fragments:
-        """Returns the accumulated values, once every step has been waited for."""
-        self.accumulator.finish()
-        layout, total = self.accumulator.layout, self.accumulator.total
-        return Fragments(layout, lambda *index: list(total.load((*index, 0), layout.lanes)))
+        """Finishes, and returns the accumulated values."""
+        self.finish()
+        return Fragments(self.layout, lambda *index: list(self.total.load((*index, 0), self.layout.lanes)))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from tilewright import lang
 from tilewright.kernels.common import pinned
-from tilewright.kernels.gemm.mainloops.base import BY_THREADS, Mainloop, MainloopParams, OutputTile
+from tilewright.kernels.gemm.mainloops.base import BY_THREADS, Mainloop, MainloopParams, PlainAccumulator
 from tilewright.kernels.tile.loaders import TileIterator
 from tilewright.kernels.tile.mma.base import TiledMma
 from tilewright.lang.trace import current
@@ -29,13 +29,15 @@ class Lockstep(Mainloop):
         writer = params.writer(warp, self.multiplying_warps(params.mma))
         for index in params.scheduler.indices():
             work = params.scheduler.work_tile(index)
-            tile = OutputTile(params, work, pinned(warp))  # Unpinned, the stages' addresses would stay in registers.
-            self.k_loop(params, params.iterators(work, thread, *self.kinds), tile)
-            writer.store(work, tile.fragments())
+            acc = params.accumulator(
+                params, work, pinned(warp)
+            )  # Unpinned, the stages' addresses would stay in registers.
+            self.k_loop(params, params.iterators(work, thread, *self.kinds), acc)
+            writer.store(work, acc.fragments())
         writer.drain()
 
     @abc.abstractmethod
-    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], tile: OutputTile) -> None:
+    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], acc: PlainAccumulator) -> None:
         """Loads and multiplies the steps of one work tile."""
 
 
@@ -56,13 +58,13 @@ class SingleStage(Lockstep):
     stages: int = dataclasses.field(default=1, init=False)
 
     @lang.function
-    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], tile: OutputTile) -> None:
+    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], acc: PlainAccumulator) -> None:
         for step in lang.loop(params.scheduler.steps, unroll=1):
             for iterator in iterators:
-                iterator.fill(0, params.k(tile.work, step))
+                iterator.fill(0, params.k(acc.work, step))
             _publish(params)
-            tile.multiply(0, step)
-            tile.wait()
+            acc.multiply(0, step)
+            acc.wait()
             lang.sync_block()
 
 
@@ -74,17 +76,17 @@ class DoubleBuffered(Lockstep):
     stages: int = dataclasses.field(default=2, init=False)
 
     @lang.function
-    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], tile: OutputTile) -> None:
+    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], acc: PlainAccumulator) -> None:
         for iterator in iterators:
-            iterator.fill(0, params.k(tile.work, 0))
+            iterator.fill(0, params.k(acc.work, 0))
         _publish(params)
         for step in lang.loop(params.scheduler.steps, unroll=1):
             buffer = lang.cast(step % 2, lang.int32)
-            started = [iterator.start(1 - buffer, params.k(tile.work, step + 1)) for iterator in iterators]
-            tile.multiply(buffer, step)
+            started = [iterator.start(1 - buffer, params.k(acc.work, step + 1)) for iterator in iterators]
+            acc.multiply(buffer, step)
             for iterator, loads in zip(iterators, started, strict=True):
                 iterator.finish(1 - buffer, loads)
-            tile.wait()
+            acc.wait()
             _publish(params)
 
 
@@ -99,7 +101,7 @@ class Multistage(Lockstep):
         return None if self.stages >= 2 else f"it needs at least 2 stages, not {self.stages}"
 
     @lang.function
-    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], tile: OutputTile) -> None:
+    def k_loop(self, params: MainloopParams, iterators: list[TileIterator], acc: PlainAccumulator) -> None:
         if params.block.m * params.block.n <= _FEW_ACCUMULATORS * params.mma.threads:
             current().resident_blocks = 1  # The compiler would otherwise spill fragments to fit in one more block.
 
@@ -109,29 +111,31 @@ class Multistage(Lockstep):
             if step > 0:
                 lang.cp_async_commit()
             for iterator in iterators:
-                iterator.start(step, params.k(tile.work, step))
+                iterator.start(step, params.k(acc.work, step))
         buffer: Index = 0
         free: Index = ahead
         _publish(params, ahead - 1)
-        primed = tile.prime(0)
+        primed = acc.prime(0)
 
         # Each step refills the buffer that the step before has freed.
         for step in lang.loop(params.scheduler.steps, unroll=1):
             following = where(buffer == ahead, 0, buffer + 1)
-            copies = functools.partial(_start_some, iterators, free, params.k(tile.work, step + ahead))
-            multiply = functools.partial(tile.multiply, buffer, step, between=copies, primed=primed)
-            primed = self._step(params, tile, multiply, following)
+            copies = functools.partial(_start_some, iterators, free, params.k(acc.work, step + ahead))
+            multiply = functools.partial(acc.multiply, buffer, step, between=copies, primed=primed)
+            primed = self._step(params, acc, multiply, following)
             free, buffer = buffer, following
         _publish(params)
 
-    def _step(self, params: MainloopParams, tile: OutputTile, multiply: Callable[..., None], following: Index) -> Any:
+    def _step(
+        self, params: MainloopParams, acc: PlainAccumulator, multiply: Callable[..., None], following: Index
+    ) -> Any:
         """Multiplies a buffer, and primes the `following`. An MMA that reads ahead hides the barrier between them."""
         primed: list[Any] = []
 
         def after_reads() -> None:
-            tile.wait()
+            acc.wait()
             _publish(params, self.stages - 2)
-            primed.append(tile.prime(following))
+            primed.append(acc.prime(following))
 
         multiply(after_reads=after_reads)
         if not primed:

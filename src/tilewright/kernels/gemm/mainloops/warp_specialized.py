@@ -9,7 +9,7 @@ import dataclasses
 from typing import ClassVar
 
 from tilewright import lang
-from tilewright.kernels.gemm.mainloops.base import BY_THREADS, Mainloop, MainloopParams, OutputTile, Producer
+from tilewright.kernels.gemm.mainloops.base import BY_THREADS, Mainloop, MainloopParams, Producer
 from tilewright.kernels.gemm.mainloops.promoted import promoted_k_loop
 from tilewright.kernels.gemm.mainloops.thread_producer import ThreadProducer
 from tilewright.kernels.tile.mma.base import TiledMma
@@ -137,7 +137,7 @@ def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, 
 
         # Ask for the bias now, so that it is in the cache when the epilogue reads it.
         writer.prefetch(work, thread, WARPGROUP_SIZE)
-        tile = OutputTile(params, work, warp)
+        acc = params.accumulator(params, work, warp)
 
         # Under ping-pong, wait for the tensor cores, and skip the buffers of the other consumer's work tile.
         if consumers > 1:
@@ -149,29 +149,29 @@ def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, 
             state = pipeline.discard(state, scheduler.steps, warp, thread)
             continue
 
-        if tile.accumulator.promotes:
-            state = promoted_k_loop(params, pipeline, tile, state)
+        if acc.promotes:
+            state = promoted_k_loop(params, pipeline, acc, state)
             turns.give(consumer, thread)
         else:
             previous: Index = 0
             for step in lang.loop(scheduler.steps, unroll=1):
                 # Wait for this step's operands, and start its wgmmas.
                 pipeline.wait(state)
-                tile.multiply(state.buffer, step)
+                acc.multiply(state.buffer, step)
 
                 # While those run, wait for the previous step's, and release their buffer.
-                tile.wait(pending=1)
+                acc.wait(pending=1)
                 if step > 0:
                     pipeline.release(previous, thread)
                 previous, state = state.buffer, pipeline.advance(state)
 
             # The last wgmmas have started, so the other consumer may queue its own behind them.
             turns.give(consumer, thread)
-            tile.wait(pending=0)
+            acc.wait(pending=0)
             pipeline.release(previous, thread)
 
         # Apply the epilogue, and store the results.
-        writer.store(work, tile.fragments())
+        writer.store(work, acc.fragments())
 
     # Shared memory must outlive the last TMA stores.
     writer.drain()

@@ -15,7 +15,7 @@ from tilewright.catalog.tuning.keys import AXIS_LETTERS
 from tilewright.kernels.gemm.arguments import (
     DEEPEST_INT32_SUM,
     GemmArguments,
-    halves,
+    plain_operands,
     require_factor,
     sum_dtype,
     unit_axis,
@@ -171,7 +171,7 @@ class ScaledGemmArguments(GemmArguments):
             self._given.append((coding, scaling))
         plain = [x.dtype for x, scheme in zip(views, self.schemes, strict=True) if scheme is None]
         if len(plain) == 2 and plain[0] is not plain[1]:
-            super()._read_operands(call)
+            plain_operands(call)
         if self.out_format is not None and len(views[1].shape) == 1:
             raise ArgumentError(f"{call.names[1]} is a vector, and a kernel quantizes only the rows of a matrix")
         self._may_wrap = views[0].shape[-1] > DEEPEST_INT32_SUM and not any(x.dtype.is_float for x in views)
@@ -241,7 +241,7 @@ class ScaledGemmArguments(GemmArguments):
         """The scales of whole rows or columns, in the shape of the result."""
         view = (scaling.scales.transposed() if is_b else scaling.scales).broadcast_to(shape)
         assert view is not None
-        return [view] if not self.gated else [*halves(view)] if is_b else [halves(view)[0]]
+        return self.gating.split(view)[: None if is_b else 1]
 
     def _merge_all(
         self, a: View, b: View, outputs: list[View], scalings: list[Scaling | None]
@@ -311,13 +311,12 @@ def _with_scales(plain: Fusion, of_a: int, of_b: int) -> Fusion:
     inner: Callable[..., Any] = plain.function.value
 
     def function(accumulator: Any, *extras: Any) -> Any:
-        parts = accumulator if plain.gated else [accumulator]
-        parts = [x if x.dtype.is_float else x.to(dtypes.float32) for x in parts]
+        parts = [x if x.dtype.is_float else x.to(dtypes.float32) for x in plain.gating.parts(accumulator)]
         if of_a:
             parts = [x * extras[0] for x in parts]
         if of_b:
             parts = [x * scale for x, scale in zip(parts, extras[of_a:], strict=False)]
-        return inner(tuple(parts) if plain.gated else parts[0], *extras[of_a + of_b :])
+        return inner(plain.gating.joined(parts), *extras[of_a + of_b :])
 
     named = " and ".join(filter(None, ("scales", plain.named)))
     return plain._replace(function=Fixed(function, (plain.function.key, of_a, of_b)), named=named)

@@ -11,9 +11,9 @@ from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.dense import BuiltinGemm
 from tilewright.kernels.gemm.epilogue import PerRow
 from tilewright.kernels.gemm.kernel import ComposedGemm
+from tilewright.kernels.gemm.mainloops.promoted import ScaledAccumulator
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
-from tilewright.kernels.gemm.quantized.readers import DequantizingReader
-from tilewright.kernels.gemm.quantized.scales import Scales, as_scaled
+from tilewright.kernels.gemm.quantized.scales import DequantizingReader, ScalePair, Scales
 from tilewright.kernels.gemm.quantized.store import QuantizingStore
 from tilewright.kernels.tile.loaders import Reader
 
@@ -32,7 +32,7 @@ class ScaledGemm(BuiltinGemm):
     ) -> None:
         super().__init__(args, composition, name, invariant, **keywords)
         self.codings = args.codings[::-1] if self.swapped else args.codings
-        self._scaled = as_scaled(composition.accumulator)
+        self._scaled = composition.accumulator if issubclass(composition.accumulator, ScaledAccumulator) else None
         self._out_format = composition.store.format if isinstance(composition.store, QuantizingStore) else None
         self.quantizes = self._out_format is not None
 
@@ -65,13 +65,13 @@ class ScaledGemm(BuiltinGemm):
                 readers[role] = DequantizingReader(values, k_major, coding, scales, not self._scaled)
         return readers[0], readers[1]
 
-    def _scales(self, auxiliaries: dict[str, Any]) -> tuple[Scales | None, Scales | None] | None:
+    def _scales(self, auxiliaries: dict[str, Any]) -> ScalePair | None:
         return self._scales_of(auxiliaries) if self._scaled else None
 
     def _extras(self, extras: Sequence[Any]) -> Sequence[Any]:
         return [PerRow(x) if isinstance(x, lang.Tensor) and is_constant(x.strides[-1], 0) else x for x in extras]
 
-    def _scales_of(self, auxiliaries: dict[str, Any]) -> tuple[Scales | None, Scales | None]:
+    def _scales_of(self, auxiliaries: dict[str, Any]) -> ScalePair:
         a, b = (
             x.block and Scales(auxiliaries[f"{name}_scales"], x.block, auxiliaries.get(f"{name}_zero_points"))
             for name, x in zip("ab", self.codings, strict=True)

@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
 from tilewright.kernels.common import divide, pinned
-from tilewright.kernels.gemm.accumulators import WarpMma
 from tilewright.kernels.gemm.mainloops.base import BY_THREADS, MainloopParams
+from tilewright.kernels.gemm.mainloops.promoted import ScaledAccumulator
 from tilewright.kernels.gemm.mainloops.warp_specialized import TmaProducer
-from tilewright.kernels.gemm.quantized.scales import BoundAccumulator, ScaledAccumulator, Scales
+from tilewright.kernels.gemm.quantized.scales import ScalePair, Scales
 from tilewright.kernels.gemm.schedulers import WorkTile
 from tilewright.kernels.tile.mma.base import DEPTH_BYTES, FRAGMENT_WIDTH, WARP_ROWS, BlockShape, FragmentLayout, Step
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, WgmmaTile, start_wgmma, wait_wgmma
@@ -63,23 +63,21 @@ class PiecewiseAccumulator(ScaledAccumulator):
 
     spans_blocks = looks_ahead = True
 
-    def __init__(
-        self,
-        layout: FragmentLayout,
-        dtype: DType,
-        work: WorkTile,
-        initial: int | None,
-        *,
-        a: StagedScales | None = None,
-        b: StagedScales | None = None,
-        step_depth: int = 0,
-        depth: int = 0,
-    ) -> None:
-        if initial is not None or not depth:
-            raise CompileError("PiecewiseAccumulator needs a wgmma tile, and scales=, if only (None, None)")
-        self.layout, self.work, self._of_a, self._of_b, self._depth = layout, work, a, b, depth
+    @classmethod
+    def producer(cls, scales: ScalePair, block: BlockShape, stages: int) -> ScaleProducer | None:
+        if (depth := piece_depth(block.k, *(x.block for x in scales if x))) % DEPTH_BYTES:
+            raise CompileError(f"a block of scales must be a multiple of {DEPTH_BYTES} along K")
+        return ScaleProducer(scales, block, depth, stages) if any(scales) else None
+
+    def allocate(self, dtype: DType) -> None:
+        params, layout = self.params, self.layout
+        if not isinstance(params.mma, WgmmaTile):
+            raise CompileError("PiecewiseAccumulator needs a wgmma tile")
+        a, b = params.producer.staged if isinstance(params.producer, ScaleProducer) else (None, None)
+        self._mma, self._of_a, self._of_b = params.mma, a, b
+        self._depth = piece_depth(params.block.k, *(x.block for x in params.scales if x))
         self.acc = self.total = lang.registers(lang.float32, layout.shape, 0)
-        self._pieces, self._ahead = _pieces(layout, dtype, step_depth, depth)
+        self._pieces, self._ahead = _pieces(layout, dtype, params.block.k, self._depth)
         self._top = pinned(layout.position(0, 0, 0)[0]) if a else 0  # Each step would otherwise recompute it.
         last = self._pieces[-1]
         self._holds = b is None or len(last.columns) * FRAGMENT_WIDTH <= _MOST_HELD * b.grain
@@ -92,23 +90,10 @@ class PiecewiseAccumulator(ScaledAccumulator):
             for i in range(len(flat)):
                 flat[i] = 0
 
-    @classmethod
-    def bind(cls, a: Scales | None, b: Scales | None, block: BlockShape, stages: int) -> BoundAccumulator:
-        given = [x for x in (a, b) if x]
-        if (depth := piece_depth(block.k, *(x.block for x in given))) % DEPTH_BYTES:
-            raise CompileError(f"a block of scales must be a multiple of {DEPTH_BYTES} along K")
-        staged_a = StagedScales(a, False, block, depth, stages) if a else None
-        staged_b = StagedScales(b, True, block, depth, stages) if b else None
-        return BoundAccumulator(
-            functools.partial(cls, a=staged_a, b=staged_b, step_depth=block.k, depth=depth),
-            ScaleProducer([x for x in (staged_a, staged_b) if x]) if given else None,
-            can_move_tiles=all(x.block[0] == 1 for x in given),  # A tile must start on a block of scales.
-        )
-
-    def multiply(self, mma: WarpMma, step: Step, k: Index, release: Callable[[], None]) -> None:
+    def issue(self, step: Step, k: Index, release: Callable[[], None]) -> None:
         pieces, ahead = self._pieces, self._ahead
         self.finish()  # It comes first, or the compiler would wait for the wgmmas that have been started.
-        first_row = cast(WgmmaTile, mma.mma).first_row(mma.block, mma.warp)
+        first_row = self._mma.first_row(self.params.block, self.warp)
         a, b = _descriptor(step.a, step.buffer, first_row), _descriptor(step.b, step.buffer, 0)
 
         def start(piece: _Piece) -> None:
@@ -212,7 +197,7 @@ class StagedScales:
     """An operand's scales in float32, with a buffer for each of the stage's.
 
     A cell has the scale of `depth` of a step, and of `grain` of a tile's rows or columns. A tile must start on a
-    multiple of `grain`, and so must the second half of a gated operand.
+    multiple of `grain`, and so must the second half of an operand under a gate.
     """
 
     def __init__(self, scales: Scales, is_b: bool, block: BlockShape, depth: int, stages: int) -> None:
@@ -267,8 +252,10 @@ class StagedScales:
 class ScaleProducer(TmaProducer):
     """The first warp loads the operands with TMA, and the other three load the scales."""
 
-    def __init__(self, scales: Sequence[StagedScales]) -> None:
-        self._scales = scales
+    def __init__(self, scales: ScalePair, block: BlockShape, depth: int, stages: int) -> None:
+        self.staged = [StagedScales(x, i == 1, block, depth, stages) if x else None for i, x in enumerate(scales)]
+        self._scales = [x for x in self.staged if x]
+        self.can_move_tiles = all(x.block[0] == 1 for x in scales if x)  # A tile must start on a block of scales.
 
     def pipeline(self, params: MainloopParams, stages: int, consumers: int) -> Pipeline:
         """Each consumer warp reads the scales for itself, and so releases the buffer for itself."""

@@ -1,21 +1,18 @@
-"""The scales of a quantized operand as a kernel sees them, and the accumulator that applies them."""
+"""The scales of a quantized operand as a kernel sees them, and the reader of such an operand in any format."""
 
 import copy
-import functools
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 from tilewright import lang
-from tilewright.base.errors import CompileError
 from tilewright.kernels.common import divide, pinned
-from tilewright.kernels.gemm.accumulators import PlainAccumulator, PromotedAccumulator
 from tilewright.kernels.gemm.epilogue import UNGATED, Gating
-from tilewright.kernels.gemm.mainloops.base import Producer
+from tilewright.kernels.gemm.quantized.arguments import Coding
 from tilewright.kernels.gemm.schedulers import WorkTile
-from tilewright.kernels.tile.mma.base import BlockShape
+from tilewright.kernels.tile.loaders import Reader
 from tilewright.kernels.tile.readers import read_line, require_scales
 from tilewright.lang.math import minimum
-from tilewright.lang.values import Index, where
+from tilewright.lang.values import Index, multiple_of, where
 
 _LOAD = "{{.reg .pred p; setp.ne.b32 p, %2, 0; mov.b{0} %0, 0; @p ld.global.b{0} %0, [%1];}}"
 
@@ -79,55 +76,79 @@ class Scales:
         return self.gating is UNGATED and self.block[0] % lanes == 0
 
 
-class BoundAccumulator(NamedTuple):
-    """What makes the accumulators of one matmul, and what they need of the mainloop and of the scheduler."""
-
-    make: Callable[..., PlainAccumulator]
-    producer: Producer | None = None
-    can_move_tiles: bool = True
+ScalePair = tuple[Scales | None, Scales | None]  # These are the scales of A and of B.
 
 
-class ScaledAccumulator(PromotedAccumulator):
-    """Multiplies each step's accumulators by the `scales` that `Composition.multiply` is given."""
+class _Loaded(NamedTuple):
+    """Each field has an item for each lane, or is empty if it does not apply. `halves` says which nibble to take."""
 
-    spans_blocks: ClassVar[bool] = False  # A step may lie in several blocks of scales along K.
-
-    def __init__(self, *arguments: Any, a: Scales | None = None, b: Scales | None = None) -> None:
-        super().__init__(*arguments)
-        self._a, self._b = a, b
-        if (a or b) and not self.total.dtype.is_float:
-            self.total = lang.registers(lang.float32, self.layout.shape, 0)
-
-    @classmethod
-    def bind(cls, a: Scales | None, b: Scales | None, block: BlockShape, stages: int) -> BoundAccumulator:
-        """Gives the class the scales of one matmul."""
-        return BoundAccumulator(functools.partial(cls, a=a, b=b))
-
-    def add(self, total: lang.Value, partial: lang.Value, index: tuple[Index, ...], k: Index) -> tuple[lang.Value, Any]:
-        work, (row, column) = self.work, self.layout.position(*index)
-        scale: Any = 1 if self._a is None else self._a.of(work, work.row + row, k)
-        if self._b is not None:
-            lanes = 1 if self._b.shared_by(partial.lanes) else partial.lanes
-            scale = scale * lang.line([self._b.of(work, work.column + column + i, k) for i in range(lanes)])
-        return total + partial * scale, 0
+    stored: Sequence[lang.Value]
+    halves: Sequence[Index]
+    zero_points: Sequence[lang.Value]
+    scales: Sequence[lang.Value]
+    inside: Sequence[Any]
 
 
-def as_scaled(accumulator: Callable[..., PlainAccumulator]) -> type[ScaledAccumulator] | None:
-    """Returns a composition's accumulator if it is one that applies scales."""
-    return accumulator if isinstance(accumulator, type) and issubclass(accumulator, ScaledAccumulator) else None
+class DequantizingReader(Reader):
+    """Unpacks values and subtracts their zero points. If it `multiplies`, it applies their scales too.
 
+    It serves synchronous strategies, and gives float32.
+    """
 
-def require_scaled(
-    accumulator: Callable[..., PlainAccumulator], scales: Any, batch_axes: int, depth: int
-) -> type[ScaledAccumulator]:
-    """Returns the accumulator, having checked that it can apply `scales` in steps that are `depth` deep."""
-    if (scaled := as_scaled(accumulator)) is None:
-        raise CompileError("scales need a composition with accumulator=ScaledAccumulator")
-    if not (isinstance(scales, tuple) and len(scales) == 2 and all(isinstance(x, Scales | None) for x in scales)):
-        raise CompileError("scales must be a pair, with Scales or None for each of a and b")
-    for name, x in zip("ab", scales, strict=True):
-        if type(x) is Scales and x.tensor.ndim != batch_axes + 2:
-            raise CompileError(f"the scales of {name} have {x.tensor.ndim} axes, and {name} has {batch_axes + 2}")
-        if x and x.block[1] % depth and not scaled.spans_blocks:
-            raise CompileError(f"a step of {depth} would span two of {name}'s blocks of {x.block[1]} along K")
-    return scaled
+    def __init__(
+        self, values: lang.Tensor, k_major: bool, coding: Coding, scales: Scales | None, multiplies: bool
+    ) -> None:
+        self._take_shape(values, k_major)
+        self._values, self._packed, self._scales, self._multiplies = values, coding.packed, scales, multiplies
+        if coding.packed == "k":
+            self.k = 2 * self.k - coding.odd
+        elif coding.packed:
+            self.outer = 2 * self.outer - coding.odd
+
+    def read(self, spot: Any, k: Index, lanes: int) -> Any:
+        batch, outer, first = spot
+        k = first + k
+        positions = [(outer, k + i) if self.k_major else (outer + i, k) for i in range(lanes)]
+        stored, halves = self._stored(batch, positions)
+        zero_points = scales = []
+        if (given := self._scales) is not None:
+            if given.zero_points is not None:
+                zero_points = self._of_blocks(given.zero_points, given.block, batch, positions)
+            if self._multiplies:
+                scales = self._of_blocks(given.tensor, given.block, batch, positions)
+        return _Loaded(stored, halves, zero_points, scales, [k < self.k for _, k in positions])
+
+    def decode(self, loaded: Any) -> lang.Value:
+        stored, halves, zero_points, scales, inside = loaded
+        if halves:
+            stored = [x.to(lang.int32) >> 4 * half & 15 for x, half in zip(stored, halves, strict=True)]
+            stored = [x - zero_points[i].to(lang.int32) if zero_points else (x ^ 8) - 8 for i, x in enumerate(stored)]
+        numbers = [x.to(lang.float32) * scales[i] if scales else x.to(lang.float32) for i, x in enumerate(stored)]
+        # Past K there may be half a byte of anything, a zero point or an infinite scale.
+        return lang.line([where(mask, x, 0) for x, mask in zip(numbers, inside, strict=True)], lang.float32)
+
+    def _stored(self, batch: Sequence[Index], positions: list[tuple[Index, Index]]) -> tuple[list[Any], list[Index]]:
+        axis, lanes = int(self._packed == "k"), len(positions)
+
+        def index(position: Sequence[Index]) -> tuple[Index, ...]:
+            halved = [divide(x, 2)[0] if self._packed and i == axis else x for i, x in enumerate(position)]
+            return self._index((batch, *halved), 0)
+
+        halves = [divide(position[axis], 2)[1] for position in positions] if self._packed else []
+        if not self._packed or axis != self.k_major or lanes == 1:
+            return list(read_line(self._values, index(positions[0]), lanes)), halves
+        if multiple_of(positions[0][axis]) < 2:
+            return [read_line(self._values, index(position), 1) for position in positions], halves
+        pairs = list(read_line(self._values, index(positions[0]), lanes // 2))
+        return [pairs[i // 2] for i in range(lanes)], [i % 2 for i in range(lanes)]
+
+    def _of_blocks(
+        self, tensor: lang.Tensor, block: tuple[int, int], batch: Sequence[Index], positions: list[tuple[Index, Index]]
+    ) -> list[lang.Value]:
+        lanes, axis = len(positions), int(self.k_major)
+        shared = block[axis] % lanes == 0 and multiple_of(positions[0][axis]) >= lanes
+        found = [
+            read_line(tensor, (*batch, divide(outer, block[0])[0], divide(k, block[1])[0]), 1)
+            for outer, k in positions[: 1 if shared else lanes]
+        ]
+        return found * (lanes // len(found))

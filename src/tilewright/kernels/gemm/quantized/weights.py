@@ -5,7 +5,6 @@ The weights are unpacked exactly into wgmma's registers, and each group of K is 
 
 import abc
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -13,8 +12,8 @@ from typing import Any, ClassVar
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
-from tilewright.kernels.gemm.accumulators import WarpMma
-from tilewright.kernels.gemm.quantized.scales import BoundAccumulator, ScaledAccumulator, Scales
+from tilewright.kernels.gemm.mainloops.promoted import ScaledAccumulator
+from tilewright.kernels.gemm.quantized.scales import ScalePair
 from tilewright.kernels.tile.mma.base import QUAD, WARP_ROWS, BlockShape, Staged, Step
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, WgmmaTile, start_wgmma, wait_wgmma
 from tilewright.kernels.tile.readers import read_line
@@ -186,7 +185,7 @@ class DequantizingTile(WgmmaTile):
 
 
 class DequantizingAccumulator(ScaledAccumulator):
-    """Applies the scales and zero points of A, if it has any. A step is `depth` deep, and may span several groups.
+    """Applies the scales and zero points of A, if it has any. A step may span several groups.
 
     A load takes longer than a step. So each thread of a quad loads for one step of the next round of four, and hands
     its values to the others by shuffles.
@@ -194,11 +193,18 @@ class DequantizingAccumulator(ScaledAccumulator):
 
     spans_blocks = True
 
-    def __init__(self, *arguments: Any, a: Scales | None = None, depth: int = 0) -> None:
-        if not depth:
-            raise CompileError(f"{type(self).__name__} needs multiply(scales=...), which may be (None, None)")
-        super().__init__(*arguments, a=a)
-        self._group, self._depth = group_of(a.block if a else None, depth), depth
+    @classmethod
+    def check_scales(cls, scales: ScalePair | None, batch_axes: int, depth: int) -> None:
+        if scales is None:
+            raise CompileError(f"{cls.__name__} needs multiply(scales=...), which may be (None, None)")
+        super().check_scales(scales, batch_axes, depth)
+        if scales[1] is not None or (scales[0] is not None and scales[0].block[1] % SMALLEST_GROUP):
+            raise CompileError(f"{cls.__name__} scales only a, in blocks of a multiple of {SMALLEST_GROUP} along K")
+
+    def allocate(self, dtype: DType) -> None:
+        super().allocate(dtype)
+        a, depth = self.params.scales[0], self.params.block.k
+        self._a, self._group, self._depth = a, group_of(a.block if a else None, depth), depth
         self._tensors = [] if a is None else [x for x in (a.tensor, a.zero_points) if x is not None]
         shape = depth // self._group, self.layout.lines
         self._loaded = [lang.registers(x.dtype, shape) for x in self._tensors]
@@ -207,16 +213,10 @@ class DequantizingAccumulator(ScaledAccumulator):
         self._load(self.work.k)
         self._prefetch(self.work.k + QUAD * depth)
 
-    @classmethod
-    def bind(cls, a: Scales | None, b: Scales | None, block: BlockShape, stages: int) -> BoundAccumulator:
-        if b is not None or (a is not None and a.block[1] % SMALLEST_GROUP):
-            raise CompileError(f"{cls.__name__} scales only a, in blocks of a multiple of {SMALLEST_GROUP} along K")
-        return BoundAccumulator(functools.partial(cls, a=a, depth=block.k))
-
-    def multiply(self, mma: WarpMma, step: Step, k: Index, release: Callable[[], None]) -> None:
+    def issue(self, step: Step, k: Index, release: Callable[[], None]) -> None:
         """Each slice of K is unpacked while the one before is multiplied. Nothing is pending at the end."""
-        tiled_mma, block, warp = mma
-        if not isinstance(tiled_mma, DequantizingTile):
+        block, warp = self.params.block, self.warp
+        if not isinstance(self.params.mma, DequantizingTile):
             raise CompileError(f"{type(self).__name__} needs a composition whose tile is a DequantizingTile")
         unpacker = UNPACKERS[step.a.tile.dtype](step.a.tile.dtype, step.b.tile.dtype)
         self._take_loaded(k, unpacker)

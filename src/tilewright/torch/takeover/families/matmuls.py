@@ -14,7 +14,7 @@ from tilewright.catalog.selection import plan_of
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.epilogue import Fusion, fusion_of
 from tilewright.lang.keys import key_of
-from tilewright.ops.matmul.rules import result_shape
+from tilewright.ops.matmul.rules import matmul_shape
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover.entries import Entry, Job, Read, require, row_major
@@ -75,7 +75,7 @@ def _shape(rank: int, precision: Any, a: Any, b: Any) -> tuple[int, ...]:
         # The program wants a row's bits not to depend on M, so one library must compute them for every M.
         _, allows_split_k = precision
         require(allows_split_k, "PyTorch's settings forbid split-K")
-    return result_shape(a.shape, b.shape)
+    return matmul_shape(a.shape, b.shape)
 
 
 def _scaled(total: Any, term: Any, alpha: Any, beta: Any) -> Any:
