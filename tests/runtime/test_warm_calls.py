@@ -176,3 +176,19 @@ def test_an_output_that_is_contiguous_along_a_batch_axis_after_an_aligned_matmul
         tw.catalog.unregister(Aligned)
     assert_equal(out[:16].T, ref_matmul(a, vector))
     assert not out[16:].any()
+
+
+def test_a_warm_fill_with_a_whole_float_lets_no_fraction_into_integers(device):
+    x = torch.zeros(8, dtype=torch.int32, device=device)
+    for write in (tw.fill_, tw.copy_) * 2:
+        assert write(x, 3.0).tolist() == [3] * 8
+        with refused(ValueError, "is 0.5, which does not fit in int32"):
+            write(x, 0.5)
+
+
+def test_one_input_too_many_is_refused_after_a_warm_call(device):
+    a = Kind(device).integers(16, 16)
+    for _ in range(2):
+        assert_equal(tw.matmul(a, a), ref_matmul(a, a))
+        with refused(ValueError, "epilogue_args"):
+            tw.matmul(a, a, epilogue_args=(a,))

@@ -115,7 +115,7 @@ class Kernel(abc.ABC, Generic[A]):
             self._dispatchers[args.settings_token, artifact, assume_supported_args, stream is None] = dispatcher
         if stream is workspace is None and (repeat := args.repeater) is not None and _simulation() is None:
             try:
-                if type(outcome := repeat(dispatcher._run)) is Launched:
+                if type(outcome := repeat(dispatcher.run)) is Launched:
                     return
             except UNEXPORTED:
                 outcome = None

@@ -116,13 +116,14 @@ class Operator(Generic[S]):
             if direct or not self.is_registered:
                 return dynamo.untraced(self.run, inputs, out, settings, function, key, True)
             return hook.bridge_loaders[hook.PYTORCH]().call(self, inputs, out, settings, function)
-        if key is None and function is not None:
+        if function is not None and key is None:
             key = key_of(function, self.function_name)
-        lookup: tuple[Any, ...]
         if several := out is not None and issubclass(type(out), _SEQUENCES):
-            values, lookup = inputs + tuple(out), (settings, key, len(inputs), len(out))
+            values = inputs + tuple(out)
+            lookup: tuple[Any, ...] = settings, key, len(inputs), len(out)
         else:
-            values, lookup = inputs + (out,), (settings, key, len(inputs))  # noqa: RUF005  (it is faster)
+            values = inputs + (out,)  # noqa: RUF005  (it is faster)
+            lookup = settings if key is None else (settings, key, len(inputs))
         try:
             dispatcher = self._dispatchers[lookup]
         except KeyError:
@@ -148,15 +149,15 @@ class Operator(Generic[S]):
         self, request: Request[S], values: Inputs, miss: Miss, lookup: Any, dispatcher: Dispatcher | None
     ) -> Any:
         """Reads the values in Python, plans them if their layout is new, and launches."""
-        # An opaque key is never seen again, so its dispatcher would only crowd out the others.
-        is_kept = dispatcher is None and type(request.key) is not Opaque
-        if dispatcher is None:
+        is_new = dispatcher is None or len(dispatcher.names) != len(values)  # Plain settings may not tell the count.
+        if dispatcher is None or is_new:
             settings, count = request.settings, len(request.inputs)
             require_kernel(getattr(settings, "kernel", None))
             names = [*self.input_names(settings, count), *self.output_names(settings, len(values) - count)]
             dispatcher = make_dispatcher(names, self.leading_slot(settings))
         returned = dispatcher.cold(miss, values, lambda call: self.plan(call, request))
-        if is_kept:
+        # An opaque key is never seen again, so its dispatcher would only crowd out the others.
+        if is_new and type(request.key) is not Opaque:
             with contextlib.suppress(TypeError):
                 self._dispatchers[lookup] = dispatcher
         return returned

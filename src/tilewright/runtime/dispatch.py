@@ -29,7 +29,7 @@ class Miss:
 UNREAD = Miss(None)
 UNEXPORTED = BufferError, RuntimeError, TypeError, ValueError  # A library that cannot export an array raises these.
 
-_known, _simulation = frameworks.known, simulation.active.get
+_framework_of_type, _simulation = frameworks.known.get, simulation.active.get
 
 # A planner checks a call and chooses its launch. It may depend on nothing but the dispatcher's settings and what the
 # table's key holds, and on integers for which it adds to the call's `ranges`. If it allocates results, they take the
@@ -54,28 +54,31 @@ class NeedsArrays:
 
 
 class Dispatcher:
-    """`names` are the values' names, for errors. `leader` is the position of a value that is usually an array."""
+    """`names` are the values' names, for errors. `leader` is the position of a value that is usually an array.
 
-    __slots__ = ("_add", "_alignment", "_leader", "_names", "_run", "_watches")
+    `run` is the native table's function: it takes a stream and the values, and gives the outcome of their plan.
+    """
+
+    __slots__ = ("_add", "_alignment", "_leader", "_watches", "names", "run")
 
     def __init__(self, names: Sequence[str], leader: int = 0) -> None:
-        self._names, self._leader, self._alignment = names, leader, native.alignment
-        self._run, self._add = native.make_table()
+        self.names, self._leader, self._alignment = names, leader, native.alignment
+        self.run, self._add = native.make_table()
         self._watches: frozenset[Watch] = frozenset()
 
     def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
         """Launches with no view made in Python, and returns the new results or else the last value. Or a `Miss`."""
-        leader = values[self._leader]
-        framework = _known.get(type(leader))
+        leader, run, returned = values[self._leader], self.run, values[-1]
+        framework = _framework_of_type(type(leader))
         if framework is None or not framework.passes_directly(values) or _simulation() is not None:
             return UNREAD
         try:
-            outcome, returned = self._run(stream, *values), values[-1]
+            outcome = run(*(stream,) + values)  # noqa: RUF005  (it is faster)
             if type(outcome) is NeedsArrays:
                 scratch = () if outcome.scratch is None else (outcome.scratch.make(framework, leader),)
                 if made := [allocation.make(framework, leader) for allocation in outcome.results]:
                     returned = made[0] if len(made) == 1 else tuple(made)
-                outcome = self._run(stream, *(values[:-1] if made else values), *made, *scratch)
+                outcome = self.run(stream, *(values[:-1] if made else values), *made, *scratch)
                 if isinstance(outcome, bytes):
                     outcome = b""  # It describes other values than the caller's.
         except UNEXPORTED:
@@ -100,16 +103,16 @@ class Dispatcher:
         """Carries on from what `warm` gave: reads the values, plans them if need be, and launches."""
         add, direct, outcome = self._add, True, None
         if miss.description:
-            call = Call.described(values, self._names, stream, self._leader, miss.description)
+            call = Call.described(values, self.names, stream, self._leader, miss.description)
         elif miss.description is not None:
-            call = Call(values, self._names, stream, device, self._leader)
+            call = Call(values, self.names, stream, device, self._leader)
         else:
-            call = Call(values, self._names, stream, device)
+            call = Call(values, self.names, stream, device)
             direct = call.framework.passes_directly(call.values)
             if call.device.kind == simulation.SIMULATED:
                 add = native.make_table()[1]  # A simulated plan holds a seed, so it is used once.
             elif (outcome := self._find(call, direct)) is None and (call.allocations or call.scratch):
-                call = Call(values, self._names, stream, device)  # The planner allocates for itself.
+                call = Call(values, self.names, stream, device)  # The planner allocates for itself.
         if outcome is None:
             given: Sequence[Any] = tuple(call.values) if direct else call.packed()
             encoded, written, reusable, code, watches = planner(call)
@@ -131,28 +134,28 @@ class Dispatcher:
 
     def _watch(self, watches: Sequence[Watch]) -> None:
         """From now on, each lookup first empties the table if one of `watches` no longer holds."""
-        run = self._run
+        run = self.run
 
         def checked(*values: Any) -> Any:
             if all(watch.holds() for watch in self._watches):
                 return run(*values)
-            (self._run, self._add), self._watches = native.make_table(), frozenset()
-            return self._run(*values)
+            (self.run, self._add), self._watches = native.make_table(), frozenset()
+            return self.run(*values)
 
         if not self._watches:
-            self._run = checked
+            self.run = checked
         self._watches |= frozenset(watches)
 
     def _find(self, call: Call, direct: bool) -> Any:
         """Runs the plan for values that were read in Python, and gives its outcome. None if there is no plan."""
-        outcome = self._run(call.stream, *(call.values if direct else call.packed()))
+        outcome = self.run(call.stream, *(call.values if direct else call.packed()))
         if type(outcome) is NeedsArrays:
             for allocation in outcome.results:
                 call.temporary = type(allocation) is Scratch
                 call.allocate(*allocation)
             if outcome.scratch is not None:
                 call.lend(outcome.scratch.shape[0])
-            outcome = self._run(call.stream, *(call.values if direct else call.packed()))
+            outcome = self.run(call.stream, *(call.values if direct else call.packed()))
         return None if isinstance(outcome, bytes) else outcome
 
 
@@ -160,7 +163,7 @@ class PythonDispatcher(Dispatcher):
     """Plans every call anew, and launches it from Python."""
 
     def __init__(self, names: Sequence[str], leader: int = 0) -> None:
-        self._names, self._run = names, lambda *_: None
+        self.names, self.run = names, lambda *_: None
 
     def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
         return UNREAD
@@ -173,7 +176,7 @@ class PythonDispatcher(Dispatcher):
         stream: int | None = None,
         device: Device | None = None,
     ) -> Any:
-        plan = planner(call := Call(values, self._names, stream, device))
+        plan = planner(call := Call(values, self.names, stream, device))
         python_launcher.launch(plan, call)
         return _finished(call, len(values), tuple(set(plan.written)), direct=False)
 

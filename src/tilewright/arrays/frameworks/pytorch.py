@@ -63,7 +63,7 @@ class PyTorch(Framework):
         return View(address, shape, strides, dtype, device, False, array)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
-        return like.new_empty(shape, dtype=_TO_TORCH[dtype])
+        return like.new_empty(size=shape, dtype=_TO_TORCH[dtype])  # PyTorch parses a positional size slowly.
 
     def empty_in_order(self, shape: tuple[int, ...], dtype: DType, like: Any, order: tuple[int, ...]) -> Any:
         return torch.empty_permuted(shape, order, dtype=_TO_TORCH[dtype], device=like.device)
@@ -94,12 +94,10 @@ class PyTorch(Framework):
 
     def passes_directly(self, values: Sequence[Any]) -> bool:
         for value in values:
-            if value is None:
-                continue
             if type(value) is _TENSOR or type(value) is _PARAMETER:
                 if (value.requires_grad and _grad_enabled()) or value.is_neg():
                     return False
-            elif type(value) not in _NUMBERS:
+            elif value is not None and type(value) not in _NUMBERS:
                 return False
         return not (forward_ad_level() >= 0 or dispatch_modes() or is_jit_tracing())
 

@@ -63,7 +63,7 @@ def _without_autocast() -> Iterator[None]:
 
 def _level_reader(_: int) -> Callable[[], int]:
     """The level is a variable, so it is read on each call."""
-    return functools.partial(getattr, _torch().autograd.forward_ad, "_current_level")
+    return functools.partial(vars(_torch().autograd.forward_ad).get, "_current_level")
 
 
 def has_mode(*kinds: str) -> bool:

@@ -1,5 +1,6 @@
 """`copy_`, `fill_` and `zero_`."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +18,11 @@ from tilewright.runtime import dynamo
 from tilewright.runtime.call import Call, as_number, describe, host_number, lone_view
 from tilewright.runtime.plans import Plan
 
-_ALWAYS_FIT = frozenset(range(128))  # Every dtype has room for these, and for the floats that equal them.
+_SMALL = 127  # Every dtype has room for the numbers from 0 to this, so a warm call need not look at the dtype.
 
 
 class WriteSettings(NamedTuple):
+    has_fraction: bool  # The input is a small number that is not whole, so the plan must refuse integers.
     kernel: KernelChoice
 
 
@@ -39,7 +41,10 @@ class Write(Operator[WriteSettings]):
         return super().run_cold(request, *others)
 
     def plan(self, call: Call, request: Request[WriteSettings]) -> Plan:
-        return plan_of(self._arguments.from_call(call, len(request.inputs)), call, request.settings.kernel)
+        args = self._arguments.from_call(call, len(request.inputs))
+        if request.settings.has_fraction:
+            require_fit(self._names[0], request.inputs[0], args.out.dtype)
+        return plan_of(args, call, request.settings.kernel)
 
     def input_names(self, settings: WriteSettings, count: int) -> Sequence[str]:
         return self._names[:-1]
@@ -60,28 +65,30 @@ _FILL_FROM_ARRAY = Write("fill_", ElementwiseArguments, "value", "x")
 def copy_(dst: Any, src: Any, *, kernel: Any = None) -> Any:
     """Writes `src` to `dst`, and returns `dst`. An array is broadcast and converted, and a number must fit."""
     if not known.get(type(src)):
+        if type(src) in NUMBERS and 0 <= src <= _SMALL:
+            return _COPY.run((src,), dst, (src % 1 != 0, kernel))
         if dynamo.is_tracing():
             return dynamo.untraced(copy_, dst, src, kernel=kernel)
         if (number := as_number(src)) is not None:
             src = _fitted(number, "src", dst, "dst")
-    return _COPY.run((src,), dst, (kernel,))
+    return _COPY.run((src,), dst, (False, kernel))
 
 
 def zero_(x: Any, *, kernel: Any = None) -> Any:
     """Sets every element of `x` to zero, and reads none. Returns `x`."""
-    return _ZERO.run((), x, (kernel,))
+    return _ZERO.run((), x, (False, kernel))
 
 
 def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
     """Sets every element of `x` to `value`, a number or a 0-d array, and reads none. Returns `x`."""
-    if type(value) not in NUMBERS or value not in _ALWAYS_FIT:
-        if dynamo.is_tracing():
-            return dynamo.untraced(fill_, x, value, kernel=kernel)
-        if (number := as_number(value)) is None:
-            _require_scalar_array(value, x)
-            return _FILL_FROM_ARRAY.run((value,), x, (kernel,))
-        value = _fitted(number, "value", x, "x")
-    return _FILL.run((value,), x, (kernel,))
+    if type(value) in NUMBERS and 0 <= value <= _SMALL:
+        return _FILL.run((value,), x, (value % 1 != 0, kernel))
+    if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+        return dynamo.untraced(fill_, x, value, kernel=kernel)
+    if (number := value if type(value) in NUMBERS else as_number(value)) is not None:
+        return _FILL.run((_fitted(number, "value", x, "x"),), x, (False, kernel))
+    _require_scalar_array(value, x)
+    return _FILL_FROM_ARRAY.run((value,), x, (False, kernel))
 
 
 def dense_copy(framework: Framework, x: Array, dtype: DType) -> Array:

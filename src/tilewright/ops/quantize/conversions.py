@@ -1,5 +1,6 @@
 """`quantize`, `Quantized.dequantize`, and the norms with `quantize=`."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -39,7 +40,8 @@ def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = No
         kernel: A kernel of the catalog or its name, to use in place of the best.
     """
     settings: Any = QUANTIZE, fmt, scale_dtype, None, kernel
-    if out is not None and not dynamo.is_tracing():  # Such a call has no gradient and is not cast.
+    # A call with `out` has no gradient and is not cast.
+    if out is not None and not (dynamo.MODULE in sys.modules and dynamo.is_tracing()):
         return QUANTIZER.evaluate((x,), out, settings)
     return QUANTIZER.run((x,), out, settings)
 
@@ -86,7 +88,8 @@ class Quantize(Composite[QuantizeSettings]):
 
     def evaluate(self, inputs: Inputs, out: Any, settings: QuantizeSettings, function: UserFunction = None) -> Any:
         name, fmt, scale_dtype, out_dtype, kernel = settings
-        require_format(fmt, "fmt" if name == QUANTIZE else "quantize")
+        if type(fmt) is not QuantFormat:
+            require_format(fmt, "fmt" if name == QUANTIZE else "quantize")
         x = inputs[0]
         if out_dtype is not None:
             out_dtype = require_dtype(out_dtype, "out_dtype", REAL_DTYPES)

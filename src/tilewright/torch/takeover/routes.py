@@ -77,13 +77,13 @@ class Route(Dispatcher):
     A functional call looks up its values and None for a `Result`, and then its values and results for the launch.
     """
 
-    __slots__ = ("_count", "_force", "_overload", "_settings", "run")
+    __slots__ = ("_count", "_force", "_overload", "_settings")
 
     def __init__(self, overload: Overload, settings: Hashable, count: int, force: bool) -> None:
         require(options.use_tvm_ffi, "options.use_tvm_ffi is off")
         names = [f"argument {i}" for i in range(count)] + ["out"] * _MOST_RESULTS
         super().__init__(names, 0 if overload.form is Form.IN_PLACE else count)
-        self._overload, self._settings, self._count, self._force, self.run = overload, settings, count, force, self._run
+        self._overload, self._settings, self._count, self._force = overload, settings, count, force
 
     def lend(self, outcome: Any, *values: Any) -> bool:
         """Launches a plan that has asked for a workspace. It is false for any other outcome, or if it cannot."""
