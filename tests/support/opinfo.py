@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewright.torch.takeover.entries import Form
+from tilewright.torch.takeover.families import overloads
 from tilewright.torch.takeover.switch import can_take
-from tilewright.torch.takeover.tables import overloads
 
 from support.opinfo_samples import OPINFO_NAMES, OWN_SAMPLES
 

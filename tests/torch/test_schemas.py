@@ -1,6 +1,5 @@
-"""The takeover's tables beside ATen's schemas, and our own operators under `opcheck`."""
+"""The takeover's entries beside ATen's schemas, and our own operators under `opcheck`."""
 
-import importlib
 import inspect
 
 import pytest
@@ -9,14 +8,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tilewright as tw
-from tilewright.torch.takeover import tables
+from tilewright.torch.takeover import families
 from tilewright.torch.takeover.entries import Form, schema_of
-from tilewright.torch.takeover.tables import overloads
+from tilewright.torch.takeover.families import overloads
 
 from support.gradients import ROW_FUNCTIONS, leaves, row_case
 from support.opinfo import operator_of
 
-ENTRIES = [x for table in tables._TABLES for x in importlib.import_module(f"{tables.__name__}.{table}").ENTRIES]
+ENTRIES = families.entries()
 
 
 def inputs_of(schema):

@@ -12,9 +12,9 @@ import tilewright as tw
 import tilewright.torch
 from tilewright.driver import nvrtc
 from tilewright.torch.takeover import policy, routes
-from tilewright.torch.takeover.allocation import allocator
+from tilewright.torch.takeover.families import overloads
 from tilewright.torch.takeover.originals import wrapped_number
-from tilewright.torch.takeover.tables import overloads
+from tilewright.torch.takeover.routes import allocator
 
 from support.matmuls import options, run_python
 

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright.torch
 from tilewright.base.bounded import forget_choices
+from tilewright.torch.takeover.families import overloads
 from tilewright.torch.takeover.report import Tally
-from tilewright.torch.takeover.tables import overloads
 from tilewright.torch.takeover.warm import kernel_for
 from tilewright.vendors import kunlunxin
 

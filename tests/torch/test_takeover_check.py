@@ -7,8 +7,8 @@ import tilewright as tw
 import tilewright.torch
 from tilewright.base.bounded import forget_choices
 from tilewright.torch import MismatchError
+from tilewright.torch.takeover.families import overloads
 from tilewright.torch.takeover.families.pointwise import pointwise
-from tilewright.torch.takeover.tables import overloads
 
 
 @pytest.fixture

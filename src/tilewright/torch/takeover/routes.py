@@ -1,6 +1,7 @@
 """The first call of each kind: decides about it, plans it, and leaves both in a native table."""
 
 import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from tilewright.arrays.frameworks import framework_of
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.overlap import overlap, overlaps_itself
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error
@@ -16,7 +18,6 @@ from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss, NeedsArrays
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover import policy
-from tilewright.torch.takeover.allocation import allocator
 from tilewright.torch.takeover.entries import Decline, Form, Job, Layout, Overload, require
 from tilewright.torch.takeover.promotion import require_supported
 
@@ -30,39 +31,33 @@ _LONGEST_REASON = 400  # This counts characters. A compiler may say much more.
 _quoted: set[str] = set()
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class Declined:
     """The outcome of values that go back to PyTorch. They are `plain` if they are the arguments, and all tensors."""
 
-    __slots__ = ("plain", "reason")
-
-    def __init__(self, reason: str, plain: bool) -> None:
-        self.reason, self.plain = reason, plain
+    reason: str
+    plain: bool
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class _Failed(Declined):
     """The outcome of values that could not be planned or launched, as when a compile fails.
 
     It holds only for its `attempt`. The warm path tests for the exact class, and so passes it by.
     """
 
-    __slots__ = ("attempt",)
-
-    def __init__(self, reason: str, attempt: object) -> None:
-        super().__init__(reason, False)
-        self.attempt = attempt
+    attempt: object
 
 
 class _Failure(Decline):
     """A call is declined for a cause that lies outside its arguments, and may pass."""
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class Result:
     """The outcome of a functional call's inputs. `make` allocates what it returns."""
 
-    __slots__ = ("make",)
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.make = make
+    make: Callable[[], Any]
 
 
 class _ResultInFloat32(Result):
@@ -123,12 +118,13 @@ class Route(Dispatcher):
 
     def _declined(self, decline: Decline, values: tuple[Any, ...], attempt: object) -> Declined:
         if isinstance(decline, _Failure):
-            return _Failed(str(decline), attempt)
+            return _Failed(str(decline), False, attempt)
         return Declined(str(decline), self._settings is None and all(isinstance(x, torch.Tensor) for x in values))
 
     def _fill(self, result: Result, values: tuple[Any, ...], job: Job | None, attempt: object) -> Any:
         if type(result) is _ResultInFloat32:
-            _require_float32_default()
+            is_float32 = torch.get_default_dtype() is torch.float32
+            require(is_float32, "the result depends on a default dtype that is not float32")
         made = result.make()
         everything = (*values, *made) if type(made) is tuple else (*values, made)
         try:
@@ -160,7 +156,8 @@ class Route(Dispatcher):
         """A launch that has just failed is planned anew, and declined if it fails again."""
         if type(outcome) is Launched or self.lend(outcome, *values):
             return
-        planner = functools.partial(self._plan, job or self._job(self._given(values)))
+        given = values[: self._count] if self._overload.form is Form.FUNCTIONAL else values
+        planner = functools.partial(self._plan, job or self._job(given))
         self._leader = next(i for i in range(self._leader, len(values)) if values[i] is not None)
         framework_of(values[self._leader])  # A subclass of Tensor may be new to the adapters.
         miss = Miss(outcome if isinstance(outcome, bytes) else b"")
@@ -170,9 +167,6 @@ class Route(Dispatcher):
             raise
         except Exception as error:  # Whatever stops us, PyTorch can still run the call.
             raise declining(error) from None
-
-    def _given(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        return values[: self._count] if self._overload.form is Form.FUNCTIONAL else values
 
     def _plan(self, job: Job, call: Call) -> Plan:
         inputs, outputs = call.items[: self._count], call.items[self._count :] or call.items[:1]
@@ -197,10 +191,6 @@ def _first_tensor(values: Sequence[Any]) -> Any:
     for value in values:
         if isinstance(value, torch.Tensor):
             return value
-
-
-def _require_float32_default() -> None:
-    require(torch.get_default_dtype() is torch.float32, "the result depends on a default dtype that is not float32")
 
 
 def _result_of(job: Job, device: Any) -> Result:
@@ -233,3 +223,20 @@ def _check_overlap(job: Job, inputs: Sequence[Any], outputs: Sequence[View]) -> 
 
 def _place(view: View) -> tuple[Any, ...]:
     return view.address, view.shape, view.strides, view.dtype
+
+
+@functools.cache
+def allocator(device: Any) -> Callable[..., Any]:
+    """A function of a shape, strides and a dtype that gives a tensor on `device`, past the dispatcher."""
+    on_current: Callable[..., Any] = private.empty_strided_cpu if device.type == "cpu" else private.empty_strided_cuda
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return on_current
+    current, index = private.current_device, device.index
+
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        if current() == index:
+            return on_current(shape, strides, dtype)
+        with torch.cuda.device(index):
+            return on_current(shape, strides, dtype)
+
+    return allocate

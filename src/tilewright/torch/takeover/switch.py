@@ -1,6 +1,7 @@
-"""`enable`, `disable` and `use`."""
+"""`enable`, `disable` and `use`, and the names of the operators that they take."""
 
 import contextlib
+import difflib
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -18,15 +19,22 @@ from tilewright.runtime.compiled import target_of
 from tilewright.targets.cpu import CPU
 from tilewright.torch.takeover import policy, registration
 from tilewright.torch.takeover.entries import Overload
-from tilewright.torch.takeover.names import named
+from tilewright.torch.takeover.families import overloads
 from tilewright.torch.takeover.originals import Original
 from tilewright.torch.takeover.report import Report, Tally
-from tilewright.torch.takeover.tables import overloads
-from tilewright.torch.takeover.warm import Kernel, kernel_for, unseen_by_dynamo
+from tilewright.torch.takeover.warm import kernel_for, unseen_by_dynamo
 from tilewright.torch.takeover.watching import is_logging, watched
 from tilewright.torch.takeover.workarounds import LEFT_ON_GPU, WORKAROUNDS
 
 Names = str | Iterable[str] | None
+# PyTorch's functions that reach the takeover under other names.
+_BEHIND = {
+    "matmul": ("mm", "bmm"),
+    "linear": ("addmm", "mm"),
+    "cross_entropy": ("_log_softmax", "nll_loss_forward"),
+    "to": ("copy_",),
+    "contiguous": ("copy_",),
+}
 
 
 def can_take(overload: Overload, key: str) -> bool:
@@ -45,8 +53,8 @@ class _Takeover:
         if include is None:
             chosen = {name for name, x in overloads().items() if force or x.operator in policy.BY_DEFAULT}
         else:
-            chosen = named(include, "include")
-        chosen -= named(() if exclude is None else exclude, "exclude")
+            chosen = _named(include, "include")
+        chosen -= _named(() if exclude is None else exclude, "exclude")
         self.key, self.force, self.check = _dispatch_key(device), force, check
         self.tallies = {name: Tally() for name in sorted(chosen) if can_take(overloads()[name], self.key)}
         self.report = Report(self.tallies)
@@ -65,12 +73,11 @@ class _Takeover:
             tally.declined.setdefault("another library has registered a kernel for it", 0)
             return
         original = Original(overload, self.key, builtin, tally)
-        registration.register(overload.name, self.key, self._kernel(overload, original, tally), original.pass_on)
-
-    def _kernel(self, overload: Overload, original: Original, tally: Tally) -> Kernel:
         if self.check or is_logging():
-            return watched(overload, original, self.force, tally, self.check)
-        return kernel_for(overload, self.force, tally, original.hand_back, original)
+            kernel = watched(overload, original, self.force, tally, self.check)
+        else:
+            kernel = kernel_for(overload, self.force, tally, original.hand_back, original)
+        registration.register(overload.name, self.key, kernel, original.pass_on)
 
 
 _lock = threading.RLock()
@@ -156,3 +163,31 @@ def _require_supported_gpu() -> None:
         else:
             return
     raise errors[0]
+
+
+def _named(names: Names, role: str) -> set[str]:
+    """The full names of the overloads that the argument called `role` stands for."""
+    if not isinstance(names, Iterable):
+        raise ArgumentTypeError(f"{role} is {names!r}; it must be a list of names, such as ['add', 'aten::mul.Tensor']")
+    meanings: dict[str, set[str]] = {}
+    for overload in overloads().values():
+        for spelling in _spellings(overload):
+            meanings.setdefault(spelling, set()).add(overload.name)
+    chosen: set[str] = set()
+    for name in [names] if isinstance(names, str) else names:
+        if not isinstance(name, str):
+            raise ArgumentTypeError(f"{role} holds {name!r}; it must hold names, such as 'add' or 'aten::add.Tensor'")
+        if (short := name.removeprefix("aten::").removeprefix("aten.")) not in meanings:
+            close = " or ".join(map(repr, _BEHIND.get(short) or difflib.get_close_matches(short, meanings)))
+            raise ArgumentError(
+                f"{role} names {name!r}, which is not an operator that Tilewright takes over"
+                + (f"; did you mean {close}?" if close else "")
+            )
+        chosen |= meanings[short]
+    return chosen
+
+
+def _spellings(overload: Overload) -> set[str]:
+    """An operator's name stands for all its forms, and with an underscore for those in place."""
+    short = overload.name.removeprefix("aten::")
+    return {overload.operator, short.partition(".")[0], short if "." in short else f"{short}.default"}

@@ -34,13 +34,8 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
     The three forms repeat their first steps, since a shared function would cost a call. None hands back from inside an
     exception's handler, so PyTorch's errors have no other behind them.
     """
-    routes, read, plain, names = (
-        _routes_of(overload.name, force),
-        overload.entry.read,
-        overload.entry.plain,
-        overload.outputs,
-    )
-
+    routes, names = _routes_of(overload.name, force), overload.outputs
+    read, plain = overload.entry.read, overload.entry.plain
     declined, (theirs, keys) = tally.declined, (original.call_boxed, original.keys) if original else (None, None)
 
     def functional(*args: Any, **kwargs: Any) -> Any:

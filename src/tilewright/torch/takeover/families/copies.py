@@ -10,16 +10,9 @@ from tilewright.catalog.arguments.axes import broadcast_shapes
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
-from tilewright.torch.takeover import strides
-from tilewright.torch.takeover.entries import Job, Layout, Read, require, row_major
+from tilewright.torch.takeover import promotion, strides
+from tilewright.torch.takeover.entries import Entry, Job, Layout, Read, require, row_major
 from tilewright.torch.takeover.families.pointwise import plan_pointwise
-from tilewright.torch.takeover.promotion import (
-    class_of,
-    common_dtype,
-    require_defined_cast,
-    require_fit,
-    require_supported,
-)
 
 _NEGATED = "a tensor is lazily negated"  # Only copies get to see such a tensor.
 _MOST_PIECES = 64
@@ -33,22 +26,18 @@ def _copy_last(call: Call, *items: Any) -> Plan:
     return plan_pointwise(ElementwiseArguments, call, items[-2:-1], items[-1])
 
 
-def read_copy(x: Any, source: Any, non_blocking: bool = False) -> Read:
+def _read_copy(x: Any, source: Any, non_blocking: bool = False) -> Read:
     return x.is_neg() or source.is_neg(), (x, source)
 
 
-def prepare_copy(negated: bool, x: Any, source: Any) -> Job:
+def _prepare_copy(negated: bool, x: Any, source: Any) -> Job:
     require(not negated, _NEGATED)
     require(broadcast_shapes(tuple(x.shape), tuple(source.shape)) == x.shape, "the shapes do not broadcast")
-    require_defined_cast(source.dtype, x.dtype)
+    promotion.require_defined_cast(source.dtype, x.dtype)
     return Job(_like(x), _copy_last, (0, 1))
 
 
-def read_clone(x: Any, *, memory_format: Any = None) -> Read:
-    return (x.is_neg(), None, memory_format), (x,)
-
-
-def read_cast(
+def _read_cast(
     x: Any,
     *,
     dtype: Any = None,
@@ -63,38 +52,28 @@ def read_cast(
     return (x.is_neg(), dtype, memory_format), (x,)
 
 
-def prepare_cast(settings: tuple[bool, Any, Any], x: Any) -> Job:
+def _prepare_cast(settings: tuple[bool, Any, Any], x: Any) -> Job:
     negated, dtype, memory_format = settings
     require(not negated, _NEGATED)
-    require_supported(dtype or x.dtype)
-    require_defined_cast(x.dtype, dtype or x.dtype)
+    promotion.require_supported(dtype or x.dtype)
+    promotion.require_defined_cast(x.dtype, dtype or x.dtype)
     return Job(_like(x, dtype, memory_format), _copy_last)
 
 
-def prepare_zero(settings: None, x: Any) -> Job:
-    return Job(_like(x), lambda call, _, out: plan_pointwise(FillArguments, call, (), out), (0,))
+def _prepare_fill(settings: int | None, x: Any, *value: float) -> Job:
+    """Without a value, it fills with zero."""
+    for number in value:
+        promotion.require_fit(number, x.dtype)
+    return Job(_like(x), lambda call, *items: plan_pointwise(FillArguments, call, items[1:-1], items[-1]), (0,))
 
 
-def read_fill(x: Any, value: Any) -> Read:
-    return class_of(value), (x, value)
-
-
-def prepare_fill(settings: int, x: Any, value: Any) -> Job:
-    require_fit(value, x.dtype)
-    return Job(_like(x), lambda call, _, number, out: plan_pointwise(FillArguments, call, (number,), out), (0,))
-
-
-def prepare_fill_from_tensor(settings: None, x: Any, value: Any) -> Job:
+def _prepare_fill_from_tensor(settings: None, x: Any, value: Any) -> Job:
     require(isinstance(value, torch.Tensor) and value.dim() == 0, "the value is not a 0-d tensor")
     require(value.dtype is x.dtype, "the tensors differ in dtype")
     return Job(_like(x), _copy_last, (0,))
 
 
-def read_cat(tensors: list[Any], dim: int = 0) -> Read:
-    return (len(tensors), dim), tuple(tensors)
-
-
-def prepare_cat(settings: tuple[int, int], *tensors: Any) -> Job:
+def _prepare_cat(settings: tuple[int, int], *tensors: Any) -> Job:
     (count, dim), rank = settings, tensors[0].dim()
     require(count <= _MOST_PIECES, f"there are more than {_MOST_PIECES} tensors")
     require(-rank <= dim < rank, "the axis is out of range")
@@ -102,7 +81,7 @@ def prepare_cat(settings: tuple[int, int], *tensors: Any) -> Job:
     others = {(x.dim(), *x.shape[:dim], *x.shape[dim + 1 :]) for x in tensors}
     require(len(others) == 1, "the shapes do not match")
     shape = (*tensors[0].shape[:dim], sum(x.shape[dim] for x in tensors), *tensors[0].shape[dim + 1 :])
-    layout = row_major(shape, common_dtype(tensors))
+    layout = row_major(shape, promotion.common_dtype(tensors))
     if all(map(strides.suggests_channels_last, tensors)):
         layout = layout._replace(strides=strides.in_order(shape, strides.channels_last(rank)))
     return Job([layout], functools.partial(_plan_cat, dim))
@@ -117,3 +96,14 @@ def _plan_cat(dim: int, call: Call, *views: View) -> Plan:
         plans.append(plan_pointwise(ElementwiseArguments, call, (source,), piece))
         start += source.shape[dim]
     return in_sequence(plans)
+
+
+ENTRIES = [
+    Entry("copy_", _read_copy, _prepare_copy),
+    Entry("clone", _read_cast, _prepare_cast),
+    Entry("_to_copy", _read_cast, _prepare_cast),
+    Entry("cat", lambda tensors, dim=0: ((len(tensors), dim), tuple(tensors)), _prepare_cat),
+    Entry("zero", lambda x: (None, (x,)), _prepare_fill, plain=1),
+    Entry("fill.Scalar", lambda x, value: (promotion.class_of(value), (x, value)), _prepare_fill),
+    Entry("fill.Tensor", lambda x, value: (None, (x, value)), _prepare_fill_from_tensor, plain=2),
+]

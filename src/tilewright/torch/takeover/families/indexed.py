@@ -14,7 +14,7 @@ from tilewright.lang.values import where
 from tilewright.ops.rows.losses import require_indices
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
-from tilewright.torch.takeover.entries import Decline, Job, Read, require, retyped, row_major
+from tilewright.torch.takeover.entries import Decline, Entry, Job, Read, require, retyped, row_major
 from tilewright.torch.takeover.families.pointwise import plan_pointwise
 from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats, workspace_bytes
 
@@ -89,15 +89,10 @@ def _plan_recounting(call: Call, x: View, target: View, ignore: Any, weight: Any
     workspace = call.lend(start + 2 * ALIGNMENT)
     total = _float32_at(workspace, start)
     recount, backward = steps(_float32_at(workspace, start + ALIGNMENT), total)
-    return in_sequence(
-        [
-            plan_rows(call, recount, workspace=workspace),
-            plan_pointwise(
-                ElementwiseArguments, call, (total, count), total, _divisor, key_of(_divisor, "function"), float32
-            ),
-            plan_rows(call, backward, workspace=workspace),
-        ]
-    )
+    divisor = _divisor, key_of(_divisor, "function"), float32
+    choice = plan_pointwise(ElementwiseArguments, call, (total, count), total, *divisor)
+    first, last = (plan_rows(call, step, workspace=workspace) for step in (recount, backward))
+    return in_sequence([first, choice, last])
 
 
 def _divisor(total: Any, given: Any) -> Any:
@@ -129,3 +124,10 @@ def _plan_embedding(call: Call, table: View, indices: View, out: View) -> Plan:
     if table.dtype.itemsize == 2:
         table, out = retyped(table, int16), retyped(out, int16)
     return plan_rows(call, Step("embedding", -1, (table, indices), (out,)))
+
+
+ENTRIES = [
+    Entry("nll_loss_forward", read_loss, prepare_loss),
+    Entry("nll_loss_backward", read_loss_backward, prepare_loss_backward),
+    Entry("embedding", read_embedding, prepare_embedding),
+]

@@ -1,6 +1,7 @@
 """Softmax, LayerNorm and RMSNorm, and their backwards."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,34 +16,33 @@ from tilewright.torch.takeover.families.rows import Step, plan_rows, require_flo
 from tilewright.torch.takeover.strides import Ints
 
 
-def softmax(name: str, function: str) -> Entry:
-    """The entry for softmax or its logarithm."""
-
-    def prepare(settings: tuple[int, bool], x: Any) -> Job:
-        dim, widens = settings
-        require_floats(x)
-        require(not widens or (x.is_cuda and x.dtype is torch.float16), "half_to_float is not supported")
-        axes_named(dim, x.dim(), "the tensor")
-        result = row_major(x.shape, torch.float32 if widens else x.dtype)
-        return Job([result], lambda call, x, out: plan_rows(call, Step(function, dim, (x,), (out,))))
-
-    return Entry(name, lambda x, dim, half_to_float: ((dim, half_to_float), (x,)), prepare)
+def read_softmax(x: Any, dim: int, half_to_float: bool) -> Read:
+    return (dim, half_to_float), (x,)
 
 
-def softmax_backward(name: str, function: str) -> Entry:
-    """The entry for the backward of either, which takes the forward result `y`."""
+def prepare_softmax(function: str, settings: tuple[int, bool], x: Any) -> Job:
+    dim, widens = settings
+    require_floats(x)
+    require(not widens or (x.is_cuda and x.dtype is torch.float16), "half_to_float is not supported")
+    axes_named(dim, x.dim(), "the tensor")
+    result = row_major(x.shape, torch.float32 if widens else x.dtype)
+    return Job([result], lambda call, x, out: plan_rows(call, Step(function, dim, (x,), (out,))))
 
-    def prepare(settings: tuple[int, Any], grad: Any, y: Any) -> Job:
-        dim, dtype = settings
-        require_floats(y, grad)
-        narrows = y.is_cuda and (y.dtype, dtype) == (torch.float32, torch.float16)
-        require(narrows or dtype is y.dtype, "the tensors differ in dtype")
-        require(grad.shape == y.shape, "the shapes do not match")
-        axes_named(dim, y.dim(), "the tensor")
-        result = row_major(y.shape, dtype)
-        return Job([result], lambda call, grad, y, out: plan_rows(call, Step(function, dim, (y, grad), (out,))))
 
-    return Entry(name, lambda grad, y, dim, input_dtype: ((dim, input_dtype), (grad, y)), prepare)
+def read_softmax_backward(grad: Any, y: Any, dim: int, input_dtype: Any) -> Read:
+    return (dim, input_dtype), (grad, y)
+
+
+def prepare_softmax_backward(function: str, settings: tuple[int, Any], grad: Any, y: Any) -> Job:
+    """`y` is the result of the forward pass."""
+    dim, dtype = settings
+    require_floats(y, grad)
+    narrows = y.is_cuda and (y.dtype, dtype) == (torch.float32, torch.float16)
+    require(narrows or dtype is y.dtype, "the tensors differ in dtype")
+    require(grad.shape == y.shape, "the shapes do not match")
+    axes_named(dim, y.dim(), "the tensor")
+    result = row_major(y.shape, dtype)
+    return Job([result], lambda call, grad, y, out: plan_rows(call, Step(function, dim, (y, grad), (out,))))
 
 
 def _normalized_axes(shape: Ints, x: Any, *parameters: Any) -> Ints:
@@ -121,3 +121,17 @@ def _parameter_steps(outer: int, views: Sequence[Any], of_weight: Any, of_bias: 
     if of_weight is not None:
         return [Step("norm_parameters_backward", axes, inputs, [x for x in (of_weight, of_bias) if x], False)]
     return [] if of_bias is None else [Step("sum", axes, inputs[1:2], [of_bias], False)]
+
+
+ENTRIES = [
+    Entry("_softmax", read_softmax, partial(prepare_softmax, "softmax")),
+    Entry("_log_softmax", read_softmax, partial(prepare_softmax, "log_softmax")),
+    Entry("_softmax_backward_data", read_softmax_backward, partial(prepare_softmax_backward, "softmax_backward")),
+    Entry(
+        "_log_softmax_backward_data", read_softmax_backward, partial(prepare_softmax_backward, "log_softmax_backward")
+    ),
+    Entry("native_layer_norm", read_layer_norm, prepare_layer_norm),
+    Entry("native_layer_norm_backward", read_layer_norm_backward, prepare_norm_backward),
+    Entry("_fused_rms_norm", read_rms_norm, prepare_rms_norm),
+    Entry("_fused_rms_norm_backward", read_rms_norm_backward, prepare_norm_backward),
+]

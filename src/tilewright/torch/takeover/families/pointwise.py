@@ -18,19 +18,9 @@ from tilewright.lang.trace import current
 from tilewright.lang.values import Value, cast, where
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
-from tilewright.torch.takeover import strides
+from tilewright.torch.takeover import promotion, strides
 from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, part_of, require, schema_of
-from tilewright.torch.takeover.promotion import (
-    BOOL,
-    FLOAT,
-    INTEGER,
-    OURS,
-    class_of,
-    common_dtype,
-    dtype_of,
-    kind_of,
-    require_fit,
-)
+from tilewright.torch.takeover.promotion import BOOL, FLOAT, INTEGER, OURS, class_of, dtype_of, kind_of
 
 ANY, NUMBERS, FLOATS = (BOOL, INTEGER, FLOAT), (INTEGER, FLOAT), (FLOAT,)
 BITS, INTEGERS = (BOOL, INTEGER), (INTEGER,)
@@ -140,7 +130,7 @@ def _common_dtype(rule: Rule, roles: Sequence[tuple[str, bool]], values: tuple[A
         elif is_tensor or name in _PROMOTING:
             promoting.append(x)
             tensors |= {x.dtype} if isinstance(x, torch.Tensor) else set()
-    common = common_dtype(promoting)
+    common = promotion.common_dtype(promoting)
     for dtype in (*tensors, common):
         if kind_of(dtype) not in rule.takes:
             raise Decline(f"{dtype} is not supported")
@@ -150,7 +140,7 @@ def _common_dtype(rule: Rule, roles: Sequence[tuple[str, bool]], values: tuple[A
             fits = kind_of(dtype_of(x)) <= kind_of(common) and (type(x) is bool) <= (common is torch.bool)
             require(fits, "a number is of another kind than the tensors")
             if not is_tensor:
-                require_fit(x, common)
+                promotion.require_fit(x, common)
     return torch.float32 if rule.gives == "float" and kind_of(common) != FLOAT else common
 
 

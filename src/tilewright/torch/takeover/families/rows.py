@@ -1,16 +1,24 @@
-"""What the operators of the reduction family share: a plan made of its functions."""
+"""Reductions, and the plans that all functions of rows share. A `sum` or `mean` of all arrives as one over axes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
 from tilewright.arrays.view import View
+from tilewright.catalog.arguments.axes import axes_named
 from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.selection import select
 from tilewright.kernels.reduce.arguments import ReductionArguments, Request
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
-from tilewright.torch.takeover.entries import part_of, require
+from tilewright.runtime.specs import Scalar
+from tilewright.torch.takeover.entries import Entry, Job, Read, part_of, require, row_major
+from tilewright.torch.takeover.promotion import require_defined_cast, require_supported
+
+Dtypes = Callable[[Any, Any], tuple[Any, ...]]  # It gives the results' dtypes for a tensor and a `dtype=`.
 
 
 class Step(NamedTuple):
@@ -50,3 +58,111 @@ def require_floats(first: Any, *others: Any) -> None:
     """Declines tensors that are not all of one float dtype. Any but the first may be None."""
     require(first.is_floating_point(), f"{first.dtype} is not supported")
     require(all(x is None or x.dtype is first.dtype for x in others), "the tensors differ in dtype")
+
+
+def _read(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Read:
+    return (tuple(dim) if type(dim) is list else dim, keepdim, dtype, None), (x,)
+
+
+def _read_truth(x: Any, dim: list[int] | None = None, keepdim: bool = False) -> Read:
+    require(dim != [], "no axis is reduced")  # Elsewhere an empty list means all.
+    return _read(x, dim, keepdim)
+
+
+def _read_logsumexp(x: Any, dim: list[int], keepdim: bool = False) -> Read:
+    require(dim, "no axis is named")
+    return _read(x, dim, keepdim)
+
+
+def _read_spread(x: Any, dim: list[int] | None = None, *, correction: Any = None, keepdim: bool = False) -> Read:
+    return ((dim and tuple(dim)) or None, keepdim, None, 1.0 if correction is None else float(correction)), (x,)
+
+
+def _read_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Read:
+    require(ord == 2, "the norm is not the Euclidean one")
+    return _read(x, dim, keepdim, dtype=dtype)
+
+
+def _reduction(name: str, function: str, dtypes: Dtypes, read: Callable[..., Read] = _read) -> Entry:
+    """The entry for an overload that is one function of the reduction family."""
+
+    def prepare(settings: Any, x: Any) -> Job:
+        dim, keepdim, dtype, correction = settings
+        axes = axes_named(dim, x.dim(), "the tensor")
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
+        if correction is not None:  # PyTorch warns
+            require(correction < math.prod(x.shape[axis] for axis in axes), "no degree of freedom is left")
+        require_supported(dtype or x.dtype)
+        require_defined_cast(x.dtype, dtype or x.dtype)
+        # PyTorch may round each element to that dtype first, and our kernels round only the result.
+        narrows = dtype not in (None, x.dtype) and dtype.is_floating_point and dtype.itemsize <= x.itemsize
+        require(not narrows, "the elements would be rounded to a narrower dtype")
+
+        def plan(call: Call, x: Any, *outputs: Any) -> Plan:
+            inputs = (x,) if correction is None else (x, Scalar(correction, -1))
+            return plan_rows(call, Step(function, dim, inputs, outputs, keepdim))
+
+        return Job([row_major(shape, result) for result in dtypes(x, dtype)], plan)
+
+    return Entry(name, read, prepare)
+
+
+def _total(x: Any, dtype: Any) -> tuple[Any, ...]:
+    require(dtype is not torch.bool, "torch.bool is not supported")
+    return (dtype or (x.dtype if x.is_floating_point() else torch.int64),)
+
+
+def _average(x: Any, dtype: Any) -> tuple[Any, ...]:
+    require((dtype or x.dtype).is_floating_point, f"{dtype or x.dtype} is not supported")
+    return (dtype or x.dtype,)
+
+
+def _same(x: Any, dtype: None) -> tuple[Any, ...]:
+    return (x.dtype,)
+
+
+def _same_float(x: Any, dtype: Any) -> tuple[Any, ...]:
+    require_floats(x)
+    require(dtype in (None, x.dtype), "a norm in another dtype is not supported")
+    return (x.dtype,)
+
+
+def _two_floats(x: Any, dtype: None) -> tuple[Any, ...]:
+    return _same_float(x, dtype) * 2
+
+
+def _position(x: Any, dtype: None) -> tuple[Any, ...]:
+    require(x.dtype is not torch.bool, "torch.bool is not supported")
+    return (torch.int64,)
+
+
+def _value_and_position(x: Any, dtype: None) -> tuple[Any, ...]:
+    return x.dtype, torch.int64
+
+
+def _truth(x: Any, dtype: None) -> tuple[Any, ...]:
+    return (torch.uint8 if x.dtype is torch.uint8 else torch.bool,)
+
+
+ENTRIES = [
+    _reduction("sum.dim_IntList", "sum", _total),
+    _reduction("prod", "prod", _total),
+    _reduction("prod.dim_int", "prod", _total),
+    _reduction("mean.dim", "mean", _average),
+    _reduction("amax", "amax", _same),
+    _reduction("amin", "amin", _same),
+    _reduction("max", "amax", _same),
+    _reduction("min", "amin", _same),
+    _reduction("max.dim", "max", _value_and_position),
+    _reduction("min.dim", "min", _value_and_position),
+    _reduction("argmax", "argmax", _position),
+    _reduction("argmin", "argmin", _position),
+    *(_reduction(f"any{overload}", "any", _truth, _read_truth) for overload in ("", ".dim", ".dims")),
+    *(_reduction(f"all{overload}", "all", _truth, _read_truth) for overload in ("", ".dim", ".dims")),
+    _reduction("var.correction", "var", _same_float, _read_spread),
+    _reduction("std.correction", "std", _same_float, _read_spread),
+    _reduction("var_mean.correction", "var", _two_floats, _read_spread),
+    _reduction("std_mean.correction", "std", _two_floats, _read_spread),
+    _reduction("linalg_vector_norm", "norm", _same_float, _read_norm),
+    _reduction("logsumexp", "logsumexp", _same_float, _read_logsumexp),
+]

@@ -1,11 +1,13 @@
-"""Arithmetic on two or three operands. Their `Scalar` overloads that are not here arrive as `Tensor` ones."""
+"""Arithmetic, mathematical functions, comparisons and logic. A missing `Scalar` overload arrives as a `Tensor` one."""
 
 import math
+import operator
 from typing import Any
 
 from tilewright.lang import math as m
-from tilewright.lang.values import Value, where
-from tilewright.torch.takeover.families.pointwise import ANY, FLOATS, NUMBERS, pointwise
+from tilewright.lang.trace import current
+from tilewright.lang.values import Value, cast, where
+from tilewright.torch.takeover.families.pointwise import ANY, BITS, FLOATS, INTEGERS, NUMBERS, pointwise
 
 _POWERS: dict[float, Any] = {
     0: lambda x: 1,
@@ -17,6 +19,10 @@ _POWERS: dict[float, Any] = {
     -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
 }
+_TO_FLOATS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc", "sigmoid"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
 
 
 def _times(alpha: Any, x: Any) -> Any:
@@ -53,8 +59,31 @@ def _is_wide(a: Any, b: Any, mode: str | None = None) -> bool:
     return mode in (None, "floor", "trunc") and all(x.dtype.itemsize > 2 for x in (a, b) if hasattr(x, "dtype"))
 
 
-# Division of integers is left to PyTorch, which raises an error on the CPU for a zero divisor.
+def _sign(x: Any) -> Any:
+    return where(x > 0, cast(1, x.dtype), where(x < 0, 0 - cast(1, x.dtype), 0))
+
+
+def _sinc(x: Any) -> Any:
+    return where(x == 0, 1, m.sin(math.pi * x) / (math.pi * x))
+
+
+def _without_specials(x: Any, nan: Any, above: Any, below: Any) -> Any:
+    dtype: Any = current().result_dtype
+    y = where(x == math.inf, dtype.largest if above is None else above, x)
+    y = where(x == -math.inf, dtype.smallest if below is None else below, y)
+    return where(x != x, 0 if nan is None else nan, y)
+
+
+def _filled(x: Any, mask: Any, value: Any) -> Any:
+    return where(mask, value, x)
+
+
+def _is_one_value(x: Any, mask: Any, value: Any) -> bool:
+    return bool(value.dim() == 0)
+
+
 ENTRIES = [
+    # Division of integers is left to PyTorch, which raises an error on the CPU for a zero divisor.
     pointwise("add.Tensor", lambda a, b, alpha: a + _times(alpha, b), ANY, mixes=True, precise=True),
     pointwise("sub.Tensor", lambda a, b, alpha: a - _times(alpha, b), NUMBERS, mixes=True, precise=True),
     pointwise("mul.Tensor", lambda a, b: a * b, ANY, mixes=True, precise=True),
@@ -86,4 +115,35 @@ ENTRIES = [
     pointwise("clamp_min.Tensor", m.maximum, NUMBERS),
     pointwise("clamp_max", m.minimum, NUMBERS, layout="promoted"),
     pointwise("clamp_max.Tensor", m.minimum, NUMBERS),
+    *(pointwise(name, getattr(m, name), ANY, "float") for name in _TO_FLOATS),
+    *(pointwise(name, getattr(m, name), NUMBERS) for name in ("abs", "floor", "ceil", "trunc", "round")),
+    pointwise("neg", lambda x: -x, NUMBERS),
+    pointwise("sign", _sign, NUMBERS),
+    pointwise("sgn", _sign, NUMBERS),
+    pointwise("frac", lambda x: x - m.trunc(x)),
+    pointwise("reciprocal", lambda x: 1 / x, ANY, "float"),
+    pointwise("sinc", _sinc, ANY, "float"),
+    pointwise("nan_to_num", _without_specials, layout="like"),
+    *(
+        pointwise(f"{name}.{overload}", getattr(operator, name), ANY, "bool", mixes=True)
+        for name in ("eq", "ne", "lt", "le", "gt", "ge")
+        for overload in ("Tensor", "Scalar")
+    ),
+    pointwise("isnan", lambda x: x != x, gives="bool"),
+    pointwise("isposinf", lambda x: x == math.inf, gives="bool"),
+    pointwise("isneginf", lambda x: x == -math.inf, gives="bool"),
+    # On a GPU, PyTorch computes these in the dtype of a given output.
+    pointwise("bitwise_and.Tensor", operator.and_, BITS, mixes=True, converts=False),
+    pointwise("bitwise_or.Tensor", operator.or_, BITS, mixes=True, converts=False),
+    pointwise("bitwise_xor.Tensor", operator.xor, BITS, mixes=True, converts=False),
+    pointwise("bitwise_not", operator.invert, BITS),
+    pointwise("bitwise_left_shift.Tensor", operator.lshift, INTEGERS, mixes=True, converts=False),
+    pointwise("bitwise_right_shift.Tensor", operator.rshift, INTEGERS, mixes=True, converts=False),
+    pointwise("logical_and", lambda a, b: (a != 0) & (b != 0), ANY, "bool", mixes=True),
+    pointwise("logical_or", lambda a, b: (a != 0) | (b != 0), ANY, "bool", mixes=True),
+    pointwise("logical_xor", lambda a, b: (a != 0) ^ (b != 0), ANY, "bool", mixes=True),
+    pointwise("logical_not", lambda x: x == 0, ANY, "bool", mixes=True),
+    pointwise("where.self", where, ANY, moves=True),
+    pointwise("masked_fill.Scalar", _filled, ANY, moves=True, layout="contiguous"),
+    pointwise("masked_fill.Tensor", _filled, ANY, moves=True, layout="contiguous", valid=_is_one_value),
 ]
