@@ -74,7 +74,7 @@ def test_the_least_recently_used_go_first(cli, folder, arguments, kept):
 
 def test_a_hit_counts_as_a_use(cli, folder):
     entry(folder, "a", days=40), entry(folder, "b", days=40)
-    cache.binary_for(None, None, "b" * 64, "kernel")
+    cache.binary_for("b" * 64, None, "kernel", "cpu")
     cli("cache")
     cli("cache", "prune", "--older-than", "30")
     assert left(folder) == "b"

@@ -8,7 +8,7 @@ import pytest
 from cuda.bindings import driver as cuda
 
 from tilewright import driver, tma
-from tilewright.driver import attributes, errors, memory, pointers, stream
+from tilewright.driver import errors, function, memory, pointers, stream
 
 
 def values(enum, prefix, *names):
@@ -48,7 +48,7 @@ def test_flags():
     asked = values(cuda.CUpointer_attribute, "CU_POINTER_ATTRIBUTE_", "MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL")
     assert list(pointers._ATTRIBUTES) == [*asked, cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT]
     policies = values(
-        cuda.CUclusterSchedulingPolicy, "CU_CLUSTER_SCHEDULING_POLICY_", *map(str.upper, attributes._POLICIES)
+        cuda.CUclusterSchedulingPolicy, "CU_CLUSTER_SCHEDULING_POLICY_", *map(str.upper, function._POLICIES)
     )
     assert policies == [0, 1, 2]
     for ours, theirs in (

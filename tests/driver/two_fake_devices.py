@@ -182,7 +182,7 @@ def test_maps_reach_the_driver_innermost_first():
     with pytest.raises(tma.TensorMapError, match=r"needs compute capability 10\.0, but Fake 0 has 9\.0"):
         tma.im2col_wide_map(x, -3, 2, 32, mode="W128")
     host = tma.im2col_wide_map(np.zeros((2, 5, 7, 32), np.float16), -3, 2, 32, mode="W128")
-    wide = decoded(encode(host._spec, host._view))
+    wide = decoded(encode(host.spec, host.view))
     assert (wide.lower[0], wide.upper[0], wide.box[:2], wide.choices) == (-3, 2, (32, 128), (6, 4, 0, 3, 0, 0, 1))
 
 

@@ -12,7 +12,7 @@ import pytest
 import tilewright as tw
 from tilewright.base import scratch
 from tilewright.base.files import replace_file
-from tilewright.runtime.loading import HostCode
+from tilewright.runtime.compiled import HostCode
 from tilewright.targets.cpu import CPU, compiler
 from tilewright.targets.target import Source
 
@@ -149,7 +149,7 @@ def test_the_child_of_a_killed_process_holds_none_of_its_locks(tmp_path):
         compiler()
         subprocess.call = die
     with file.locked(tw.options.tuning_file):
-        cache.binary_for(Source("int x;", "x", False), CPU, "a" * 64, "x")
+        cache.binary_for("a" * 64, lambda: CPU.build(Source("int x;", "x", False)), "x", "cpu")
     """
     (temporary := tmp_path / "tmp").mkdir()
     variables = {"TILEWRIGHT_CACHE_DIR": tmp_path / "cache", "TMPDIR": temporary}

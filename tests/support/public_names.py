@@ -13,9 +13,12 @@ import typer
 import tilewright as tw
 from tilewright import catalog, cli, driver, lang
 from tilewright.arrays.view import View
+from tilewright.base.options import _Option
 from tilewright.catalog.arguments.base import Arguments
+from tilewright.driver.resource import Resource
 from tilewright.kernels import gemm
 from tilewright.kernels.pointwise.arguments import PointwiseArguments
+from tilewright.runtime.kernel import KernelFunction
 from tilewright.torch import Report
 
 MODULES = ["", ".catalog", ".driver", ".kernels.gemm", ".lang", ".math", ".tma", ".torch"]
@@ -36,6 +39,10 @@ NOT_CALLED = {Report, driver.Function, lang.Constant, lang.MBarrier, lang.Tensor
 # Attributes that only the package itself reads.
 INTERNAL = {
     View: {"address", "broadcast_to", "device", "extent", "owner", "readonly", "slot", "with_axis"},
+    driver.Device: {"call", "handle"},
+    Resource: {"is_closed"},
+    KernelFunction: {"bind", "specialized"},
+    tw.TensorMapDescriptor: {"array", "spec", "usable_on", "view"},
     lang.Value: {"block", "ctype", "hint", "serial", "text", "used"},
     lang.Tensor: {"address_to_read", "memory", "offset", "rebased"},
     lang.TensorMap: {"memory"},
@@ -123,7 +130,7 @@ def member(owner, name):
         return signature(getattr(owner, name))
     if inspect.isfunction(value) and (name == "__call__" or not name.startswith("_")):
         return signature(value, skipped=1)
-    return " (settable)" if isinstance(value, property) and value.fset else ""
+    return " (settable)" if isinstance(value, _Option) or (isinstance(value, property) and value.fset) else ""
 
 
 def constructor(owner):

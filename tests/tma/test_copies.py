@@ -37,7 +37,7 @@ def on_gpu(values, shape=None, strides=None, kind="device"):
 def launch(descriptor, start):
     """Shared memory as words, and whether the barrier completed."""
     out, coordinates = driver.Buffer(4 * WORDS + 4, 0), (*reversed(start), 0, 0)[:4]
-    im2col = descriptor._spec.kind == "im2col"
+    im2col = descriptor.spec.kind == "im2col"
     kernel().launch(descriptor, out, len(start), im2col, descriptor.transfer_bytes, *coordinates, grid=1, block=128)
     words = np.frombuffer(out.read(), np.uint32)
     return words[:WORDS], bool(words[WORDS])
@@ -46,7 +46,7 @@ def launch(descriptor, start):
 def load(descriptor, *start):
     words, completed = launch(descriptor, start)
     assert (completed, 4 * np.count_nonzero(words != UNTOUCHED)) == (True, descriptor.transfer_bytes)
-    return words[: descriptor.transfer_bytes // 4].view(np.float32).reshape(descriptor._spec.tile_shape)
+    return words[: descriptor.transfer_bytes // 4].view(np.float32).reshape(descriptor.spec.tile_shape)
 
 
 def test_the_kernel_compiles():

@@ -34,11 +34,11 @@ def test_a_descriptor_shows_what_it_is():
 def test_im2col_descriptors():
     x = zeros((2, 9, 9, 32), np.float16)
     narrow = tma.im2col_map(x, (-1, -1), (-1, 0), 32, 64, element_strides=(1, 2, 2, 1))
-    assert (narrow.box_dim, narrow.transfer_bytes, narrow._spec.swizzle) == ((64, 32), 4096, "none")
+    assert (narrow.box_dim, narrow.transfer_bytes, narrow.spec.swizzle) == ((64, 32), 4096, "none")
     assert "upper_corner=(-1, 0)" in repr(narrow)
     for options in ({}, {"options": {}}, {"options": Options(oob_fill="nan")}):
         wide = tma.im2col_wide_map(x, -1, 0, 32, 16, **options)
-        assert (wide._spec.swizzle, wide._spec.mode, wide.transfer_bytes) == ("128B", "W", 1024)
+        assert (wide.spec.swizzle, wide.spec.mode, wide.transfer_bytes) == ("128B", "W", 1024)
     assert tma.im2col_wide_map(x, -1, 0, 32, 5000, mode=tma.TensorMapIm2ColWideMode.W128).box_dim == (128, 32)
 
 
@@ -64,7 +64,7 @@ def test_every_form_of_options_gives_the_same_map():
         tma.tensor_map(x, options={"box_dim": [8, np.int64(16)], **members}),
         tma.tensor_map(x, options=Options((8, 16), **strings)),
     ]
-    (spec,) = {descriptor._spec for descriptor in descriptors}
+    (spec,) = {descriptor.spec for descriptor in descriptors}
     assert repr([getattr(spec, name) for name in strings]) == repr(list(strings.values()))
     assert repr(spec.box_dim) == "(8, 16)"
 
@@ -114,8 +114,8 @@ def test_data_types_are_inferred_or_overridden():
     moved_as = {np.int8: "uint8", np.int16: "uint16", np.bool_: "uint8", ml_dtypes.float8_e4m3fn: "uint8"}
     moved_as |= {ml_dtypes.bfloat16: "bfloat16", np.int32: "int32", np.int64: "int64", np.float64: "float64"}
     for dtype, name in moved_as.items():
-        assert tma.tensor_map(zeros(16, dtype), (16,))._spec.data_type == name
-    assert tma.tensor_map(zeros(16), (16,), data_type=np.dtype("int32"))._spec.data_type == "int32"
+        assert tma.tensor_map(zeros(16, dtype), (16,)).spec.data_type == name
+    assert tma.tensor_map(zeros(16), (16,), data_type=np.dtype("int32")).spec.data_type == "int32"
 
     accepted = []
     for data_type in tma.TensorMapDataType:
@@ -138,7 +138,7 @@ def test_pytorch_tensors():
     torch = pytest.importorskip("torch")
     x = torch.zeros(16, 64, dtype=torch.bfloat16)
     descriptor = tma.tensor_map(x[8:], torch.Size((8, 64)), data_type=torch.float16)
-    assert (descriptor._view.address, descriptor._spec.data_type) == (x.data_ptr() + 1024, "float16")
+    assert (descriptor.view.address, descriptor.spec.data_type) == (x.data_ptr() + 1024, "float16")
 
 
 def test_a_descriptor_keeps_its_array_and_nothing_else_does():
@@ -150,7 +150,7 @@ def test_a_descriptor_keeps_its_array_and_nothing_else_does():
         del first
         assert alive[0]() is not None
         descriptor.replace_address(second)
-        assert descriptor._view.address == second.ctypes.data
+        assert descriptor.view.address == second.ctypes.data
         del second
         assert [reference() is not None for reference in alive] == [False, True]
         del descriptor
@@ -174,18 +174,18 @@ def test_a_failed_replace_address_changes_nothing(other, words):
     descriptor = tma.tensor_map(x, (8, 8))
     with pytest.raises((ArgumentError, ArgumentTypeError), match=words):
         descriptor.replace_address(other)
-    assert descriptor._array is descriptor._view.owner is x
+    assert descriptor.array is descriptor.view.owner is x
 
 
 def test_replace_address_ignores_the_stride_of_a_size_1_axis():
     descriptor, other = tma.tensor_map(zeros((1, 5)), (1, 4)), zeros((1, 11))[:, :5]
     descriptor.replace_address(other)
-    assert descriptor._view.address == other.ctypes.data
+    assert descriptor.view.address == other.ctypes.data
 
 
 def test_a_spec_is_a_value():
     spec = MapSpec(bfloat16, 2, (128, 64), swizzle="128B", l2_promotion="256B")
-    made = tma.tensor_map(zeros((8, 8), ml_dtypes.bfloat16), (128, 64), swizzle="128B", l2_promotion="256B")._spec
+    made = tma.tensor_map(zeros((8, 8), ml_dtypes.bfloat16), (128, 64), swizzle="128B", l2_promotion="256B").spec
     assert {spec, made, pickle.loads(pickle.dumps(spec))} == {spec}
     assert spec != MapSpec(bfloat16, 2, (128, 64), swizzle="128B")
     assert spec.transfer_bytes == 16384

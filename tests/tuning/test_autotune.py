@@ -6,7 +6,7 @@ import torch
 
 import tilewright as tw
 from tilewright.base.bounded import forget_choices
-from tilewright.catalog.tuning import keys, scratch, tuner, winners
+from tilewright.catalog.tuning import keys, trial, tuner, winners
 from tilewright.runtime import timing
 
 from support.matmuls import Kind, assert_equal, assert_wrote, options, ref_matmul
@@ -103,7 +103,7 @@ def test_without_memory_the_call_runs_untuned_and_is_not_tried_again(staged, pat
     def exhaust(*_):
         raise MemoryError
 
-    monkeypatch.setattr(scratch.Memory, "__init__", exhaust)
+    monkeypatch.setattr(trial.Memory, "__init__", exhaust)
     with tw.autotune(), pytest.warns(match="too little free memory") as seen:
         assert (tw.matmul(A, B) == 32).all()
         tw.matmul(ones(101, 32), B)

@@ -87,14 +87,15 @@ class Quantized:
         """Writes a safetensors file, whole or not at all. It replaces only a file that this method has written."""
         from tilewright.arrays import quantized_file
 
-        quantized_file.save(self, path)
+        parts = self.values, self.scales, self.zero_points
+        quantized_file.save(path, parts, self.format, self.shape, self.dtype, Quantized)
 
     @staticmethod
     def load(path: str | os.PathLike[str], library: str = "numpy", *, device: Any = None) -> "Quantized":
         """Reads what `save` wrote into arrays of "numpy", "torch", "cupy" or "jax", on a `device` of that library."""
         from tilewright.arrays import quantized_file
 
-        return quantized_file.load(path, library, device)
+        return quantized_file.load(path, library, device, Quantized)
 
     def __repr__(self) -> str:
         return f"Quantized(shape={self.shape}, dtype={self.dtype}, format={self.format})"

@@ -2,24 +2,28 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy
 
 from tilewright.arrays import dtypes
+from tilewright.arrays.dtypes import DType
 from tilewright.arrays.frameworks import framework_named, framework_of
 from tilewright.arrays.frameworks.numpy import numpy_dtype
 from tilewright.arrays.quant_format import QuantFormat
-from tilewright.arrays.quantized import PARTS, Quantized
 from tilewright.base.documents import DocumentError, parsed, validated
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error, SetupError
 from tilewright.base.files import save_file, spelled
 
+Q = TypeVar("Q")
+Builder = Callable[..., Q]  # It is the constructor of `Quantized`, which checks that the arrays fit.
 FORMAT_VERSION = 1
 
 _DESCRIPTION, _CHECKSUM = "tilewright.quantized", "tilewright.sha256"
+_ARRAYS = "values", "scales", "zero_points"
 _DTYPES = {
     "F8_E4M3": dtypes.float8_e4m3fn,
     "F8_E5M2": dtypes.float8_e5m2,
@@ -52,16 +56,20 @@ def read_description(text: str | bytes, name: str) -> dict[str, Any]:
         raise ArgumentError(f"{name} is damaged: {error} at `$.format`") from None
 
 
-def save(q: Quantized, path: Any) -> None:
+def save(
+    path: Any, parts: Sequence[Any], fmt: QuantFormat, shape: tuple[int, ...], dtype: DType, build: Builder[Q]
+) -> None:
+    """Writes the arrays that `_ARRAYS` names, once `build` has accepted them."""
     library, name = _safetensors(), spelled(path)
-    arrays = {part: _on_host(x, part) for part in PARTS if (x := getattr(q, part)) is not None}
-    _checked(arrays, q.format, q.shape, q.dtype)  # its attributes may have been replaced
-    description = description_of(q.format, q.shape, dtype=q.dtype.name)
+    arrays = {part: _on_host(x, part) for part, x in zip(_ARRAYS, parts, strict=True) if x is not None}
+    _checked(build, arrays, fmt, shape, dtype)  # The attributes of a `Quantized` may have been replaced.
+    description = description_of(fmt, shape, dtype=dtype.name)
     data = library.numpy.save(arrays, {_DESCRIPTION: description, _CHECKSUM: _checksum(description, arrays)})
     save_file(name, data, _require_replaceable)
 
 
-def load(path: Any, library: Any, device: Any) -> Quantized:
+def load(path: Any, library: str, device: Any, build: Builder[Q]) -> Q:
+    """Returns what `build` makes of the file's arrays."""
     reader, name, framework = _safetensors(), spelled(path), framework_named(library)
     try:
         with open(name, "rb") as file:
@@ -77,7 +85,7 @@ def load(path: Any, library: Any, device: Any) -> Quantized:
             for part, x in tensors.items()
         }
         settings = fields["format"], fields["shape"], fields["dtype"]
-        _checked(arrays, *settings)
+        _checked(build, arrays, *settings)
     except (Error, KeyError) as error:
         raise ArgumentError(f"{name} is damaged: its arrays do not fit its description ({error})") from None
     if metadata.get(_CHECKSUM) != _checksum(metadata[_DESCRIPTION], arrays):
@@ -88,13 +96,13 @@ def load(path: Any, library: Any, device: Any) -> Quantized:
         raise
     except Exception as error:  # each library has classes of its own, and PyTorch even asserts
         raise ArgumentError(f"device is {device!r}, and {library} cannot put {name} there: {error}") from error
-    return _checked(placed, *settings)
+    return _checked(build, placed, *settings)
 
 
-def _checked(arrays: dict[str, Any], fmt: QuantFormat, shape: tuple[int, ...], dtype: Any) -> Quantized:
-    if arrays.keys() != set(wanted := PARTS[: 2 + fmt.zero_points]):
+def _checked(build: Builder[Q], arrays: dict[str, Any], fmt: QuantFormat, shape: tuple[int, ...], dtype: Any) -> Q:
+    if arrays.keys() != set(wanted := _ARRAYS[: 2 + fmt.zero_points]):
         raise ArgumentError(f"the arrays are {', '.join(sorted(arrays)) or 'none'}, and {fmt} has {', '.join(wanted)}")
-    return Quantized(fmt=fmt, dtype=dtype, shape=shape, **arrays)
+    return build(fmt=fmt, dtype=dtype, shape=shape, **arrays)
 
 
 def _header(place: Path, name: str) -> tuple[dict[str, str], dict[str, Any], list[str]]:
@@ -115,7 +123,7 @@ def _header(place: Path, name: str) -> tuple[dict[str, str], dict[str, Any], lis
 
 def _require_replaceable(place: Path, name: str) -> None:
     try:
-        if others := set(_header(place, name)[2]) - set(PARTS):
+        if others := set(_header(place, name)[2]) - set(_ARRAYS):
             raise ArgumentError(f"{name} also holds {', '.join(sorted(others))}")
     except ArgumentError as error:
         raise ArgumentError(f"{error}. To save under that name, delete the file first") from None

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright import driver
+from tilewright.arrays.dtypes import float16
+from tilewright.arrays.frameworks.foreign import DeviceArray
+from tilewright.arrays.view import Device
 from tilewright.bench import timing, user
 from tilewright.bench.accuracy import check
 from tilewright.bench.contest import contest, input_sets
@@ -38,7 +41,7 @@ def in_driver_buffers(block: Block) -> Row:
     library.seed(_CASE)
     inputs = [array.astype("float16") for array in _inputs(library, block)]
     outputs = [library.unwritten(block.tokens, width).astype("float16") for width in (block.hidden, block.width)]
-    on_gpu = tuple(map(_DeviceArray, inputs + outputs))
+    on_gpu = tuple(map(_on_gpu, inputs + outputs))
     runner = timing.HostRunner(user.mlp, [on_gpu])
     ours = library.numpy.frombuffer(runner.result().buffer.read(), "float16").reshape(outputs[-1].shape)
     # Rounding after every operator, as an eager library does, gives the error to stay within.
@@ -58,13 +61,7 @@ def _eager(library: Library, stored: Callable[[Any], Any], x: Any, w1: Any, b1: 
     return stored(stored(library.linear(hidden, w2, b2)) + x)
 
 
-class _DeviceArray:
-    """A copy of a NumPy array on the GPU."""
-
-    def __init__(self, array: Any) -> None:
-        self.buffer = driver.Buffer(array.nbytes)
-        self.buffer.write(array)
-        self.__cuda_array_interface__ = self.buffer.__cuda_array_interface__ | {
-            "shape": array.shape,
-            "typestr": array.dtype.str,
-        }
+def _on_gpu(array: Any) -> DeviceArray:
+    copy = DeviceArray(array.shape, float16, Device("cuda", driver.Device.current().ordinal))
+    copy.buffer.write(array)
+    return copy

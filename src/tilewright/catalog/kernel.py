@@ -16,7 +16,7 @@ from tilewright.catalog.artifact import Artifact
 from tilewright.catalog.identity import check_metadata, check_purpose, stamp
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.metadata import SUPPORTED, KernelMetadata, Status
-from tilewright.catalog.workspace import Loan, checked_workspace, on_another_stream
+from tilewright.catalog.workspace import Loan, checked_workspace
 from tilewright.driver.stream import handle_of
 from tilewright.runtime import dynamo, native, simulation
 from tilewright.runtime.call import Call, array_at
@@ -187,9 +187,12 @@ class Kernel(abc.ABC, Generic[A]):
         if not status:
             raise ArgumentError(f"the kernel {self.metadata.name} cannot run these arguments: {status}")
 
-    def _new_dispatcher(self, args: Any, artifact: Any) -> Dispatcher:
+    def _require_arguments(self, args: object) -> None:
         if not isinstance(args, Arguments):
             raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a {self.operation.__name__}")
+
+    def _new_dispatcher(self, args: A, artifact: object) -> Dispatcher:
+        self._require_arguments(args)
         if not isinstance(artifact, Artifact | None):
             raise ArgumentTypeError(f"artifact is of type {type(artifact).__name__}; it must be an Artifact or None")
         return make_dispatcher([*args.value_names, "workspace"], args.leading_slot)
@@ -216,7 +219,7 @@ class Kernel(abc.ABC, Generic[A]):
             check_purpose(artifact, self.metadata.name, self._target(args), args)
             self._check_class(artifact, args)
         workspace = None if call.items[-1] is None else array_at(call, -1)
-        if workspace is None and on_another_stream(call) and self.workspace_bytes(args):
+        if workspace is None and call.is_on_another_stream() and self.workspace_bytes(args):
             loans.append(Loan(call))
         plan = self.plan_supported(args, call, artifact, workspace)
         return plan if stream is None or call.scratch is None else plan._replace(reusable=False)  # It may need a loan.
@@ -235,13 +238,9 @@ class Kernel(abc.ABC, Generic[A]):
 
     def _plan(self, args: A, call: Call, artifact: Artifact | None, workspace: View | None) -> Plan:
         """Does the work at once. A provider that can describe its launch gives a reusable plan instead."""
-        artifact = artifact or self._compiled(args, self._class_of(args))
+        artifact = artifact or self._compiled(args, args.kind)
         self.execute(args, artifact, call.stream, workspace and call.values[workspace.slot])
         return Plan(b"", args.output_slots, reusable=False)
-
-    def _class_of(self, args: A) -> Hashable:
-        """What one artifact serves."""
-        return args.kind
 
     def _compiled(self, args: A, of_class: Hashable) -> Artifact:
         key = of_class, args.fixed_function.key, args.machine
@@ -262,9 +261,8 @@ def _stamping(compile: Callable[..., Any]) -> Any:
     """Makes a class's `compile` check its arguments, and note in the artifact what it was made for."""
 
     @functools.wraps(compile)
-    def stamped(self: Kernel[Any], args: Any) -> Artifact:
-        if not isinstance(args, Arguments):
-            raise ArgumentTypeError(f"args is of type {type(args).__name__}; it must be a {self.operation.__name__}")
+    def stamped(self: Kernel[Any], args: Arguments) -> Artifact:
+        self._require_arguments(args)
         args.refresh()
         args = args.on_machine(self._machine) if args.machine.target is not self._target(args) else args
         self.require_support(self.supports(args))

@@ -78,15 +78,8 @@ class TensorAttributes:
 
     def _packed(self) -> bytes:
         unit_axis = self.stride.index(1) if 1 in self.stride else -1
-        numbers = (
-            self.dtype.dlpack_code,
-            self.dtype.bits,
-            len(self.stride),
-            unit_axis,
-            self.divisibility,
-            self.alignment,
-        )
-        return struct.pack("<6i", *numbers)
+        element, axes = (self.dtype.dlpack_code, self.dtype.bits), (len(self.stride), unit_axis)
+        return struct.pack("<6i", *element, *axes, self.divisibility, self.alignment)
 
 
 @dataclasses.dataclass(frozen=True)

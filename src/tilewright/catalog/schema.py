@@ -4,11 +4,9 @@ Only reading an artifact imports this module, which keeps msgspec out of `import
 """
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
-
-T = TypeVar("T")
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
@@ -19,6 +17,15 @@ _OPERAND_1 = r"^(\w+) (\[[01, ]*\]) /(\d+) @(\d+)$"
 
 class _Closed(msgspec.Struct, forbid_unknown_fields=True):
     """A field that this version does not know could change the launch, so it is an error."""
+
+    @classmethod
+    def read(cls, parsed: object) -> Self:
+        """Checks what JSON has given. Any fault is a `ValueError`."""
+        return msgspec.convert(parsed, cls)
+
+    def fields(self, **changed: object) -> dict[str, Any]:
+        """Returns the fields by name, some of them `changed`."""
+        return msgspec.structs.asdict(self) | changed
 
 
 class Operand(_Closed):
@@ -78,17 +85,17 @@ def read_description(parsed: object, version: int) -> dict[str, Any]:
 
     The standard library parses it, since a provider's details may hold the NaN and Infinity that only it reads.
     """
-    description = _from_format_1(parsed) if version == 1 else msgspec.convert(parsed, Description)
+    description = _from_format_1(parsed) if version == 1 else Description.read(parsed)
     fields: dict[str, Any] = msgspec.to_builtins(description)
     return fields
 
 
 def _from_format_1(parsed: object) -> Description:
     """Only Tilewright's own kernels had `settings`. No digest of their code was kept, so they count as changed."""
-    description = msgspec.convert(parsed, _Description1)
+    description = _Description1.read(parsed)
     if not description.made_for:
         return Description(None, None, description.details)
-    old = msgspec.convert(description.made_for, _Purpose1)
+    old = _Purpose1.read(description.made_for)
     operands = {name: _operand_from_format_1(x) for name, x in old.operands.items()}
     purpose = Purpose(old.operation, old.kernel, old.target, operands, {}, old.named_function, old.function, old.python)
     return Description(purpose, Build(old.design, [] if old.settings else None), description.details)
@@ -106,7 +113,7 @@ class Outline(_Closed):
     cluster: Extent
     shared_bytes: Count
     stack_bytes: Count
-    starts_early: bool
+    pdl: bool = msgspec.field(name="starts_early")
     written: tuple[Count, ...]
 
 
@@ -160,7 +167,7 @@ class Interface(_Closed):
     block: Extent
     cluster: Extent
     shared_bytes: Count
-    starts_early: bool
+    pdl: bool = msgspec.field(name="starts_early")
     narrow: bool
     grid_in_clusters: bool
     scratch_bytes: tuple[Count, ...]
@@ -170,8 +177,3 @@ class CubinDetails(_Closed):
     """The details of a kernel in CUDA C++ or Triton."""
 
     interface: Interface
-
-
-def read_details(details: dict[str, Any], form: type[T]) -> T:
-    """A provider's details, checked. Any fault is a `ValueError`."""
-    return msgspec.convert(details, form)

@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tilewright.base.bounded import forget_choices
-from tilewright.base.callers import warn
 from tilewright.base.checks import integer
-from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.base.errors import ArgumentError, ArgumentTypeError, warn
 from tilewright.catalog import plugins
 
 Policies = Mapping[str, Mapping[str, Any]]  # The keys are an operation and then a setting.

@@ -39,8 +39,3 @@ class Loan:
     def repay(self) -> None:
         """Comes after the launch."""
         self._theirs.wait(self._ours)
-
-
-def on_another_stream(call: Call) -> bool:
-    """Whether the call's stream is not the current one of its library."""
-    return call.place.kind == "cuda" and call.stream != call.framework.stream(call.place)

@@ -54,7 +54,7 @@ def compile_user_kernel(
     if not isinstance(kernel := names.get(name), KernelFunction):
         kernels = ", ".join(key for key, value in names.items() if isinstance(value, KernelFunction)) or "none"
         raise ArgumentError(f"{place} has no @tw.kernel function named {name!r}; it has: {kernels}")
-    parameters, defaults = kernel._bind(len(descriptions))
+    parameters, defaults = kernel.bind(len(descriptions))
     arguments = [*(_described(text, names) for text in descriptions), *defaults]
     specs = tuple(_spec(argument, *parameter) for argument, parameter in zip(arguments, parameters, strict=True))
     for spec, (parameter, _) in zip(specs, parameters, strict=True):
@@ -65,7 +65,7 @@ def compile_user_kernel(
                     f"{parameter} is a tensor map that needs compute capability {needed}.0, not {target.name}; "
                     f"pass --arch {needed}.0"
                 )
-    return kernel._specialized(specs, threads, blocks, target)
+    return kernel.specialized(specs, threads, blocks, target)
 
 
 def function_named(reference: str | None) -> Any:
@@ -77,7 +77,7 @@ def function_named(reference: str | None) -> Any:
         raise ArgumentError(f"--function is {reference!r}; it must be FILE.py:NAME or MODULE:NAME")
     if not callable(function := getattr(_imported(place), name, None)):
         raise ArgumentError(f"{place} has no function named {name!r}")
-    return function._function if isinstance(function, ElementwiseFunction) else function
+    return function.__wrapped__ if isinstance(function, ElementwiseFunction) else function
 
 
 def _spec(argument: Any, name: str, role: str | None) -> Spec:

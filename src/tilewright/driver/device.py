@@ -48,7 +48,7 @@ class Device:
 
     @functools.cached_property
     def name(self) -> str:
-        padded: bytes = api.call("cuDeviceGetName", 256, self._handle)
+        padded: bytes = api.call("cuDeviceGetName", 256, self.handle)
         return padded.partition(b"\0")[0].decode()
 
     @functools.cached_property
@@ -70,23 +70,23 @@ class Device:
 
     @functools.cached_property
     def total_memory(self) -> int:
-        return int(api.call("cuDeviceTotalMem", self._handle))
+        return int(api.call("cuDeviceTotalMem", self.handle))
 
     @property
     def free_memory(self) -> int:
-        return int(self._call("cuMemGetInfo")[0])
+        return int(self.call("cuMemGetInfo")[0])
 
     @functools.cached_property
     def context(self) -> int:
         """The handle of the primary context, which stays retained for the life of the process."""
-        return int(api.call("cuDevicePrimaryCtxRetain", self._handle))
+        return int(api.call("cuDevicePrimaryCtxRetain", self.handle))
 
     def attribute(self, name: str) -> int:
         """Returns any `CU_DEVICE_ATTRIBUTE_*` of cuda.h, by the rest of its name: "warp_size"."""
         members = api.cuda().CUdevice_attribute.__members__
         if (found := members.get(f"CU_DEVICE_ATTRIBUTE_{str(name).upper()}")) is None:
             raise ArgumentError(f"there is no device attribute {name!r}; cuda.h lists them under CUdevice_attribute")
-        return int(api.call("cuDeviceGetAttribute", found, self._handle))
+        return int(api.call("cuDeviceGetAttribute", found, self.handle))
 
     def synchronize(self) -> None:
         """Waits for all work on the device."""
@@ -101,7 +101,7 @@ class Device:
         return Device, (self.ordinal,)
 
     @functools.cached_property
-    def _handle(self) -> Any:
+    def handle(self) -> Any:
         return api.call("cuDeviceGet", self.ordinal)
 
     def _callers_context(self) -> int:
@@ -111,7 +111,8 @@ class Device:
             return current
         return self.context
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Calls a driver function in a context of this device."""
         if int(api.call("cuCtxGetCurrent")) == self.context:
             return api.call(name, *arguments)
         with activated(self._callers_context()):

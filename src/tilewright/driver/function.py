@@ -1,22 +1,28 @@
-"""Launches a loaded kernel, and asks the driver how many of its blocks fit."""
-
-from __future__ import annotations
+"""A loaded kernel: its attributes, its launch, and how many of its blocks fit."""
 
 import ctypes
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.base.checks import dimensions
+from tilewright.base.checks import dimensions, integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.driver import api
 from tilewright.driver.arguments import pack
-from tilewright.driver.attributes import CLUSTER_LIMITS, Attributes
 from tilewright.driver.device import activated
 from tilewright.driver.errors import INVALID_VALUE, raise_for
 from tilewright.driver.graph import keep_if_captured
+from tilewright.driver.resource import Resource
 from tilewright.driver.stream import handle_on
 
+_CLUSTER_LIMITS = (16, 16, 16)
+
+_CLUSTER_AXES = ("REQUIRED_CLUSTER_WIDTH", "REQUIRED_CLUSTER_HEIGHT", "REQUIRED_CLUSTER_DEPTH")
+_POLICIES = ("default", "spread", "load_balancing")
+
+# This lock stops a thread that reserves little from undoing the larger limit that another has just set.
+_reserving = threading.Lock()
 Sizes = int | Sequence[int]
 Triple = tuple[int, int, int]
 
@@ -25,12 +31,116 @@ _BLOCK_LIMITS = (1024, 1024, 64)
 _PORTABLE_CLUSTER = 8
 
 
-class Function(Attributes):
-    """A kernel of a `Module`, from `Module.function`. Grids, blocks and clusters are in CUDA's (x, y, z) order."""
+def _read_only(name: str, convert: Callable[[int], object] = int) -> Any:
+    """Returns the property for a `CUfunction_attribute`, given the rest of its name."""
+    return property(lambda function: convert(function._get(name)))
 
-    __slots__ = ("_parameter_sizes",)
 
+def _version(number: int) -> tuple[int, int]:
+    return divmod(number, 10)
+
+
+class Function:
+    """A kernel of a `Module`, from `Module.function`. Grids, blocks and clusters are in CUDA's (x, y, z) order.
+
+    It keeps its module alive, and has a property for every `CUfunction_attribute` of cuda.h.
+    """
+
+    __slots__ = ("_handle", "_parameter_sizes", "device", "module", "name")
     _parameter_sizes: tuple[int, ...]
+
+    registers: int = _read_only("NUM_REGS")  # These are per thread.
+    static_shared_bytes: int = _read_only("SHARED_SIZE_BYTES")
+    local_bytes: int = _read_only("LOCAL_SIZE_BYTES")  # These are a thread's stack and spills.
+    constant_bytes: int = _read_only("CONST_SIZE_BYTES")
+    max_threads_per_block: int = _read_only("MAX_THREADS_PER_BLOCK")
+    ptx_version: tuple[int, int] = _read_only("PTX_VERSION", _version)  # This is the virtual architecture.
+    binary_version: tuple[int, int] = _read_only("BINARY_VERSION", _version)  # This is the real architecture.
+    cache_mode_ca: bool = _read_only("CACHE_MODE_CA", bool)  # It was compiled with `-Xptxas --dlcm=ca`.
+    cluster_size_must_be_set: bool = _read_only("CLUSTER_SIZE_MUST_BE_SET", bool)
+
+    def __init__(self, module: Resource, name: str, handle: int) -> None:
+        self.module, self.device, self.name, self._handle = module, module.device, name, handle
+
+    @property
+    def handle(self) -> int:
+        """The CUkernel, as an integer."""
+        if self.module.is_closed:
+            raise ArgumentError(f"the module of {self.name} has been closed")
+        return self._handle
+
+    @property
+    def max_dynamic_shared_bytes(self) -> int:
+        """The most dynamic shared memory that a launch may ask for."""
+        return self._get("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+
+    @max_dynamic_shared_bytes.setter
+    def max_dynamic_shared_bytes(self, nbytes: int) -> None:
+        nbytes = integer("max_dynamic_shared_bytes", nbytes, 0)
+        static, limit = self.static_shared_bytes, self.device.shared_memory_per_block
+        if static + nbytes > limit:
+            raise ArgumentError(
+                f"{self.name} asks for {nbytes} bytes of dynamic shared memory on top of {static} static, "
+                f"but a block on {self.device.name} can have {limit} in all"
+            )
+        self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", nbytes)
+
+    def reserve_shared(self, nbytes: int) -> None:
+        """Raises `max_dynamic_shared_bytes` to `nbytes`, if it is lower."""
+        nbytes = integer("shared_bytes", nbytes, 0)
+        if nbytes:
+            with _reserving:
+                if nbytes > self.max_dynamic_shared_bytes:
+                    self.max_dynamic_shared_bytes = nbytes
+
+    @property
+    def shared_carveout(self) -> int:
+        """The percentage of the L1 cache's storage wanted as shared memory. -1 leaves it to the driver."""
+        return self._get("PREFERRED_SHARED_MEMORY_CARVEOUT")
+
+    @shared_carveout.setter
+    def shared_carveout(self, percent: int) -> None:
+        self._set("PREFERRED_SHARED_MEMORY_CARVEOUT", integer("shared_carveout", percent, -1, 100))
+
+    @property
+    def required_cluster(self) -> tuple[int, int, int] | None:
+        """The cluster that every launch must use, if there is one. One fixed by the source cannot be set."""
+        x, y, z = _CLUSTER_AXES
+        return (width, self._get(y), self._get(z)) if (width := self._get(x)) else None
+
+    @required_cluster.setter
+    def required_cluster(self, cluster: int | Sequence[int] | None) -> None:
+        sizes = (0, 0, 0) if cluster is None else dimensions("required_cluster", cluster, _CLUSTER_LIMITS)
+        for axis, size in zip(_CLUSTER_AXES, sizes, strict=True):
+            self._set(axis, size)
+
+    @property
+    def non_portable_cluster_allowed(self) -> bool:
+        """Whether a cluster may have more than 8 blocks."""
+        return bool(self._get("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"))
+
+    @non_portable_cluster_allowed.setter
+    def non_portable_cluster_allowed(self, allowed: bool) -> None:
+        self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", integer("non_portable_cluster_allowed", allowed, 0, 1))
+
+    @property
+    def cluster_scheduling_policy(self) -> str:
+        """How a cluster's blocks are placed: "default", "spread" or "load_balancing"."""
+        return _POLICIES[self._get("CLUSTER_SCHEDULING_POLICY_PREFERENCE")]
+
+    @cluster_scheduling_policy.setter
+    def cluster_scheduling_policy(self, policy: str) -> None:
+        if policy not in _POLICIES:
+            raise ArgumentError(
+                f"cluster_scheduling_policy is {policy!r}; it must be one of {', '.join(map(repr, _POLICIES))}"
+            )
+        self._set("CLUSTER_SCHEDULING_POLICY_PREFERENCE", _POLICIES.index(policy))
+
+    def _get(self, name: str) -> int:
+        return int(api.call("cuKernelGetAttribute", _attribute(name), self.handle, self.device.handle))
+
+    def _set(self, name: str, value: int) -> None:
+        api.call("cuKernelSetAttribute", _attribute(name), int(value), self.handle, self.device.handle)
 
     def launch(
         self,
@@ -53,7 +163,7 @@ class Function(Attributes):
         config = self._config(dimensions("grid", grid, MAX_GRID), block, self._cluster(cluster), shared_bytes)
         config.hStream = handle
         addresses = (ctypes.c_char_p * len(packed))(*(data for data, _ in packed))
-        device._call("cuLaunchKernelEx", config, self.handle, ctypes.addressof(addresses) if packed else 0, 0)
+        device.call("cuLaunchKernelEx", config, self.handle, ctypes.addressof(addresses) if packed else 0, 0)
         keep_if_captured(device, handle, self.module, *(owner for _, owner in packed))
 
     def max_active_blocks(self, block: Sizes, shared_bytes: int = 0) -> int:
@@ -61,7 +171,7 @@ class Function(Attributes):
         threads = math.prod(dimensions("block", block, _BLOCK_LIMITS))
         self.reserve_shared(shared_bytes)
         query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-        return int(self.device._call(query, self.handle, threads, shared_bytes))
+        return int(self.device.call(query, self.handle, threads, shared_bytes))
 
     def max_active_clusters(self, block: Sizes, cluster: Sizes, shared_bytes: int = 0) -> int:
         """Returns how many clusters the whole device can hold at once."""
@@ -90,7 +200,7 @@ class Function(Attributes):
 
     def _cluster(self, cluster: Sizes | None) -> Triple | None:
         """Returns the cluster to launch with, or None for lone blocks."""
-        sizes = None if cluster is None else dimensions("cluster", cluster, CLUSTER_LIMITS)
+        sizes = None if cluster is None else dimensions("cluster", cluster, _CLUSTER_LIMITS)
         if (capability := self.device.compute_capability) < (9, 0):
             if sizes in (None, (1, 1, 1)):
                 return None
@@ -127,3 +237,7 @@ class Function(Attributes):
             shape.x, shape.y, shape.z = cluster
             config.attrs, config.numAttrs = [attribute], 1
         return config
+
+
+def _attribute(name: str) -> object:
+    return getattr(api.cuda().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")

@@ -33,20 +33,20 @@ class Graph(Resource):
         if handle <= LEGACY_DEFAULT:
             raise ArgumentError("the default stream cannot be captured; pass another stream, or none")
         mode = api.cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        device._call("cuStreamBeginCapture", handle, mode)
+        device.call("cuStreamBeginCapture", handle, mode)
         identity = capture_id(device, handle)
         kept = _captures[identity] = {}
         try:
             yield recorded
         except BaseException:
             with contextlib.suppress(DriverError):  # the caller's error is the cause, and must not be hidden
-                device._call("cuGraphDestroy", device._call("cuStreamEndCapture", handle))
+                device.call("cuGraphDestroy", device.call("cuStreamEndCapture", handle))
             raise
         finally:
             del _captures[identity]
-        template = device._call("cuStreamEndCapture", handle)
+        template = device.call("cuStreamEndCapture", handle)
         try:
-            executable = device._call("cuGraphInstantiate", template, 0)
+            executable = device.call("cuGraphInstantiate", template, 0)
         finally:
             release(device, "cuGraphDestroy", int(template))
         Resource.__init__(self, device, int(executable), "cuGraphExecDestroy")
@@ -58,9 +58,9 @@ class Graph(Resource):
         if not self.handle:
             raise ArgumentError("this Graph is empty; record work in `with graph.capture() as stream:` first")
         for kept in self._closable:
-            if kept._handle is None:
+            if kept.is_closed:
                 raise ArgumentError(f"this Graph uses a {type(kept).__name__} that has been closed")
-        self.device._call("cuGraphLaunch", self.handle, handle_on(self.device, stream))
+        self.device.call("cuGraphLaunch", self.handle, handle_on(self.device, stream))
 
     def close(self) -> None:
         super().close()
@@ -76,5 +76,5 @@ def keep_if_captured(device: Device, stream: int, *objects: object) -> None:
 
 
 def capture_id(device: Device, stream: int) -> int:
-    status, identity, *_ = device._call("cuStreamGetCaptureInfo", stream)
+    status, identity, *_ = device.call("cuStreamGetCaptureInfo", stream)
     return int(identity) if status else -1

@@ -73,13 +73,13 @@ class Buffer(Resource):
             raise ArgumentTypeError(f"source is a {type(source).__name__}, not a Buffer; use write() for host data")
         self._require_room("source", source.nbytes)
         handle = handle_on(self.device, stream)
-        self.device._call("cuMemcpyAsync", self.address, source.address, source.nbytes, handle)
+        self.device.call("cuMemcpyAsync", self.address, source.address, source.nbytes, handle)
         keep_if_captured(self.device, handle, self, source)
 
     def fill(self, byte: int, *, stream: object = None) -> None:
         """Queues setting every byte."""
         handle = handle_on(self.device, stream)
-        self.device._call("cuMemsetD8Async", self.address, integer("byte", byte, 0, 255), self.nbytes, handle)
+        self.device.call("cuMemsetD8Async", self.address, integer("byte", byte, 0, 255), self.nbytes, handle)
         keep_if_captured(self.device, handle, self)
 
     @property
@@ -104,5 +104,5 @@ class Buffer(Resource):
 
     def _copy_and_wait(self, destination: int, source: int, nbytes: int, stream: object) -> None:
         handle = handle_on(self.device, stream)
-        self.device._call("cuMemcpyAsync", destination, source, nbytes, handle)
-        self.device._call("cuStreamSynchronize", handle)
+        self.device.call("cuMemcpyAsync", destination, source, nbytes, handle)
+        self.device.call("cuStreamSynchronize", handle)

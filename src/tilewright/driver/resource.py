@@ -28,6 +28,10 @@ class Resource:
             raise ArgumentError(f"this {type(self).__name__} has been closed")
         return self._handle
 
+    @property
+    def is_closed(self) -> bool:
+        return self._handle is None
+
     def close(self) -> None:
         """Releases the handle. Closing twice is harmless."""
         self._handle = None

@@ -24,7 +24,7 @@ class Stream(Resource):
     def __init__(self, device: Device | int | None = None, *, priority: int = 0) -> None:
         priority = integer("priority", priority, -(2**31), 2**31 - 1)
         device = as_device(device)
-        handle = device._call("cuStreamCreateWithPriority", _NON_BLOCKING, priority)
+        handle = device.call("cuStreamCreateWithPriority", _NON_BLOCKING, priority)
         super().__init__(device, int(handle), "cuStreamDestroy")
 
     @classmethod
@@ -43,11 +43,11 @@ class Stream(Resource):
 
     def synchronize(self) -> None:
         """Waits for all work in the stream."""
-        self.device._call("cuStreamSynchronize", self.handle)
+        self.device.call("cuStreamSynchronize", self.handle)
 
     def record(self, *, timing: bool = False) -> Event:
         """Records a new event after the work now in the stream, and returns it."""
-        with activated(int(self.device._call("cuStreamGetCtx", self.handle))):  # an event is bound to a context
+        with activated(int(self.device.call("cuStreamGetCtx", self.handle))):  # an event is bound to a context
             event = Event(self.device, timing=timing)
             event.record(self)
         return event
@@ -55,7 +55,7 @@ class Stream(Resource):
     def wait(self, other: object) -> None:
         """Makes later work wait for an event, or for the work now in another stream. The host does not wait."""
         if isinstance(other, Event):
-            self.device._call("cuStreamWaitEvent", self.handle, other.handle, 0)
+            self.device.call("cuStreamWaitEvent", self.handle, other.handle, 0)
             return
         producer = other if isinstance(other, Stream) else Stream.from_handle(other, self.device)
         with producer.record() as event:
@@ -70,7 +70,7 @@ class Event(Resource):
 
     def __init__(self, device: Device | int | None = None, *, timing: bool = False) -> None:
         device = as_device(device)
-        handle = device._call("cuEventCreate", 0 if timing else _DISABLE_TIMING)
+        handle = device.call("cuEventCreate", 0 if timing else _DISABLE_TIMING)
         super().__init__(device, int(handle), "cuEventDestroy")
         self._timing, self._recorded = timing, False
 
@@ -81,12 +81,12 @@ class Event(Resource):
 
     def record(self, stream: object = None) -> None:
         """Moves the event to the end of the work now in `stream`."""
-        self.device._call("cuEventRecord", self.handle, handle_on(self.device, stream))
+        self.device.call("cuEventRecord", self.handle, handle_on(self.device, stream))
         self._recorded = True
 
     def synchronize(self) -> None:
         """Waits for the work before the event."""
-        self.device._call("cuEventSynchronize", self.handle)
+        self.device.call("cuEventSynchronize", self.handle)
 
     def seconds_since(self, start: Event) -> float:
         """Waits for both events, and returns the device time from `start` to this one."""
@@ -98,7 +98,7 @@ class Event(Resource):
             if not event._recorded:
                 raise ArgumentError(f"{name} has not been recorded")
             event.synchronize()
-        return float(self.device._call("cuEventElapsedTime", start.handle, self.handle)) / 1e3
+        return float(self.device.call("cuEventElapsedTime", start.handle, self.handle)) / 1e3
 
 
 def handle_of(stream: Any) -> int:
@@ -140,7 +140,7 @@ def handle_on(device: Device, stream: object) -> int:
 
 def _is_done(resource: Resource, query: str) -> bool:
     try:
-        resource.device._call(query, resource.handle)
+        resource.device.call(query, resource.handle)
     except DriverError as error:
         if error.code != NOT_READY:
             raise

@@ -11,14 +11,13 @@ import hashlib
 import os
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tilewright.base.callers import warn
-from tilewright.base.errors import CompileError
+from tilewright.base.errors import CompileError, warn
 from tilewright.base.files import make_private_folder
 from tilewright.base.options import options
-from tilewright.targets.target import Binary, Source, Target
+from tilewright.targets.target import Binary
 
 FORMAT = b"tilewright kernel 1\n"
 
@@ -55,14 +54,13 @@ def is_sound(path: Path) -> bool:
     return _read(path, None) is not None
 
 
-def digest_of(source: Source, target: Target) -> str:
-    """Returns the name of the entry for `source`."""
-    text = f"{target.name}\0{target.toolchain()}\0{source.text}"
-    return hashlib.sha256(FORMAT + text.encode(errors="surrogatepass")).hexdigest()
+def digest_of(text: str, target_name: str, toolchain: str) -> str:
+    """Returns the name of the entry for a source text."""
+    return hashlib.sha256(FORMAT + f"{target_name}\0{toolchain}\0{text}".encode(errors="surrogatepass")).hexdigest()
 
 
-def binary_for(source: Source, target: Target, digest: str, kernel_name: str) -> Binary:
-    """Returns `source` compiled, from the cache if it is there. When several processes miss, only one compiles."""
+def binary_for(digest: str, build: Callable[[], Binary], kernel_name: str, target_name: str) -> Binary:
+    """Returns what `build` gives, from the cache if it is there. When several processes miss, only one builds."""
     path, reason = folder() / f"{digest}.bin", ""
     try:
         with opened(path.parent) as entries:
@@ -77,15 +75,15 @@ def binary_for(source: Source, target: Target, digest: str, kernel_name: str) ->
     if (policy := options.on_compile) != "allow":
         # Python shows a warning once for each text and line, so the text names the entry.
         message = (
-            f"the kernel {kernel_name} for {target.name} is not in the cache ({path}), and on_compile is {policy!r}"
+            f"the kernel {kernel_name} for {target_name} is not in the cache ({path}), and on_compile is {policy!r}"
         )
         if policy == "error":
             raise CompileError(message + reason)
         warn(message)
-    return _built(source, target, path)
+    return _built(build, path)
 
 
-def _built(source: Source, target: Target, path: Path) -> Binary:
+def _built(build: Callable[[], Binary], path: Path) -> Binary:
     with contextlib.ExitStack() as held:
         try:
             make_private_folder(path.parent)
@@ -94,11 +92,11 @@ def _built(source: Source, target: Target, path: Path) -> Binary:
             _warn_of(error, path)
             entries = None
         if entries is None:
-            return target.build(source)
+            return build()
         # A writer that holds the lock takes over the file of one that died, so that no miss has to list the folder.
         writer = "locked" if _lock(path, held) else os.urandom(8).hex()
         if not (binary := _read(path, entries)):
-            binary = target.build(source)
+            binary = build()
             try:
                 _write(path, f"{path.stem}.{writer}.partial", entries, binary)
             except OSError as error:

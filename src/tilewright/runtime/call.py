@@ -34,11 +34,9 @@ class Allocation(NamedTuple):
 
     def make(self, framework: Framework, like: Any) -> Any:
         shape, dtype, order = self
-        return (
-            framework.empty(shape, dtype, like)
-            if order is None
-            else framework.empty_in_order(shape, dtype, like, order)
-        )
+        if order is None:
+            return framework.empty(shape, dtype, like)
+        return framework.empty_in_order(shape, dtype, like, order)
 
 
 class Scratch(Allocation):
@@ -57,23 +55,6 @@ class Call:
     aligned throughout. With `temporary`, the user will never see the results that it allocates. A
     planner that has checked the values of integers adds to `ranges` those for which its plan holds.
     """
-
-    __slots__ = (
-        "allocations",
-        "apart",
-        "device",
-        "framework",
-        "items",
-        "like",
-        "names",
-        "place",
-        "ranges",
-        "regular",
-        "scratch",
-        "stream",
-        "temporary",
-        "values",
-    )
 
     def __init__(
         self,
@@ -156,6 +137,10 @@ class Call:
         self.items.append(view := self._view((framework_of(array) or FOREIGN).view, len(self.items)))
         view.readonly = False  # Even an immutable array is ours until we return it.
         return view
+
+    def is_on_another_stream(self) -> bool:
+        """Whether the call's stream is not the current one of its library."""
+        return self.place.kind == "cuda" and self.stream != self.framework.stream(self.place)
 
     def packed(self) -> list[Any]:
         """The values in a form that the native launcher reads whatever their library."""

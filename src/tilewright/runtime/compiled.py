@@ -1,7 +1,9 @@
-"""A kernel compiled for one class of arguments, and the launch plans made from it."""
+"""A kernel compiled for one class of arguments: its code in this process, and the launch plans made from it."""
 
+import ctypes
 import functools
 import struct
+import weakref
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,25 +12,13 @@ from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import Device, View
 from tilewright.base.errors import CompileError
+from tilewright.base.scratch import temporary_folder
 from tilewright.lang.hopper.copies import TensorMap
 from tilewright.lang.parameters import Fixed, Layout, Spec
 from tilewright.lang.tensor import Tensor
 from tilewright.lang.tracing import Shape, trace_kernel
-from tilewright.runtime import cache, loading, simulation
-from tilewright.runtime.plans import (
-    CUDA,
-    DIRECTION,
-    HOST,
-    MAX_PARAMETER_BYTES,
-    PATCH,
-    POINTER,
-    SCALAR_PATCHES,
-    SIMULATED,
-    TENSOR_MAP,
-    Plan,
-    launch_header,
-    launch_tail,
-)
+from tilewright.runtime import cache, plans, simulation
+from tilewright.runtime.plans import Plan
 from tilewright.runtime.specs import EITHER_WAY
 from tilewright.targets.cpu import CPU
 from tilewright.targets.cuda import cuda_target
@@ -39,6 +29,29 @@ from tilewright.tma.simulated import encode_simulated
 from tilewright.tma.spec import MapSpec
 
 Encoder = Callable[[View], bytes]
+
+
+class HostCode:
+    """A shared object that is unloaded with its last reference. Whatever keeps `address` must keep the object too."""
+
+    def __init__(self, image: bytes, entry: str, digest: str) -> None:
+        # The copy is private, so that nothing done to the cache can change running code.
+        with temporary_folder() as folder:
+            (path := folder / f"tilewright-{digest[:16]}.so").write_bytes(image)
+            library = ctypes.CDLL(str(path))
+        self.address = ctypes.cast(library[entry], ctypes.c_void_p).value or 0
+        weakref.finalize(self, _dlclose, ctypes.c_void_p(library._handle)).atexit = False
+
+
+_dlclose = ctypes.CDLL(None).dlclose
+_on_gpus: dict[tuple[str, int], driver.Function] = {}
+_on_host: weakref.WeakValueDictionary[str, HostCode] = weakref.WeakValueDictionary()
+
+
+def load_on_gpu(image: bytes, entry: str, digest: str, device: driver.Device) -> driver.Function:
+    """Returns the kernel's function on `device`. It is never unloaded, because a captured graph may still launch it."""
+    key = digest, device.ordinal
+    return _on_gpus.get(key) or _on_gpus.setdefault(key, driver.Module(image, device).function(entry))
 
 
 class _Field(NamedTuple):
@@ -57,8 +70,8 @@ def _encoder(spec: MapSpec, simulated: bool) -> Encoder:
 def _patching(spec: Spec, simulated: bool) -> tuple[int, Encoder | None]:
     if isinstance(spec, MapSpec):
         # A simulated map starts with its address.
-        return POINTER if simulated else TENSOR_MAP, _encoder(spec, simulated)
-    return SCALAR_PATCHES[spec] if isinstance(spec, DType) else POINTER, None
+        return plans.POINTER if simulated else plans.TENSOR_MAP, _encoder(spec, simulated)
+    return plans.SCALAR_PATCHES[spec] if isinstance(spec, DType) else plans.POINTER, None
 
 
 @functools.cache
@@ -93,18 +106,18 @@ def compile_kernel(
 ) -> "CompiledKernel":
     """Traces `function`, and finds its binary among those `known` or in the cache, or compiles it. Needs no GPU."""
     layout = Layout(specs, names)
-    if layout.nbytes > MAX_PARAMETER_BYTES:
-        raise CompileError(f"the arguments take {layout.nbytes} bytes; the limit is {MAX_PARAMETER_BYTES}")
+    if layout.nbytes > plans.MAX_PARAMETER_BYTES:
+        raise CompileError(f"the arguments take {layout.nbytes} bytes; the limit is {plans.MAX_PARAMETER_BYTES}")
     program = trace_kernel(function, layout, block, cluster)
     written = tuple(i for i, x in enumerate(layout.arguments) if isinstance(x, Tensor | TensorMap) and x.memory.written)
     source = target.emit(program)
-    digest = cache.digest_of(source, target)
+    digest = cache.digest_of(source.text, target.name, target.toolchain())
     # Each local takes more bytes of source than of stack. The odd 64 bytes keep stacks apart in the caches.
     stack = ((65536 + 2 * program.register_bytes + 4 * len(source.text)) // 4096 * 4096 + 64) * source.synchronizes
     outline = Outline(source.entry, digest, block, cluster, program.shared_bytes, stack, program.pdl, written)
     known, key = {} if known is None else known, (outline, *(None if isinstance(x, Fixed) else x for x in specs))
     if (compiled := known.get(key)) is None:
-        binary = cache.binary_for(source, target, digest, program.name)
+        binary = cache.binary_for(digest, functools.partial(target.build, source), program.name, target.name)
         compiled = known[key] = CompiledKernel(outline, binary, specs, target is SIMULATOR, source)
     return compiled
 
@@ -138,8 +151,8 @@ class CompiledKernel:
 
     def function_on(self, device: Device) -> driver.Function:
         """Returns the kernel loaded on a GPU, with room for its shared memory."""
-        function = loading.load_on_gpu(
-            self.binary, self.outline.entry, self.outline.digest, driver.Device(device.ordinal)
+        function = load_on_gpu(
+            self.binary.image, self.outline.entry, self.outline.digest, driver.Device(device.ordinal)
         )
         function.reserve_shared(self.shared_bytes)
         return function
@@ -163,32 +176,35 @@ class CompiledKernel:
                 x, actual = x.view, x.actual
                 # A weight's map is the same for every M.
                 if (last := self._maps[position])[:4] != (key := (x.address, x.shape, x.strides, actual)):
-                    encode = encode if actual is None else _encoder(actual, patch == POINTER)
+                    encode = encode if actual is None else _encoder(actual, patch == plans.POINTER)
                     last = self._maps[position] = *key, encode(x)
                 numbers.append(last[4])
                 numbers += x.shape
-            elif patch == POINTER:
+            elif patch == plans.POINTER:
                 numbers += (x.address, *x.shape, *x.strides)
             else:
                 numbers.append(x.value)
             if x.slot >= 0:
-                patches.append(PATCH.pack(patch, offset, x.slot, x.address))
+                patches.append(plans.PATCH.pack(patch, offset, x.slot, x.address))
             elif x is EITHER_WAY:
-                patches.append(PATCH.pack(DIRECTION, offset, 0, 0))
+                patches.append(plans.PATCH.pack(plans.DIRECTION, offset, 0, 0))
         header, code = self._launches.get(device) or self._load(device)
-        encoded = b"".join([header, launch_tail(0, len(patches), grid), *patches, self._parameters.pack(*numbers)])
+        encoded = b"".join(
+            [header, plans.launch_tail(0, len(patches), grid), *patches, self._parameters.pack(*numbers)]
+        )
         return Plan(encoded, [arguments[position].slot for position in self.written], True, code)
 
     def _load(self, device: Device) -> tuple[bytes, tuple[object, ...]]:
         entry, digest, block, cluster, shared_bytes, stack_bytes, pdl, _ = self.outline
         if device.kind == "cuda":
             code: Any = self.function_on(device)
-            function, context, backend = code.handle, driver.Device(device.ordinal).context, CUDA
+            function, context, backend = code.handle, driver.Device(device.ordinal).context, plans.CUDA
         else:
-            self._host_code = code = loading.load_on_host(self.binary, entry, digest)  # simulated launches share it
-            function, context, backend = code.address, 0, HOST
+            code = _on_host.get(digest) or _on_host.setdefault(digest, HostCode(self.binary.image, entry, digest))
+            self._host_code = code  # Simulated launches share it.
+            function, context, backend = code.address, 0, plans.HOST
         if device.kind == simulation.SIMULATED and (running := simulation.active.get()):
             # Each launch takes a new seed. A simulated device's ordinal counts its multiprocessors.
-            context, backend = device.ordinal << 32 | running.seeds.getrandbits(32), SIMULATED
-        header = launch_header(function, context, backend, block, cluster, shared_bytes, stack_bytes, pdl)
-        return (header, (code,)) if backend == SIMULATED else self._launches.setdefault(device, (header, (code,)))
+            context, backend = device.ordinal << 32 | running.seeds.getrandbits(32), plans.SIMULATED
+        header = plans.launch_header(function, context, backend, block, cluster, shared_bytes, stack_bytes, pdl)
+        return (header, (code,)) if backend == plans.SIMULATED else self._launches.setdefault(device, (header, (code,)))

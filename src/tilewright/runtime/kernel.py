@@ -38,11 +38,12 @@ _ROLES = re.compile(r"\b(Constant)\b|^(?:<class ')?(?:[\w.]+\.)?(float|int|bool|
 class KernelFunction:
     """What `@tw.kernel` makes of a function."""
 
+    __wrapped__: FunctionType
+
     def __init__(self, function: Callable[..., None]) -> None:
         if not isinstance(function, FunctionType) or inspect.isgeneratorfunction(function):
             raise ArgumentTypeError(f"a kernel is a plain Python function, not {function!r}")
         functools.update_wrapper(self, function)
-        self._function = function
         self._signature = inspect.signature(function)
         self._roles = {name: _role(parameter.annotation) for name, parameter in self._signature.parameters.items()}
         self._bindings: dict[int, tuple[list[tuple[str, str | None]], tuple[Any, ...]]] = {}
@@ -51,7 +52,7 @@ class KernelFunction:
         self._dispatchers: Choices[Any, Dispatcher] = Choices(1024)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise ArgumentTypeError(f"run a kernel with {self._function.__name__}.launch(..., grid=..., block=...)")
+        raise ArgumentTypeError(f"run a kernel with {self.__wrapped__.__name__}.launch(..., grid=..., block=...)")
 
     def launch(
         self,
@@ -74,7 +75,7 @@ class KernelFunction:
             as_shape(block, "block", 1),
             as_shape(1 if cluster is None else cluster, "cluster", 1),
         )
-        parameters, defaults = self._bind(len(arguments))
+        parameters, defaults = self.bind(len(arguments))
         arguments += defaults
         values, statics, arrays, maps = [], [], [], []
         for slot, (argument, (name, role)) in enumerate(zip(arguments, parameters, strict=True)):
@@ -89,7 +90,7 @@ class KernelFunction:
         device = _device_for(arguments, names, arrays, maps) if maps or not arrays else None
         for slot in maps:
             values[slot] = _array_behind(arguments[slot], names[slot], device)
-        version = key_of(self._function, self._function.__name__)
+        version = key_of(self.__wrapped__, self.__wrapped__.__name__)
         key = version, shapes, *map(key_of_spec, statics)
         if (dispatcher := self._dispatchers.get(key)) is None:
             check_block(shapes[1], shapes[2])
@@ -100,29 +101,32 @@ class KernelFunction:
         if type(miss := dispatcher.warm(given, handle)) is Miss:
             dispatcher.cold(miss, given, functools.partial(self._plan, statics, version, *shapes), handle, device)
 
-    def _specialized(
+    def specialized(
         self, specs: tuple[Spec, ...], block: Shape, cluster: Shape, target: Target, version: Any = None
     ) -> CompiledKernel:
+        """Returns the kernel compiled for these classes of arguments. `version` is the key of the function."""
         key = block, cluster, target, version, *map(key_of_spec, specs)
         if (compiled := self._compiled.get(key)) is None:
-            names = [name for name, _ in self._bind(len(specs))[0]]
+            names = [name for name, _ in self.bind(len(specs))[0]]
             # An opaque key is new on each launch, so only the source can tell that the kernel is not.
             is_opaque = Opaque in map(type, (version, *(x.key for x in specs if isinstance(x, Fixed))))
             known = self._by_source if is_opaque else None
-            compiled = self._compiled[key] = compile_kernel(self._function, specs, names, block, cluster, target, known)
+            compiled = self._compiled[key] = compile_kernel(
+                self.__wrapped__, specs, names, block, cluster, target, known
+            )
         return compiled
 
-    def _bind(self, count: int) -> tuple[list[tuple[str, str | None]], tuple[Any, ...]]:
+    def bind(self, count: int) -> tuple[list[tuple[str, str | None]], tuple[Any, ...]]:
         """The name and role of each argument when `count` are given, and the defaults that follow them."""
         if count not in self._bindings:
             if count > MAX_ARGUMENTS:
                 raise ArgumentError(
-                    f"the kernel {self._function.__name__} is given {count} arguments; the limit is {MAX_ARGUMENTS}"
+                    f"the kernel {self.__wrapped__.__name__} is given {count} arguments; the limit is {MAX_ARGUMENTS}"
                 )
             try:
                 bound = self._signature.bind(*range(count))
             except TypeError as error:
-                raise ArgumentTypeError(f"the kernel {self._function.__name__}: {error}") from None
+                raise ArgumentTypeError(f"the kernel {self.__wrapped__.__name__}: {error}") from None
             bound.apply_defaults()
             parameters = []
             for name, value in bound.arguments.items():
@@ -142,7 +146,7 @@ class KernelFunction:
         specs = tuple(map(spec_of, arguments))
         if max(map(operator.mul, grid, block)) >= NARROW_LIMIT:  # The threads' own indices need 64 bits.
             specs = tuple(spec._replace(wide=True) if isinstance(spec, TensorSpec) else spec for spec in specs)
-        compiled = self._specialized(specs, block, cluster, target_of(call.device), version)
+        compiled = self.specialized(specs, block, cluster, target_of(call.device), version)
         for slot in compiled.written:
             if call.items[slot].readonly:
                 raise ArgumentError(f"the kernel writes to {call.names[slot]}, which is read-only")
@@ -161,7 +165,7 @@ def plan_launch(function: KernelFunction, call: Call, grid: int | Sequence[int],
     statics = [Fixed(None, None) if item is None else None for item in call.items]
     shapes = as_shape(grid, "grid", 0), as_shape(block, "block", 1), (1, 1, 1)
     check_block(*shapes[1:])
-    return function._plan(statics, key_of(function._function, "the kernel"), *shapes, call)
+    return function._plan(statics, key_of(function.__wrapped__, "the kernel"), *shapes, call)
 
 
 def _role(annotation: Any) -> str | None:
@@ -174,7 +178,7 @@ def sort_argument(argument: Any, name: str, role: str | None) -> tuple[Any, Any]
     if role != "Constant":
         if isinstance(argument, TensorMapDescriptor):
             if role in (None, "TensorMap"):
-                return argument._array, argument._spec
+                return argument.array, argument.spec
         elif framework_of(argument) is not None:
             if role in (None, "Tensor"):
                 return argument, None
@@ -195,7 +199,7 @@ def _device_for(arguments: Sequence[Any], names: list[str], arrays: list[int], m
     if arrays and (framework := framework_of(arguments[arrays[0]])):
         return framework.device(arguments[arrays[0]], names[arrays[0]])
     for slot in maps:
-        if (device := arguments[slot]._view.device) != HOST:
+        if (device := arguments[slot].view.device) != HOST:
             return device  # type: ignore[no-any-return]
     if simulation.active.get() is None and driver.device_count():
         return Device("cuda", driver.Device.current().ordinal)
@@ -204,13 +208,13 @@ def _device_for(arguments: Sequence[Any], names: list[str], arrays: list[int], m
 
 def _array_behind(descriptor: TensorMapDescriptor, name: str, device: Device | None) -> Any:
     """What stands for a tensor map among a call's values: its array, or its view if that lies elsewhere."""
-    view = descriptor._view
+    view = descriptor.view
     if device is None or device == HOST:
         if view.device != HOST:
             raise ArgumentError(f"the array behind {name} is on {view.device}, and the other arrays are on the host")
         if simulation.active.get() is None:
             raise ArgumentError(f"{name} is a tensor map over host memory; launch the kernel under tw.simulate()")
-    elif descriptor._usable_on != device:
-        require_usable(name, descriptor._spec, view, driver.Device(device.ordinal))
-        descriptor._usable_on = device
-    return descriptor._array if view.device == device and type(descriptor._array) is not View else view
+    elif descriptor.usable_on != device:
+        require_usable(name, descriptor.spec, view, driver.Device(device.ordinal))
+        descriptor.usable_on = device
+    return descriptor.array if view.device == device and type(descriptor.array) is not View else view

@@ -32,7 +32,7 @@ def _launch(encoded: bytes, call: Call) -> None:
     if backend == plans.CUDA:
         starts = (ctypes.c_void_p * len(offsets))(*(address + offset for offset in offsets))
         settings = *grid, *shapes[:3], shapes[6], call.stream or LEGACY_DEFAULT
-        driver.Device(call.device.ordinal)._call("cuLaunchKernel", function, *settings, ctypes.addressof(starts), 0)
+        driver.Device(call.device.ordinal).call("cuLaunchKernel", function, *settings, ctypes.addressof(starts), 0)
         return
     bounds = [bound for item in call.items if type(item) is View for bound in item.extent()]
     regions, report = (ctypes.c_uint64 * len(bounds))(*bounds), ctypes.c_char_p()

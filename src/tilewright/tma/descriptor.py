@@ -15,13 +15,13 @@ from tilewright.tma.spec import MapSpec
 class TensorMapDescriptor:
     """A TMA descriptor of an array. It keeps the array alive, and passes to a kernel by value."""
 
-    # `_array` is what the caller passed. The driver is first asked for the bytes when a GPU needs them.
-    __slots__ = ("__weakref__", "_array", "_spec", "_usable_on", "_view")
+    # `array` is what the caller passed. The driver is first asked for the bytes when a GPU needs them.
+    __slots__ = ("__weakref__", "array", "spec", "usable_on", "view")
 
-    _array: object
-    _spec: MapSpec
-    _usable_on: object  # a launch last checked it against this device
-    _view: View
+    array: object
+    spec: MapSpec
+    usable_on: object  # a launch last checked it against this device
+    view: View
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         raise ArgumentTypeError("a TensorMapDescriptor is made by tensor_map, im2col_map or im2col_wide_map")
@@ -29,22 +29,22 @@ class TensorMapDescriptor:
     @property
     def shape(self) -> tuple[int, ...]:
         """The array's shape."""
-        return self._view.shape
+        return self.view.shape
 
     @property
     def box_dim(self) -> tuple[int, ...]:
         """The box. That of an im2col map is (pixels per column, channels per pixel)."""
-        return self._spec.box_dim
+        return self.spec.box_dim
 
     @property
     def transfer_bytes(self) -> int:
         """The bytes that one copy moves, and that its mbarrier must expect."""
-        return self._spec.transfer_bytes
+        return self.spec.transfer_bytes
 
     @property
     def device(self) -> driver.Device | None:
         """The array's GPU, or None for host memory."""
-        kind, ordinal = self._view.device
+        kind, ordinal = self.view.device
         return driver.Device(ordinal) if kind == "cuda" else None
 
     @property
@@ -52,11 +52,11 @@ class TensorMapDescriptor:
         """The handle of the context that owns the array, or None for host memory."""
         if (device := self.device) is None:
             return None
-        return pointers.locate(self._view.address).context or device.context
+        return pointers.locate(self.view.address).context or device.context
 
     def replace_address(self, x: object) -> None:
         """Points the map at `x`, an array with the same layout. Launches already queued keep the old address."""
-        old, new = self._view, view_of(x)
+        old, new = self.view, view_of(x)
         if new.dtype is not old.dtype:
             raise ArgumentTypeError(f"x is {new.dtype}, but the map is of {old.dtype}; make a new map")
         if new.shape != old.shape:
@@ -66,18 +66,18 @@ class TensorMapDescriptor:
         to_gpu = new.device.kind == "cuda"
         if new.device != old.device and not (_suits_any_device(new) or (_suits_any_device(old) and to_gpu)):
             raise ArgumentError(f"x is on {new.device}, but the map is on {old.device}; make a new map")
-        if new.address % self._spec.alignment:
-            rules.check(self._spec, new)
-        self._view, self._array, self._usable_on = new, x, None
+        if new.address % self.spec.alignment:
+            rules.check(self.spec, new)
+        self.view, self.array, self.usable_on = new, x, None
 
     def __bytes__(self) -> bytes:
         """Returns the driver's CUtensorMap, for launching through another library."""
         device = self.device or driver.Device.current()
-        _require_reachable("the tensor map", self._spec, self._view, device)
-        return encode(self._spec, self._view, device)
+        _require_reachable("the tensor map", self.spec, self.view, device)
+        return encode(self.spec, self.view, device)
 
     def __repr__(self) -> str:
-        spec, view = self._spec, self._view
+        spec, view = self.spec, self.view
         parts = [spec.kind, f"{view.dtype}{list(view.shape)} on {view.device}", f"box_dim={spec.box_dim}"]
         plain = MapSpec(spec.dtype, spec.rank, spec.box_dim, kind=spec.kind)
         for name in spec.__dataclass_fields__:
@@ -89,15 +89,15 @@ class TensorMapDescriptor:
         raise ArgumentTypeError("a TensorMapDescriptor holds an address, so it cannot be pickled or copied")
 
     def _kernel_argument(self, name: str, device: driver.Device) -> tuple[bytes, object]:
-        view = self._view
-        require_usable(name, self._spec, view, device)
-        return encode(self._spec, view, device), view.owner
+        view = self.view
+        require_usable(name, self.spec, view, device)
+        return encode(self.spec, view, device), view.owner
 
 
 def describe(spec: MapSpec, view: View, array: object) -> TensorMapDescriptor:
     """Returns the descriptor for a map that has passed the rules."""
     descriptor = object.__new__(TensorMapDescriptor)
-    descriptor._spec, descriptor._view, descriptor._array, descriptor._usable_on = spec, view, array, None
+    descriptor.spec, descriptor.view, descriptor.array, descriptor.usable_on = spec, view, array, None
     return descriptor
 
 

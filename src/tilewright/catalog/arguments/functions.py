@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from tilewright.base.callers import caller
+from tilewright.base.errors import caller
 from tilewright.lang.digest import digest_of
 from tilewright.lang.functions import callee
 from tilewright.lang.keys import Opaque, key_of

@@ -75,8 +75,6 @@ def stand_in_view(spec: ArraySpec, slot: int) -> View:
 class ImaginedCall(Call):
     """A call with stand-ins among its values. `device` is None where they stand for arrays on a GPU that is absent."""
 
-    __slots__ = ()
-
     def __init__(self, values: Sequence[Any], names: Sequence[str], stand_ins: Sequence[ArraySpec | None]) -> None:
         real = [None if spec else value for value, spec in zip(values, stand_ins, strict=True)]
         super().__init__(real, names, None, HOST)

@@ -13,8 +13,7 @@ from typing import Any
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.base.bounded import BoundedDict
-from tilewright.base.callers import warn
-from tilewright.base.errors import CompileError, SetupError
+from tilewright.base.errors import CompileError, SetupError, warn
 from tilewright.base.options import options
 from tilewright.catalog.artifact import COMPILE_AGAIN, Artifact, ArtifactError
 from tilewright.catalog.identity import check_operands, require_same
@@ -118,7 +117,7 @@ def _traced_digest(step: Step, specs: Sequence[Spec], target: Target) -> str:
     """The digest of a launch's code, which is empty if the function no longer takes arguments of these classes."""
     function, block, cluster = step[0], as_shape(step[1], "block", 1), as_shape(step[2], "cluster", 1)
     try:
-        program = trace_kernel(function._function, Layout(specs, [""] * len(specs)), block, cluster)
+        program = trace_kernel(function.__wrapped__, Layout(specs, [""] * len(specs)), block, cluster)
         return code_digest(target.emit(program), block, cluster, program.shared_bytes, program.pdl)
     except CompileError:
         return ""

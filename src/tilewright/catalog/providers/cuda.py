@@ -16,8 +16,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileErro
 from tilewright.catalog.artifact import Artifact
 from tilewright.catalog.kernel import A
 from tilewright.catalog.machine import Machine
-from tilewright.catalog.providers.cubin import Cubin, Interface
-from tilewright.catalog.providers.external import Built, ExternalKernel, cached, entry_of
+from tilewright.catalog.providers.external import Built, Cubin, ExternalKernel, Interface, cached, entry_of
 from tilewright.catalog.providers.parameters import ARRAY, MAP, NULL, NUMBER, Parameter, flattened, normalized
 from tilewright.driver import nvrtc
 from tilewright.driver.nvrtc import checked_options

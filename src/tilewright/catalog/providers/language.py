@@ -45,9 +45,9 @@ class LanguageKernel(DeclaredKernel[A]):
                 raise ArgumentTypeError(f"function is {function!r}; it must be made by @tw.kernel")
             threads, blocks = as_shape(block, "block", 1), as_shape(cluster, "cluster", 1)
             check_block(threads, blocks)
-            watches.append(watch := Watch(function._function, *self._components(), *_objects_of(launch, args)))
+            watches.append(watch := Watch(function.__wrapped__, *self._components(), *_objects_of(launch, args)))
             chain.append(
-                function._specialized(self._specs(args, _ready(launch, args)), threads, blocks, target, watch.key)
+                function.specialized(self._specs(args, _ready(launch, args)), threads, blocks, target, watch.key)
             )
         artifact = artifact_of(chain, on_host=target.kind != "cuda")
         artifact.code_watches = tuple(filter(Watch.is_needed, watches))
@@ -137,8 +137,8 @@ def _ready(launch: Launch, args: Arguments) -> Sequence[Any]:
 
 
 def _converted(x: Any, args: Arguments) -> Any:
-    if isinstance(x, TensorMapDescriptor) and x._view.slot >= 0:
-        return Mapped(x._view, x._spec)
+    if isinstance(x, TensorMapDescriptor) and x.view.slot >= 0:
+        return Mapped(x.view, x.spec)
     if type(x) in (bool, int, float):
         return Scalar(x, -1)
     if x is args.function and x is not None:

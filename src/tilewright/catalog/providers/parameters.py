@@ -66,7 +66,7 @@ def normalized(x: Any) -> Any:
     if type(x) is Fixed:
         return normalized(x.value)
     if isinstance(x, TensorMapDescriptor):
-        x = Mapped(x._view, x._spec)
+        x = Mapped(x.view, x.spec)
     elif (number := as_number(x)) is not None:
         return Scalar(number, -1)
     if x.slot < 0 if type(x) in (View, Mapped) else hasattr(x, "shape"):

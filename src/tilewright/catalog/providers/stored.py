@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,7 @@ def chain_of(artifact: Artifact) -> list[CompiledKernel]:
         from tilewright.catalog import schema
 
         try:
-            details = schema.read_details(artifact.details, schema.LanguageDetails)
+            details = schema.LanguageDetails.read(artifact.details)
             artifact.live_form = _unpacked(details, artifact.payload, artifact.target == "simulator")
         except (TypeError, ValueError) as error:
             raise ArtifactError(
@@ -80,64 +81,30 @@ def check_chain(artifact: Artifact, each: Sequence[Sequence[Any]], call: Call) -
 def _unpacked(details: schema.LanguageDetails, payload: bytes, simulated: bool) -> list[CompiledKernel]:
     end = len(payload) if details.size is None else details.size
     specs = [None if x is None else _restored_spec(x) for x in details.arguments]
-    first = CompiledKernel(_restored_outline(details.outline), Binary(payload[:end], ""), specs, simulated)
+    first = CompiledKernel(Outline(**details.outline.fields()), Binary(payload[:end], ""), specs, simulated)
     return [first, *(_unpacked(details.next, payload[end:], simulated) if details.next else ())]
 
 
+# Our classes' fields have the names that the format gives them, but for `pdl`. The schema refuses any other.
+
+
 def _stored_outline(x: Outline) -> dict[str, Any]:
-    return {
-        "entry": x.entry,
-        "digest": x.digest,
-        "block": x.block,
-        "cluster": x.cluster,
-        "shared_bytes": x.shared_bytes,
-        "stack_bytes": x.stack_bytes,
-        "starts_early": x.pdl,
-        "written": x.written,
-    }
-
-
-def _restored_outline(x: schema.Outline) -> Outline:
-    return Outline(x.entry, x.digest, x.block, x.cluster, x.shared_bytes, x.stack_bytes, x.starts_early, x.written)
+    return {"starts_early" if name == "pdl" else name: value for name, value in x._asdict().items()}
 
 
 def _stored_spec(x: Spec | None) -> dict[str, Any] | None:
     if isinstance(x, TensorSpec):
-        tensor = {
-            "dtype": x.dtype.name,
-            "strides": tuple(map(_STRIDES.index, x.strides)),
-            "aligned_address": x.aligned_address,
-            "aligned_rows": x.aligned_rows,
-            "wide": x.wide,
-        }
-        return {"tensor": tensor}
+        return {"tensor": x._asdict() | {"dtype": x.dtype.name, "strides": tuple(map(_STRIDES.index, x.strides))}}
     if isinstance(x, MapSpec):
-        tensor_map = {
-            "dtype": x.dtype.name,
-            "rank": x.rank,
-            "box_dim": x.box_dim,
-            "swizzle": x.swizzle,
-            "l2_promotion": x.l2_promotion,
-            "kind": x.kind,
-            "element_strides": x.element_strides,
-            "data_type": x.data_type,
-            "interleave": x.interleave,
-            "oob_fill": x.oob_fill,
-            "lower_corner": x.lower_corner,
-            "upper_corner": x.upper_corner,
-            "mode": x.mode,
+        return {
+            "map": {field.name: getattr(x, field.name) for field in dataclasses.fields(x)} | {"dtype": x.dtype.name}
         }
-        return {"map": tensor_map}
     return {"scalar": x.name} if isinstance(x, DType) else None
 
 
 def _restored_spec(argument: schema.Argument) -> Spec:
-    if tensor := argument.tensor:
-        strides = tuple(_STRIDES[x] for x in tensor.strides)
-        return TensorSpec(as_dtype(tensor.dtype), strides, tensor.aligned_address, tensor.aligned_rows, tensor.wide)
-    if x := argument.map:
-        box = x.rank, x.box_dim, x.swizzle, x.l2_promotion, x.kind, x.element_strides
-        return MapSpec(
-            as_dtype(x.dtype), *box, x.data_type, x.interleave, x.oob_fill, x.lower_corner, x.upper_corner, x.mode
-        )
+    if x := argument.tensor:
+        return TensorSpec(**x.fields(dtype=as_dtype(x.dtype), strides=tuple(_STRIDES[i] for i in x.strides)))
+    if argument.map:
+        return MapSpec(**argument.map.fields(dtype=as_dtype(argument.map.dtype)))
     return as_dtype(argument.scalar)

@@ -1,8 +1,12 @@
 """Kernels for the catalog that are written in Triton. Nothing imports Triton until one of them is compiled."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tilewright.arrays.view import View
@@ -10,12 +14,13 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileErro
 from tilewright.catalog.artifact import Artifact
 from tilewright.catalog.kernel import A
 from tilewright.catalog.machine import Machine
-from tilewright.catalog.providers.cubin import Cubin, Interface
-from tilewright.catalog.providers.external import Built, ExternalKernel, cached, entry_of
-from tilewright.catalog.providers.parameters import first_misfit, flattened, normalized
-from tilewright.catalog.providers.triton_launcher import OwnLauncher, active_backend, is_interpreted, is_interpreting
-from tilewright.catalog.providers.triton_signature import Signature, triton_module
+from tilewright.catalog.providers.external import Built, Cubin, ExternalKernel, Interface, cached, entry_of
+from tilewright.catalog.providers.parameters import ARRAY, CONSTANT, Parameter, first_misfit, flattened, normalized
+from tilewright.catalog.providers.triton_signature import Signature, constant_value, triton_module, triton_type
 from tilewright.lang.parameters import VECTOR_BYTES
+from tilewright.lang.tracing import Shape
+from tilewright.runtime.call import Call
+from tilewright.runtime.plans import Plan
 from tilewright.runtime.shapes import check_block
 from tilewright.targets.target import Binary, Target
 
@@ -23,6 +28,7 @@ _NO_BINARY = {"launcher": "triton"}
 
 _WARP = 32
 _FACTS = ("name", "num_warps", "num_ctas", "shared", "launch_pdl", "global_scratch_size", "profile_scratch_size")
+_interpreter_lock = threading.RLock()  # The interpreter keeps the program's index in a global.
 
 
 class TritonKernel(ExternalKernel[A]):
@@ -48,7 +54,7 @@ class TritonKernel(ExternalKernel[A]):
             divisibility: What integer parameters are multiples of, by name. Each launch is checked against it.
             vendor_options: Options that only the Triton of a vendor's own target is given.
         """
-        if not is_interpreted(function) and type(function) is not triton_module().JITFunction:
+        if not _is_interpreted(function) and type(function) is not triton_module().JITFunction:
             raise ArgumentTypeError(f"function is {function!r}; it must be made by @triton.jit, and by nothing more")
         for name, mapping in (("divisibility", divisibility), ("vendor_options", vendor_options)):
             if not isinstance(mapping, Mapping | None):
@@ -57,15 +63,15 @@ class TritonKernel(ExternalKernel[A]):
         signature = Signature(function, arguments, functools.partial(self._alignment, args), divisibility or {})
         if reason := first_misfit(signature.parameters, list(flattened(arguments)), signature.narrow):
             self._refuse(reason)
-        if not is_interpreted(function):
+        if not _is_interpreted(function):
             if target.kind == "cuda":
                 return _compile(function, signature, options, target).artifact()
             if target.kind == "cpu":
                 raise SetupError(f"{function.__name__} was defined before TRITON_INTERPRET was set; set it first")
-            if active_backend() == target.name:
+            if _active_backend() == target.name:
                 options |= vendor_options or {}
         artifact = Artifact(b"", dict(_NO_BINARY))
-        artifact.live_form = OwnLauncher(function, signature, options, args.machine.units)
+        artifact.live_form = _OwnLauncher(function, signature, options, args.machine.units)
         return artifact
 
     def _alignment(self, args: A, view: View) -> int:
@@ -85,7 +91,7 @@ class TritonKernel(ExternalKernel[A]):
             return reason
         if machine.target.kind == "simulator":
             return "it is Triton, which the simulator does not run"
-        if machine.target.kind == "cpu" and not is_interpreting():
+        if machine.target.kind == "cpu" and not _is_interpreting():
             return "it is Triton, which runs on the host only with TRITON_INTERPRET=1"
         return None
 
@@ -123,7 +129,7 @@ def _compile(function: Any, signature: Signature, options: dict[str, Any], targe
         block,
         cluster,
         facts["shared"],
-        starts_early=facts["launch_pdl"],
+        pdl=facts["launch_pdl"],
         narrow=signature.narrow,
         grid_in_clusters=True,
         scratch_bytes=(facts["global_scratch_size"], facts["profile_scratch_size"]),
@@ -151,3 +157,86 @@ def _settings(gpu: Any, options: dict[str, Any]) -> Any:
 
 def _causes(error: BaseException) -> str:
     return f"{error}\n{_causes(error.__cause__)}" if error.__cause__ else str(error)
+
+
+def _is_interpreting() -> bool:
+    """Whether TRITON_INTERPRET is on. It imports nothing."""
+    if (knobs := sys.modules.get("triton.knobs")) is not None:
+        return bool(knobs.runtime.interpret)
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _is_interpreted(function: Any) -> bool:
+    """Whether `@triton.jit` made `function` for the interpreter."""
+    return type(function).__name__ == "InterpretedFunction"
+
+
+def _active_backend() -> str:
+    """What the installed Triton calls the device that it drives."""
+    try:
+        return str(triton_module("runtime").driver.active.get_current_target().backend)
+    except RuntimeError as error:
+        raise SetupError(f"Triton drives no device here ({error}); install the vendor's own Triton") from error
+
+
+class _OwnLauncher:
+    """Stands in for a `Cubin`. It runs Triton's own launcher while it plans, so nothing is kept."""
+
+    def __init__(self, function: Any, signature: Signature, options: dict[str, Any], units: int) -> None:
+        self._function, self._signature, self._options, self._units = function, signature, options, units
+
+    def misfit(self, arguments: Sequence[Any]) -> str | None:
+        return first_misfit(self._signature.parameters, arguments, self._signature.narrow)
+
+    def plan(self, arguments: Sequence[Any], grid: Shape, persistent: bool, call: Call) -> Plan:
+        grid = (min(grid[0], self._units), *grid[1:]) if persistent else grid
+        values = [self._value(*pair, call) for pair in zip(self._signature.parameters, arguments, strict=True)]
+        with _interpreter_lock if _is_interpreted(self._function) else contextlib.nullcontext(), _stream_of(call):
+            self._function[grid](*self._signature.nested(values), **self._options)
+        return Plan(reusable=False)
+
+    def _value(self, parameter: Parameter, x: Any, call: Call) -> Any:
+        if parameter.kind == CONSTANT:
+            return constant_value(x)
+        if not _is_interpreted(self._function):
+            return _tensor(x, call) if parameter.kind == ARRAY else x.value
+        if parameter.kind != ARRAY:
+            return _interpreted(x.value, parameter.type, triton_type(parameter.type))
+        if call.place.kind != "cpu":
+            return _tensor(x, call)  # The interpreter copies it to the host and back.
+        return _interpreted(x.address, "uint64", triton_module("language").pointer_type(triton_type(parameter.type)))
+
+
+def _interpreted(value: float, stored: str, of_type: Any) -> Any:
+    """A typed value. Left to itself, the interpreter ignores annotations and takes only PyTorch's arrays."""
+    import numpy
+
+    with numpy.errstate(over="ignore"):
+        handle = triton_module("runtime.interpreter").TensorHandle(numpy.array([value], stored), of_type)
+    return triton_module("language").tensor(handle, of_type)
+
+
+def _tensor(view: View, call: Call) -> Any:
+    """The view as a tensor, which is all that Triton's launchers take."""
+    torch, whole = sys.modules.get("torch"), call.values[view.slot]
+    if torch is None or not isinstance(whole, torch.Tensor):
+        raise ArgumentTypeError(f"{call.names[view.slot]} is not a PyTorch tensor, which Triton's launcher needs")
+    storage = whole.untyped_storage()
+    offset = (view.address - storage.data_ptr()) // view.dtype.itemsize
+    return whole.new_empty(0, dtype=getattr(torch, view.dtype.name)).set_(storage, offset, view.shape, view.strides)
+
+
+@contextlib.contextmanager
+def _stream_of(call: Call) -> Iterator[None]:
+    """Triton launches on PyTorch's current device and stream, wherever the arrays are."""
+    with contextlib.ExitStack() as stack:
+        if call.place.kind == "cuda":
+            cuda = sys.modules["torch"].cuda
+            stack.enter_context(cuda.device(call.place.ordinal))
+            if call.is_on_another_stream():
+                stream = cuda.ExternalStream(call.stream) if call.stream else cuda.default_stream()
+                stack.enter_context(cuda.stream(stream))
+        yield
+
+
+os.register_at_fork(after_in_child=_interpreter_lock._at_fork_reinit)  # type: ignore[attr-defined]

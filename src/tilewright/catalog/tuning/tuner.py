@@ -7,8 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tilewright import driver
-from tilewright.base.callers import warn
-from tilewright.base.errors import Error
+from tilewright.base.errors import Error, warn
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import Kernel
 from tilewright.catalog.tuning import file

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.base.bounded import Choices, forget_choices
-from tilewright.base.callers import warn
+from tilewright.base.errors import warn
 from tilewright.base.options import options
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import Kernel

@@ -1,6 +1,5 @@
 """The matmuls in which an operand or the result is a `Quantized`."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -111,11 +110,9 @@ class ScaledLaunch(Operator[LaunchSettings]):
 class _DryRun(Call):
     """A copy of a call that only pretends to allocate."""
 
-    __slots__ = ()
-
     def __init__(self, call: Call) -> None:
-        for name in Call.__slots__:
-            setattr(self, name, copy.copy(x) if type(x := getattr(call, name)) is list else x)
+        for name, x in vars(call).items():
+            setattr(self, name, x.copy() if type(x) is list else x)
 
     def append(self, allocation: Allocation) -> View:
         self.items.append(view := stand_in_view(ArraySpec(allocation.shape, allocation.dtype), len(self.items)))

@@ -57,6 +57,7 @@ class ElementwiseFunction:
     """What `elementwise` makes of a function."""
 
     _saved_name = "Operator"  # The fingerprints in saved artifacts call the class this.
+    __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, require_function(function), updated=())
