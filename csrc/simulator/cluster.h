@@ -45,6 +45,12 @@ struct Queue {
   std::deque<Work> pending;
 };
 
+// Registers that a wgmma in flight writes or reads.
+struct Held {
+  uint64_t start, end;
+  Touch wgmma;  // Its epoch is its group.
+};
+
 class Cluster;
 struct Block;
 
@@ -56,6 +62,8 @@ struct Fiber : tw::Thread {
   char* stack_top;
   Clock clock;
   Queue copies, stores, wgmmas;
+  std::vector<Held> held;
+  int budget;  // This is 0 until it releases or claims registers.
   Operands operands;  // These belong to the collective operation that it waits in.
   tw::u64 offered[kWarpSize];
   std::function<std::string()> awaited;  // This says what it waits for, and is empty while it can run.
@@ -93,6 +101,8 @@ struct Block {
   std::map<size_t, MBarrier> barriers;  // The key is the offset.
   std::map<int, Touch> visits;          // This has the latest access or arrival by each thread of another block.
   Epochs outlived;                      // The threads that have returned had seen these.
+  long long spare_registers;
+  std::vector<Fiber*> claiming;
   bool has_ended() const { return named[0].members == 0; }
 };
 
@@ -178,6 +188,12 @@ class Cluster {
   void MoveMatrices(Fiber&, Operands, tw::Access);
   void Mma(Fiber&, Operands);
   void Wgmma(Fiber&, Operands);
+
+  // registers.cc
+  void Hold(Fiber&, uint64_t pointer, size_t bytes, tw::Access);
+  void WaitForWgmma(Fiber&, long long pending);
+  void RequireNotInFlight(const Fiber&, uint64_t pointer, size_t bytes, tw::Access) const;
+  void SetBudget(Fiber&, bool claims, int budget, int entry);
 
   Grid& grid_;
   const Launch& launch_;

@@ -116,6 +116,7 @@ void Cluster::MoveMatrices(Fiber& fiber, Operands operands, tw::Access access) {
 }
 
 void Cluster::Mma(Fiber& fiber, Operands operands) {
+  RequireNotInFlight(fiber, operands[0], 4 * sizeof(float), tw::WRITE);
   Together(fiber, kWarpSize, "mma", operands, [&](std::span<Fiber> warp) {
     Matrix a(tw::Element(operands[1]), 16), b(tw::Element(operands[1]), 8);
     for (int lane = 0; lane < kWarpSize; ++lane) {
@@ -160,6 +161,7 @@ void Cluster::Wgmma(Fiber& fiber, Operands x) {
     if (!a_in_registers) read(*a, 64, x[7], x[4]);
     read(*b, x[2], x[6], x[5]);
   });
+  Hold(fiber, x[0], x[2] / 2 * sizeof(float), tw::WRITE);
 }
 
 }  // namespace tilewright::simulator

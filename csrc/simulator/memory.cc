@@ -15,7 +15,8 @@ void Cluster::Access(Fiber& fiber, Operands x) {
   const uint64_t pointer = x[0], bytes = x[1], alignment = x[2];
   const auto access = tw::Access(x[3]);
   if (access == tw::UPDATE || access == tw::POLL) Yield(fiber);  // a thread may be spinning on this word
-  if (reinterpret_cast<uint64_t>(fiber.stack_top) - pointer <= launch_.stack_bytes) return;  // These are registers.
+  if (reinterpret_cast<uint64_t>(fiber.stack_top) - pointer <= launch_.stack_bytes)  // These are registers.
+    return RequireNotInFlight(fiber, pointer, bytes, access);
   const uint64_t distance = pointer - reinterpret_cast<uint64_t>(blocks_[0].memory);
   if (distance >= shared_span_ * blocks_.size()) {
     RequireGlobal(fiber, reinterpret_cast<const void*>(pointer), bytes, alignment);

@@ -50,6 +50,7 @@ void Cluster::Populate(uint64_t number) {
     block.barriers.clear();
     block.visits.clear();
     block.outlived = {};
+    block.spare_registers = 0;
     for (size_t i = 0; i < threads; ++i) {
       Fiber& fiber = block.fibers[i];
       geometry_.PlaceBlock(fiber, number, rank);
@@ -171,7 +172,10 @@ void Cluster::Execute(Fiber& fiber, tw::Operation operation, Operands x) {
     case tw::WGMMA: return Wgmma(fiber, x);
     case tw::WGMMA_FENCE: return void(fiber.has_fenced_registers = true);
     case tw::WGMMA_COMMIT: return void(++fiber.wgmmas.committed);
-    case tw::WGMMA_WAIT: return Drain(fiber, fiber.wgmmas, x[0]);
+    case tw::WGMMA_WAIT: return WaitForWgmma(fiber, x[0]);
+    case tw::WGMMA_FRAGMENT: return Hold(fiber, x[0], 4, tw::READ);
+    case tw::RELEASE_REGISTERS: return SetBudget(fiber, false, x[0], x[1]);
+    case tw::CLAIM_REGISTERS: return SetBudget(fiber, true, x[0], x[1]);
   }
 }
 

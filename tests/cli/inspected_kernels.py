@@ -39,3 +39,15 @@ def load_box(source: lang.TensorMap):
 @tw.kernel
 def broken(x: lang.Tensor):
     x[0] = x.no_such_attribute
+
+
+@tw.kernel
+def serialized(x: lang.Tensor):
+    sums = lang.registers("float32", 4, 0)
+    matrix = lang.wgmma_descriptor(lang.shared("float16", (64, 16)), leading_bytes=128, stride_bytes=256)
+    lang.wgmma_fence()
+    for i in range(2):
+        lang.wgmma(sums, matrix, matrix, "float16")
+        x[i] = sums[0]
+    lang.wgmma_commit()
+    lang.wgmma_wait(0, sums)

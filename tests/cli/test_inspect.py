@@ -35,6 +35,13 @@ def test_a_hopper_kernel(inspect):
     assert "shared memory" in outcome.fact("Limited by")
 
 
+def test_the_warnings_of_ptxas_are_shown_also_from_the_cache(inspect):
+    assert inspect(*AXPY, "--block", "256").fact("Warnings") == "none"
+    for _ in range(2):
+        outcome = inspect(f"{KERNELS}:serialized", "float32[2]", "--block", "128")
+        assert re.search(r"(?m)^Warnings +\(C75\d\d\) .*wgmma", outcome.out)
+
+
 def test_each_option_changes_the_source(inspect):
     options = [(), ("--dtype", "float32"), ("--out-dtype", "float32"), ("--layout", "nn"), ("--layout", "tt")]
     options += [("--bias",), ("--activation", "relu"), ("--function", f"{KERNELS}:double")]

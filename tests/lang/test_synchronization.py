@@ -5,8 +5,9 @@ import torch
 
 import tilewright as tw
 from tilewright import lang
+from tilewright.targets.cuda import cuda_target
 
-from support.kernels import assert_refused, launch
+from support.kernels import assert_refused, launch, program_of
 
 ROUNDS = 5
 
@@ -67,12 +68,18 @@ def test_the_simulator_reports_a_misused_barrier_or_election(fault, words):
         misuse.launch(torch.zeros(1), fault, grid=1, block=96)
 
 
-def test_each_warp_elects_one_lane(everywhere):
-    def count(out):
-        if lang.elect_one():
-            lang.atomic_add(out, lang.warp_index(), 1)
+def count_elected(out):
+    if lang.elect_one():
+        lang.atomic_add(out, lang.warp_index(), 1)
 
-    launch(count, out := torch.zeros(3, dtype=torch.int32, device=everywhere), block=96)
+
+def test_an_election_compiles_for_a_gpu_that_lacks_the_instruction():
+    ampere = cuda_target((8, 0))
+    assert ampere.build(ampere.emit(program_of(count_elected, torch.zeros(1, dtype=torch.int32), block=32))).image
+
+
+def test_each_warp_elects_one_lane(everywhere):
+    launch(count_elected, out := torch.zeros(3, dtype=torch.int32, device=everywhere), block=96)
     assert out.tolist() == [1, 1, 1]
 
 

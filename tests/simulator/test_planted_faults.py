@@ -129,10 +129,13 @@ def matmul(out, fault):
         lang.sync_block()
         tile[0, 0] = 0  # overwritten under wgmma
     if fault == "early result":
-        out[i] = sums[0]
+        out[i] = sums[0]  # early result
+    if fault == "early line":
+        out[i] = sums.load(2, 2)[0]  # early line
+    if fault == "early clearing":
+        sums[3] = 0  # early clearing
     lang.wgmma_wait(0, sums)
-    if fault != "early result":
-        out[i] = sums[0]
+    out[i] = sums[0]
 
 
 def run_matmul(fault):
@@ -203,6 +206,9 @@ def test_without_a_fault_every_order_gives_the_right_answer(run):
         (run_write_out, "no fence", "missing fence.proxy.async", "needs fence_proxy_async()"),
         (run_matmul, "no fence for wgmma", "missing fence.proxy.async", "starts a wgmma that reads"),
         (run_matmul, "no wgmma_fence", "missing wgmma.fence", "without wgmma_fence()"),
+        (run_matmul, "early result", "register in flight", "reads an accumulator of the wgmma at"),
+        (run_matmul, "early line", "register in flight", "reads an accumulator of the wgmma at"),
+        (run_matmul, "early clearing", "register in flight", "writes an accumulator of the wgmma at"),
         (run_write_out, "no last wait", "missing wait", "returns before this operation has finished"),
         (run_copy_async, "no wait for cp.async", "missing wait", "cp.async that writes"),
         (run_swap, "early exit", "block has ended", "sync_cluster()"),
@@ -233,11 +239,6 @@ def test_the_hardware_does_write_past_a_ragged_row():
     out = torch.zeros(64, device="cuda")
     write_out.launch(tw.tensor_map(out[:57], (32,)), None, grid=1, block=32)
     assert out[56:].tolist() == [56, 57, 58, 59, 0, 0, 0, 0]
-
-
-def test_accumulators_change_only_at_the_wait():
-    with tw.simulate():
-        assert not run_matmul("early result")
 
 
 @tw.kernel

@@ -29,7 +29,7 @@ def assert_lean(compiled):
     """Fails on a spill, on local memory, and on ptxas's notes that it ignored setmaxnreg or serialized wgmma."""
     used = nvrtc.resources(compiled.binary.log)
     assert (used.spill_store_bytes, used.spill_load_bytes, used.stack_bytes) == (0, 0, 0), compiled.binary.log
-    assert "C75" not in compiled.binary.log and "Performance Loss" not in compiled.binary.log
+    assert not used.warnings
     assert compiled.shared_bytes <= 227 * 1024
 
 

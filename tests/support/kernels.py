@@ -1,5 +1,6 @@
 """Runs pieces of the kernel language, and checks what it refuses."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -17,19 +18,33 @@ from tilewright.arrays.dtypes import as_dtype
 from tilewright.lang.functions import callee
 from tilewright.lang.trace import Trace, active
 from tilewright.lang.values import common_dtype
+from tilewright.runtime import simulation
 from tilewright.targets.cpu import CPU
 from tilewright.targets.cuda import cuda_target
+from tilewright.targets.simulator import SIMULATOR
 
 PAIRS = list(itertools.product(range(-7, 9), repeat=2))
 
 
 def launch(function, *arguments, grid=1, block=1, cluster=None):
     """Launches `function` as a kernel. One that is compiled for the host must compile for Hopper too."""
-    with mock.patch.object(CPU, "emit", wraps=CPU.emit) as emit:
+    target = SIMULATOR if simulation.active.get() else CPU
+    with mock.patch.object(target, "emit", wraps=target.emit) as emit:
         tw.kernel(function).launch(*arguments, grid=grid, block=block, cluster=cluster)
-    hopper = cuda_target((9, 0))
     for call in emit.call_args_list:
-        assert hopper.build(hopper.emit(*call.args)).image
+        assert for_hopper(*call.args).image
+
+
+def for_hopper(program):
+    hopper = cuda_target((9, 0))
+    return hopper.build(hopper.emit(program))
+
+
+def program_of(function, *arguments, block=1):
+    """Traces `function` as a kernel on host arrays. Nothing is compiled or run."""
+    with mock.patch.object(CPU, "emit", side_effect=InterruptedError) as emit, contextlib.suppress(InterruptedError):
+        tw.kernel(function).launch(*arguments, grid=1, block=block)
+    return emit.call_args.args[0]
 
 
 def numpy_dtype(dtype):

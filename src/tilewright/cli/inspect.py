@@ -38,7 +38,7 @@ def inspect(
     *,
     words: Words,
 ) -> None:
-    """Show a kernel's registers, spills, shared memory and occupancy. It needs no GPU."""
+    """Show a kernel's registers, spills, shared memory, occupancy and ptxas's warnings. It needs no GPU."""
     machine = machine_for(arch)
     if not isinstance(target := machine.target, Cuda):
         raise ArgumentError(f"inspect is for NVIDIA GPUs, not {target.name}; give --arch a compute capability")
@@ -108,6 +108,8 @@ def _resource_facts(compiled: CompiledKernel, target: Cuda) -> Iterator[tuple[st
     spills = f"{used.spill_store_bytes} bytes stored and {used.spill_load_bytes} loaded per thread"
     yield "Spills", spills if used.spill_store_bytes or used.spill_load_bytes else "none"
     yield "Stack", f"{used.stack_bytes} bytes per thread"
+    for warning in used.warnings or ["none"]:
+        yield "Warnings", warning
     yield "Shared memory", f"{shared_bytes} bytes per block"
     try:
         fit = driver.occupancy(

@@ -18,6 +18,8 @@ _WHEELS = {
 }
 _WHEEL_SUFFIX = ".dist-info"
 _FIRST_WITH_A_CACHE = [12, 9]
+# ptxas gives most of its warnings as information with a code.
+_WARNING = re.compile(r"ptxas (?:warning *: |info *: (?=\(C\d+\)|Potential Performance Loss))(.*\S)")
 
 
 class Compiled(NamedTuple):
@@ -37,6 +39,7 @@ class Resources(NamedTuple):
     stack_bytes: int
     static_shared_bytes: int
     barriers: int
+    warnings: tuple[str, ...]  # these say what costs speed, such as a serialized wgmma or an ignored setmaxnreg
 
 
 class _Wheel(NamedTuple):
@@ -101,6 +104,7 @@ def resources(log: str) -> Resources:
         stack_bytes=largest(r"(\d+) bytes (?:stack frame|cumulative stack size)"),
         static_shared_bytes=largest(r"(\d+) bytes smem"),
         barriers=largest(r"used (\d+) barriers"),
+        warnings=tuple(dict.fromkeys(_WARNING.findall(log))),
     )
 
 

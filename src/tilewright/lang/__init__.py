@@ -32,6 +32,7 @@ from tilewright.lang.atomics import (
 )
 from tilewright.lang.flow import loop
 from tilewright.lang.functions import function
+from tilewright.lang.hopper.budgets import claim_registers, release_registers
 from tilewright.lang.hopper.bulk import bulk_load, bulk_reduce_add, bulk_store
 from tilewright.lang.hopper.copies import (
     TensorMap,
@@ -47,8 +48,6 @@ from tilewright.lang.hopper.mbarrier import MBarrier, fence_mbarrier_init, mbarr
 from tilewright.lang.hopper.ordering import compute_first
 from tilewright.lang.hopper.overlap import allow_next_kernel, wait_for_previous_kernel
 from tilewright.lang.hopper.warpgroup import (
-    claim_registers,
-    release_registers,
     stmatrix,
     wgmma,
     wgmma_commit,

@@ -57,7 +57,7 @@ class Dataflow:
     def __init__(self, body: ir.Block) -> None:
         self.steps: list[ir.Call] = []
         self.carried: set[int] = set()  # a run-time loop assigns the variables with these ids
-        for call, in_loop in _calls(body, False):
+        for call, in_loop in calls_in(body):
             target = call.operands[0] if call.intrinsic is operators.ASSIGN else call.result
             if _is_integral(target):
                 self.steps.append(call)
@@ -159,16 +159,16 @@ def _is_integral(x: object) -> bool:
     return isinstance(x, Value) and not x.dtype.is_float
 
 
-def _calls(block: ir.Block, in_loop: bool) -> Iterator[tuple[ir.Call, bool]]:
+def calls_in(block: ir.Block, in_loop: bool = False) -> Iterator[tuple[ir.Call, bool]]:
     """Yields each call in program order, and whether it lies in a run-time loop."""
     for statement in block.statements:
         match statement:
             case ir.Call():
                 yield statement, in_loop
             case ir.Block():
-                yield from _calls(statement, in_loop)
+                yield from calls_in(statement, in_loop)
             case ir.If(_, first, second) | ir.ByTarget(first, second):
-                yield from _calls(first, in_loop)
-                yield from _calls(second, in_loop)
+                yield from calls_in(first, in_loop)
+                yield from calls_in(second, in_loop)
             case ir.Loop(body) | ir.Labeled(body):
-                yield from _calls(body, in_loop or isinstance(statement, ir.Loop))
+                yield from calls_in(body, in_loop or isinstance(statement, ir.Loop))

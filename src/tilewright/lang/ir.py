@@ -60,6 +60,7 @@ class Intrinsic(NamedTuple):
     host_vector: bool = False  # the host form also works on whole lines
     simulated: str | None = None  # the simulator uses this form, or else the host's
     exclusive: bool = False  # later capabilities lack it
+    watched: str | None = None  # the simulator uses this form where a wgmma uses the first operand, a register array
 
 
 def simulated(operation: str, *operands: object) -> str:
@@ -181,6 +182,8 @@ class Program:
     register_bytes: int
     resident_blocks: int  # blocks per multiprocessor set the register budget; 0 leaves it to the compiler
     pdl: bool  # the kernel uses programmatic dependent launch
+    entry_registers: int  # each thread starts with this budget, if the kernel changes budgets
+    watched: frozenset[Symbol]  # a wgmma uses these register arrays
 
 
 def string_literal(text: str) -> str:

@@ -80,7 +80,9 @@ _PREFETCHES = {
 
 @functools.cache
 def _access(form: str) -> ir.Intrinsic:
-    return ir.Intrinsic("memory access", form, form.replace(">(", ">(self, "), (_ACCESS,))
+    access = "WRITE" if "$0[$1] = " in form else "READ"
+    watched = form.replace("$0[$1]", f"*watch(self, $0 + $1, {access})") if "$0[$1]" in form else None
+    return ir.Intrinsic("memory access", form, form.replace(">(", ">(self, "), (_ACCESS,), watched=watched)
 
 
 @functools.lru_cache(1024)
@@ -100,6 +102,7 @@ class Memory:
     alignment: int
     written: bool = False
     shared_address: Value | None = None
+    writes: int = 0  # this many stores have been traced
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -273,6 +276,8 @@ class Tensor:
             plain = self.memory.space == "register" and lanes == 1
             form = "$0[$1]" if plain else f"load<{self._types(stored, lanes)}>($0 + $1)"
             loaded = compute(Value(stored, lanes), _access(form), *self._pointer())
+            if self.memory.space == "register":
+                loaded._source = self, self.memory.writes
         else:
             fill = cast(other, self.dtype)
             if fill.lanes != lanes:
@@ -284,6 +289,7 @@ class Tensor:
     def _write(self, value: Value, mask: Any) -> None:
         self._check_bounds(mask)
         self.memory.written = True
+        self.memory.writes += 1
         plain = self.memory.space == "register" and value.lanes == 1
         form = "$0[$1] = $2;" if plain else f"store<{self._types(self.dtype, value.lanes)}>($0 + $1, $2);"
         if mask is None or mask is True:
@@ -387,7 +393,8 @@ def registers(dtype: object, shape: int | Sequence[int], fill: Operand | None = 
     pointer.hint = "registers"
     if fill is not None:
         form = f"TW_UNROLL for (int i = 0; i < {count}; ++i) $0[i] = $1;"
-        emit(ir.Intrinsic("fill", form, form), pointer, cast(fill, element))
+        watched = f"watch(self, $0, WRITE, {count}); {form}"
+        emit(ir.Intrinsic("fill", form, form, watched=watched), pointer, cast(fill, element))
     return Tensor(Memory(pointer, element, "register", element.itemsize), 0, sizes, contiguous_strides(sizes))
 
 

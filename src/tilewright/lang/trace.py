@@ -38,6 +38,8 @@ class Trace:
         self.shared_bytes = 0
         self.register_bytes = 0
         self.resident_blocks = 0
+        self.budgets: dict[ir.Statement, int] = {}  # this has the count of each release or claim of registers
+        self.watched: set[ir.Symbol] = set()  # a wgmma uses these register arrays
         self.pdl = False
         self.result_dtype: DType | None = None  # the values being computed will be rounded to this, if known
         self.as_arrays = False  # if set, values stand for whole arrays and follow PyTorch's rules throughout

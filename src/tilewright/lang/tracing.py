@@ -10,6 +10,7 @@ from tilewright.base.errors import CompileError, Error
 from tilewright.lang import ir
 from tilewright.lang.flow import Unreachable
 from tilewright.lang.functions import rewritten
+from tilewright.lang.hopper.budgets import entry_registers, shortfall
 from tilewright.lang.origins import is_library
 from tilewright.lang.parameters import Layout
 from tilewright.lang.trace import LANGUAGE_DIRECTORY, Trace, active
@@ -45,6 +46,8 @@ def trace_kernel(function: Callable[..., Any], layout: Layout, block: Shape, clu
     finally:
         active.reset(token)
         trace.root.is_open = trace.preamble.is_open = False
+    if unmet := shortfall(trace, layout.parameters):
+        raise at_line(*unmet)
     return ir.Program(
         function.__name__,
         layout.parameters,
@@ -55,6 +58,8 @@ def trace_kernel(function: Callable[..., Any], layout: Layout, block: Shape, clu
         trace.register_bytes,
         trace.resident_blocks,
         trace.pdl,
+        entry_registers(trace),
+        frozenset(trace.watched),
     )
 
 

@@ -33,7 +33,7 @@ def _reflected(operator: str) -> Callable[[Value, Operand], Value]:
 class Value(ir.Symbol):
     """A scalar, or a line of `lanes` scalars, that exists only while the kernel runs."""
 
-    __slots__ = ("_literal", "_multiple", "_weak", "dtype")
+    __slots__ = ("_literal", "_multiple", "_source", "_weak", "dtype")
     __array_ufunc__ = None  # NumPy scalars defer to our reflected operators
     __hash__ = None  # type: ignore[assignment]
 
@@ -43,6 +43,7 @@ class Value(ir.Symbol):
         self._multiple = multiple  # this power of two is known to divide an integer
         self._weak = weak
         self._literal: int | None = None  # an integer constant keeps its number here
+        self._source: tuple[Any, int] | None = None  # it was read from this register, after so many stores
 
     def to(self, dtype: object) -> Value:
         """Converts this value to `dtype`."""

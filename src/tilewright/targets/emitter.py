@@ -44,6 +44,7 @@ class Emitter:
     ) -> None:
         self.synchronizes = False
         self._target_name, self._forms, self._capability = target_name, forms, capability
+        self._watched = program.watched if forms == "simulated" else frozenset()
         self._on_host = forms != "cuda"
         self._helpers: dict[str, None] = {}
         self._names: dict[int, str] = {}
@@ -163,6 +164,8 @@ class Emitter:
 
     def _form(self, call: ir.Call) -> str:
         intrinsic = call.intrinsic
+        if intrinsic.watched is not None and call.operands[0] in self._watched:
+            return intrinsic.watched
         if self._forms == "simulated" and intrinsic.simulated is not None:
             return intrinsic.simulated
         if self._on_host:

@@ -21,9 +21,8 @@ class Simulator(Cpu):
             raise CompileError(
                 f"the kernel needs {program.shared_bytes} bytes of shared memory, and Hopper has {MAX_SHARED_BYTES}"
             )
-        source = self._source(
-            Emitter(program, self.name, "simulated"), header("simulator_abi.h"), header("simulator.h")
-        )
+        prelude = f"{header('simulator.h')}constexpr int ENTRY_REGISTERS = {program.entry_registers};"
+        source = self._source(Emitter(program, self.name, "simulated"), header("simulator_abi.h"), prelude)
         return source._replace(synchronizes=True)
 
 

@@ -1,4 +1,4 @@
-"""Matrix instructions and register budgets. All 128 threads of a warpgroup run each of these together."""
+"""Hopper's matrix instructions. All 128 threads of a warpgroup run each of these together."""
 
 from collections.abc import Sequence, Sized
 
@@ -18,6 +18,7 @@ WARPGROUP_SIZE = 128
 MIXABLE = frozenset((dtypes.float8_e4m3fn, dtypes.float8_e5m2))
 
 _SWIZZLE_MODES = {"none": 0, "128B": 1, "64B": 2, "32B": 3}
+_FRAGMENT = ir.Intrinsic("wgmma", "", "", simulated=ir.simulated("WGMMA_FRAGMENT", "$0 + $1"))
 
 
 def wgmma_descriptor(start: Tensor, *, leading_bytes: int, stride_bytes: int, swizzle: str = "none") -> Value:
@@ -78,6 +79,19 @@ def wgmma(
     simulated = ir.simulated("WGMMA", f"$0 + {first}", elements, flags, *range(2, 3 + len(left)))
     intrinsic = ir.Intrinsic("wgmma", form, None, capability=HOPPER, simulated=simulated, exclusive=True)
     emit(intrinsic, array, as_value(accumulate).to(dtypes.bool_), cast(b, dtypes.uint64), *left)
+    current().watched.add(array)
+    for fragment in () if isinstance(a, Value) else a:
+        _watch_fragment(fragment)
+
+
+def _watch_fragment(fragment: Value) -> None:
+    """Tells the simulator which register the latest wgmma reads, if the fragment still lies in one of a tensor."""
+    trace = current()
+    if fragment._source is not None and fragment.block is trace.block:
+        element, writes = fragment._source
+        if element.memory.writes == writes:
+            trace.watched.add(element.memory.pointer)
+            emit(_FRAGMENT, *element._pointer())
 
 
 def wgmma_fence() -> None:
@@ -107,20 +121,3 @@ def stmatrix(row: Tensor, fragments: Sequence[Value], *, transpose: bool = False
     text = f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' if transpose else ''}.shared.b16 [%0], {names(1, count)};"
     form = ir.simulated("STMATRIX", 0, str(int(transpose)), *range(1, 1 + count))
     instruction("stmatrix", text, form, row_address(row, count, "stmatrix"), *words(fragments, count, "stmatrix"))
-
-
-def _set_registers(direction: str, count: int) -> None:
-    if type(count) is not int or count not in range(24, 257, 8):
-        raise CompileError(f"a register budget is a multiple of 8 from 24 to 256, not {count}")
-    current().resident_blocks = 1  # the instruction is ignored unless the budget at entry is fixed
-    instruction("setmaxnreg", f"setmaxnreg.{direction}.sync.aligned.u32 {count};", ";", exclusive=True)
-
-
-def release_registers(count: int) -> None:
-    """Lowers each thread's register budget to `count` (setmaxnreg.dec)."""
-    _set_registers("dec", count)
-
-
-def claim_registers(count: int) -> None:
-    """Raises each thread's register budget to `count` (setmaxnreg.inc), once others have released enough."""
-    _set_registers("inc", count)

@@ -10,3 +10,10 @@ TW_FUNCTION void observe(Thread* self, const void* pointer, int bytes, int align
 
 TW_FUNCTION void acquired(Thread* self, const void* pointer) { execute(self, ACQUIRE, pointer); }
 TW_FUNCTION void released(Thread* self, const void* pointer) { execute(self, RELEASE, pointer); }
+
+// A kernel has thousands of these accesses to the registers of a wgmma, and a call compiles quickest.
+template <class T>
+static __attribute__((noinline)) T* watch(Thread* self, T* pointer, Access access, int count = 1) {
+  observe(self, pointer, count * sizeof(T), sizeof(T), access);
+  return pointer;
+}

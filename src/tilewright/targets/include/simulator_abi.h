@@ -32,6 +32,9 @@ enum Operation : int {
   BULK_STORE,                 // address, pointer, bytes, Element if it adds
   ACQUIRE,                    // pointer
   RELEASE,                    // pointer
+  WGMMA_FRAGMENT,             // pointer to a register that the latest WGMMA reads
+  RELEASE_REGISTERS,          // budget, budget at entry
+  CLAIM_REGISTERS,            // budget, budget at entry
 };
 
 enum Element : int { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2, INT8, UINT32, UINT64, FLOAT64 };
