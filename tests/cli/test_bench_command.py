@@ -6,7 +6,7 @@ import pytest
 
 import tilewright as tw
 from tilewright import driver
-from tilewright.bench import epilogues, host_cost, matmuls, timing
+from tilewright.bench import host_cost, matmuls, timing
 from tilewright.bench.suites import SUITES
 
 
@@ -64,7 +64,7 @@ def test_numpy_is_the_peer_without_pytorch(fresh_cli):
     ("suite", "module", "name"),
     [
         ("middle", matmuls, "matmul"),
-        ("fused", epilogues, "with_gelu_tanh"),
+        ("fused", matmuls, "with_gelu_tanh"),
         ("host", host_cost, "matmul"),
         ("bandwidth", tw, "copy_"),
     ],
@@ -76,7 +76,7 @@ def test_a_wrong_result_fails_before_it_is_timed(cli, no_gpu, monkeypatch, suite
 
 
 def test_the_other_suites_outlive_a_wrong_result(cli, no_gpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(epilogues, "with_gelu_tanh", spoiled(epilogues.with_gelu_tanh))
+    monkeypatch.setattr(matmuls, "with_gelu_tanh", spoiled(matmuls.with_gelu_tanh))
     outcome = cli("bench", "fused", "middle", "--json", tmp_path / "run.json", "--plot", tmp_path / "run.svg")
     assert outcome.refusal().startswith("fused: tanh GELU")
     assert "an incomplete run" in (tmp_path / "run.svg").read_text()
@@ -90,7 +90,7 @@ def test_an_interrupted_run_keeps_its_finished_suites(cli, no_gpu, monkeypatch, 
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(epilogues, "with_gelu_tanh", interrupt)
+    monkeypatch.setattr(matmuls, "with_gelu_tanh", interrupt)
     assert cli("bench", "middle", "fused", "--json", tmp_path / "run.json").status
     results = json.loads((tmp_path / "run.json").read_text())
     assert (results["complete"], list(results["suites"])) == (False, ["middle"])

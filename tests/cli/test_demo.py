@@ -3,7 +3,8 @@ import sys
 import pytest
 
 from tilewright import driver
-from tilewright.bench import mlp, user
+from tilewright.bench import user
+from tilewright.cli.demo import Block
 
 
 def test_numpy_alone_is_enough(fresh_cli):
@@ -40,7 +41,7 @@ def test_on_the_gpu(cli, monkeypatch, arrays):
     if "PyTorch" not in arrays:
         monkeypatch.setitem(sys.modules, "torch", None)
         monkeypatch.delitem(sys.modules, "torch._dynamo", raising=False)
-        monkeypatch.setattr(sys.modules["tilewright.cli.demo"], "ON_GPU", mlp.Block(512, 256, 1024))
+        monkeypatch.setattr(sys.modules["tilewright.cli.demo"], "ON_GPU", Block(512, 256, 1024))
     elif not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
     outcome = cli("demo")

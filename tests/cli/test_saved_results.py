@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tilewright.bench import plot, record
+from tilewright.bench import plot
+from tilewright.bench.results import decoded
 from tilewright.cli import files
 
 SAVED = Path(__file__).parents[1] / "data" / "bench_format_1.json"
@@ -68,7 +69,7 @@ def test_a_run_and_its_saved_results_look_the_same(cli, no_gpu, tmp_path):
 
 
 def test_bars_go_from_parity_to_each_speed():
-    (axes,) = plot.figure(record.decoded(SAVED.read_bytes(), "saved")).axes
+    (axes,) = plot.figure(decoded(SAVED.read_bytes(), "saved")).axes
     lines = {line.get_gid() or line.get_color(): list(line.get_xdata()) for line in axes.lines}
     assert lines["parity"] == [1, 1]
     assert (lines[plot.SLOWER][::3], lines[plot.SLOWER][1::3], lines[plot.LEVEL][1::3]) == ([1], [0.8], [1])

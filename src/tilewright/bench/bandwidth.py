@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tilewright as tw
 from tilewright.bench import timing, user
 from tilewright.bench.accuracy import Errors, check
-from tilewright.bench.contest import input_sets, runner_of
+from tilewright.bench.contest import bytes_of, input_sets, runner_of
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import EAGER, OURS, Progress, Row, Target
 from tilewright.bench.timing import Contestant, InputSets, Runner
@@ -138,7 +138,7 @@ def bandwidth(library: Library, progress: Progress, chosen: Container[str] = CAS
     for name, case in CASES.items():
         if name in chosen and (case.in_numpy or isinstance(library, PyTorch)):
             progress(name)
-            yield _row(library, name, case, reference, _bytes(*copies[0]))
+            yield _row(library, name, case, reference, bytes_of(*copies[0]))
 
 
 def _row(library: Library, name: str, case: Case, reference: Runner, copied_bytes: int) -> Row:
@@ -164,12 +164,10 @@ def target_of(name: str, microseconds: dict[str, float]) -> Target | None:
 
 def _forward(library: Library, name: str, case: Case, sets: InputSets) -> Entry:
     eager, arrays = functools.partial(case.eager, library), sets[-1]
-    runners, wide = (
-        {OURS: runner_of(library, case.ours, sets), EAGER: runner_of(library, eager, sets)},
-        map(library.widen, arrays),
-    )
+    runners = {OURS: runner_of(library, case.ours, sets), EAGER: runner_of(library, eager, sets)}
+    wide = map(library.widen, arrays)
     result = runners[OURS].result()
-    nbytes = _bytes(*arrays, result)
+    nbytes = bytes_of(*arrays, result)
     ours = library.widen(result)  # this copies it before the peer writes to the same output
     if result.shape:
         errors = check(name, ours, runners[EAGER].result(), eager(*wide))
@@ -199,7 +197,7 @@ def _backward(library: Any, name: str, case: Case, sets: InputSets) -> Entry:
     runners = {OURS: runner(case.ours), EAGER: runner(eager)}
     ours, exact = runners[OURS].result(), grad(*recorded(eager, map(library.widen, sets[-1]), library.widen(seeds[-1])))
     errors = [check(name, *results) for results in zip(ours, runners[EAGER].result(), exact, strict=True)]
-    return runners, errors[0], _bytes(sets[-1][0], seeds[-1], *ours)
+    return runners, errors[0], bytes_of(sets[-1][0], seeds[-1], *ours)
 
 
 @contextlib.contextmanager
@@ -209,7 +207,3 @@ def _on_a_side_stream(library: Any) -> Iterator[None]:
     with library.torch.cuda.stream(library.torch.cuda.Stream()):
         yield
     library.synchronize()
-
-
-def _bytes(*arrays: Any) -> int:
-    return sum({id(array): array.nbytes for array in arrays}.values())

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import asdict
 
@@ -23,7 +23,7 @@ class ChildError(Error, RuntimeError):
 
 
 class Child:
-    """A Python process that answers in lines that each hold a JSON object. Leaving the `with` block ends it."""
+    """A Python process that answers in lines that each hold a JSON object."""
 
     def __init__(self, case: str, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
@@ -59,17 +59,11 @@ class Child:
         how = f"gave no answer in {_TIMEOUT_SECONDS} s" if late else f"ended with status {status}"
         raise ChildError(f"{self._case}: the process {how}\n{self._errors.read().strip()}")
 
-    def end(self) -> None:
-        """Frees all that it holds."""
+    def close(self) -> None:
+        """Ends the process, which frees all that it holds."""
         with self._process:
             self._process.kill()
         self._errors.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.end()
 
 
 def reply(work: Callable[[], Mapping[str, Any]]) -> None:

@@ -10,19 +10,23 @@ from tilewright.bench.accuracy import Errors, WrongResultError, check
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS
 from tilewright.bench.timing import Contestant, InputSets
+from tilewright.ops.quantize.parts import parts_of
 
 MOST_CHECKED = 1 << 27  # a larger result or first operand is sampled, since a check takes several float64 copies
 SAMPLED_ROWS = 1024
 
 
-def input_sets(library: Library, label: str, make: Callable[[], tuple[Any, ...]]) -> InputSets:
-    """Makes random inputs with `make`. On a GPU there are enough sets of them to exceed L2."""
+def input_sets(library: Library, label: str, make: Callable[[], tuple[Any, ...]], read: int | None = None) -> InputSets:
+    """Makes random inputs with `make`. On a GPU, the first `read` arrays of all the sets together exceed L2."""
     library.seed(label)
     first = make()
-    count = 2
-    if library.on_gpu:
-        count = timing.sets_to_exceed(driver.Device(0).l2_bytes, sum(array.nbytes for array in first))
+    count = timing.sets_to_exceed(driver.Device(0).l2_bytes, bytes_of(*first[:read])) if library.on_gpu else 2
     return [first, *(make() for _ in range(count - 1))]
+
+
+def bytes_of(*operands: Any) -> int:
+    """Returns the bytes of some arrays, each counted once. They may be `Quantized`."""
+    return sum({id(part): part.nbytes for x in operands for part in parts_of(x) if part is not None}.values())
 
 
 def runner_of(library: Library, contestant: Contestant, sets: InputSets) -> timing.Runner:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tilewright.bench.contest import contest, input_sets
 from tilewright.bench.libraries import Library, PyTorch
-from tilewright.bench.results import EAGER, OURS, Progress, Row, Target
+from tilewright.bench.results import EAGER, OURS, Progress, Row
 from tilewright.catalog.selection import select
 from tilewright.kernels.conv.arguments import ConvArguments
 from tilewright.ops.conv.convolution import conv
@@ -50,8 +50,7 @@ def convolution(library: Library, progress: Progress) -> Iterator[Row]:
             rows.append(row := _measure(library, layer, case, peer, fused))
             yield row
         means = {name: statistics.geometric_mean(row.microseconds[name] for row in rows) for name in (OURS, peer)}
-        target = Target.of_speed(means, peer, least) if library.on_gpu else None
-        yield Row(f"geometric mean{suffix}", means, target=target)
+        yield Row(f"geometric mean{suffix}", means).aiming_at(least if library.on_gpu else None)
 
 
 def autotuned(library: PyTorch, x: Any, weight: Any, bias: Any = None) -> Any:
@@ -71,4 +70,4 @@ def _measure(library: PyTorch, layer: Layer, case: str, peer: str, fused: bool) 
     microseconds, errors = contest(library, case, ours, {peer: lambda *x: autotuned(library, *x)}, sets)
     x, weight = sets[0][:2]
     kernel = select(ConvArguments(x, weight, library.torch.empty_like(x), padding=1)).metadata.name
-    return Row(case, microseconds, errors, layer.flops / microseconds[OURS] * 1e6, kernel=kernel)
+    return Row(case, microseconds, errors, kernel=kernel).rated(layer.flops)

@@ -5,15 +5,15 @@ import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.quant_format import QuantFormat
+from tilewright.arrays.quantized import Quantized
 from tilewright.bench import timing
 from tilewright.bench.accuracy import check
-from tilewright.bench.contest import input_sets, runner_of
+from tilewright.bench.contest import bytes_of, input_sets, runner_of
 from tilewright.bench.libraries import Library, PyTorch
-from tilewright.bench.results import OURS, Progress, Row, Target
+from tilewright.bench.quantized import widened
+from tilewright.bench.results import OURS, Progress, Row
 from tilewright.catalog.selection import select
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
 from tilewright.ops.matmul.grouped import grouped_matmul
@@ -78,25 +78,17 @@ def _measure(library: PyTorch, case: Case) -> Row:
     errors = check(str(case), result, runners[PEER].result(), _exact(library, case, *ours[-1][:2]))
     x, w, ends = ours[0]
     microseconds, kernel = timing.race(runners), select(GroupedArguments(x, w, ends, result)).metadata.name
-    row, seconds = Row(str(case), microseconds, errors, kernel=kernel), microseconds[OURS] / 1e6
-    if case.least is not None:
-        row = replace(row, target=Target.of_speed(microseconds, PEER, case.least))
-    if case.m <= _FEW_ROWS:
-        used = len(set(case.ends) - {0})
-        return replace(row, bytes_per_second=(x.nbytes + used * w[0].nbytes + result.nbytes) / seconds)
-    return replace(row, flops_per_second=2 * case.groups * case.m * case.n * case.k / seconds)
+    used = len(set(case.ends) - {0})
+    nbytes = bytes_of(x, result) + used * w[0].nbytes if case.m <= _FEW_ROWS else None
+    row = Row(str(case), microseconds, errors, kernel=kernel).aiming_at(case.least)
+    return row.rated(2 * case.groups * case.m * case.n * case.k, nbytes)
 
 
 def _exact(library: PyTorch, case: Case, x: Any, w: Any) -> Any:
     """Computes the result in float64, a group at a time."""
-    rows = _widened(x.values, x.scales, 1) if case.fp8 else x.double()
-    return library.join(
-        [
-            rows[start:end] @ (_widened(w.values[g], w.scales[g], 128) if case.fp8 else w[g].double())
-            for g, (start, end) in enumerate(itertools.pairwise([0, *case.ends]))
-        ]
-    )
 
+    def weight(g: int) -> Any:
+        return widened(library, Quantized(w.values[g], w.scales[g], w.format)) if case.fp8 else w[g].double()
 
-def _widened(values: Any, scales: Any, rows: int) -> Any:
-    return values.double() * scales.double().repeat_interleave(rows, 0).repeat_interleave(128, 1)
+    rows, groups = widened(library, x) if case.fp8 else x.double(), itertools.pairwise([0, *case.ends])
+    return library.join([rows[start:end] @ weight(g) for g, (start, end) in enumerate(groups)])

@@ -58,10 +58,8 @@ def host(library: Library, progress: Progress) -> Iterator[Row]:
         sets = [_inputs(library, size, size) for _ in range(BURST)]
         errors = _check_results(library, case, [ours(*inputs) for inputs in sets], peer, sets)
         samplers = {OURS: burst(library, ours, sets), library.name: burst(library, peer, sets)}
-        microseconds, judged = timing.medians(samplers, BURSTS), library.on_gpu and ours is ours_into
-        target = Target.of_speed(microseconds, library.name, 1 / WARM_COST) if judged else None
-        yield Row(case, microseconds, errors, target=target)
-
+        row = Row(case, timing.medians(samplers, BURSTS), errors)
+        yield row.aiming_at(1 / WARM_COST if library.on_gpu and ours is ours_into else None)
     progress(case := "a new shape, with out=")
     yield _new_shapes(library, case, size, ours_into, peer_into)
 
@@ -87,8 +85,7 @@ def race(
         ours(*values)
     errors = _check_results(library, case, [out for *_, out in sets], peer, sets)
     microseconds = timing.medians({OURS: burst(library, ours, our_sets), peer_name: burst(library, peer, sets)}, BURSTS)
-    target = Target.of_speed(microseconds, peer_name, 1 / cost) if cost and library.on_gpu else None
-    return Row(case, microseconds, errors, target=target)
+    return Row(case, microseconds, errors).aiming_at(1 / cost if cost and library.on_gpu else None)
 
 
 def _check_results(library: Library, case: str, results: list[Any], peer: Contestant, sets: InputSets) -> Errors:
@@ -100,12 +97,13 @@ def _check_results(library: Library, case: str, results: list[Any], peer: Contes
 
 def burst(library: Library, contestant: Contestant, sets: InputSets) -> Callable[[], float]:
     """Returns a sampler of the host's microseconds per call."""
-    return functools.partial(_microseconds, library, timing.HostRunner(contestant, sets))
+    runner = timing.HostRunner(contestant, sets)
 
+    def microseconds() -> float:
+        library.synchronize()
+        return runner.seconds(1) / runner.calls * 1e6
 
-def _microseconds(library: Library, runner: timing.Runner) -> float:
-    library.synchronize()
-    return runner.seconds(1) / runner.calls * 1e6
+    return microseconds
 
 
 def _new_shapes(library: Library, case: str, size: int, ours: Contestant, peer: Contestant) -> Row:
@@ -142,14 +140,11 @@ def catalog(library: Library, progress: Progress) -> Iterator[Row]:
         layers = [library.layer(size, size, size) for _ in range(BURST)]
         return [(x, w.T if transposed else w, library.unwritten(size, size)) for x, w, _ in layers]
 
-    def peer_matmul(a: Any, b: Any, c: Any) -> Any:
-        return mm(a, b, out=c)
-
     def peer_sum(a: Any, b: Any, c: Any) -> Any:
         return sum_into(a, b, out=c)
 
     runs: list[tuple[Any, Contestant, bool, float | None]] = [
-        (tw.GemmArguments, peer_matmul, True, WARM_COST),
+        (tw.GemmArguments, lambda a, b, c: mm(a, b, out=c), True, WARM_COST),
         (tw.ElementwiseArguments, peer_sum, False, None),
     ]
     for operation, peer, transposed, cost in runs:

@@ -24,6 +24,7 @@ class Library(abc.ABC):
     blas_name: str  # this names what computes the library's own matmuls
     mm: Callable[..., Any]
     add: Callable[..., Any]
+    _module: Any
     out_of_memory: type[Exception] = MemoryError
 
     @property
@@ -55,13 +56,13 @@ class Library(abc.ABC):
     def widen(self, array: Any) -> Any:
         """Returns the array in float64, unless it holds indices."""
 
-    @abc.abstractmethod
     def join(self, arrays: Sequence[Any]) -> Any:
         """Returns the rows of all the arrays."""
+        return self._module.concatenate(list(arrays))
 
-    @abc.abstractmethod
     def linear(self, x: Any, weight: Any, bias: Any) -> Any:
-        """Returns `x @ weight.T + bias`."""
+        """Returns the linear layer, by the library's own operator if it has one."""
+        return x @ weight.T + bias
 
     @abc.abstractmethod
     def gelu(self, x: Any, tanh: bool) -> Any:
@@ -79,8 +80,7 @@ class Library(abc.ABC):
     def zero(self, array: Any) -> Any:
         """Clears the array, and returns it."""
 
-    @abc.abstractmethod
-    def synchronize(self) -> None:
+    def synchronize(self) -> None:  # noqa: B027
         """Waits for the device."""
 
     def layer(self, m: int, n: int, k: int) -> tuple[Any, Any, Any]:
@@ -98,7 +98,7 @@ class PyTorch(Library):
         self.dtype = dtype or self.dtype
         self._generator = self.torch.Generator(device)
         self._kind = {"dtype": getattr(self.torch, self.dtype), "device": device}
-        self.add, self.functional = self.torch.add, self.torch.nn.functional
+        self._module, self.add, self.functional = self.torch, self.torch.add, self.torch.nn.functional
 
     def with_dtype(self, dtype: str | None) -> Library:
         return PyTorch(self.device, dtype or self.dtype)
@@ -128,9 +128,6 @@ class PyTorch(Library):
     def widen(self, array: Any) -> Any:
         return array.double() if array.is_floating_point() else array
 
-    def join(self, arrays: Sequence[Any]) -> Any:
-        return self.torch.cat(list(arrays))
-
     def linear(self, x: Any, weight: Any, bias: Any) -> Any:
         return self.functional.linear(x, weight, bias)
 
@@ -158,7 +155,7 @@ class NumPy(Library):
 
     def __init__(self) -> None:
         self.numpy: Any = importlib.import_module("numpy")
-        self.mm, self.add = self.numpy.matmul, self.numpy.add
+        self._module, self.mm, self.add = self.numpy, self.numpy.matmul, self.numpy.add
         self.seed("")
 
     def with_dtype(self, dtype: str | None) -> Library:
@@ -178,12 +175,6 @@ class NumPy(Library):
     def widen(self, array: Any) -> Any:
         return array.astype("float64")
 
-    def join(self, arrays: Sequence[Any]) -> Any:
-        return self.numpy.concatenate(arrays)
-
-    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
-        return x @ weight.T + bias
-
     def gelu(self, x: Any, tanh: bool) -> Any:
         """NumPy has no erf, so that form goes through Python and is fit only for checking."""
         if tanh:
@@ -201,9 +192,6 @@ class NumPy(Library):
     def zero(self, array: Any) -> Any:
         array.fill(0)
         return array
-
-    def synchronize(self) -> None:
-        pass
 
 
 def library_named(name: str, device: str) -> Library:

@@ -2,20 +2,24 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from tilewright import driver
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.base.options import overridden
-from tilewright.bench.contest import contest, input_sets
+from tilewright.bench.contest import bytes_of, contest, input_sets
 from tilewright.bench.libraries import Library, PyTorch, host_library
-from tilewright.bench.results import EAGER, OURS, Memory, Progress, Row, Target
+from tilewright.bench.results import EAGER, Memory, Progress, Row, Target
+from tilewright.bench.timing import Contestant
+from tilewright.bench.user import with_gelu, with_gelu_tanh
 from tilewright.catalog.selection import select
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.ops.matmul.dense import matmul
 
+Measure = Callable[[Library, Progress], Iterator[Row]]
 _FEW_ROWS = 128  # up to here, reading the operands sets the pace
 
 
@@ -62,10 +66,9 @@ def measure(library: Library, problem: GemmProblem, *, swiglu: bool = False, ker
     if isinstance(library, PyTorch) and library.on_gpu:
         memory = _extra_memory(library.torch, lambda: ours(a, b, out=out))
     microseconds, errors = contest(library, case, ours, peers, sets, by_rows=True)
-    row, seconds = Row(case, microseconds, errors, extra_memory=memory, kernel=name), microseconds[OURS] / 1e6
-    if min(problem.m, problem.n) <= _FEW_ROWS:
-        return replace(row, bytes_per_second=(a.nbytes + b.nbytes + out.nbytes) / seconds)
-    return replace(row, flops_per_second=2 * problem.batches * problem.m * problem.n * problem.k / seconds)
+    nbytes = bytes_of(a, b, out) if min(problem.m, problem.n) <= _FEW_ROWS else None
+    row = Row(case, microseconds, errors, extra_memory=memory, kernel=name)
+    return row.rated(2 * problem.batches * problem.m * problem.n * problem.k, nbytes)
 
 
 def _load_kernel(arguments: GemmArguments, wanted: str | None) -> str:
@@ -99,11 +102,20 @@ def rows(
     """Yields a row for each problem. On a GPU it should reach `least` and, if `lean`, take no memory but its output."""
     for problem in problems:
         progress(str(problem))
-        row = measure(library, problem, **how)
-        if least is not None and library.on_gpu:
-            target = Target.of_speed(row.microseconds, next(iter(row.speedups)), least)
-            row = replace(row, target=target.and_no(row.extra_memory) if lean and row.extra_memory else target)
-        yield row
+        row = measure(library, problem, **how).aiming_at(least if library.on_gpu else None)
+        yield (
+            replace(row, target=row.target.and_no(row.extra_memory))
+            if lean and row.target and row.extra_memory
+            else row
+        )
+
+
+def _suite(on_gpu: Sequence[GemmProblem], on_host: Sequence[GemmProblem], least: float, **how: Any) -> Measure:
+    return lambda library, progress: rows(library, progress, on_gpu if library.on_gpu else on_host, least, **how)
+
+
+def _sized(*shapes: tuple[int, int, int], **fields: Any) -> list[GemmProblem]:
+    return [GemmProblem(*shape, **fields) for shape in shapes]
 
 
 _LARGE = [
@@ -128,27 +140,20 @@ _MODELS = [
     GemmProblem(8, 4096, 11008, name="Llama 2 7B down, decoding"),
 ]
 _SMALL_MODELS = [GemmProblem(197, 768, 192, name="DeiT-Ti up"), GemmProblem(4, 2304, 768, name="GPT-2 QKV, decoding")]
+_MIDDLE = _sized((1024, 1024, 1024), (2048, 2048, 2048), (3000, 5000, 2008), (512, 4096, 4096))
+_DECODE = _sized((128, 4096, 14336), (16, 6144, 4096), (1, 28672, 4096))
+
+middle = _suite(_MIDDLE, _sized((192, 256, 256), (300, 500, 200)), 0.90)
+decode = _suite(_DECODE, _sized((16, 768, 512), (1, 2048, 512)), 0.95)
+models = _suite(_MODELS, _SMALL_MODELS, 0.90)
+swiglu = _suite(_sized((4096, 28672, 4096)), _sized((256, 896, 256)), 1.08, lean=True, swiglu=True)
+batched = _suite(_sized((1024, 1024, 128), batches=64), _sized((192, 192, 64), batches=8), 0.95)
+ampere = _suite(_sized((4096, 4096, 4096)), (), 0.55, kernel="ampere_128x256")
 
 
-def large(layout: str, library: Library, progress: Progress) -> Iterator[Row]:
-    shapes = _LARGE if library.on_gpu else [(512, 512, 512), (384, 1536, 384)]
-    return rows(library, progress, [GemmProblem(*shape, layout) for shape in shapes], 0.96, lean=True)
-
-
-def middle(library: Library, progress: Progress) -> Iterator[Row]:
-    on_gpu = [(1024, 1024, 1024), (2048, 2048, 2048), (3000, 5000, 2008), (512, 4096, 4096)]
-    shapes = on_gpu if library.on_gpu else [(192, 256, 256), (300, 500, 200)]
-    return rows(library, progress, [GemmProblem(*shape) for shape in shapes], 0.90)
-
-
-def decode(library: Library, progress: Progress) -> Iterator[Row]:
-    on_gpu = [(128, 4096, 14336), (16, 6144, 4096), (1, 28672, 4096)]
-    shapes = on_gpu if library.on_gpu else [(16, 768, 512), (1, 2048, 512)]
-    return rows(library, progress, [GemmProblem(*shape) for shape in shapes], 0.95)
-
-
-def models(library: Library, progress: Progress) -> Iterator[Row]:
-    return rows(library, progress, _MODELS if library.on_gpu else _SMALL_MODELS, 0.90)
+def large(layout: str) -> Measure:
+    on_host = _sized((512, 512, 512), (384, 1536, 384), layout=layout)
+    return _suite(_sized(*_LARGE, layout=layout), on_host, 0.96, lean=True)
 
 
 def head(library: Library, progress: Progress) -> Iterator[Row]:
@@ -158,27 +163,44 @@ def head(library: Library, progress: Progress) -> Iterator[Row]:
     yield from rows(library, progress, gradients, 3.0)
 
 
-def swiglu(library: Library, progress: Progress) -> Iterator[Row]:
-    problem = GemmProblem(4096, 28672, 4096) if library.on_gpu else GemmProblem(256, 896, 256)
-    return rows(library, progress, [problem], 1.08, lean=True, swiglu=True)
-
-
-def batched(library: Library, progress: Progress) -> Iterator[Row]:
-    problem = GemmProblem(1024, 1024, 128, batches=64) if library.on_gpu else GemmProblem(192, 192, 64, batches=8)
-    return rows(library, progress, [problem], 0.95)
-
-
 def float32(library: Library, progress: Progress) -> Iterator[Row]:
     with overridden(allow_tf32=False):
         yield from rows(library, progress, [GemmProblem(4096, 4096, 4096, dtype="float32")], 0.85)
-
-
-def ampere(library: Library, progress: Progress) -> Iterator[Row]:
-    return rows(library, progress, [GemmProblem(4096, 4096, 4096)], 0.55, kernel="ampere_128x256")
 
 
 def cpu(_: Library, progress: Progress) -> Iterator[Row]:
     host = host_library()
     with host.on_every_core():
         (row,) = rows(host, progress, [GemmProblem(1024, 1024, 1024)])
-    yield replace(row, target=Target.of_speed(row.microseconds, host.blas_name, 0.6))
+    yield row.aiming_at(0.6)
+
+
+def layer_shape(library: Library) -> tuple[int, int, int]:
+    """Returns M, N and K of the layer."""
+    return (8192, 3072, 768) if library.on_gpu else (256, 768, 192)
+
+
+def eager(library: Library, tanh: bool) -> Contestant:
+    """Returns the same layer from the library's own operators."""
+    return lambda x, w, bias: library.gelu(library.linear(x, w, bias), tanh)
+
+
+def fused(library: Library, progress: Progress) -> Iterator[Row]:
+    """The suite of matmuls with a fused bias and GELU."""
+    for tanh in (True, False) if isinstance(library, PyTorch) else (True,):
+        progress(case := f"{'tanh' if tanh else 'erf'} GELU, {' x '.join(map(str, layer_shape(library)))}")
+        yield _fused_row(library, case, tanh)
+
+
+def _fused_row(library: Library, case: str, tanh: bool) -> Row:
+    m, n, k = layer_shape(library)
+    peers = {EAGER: eager(library, tanh)}
+    if tanh and isinstance(library, PyTorch) and library.on_gpu:
+        addmm = private.addmm_activation
+        peers["cuBLASLt"] = lambda x, w, bias: addmm(bias, x, w.T, use_gelu=True)
+    sets = input_sets(library, case, lambda: library.layer(m, n, k))
+    microseconds, errors = contest(library, case, with_gelu_tanh if tanh else with_gelu, peers, sets)
+    target = Target.of_speed(microseconds, EAGER, 1.30 if tanh else 1.20) if library.on_gpu else None
+    if target and "cuBLASLt" in peers:
+        target &= Target.of_speed(microseconds, "cuBLASLt", 1.00)
+    return Row(case, microseconds, errors, target=target).rated(2 * m * n * k)

@@ -1,4 +1,4 @@
-"""The suites of FP8 and int8 matmuls, beside `torch._scaled_mm`, `torch._int_mm` and bfloat16."""
+"""The suites of matmuls in FP8, in int8 and with quantized weights, beside PyTorch's own and beside bfloat16."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,18 +10,32 @@ from tilewright.arrays.quant_format import WHOLE, QuantFormat
 from tilewright.arrays.quantized import Quantized
 from tilewright.bench import timing
 from tilewright.bench.accuracy import Errors, WrongResultError, check
-from tilewright.bench.contest import input_sets, runner_of
+from tilewright.bench.contest import bytes_of, input_sets, runner_of
 from tilewright.bench.libraries import Library, PyTorch
-from tilewright.bench.results import OURS, Progress, Row, Target
+from tilewright.bench.results import OURS, Progress, Row
 from tilewright.catalog.selection import select
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.ops.matmul.dense import linear
 from tilewright.ops.quantize.conversions import quantize
 
+Runners = dict[str, timing.Runner]
 SCALED_MM, INT_MM = "torch._scaled_mm", "torch._int_mm"
 
 _ONE, _ROWS, _FINE, _COARSE = (QuantFormat("float8_e4m3fn", x) for x in (None, (1, WHOLE), (1, 128), (128, 128)))
 _INT8_ROWS = QuantFormat("int8", (1, WHOLE))
+WEIGHT_FORMATS = {
+    "int4, groups of 128": QuantFormat("int4", (1, 128)),
+    "int4, groups of 128, zero points": QuantFormat("int4", (1, 128), zero_points=True),
+    "int8, per channel": QuantFormat("int8", (1, -1)),
+    "FP8, per channel": QuantFormat("float8_e4m3fn", (1, -1)),
+}
+_INT4, *_OTHERS = WEIGHT_FORMATS
+_FEW_ROWS = 64  # up to here, reading the weights sets the pace
+# A case has a format, a number of rows and a target.
+_WEIGHT_CASES = [
+    *((_INT4, m, least) for m, least in ((1, 2.2), (16, 2.2), (64, 1.5), (256, None), (2048, None))),
+    *((name, 16, None) for name in _OTHERS),
+]
 
 
 class Case(NamedTuple):
@@ -78,18 +92,17 @@ def int8(library: Library, progress: Progress) -> Iterator[Row]:
     yield _raced(library, label, {OURS: ours, INT_MM: peer}, errors, GemmArguments(x, w.mT, result), 1.25)
 
 
-def quantized_sets(library: PyTorch, label: str, x_format: QuantFormat, w_format: QuantFormat) -> list[tuple[Any, Any]]:
+def quantized_sets(library: PyTorch, label: str, x_format: QuantFormat, w_format: QuantFormat) -> timing.InputSets:
     """Returns activations and weights as `quantize` lays them out."""
     m, n, k = shape_of(library)
 
     def make() -> tuple[Any, ...]:
-        x, w = quantize(library.normal(m, k), x_format), quantize(library.normal(n, k, scale=k**-0.5), w_format)
-        return x.values, x.scales, w.values, w.scales
+        return quantize(library.normal(m, k), x_format), quantize(library.normal(n, k, scale=k**-0.5), w_format)
 
-    return [(Quantized(x, s, x_format), Quantized(w, t, w_format)) for x, s, w, t in input_sets(library, label, make)]
+    return input_sets(library, label, make)
 
 
-def scaled_mm_sets(sets: list[tuple[Any, Any]]) -> list[tuple[Any, ...]]:
+def scaled_mm_sets(sets: timing.InputSets) -> list[tuple[Any, ...]]:
     """Returns the sets as `torch._scaled_mm` takes them, which is with 1 x 128 scales along M."""
     return [
         (x.values, w.values.T, x.scales.T.contiguous().T if x.format == _FINE else x.scales, w.mT.scales)
@@ -102,7 +115,12 @@ def _scaled_row(library: PyTorch, label: str, case: Case) -> Row:
     peer = functools.partial(private.scaled_mm, out_dtype=torch.bfloat16)
     runners = {OURS: _runner(library, linear, sets), SCALED_MM: _runner(library, peer, scaled_mm_sets(sets))}
     x, w = sets[-1]
-    errors = check(label, result := runners[OURS].result(), runners[SCALED_MM].result(), _widened(x) @ _widened(w).T)
+    errors = check(
+        label,
+        result := runners[OURS].result(),
+        runners[SCALED_MM].result(),
+        widened(library, x) @ widened(library, w).T,
+    )
     return _raced(library, label, runners, errors, GemmArguments(x, w.mT, result), case.least)
 
 
@@ -114,16 +132,16 @@ def _whole_row(library: PyTorch, label: str) -> Row:
     ours = _runner(library, lambda x, w: linear(quantize(x, _FINE), w), sets)
     runners = {OURS: ours, library.blas_name: _runner(library, lambda x, w: x @ w.T, plain)}
     x, w = quantize(sets[-1][0], _FINE), sets[-1][1]
-    left, right = _widened(x), _widened(w).T
+    left, right = widened(library, x), widened(library, w).T
     errors = check(label, result := ours.result(), left.bfloat16() @ right.bfloat16(), left @ right)
     return _raced(library, label, runners, errors, GemmArguments(x, w.mT, result), 1.60)
 
 
-def _raced(library: PyTorch, label: str, runners: Any, errors: Errors, args: GemmArguments, least: float | None) -> Row:
-    microseconds, peer = timing.race(runners), list(runners)[1]
-    target = Target.of_speed(microseconds, peer, least) if least and library.on_gpu else None
-    rate = 2 * args.m * args.n * args.k / microseconds[OURS] * 1e6
-    return Row(label, microseconds, errors, rate, target=target, kernel=select(args).metadata.name)
+def _raced(
+    library: PyTorch, label: str, runners: Runners, errors: Errors, args: GemmArguments, least: float | None
+) -> Row:
+    row = Row(label, timing.race(runners), errors, kernel=select(args).metadata.name)
+    return row.rated(2 * args.m * args.n * args.k).aiming_at(least if library.on_gpu else None)
 
 
 def _runner(library: PyTorch, function: Callable[..., Any], sets: Any) -> timing.Runner:
@@ -136,14 +154,6 @@ def _runner(library: PyTorch, function: Callable[..., Any], sets: Any) -> timing
     return runner_of(library, contestant, sets)
 
 
-def _widened(q: Quantized) -> Any:
-    """Dequantizes to float64 by PyTorch's arithmetic. The blocks divide the sizes."""
-    scales = q.scales.double()
-    for axis, step in enumerate(q.format.block or ()):
-        scales = scales.repeat_interleave(step, axis) if step > 1 else scales
-    return q.values.double() * scales
-
-
 def _label(library: Library, name: str) -> str:
     return f"{name}, {' x '.join(map(str, shape_of(library)))}"
 
@@ -151,3 +161,42 @@ def _label(library: Library, name: str) -> str:
 def _capability(library: Library) -> tuple[int, int]:
     """The host counts as the first GPU that has FP8."""
     return driver.Device(0).compute_capability if library.on_gpu else (8, 9)
+
+
+def weights(library: Library, progress: Progress) -> Iterator[Row]:
+    """The activations have 16 bits, and the peer is given the weights dequantized."""
+    n, k = (14336, 4096) if library.on_gpu else (128, 256)
+    for name, m, least in _WEIGHT_CASES if library.on_gpu else [(name, 4, None) for name in WEIGHT_FORMATS]:
+        progress(case := f"{m} x {n} x {k}, {name}")
+        yield _weights_row(library, case, WEIGHT_FORMATS[name], m, n, k).aiming_at(least)
+
+
+def _weights_row(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: int) -> Row:
+    def make() -> tuple[Any, ...]:
+        q = quantize(library.normal(n, k, scale=k**-0.5), fmt)
+        return library.normal(m, k), q, library.copy(library.unwritten(n, k), widened(library, q))
+
+    sets = input_sets(library, case, make, read=2)  # The quantized weights must exceed L2 by themselves.
+    runners = {
+        OURS: runner_of(library, lambda x, q, _: linear(x, q), sets),
+        library.blas_name: runner_of(library, lambda x, _, dense: x @ dense.T, sets),
+    }
+    (x, q, _), (ours, theirs) = sets[-1], (runner.result() for runner in runners.values())
+    errors = check(case, ours, theirs, library.widen(x) @ widened(library, q).T)
+    row = Row(case, timing.race(runners), errors, kernel=select(GemmArguments(x, q.mT, ours)).metadata.name)
+    return row.rated(2 * m * n * k, bytes_of(x, q, ours) if m <= _FEW_ROWS else None)
+
+
+def widened(library: Library, q: Quantized) -> Any:
+    """Dequantizes a matrix to float64 by the library's arithmetic. The blocks divide its sizes."""
+    numbers = library.widen(library.unwritten(*q.shape))
+    if q.format.dtype == "int4":
+        numbers[:, ::2], numbers[:, 1::2] = q.values % 16, q.values // 16
+        numbers = numbers if q.format.zero_points else (numbers + 8) % 16 - 8
+    else:
+        numbers[...] = q.values
+    down, across = q.scales.shape or (1, 1)
+    blocks = numbers.reshape(down, q.shape[0] // down, across, -1)
+    if q.zero_points is not None:
+        blocks = blocks - q.zero_points.reshape(down, 1, across, 1)
+    return (blocks * q.scales.reshape(down, 1, across, 1)).reshape(q.shape)

@@ -1,17 +1,23 @@
-"""What a suite measures."""
+"""What a suite measures, and the JSON file of a run. To rename a field of these classes changes that file's format."""
 
+import json
 import statistics
 from collections.abc import Callable, Container, Sequence
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
+from tilewright.base.documents import DocumentError, parsed, validated
+from tilewright.base.errors import Error
 from tilewright.bench.accuracy import Errors
 
 OURS, EAGER = "Tilewright", "eager"
 
 Progress = Callable[[str], None]
 Integer = Annotated[int, Meta(ge=-(10**18), le=10**18)]
+FORMAT, VERSION = "tilewright bench", 1
+
+_Positive = Annotated[float, Meta(ge=1e-9, le=1e18)]  # the bounds keep any ratio of two figures from overflowing
 
 
 class Memory(Struct, frozen=True):
@@ -98,6 +104,17 @@ class Row(Struct, frozen=True):
         """Each peer's time over ours."""
         return {name: time / self.microseconds[OURS] for name, time in self.microseconds.items() if name != OURS}
 
+    def rated(self, flops: int, nbytes: int | None = None) -> "Row":
+        """Adds the rate of a call's arithmetic or, if reading `nbytes` sets its pace, of that."""
+        field, amount = ("flops_per_second", flops) if nbytes is None else ("bytes_per_second", nbytes)
+        return structs.replace(self, **{field: amount / self.microseconds[OURS] * 1e6})
+
+    def aiming_at(self, least: float | None) -> "Row":
+        """Adds the target of `least` times the first peer's speed, if there is one."""
+        if least is None:
+            return self
+        return structs.replace(self, target=Target.of_speed(self.microseconds, next(iter(self.speedups)), least))
+
 
 class Outcome(Struct, frozen=True):
     """A suite's rows. `target` is that of their mean, and `failure` says what cut them short."""
@@ -150,3 +167,43 @@ def geometric_means(rows: Sequence[Row]) -> dict[str, float]:
         return {}
     peers = [peer for peer in rows[0].speedups if all(peer in row.speedups for row in rows)]
     return {peer: statistics.geometric_mean(row.speedups[peer] for row in rows) for peer in peers}
+
+
+class RecordError(Error, ValueError):
+    """A file of results is damaged, too new, or something else."""
+
+
+def encoded(run: Run) -> bytes:
+    """Returns the file's contents."""
+    document = {"format": FORMAT, "version": VERSION} | _fields(run)
+    return json.dumps(document, indent=2, default=_fields).encode() + b"\n"
+
+
+def decoded(data: bytes, name: str) -> Run:
+    """Returns the run in the file that messages call `name`. Fields that this version does not know are ignored."""
+    try:
+        document = parsed(data, VERSION, FORMAT)
+        # msgspec's errors name no key of a dict, so each suite is checked under its own name.
+        for suite, outcome in validated(document.get("suites"), dict, "$.suites").items():
+            _check_figures(validated(outcome, Outcome, where := f"$.suites.{suite}"), where)
+        run: Run = validated(document, Run)
+    except DocumentError as error:
+        raise RecordError(f"{name} {error}") from None
+    return run
+
+
+def _fields(value: Struct) -> dict[str, Any]:
+    fields = {key: x for key, x in structs.asdict(value).items() if x is not None or key == "gpu"}
+    return fields | {"speedups": value.speedups} if isinstance(value, Row) else fields
+
+
+def _check_figures(outcome: Outcome, where: str) -> None:
+    figures = {"geometric_mean_speedups": outcome.geometric_mean_speedups}
+    for position, row in enumerate(outcome.rows):
+        if OURS not in row.microseconds:
+            raise DocumentError(f"is damaged: there is no time for {OURS} at `{where}.rows[{position}].microseconds`")
+        if len(row.microseconds) > 1:  # a time with no peer may be a difference, and below zero
+            figures[f"rows[{position}].microseconds"] = row.microseconds
+    for field, by_peer in figures.items():
+        for peer, figure in by_peer.items():
+            validated(figure, _Positive, f"{where}.{field}.{peer}")

@@ -11,9 +11,7 @@ from tilewright.base.errors import ArgumentError
 from tilewright.bench import (
     bandwidth,
     convolution,
-    epilogues,
     first_call,
-    first_step,
     grouped,
     host_cost,
     matmuls,
@@ -21,7 +19,6 @@ from tilewright.bench import (
     quantized,
     steps,
     triton_launch,
-    weights,
 )
 from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.libraries import Library
@@ -75,7 +72,7 @@ class Suite(NamedTuple):
 
 def _large(name: str, formula: str, layout: str) -> Suite:
     summary = f"{formula}, M x N x K, large enough to fill the device"
-    return Suite(name, summary, functools.partial(matmuls.large, layout), True, 1.02)
+    return Suite(name, summary, matmuls.large(layout), True, 1.02)
 
 
 SUITES = {
@@ -93,10 +90,10 @@ SUITES = {
         Suite("float32", "x @ w.T, M x N x K, without TF32", matmuls.float32, gpu_only=True),
         Suite("ampere", "x @ w.T, M x N x K, forced onto cp.async and mma.sync", matmuls.ampere, gpu_only=True),
         Suite("cpu", "x @ w.T, M x N x K, in float32 on all the host's cores", matmuls.cpu),
-        Suite("fused", "gelu(x @ w.T + bias), M x N x K, through an epilogue", epilogues.fused),
+        Suite("fused", "gelu(x @ w.T + bias), M x N x K, through an epilogue", matmuls.fused),
         Suite("fp8", "x @ w.T, M x N x K, in FP8 with scales", quantized.fp8, needs=("torch",)),
         Suite("int8", "x @ w.T, M x N x K, in int8", quantized.int8, needs=("torch",)),
-        Suite("weights", "x @ w.T, M x N x K, with few rows and quantized weights", weights.weights),
+        Suite("weights", "x @ w.T, M x N x K, with few rows and quantized weights", quantized.weights),
         Suite("grouped", "a matmul for each group of rows, M x N x K", grouped.grouped, needs=("torch",)),
         Suite("conv", "3 x 3 convolutions, channels last", convolution.convolution, needs=("torch",)),
         Suite(
@@ -121,8 +118,8 @@ SUITES = {
         Suite(
             "first-step",
             "the time that the takeover adds to a model's first step in a new process",
-            first_step.first_step,
-            cases=first_step.CASES,
+            first_call.first_step,
+            cases=first_call.CASES,
             needs=models.NEEDS,
         ),
     )

@@ -20,7 +20,7 @@ from tilewright.catalog.workspace import Loan, checked_workspace
 from tilewright.driver.stream import handle_of
 from tilewright.runtime import dynamo, native, simulation
 from tilewright.runtime.call import Call, array_at
-from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss, make_dispatcher
+from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss
 from tilewright.runtime.plans import Plan
 from tilewright.targets.target import Target
 
@@ -195,7 +195,7 @@ class Kernel(abc.ABC, Generic[A]):
         self._require_arguments(args)
         if not isinstance(artifact, Artifact | None):
             raise ArgumentTypeError(f"artifact is of type {type(artifact).__name__}; it must be an Artifact or None")
-        return make_dispatcher([*args.value_names, "workspace"], args.leading_slot)
+        return Dispatcher([*args.value_names, "workspace"], args.leading_slot)
 
     def _run_cold(
         self, dispatcher: Dispatcher, miss: Miss, values: Any, args: A, artifact: Any, assumed: bool, stream: Any

@@ -14,10 +14,9 @@ from typer import Argument, Option
 from tilewright.base.errors import ArgumentError, Error, SetupError
 from tilewright.base.options import overridden
 from tilewright.bench import plot as plotting
-from tilewright.bench import record
 from tilewright.bench.conditions import conditions
 from tilewright.bench.libraries import best_library
-from tilewright.bench.results import Outcome, Row, Run, Target
+from tilewright.bench.results import Outcome, Row, Run, Target, decoded, encoded
 from tilewright.bench.suites import SUITES, Suite, matching, narrowed, suite_of, suites_named
 from tilewright.bench.text import inert
 from tilewright.cli.files import NewFile, read_small
@@ -49,14 +48,14 @@ def bench(
         flags = {"--dtype": dtype is not None, "--layout": layout is not None, "--tuned": tuned}
         given = [flag for flag, is_given in flags.items() if is_given]
         refuse(given, "is for a new run, and --from measures nothing")
-        whole = record.decoded(read_small(saved), str(saved))
+        whole = decoded(read_small(saved), str(saved))
         produce = functools.partial(_shown, _part(whole, suites or (), case or ()))
     kind = "" if plot is None else plotting.format_of(plot)
     if json and plot and os.path.realpath(json) == os.path.realpath(plot):
         raise ArgumentError(f"--json and --plot both name {plot}")
     with contextlib.ExitStack() as stack:
         json_file, plot_file = (stack.enter_context(NewFile(path)) if path else None for path in (json, plot))
-        run = produce(lambda run: json_file.write(record.encoded(run)) if json_file else None)
+        run = produce(lambda run: json_file.write(encoded(run)) if json_file else None)
         if json_file:
             print(f"\nWrote {inert(str(json))}")
         failures = [] if saved else run.failures

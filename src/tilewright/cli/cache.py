@@ -12,17 +12,9 @@ from typer import Argument, Option
 from tilewright.base.errors import ArgumentError
 from tilewright.base.options import options, overridden
 from tilewright.catalog.selection import find_kernels, select
+from tilewright.cli import problems
 from tilewright.cli.output import count, print_facts, size
-from tilewright.cli.problems import (
-    DEFAULT_OPERATION,
-    OPERATIONS,
-    Arch,
-    Words,
-    arguments_for,
-    machine_for,
-    summary,
-    with_options,
-)
+from tilewright.cli.problems import DEFAULT_OPERATION, OPERATIONS, Arch, Words
 from tilewright.runtime import cache_upkeep
 from tilewright.runtime.cache_upkeep import File
 
@@ -79,7 +71,7 @@ def prune(
 
 
 @cache.command()
-@with_options()
+@problems.with_options()
 def build(
     operation: Annotated[str, Argument(help=f"One of {', '.join(OPERATIONS)}.")] = DEFAULT_OPERATION,
     arch: Arch = None,
@@ -88,11 +80,11 @@ def build(
     words: Words,
 ) -> None:
     """Compile every kernel that takes such arguments. It needs no GPU."""
-    machine = machine_for(arch)
-    arguments = arguments_for(operation, words, machine)
+    machine = problems.machine_for(arch)
+    arguments = problems.arguments_for(operation, words, machine)
     first = select(arguments, kernel)
     cache_upkeep.require_writable()
-    print_facts([("Arguments", f"{operation}, {summary(operation, words)}"), ("Target", machine.target.name)])
+    print_facts([("Arguments", f"{operation}, {problems.summary(operation, words)}"), ("Target", machine.target.name)])
     with overridden(on_compile="allow"):  # The server's setting may be in this environment too.
         # Sizes and the number of multiprocessors decide among them, so a later process may want any.
         for each in [first] if kernel is not None else find_kernels(arguments):

@@ -10,23 +10,14 @@ from tilewright.catalog import KernelMetadata
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.registry import candidates
 from tilewright.catalog.selection import explain
+from tilewright.cli import problems
 from tilewright.cli.output import print_facts, print_table
-from tilewright.cli.problems import (
-    DEFAULT_OPERATION,
-    OPERATIONS,
-    Arch,
-    Words,
-    arguments_for,
-    machine_for,
-    summary,
-    template_of,
-    with_options,
-)
+from tilewright.cli.problems import DEFAULT_OPERATION, OPERATIONS, Arch, Words
 
 _OPERATION = f"One of {', '.join(OPERATIONS)}. By default all are listed, and options describe a {DEFAULT_OPERATION}."
 
 
-@with_options()
+@problems.with_options()
 def kernels(
     operation: Annotated[str | None, Argument(help=_OPERATION, show_default=False)] = None,
     arch: Arch = None,
@@ -34,14 +25,14 @@ def kernels(
     words: Words,
 ) -> None:
     """List the catalog, or explain its choice for some arguments."""
-    machine = machine_for(arch)
+    machine = problems.machine_for(arch)
     if not words:
         print_catalog(machine, OPERATIONS if operation is None else [operation])
         return
     operation = DEFAULT_OPERATION if operation is None else operation
-    explanation = explain(arguments_for(operation, words, machine))
+    explanation = explain(problems.arguments_for(operation, words, machine))
     chosen = explanation.chosen.metadata.name if explanation.chosen else "none"
-    case = f"{operation}, {summary(operation, words)}"
+    case = f"{operation}, {problems.summary(operation, words)}"
     print_facts([("Arguments", case), ("Target", machine.target.name), ("Chosen", chosen)])
     if explanation.reasons:
         print()
@@ -62,10 +53,10 @@ def catalog(machine: Machine, operations: Iterable[str] = OPERATIONS, words: Wor
     """The kernels that there are on `machine` for the operations, by name. The first of a name is kept."""
     found: dict[str, Listed] = {}
     for operation in operations:
-        template = template_of(operation)
+        template = problems.template_of(operation)
         for layout in (template.options["layout"].default or "", *template.other_layouts):
             given = {**(words or {}), "layout": layout}
-            for kernel in candidates(arguments_for(operation, given, machine)).everything:
+            for kernel in candidates(problems.arguments_for(operation, given, machine)).everything:
                 if kernel.machine_refusal(machine) is None:
                     shape = {"shape": template.shape_for(kernel.metadata)} if template.shape_for else {}
                     found.setdefault(kernel.metadata.name, Listed(operation, kernel.metadata, given | shape))

@@ -21,7 +21,7 @@ from tilewright.lang.keys import Opaque, key_of
 from tilewright.ops.arrays import Arrays
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call
-from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss, make_dispatcher
+from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss
 from tilewright.runtime.plans import Plan
 
 S = TypeVar("S", bound=tuple[Any, ...])
@@ -154,7 +154,7 @@ class Operator(Generic[S]):
             settings, count = request.settings, len(request.inputs)
             require_kernel(getattr(settings, "kernel", None))
             names = [*self.input_names(settings, count), *self.output_names(settings, len(values) - count)]
-            dispatcher = make_dispatcher(names, self.leading_slot(settings))
+            dispatcher = Dispatcher(names, self.leading_slot(settings))
         returned = dispatcher.cold(miss, values, lambda call: self.plan(call, request))
         # An opaque key is never seen again, so its dispatcher would only crowd out the others.
         if is_new and type(request.key) is not Opaque:

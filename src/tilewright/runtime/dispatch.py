@@ -27,6 +27,7 @@ class Miss:
 
 
 UNREAD = Miss(None)
+_NO_TABLE: tuple[Callable[..., Any], Callable[..., Any]] = (lambda *_: None, lambda *_: None)
 UNEXPORTED = BufferError, RuntimeError, TypeError, ValueError  # A library that cannot export an array raises these.
 
 _framework_of_type, _simulation = frameworks.known.get, simulation.active.get
@@ -57,13 +58,16 @@ class Dispatcher:
     """`names` are the values' names, for errors. `leader` is the position of a value that is usually an array.
 
     `run` is the native table's function: it takes a stream and the values, and gives the outcome of their plan.
+    Without `options.use_tvm_ffi` there is no table, so each call is planned anew and launched from Python. Keep a
+    dispatcher in a `Choices`, which a change of that option empties.
     """
 
-    __slots__ = ("_add", "_alignment", "_leader", "_watches", "names", "run")
+    __slots__ = ("_add", "_alignment", "_in_python", "_leader", "_watches", "names", "run")
 
     def __init__(self, names: Sequence[str], leader: int = 0) -> None:
         self.names, self._leader, self._alignment = names, leader, native.alignment
-        self.run, self._add = native.make_table()
+        self._in_python = not options.use_tvm_ffi
+        self.run, self._add = native.make_table() if options.use_tvm_ffi else _NO_TABLE
         self._watches: frozenset[Watch] = frozenset()
 
     def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
@@ -101,6 +105,10 @@ class Dispatcher:
         device: Device | None = None,
     ) -> Any:
         """Carries on from what `warm` gave: reads the values, plans them if need be, and launches."""
+        if self._in_python:
+            plan = planner(call := Call(values, self.names, stream, device))
+            python_launcher.launch(plan, call)
+            return _finished(call, len(values), tuple(set(plan.written)), direct=False)
         add, direct, outcome = self._add, True, None
         if miss.description:
             call = Call.described(values, self.names, stream, self._leader, miss.description)
@@ -157,33 +165,6 @@ class Dispatcher:
                 call.lend(outcome.scratch.shape[0])
             outcome = self.run(call.stream, *(call.values if direct else call.packed()))
         return None if isinstance(outcome, bytes) else outcome
-
-
-class PythonDispatcher(Dispatcher):
-    """Plans every call anew, and launches it from Python."""
-
-    def __init__(self, names: Sequence[str], leader: int = 0) -> None:
-        self.names, self.run = names, lambda *_: None
-
-    def warm(self, values: tuple[Any, ...], stream: int | None = None) -> Any:
-        return UNREAD
-
-    def cold(
-        self,
-        miss: Miss,
-        values: tuple[Any, ...],
-        planner: Planner,
-        stream: int | None = None,
-        device: Device | None = None,
-    ) -> Any:
-        plan = planner(call := Call(values, self.names, stream, device))
-        python_launcher.launch(plan, call)
-        return _finished(call, len(values), tuple(set(plan.written)), direct=False)
-
-
-def make_dispatcher(names: Sequence[str], leader: int = 0) -> Dispatcher:
-    """A dispatcher of the kind that the options ask for. Keep it in a `Choices`."""
-    return (Dispatcher if options.use_tvm_ffi else PythonDispatcher)(names, leader)
 
 
 def _finished(call: Call, given: int, written: Sequence[int], direct: bool) -> Any:

@@ -23,7 +23,7 @@ from tilewright.lang.tracing import Shape
 from tilewright.runtime import dynamo, simulation
 from tilewright.runtime.call import Call, as_number, describe
 from tilewright.runtime.compiled import CompiledKernel, compile_kernel, target_of
-from tilewright.runtime.dispatch import Dispatcher, Miss, make_dispatcher
+from tilewright.runtime.dispatch import Dispatcher, Miss
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.shapes import as_shape, check_block, check_grid, check_whole_clusters
 from tilewright.runtime.specs import NARROW_LIMIT, Mapped, key_of_spec, spec_of
@@ -96,7 +96,7 @@ class KernelFunction:
             check_block(shapes[1], shapes[2])
             check_whole_clusters(shapes[0], shapes[2])
             check_grid(shapes[0])
-            dispatcher = self._dispatchers[key] = make_dispatcher([*names, ""], (arrays or maps or [0])[0])
+            dispatcher = self._dispatchers[key] = Dispatcher([*names, ""], (arrays or maps or [0])[0])
         given, handle = (*values, None), None if stream is None else handle_of(stream)
         if type(miss := dispatcher.warm(given, handle)) is Miss:
             dispatcher.cold(miss, given, functools.partial(self._plan, statics, version, *shapes), handle, device)

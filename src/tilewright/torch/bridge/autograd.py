@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH
-from tilewright.arrays.frameworks.pytorch_private import is_zero_tensor
+from tilewright.arrays.frameworks.pytorch_private import is_zero_tensor, without_autocast
 from tilewright.base.errors import GradientError
 from tilewright.ops.operator import Backward, Inputs, Operator
 from tilewright.runtime.call import Allocation
-from tilewright.torch.bridge.autocast import without_autocast
 
 Tensors = Sequence[torch.Tensor | None]
 Vjp = Callable[[Sequence[Allocation | None], Tensors, Tensors], Tensors]  # It takes the first fields of a `Backward`.

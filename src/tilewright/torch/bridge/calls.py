@@ -9,27 +9,49 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.frameworks.pytorch_private import dispatch_modes, forward_ad_level, has_mode, in_functorch
 from tilewright.arrays.quantized import Quantized
 from tilewright.base.errors import GradientError
 from tilewright.ops.operator import Inputs, Operator, UserFunction, subscribe
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import as_number
-from tilewright.torch.bridge.autocast import Autocast, is_casting, without_autocast
-from tilewright.torch.bridge.autocast import lowered as lowered
 from tilewright.torch.bridge.autograd import autograd_function
 from tilewright.torch.bridge.custom_ops import CustomOp
 
 _DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+is_casting = private.is_casting
+without_autocast = private.without_autocast
+
+_ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
+_DEVICES = ("cpu", "cuda")
 
 
 class _Definition:
     """All that the bridge makes of one operator."""
 
     def __init__(self, operator: Operator[Any]) -> None:
-        self.custom_op, self.autocast = CustomOp(operator), Autocast(operator)
+        self._operator, self.custom_op = operator, CustomOp(operator)
         self.record = autograd_function(operator, self.custom_op.arrays)
         self.obstacle = None if operator.has_gradient else operator.description
+        self._widens_on: tuple[str, ...] | None = None  # It stays None if PyTorch cannot say.
+        if operator.widens_like is not None and private.has("has_kernel_for_key"):
+            name = f"aten::{operator.widens_like}"
+            self._widens_on = tuple(x for x in _DEVICES if private.has_kernel_for_key(name, f"Autocast{x.upper()}"))
+
+    def autocast(self, inputs: Inputs, settings: Any) -> tuple[Inputs, Any]:
+        """Does what autocast does to PyTorch's own operator, which differs by device and version.
+
+        It lowers the inputs of a matmul, or asks for a float32 result. The kernels then read the input as it is.
+        """
+        operator = self._operator
+        if operator.widens_like is not None and settings.out_dtype is None and _is_cast(inputs[0]):
+            if self._widens_on is None:
+                private.refuse(private.NAMES["has_kernel_for_key"].path, f"{operator.name} under autocast")
+            if inputs[0].device.type in self._widens_on:
+                settings = settings._replace(out_dtype=torch.float32)
+        count = operator.lowered_inputs(settings)
+        return (*map(lowered, inputs[:count]), *inputs[count:]), settings
 
 
 _definitions: dict[str, _Definition] = {}
@@ -45,7 +67,7 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
     if operator.stops_gradient:
         inputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in inputs)
     if out is None and (is_node or is_casting()):
-        inputs, settings = definition.autocast.apply(inputs, settings)
+        inputs, settings = definition.autocast(inputs, settings)
     arguments = definition.custom_op.arguments(operator.flatten(inputs, settings)) if is_node else None
     if arguments is None and is_node and dynamo.is_tracing():
         return dynamo.untraced(operator.run, inputs, out, settings, function)
@@ -123,6 +145,17 @@ def _name_of(operator: Operator[Any], inputs: Inputs, settings: Any, slot: int) 
 
 def _dtype_name(x: torch.Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
+
+
+def lowered(x: Any) -> Any:
+    """Returns `x` as autocast gives it to a matmul."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if _is_cast(x) else x
+
+
+def _is_cast(x: Any) -> bool:
+    if not isinstance(x, torch.Tensor) or x.dtype not in _ELIGIBLE:
+        return False
+    return bool(x.device.type in _DEVICES and torch.is_autocast_enabled(x.device.type))
 
 
 def _define(operator: Operator[Any]) -> None:

@@ -10,11 +10,11 @@ import torch
 
 from tilewright.arrays.dtypes import BY_NAME, DType, as_dtype
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH
+from tilewright.arrays.frameworks.pytorch_private import without_autocast
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.ops.arrays import Array, ShapedArray
 from tilewright.ops.operator import Backward, Inputs, Operator, Size
 from tilewright.runtime.call import Allocation
-from tilewright.torch.bridge.autocast import without_autocast
 from tilewright.torch.bridge.autograd import Tensors, column_major, propagate, remember
 
 _SCHEMA_TYPES: dict[object, str] = {

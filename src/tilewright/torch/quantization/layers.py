@@ -10,8 +10,8 @@ from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import PARTS, REAL_DTYPES, Quantized, assemble
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.ops.matmul.dense import linear
+from tilewright.ops.operator import bridge_for
 from tilewright.ops.quantize.conversions import quantize
-from tilewright.torch.bridge.autocast import lowered
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _REMEDY = "call its layer instead, or name that layer in the exclude of quantize_"
@@ -119,7 +119,9 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not input.is_floating_point():
             raise ArgumentTypeError(f"input is {input.dtype}; a quantized layer takes floats")
-        weight, input = self._modules["weight"].quantized(), lowered(input)
+        if bridge := bridge_for((input,)):
+            input = bridge.lowered(input)
+        weight = self._modules["weight"].quantized()
         x = input if self.activations is None else quantize(input, self.activations)
         return linear(x, weight, self._parameters["bias"], out_dtype=input.dtype)
 
