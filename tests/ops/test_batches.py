@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tilewright.arrays import dtypes
 from tilewright.arrays.view import HOST, View, contiguous_strides
 from tilewright.catalog.arguments.axes import broadcast_shapes
-from tilewright.kernels.gemm.batches import merge_batches
+from tilewright.kernels.gemm.arguments import merge_batches
 
 shapes = st.lists(st.integers(0, 3), max_size=4).map(tuple)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright.arrays.dtypes import as_dtype
-from tilewright.kernels.reduce.signatures import COLUMN, FULL, ROW, SIGNATURES
+from tilewright.kernels.reduce.arguments import COLUMN, FULL, ROW, SIGNATURES
 
 from support.matmuls import exact, generator
 

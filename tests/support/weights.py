@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 
 import tilewright as tw
-from tilewright.kernels.gemm.configs.weights import CONFIGS
+from tilewright.kernels.gemm.configs.scaled import WEIGHTS_CONFIGS
 
 from support.matmuls import Kind, exact, generator
 
-NAMES = [config.name for config in CONFIGS]
+NAMES = [config.name for config in WEIGHTS_CONFIGS]
 
 
 class Coded(NamedTuple):

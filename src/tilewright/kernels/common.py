@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import lang
@@ -15,8 +15,6 @@ from tilewright.lang.values import Index, common_dtype, multiple_of, where
 from tilewright.targets.target import Target
 
 ABSENT = Fixed(None, None)  # A kernel function gets None for this argument.
-
-Check = Callable[[str, Any], Any]
 
 
 def supports_pdl(target: Target) -> bool:
@@ -35,7 +33,7 @@ def pdl_sync(pdl: bool) -> None:
         lang.allow_next_kernel()
 
 
-def cluster_number(backwards: Any) -> Any:
+def cluster_number(backwards: lang.Value | bool) -> Any:
     """Returns the index of the cluster, or of a block that has none, counted from either end of the grid."""
     index = lang.cluster_index()
     return index if backwards is False else where(backwards, lang.grid_size() // lang.cluster_size() - 1 - index, index)
@@ -98,48 +96,34 @@ class Component:
 
     def __post_init__(self) -> None:
         owner: type = type(self)
-        for name, label, check in _checks(owner):
-            vars(self)[name] = check(label, getattr(self, name))
+        for field, kind in _own_fields(owner):
+            name, value = f"{owner.__name__}'s {field.name}", getattr(self, field.name)
+            vars(self)[field.name] = _checked(name, value, kind, **field.metadata)
 
 
 def bounded(default: int, low: int, high: int | None = None, kw_only: bool = False) -> int:
     """Returns a field for an integer from `low` to `high`."""
-    check = functools.partial(integer, low=low, high=high)
-    return dataclasses.field(default=default, metadata={"check": check}, kw_only=kw_only)
+    return dataclasses.field(default=default, metadata={"low": low, "high": high}, kw_only=kw_only)
 
 
 @functools.lru_cache(256)
-def _checks(owner: Any) -> list[tuple[str, str, Check]]:
+def _own_fields(owner: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
+    """Returns the fields that Tilewright declares, with their types."""
     declared: dict[str, Any] = {}
     for base in reversed(owner.__mro__):
         if base.__module__.startswith("tilewright.kernels."):
             declared |= inspect.get_annotations(base)
-    checks = {x.name: x.metadata.get("check") or _check_of(declared.get(x.name)) for x in dataclasses.fields(owner)}
-    return [(name, f"{owner.__name__}'s {name}", check) for name, check in checks.items() if check]
+    return [(x, declared[x.name]) for x in dataclasses.fields(owner) if x.name in declared]
 
 
-def _check_of(kind: Any) -> Check | None:
-    if kind is bool or (isinstance(kind, type) and issubclass(kind, Component)):
-        return functools.partial(_instance, kind)
-    return {int: _count, int | None: _optional_count, tuple[int, int]: _pair}.get(kind)
-
-
-def _instance(kind: type, name: str, value: Any) -> Any:
-    if not isinstance(value, kind):
+def _checked(name: str, value: Any, kind: Any, low: int = 1, high: int | None = None, **_: Any) -> Any:
+    if kind is int or (kind == int | None and value is not None):
+        return integer(name, value, low, high)
+    if kind == tuple[int, int]:
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise ArgumentTypeError(f"{name} is {value!r}; it must be two integers")
+        return tuple(integer(f"{name}[{i}]", x, 1) for i, x in enumerate(value))
+    if (kind is bool or (isinstance(kind, type) and issubclass(kind, Component))) and not isinstance(value, kind):
         wanted = "True or False" if kind is bool else f"an instance of {kind.__name__}"
         raise ArgumentTypeError(f"{name} is {value!r}; it must be {wanted}")
     return value
-
-
-def _count(name: str, value: Any) -> int:
-    return integer(name, value, 1)
-
-
-def _optional_count(name: str, value: Any) -> int | None:
-    return None if value is None else _count(name, value)
-
-
-def _pair(name: str, value: Any) -> tuple[int, ...]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ArgumentTypeError(f"{name} is {value!r}; it must be two integers")
-    return tuple(_count(f"{name}[{i}]", x) for i, x in enumerate(value))

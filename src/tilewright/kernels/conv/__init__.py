@@ -2,7 +2,7 @@
 
 from tilewright.catalog import register
 from tilewright.kernels.conv import problems  # noqa: F401
-from tilewright.kernels.conv.configs import AmpereConv, HopperConv, PortableConv
+from tilewright.kernels.conv.kernel import AmpereConv, HopperConv, PortableConv
 
 for _family in (PortableConv, AmpereConv, HopperConv):
     register(_family)

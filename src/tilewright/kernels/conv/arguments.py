@@ -9,16 +9,8 @@ from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import merge_axes
 from tilewright.catalog.arguments.base import Stated
-from tilewright.catalog.arguments.outputs import output_names
 from tilewright.catalog.tuning.keys import rounded
-from tilewright.kernels.gemm.arguments import (
-    GemmArguments,
-    extra_of,
-    is_heavy_epilogue,
-    plain_operands,
-    sum_dtype,
-    unit_axis,
-)
+from tilewright.kernels.gemm.arguments import GemmArguments, extra_of, plain_operands, sum_dtype
 from tilewright.kernels.gemm.epilogue import Gating
 from tilewright.runtime.call import Call
 
@@ -195,23 +187,20 @@ class ConvArguments(GemmArguments):
         if self.gating.width > 1 and (filters % 2 or self.groups > 1):
             raise ArgumentError(f"swiglu needs one group of an even number of filters, not {self.groups} of {filters}")
         self.x, self.weight = self._channels_last(x), _channels_to_end(weight)
-        self.a, self.b, self.unsplit_b, self.k = self.x, self.weight, self.weight, math.prod(weight.shape[1:])
+        self.a, self.k = self.x, math.prod(weight.shape[1:])
         self.accumulator_dtype = sum_dtype(x.dtype, self.k)
 
         shape = self.window.result_shape(x.shape, filters, self.gating)
         biases = self.gating.split(self._bias(call.items[2], filters)) if self._has_bias else []
         extras = (extra_of(call, item, shape) for item in call.items[2 + self._has_bias : self.input_count])
         self.extras = biases + [self._channels_last(x) if type(x) is View else x for x in extras]
-        if call.items[self.input_count] is None and count == self.input_count + 1:
-            order = result_order(x.shape, x.strides, weight.shape, weight.strides)
-            outputs = [call.allocate(shape, dtype, order) for dtype in self._new_dtypes(call)]
-        else:
-            outputs = self._read_outputs(call, count, shape)
+        self._order = result_order(x.shape, x.strides, weight.shape, weight.strides)
+        outputs = self._read_outputs(call, count, shape)
         views = [*map(self._channels_last, outputs), *(x for x in self.extras if type(x) is View)]
         views = _as_matrices(views, self.groups)
-        self.outputs = [views.pop(0) for _ in outputs]
+        outputs = [views.pop(0) for _ in outputs]
         self.extras = [views.pop(0) if type(x) is View else x for x in self.extras]
-        self._summarize()
+        self._describe(self.x, self.weight, outputs)
 
     def _channels_last(self, view: View) -> View:
         return _channels_to_end(view if self._has_images else view.with_axis(0))
@@ -225,21 +214,14 @@ class ConvArguments(GemmArguments):
         pixels = self.x.shape[0], *self.window.outputs
         return bias.restrided((*pixels, filters), (0,) * len(pixels) + bias.strides)
 
-    def _summarize(self) -> None:
-        x, weight, outputs = self.x, self.weight, self.outputs
-        self.out, self.operands = outputs[0], {"x": x}
+    def _describe(self, x: View, weight: View, outputs: list[View]) -> None:
+        self.b, self.unsplit_b, self.operands = weight, weight, {"x": x}
         self.operands.update(zip(("weight", "up"), self.gating.split(weight, axis=0), strict=False))
-        self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
-        *batch, self.m, self.n = self.out.shape
-        self.batches, self.b_columns, self.is_empty = math.prod(batch), self.n * self.gating.width, 0 in self.out.shape
-        self.rounded_m, self.output_slots, self.is_regular = self.m, tuple(out.slot for out in outputs), False
+        self._describe_outputs(outputs, -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2)
+        self.rounded_m, self.is_regular = self.m, False
         steps = [abs(stride) for size, stride in zip(weight.shape[1:-1], weight.strides[1:-1], strict=True) if size > 1]
         self.has_inner_channels = weight.shape[-1] > 1 and all(abs(weight.strides[-1]) < step for step in steps)
-        self.contiguous_axes = -1 if x.strides[-1] == 1 < x.shape[-1] else -2, -2, *map(unit_axis, outputs)
-        self.has_heavy_epilogue = is_heavy_epilogue(outputs, self.extras)
-        ranks, types = (len(x.shape), len(batch)), tuple(out.dtype for out in outputs)
-        layout = ranks, self.contiguous_axes, self.has_inner_channels
-        self.kind = "conv", x.dtype, self.accumulator_dtype, types, layout, self.gating.width
+        self.kind = "conv", x.dtype, len(x.shape), self.has_inner_channels, self.kind
 
     def tuning_class(self) -> list[str]:
         window = self.window

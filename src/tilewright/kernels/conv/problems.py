@@ -3,7 +3,8 @@
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.problems import DTYPE, Option, Problem, Template, register_template
 from tilewright.kernels.conv.arguments import ConvArguments, settings_of, window_of
-from tilewright.kernels.gemm.problems import EPILOGUE_OPTIONS, epilogue_keywords, gating_for
+from tilewright.kernels.gemm.epilogue import gating_of
+from tilewright.kernels.gemm.problems import EPILOGUE_OPTIONS, epilogue_keywords
 
 _OPTIONS = {
     "dtype": DTYPE,
@@ -36,9 +37,9 @@ def _conv(problem: Problem) -> ConvArguments:
     x = problem.array(shape, dtype, layout[0])
     weight = problem.array((filters, shape[1] // groups, *taps * (axes // len(taps))), dtype, layout[1])
     window = window_of(settings_of(stride, padding, dilation, groups), shape, weight.shape)
-    out_shape = window.result_shape(shape, filters, gating_for(problem))
-    out = problem.array(out_shape, problem.out_dtype or dtype, "c" if "c" in layout else "n")
     keywords = epilogue_keywords(problem, problem.array((filters,), dtype))
+    out_shape = window.result_shape(shape, filters, gating_of(keywords["activation"]))
+    out = problem.array(out_shape, problem.out_dtype or dtype, "c" if "c" in layout else "n")
     return ConvArguments(x, weight, out, stride=stride, padding=padding, dilation=dilation, groups=groups, **keywords)
 
 

@@ -58,16 +58,16 @@ class Geometry(NamedTuple):
     `channels` are those of a group, and `pitch` is how much of K a tap takes, if its channels lie together.
     """
 
-    batch: tuple[Any, ...]
-    rows: Any
-    k: Any
-    channels: Any
+    batch: tuple[lang.Value, ...]
+    rows: lang.Value
+    k: lang.Value
+    channels: lang.Value
     pitch: Divisor
     outputs: tuple[Divisor, ...]
     taps: tuple[Divisor, ...]
-    stride: tuple[Any, ...]
-    dilation: tuple[Any, ...]
-    before: tuple[Any, ...]
+    stride: tuple[lang.Value, ...]
+    dilation: tuple[lang.Value, ...]
+    before: tuple[lang.Value, ...]
 
     @staticmethod
     def arguments(args: ConvArguments, window: Window, rows: int, pitch: int) -> dict[str, Scalar]:

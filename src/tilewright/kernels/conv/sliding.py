@@ -11,10 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.kernels.common import ceil_div, divide
-from tilewright.kernels.conv.arguments import ConvArguments, Window
-from tilewright.kernels.conv.kernel import ComposedConv
-from tilewright.kernels.conv.readers import Divisor, Geometry
-from tilewright.kernels.gemm.composition import Composition
+from tilewright.kernels.conv.readers import Divisor
 from tilewright.kernels.gemm.schedulers import Persistent, Problem, TileScheduler
 from tilewright.kernels.tile.loaders import MAX_BOX, Share, Tma
 from tilewright.kernels.tile.mma.base import WARP_ROWS, BlockShape, Step
@@ -23,7 +20,6 @@ from tilewright.kernels.tile.stages import CHUNK_BYTES, GROUP_ROWS, OperandTile,
 from tilewright.kernels.tile.stores import StagedStore
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, where
-from tilewright.runtime.specs import Scalar
 
 TAPS = 3
 HALO = GROUP_ROWS  # A tile has this many rows past its own, of which its last taps read the first two.
@@ -70,12 +66,12 @@ class _SlidingDescriptor(Descriptor):
         return self._replace(bits=self.bits + ((outer + tap) * tile.k + channel) * tile.dtype.itemsize // CHUNK_BYTES)
 
 
-class _Scanlines(NamedTuple):
+class Scanlines(NamedTuple):
     """There are `rows` rows, in scanlines of `lengthened`. The first `width` of each scanline are pixels."""
 
-    rows: Any
+    rows: lang.Value
     lengthened: Divisor
-    width: Any
+    width: lang.Value
 
     def pixel(self, row: Index) -> Any:
         """Returns a row's index in the outputs. That of an added one is past their end."""
@@ -89,7 +85,7 @@ class SlidingSchedule(Persistent):
 
     scanlines: Any = None
 
-    def scheduler(self, problem: Problem, block: BlockShape, may_overlap: Any) -> TileScheduler:
+    def scheduler(self, problem: Problem, block: BlockShape, may_overlap: lang.Value | bool) -> TileScheduler:
         return super().scheduler(problem._replace(m=self.scanlines.rows), block, may_overlap)
 
 
@@ -114,33 +110,3 @@ class SlidingStore(StagedStore):
             pixel = self.scanlines.pixel(top + row)
             inside = (pixel < out.shape[-2]) & (left < out.shape[-1])
             out.store((*corner[:-2], pixel, left), words.bitcast(out.dtype), mask=inside)
-
-
-class SlidingConv(ComposedConv):
-    """Runs a composition of the components above."""
-
-    def refusal(self, args: Any) -> str | None:
-        if (args.window.taps[-1], args.window.stride[-1], args.window.dilation[-1]) != (TAPS, 1, 1):
-            return f"it needs {TAPS} taps along the last axis, with a stride and a dilation of 1"
-        return super().refusal(args)
-
-    def _window(self, args: ConvArguments) -> Window:
-        """It has one tap along the last axis. The zeros before a scanline also serve as those after the one before."""
-        taps, stride, dilation, before, after, outputs = args.window
-        shared = min(before[-1], after[-1], TAPS - 1)
-        after, outputs = (*after[:-1], after[-1] - shared), (*outputs[:-1], outputs[-1] + TAPS - 1 - shared)
-        return Window((*taps[:-1], 1), stride, dilation, before, after, outputs)
-
-    def _rows_of(self, args: ConvArguments) -> int:
-        return args.m // args.window.outputs[-1] * self._window(args).outputs[-1]
-
-    def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
-        composition, geometry = self.composition, Geometry.of(auxiliaries)
-        fields: Any = {
-            "scanlines": _Scanlines(geometry.rows, geometry.outputs[-1], auxiliaries["width"].to(lang.int32))
-        }
-        schedule, store = (dataclasses.replace(x, **fields) for x in (composition.schedule, composition.store))
-        return dataclasses.replace(composition, schedule=schedule, store=store)  # type: ignore[arg-type]
-
-    def _auxiliaries(self, args: Any) -> dict[str, Any]:
-        return super()._auxiliaries(args) | {"width": Scalar(args.window.outputs[-1], -1)}

@@ -3,9 +3,7 @@
 from tilewright.catalog import register
 from tilewright.kernels.gemm import problems  # noqa: F401
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.dense import AmpereGemm, HopperGemm, PortableGemm
-from tilewright.kernels.gemm.configs.scaled import AmpereScaledGemm, HopperScaledGemm, PortableScaledGemm
-from tilewright.kernels.gemm.configs.weights import HopperWeightsGemm
+from tilewright.kernels.gemm.configs import dense, scaled
 from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
@@ -75,13 +73,5 @@ __all__ = [
     "WgmmaTile",
 ]
 
-for _family in (
-    PortableGemm,
-    AmpereGemm,
-    HopperGemm,
-    PortableScaledGemm,
-    AmpereScaledGemm,
-    HopperScaledGemm,
-    HopperWeightsGemm,
-):
+for _family in (*dense.FAMILIES, *scaled.FAMILIES):
     register(_family)

@@ -1,4 +1,4 @@
-"""The arguments of a matmul."""
+"""The arguments of a matmul, with as few batch axes as the strides allow."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,7 +23,6 @@ from tilewright.catalog.arguments.outputs import (
 )
 from tilewright.catalog.tuning.keys import layout_key, rounded
 from tilewright.kernels.common import ABSENT
-from tilewright.kernels.gemm.batches import merge_batches
 from tilewright.kernels.gemm.epilogue import UNGATED, Fusion, Gating, fusion_of
 from tilewright.kernels.tile.mma.base import accumulator_dtype_of
 from tilewright.lang.conversions import working
@@ -79,7 +78,9 @@ class GemmArguments(Arguments):
     _operand_names = "a", "b"  # Errors call the operands so.
     _shapes: Sequence[tuple[int, ...]] = ()  # Errors give these shapes for them, if not those of their arrays.
     _merges_batches = True
+    _has_scales = False  # They must take part in that, which `_describe` then sees to.
     _default_dtype: DType | None = None  # A new output has this dtype, or else that of `a`.
+    _order: tuple[int, ...] | None = None  # Its axes lie in memory in this order, or else by rows.
     trailing_inputs = 0  # So many inputs follow the epilogue's arguments.
     quantized_class: ClassVar[type["GemmArguments"]]
 
@@ -165,7 +166,7 @@ class GemmArguments(Arguments):
             views = [view if has_rows else view.with_axis(len(batch)) for view in views]
             views = [view if has_columns else view.with_axis(len(batch) + 1) for view in views]
             a, b = (view.broadcast_to(batch + view.shape[-2:]) or view for view in (a, b))
-            if self._merges_batches:
+            if self._merges_batches and not self._has_scales:
                 b, (a, *views) = merge_batches(b, [a, *views])
             outputs = [views.pop(0) for _ in outputs]
             self.extras = [views.pop(0) if type(extra) is View else extra for extra in self.extras]
@@ -199,7 +200,7 @@ class GemmArguments(Arguments):
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
         first = self.input_count
         if call.items[first] is None and count == first + 1:
-            return [call.allocate(shape, dtype) for dtype in self._new_dtypes(call)]
+            return [call.allocate(shape, dtype, self._order) for dtype in self._new_dtypes(call)]
         outputs = [array_at(call, slot) for slot in range(first, count)]
         splits_bias = self._has_bias and self.gating is not UNGATED  # Each half is then read for another element.
         for out in outputs:
@@ -257,27 +258,33 @@ class GemmArguments(Arguments):
         require_no_wrap(call, signature, [*accumulators, *intervals], numbers, outputs)
 
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
-        out, self.unsplit_b = outputs[0], b
-        self.a, self.b, self.out, self.outputs, self.operands = a, b, out, outputs, {"a": a, "b": b}
+        self.a, self.b, self.unsplit_b, self.operands = a, b, b, {"a": a, "b": b}
         if self.gating is not UNGATED:
             self.b, self.operands["up"] = self.gating.split(b)
             self.operands["b"] = self.b
-        axes: tuple[int, ...] = unit_axis(a), unit_axis(b), unit_axis(out)
+        self._describe_outputs(outputs, unit_axis(a), unit_axis(b))
+        self.k, axes, step = a.shape[-1], self.contiguous_axes, 8 if self.m <= 64 else 32
+        self.kind = "gemm", a.dtype, self.kind
+        self.rounded_m = (self.m + step - 1) // step * step
+        self.row_alignments = _row_alignment(a, axes[0], a.dtype), _row_alignment(b, axes[1], a.dtype)
+        self.size_class = self.rounded_m, self.n, self.k, self.batches, self.row_alignments, self.has_heavy_epilogue
+
+    def _describe_outputs(self, outputs: list[View], a_axis: int, b_axis: int) -> None:
+        """An epilogue is heavy if it has several outputs, or an argument that differs along both rows and columns."""
+        out, extras = outputs[0], self.extras
+        self.out, self.outputs = out, outputs
+        axes: tuple[int, ...] = a_axis, b_axis, unit_axis(out)
         if len(outputs) == 1:
             self.operands["out"], self.output_slots, types = out, (out.slot,), out.dtype
         else:
             self.operands.update(zip(output_names(len(outputs)), outputs, strict=True))
             self.output_slots, types = tuple(x.slot for x in outputs), tuple(x.dtype for x in outputs)  # type: ignore[assignment]
             axes += tuple(map(unit_axis, outputs[1:]))
-        (*batch, _, self.k), m = a.shape, out.shape[-2]
-        self.m, self.n, self.batches, self.is_empty = m, out.shape[-1], math.prod(batch), 0 in out.shape
-        self.contiguous_axes, self.b_columns = axes, self.n * self.gating.width
-        self.kind = "gemm", a.dtype, self.accumulator_dtype, types, len(batch), axes, self.gating.width
-        step = 8 if m <= 64 else 32
-        self.rounded_m = (m + step - 1) // step * step
-        self.row_alignments = _row_alignment(a, axes[0], a.dtype), _row_alignment(b, axes[1], a.dtype)
-        self.has_heavy_epilogue = is_heavy_epilogue(outputs, self.extras)
-        self.size_class = self.rounded_m, self.n, self.k, self.batches, self.row_alignments, self.has_heavy_epilogue
+        *batch, self.m, self.n = out.shape
+        self.batches, self.b_columns, self.is_empty = math.prod(batch), self.n * self.gating.width, 0 in out.shape
+        has_matrix = bool(extras) and any(type(x) is View and all(x.strides[-2:]) for x in extras)
+        self.contiguous_axes, self.has_heavy_epilogue = axes, has_matrix or len(outputs) > 1
+        self.kind = self.accumulator_dtype, types, len(batch), axes, self.gating.width
 
     def tuning_class(self) -> list[str]:
         parts = [
@@ -367,11 +374,6 @@ def extra_of(call: Call, item: Any, shape: tuple[int, ...]) -> Any:
     return stretched
 
 
-def is_heavy_epilogue(outputs: Sequence[View], extras: Sequence[Any]) -> bool:
-    """Whether an epilogue has several outputs, or an argument that differs along both rows and columns."""
-    return len(outputs) > 1 or (bool(extras) and any(type(x) is View and all(x.strides[-2:]) for x in extras))
-
-
 def _row_alignment(view: View, contiguous_axis: int, dtype: DType) -> int:
     pitch = view.strides[-1 if contiguous_axis == -2 else -2]
     return math.gcd(pitch * dtype.itemsize, _CACHE_LINE_BYTES)
@@ -383,3 +385,39 @@ def unit_axis(view: View) -> int:
     if strides[-1] == 1:
         return -2 if strides[-2] == 1 and view.shape[-1] == 1 < view.shape[-2] else -1
     return -2 if strides[-2] == 1 else -1 if view.shape[-1] == 1 else 0
+
+
+def merge_batches(b: View, others: list[View], like_b: int = 0, folds: bool = True) -> tuple[View, list[View]]:
+    """Merges batch axes, and if it `folds`, puts the last into the rows where `b` is the same all along it.
+
+    `others` are the views whose second-to-last axis is M, but for the first `like_b`, which go with `b`.
+    """
+    views = [b, *others]
+    for axis in reversed(range(len(b.shape) - 2)):
+        rows_are_next = axis == len(views[0].shape) - 3
+        if views[0].shape[axis] == 1:
+            views = [_without(view, axis) for view in views]
+        elif not rows_are_next and all(_can_merge(view, axis) for view in views):
+            views = [_merged(view, axis) for view in views]
+        elif rows_are_next and folds:
+            fixed, moving = views[: 1 + like_b], views[1 + like_b :]
+            if not any(view.strides[axis] for view in fixed) and all(_can_merge(view, axis) for view in moving):
+                views = [*(_without(view, axis) for view in fixed), *(_merged(view, axis) for view in moving)]
+    return views[0], views[1:]
+
+
+def _without(view: View, axis: int) -> View:
+    return view.restrided(view.shape[:axis] + view.shape[axis + 1 :], view.strides[:axis] + view.strides[axis + 1 :])
+
+
+def _can_merge(view: View, axis: int) -> bool:
+    return view.shape[axis + 1] == 1 or view.strides[axis] == view.shape[axis + 1] * view.strides[axis + 1]
+
+
+def _merged(view: View, axis: int) -> View:
+    shape, strides = view.shape, view.strides
+    stride = strides[axis] if shape[axis + 1] == 1 else strides[axis + 1]
+    return view.restrided(
+        (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]),
+        (*strides[:axis], stride, *strides[axis + 2 :]),
+    )

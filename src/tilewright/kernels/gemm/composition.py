@@ -1,7 +1,6 @@
 """A matmul as a choice of one component of each level."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +10,9 @@ from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
 from tilewright.catalog import Kernel
 from tilewright.catalog.selection import Recipe
-from tilewright.kernels.common import ceil_div
+from tilewright.kernels.common import Component, ceil_div
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.epilogue import GATED, UNGATED, Epilogue, Gating, Writer
+from tilewright.kernels.gemm.epilogue import GATED, UNGATED, Epilogue, Gating
 from tilewright.kernels.gemm.mainloops.base import Mainloop, MainloopParams, PlainAccumulator
 from tilewright.kernels.gemm.mainloops.promoted import WideningAccumulator
 from tilewright.kernels.gemm.quantized.scales import ScalePair
@@ -27,14 +26,6 @@ from tilewright.runtime.shapes import MAX_BLOCK_THREADS
 from tilewright.tma.descriptor import TensorMapDescriptor, view_of
 
 _BARRIER_BYTES = 1024
-_LEVELS = {
-    "a": Strategy,
-    "b": Strategy,
-    "mainloop": Mainloop,
-    "tile": TiledMma,
-    "schedule": TilePerBlock,
-    "store": DirectStore,
-}
 
 # For each class of arguments, `kernel.py` registers the class of kernels that runs a composition on them.
 KERNEL_CLASSES: dict[type, Callable[[Any, "Composition", str], Kernel[Any]]] = {}
@@ -42,7 +33,7 @@ _kernels: Choices[Any, Kernel[Any]] = Choices(256)
 
 
 @dataclasses.dataclass(frozen=True)
-class Composition(Recipe):
+class Composition(Component, Recipe):
     """Pass one as `kernel=` to `tilewright.matmul`, or call `multiply` in a kernel of your own.
 
     `block` is (M, N, K) of one step, `a` and `b` are the operands' loading strategies, and `tile` is the tiled MMA.
@@ -63,9 +54,7 @@ class Composition(Recipe):
         block = self.block
         if not isinstance(block, tuple | list) or len(block) != 3 or not all(type(x) is int and x > 0 for x in block):
             raise ArgumentTypeError(f"block is {block!r}; it must be three positive integers")
-        for name, level in _LEVELS.items():
-            if not isinstance(component := vars(self)[name], level):
-                raise ArgumentTypeError(f"{name} is {component!r}; it must be an instance of {level.__name__}")
+        super().__post_init__()
         if not (isinstance(self.accumulator, type) and issubclass(self.accumulator, PlainAccumulator)):
             raise ArgumentTypeError(f"accumulator is {self.accumulator!r}; it must be a class of accumulators")
         if self.threads > MAX_BLOCK_THREADS:
@@ -85,7 +74,7 @@ class Composition(Recipe):
         *,
         scales: ScalePair | None = None,
         gated: bool = False,
-        may_overlap: Any = False,
+        may_overlap: lang.Value | bool = False,
     ) -> None:
         """Is the whole body of a kernel: `out[..., m, n] = epilogue(sum of a[..., m, k] * b[..., n, k], *extras)`.
 
@@ -120,8 +109,7 @@ class Composition(Recipe):
             b=loader_b,
             mma=self.tile,
             accumulator=self.accumulator,
-            accumulator_dtype=self.tile.accumulator_dtype(config_a.staged.dtype),
-            writer=functools.partial(Writer, Epilogue(epilogue or _same, extras, outputs, self.store, gating), block.n),
+            epilogue=Epilogue(epilogue or (lambda x: x), extras, outputs, self.store, gating, block.n),
             scales=scales,
             producer=producer,
         )
@@ -244,7 +232,3 @@ class Composition(Recipe):
 
 def _gating(gated: bool) -> Gating:
     return GATED if gated else UNGATED
-
-
-def _same(x: Any) -> Any:
-    return x

@@ -1,6 +1,6 @@
 """The epilogue, which takes a work tile's accumulators through the call's function to the store.
 
-`Writer` runs it for one warp. A `Gating` says which accumulators make one result, and `fusion_of` joins a call's bias,
+A `Gating` says which accumulators make one result, and `fusion_of` joins a call's bias,
 activation and own epilogue into that function.
 """
 
@@ -19,7 +19,7 @@ from tilewright.kernels.tile.loaders import LoadConfig, Operand, Reader, Strateg
 from tilewright.kernels.tile.mma.base import FragmentLayout
 from tilewright.kernels.tile.readers import read_line
 from tilewright.kernels.tile.stages import CHUNK_BYTES
-from tilewright.kernels.tile.stores import DirectStore, Results
+from tilewright.kernels.tile.stores import DirectStore, Results, Staging
 from tilewright.lang import math
 from tilewright.lang.conversions import working
 from tilewright.lang.functions import callee
@@ -45,6 +45,99 @@ class Fragments(NamedTuple):
     values: Callable[[Index, Index, Index], list[Any]]
 
 
+class PerRow(NamedTuple):
+    """An extra that is the same all along each row, so that one load serves all a thread's columns."""
+
+    tensor: lang.Tensor
+
+
+class Epilogue(NamedTuple):
+    """Writes `function(accumulator, *extras)` of each element to the `outputs`, for work tiles `tile_n` wide."""
+
+    function: Callable[..., Any]
+    extras: Sequence[Any]
+    outputs: Sequence[Any]
+    store: DirectStore
+    gating: "Gating"
+    tile_n: int
+    staging: Staging | None = None
+
+    def for_warp(self, warp: Index, warps: int) -> "Epilogue":
+        """Allocates any shared memory that the store needs, and returns the epilogue of one of the `warps`."""
+        return self._replace(staging=self.store.staging(warp, warps))
+
+    def prefetch(self, work: WorkTile, thread: Index, threads: int) -> None:
+        """Asks for a tile's part of the extras that are vectors, so that their loads are quick when the MMAs end."""
+        work, columns = self._in_outputs(work), self.tile_n // self.gating.width
+        for extra in self.extras:
+            if type(extra) is PerRow:
+                row = work.row + thread
+                extra.tensor.prefetch((*work.batch, row, 0), mask=row < extra.tensor.shape[-2])
+            elif _repeats_rows(extra):
+                column = work.column + thread * columns // threads
+                extra.prefetch((*work.batch, 0, column), mask=column < extra.shape[-1])
+
+    def write(self, work: WorkTile, fragments: Fragments) -> None:
+        """Applies the function to a work tile's accumulators, and stores the results."""
+        outputs = self.outputs if work.end is None else self.store.clipped(self.outputs, work.end)
+        self.store.store(outputs, self.results(self._in_outputs(work), fragments), self.staging)
+
+    def results(self, work: WorkTile, fragments: Fragments) -> Results:
+        """Returns what the store takes. Each fragment is computed when the store asks for it."""
+        fragments = self.gating.combine(fragments)
+        lines = functools.partial(self._lines, work, fragments)
+        return Results(fragments.layout, work.batch, work.row, work.column, lines)
+
+    def _in_outputs(self, work: WorkTile) -> WorkTile:
+        """Returns a work tile's coordinates in the outputs, whose first axis under split-K is the part."""
+        has_parts = len(self.outputs[0].shape) > len(work.batch) + 2
+        batch = (work.part, *work.batch) if has_parts else work.batch
+        return work._replace(batch=batch, column=self.gating.output_column(work.column, self.tile_n))
+
+    def _lines(self, work: WorkTile, fragments: Fragments, row: Index, column: Index) -> list[list[lang.Value]]:
+        # Gather the function's arguments for each element of the fragment.
+        layout, dtypes = fragments.layout, [x.dtype for x in self.outputs]
+        positions = [layout.position(row, column, line) for line in range(layout.lines)]
+        rows, left = [self.store.output_row(work.row + top) for top, _ in positions], work.column + positions[0][1]
+        accumulators = [x for line in range(layout.lines) for x in fragments.values(row, column, line)]
+        extras = [_elements(extra, work.batch, rows, left, layout.lanes) for extra in self.extras]
+
+        # Call it. `tw.math` may approximate as far as the most demanding output allows.
+        current().result_dtype = lang.bfloat16 if self.store.takes_float32 else max(dtypes, key=_exactness)
+        returned = [callee(self.function)(*element) for element in zip(accumulators, *extras, strict=True)]
+        current().result_dtype = None
+        results = [x if isinstance(x, tuple) else (x,) for x in returned]
+        if len(results[0]) != len(dtypes):
+            raise CompileError(f"the epilogue returns {len(results[0])} values for {len(dtypes)} outputs")
+
+        # Convert the results, and join them into lines for each output.
+        lines = [results[i : i + layout.lanes] for i in range(0, len(results), layout.lanes)]
+        return [
+            [lang.line([x[n] for x in line], working(dtype)).to(dtype) for line in lines]
+            for n, dtype in enumerate([lang.float32] * len(dtypes) if self.store.takes_float32 else dtypes)
+        ]
+
+
+def _elements(extra: Any, batch: Sequence[Index], rows: list[Index], left: Index, lanes: int) -> list[Any]:
+    """Loads an extra's value for each element of a fragment, which has a line of `lanes` in each of `rows`."""
+    if type(extra) is PerRow:
+        last = extra.tensor.shape[-2] - 1  # The compiler would repeat a masked load for each fragment.
+        found = [extra.tensor[(*batch, where(top < last, top, last), 0)] for top in rows]
+        return [x.to(working(x.dtype)) for x in found for _ in range(lanes)]
+    if not isinstance(extra, lang.Tensor):
+        return [extra] * (lanes * len(rows))
+    lines = [read_line(extra, (*batch, top, left), lanes) for top in ([0] if _repeats_rows(extra) else rows)]
+    return [x for line in lines for x in line.to(working(line.dtype))] * (len(rows) // len(lines))
+
+
+def _repeats_rows(extra: Any) -> bool:
+    return isinstance(extra, lang.Tensor) and is_constant(extra.strides[-2], 0)
+
+
+def _exactness(dtype: DType) -> int:
+    return 2 if working(dtype) is dtype else int(dtype is lang.float16)
+
+
 class Gating:
     """Says which columns of B make one column of the result. Here each makes its own.
 
@@ -55,15 +148,22 @@ class Gating:
 
     def split(self, x: Any, axis: int = -1) -> list[Any]:
         """Returns the part of a view along B's columns, or of a number, that each of a result's accumulators takes."""
-        return [x]
+        if self.width == 1 or type(x) is not View:
+            return [x] * self.width
+        shape = list(x.shape)
+        shape[axis] //= self.width
+        parts = [x.restrided(tuple(shape), x.strides) for _ in range(self.width)]
+        for number, part in enumerate(parts):
+            part.address += number * shape[axis] * x.strides[axis] * x.dtype.itemsize
+        return parts
 
     def parts(self, accumulator: Any) -> Sequence[Any]:
         """Returns the accumulators in what a function gets for one result."""
-        return (accumulator,)
+        return tuple(accumulator) if self.width > 1 else (accumulator,)
 
     def joined(self, parts: Sequence[Any]) -> Any:
         """Reverses `parts`."""
-        return parts[0]
+        return tuple(parts) if self.width > 1 else parts[0]
 
     def strategy(self, strategy: Strategy, b: Operand) -> Strategy:
         """Returns the strategy that loads B."""
@@ -93,103 +193,6 @@ class Gating:
 UNGATED = Gating()
 
 
-class PerRow(NamedTuple):
-    """An extra that is the same all along each row, so that one load serves all a thread's columns."""
-
-    tensor: lang.Tensor
-
-
-class Epilogue(NamedTuple):
-    """Writes `function(accumulator, *extras)` of each element to the `outputs`, through `store`."""
-
-    function: Callable[..., Any]
-    extras: Sequence[Any]
-    outputs: Sequence[Any]
-    store: DirectStore
-    gating: Gating
-
-    def results(self, work: WorkTile, fragments: Fragments) -> Results:
-        """Returns what the store takes. Each fragment is computed when the store asks for it."""
-        fragments = self.gating.combine(fragments)
-        lines = functools.partial(self._lines, work, fragments)
-        return Results(fragments.layout, work.batch, work.row, work.column, lines)
-
-    def _lines(self, work: WorkTile, fragments: Fragments, row: Index, column: Index) -> list[list[lang.Value]]:
-        # Gather the function's arguments for each element of the fragment.
-        layout, dtypes = fragments.layout, [x.dtype for x in self.outputs]
-        positions = [layout.position(row, column, line) for line in range(layout.lines)]
-        rows, left = [self.store.output_row(work.row + top) for top, _ in positions], work.column + positions[0][1]
-        accumulators = [x for line in range(layout.lines) for x in fragments.values(row, column, line)]
-        extras = [_elements(extra, work.batch, rows, left, layout.lanes) for extra in self.extras]
-
-        # Call it. `tw.math` may approximate as far as the most demanding output allows.
-        current().result_dtype = lang.bfloat16 if self.store.takes_float32 else max(dtypes, key=_exactness)
-        returned = [callee(self.function)(*element) for element in zip(accumulators, *extras, strict=True)]
-        current().result_dtype = None
-        results = [x if isinstance(x, tuple) else (x,) for x in returned]
-        if len(results[0]) != len(dtypes):
-            raise CompileError(f"the epilogue returns {len(results[0])} values for {len(dtypes)} outputs")
-
-        # Convert the results, and join them into lines for each output.
-        lines = [results[i : i + layout.lanes] for i in range(0, len(results), layout.lanes)]
-        return [
-            [lang.line([x[n] for x in line], working(dtype)).to(dtype) for line in lines]
-            for n, dtype in enumerate([lang.float32] * len(dtypes) if self.store.takes_float32 else dtypes)
-        ]
-
-
-class Writer:
-    """Runs an epilogue for one of the `warps` that multiply, on work tiles that are `tile_n` wide."""
-
-    def __init__(self, epilogue: Epilogue, tile_n: int, warp: Index, warps: int) -> None:
-        self._epilogue, self._tile_n, self._staging = epilogue, tile_n, epilogue.store.staging(warp, warps)
-
-    def prefetch(self, work: WorkTile, thread: Index, threads: int) -> None:
-        """Asks for a tile's part of the extras that are vectors, so that their loads are quick when the MMAs end."""
-        work, columns = self._in_outputs(work), self._tile_n // self._epilogue.gating.width
-        for extra in self._epilogue.extras:
-            if type(extra) is PerRow:
-                row = work.row + thread
-                extra.tensor.prefetch((*work.batch, row, 0), mask=row < extra.tensor.shape[-2])
-            elif _repeats_rows(extra):
-                column = work.column + thread * columns // threads
-                extra.prefetch((*work.batch, 0, column), mask=column < extra.shape[-1])
-
-    def store(self, work: WorkTile, fragments: Fragments) -> None:
-        epilogue, store = self._epilogue, self._epilogue.store
-        outputs = epilogue.outputs if work.end is None else store.clipped(epilogue.outputs, work.end)
-        store.store(outputs, epilogue.results(self._in_outputs(work), fragments), self._staging)
-
-    def drain(self) -> None:
-        self._epilogue.store.drain()
-
-    def _in_outputs(self, work: WorkTile) -> WorkTile:
-        """Returns a work tile's coordinates in the outputs, whose first axis under split-K is the part."""
-        has_parts = len(self._epilogue.outputs[0].shape) > len(work.batch) + 2
-        batch = (work.part, *work.batch) if has_parts else work.batch
-        return work._replace(batch=batch, column=self._epilogue.gating.output_column(work.column, self._tile_n))
-
-
-def _elements(extra: Any, batch: Sequence[Index], rows: list[Index], left: Index, lanes: int) -> list[Any]:
-    """Loads an extra's value for each element of a fragment, which has a line of `lanes` in each of `rows`."""
-    if type(extra) is PerRow:
-        last = extra.tensor.shape[-2] - 1  # The compiler would repeat a masked load for each fragment.
-        found = [extra.tensor[(*batch, where(top < last, top, last), 0)] for top in rows]
-        return [x.to(working(x.dtype)) for x in found for _ in range(lanes)]
-    if not isinstance(extra, lang.Tensor):
-        return [extra] * (lanes * len(rows))
-    lines = [read_line(extra, (*batch, top, left), lanes) for top in ([0] if _repeats_rows(extra) else rows)]
-    return [x for line in lines for x in line.to(working(line.dtype))] * (len(rows) // len(lines))
-
-
-def _repeats_rows(extra: Any) -> bool:
-    return isinstance(extra, lang.Tensor) and is_constant(extra.strides[-2], 0)
-
-
-def _exactness(dtype: DType) -> int:
-    return 2 if working(dtype) is dtype else int(dtype is lang.float16)
-
-
 class GatedHalves(Gating):
     """The left half of each tile holds columns of B's gate half, and its right half the same columns of the other.
 
@@ -198,21 +201,6 @@ class GatedHalves(Gating):
     """
 
     width = 2
-
-    def split(self, x: Any, axis: int = -1) -> list[Any]:
-        if type(x) is not View:
-            return [x, x]
-        shape = list(x.shape)
-        shape[axis] //= 2
-        gate, up = (x.restrided(tuple(shape), x.strides) for _ in range(2))
-        up.address += shape[axis] * x.strides[axis] * x.dtype.itemsize
-        return [gate, up]
-
-    def parts(self, accumulator: Any) -> Sequence[Any]:
-        return tuple(accumulator)
-
-    def joined(self, parts: Sequence[Any]) -> Any:
-        return tuple(parts)
 
     def strategy(self, strategy: Strategy, b: Operand) -> Strategy:
         return strategy.in_boxes(2) if isinstance(strategy, Tma) and b.k_major else strategy

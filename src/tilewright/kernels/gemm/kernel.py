@@ -1,10 +1,10 @@
-"""The entry point of every composed matmul, and the kernel of the catalog that launches it."""
+"""The entry points of every composed matmul, and the kernel of the catalog that launches them."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType, int64
@@ -14,33 +14,40 @@ from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.driver.function import MAX_GRID
 from tilewright.driver.residency import shared_limit
-from tilewright.kernels.common import ABSENT, ceil_div, pdl_sync, supports_pdl
+from tilewright.kernels.common import ABSENT, ceil_div, pdl_sync, supports_pdl, unravel
 from tilewright.kernels.gemm.arguments import DEEPEST_INT32_SUM, GemmArguments
 from tilewright.kernels.gemm.composition import KERNEL_CLASSES, Composition
 from tilewright.kernels.gemm.configs import costs
-from tilewright.kernels.gemm.epilogue import GATED, UNGATED
+from tilewright.kernels.gemm.epilogue import GATED, UNGATED, Epilogue, Fragments
 from tilewright.kernels.gemm.mainloops.promoted import CompensatedAccumulator
 from tilewright.kernels.gemm.quantized.scales import ScalePair
-from tilewright.kernels.gemm.schedulers import SplitK
-from tilewright.kernels.gemm.split_k import SUM_LANES, SUM_THREADS, SumConfig, sum_of_parts
+from tilewright.kernels.gemm.schedulers import SplitK, WorkTile
 from tilewright.kernels.tile.loaders import Operand, Reader, Strategy, Tma, TmaReader
-from tilewright.kernels.tile.mma.base import BlockShape
+from tilewright.kernels.tile.mma.base import BlockShape, FragmentLayout
 from tilewright.kernels.tile.readers import RealigningReader, StridedReader
-from tilewright.kernels.tile.stores import TmaStore
+from tilewright.kernels.tile.stores import DirectStore, TmaStore
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, Fixed, Spec, TensorSpec
 from tilewright.lang.threads import HOPPER
+from tilewright.lang.trace import current
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.specs import Mapped, Scalar, key_of_spec, spec_of, tensor_spec
 from tilewright.tma.spec import MapSpec
+
+A = TypeVar("A", bound=GemmArguments)
+Array = lang.Tensor | lang.TensorMap
 
 MAX_COORDINATE = 2**31 - 2**16  # A tile's far corner must fit int32 too.
 _MAX_MAP_RANK = 5
 _NO, _YES = Scalar(False, -1), Scalar(True, -1)
 
+_SUM_LANES, _SUM_THREADS = 4, 128
+
 
 @kernel
-def composed_gemm(gemm: ComposedGemm, epilogue: Callable[..., Any] | None, a: Any, b: Any, *others: Any) -> None:
+def composed_gemm(
+    gemm: ComposedGemm[Any], epilogue: Callable[..., Any] | None, a: Array, b: Array, *others: Any
+) -> None:
     """`gemm` and `epilogue` are compiled in. The other arguments are `KernelOperands`."""
     operands = KernelOperands.of((a, b, *others), len(gemm._stored))
     if not gemm.composition.mainloop.handles_pdl:
@@ -91,7 +98,7 @@ class KernelOperands(NamedTuple):
         return KernelOperands(a, b, rest[:outputs], rest[outputs:-1], rest[-1], auxiliaries)
 
 
-class ComposedGemm(BuiltinKernel[Any]):
+class ComposedGemm(BuiltinKernel[A]):
     """A composition as a kernel of the catalog. To register some, yield them from a subclass's `generate_kernels`.
 
     A `swapped` kernel computes the transposed matmul: the composition's A is the call's B, and its M the call's N.
@@ -100,9 +107,10 @@ class ComposedGemm(BuiltinKernel[Any]):
 
     operation: ClassVar[type[GemmArguments]] = GemmArguments
     fuses = True
+    _cost_factor = 1.0
 
     def __init__(
-        self, args: GemmArguments, composition: Composition, name: str, *, swapped: bool = False, dtype: Any = None
+        self, args: A, composition: Composition, name: str, *, swapped: bool = False, dtype: DType | None = None
     ) -> None:
         self.composition, self.block, self.swapped = composition, BlockShape(*composition.block), swapped
         self._splits, self._cluster = composition.schedule.splits, composition.cluster
@@ -110,6 +118,7 @@ class ComposedGemm(BuiltinKernel[Any]):
         self.gating, self.mainloop_gating = args.gating, UNGATED if self._splits else args.gating
         self.pdl, self._capability = supports_pdl(args.machine.target), args.machine.target.capability
         self._accumulator_dtype = args.accumulator_dtype
+        self._compensates = composition.accumulator is CompensatedAccumulator
         (a_axis, b_axis, *out_axes), operands = args.contiguous_axes, self._operands(args, dtype)
         self.operands = operands[::-1] if swapped else operands  # These are the composition's A and B.
         self._a, self._b = self._input_spec(args, a_axis, swapped), self._input_spec(args, b_axis, not swapped)
@@ -129,14 +138,14 @@ class ComposedGemm(BuiltinKernel[Any]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        cls.costs_by_size_class = vars(cls).get("costs_by_size_class", cls.cost is ComposedGemm.cost)
+        cls.costs_by_size_class = cls.cost is ComposedGemm.cost
         KERNEL_CLASSES.setdefault(cls.operation, cls)
 
     @classmethod
-    def generate_kernels(cls, args: Any) -> Iterable[Self]:  # A subclass names its own class of arguments.
+    def generate_kernels(cls, args: A) -> Iterable[Self]:
         return ()
 
-    def refusal(self, args: GemmArguments) -> str | None:
+    def refusal(self, args: A) -> str | None:
         if self._incompatibility or args.is_empty:
             return self._incompatibility
         needs_int64, found_for_int64 = args.accumulator_dtype is int64, self._accumulator_dtype is int64
@@ -151,15 +160,15 @@ class ComposedGemm(BuiltinKernel[Any]):
             return "the number of tiles does not fit in 32 bits"
         return None
 
-    def cost(self, args: GemmArguments) -> float:
-        return self._model.cycles(args, self._tiles(args.rounded_m, args), self._parts(args))
+    def cost(self, args: A) -> float:
+        return self._cost_factor * self._model.cycles(args, self._tiles(args.rounded_m, args), self._parts(args))
 
-    def workspace_bytes(self, args: GemmArguments) -> int:
+    def workspace_bytes(self, args: A) -> int:
         if not self._splits:
             return 0
         return self._parts(args) * args.batches * args.m * self._pitch(args) * args.accumulator_dtype.itemsize
 
-    def launch(self, args: GemmArguments, workspace: View | None) -> Launch:
+    def launch(self, args: A, workspace: View | None) -> Launch:
         a, b = self._a.argument(args.a), self._b.argument(args.unsplit_b)
         a, b = (b, a) if self.swapped else (a, b)
         outputs = [spec.argument(x) for spec, x in zip(self._outs, args.outputs, strict=True)]
@@ -177,18 +186,18 @@ class ComposedGemm(BuiltinKernel[Any]):
         partials.dtype = args.accumulator_dtype
         operands = KernelOperands(a, b, [self._stored[0].argument(partials)], (), _YES, self._auxiliaries(args))
         launch = Launch(self._config, ABSENT, *operands.flattened(), grid=grid, persistent=persistent)
-        grid = ceil_div(args.batches * args.m * ceil_div(args.n, SUM_LANES), SUM_THREADS)
+        grid = ceil_div(args.batches * args.m * ceil_div(args.n, _SUM_LANES), _SUM_THREADS)
         launch.next_launch = Launch(self._sum_config, args.fixed_function, partials, *outputs, *args.extras, grid=grid)
         return launch
 
     # The quantized, grouped and convolution kernels override these. The last four run while the kernel is traced.
 
-    def _operands(self, args: GemmArguments, dtype: DType | None) -> tuple[Operand, Operand]:
+    def _operands(self, args: A, dtype: DType | None) -> tuple[Operand, Operand]:
         """Describes the call's a and b."""
         a_axis, b_axis, *_ = args.contiguous_axes
         return Operand(dtype or args.a.dtype, a_axis != -2), Operand(dtype or args.b.dtype, b_axis == -2)
 
-    def _auxiliaries(self, args: GemmArguments) -> dict[str, Any]:
+    def _auxiliaries(self, args: A) -> dict[str, Any]:
         """Returns the kernel's further arguments, by name."""
         return {}
 
@@ -196,7 +205,7 @@ class ComposedGemm(BuiltinKernel[Any]):
         """Returns the composition, with any component that holds run-time values put in."""
         return self.composition
 
-    def _readers(self, a: Any, b: Any, auxiliaries: dict[str, Any]) -> tuple[Reader, Reader]:
+    def _readers(self, a: Array, b: Array, auxiliaries: dict[str, Any]) -> tuple[Reader, Reader]:
         """Returns the readers of the composition's A and B."""
         composition = self.composition
         return reader_of(a, self.operands[0], composition.a), reader_of(b, self.operands[1], composition.b)
@@ -211,12 +220,12 @@ class ComposedGemm(BuiltinKernel[Any]):
 
     # These size the launch.
 
-    def _tiles(self, rows: int, args: GemmArguments) -> int:
+    def _tiles(self, rows: int, args: A) -> int:
         """Returns how many clusters' worth of output tiles there are."""
         m, n = (args.b_columns, rows) if self.swapped else (rows, args.b_columns)
         return int(args.batches * ceil_div(m, self.block.m * self._cluster) * ceil_div(n, self.block.n))
 
-    def _parts(self, args: GemmArguments) -> int:
+    def _parts(self, args: A) -> int:
         """Returns how many parts K is cut into. None of them is empty."""
         if not isinstance(schedule := self.composition.schedule, SplitK):
             return 1
@@ -224,9 +233,9 @@ class ComposedGemm(BuiltinKernel[Any]):
         wanted = schedule.parts or self._model.split_count(args, self._tiles(args.rounded_m, args))
         return int(ceil_div(steps, ceil_div(steps, wanted)))
 
-    def _pitch(self, args: GemmArguments) -> int:
+    def _pitch(self, args: A) -> int:
         """Returns the length of a row in the workspace."""
-        return int(ceil_div(args.b_columns, SUM_LANES) * SUM_LANES)
+        return int(ceil_div(args.b_columns, _SUM_LANES) * _SUM_LANES)
 
     @functools.cached_property
     def _model(self) -> costs.CostModel:
@@ -234,7 +243,7 @@ class ComposedGemm(BuiltinKernel[Any]):
 
     # These say which arrays the kernel takes.
 
-    def _input_spec(self, args: GemmArguments, axis: int, is_b: bool) -> OperandSpec:
+    def _input_spec(self, args: A, axis: int, is_b: bool) -> OperandSpec:
         """`is_b` says that the array is the composition's B."""
         operand, rank = self.operands[is_b], len(args.a.shape)
         strategy = self.composition.b if is_b else self.composition.a
@@ -280,10 +289,10 @@ class ComposedGemm(BuiltinKernel[Any]):
 
     # These say what is compiled.
 
-    def _steps(self, args: GemmArguments) -> list[Step]:
+    def _steps(self, args: A) -> list[Step]:
         args.require_results()
         first = composed_gemm, self.composition.threads, self._cluster
-        return [first, (sum_of_parts, SUM_THREADS, 1)] if self._splits else [first]
+        return [first, (sum_of_parts, _SUM_THREADS, 1)] if self._splits else [first]
 
     @functools.cached_property
     def _config(self) -> Fixed:
@@ -291,9 +300,8 @@ class ComposedGemm(BuiltinKernel[Any]):
 
     @functools.cached_property
     def _sum_config(self) -> Fixed:
-        compensated = self.composition.accumulator is CompensatedAccumulator
-        config = SumConfig(len(self._outs), self.gating, compensated, self.pdl)
-        return Fixed(config, config)
+        """Kernels that agree in all that `sum_of_parts` reads share its binary."""
+        return Fixed(self, (len(self._outs), self.gating, self._compensates, self.pdl))
 
     def _trace_key(self) -> Hashable:
         """Returns all that a trace depends on beside the composition. It holds only within this process."""
@@ -303,7 +311,7 @@ class ComposedGemm(BuiltinKernel[Any]):
     def _components(self) -> tuple[Any, ...]:
         return (self.composition,)
 
-    def _specs(self, args: GemmArguments, arguments: Sequence[Any]) -> tuple[Spec, ...]:
+    def _specs(self, args: A, arguments: Sequence[Any]) -> tuple[Spec, ...]:
         config, epilogue, *flat = arguments
         if config is not self._config:  # The launch is that of `sum_of_parts`.
             arrays = [self._stored[0]._replace(transposed=False, whole=True), *self._outs]
@@ -321,18 +329,18 @@ class ComposedGemm(BuiltinKernel[Any]):
         )
         return config, epilogue, *specs.flattened()
 
-    def _class_key(self, args: GemmArguments, arguments: Sequence[Any]) -> Hashable:
+    def _class_key(self, args: A, arguments: Sequence[Any]) -> Hashable:
         if args.extras or type(arguments[-1]) is Fixed:
             return tuple(map(key_of_spec, self._specs(args, arguments)[2:]))
         if args.is_regular and not self._splits:
             return False
         return any(tensor_spec(x).wide for x in arguments if type(x) is View)
 
-    def _auxiliary_spec(self, args: GemmArguments, x: Any) -> Spec:
+    def _auxiliary_spec(self, args: A, x: Any) -> Spec:
         """An array's strides are 0, 1 or any, and nothing is known of its alignment."""
         return self._spec(args, x) if type(x) is View else spec_of(x)
 
-    def _extra_spec(self, args: GemmArguments, x: Any) -> Spec:
+    def _extra_spec(self, args: A, x: Any) -> Spec:
         if type(x) is not View:
             return spec_of(x)
         # Every size that such a kernel takes gives the view whole rows, so its own class does not depend on sizes.
@@ -343,7 +351,31 @@ class ComposedGemm(BuiltinKernel[Any]):
 KERNEL_CLASSES[GemmArguments] = ComposedGemm
 
 
-def reader_of(x: lang.Tensor | lang.TensorMap, operand: Operand, strategy: Strategy) -> Reader:
+@kernel
+def sum_of_parts(gemm: ComposedGemm[Any], function: Callable[..., Any], parts: lang.Tensor, *others: Any) -> None:
+    """Split-K's second kernel. Each thread adds up one line of results in the order of K, so their bits never vary."""
+    outputs, extras = others[: len(gemm._outs)], others[len(gemm._outs) :]
+    shape = outputs[0].shape
+    *batch, row, line = index = unravel(lang.global_index(), (*shape[:-1], ceil_div(shape[-1], _SUM_LANES)))
+    column = line * _SUM_LANES
+    current().resident_blocks = 1  # The compiler would otherwise spill a register to fit in more blocks than there are.
+    pdl_sync(gemm.pdl)
+    if index[0] < shape[0]:
+        in_float64 = gemm._compensates and parts.dtype.is_float
+        layout = FragmentLayout(1, gemm.gating.width, 1, _SUM_LANES, lambda *_: (0, 0))
+        acc = lang.registers(lang.float64 if in_float64 else parts.dtype, layout.shape, 0)
+        for part in lang.loop(parts.shape[0], unroll=2 if in_float64 else 4):
+            found = parts[(part, *batch, row)]
+            acc.store((0, 0, 0, 0), acc.load((0, 0, 0, 0), _SUM_LANES) + found.load(column, _SUM_LANES))
+            for half in range(1, layout.columns):  # The second half of a row of pairs may start anywhere.
+                for lane in range(_SUM_LANES):
+                    acc[0, half, 0, lane] += found.load(shape[-1] + column + lane, mask=column + lane < shape[-1])
+        fragments = Fragments(layout, lambda *at: list(acc.load((*at, 0), _SUM_LANES).to(parts.dtype)))
+        epilogue = Epilogue(function, extras, outputs, DirectStore(), gemm.gating, _SUM_LANES)
+        epilogue.store.store(outputs, epilogue.results(WorkTile(tuple(batch), row, column), fragments))
+
+
+def reader_of(x: Array, operand: Operand, strategy: Strategy) -> Reader:
     """Returns the plain reader of a tensor or a tensor map."""
     if isinstance(x, lang.TensorMap):
         return TmaReader(x, operand.k_major)

@@ -10,7 +10,7 @@ from tilewright.base.errors import ArgumentError, Error
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.problems import DTYPE, OUT_DTYPE, Option, Problem, Template, flag_of, register_template
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.epilogue import ACTIVATIONS, Gating, gating_of
+from tilewright.kernels.gemm.epilogue import ACTIVATIONS, gating_of
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
 
 EPILOGUE_OPTIONS = {
@@ -40,11 +40,6 @@ def epilogue_keywords(problem: Problem, bias: ArraySpec) -> dict[str, Any]:
     }
 
 
-def gating_for(problem: Problem) -> Gating:
-    """The gating that the problem's activation needs."""
-    return gating_of(problem.words.get("activation"))
-
-
 def _matmul(problem: Problem) -> GemmArguments:
     if len(shape := problem.sizes("shape")) != 3:
         raise ArgumentError(f"--shape has {len(shape)} sizes; it must be M,N,K")
@@ -55,8 +50,8 @@ def _matmul(problem: Problem) -> GemmArguments:
     b = _operand(problem, (*batch, *groups, k, n), layout[1], b_format and b_format.mT)
     if (dtype := problem.dtype).bits <= 8:
         dtype = dtypes.bfloat16 if dtype.is_float or a_format or b_format else dtypes.int32
-    out = problem.array((*batch, m, n // gating_for(problem).width), problem.out_dtype or dtype)
     keywords = epilogue_keywords(problem, problem.array((*groups, n), dtype))
+    out = problem.array((*batch, m, n // gating_of(keywords["activation"]).width), problem.out_dtype or dtype)
     if groups:
         return GroupedArguments(a, b, problem.array(groups, dtypes.int32), out, **keywords)
     return GemmArguments(a, b, out, **keywords)

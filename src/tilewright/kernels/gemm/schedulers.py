@@ -38,7 +38,7 @@ class WorkTile(NamedTuple):
     part: Index = 0
     k: Index = 0
     end: Index | None = None
-    alone: Any = False
+    alone: lang.Value | bool = False
 
 
 class TileScheduler:
@@ -47,7 +47,7 @@ class TileScheduler:
     The rasterization runs down groups of `band` rows of tiles, so that tiles in flight share operands in the L2 cache.
     """
 
-    def __init__(self, problem: Problem, block: BlockShape, band: int, overlaps: Any) -> None:
+    def __init__(self, problem: Problem, block: BlockShape, band: int, overlaps: lang.Value | bool) -> None:
         self._sizes, self._overlaps = (problem.m, problem.n), overlaps
         self._block, self._cluster, self._splits = block, lang.cluster_size(), not is_constant(problem.parts, 1)
         self._outer = (*problem.batch, problem.parts) if self._splits else problem.batch
@@ -87,7 +87,7 @@ class TileScheduler:
         """Returns what loads one operand of a work tile."""
         return TileIterator(loader, work.batch, outer, thread)
 
-    def is_idle(self, work: WorkTile, mma: TiledMma, warp: Index) -> Any:
+    def is_idle(self, work: WorkTile, mma: TiledMma, warp: Index) -> lang.Value | bool:
         """Returns whether the warp's whole warpgroup may skip a work tile."""
         return False
 
@@ -111,7 +111,7 @@ class TilePerBlock(Component):
     persists: ClassVar[bool] = False
     splits: ClassVar[bool] = False
 
-    def scheduler(self, problem: Problem, block: BlockShape, may_overlap: Any) -> TileScheduler:
+    def scheduler(self, problem: Problem, block: BlockShape, may_overlap: lang.Value | bool) -> TileScheduler:
         return TileScheduler(problem, block, self.band, self.overlaps and may_overlap)
 
 

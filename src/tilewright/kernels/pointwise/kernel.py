@@ -1,4 +1,4 @@
-"""The pointwise kernels, each with its class in the catalog.
+"""The pointwise kernels, in which a thread loads all its lines, applies the function, and stores the results.
 
 In one a block takes a tile of rows, whatever the strides and the rank. The other transposes through shared memory.
 """
@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.arrays.view import View
@@ -17,7 +17,6 @@ from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import ceil_div, cluster_number, is_constant, pdl_sync, permuted, supports_pdl, unravel
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments
-from tilewright.kernels.pointwise.transform import LineRefs, TensorRef, refs_at, transform, transform_scalars
 from tilewright.lang import Tensor, Value
 from tilewright.lang.parameters import VECTOR_BYTES, ZERO, Fixed, TensorSpec
 from tilewright.lang.trace import current
@@ -35,6 +34,64 @@ _HOST_TRANSPOSE_COLUMNS = 32  # Over this many columns, a transposed operand sta
 _THREADS = 256
 _MAX_STAGED = 4  # Further transposed inputs are gathered.
 _BANK_BYTES = 4
+
+
+class TensorRef(NamedTuple):
+    """A line of `tensor` starts at `position`."""
+
+    tensor: Tensor
+    position: tuple[Index, ...]
+
+    def advanced(self, elements: Index) -> tuple[Index, ...]:
+        return *self.position[:-1], self.position[-1] + elements
+
+
+class LineRefs(NamedTuple):
+    """These locate one line of every operand. `remaining` counts elements to the row's end, and may be negative."""
+
+    inputs: Sequence[TensorRef | Value]
+    outputs: Sequence[TensorRef]
+    remaining: Index
+
+
+def refs_at(operands: Sequence[Tensor | Value], *position: Index) -> list[Any]:
+    """Refers to the same position in each operand that is a tensor. A number stays as it is."""
+    return [TensorRef(x, position) if isinstance(x, Tensor) else x for x in operands]
+
+
+@lang.function
+def transform(function: Callable[..., Any], lines: Sequence[LineRefs], lanes: int) -> None:
+    """Every load of a whole line is in flight before the first result is needed."""
+    loaded = [[_load(x, 0, lanes, line.remaining >= lanes) for x in line.inputs] for line in lines]
+    for line, elements in zip(lines, loaded, strict=True):
+        if line.remaining >= lanes:
+            _apply_and_store(function, elements, line.outputs, 0, lanes)
+        elif lanes > 1:
+            transform_scalars(function, line, unroll=1)
+
+
+@lang.function
+def transform_scalars(function: Callable[..., Any], line: LineRefs, unroll: int | None = None) -> None:
+    """Goes to the row's end one element at a time."""
+    for step in lang.loop(line.remaining, unroll=unroll):
+        _apply_and_store(function, [_load(x, step, 1, None) for x in line.inputs], line.outputs, step, 1)
+
+
+def _load(x: TensorRef | Value, step: Index, lanes: int, mask: Value | bool | None) -> list[Value]:
+    if not isinstance(x, TensorRef):
+        return [x] * lanes
+    is_broadcast = is_constant(x.tensor.strides[-1], 0)
+    elements = list(x.tensor.load(x.advanced(step), 1 if is_broadcast else lanes, mask=mask))
+    return elements * (lanes // len(elements))
+
+
+def _apply_and_store(
+    function: Callable[..., Any], elements: Sequence[list[Value]], outputs: Sequence[TensorRef], step: Index, lanes: int
+) -> None:
+    returned = [function(*(x[lane] for x in elements)) for lane in range(lanes)]
+    for number, out in enumerate(outputs):
+        results = [x[number] if isinstance(x, tuple) else x for x in returned]
+        out.tensor.store(out.advanced(step), lang.line(results, getattr(results[0], "dtype", out.tensor.dtype)))
 
 
 class PointwiseKernel(BuiltinKernel[PointwiseArguments]):
@@ -66,7 +123,6 @@ class PointwiseKernel(BuiltinKernel[PointwiseArguments]):
         name = f"{args.name}_{self.prefix}{'vector' if vector else 'scalar'}"
         super().__init__(KernelMetadata(name, type(self), operands, design=KernelDesign(self.tile)))
         self._broadcast = [name for name, broadcast in zip(views, args.broadcasts, strict=True) if broadcast and vector]
-        self._innermost = str(args.inner_axis)
         self.config = Fixed(self, repr((name, order, operands, self.tile, self.threads, self.pdl)))
 
     @abc.abstractmethod
@@ -94,7 +150,7 @@ class PointwiseKernel(BuiltinKernel[PointwiseArguments]):
         return [(self.function, self.threads, 1)]
 
     def _traits(self, args: PointwiseArguments) -> dict[str, str]:
-        return {"number of inputs": str(len(args.inputs)), "innermost axis": self._innermost}
+        return {"number of inputs": str(len(args.inputs)), "innermost axis": str(self.order[-1])}
 
     def _spec(self, args: PointwiseArguments, view: View) -> TensorSpec:
         spec = super()._spec(args, view)
@@ -105,7 +161,7 @@ class PointwiseKernel(BuiltinKernel[PointwiseArguments]):
 
 @kernel
 def pointwise_rows(
-    config: RowsKernel,
+    config: RowsElementwise,
     function: Callable[..., Any],
     backwards: Value | bool,
     shift: Value,
@@ -133,7 +189,7 @@ def pointwise_rows(
 
 @kernel
 def pointwise_host(
-    config: RowsKernel, function: Callable[..., Any], height: int, width: int, *operands: Tensor | Value
+    config: RowsElementwise, function: Callable[..., Any], height: int, width: int, *operands: Tensor | Value
 ) -> None:
     """One thread takes `height` rows of `width` elements. The compiler vectorizes the inner loop."""
     tensors = permuted(operands, config.order)
@@ -148,8 +204,11 @@ def pointwise_host(
         transform_scalars(function, line)
 
 
-class RowsKernel(PointwiseKernel):
+class RowsElementwise(PointwiseKernel):
     """Lines run along the output's innermost axis."""
+
+    operation: ClassVar[type[PointwiseArguments]] = ElementwiseArguments
+    default_threads = 128  # Blocks start at a limited rate, so each must move 8 KB or so.
 
     def __init__(self, args: PointwiseArguments, vector: bool) -> None:
         inner, self._on_host = args.inner_axis, args.machine.target is CPU
@@ -165,9 +224,7 @@ class RowsKernel(PointwiseKernel):
         yield cls(args, vector=False)
 
     def configure(self, args: PointwiseArguments) -> tuple[int, tuple[int, ...]]:
-        # Blocks start at a limited rate, so each must move 8 KB or so. A fill moves half what a copy does.
-        threads = 256 if isinstance(args, FillArguments) else 128
-        policy = args.machine.policy(args.name, threads=threads, unroll=2, scalar_unroll=16, patch=1 << 15)
+        policy = args.machine.policy(args.name, threads=self.default_threads, unroll=2, scalar_unroll=16, patch=1 << 15)
         if self._on_host:
             return 1, (policy["patch"],)
         self.unroll = policy["unroll" if self.lanes > 1 else "scalar_unroll"]
@@ -197,12 +254,9 @@ class RowsKernel(PointwiseKernel):
         return width
 
 
-class RowsElementwise(RowsKernel):
-    operation = ElementwiseArguments
-
-
-class RowsFill(RowsKernel):
+class RowsFill(RowsElementwise):
     operation = FillArguments
+    default_threads = 256  # A fill moves half what a copy does.
 
 
 @kernel

@@ -13,9 +13,8 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import merge_axes
 from tilewright.catalog.arguments.base import Stated
 from tilewright.catalog.arguments.outputs import check_output
-from tilewright.kernels.reduce.arguments import RowArguments, checked_operand
-from tilewright.kernels.reduce.signatures import COLUMN, FULL, SIGNATURES, Role, Signature
-from tilewright.runtime.call import Call, array_at, describe
+from tilewright.kernels.reduce.arguments import COLUMN, FULL, SIGNATURES, Role, RowArguments, Signature, checked_operand
+from tilewright.runtime.call import Allocation, Call, array_at, describe
 
 QUANTIZE, DEQUANTIZE, NORMS = "quantize", "dequantize", ("rms_norm", "add_rms_norm", "layer_norm")
 LONGEST_FUSED_BLOCK = 512
@@ -122,15 +121,14 @@ class QuantizeArguments(RowArguments):
         (function, fmt, odd, dtype), roles = self.conversion, self.signature.inputs
         inputs = {name: checked_operand(call, slot, role) for slot, (name, role) in enumerate(roles.items())}
         x, first = array_of(call, 0, REAL_DTYPES), len(inputs)
-        require_axes(fmt, shape := x.shape, "x")
+        parts = infer_parts(shape := x.shape, fmt, dtype, "x")
         for name, view in inputs.items():
             wanted = shape[-1:] if roles[name].extent == COLUMN else shape
             if type(view) is View and view.shape not in (wanted, (1,) * (len(shape) - len(wanted)) + wanted):
                 raise ArgumentError(f"{name} has shape {view.shape}; for x of shape {shape} it must be {wanted}")
         if allocates:
-            call.allocate(fmt.values_shape(shape), fmt.storage)
-            for each in (dtype or dtypes.float32, dtypes.uint8)[: 1 + fmt.zero_points]:
-                call.allocate(fmt.scales_shape(shape), each)
+            for part in parts:
+                call.allocate(*part)
             if function == "add_rms_norm":
                 call.allocate(shape, promote(x.dtype, inputs["residual"].dtype))
             return
@@ -172,6 +170,14 @@ class QuantizeArguments(RowArguments):
         self.shape: tuple[int, ...] = self.values["out" if self.function == DEQUANTIZE else "x"].shape
         for name, x in single.items():
             self.values[name] = x.restrided((1,) * len(self.shape), (0,) * len(self.shape))
+
+
+def infer_parts(shape: Sequence[int], fmt: QuantFormat, scale_dtype: Any, name: str) -> list[Allocation]:
+    """The arrays that quantizing the array `name` gives: values, scales and any zero points. Sizes may be symbolic."""
+    require_axes(fmt, shape, name)
+    values = Allocation(fmt.values_shape(shape), fmt.storage)
+    scales = Allocation(fmt.scales_shape(shape), dtypes.as_dtype(scale_dtype or dtypes.float32, "scale_dtype"))
+    return [values, scales, Allocation(scales.shape, dtypes.uint8)] if fmt.zero_points else [values, scales]
 
 
 def is_by_rows(fmt: QuantFormat) -> bool:

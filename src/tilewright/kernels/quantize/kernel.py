@@ -16,17 +16,8 @@ from tilewright.kernels.quantize import patches
 from tilewright.kernels.quantize.arguments import DEQUANTIZE, NORMS, QuantizeArguments, is_by_rows
 from tilewright.kernels.quantize.patches import PatchTraits
 from tilewright.kernels.quantize.rows import QuantizeRowTraits, quantize_rows
-from tilewright.kernels.reduce.configs import (
-    GATHERED,
-    HOST_LANES,
-    MANY_ROWS,
-    MIN_REGISTERS,
-    REGISTERS_PER_SM,
-    WHOLE,
-    RowConfig,
-    cycles,
-    split_count,
-)
+from tilewright.kernels.reduce import configs
+from tilewright.kernels.reduce.configs import GATHERED, HOST_LANES, MIN_REGISTERS, REGISTERS_PER_SM, WHOLE, RowConfig
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed, TensorSpec
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.runtime.specs import NARROW_LIMIT, Scalar
@@ -94,15 +85,15 @@ class QuantizingRowKernel(QuantizeKernel):
         return super().refusal(args)
 
     def cost(self, args: QuantizeArguments) -> float:
-        rows = MANY_ROWS if options.batch_invariant and args.function in NORMS else args.rows
-        return cycles(self.config, args, rows, self._element_bytes) if self._row_fits(args) else math.inf
+        rows = configs.MANY_ROWS if options.batch_invariant and args.function in NORMS else args.rows
+        return configs.cycles(self.config, args, rows, self._element_bytes) if self._row_fits(args) else math.inf
 
     def _steps(self, args: QuantizeArguments) -> list[Step]:
         return [(quantize_rows, self.config.threads, 1)]
 
     def launch(self, args: QuantizeArguments, workspace: View | None) -> Launch:
         traits, operands = self._compiled_in, _values(args, *PARTS, "summed", *args.conversion.inputs)
-        splits = split_count(self.config, args)
+        splits = configs.split_count(self.config, args)
         return Launch(Fixed(traits, traits), splits, *operands, grid=self.config.row_tiles(args.rows) * splits)
 
     def _row_fits(self, args: QuantizeArguments) -> bool:

@@ -46,13 +46,8 @@ def as_float32(x: Value) -> Value:
     return x.to(lang.float32)
 
 
-def amax_of(x: Value) -> Value:
-    """Gives the largest magnitude in a line, or NaN. Combine several with `math.maximum`, which keeps NaN too."""
-    return max_lane(abs(x))
-
-
 def max_lane(x: Value) -> Value:
-    """Gives the largest lane of a line, or NaN."""
+    """Gives the largest lane of a line, or NaN. Combine several with `math.maximum`, which keeps NaN too."""
     while x.lanes > 1:
         lanes, half = list(x), x.lanes // 2
         x = math.maximum(lang.line(lanes[:half]), lang.line(lanes[half:]))

@@ -13,12 +13,12 @@ from tilewright.kernels.common import ceil_div, divide, pdl_sync
 from tilewright.kernels.quantize.arguments import QUANTIZE
 from tilewright.kernels.quantize.rounding import as_float32, max_lane, reciprocal
 from tilewright.kernels.quantize.tensor import QuantizedTensor, Scaling, line_mask, load_line, store_line
+from tilewright.kernels.reduce.arguments import SIGNATURES
 from tilewright.kernels.reduce.configs import WHOLE, RowConfig
 from tilewright.kernels.reduce.layouts import AlongLayout, Line
 from tilewright.kernels.reduce.programs import PROGRAMS
 from tilewright.kernels.reduce.reducers import MAX, block_reduce, pairwise
 from tilewright.kernels.reduce.row import ONLY_LAUNCH, Elementwise, Operands, Outputs, Row
-from tilewright.kernels.reduce.signatures import SIGNATURES
 from tilewright.lang import Tensor, Value
 from tilewright.lang.conversions import working
 from tilewright.lang.math import maximum

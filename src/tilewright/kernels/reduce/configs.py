@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.kernels.common import ceil_div
-from tilewright.kernels.reduce.arguments import ReductionArguments, RowArguments
-from tilewright.kernels.reduce.signatures import COLUMN, FULL
+from tilewright.kernels.reduce.arguments import COLUMN, FULL, ReductionArguments, RowArguments
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.lang.threads import HOPPER, WARP_SIZE
 from tilewright.targets.cpu import CPU

@@ -11,13 +11,12 @@ from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttri
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import ABSENT, pdl_sync, supports_pdl
-from tilewright.kernels.reduce.arguments import ReductionArguments
+from tilewright.kernels.reduce.arguments import COLUMN, FULL, ROW, SIGNATURES, TABLE, ReductionArguments
 from tilewright.kernels.reduce.configs import MANY_ROWS, RAGGED, WHOLE, RowConfig, configs_for, cycles, split_count
 from tilewright.kernels.reduce.layouts import AcrossLayout, AlongLayout
 from tilewright.kernels.reduce.programs import PROGRAMS
 from tilewright.kernels.reduce.reducers import MAX_STATE
 from tilewright.kernels.reduce.row import FINAL_LAUNCH, ONLY_LAUNCH, PARTIAL_LAUNCH, Row
-from tilewright.kernels.reduce.signatures import COLUMN, FULL, ROW, SIGNATURES, TABLE
 from tilewright.lang import Tensor, Value
 from tilewright.lang.conversions import working
 from tilewright.lang.parameters import VECTOR_BYTES, ZERO, Fixed, TensorSpec

@@ -36,6 +36,7 @@ class ThreadLayout(abc.ABC):
     rows: list[tuple[Coordinates, Value]]
     lines_in_row: Value
     edges: Value | None = None  # A ragged row has this many single elements outside its lines.
+    _head: Index = 0  # This many of them come before the first line.
 
     def __init__(
         self, config: RowConfig, shape: Sequence[Index], kept: int, splits: Index, backwards: Value | bool
@@ -68,7 +69,9 @@ class ThreadLayout(abc.ABC):
 
     def edge(self, number: Value) -> Line:
         """Locates one of the `edges`."""
-        raise NotImplementedError
+        assert self.edges is not None
+        position = where(number < self._head, number, number + (self.size - self.edges))
+        return Line((position,), position, 1, number < self.edges)
 
     def load_scalars(self, tensor: Tensor, position: Value | None = None) -> Value:
         """Loads an element of each of the thread's rows: the first, or the one at `position` if that lies inside."""
@@ -119,17 +122,11 @@ class AlongLayout(ThreadLayout):
             self.row_tile, self.split = divide(self.row_tile, splits)
         row = self.row_tile * config.thread_rows + self.thread_row if config.thread_rows > 1 else self.row_tile
         self.rows = [self._row(row)]
-        self._head: Index = 0  # This many single elements come before the first line.
         if config.mode == RAGGED and aligned is not None:
             self._head = minimum(-aligned[self.rows[0][0]].offset % config.ragged_alignment, self.size)
         self.lines_in_row = (self.size - self._head) // config.lanes
         if config.mode == RAGGED:
             self.edges = self.size - self.lines_in_row * config.lanes
-
-    def edge(self, number: Value) -> Line:
-        assert self.edges is not None
-        position = where(number < self._head, number, number + (self.size - self.edges))
-        return Line((position,), position, 1, number < self.edges)
 
     def load(self, tensor: Tensor, line: Line) -> Value:
         lanes = 1 if is_constant(tensor.strides[-1], 0) else line.lanes

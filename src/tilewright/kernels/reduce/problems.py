@@ -6,8 +6,7 @@ from tilewright.arrays import dtypes
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.metadata import KernelMetadata
 from tilewright.catalog.problems import DTYPE, OUT_DTYPE, Option, Problem, Template, register_template
-from tilewright.kernels.reduce.arguments import ReductionArguments
-from tilewright.kernels.reduce.signatures import ARRAY_FUNCTIONS, ROW, SIGNATURES
+from tilewright.kernels.reduce.arguments import ARRAY_FUNCTIONS, ROW, SIGNATURES, ReductionArguments
 
 _OPTIONS = {
     "dtype": DTYPE,

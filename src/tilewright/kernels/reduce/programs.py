@@ -350,10 +350,16 @@ def embedding(row: Row, table: Tensor, index: Value, out: Tensor) -> None:
     row.write(out, partial(_gather, table, index), POSITION)
 
 
+_NAMESAKES: list[Callable[..., None]] = [
+    *(mean, norm, logsumexp, first_outside),
+    *(softmax, log_softmax, softmax_backward, log_softmax_backward),
+    *(layer_norm, rms_norm, add_rms_norm, norm_backward, norm_parameters_backward),
+    *(cross_entropy, cross_entropy_backward, nll_each, nll_backward, embedding),
+]
 PROGRAMS: dict[str, Callable[..., None]] = {
+    **{program.__name__: program for program in _NAMESAKES},
     "sum": partial(total, SUM),
     "prod": partial(total, PRODUCT),
-    "mean": mean,
     "any": partial(truth, MAX),
     "all": partial(truth, MIN),
     "amax": partial(extreme, MAX),
@@ -364,25 +370,8 @@ PROGRAMS: dict[str, Callable[..., None]] = {
     "argmin": partial(position, ARGMIN),
     "var": partial(variance, lambda x: x),
     "std": partial(variance, math.sqrt),
-    "norm": norm,
-    "logsumexp": logsumexp,
-    "first_outside": first_outside,
-    "softmax": softmax,
-    "log_softmax": log_softmax,
-    "softmax_backward": softmax_backward,
-    "log_softmax_backward": log_softmax_backward,
-    "layer_norm": layer_norm,
-    "rms_norm": rms_norm,
-    "add_rms_norm": add_rms_norm,
-    "norm_backward": norm_backward,
-    "norm_parameters_backward": norm_parameters_backward,
-    "cross_entropy": cross_entropy,
-    "cross_entropy_backward": cross_entropy_backward,
     "sum_loss": partial(total_loss, False),
     "mean_loss": partial(total_loss, True),
     "nll_sum": partial(nll, False),
     "nll_mean": partial(nll, True),
-    "nll_each": nll_each,
-    "nll_backward": nll_backward,
-    "embedding": embedding,
 }

@@ -4,7 +4,6 @@ A *state* is a tuple that stands for some terms. One function merges states, whe
 totals or other threads' results: it is given a `Fold`, which applies an operator across all of them.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -135,7 +134,11 @@ def block_reduce(layout: ThreadLayout, reducer: Reducer, states: Sequence[State]
     config = layout.config
     stride = config.thread_rows if config.across else 1
     threads = min(config.threads_per_row, max(WARP_SIZE // stride, 1))  # A warp has this many of a row's threads.
-    state = reducer.merged(states, functools.partial(_warp_fold, threads, stride))
+
+    def fold(combine: Operator, values: Values) -> Value:
+        return warp_reduce(combine, pairwise(combine, values), threads, stride)
+
+    state = reducer.merged(states, fold)
     warps = config.threads_per_row // threads
     if (count := warps * config.cluster) == 1:
         return state
@@ -151,7 +154,7 @@ def block_reduce(layout: ThreadLayout, reducer: Reducer, states: Sequence[State]
         target.store((warp, layout.thread_row * x.lanes), x, mask=thread < config.cluster)
     lang.sync_cluster()
 
-    threads = min(threads, count)
+    threads = min(threads, count)  # `fold` now goes across only so many.
     of_warps = [
         tuple(
             buffer.load((first + thread % threads, layout.thread_row * x.lanes), x.lanes)
@@ -159,8 +162,4 @@ def block_reduce(layout: ThreadLayout, reducer: Reducer, states: Sequence[State]
         )
         for first in range(0, count, threads)
     ]
-    return reducer.merged(of_warps, functools.partial(_warp_fold, threads, stride))
-
-
-def _warp_fold(threads: int, stride: int, combine: Operator, values: Sequence[Value]) -> Value:
-    return warp_reduce(combine, pairwise(combine, values), threads, stride)
+    return reducer.merged(of_warps, fold)

@@ -16,6 +16,7 @@ from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.arguments.stand_ins import ArraySpec, stand_in_view
 from tilewright.catalog.selection import by_cost, plan_of
 from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.configs.scaled import ScaledGemm
 from tilewright.kernels.gemm.epilogue import Fusion
 from tilewright.kernels.gemm.quantized.arguments import (
     OUT_NAMES,
@@ -26,12 +27,12 @@ from tilewright.kernels.gemm.quantized.arguments import (
     default_dtype,
     taken_apart,
 )
-from tilewright.kernels.gemm.quantized.kernel import ScaledGemm
+from tilewright.kernels.quantize.arguments import infer_parts
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
 from tilewright.ops.matmul.rules import GemmOperator, matmul_shape, operand_count, result_dtype
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.quantize import conversions
-from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, infer_parts, parts_of
+from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, parts_of
 from tilewright.runtime.call import Allocation, Call, describe
 from tilewright.runtime.plans import Plan
 

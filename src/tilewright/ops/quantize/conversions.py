@@ -11,12 +11,19 @@ from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_fo
 from tilewright.arrays.quantized import REAL_DTYPES, Quantized, assemble, is_odd
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.selection import plan_of
-from tilewright.kernels.quantize.arguments import DEQUANTIZE, QUANTIZE, Conversion, QuantizeArguments, taken_apart
+from tilewright.kernels.quantize.arguments import (
+    DEQUANTIZE,
+    QUANTIZE,
+    Conversion,
+    QuantizeArguments,
+    infer_parts,
+    taken_apart,
+)
 from tilewright.lang.math import isfinite
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.pointwise.elementwise import elementwise
-from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, format_parameters, infer_parts
+from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, format_parameters
 from tilewright.ops.rows.base import over_rows
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call, describe, lone_view

@@ -3,19 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.arrays import dtypes
-from tilewright.arrays.quant_format import QuantFormat, require_axes
+from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import Quantized
-from tilewright.ops.arrays import Array, DTypeLike
-from tilewright.runtime.call import Allocation
-
-
-def infer_parts(shape: Sequence[int], fmt: QuantFormat, scale_dtype: DTypeLike, name: str) -> list[Allocation]:
-    """Returns the arrays that quantizing the array `name` gives: values, scales and any zero points."""
-    require_axes(fmt, shape, name)
-    values = Allocation(fmt.values_shape(shape), fmt.storage)
-    scales = Allocation(fmt.scales_shape(shape), dtypes.as_dtype(scale_dtype or dtypes.float32, "scale_dtype"))
-    return [values, scales, Allocation(scales.shape, dtypes.uint8)] if fmt.zero_points else [values, scales]
+from tilewright.ops.arrays import Array
 
 
 def parts_of(x: Any) -> tuple[Array, Array | None, Array | None]:

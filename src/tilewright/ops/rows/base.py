@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
-from tilewright.arrays.dtypes import DType, as_dtype, promote
+from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.catalog.arguments.axes import as_axes, axes_named
+from tilewright.catalog.arguments.axes import as_axes
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.reduce import arguments as reduce
-from tilewright.kernels.reduce.signatures import FULL, NUMBER, SIGNATURES
+from tilewright.kernels.reduce.arguments import NUMBER, SIGNATURES
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, are_integers
 from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request
 from tilewright.runtime import dynamo
@@ -58,14 +58,10 @@ class RowOperator(Operator[RowSettings]):
         return list(self.signature.outputs)[:count]
 
     def infer(self, inputs: Inputs, settings: RowSettings, training: bool) -> Sequence[Allocation]:
-        x, named = inputs[0], dict(zip(self.signature.inputs, inputs, strict=True))
-        outputs = []
-        for role in list(self.signature.outputs.values())[: self._output_count(training)]:
-            shape = x.shape if role.extent == FULL else reduced_shape(x.shape, settings.axis, settings.keepdims)
-            outputs.append(Allocation(shape, role.dtype(promote(x.dtype, named[role.promoted_with or "x"].dtype))))
+        outputs = self.signature.results(inputs, inputs[0].shape, settings.axis, settings.keepdims)
         if settings.out_dtype is not None:
             outputs[0] = outputs[0]._replace(dtype=as_dtype(settings.out_dtype))
-        return outputs
+        return outputs[: self._output_count(training)]
 
     def forward(self, inputs: Inputs, settings: RowSettings, training: bool) -> Arrays:
         return super().forward(inputs, settings._replace(outputs=self._output_count(training)), training)
@@ -104,12 +100,6 @@ def over_rows(
 ) -> Any:
     """Runs any function of `SIGNATURES` as a step of another operator. It returns one array, or `outputs` of them."""
     return _STEPS[function].run(inputs, out, (axis, keepdims, dtype, outputs, kernel), None, None, True)
-
-
-def reduced_shape(shape: Sequence[int], axis: Axes, keepdims: bool | None) -> tuple[int, ...]:
-    """Returns the shape that has one element for each row."""
-    axes = axes_named(axis, len(shape), "x")
-    return tuple(1 if i in axes else size for i, size in enumerate(shape) if keepdims or i not in axes)
 
 
 def checked_axes(axis: Any) -> Axes:

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import axes_named
+from tilewright.kernels.reduce.arguments import reduced_shape
 from tilewright.lang.conversions import working
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, intermediate
 from tilewright.ops.operator import Backward, Composite, Inputs, KernelChoice, Size, UserFunction, register
-from tilewright.ops.rows.base import checked_axes, checked_float, over_rows, python_number, reduced_shape
+from tilewright.ops.rows.base import checked_axes, checked_float, over_rows, python_number
 from tilewright.runtime.call import Allocation, lone_view
 
 _REDUCTIONS = ("mean", "sum", "none")

@@ -8,12 +8,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright.kernels.reduce.arguments import reduced_shape
 from tilewright.lang.conversions import working
 from tilewright.ops.arrays import Arrays
 from tilewright.ops.operator import Backward, Inputs, register
 from tilewright.ops.pointwise.elementwise import ElementwiseFunction, elementwise
 from tilewright.ops.pointwise.writes import copy_
-from tilewright.ops.rows.base import RowOperator, RowSettings, checked_axes, checked_float, reduced_shape
+from tilewright.ops.rows.base import RowOperator, RowSettings, checked_axes, checked_float
 
 
 def sum(

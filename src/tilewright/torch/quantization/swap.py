@@ -11,8 +11,8 @@ from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_format
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error, warn
+from tilewright.kernels.quantize.arguments import infer_parts
 from tilewright.ops.quantize.conversions import quantize, require_dtype, require_range
-from tilewright.ops.quantize.parts import infer_parts
 from tilewright.torch.quantization.layers import QuantizedLinear, QuantizedWeight
 
 Patterns = str | Iterable[str] | None

@@ -4,14 +4,12 @@
 fitted to timings on an H200. A *row* is 128 bytes of an operand.
 """
 
-from __future__ import annotations
-
 import abc
 import math
-from typing import TYPE_CHECKING
 
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.mainloops.warp_specialized import PingPong
 from tilewright.kernels.tile.loaders import Operand
 from tilewright.kernels.tile.mma.mma_sync import MmaTile
@@ -19,9 +17,6 @@ from tilewright.kernels.tile.mma.registers import RegisterTile
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
 from tilewright.kernels.tile.stages import WIDEST_SWIZZLE
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
-
-if TYPE_CHECKING:
-    from tilewright.kernels.gemm.composition import Composition
 
 ROOMY_ACCUMULATOR = 160  # A thread with at most this many accumulator elements has registers for any epilogue.
 

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -17,7 +17,7 @@ from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.costs import ROOMY_ACCUMULATOR
 from tilewright.kernels.gemm.epilogue import Gating
-from tilewright.kernels.gemm.kernel import ComposedGemm
+from tilewright.kernels.gemm.kernel import A, ComposedGemm
 from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
 from tilewright.kernels.gemm.mainloops.promoted import CompensatedAccumulator
@@ -35,6 +35,8 @@ from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.threads import HOPPER
 from tilewright.targets.cpu import CPU
 
+ByName = dict[str, Composition]
+
 HALF_DTYPES = (lang.bfloat16, lang.float16)
 
 # The stages and the store may take this much shared memory. Synchronous loads need the rest as their L1 cache.
@@ -45,21 +47,20 @@ ASYNC, UNALIGNED = AsyncCyclic(), SyncCyclic(line_bytes=4, aligned=False)
 _WIDEST_BYTES = 145 * 1024
 
 
-class BuiltinGemm(ComposedGemm):
+class BuiltinGemm(ComposedGemm[A]):
     """One of Tilewright's own. Under `options.batch_invariant` only the `invariant` run, which sum K in one order."""
 
     _takes_regular = False
+    _invariant_cost_factor = 1.0  # Under that option it puts a family first or last, whatever the sizes.
 
-    def __init__(
-        self, args: GemmArguments, composition: Composition, name: str, invariant: bool, **keywords: Any
-    ) -> None:
+    def __init__(self, args: A, composition: Composition, name: str, invariant: bool = False, **keywords: Any) -> None:
         super().__init__(args, composition, name, **keywords)
-        self._kind = args.kind
+        self._kind, self._cost_factor = args.kind, self._invariant_cost_factor if options.batch_invariant else 1.0
         # A sum in int64 is the same in any order, and few kernels can make it.
         order_matters = options.batch_invariant and args.accumulator_dtype is not lang.int64
         self.varies_with_batch_size = order_matters and (not invariant or composition.schedule.splits)
 
-    def operand_refusal(self, args: GemmArguments, natively: bool = False) -> str | None:
+    def operand_refusal(self, args: A, natively: bool = False) -> str | None:
         """Regular arguments of the kernel's kind all get one answer, and an unseen shape has no time to ask again.
 
         Those of another kind may pass only because an axis has size 1.
@@ -77,7 +78,7 @@ class BuiltinGemm(ComposedGemm):
         narrow = not self.operands[self.swapped].k_major and self.block[self.swapped] % 32
         return super()._kind_refusal() if self.gating.width > 1 or transposes or narrow else None
 
-    def refusal(self, args: GemmArguments) -> str | None:
+    def refusal(self, args: A) -> str | None:
         if self.varies_with_batch_size:
             return "its order of summation is not the batch-invariant one"
         return super().refusal(args)
@@ -174,7 +175,7 @@ CONFIGS = [
 ]
 
 
-class HopperGemm(BuiltinGemm):
+class HopperGemm(BuiltinGemm[GemmArguments]):
     """These are warp-specialized, and use wgmma.
 
     Ping-pong is the quickest unless loads set the pace, which the wide cooperative tiles have the fewest of.
@@ -233,7 +234,7 @@ def compose(
     return composition, swapped
 
 
-class AmpereGemm(BuiltinGemm):
+class AmpereGemm(BuiltinGemm[GemmArguments]):
     """These use cp.async and mma.sync. All but the widest fit in the 99 KB of shared memory that smaller GPUs have."""
 
     @classmethod
@@ -256,20 +257,13 @@ class AmpereGemm(BuiltinGemm):
             yield cls(args, composition, f"ampere_{name}", args.machine.target.capability != HOPPER, dtype=dtype)
 
 
-class Compositions(NamedTuple):
-    """These are by name. The `general` ones take any strides and dtype, and the `fast` ones have larger tiles."""
-
-    general: dict[str, Composition]
-    fast: dict[str, Composition]
-
-
-class PortableGemm(BuiltinGemm):
+class PortableGemm(BuiltinGemm[GemmArguments]):
     """These use fused multiply-adds, on any GPU and on the host. The general ones are `compensated`."""
 
     @classmethod
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
         dtype, on_host = args.a.dtype, args.machine.target is CPU
-        general, fast = compositions_for(args, (dtype, dtype))
+        general, fast = portable_compositions(args, (dtype, dtype))
         for name, composition in general.items():
             invariant = on_host or tensor_core_dtype(args) is not dtype
             yield cls(args, compensated(composition, args), f"portable_{name}", invariant)
@@ -277,8 +271,8 @@ class PortableGemm(BuiltinGemm):
             yield cls(args, composition, f"portable_{name}", False, dtype=dtype if on_host else lang.float32)
 
 
-def compositions_for(args: GemmArguments, dtypes: tuple[DType, DType]) -> Compositions:
-    """Gives the compositions for the machine of the arguments. `dtypes` are those of the operands in memory."""
+def portable_compositions(args: GemmArguments, dtypes: tuple[DType, DType]) -> tuple[ByName, ByName]:
+    """Gives the general ones, for any strides and dtype, and those with larger tiles. `dtypes` are the operands'."""
     if args.machine.target is CPU:
         return _for_the_host(dtypes, args.accumulator_dtype)
     return _for_a_gpu(args.accumulator_dtype, args.gating)
@@ -290,7 +284,7 @@ def compensated(composition: Composition, args: GemmArguments) -> Composition:
     return dataclasses.replace(composition, accumulator=CompensatedAccumulator if shows else PlainAccumulator)
 
 
-def _for_a_gpu(accumulator: DType, gating: Gating) -> Compositions:
+def _for_a_gpu(accumulator: DType, gating: Gating) -> tuple[ByName, ByName]:
     any_strides, lines = SyncStrided(line_bytes=1, aligned=False), SyncStrided()
 
     def general(m: int, n: int, lanes: int) -> Composition:
@@ -299,13 +293,11 @@ def _for_a_gpu(accumulator: DType, gating: Gating) -> Compositions:
 
     small, tile = general(32, 32, 2), RegisterTile((16, 8), 8, 4, 4, row_lanes=4, unroll=8)
     large = Composition((128, 128, 8), lines, lines, DoubleBuffered(), tile, store=DirectStore(aligned=True))
-    return Compositions(
-        {"128x64": general(128, 64, 4), "32x32": small, "32x32_split": dataclasses.replace(small, schedule=SplitK())},
-        {"128x128": large},
-    )
+    split = dataclasses.replace(small, schedule=SplitK())
+    return {"128x64": general(128, 64, 4), "32x32": small, "32x32_split": split}, {"128x128": large}
 
 
-def _for_the_host(dtypes: tuple[DType, DType], accumulator: DType) -> Compositions:
+def _for_the_host(dtypes: tuple[DType, DType], accumulator: DType) -> tuple[ByName, ByName]:
     """A block is one thread. It packs B in panels as wide as one pass, which then stay in the L1 cache.
 
     Packing B may transpose it, so the large tiles are tall. Each just covers a power of two in passes of 6 rows.
@@ -323,4 +315,7 @@ def _for_the_host(dtypes: tuple[DType, DType], accumulator: DType) -> Compositio
 
     general = {"96x128": composition(96, 128, 64, 6, lines), "4x32": composition(4, 32, 64, 4, 1)}
     heights = (528, 264) if accumulator.itemsize <= 4 else (264,)  # A thread's registers are limited in bytes.
-    return Compositions(general, {f"{m}x128": composition(m, 128, 128, 6, lines) for m in heights})
+    return general, {f"{m}x128": composition(m, 128, 128, 6, lines) for m in heights}
+
+
+FAMILIES = PortableGemm, AmpereGemm, HopperGemm

@@ -1,1 +1,1 @@
-"""What a grouped matmul needs: its arguments, its tile scheduler and its kernels."""
+"""What a grouped matmul needs: its arguments, and its kernels with their tile scheduler."""

@@ -13,7 +13,7 @@ from tilewright.arrays.view import HOST, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.outputs import check_output
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments, Scaling
+from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
 from tilewright.runtime.call import Call, array_at, host_integers
 from tilewright.runtime.plans import Range
 
@@ -109,11 +109,6 @@ class GroupedArguments(GemmArguments):
 
 class ScaledGroupedArguments(GroupedArguments, ScaledGemmArguments):
     """What `GroupedArguments` gives for `Quantized` values."""
-
-    def _merge_all(
-        self, a: View, b: View, outputs: list[View], scalings: list[Scaling | None]
-    ) -> tuple[View, View, list[View]]:
-        return a, b, outputs
 
 
 def require_ends(ends: Sequence[int], rows: int) -> None:

@@ -11,7 +11,7 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import CompileError
 from tilewright.kernels.common import Component, ceil_div
-from tilewright.kernels.gemm.epilogue import Fragments, Writer
+from tilewright.kernels.gemm.epilogue import Epilogue, Fragments
 from tilewright.kernels.gemm.quantized.scales import ScalePair
 from tilewright.kernels.gemm.schedulers import TileScheduler, WorkTile
 from tilewright.kernels.tile.loaders import Loader, TileIterator
@@ -26,8 +26,7 @@ BY_THREADS = ("sync", "async")  # In strategies of these kinds, threads move the
 class MainloopParams(NamedTuple):
     """The other components of a composition, bound to the operands of one matmul.
 
-    `writer(warp, warps)` makes the epilogue of one of the warps that multiply. `producer` is given if the accumulator
-    needs more than A and B to be loaded.
+    `producer` is given if the accumulator needs more than A and B to be loaded.
     """
 
     block: BlockShape
@@ -36,8 +35,7 @@ class MainloopParams(NamedTuple):
     b: Loader
     mma: TiledMma
     accumulator: type[PlainAccumulator]
-    accumulator_dtype: DType
-    writer: Callable[[Index, int], Writer]
+    epilogue: Epilogue
     scales: ScalePair
     producer: Producer | None
 
@@ -62,18 +60,20 @@ class Mainloop(Component, abc.ABC):
     kinds: ClassVar[tuple[str, ...]]  # It can run strategies of these kinds.
     holds_loads: ClassVar[bool] = False  # A whole operand tile's synchronous loads are in registers at once.
     handles_pdl: ClassVar[bool] = False  # It waits for the previous kernel itself, after setting up its barriers.
+    producer_threads: ClassVar[int] = 0  # These only load. Without any, the threads that multiply load too.
+    consumers: ClassVar[int] = 1  # This many copies of the tiled MMA take the work tiles by turns.
 
     stages: int
 
     def threads(self, mma: TiledMma) -> int:
         """Returns the size of a block."""
-        return mma.threads
+        return self.producer_threads + self.consumers * mma.threads
 
     def loading_threads(self, mma: TiledMma) -> int:
-        return mma.threads
+        return self.producer_threads or mma.threads
 
     def multiplying_warps(self, mma: TiledMma) -> int:
-        return int(ceil_div(mma.threads, WARP_SIZE))
+        return self.consumers * int(ceil_div(mma.threads, WARP_SIZE))
 
     def refusal(self, mma: TiledMma) -> str | None:
         return None
@@ -109,8 +109,9 @@ class PlainAccumulator:
 
     def __init__(self, params: MainloopParams, work: WorkTile, warp: Index) -> None:
         self.params, self.work, self.warp = params, work, warp
-        self.layout = params.mma.layout(params.block, params.accumulator_dtype, warp)
-        self.allocate(params.accumulator_dtype)
+        dtype = params.mma.accumulator_dtype(params.a.stage.tile.dtype)
+        self.layout = params.mma.layout(params.block, dtype, warp)
+        self.allocate(dtype)
 
     @classmethod
     def check_scales(cls, scales: ScalePair | None, batch_axes: int, depth: int) -> None:
@@ -127,7 +128,7 @@ class PlainAccumulator:
         is_overwritten = self.params.mma.asynchronous and not self.accumulates(0)
         self.acc = self.total = lang.registers(dtype, self.layout.shape, None if is_overwritten else 0)
 
-    def accumulates(self, step: Index) -> Any:
+    def accumulates(self, step: Index) -> lang.Value | bool:
         """Returns whether that step adds to `acc`, for an MMA that could overwrite it instead."""
         return step > 0
 

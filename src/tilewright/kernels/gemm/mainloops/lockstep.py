@@ -26,15 +26,15 @@ class Lockstep(Mainloop):
     @lang.function
     def run(self, params: MainloopParams) -> None:
         warp, thread = (lang.warp_index(), lang.thread_index()) if params.mma.threads > 1 else (0, 0)
-        writer = params.writer(warp, self.multiplying_warps(params.mma))
+        epilogue = params.epilogue.for_warp(warp, self.multiplying_warps(params.mma))
         for index in params.scheduler.indices():
             work = params.scheduler.work_tile(index)
             acc = params.accumulator(
                 params, work, pinned(warp)
             )  # Unpinned, the stages' addresses would stay in registers.
             self.k_loop(params, params.iterators(work, thread, *self.kinds), acc)
-            writer.store(work, acc.fragments())
-        writer.drain()
+            epilogue.write(work, acc.fragments())
+        epilogue.store.drain()
 
     @abc.abstractmethod
     def k_loop(self, params: MainloopParams, iterators: list[TileIterator], acc: PlainAccumulator) -> None:

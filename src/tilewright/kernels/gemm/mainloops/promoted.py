@@ -26,7 +26,7 @@ class PromotedAccumulator(PlainAccumulator):
         super().allocate(dtype)
         self.total = lang.registers(dtype, self.layout.shape, 0)
 
-    def accumulates(self, step: Index) -> Any:
+    def accumulates(self, step: Index) -> lang.Value | bool:
         return False
 
     def issue(self, step: Step, k: Index, release: Callable[[], None]) -> None:
@@ -42,7 +42,9 @@ class PromotedAccumulator(PlainAccumulator):
         release()
         self.layout.for_each(promote)
 
-    def add(self, total: lang.Value, partial: lang.Value, index: tuple[Index, ...], k: Index) -> tuple[lang.Value, Any]:
+    def add(
+        self, total: lang.Value, partial: lang.Value, index: tuple[Index, ...], k: Index
+    ) -> tuple[lang.Value, Index]:
         """Returns a line's new total, and what its next step starts from."""
         return total + partial, 0
 
@@ -50,10 +52,12 @@ class PromotedAccumulator(PlainAccumulator):
 class CompensatedAccumulator(PromotedAccumulator):
     """Each step starts from what rounding has dropped so far, as in Kahan's sum, so the error does not grow with K."""
 
-    def accumulates(self, step: Index) -> Any:
+    def accumulates(self, step: Index) -> lang.Value | bool:
         return True
 
-    def add(self, total: lang.Value, partial: lang.Value, index: tuple[Index, ...], k: Index) -> tuple[lang.Value, Any]:
+    def add(
+        self, total: lang.Value, partial: lang.Value, index: tuple[Index, ...], k: Index
+    ) -> tuple[lang.Value, Index]:
         after = total + partial
         return after, where(isfinite(after), partial - (after - total), 0)
 
@@ -88,7 +92,9 @@ class ScaledAccumulator(PromotedAccumulator):
         if any(self.params.scales) and not dtype.is_float:
             self.total = lang.registers(lang.float32, self.layout.shape, 0)
 
-    def add(self, total: lang.Value, partial: lang.Value, index: tuple[Index, ...], k: Index) -> tuple[lang.Value, Any]:
+    def add(
+        self, total: lang.Value, partial: lang.Value, index: tuple[Index, ...], k: Index
+    ) -> tuple[lang.Value, Index]:
         work, (row, column), (a, b) = self.work, self.layout.position(*index), self.params.scales
         scale: Any = 1 if a is None else a.of(work, work.row + row, k)
         if b is not None:
@@ -118,6 +124,6 @@ def promoted_k_loop(
 
 
 @lang.function
-def _wait_if(pipeline: Pipeline, state: PipelineState, condition: Any, *_: int) -> None:
+def _wait_if(pipeline: Pipeline, state: PipelineState, condition: lang.Value | bool, *_: int) -> None:
     if condition:
         pipeline.wait(state)

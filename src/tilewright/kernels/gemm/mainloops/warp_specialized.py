@@ -2,11 +2,10 @@
 
 This file is the whole of the dense kernel's control flow, in the order that it runs. Its variants are elsewhere:
 `thread_producer.py` loads what TMA cannot address, `promoted.py` has the K loop of FP8 and other promoted accumulators,
-`quantized/promotion.py` loads scales, and `grouped/scheduler.py` has the work tiles of a grouped matmul.
+`quantized/promotion.py` loads scales, and `grouped/kernel.py` has the work tiles of a grouped matmul.
 """
 
 import dataclasses
-from typing import ClassVar
 
 from tilewright import lang
 from tilewright.kernels.gemm.mainloops.base import BY_THREADS, Mainloop, MainloopParams, Producer
@@ -31,18 +30,9 @@ class Cooperative(Mainloop):
 
     kinds = ("tma", *BY_THREADS)
     handles_pdl = True
-    consumers: ClassVar[int] = 1  # This many copies of the tiled MMA take the work tiles by turns.
+    producer_threads = WARPGROUP_SIZE
 
     stages: int = 4
-
-    def threads(self, mma: TiledMma) -> int:
-        return WARPGROUP_SIZE + self.consumers * mma.threads
-
-    def loading_threads(self, mma: TiledMma) -> int:
-        return WARPGROUP_SIZE
-
-    def multiplying_warps(self, mma: TiledMma) -> int:
-        return self.consumers * super().multiplying_warps(mma)
 
     def refusal(self, mma: TiledMma) -> str | None:
         if not mma.asynchronous or self.multiplying_warps(mma) > 2 * WARPGROUP_WARPS:
@@ -128,7 +118,7 @@ class TmaProducer(Producer):
 def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, turns: Turns, warp: Index) -> None:
     """Multiplies and stores one consumer's work tiles."""
     scheduler, consumers = params.scheduler, mainloop.consumers
-    writer = params.writer(warp, mainloop.multiplying_warps(params.mma))
+    epilogue = params.epilogue.for_warp(warp, mainloop.multiplying_warps(params.mma))
     consumer, warp = divmod(warp, WARPGROUP_WARPS) if consumers > 1 else (0, warp)
     thread, state = lang.thread_index() % WARPGROUP_SIZE, PipelineState()
 
@@ -136,7 +126,7 @@ def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, 
         work = scheduler.work_tile(index)
 
         # Ask for the bias now, so that it is in the cache when the epilogue reads it.
-        writer.prefetch(work, thread, WARPGROUP_SIZE)
+        epilogue.prefetch(work, thread, WARPGROUP_SIZE)
         acc = params.accumulator(params, work, warp)
 
         # Under ping-pong, wait for the tensor cores, and skip the buffers of the other consumer's work tile.
@@ -171,7 +161,7 @@ def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, 
             pipeline.release(previous, thread)
 
         # Apply the epilogue, and store the results.
-        writer.store(work, acc.fragments())
+        epilogue.write(work, acc.fragments())
 
     # Shared memory must outlive the last TMA stores.
-    writer.drain()
+    epilogue.store.drain()

@@ -12,17 +12,9 @@ from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.elements import Signature
 from tilewright.catalog.arguments.outputs import check_output
 from tilewright.catalog.tuning.keys import AXIS_LETTERS
-from tilewright.kernels.gemm.arguments import (
-    DEEPEST_INT32_SUM,
-    GemmArguments,
-    plain_operands,
-    require_factor,
-    sum_dtype,
-    unit_axis,
-)
-from tilewright.kernels.gemm.batches import merge_batches
+from tilewright.kernels.gemm.arguments import GemmArguments, merge_batches, require_factor, sum_dtype, unit_axis
 from tilewright.kernels.gemm.epilogue import Fusion
-from tilewright.kernels.quantize.arguments import array_of, shape_of_parts
+from tilewright.kernels.quantize.arguments import array_of, infer_parts, shape_of_parts
 from tilewright.lang.parameters import Fixed
 from tilewright.runtime.call import Call
 
@@ -124,7 +116,7 @@ class ScaledGemmArguments(GemmArguments):
     out_format: QuantFormat | None = None
     out_scales: View | None = None
     schemes: tuple[Scheme | None, Scheme | None] = None, None
-    _merges_batches = False  # `_merge_all` merges them later, since the scales must take part.
+    _has_scales = True
     _own_trailing = 0  # A subclass has so many inputs between the epilogue's arguments and the scales.
     spare_inputs = 0  # So many values after the scales are no concern of the matmul.
 
@@ -171,10 +163,10 @@ class ScaledGemmArguments(GemmArguments):
             self._given.append((coding, scaling))
         plain = [x.dtype for x, scheme in zip(views, self.schemes, strict=True) if scheme is None]
         if len(plain) == 2 and plain[0] is not plain[1]:
-            plain_operands(call)
+            super()._read_operands(call)
         if self.out_format is not None and len(views[1].shape) == 1:
             raise ArgumentError(f"{call.names[1]} is a vector, and a kernel quantizes only the rows of a matrix")
-        self._may_wrap = views[0].shape[-1] > DEEPEST_INT32_SUM and not any(x.dtype.is_float for x in views)
+        self._may_wrap = all(sum_dtype(x.dtype, views[0].shape[-1]) is dtypes.int64 for x in views)
         self._default_dtype, self._shapes = default_dtype(plain, self.schemes), [x.shape for x in views]
         return views[0], self._as_matrix(call, views[1])
 
@@ -184,12 +176,12 @@ class ScaledGemmArguments(GemmArguments):
         if not can_fuse(fmt):
             blocks = ", ".join(map(str, _FUSED_BLOCKS))
             raise ArgumentError(f"out has {fmt}, and a matmul's kernel gives only 8-bit values in blocks of {blocks}")
-        shapes, first = (shape, fmt.scales_shape(shape)), self.input_count
+        parts, first = infer_parts(shape, fmt, None, "the result"), self.input_count
         if call.items[first] is None:
-            return list(map(call.allocate, shapes, (fmt.storage, dtypes.float32)))
+            return [call.allocate(*part) for part in parts]
         outputs = [array_of(call, first + i, x, fmt) for i, x in enumerate(((fmt.storage,), SCALE_DTYPES))]
-        for out, wanted in zip(outputs, shapes, strict=True):
-            check_output(call, out, wanted, ())
+        for out, part in zip(outputs, parts, strict=True):
+            check_output(call, out, part.shape, ())
         return outputs
 
     def _accumulator_dtype(self, a: View, b: View) -> DType:
@@ -228,7 +220,7 @@ class ScaledGemmArguments(GemmArguments):
         if any(outer_scales):
             super()._fuse(_with_scales(self._plain, *map(len, outer_scales)), self.input_count)
         a, b = _stored(a, codings[0]), _stored(b.transposed(), codings[1]).transposed()
-        a, b, outputs = self._merge_all(a, b, outputs, scalings) if batch else (a, b, outputs)
+        a, b, outputs = self._merge_all(a, b, outputs, scalings) if batch and self._merges_batches else (a, b, outputs)
         self.scalings, self.is_regular = (scalings[0], scalings[1]), False
         self.out_scales = None if self.out_format is None else outputs.pop()
         super()._describe(a, b, outputs)

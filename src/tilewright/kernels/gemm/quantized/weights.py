@@ -63,14 +63,17 @@ class Unpacker(abc.ABC):
         return [_permute(words[i], words[i + 1], selector) for i in (0, 2)]
 
 
-class _Integers(Unpacker):
+class Int8Unpacker(Unpacker):
     """Up to 8 low bits of a float count its smallest subnormals, so one multiply-add makes them a centered number."""
 
     def __init__(self, stored: DType, dtype: DType) -> None:
         super().__init__(stored, dtype)
         self.unit = 2.0 ** -sum(_EXPONENTS[dtype])
 
-    def _centred(self, spread: list[lang.Value], bits: int, shift: int, addend: lang.Value | None) -> list[lang.Value]:
+    def fragments(self, words: Sequence[lang.Value], addend: lang.Value | None) -> list[lang.Value]:
+        return self._centered(self._own_bytes(words, 0x1100), 8, 0, addend)
+
+    def _centered(self, spread: list[lang.Value], bits: int, shift: int, addend: lang.Value | None) -> list[lang.Value]:
         """Each half of a word has a field of `bits`, which in the upper half starts at bit `shift`."""
         top, places, middle = 2.0 ** _EXPONENTS[self.dtype][1], 1 | 1 << 16 + shift, 1 << bits - 1
         signs, addend = (middle * places, self.addend(middle)) if addend is None else (0, addend)
@@ -78,16 +81,11 @@ class _Integers(Unpacker):
         return [_fma(_field(x, (2 * middle - 1) * places, signs), factors, addend, self.dtype) for x in spread]
 
 
-class Int4Unpacker(_Integers):
+class Int4Unpacker(Int8Unpacker):
     packing = 2
 
     def fragments(self, words: Sequence[lang.Value], addend: lang.Value | None) -> list[lang.Value]:
-        return self._centred([_permute(word, word, self._quad_lane * 0x1111) for word in words], 4, 4, addend)
-
-
-class Int8Unpacker(_Integers):
-    def fragments(self, words: Sequence[lang.Value], addend: lang.Value | None) -> list[lang.Value]:
-        return self._centred(self._own_bytes(words, 0x1100), 8, 0, addend)
+        return self._centered([_permute(word, word, self._quad_lane * 0x1111) for word in words], 4, 4, addend)
 
 
 class Float8Unpacker(Unpacker):
