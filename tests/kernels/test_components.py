@@ -110,7 +110,7 @@ def test_an_incompatibility_names_its_cause(base, changes, words):
     ("changes", "builtin", "words"),
     [
         ({"block": (64, 64)}, TypeError, "^block is .*three positive integers"),
-        ({"a": gemm.SyncCyclic}, TypeError, "^a is .*an instance of Strategy"),
+        ({"a": gemm.SyncCyclic}, TypeError, "^Composition's a is .*an instance of Strategy"),
         ({"accumulator": "plain"}, TypeError, "^accumulator is 'plain'"),
         ({"stage_dtype": "float33"}, TypeError, "^stage_dtype is float33"),
         ({"tile": gemm.MmaTile((8, 8))}, ValueError, "^the tile has 2048 threads"),
