@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.catalog import identity
 from tilewright.runtime import cache
 
 from support.catalog_kernels import PlusOne, named
@@ -130,7 +129,7 @@ def test_an_artifact_is_not_run_along_another_axis():
 def test_under_another_python_a_function_is_not_taken_on_trust(monkeypatch):
     kernel = named(plain := fused(), MATMUL)
     artifact = reloaded(kernel.compile(plain))
-    monkeypatch.setattr(identity, "PYTHON", "4.0")
+    monkeypatch.setattr("tilewright.catalog.artifact.PYTHON", "4.0")
     kernel.run(plain, artifact)
     with refused(ValueError, r"cannot be compared between Python 3\.\d+ and 4\.0"):
         kernel.run(fused(epilogue=scaled(2)), artifact)

@@ -106,9 +106,9 @@ def test_a_captured_stream_is_not_tuned_and_scratch_memory_is_given_back(fake_gp
         import ctypes, sys, types
         import tilewright as tw
         from tilewright.arrays.frameworks.foreign import FOREIGN
-        from tilewright.catalog.tuning import tuner
+        from tilewright.catalog.tuning import winners
         from tilewright.kernels.gemm import arguments
-        arguments.is_matmul, tuner.CANDIDATES, FOREIGN.finish = lambda *_: True, 1, lambda *_: None
+        arguments.is_matmul, winners.CANDIDATES, FOREIGN.finish = lambda *_: True, 1, lambda *_: None
         buffers, stream = [tw.driver.Buffer(8192) for _ in range(3)], tw.driver.Stream()
         FOREIGN.stream, layout = lambda _: stream.handle, {"shape": (64, 64), "typestr": "<f2"}
         a, b, c = (types.SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__ | layout) for x in buffers)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tilewright.driver import packages
+from tilewright.driver import api
 
 HERE = Path(__file__).parent
 
@@ -90,7 +90,9 @@ try:
 except tw.SetupError as error:
     print(error)
 """
-    expected = "Fake 0" if packages.major() == 12 else "update the driver, or run: pip install 'cuda-bindings[all]<13'"
+    expected = (
+        "Fake 0" if api.bindings_major() == 12 else "update the driver, or run: pip install 'cuda-bindings[all]<13'"
+    )
     assert expected in run("-c", script, FAKE_VERSION="12080")
 
 

@@ -48,7 +48,7 @@ def test_work_joins_a_context_that_the_program_made():
         x, y = torch.zeros(2, 1024, device="cuda")
         tw.copy_(y, x)
         torch.cuda.synchronize()
-        _, context = driver.cuCtxCreate(*[None] * (tw.driver.packages.major() > 12), 0, 0)
+        _, context = driver.cuCtxCreate(*[None] * (tw.driver.api.bindings_major() > 12), 0, 0)
         for value in (1, 2):
             torch.cuda._sleep(100_000_000)
             print(tw.copy_(y, x.fill_(value))[0].item(), int(driver.cuCtxGetCurrent()[1]) == int(context))

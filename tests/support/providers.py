@@ -10,7 +10,7 @@ import pytest
 import tilewright as tw
 from tilewright import catalog
 from tilewright.base.bounded import forget_choices
-from tilewright.catalog import vendor
+from tilewright.catalog import machine
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -69,7 +69,7 @@ def registered(*things):
         undo.callback(forget_choices)
         for thing in things:
             if isinstance(thing, catalog.Vendor):
-                undo.callback(vendor.vendors().pop, catalog.register_vendor(thing).name)
+                undo.callback(machine.vendors().pop, catalog.register_vendor(thing).name)
             else:
                 undo.callback(catalog.unregister, catalog.register(thing))
         yield

@@ -1,6 +1,6 @@
 import pytest
 
-from tilewright.catalog.tuning import trial, tuner
+from tilewright.catalog.tuning import trial, winners
 from tilewright.runtime import timing
 
 from support.catalog_kernels import registered
@@ -30,7 +30,7 @@ def staged(monkeypatch, times):
     """Makes the `Staged` kernels the only candidates, with `third` the fastest."""
     for name, value in (("runs", []), ("spoilers", {}), ("most_rows", {})):
         monkeypatch.setattr(Staged, name, value)
-    monkeypatch.setattr(tuner, "CANDIDATES", 3)
+    monkeypatch.setattr(winners, "CANDIDATES", 3)
     times.update(second=80.0, third=50.0)
     with registered(Staged):
         yield Staged

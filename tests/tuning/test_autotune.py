@@ -6,7 +6,7 @@ import torch
 
 import tilewright as tw
 from tilewright.base.bounded import forget_choices
-from tilewright.catalog.tuning import keys, trial, tuner, winners
+from tilewright.catalog.tuning import keys, trial, winners
 from tilewright.runtime import timing
 
 from support.matmuls import Kind, assert_equal, assert_wrote, options, ref_matmul
@@ -127,7 +127,7 @@ def test_all_row_counts_share_a_few_classes():
 @pytest.fixture
 def kind(device, monkeypatch):
     """Tilewright's own kernels, of which the host compiles only two."""
-    monkeypatch.setattr(tuner, "CANDIDATES", 2 if device == "cpu" else 3)
+    monkeypatch.setattr(winners, "CANDIDATES", 2 if device == "cpu" else 3)
     return Kind(device, torch.float32 if device == "cpu" else torch.bfloat16)
 
 
@@ -139,7 +139,7 @@ def test_an_accumulating_matmul_is_applied_once(kind, path):
             tw.matmul(a, b, out=c, epilogue=lambda acc, c, beta: acc + beta * c, epilogue_args=(c, 1.0))
             assert (c == expected).all()
     (entry,) = entries(path).values()
-    assert len(entry["microseconds"]) == tuner.CANDIDATES
+    assert len(entry["microseconds"]) == winners.CANDIDATES
     assert all(time > 0 for time in entry["microseconds"].values())
 
 
@@ -175,7 +175,7 @@ def test_batch_invariance_holds_when_winners_differ(kind, path, monkeypatch):
 
 def test_a_kernel_of_unknown_summation_cannot_win_under_batch_invariance(staged, times, monkeypatch):
     monkeypatch.setattr(staged, "cost", lambda *_: 1e12)
-    monkeypatch.setattr(tuner, "CANDIDATES", 20)
+    monkeypatch.setattr(winners, "CANDIDATES", 20)
     with options(batch_invariant=True), tw.autotune():
         tw.matmul(A, B)
     assert not staged.runs
@@ -184,7 +184,7 @@ def test_a_kernel_of_unknown_summation_cannot_win_under_batch_invariance(staged,
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of PyTorch")
 def test_nothing_is_tuned_during_capture_and_the_next_call_is(path, monkeypatch):
-    monkeypatch.setattr(tuner, "CANDIDATES", 3)
+    monkeypatch.setattr(winners, "CANDIDATES", 3)
     kind, graph = Kind("cuda", torch.bfloat16), torch.cuda.CUDAGraph()
     a, b, out = kind.ones(72, 40), kind.ones(40, 56), kind.ones(72, 56)
     with tw.autotune():

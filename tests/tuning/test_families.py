@@ -7,7 +7,7 @@ import torch
 
 import tilewright as tw
 import tilewright.torch
-from tilewright.catalog.tuning import trial, tuner
+from tilewright.catalog.tuning import trial, winners
 from tilewright.catalog.tuning.keys import rounded
 from tilewright.runtime import timing
 from tilewright.runtime.call import host_integers
@@ -87,7 +87,7 @@ def last_wins(monkeypatch):
 
 @pytest.mark.parametrize("case", [int4_weights, grouped, conv, pytest.param(grouped_fp8, marks=pytest.mark.exhaustive)])
 def test_on_the_host(case, path, last_wins, monkeypatch):
-    monkeypatch.setattr(tuner, "CANDIDATES", 2)
+    monkeypatch.setattr(winners, "CANDIDATES", 2)
     entry = check_tuning(case, Kind("cpu"), (32, 32, 256), path)
     assert entry["kernel"] == list(entry["microseconds"])[-1]
 
@@ -154,7 +154,7 @@ def test_a_trial_has_valid_ends_of_its_own(path, times, monkeypatch):
         def execute(self, args, artifact, stream, workspace):
             seen.append(host_integers(args.ends))
 
-    monkeypatch.setattr(tuner, "CANDIDATES", 1)
+    monkeypatch.setattr(winners, "CANDIDATES", 1)
     kind, ends = Kind("cpu"), ends_on("cpu", [0, -1, 0, -1, 7, -1, 7, -1])[::2]
     with registered(Spy), tw.autotune():
         tw.grouped_matmul(kind.ones(100, 8), kind.ones(4, 8, 8), ends)
@@ -189,7 +189,7 @@ def test_a_convolution_is_not_tuned_under_batch_invariance(path):
 
 
 def test_the_takeover_tunes_a_convolution(device, path, monkeypatch):
-    monkeypatch.setattr(tuner, "CANDIDATES", 2)
+    monkeypatch.setattr(winners, "CANDIDATES", 2)
     _, _, (x, weight), keywords, expected = conv(
         Kind(device, torch.float32 if device == "cpu" else torch.half), 32, 32, 0
     )

@@ -10,7 +10,7 @@ import torch
 
 import tilewright as tw
 from tilewright.arrays.dtypes import BY_NAME
-from tilewright.catalog import machine, vendor
+from tilewright.catalog import machine
 from tilewright.vendors import kunlunxin
 
 from support.matmuls import options, refused, run_python
@@ -42,7 +42,7 @@ def launch_for(n, on):
 
 
 def test_the_descriptor():
-    described = vendor.vendor_named("kunlunxin")
+    described = machine.vendor_named("kunlunxin")
     assert (described.device_name, described.dispatch_key) == ("cuda", "CUDA")
     assert (described.target, described.compute_units) == ("xpu", 12)
 
@@ -50,12 +50,12 @@ def test_the_descriptor():
 def test_detection_needs_the_chip_and_its_pytorch(monkeypatch, tmp_path):
     monkeypatch.setattr(kunlunxin, "_CONTROL_DEVICE", str(chip := tmp_path / "xpuctrl"))
     chip.touch()
-    assert vendor.detected("cuda").name == "nvidia"
+    assert machine.detected("cuda").name == "nvidia"
     (tmp_path / "torch_xmlir.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    assert vendor.detected("cuda").name == "kunlunxin"
+    assert machine.detected("cuda").name == "kunlunxin"
     chip.unlink()
-    assert vendor.detected("cuda").name == "nvidia"
+    assert machine.detected("cuda").name == "nvidia"
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,8 @@ class QuantFormat:
     def mT(self) -> "QuantFormat":
         """The format of an array of this format once its last two axes are swapped."""
         axis = -3 - self.packed_axis if self.dtype == "int4" else -1
-        return _format(self.dtype, self.block and (self.block[1], self.block[0]), self.zero_points, axis)
+        block = self.block and (self.block[1], self.block[0])
+        return _fill(object.__new__(QuantFormat), self.dtype, block, self.zero_points, axis)
 
     @property
     def storage(self) -> DType:
@@ -110,15 +111,10 @@ def require_axes(fmt: QuantFormat, shape: Sequence[int], name: str) -> None:
         )
 
 
-def _format(dtype: str, block: tuple[int, int] | None, zero_points: bool, packed_axis: int) -> QuantFormat:
-    fmt = object.__new__(QuantFormat)
-    _fill(fmt, dtype, block, zero_points, packed_axis)
-    return fmt
-
-
-def _fill(fmt: QuantFormat, *values: Any) -> None:
+def _fill(fmt: QuantFormat, *values: Any) -> QuantFormat:
     for field, value in zip(("dtype", "block", "zero_points", "packed_axis"), values, strict=True):
         object.__setattr__(fmt, field, value)
+    return fmt
 
 
 def _as_block(block: Any) -> tuple[int, int] | None:

@@ -10,7 +10,7 @@ from tilewright.bench.accuracy import Errors, WrongResultError, check
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS
 from tilewright.bench.timing import Contestant, InputSets
-from tilewright.ops.quantize.parts import parts_of
+from tilewright.ops.quantize.conversions import parts_of
 
 MOST_CHECKED = 1 << 27  # a larger result or first operand is sampled, since a check takes several float64 copies
 SAMPLED_ROWS = 1024

@@ -16,7 +16,7 @@ from tilewright import driver
 from tilewright.base.bounded import forget_choices
 from tilewright.bench import timing
 from tilewright.bench.accuracy import Errors, WrongResultError, check
-from tilewright.bench.libraries import Library
+from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.models import taken_over
 from tilewright.bench.results import OURS, Calls, Progress, Row, Target
 from tilewright.bench.timing import Contestant, InputSets
@@ -199,7 +199,7 @@ def _cuda_core() -> dict[str, Contestant]:
     return {"cuda.core": lambda x: view.from_any_interface(x, stream_ptr=-1).as_tensor_map(_MAP_BOX)}
 
 
-def takeover(library: Any, progress: Progress) -> Iterator[Row]:
+def takeover(library: PyTorch, progress: Progress) -> Iterator[Row]:
     size = 128 if library.on_gpu else 16
 
     def real() -> Any:
@@ -218,7 +218,7 @@ def takeover(library: Any, progress: Progress) -> Iterator[Row]:
         yield _takeover_row(library, f"torch.add {how}", [(make(), make()) for _ in range(BURST)], force, served)
 
 
-def _takeover_row(library: Any, case: str, sets: InputSets, force: bool, served: bool | None) -> Row:
+def _takeover_row(library: PyTorch, case: str, sets: InputSets, force: bool, served: bool | None) -> Row:
     """`served` is what must become of the calls. If it is None, they need only all fare alike."""
     add, use = library.torch.add, functools.partial(taken_over, library, force)
     with use() as report:

@@ -103,11 +103,9 @@ def rows(
     for problem in problems:
         progress(str(problem))
         row = measure(library, problem, **how).aiming_at(least if library.on_gpu else None)
-        yield (
-            replace(row, target=row.target.and_no(row.extra_memory))
-            if lean and row.target and row.extra_memory
-            else row
-        )
+        if lean and row.target and (memory := row.extra_memory):
+            row = replace(row, target=row.target & Target("no memory", max(memory.pytorch, memory.driver) <= 0))
+        yield row
 
 
 def _suite(on_gpu: Sequence[GemmProblem], on_host: Sequence[GemmProblem], least: float, **how: Any) -> Measure:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright.bench.accuracy import WrongResultError
+from tilewright.bench.libraries import PyTorch
 
 NEEDS = ("torch", "transformers")
 
@@ -51,7 +52,7 @@ FAMILIES = {
 }
 
 
-def taken_over(library: Any, force: bool = False) -> Any:
+def taken_over(library: PyTorch, force: bool = False) -> Any:
     """Returns the takeover of the library's device, for a `with` block."""
     return importlib.import_module("tilewright.torch").use(device=library.device, force=force)
 
@@ -61,7 +62,7 @@ def model_class(family: str) -> Any:
     return getattr(importlib.import_module("transformers"), FAMILIES[family].model)
 
 
-def build(library: Any, family: str) -> tuple[Any, Any]:
+def build(library: PyTorch, family: str) -> tuple[Any, Any]:
     """Returns the model on the library's device and in its dtype, and a batch of tokens."""
     torch, made, (_, settings, batch, toy) = library.torch, model_class(family), FAMILIES[family]
     config = made.config_class(**(settings if library.on_gpu else settings | toy), use_cache=False)
@@ -126,7 +127,7 @@ class Training:
         return sum(x.nbytes for x in (*self.model.parameters(), *self.model.buffers(), *states))
 
 
-def distance(library: Any, case: str, ours: Sequence[Any], theirs: Sequence[Any]) -> float:
+def distance(library: PyTorch, case: str, ours: Sequence[Any], theirs: Sequence[Any]) -> float:
     """Returns the norm of the tensors' difference over that of `theirs`, and refuses more than rounding explains."""
     norm = library.torch.linalg.vector_norm
     apart, size = (

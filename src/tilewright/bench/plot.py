@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.base.errors import ArgumentError, SetupError
-from tilewright.bench.results import Outcome, Run
-from tilewright.bench.text import inert
+from tilewright.bench.results import Outcome, Run, inert
 
 MOST_LINES = 1500
 FASTER, LEVEL, SLOWER = "#1f6fb2", "#555555", "#d1410c"

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, structs
 
 from tilewright.base.documents import DocumentError, parsed, validated
-from tilewright.base.errors import Error
+from tilewright.base.errors import ArgumentError
 from tilewright.bench.accuracy import Errors
 
 OURS, EAGER = "Tilewright", "eager"
@@ -74,9 +74,6 @@ class Target(Struct, frozen=True):
 
     def __and__(self, other: "Target") -> "Target":
         return Target(f"{self.goal}, {other.goal}", self.met and other.met)
-
-    def and_no(self, memory: Memory) -> "Target":
-        return self & Target("no memory", max(memory.pytorch, memory.driver) <= 0)
 
 
 class Row(Struct, frozen=True):
@@ -169,10 +166,6 @@ def geometric_means(rows: Sequence[Row]) -> dict[str, float]:
     return {peer: statistics.geometric_mean(row.speedups[peer] for row in rows) for peer in peers}
 
 
-class RecordError(Error, ValueError):
-    """A file of results is damaged, too new, or something else."""
-
-
 def encoded(run: Run) -> bytes:
     """Returns the file's contents."""
     document = {"format": FORMAT, "version": VERSION} | _fields(run)
@@ -188,7 +181,7 @@ def decoded(data: bytes, name: str) -> Run:
             _check_figures(validated(outcome, Outcome, where := f"$.suites.{suite}"), where)
         run: Run = validated(document, Run)
     except DocumentError as error:
-        raise RecordError(f"{name} {error}") from None
+        raise ArgumentError(f"{name} {error}") from None
     return run
 
 
@@ -207,3 +200,8 @@ def _check_figures(outcome: Outcome, where: str) -> None:
     for field, by_peer in figures.items():
         for peer, figure in by_peer.items():
             validated(figure, _Positive, f"{where}.{field}.{peer}")
+
+
+def inert(text: str) -> str:
+    """Escapes each character of a user's file that a terminal would obey, or that XML cannot hold."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)

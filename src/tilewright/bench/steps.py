@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tilewright.bench import models, timing
+from tilewright.bench.libraries import PyTorch
 from tilewright.bench.models import Decoding, Inference, Training, distance, taken_over
 from tilewright.bench.results import EAGER, OURS, Calls, Losses, Progress, Row, Share, Target
 
@@ -30,7 +31,7 @@ _OUR_PREFIX, _OPTIMIZER = "tw_", "Optimizer."
 _OTHERS_NAMED = 8
 
 
-def steps(library: Any, progress: Progress, chosen: Container[str] = SPEEDS) -> Iterator[Row]:
+def steps(library: PyTorch, progress: Progress, chosen: Container[str] = SPEEDS) -> Iterator[Row]:
     cases = [case for case in SPEEDS if case in chosen]
     for family, group in itertools.groupby(cases, lambda case: case.partition("-")[0]):
         progress(family)
@@ -55,7 +56,7 @@ def target_of(row: Row, on_gpu: bool) -> Target | None:
     return functools.reduce(Target.__and__, targets) if targets else None
 
 
-def _train(library: Any, case: str, model: Any, tokens: Any) -> Row:
+def _train(library: PyTorch, case: str, model: Any, tokens: Any) -> Row:
     """Each contestant trains a copy of its own, so the steps that are timed also give the two runs of losses."""
     torch = library.torch
     ours, eager = Training(torch, copy.deepcopy(model), tokens), Training(torch, model, tokens)
@@ -71,7 +72,7 @@ def _train(library: Any, case: str, model: Any, tokens: Any) -> Row:
     return replace(row, distance=apart, losses=Losses(float(losses[0]), float(losses[-1]), gap), share=share)
 
 
-def _infer(library: Any, case: str, model: Any, tokens: Any) -> Row:
+def _infer(library: PyTorch, case: str, model: Any, tokens: Any) -> Row:
     step = Inference(library.torch, model, tokens)
     apart, row = _check(library, case, step, step), _race(library, case, step, step)
     _check(library, f"{case} with force=True", step, step, force=True)
@@ -79,7 +80,7 @@ def _infer(library: Any, case: str, model: Any, tokens: Any) -> Row:
         return replace(row, distance=apart, share=_profiled(library, step))
 
 
-def _decode(library: Any, case: str, model: Any, tokens: Any) -> Row:
+def _decode(library: PyTorch, case: str, model: Any, tokens: Any) -> Row:
     """The caches only grow, so Tilewright meets each length once, as it would in use."""
     calls = WARM_UP + ROUNDS * TURN + 2
     tokens = tokens.view(1, -1).repeat(1, 1 + (PROMPT + calls) // tokens.numel())[:, : PROMPT + calls - 1]
@@ -96,14 +97,14 @@ def _decode(library: Any, case: str, model: Any, tokens: Any) -> Row:
 _MEASURES = {"train": _train, "infer": _infer, "decode": _decode}
 
 
-def _check(library: Any, case: str, ours: Step, eager: Step, force: bool = False) -> float:
+def _check(library: PyTorch, case: str, ours: Step, eager: Step, force: bool = False) -> float:
     """Takes a step of each, and gives the distance between their results."""
     with taken_over(library, force or not library.on_gpu):
         result = ours()
     return distance(library, case, [result], [eager()])
 
 
-def _race(library: Any, case: str, ours: Step, eager: Step, twin_bytes: int = 0) -> Row:
+def _race(library: PyTorch, case: str, ours: Step, eager: Step, twin_bytes: int = 0) -> Row:
     """Each has taken its first step. `twin_bytes` of the device's memory belong to the other contestant."""
     cuda, peaks = library.torch.cuda, {}
     # On the host the takeover would decline toy sizes, and leave nothing to compare.
@@ -133,7 +134,7 @@ def _race(library: Any, case: str, ours: Step, eager: Step, twin_bytes: int = 0)
     return Row(case, microseconds, calls=Calls.of(report), peak_memory=peaks[OURS] / peaks[EAGER] if peaks else None)
 
 
-def _profiled(library: Any, step: Callable[[], Any]) -> Share | None:
+def _profiled(library: PyTorch, step: Callable[[], Any]) -> Share | None:
     """Takes one step under PyTorch's profiler. On the host there are no kernels, and so no share."""
     profiler = library.torch.profiler
     activities = [profiler.ProfilerActivity.CPU, *([profiler.ProfilerActivity.CUDA] if library.on_gpu else [])]

@@ -5,13 +5,13 @@ These are the names for adding kernels and vendors. Those for finding and runnin
 
 from tilewright.catalog.artifact import Artifact, ArtifactError
 from tilewright.catalog.kernel import Kernel
+from tilewright.catalog.machine import Vendor, register_vendor
 from tilewright.catalog.metadata import KernelDesign, KernelMetadata, TensorAttributes
 from tilewright.catalog.providers.cuda import CudaKernel
 from tilewright.catalog.providers.declared import Launch
 from tilewright.catalog.providers.language import LanguageKernel
 from tilewright.catalog.providers.triton import TritonKernel
 from tilewright.catalog.registry import register, unregister
-from tilewright.catalog.vendor import Vendor, register_vendor
 
 __all__ = [
     "Artifact",

@@ -1,4 +1,4 @@
-"""The base of every kernel in the catalog."""
+"""The base of every kernel in the catalog, and the workspace of a run."""
 
 import abc
 import copy
@@ -7,16 +7,17 @@ import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from tilewright.arrays.view import View
+from tilewright import driver
+from tilewright.arrays import dtypes
+from tilewright.arrays.overlap import overlap
+from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.bounded import BoundedDict, Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
 from tilewright.catalog.arguments.base import Arguments
-from tilewright.catalog.artifact import Artifact
-from tilewright.catalog.identity import check_metadata, check_purpose, stamp
+from tilewright.catalog.artifact import Artifact, check_metadata, check_purpose, stamp
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.metadata import SUPPORTED, KernelMetadata, Status
-from tilewright.catalog.workspace import Loan, checked_workspace
 from tilewright.driver.stream import handle_of
 from tilewright.runtime import dynamo, native, simulation
 from tilewright.runtime.call import Call, array_at
@@ -27,6 +28,24 @@ from tilewright.targets.target import Target
 A = TypeVar("A", bound=Arguments)
 
 _simulation = simulation.active.get
+WORKSPACE_ALIGNMENT = 16
+
+
+class _Loan:
+    """Orders a run on another stream against the library's current one, whose allocator lends the workspace.
+
+    That allocator may hand out memory that its stream is still using, and hands ours out again once it is dropped.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._call, device = call, driver.Device(call.place.ordinal)  # The call keeps the workspace alive.
+        self._ours = driver.Stream.from_handle(call.stream, device)
+        self._theirs = driver.Stream.from_handle(call.framework.stream(call.place), device)
+        self._ours.wait(self._theirs)
+
+    def repay(self) -> None:
+        """Comes after the launch."""
+        self._theirs.wait(self._ours)
 
 
 class Kernel(abc.ABC, Generic[A]):
@@ -198,10 +217,10 @@ class Kernel(abc.ABC, Generic[A]):
         return Dispatcher([*args.value_names, "workspace"], args.leading_slot)
 
     def _run_cold(
-        self, dispatcher: Dispatcher, miss: Miss, values: Any, args: A, artifact: Any, assumed: bool, stream: Any
+        self, dispatcher: Dispatcher, miss: Miss, values: Any, args: A, artifact: Any, assumed: bool, stream: int | None
     ) -> None:
         args.require_arrays()
-        loans: list[Loan] = []
+        loans: list[_Loan] = []
         try:
             dispatcher.cold(
                 miss, values, functools.partial(self._plan_run, args, artifact, assumed, stream, loans), stream
@@ -211,7 +230,7 @@ class Kernel(abc.ABC, Generic[A]):
                 loan.repay()
 
     def _plan_run(
-        self, given: A, artifact: Artifact | None, assumed: bool, stream: int | None, loans: list[Loan], call: Call
+        self, given: A, artifact: Artifact | None, assumed: bool, stream: int | None, loans: list[_Loan], call: Call
     ) -> Plan:
         args = given.reread(call)
         self.require_support(Status(self._why_not(args, options.use_tvm_ffi)) if assumed else self.supports(args))
@@ -220,7 +239,7 @@ class Kernel(abc.ABC, Generic[A]):
             self._check_class(artifact, args)
         workspace = None if call.items[-1] is None else array_at(call, -1)
         if workspace is None and call.is_on_another_stream() and self.workspace_bytes(args):
-            loans.append(Loan(call))
+            loans.append(_Loan(call))
         plan = self.plan_supported(args, call, artifact, workspace)
         return plan if stream is None or call.scratch is None else plan._replace(reusable=False)  # It may need a loan.
 
@@ -233,7 +252,7 @@ class Kernel(abc.ABC, Generic[A]):
         if not (nbytes := self.workspace_bytes(args)):
             return self._plan(args, call, artifact, None)
         if workspace is not None:
-            return self._plan(args, call, artifact, checked_workspace(workspace, nbytes, call))
+            return self._plan(args, call, artifact, _checked_workspace(workspace, nbytes, call))
         return self._plan(args, call, artifact, call.lend(nbytes))
 
     def _plan(self, args: A, call: Call, artifact: Artifact | None, workspace: View | None) -> Plan:
@@ -273,3 +292,21 @@ def _stamping(compile: Callable[..., Any]) -> Any:
 
     vars(stamped)["_stamps"] = True
     return stamped
+
+
+def _checked_workspace(view: View, nbytes: int, call: Call) -> View:
+    """The first `nbytes` of the caller's workspace, as uint8."""
+    start, end = view.extent()
+    if end - start < nbytes:
+        raise ArgumentError(f"workspace has {end - start} bytes, and the kernel needs {nbytes}")
+    axes = zip(view.shape, view.strides, contiguous_strides(view.shape), strict=True)
+    if (
+        view.readonly
+        or view.address % WORKSPACE_ALIGNMENT
+        or any(size > 1 and stride != dense for size, stride, dense in axes)
+    ):
+        raise ArgumentError(f"workspace must be writable, contiguous and aligned to {WORKSPACE_ALIGNMENT} bytes")
+    for item in call.items[:-1]:
+        if type(item) is View and overlap(item, view):
+            raise ArgumentError(f"workspace overlaps {call.names[item.slot]} in memory")
+    return View(view.address, (nbytes,), (1,), dtypes.uint8, view.device, False, view.owner, view.slot)

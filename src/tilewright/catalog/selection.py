@@ -12,8 +12,7 @@ from tilewright.catalog.kernel import A, Kernel
 from tilewright.catalog.machine import imagined
 from tilewright.catalog.metadata import KernelMetadata, capability
 from tilewright.catalog.registry import candidates
-from tilewright.catalog.tuning.tuner import tune_if_new
-from tilewright.catalog.tuning.winners import open_blocks, winners_on
+from tilewright.catalog.tuning.winners import open_blocks, tune_if_new, winners_on
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 

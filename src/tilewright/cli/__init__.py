@@ -10,7 +10,7 @@ import typer
 
 import tilewright
 from tilewright.base.errors import Error
-from tilewright.bench.text import inert
+from tilewright.bench.results import inert
 from tilewright.cli.bench import bench
 from tilewright.cli.cache import cache
 from tilewright.cli.demo import demo

@@ -16,9 +16,8 @@ from tilewright.base.options import overridden
 from tilewright.bench import plot as plotting
 from tilewright.bench.conditions import conditions
 from tilewright.bench.libraries import best_library
-from tilewright.bench.results import Outcome, Row, Run, Target, decoded, encoded
+from tilewright.bench.results import Outcome, Row, Run, Target, decoded, encoded, inert
 from tilewright.bench.suites import SUITES, Suite, matching, narrowed, suite_of, suites_named
-from tilewright.bench.text import inert
 from tilewright.cli.files import NewFile, read_small
 from tilewright.cli.output import duration, print_table, rate, refuse, size
 from tilewright.cli.shapes import matmuls_named, names_matmuls

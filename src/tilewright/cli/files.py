@@ -16,10 +16,6 @@ from tilewright.cli.output import size
 MOST_BYTES = 16 << 20
 
 
-class SaveError(Error, OSError):
-    """A file could not be written."""
-
-
 def read_small(path: str | Path) -> bytes:
     """The contents of a file that should be text. A model or a device named by mistake is not read to its end."""
     try:
@@ -66,7 +62,7 @@ class NewFile:
         try:
             replace_file(self.path, data)
         except OSError as error:
-            raise SaveError(f"cannot write {self.path}: {error.strerror}") from None
+            raise Error(f"cannot write {self.path}: {error.strerror}") from None
 
     def __enter__(self) -> Self:
         return self

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tilewright.base.errors import ArgumentError
-from tilewright.bench.text import inert
+from tilewright.bench.results import inert
 
 _UNLIMITED = 1000
 

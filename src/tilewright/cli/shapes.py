@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from tilewright.arrays.dtypes import BY_NAME
 from tilewright.base.errors import ArgumentError
 from tilewright.bench.matmuls import GemmProblem
-from tilewright.bench.text import inert
+from tilewright.bench.results import inert
 from tilewright.catalog.problems import TIMES, dtype_named
 from tilewright.cli.files import read_text
 

@@ -1,7 +1,7 @@
 """`tilewright tune`."""
 
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -9,27 +9,17 @@ from tilewright import driver
 from tilewright.base.errors import ArgumentError, Error
 from tilewright.base.options import options, overridden
 from tilewright.catalog.arguments.base import Arguments
-from tilewright.catalog.machine import Machine
 from tilewright.catalog.problems import TEMPLATES, sizes
 from tilewright.catalog.selection import by_cost
 from tilewright.catalog.tuning import file as tuning_file
-from tilewright.catalog.tuning import tuner
 from tilewright.catalog.tuning.file import Winner
-from tilewright.catalog.tuning.winners import winners_on
+from tilewright.catalog.tuning.winners import CANDIDATES, TuningError, tune_class, winners_on
 from tilewright.cli.output import duration, print_facts, print_table
 from tilewright.cli.problems import DEFAULT_OPERATION, OPERATIONS, Words, arguments_for, machine_for, with_options
 from tilewright.cli.shapes import matmuls_named
 
 _TUNABLE = [name for name in OPERATIONS if TEMPLATES[name].operation.tunable]
 _SHAPES = "Shapes as --shape of `kernels` gives them, such as MxNxK, or CSV files with the columns M, N and K."
-
-
-class _Case(NamedTuple):
-    """One shape to tune, with the options that are particular to it."""
-
-    label: str
-    words: Words
-    batch: tuple[int, ...] = ()
 
 
 @with_options(_TUNABLE, skipped=("shape", "dtype"))
@@ -39,7 +29,7 @@ def tune(
     dtype: Annotated[
         str | None, Option(metavar="NAME", help="The operands' dtype. By default bfloat16, or float32 on the host.")
     ] = None,
-    candidates: Annotated[int, Option(metavar="COUNT", min=1, help="How many kernels to time.")] = tuner.CANDIDATES,
+    candidates: Annotated[int, Option(metavar="COUNT", min=1, help="How many kernels to time.")] = CANDIDATES,
     again: Annotated[bool, Option("--again", help="Also time the classes that have a winner.")] = False,
     file: Annotated[Path | None, Option("--file", metavar="FILE", help="A tuning file in place of the usual.")] = None,
     *,
@@ -49,19 +39,24 @@ def tune(
     if operation not in _TUNABLE:
         raise ArgumentError(f"--operation is {operation!r}; those that can be tuned are {', '.join(_TUNABLE)}")
     on_gpu = driver.device_count() > 0
-    cases = _cases(operation, shapes, words.get("layout"), dtype or ("bfloat16" if on_gpu else "float32"))
+    cases = _cases(operation, shapes, words, dtype or ("bfloat16" if on_gpu else "float32"))
     with overridden(tuning_file=file or options.tuning_file, use_tuning=True, on_compile="allow"):
         with tuning_file.locked(options.tuning_file):
             pass  # A file that cannot take the winners is refused before anything is timed.
         machine = machine_for(None if on_gpu else "cpu")
-        each = [(case.label, _arguments(operation, case, words, machine)) for case in cases]
+        each = []
+        for label, given, batch in cases:
+            try:
+                each.append((label, arguments_for(operation, given, machine, batch)))
+            except ArgumentError as error:
+                raise ArgumentError(f"{label}: {error}") from None
         winners, rows, failures, done = winners_on(machine), [], [], set()
         print_facts([("Device", winners.device), ("File", str(winners.path))])
         for label, args in each:
             anew = again and winners.key(args) not in done
             try:
-                winner = tuner.tune(winners, args, by_cost(args), again=anew, count=candidates)
-            except tuner.TuningError as error:
+                winner = tune_class(winners, args, by_cost(args), again=anew, count=candidates)
+            except TuningError as error:
                 failures.append(str(error))
             else:
                 done.add(winners.key(args))
@@ -73,21 +68,15 @@ def tune(
         raise Error("\n".join(failures))
 
 
-def _cases(operation: str, shapes: list[str], layout: str | None, dtype: str) -> list[_Case]:
+def _cases(operation: str, shapes: list[str], words: Words, dtype: str) -> list[tuple[str, Words, tuple[int, ...]]]:
+    """Returns the label, the options and the batch of each shape."""
     if TEMPLATES[operation].takes_tables:
         return [
-            _Case(str(x), {"dtype": x.dtype or dtype, "shape": f"{x.m},{x.n},{x.k}", "layout": x.layout}, x.batch)
-            for x in matmuls_named(shapes, layout, dtype)
+            (str(x), {**words, "dtype": x.dtype or dtype, "shape": f"{x.m},{x.n},{x.k}", "layout": x.layout}, x.batch)
+            for x in matmuls_named(shapes, words.get("layout"), dtype)
         ]
     labels = {" x ".join(map(str, sizes(shape, "the shape"))): shape for shape in shapes}
-    return [_Case(f"{label}, {dtype}", {"dtype": dtype, "shape": shape}) for label, shape in labels.items()]
-
-
-def _arguments(operation: str, case: _Case, words: Words, machine: Machine) -> Arguments:
-    try:
-        return arguments_for(operation, {**words, **case.words}, machine, case.batch)
-    except ArgumentError as error:
-        raise ArgumentError(f"{case.label}: {error}") from None
+    return [(f"{label}, {dtype}", {**words, "dtype": dtype, "shape": shape}, ()) for label, shape in labels.items()]
 
 
 def _cells(label: str, args: Arguments, winner: Winner) -> list[str]:

@@ -3,16 +3,19 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
 from tilewright.base.errors import SetupError
-from tilewright.driver import packages
 from tilewright.driver.errors import NOT_INITIALIZED, describe, raise_for
 
 _LIBRARY = "libcuda.so.1"
 _OLDEST_VERSION = (12, 8)
 _INSTALL_DRIVER = "install NVIDIA's driver, release 570 or later"
+# NVIDIA's packages come in a CUDA 12 and a CUDA 13 series, and cuda-bindings decides which is used.
+INSTALL_BINDINGS = "run: pip install 'cuda-bindings[all]'"
+_INSTALL_FOR_CUDA_12 = "run: pip install 'cuda-bindings[all]<13'"
 
 
 @functools.cache
@@ -30,7 +33,7 @@ def _bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise SetupError(f"cannot import cuda-bindings ({error}); {packages.INSTALL}") from None
+        raise SetupError(f"cannot import cuda-bindings ({error}); {INSTALL_BINDINGS}") from None
     return driver
 
 
@@ -40,10 +43,10 @@ def cuda() -> Any:
     driver = _bindings()
     if (found := version()) < _OLDEST_VERSION:
         raise SetupError(f"the NVIDIA driver supports only CUDA {found[0]}.{found[1]}; {_INSTALL_DRIVER}")
-    if found[0] < packages.major():
+    if found[0] < bindings_major():
         raise SetupError(
             f"the NVIDIA driver supports only CUDA {found[0]}.{found[1]}, and cuda-bindings is for CUDA "
-            f"{packages.major()}; update the driver, or {packages.INSTALL_FOR_CUDA_12}"
+            f"{bindings_major()}; update the driver, or {_INSTALL_FOR_CUDA_12}"
         )
     (code,) = driver.cuInit(0)
     if code == NOT_INITIALIZED:
@@ -93,3 +96,12 @@ def outside_capture() -> Iterator[None]:
         yield
     finally:
         call("cuThreadExchangeStreamCaptureMode", previous)
+
+
+def bindings_major() -> int:
+    """Returns the major CUDA version of cuda-bindings, which loads an NVRTC of the same major version."""
+    try:
+        version: str = importlib.import_module("cuda.bindings").__version__
+    except ImportError as error:
+        raise SetupError(f"cannot import cuda-bindings ({error}); {INSTALL_BINDINGS}") from None
+    return int(version.partition(".")[0])

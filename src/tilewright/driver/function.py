@@ -1,16 +1,17 @@
-"""A loaded kernel: its attributes, its launch, and how many of its blocks fit."""
+"""A loaded kernel: its attributes, how many of its blocks fit, and its launch on Python values."""
 
 import ctypes
 import math
+import struct
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.base.checks import dimensions, integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.driver import api
-from tilewright.driver.arguments import pack
-from tilewright.driver.device import activated
+from tilewright.driver import api, pointers
+from tilewright.driver.device import Device, activated
 from tilewright.driver.errors import INVALID_VALUE, raise_for
 from tilewright.driver.graph import keep_if_captured
 from tilewright.driver.resource import Resource
@@ -29,6 +30,8 @@ Triple = tuple[int, int, int]
 MAX_GRID = (2**31 - 1, 65535, 65535)
 _BLOCK_LIMITS = (1024, 1024, 64)
 _PORTABLE_CLUSTER = 8
+_FLOATS = {4: "<f", 8: "<d"}
+_BY_VALUE = (bytes, ctypes._SimpleCData, ctypes.Structure, ctypes.Union, ctypes.Array)
 
 
 def _read_only(name: str, convert: Callable[[int], object] = int) -> Any:
@@ -156,7 +159,7 @@ class Function:
         if len(arguments) != len(sizes):
             raise ArgumentTypeError(f"{self.name} takes {len(sizes)} arguments, but was given {len(arguments)}")
         packed = [
-            pack(f"argument {index} of {self.name}", value, size, device)
+            _pack(f"argument {index} of {self.name}", value, size, device)
             for index, (value, size) in enumerate(zip(arguments, sizes, strict=True))
         ]
         handle = handle_on(device, stream)
@@ -241,3 +244,62 @@ class Function:
 
 def _attribute(name: str) -> object:
     return getattr(api.cuda().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+
+
+def _pack(name: str, value: Any, size: int, device: Device) -> tuple[bytes, object]:
+    """Returns `value` packed for a parameter of `size` bytes, and the object that must outlive those bytes.
+
+    A type of a higher layer takes part by giving that pair from `_kernel_argument(name, device)`.
+    """
+    owner: Any = value
+    if hasattr(value, "_kernel_argument"):
+        data, owner = value._kernel_argument(name, device)
+    elif isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):  # a float64 is also a float
+        data = owner.tobytes()
+    elif isinstance(value, int):
+        data = _pack_integer(name, value, size)
+    elif isinstance(value, float):
+        data = _pack_float(name, value, size)
+    elif isinstance(value, _BY_VALUE):
+        data = bytes(value)
+    else:
+        address = 0 if value is None else _address_of(name, value)
+        if address:
+            pointers.require_reachable(name, pointers.locate(address), device.ordinal, device.context)
+        data = address.to_bytes(8, "little")
+    if len(data) != size:
+        raise ArgumentTypeError(
+            f"{name} ({type(value).__name__}) takes {len(data)} bytes, but the parameter has {size}"
+        )
+    return data, owner
+
+
+def _pack_integer(name: str, value: int, size: int) -> bytes:
+    if size > 16:
+        raise ArgumentTypeError(f"{name} is an int, but the parameter has {size} bytes")
+    try:
+        return value.to_bytes(size, "little", signed=value < 0)
+    except OverflowError:
+        raise ArgumentError(f"{name} is {value}, which does not fit in the parameter's {size} bytes") from None
+
+
+def _pack_float(name: str, value: float, size: int) -> bytes:
+    if size not in _FLOATS:
+        raise ArgumentTypeError(f"{name} is a float, but the parameter has {size} bytes; pass a typed NumPy scalar")
+    try:
+        return struct.pack(_FLOATS[size], value)
+    except OverflowError:
+        raise ArgumentError(f"{name} is {value}, which is too large for float32") from None
+
+
+def _address_of(name: str, array: Any) -> int:
+    # PyTorch comes first, because its CUDA array interface refuses FP8 and tensors that need a gradient.
+    if hasattr(array, "data_ptr"):
+        return int(array.data_ptr())
+    for protocol in ("__cuda_array_interface__", "__array_interface__"):
+        if (interface := getattr(array, protocol, None)) is not None:
+            return int(interface["data"][0])
+    raise ArgumentTypeError(
+        f"{name} is a {type(array).__name__}; a kernel takes arrays, buffers, tensor maps, numbers, None, "
+        "and NumPy scalars, ctypes values or bytes by value"
+    )

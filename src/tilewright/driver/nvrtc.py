@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError, SetupError
-from tilewright.driver import packages
+from tilewright.driver import api
 
 # Each major version has the path of the library in NVRTC's wheel, and the prefix of that wheel's folder.
 _WHEELS = {
@@ -74,7 +74,7 @@ def compile_source(source: str, name: str, options: Sequence[str]) -> Compiled:
         (code,) = _bindings().nvrtcCompileProgram(program, len(flags), flags)
         log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if code.name == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE":
-            raise SetupError(f"NVRTC is incomplete ({log.strip()}); {packages.INSTALL}")
+            raise SetupError(f"NVRTC is incomplete ({log.strip()}); {api.INSTALL_BINDINGS}")
         if code:
             raise CompileError(f"NVRTC cannot compile {name} ({code.name}):\n{log.strip()}")
         return Compiled(_output(program, "CUBIN"), _output(program, "PTX").rstrip(b"\0").decode(errors="replace"), log)
@@ -110,7 +110,7 @@ def resources(log: str) -> Resources:
 
 def _wheel() -> _Wheel | None:
     """Returns the installed wheel of NVRTC whose major version is that of cuda-bindings."""
-    library, prefix = _WHEELS[packages.major()]
+    library, prefix = _WHEELS[api.bindings_major()]
     for folder in sys.path:
         if os.path.exists(path := os.path.join(folder, library)):
             for entry in os.listdir(folder or "."):
@@ -130,7 +130,7 @@ def _bindings() -> Any:
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
-        raise SetupError(f"cannot load NVRTC ({reason}); {packages.INSTALL}") from error
+        raise SetupError(f"cannot load NVRTC ({reason}); {api.INSTALL_BINDINGS}") from error
     return nvrtc
 
 

@@ -21,7 +21,7 @@ from tilewright.runtime.specs import Scalar
 MAX_RANK = 16
 
 _REGULAR_ELEMENTS = 1 << 30
-_NUMBERS = frozenset((bool, int, float))
+NUMBERS = frozenset((bool, int, float))
 _PACKED = [struct.Struct(f"<QiiiBB?x{2 * rank}q").pack for rank in range(MAX_RANK + 1)]
 
 
@@ -106,7 +106,7 @@ class Call:
         numbers, end = struct.unpack(f"{len(description) >> 3}q", description), 1
         self.regular = numbers[0] == 1
         for slot, value in enumerate(values):
-            if value is None or type(value) in _NUMBERS:
+            if value is None or type(value) in NUMBERS:
                 items.append(self._other(slot))
                 continue
             address, code, bits, rank = numbers[end : end + 4]
@@ -224,7 +224,7 @@ def host_number(view: View) -> float:
 
 def as_number(value: Any) -> float | None:
     """`value` as a Python bool, int or float, or None if it is no real number."""
-    if type(value) in _NUMBERS:
+    if type(value) in NUMBERS:
         return value  # type: ignore[no-any-return]
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)

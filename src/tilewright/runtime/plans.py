@@ -84,6 +84,5 @@ def chained(first: Plan, second: Plan) -> Plan:
             last += distance
         struct.pack_into("<I", encoded, last + HEADER.size + TAIL.size - 4, len(encoded) - last)
     written, reusable = [*first.written, *second.written], first.reusable and second.reusable
-    return Plan(
-        bytes(encoded) + second.encoded, written, reusable, first.code + second.code, first.watches + second.watches
-    )
+    code, watches = first.code + second.code, first.watches + second.watches
+    return Plan(bytes(encoded) + second.encoded, written, reusable, code, watches)

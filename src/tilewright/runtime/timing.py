@@ -17,17 +17,12 @@ _MOST_LAUNCHES = 256  # a turn makes at most this many launches
 Launch = Callable[[], object]
 
 
-def rotated(names: Sequence[str], turn: int) -> list[str]:
-    """Returns the order of round number `turn`."""
-    first = turn % len(names)
-    return [*names[first:], *names[:first]]
-
-
 def medians(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     """Returns the median of each sampler's figures, drawn in rotating order."""
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     for turn in range(rounds):
-        for name in rotated(list(samplers), turn):
+        names, first = list(samplers), turn % len(samplers)
+        for name in names[first:] + names[:first]:
             samples[name].append(samplers[name]())
     return {name: statistics.median(figures) for name, figures in samples.items()}
 

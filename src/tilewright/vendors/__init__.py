@@ -4,7 +4,7 @@ import os
 import platform
 
 from tilewright import driver
-from tilewright.catalog.vendor import Vendor, register_vendor
+from tilewright.catalog.machine import Vendor, register_vendor
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
 from tilewright.vendors.kunlunxin import KUNLUNXIN
 

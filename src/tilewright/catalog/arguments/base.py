@@ -16,9 +16,8 @@ from tilewright.base.options import options
 from tilewright.catalog.arguments.functions import UNREPEATABLE
 from tilewright.catalog.arguments.outputs import OutDtype
 from tilewright.catalog.arguments.stand_ins import ArraySpec, ImaginedCall, as_stand_in, stand_in_view
-from tilewright.catalog.machine import Machine, imagined, machine_of
+from tilewright.catalog.machine import Machine, imagined, machine_of, operation_names
 from tilewright.catalog.metadata import TensorAttributes
-from tilewright.catalog.vendor import operation_names
 from tilewright.lang.digest import Traced, digest_of
 from tilewright.lang.keys import Opaque, key_of, never_changes, sealed_code
 from tilewright.lang.parameters import Fixed

@@ -15,12 +15,10 @@ from tilewright.arrays.quant_format import QuantFormat
 from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import CompileError, SetupError, warn
 from tilewright.base.options import options
-from tilewright.catalog.artifact import COMPILE_AGAIN, Artifact, ArtifactError
-from tilewright.catalog.identity import check_operands, require_same
+from tilewright.catalog.artifact import COMPILE_AGAIN, Artifact, ArtifactError, check_operands, require_same
 from tilewright.catalog.kernel import A
 from tilewright.catalog.metadata import KernelMetadata
-from tilewright.catalog.providers.language import LanguageKernel, Step
-from tilewright.catalog.providers.stored import chain_of, check_chain, takes_as_many
+from tilewright.catalog.providers.language import LanguageKernel, Step, chain_of, check_chain, takes_as_many
 from tilewright.lang.keys import Watch
 from tilewright.lang.parameters import Layout, Spec, TensorSpec
 from tilewright.lang.tracing import trace_kernel

@@ -3,32 +3,152 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
+import inspect
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tilewright.arrays import dtypes
 from tilewright.arrays.view import View
+from tilewright.base.checks import integer
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError, SetupError
 from tilewright.catalog.artifact import Artifact
 from tilewright.catalog.kernel import A
 from tilewright.catalog.machine import Machine
+from tilewright.catalog.providers import parameters
 from tilewright.catalog.providers.external import Built, Cubin, ExternalKernel, Interface, cached, entry_of
-from tilewright.catalog.providers.parameters import ARRAY, CONSTANT, Parameter, first_misfit, flattened, normalized
-from tilewright.catalog.providers.triton_signature import Signature, constant_value, triton_module, triton_type
+from tilewright.catalog.providers.parameters import ARRAY, CONSTANT, MAP, NULL, NUMBER, Parameter, first_misfit
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.lang.tracing import Shape
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.shapes import check_block
+from tilewright.runtime.specs import Scalar
 from tilewright.targets.target import Binary, Target
 
-_NO_BINARY = {"launcher": "triton"}
+_SPELLINGS = {
+    **{name: name[0] + str(x.bits) if x.is_integer else f"fp{x.bits}" for name, x in dtypes.BY_NAME.items()},
+    "bool": "u1",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
+}
+_NUMBERS = {_SPELLINGS[name]: x for name, x in dtypes.BY_NAME.items() if not x.is_float or x.bits >= 32}
 
+Path = tuple[int, ...]  # This is a parameter's position, and then positions in tuples.
+_NO_BINARY = {"launcher": "triton"}
 _WARP = 32
 _FACTS = ("name", "num_warps", "num_ctas", "shared", "launch_pdl", "global_scratch_size", "profile_scratch_size")
 _interpreter_lock = threading.RLock()  # The interpreter keeps the program's index in a global.
+
+
+def triton_module(name: str = "") -> Any:
+    """Triton, or one of its modules."""
+    try:
+        return importlib.import_module(f"triton.{name}" if name else "triton")
+    except ImportError as error:
+        raise SetupError(f"cannot import Triton ({error}); run: pip install 'triton>=3.6'") from error
+
+
+def _triton_type(dtype: str) -> Any:
+    """Triton's object for the dtype of that name."""
+    return triton_module("language").str_to_ty(_SPELLINGS[dtype], None)
+
+
+class _Signature:
+    """Gives each argument of a launch its type in Triton, from what holds for every size and not from its value.
+
+    `parameters` has an item for each flattened argument. `types`, `constants` and `attributes` are for Triton.
+    `alignment` gives the bytes that an array's address is promised to be a multiple of.
+    """
+
+    def __init__(
+        self, function: Any, arguments: Sequence[Any], alignment: Callable[[View], int], divisibility: Mapping[str, int]
+    ) -> None:
+        self.parameters: list[Parameter] = []
+        self.constants: dict[Path, Any] = {}
+        self.attributes: dict[Path, Any] = {}
+        self.types: dict[str, Any] = {}
+        self.narrow = False
+        self._alignment, self._wide = alignment, parameters.is_wide(list(parameters.flattened(arguments)))
+
+        declared = list(inspect.signature(function.fn).parameters.values())
+        names = [x.name for x in declared]
+        if len(arguments) > len(declared) or any(x.default is x.empty for x in declared[len(arguments) :]):
+            raise ArgumentError(
+                f"{function.__name__} takes {len(names)} arguments ({', '.join(names)}), "
+                f"and the launch gives {len(arguments)}"
+            )
+        if unknown := sorted(divisibility.keys() - set(names[: len(arguments)])):
+            raise ArgumentError(f"divisibility names {', '.join(unknown)}, which the launch does not give")
+        for position, parameter in enumerate(declared):
+            name, annotation = parameter.name, triton_module("runtime.jit").KernelParam(0, parameter, 0, 0).annotation
+            if position >= len(arguments):
+                self.types[name], self.constants[position,] = "constexpr", parameter.default
+                continue
+            divisor = integer(f"the divisibility of {name}", divisibility.get(name, 1), 1, 1 << 30)
+            self.types[name] = self._add(name, (position,), arguments[position], annotation, divisor)
+        self._given = list(self.types.values())[: len(arguments)]
+
+    def nested(self, values: Sequence[Any]) -> list[Any]:
+        """Flattened arguments, back in their tuples."""
+        remaining = iter(values)
+
+        def rebuilt(types: Any) -> Any:
+            return tuple(map(rebuilt, types)) if type(types) is tuple else next(remaining)
+
+        return [rebuilt(types) for types in self._given]
+
+    def _add(self, name: str, path: Path, x: Any, annotation: str, divisor: int) -> Any:
+        if type(x) is tuple:
+            return tuple(self._add(f"{name}[{i}]", (*path, i), item, annotation, divisor) for i, item in enumerate(x))
+        kind = parameters.kind_of(x)
+        if kind == MAP:
+            raise ArgumentTypeError(f"{name} is a tensor map; make it in the kernel, with tl.make_tensor_descriptor")
+        if "constexpr" in annotation or kind in (NULL, CONSTANT):
+            if (text := parameters.constant_text(x)) is None:
+                what = repr(x) if kind == CONSTANT else f"{kind} of the call"
+                raise ArgumentTypeError(f"{name} is {what}, which Triton cannot compile in")
+            parameter, spelling = Parameter(name, CONSTANT, text), "constexpr"
+            self.constants[path] = _constant_value(x)
+        elif kind == ARRAY:
+            parameter, spelling = (
+                Parameter(name, kind, x.dtype.name, self._alignment(x)),
+                f"*{_SPELLINGS[x.dtype.name]}",
+            )
+            if annotation in _NUMBERS or (annotation.startswith("*") and annotation.replace("*k", "*") != spelling):
+                raise ArgumentTypeError(
+                    f"{name} is annotated as {annotation}, and the launch gives an array of {x.dtype}"
+                )
+        else:
+            dtype = self._number_type(name, x, annotation)
+            parameter, spelling = Parameter(name, kind, dtype.name, divisor), _SPELLINGS[dtype.name]
+        if divisor > 1 and not (parameter.kind == NUMBER and x.slot < 0 and spelling[0] != "f"):
+            raise ArgumentError(f"divisibility names {name}, which is not an integer that follows from the layouts")
+        if parameter.divisor > 1:
+            self.attributes[path] = [["tt.divisibility", parameter.divisor & -parameter.divisor]]
+        self.parameters.append(parameter)
+        return spelling
+
+    def _number_type(self, name: str, x: Scalar, annotation: str) -> dtypes.DType:
+        if annotation in _NUMBERS:
+            return _NUMBERS[annotation]
+        if annotation.startswith("*") or annotation in _SPELLINGS.values():
+            raise ArgumentTypeError(f"{name} is annotated as {annotation}, which cannot take a number of the launch")
+        if x.dtype is not dtypes.int64:
+            return dtypes.float32 if x.dtype.is_float else dtypes.bool_
+        if x.slot >= 0 or self._wide or not dtypes.int32.smallest <= x.value <= dtypes.int32.largest:
+            return dtypes.int64
+        self.narrow = True
+        return dtypes.int32
+
+
+def _constant_value(x: Any) -> Any:
+    """A compile-time argument as Triton takes it."""
+    return x.value if type(x) is Scalar else _triton_type(x.name) if isinstance(x, dtypes.DType) else x
 
 
 class TritonKernel(ExternalKernel[A]):
@@ -59,9 +179,9 @@ class TritonKernel(ExternalKernel[A]):
         for name, mapping in (("divisibility", divisibility), ("vendor_options", vendor_options)):
             if not isinstance(mapping, Mapping | None):
                 raise ArgumentTypeError(f"{name} is {mapping!r}; it must be a dictionary with names as keys")
-        arguments, target = normalized(self._launch_to_compile(args).arguments), self._target(args)
-        signature = Signature(function, arguments, functools.partial(self._alignment, args), divisibility or {})
-        if reason := first_misfit(signature.parameters, list(flattened(arguments)), signature.narrow):
+        arguments, target = parameters.normalized(self._launch_to_compile(args).arguments), self._target(args)
+        signature = _Signature(function, arguments, functools.partial(self._alignment, args), divisibility or {})
+        if reason := first_misfit(signature.parameters, list(parameters.flattened(arguments)), signature.narrow):
             self._refuse(reason)
         if not _is_interpreted(function):
             if target.kind == "cuda":
@@ -96,7 +216,7 @@ class TritonKernel(ExternalKernel[A]):
         return None
 
 
-def _compile(function: Any, signature: Signature, options: dict[str, Any], target: Target) -> Cubin:
+def _compile(function: Any, signature: _Signature, options: dict[str, Any], target: Target) -> Cubin:
     """Compiles for an NVIDIA GPU, which need not be there. It specializes as `signature` says, and no further."""
     triton, name = triton_module(), function.__name__
     major, minor = target.capability or (0, 0)
@@ -182,7 +302,7 @@ def _active_backend() -> str:
 class _OwnLauncher:
     """Stands in for a `Cubin`. It runs Triton's own launcher while it plans, so nothing is kept."""
 
-    def __init__(self, function: Any, signature: Signature, options: dict[str, Any], units: int) -> None:
+    def __init__(self, function: Any, signature: _Signature, options: dict[str, Any], units: int) -> None:
         self._function, self._signature, self._options, self._units = function, signature, options, units
 
     def misfit(self, arguments: Sequence[Any]) -> str | None:
@@ -197,14 +317,14 @@ class _OwnLauncher:
 
     def _value(self, parameter: Parameter, x: Any, call: Call) -> Any:
         if parameter.kind == CONSTANT:
-            return constant_value(x)
+            return _constant_value(x)
         if not _is_interpreted(self._function):
             return _tensor(x, call) if parameter.kind == ARRAY else x.value
         if parameter.kind != ARRAY:
-            return _interpreted(x.value, parameter.type, triton_type(parameter.type))
+            return _interpreted(x.value, parameter.type, _triton_type(parameter.type))
         if call.place.kind != "cpu":
             return _tensor(x, call)  # The interpreter copies it to the host and back.
-        return _interpreted(x.address, "uint64", triton_module("language").pointer_type(triton_type(parameter.type)))
+        return _interpreted(x.address, "uint64", triton_module("language").pointer_type(_triton_type(parameter.type)))
 
 
 def _interpreted(value: float, stored: str, of_type: Any) -> Any:

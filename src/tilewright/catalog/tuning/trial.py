@@ -6,7 +6,7 @@ The inputs are small integers, so every order of summation gives the same sums.
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from tilewright.runtime import timing
 from tilewright.runtime.call import Call
 
 HostArray = NDArray[Any]
+Tolerance = tuple[float, float]  # Two right results may have this relative and this absolute difference.
 
 _PERIOD = 65521  # It is prime, so that no two rows of a usual pitch are alike.
 _UNWRITTEN = 0xFF  # These bytes are a NaN in every float dtype.
@@ -99,43 +100,39 @@ class Scratch:
         return numpy.ndarray(view.shape, self.dtype, contents.view(numpy.uint8), offset, strides)
 
 
-class Outcome(NamedTuple):
-    """`microseconds` is None for a kernel whose result is wrong. `failures` says why the others did not run."""
+def race(
+    args: Arguments, kernels: Sequence[Kernel[Any]], step: Callable[[], None]
+) -> tuple[dict[str, float | None], dict[str, str]]:
+    """Returns the microseconds of each kernel that ran, with None for a wrong result, and why the others did not run.
 
-    microseconds: dict[str, float | None]
-    failures: dict[str, str]
-
-
-class Tolerance(NamedTuple):
-    """The difference that two right results may have."""
-
-    relative: float
-    absolute: float
-
-
-def race(args: Arguments, kernels: Sequence[Kernel[Any]], step: Callable[[], None]) -> Outcome:
-    """Takes only layouts and numbers from `args`. It calls `step` after each kernel's first run."""
-    samplers: dict[str, Callable[[], float]] = {}
-    outcome = Outcome({}, {})
+    It takes only layouts and numbers from `args`, and calls `step` after each kernel's first run.
+    """
+    microseconds: dict[str, float | None] = {}
+    failures: dict[str, str] = {}
+    # A group has outputs, and the samplers of the kernels that agree with them, even between the rows.
+    groups: list[tuple[list[HostArray], dict[str, Callable[[], float]]]] = []
     with contextlib.ExitStack() as held:
         trial = _Trial(args, max(kernel.workspace_bytes(args) for kernel in kernels), held)
-        vote = _Vote(trial.tolerances())
+        tolerances = trial.tolerances()
         for kernel in kernels:
             name = kernel.metadata.name
             try:
-                outputs, samplers[name] = trial.run(kernel)
+                outputs, sampler = trial.run(kernel)
             except driver.KernelFaultError:
                 raise
             except Error as error:
-                outcome.failures[name] = str(error)
+                failures[name] = str(error)
             else:
-                outcome.microseconds[name] = None
+                microseconds[name] = None
                 if trial.passes_spot_check():
-                    vote.cast(name, outputs)
+                    group = next((x for theirs, x in groups if all(map(_agree, outputs, theirs, tolerances))), None)
+                    if group is None:
+                        groups.append((outputs, group := {}))
+                    group[name] = sampler
             step()
-        if right := vote.majority():
-            outcome.microseconds.update(timing.medians({name: samplers[name] for name in right}, ROUNDS))
-    return outcome
+        if groups:  # The largest is right. A tie goes to the group of the kernel that ran first.
+            microseconds |= timing.medians(max((samplers for _, samplers in groups), key=len), ROUNDS)
+    return microseconds, failures
 
 
 class _Trial:
@@ -179,7 +176,7 @@ class _Trial:
     def tolerances(self) -> list[Tolerance]:
         """How far two right results may differ, for each output."""
         if self._args.function is None:
-            return [Tolerance(0.0, 0.0)] * len(self._outputs)
+            return [(0.0, 0.0)] * len(self._outputs)
         return [_after_function(x.view.dtype, self._args.trial_slack(slot)) for slot, x in self._outputs.items()]
 
     def run(self, kernel: Kernel[Any]) -> tuple[list[HostArray], Callable[[], float]]:
@@ -204,27 +201,8 @@ class _Trial:
 def _after_function(dtype: DType, slack: float) -> Tolerance:
     """The tolerance of an output that a fused function has computed, with the absolute `slack` that it asks for."""
     if not dtype.is_float:
-        return Tolerance(0.0, slack)
-    return Tolerance(_ROUNDING_STEPS.get(dtype.name, _FLOAT32_SLACK), max(slack, _FLOAT32_SLACK))
-
-
-class _Vote:
-    """Groups the kernels whose outputs agree in every element, those between the rows included."""
-
-    def __init__(self, tolerances: Sequence[Tolerance]) -> None:
-        self._tolerances = tolerances
-        self._groups: list[tuple[Sequence[HostArray], list[str]]] = []
-
-    def cast(self, name: str, outputs: Sequence[HostArray]) -> None:
-        for theirs, names in self._groups:
-            if all(map(_agree, outputs, theirs, self._tolerances)):
-                names.append(name)
-                return
-        self._groups.append((outputs, [name]))
-
-    def majority(self) -> list[str]:
-        """The largest group. A tie goes to the group of the kernel that voted first."""
-        return max((names for _, names in self._groups), key=len, default=[])
+        return (0.0, slack)
+    return (_ROUNDING_STEPS.get(dtype.name, _FLOAT32_SLACK), max(slack, _FLOAT32_SLACK))
 
 
 def _agree(ours: HostArray, theirs: HostArray, tolerance: Tolerance) -> bool:
@@ -233,6 +211,6 @@ def _agree(ours: HostArray, theirs: HostArray, tolerance: Tolerance) -> bool:
         x, y = ours[start : start + _CHUNK], theirs[start : start + _CHUNK]
         if (differ := x.view(bits) != y.view(bits)).any():
             x, y = x[differ].astype(numpy.float64), y[differ].astype(numpy.float64)
-            if not numpy.allclose(x, y, tolerance.relative, tolerance.absolute, equal_nan=True):
+            if not numpy.allclose(x, y, *tolerance, equal_nan=True):
                 return False
     return True

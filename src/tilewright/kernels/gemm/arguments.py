@@ -11,8 +11,7 @@ from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import broadcast_shapes
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.elements import Signature, signature_of
-from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
+from tilewright.catalog.arguments.elements import Signature, interval_of, require_no_wrap, signature_of
 from tilewright.catalog.arguments.outputs import (
     OutDtype,
     as_dtypes,

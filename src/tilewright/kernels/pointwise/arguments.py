@@ -13,8 +13,7 @@ from tilewright.arrays.view import HOST, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import broadcast_shapes, memory_order, merge_axes
 from tilewright.catalog.arguments.base import Arguments, Stated
-from tilewright.catalog.arguments.elements import Signature, of_elements, signature_of
-from tilewright.catalog.arguments.integers import interval_of, require_no_wrap
+from tilewright.catalog.arguments.elements import Signature, interval_of, of_elements, require_no_wrap, signature_of
 from tilewright.catalog.arguments.outputs import (
     OutDtype,
     as_dtypes,

@@ -40,7 +40,7 @@ def conv(
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
     quantize: Any = None,
-    kernel: Any = None,
+    kernel: KernelChoice = None,
 ) -> Any:
     """PyTorch's `conv1d`, `conv2d` or `conv3d`, with `activation` and `epilogue` applied as in `matmul`.
 

@@ -8,7 +8,7 @@ from tilewright.base.errors import ArgumentTypeError
 from tilewright.kernels.gemm.arguments import require_sequence
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
 from tilewright.ops.matmul.quantized import QuantizedMatmul, QuantizedSettings
-from tilewright.ops.operator import register
+from tilewright.ops.operator import KernelChoice, register
 
 
 def grouped_matmul(
@@ -23,7 +23,7 @@ def grouped_matmul(
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
     quantize: Any = None,
-    kernel: Any = None,
+    kernel: KernelChoice = None,
 ) -> Any:
     """`x[ends[g - 1] : ends[g]] @ w[g] + bias[g]` for each group `g`, in one kernel. It has no gradient.
 

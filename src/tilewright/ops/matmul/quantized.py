@@ -32,7 +32,7 @@ from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
 from tilewright.ops.matmul.rules import GemmOperator, matmul_shape, operand_count, result_dtype
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.quantize import conversions
-from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, parts_of
+from tilewright.ops.quantize.conversions import arrays_of, format_fields, format_of, parts_of
 from tilewright.runtime.call import Allocation, Call, describe
 from tilewright.runtime.plans import Plan
 

@@ -13,10 +13,8 @@ from tilewright.lang.keys import key_of, never_changes
 from tilewright.lang.values import Value
 from tilewright.ops.arrays import DTypeLike
 from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request
-from tilewright.runtime.call import Call
+from tilewright.runtime.call import NUMBERS, Call
 from tilewright.runtime.plans import Plan
-
-NUMBERS = frozenset((bool, int, float))
 
 
 class ElementwiseSettings(NamedTuple):
@@ -64,7 +62,7 @@ class ElementwiseFunction:
         self._function = function
         self._key = key_of(function, "function") if never_changes(function) else None
 
-    def __call__(self, *inputs: Any, out: Any = None, out_dtype: Any = None, kernel: Any = None) -> Any:
+    def __call__(self, *inputs: Any, out: Any = None, out_dtype: Any = None, kernel: KernelChoice = None) -> Any:
         """The function of each element: an array, or a tuple of them if the function returns a tuple.
 
         Args:

@@ -13,9 +13,8 @@ from tilewright.catalog.selection import plan_of
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments, require_fit
 from tilewright.ops.arrays import Array, dtype_of
 from tilewright.ops.operator import KernelChoice, Operator, Request
-from tilewright.ops.pointwise.elementwise import NUMBERS
 from tilewright.runtime import dynamo
-from tilewright.runtime.call import Call, as_number, describe, host_number, lone_view
+from tilewright.runtime.call import NUMBERS, Call, as_number, describe, host_number, lone_view
 from tilewright.runtime.plans import Plan
 
 _SMALL = 127  # Every dtype has room for the numbers from 0 to this, so a warm call need not look at the dtype.
@@ -62,7 +61,7 @@ _FILL = Write("fill_", FillArguments, "value", "x")
 _FILL_FROM_ARRAY = Write("fill_", ElementwiseArguments, "value", "x")
 
 
-def copy_(dst: Any, src: Any, *, kernel: Any = None) -> Any:
+def copy_(dst: Any, src: Any, *, kernel: KernelChoice = None) -> Any:
     """Writes `src` to `dst`, and returns `dst`. An array is broadcast and converted, and a number must fit."""
     if not known.get(type(src)):
         if type(src) in NUMBERS and 0 <= src <= _SMALL:
@@ -74,12 +73,12 @@ def copy_(dst: Any, src: Any, *, kernel: Any = None) -> Any:
     return _COPY.run((src,), dst, (False, kernel))
 
 
-def zero_(x: Any, *, kernel: Any = None) -> Any:
+def zero_(x: Any, *, kernel: KernelChoice = None) -> Any:
     """Sets every element of `x` to zero, and reads none. Returns `x`."""
     return _ZERO.run((), x, (False, kernel))
 
 
-def fill_(x: Any, value: Any, *, kernel: Any = None) -> Any:
+def fill_(x: Any, value: Any, *, kernel: KernelChoice = None) -> Any:
     """Sets every element of `x` to `value`, a number or a 0-d array, and reads none. Returns `x`."""
     if type(value) in NUMBERS and 0 <= value <= _SMALL:
         return _FILL.run((value,), x, (value % 1 != 0, kernel))

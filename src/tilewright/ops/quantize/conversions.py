@@ -1,4 +1,4 @@
-"""`quantize`, `Quantized.dequantize`, and the norms with `quantize=`."""
+"""`quantize`, `Quantized.dequantize`, the norms with `quantize=`, and a `Quantized` as the arguments of a node."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,6 @@ from tilewright.lang.math import isfinite
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.pointwise.elementwise import elementwise
-from tilewright.ops.quantize.parts import arrays_of, format_fields, format_of, format_parameters
 from tilewright.ops.rows.base import over_rows
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call, describe, lone_view
@@ -33,7 +32,7 @@ _LAST_BUT_ONE = 65472.0  # This is the largest float16 scale that cannot have sa
 _is_beyond = elementwise(lambda x, limit: (abs(x) > limit) & isfinite(x))
 
 
-def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
+def quantize(x: Any, fmt: QuantFormat, *, scale_dtype: Any = None, out: Any = None, kernel: KernelChoice = None) -> Any:
     """`x` as a `Quantized` of the format `fmt`, whose arrays belong to the library of `x`.
 
     Each block's scale takes its largest magnitude to the format's largest value. A block of zeros has the scale 1, and
@@ -239,3 +238,28 @@ def _check_on_host(function: str, x: Array, q: Quantized) -> None:
 
 def _exceeds(x: Array, limit: float) -> bool:
     return bool(over_rows("any", (_is_beyond(x, limit),), None).item())
+
+
+def parts_of(x: Any) -> tuple[Array, Array | None, Array | None]:
+    """Returns the values, the scales and the zero points. A plain array has only the first."""
+    return (x.values, x.scales, x.zero_points) if isinstance(x, Quantized) else (x, None, None)
+
+
+def arrays_of(q: Quantized) -> list[Array]:
+    """Returns the arrays that `infer_parts` describes."""
+    return [x for x in parts_of(q) if x is not None]
+
+
+def format_parameters() -> dict[str, object]:
+    """Returns the types of `format_fields`, for `Operator.parameters`."""
+    return {"dtype": str, "block": tuple[int, ...] | None, "has_zero_points": bool, "packed_axis": int}
+
+
+def format_fields(fmt: QuantFormat | None) -> tuple[Any, ...]:
+    """Returns a format, or the lack of one, as arguments of a node."""
+    return (None, None, False, -1) if fmt is None else (fmt.dtype, fmt.block, fmt.zero_points, fmt.packed_axis)
+
+
+def format_of(dtype: str, block: Sequence[int] | None, zero_points: bool, packed_axis: int) -> QuantFormat:
+    """Returns the format that has these `format_fields`."""
+    return QuantFormat(dtype, block, zero_points=zero_points, packed_axis=packed_axis)

@@ -26,7 +26,7 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     out: Any = None,
-    kernel: Any = None,
+    kernel: KernelChoice = None,
 ) -> Any:
     """The loss of `logits` against the classes in `target`, from one read, in the dtype of `logits`.
 

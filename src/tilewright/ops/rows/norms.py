@@ -8,19 +8,19 @@ from typing import Any
 
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.ops.arrays import Array, Arrays
-from tilewright.ops.operator import Backward, Inputs, register
+from tilewright.ops.operator import Backward, Inputs, KernelChoice, register
 from tilewright.ops.pointwise.writes import dense_copy, zero_
 from tilewright.ops.quantize.conversions import QUANTIZER
 from tilewright.ops.rows import reductions
-from tilewright.ops.rows.base import RowOperator, RowSettings, checked_axes, checked_float, over_rows
+from tilewright.ops.rows.base import Axes, RowOperator, RowSettings, checked_axes, checked_float, over_rows
 
 
-def softmax(x: Any, axis: Any = -1, *, out_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
+def softmax(x: Any, axis: Axes = -1, *, out_dtype: Any = None, out: Any = None, kernel: KernelChoice = None) -> Any:
     """`exp(x)` over its sum along `axis`."""
     return _SOFTMAX.run((x,), out, (checked_axes(axis), None, out_dtype, 1, kernel))
 
 
-def log_softmax(x: Any, axis: Any = -1, *, out_dtype: Any = None, out: Any = None, kernel: Any = None) -> Any:
+def log_softmax(x: Any, axis: Axes = -1, *, out_dtype: Any = None, out: Any = None, kernel: KernelChoice = None) -> Any:
     """The logarithm of `softmax`."""
     return _LOG_SOFTMAX.run((x,), out, (checked_axes(axis), None, out_dtype, 1, kernel))
 
@@ -33,7 +33,7 @@ def rms_norm(
     out_dtype: Any = None,
     quantize: QuantFormat | None = None,
     out: Any = None,
-    kernel: Any = None,
+    kernel: KernelChoice = None,
 ) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight` along the last axis."""
     return _norm(_RMS_NORM, (x, weight, checked_float(eps, "eps")), out_dtype, quantize, out, kernel)
@@ -48,7 +48,7 @@ def add_rms_norm(
     out_dtype: Any = None,
     quantize: QuantFormat | None = None,
     out: Any = None,
-    kernel: Any = None,
+    kernel: KernelChoice = None,
 ) -> Any:
     """`rms_norm(x + residual, weight)` and that sum, which has the wider dtype of the two. `out` is such a pair."""
     return _norm(_ADD_RMS_NORM, (x, residual, weight, checked_float(eps, "eps")), out_dtype, quantize, out, kernel)
@@ -63,13 +63,13 @@ def layer_norm(
     out_dtype: Any = None,
     quantize: QuantFormat | None = None,
     out: Any = None,
-    kernel: Any = None,
+    kernel: KernelChoice = None,
 ) -> Any:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` along the last axis."""
     return _norm(_LAYER_NORM, (x, weight, bias, checked_float(eps, "eps")), out_dtype, quantize, out, kernel)
 
 
-def _norm(norm: "Norm", inputs: Inputs, out_dtype: Any, fmt: QuantFormat | None, out: Any, kernel: Any) -> Any:
+def _norm(norm: "Norm", inputs: Inputs, out_dtype: Any, fmt: QuantFormat | None, out: Any, kernel: KernelChoice) -> Any:
     if fmt is not None:
         return QUANTIZER.run(inputs, out, (norm.name, fmt, None, out_dtype, kernel))
     return norm.run(inputs, out, (-1, None, out_dtype, norm.results, kernel))

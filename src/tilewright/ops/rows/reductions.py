@@ -11,10 +11,10 @@ from typing import Any
 from tilewright.kernels.reduce.arguments import reduced_shape
 from tilewright.lang.conversions import working
 from tilewright.ops.arrays import Arrays
-from tilewright.ops.operator import Backward, Inputs, register
+from tilewright.ops.operator import Backward, Inputs, KernelChoice, register
 from tilewright.ops.pointwise.elementwise import ElementwiseFunction, elementwise
 from tilewright.ops.pointwise.writes import copy_
-from tilewright.ops.rows.base import RowOperator, RowSettings, checked_axes, checked_float
+from tilewright.ops.rows.base import Axes, RowOperator, RowSettings, checked_axes, checked_float
 
 
 def sum(
@@ -39,12 +39,12 @@ def var(
     return _VAR.run(inputs, out, (checked_axes(axis), bool(keepdims), None, 1, kernel))
 
 
-def amax(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, kernel: Any = None) -> Any:
+def amax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, kernel: KernelChoice = None) -> Any:
     """The largest element over `axis`, or NaN if there is one."""
     return _AMAX.run((x,), out, (checked_axes(axis), bool(keepdims), None, 1, kernel))
 
 
-def amin(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, kernel: Any = None) -> Any:
+def amin(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, kernel: KernelChoice = None) -> Any:
     """The smallest element over `axis`, or NaN if there is one."""
     return _AMIN.run((x,), out, (checked_axes(axis), bool(keepdims), None, 1, kernel))
 

@@ -1,4 +1,4 @@
-"""PyTorch's own kernels, for the calls that are handed back."""
+"""PyTorch's own kernels, for the calls that are handed back, and the numbers that ATen wraps in tensors."""
 
 import functools
 from typing import Any
@@ -9,10 +9,12 @@ from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.base.bounded import BoundedDict
 from tilewright.torch.takeover.entries import Form, Overload
 from tilewright.torch.takeover.report import Tally
+from tilewright.torch.takeover.warm import Kernel
 
 _NUMBERS = frozenset((bool, int, float, complex))
 
 _wrapped: BoundedDict[str, Any] = BoundedDict(1024)  # A key is text, to tell 1 from 1.0 and 0.0 from -0.0.
+LEFT_ON_GPU = frozenset(("aten::pow.Tensor_Tensor_out",))  # `2 ** x` calls this.
 
 
 class Original:
@@ -77,3 +79,28 @@ def _leaf() -> Any:
     """It is complex, so that a takeover of the CPU declines its product, which `hand_back` then leaves out."""
     with _as_a_new_thread(), torch.inference_mode(False), private.without_torch_function():
         return torch.empty((), dtype=torch.complex128, device="cpu", requires_grad=True)
+
+
+def _with_tensor(operator: Any, position: int) -> Kernel:
+    """Calls `operator` with an ordinary tensor for the number at `position`, of the two arguments.
+
+    A few of ATen's kernels wrap their number on the GPU and pass it to another operator. PyTorch fails an assertion if
+    that one is written in Python, before it can decline.
+    """
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        number, other = args[position], args[1 - position]
+        with private.without_torch_function():
+            whole = torch.full((), number, dtype=wrapped_number(number).dtype, device=other.device)
+            tensor = whole.to(torch.result_type(other, number))
+            return operator(*((other, tensor) if position else (tensor, other)), **kwargs)
+
+    return kernel
+
+
+# These would pass theirs to `copy_`.
+WORKAROUNDS = {
+    "aten::searchsorted.Scalar": _with_tensor(torch.ops.aten.searchsorted.Tensor, 1),
+    "aten::searchsorted.Scalar_out": _with_tensor(torch.ops.aten.searchsorted.Tensor_out, 1),
+    "aten::bucketize.Scalar": _with_tensor(torch.ops.aten.bucketize.Tensor, 0),
+}

@@ -52,7 +52,7 @@ def why_slower(operator: str, values: Sequence[Any]) -> str | None:
     return None
 
 
-def _is_deep(a: Any, b: Any) -> bool:
+def _is_deep(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether a matmul is like a weight's gradient, with operands that cuBLAS's fast kernels can address."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     starts = [max(x.stride()[-2:]) * x.itemsize | x.data_ptr() for x in (a, b)]
@@ -60,12 +60,12 @@ def _is_deep(a: Any, b: Any) -> bool:
     return bool(min(m, n) > _FEW_ROWS and k >= _DEEP * max(m, n) and is_aligned)
 
 
-def _has_usual_blocks(a: Any, b: Any, of_a: Any, of_b: Any) -> bool:
+def _has_usual_blocks(a: torch.Tensor, b: torch.Tensor, of_a: torch.Tensor, of_b: torch.Tensor) -> bool:
     steps = a.shape[1] // _BLOCK
     return bool(steps > 1 and of_a.shape == (len(a), steps) and of_b.shape == (steps, ceil_div(b.shape[1], _BLOCK)))
 
 
-def _suits_im2col(x: Any, weight: Any) -> bool:
+def _suits_im2col(x: torch.Tensor, weight: Any) -> bool:
     is_channels_last = x.dim() == 4 and x.stride(1) == weight.stride(1) == 1
     in_whole_tiles = x.shape[1] == weight.shape[1] and not (x.shape[1] | len(weight)) % _CHANNELS
     is_large = x.numel() >= max(_LARGE_IMAGES, _MANY_PIXELS * x.shape[1])

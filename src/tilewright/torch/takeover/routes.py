@@ -19,7 +19,7 @@ from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss, 
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover import policy
 from tilewright.torch.takeover.entries import Decline, Form, Job, Layout, Overload, require
-from tilewright.torch.takeover.promotion import require_supported
+from tilewright.torch.takeover.rules import require_supported
 
 UNREADABLE = (*UNEXPORTED, AttributeError, LookupError, OverflowError)
 CANNOT_READ = "an argument is of a kind that is not supported"
@@ -193,7 +193,7 @@ def _first_tensor(values: Sequence[Any]) -> Any:
             return value
 
 
-def _result_of(job: Job, device: Any) -> Result:
+def _result_of(job: Job, device: torch.device) -> Result:
     makers = [layout and functools.partial(allocator(device), *layout) for layout in job.results]
     kind = _ResultInFloat32 if job.assumes_float32 else Result
     if len(makers) == 1 and makers[0]:
@@ -226,7 +226,7 @@ def _place(view: View) -> tuple[Any, ...]:
 
 
 @functools.cache
-def allocator(device: Any) -> Callable[..., Any]:
+def allocator(device: torch.device) -> Callable[..., Any]:
     """A function of a shape, strides and a dtype that gives a tensor on `device`, past the dispatcher."""
     on_current: Callable[..., Any] = private.empty_strided_cpu if device.type == "cpu" else private.empty_strided_cuda
     if device.type == "cpu" or torch.cuda.device_count() == 1:

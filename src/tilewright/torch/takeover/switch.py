@@ -12,7 +12,7 @@ import torch
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.view import Device
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, SetupError
-from tilewright.catalog.vendor import detected
+from tilewright.catalog.machine import detected
 from tilewright.driver import nvrtc
 from tilewright.runtime import native
 from tilewright.runtime.compiled import target_of
@@ -20,11 +20,10 @@ from tilewright.targets.cpu import CPU
 from tilewright.torch.takeover import policy, registration
 from tilewright.torch.takeover.entries import Overload
 from tilewright.torch.takeover.families import overloads
-from tilewright.torch.takeover.originals import Original
+from tilewright.torch.takeover.originals import LEFT_ON_GPU, WORKAROUNDS, Original
 from tilewright.torch.takeover.report import Report, Tally
 from tilewright.torch.takeover.warm import kernel_for, unseen_by_dynamo
 from tilewright.torch.takeover.watching import is_logging, watched
-from tilewright.torch.takeover.workarounds import LEFT_ON_GPU, WORKAROUNDS
 
 Names = str | Iterable[str] | None
 # PyTorch's functions that reach the takeover under other names.

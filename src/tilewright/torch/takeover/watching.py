@@ -146,7 +146,7 @@ def _layout(x: Any, is_given: bool) -> str:
     return f"{x.dtype} of shape {tuple(x.shape)}" + ("" if is_given else f" and strides {x.stride()}")
 
 
-def _tolerances(operator: str, dtype: Any) -> tuple[float, float]:
+def _tolerances(operator: str, dtype: torch.dtype) -> tuple[float, float]:
     """Returns the tolerances for a result and for the arithmetic before it."""
     if operator in _EXACT or not dtype.is_floating_point:
         return 0, 0
@@ -157,7 +157,7 @@ def _tolerances(operator: str, dtype: Any) -> tuple[float, float]:
     return _TOLERANCES[dtype], min(_TOLERANCES[dtype], _TOLERANCES[torch.float32])
 
 
-def _beyond_rounding(ours: Any, theirs: Any, tolerance: float, slack: Any = 0) -> Any:
+def _beyond_rounding(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float, slack: Any = 0) -> Any:
     """An element may be off by a few roundings of itself, or of a typical one: at most 1, or masks would count."""
     same = (ours == theirs) | (ours.isnan() & theirs.isnan())
     if not tolerance:
@@ -168,7 +168,7 @@ def _beyond_rounding(ours: Any, theirs: Any, tolerance: float, slack: Any = 0) -
 
 
 def _beyond_conditioning(
-    ours: Any, evaluate: Callable[..., tuple[Any, ...]], number: int, tolerance: float, inner: float
+    ours: torch.Tensor, evaluate: Callable[..., tuple[Any, ...]], number: int, tolerance: float, inner: float
 ) -> Any:
     """Where terms cancel, two right answers can be far apart. So see how far float64 moves when its inputs do."""
     generator = torch.Generator(ours.device).manual_seed(0)

@@ -8,7 +8,7 @@ from tilewright.arrays import dtypes
 from tilewright.arrays.view import View
 from tilewright.catalog import Artifact, KernelMetadata, Launch, TensorAttributes, TritonKernel
 from tilewright.catalog.arguments.axes import merge_axes
-from tilewright.catalog.providers.triton_signature import triton_module
+from tilewright.catalog.providers.triton import triton_module
 from tilewright.kernels.pointwise.arguments import FillArguments
 
 LAUNCH_OPTIONS = {"buffer_size_limit": 2048, "isCloseDtypeConvert": True}

@@ -6,13 +6,7 @@ from typing import Any
 import torch
 
 import tilewright.kernels.conv  # noqa: F401  (registers the kernels)
-from tilewright.arrays.frameworks.pytorch_private import (
-    conv_backend,
-    conv_memory_format,
-    cudnn_enabled,
-    fp32_precision,
-    mkldnn_enabled,
-)
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.view import contiguous_strides
 from tilewright.base.errors import SetupError
 from tilewright.base.options import options
@@ -22,7 +16,7 @@ from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, part_of, require
 from tilewright.torch.takeover.families.matmuls import fused
-from tilewright.torch.takeover.strides import Ints, channels_last, in_order, suggests_channels_last
+from tilewright.torch.takeover.rules import Ints, channels_last, in_order, suggests_channels_last
 
 # The names of those whose results' strides are known start with one of these.
 _BACKENDS = "Cudnn", "CudaDepthwise", "Mkldnn", "Slow"
@@ -30,15 +24,15 @@ _BACKENDS = "Cudnn", "CudaDepthwise", "Mkldnn", "Slow"
 _FLOAT32 = torch.float32
 
 
-def _read(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *others: Any) -> Read:
+def _read(x: torch.Tensor, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *others: Any) -> Read:
     """PyTorch's switches decide its backend, and so the result's strides."""
     transposed, output_padding, groups = others
     call = tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(output_padding), groups
-    precision = x.dtype is _FLOAT32 and fp32_precision("cuda", "conv")
-    return (call, precision, cudnn_enabled(), mkldnn_enabled()), (x, weight, bias)
+    precision = x.dtype is _FLOAT32 and private.fp32_precision("cuda", "conv")
+    return (call, precision, private.cudnn_enabled(), private.mkldnn_enabled()), (x, weight, bias)
 
 
-def _prepare(settings: Any, x: Any, weight: Any, bias: Any) -> Job:
+def _prepare(settings: Any, x: torch.Tensor, weight: Any, bias: Any) -> Job:
     call, precision, *_ = settings
     stride, padding, dilation, transposed, output_padding, groups = call
     require(not transposed, "a transposed convolution is not supported")
@@ -51,7 +45,7 @@ def _prepare(settings: Any, x: Any, weight: Any, bias: Any) -> Job:
     moves = settings_of(stride, padding, dilation, groups)
     shape = x.shape[0], weight.shape[0], *window_of(moves, x.shape, weight.shape).outputs
     try:
-        backend = conv_backend(x, weight, bias, *call)
+        backend = private.conv_backend(x, weight, bias, *call)
     except SetupError:
         raise
     except RuntimeError:
@@ -60,12 +54,12 @@ def _prepare(settings: Any, x: Any, weight: Any, bias: Any) -> Job:
     return Job([Layout(shape, _strides(shape, x, weight, backend), x.dtype)], functools.partial(_plan, moves))
 
 
-def _strides(shape: Ints, x: Any, weight: Any, backend: Any) -> Ints:
+def _strides(shape: Ints, x: torch.Tensor, weight: Any, backend: Any) -> Ints:
     if len(shape) == 3:  # PyTorch makes it an image of one row, after it has made x contiguous
         x = x if x.is_contiguous() else x.as_strided(x.shape, (0, 0, 0))
         first, second, _, last = _strides((*shape[:2], 1, shape[2]), x.unsqueeze(2), weight.unsqueeze(2), backend)
         return first, second, last
-    if conv_memory_format(x, weight, backend) == torch.contiguous_format:
+    if private.conv_memory_format(x, weight, backend) == torch.contiguous_format:
         return contiguous_strides(shape)
     # A backend decides again from its own copies, and a slow one from each group's part and result.
     groups = x.shape[1] // weight.shape[1] if backend.name.startswith("Slow") else 1

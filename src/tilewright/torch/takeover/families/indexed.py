@@ -7,7 +7,7 @@ import torch
 from tilewright.arrays.dtypes import float16, float32, int16
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError
-from tilewright.catalog.workspace import ALIGNMENT
+from tilewright.catalog.kernel import WORKSPACE_ALIGNMENT
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
 from tilewright.lang.keys import key_of
 from tilewright.lang.values import where
@@ -21,14 +21,14 @@ from tilewright.torch.takeover.families.rows import Step, plan_rows, require_flo
 _NONE, _MEAN, _SUM = range(3)
 
 
-def _check_on_host(indices: Any, size: int, ignore_index: int | None = None) -> None:
+def _check_on_host(indices: torch.Tensor, size: int, ignore_index: int | None = None) -> None:
     try:
         require_indices(indices, "indices", size, ignore_index)
     except ArgumentError:
         raise Decline("an index is out of range") from None
 
 
-def _check_loss(reduction: int, x: Any, target: Any, weight: Any) -> None:
+def _check_loss(reduction: int, x: torch.Tensor, target: torch.Tensor, weight: Any) -> None:
     require_floats(x, weight)
     require(x.dim() == 2, "a loss without a batch is not supported")
     require(target.dtype is torch.int64, f"a target of {target.dtype} is not supported")
@@ -36,13 +36,13 @@ def _check_loss(reduction: int, x: Any, target: Any, weight: Any) -> None:
     require(reduction in (_NONE, _MEAN, _SUM), "the reduction is unknown")
 
 
-def read_loss(x: Any, target: Any, weight: Any, reduction: int, ignore_index: int) -> Read:
+def read_loss(x: torch.Tensor, target: torch.Tensor, weight: Any, reduction: int, ignore_index: int) -> Read:
     if x.is_cpu:
         _check_on_host(target, x.shape[-1], ignore_index)
     return reduction, (x, target, ignore_index, weight)
 
 
-def prepare_loss(reduction: int, x: Any, target: Any, ignore_index: int, weight: Any) -> Job:
+def prepare_loss(reduction: int, x: torch.Tensor, target: torch.Tensor, ignore_index: int, weight: Any) -> Job:
     _check_loss(reduction, x, target, weight)
 
     def plan(call: Call, *items: Any) -> Plan:
@@ -85,10 +85,10 @@ def _plan_recounting(call: Call, x: View, target: View, ignore: Any, weight: Any
 
     stand_in = _float32_at(out, 0)  # It serves only to choose the kernels.
     start = workspace_bytes(call, *steps(stand_in, stand_in))
-    start += -start % ALIGNMENT
-    workspace = call.lend(start + 2 * ALIGNMENT)
+    start += -start % WORKSPACE_ALIGNMENT
+    workspace = call.lend(start + 2 * WORKSPACE_ALIGNMENT)
     total = _float32_at(workspace, start)
-    recount, backward = steps(_float32_at(workspace, start + ALIGNMENT), total)
+    recount, backward = steps(_float32_at(workspace, start + WORKSPACE_ALIGNMENT), total)
     divisor = _divisor, key_of(_divisor, "function"), float32
     choice = plan_pointwise(ElementwiseArguments, call, (total, count), total, *divisor)
     first, last = (plan_rows(call, step, workspace=workspace) for step in (recount, backward))
@@ -106,13 +106,13 @@ def _float32_at(view: View, offset: int) -> View:
     return scalar
 
 
-def read_embedding(table: Any, indices: Any, *for_the_backward: Any) -> Read:
+def read_embedding(table: torch.Tensor, indices: torch.Tensor, *for_the_backward: Any) -> Read:
     if table.is_cpu:
         _check_on_host(indices, table.shape[0])
     return None, (table, indices)
 
 
-def prepare_embedding(settings: None, table: Any, indices: Any) -> Job:
+def prepare_embedding(settings: None, table: torch.Tensor, indices: torch.Tensor) -> Job:
     require(table.dim() == 2, "the table is not a matrix")
     require(indices.dtype in (torch.int32, torch.int64), f"indices of {indices.dtype} are not supported")
     result = row_major((*indices.shape, table.shape[1]), table.dtype)

@@ -17,11 +17,12 @@ from tilewright.kernels.gemm.epilogue import Fusion, fusion_of
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import VECTOR_BYTES
+from tilewright.lang.values import Value
 from tilewright.ops.matmul.rules import matmul_shape
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover.entries import Entry, Job, Layout, Read, require, row_major
-from tilewright.torch.takeover.promotion import class_of, require_fit
+from tilewright.torch.takeover.rules import class_of, require_fit
 
 # PyTorch's setting for the matmuls of each dtype. Every call reads it, since a program may change it at any time.
 _SETTINGS: dict[Any, Callable[[], Any]] = {
@@ -33,16 +34,16 @@ _setting_reader = _SETTINGS.get
 _GROUPED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def _read(a: Any, b: Any) -> Read:
+def _read(a: torch.Tensor, b: torch.Tensor) -> Read:
     return _setting_reader(a.dtype, bool)(), (a, b)
 
 
-def _prepare(rank: int, precision: Any, a: Any, b: Any) -> Job:
+def _prepare(rank: int, precision: Any, a: torch.Tensor, b: torch.Tensor) -> Job:
     """The job is `a @ b`, where both have `rank` axes."""
     return Job([row_major(_shape(rank, precision, a, b), a.dtype)], functools.partial(plan_matmul, fused(False)))
 
 
-def _read_with_term(term: Any, a: Any, b: Any, **scales: Any) -> Read:
+def _read_with_term(term: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: Any) -> Read:
     precision = _setting_reader(a.dtype, bool)()
     if not scales:
         return (precision, None), (a, b, term)
@@ -62,7 +63,7 @@ def _prepare_with_term(rank: int, settings: tuple[Any, Any], a: Any, b: Any, ter
     return Job([row_major(shape, a.dtype)], functools.partial(plan_matmul, fusion), (2,))
 
 
-def _shape(rank: int, precision: Any, a: Any, b: Any) -> tuple[int, ...]:
+def _shape(rank: int, precision: Any, a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
     require(a.dtype is b.dtype, "the tensors differ in dtype")
     require(a.is_floating_point(), f"{a.dtype} is not supported")
     fits = a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
@@ -76,12 +77,12 @@ def _shape(rank: int, precision: Any, a: Any, b: Any) -> tuple[int, ...]:
     return matmul_shape(a.shape, b.shape)
 
 
-def _scaled(total: Any, term: Any, alpha: Any, beta: Any) -> Any:
+def _scaled(total: Value, term: Value, alpha: Value, beta: Value) -> Value:
     """With a beta of 0, even a NaN in the term is ignored."""
     return total * alpha
 
 
-def _scaled_sum(total: Any, term: Any, alpha: Any, beta: Any) -> Any:
+def _scaled_sum(total: Value, term: Value, alpha: Value, beta: Value) -> Value:
     return total * alpha + term * beta
 
 
@@ -118,7 +119,7 @@ def _prepare_grouped(settings: tuple[Any, Any, bool], a: Any, b: Any, offs: Any 
     return Job([Layout(shape, padded, a.dtype)], functools.partial(plan_matmul, fused(False), arguments=arguments))
 
 
-def _is_aligned(x: Any) -> bool:
+def _is_aligned(x: torch.Tensor) -> bool:
     """Whether PyTorch takes the matrix. It tries column-major first."""
     (rows, columns), (down, along) = x.shape[-2:], x.stride()[-2:]
     pitch = along if down == 1 and along >= rows else down if along == 1 and down >= columns else 1

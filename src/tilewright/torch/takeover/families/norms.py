@@ -13,14 +13,14 @@ from tilewright.runtime.plans import Plan
 from tilewright.runtime.specs import Scalar
 from tilewright.torch.takeover.entries import Entry, Job, Layout, Read, require, row_major
 from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats
-from tilewright.torch.takeover.strides import Ints
+from tilewright.torch.takeover.rules import Ints
 
 
-def read_softmax(x: Any, dim: int, half_to_float: bool) -> Read:
+def read_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Read:
     return (dim, half_to_float), (x,)
 
 
-def prepare_softmax(function: str, settings: tuple[int, bool], x: Any) -> Job:
+def prepare_softmax(function: str, settings: tuple[int, bool], x: torch.Tensor) -> Job:
     dim, widens = settings
     require_floats(x)
     require(not widens or (x.is_cuda and x.dtype is torch.float16), "half_to_float is not supported")
@@ -29,11 +29,11 @@ def prepare_softmax(function: str, settings: tuple[int, bool], x: Any) -> Job:
     return Job([result], lambda call, x, out: plan_rows(call, Step(function, dim, (x,), (out,))))
 
 
-def read_softmax_backward(grad: Any, y: Any, dim: int, input_dtype: Any) -> Read:
+def read_softmax_backward(grad: torch.Tensor, y: torch.Tensor, dim: int, input_dtype: Any) -> Read:
     return (dim, input_dtype), (grad, y)
 
 
-def prepare_softmax_backward(function: str, settings: tuple[int, Any], grad: Any, y: Any) -> Job:
+def prepare_softmax_backward(function: str, settings: tuple[int, Any], grad: torch.Tensor, y: torch.Tensor) -> Job:
     """`y` is the result of the forward pass."""
     dim, dtype = settings
     require_floats(y, grad)
@@ -45,40 +45,40 @@ def prepare_softmax_backward(function: str, settings: tuple[int, Any], grad: Any
     return Job([result], lambda call, grad, y, out: plan_rows(call, Step(function, dim, (y, grad), (out,))))
 
 
-def _normalized_axes(shape: Ints, x: Any, *parameters: Any) -> Ints:
+def _normalized_axes(shape: Ints, x: torch.Tensor, *parameters: Any) -> Ints:
     require_floats(x, *parameters)
     fits = shape and x.shape[-len(shape) :] == shape and all(y is None or y.shape == shape for y in parameters)
     require(fits, "the shapes do not match")
     return tuple(range(x.dim() - len(shape), x.dim()))
 
 
-def _wide(x: Any) -> Any:
+def _wide(x: torch.Tensor) -> Any:
     return torch.float64 if x.dtype is torch.float64 else torch.float32
 
 
-def _statistic(x: Any, axes: Ints, dtype: Any) -> Layout:
+def _statistic(x: torch.Tensor, axes: Ints, dtype: torch.dtype) -> Layout:
     return row_major((*x.shape[: axes[0]], *[1] * len(axes)), dtype)
 
 
-def _layer_statistic(x: Any, axes: Ints) -> Layout:
+def _layer_statistic(x: torch.Tensor, axes: Ints) -> Layout:
     return _statistic(x, axes, _wide(x) if x.is_cuda else x.dtype)
 
 
-def read_layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> Read:
+def read_layer_norm(x: torch.Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Read:
     return tuple(shape), (x, weight, bias, eps)
 
 
-def prepare_layer_norm(shape: Ints, x: Any, weight: Any, bias: Any, eps: float) -> Job:
+def prepare_layer_norm(shape: Ints, x: torch.Tensor, weight: Any, bias: Any, eps: float) -> Job:
     axes = _normalized_axes(shape, x, weight, bias)
     results = row_major(x.shape, x.dtype), _layer_statistic(x, axes), _layer_statistic(x, axes)
     return Job(results, lambda call, *items: plan_rows(call, Step("layer_norm", axes, items[:4], items[4:], True)))
 
 
-def read_rms_norm(x: Any, shape: list[int], weight: Any, eps: float | None) -> Read:
+def read_rms_norm(x: torch.Tensor, shape: list[int], weight: Any, eps: float | None) -> Read:
     return tuple(shape), (x, weight, eps)
 
 
-def prepare_rms_norm(shape: Ints, x: Any, weight: Any, eps: float | None) -> Job:
+def prepare_rms_norm(shape: Ints, x: torch.Tensor, weight: Any, eps: float | None) -> Job:
     axes, default = _normalized_axes(shape, x, weight), Scalar(torch.finfo(_wide(x)).eps, -1)
 
     def plan(call: Call, x: View, weight: View | None, eps: Scalar | None, *outputs: View) -> Plan:

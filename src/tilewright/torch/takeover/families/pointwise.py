@@ -18,9 +18,9 @@ from tilewright.lang.trace import current
 from tilewright.lang.values import Value, cast, where
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
-from tilewright.torch.takeover import promotion, strides
+from tilewright.torch.takeover import rules
 from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, part_of, require, schema_of
-from tilewright.torch.takeover.promotion import BOOL, FLOAT, INTEGER, OURS, class_of, dtype_of, kind_of
+from tilewright.torch.takeover.rules import BOOL, FLOAT, INTEGER, OURS, class_of, dtype_of, kind_of
 
 ANY, NUMBERS, FLOATS = (BOOL, INTEGER, FLOAT), (INTEGER, FLOAT), (FLOAT,)
 BITS, INTEGERS = (BOOL, INTEGER), (INTEGER,)
@@ -130,7 +130,7 @@ def _common_dtype(rule: Rule, roles: Sequence[tuple[str, bool]], values: tuple[A
         elif is_tensor or name in _PROMOTING:
             promoting.append(x)
             tensors |= {x.dtype} if isinstance(x, torch.Tensor) else set()
-    common = promotion.common_dtype(promoting)
+    common = rules.common_dtype(promoting)
     for dtype in (*tensors, common):
         if kind_of(dtype) not in rule.takes:
             raise Decline(f"{dtype} is not supported")
@@ -140,21 +140,21 @@ def _common_dtype(rule: Rule, roles: Sequence[tuple[str, bool]], values: tuple[A
             fits = kind_of(dtype_of(x)) <= kind_of(common) and (type(x) is bool) <= (common is torch.bool)
             require(fits, "a number is of another kind than the tensors")
             if not is_tensor:
-                promotion.require_fit(x, common)
+                rules.require_fit(x, common)
     return torch.float32 if rule.gives == "float" and kind_of(common) != FLOAT else common
 
 
-def _strides(rule: Rule, shape: tuple[int, ...], operands: Sequence[Any], common: Any) -> tuple[int, ...]:
+def _strides(rule: Rule, shape: tuple[int, ...], operands: Sequence[Any], common: torch.dtype) -> tuple[int, ...]:
     if rule.layout == "contiguous":
         return contiguous_strides(shape)
     if rule.layout == "like":
-        return strides.in_format(operands[0], None)
+        return rules.in_format(operands[0], None)
     converts, geometries = rule.function is not where, []  # On the host, TensorIterator promotes by copying.
     for x in operands:
-        own, steps = strides.geometry_of(x)
+        own, steps = rules.geometry_of(x)
         is_converted = own and (x.is_cpu or rule.layout == "promoted") and x.dtype is not common and converts
-        geometries.append((own, strides.preserved(own, steps) if is_converted else steps))
-    return strides.iterated(shape, geometries[:: -1 if rule.layout == "reversed" else 1])
+        geometries.append((own, rules.preserved(own, steps) if is_converted else steps))
+    return rules.iterated(shape, geometries[:: -1 if rule.layout == "reversed" else 1])
 
 
 def _filled(template: tuple[Any, ...], values: Sequence[Any]) -> list[Any]:

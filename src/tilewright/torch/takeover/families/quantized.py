@@ -25,20 +25,20 @@ Block = tuple[int, int] | None  # The sizes are along (outer, K).
 
 
 class _Settings(NamedTuple):
-    a: Any
-    b: Any
+    a: torch.Tensor
+    b: torch.Tensor
     out: Any
     has_bias: bool
 
 
 def _read_scaled(
-    a: Any,
-    b: Any,
-    scale_a: Any,
-    scale_b: Any,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
     bias: Any = None,
     scale_result: Any = None,
-    out_dtype: Any = None,
+    out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Read:
     """float8 travels as bytes, since no other operator may be given it."""
@@ -49,7 +49,7 @@ def _read_scaled(
     return settings, (*factors, *biases, scale_a, scale_b)
 
 
-def _prepare_scaled(settings: _Settings, a: Any, b: Any, *others: Any) -> Job:
+def _prepare_scaled(settings: _Settings, a: torch.Tensor, b: torch.Tensor, *others: Any) -> Job:
     (*biases, scale_a, scale_b), (m, n, k) = others, _sizes(a, b)
     require(settings.out in (*_HALVES, torch.float32), "such a dtype for the result is not supported")
     require(_is_row_major(a) and _is_row_major(b.T) and n % 16 == k % 16 == 0, "such a layout is not supported")
@@ -70,7 +70,7 @@ def _prepare_scaled(settings: _Settings, a: Any, b: Any, *others: Any) -> Job:
     return Job([row_major((m, n), settings.out)], functools.partial(_plan_scaled, schemes, settings.has_bias))
 
 
-def _blocks(scale_a: Any, scale_b: Any, m: int, n: int, k: int) -> tuple[Block, Block]:
+def _blocks(scale_a: torch.Tensor, scale_b: torch.Tensor, m: int, n: int, k: int) -> tuple[Block, Block]:
     """What the scales stand for. PyTorch tries these in the same order."""
     if scale_a.numel() == scale_b.numel() == 1 and max(scale_a.dim(), scale_b.dim()) <= 2:
         return None, None
@@ -99,7 +99,7 @@ def _plan_scaled(schemes: tuple[Scheme, ...], has_bias: bool, call: Call, *items
     return plan_of(ScaledGemmArguments.from_call(part, fusion, len(inputs), None, schemes=schemes), call)
 
 
-def _prepare_integers(_: None, a: Any, b: Any) -> Job:
+def _prepare_integers(_: None, a: torch.Tensor, b: torch.Tensor) -> Job:
     require(a.dtype is b.dtype is torch.int8, "a dtype other than int8 is not supported")
     m, n, k = _sizes(a, b)
     suits = m > 16 and n % 8 == k % 8 == 0 and _is_row_major(a) and _is_row_major(b.T)
@@ -107,12 +107,12 @@ def _prepare_integers(_: None, a: Any, b: Any) -> Job:
     return Job([row_major((m, n), torch.int32)], functools.partial(plan_matmul, fused(False)), needs_contiguous=True)
 
 
-def _sizes(a: Any, b: Any) -> tuple[int, int, int]:
+def _sizes(a: torch.Tensor, b: torch.Tensor) -> tuple[int, int, int]:
     require(a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0], "the shapes do not match")
     return a.shape[0], b.shape[1], a.shape[1]
 
 
-def _is_row_major(x: Any) -> bool:
+def _is_row_major(x: torch.Tensor) -> bool:
     """Says whether the rows of bytes start on whole vectors, and do not overlap."""
     pitch, step = x.stride()
     return bool(step == 1 and pitch >= x.shape[1] and pitch % VECTOR_BYTES == x.data_ptr() % VECTOR_BYTES == 0)

@@ -16,9 +16,10 @@ from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.runtime.specs import Scalar
 from tilewright.torch.takeover.entries import Entry, Job, Read, part_of, require, row_major
-from tilewright.torch.takeover.promotion import require_defined_cast, require_supported
+from tilewright.torch.takeover.rules import require_defined_cast, require_supported
 
-Dtypes = Callable[[Any, Any], tuple[Any, ...]]  # It gives the results' dtypes for a tensor and a `dtype=`.
+Dtypes = tuple[torch.dtype, ...]
+DtypeRule = Callable[[torch.Tensor, Any], Dtypes]  # It gives the results' dtypes for a tensor and a `dtype=`.
 
 
 class Step(NamedTuple):
@@ -54,22 +55,22 @@ def _choose(call: Call, steps: Sequence[Step]) -> list[tuple[Kernel[ReductionArg
     return chosen
 
 
-def require_floats(first: Any, *others: Any) -> None:
+def require_floats(first: torch.Tensor, *others: Any) -> None:
     """Declines tensors that are not all of one float dtype. Any but the first may be None."""
     require(first.is_floating_point(), f"{first.dtype} is not supported")
     require(all(x is None or x.dtype is first.dtype for x in others), "the tensors differ in dtype")
 
 
-def _read(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Read:
+def _read(x: torch.Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Read:
     return (tuple(dim) if type(dim) is list else dim, keepdim, dtype, None), (x,)
 
 
-def _read_truth(x: Any, dim: list[int] | None = None, keepdim: bool = False) -> Read:
+def _read_truth(x: torch.Tensor, dim: list[int] | None = None, keepdim: bool = False) -> Read:
     require(dim != [], "no axis is reduced")  # Elsewhere an empty list means all.
     return _read(x, dim, keepdim)
 
 
-def _read_logsumexp(x: Any, dim: list[int], keepdim: bool = False) -> Read:
+def _read_logsumexp(x: torch.Tensor, dim: list[int], keepdim: bool = False) -> Read:
     require(dim, "no axis is named")
     return _read(x, dim, keepdim)
 
@@ -83,10 +84,10 @@ def _read_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, 
     return _read(x, dim, keepdim, dtype=dtype)
 
 
-def _reduction(name: str, function: str, dtypes: Dtypes, read: Callable[..., Read] = _read) -> Entry:
+def _reduction(name: str, function: str, dtypes: DtypeRule, read: Callable[..., Read] = _read) -> Entry:
     """The entry for an overload that is one function of the reduction family."""
 
-    def prepare(settings: Any, x: Any) -> Job:
+    def prepare(settings: Any, x: torch.Tensor) -> Job:
         dim, keepdim, dtype, correction = settings
         axes = axes_named(dim, x.dim(), "the tensor")
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
@@ -98,7 +99,7 @@ def _reduction(name: str, function: str, dtypes: Dtypes, read: Callable[..., Rea
         narrows = dtype not in (None, x.dtype) and dtype.is_floating_point and dtype.itemsize <= x.itemsize
         require(not narrows, "the elements would be rounded to a narrower dtype")
 
-        def plan(call: Call, x: Any, *outputs: Any) -> Plan:
+        def plan(call: Call, x: View, *outputs: View) -> Plan:
             inputs = (x,) if correction is None else (x, Scalar(correction, -1))
             return plan_rows(call, Step(function, dim, inputs, outputs, keepdim))
 
@@ -107,40 +108,40 @@ def _reduction(name: str, function: str, dtypes: Dtypes, read: Callable[..., Rea
     return Entry(name, read, prepare)
 
 
-def _total(x: Any, dtype: Any) -> tuple[Any, ...]:
+def _total(x: torch.Tensor, dtype: torch.dtype | None) -> Dtypes:
     require(dtype is not torch.bool, "torch.bool is not supported")
     return (dtype or (x.dtype if x.is_floating_point() else torch.int64),)
 
 
-def _average(x: Any, dtype: Any) -> tuple[Any, ...]:
+def _average(x: torch.Tensor, dtype: torch.dtype | None) -> Dtypes:
     require((dtype or x.dtype).is_floating_point, f"{dtype or x.dtype} is not supported")
     return (dtype or x.dtype,)
 
 
-def _same(x: Any, dtype: None) -> tuple[Any, ...]:
+def _same(x: torch.Tensor, dtype: None) -> Dtypes:
     return (x.dtype,)
 
 
-def _same_float(x: Any, dtype: Any) -> tuple[Any, ...]:
+def _same_float(x: torch.Tensor, dtype: torch.dtype | None) -> Dtypes:
     require_floats(x)
     require(dtype in (None, x.dtype), "a norm in another dtype is not supported")
     return (x.dtype,)
 
 
-def _two_floats(x: Any, dtype: None) -> tuple[Any, ...]:
+def _two_floats(x: torch.Tensor, dtype: None) -> Dtypes:
     return _same_float(x, dtype) * 2
 
 
-def _position(x: Any, dtype: None) -> tuple[Any, ...]:
+def _position(x: torch.Tensor, dtype: None) -> Dtypes:
     require(x.dtype is not torch.bool, "torch.bool is not supported")
     return (torch.int64,)
 
 
-def _value_and_position(x: Any, dtype: None) -> tuple[Any, ...]:
+def _value_and_position(x: torch.Tensor, dtype: None) -> Dtypes:
     return x.dtype, torch.int64
 
 
-def _truth(x: Any, dtype: None) -> tuple[Any, ...]:
+def _truth(x: torch.Tensor, dtype: None) -> Dtypes:
     return (torch.uint8 if x.dtype is torch.uint8 else torch.bool,)
 
 
