@@ -10,12 +10,14 @@ from tilewright.catalog import Artifact, KernelMetadata, TensorAttributes
 from tilewright.catalog.arguments.stand_ins import ArraySpec
 from tilewright.catalog.selection import explain, find_kernels
 from tilewright.catalog.tuning.winners import autotune
+from tilewright.kernels.attention.arguments import AttentionArguments
 from tilewright.kernels.conv.arguments import ConvArguments
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments
 from tilewright.kernels.quantize.arguments import QuantizeArguments
 from tilewright.kernels.reduce.arguments import ReductionArguments
+from tilewright.ops.attention.attention import attention
 from tilewright.ops.conv.convolution import conv
 from tilewright.ops.matmul.dense import linear, matmul
 from tilewright.ops.matmul.grouped import grouped_matmul
@@ -44,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArraySpec",
     "Artifact",
+    "AttentionArguments",
     "CompileError",
     "ConvArguments",
     "ElementwiseArguments",
@@ -65,6 +68,7 @@ __all__ = [
     "amin",
     "argmax",
     "argmin",
+    "attention",
     "autotune",
     "catalog",
     "conv",

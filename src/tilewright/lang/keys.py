@@ -123,7 +123,7 @@ def key_of(x: Any, name: str) -> Any:
         return Opaque()
     raise ArgumentTypeError(
         f"`{seen.array}` is an array, whose values cannot be compiled in; pass it as an argument of the kernel, "
-        "or in epilogue_args"
+        "or in epilogue_args or score_args"
     )
 
 

@@ -59,7 +59,7 @@ class Fixed:
 
 Spec: TypeAlias = TensorSpec | MapSpec | DType | Fixed  # a dtype stands for a scalar
 
-_CODES = {dtypes.bool_: "?", dtypes.int32: "i", dtypes.int64: "q", dtypes.float64: "d"}
+_CODES = {dtypes.bool_: "?", dtypes.int32: "i", dtypes.int64: "q", dtypes.float32: "f", dtypes.float64: "d"}
 
 
 class Layout:
@@ -85,7 +85,7 @@ class Layout:
         self.nbytes += padding + struct.calcsize(code)
 
     def _number(self, dtype: DType, name: str, multiple: int = 1) -> Value:
-        value = Value(dtype, multiple=multiple, weak=NUMBER if dtype.is_float else STRONG)
+        value = Value(dtype, multiple=multiple, weak=NUMBER if dtype is dtypes.float64 else STRONG)
         self._add(value, name, _CODES[dtype], dtype.itemsize)
         return value
 

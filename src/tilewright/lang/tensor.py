@@ -213,6 +213,15 @@ class Tensor:
         moved = Memory(pointer, self.dtype, "shared", alignment, shared_address=address)
         return Tensor(moved, 0, self.shape, self.strides)._indexed_by(self._indices)
 
+    def aligned(self, start: Value, count: int, dtype: DType | None = None) -> Tensor:
+        """Returns `count` elements from `start` past the first one, where the caller knows of a 16-byte boundary.
+
+        They may be read as another `dtype` of the same size.
+        """
+        element, offset = dtype or self.dtype, cast(self.offset + start, current().index_dtype)
+        offset._multiple = 16 // element.itemsize  # This holds for the address, which is what an access needs.
+        return Tensor(dataclasses.replace(self.memory, dtype=element, alignment=16), offset, (count,), (1,))
+
     def _pointer(self) -> tuple[ir.Symbol, Value]:
         return self.memory.pointer, as_value(self.offset)
 

@@ -78,7 +78,6 @@ class Operator(Generic[S]):
         results: How many outputs the caller gets. Any others are only for the backward pass.
         widens_like: The ATen operator to follow under autocast. If that gives float32, `settings.out_dtype` does too.
         stops_gradient: Whether it takes arrays that need a gradient and passes none on, as `argmax` does.
-        keeps_column_major: Whether a column-major input gets a column-major gradient, which spares autograd a copy.
         shares_first_gradient: Whether the first two inputs have the same gradient, which is then computed once.
     """
 
@@ -88,7 +87,6 @@ class Operator(Generic[S]):
     results = 1
     widens_like: str | None = None
     stops_gradient = False
-    keeps_column_major = False
     shares_first_gradient = False
     function_name = "epilogue"  # Errors call the user's function this.
 
@@ -233,6 +231,10 @@ class Operator(Generic[S]):
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: S) -> Arrays:
         """Returns the arrays that `vjp` reads. `needed` says which array inputs need a gradient."""
         return ()
+
+    def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:
+        """Returns the memory order of an input's gradient. Following the input's own spares autograd a copy."""
+        return None
 
     def vjp(self, backward: Backward[S]) -> Arrays:
         """Returns a new array for each gradient that is wanted, and None for the others.

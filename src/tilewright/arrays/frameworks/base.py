@@ -49,6 +49,10 @@ class Framework(abc.ABC):
         """A view of `array` with another shape, which its strides must allow."""
         return array.reshape(shape)
 
+    def is_deterministic(self) -> bool:
+        """Whether the user has asked the library for the same bits on every run, even at a cost."""
+        return False
+
     def to_host(self, array: Any, name: str) -> Any:
         """`array` as NumPy's, which may share its memory."""
         raise ArgumentTypeError(f"{name} is from {self.name}, whose arrays cannot be copied to the host")

@@ -88,6 +88,9 @@ class PyTorch(Framework):
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return torch.as_tensor(bits, device=device).view(_TO_TORCH[as_dtype(array.dtype)])
 
+    def is_deterministic(self) -> bool:
+        return torch.are_deterministic_algorithms_enabled()
+
     def stream(self, device: Device) -> int:
         handle: int = current_stream(device.ordinal)
         return handle

@@ -196,6 +196,12 @@ class Stage:
             moved._origin = self._origin[0] + outer, self._origin[1] + k
         return moved
 
+    def transposed(self) -> "Stage":
+        """Returns the same memory as the operand of an MMA that sums over the other axis."""
+        transposed, (dtype, outer, k, k_major) = copy.copy(self), self.tile
+        transposed.tile, transposed._origin = OperandTile(dtype, k, outer, not k_major), self._origin[::-1]
+        return transposed
+
     def offset(self, outer: Index, k: Index) -> Any:
         """Returns an element's offset within a buffer."""
         return self._from_origin(outer, k) + self._constant

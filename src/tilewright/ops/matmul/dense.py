@@ -88,7 +88,6 @@ class Matmul(GemmOperator[MatmulSettings]):
     """`matmul` or `linear` of plain arrays."""
 
     Settings = MatmulSettings
-    keeps_column_major = True
 
     def __init__(self, name: str, operands: tuple[str, str]) -> None:
         super().__init__(name)
@@ -135,6 +134,13 @@ class Matmul(GemmOperator[MatmulSettings]):
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: MatmulSettings) -> Arrays:
         kept = () if settings.activation is None else outputs[1:] or outputs
         return inputs[0] if needed[1] else None, inputs[1] if needed[0] else None, *kept
+
+    def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:
+        rank, units = (
+            len(strides),
+            [type(x) is int and x == 1 for x in strides[-2:]],
+        )  # Comparing a symbol would fix it.
+        return (*range(rank - 2), rank - 1, rank - 2) if units == [True, False] else None
 
     def vjp(self, backward: Backward[MatmulSettings]) -> Arrays:
         return gradient.vjp(matmul, backward, backward.settings.activation, self.is_linear)

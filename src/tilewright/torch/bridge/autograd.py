@@ -69,15 +69,8 @@ def propagate(ctx: Any, operator: Operator[Any], vjp: Vjp, gradients: Tensors, c
     return (*found, *[None] * count)[:count]
 
 
-def column_major(rank: int) -> tuple[int, ...]:
-    """Returns the memory order in which the last two axes are swapped."""
-    return *range(rank - 2), rank - 1, rank - 2
-
-
 def _gradient_of(operator: Operator[Any], x: torch.Tensor) -> Allocation:
-    units = [type(stride) is int and stride == 1 for stride in x.stride()[-2:]]  # Comparing a symbol would fix it.
-    order = column_major(x.ndim) if operator.keeps_column_major and units == [True, False] else None
-    return Allocation(tuple(x.shape), FROM_TORCH[x.dtype], order)
+    return Allocation(tuple(x.shape), FROM_TORCH[x.dtype], operator.gradient_order(x.stride()))
 
 
 def _in_memory(gradient: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from tilewright.base.errors import ArgumentTypeError
 from tilewright.ops.arrays import Array, ShapedArray
 from tilewright.ops.operator import Backward, Inputs, Operator, Size
 from tilewright.runtime.call import Allocation
-from tilewright.torch.bridge.autograd import Tensors, column_major, propagate, remember
+from tilewright.torch.bridge.autograd import Tensors, propagate, remember
 
 _SCHEMA_TYPES: dict[object, str] = {
     Array: "Tensor",
@@ -168,8 +168,8 @@ def _first_tensor(arguments: Sequence[Any]) -> torch.Tensor:
 
 
 def _packed(wanted: Sequence[Allocation | None]) -> tuple[list[int], str]:
-    """Returns the sizes of all the gradients, and a word for each, such as `float32:2:rows` or `none`."""
-    words = [f"{x.dtype}:{len(x.shape)}:{'columns' if x.order else 'rows'}" if x else "none" for x in wanted]
+    """Returns the sizes of all the gradients, and a word for each, such as `float32:2:1,0` or `none`."""
+    words = [f"{x.dtype}:{len(x.shape)}:{','.join(map(str, x.order or ()))}" if x else "none" for x in wanted]
     return [size for x in wanted if x for size in x.shape], " ".join(words)
 
 
@@ -178,6 +178,6 @@ def _unpacked(sizes: Sequence[int], kinds: str) -> list[Allocation | None]:
 
     def one(dtype: str, rank: str, order: str) -> Allocation:
         shape = tuple(itertools.islice(remaining, int(rank)))
-        return Allocation(shape, BY_NAME[dtype], column_major(len(shape)) if order == "columns" else None)
+        return Allocation(shape, BY_NAME[dtype], tuple(map(int, order.split(","))) if order else None)
 
     return [None if word == "none" else one(*word.split(":")) for word in kinds.split()]

@@ -1,0 +1,1 @@
+"""Attention on Hopper, through TMA and wgmma."""

@@ -1,0 +1,248 @@
+"""The Hopper kernels as the catalog has them: their configs, their scratch memory and their launches.
+
+A config follows from the head sizes and the rules, and never from a length, so a new length compiles nothing.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.view import View
+from tilewright.base.options import options
+from tilewright.catalog import KernelDesign, KernelMetadata, Launch
+from tilewright.catalog.providers.language import Step
+from tilewright.driver.residency import shared_limit
+from tilewright.kernels.attention.arguments import (
+    AttentionArguments,
+    AttentionBackwardArguments,
+    BaseArguments,
+    constant,
+)
+from tilewright.kernels.attention.hopper.backward import attend_backward
+from tilewright.kernels.attention.hopper.forward import attend
+from tilewright.kernels.attention.hopper.gradients import (
+    PIECE,
+    ROW_THREADS,
+    WARPS,
+    BackwardConfig,
+    Sums,
+    finish_dq,
+    prepare_rows,
+)
+from tilewright.kernels.attention.hopper.rows import padded, row_map
+from tilewright.kernels.attention.hopper.schedule import Scheduler
+from tilewright.kernels.attention.hopper.splits import COMBINE_LANES, COMBINE_THREADS, ForwardConfig, combine
+from tilewright.kernels.attention.kernel import HEAD_ARRAYS, A, AttentionKernel, Scratch
+from tilewright.kernels.common import ABSENT, ceil_div
+from tilewright.kernels.tile.mma.base import WARP_ROWS
+from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
+from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
+from tilewright.lang.parameters import Fixed
+from tilewright.lang.threads import HOPPER
+from tilewright.tma.rules import STRIDE_LIMIT
+
+TILE_BYTES = shared_limit(HOPPER) - 1024  # The barriers and the messages take the rest.
+_SMALLEST_PAGE = 16
+_MAX_SPLITS = 64
+_LONGEST_PART = 4096  # Where only the device knows the lengths, a longer sequence is split even on a full GPU.
+_MAX_WORK = 1 << 30
+
+
+class HopperKernel(AttentionKernel[A]):
+    """What both passes ask of the arrays."""
+
+    def __init__(self, args: A, name: str, design: KernelDesign) -> None:
+        operands, targets = self._attributes_of(args, aligned=True), ("sm_90a", "simulator")
+        super().__init__(KernelMetadata(name, type(self), operands, design=design, targets=targets, min_cc=HOPPER))
+
+    @staticmethod
+    def suits(args: BaseArguments) -> bool:
+        """Returns whether arguments of this kind can go through TMA and wgmma."""
+        sizes_fit = args.traits.dim % 8 == 0 == args.traits.value_dim % 8 and args.page % _SMALLEST_PAGE == 0
+        return args.operands["q"].dtype.bits == 16 and sizes_fit
+
+    def refusal(self, args: A) -> str | None:
+        if not args.queries or not args.keys:
+            return "TMA cannot address an empty array"
+        for name in HEAD_ARRAYS:
+            if (x := args.operands.get(name)) and not all(0 <= stride < STRIDE_LIMIT // 2 for stride in x.strides):
+                return f"{name} has a stride that TMA cannot take"
+        if args.heads * (args.sequences + args.batch * max(args.queries, args.keys // WGMMA_ROWS)) > _MAX_WORK:
+            return "the number of work tiles may not fit in 32 bits"
+        return super().refusal(args)
+
+
+class HopperForward(HopperKernel[AttentionArguments]):
+    """Each work tile has many queries of one head."""
+
+    operation = AttentionArguments
+    varies_with_batch_size = False
+    label = "hopper_attention"
+
+    def __init__(self, args: AttentionArguments, config: ForwardConfig, name: str | None = None) -> None:
+        self.config = config._replace(box_rows=math.gcd(args.page, config.keys))
+        self.scheduler = Scheduler(config.tiling)
+        design = KernelDesign((config.rows, config.keys), stages=config.k_stages)
+        super().__init__(args, name or f"{self.label}_{config.rows}x{config.keys}", design)
+
+    @classmethod
+    def generate_kernels(cls, args: AttentionArguments) -> Iterator[Self]:
+        if cls.suits(args):
+            yield cls(args, cls._config(args))
+
+    @staticmethod
+    def _config(args: AttentionArguments) -> ForwardConfig:
+        dim, value_dim = padded(args.traits.dim), padded(args.traits.value_dim)
+        if max(dim, value_dim) == 64:
+            config = ForwardConfig(3, 128, 4, 4, q_buffers=2)
+        elif max(dim, value_dim) == 128:
+            config = ForwardConfig(2, 128, 2, 3, q_in_registers=args.user_function is None and not args.has_mask)
+        else:
+            config = ForwardConfig(2, 64 if max(dim, value_dim) == 256 else 96, 2, 2)
+        return config
+
+    def cost(self, args: AttentionArguments) -> float:
+        """A step is bound by the tensor cores or by DRAM, and a work tile costs about one step more."""
+        config, work, splits = self.config, self._work_tiles(args), self._splits(args)[0]
+        columns = args.traits.dim + args.traits.value_dim
+        steps = ceil_div(args.keys // args.sequences if "cu_seqlens_q" in args.operands else args.keys, config.keys)
+        step = config.keys * columns * max(config.rows + WGMMA_ROWS // 2, 192 if config.heads == 1 else 0) / 2048
+        return float(ceil_div(work * splits, args.machine.units) * (ceil_div(steps, splits) + 1) * step)
+
+    def _heads(self, args: AttentionArguments) -> int:
+        """Returns how many work tiles cover the heads of one slot."""
+        return args.kv_heads * int(ceil_div(args.heads // args.kv_heads, self.config.heads))
+
+    def _work_tiles(self, args: AttentionArguments) -> int:
+        return self.config.tiling.slots(args) * self._heads(args)
+
+    def _splits(self, args: AttentionArguments) -> tuple[int, int]:
+        """Returns how many parts the keys are cut into, and the fewest steps that a part has."""
+        return 1, 1
+
+    def _is_sorted(self, args: AttentionArguments) -> bool:
+        """Returns whether the work tiles differ in length, and are too many for each to have a block."""
+        is_even = args.rules.before is args.rules.after is None and not args.is_ragged and not args.has_mask
+        return not is_even and self._work_tiles(args) > args.machine.units
+
+    def _steps(self, args: AttentionArguments) -> list[Step]:
+        return [*self.scheduler.steps(args), (attend, self.config.threads, 1)]
+
+    def _scratch(self, args: AttentionArguments) -> Scratch:
+        return self.scheduler.scratch(args)
+
+    def _launches(self, args: AttentionArguments, scratch: Mapping[str, View]) -> Sequence[Launch]:
+        config, arrays, (splits, least) = self.config, args.operands, self._splits(args)
+        heads, row_bytes = self._heads(args) * splits, 2 * (args.traits.dim + args.traits.value_dim)
+        launches, schedule = self.scheduler.launches(args, scratch, heads, row_bytes, self._is_sorted(args))
+        q = row_map(arrays["q"], config.queries, False, config.heads)
+        k, v = (row_map(arrays[name], config.box_rows, args.is_ragged) for name in "kv")
+        out = row_map(arrays["out"], WARP_ROWS, "cu_seqlens_q" in arrays) if config.stages_output else arrays["out"]
+        rest = out, arrays.get("lse", ABSENT), arrays.get("stats", ABSENT), constant(splits), constant(least)
+        arguments = *rest, scratch.get("partials", ABSENT), *schedule
+        grid = min(self._work_tiles(args) * splits, args.machine.units)
+        launches.append(Launch(Fixed(config, config), q, k, v, *arguments, grid=grid))
+        if "partials" in scratch:
+            rows = config.tiling.slots(args) * args.heads * min(args.queries, config.queries)
+            launches.append(Launch(Fixed(config, config), *arguments, grid=rows if splits > 1 else 0))
+        return launches
+
+
+class HopperDecode(HopperForward):
+    """Each work tile has a few queries of the heads that share K and V, and a part of the keys."""
+
+    varies_with_batch_size = True
+    label = "hopper_decode"
+
+    @staticmethod
+    def _config(args: AttentionArguments) -> ForwardConfig:
+        dim, value_dim, group = padded(args.traits.dim), padded(args.traits.value_dim), args.heads // args.kv_heads
+        heads = 1 if args.mask_varies[1] else min(1 << (group - 1).bit_length(), WGMMA_ROWS)
+        keys = 128 if dim + value_dim <= 256 else 64
+        stages = min((TILE_BYTES - 2 * WGMMA_ROWS * dim * 2) // (keys * (dim + value_dim) * 2), 6)
+        stages = max(stages, 2)
+        return ForwardConfig(1, keys, stages, stages, q_buffers=2, stages_output=False, heads=heads, turns="none")
+
+    def refusal(self, args: AttentionArguments) -> str | None:
+        return "a row's bits would depend on the other rows" if options.batch_invariant else super().refusal(args)
+
+    def _splits(self, args: AttentionArguments) -> tuple[int, int]:
+        work, units, rules = self._work_tiles(args), args.machine.units, args.rules
+        keys = (
+            args.keys if rules.before is None else min(args.keys, rules.before + self.config.queries + self.config.keys)
+        )
+        steps = int(ceil_div(keys, self.config.keys))
+        splits = min(max(units // work, 1), steps, _MAX_SPLITS)
+        if splits > 1 or not args.is_ragged or keys <= _LONGEST_PART:
+            return splits, 1
+        splits = min(int(ceil_div(keys, _LONGEST_PART)), _MAX_SPLITS, max(32 * units // work, 1))
+        return splits, _LONGEST_PART // self.config.keys
+
+    def _is_sorted(self, args: AttentionArguments) -> bool:
+        """Sorting takes a launch, which only many work tiles repay."""
+        return super()._is_sorted(args) and args.queries > self.config.queries
+
+    def _steps(self, args: AttentionArguments) -> list[Step]:
+        return [*super()._steps(args), (combine, COMBINE_THREADS, 1)]
+
+    def _scratch(self, args: AttentionArguments) -> Scratch:
+        splits = self._splits(args)[0]
+        shape = args.batch, args.heads, args.queries, splits if splits > 1 else 0, args.traits.value_dim + COMBINE_LANES
+        return {**super()._scratch(args), "partials": (shape, dtypes.float32)}
+
+
+class HopperBackward(HopperKernel[AttentionBackwardArguments]):
+    """Each work tile has some keys of one head of dK and dV, and adds its part of dQ to scratch memory."""
+
+    operation = AttentionBackwardArguments
+    section_bytes = 16 << 20
+
+    def __init__(self, args: AttentionBackwardArguments, config: BackwardConfig, name: str | None = None) -> None:
+        self.config, self.scheduler = config, Scheduler(config.tiling, args.rules.is_deterministic, self.section_bytes)
+        design = KernelDesign((config.keys, config.queries), stages=config.stages)
+        super().__init__(args, name or f"hopper_attention_backward_{config.keys}x{config.queries}", design)
+
+    @classmethod
+    def generate_kernels(cls, args: AttentionBackwardArguments) -> Iterator[Self]:
+        if cls.suits(args):
+            yield cls(args, cls._config(args))
+
+    @staticmethod
+    def _config(args: AttentionBackwardArguments) -> BackwardConfig:
+        size = max(args.traits.dim, args.traits.value_dim)
+        if size <= 64:
+            return BackwardConfig(64, 128, 2, kv_buffers=1)
+        return BackwardConfig(128, 64, 3) if size <= 128 else BackwardConfig(256, 64, 2, stages_output=False)
+
+    def _steps(self, args: AttentionBackwardArguments) -> list[Step]:
+        main: Step = attend_backward, 3 * WARPGROUP_SIZE, 1
+        return [*self.scheduler.steps(args), (prepare_rows, ROW_THREADS, 1), main, (finish_dq, ROW_THREADS, 1)]
+
+    def _scratch(self, args: AttentionBackwardArguments) -> Scratch:
+        config = self.config
+        tiles = args.heads, config.query_tiling.slots(args)
+        arrays = {
+            **self.scheduler.scratch(args),
+            "rows": ((*tiles, 3, config.queries), dtypes.float32),
+            "dq": ((*tiles, config.pieces * WARPS, PIECE), dtypes.float32),
+        }
+        return {**arrays, "turns": ((*tiles, WARPS), dtypes.int32)} if args.rules.is_deterministic else arrays
+
+    def _launches(self, args: AttentionBackwardArguments, scratch: Mapping[str, View]) -> Sequence[Launch]:
+        config, arrays, is_packed = self.config, args.operands, "cu_seqlens_q" in args.operands
+        heads, fixed, problem = arrays["dk"].shape[1], Fixed(config, config), args.problem()
+        row_bytes = args.heads // args.kv_heads * config.width * 8  # A query has its Q, its dO and its sum of dQ.
+        launches, schedule = self.scheduler.launches(args, scratch, heads, row_bytes, True)
+        q, d_out = (row_map(arrays[name], config.queries, is_packed) for name in ("q", "d_out"))
+        k, v = (row_map(arrays[name], config.keys, args.is_ragged) for name in "kv")
+        dk, dv = (row_map(arrays[x], WARP_ROWS, is_packed) if config.stages_output else arrays[x] for x in ("dk", "dv"))
+        rows = [arrays.get(name, ABSENT) for name in ("out", "d_out", "stats", "d_lse", "sink_terms")]
+        sums, tiles = [scratch.get(name, ABSENT) for name in Sums._fields], math.prod(scratch["dq"].shape[:2])
+        grid = min(config.tiling.slots(args) * heads, args.machine.units)
+        return [
+            *launches,
+            Launch(fixed, *rows, *sums, *problem, grid=tiles),
+            Launch(fixed, q, k, v, d_out, dk, dv, *sums, *schedule, grid=grid),
+            Launch(fixed, arrays["dq"], scratch["dq"], *problem, grid=tiles),
+        ]

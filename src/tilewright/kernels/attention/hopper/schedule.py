@@ -1,0 +1,156 @@
+"""The tile scheduler of attention's persistent kernels. It orders the work on the device, longest first.
+
+Work is cut into sections of some slots and some heads, whose operands fit in the L2 cache together. Within a section
+the longest tiles go first, each to the block that is free soonest.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from tilewright import lang
+from tilewright.arrays import dtypes
+from tilewright.arrays.view import View
+from tilewright.catalog import Launch
+from tilewright.catalog.providers.language import Step
+from tilewright.kernels.attention.arguments import BaseArguments, constant
+from tilewright.kernels.attention.kernel import Scratch
+from tilewright.kernels.attention.problem import Problem
+from tilewright.kernels.attention.tiling import CLASSIFY_THREADS, EMPTY, Tiling, classify
+from tilewright.kernels.common import ABSENT, ceil_div, divide, pdl_sync
+from tilewright.lang.math import minimum
+from tilewright.lang.parameters import Fixed
+from tilewright.lang.values import Value, where
+from tilewright.runtime.kernel import kernel
+from tilewright.runtime.specs import Scalar
+
+_SORT_THREADS = 256
+_SECTION_SLOTS = 1024  # One block sorts a section.
+
+
+class Schedule(NamedTuple):
+    """The arguments of a persistent kernel that give it its work tiles, each of which is a slot and a head.
+
+    Unless it `is_sorted`, blocks take the slots in turn, and neither `counter` nor `order` is used.
+    """
+
+    slots: Value
+    heads: Value
+    section_slots: Value
+    section_heads: Value
+    is_sorted: Value
+    counter: lang.Tensor
+    order: lang.Tensor
+    classes: lang.Tensor | None
+
+    @classmethod
+    def of(cls, arguments: Sequence[Any]) -> tuple[Self, Problem]:
+        """Returns the schedule and the problem for a kernel's last arguments."""
+        return cls._make(arguments[: len(cls._fields)]), Problem.of(arguments[len(cls._fields) :])
+
+    @lang.function
+    def claim(self) -> Value:
+        """Has a warp take the next index from the counter."""
+        index = lang.cast(0, lang.int32)
+        if lang.lane_index() == 0:
+            index = lang.atomic_add(self.counter, 0, 1)
+        return lang.shuffle(index, 0)
+
+    @lang.function
+    def following(self, index: Value) -> Value:
+        """Returns a warp's next index, if its first was that of its block."""
+        if self.is_sorted:
+            index = self.claim()
+        return index + lang.grid_size().to(lang.int32)
+
+    def has(self, index: Value) -> Value:
+        return index < self.slots * self.heads
+
+    @lang.function
+    def work(self, index: Value) -> tuple[Value, Value]:
+        """Returns the slot and the head for an index."""
+        section, index = divide(index, self.section_slots * self.heads)
+        first = section * self.section_slots
+        head_section, index = divide(index, minimum(self.section_slots, self.slots - first) * self.section_heads)
+        rank, head = divide(index, self.section_heads)
+        slot = first + rank
+        if self.is_sorted:
+            slot = self.order[slot]
+        return slot, head_section * self.section_heads + head
+
+
+class Scheduler(NamedTuple):
+    """The host's side of a schedule. `in_order` puts each tile after the earlier ones of its sequence."""
+
+    tiling: Tiling
+    in_order: bool = False
+    section_bytes: int = 16 << 20
+
+    def steps(self, args: BaseArguments) -> list[Step]:
+        """Returns the functions of `launches`."""
+        sorting: Step = sort_tiles, _SORT_THREADS, 1
+        return [(classify, CLASSIFY_THREADS, 1), sorting] if args.has_mask else [sorting]
+
+    def scratch(self, args: BaseArguments) -> Scratch:
+        arrays = {"counter": ((1,), dtypes.int32), "order": ((self.tiling.slots(args),), dtypes.int32)}
+        return {**arrays, "classes": self.tiling.classes_form(args)} if args.has_mask else arrays
+
+    def launches(
+        self, args: BaseArguments, scratch: Mapping[str, View], heads: int, row_bytes: int, is_sorted: bool
+    ) -> tuple[list[Launch], list[Any]]:
+        """Returns the launches that make the schedule, and the last arguments of the kernel that follows it.
+
+        `heads` counts the work tiles of a slot. They stream `row_bytes` for each inner row and each head of K.
+        """
+        slots, problem = self.tiling.slots(args), args.problem()
+        section_slots, section_heads = self._section(args, slots, heads, row_bytes, is_sorted)
+        numbers = map(constant, (slots, heads, section_slots, section_heads))
+        arrays = scratch["counter"], scratch["order"], scratch.get("classes", ABSENT)
+        arguments = [*numbers, Scalar(is_sorted, -1), *arrays, *problem]
+        sorting = Launch(Fixed(self[:2], self[:2]), *arguments, grid=ceil_div(slots, section_slots) if is_sorted else 0)
+        if not args.has_mask:
+            return [sorting], arguments
+        return [self.tiling.classify_launch(args, scratch["classes"], problem), sorting], arguments
+
+    def _section(self, args: BaseArguments, slots: int, heads: int, row_bytes: int, is_sorted: bool) -> tuple[int, int]:
+        """Returns the slots and the heads of a section. It has whole sequences, and whole groups of heads."""
+        group, per_batch = heads // args.kv_heads, slots // args.batch
+        if not is_sorted:
+            return per_batch, group
+        rows = args.queries if self.tiling.of_keys else args.keys
+        fitting = self.section_bytes / (max(rows, 1) * row_bytes)  # This many heads of one batch fit.
+        if fitting < 1 and "cu_seqlens_q" in args.operands:
+            return _even_part(slots, min(int(per_batch * fitting), _SECTION_SLOTS)), group
+        kv_heads = max(x for x in range(1, args.kv_heads + 1) if x == 1 or (x <= fitting and args.kv_heads % x == 0))
+        batches = _even_part(args.batch, min(int(fitting / args.kv_heads), _SECTION_SLOTS // per_batch))
+        return _even_part(per_batch * batches, _SECTION_SLOTS), kv_heads * group
+
+
+def _even_part(total: int, most: int) -> int:
+    """Returns the size of the fewest, nearly equal parts that have at most `most` each."""
+    return int(ceil_div(total, ceil_div(total, max(most, 1))))
+
+
+@kernel
+def sort_tiles(config: tuple[Tiling, bool], *arguments: Any) -> None:
+    """Each block sorts the slots of one section by their number of steps. The first also clears the counter."""
+    (tiling, in_order), (schedule, problem) = config, Schedule.of(arguments)
+    first, thread = lang.block_index().to(lang.int32) * schedule.section_slots, lang.thread_index()
+    count, keys = minimum(schedule.section_slots, schedule.slots - first), lang.shared(lang.int32, _SECTION_SLOTS)
+    pdl_sync(True)
+    if first + thread == 0:
+        schedule.counter[0] = 0
+    for i in lang.loop(thread, count, _SORT_THREADS, unroll=1):
+        tile = tiling.tile(problem, first + i)
+        steps = tiling.steps(problem, tile)
+        work = steps.end - steps.start
+        if schedule.classes is not None and not in_order:
+            classes = tiling.classes_of(problem, schedule.classes, tile, 0)[tile.index]
+            for step in lang.loop(steps.start, steps.end, unroll=16):
+                work -= where(classes[step] == EMPTY, 1, 0)
+        keys[i] = tile.index if in_order else -work
+    lang.sync_block()
+    for i in lang.loop(thread, count, _SORT_THREADS, unroll=1):
+        rank, key = 0, keys[i]
+        for other in lang.loop(count, unroll=8):
+            rank += where(keys[other] < key + where(other < i, 1, 0), 1, 0)
+        schedule.order[first + rank] = first + i

@@ -1,0 +1,193 @@
+"""Cuts the scores into tiles, and finds those that a user's mask hides."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright import lang
+from tilewright.arrays import dtypes
+from tilewright.catalog import Launch
+from tilewright.kernels.attention.arguments import BaseArguments
+from tilewright.kernels.attention.problem import Problem, Segment, Span, overlap
+from tilewright.kernels.common import ceil_div, divide, is_constant, pdl_sync, supports_pdl, unravel
+from tilewright.lang.math import clamp, maximum, minimum
+from tilewright.lang.parameters import VECTOR_BYTES, Fixed
+from tilewright.lang.threads import WARP_SIZE
+from tilewright.lang.values import Index, Value, where
+from tilewright.runtime.kernel import kernel
+
+# These are the classes of a tile under a user's mask: it hides all the scores, changes some, or leaves all alone.
+EMPTY, PARTIAL, FULL = range(3)
+MASK_BITS = 16  # `mask_bits` covers this many keys.
+CLASSIFY_THREADS = 4 * WARP_SIZE
+
+
+class OuterTile(NamedTuple):
+    """The queries, or keys, that one block keeps while it steps through the other axis.
+
+    Attributes:
+        number: That of its sequence.
+        index: Its place among the tiles of its sequence. Under causality, tile 0 has the most work.
+        top: Its first row, which may lie before the sequence's.
+        rows: Those of its rows that are the sequence's. A spare slot has none.
+    """
+
+    number: Index
+    segment: Segment
+    index: Index
+    top: Index
+    rows: Span
+
+
+class Tiling(NamedTuple):
+    """A block keeps `outer` queries and takes `inner` keys at a step or, if `of_keys`, the other way round.
+
+    Tiles of queries are laid from a sequence's end, rounded up to `granule`. So the tile that is not full is the one
+    with the least work under causality.
+    """
+
+    outer: int
+    inner: int
+    of_keys: bool = False
+    granule: int = 0
+
+    def slots(self, args: BaseArguments) -> int:
+        """Returns, on the host, how many slots `Problem.first_slot` numbers."""
+        length = args.keys if self.of_keys else args.queries
+        if "cu_seqlens_q" in args.operands:
+            return length // self.outer + args.sequences
+        return args.batch * int(ceil_div(length, self.outer))
+
+    def tile(self, problem: Problem, slot: Index) -> OuterTile:
+        number = problem.owner(slot, self.outer, self.of_keys)
+        segment, index = (
+            problem.segment(number, self.of_keys),
+            slot - problem.first_slot(number, self.outer, self.of_keys),
+        )
+        start, end = segment.keys if self.of_keys else segment.queries
+        top = start + index * self.outer
+        if self.granule:
+            top = start + ceil_div(end - start, self.granule) * self.granule - (index + 1) * self.outer
+        return OuterTile(number, segment, index, top, overlap(Span(top, top + self.outer), Span(start, end)))
+
+    def steps(self, problem: Problem, tile: OuterTile) -> Span:
+        """Returns the inner tiles in which causality and the window leave a score."""
+        seen = (problem.queries_seeing if self.of_keys else problem.keys_seen)(tile.segment, tile.rows)
+        origin, exists = self.inner_span(tile, 0).start, (tile.rows.start < tile.rows.end) & (seen.start < seen.end)
+        first = where(exists, (seen.start - origin) // self.inner, 0)
+        return Span(first, where(exists, ceil_div(seen.end - origin, self.inner), 0))
+
+    def inner_span(self, tile: OuterTile, step: Index) -> Span:
+        """Returns the keys, or queries, of an inner tile. They may run past the sequence's end."""
+        start = (tile.segment.queries if self.of_keys else tile.segment.keys).start + step * self.inner
+        return Span(start, start + self.inner)
+
+    # The classes of the tiles under a user's mask. Only those within `steps` are ever written or read.
+
+    def classes_form(self, args: BaseArguments) -> tuple[tuple[int, ...], dtypes.DType]:
+        """Returns the shape and dtype of the classes: (batch or 1, heads or 1, outer tiles, inner tiles)."""
+        by_batch, by_head = args.mask_varies[0] or "kv_lengths" in args.operands, args.mask_varies[1]
+        inner = ceil_div(args.queries if self.of_keys else args.keys, self.inner * VECTOR_BYTES) * VECTOR_BYTES
+        outer = self.slots(args) // args.batch
+        return (args.batch if by_batch else 1, args.heads if by_head else 1, outer, inner), dtypes.uint8
+
+    def classify_launch(self, args: BaseArguments, classes: Any, problem: Sequence[Any]) -> Launch:
+        """Returns the launch of `classify`, with blocks of `CLASSIFY_THREADS`."""
+        config = self, supports_pdl(args.machine.target)
+        grid = ceil_div(math.prod(classes.shape) * WARP_SIZE, CLASSIFY_THREADS)
+        return Launch(Fixed(config, config), classes, *problem, grid=grid)
+
+    def classes_of(self, problem: Problem, classes: lang.Tensor, tile: OuterTile, head: Index) -> lang.Tensor:
+        """Returns the classes of a sequence's tiles, by the outer tile's `index` and the step."""
+        plane: lang.Tensor = classes[
+            minimum(tile.segment.batch, classes.shape[0] - 1), minimum(head, classes.shape[1] - 1)
+        ]
+        if problem.cu_seqlens_q is None:
+            return plane
+        first = problem.first_slot(tile.number, self.outer, self.of_keys)
+        return dataclasses.replace(plane, offset=plane.offset + first * plane.strides[0])
+
+
+@kernel
+def classify(config: tuple[Tiling, bool], classes: lang.Tensor, *arguments: Any) -> None:
+    """Each warp finds the class of one tile."""
+    (tiling, pdl), problem, lane = config, Problem.of(arguments), lang.lane_index()
+    pdl_sync(pdl)
+    cell = unravel(lang.block_index() * (CLASSIFY_THREADS // WARP_SIZE) + lang.warp_index(), classes.shape)
+    batch, head, row, step = (x.to(lang.int32) for x in cell)
+    if batch >= classes.shape[0]:
+        return
+    tile = tiling.tile(problem, batch * lang.cast(classes.shape[2], lang.int32) + row)
+    steps, inner = tiling.steps(problem, tile), tiling.inner_span(tile, step)
+    if step < steps.start or step >= steps.end:
+        return
+    queries, keys = (inner, tile.rows) if tiling.of_keys else (tile.rows, inner)
+    queries, keys = overlap(queries, tile.segment.queries), overlap(keys, tile.segment.keys)
+
+    # A lane keeps its keys from row to row, so that a function's loads by j leave the loop.
+    across = ceil_div(tiling.outer if tiling.of_keys else tiling.inner, MASK_BITS)
+    down, along = divide(lane, across)
+    first_key = keys.start + along * MASK_BITS
+    inside = low_bits(minimum(keys.end - first_key, MASK_BITS))
+    seen, changed = lang.cast(0, lang.uint32), lang.cast(0, lang.uint32)
+    rows = lang.loop(queries.start + down, queries.end, WARP_SIZE // across, unroll=1 if problem.mask is None else 4)
+    for query in rows.known_to_fit():
+        visible, plain = mask_bits(problem, (batch, head, query, first_key))
+        seen, changed = seen | visible, changed | ~plain
+    is_seen, is_changed = lang.ballot(seen & inside != 0) != 0, lang.ballot(changed & inside != 0) != 0
+    if lane == 0:
+        classes[cell] = where(is_seen, where(is_changed, PARTIAL, FULL), EMPTY)
+
+
+def low_bits(count: Index) -> Value:
+    """Returns a word whose lowest `count` bits are set. `count` may be negative, or over 32."""
+    return ~(lang.cast(0xFFFFFFFF, lang.uint32) << lang.cast(maximum(count, 0), lang.uint32))
+
+
+@lang.function
+def mask_bits(problem: Problem, index: Sequence[Index]) -> tuple[Value, Value]:
+    """Returns, for `MASK_BITS` keys from (b, h, i, j) on, which the user's mask shows and which it leaves unchanged."""
+    batch, head, query, key = index
+    mask, unroll = problem.mask, MASK_BITS
+    if mask is not None and mask.dtype is lang.bool_ and is_constant(mask.strides[-1], 1):
+        # A row's bytes come as the one or two aligned vectors that they lie in, unless those reach outside the row.
+        first = mask.at(batch, minimum(head, problem.heads - 1), clamp(query, 0, problem.queries - 1), 0)
+        shift = ((first.address_to_read().to(lang.uint32) + key.to(lang.uint32)) % VECTOR_BYTES).to(lang.int32)
+        if key >= shift and key - shift + where(shift == 0, 1, 2) * VECTOR_BYTES <= problem.keys:
+            low = _nonzero_bytes(first, key - shift, True)
+            bits = (low | _nonzero_bytes(first, key - shift + VECTOR_BYTES, shift != 0) << 16) >> shift.to(lang.uint32)
+            return bits & 0xFFFF, bits & 0xFFFF
+        unroll = 1
+    visible, plain = lang.cast(0, lang.uint32), lang.cast(0, lang.uint32)
+    for offset in lang.loop(MASK_BITS, unroll=unroll):
+        entry, bit = problem.mask_entry((batch, head, query, key + offset)), 1 << offset.to(lang.uint32)
+        shows, keeps = (entry != -math.inf, entry == 0) if problem.has_additive_mask else (entry, entry)
+        visible, plain = where(shows, visible | bit, visible), where(keeps, plain | bit, plain)
+    return visible, plain
+
+
+def _nonzero_bytes(row: lang.Tensor, start: Value, wanted: Any) -> Value:
+    """Returns a bit for each of the 16 bools at an aligned address."""
+    vector = row.aligned(start, VECTOR_BYTES, lang.uint8)
+    bits = lang.cast(0, lang.uint32)
+    for i, word in enumerate(vector.load(0, VECTOR_BYTES, mask=wanted).bitcast(lang.uint32)):
+        high_bits = (word | (word & 0x7F7F7F7F) + 0x7F7F7F7F) & 0x80808080
+        bits |= high_bits * 0x00204081 >> 28 << 4 * i  # The multiplication gathers the four bits at the top.
+    return bits
+
+
+@lang.function
+def next_visible(classes: lang.Tensor, step: Value, stop: Value, direction: int = 1) -> tuple[Value, Value]:
+    """Has a warp find the first tile from `step` on that is not empty, and its class. If none is, it returns `stop`."""
+    found = lang.cast(2 * WARP_SIZE, lang.int32)
+    while (stop - step) * direction > 0:
+        mine = step + lang.lane_index() * direction
+        kind = classes.load(mine, mask=(stop - mine) * direction > 0, other=EMPTY).to(lang.int32)
+        found = where(kind == EMPTY, 2 * WARP_SIZE, 2 * lang.lane_index() + kind - PARTIAL)
+        for distance in (16, 8, 4, 2, 1):
+            found = minimum(found, lang.shuffle_xor(found, distance))
+        step += found // 2 * direction
+        if found < 2 * WARP_SIZE:
+            break
+    return where(found < 2 * WARP_SIZE, step, stop), PARTIAL + found % 2

@@ -1,0 +1,150 @@
+"""`attention`, its shape rule and its gradient."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import tilewright.kernels.attention  # noqa: F401  (registers the kernels)
+from tilewright.base.errors import GradientError
+from tilewright.kernels.attention import checks
+from tilewright.kernels.attention.arguments import (
+    INPUTS,
+    AttentionArguments,
+    forward_outputs,
+    head_order,
+)
+from tilewright.ops.arrays import Array, Arrays, is_array
+from tilewright.ops.attention.base import AttentionSettings, Pass, UserFunctions
+from tilewright.ops.attention.gradient import gradients
+from tilewright.ops.operator import Backward, Inputs, Size, register
+from tilewright.runtime import dynamo
+from tilewright.runtime.call import Allocation
+
+_OUT, _OUT_AND_LSE = ("out",), ("out", "lse")
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool | str = False,
+    window: tuple[int | None, int | None] | None = None,
+    mask: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    score_args: Sequence[Any] = (),
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    kv_lengths: Any = None,
+    block_table: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    kernel: Any = None,
+) -> Any:
+    """`softmax(scale * q @ k.mT) @ v` for each head, without storing the scores. A row that sees no key gives zeros.
+
+    Args:
+        q: (B, H, S, D). The result is (B, H, S, Dv), and lies in memory as `q` does.
+        k, v: (B, Hkv, T, D) and (B, Hkv, T, Dv), where Hkv divides H.
+        causal: True takes the queries for the last S of the keys, and "top_left" for the first, as PyTorch does.
+        window: (before, after): how many keys a query sees on each side of its own position. None is no limit.
+        mask: A bool or additive array that broadcasts to (B, H, S, T), or a function `mask(b, h, i, j, *score_args)`.
+        scale: By default it is `D ** -0.5`.
+        softcap: A scaled score x becomes `softcap * tanh(x / softcap)`.
+        sinks: (H,): one more logit in each row of a head, with no value.
+        score_mod: `score_mod(score, b, h, i, j, *score_args)` changes a score, after the soft cap and before the mask.
+        score_args: Numbers, and arrays that the two functions index freely.
+        cu_seqlens_q, cu_seqlens_k: The boundaries of packed sequences in a batch of 1. Both start with 0.
+        kv_lengths: (B,): how many keys each sequence has.
+        block_table: (B, pages): the pages of each sequence. `k` and `v` are then (all pages, Hkv, page, size).
+        return_lse: Whether to return a pair, with the (B, H, S) logarithms of the softmax's denominators.
+    """
+    if type(score_args) is not tuple:
+        score_args = checks.as_score_args(score_args)
+    is_function = mask is not None and callable(mask)
+    inputs = q, k, v, None if is_function else mask, sinks, cu_seqlens_q, cu_seqlens_k, kv_lengths, block_table
+    operator, outputs = (_WITH_LSE, _OUT_AND_LSE) if return_lse else (_ATTENTION, _OUT)
+    settings = causal, window, scale, softcap, outputs, None, kernel
+    if is_function or score_mod is not None:
+        return _with_functions(operator, inputs + score_args, out, settings, mask if is_function else None, score_mod)
+    return operator.run(inputs + score_args, out, settings)
+
+
+@dynamo.untraceable
+def _with_functions(operator: "Attention", inputs: Inputs, out: Any, settings: Any, *functions: Any) -> Any:
+    given = UserFunctions(*functions)
+    return operator.run(inputs, out, AttentionSettings(*settings)._replace(functions=given), None, given.fixed.key)
+
+
+class Attention(Pass):
+    """The forward pass."""
+
+    arguments = AttentionArguments
+    inputs: ClassVar[Mapping[str, object]] = {
+        **dict.fromkeys(INPUTS[:3], Array),
+        **dict.fromkeys(INPUTS[3:], Array | None),
+    }
+
+    def __init__(self, name: str, outputs: tuple[str, ...]) -> None:
+        super().__init__(name)
+        self._outputs, self.results = outputs, len(outputs)
+
+    def infer(self, inputs: Inputs, settings: AttentionSettings, training: bool) -> Sequence[Allocation]:
+        checks.require_ranks(*inputs[:3])
+        forms = forward_outputs(inputs[0], inputs[2])
+        return [forms[name] for name in self._outputs_for(training)]
+
+    def forward(self, inputs: Inputs, settings: AttentionSettings, training: bool) -> Arrays:
+        return super().forward(inputs, settings._replace(outputs=self._outputs_for(training)), training)
+
+    def parameters(self) -> Mapping[str, object]:
+        rules = {"causal": bool, "top_left": bool, "before": Size | None, "after": Size | None}
+        return {**self.inputs, **rules, "scale": float | None, "softcap": float | None, "kernel": str | None}
+
+    def flatten(self, inputs: Inputs, settings: AttentionSettings) -> Inputs | None:
+        causal, window, scale, softcap, _, functions, kernel = settings
+        window = (None, None) if window is None else window
+        if (
+            functions is not None
+            or len(inputs) > len(INPUTS)
+            or not isinstance(window, (tuple, list))
+            or len(window) != 2
+        ):
+            return None
+        top_left = isinstance(causal, str) and causal == "top_left"
+        return *inputs, top_left or causal, top_left, *window, scale, softcap, kernel
+
+    def unflatten(self, *arguments: Any) -> tuple[Inputs, AttentionSettings]:
+        *inputs, causal, top_left, before, after, scale, softcap, kernel = arguments
+        causal = "top_left" if top_left else causal
+        return tuple(inputs), AttentionSettings(causal, (before, after), scale, softcap, self._outputs, None, kernel)
+
+    def lowered_inputs(self, settings: AttentionSettings) -> int:
+        return 3
+
+    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: AttentionSettings) -> Arrays:
+        named, obstacle = dict(zip(INPUTS, inputs, strict=False)), None
+        if needed[INPUTS.index("mask")]:
+            raise GradientError("mask needs a gradient, and attention gives none for it; pass mask.detach()")
+        if settings.functions is not None and settings.functions.fixed.value.score_mod is not None:
+            obstacle = "score_mod"
+        elif named["block_table"] is not None:
+            obstacle = "a block_table"
+        if obstacle is not None:
+            raise GradientError(f"attention with {obstacle} has no gradient; call it under torch.no_grad()")
+        return outputs[0], outputs[-1], *[x if is_array(x) else None for x in inputs]
+
+    def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:
+        return head_order(strides) if len(strides) == 4 else None
+
+    def vjp(self, backward: Backward[AttentionSettings]) -> Arrays:
+        return gradients(backward)
+
+    def _outputs_for(self, training: bool) -> tuple[str, ...]:
+        return (*self._outputs, "stats") if training else self._outputs
+
+
+_ATTENTION = register(Attention("attention", _OUT))
+_WITH_LSE = register(Attention("attention_with_lse", _OUT_AND_LSE))
