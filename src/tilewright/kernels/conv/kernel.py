@@ -4,8 +4,6 @@ They load their input through im2col maps on Hopper, or have their threads gathe
 a matrix, which a first launch packs where it has another form.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools
@@ -190,7 +188,7 @@ class ComposedConv(ComposedGemm[ConvArguments]):
         return super()._tiles(self._rows_of(args), args)
 
     @functools.cached_property
-    def _model(self) -> ConvCostModel:
+    def _model(self) -> costs.CostModel:
         return ConvCostModel(self.composition, self.operands)
 
     def _kind_refusal(self) -> str | None:

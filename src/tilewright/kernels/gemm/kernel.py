@@ -40,7 +40,6 @@ Array = lang.Tensor | lang.TensorMap
 MAX_COORDINATE = 2**31 - 2**16  # A tile's far corner must fit int32 too.
 _MAX_MAP_RANK = 5
 _NO, _YES = Scalar(False, -1), Scalar(True, -1)
-
 _SUM_LANES, _SUM_THREADS = 4, 128
 
 

@@ -232,16 +232,14 @@ class StagedScales:
             work, k = loaded
             for start in lang.loop(lane, self._count, _MOST_LOADS // 2 * WARP_SIZE, unroll=1):
                 cells = [start + i * WARP_SIZE for i in range(_MOST_LOADS // 2)]
-                for cell, scale in [(x, self._scale(work, k, x)) for x in cells]:
+                positions = (self._position(work, cell) for cell in cells)
+                scales = [self._scales.of(work, outer, k + within) for outer, within in positions]
+                for cell, scale in zip(cells, scales, strict=True):
                     self._cells.store((buffer, cell), scale, mask=cell < self._count)
 
     def read(self, buffer: Index, k: int, cell: Index, lanes: int = 1) -> lang.Value:
         """Loads neighboring cells, `k` into the step."""
         return self._cells.load((buffer, k // self._depth * self._across + cell), lanes)
-
-    def _scale(self, work: WorkTile, k: Index, cell: Index) -> lang.Value:
-        outer, within = self._position(work, cell)
-        return self._scales.of(work, outer, k + within)
 
     def _position(self, work: WorkTile, cell: Index) -> tuple[Index, Index]:
         """Returns a cell's first row or column in the operand, and where in a step it starts."""
