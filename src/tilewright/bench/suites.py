@@ -3,12 +3,13 @@
 import functools
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright import driver
 from tilewright.base.errors import ArgumentError
 from tilewright.bench import (
+    attention,
     bandwidth,
     convolution,
     first_call,
@@ -75,6 +76,10 @@ def _large(name: str, formula: str, layout: str) -> Suite:
     return Suite(name, summary, matmuls.large(layout), True, 1.02)
 
 
+def _attention(name: str, summary: str, measure: Callable[..., Iterator[Row]], cases: Iterable[str]) -> Suite:
+    return Suite(name, summary, measure, cases=tuple(cases), needs=("torch",), gpu_only=True)
+
+
 SUITES = {
     suite.name: suite
     for suite in (
@@ -96,6 +101,10 @@ SUITES = {
         Suite("weights", "x @ w.T, M x N x K, with few rows and quantized weights", quantized.weights),
         Suite("grouped", "a matmul for each group of rows, M x N x K", grouped.grouped, needs=("torch",)),
         Suite("conv", "3 x 3 convolutions, channels last", convolution.convolution, needs=("torch",)),
+        _attention("attention", "each pass, B x H/Hkv x S x D", attention.usual, attention.USUAL),
+        _attention("attention-odd", "each pass, with odd lengths and heads", attention.unusual, attention.UNUSUAL),
+        _attention("attention-masks", f"both passes, {attention.MASKED}", attention.masks, attention.MASKS),
+        _attention("attention-decode", "one query, B x H/Hkv x T x D", attention.decode, attention.DECODE_CASES),
         Suite(
             "bandwidth",
             "memory-bound operators; copy is a plain copy of as many bytes",
