@@ -101,6 +101,9 @@ class Recipe(abc.ABC):
         """The kernel for arguments of this kind."""
 
 
+KernelChoice = str | Kernel[Any] | Recipe | None
+
+
 def require_kernel(wanted: object) -> None:
     """Refuses a `kernel=` argument of the wrong type."""
     if not isinstance(wanted, str | Kernel | Recipe | None):
@@ -109,7 +112,7 @@ def require_kernel(wanted: object) -> None:
         )
 
 
-def select(arguments: A, wanted: Any = None) -> Kernel[A]:
+def select(arguments: A, wanted: KernelChoice = None) -> Kernel[A]:
     """The best kernel for `arguments`, or the one that `wanted` is or names."""
     if wanted is None:
         for kernel in _preferred(arguments):
@@ -128,10 +131,10 @@ def select(arguments: A, wanted: Any = None) -> Kernel[A]:
     elif isinstance(wanted, Recipe):
         wanted = wanted.kernel(arguments)
     wanted.require_support(wanted.supports(arguments))
-    return wanted  # type: ignore[no-any-return]
+    return wanted
 
 
-def plan_of(arguments: Arguments, call: Call, wanted: Any = None) -> Plan:
+def plan_of(arguments: Arguments, call: Call, wanted: KernelChoice = None) -> Plan:
     """The plan of an array function's call."""
     if arguments.is_empty:
         return Plan()

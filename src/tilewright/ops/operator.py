@@ -15,8 +15,8 @@ from tilewright.arrays.quantized import Quantized
 from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.outputs import output_names, require_outputs
-from tilewright.catalog.kernel import Kernel
-from tilewright.catalog.selection import Recipe, require_kernel
+from tilewright.catalog.selection import KernelChoice as KernelChoice
+from tilewright.catalog.selection import require_kernel
 from tilewright.lang.keys import Opaque, key_of
 from tilewright.ops.arrays import Arrays
 from tilewright.runtime import dynamo
@@ -29,7 +29,6 @@ Op = TypeVar("Op", bound="Operator[Any]")
 
 Inputs = tuple[Any, ...]
 UserFunction = Callable[..., Any] | None
-KernelChoice = str | Kernel[Any] | Recipe | None
 Size = NewType("Size", int)  # An integer that may be symbolic in a graph.
 
 _SEQUENCES = (tuple, list)
@@ -139,7 +138,8 @@ class Operator(Generic[S]):
             return bridge.call(self, inputs, out, settings, function)
         if several:
             require_outputs(out)
-        request = Request(inputs, out, self.Settings._make(settings), function, key)
+        # Every call on NumPy's arrays comes here, and a named tuple's own constructor is slow.
+        request = tuple.__new__(Request, (inputs, out, self.Settings._make(settings), function, key))
         returned = self.run_cold(request, values, returned, lookup, dispatcher)
         return tuple(out) if several else returned
 

@@ -20,6 +20,7 @@ from tilewright.base.errors import SetupError
 _NONE, _INT, _BOOL, _FLOAT, _BYTE_ARRAY, _SMALL_BYTES, _BYTES, _FUNCTION, _OPAQUE = 0, 1, 2, 3, 9, 12, 66, 68, 74
 _FIRST_OBJECT, _OBJECT_HEADER_BYTES = 64, 24
 _ANY, _ANY_FLOAT = struct.Struct("<iIq"), struct.Struct("<iId")
+_Result = ctypes.c_char * _ANY.size
 
 _held: dict[int, list[object]] = {}  # this keeps alive the Python objects that native code refers to, boxed, by id
 _release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_held.pop)
@@ -57,7 +58,7 @@ def library() -> ctypes.CDLL:
 def call(entry: Callable[..., int], handle: ctypes.c_void_p | None, values: tuple[object, ...]) -> Any:
     """Calls a C function with TVM-FFI's calling convention."""
     alive: list[object] = []
-    arguments, result = b"".join([_encoded(x, alive) for x in values]), (ctypes.c_char * _ANY.size)()
+    arguments, result = b"".join([_encoded(x, alive) for x in values]), _Result()
     if entry(handle, arguments, len(values), result):
         raise _raised()
     return _decoded(result.raw)

@@ -185,7 +185,7 @@ class Call:
                 f"{self.names[slot]} is a Quantized, and must be a plain array here; dequantize() gives one, and "
                 "quantize= asks for a quantized result"
             )
-        number = self.values[slot] = as_number(value)
+        number = self.values[slot] = value if type(value) in NUMBERS else as_number(value)
         if number is None:
             raise ArgumentTypeError(f"{self.names[slot]} is {describe(value)}, which is neither an array nor a number")
         if type(number) is int and not -(2**63) <= number < 2**63:

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright import driver
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import Device, View
 from tilewright.base.errors import ArgumentTypeError
@@ -15,6 +16,7 @@ class Framework(abc.ABC):
     """The adapter for one library's arrays. Wherever a method takes `name`, it is the argument's, for errors."""
 
     name: str
+    hides_its_stream = False  # The library may use the memory on a stream that we cannot name, so a call must wait.
 
     @abc.abstractmethod
     def device(self, array: Any, name: str) -> Device:
@@ -88,5 +90,7 @@ class Framework(abc.ABC):
     def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027
         """Tells the library that `arrays` changed behind its back."""
 
-    def finish(self, device: Device, stream: int) -> None:  # noqa: B027
+    def finish(self, device: Device, stream: int) -> None:
         """Runs after a launch on a CUDA device, before the caller sees the result."""
+        if self.hides_its_stream:
+            driver.Stream.from_handle(stream, driver.Device(device.ordinal)).synchronize()

@@ -55,6 +55,7 @@ class DeviceArray:
 
 class Foreign(Framework):
     name = "an unknown library"
+    hides_its_stream = True
 
     def device(self, array: Any, name: str) -> Device:
         return dlpack.device_of(array, name) if hasattr(array, "__dlpack__") else _read_interface(array, name)[0].device
@@ -79,10 +80,6 @@ class Foreign(Framework):
     def temporary(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
         device = self.device(like, "the first array")
         return self.empty(shape, dtype, like) if device == HOST else DeviceArray(shape, dtype, device)
-
-    def finish(self, device: Device, stream: int) -> None:
-        # The owner may reuse or read the memory on a stream that we cannot name.
-        driver.Stream.from_handle(stream, driver.Device(device.ordinal)).synchronize()
 
 
 FOREIGN = Foreign()

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from tilewright import driver
 from tilewright.arrays import dlpack
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.frameworks.base import Framework
@@ -19,6 +18,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 class Jax(Framework):
     name = "JAX"
+    hides_its_stream = True
 
     def device(self, array: Any, name: str) -> Device:
         if isinstance(array, jax.core.Tracer):
@@ -52,9 +52,6 @@ class Jax(Framework):
 
     def from_host(self, array: Any, device: Any) -> Any:
         return jax.device_put(array, device)
-
-    def finish(self, device: Device, stream: int) -> None:
-        driver.Stream.from_handle(stream, driver.Device(device.ordinal)).synchronize()
 
 
 FRAMEWORK = Jax()

@@ -14,6 +14,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 _cached_dtype = functools.lru_cache(64)(as_dtype)  # NumPy takes microseconds to spell a dtype
 
 
+@functools.cache
 def numpy_dtype(dtype: DType) -> numpy.dtype[Any]:
     """NumPy's dtype for `dtype`."""
     if hasattr(numpy, dtype.name):
@@ -24,11 +25,16 @@ def numpy_dtype(dtype: DType) -> numpy.dtype[Any]:
     return found
 
 
+@functools.lru_cache(1024)
+def _layout(theirs: Any, shape: tuple[int, ...], strides: tuple[int, ...], name: str) -> tuple[DType, tuple[int, ...]]:
+    dtype = _cached_dtype(theirs, f"the dtype of {name}")
+    return dtype, element_strides(shape, strides, dtype, name)
+
+
 def view_at(address: int, array: Any, name: str, device: Device, readonly: bool) -> View:
     """The view of an array that has NumPy's `shape`, `strides` and `dtype`."""
-    dtype = _cached_dtype(array.dtype, f"the dtype of {name}")
-    strides = element_strides(array.shape, array.strides, dtype, name)
-    return View(address, array.shape, strides, dtype, device, readonly, array)
+    dtype, strides = _layout(array.dtype, shape := array.shape, array.strides, name)
+    return View(address, shape, strides, dtype, device, readonly, array)
 
 
 class NumPy(Framework):
@@ -38,7 +44,7 @@ class NumPy(Framework):
         return HOST
 
     def view(self, array: Any, name: str, stream: int) -> View:
-        if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        if "numpy.ma" in sys.modules and isinstance(array, getattr(sys.modules["numpy.ma"], "MaskedArray", ())):
             raise ArgumentTypeError(f"{name} is a masked array, and its mask would be ignored; pass {name}.filled(...)")
         return view_at(array.ctypes.data, array, name, HOST, not array.flags.writeable)
 

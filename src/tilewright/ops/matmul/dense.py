@@ -29,7 +29,7 @@ def matmul(
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
     quantize: QuantFormat | None = None,
-    kernel: Any = None,
+    kernel: KernelChoice = None,
 ) -> Any:
     """`epilogue(activation(a @ b), *epilogue_args)` in one kernel, with NumPy's rules for vectors and batches.
 
@@ -65,7 +65,7 @@ def linear(
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
     quantize: QuantFormat | None = None,
-    kernel: Any = None,
+    kernel: KernelChoice = None,
 ) -> Any:
     """`epilogue(activation(x @ weight.T + bias), *epilogue_args)` in one kernel. The keywords are those of `matmul`."""
     if type(epilogue_args) is not tuple:

@@ -12,9 +12,10 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArguments, PointwiseArguments, require_fit
 from tilewright.ops.arrays import Array, dtype_of
-from tilewright.ops.operator import KernelChoice, Operator, Request
+from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import NUMBERS, Call, as_number, describe, host_number, lone_view
+from tilewright.runtime.dispatch import Miss
 from tilewright.runtime.plans import Plan
 
 _SMALL = 127  # Every dtype has room for the numbers from 0 to this, so a warm call need not look at the dtype.
@@ -34,10 +35,10 @@ class Write(Operator[WriteSettings]):
         super().__init__(name)
         self._arguments, self._names = arguments, names
 
-    def run_cold(self, request: Request[WriteSettings], *others: Any) -> Any:
+    def run_cold(self, request: Request[WriteSettings], values: Inputs, miss: Miss, lookup: Any, found: Any) -> Any:
         if framework_of(request.out) is None:
             raise ArgumentTypeError(f"{self._names[-1]} is {describe(request.out)}; it must be an array")
-        return super().run_cold(request, *others)
+        return super().run_cold(request, values, miss, lookup, found)
 
     def plan(self, call: Call, request: Request[WriteSettings]) -> Plan:
         args = self._arguments.from_call(call, len(request.inputs))
@@ -66,7 +67,7 @@ def copy_(dst: Any, src: Any, *, kernel: KernelChoice = None) -> Any:
     if not known.get(type(src)):
         if type(src) in NUMBERS and 0 <= src <= _SMALL:
             return _COPY.run((src,), dst, (src % 1 != 0, kernel))
-        if dynamo.is_tracing():
+        if dynamo.MODULE in sys.modules and dynamo.is_tracing():
             return dynamo.untraced(copy_, dst, src, kernel=kernel)
         if (number := as_number(src)) is not None:
             src = _fitted(number, "src", dst, "dst")
