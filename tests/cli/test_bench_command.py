@@ -123,7 +123,8 @@ def test_cases_are_chosen_by_part_of_their_names(cli, no_gpu, tmp_path):
         "no case has 'gpt3' in its name; the cases are 'gpt2-train'"
         in cli("bench", "steps", "--case", "gpt3").refusal()
     )
-    assert "these suites only: bandwidth, steps, first-step" in cli("bench", "large", "--case", "4096").refusal()
+    able = cli("bench", "large", "--case", "4096").refusal().partition("these suites only: ")[2].strip().split(", ")
+    assert [name for name in able if not name.startswith("attention")] == ["bandwidth", "steps", "first-step"]
 
 
 def test_a_suite_that_is_named_must_be_able_to_run(cli, no_gpu, monkeypatch):

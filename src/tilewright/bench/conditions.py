@@ -31,18 +31,16 @@ def conditions(library: Library) -> Run:
     versions = {"tilewright": tilewright.__version__, "python": platform.python_version(), "numpy": numpy.__version__}
     if isinstance(library, PyTorch):
         versions["torch"] = str(library.torch.__version__)
+    gpu = None
     if library.on_gpu:
+        x = driver.Device(0)
+        gpu = Gpu(x.name, list(x.compute_capability), x.multiprocessors, x.l2_bytes, x.total_memory)
         versions |= {"cuda_driver": ".".join(map(str, driver.version())), "nvrtc": nvrtc.version()}
     else:
         versions["compiler"] = compiler_version()
-    machine = Machine(processor(), _gpu() if library.on_gpu else None, platform.platform())
+    machine = Machine(processor(), gpu, platform.platform())
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return Run(machine, {}, date, versions, _method(library), complete=False)
-
-
-def _gpu() -> Gpu:
-    gpu = driver.Device(0)
-    return Gpu(gpu.name, list(gpu.compute_capability), gpu.multiprocessors, gpu.l2_bytes, gpu.total_memory)
 
 
 def _method(library: Library) -> dict[str, str]:

@@ -19,10 +19,6 @@ _NAME = re.compile(r"[0-9a-f]{64}\.(?:bin|lock|[a-z0-9_]+\.partial)")
 _ANY_FORMAT = b"tilewright kernel "
 
 
-class CacheError(Error, OSError):
-    """The cache's folder cannot be read or changed."""
-
-
 class File(NamedTuple):
     """A file of the cache. `used` is the time when a process last wrote or read it."""
 
@@ -48,7 +44,7 @@ def survey() -> Survey:
     except FileNotFoundError:
         return found
     except OSError as error:
-        raise CacheError(f"cannot read the cache in {folder}: {error.strerror}") from None
+        raise Error(f"cannot read the cache in {folder}: {error.strerror}") from None
     for path in paths:
         try:
             _sort(path, found)
@@ -86,9 +82,9 @@ def require_writable() -> None:
         with cache.opened(folder):
             tempfile.TemporaryFile(dir=folder).close()
     except cache.NotPrivateError as error:
-        raise CacheError(str(error)) from None
+        raise Error(str(error)) from None
     except OSError as error:
-        raise CacheError(
+        raise Error(
             f"cannot write to the cache in {folder} ({error.strerror}); set TILEWRIGHT_CACHE_DIR to a writable folder"
         ) from None
 
@@ -120,5 +116,5 @@ def remove(file: File, *, pretend: bool = False) -> bool:
         except FileNotFoundError:
             return False
         except OSError as error:
-            raise CacheError(f"cannot remove {file.path}: {error.strerror}") from None
+            raise Error(f"cannot remove {file.path}: {error.strerror}") from None
     return True

@@ -4,6 +4,7 @@ A `Dispatcher` stands for one operation with fixed settings. Its native table ho
 seen so far, so a warm call on PyTorch tensors is one native call, and planning happens only on a miss.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,13 +18,11 @@ from tilewright.runtime.call import Allocation, Call, Scratch
 from tilewright.runtime.plans import Plan, within
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class Miss:
     """What `warm` gives in place of a result. `description` is None unless the launcher could read the values."""
 
-    __slots__ = ("description",)
-
-    def __init__(self, description: bytes | None) -> None:
-        self.description = description
+    description: bytes | None
 
 
 UNREAD = Miss(None)
@@ -47,11 +46,10 @@ class Launched:
         self.written, self._code = tuple(set(written)), code  # A plan may write an array through several views.
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class NeedsArrays:
-    __slots__ = ("results", "scratch")
-
-    def __init__(self, results: list[Allocation], scratch: Allocation | None) -> None:
-        self.results, self.scratch = results, scratch
+    results: list[Allocation]
+    scratch: Allocation | None
 
 
 class Dispatcher:

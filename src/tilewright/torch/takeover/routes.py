@@ -63,8 +63,6 @@ class Result:
 class _ResultInFloat32(Result):
     """Holds only while the default dtype is float32. The warm path tests for the exact class, and so passes it by."""
 
-    __slots__ = ()
-
 
 class Route(Dispatcher):
     """One overload with fixed settings, and `count` values before its outputs.
