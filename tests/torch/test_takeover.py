@@ -15,6 +15,7 @@ from tilewright.torch.takeover import policy, routes
 from tilewright.torch.takeover.families import overloads
 from tilewright.torch.takeover.originals import wrapped_number
 from tilewright.torch.takeover.routes import allocator
+from tilewright.torch.takeover.switch import takeable
 
 from support.matmuls import options, run_python
 
@@ -84,12 +85,12 @@ def test_matmuls_are_taken_only_on_hopper(capability, declined, monkeypatch):
 
 def test_there_are_enough_overloads_and_the_policy_names_only_real_ones():
     assert len(overloads()) >= 250
-    assert {x.operator for x in overloads().values()} >= policy.BY_DEFAULT | policy.SMALL.keys()
+    assert {x.operator for x in takeable().values()} >= policy.BY_DEFAULT | policy.SMALL.keys()
 
 
 def test_disable_restores_the_dispatch_tables(device):
     def tables():
-        return {name: torch._C._dispatch_dump_table(name) for name in overloads()}
+        return {name: torch._C._dispatch_dump_table(name) for name in takeable()}
 
     x, before = torch.ones(3, device=device), tables()
     with warnings.catch_warnings(action="error"):

@@ -1,5 +1,6 @@
 """Where Tilewright is faster than PyTorch. `force=True` sets all of this aside."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ from tilewright.lang.threads import HOPPER
 
 _MATMULS = frozenset(("mm", "addmm", "bmm", "baddbmm"))
 GEMMS = _MATMULS | {"_int_mm", "_scaled_mm", "_grouped_mm", "convolution"}
+ATTENTION = "scaled_dot_product_attention"
 
 # The operators that are registered unless `include` names others. Casts and clones arrive as `copy_`.
 BY_DEFAULT = GEMMS | {
+    ATTENTION,
     *("add", "sub", "mul", "div", "neg", "pow", "where", "masked_fill", "addcmul", "addcdiv", "lerp"),
     *("gelu", "gelu_backward", "silu", "silu_backward", "tanh", "sigmoid", "mish", "mish_backward"),
     *("copy_", "cat", "fill", "zero"),
@@ -50,6 +53,26 @@ def why_slower(operator: str, values: Sequence[Any]) -> str | None:
     if operator == "cat" and all(x.is_contiguous() for x in tensors):
         return "PyTorch joins contiguous tensors in one launch"
     return None
+
+
+def why_attention_is_slower(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str | None:
+    """Why a call would miss the Hopper kernels, or None. It is asked on each call, since lengths seldom repeat."""
+    if q.is_cpu:
+        return "PyTorch is faster on the CPU"
+    if q.itemsize != 2:
+        return "PyTorch's attention is faster but in float16 and bfloat16"
+    if not _is_hopper(q.device):
+        return "PyTorch's attention is faster on GPUs other than Hopper"
+    for x in (q, k, v):
+        batch, head, row, column = x.stride()
+        if column != 1 or ((batch | head | row | x.shape[3]) * x.itemsize | x.data_ptr()) % _ALIGNMENT:
+            return "PyTorch is faster unless each head's row is whole, aligned vectors of 16 bytes"
+    return None
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return bool(torch.cuda.get_device_capability(device) == HOPPER)
 
 
 def _is_deep(a: torch.Tensor, b: torch.Tensor) -> bool:

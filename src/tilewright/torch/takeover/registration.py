@@ -26,10 +26,10 @@ _REGISTERED_IN_CPP = re.compile(r"\.(cpp|cc|cu):\d")  # A handle's repr names th
 class _Slot:
     """Our place in one stack. It calls a kernel that can be changed, and `idle` is the one for between takeovers."""
 
-    def __init__(self, name: str, key: str, kernel: Kernel, idle: Kernel) -> None:
+    def __init__(self, name: str, key: str, kernel: Kernel, idle: Kernel, alias: str | None) -> None:
         self.beneath, self.idle = torch.library.get_kernel(name, key), idle
         self.library, self._forwarder = torch.library.Library("aten", "IMPL"), functools.partial(kernel)
-        self.library.impl(name.removeprefix("aten::"), self._forwarder, key, allow_override=True)
+        self.library.impl(name.removeprefix("aten::"), self._forwarder, alias or key, allow_override=True)
         self.handle = torch.library.get_kernel(name, key)
 
     def redirect(self, kernel: Kernel) -> None:
@@ -65,10 +65,13 @@ def builtin_kernel(name: str, key: str) -> Any:
     return kernel if _REGISTERED_IN_CPP.search(repr(kernel)) else None
 
 
-def register(name: str, key: str, kernel: Kernel, idle: Kernel) -> None:
-    """Puts `kernel` over the built-in one. `idle` takes its place if `remove_all` finds it under another."""
+def register(name: str, key: str, kernel: Kernel, idle: Kernel, alias: str | None = None) -> None:
+    """Puts `kernel` over the built-in one. `idle` takes its place if `remove_all` finds it under another.
+
+    If `key` has its kernel from an `alias` key, which stands for many, ours is registered there.
+    """
     if (slot := _slots.get((name, key))) is None:
-        _slots[name, key] = _Slot(name, key, kernel, idle)
+        _slots[name, key] = _Slot(name, key, kernel, idle, alias)
     else:
         slot.redirect(kernel)
 

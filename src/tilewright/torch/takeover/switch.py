@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from tilewright.driver import nvrtc
 from tilewright.runtime import native
 from tilewright.runtime.compiled import target_of
 from tilewright.targets.cpu import CPU
-from tilewright.torch.takeover import policy, registration
+from tilewright.torch.takeover import attention, policy, registration
 from tilewright.torch.takeover.entries import Overload
 from tilewright.torch.takeover.families import overloads
 from tilewright.torch.takeover.originals import LEFT_ON_GPU, WORKAROUNDS, Original
@@ -38,7 +39,14 @@ _BEHIND = {
 
 def can_take(overload: Overload, key: str) -> bool:
     """Whether a kernel of ours may stand in for the overload's under this dispatch key."""
-    return overload.has_kernel(key) and (key == "CPU" or overload.name not in LEFT_ON_GPU)
+    return (overload.has_kernel(key) or overload.name == attention.NAME) and (
+        key == "CPU" or overload.name not in LEFT_ON_GPU
+    )
+
+
+def takeable() -> dict[str, Overload]:
+    """The families' overloads and attention's, by their full names."""
+    return {**overloads(), attention.NAME: attention.overload()}
 
 
 class _Takeover:
@@ -49,20 +57,22 @@ class _Takeover:
             if not isinstance(switch, bool):
                 raise ArgumentTypeError(f"{name} is {switch!r}; it must be True or False")
         private.require(private.TAKEOVER)
+        known = takeable()
         if include is None:
-            chosen = {name for name, x in overloads().items() if force or x.operator in policy.BY_DEFAULT}
+            chosen = {name for name, x in known.items() if force or x.operator in policy.BY_DEFAULT}
         else:
             chosen = _named(include, "include")
         chosen -= _named(() if exclude is None else exclude, "exclude")
-        self.key, self.force, self.check = _dispatch_key(device), force, check
-        self.tallies = {name: Tally() for name in sorted(chosen) if can_take(overloads()[name], self.key)}
+        self.key, self.device, self.force, self.check = _dispatch_key(device), str(device), force, check
+        self.tallies = {name: Tally() for name in sorted(chosen) if can_take(known[name], self.key)}
         self.report = Report(self.tallies)
 
     def register(self) -> None:
         """Puts its kernels in the place of PyTorch's."""
+        known = takeable()
         with registration.changing(self.tallies):
             for name, tally in self.tallies.items():
-                self._take(overloads()[name], tally)
+                self._take(known[name], tally)
             for name, workaround in WORKAROUNDS.items() if self.tallies else ():
                 if registration.builtin_kernel(name, self.key) is not None:
                     registration.register(name, self.key, unseen_by_dynamo(workaround), workaround)
@@ -72,11 +82,14 @@ class _Takeover:
             tally.declined.setdefault("another library has registered a kernel for it", 0)
             return
         original = Original(overload, self.key, builtin, tally)
-        if self.check or is_logging():
-            kernel = watched(overload, original, self.force, tally, self.check)
+        is_watched, alias = self.check or is_logging(), None
+        if overload.name == attention.NAME:
+            make = functools.partial(attention.kernel_for, original, self.device, self.force, tally)
+            alias = attention.ALIAS
         else:
-            kernel = kernel_for(overload, self.force, tally, original.hand_back, original)
-        registration.register(overload.name, self.key, kernel, original.pass_on)
+            make = functools.partial(kernel_for, overload, self.force, tally, original=None if is_watched else original)
+        kernel = watched(overload, original, make, self.check) if is_watched else make(original.hand_back)
+        registration.register(overload.name, self.key, kernel, original.pass_on, alias)
 
 
 _lock = threading.RLock()
@@ -169,7 +182,7 @@ def _named(names: Names, role: str) -> set[str]:
     if not isinstance(names, Iterable):
         raise ArgumentTypeError(f"{role} is {names!r}; it must be a list of names, such as ['add', 'aten::mul.Tensor']")
     meanings: dict[str, set[str]] = {}
-    for overload in overloads().values():
+    for overload in takeable().values():
         for spelling in _spellings(overload):
             meanings.setdefault(spelling, set()).add(overload.name)
     chosen: set[str] = set()

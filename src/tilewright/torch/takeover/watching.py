@@ -14,8 +14,7 @@ from tilewright.base.options import options
 from tilewright.torch.takeover import policy
 from tilewright.torch.takeover.entries import Decline, Form, Overload
 from tilewright.torch.takeover.originals import Original
-from tilewright.torch.takeover.report import Tally
-from tilewright.torch.takeover.warm import Kernel, kernel_for, unseen_by_dynamo
+from tilewright.torch.takeover.warm import HandBack, Kernel, unseen_by_dynamo
 
 _log = logging.getLogger("tilewright.torch")
 _TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-16, torch.float64: 2**-40}
@@ -41,9 +40,9 @@ def is_logging() -> bool:
     return _log.isEnabledFor(logging.DEBUG)
 
 
-def watched(overload: Overload, original: Original, force: bool, tally: Tally, check: bool) -> Kernel:
-    """`kernel_for`, with a line of the log for each call and, if `check`, a comparison for each that is served."""
-    ours = kernel_for(overload, force, tally, lambda reason, args, kwargs: Decline(reason))
+def watched(overload: Overload, original: Original, make: Callable[[HandBack], Kernel], check: bool) -> Kernel:
+    """The kernel of `make`, with a line of the log for each call and, if `check`, a comparison for each served."""
+    ours = make(lambda reason, args, kwargs: Decline(reason))
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if _thread.is_checking or original.is_only_wrapping(args):
@@ -112,7 +111,8 @@ def _first_difference(original: Original, returned: Any, args: tuple[Any, ...], 
         return f"PyTorch refuses the call ({error})"
     for number, (ours, theirs) in enumerate(zip(_as_tuple(returned), expected, strict=True)):
         name = f"result {number}" if len(expected) > 1 else "the result"
-        if (mine := _layout(ours, original.writes)) != (wanted := _layout(theirs, original.writes)):
+        any_strides = original.writes or original.operator == policy.ATTENTION  # Its back ends differ in them.
+        if (mine := _layout(ours, any_strides)) != (wanted := _layout(theirs, any_strides)):
             return f"{name} is {mine}, not {wanted}"
         if ours is None or (original.operator == "nll_loss_backward" and args[-1].isinf()):
             continue  # PyTorch's gradient is lost once its divisor has overflowed
@@ -140,10 +140,10 @@ def _each_tensor(change: Callable[[Any], Any], x: Any) -> Any:
     return change(x) if isinstance(x, torch.Tensor) else x
 
 
-def _layout(x: Any, is_given: bool) -> str:
+def _layout(x: Any, any_strides: bool) -> str:
     if x is None:
         return "None"
-    return f"{x.dtype} of shape {tuple(x.shape)}" + ("" if is_given else f" and strides {x.stride()}")
+    return f"{x.dtype} of shape {tuple(x.shape)}" + ("" if any_strides else f" and strides {x.stride()}")
 
 
 def _tolerances(operator: str, dtype: torch.dtype) -> tuple[float, float]:
