@@ -42,8 +42,11 @@ class RegisterTile(TiledMma):
             return "each thread needs an even number of lines across"
         return None
 
+    def _position_in_grid(self) -> tuple[Index, Index]:
+        return divide(lang.thread_index(), self.grid[1]) if self.threads > 1 else (0, 0)
+
     def layout(self, block: BlockShape, dtype: DType, warp: Index) -> FragmentLayout:
-        down, across = divide(lang.thread_index(), self.grid[1]) if self.threads > 1 else (0, 0)
+        down, across = self._position_in_grid()
 
         def position(row: Index, column: Index, _: Index) -> tuple[Index, Index]:
             group, within = divide(row, self.row_lanes)
