@@ -81,7 +81,7 @@ class InnerTile(NamedTuple):
 
 
 class Block:
-    """One thread's view of its block's outer tile. A kernel's last `arguments` are the fields of `Grid` and `Problem`."""
+    """One thread's view of its outer tile. A kernel's last `arguments` are the fields of `Grid` and `Problem`."""
 
     @lang.function
     def __init__(self, config: Config, arguments: Sequence[Any]) -> None:
@@ -249,7 +249,7 @@ class Block:
 
     @lang.function
     def _classify(self, head: Index, inner: Span) -> Value:
-        """One thread finds a tile's class. On the host that is quicker than `classify`, whose warps would need fibers."""
+        """One thread finds a tile's class, since on the host the warps of `classify` would need slow fibers."""
         queries, keys = (inner, self.tile.rows) if self.config.of_keys else (self.tile.rows, inner)
         queries, keys = overlap(queries, self.segment.queries), overlap(keys, self.segment.keys)
         seen, changed = lang.cast(0, lang.uint32), lang.cast(0, lang.uint32)

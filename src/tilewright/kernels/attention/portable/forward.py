@@ -1,4 +1,4 @@
-"""The portable forward pass, in the manner of FlashAttention-2: a block keeps some queries, and steps through the keys."""
+"""The portable forward pass, as in FlashAttention-2: a block keeps some queries, and steps through the keys."""
 
 import math
 import operator
