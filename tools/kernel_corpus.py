@@ -51,6 +51,21 @@ def rows(function: str, count: int, size: int, **inputs: Any) -> Any:
     return tw.ReductionArguments(function, array(count, size), array(count, size), axis=-1, **inputs)
 
 
+def attention(batch: int, queries: int, keys: int, size: int, dtype: str = "bfloat16", **rules: Any) -> Any:
+    q, k = array(batch, 32, queries, size, dtype=dtype), array(batch, 8, keys, size, dtype=dtype)
+    return tw.AttentionArguments(q, k, k, q, **rules)
+
+
+def paged(batch: int, pages: int) -> Any:
+    q, cache = array(batch, 32, 1, 128), array(batch * pages, 8, 16, 128)
+    lengths, table = array(batch, dtype="int32"), array(batch, pages, dtype="int32")
+    return tw.AttentionArguments(q, cache, cache, q, kv_lengths=lengths, block_table=table)
+
+
+def same_document(b: Any, h: Any, i: Any, j: Any, documents: Any) -> Any:
+    return documents[i] == documents[j]
+
+
 def residual(acc: Any, x: Any, factor: Any) -> Any:
     return tw.math.silu(acc) * factor + x
 
@@ -87,6 +102,16 @@ CASES: dict[str, Callable[[], Any]] = {
     "conv/wide": lambda: conv(channels_last, 64, 64, 56),
     "conv/relu": lambda: conv(channels_last, 256, 256, 14, bias=array(256), activation="relu"),
     "conv/channels-first": lambda: conv(array, 3, 64, 56),
+    "attention/causal": lambda: attention(4, 4096, 4096, 128, causal=True),
+    "attention/small-heads": lambda: attention(16, 1024, 1024, 64, "float16"),
+    "attention/soft-cap": lambda: attention(2, 4096, 4096, 256, causal=True, window=(1023, 0), softcap=50.0),
+    "attention/dense-mask": lambda: attention(4, 4096, 4096, 128, mask=array(4096, 4096, dtype="bool")),
+    "attention/documents": lambda: attention(
+        1, 8192, 8192, 128, mask=same_document, score_args=(array(8192, dtype="int32"),)
+    ),
+    "attention/decode": lambda: attention(8, 1, 8192, 128),
+    "attention/paged": lambda: paged(64, 256),
+    "attention/float32": lambda: attention(4, 1024, 1024, 64, "float32", causal=True),
     "reduce/rows": lambda: tw.ReductionArguments("sum", SQUARE, array(4096), axis=1),
     "reduce/columns": lambda: tw.ReductionArguments("sum", SQUARE, array(4096), axis=0),
     "reduce/argmax": lambda: tw.ReductionArguments("argmax", ODD, array(4096, dtype="int64"), axis=1),

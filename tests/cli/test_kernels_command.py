@@ -83,12 +83,14 @@ def test_reasons_for_matmuls(kernels, arguments, why):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("sort", "no operation 'sort'; the operations are gemm, conv, elementwise, fill"),
+        ("sort", "no operation 'sort'; the operations are gemm, attention, conv, elementwise, fill"),
         ("sort --bias", "no operation 'sort'"),
         ("--groups 2", "--groups is not for gemm"),
         ("--b-format int4:128", "--b-format is 'int4:128'; it must be DTYPE"),
         ("--a-format int3", "--a-format is 'int3'"),
         ("grouped_gemm --groups 2,2", "must be one number"),
+        ("attention --shape 8,8", "the batch, heads, queries and head size"),
+        ("attention --kv-heads 5", "32 heads, which is not a multiple of the 5"),
         ("conv --shape 8,8", "images, channels and one to three more"),
         ("conv --stride 1,1,1", "--stride has 3 sizes"),
         ("conv --groups 3", "does not divide the 128 channels"),
@@ -120,6 +122,9 @@ def test_wrong_options(kernels, arguments, words):
         ("--shape 16,4096,4096 --b-format int4:1x128:zero_points", "hopper_weights"),
         ("--a-format int8:1x-1 --b-format int8", "hopper"),
         ("grouped_gemm --a-format float8_e4m3fn:1x128 --b-format float8_e4m3fn:128x128 --bias", "hopper"),
+        ("attention --causal", "hopper_attention"),
+        ("attention --shape 1,32,1,128 --keys 32768 --kv-heads 8 --layout n", "hopper_decode"),
+        ("attention --dtype float32", "portable_attention"),
         ("conv --shape 32,64,56,56 --filters 128,3 --padding 1 --stride 2,1 --activation relu", "conv_hopper"),
     ],
 )

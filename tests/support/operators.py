@@ -4,6 +4,7 @@ An entry's call and its reference take the same names. The reference gets float6
 `Quantized`, and int64 ones for integers.
 """
 
+import math
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -137,6 +138,13 @@ def _convolved(x, weight, bias, stride, padding, dilation, groups):
     return (sums.flatten(-2).contiguous() + bias).movedim(-1, 1)
 
 
+def _attention(d):
+    """There are `m` queries and `k` keys. Under this scale each weight is a power of two, which any dtype holds."""
+    batch, heads = math.prod(d.batch), min(d.n, 2)
+    q, k, v = (d.array(batch, *x, 8) for x in ((heads, d.m), (1, d.k), (1, d.k)))
+    return {"q": q, "k": k, "v": v, "scale": math.log(2)}
+
+
 def _along(d):
     return {"x": d.rows(), "axis": d.choice(-1, 0, -2)}
 
@@ -239,6 +247,7 @@ OPERATORS = {
         _by_groups,
     ),
     "conv": _matmul(tw.conv, _convolution, _convolved, typical=True),
+    "attention": _smooth(tw.attention, _attention, lambda q, k, v, scale: (q @ k.mT * scale).softmax(-1) @ v),
     "quantize": Operator(
         tw.quantize,
         lambda d: {"x": d.rows(), "fmt": FINE},

@@ -28,7 +28,7 @@ def test_every_case_of_the_corpus_has_a_ranking_and_a_record_has_the_launch(tmp_
     record = json.loads((tmp_path / "x.json").read_text())
     fill = record.pop("pointwise/fill sm_90 fill_vector")
     assert all(list(x["costs"]) == x["ranking"] != [] for x in record.values())
-    families = {"gemm", "scaled", "weights", "grouped", "conv", "reduce", "quantize", "pointwise"}
+    families = {"gemm", "scaled", "weights", "grouped", "conv", "attention", "reduce", "quantize", "pointwise"}
     assert {name.partition("/")[0] for name in record} == families
     assert 1.5 in fill["parameters"][0] and fill["parameters"][0][-1]["shape"] == [2**32]
     assert fill["parameter classes"][0][-1]["tensor"]["wide"] and fill["dependent launch"] == [True]

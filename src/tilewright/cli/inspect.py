@@ -94,7 +94,8 @@ def _from_catalog(
     operation, words = listed[name].operation, {**listed[name].words, **words}
     if not isinstance(kernel := select(arguments := arguments_for(operation, words, machine), name), LanguageKernel):
         raise ArgumentError(f"{name} is not written in Tilewright's language, so it cannot be inspected")
-    return kernel.compile(arguments).live_form[0], summary(operation, words)
+    # In a chain of launches, the one that does the main work has the most shared memory.
+    return max(kernel.compile(arguments).live_form, key=lambda x: x.shared_bytes), summary(operation, words)
 
 
 def _resource_facts(compiled: CompiledKernel, target: Cuda) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """Attention's kernels. Importing this package puts them in the catalog."""
 
 from tilewright.catalog import register
+from tilewright.kernels.attention import problems  # noqa: F401
 from tilewright.kernels.attention.hopper.configs import HopperBackward, HopperDecode, HopperForward
 from tilewright.kernels.attention.portable.configs import PortableBackward, PortableForward
 
