@@ -220,7 +220,7 @@ def _decoding(library: PyTorch, shape: Shape, copy: Runner, copied_bytes: int) -
     sets = input_sets(library, str(shape), lambda: shape.decoding(library))
     ours = {"contiguous": runner_of(library, attention, sets)}
     for page in PAGES:
-        ours[f"pages of {page}"] = runner_of(library, paged, [_in_pages(library, *x, page) for x in sets])
+        ours[f"pages of {page}"] = runner_of(library, paged, [_in_pages(library, q, k, v, page) for q, k, v in sets])
     peer, exact = runner_of(library, _cudnn(library), sets), _exact(library, sets[-1])
     errors = {way: _checked(f"{shape}, {way}", [x.result()], [peer.result()], exact) for way, x in ours.items()}
 
@@ -255,7 +255,8 @@ def _new_lengths(library: PyTorch, name: str, is_prefill: bool) -> Row:
     library.seed(name)
     shapes = [NEW_LENGTH._replace(length=NEW_LENGTH.length + i) for i in range(_NEW_LENGTHS + 2)]
     first, *sets, last = [x.operands(library)[:3] if is_prefill else x.decoding(library) for x in shapes]
-    contestants = {OURS: functools.partial(attention, causal=is_prefill), CUDNN: _cudnn(library, is_causal=is_prefill)}
+    ours: Contestant = functools.partial(attention, causal=is_prefill)
+    contestants = {OURS: ours, CUDNN: _cudnn(library, is_causal=is_prefill)}
     samples: dict[str, list[float]] = {who: [] for who in contestants}
     results = {}
     for who, contestant in contestants.items():

@@ -53,12 +53,9 @@ def kernel_for(original: Original, device: str, force: bool, tally: Tally, hand_
             reason = None
             if args[0].device.type == device:
                 try:  # The context is empty, so that `simulate` does not apply.
-                    result = contextvars.Context().run(server.serve, *args, **kwargs)
+                    return contextvars.Context().run(server.serve, *args, **kwargs)
                 except Decline as decline:
                     reason = str(decline)
-                else:
-                    tally.served += 1
-                    return result
         return original.pass_on(*args, **kwargs) if reason is None else hand_back(reason, args, kwargs)
 
     return unseen_by_dynamo(kernel)
@@ -123,6 +120,7 @@ class _Server:
             if type(decline := declining(error)) is not Decline:
                 self._failures[kind] = str(decline)
             raise decline from None
+        self.tally.served += 1
         # This is outside the handlers, since a checkpoint ends its second run by raising from the saving of a tensor.
         return TilewrightAttention.apply((self, settings, outputs), *tensors)[0] if training else outputs[0]
 

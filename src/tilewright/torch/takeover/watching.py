@@ -117,7 +117,9 @@ def _first_difference(original: Original, returned: Any, args: tuple[Any, ...], 
         if ours is None or (original.operator == "nll_loss_backward" and args[-1].isinf()):
             continue  # PyTorch's gradient is lost once its divisor has overflowed
         tolerance, inner = _tolerances(original.operator, ours.dtype)
-        if (wrong := _beyond_rounding(ours, theirs, tolerance)).any() and tolerance:
+        # Attention's weights are rounded before they meet V, whose terms may then cancel.
+        slack = tolerance / 2 * args[2].nan_to_num(0, 0, 0).abs().max() if original.operator == policy.ATTENTION else 0
+        if (wrong := _beyond_rounding(ours, theirs, tolerance, slack)).any() and tolerance:
             wrong &= _beyond_conditioning(ours, evaluate, number, tolerance, inner)
         if original.operator == "_grouped_mm" and ours.dim() == 2:
             wrong[int(args[2][-1]) :] = False  # PyTorch leaves these rows unwritten
