@@ -1,0 +1,18 @@
+"""Tilewright inside Hugging Face's models. Importing this registers "tilewright" as an attention implementation."""
+
+from tilewright.base.errors import SetupError
+
+try:
+    from transformers import AttentionInterface, AttentionMaskInterface
+except ImportError as error:
+    raise SetupError(
+        f"tilewright.transformers needs PyTorch and transformers ({error}); run: pip install 'tilewright[transformers]'"
+    ) from error
+
+from tilewright.transformers.attention import attention_forward
+from tilewright.transformers.masks import make_mask
+
+__all__: list[str] = []
+
+AttentionInterface.register("tilewright", attention_forward)
+AttentionMaskInterface.register("tilewright", make_mask)
