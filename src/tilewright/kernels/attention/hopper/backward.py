@@ -39,16 +39,16 @@ from tilewright.kernels.attention.hopper.rows import (
     tile_bytes,
     warp_rows,
 )
-from tilewright.kernels.attention.hopper.schedule import Schedule
+from tilewright.kernels.attention.hopper.schedule import Schedule, until_break
 from tilewright.kernels.attention.hopper.scores import EDGE, LAST, MASKED
 from tilewright.kernels.attention.hopper.softmax import SLACK
-from tilewright.kernels.attention.problem import Logits, Problem, Segment, Span, overlap
+from tilewright.kernels.attention.problem import Problem, Segment, Span, overlap
 from tilewright.kernels.attention.tiling import EMPTY, MASK_BITS, PARTIAL, OuterTile, mask_bits, next_visible
 from tilewright.kernels.common import divide, pdl_sync
 from tilewright.kernels.tile.mma.base import QUAD, WARP_ROWS
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, start_wgmma, wait_wgmma
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, uniform_warp_index
-from tilewright.lang.math import fma, maximum, minimum
+from tilewright.lang.math import fma, minimum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
@@ -196,7 +196,7 @@ class Producer:
         classes = None if classes is None else tiling.classes_of(problem, classes, tile, head)
         direction = self.config.direction
         step, stop = (steps.end - 1, steps.start - 1) if direction < 0 else (steps.start, steps.end)
-        while True:
+        for _ in until_break():
             kind = None
             if classes is not None:
                 step, kind = next_visible(classes[tile.index], step, stop, direction)
@@ -260,11 +260,11 @@ class Consumer:
     @lang.function
     def run(self, dk: Any, dv: Any) -> None:
         shared = self.shared
-        while True:
+        for _work in until_break():
             shared.kv_ring.wait()
             if lang.shuffle(self._work().batch, 0) < 0:
                 break
-            while True:
+            for _step in until_break():
                 buffer = shared.q_ring.wait()
                 flags = lang.shuffle(shared.steps[buffer, 0], 0)
                 if flags & LAST != 0:
@@ -307,21 +307,22 @@ class Consumer:
         peaks = [rows.load((LARGE_PEAK, i + 2 * lang.lane_index()), 2) for i in range(0, config.queries, 2 * WARP_SIZE)]
         has_large_peak = lang.ballot(sum(abs(x) for pair in peaks for x in pair) != 0) != 0
 
-        # Turn the scores into P while dP runs, and then dP into dS.
+        # Turn the scores into P while dP runs, and then dP into dS. A soft cap's slope needs dP and the scores at once.
         wait_wgmma(1, [scores])
-        slopes = self._logits(scores, words, buffer, flags)
-        if has_large_peak:
-            self._weigh(scores, slopes, weights, rows, is_large=True)
-        else:
-            self._weigh(scores, slopes, weights, rows, is_large=False)
+        if problem.traits.has_softcap:
+            self._subtract_delta(d_weights, rows)
+            frag.update(d_weights, lambda x, n, e: x * (1 - lang.fast_tanh(scores[n, e] * problem.gain) ** 2))
+        self._logits(scores, words, buffer, flags)
+        self._weigh(scores, rows, has_large_peak)
         if config.early_dv:
+            frag.pack(scores, self.dtype, weights)
             self._start_sum(self.dv, weights, shared.d_out, buffer)
-        wait_wgmma(int(config.early_dv), [d_weights])
-        for n in frag.unrolled(len(scores)):
-            deltas = rows.load((DELTA, n * 8 + frag.first_column()), 2)
-            for e in range(4):
-                d_weights[n, e] = scores[n, e] * (d_weights[n, e] - deltas[e % 2])
+        if not problem.traits.has_softcap:
+            self._subtract_delta(d_weights, rows)
+        frag.update(d_weights, lambda x, n, e: x * scores[n, e])
         frag.pack(d_weights, self.dtype, d_scores)
+        if not config.early_dv:
+            frag.pack(scores, self.dtype, weights)
 
         # Hand dS to both warpgroups, and add to dV and dK meanwhile.
         exchange, phase = self.exchanges.value % 2, self.exchanges.value // 2 % 2
@@ -349,12 +350,9 @@ class Consumer:
             self._add(self.sums.dq[step.head, step.slot, number], piece)
 
     @lang.function
-    def _logits(self, scores: lang.Tensor, words: lang.Tensor, buffer: Index, flags: Value) -> lang.Tensor | None:
-        """Turns the scores into masked logits. It returns the soft cap's slopes, if the logits will not show them."""
-        problem, slopes = self.problem, None
-        if problem.traits.has_softcap and problem.traits.logits == Logits.NATURAL:
-            slopes = frag.fragments(self.config.queries)
-            frag.update(slopes, lambda _, n, e: 1 - lang.fast_tanh(scores[n, e] * problem.gain) ** 2)
+    def _logits(self, scores: lang.Tensor, words: lang.Tensor, buffer: Index, flags: Value) -> None:
+        """Turns the scores into masked logits."""
+        problem = self.problem
         frag.to_logits(problem, scores, self._locator(buffer))
         if problem.has_mask and flags & MASKED != 0:
             self._apply_mask(scores, words, buffer)
@@ -364,30 +362,23 @@ class Consumer:
             spans = [problem.queries_seeing(work.segment, Span(j, j + 1)) for j in keys]
             ends = [where(j < work.key_end, span.end - top, 0) for j, span in zip(keys, spans, strict=True)]
             frag.keep_columns(scores, [Span(span.start - top, end) for span, end in zip(spans, ends, strict=True)])
-        return slopes
 
     @lang.function
-    def _weigh(
-        self, logits: lang.Tensor, slopes: lang.Tensor | None, weights: lang.Tensor, rows: lang.Tensor, is_large: bool
-    ) -> None:
-        """Packs P into `weights`, and leaves it in `logits` times the soft cap's slope."""
-        unit, words = self.problem.unit_log2, weights.reshape(len(logits), 2)
-        for n in frag.unrolled(len(logits)):
-            column = n * 8 + frag.first_column()
-            exponents, found = rows.load((EXPONENT, column), 2), []
-            for e, logit in enumerate(logits[n]):
-                if is_large:
-                    # Should a huge score round otherwise than in the forward pass, its weight still cannot overflow.
-                    exponent = (logit - rows[LARGE_PEAK, column + e % 2]) * unit - exponents[e % 2]
-                    found.append(lang.fast_exp2(minimum(exponent, SLACK)))
-                else:
-                    found.append(lang.fast_exp2(fma(logit, unit, -exponents[e % 2])))
-                if self.problem.traits.logits == Logits.CAPPED:
-                    logits[n, e] = found[e] * maximum(1 - logit * logit, 0.0)  # A hidden logit is infinite.
-                else:
-                    logits[n, e] = found[e] if slopes is None else found[e] * slopes[n, e]
-            for row in range(2):
-                words[n, row] = lang.line(found[2 * row : 2 * row + 2]).to(self.dtype).bitcast(lang.uint32)
+    def _weigh(self, logits: lang.Tensor, rows: lang.Tensor, has_large_peak: Value) -> None:
+        """Turns logits into P. Should a huge score round otherwise than in the forward pass, P still cannot overflow."""
+        unit = self.problem.unit_log2
+
+        def reduced(logit: Value, n: Index, e: int) -> Value:
+            peak = _of_column(rows[LARGE_PEAK], n, e)
+            return where(peak == 0, logit, minimum(logit - peak, SLACK * lang.fast_reciprocal(unit)))
+
+        if has_large_peak:
+            frag.update(logits, reduced)
+        frag.update(logits, lambda x, n, e: lang.fast_exp2(fma(x, unit, -_of_column(rows[EXPONENT], n, e))))
+
+    def _subtract_delta(self, d_weights: lang.Tensor, rows: lang.Tensor) -> None:
+        wait_wgmma(int(self.config.early_dv), [d_weights])
+        frag.update(d_weights, lambda x, n, e: x - _of_column(rows[DELTA], n, e))
 
     def _start_sum(self, acc: lang.Tensor, left: lang.Tensor, stage: Any, buffer: Index) -> None:
         right = Descriptor.of(stage.transposed(), buffer, self.first_column)
@@ -488,6 +479,11 @@ class Consumer:
                 line = target[work.batch, work.head, key]
                 store_direct(line, key < end, columns, lambda n, row=row: pair(n, row), self.first_column)
         frag.update(acc, lambda *_: 0.0)
+
+
+def _of_column(numbers: lang.Tensor, n: Index, e: int) -> Value:
+    """Returns the number of the query that element (n, e) belongs to."""
+    return numbers.load(n * 8 + frag.first_column(), 2)[e % 2]
 
 
 def _add_line(target: lang.Tensor, index: Index, values: Sequence[Value]) -> None:

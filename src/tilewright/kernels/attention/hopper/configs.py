@@ -31,7 +31,7 @@ from tilewright.kernels.attention.hopper.gradients import (
     prepare_rows,
 )
 from tilewright.kernels.attention.hopper.rows import padded, row_map
-from tilewright.kernels.attention.hopper.schedule import Scheduler
+from tilewright.kernels.attention.hopper.schedule import MAX_WORK, Scheduler
 from tilewright.kernels.attention.hopper.splits import COMBINE_LANES, COMBINE_THREADS, ForwardConfig, combine
 from tilewright.kernels.attention.kernel import HEAD_ARRAYS, A, AttentionKernel, Scratch
 from tilewright.kernels.common import ABSENT, ceil_div
@@ -46,7 +46,6 @@ TILE_BYTES = shared_limit(HOPPER) - 1024  # The barriers and the messages take t
 _SMALLEST_PAGE = 16
 _MAX_SPLITS = 64
 _LONGEST_PART = 4096  # Where only the device knows the lengths, a longer sequence is split even on a full GPU.
-_MAX_WORK = 1 << 30
 
 
 class HopperKernel(AttentionKernel[A]):
@@ -68,7 +67,7 @@ class HopperKernel(AttentionKernel[A]):
         for name in HEAD_ARRAYS:
             if (x := args.operands.get(name)) and not all(0 <= stride < STRIDE_LIMIT // 2 for stride in x.strides):
                 return f"{name} has a stride that TMA cannot take"
-        if args.heads * (args.sequences + args.batch * max(args.queries, args.keys // WGMMA_ROWS)) > _MAX_WORK:
+        if args.heads * (args.sequences + args.batch * max(args.queries, args.keys // WGMMA_ROWS)) > MAX_WORK:
             return "the number of work tiles may not fit in 32 bits"
         return super().refusal(args)
 

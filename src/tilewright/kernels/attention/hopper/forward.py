@@ -26,7 +26,7 @@ from tilewright.kernels.attention.hopper.rows import (
     tile_bytes,
     warp_rows,
 )
-from tilewright.kernels.attention.hopper.schedule import Schedule
+from tilewright.kernels.attention.hopper.schedule import Schedule, until_break
 from tilewright.kernels.attention.hopper.scores import EDGE, LAST, MASKED
 from tilewright.kernels.attention.hopper.softmax import OnlineSoftmax, across_quad
 from tilewright.kernels.attention.hopper.splits import ForwardConfig, Results, Splits
@@ -242,7 +242,7 @@ class Consumer:
         if self.config.turns == "named" and self.warpgroup == self.config.warpgroups - 1:
             turns.give(self.warpgroup, thread)
         flags = self._first_step(None)
-        while True:
+        for _ in until_break():
             while flags & LAST == 0:
                 flags = self._step()
             if not self._next_work():

@@ -107,6 +107,7 @@ def store_staged(
         return [[pair(n, row).to(target.dtype) for row in range(2)]]
 
     STORE.store([target], Results(layout, tuple(place[:-1]), place[-1], 0, lines), staging)
+    lang.sync_warp()  # ptxas would otherwise take the code that follows for divergent, and use no uniform registers.
 
 
 @lang.function

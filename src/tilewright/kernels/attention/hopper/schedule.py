@@ -23,8 +23,14 @@ from tilewright.lang.values import Value, where
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.specs import Scalar
 
+MAX_WORK = 1 << 30  # A launch has at most this many work tiles.
 _SORT_THREADS = 256
 _SECTION_SLOTS = 1024  # One block sorts a section.
+
+
+def until_break() -> Any:
+    """Returns a loop that ends only by a `break`. The compiler would peel a pass off `while True`, doubling its code."""
+    return lang.loop(2**31 - 1, unroll=1)
 
 
 class Schedule(NamedTuple):
