@@ -44,7 +44,7 @@ def test_no_other_module_names_a_private_attribute_of_pytorchs():
     known = {name for tree in trees.values() for name in defined_names(tree)}
     known |= {*dir(collections.namedtuple("Fields", "")), *dir(threading.Lock()), *dir(sys), *dir(os), *dir(ctypes)}
     found = {path.name: names for path, tree in trees.items() if (names := set(private_uses(tree)) - known)}
-    assert found == {"pytorch_private.py": {"_forward_hooks", "_forward_pre_hooks"}}
+    assert found == {"pytorch_private.py": {"_current_level", "_forward_hooks", "_forward_pre_hooks"}}
 
 
 def test_this_pytorch_has_every_name(device):

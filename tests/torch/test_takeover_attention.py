@@ -71,7 +71,8 @@ def test_both_passes_are_ours_and_shared_heads_are_not_copied(device):
     assert type(out.grad_fn).__name__ == "TilewrightAttentionBackward"
     assert out.transpose(1, 2).is_contiguous()
     with taken(device):
-        assert k.data_ptr() in {x.data_ptr() for x in sdpa(q, k, v, enable_gqa=True).grad_fn.saved_tensors[:5]}
+        out = sdpa(q, k, v, enable_gqa=True)
+    assert k.data_ptr() in {x.data_ptr() for x in out.grad_fn.saved_tensors[:5]}
 
 
 @pytest.mark.parametrize("is_additive", [False, pytest.param(True, marks=pytest.mark.exhaustive_on_host)])
@@ -85,7 +86,8 @@ def test_a_mask_arrives_as_it_is(device, is_additive):
 
     assert not assert_served(device, masked, q, k, v)[:, :, 3].any()
     with taken(device):
-        assert masked(q, k, v).grad_fn.saved_tensors[5].dtype == (q.dtype if is_additive else torch.bool)
+        out = masked(q, k, v)
+    assert out.grad_fn.saved_tensors[5].dtype == (q.dtype if is_additive else torch.bool)
 
 
 @pytest.mark.parametrize(

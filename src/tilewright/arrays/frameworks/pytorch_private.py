@@ -62,8 +62,9 @@ def _without_autocast() -> Iterator[None]:
 
 
 def _level_reader(_: int) -> Callable[[], int]:
-    """The level is a variable, so it is read on each call."""
-    return functools.partial(vars(_torch().autograd.forward_ad).get, "_current_level")
+    """The level is a variable, so it is read on each call. PyTorch 2.11 cannot compile a `partial` that does so."""
+    module = _torch().autograd.forward_ad
+    return lambda: module._current_level
 
 
 def has_mode(*kinds: str) -> bool:
