@@ -213,6 +213,15 @@ class Tensor:
         moved = Memory(pointer, self.dtype, "shared", alignment, shared_address=address)
         return Tensor(moved, 0, self.shape, self.strides)._indexed_by(self._indices)
 
+    def bitcast(self, dtype: DType) -> Tensor:
+        """Returns a whole allocation of shared memory with another dtype, and so another length of its last axis."""
+        memory, ctype = tensor_in("shared", self, "bitcast").memory, f"{ir.c_type(dtype)}*"
+        with current().revisiting(current().preamble):
+            pointer = compute(ir.Symbol(ctype), _access(f"({ctype})$0"), memory.pointer)
+        pointer.hint, pointer.serial = memory.pointer.hint, 0
+        shape = _constant_shape((*self.shape[:-1], self.shape[-1] * self.dtype.itemsize // dtype.itemsize))
+        return Tensor(dataclasses.replace(memory, pointer=pointer, dtype=dtype), 0, shape, contiguous_strides(shape))
+
     def aligned(self, start: Value, count: int, dtype: DType | None = None) -> Tensor:
         """Returns `count` elements from `start` past the first one, where the caller knows of a 16-byte boundary.
 

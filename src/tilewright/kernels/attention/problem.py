@@ -98,6 +98,11 @@ class Problem(NamedTuple):
 
     # Sequences. Whatever the arrays on the device hold, every span lies inside Q or K.
 
+    @property
+    def has_lengths(self) -> bool:
+        """Whether it takes a read of global memory to find a sequence."""
+        return self.cu_seqlens_q is not None or self.kv_lengths is not None
+
     def segment(self, number: Index, of_keys: bool = False) -> Segment:
         """Returns a sequence. The one after the last packed sequence is the padding, of the queries or `of_keys`."""
         if self.cu_seqlens_q is None:
@@ -174,6 +179,11 @@ class Problem(NamedTuple):
     def has_additive_mask(self) -> bool:
         return self.mask is not None and self.mask.dtype.is_float
 
+    @property
+    def has_bool_array(self) -> bool:
+        """Whether the mask is an array of bools, which a warp had better read as vectors and share as bits."""
+        return self.mask is not None and not self.has_additive_mask
+
     def logit(self, score: Value, index: Sequence[Index], tanh: Callable[[Value], Value]) -> Value:
         """Returns the logit of a dot product at (b, h, i, j), before any mask."""
         if self.traits.logits == Logits.SCORES:
@@ -184,7 +194,7 @@ class Problem(NamedTuple):
         logit = logit * self.softcap if self.traits.has_softcap else logit
         if self.functions.score_mod is None:
             return logit
-        arguments = logit, *self._inside(index)
+        arguments = logit, *self.inside(index)
         return lang.cast(self._call(self.functions.score_mod, "score_mod", "score, b, h, i, j", arguments), score.dtype)
 
     def masked(self, logit: Value, index: Sequence[Index]) -> Value:
@@ -193,9 +203,14 @@ class Problem(NamedTuple):
         masked: Value = logit + entry.to(logit.dtype) if self.has_additive_mask else where(entry, logit, -math.inf)
         return masked
 
+    def mask_effect(self, index: Sequence[Index]) -> tuple[Value, Value]:
+        """Returns whether the user's mask leaves the score at (b, h, i, j) visible, and whether it changes it."""
+        entry = self.mask_entry(index)
+        return (entry != -math.inf, entry != 0) if self.has_additive_mask else (entry, ~entry)
+
     def mask_entry(self, index: Sequence[Index]) -> Value:
         """Returns what the user's mask has at (b, h, i, j)."""
-        entry: Value = self.call_mask(self._inside(index)) if self.mask is None else self.mask[self._inside(index)]
+        entry: Value = self.call_mask(self.inside(index)) if self.mask is None else self.mask[self.inside(index)]
         return entry
 
     def call_mask(self, index: Sequence[Value]) -> Value:
@@ -206,7 +221,8 @@ class Problem(NamedTuple):
             raise misused(self.functions.mask, f"mask must return a bool, not {entry.dtype}; add a bias in score_mod")
         return entry
 
-    def _inside(self, index: Sequence[Index]) -> tuple[Value, ...]:
+    def inside(self, index: Sequence[Index]) -> tuple[Value, ...]:
+        """Returns the nearest (b, h, i, j) that lies inside the arrays."""
         batch, head, query, key = (lang.cast(x, lang.int32) for x in index)
         return batch, minimum(head, self.heads - 1), clamp(query, 0, self.queries - 1), minimum(key, self.keys - 1)
 

@@ -1,7 +1,9 @@
 """Cuts the scores into tiles, and finds those that a user's mask hides."""
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ from tilewright.catalog import Launch
 from tilewright.kernels.attention.arguments import BaseArguments
 from tilewright.kernels.attention.problem import Problem, Segment, Span, overlap
 from tilewright.kernels.common import ceil_div, divide, is_constant, pdl_sync, supports_pdl, unravel
-from tilewright.lang.math import clamp, maximum, minimum
+from tilewright.lang.math import maximum, minimum
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
@@ -21,6 +23,7 @@ from tilewright.runtime.kernel import kernel
 EMPTY, PARTIAL, FULL = range(3)
 MASK_BITS = 16  # `mask_bits` covers this many keys.
 CLASSIFY_THREADS = 4 * WARP_SIZE
+_ROWS_IN_FLIGHT = 8
 
 
 class OuterTile(NamedTuple):
@@ -83,7 +86,7 @@ class Tiling(NamedTuple):
         start = (tile.segment.queries if self.of_keys else tile.segment.keys).start + step * self.inner
         return Span(start, start + self.inner)
 
-    # The classes of the tiles under a user's mask. Only those within `steps` are ever written or read.
+    # The classes of the tiles under a user's mask.
 
     def classes_form(self, args: BaseArguments) -> tuple[tuple[int, ...], dtypes.DType]:
         """Returns the shape and dtype of the classes: (batch or 1, heads or 1, outer tiles, inner tiles)."""
@@ -111,7 +114,7 @@ class Tiling(NamedTuple):
 
 @kernel
 def classify(config: tuple[Tiling, bool], classes: lang.Tensor, *arguments: Any) -> None:
-    """Each warp finds the class of one tile."""
+    """Each warp finds the class of one tile. One that the positions hide is empty."""
     (tiling, pdl), problem, lane = config, Problem.of(arguments), lang.lane_index()
     pdl_sync(pdl)
     cell = unravel(lang.block_index() * (CLASSIFY_THREADS // WARP_SIZE) + lang.warp_index(), classes.shape)
@@ -120,22 +123,28 @@ def classify(config: tuple[Tiling, bool], classes: lang.Tensor, *arguments: Any)
         return
     tile = tiling.tile(problem, batch * lang.cast(classes.shape[2], lang.int32) + row)
     steps, inner = tiling.steps(problem, tile), tiling.inner_span(tile, step)
-    if step < steps.start or step >= steps.end:
-        return
     queries, keys = (inner, tile.rows) if tiling.of_keys else (tile.rows, inner)
     queries, keys = overlap(queries, tile.segment.queries), overlap(keys, tile.segment.keys)
 
     # A lane keeps its keys from row to row, so that a function's loads by j leave the loop.
     across = ceil_div(tiling.outer if tiling.of_keys else tiling.inner, MASK_BITS)
-    down, along = divide(lane, across)
-    first_key = keys.start + along * MASK_BITS
-    inside = low_bits(minimum(keys.end - first_key, MASK_BITS))
-    seen, changed = lang.cast(0, lang.uint32), lang.cast(0, lang.uint32)
-    rows = lang.loop(queries.start + down, queries.end, WARP_SIZE // across, unroll=1 if problem.mask is None else 4)
-    for query in rows.known_to_fit():
-        visible, plain = mask_bits(problem, (batch, head, query, first_key))
-        seen, changed = seen | visible, changed | ~plain
-    is_seen, is_changed = lang.ballot(seen & inside != 0) != 0, lang.ballot(changed & inside != 0) != 0
+    (down, along), pitch = divide(lane, across), WARP_SIZE // across
+    first_key, is_seen, is_changed = keys.start + along * MASK_BITS, False, False
+    if step >= steps.start and step < steps.end and first_key < keys.end:
+        if problem.has_bool_array:
+            inside = low_bits(minimum(keys.end - first_key, MASK_BITS))
+            for top in lang.loop(queries.start + down, queries.end, pitch * _ROWS_IN_FLIGHT, unroll=1).known_to_fit():
+                rows = [minimum(top + i * pitch, queries.end - 1) for i in range(_ROWS_IN_FLIGHT)]
+                for bits in mask_bits(problem, [(batch, head, query, first_key) for query in rows]):
+                    is_seen, is_changed = is_seen | (bits & inside != 0), is_changed | (~bits & inside != 0)
+        else:
+            for query in lang.loop(queries.start + down, queries.end, pitch, unroll=1).known_to_fit():
+                for offset in lang.loop(MASK_BITS, unroll=MASK_BITS):
+                    shows, changes = problem.mask_effect(
+                        (batch, head, query, minimum(first_key + offset, keys.end - 1))
+                    )
+                    is_seen, is_changed = is_seen | shows, is_changed | changes
+    is_seen, is_changed = lang.ballot(is_seen) != 0, lang.ballot(is_changed) != 0
     if lane == 0:
         classes[cell] = where(is_seen, where(is_changed, PARTIAL, FULL), EMPTY)
 
@@ -146,32 +155,43 @@ def low_bits(count: Index) -> Value:
 
 
 @lang.function
-def mask_bits(problem: Problem, index: Sequence[Index]) -> tuple[Value, Value]:
-    """Returns, for `MASK_BITS` keys from (b, h, i, j) on, which the user's mask shows and which it leaves unchanged."""
-    batch, head, query, key = index
-    mask, unroll = problem.mask, MASK_BITS
-    if mask is not None and mask.dtype is lang.bool_ and is_constant(mask.strides[-1], 1):
-        # A row's bytes come as the one or two aligned vectors that they lie in, unless those reach outside the row.
-        first = mask.at(batch, minimum(head, problem.heads - 1), clamp(query, 0, problem.queries - 1), 0)
-        shift = ((first.address_to_read().to(lang.uint32) + key.to(lang.uint32)) % VECTOR_BYTES).to(lang.int32)
-        if key >= shift and key - shift + where(shift == 0, 1, 2) * VECTOR_BYTES <= problem.keys:
-            low = _nonzero_bytes(first, key - shift, True)
-            bits = (low | _nonzero_bytes(first, key - shift + VECTOR_BYTES, shift != 0) << 16) >> shift.to(lang.uint32)
-            return bits & 0xFFFF, bits & 0xFFFF
-        unroll = 1
-    visible, plain = lang.cast(0, lang.uint32), lang.cast(0, lang.uint32)
-    for offset in lang.loop(MASK_BITS, unroll=unroll):
-        entry, bit = problem.mask_entry((batch, head, query, key + offset)), 1 << offset.to(lang.uint32)
-        shows, keeps = (entry != -math.inf, entry == 0) if problem.has_additive_mask else (entry, entry)
-        visible, plain = where(shows, visible | bit, visible), where(keeps, plain | bit, plain)
-    return visible, plain
+def mask_bits(problem: Problem, indices: Sequence[Sequence[Index]]) -> tuple[Value, ...]:
+    """Returns the bools of the mask array as bits, for `MASK_BITS` keys from each (b, h, i, j) on.
+
+    The bits past the last key mean nothing.
+    """
+    mask = problem.mask
+    assert mask is not None
+    if is_constant(mask.strides[-1], 1):
+        # The bytes come as the one or two aligned vectors that they lie in, unless those reach outside the array.
+        firsts = [mask.at(*problem.inside(index)) for index in indices]
+        shifts = [(first.address_to_read() % VECTOR_BYTES).to(lang.int32) for first in firsts]
+        last = sum((size - 1) * maximum(stride, 0) for size, stride in zip(mask.shape, mask.strides, strict=True))
+        is_shifted, fits = functools.reduce(operator.or_, shifts) != 0, True
+        for first, shift in zip(firsts, shifts, strict=True):
+            fits &= (first.offset >= shift) & (
+                first.offset - shift + where(is_shifted, 2, 1) * VECTOR_BYTES <= last + 1
+            )
+        if fits:
+            words = tuple(_nonzero_bytes(first, -shift) for first, shift in zip(firsts, shifts, strict=True))
+            if is_shifted:
+                words = tuple(
+                    (low | _nonzero_bytes(first, VECTOR_BYTES - shift) << MASK_BITS) >> shift.to(lang.uint32) & 0xFFFF
+                    for low, first, shift in zip(words, firsts, shifts, strict=True)
+                )
+            return words
+    words = tuple(lang.cast(0, lang.uint32) for _ in indices)
+    for offset in lang.loop(MASK_BITS, unroll=1):
+        entries = [problem.mask_entry((*index[:3], index[3] + offset)).to(lang.uint32) for index in indices]
+        words = tuple(word | entry << offset.to(lang.uint32) for word, entry in zip(words, entries, strict=True))
+    return words
 
 
-def _nonzero_bytes(row: lang.Tensor, start: Value, wanted: Any) -> Value:
+def _nonzero_bytes(row: lang.Tensor, start: Value) -> Value:
     """Returns a bit for each of the 16 bools at an aligned address."""
     vector = row.aligned(start, VECTOR_BYTES, lang.uint8)
     bits = lang.cast(0, lang.uint32)
-    for i, word in enumerate(vector.load(0, VECTOR_BYTES, mask=wanted).bitcast(lang.uint32)):
+    for i, word in enumerate(vector.load(0, VECTOR_BYTES).bitcast(lang.uint32)):
         high_bits = (word | (word & 0x7F7F7F7F) + 0x7F7F7F7F) & 0x80808080
         bits |= high_bits * 0x00204081 >> 28 << 4 * i  # The multiplication gathers the four bits at the top.
     return bits

@@ -7,9 +7,10 @@ transposed, and keeps its dK and dV in registers. In one step it computes
     P = exp(K Q^T - lse),   dS = P (V dO^T - delta),   dV += P dO,   dK += dS Q,   dQ += dS^T K.
 
 dS goes through shared memory for the last of these, of which each warpgroup takes a part and adds it to global memory.
-The warpgroups meet only there, so they drift apart, and one's exponentials run beside the other's MMAs.
+A config may leave dQ to `query_gradient.py` instead. The warpgroups start their MMAs by turns, so that the
+exponentials of one run beside the MMAs of another.
 
-With heads over 128, dK and dV would not fit in registers. Both warpgroups then take the same keys and half the columns.
+With heads over 128, dK and dV would not fit in one warpgroup's registers. Two then share the keys, and each has one.
 """
 
 from collections.abc import Sequence
@@ -18,122 +19,100 @@ from typing import Any, NamedTuple
 from tilewright import lang
 from tilewright.kernels.attention.hopper import scores as frag
 from tilewright.kernels.attention.hopper.gradients import (
-    DELTA,
-    EXPONENT,
     LARGE_PEAK,
     PIECE,
-    WARPS,
     BackwardConfig,
+    RowNumbers,
     Sums,
+    to_score_gradients,
 )
+from tilewright.kernels.attention.hopper.rings import Ring, Work, WorkRing, until_break
 from tilewright.kernels.attention.hopper.rows import (
     PANEL,
-    STORE,
-    Ring,
+    RowStore,
     corner,
     load_rows,
+    matrix_row,
     padded,
     stage_of,
-    store_direct,
-    store_staged,
     tile_bytes,
     warp_rows,
 )
-from tilewright.kernels.attention.hopper.schedule import Schedule, until_break
+from tilewright.kernels.attention.hopper.schedule import Schedule
 from tilewright.kernels.attention.hopper.scores import EDGE, LAST, MASKED
-from tilewright.kernels.attention.hopper.softmax import SLACK
 from tilewright.kernels.attention.problem import Problem, Segment, Span, overlap
-from tilewright.kernels.attention.tiling import EMPTY, MASK_BITS, PARTIAL, OuterTile, mask_bits, next_visible
-from tilewright.kernels.common import divide, pdl_sync
-from tilewright.kernels.tile.mma.base import QUAD, WARP_ROWS
+from tilewright.kernels.attention.tiling import MASK_BITS, PARTIAL, OuterTile, mask_bits, next_visible
+from tilewright.kernels.common import ceil_div, divide, pdl_sync
+from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD, WARP_ROWS
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, start_wgmma, wait_wgmma
-from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, uniform_warp_index
-from tilewright.lang.math import fma, minimum
+from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, Turns, uniform_warp_index
+from tilewright.kernels.tile.stages import Stage
+from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 
-_DEPTH = 16  # One wgmma takes this much of K.
-_WORK_SLOTS = 4  # The producer never runs this many work tiles ahead of a store.
-
-
-class Work(NamedTuple):
-    """What the producer tells the consumers of a work tile. A negative `batch` says that there are no more."""
-
-    batch: Value
-    head: Value
-    top: Value
-    query_start: Value
-    query_end: Value
-    key_start: Value
-    key_end: Value
-    diagonal: Value
-
-    @property
-    def segment(self) -> Segment:
-        queries, keys = Span(self.query_start, self.query_end), Span(self.key_start, self.key_end)
-        return Segment(self.batch, queries, keys, self.diagonal)
+# These are the registers per thread for the producer and for each consumer, by the number of consumer warpgroups.
+_REGISTERS = {2: (24, 240), 3: (32, 160)}
 
 
 class Step(NamedTuple):
-    """What comes with a tile of Q and dO. A step that is `LAST` has none, and only ends the work tile.
+    """What comes with a tile of Q and dO. A step that is `LAST` has none, and only ends the work tile."""
 
-    `turn` counts the work tiles that must add to this tile of dQ first, if the order is fixed.
-    """
-
-    flags: Value
-    top: Value
-    head: Value
-    slot: Value
-    turn: Value
+    flags: Index
+    top: Index
+    head: Index
+    slot: Index
 
 
 class Shared:
-    """The block's shared memory."""
+    """The block's shared memory and barriers."""
 
-    def __init__(self, config: BackwardConfig, dtype: Any, warp: Value) -> None:
-        self.k, self.v = (stage_of(dtype, config.keys, config.width, config.kv_buffers) for _ in range(2))
-        self.q, self.d_out = (stage_of(dtype, config.queries, config.width, config.stages) for _ in range(2))
-        self.d_scores = stage_of(dtype, config.keys, config.queries, 2)
-        self.staging = STORE.staging(warp, WARPS) if config.stages_output else None
-        self.dq = lang.shared(lang.float32, (WARPS, PIECE), alignment=128) if config.stages_dq else None
+    def __init__(self, config: BackwardConfig, problem: Problem, dtype: Any, warp: Value) -> None:
+        warps, sizes = (
+            config.warpgroups * WARPGROUP_WARPS,
+            (config.width or problem.traits.dim, problem.traits.value_dim),
+        )
+        self.k, self.v = (stage_of(dtype, config.keys, size, config.kv_buffers) for size in sizes)
+        self.q, self.d_out = (stage_of(dtype, config.queries, size, config.stages) for size in sizes)
+        self.d_scores = stage_of(dtype, config.keys, config.queries, config.exchanges) if config.adds_dq else None
+        self.output = RowStore(config.stages_output, warp, warps)
         self.rows = lang.shared(lang.float32, (config.stages, 3, config.queries))
-        self.works = lang.shared(lang.int32, (_WORK_SLOTS, len(Work._fields)))
-        self.steps = lang.shared(lang.int32, (config.stages, 8))
-        self.kv_ring, self.q_ring = Ring(config.kv_buffers, WARPS), Ring(config.stages, WARPS)
-        self.d_scores_ready = lang.mbarriers(2)
+        self.steps = lang.shared(lang.int32, (config.stages, len(Step._fields)))
+        self.kv_ring, self.q_ring = WorkRing(config.kv_buffers, warps), Ring(config.stages, warps)
+        self.d_scores_ring = Ring(config.exchanges, warps, producers=warps)
+        self.turns = Turns(config.warpgroups if config.takes_turns else 1)
 
 
 @kernel
 def attend_backward(config: BackwardConfig, *arguments: Any) -> None:
-    """The arguments are the maps of Q, K, V and dO, then dK and dV, and the fields of `Sums`, `Schedule` and `Problem`."""
-    maps, (dk, dv), sums, (schedule, problem) = (
-        arguments[:4],
-        arguments[4:6],
-        Sums(*arguments[6:9]),
-        Schedule.of(arguments[9:]),
-    )
+    """The arguments are the maps of Q, K, V and dO, then dK and dV, and then `Sums`, `Schedule` and `Problem`."""
+    maps, (dk, dv), sums = arguments[:4], arguments[4:6], Sums(*arguments[6:8])
+    schedule, problem = Schedule.of(arguments[8:])
 
     # The first warpgroup is the producer. Warps are counted from the first consumer.
     warp = uniform_warp_index() - WARPGROUP_WARPS
-    shared = Shared(config, dk.dtype, warp)
+    shared = Shared(config, problem, dk.dtype, warp)
     if lang.thread_index() == 0:
         for source in maps:
             lang.tma_prefetch_map(source)
-        for buffer in range(2):
-            shared.d_scores_ready[buffer].init(WARPS)
-        shared.kv_ring.pipeline.initialize()
-        shared.q_ring.pipeline.initialize()
+        for barriers in (shared.turns, shared.kv_ring, shared.q_ring, shared.d_scores_ring):
+            barriers.initialize()
     lang.sync_block()
     pdl_sync(True)
 
     if warp < 0:
-        lang.release_registers(config.registers[0])
+        lang.release_registers(_REGISTERS[config.warpgroups][0])
         if warp == -WARPGROUP_WARPS:
             Producer(config, problem, shared, maps, sums).run(schedule)
     else:
-        lang.claim_registers(config.registers[1])
-        Consumer(config, problem, shared, warp, sums).run(dk, dv)
+        lang.claim_registers(_REGISTERS[config.warpgroups][1])
+        if not config.is_wide:
+            Consumer(config, problem, shared, warp, sums, dk, dv).run()
+        elif warp < WARPGROUP_WARPS:
+            Consumer(config, problem, shared, warp, sums, dk, None).run()
+        else:
+            Consumer(config, problem, shared, warp, sums, None, dv).run()
 
 
 class Producer:
@@ -147,122 +126,102 @@ class Producer:
 
     @lang.function
     def run(self, schedule: Schedule) -> None:
-        """Even the first work tile comes from the counter, so a tile that waits for its turn waits for a running block."""
-        problem, tiling = self.problem, self.config.tiling
-        heads = divide(problem.heads, schedule.heads)[0]  # This many query heads add up in one head of dK.
-        index = schedule.claim()
+        problem, index = self.problem, lang.block_index().to(lang.int32)
         while schedule.has(index):
             slot, head = schedule.work(index)
-            tile = tiling.tile(problem, slot)
-            # Boundaries that decrease could hide a sequence's first tiles, and the others would wait for them forever.
-            is_whole = self.sums.turns is None or problem.owner(slot - tile.index, tiling.outer, True) == tile.number
+            tile, heads = self.config.tiling.tile(problem, slot), divide(problem.heads, schedule.heads)[0]
+
+            # Keys past `kv_lengths` still need their zeros. So many query `heads` add up in one head of dK.
             if tile.rows.start < tile.rows.end or problem.kv_lengths is not None:
-                if is_whole:
-                    segment = tile.segment
-                    self._send(
-                        Work(segment.batch, head, tile.top, *segment.queries, *segment.keys, segment.diagonal), heads
-                    )
-                    if self.config.heads_inner:
-                        self._load_steps(tile, head * heads, schedule.classes, heads)
-                    else:
-                        for query_head in lang.loop(head * heads, (head + 1) * heads, unroll=1):
-                            self._load_steps(tile, query_head, schedule.classes, 1)
-                    self._send_step(Step(LAST, 0, 0, 0, 0), None)
-            index = schedule.claim()
-        self._send(Work(-1, *[0] * 7), heads)
+                self._load_keys(Work.of(tile, head), divide(head * heads, problem.group)[0])
+                together = heads
+                if schedule.classes is not None:
+                    together = where(schedule.classes.shape[1] == 1, heads, 1)
+                for first in lang.loop(head * heads, (head + 1) * heads, together, unroll=1).known_to_fit():
+                    self._load_steps(tile, Span(first, first + together), schedule.classes)
+                self._send_step(Step(LAST, 0, 0, 0), None)
+            index = schedule.following(index)
+        self.shared.kv_ring.close()
+
+    def _load_keys(self, work: Work, kv_head: Value) -> None:
+        def load(buffer: Index, full: lang.MBarrier) -> None:
+            full.arrive_expecting(tile_bytes(self.shared.k) + tile_bytes(self.shared.v))
+            for stage, source in ((self.shared.k, self.k), (self.shared.v, self.v)):
+                load_rows(stage, buffer, source, corner(source, work.batch, kv_head, work.top, work.key_end), full)
+
+        self.shared.kv_ring.send(work, load)
 
     @lang.function
-    def _send(self, work: Work, heads: Value) -> None:
-        """Passes on a work tile with its K and V, or the end of the work."""
-        shared = self.shared
-        message = shared.works[shared.kv_ring.count.value % _WORK_SLOTS]
-        buffer, full = shared.kv_ring.acquire()
-        if lang.elect_one():
-            for i, field in enumerate(work):
-                message[i] = field
-            if isinstance(work.head, int):
-                full.arrive()
-            else:
-                full.arrive_expecting(2 * tile_bytes(shared.k))
-                kv_head = divide(work.head * heads, self.problem.group)[0]
-                for stage, source in ((shared.k, self.k), (shared.v, self.v)):
-                    load_rows(stage, buffer, source, corner(source, work.batch, kv_head, work.top, work.key_end), full)
-
-    @lang.function
-    def _load_steps(self, tile: OuterTile, head: Value, classes: lang.Tensor | None, heads: Any) -> None:
-        """Takes the queries from the last to the first, so that all the tiles of a sequence start with the same ones."""
+    def _load_steps(self, tile: OuterTile, heads: Span, classes: lang.Tensor | None) -> None:
+        """Takes the queries from the last to the first, so that the work tiles of a sequence meet in the L2 cache."""
         problem, tiling = self.problem, self.config.tiling
         steps, first_slot = tiling.steps(problem, tile), problem.first_slot(tile.number, tiling.inner)
-        classes = None if classes is None else tiling.classes_of(problem, classes, tile, head)
-        direction = self.config.direction
-        step, stop = (steps.end - 1, steps.start - 1) if direction < 0 else (steps.start, steps.end)
+        step = steps.end - 1
         for _ in until_break():
-            kind = None
+            flags = 0
             if classes is not None:
-                step, kind = next_visible(classes[tile.index], step, stop, direction)
-            if step == stop:
+                row = tiling.classes_of(problem, classes, tile, heads.start)[tile.index]
+                step, kind = next_visible(row, step, steps.start - 1, direction=-1)
+                flags = where(kind == PARTIAL, MASKED, 0)
+            if step < steps.start:
                 break
-            queries = tiling.inner_span(tile, step)
-            inside = overlap(queries, tile.segment.queries)
-            is_edge = ~problem.sees_all(tile.segment, inside, Span(tile.top, tile.top + tiling.outer))
-            flags = where(is_edge, EDGE, 0) | (0 if kind is None else where(kind == PARTIAL, MASKED, 0))
-            turn = 0 if self.sums.turns is None else self._turn(tile, step, inside, classes)
-            for offset in lang.loop(heads, unroll=1):
-                self._send_step(Step(flags, queries.start, head + offset, first_slot + step, turn), tile.segment)
-            step += direction
-
-    @lang.function
-    def _turn(self, tile: OuterTile, step: Value, queries: Span, classes: lang.Tensor | None) -> Value:
-        """Returns how many of the sequence's earlier tiles of keys these queries see."""
-        first = (self.problem.keys_seen(tile.segment, queries).start - tile.segment.keys.start) // self.config.keys
-        if classes is None:
-            return tile.index - first
-        count = 0
-        for index in lang.loop(first + lang.lane_index(), tile.index, WARP_SIZE, unroll=1):
-            count += where(classes[index, step] == EMPTY, 0, 1)
-        for distance in (16, 8, 4, 2, 1):
-            count += lang.shuffle_xor(count, distance)
-        return count
+            queries, keys = tiling.inner_span(tile, step), Span(tile.top, tile.top + tiling.outer)
+            flags |= where(problem.sees_all(tile.segment, overlap(queries, tile.segment.queries), keys), 0, EDGE)
+            for head in lang.loop(*heads, unroll=1):
+                self._send_step(Step(flags, queries.start, head, first_slot + step), tile.segment)
+            step -= 1
 
     @lang.function
     def _send_step(self, step: Step, segment: Segment | None) -> None:
         shared = self.shared
         buffer, full = shared.q_ring.acquire()
         if lang.elect_one():
-            for i, field in enumerate(step):
-                shared.steps[buffer, i] = field
+            shared.steps.store((buffer, 0), lang.line(list(step), lang.int32))
             if segment is None:
                 full.arrive()
             else:
                 row_bytes = 3 * self.config.queries * 4
-                full.arrive_expecting(2 * tile_bytes(shared.q) + row_bytes)
+                full.arrive_expecting(tile_bytes(shared.q) + tile_bytes(shared.d_out) + row_bytes)
                 for stage, source in ((shared.q, self.q), (shared.d_out, self.d_out)):
                     place = corner(source, segment.batch, step.head, step.top, segment.queries.end)
                     load_rows(stage, buffer, source, place, full)
                 lang.bulk_load(shared.rows[buffer], self.sums.rows[step.head, step.slot], row_bytes, full)
 
 
-class Consumer:
-    """One thread of a consumer warpgroup. It holds two keys' rows of the scores, of dK and of dV."""
+class Gradient:
+    """A thread's two rows of dK or dV."""
 
-    def __init__(self, config: BackwardConfig, problem: Problem, shared: Shared, warp: Value, sums: Sums) -> None:
+    def __init__(self, target: Any, size: int, factor: Any, operand: Stage) -> None:
+        self.target, self.factor, self._operand = target, factor, operand.transposed()
+        self.padded = frag.fragments(padded(size), fill=0.0)
+        self.acc = self.padded[: size // FRAGMENT_WIDTH]
+
+    def start_adding(self, left: lang.Tensor, buffer: Index) -> None:
+        """Starts to add P dO, or dS Q."""
+        right = Descriptor.of(self._operand, buffer)
+        start_wgmma([self.acc], frag.words(left), right, self._operand.tile.k, accumulate=True)
+
+
+class Consumer:
+    """One thread of a consumer warpgroup. It holds two keys' rows of the scores, and of dK or dV or both."""
+
+    def __init__(
+        self, config: BackwardConfig, problem: Problem, shared: Shared, warp: Value, sums: Sums, dk: Any, dv: Any
+    ) -> None:
         self.config, self.problem, self.shared, self.warp, self.sums = config, problem, shared, warp, sums
         self.warpgroup, self.dtype, traits = warp // WARPGROUP_WARPS, shared.k.tile.dtype, problem.traits
-        self.key_warp = warp % WARPGROUP_WARPS if config.is_wide else warp
-        self.first_key = 0 if config.is_wide else self.warpgroup * WGMMA_ROWS
-        self.first_column = self.warpgroup * (config.width // 2) if config.is_wide else 0
-        self.columns = [config.width // 2 if config.is_wide else x for x in (traits.dim, traits.value_dim)]
-        self.padded_sums = [frag.fragments(padded(x), fill=0.0) for x in self.columns]
-        self.dk, self.dv = (x[: size // 8] for x, size in zip(self.padded_sums, self.columns, strict=True))
-        self.exchanges = lang.Variable(lang.cast(0, lang.uint32))  # dS has gone through shared memory this often.
-        self.held_turn = [lang.Variable(-1), lang.Variable(-1)]  # The warp has not yet passed on this head and slot.
+        self.key_warp, self.first_key = (
+            (warp % WARPGROUP_WARPS, 0) if config.is_wide else (warp, self.warpgroup * WGMMA_ROWS)
+        )
+        self.dk = None if dk is None else Gradient(dk, traits.dim, problem.scale, shared.q)
+        self.dv = None if dv is None else Gradient(dv, traits.value_dim, 1.0, shared.d_out)
+        self.gradients = [x for x in (self.dk, self.dv) if x is not None]
 
     @lang.function
-    def run(self, dk: Any, dv: Any) -> None:
+    def run(self) -> None:
         shared = self.shared
         for _work in until_break():
-            shared.kv_ring.wait()
-            if lang.shuffle(self._work().batch, 0) < 0:
+            if not shared.kv_ring.has_more():
                 break
             for _step in until_break():
                 buffer = shared.q_ring.wait()
@@ -272,225 +231,154 @@ class Consumer:
                 self._step(buffer, flags)
             shared.q_ring.release()
             shared.kv_ring.release()
-            self._pass_turn()
-            self._store(dk, 0, self.problem.scale)
-            self._store(dv, 1, 1.0)
-        if shared.staging is not None or shared.dq is not None:
-            STORE.drain()
-
-    def _work(self) -> Work:
-        """Reads the work tile's description, which would take too many registers to keep."""
-        message = self.shared.works[(self.shared.kv_ring.count.value - 1) % _WORK_SLOTS]
-        return Work(*[message[i] for i in range(len(Work._fields))])
-
-    def _message(self, buffer: Index) -> Step:
-        return Step(*[self.shared.steps[buffer, i] for i in range(len(Step._fields))])
+            self._store()
+        shared.output.drain()
 
     @lang.function
     def _step(self, buffer: Index, flags: Value) -> None:
-        config, problem, shared, kv_buffer = self.config, self.problem, self.shared, self.shared.kv_ring.buffer
-        scores, d_weights = frag.fragments(config.queries), frag.fragments(config.queries)
-        weights, d_scores = (lang.registers(lang.uint32, (config.queries // _DEPTH, 4)) for _ in range(2))
+        config, problem, shared, thread = self.config, self.problem, self.shared, lang.thread_index() % WARPGROUP_SIZE
 
-        # Start the scores and dP. The warp would then only wait, so it sees to the turn and any bools of the mask.
-        for acc, left, right, depth in (
-            (scores, shared.k, shared.q, problem.traits.dim),
-            (d_weights, shared.v, shared.d_out, problem.traits.value_dim),
-        ):
-            operands = Descriptor.of(left, kv_buffer, self.first_key), Descriptor.of(right, buffer)
-            start_wgmma([acc], *operands, padded(depth, _DEPTH), accumulate=False)
-        self._pass_turn()
-        words = lang.registers(lang.uint32, config.queries // (2 * WARP_SIZE), fill=0)
-        if frag.has_bool_array(problem) and flags & MASKED != 0:
-            self._read_mask(words, buffer)
-        rows = shared.rows[buffer]
-        peaks = [rows.load((LARGE_PEAK, i + 2 * lang.lane_index()), 2) for i in range(0, config.queries, 2 * WARP_SIZE)]
-        has_large_peak = lang.ballot(sum(abs(x) for pair in peaks for x in pair) != 0) != 0
+        # Start the scores and dP.
+        shared.turns.take(self.warpgroup)
+        scores = self._start_product(shared.k, shared.q, buffer, problem.traits.dim)
+        d_weights = self.dk and self._start_product(shared.v, shared.d_out, buffer, problem.traits.value_dim)
+        shared.turns.give(self.warpgroup, thread)
 
-        # Turn the scores into P while dP runs, and then dP into dS. A soft cap's slope needs dP and the scores at once.
-        wait_wgmma(1, [scores])
-        if problem.traits.has_softcap:
-            self._subtract_delta(d_weights, rows)
-            frag.update(d_weights, lambda x, n, e: x * (1 - lang.fast_tanh(scores[n, e] * problem.gain) ** 2))
-        self._logits(scores, words, buffer, flags)
-        self._weigh(scores, rows, has_large_peak)
-        if config.early_dv:
+        # Turn them into P and dS.
+        masks = StepMasks(self, scores, buffer, flags)
+        to_score_gradients(problem, scores, d_weights, self._row_numbers(buffer), masks.to_logits)
+        d_scores, weights = frag.left_operand(config.queries), frag.left_operand(config.queries)
+        if self.dk:
+            frag.pack(d_weights, self.dtype, d_scores)
+        if self.dv:
             frag.pack(scores, self.dtype, weights)
-            self._start_sum(self.dv, weights, shared.d_out, buffer)
-        if not problem.traits.has_softcap:
-            self._subtract_delta(d_weights, rows)
-        frag.update(d_weights, lambda x, n, e: x * scores[n, e])
-        frag.pack(d_weights, self.dtype, d_scores)
-        if not config.early_dv:
-            frag.pack(scores, self.dtype, weights)
+        if config.adds_dq:
+            self._share(d_scores)
 
-        # Hand dS to both warpgroups, and add to dV and dK meanwhile.
-        exchange, phase = self.exchanges.value % 2, self.exchanges.value // 2 % 2
-        self.exchanges.value += 1
-        self._share(d_scores, exchange)
-        if not config.early_dv:
-            self._start_sum(self.dv, weights, shared.d_out, buffer)
-        self._start_sum(self.dk, d_scores, shared.q, buffer)
-        step = self._message(buffer)
-        shared.d_scores_ready[exchange].wait(phase)
+        # Add to dV and dK, and then compute the warpgroup's 64 x 64 of dQ from the dS of both.
+        if config.takes_turns == 2:
+            shared.turns.take(self.warpgroup)
+        if self.dv:
+            self.dv.start_adding(weights, buffer)
+        if self.dk:
+            self.dk.start_adding(d_scores, buffer)
+        dq, step = self._start_dq() if config.adds_dq else None, self.message(buffer)
+        if config.takes_turns == 2:
+            shared.turns.give(self.warpgroup, thread)
+        wait_wgmma(int(config.adds_dq), *[[x.acc] for x in self.gradients])
+        shared.q_ring.release()
+        if dq is not None:
+            wait_wgmma(0, [dq])
+            shared.d_scores_ring.release()
+            self._add(self.sums.dq[step.head, step.slot, self.warp], dq)
 
-        # Each warpgroup computes pieces of 64 x 64 of dQ. One is added to global memory while the next runs.
-        pieces = [frag.fragments(PANEL) for _ in range(config.pieces)]
-        for i, piece in enumerate(pieces):
-            row, column = config.piece_corner(self.warpgroup * config.pieces + i)
-            left = Descriptor.of(shared.d_scores.transposed(), exchange, row)
-            start_wgmma([piece], left, Descriptor.of(shared.k.transposed(), kv_buffer, column), config.keys, False)
-            if i == 0:
-                self._await_turn(step)
-                wait_wgmma(1, [self.dk], [self.dv])
-                shared.q_ring.release()
-        for i, piece in enumerate(pieces):
-            wait_wgmma(len(pieces) - 1 - i, [piece])
-            number = (self.warpgroup * config.pieces + i) * WARPGROUP_WARPS + self.warp % WARPGROUP_WARPS
-            self._add(self.sums.dq[step.head, step.slot, number], piece)
+    def message(self, buffer: Index) -> Step:
+        return Step(*self.shared.steps.load((buffer, 0), len(Step._fields)))
 
-    @lang.function
-    def _logits(self, scores: lang.Tensor, words: lang.Tensor, buffer: Index, flags: Value) -> None:
-        """Turns the scores into masked logits."""
-        problem = self.problem
-        frag.to_logits(problem, scores, self._locator(buffer))
-        if problem.has_mask and flags & MASKED != 0:
-            self._apply_mask(scores, words, buffer)
-        if flags & EDGE != 0:
-            work, top = self._work(), self._message(buffer).top
-            keys = [work.top + row for row in warp_rows(self.key_warp)]
-            spans = [problem.queries_seeing(work.segment, Span(j, j + 1)) for j in keys]
-            ends = [where(j < work.key_end, span.end - top, 0) for j, span in zip(keys, spans, strict=True)]
-            frag.keep_columns(scores, [Span(span.start - top, end) for span, end in zip(spans, ends, strict=True)])
+    def _start_product(self, kept: Stage, streamed: Stage, buffer: Index, depth: int) -> lang.Tensor:
+        acc, left = frag.fragments(self.config.queries), Descriptor.of(kept, self.shared.kv_ring.buffer, self.first_key)
+        start_wgmma([acc], left, Descriptor.of(streamed, buffer), padded(depth, frag.DEPTH), accumulate=False)
+        return acc
+
+    def _row_numbers(self, buffer: Index) -> RowNumbers:
+        """A query is a column here. Between them, the lanes of a warp look at the peaks of all."""
+        rows, queries = self.shared.rows[buffer], self.config.queries
+        columns = [(i + 2 * lang.lane_index()) % queries for i in range(0, queries, 2 * WARP_SIZE)]
+        peaks = [x for column in columns for x in rows.load((LARGE_PEAK, column), 2)]
+        return RowNumbers(
+            lambda kind, n, e: rows.load((kind, n * FRAGMENT_WIDTH + frag.first_column()), 2)[e % 2], peaks
+        )
 
     @lang.function
-    def _weigh(self, logits: lang.Tensor, rows: lang.Tensor, has_large_peak: Value) -> None:
-        """Turns logits into P. Should a huge score round otherwise than in the forward pass, P still cannot overflow."""
-        unit = self.problem.unit_log2
-
-        def reduced(logit: Value, n: Index, e: int) -> Value:
-            peak = _of_column(rows[LARGE_PEAK], n, e)
-            return where(peak == 0, logit, minimum(logit - peak, SLACK * lang.fast_reciprocal(unit)))
-
-        if has_large_peak:
-            frag.update(logits, reduced)
-        frag.update(logits, lambda x, n, e: lang.fast_exp2(fma(x, unit, -_of_column(rows[EXPONENT], n, e))))
-
-    def _subtract_delta(self, d_weights: lang.Tensor, rows: lang.Tensor) -> None:
-        wait_wgmma(int(self.config.early_dv), [d_weights])
-        frag.update(d_weights, lambda x, n, e: x - _of_column(rows[DELTA], n, e))
-
-    def _start_sum(self, acc: lang.Tensor, left: lang.Tensor, stage: Any, buffer: Index) -> None:
-        right = Descriptor.of(stage.transposed(), buffer, self.first_column)
-        start_wgmma([acc], [list(x) for x in left], right, self.config.queries, accumulate=True)
-
-    @lang.function
-    def _share(self, d_scores: lang.Tensor, buffer: Index) -> None:
-        """Puts the warp's rows of dS in shared memory. Where both warpgroups have the same, the first does."""
-        lane, stage = lang.lane_index(), self.shared.d_scores
-        if not self.config.is_wide or self.warpgroup == 0:
-            for i in frag.unrolled(len(d_scores)):
-                row = stage.at(buffer, self.key_warp * WARP_ROWS + lane % 16, i * _DEPTH + lane // 16 * 8)
-                lang.stmatrix(row, list(d_scores[i]))
-            lang.fence_proxy_async()
-        lang.sync_warp()
-        if lane == 0:
-            self.shared.d_scores_ready[buffer].arrive()
-
-    @lang.function
-    def _add(self, target: lang.Tensor, piece: lang.Tensor) -> None:
-        """Adds the warp's 16 rows of a piece of dQ to global memory, in the order of its registers."""
-        lane, staging = lang.lane_index(), self.shared.dq
-        if staging is None:
-            for n in frag.unrolled(len(piece)):
-                _add_line(target, (n * WARP_SIZE + lane) * 4, list(piece[n]))
-            return
-        lang.tma_store_wait()
-        lang.sync_warp()
-        for n in frag.unrolled(len(piece)):
-            staging.store((self.warp, (n * WARP_SIZE + lane) * 4), piece.load((n, 0), 4))
+    def _share(self, d_scores: lang.Tensor) -> None:
+        """Puts the warp's rows of dS in shared memory."""
+        buffer, full = self.shared.d_scores_ring.acquire()
+        for i in frag.unrolled(len(d_scores)):
+            lang.stmatrix(matrix_row(self.shared.d_scores, buffer, self.warp, i), list(d_scores[i]))
         lang.fence_proxy_async()
         lang.sync_warp()
-        if lane == 0:
-            lang.bulk_reduce_add(target, staging[self.warp], PIECE * 4)
+        if lang.lane_index() == 0:
+            full.arrive()
+
+    def _start_dq(self) -> lang.Tensor:
+        shared, dq, (row, column) = self.shared, frag.fragments(PANEL), self.config.piece_corner(self.warpgroup)
+        left = Descriptor.of(shared.d_scores.transposed(), shared.d_scores_ring.wait(advance=False), row)
+        right = Descriptor.of(shared.k.transposed(), shared.kv_ring.buffer, column)
+        start_wgmma([dq], left, right, self.config.keys, accumulate=False)
+        return dq
+
+    @lang.function
+    def _add(self, target: lang.Tensor, dq: lang.Tensor) -> None:
+        """Has TMA add the warp's rows of dQ to global memory, in the order of its registers."""
+        staging = self.shared.output.borrowed(lang.float32)
+        self.shared.output.drain()
+        for n in frag.unrolled(len(dq)):
+            staging.store((n * WARP_SIZE + lang.lane_index()) * 4, dq.load((n, 0), 4))
+        lang.fence_proxy_async()
+        lang.sync_warp()
+        if self.config.ablate != 1 and lang.elect_one():
+            lang.bulk_reduce_add(target, staging, PIECE * 4)
             lang.tma_store_commit()
 
     @lang.function
-    def _await_turn(self, step: Step) -> None:
-        """Waits, if the order is fixed, until the earlier tiles of keys have added to this warp's part of dQ."""
-        if (turns := self.sums.turns) is not None:
-            if lang.lane_index() == 0:
-                while lang.load_acquire(turns, (step.head, step.slot, self.warp)) < step.turn:
-                    pass
-                if self.shared.dq is not None:
-                    lang.fence_proxy_async("global")
-            lang.sync_warp()
-            self.held_turn[0].value, self.held_turn[1].value = step.head, step.slot
+    def _store(self) -> None:
+        """Writes dK and dV, and clears them."""
+        work, output = self.shared.kv_ring.work(), self.shared.output
+        keys = Span(0, self.problem.keys if self.problem.cu_seqlens_q is None else work.key_end)
+        place = work.batch, work.head, work.top + self.key_warp * WARP_ROWS
+        if self.config.adds_dq:
+            output.drain()
+        for gradient in self.gradients:
+            output.store(gradient.target, place, keys, gradient.padded, [gradient.factor] * 2)
+            frag.update(gradient.acc, lambda *_: 0.0)
+
+
+class StepMasks:
+    """What hides some of a step's scores. It is made while the MMAs run, when the warp would only wait."""
 
     @lang.function
-    def _pass_turn(self) -> None:
-        """Lets the next tile of keys add to the part of dQ that the warp added to last."""
-        head, slot = (x.value for x in self.held_turn)
-        if self.sums.turns is not None and head >= 0:
-            lang.sync_warp()
-            if lang.lane_index() == 0:
-                if self.shared.dq is not None:
-                    lang.tma_store_wait(written=True)
-                    lang.fence_proxy_async("global")
-                lang.atomic_add(self.sums.turns, (head, slot, self.warp), 1, order="release")
-            self.held_turn[0].value = -1
+    def __init__(self, consumer: Consumer, scores: lang.Tensor, buffer: Index, flags: Value) -> None:
+        self._problem, self._scores, self._edge = consumer.problem, scores, frag.EdgeMask(scores)
+        self._work, self._step = consumer.shared.kv_ring.work, lambda: consumer.message(buffer)
+        self._warp = consumer.key_warp
+        self._words = lang.registers(lang.uint32, ceil_div(consumer.config.queries, 2 * WARP_SIZE), fill=0)
+        if flags & EDGE != 0:
+            work, top, spans = self._work(), self._step().top, []
+            for key in (work.top + row for row in warp_rows(self._warp)):
+                start, end = self._problem.queries_seeing(work.segment, Span(key, key + 1))
+                spans.append(Span(start - top, where(key < work.key_end, end - top, 0)))
+            flags = self._edge.show(spans, flags)
+        self.flags = flags
+        if self._problem.has_bool_array and self.flags & MASKED != 0:
+            self._read_bools()
 
-    def _locator(self, buffer: Index) -> frag.Locate:
-        work, step, rows = self._work(), self._message(buffer), warp_rows(self.key_warp)
+    @lang.function
+    def to_logits(self) -> None:
+        """Turns the scores into masked logits."""
+        problem, scores = self._problem, self._scores
+        frag.to_logits(problem, scores, self._locator())
+        if problem.has_mask and self.flags & MASKED != 0:
+            if problem.has_bool_array:
+                frag.keep(scores, self._word, lambda _, e: e % 2 * MASK_BITS + e // 2 * 8)
+            else:
+                frag.apply_mask(problem, scores, self._locator())
+        if self.flags & EDGE != 0:
+            self._edge.apply()
+
+    def _locator(self) -> frag.Locate:
+        work, step, rows = self._work(), self._step(), warp_rows(self._warp)
         return lambda row, column: (work.batch, step.head, step.top + column, work.top + rows[row])
 
-    def _read_mask(self, words: lang.Tensor, buffer: Index) -> None:
+    def _read_bools(self) -> None:
         """Each lane reads the warp's 16 keys for two queries in each 64. A word has those of both queries."""
-        work, step = self._work(), self._message(buffer)
-        for i in range(len(words)):
-            query, key = step.top + 2 * (i * WARP_SIZE + lang.lane_index()), work.top + self.key_warp * WARP_ROWS
-            even, odd = (mask_bits(self.problem, (work.batch, step.head, query + x, key))[0] for x in range(2))
-            words[i] = even | odd << MASK_BITS
+        work, step, count = self._work(), self._step(), len(self._words)
+        queries = [step.top + 2 * (i * WARP_SIZE + lang.lane_index()) + x for i in range(count) for x in range(2)]
+        bits = mask_bits(
+            self._problem, [(work.batch, step.head, x, work.top + self._warp * WARP_ROWS) for x in queries]
+        )
+        for i in range(count):
+            self._words[i] = bits[2 * i] | bits[2 * i + 1] << MASK_BITS
 
-    def _apply_mask(self, scores: lang.Tensor, words: lang.Tensor, buffer: Index) -> None:
-        def word(n: Index) -> Value:
-            lane = lang.lane_index()
-            return lang.shuffle(words[n // 8], n % 8 * QUAD + lane % QUAD) >> (lane // QUAD).to(lang.uint32)
-
-        if frag.has_bool_array(self.problem):
-            frag.keep(scores, word, lambda _, e: e % 2 * MASK_BITS + e // 2 * 8)
-        else:
-            frag.apply_mask(self.problem, scores, self._locator(buffer))
-
-    @lang.function
-    def _store(self, target: Any, which: int, factor: Any) -> None:
-        """Writes dK or dV, and clears it. Keys past `kv_lengths` get their zeros."""
-        work, acc, columns = self._work(), self.padded_sums[which], self.columns[which]
-        end = self.problem.keys if self.problem.cu_seqlens_q is None else work.key_end
-
-        def pair(n: Index, row: int) -> Value:
-            return acc.load((n, 2 * row), 2) * factor
-
-        if self.shared.staging is not None:
-            place = corner(target, work.batch, work.head, work.top + self.key_warp * WARP_ROWS, end)
-            store_staged(target, place, columns, pair, self.shared.staging)
-        else:
-            for row, key in enumerate(work.top + x for x in warp_rows(self.key_warp)):
-                line = target[work.batch, work.head, key]
-                store_direct(line, key < end, columns, lambda n, row=row: pair(n, row), self.first_column)
-        frag.update(acc, lambda *_: 0.0)
-
-
-def _of_column(numbers: lang.Tensor, n: Index, e: int) -> Value:
-    """Returns the number of the query that element (n, e) belongs to."""
-    return numbers.load(n * 8 + frag.first_column(), 2)[e % 2]
-
-
-def _add_line(target: lang.Tensor, index: Index, values: Sequence[Value]) -> None:
-    """Adds four floats with one instruction."""
-
-    def on_host(_: Value, *values: Value) -> None:
-        for i, x in enumerate(values):
-            lang.atomic_add(target, index + i, x)
-
-    lang.ptx("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};", target.at(index).address, *values, host=on_host)
+    def _word(self, n: Index) -> Value:
+        lane = lang.lane_index()
+        return lang.shuffle(self._words[n // 8], n % 8 * QUAD + lane % QUAD) >> (lane // QUAD).to(lang.uint32)

@@ -30,9 +30,11 @@ from tilewright.kernels.attention.hopper.gradients import (
     finish_dq,
     prepare_rows,
 )
-from tilewright.kernels.attention.hopper.rows import padded, row_map
+from tilewright.kernels.attention.hopper.query_gradient import query_gradient
+from tilewright.kernels.attention.hopper.results import COMBINE_LANES, COMBINE_THREADS, combine
+from tilewright.kernels.attention.hopper.rows import RowStore, padded, row_map
 from tilewright.kernels.attention.hopper.schedule import MAX_WORK, Scheduler
-from tilewright.kernels.attention.hopper.splits import COMBINE_LANES, COMBINE_THREADS, ForwardConfig, combine
+from tilewright.kernels.attention.hopper.stream import StreamConfig
 from tilewright.kernels.attention.kernel import HEAD_ARRAYS, A, AttentionKernel, Scratch
 from tilewright.kernels.common import ABSENT, ceil_div
 from tilewright.kernels.tile.mma.base import WARP_ROWS
@@ -45,6 +47,7 @@ from tilewright.tma.rules import STRIDE_LIMIT
 TILE_BYTES = shared_limit(HOPPER) - 1024  # The barriers and the messages take the rest.
 _SMALLEST_PAGE = 16
 _MAX_SPLITS = 64
+_LONE_ROWS = 112  # One warpgroup cannot hide its softmax, so its step takes as long as this many rows would.
 _LONGEST_PART = 4096  # Where only the device knows the lengths, a longer sequence is split even on a full GPU.
 
 
@@ -79,7 +82,7 @@ class HopperForward(HopperKernel[AttentionArguments]):
     varies_with_batch_size = False
     label = "hopper_attention"
 
-    def __init__(self, args: AttentionArguments, config: ForwardConfig, name: str | None = None) -> None:
+    def __init__(self, args: AttentionArguments, config: StreamConfig, name: str | None = None) -> None:
         self.config = config._replace(box_rows=math.gcd(args.page, config.keys))
         self.scheduler = Scheduler(config.tiling)
         design = KernelDesign((config.rows, config.keys), stages=config.k_stages)
@@ -91,14 +94,14 @@ class HopperForward(HopperKernel[AttentionArguments]):
             yield cls(args, cls._config(args))
 
     @staticmethod
-    def _config(args: AttentionArguments) -> ForwardConfig:
+    def _config(args: AttentionArguments) -> StreamConfig:
         dim, value_dim = padded(args.traits.dim), padded(args.traits.value_dim)
         if max(dim, value_dim) == 64:
-            config = ForwardConfig(3, 128, 4, 4, q_buffers=2)
+            config = StreamConfig(3, 128, 4, 4, q_buffers=2)
         elif max(dim, value_dim) == 128:
-            config = ForwardConfig(2, 128, 2, 3, q_in_registers=args.user_function is None and not args.has_mask)
+            config = StreamConfig(2, 128, 2, 3, q_in_registers=args.user_function is None and not args.has_mask)
         else:
-            config = ForwardConfig(2, 64 if max(dim, value_dim) == 256 else 96, 2, 2)
+            config = StreamConfig(2, 64 if max(dim, value_dim) == 256 else 96, 2, 2)
         return config
 
     def cost(self, args: AttentionArguments) -> float:
@@ -106,7 +109,7 @@ class HopperForward(HopperKernel[AttentionArguments]):
         config, work, splits = self.config, self._work_tiles(args), self._splits(args)[0]
         columns = args.traits.dim + args.traits.value_dim
         steps = ceil_div(args.keys // args.sequences if "cu_seqlens_q" in args.operands else args.keys, config.keys)
-        step = config.keys * columns * max(config.rows + WGMMA_ROWS // 2, 192 if config.heads == 1 else 0) / 2048
+        step = config.keys * columns * max(config.rows, _LONE_ROWS) / 2048
         return float(ceil_div(work * splits, args.machine.units) * (ceil_div(steps, splits) + 1) * step)
 
     def _heads(self, args: AttentionArguments) -> int:
@@ -136,7 +139,7 @@ class HopperForward(HopperKernel[AttentionArguments]):
         heads, row_bytes = self._heads(args) * splits, 2 * (args.traits.dim + args.traits.value_dim)
         launches, schedule = self.scheduler.launches(args, scratch, heads, row_bytes, self._is_sorted(args))
         q = row_map(arrays["q"], config.queries, False, config.heads)
-        k, v = (row_map(arrays[name], config.box_rows, args.is_ragged) for name in "kv")
+        k, v = (row_map(arrays[name], config.box_rows, args.is_ragged, 1, config.promotion) for name in "kv")
         out = row_map(arrays["out"], WARP_ROWS, "cu_seqlens_q" in arrays) if config.stages_output else arrays["out"]
         rest = out, arrays.get("lse", ABSENT), arrays.get("stats", ABSENT), constant(splits), constant(least)
         arguments = *rest, scratch.get("partials", ABSENT), *schedule
@@ -155,13 +158,13 @@ class HopperDecode(HopperForward):
     label = "hopper_decode"
 
     @staticmethod
-    def _config(args: AttentionArguments) -> ForwardConfig:
+    def _config(args: AttentionArguments) -> StreamConfig:
         dim, value_dim, group = padded(args.traits.dim), padded(args.traits.value_dim), args.heads // args.kv_heads
         heads = 1 if args.mask_varies[1] else min(1 << (group - 1).bit_length(), WGMMA_ROWS)
         keys = 128 if dim + value_dim <= 256 else 64
         stages = min((TILE_BYTES - 2 * WGMMA_ROWS * dim * 2) // (keys * (dim + value_dim) * 2), 6)
         stages = max(stages, 2)
-        return ForwardConfig(1, keys, stages, stages, q_buffers=2, stages_output=False, heads=heads, turns="none")
+        return StreamConfig(1, keys, stages, stages, q_buffers=2, stages_output=False, heads=heads)
 
     def refusal(self, args: AttentionArguments) -> str | None:
         return "a row's bits would depend on the other rows" if options.batch_invariant else super().refusal(args)
@@ -192,56 +195,82 @@ class HopperDecode(HopperForward):
 
 
 class HopperBackward(HopperKernel[AttentionBackwardArguments]):
-    """Each work tile has some keys of one head of dK and dV, and adds its part of dQ to scratch memory."""
+    """One kernel makes dK and dV. It adds up dQ too, unless there is a `dq_config` for a kernel of its own."""
 
     operation = AttentionBackwardArguments
-    section_bytes = 16 << 20
 
-    def __init__(self, args: AttentionBackwardArguments, config: BackwardConfig, name: str | None = None) -> None:
-        self.config, self.scheduler = config, Scheduler(config.tiling, args.rules.is_deterministic, self.section_bytes)
+    def __init__(
+        self,
+        args: AttentionBackwardArguments,
+        config: BackwardConfig,
+        dq_config: StreamConfig | None,
+        name: str | None = None,
+    ) -> None:
+        self.config, self.scheduler = config, Scheduler(config.tiling)
+        self.dq_config = dq_config and dq_config._replace(box_rows=dq_config.keys)
+        self.dq_scheduler = dq_config and Scheduler(dq_config.tiling, "dq_")
         design = KernelDesign((config.keys, config.queries), stages=config.stages)
-        super().__init__(args, name or f"hopper_attention_backward_{config.keys}x{config.queries}", design)
+        label = "hopper_attention_backward" + ("" if config.adds_dq else "_separate_dq")
+        super().__init__(args, name or f"{label}_{config.keys}x{config.queries}", design)
 
     @classmethod
     def generate_kernels(cls, args: AttentionBackwardArguments) -> Iterator[Self]:
         if cls.suits(args):
-            yield cls(args, cls._config(args))
+            yield cls(args, *cls._configs(args))
 
     @staticmethod
-    def _config(args: AttentionBackwardArguments) -> BackwardConfig:
+    def _configs(args: AttentionBackwardArguments) -> tuple[BackwardConfig, StreamConfig | None]:
         size = max(args.traits.dim, args.traits.value_dim)
-        if size <= 64:
-            return BackwardConfig(64, 128, 2, kv_buffers=1)
-        return BackwardConfig(128, 64, 3) if size <= 128 else BackwardConfig(256, 64, 2, stages_output=False)
+        if size > 128:
+            return BackwardConfig(64, 2, is_wide=True), StreamConfig(2, 64, 2, 1, stages_output=False)
+        if args.rules.is_deterministic:
+            if size <= 64:
+                return BackwardConfig(128, 3, kv_buffers=2), StreamConfig(2, 128, 3, 3, q_buffers=2)
+            return BackwardConfig(64, 3), StreamConfig(2, 128, 2, 2)
+        return BackwardConfig(128, 2, 64, kv_buffers=2) if size <= 64 else BackwardConfig(64, 3, 128), None
 
     def _steps(self, args: AttentionBackwardArguments) -> list[Step]:
-        main: Step = attend_backward, 3 * WARPGROUP_SIZE, 1
-        return [*self.scheduler.steps(args), (prepare_rows, ROW_THREADS, 1), main, (finish_dq, ROW_THREADS, 1)]
+        main: Step = attend_backward, (1 + self.config.warpgroups) * WARPGROUP_SIZE, 1
+        steps = [*self.scheduler.steps(args), (prepare_rows, ROW_THREADS, 1), main]
+        if self.dq_config is None or self.dq_scheduler is None:
+            return [*steps, (finish_dq, ROW_THREADS, 1)]
+        return [*steps, *self.dq_scheduler.steps(args), (query_gradient, self.dq_config.threads, 1)]
 
     def _scratch(self, args: AttentionBackwardArguments) -> Scratch:
-        config = self.config
-        tiles = args.heads, config.query_tiling.slots(args)
-        arrays = {
-            **self.scheduler.scratch(args),
-            "rows": ((*tiles, 3, config.queries), dtypes.float32),
-            "dq": ((*tiles, config.pieces * WARPS, PIECE), dtypes.float32),
-        }
-        return {**arrays, "turns": ((*tiles, WARPS), dtypes.int32)} if args.rules.is_deterministic else arrays
+        tiles = args.heads, self.config.query_tiling.slots(args)
+        arrays = {**self.scheduler.scratch(args), "rows": ((*tiles, 3, self.config.queries), dtypes.float32)}
+        if self.dq_scheduler is None:
+            return {**arrays, "dq": ((*tiles, WARPS, PIECE), dtypes.float32)}
+        return {**arrays, **self.dq_scheduler.scratch(args)}
 
     def _launches(self, args: AttentionBackwardArguments, scratch: Mapping[str, View]) -> Sequence[Launch]:
         config, arrays, is_packed = self.config, args.operands, "cu_seqlens_q" in args.operands
         heads, fixed, problem = arrays["dk"].shape[1], Fixed(config, config), args.problem()
-        row_bytes = args.heads // args.kv_heads * config.width * 8  # A query has its Q, its dO and its sum of dQ.
-        launches, schedule = self.scheduler.launches(args, scratch, heads, row_bytes, True)
+        row_bytes = 2 * (args.traits.dim + args.traits.value_dim) + 4 * config.width
+        launches, schedule = self.scheduler.launches(
+            args, scratch, heads, args.heads // args.kv_heads * row_bytes, True
+        )
         q, d_out = (row_map(arrays[name], config.queries, is_packed) for name in ("q", "d_out"))
         k, v = (row_map(arrays[name], config.keys, args.is_ragged) for name in "kv")
-        dk, dv = (row_map(arrays[x], WARP_ROWS, is_packed) if config.stages_output else arrays[x] for x in ("dk", "dv"))
+        dk, dv = (RowStore.argument(arrays[name], config.stages_output, is_packed) for name in ("dk", "dv"))
         rows = [arrays.get(name, ABSENT) for name in ("out", "d_out", "stats", "d_lse", "sink_terms")]
-        sums, tiles = [scratch.get(name, ABSENT) for name in Sums._fields], math.prod(scratch["dq"].shape[:2])
+        sums, tiles = [scratch.get(name, ABSENT) for name in Sums._fields], math.prod(scratch["rows"].shape[:2])
         grid = min(config.tiling.slots(args) * heads, args.machine.units)
-        return [
-            *launches,
-            Launch(fixed, *rows, *sums, *problem, grid=tiles),
-            Launch(fixed, q, k, v, d_out, dk, dv, *sums, *schedule, grid=grid),
-            Launch(fixed, arrays["dq"], scratch["dq"], *problem, grid=tiles),
-        ]
+        launches.append(Launch(fixed, *rows, *sums, *problem, grid=tiles))
+        launches.append(Launch(fixed, q, k, v, d_out, dk, dv, *sums, *schedule, grid=grid))
+        if config.adds_dq:
+            return [*launches, Launch(fixed, arrays["dq"], scratch["dq"], *problem, grid=tiles)]
+        return [*launches, *self._dq_launches(args, scratch, row_bytes)]
+
+    def _dq_launches(
+        self, args: AttentionBackwardArguments, scratch: Mapping[str, View], row_bytes: int
+    ) -> list[Launch]:
+        config, arrays = self.dq_config, args.operands
+        assert config is not None and self.dq_scheduler is not None
+        launches, schedule = self.dq_scheduler.launches(args, scratch, args.heads, row_bytes, True)
+        kept = [row_map(arrays[name], config.queries, False) for name in ("q", "d_out")]
+        streamed = [row_map(arrays[name], config.keys, args.is_ragged) for name in "kv"]
+        dq = RowStore.argument(arrays["dq"], config.stages_output, "cu_seqlens_q" in arrays)
+        constants = Fixed(config, config), Fixed(self.config.queries, self.config.queries)
+        grid = min(config.tiling.slots(args) * args.heads, args.machine.units)
+        return [*launches, Launch(*constants, *kept, *streamed, dq, scratch["rows"], *schedule, grid=grid)]

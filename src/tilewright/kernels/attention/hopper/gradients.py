@@ -1,23 +1,25 @@
 """The backward pass's config and scratch memory, and the kernels that prepare that memory and turn it into dQ."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.kernels.attention.hopper.rows import PANEL
-from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, unrolled
+from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, unrolled, update
+from tilewright.kernels.attention.hopper.softmax import SLACK
 from tilewright.kernels.attention.problem import Problem
 from tilewright.kernels.attention.tiling import OuterTile, Tiling
-from tilewright.kernels.common import divide, pdl_sync
-from tilewright.kernels.tile.mma.base import WARP_ROWS
-from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
+from tilewright.kernels.common import ceil_div, divide, pdl_sync
+from tilewright.kernels.tile.mma.base import WARP_ROWS, do_nothing
+from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, wait_wgmma
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
-from tilewright.lang.math import exp, log2
+from tilewright.lang.math import exp, fma, log2, minimum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 
-WARPS = 2 * WARPGROUP_WARPS  # The backward pass has this many consumer warps.
+WARPS = 2 * WARPGROUP_WARPS  # This many warps add to dQ.
 PIECE = WARP_ROWS * PANEL  # A warp adds this many elements of dQ at a time.
 ROW_THREADS = 256
 _LANES = 8
@@ -31,35 +33,32 @@ class BackwardConfig(NamedTuple):
     """What is compiled into the backward kernels.
 
     Attributes:
-        width: The columns that both head sizes are padded to.
         queries: How many a step takes.
+        width: The columns that dQ is padded to if the same kernel adds it up, and otherwise 0.
+        exchanges: The buffers that dS passes through on its way to dQ.
+        is_wide: Whether the two warpgroups take the same keys, one for dK and one for dV.
         stages_output: Whether dK and dV leave through shared memory and TMA, and not straight from registers.
+        takes_turns: Whether the warpgroups start their MMAs by turns.
     """
 
-    width: int
     queries: int
     stages: int
+    width: int = 0
+    warpgroups: int = 2
     kv_buffers: int = 1
+    exchanges: int = 1
+    is_wide: bool = False
     stages_output: bool = True
-    stages_dq: bool = False
-    early_dv: bool = False
-    heads_inner: bool = False
-    direction: int = -1
-    registers: tuple[int, int] = (24, 240)
+    takes_turns: int = 2
+    ablate: int = 0
 
     @property
-    def is_wide(self) -> bool:
-        """Whether both warpgroups take the same keys, and half the columns each."""
-        return self.width > 128
+    def adds_dq(self) -> bool:
+        return self.width > 0
 
     @property
     def keys(self) -> int:
-        return WGMMA_ROWS if self.is_wide else 2 * WGMMA_ROWS
-
-    @property
-    def pieces(self) -> int:
-        """How many pieces of 64 x 64 each warpgroup has, of a tile of dQ."""
-        return self.queries * self.width // (WARPS * PIECE)
+        return WGMMA_ROWS if self.is_wide else self.warpgroups * WGMMA_ROWS
 
     @property
     def tiling(self) -> Tiling:
@@ -69,9 +68,9 @@ class BackwardConfig(NamedTuple):
     def query_tiling(self) -> Tiling:
         return Tiling(self.queries, self.keys)
 
-    def piece_corner(self, number: Index) -> tuple[Index, Index]:
-        row, column = divide(number, self.width // PANEL)
-        return row * WGMMA_ROWS, column * PANEL
+    def piece_corner(self, warpgroup: Index) -> tuple[Index, Index]:
+        """Returns the first row and column of a warpgroup's 64 x 64 in a tile of dQ."""
+        return (warpgroup * WGMMA_ROWS, 0) if self.width == PANEL else (0, warpgroup * PANEL)
 
 
 class Sums(NamedTuple):
@@ -79,13 +78,56 @@ class Sums(NamedTuple):
 
     Attributes:
         rows: (3, queries) for each tile.
-        dq: The tile's dQ in float32, one `PIECE` after another, each in the order of a warp's registers.
-        turns: For each consumer warp, how many work tiles have added their dQ. It is None unless the order is fixed.
+        dq: The tile's dQ in float32, as a `PIECE` for each warp in the order of its registers, if the config adds it.
     """
 
     rows: lang.Tensor
-    dq: lang.Tensor
-    turns: lang.Tensor | None
+    dq: lang.Tensor | None
+
+
+class RowNumbers(NamedTuple):
+    """`of(kind, n, e)` gives a number of the query of element (n, e). A warp's `peaks` cover all of its queries."""
+
+    of: Callable[[int, Index, int], Value]
+    peaks: Sequence[Value]
+
+
+@lang.function
+def to_score_gradients(
+    problem: Problem,
+    scores: lang.Tensor,
+    d_weights: lang.Tensor | None,
+    numbers: RowNumbers,
+    to_logits: Callable[[], None],
+    after_wait: Callable[[], None] = do_nothing,
+) -> None:
+    """Waits for the scores and turns them into P. Then it does the same for any dP, which becomes dS."""
+    unit, has_large_peak = problem.unit_log2, lang.ballot(sum(map(abs, numbers.peaks)) != 0) != 0
+
+    def subtract_delta() -> None:
+        wait_wgmma(0, [d_weights])
+        after_wait()
+        update(d_weights, lambda x, n, e: x - numbers.of(DELTA, n, e))
+
+    def reduced(logit: Value, n: Index, e: int) -> Any:
+        """Should a huge score round otherwise than in the forward pass, its weight still cannot overflow."""
+        peak = numbers.of(LARGE_PEAK, n, e)
+        return where(peak == 0, logit, minimum(logit - peak, SLACK * lang.fast_reciprocal(unit)))
+
+    # The exponentials run beside dP, unless a soft cap's slope needs dP and the scores at once.
+    wait_wgmma(int(d_weights is not None), [scores])
+    if d_weights is not None and problem.traits.has_softcap:
+        subtract_delta()
+        update(d_weights, lambda x, n, e: x * (1 - lang.fast_tanh(scores[n, e] * problem.gain) ** 2))
+    to_logits()
+    if has_large_peak:
+        update(scores, reduced)
+    update(scores, lambda x, n, e: lang.fast_exp2(fma(x, unit, -numbers.of(EXPONENT, n, e))))
+    if d_weights is not None:
+        if not problem.traits.has_softcap:
+            lang.compute_first(*scores[len(scores) - 1])
+            subtract_delta()
+        update(d_weights, lambda x, n, e: x * scores[n, e])
 
 
 def _tile_of_block(config: BackwardConfig, problem: Problem) -> tuple[Value, Value, OuterTile]:
@@ -104,12 +146,12 @@ def prepare_rows(
     sink_terms: lang.Tensor | None,
     *arguments: Any,
 ) -> None:
-    """Each block fills the `rows` of one tile of queries, and clears its `dq` and `turns`."""
-    sums, problem, thread = Sums(*arguments[:3]), Problem.of(arguments[3:]), lang.thread_index()
+    """Each block fills the `rows` of one tile of queries, and clears any `dq`."""
+    sums, problem, thread = Sums(*arguments[:2]), Problem.of(arguments[2:]), lang.thread_index()
     pdl_sync(True)
     head, slot, tile = _tile_of_block(config, problem)
-    across = config.width // _LANES
-    (down, line), passes = divide(thread, across), config.queries * across // ROW_THREADS
+    across = max(1 << (problem.traits.value_dim // _LANES - 1).bit_length(), 8)
+    (down, line), passes = divide(thread, across), ceil_div(config.queries * across, ROW_THREADS)
 
     # Start every load before the first use.
     loaded = []
@@ -121,17 +163,15 @@ def prepare_rows(
         peak, total = (stats.load((*index, x), mask=exists & (line == 0)) for x in range(2))
         loaded.append((index, exists, lines, peak, total))
 
-    dq = sums.dq[head, slot]
-    for i in unrolled(config.queries * config.width // (4 * ROW_THREADS)):
-        dq.store(divide((i * ROW_THREADS + thread) * 4, PIECE), lang.line([0.0] * 4))
-    if sums.turns is not None and thread < WARPS:
-        sums.turns[head, slot, thread] = 0
+    if sums.dq is not None:
+        for piece in unrolled(WARPS):
+            sums.dq.store((head, slot, piece, thread * 4), lang.line([0.0] * 4))
 
     for index, exists, (x, y), peak, total in loaded:
         delta = sum(x.to(lang.float32) * y.to(lang.float32))
         for distance in (16, 8, 4, 2, 1):
             delta += lang.shuffle_xor(delta, distance) if distance < across else 0.0
-        if line == 0:
+        if line == 0 and index[2] - tile.top < config.queries:
             delta -= 0.0 if d_lse is None else d_lse.load(index, mask=exists).to(lang.float32)
             # A row that sees nothing gets weights of zero, and its dO has no effect.
             is_empty = (total == 0) | (peak == -math.inf) | problem.is_padding(tile.number)
@@ -152,8 +192,8 @@ def finish_dq(config: BackwardConfig, dq: lang.Tensor, sums: lang.Tensor, *argum
     pdl_sync(True)
     head, slot, tile = _tile_of_block(config, problem)
     warp, within = divide(thread, ROW_THREADS // WARPGROUP_WARPS)
-    (row, n), count = divide(within, PANEL // _LANES), 2 * config.pieces
-    pieces = [sums[head, slot, i * WARPGROUP_WARPS + warp] for i in range(count)]
+    row, n = divide(within, PANEL // _LANES)
+    pieces = [sums[head, slot, i * WARPGROUP_WARPS + warp] for i in range(config.warpgroups)]
     quads = [[piece.load((n * WARP_SIZE + row * 4 + lane) * 4, 4) for lane in range(4)] for piece in pieces]
     for number, quad in enumerate(quads):
         top, left = config.piece_corner(number)

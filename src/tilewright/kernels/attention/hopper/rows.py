@@ -1,32 +1,31 @@
 """Moves tiles of the rows of Q, K, V and their like between global memory and a block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
 from tilewright.kernels.attention.hopper.scores import first_column, unrolled
+from tilewright.kernels.attention.problem import Span
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, WARP_ROWS, BlockShape
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile
-from tilewright.kernels.tile.pipeline import Pipeline, PipelineState
 from tilewright.kernels.tile.stages import OperandTile, Stage, SwizzledLayout
-from tilewright.kernels.tile.stores import Results, Staging, TmaStore
-from tilewright.lang.threads import WARP_SIZE
-from tilewright.lang.values import Index, Value
+from tilewright.kernels.tile.stores import Results, TmaStore
+from tilewright.lang.values import Index, Operand, Value
 from tilewright.runtime.specs import Mapped
 from tilewright.tma.spec import MapSpec
 
 PANEL = 64  # This many columns fill the 128 bytes of the swizzle.
-STORE = TmaStore(PANEL)
+_STORE = TmaStore(PANEL)
 
 
 def padded(columns: int, multiple: int = PANEL) -> int:
     return int(ceil_div(columns, multiple)) * multiple
 
 
-def row_map(view: View, rows: int, clipped: bool, heads: int = 1) -> Mapped:
+def row_map(view: View, rows: int, clipped: bool, heads: int = 1, promotion: str = "128B") -> Mapped:
     """Returns the tensor map of a (batch, heads, length, size) array, for boxes of one panel.
 
     In a `clipped` map each copy says where the rows end, so TMA neither reads nor writes past a sequence. The map
@@ -39,7 +38,7 @@ def row_map(view: View, rows: int, clipped: bool, heads: int = 1) -> Mapped:
         view = view.restrided((*outer, length + 1, length, size), (*steps, pitch, pitch, 1))
         view.address -= length * pitch * view.dtype.itemsize
         box = 1, heads, 1, rows, PANEL
-    return Mapped(view, MapSpec(view.dtype, len(box), box, "128B", "128B"))
+    return Mapped(view, MapSpec(view.dtype, len(box), box, "128B", promotion))
 
 
 def corner(source: lang.TensorMap, batch: Index, head: Index, row: Index, end: Index) -> tuple[Index, ...]:
@@ -64,58 +63,66 @@ def load_rows(
         lang.tma_load(stage.at(buffer, row, column), source, (*place, column), barrier)
 
 
-class Ring:
-    """A pipeline from one producer warp to the consumer warps, with one thread's position in it."""
-
-    def __init__(self, buffers: int, consumer_warps: int) -> None:
-        self.pipeline = Pipeline(buffers, producers=1, consumers=consumer_warps, consumer_threads=WARP_SIZE)
-        self.count = lang.Variable(lang.cast(0, lang.uint32))
-
-    def state(self, behind: int = 0) -> PipelineState:
-        return self.pipeline.skip(PipelineState(), self.count.value - behind)
-
-    def acquire(self) -> tuple[Index, lang.MBarrier]:
-        """Waits for the next buffer to be empty, and returns it with its "full" barrier."""
-        state = self.state()
-        self.count.value += 1
-        return state.buffer, self.pipeline.acquire(state)
-
-    def wait(self) -> Index:
-        """Waits for the next buffer to be full, and returns it."""
-        state = self.state()
-        self.count.value += 1
-        self.pipeline.wait(state)
-        return state.buffer
-
-    @property
-    def buffer(self) -> Index:
-        """The buffer that `wait` gave last."""
-        return self.state(behind=1).buffer
-
-    def release(self) -> None:
-        """Tells the producer that the warp has read the buffer that `wait` gave last."""
-        self.pipeline.release(self.buffer, lang.lane_index())
+def matrix_row(stage: Stage, buffer: Index, warp: Index, number: Index) -> lang.Tensor:
+    """Returns what a lane gives to ldmatrix or stmatrix, for the warp's 16 rows and the `number`th 16 columns."""
+    lane = lang.lane_index()
+    return stage.at(buffer, warp * WARP_ROWS + lane % WARP_ROWS, (2 * number + lane // WARP_ROWS) * FRAGMENT_WIDTH)
 
 
-def store_staged(
-    target: lang.TensorMap, place: Sequence[Index], columns: int, pair: Callable[[Index, int], Value], staging: Staging
-) -> None:
-    """Has a warp send its 16 rows to `place`, which `corner` gave. `pair(n, row)` gives two neighboring results."""
-    layout = WgmmaTile().layout(BlockShape(WGMMA_ROWS, padded(columns), 0), lang.float32, 0)
+class RowStore:
+    """Writes a warp's 16 rows of results: through shared memory and TMA if `is_staged`, or straight from registers."""
 
-    def lines(_: Index, n: Index) -> list[list[Value]]:
-        return [[pair(n, row).to(target.dtype) for row in range(2)]]
+    def __init__(self, is_staged: bool, warp: Index, warps: int) -> None:
+        self.staging, self._warp = _STORE.staging(warp, warps) if is_staged else None, warp
 
-    STORE.store([target], Results(layout, tuple(place[:-1]), place[-1], 0, lines), staging)
-    lang.sync_warp()  # ptxas would otherwise take the code that follows for divergent, and use no uniform registers.
+    def borrowed(self, dtype: DType) -> lang.Tensor:
+        """Returns the warp's shared memory for another use, which `drain` must come before and after."""
+        assert self.staging is not None
+        elements = self.staging.stage.elements.bitcast(dtype)
+        warps = len(elements) // 2
+        part: lang.Tensor = elements.reshape(warps, _STORE.bytes_per_warp // dtype.itemsize)[self._warp]
+        return part
+
+    @staticmethod
+    def argument(view: View, is_staged: bool, clipped: bool) -> View | Mapped:
+        """Returns an output as the kernel takes it."""
+        return row_map(view, WARP_ROWS, clipped) if is_staged else view
+
+    @lang.function
+    def store(
+        self, target: Any, place: Sequence[Index], rows: Span, acc: lang.Tensor, factors: Sequence[Operand]
+    ) -> None:
+        """Writes `acc` times each row's factor, from the batch, head and row in `place` on, but only within `rows`.
+
+        A warp must not straddle the start of `rows`, and `acc` has whole panels.
+        """
+        batch, head, top = place
+        if self.staging is None:
+            for row, index in enumerate(top + x for x in warp_rows(0)):
+                exists = (index >= rows.start) & (index < rows.end)
+                store_row(target[batch, head, index], exists, acc, row, factors[row])
+        elif lang.ballot((top >= rows.start) & (top < rows.end)) != 0:
+            *outer, row = corner(target, batch, head, top, rows.end)
+            layout = WgmmaTile().layout(BlockShape(WGMMA_ROWS, len(acc) * FRAGMENT_WIDTH, 0), lang.float32, 0)
+
+            def lines(_: Index, n: Index) -> list[list[Value]]:
+                return [[(acc.load((n, 2 * i), 2) * factors[i]).to(target.dtype) for i in range(2)]]
+
+            _STORE.store([target], Results(layout, tuple(outer), row, 0, lines), self.staging)
+            lang.sync_warp()  # ptxas would otherwise take what follows for divergent, and use no uniform registers.
+
+    def drain(self) -> None:
+        """Waits until TMA has read the shared memory."""
+        if self.staging is not None:
+            _STORE.drain()
 
 
 @lang.function
-def store_direct(row: lang.Tensor, wanted: Any, columns: int, pair: Callable[[Index], Value], first: Index = 0) -> None:
-    """Has a thread write its part of one row's `columns` from `first` on, if the row is `wanted`."""
-    for n in unrolled(columns // FRAGMENT_WIDTH):
-        column = first + n * FRAGMENT_WIDTH + first_column()
-        row.store(column, pair(n), mask=wanted & (column < row.shape[0]))
+def store_row(target: lang.Tensor, wanted: Any, acc: lang.Tensor, row: int, factor: Operand) -> None:
+    """Has a thread write its part of one of its two rows, if that is `wanted`."""
+    for n in unrolled(len(acc)):
+        column = n * FRAGMENT_WIDTH + first_column()
+        target.store(column, acc.load((n, 2 * row), 2) * factor, mask=wanted & (column < target.shape[0]))
 
 
 def warp_rows(warp: Index) -> tuple[Index, Index]:

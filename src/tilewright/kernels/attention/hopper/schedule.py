@@ -13,24 +13,21 @@ from tilewright.arrays.view import View
 from tilewright.catalog import Launch
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.attention.arguments import BaseArguments, constant
+from tilewright.kernels.attention.hopper.softmax import across_quad
 from tilewright.kernels.attention.kernel import Scratch
 from tilewright.kernels.attention.problem import Problem
 from tilewright.kernels.attention.tiling import CLASSIFY_THREADS, EMPTY, Tiling, classify
 from tilewright.kernels.common import ABSENT, ceil_div, divide, pdl_sync
 from tilewright.lang.math import minimum
-from tilewright.lang.parameters import Fixed
+from tilewright.lang.parameters import VECTOR_BYTES, Fixed
 from tilewright.lang.values import Value, where
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.specs import Scalar
 
 MAX_WORK = 1 << 30  # A launch has at most this many work tiles.
-_SORT_THREADS = 256
-_SECTION_SLOTS = 1024  # One block sorts a section.
-
-
-def until_break() -> Any:
-    """Returns a loop that ends only by a `break`. The compiler would peel a pass off `while True`, doubling its code."""
-    return lang.loop(2**31 - 1, unroll=1)
+_SECTION_SLOTS = 256  # One block sorts a section.
+_PARTS = 4
+_SORT_THREADS = _SECTION_SLOTS * _PARTS
 
 
 class Schedule(NamedTuple):
@@ -54,18 +51,12 @@ class Schedule(NamedTuple):
         return cls._make(arguments[: len(cls._fields)]), Problem.of(arguments[len(cls._fields) :])
 
     @lang.function
-    def claim(self) -> Value:
-        """Has a warp take the next index from the counter."""
-        index = lang.cast(0, lang.int32)
-        if lang.lane_index() == 0:
-            index = lang.atomic_add(self.counter, 0, 1)
-        return lang.shuffle(index, 0)
-
-    @lang.function
     def following(self, index: Value) -> Value:
         """Returns a warp's next index, if its first was that of its block."""
         if self.is_sorted:
-            index = self.claim()
+            if lang.lane_index() == 0:
+                index = lang.atomic_add(self.counter, 0, 1)
+            index = lang.shuffle(index, 0)
         return index + lang.grid_size().to(lang.int32)
 
     def has(self, index: Value) -> Value:
@@ -85,11 +76,12 @@ class Schedule(NamedTuple):
 
 
 class Scheduler(NamedTuple):
-    """The host's side of a schedule. `in_order` puts each tile after the earlier ones of its sequence."""
+    """The host's side of a schedule. Its scratch arrays have names that start with `prefix`."""
 
     tiling: Tiling
-    in_order: bool = False
+    prefix: str = ""
     section_bytes: int = 16 << 20
+    waves: int = 3
 
     def steps(self, args: BaseArguments) -> list[Step]:
         """Returns the functions of `launches`."""
@@ -98,7 +90,9 @@ class Scheduler(NamedTuple):
 
     def scratch(self, args: BaseArguments) -> Scratch:
         arrays = {"counter": ((1,), dtypes.int32), "order": ((self.tiling.slots(args),), dtypes.int32)}
-        return {**arrays, "classes": self.tiling.classes_form(args)} if args.has_mask else arrays
+        if args.has_mask:
+            arrays["classes"] = self.tiling.classes_form(args)
+        return {self.prefix + name: form for name, form in arrays.items()}
 
     def launches(
         self, args: BaseArguments, scratch: Mapping[str, View], heads: int, row_bytes: int, is_sorted: bool
@@ -110,12 +104,14 @@ class Scheduler(NamedTuple):
         slots, problem = self.tiling.slots(args), args.problem()
         section_slots, section_heads = self._section(args, slots, heads, row_bytes, is_sorted)
         numbers = map(constant, (slots, heads, section_slots, section_heads))
-        arrays = scratch["counter"], scratch["order"], scratch.get("classes", ABSENT)
+        arrays = [scratch.get(self.prefix + name, ABSENT) for name in Schedule._fields[-3:]]
         arguments = [*numbers, Scalar(is_sorted, -1), *arrays, *problem]
-        sorting = Launch(Fixed(self[:2], self[:2]), *arguments, grid=ceil_div(slots, section_slots) if is_sorted else 0)
+        sorting = Launch(
+            Fixed(self.tiling, self.tiling), *arguments, grid=ceil_div(slots, section_slots) if is_sorted else 0
+        )
         if not args.has_mask:
             return [sorting], arguments
-        return [self.tiling.classify_launch(args, scratch["classes"], problem), sorting], arguments
+        return [self.tiling.classify_launch(args, arrays[-1], problem), sorting], arguments
 
     def _section(self, args: BaseArguments, slots: int, heads: int, row_bytes: int, is_sorted: bool) -> tuple[int, int]:
         """Returns the slots and the heads of a section. It has whole sequences, and whole groups of heads."""
@@ -124,6 +120,7 @@ class Scheduler(NamedTuple):
             return per_batch, group
         rows = args.queries if self.tiling.of_keys else args.keys
         fitting = self.section_bytes / (max(rows, 1) * row_bytes)  # This many heads of one batch fit.
+        fitting = max(fitting, self.waves * args.machine.units / (per_batch * group))  # Fewer would not even out.
         if fitting < 1 and "cu_seqlens_q" in args.operands:
             return _even_part(slots, min(int(per_batch * fitting), _SECTION_SLOTS)), group
         kv_heads = max(x for x in range(1, args.kv_heads + 1) if x == 1 or (x <= fitting and args.kv_heads % x == 0))
@@ -137,26 +134,30 @@ def _even_part(total: int, most: int) -> int:
 
 
 @kernel
-def sort_tiles(config: tuple[Tiling, bool], *arguments: Any) -> None:
+def sort_tiles(tiling: Tiling, *arguments: Any) -> None:
     """Each block sorts the slots of one section by their number of steps. The first also clears the counter."""
-    (tiling, in_order), (schedule, problem) = config, Schedule.of(arguments)
-    first, thread = lang.block_index().to(lang.int32) * schedule.section_slots, lang.thread_index()
-    count, keys = minimum(schedule.section_slots, schedule.slots - first), lang.shared(lang.int32, _SECTION_SLOTS)
+    (schedule, problem), (i, part) = Schedule.of(arguments), divide(lang.thread_index(), _PARTS)
+    first, lengths = lang.block_index().to(lang.int32) * schedule.section_slots, lang.shared(lang.int32, _SECTION_SLOTS)
+    count = minimum(schedule.section_slots, schedule.slots - first)
     pdl_sync(True)
-    if first + thread == 0:
+    if first + lang.thread_index() == 0:
         schedule.counter[0] = 0
-    for i in lang.loop(thread, count, _SORT_THREADS, unroll=1):
-        tile = tiling.tile(problem, first + i)
+
+    # The threads of a slot share its classes, and then the slots that it is compared with.
+    tile, length, rank = tiling.tile(problem, first + minimum(i, count - 1)), 0, 0
+    if schedule.classes is None:
         steps = tiling.steps(problem, tile)
-        work = steps.end - steps.start
-        if schedule.classes is not None and not in_order:
-            classes = tiling.classes_of(problem, schedule.classes, tile, 0)[tile.index]
-            for step in lang.loop(steps.start, steps.end, unroll=16):
-                work -= where(classes[step] == EMPTY, 1, 0)
-        keys[i] = tile.index if in_order else -work
+        length = steps.end - steps.start
+    else:
+        classes = tiling.classes_of(problem, schedule.classes, tile, 0)[tile.index]
+        for vector in lang.loop(part, classes.shape[0] // VECTOR_BYTES, _PARTS, unroll=2).known_to_fit():
+            length += sum(kind != EMPTY for kind in classes.load(vector * VECTOR_BYTES, VECTOR_BYTES))
+        length = across_quad(length)
+    if part == 0:
+        lengths[i] = length
     lang.sync_block()
-    for i in lang.loop(thread, count, _SORT_THREADS, unroll=1):
-        rank, key = 0, keys[i]
-        for other in lang.loop(count, unroll=8):
-            rank += where(keys[other] < key + where(other < i, 1, 0), 1, 0)
+    for other in lang.loop(part, where(i < count, count, 0), _PARTS, unroll=8).known_to_fit():
+        rank += where(lengths[other] + where(other < i, 1, 0) > length, 1, 0)
+    rank = across_quad(rank)
+    if part == 0 and i < count:
         schedule.order[first + rank] = first + i

@@ -12,15 +12,20 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.kernels.attention.problem import Logits, Problem, Span
 from tilewright.kernels.attention.tiling import low_bits
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD
 from tilewright.lang.math import clamp, minimum
 from tilewright.lang.values import Index, Value, where
 
-# These are the flags of a step: positions hide some of its scores, the user's mask changes some, and it is the last.
-EDGE, MASKED, LAST = 1, 2, 4
+# These are the flags of a step: positions hide some of its scores, the user's mask changes some, it is the last, and
+# positions hide all of a warp's scores. One word of them takes a uniform register, where bools would take several others.
+EDGE, MASKED, LAST, HIDDEN = 1, 2, 4, 8
 
 # Beyond this, the rounding of a logit's product with the unit would show in a fused multiply-add.
 LARGE_EXPONENT = 1024.0
+
+DEPTH = 16  # One wgmma takes this much of K.
+_FRAGMENTS_PER_WORD = 16
 
 Locate = Callable[[int, Index], Sequence[Index]]  # It gives (b, h, i, j) for a thread's row and a column of the tile.
 
@@ -47,13 +52,23 @@ def update(scores: lang.Tensor, function: Callable[[Value, Index, int], Value]) 
             scores[n, e] = function(scores[n, e], n, e)
 
 
+def left_operand(columns: int) -> lang.Tensor:
+    """Allocates a thread's fragments of the left operand of wgmmas over `columns` of K."""
+    return lang.registers(lang.uint32, (columns // DEPTH, 4))
+
+
+def words(operand: lang.Tensor) -> list[list[Value]]:
+    """Returns a `left_operand` as wgmma takes it."""
+    return [list(fragments) for fragments in operand]
+
+
 @lang.function
 def pack(scores: lang.Tensor, dtype: DType, operand: lang.Tensor) -> None:
-    """Converts the scores to the left operand of a wgmma, of shape (columns / 16, 4). No value changes thread."""
-    words = operand.reshape(len(scores), 2)
+    """Converts the scores to a `left_operand`. No value changes thread."""
+    pairs = operand.reshape(len(scores), 2)
     for n in unrolled(len(scores)):
         for row in range(2):
-            words[n, row] = scores.load((n, 2 * row), 2).to(dtype).bitcast(lang.uint32)
+            pairs[n, row] = scores.load((n, 2 * row), 2).to(dtype).bitcast(lang.uint32)
 
 
 def to_logits(problem: Problem, scores: lang.Tensor, locate: Locate) -> None:
@@ -67,43 +82,49 @@ def apply_mask(problem: Problem, scores: lang.Tensor, locate: Locate) -> None:
     update(scores, lambda x, n, e: problem.masked(x, _index(locate, n, e)))
 
 
-def has_bool_array(problem: Problem) -> bool:
-    """Returns whether the mask is an array of bools, which a warp had better read as vectors and share as bits."""
-    return problem.mask is not None and not problem.has_additive_mask
-
-
-def keep(scores: lang.Tensor, word: Callable[[Index], Value], bit: Callable[[Index, int], Index]) -> None:
-    """Hides each element (n, e) unless `bit(n, e)` is set in `word(n)`."""
-
-    @lang.function
-    def hide() -> None:
-        for n in unrolled(len(scores)):
-            bits = word(n)
-            for e in range(4):
-                is_set = bits >> lang.cast(bit(n, e), lang.uint32) & 1 != 0
-                scores[n, e] = where(is_set, scores[n, e], -math.inf)
-
-    hide()
-
-
 @lang.function
-def keep_columns(scores: lang.Tensor, spans: Sequence[Span]) -> None:
-    """Hides all but a span of the tile's columns in each of the thread's two rows."""
-    per_word = 16
-    for first in range(0, len(scores), per_word):
-        part = scores[first : min(first + per_word, len(scores))]
-        words = [_bits_before(span.end, first) & ~_bits_before(span.start, first) for span in spans]
-        update(part, lambda x, n, e, words=words: where(words[e // 2] >> _bit(n, e) & 1 != 0, x, -math.inf))
+def keep(scores: lang.Tensor, word: Callable[[Index], Value], bit: Callable[[Index, int], Index]) -> None:
+    """Hides each element (n, e) unless `bit(n, e)` is set in `word(n)`, which may have a lane for each row."""
+    for n in unrolled(len(scores)):
+        bits = word(n)
+        by_row = list(bits) if bits.lanes == 2 else [bits, bits]
+        for e in range(4):
+            is_set = by_row[e // 2] >> lang.cast(bit(n, e), lang.uint32) & 1 != 0
+            scores[n, e] = where(is_set, scores[n, e], -math.inf)
 
 
-def _bit(n: Index, e: int) -> Value:
-    return lang.cast(2 * n + e % 2, lang.uint32)
+class EdgeMask:
+    """A bit for each of a thread's scores, in a tile where the positions hide some. A warp makes it while it waits."""
+
+    def __init__(self, scores: lang.Tensor) -> None:
+        self._scores = scores
+        self._bits = lang.registers(lang.uint32, (ceil_div(len(scores), _FRAGMENTS_PER_WORD), 2), fill=0)
+
+    def show(self, spans: Sequence[Span], flags: Value) -> Value:
+        """Takes the columns that each row sees, and returns the block's `flags` as they hold for this warp."""
+        columns, has_hidden, has_seen = len(self._scores) * FRAGMENT_WIDTH, False, False
+        for row, span in enumerate(spans):
+            start, end = (clamp(x, 0, columns) for x in span)
+            has_hidden, has_seen = has_hidden | (end - start < columns), has_seen | (start < end)
+            start, end = _elements_before(start), _elements_before(end)
+            for word in range(len(self._bits)):
+                self._bits[word, row] = low_bits(end - 32 * word) & ~low_bits(start - 32 * word)
+        flags = where(lang.ballot(has_hidden) == 0, flags & ~EDGE, flags)
+        return lang.shuffle(where(lang.ballot(has_seen) == 0, flags | HIDDEN, flags), 0)
+
+    def apply(self) -> None:
+        keep(
+            self._scores,
+            lambda n: lang.line(list(self._bits[n // _FRAGMENTS_PER_WORD])),
+            lambda n, e: n % _FRAGMENTS_PER_WORD * 2 + e % 2,
+        )
 
 
-def _bits_before(column: Index, first: int) -> Value:
-    """Returns a bit for each of a row's elements in this thread, from fragment `first` on, that is left of a column."""
-    whole, rest = divmod(clamp(column, 0, 1 << 16) - first_column(), FRAGMENT_WIDTH)
-    return low_bits(2 * (whole - first) + minimum(rest, 2))
+def _elements_before(column: Value) -> Value:
+    """Returns how many of a row's elements in this thread lie left of a column."""
+    whole, rest = divmod(column - first_column(), FRAGMENT_WIDTH)
+    count: Value = 2 * whole + minimum(rest, 2)
+    return count
 
 
 def _index(locate: Locate, n: Index, e: int) -> Sequence[Index]:

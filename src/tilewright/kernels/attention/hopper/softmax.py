@@ -1,11 +1,14 @@
 """The online softmax of a thread's two rows."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tilewright import lang
-from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, update
+from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, unrolled, update
 from tilewright.kernels.attention.problem import Problem
+from tilewright.kernels.tile.mma.base import QUAD
 from tilewright.lang.math import fma, maximum
 from tilewright.lang.values import Operand, Value, where
 
@@ -16,56 +19,77 @@ class OnlineSoftmax:
     """Each row has a peak, which is near its largest logit so far, and the total of its weights relative to that.
 
     A row lies across the four lanes of a quad. They agree on the peak, and each keeps its own part of the total.
+    A weight is `2 ** fma(logit, unit, offset)`. While any row of the warp has no peak yet, or one that is too large for
+    that, every step goes through `_move_peaks`.
     """
 
-    def __init__(self, problem: Problem, exact: bool = True) -> None:
-        self._unit, self._exact = problem.unit_log2, exact
-        self._peaks, self._totals = lang.registers(lang.float32, 2), lang.registers(lang.float32, 2)
+    def __init__(self, problem: Problem) -> None:
+        self._unit = problem.unit_log2
+        self._peaks, self._offsets, self._totals = (lang.registers(lang.float32, 2) for _ in range(3))
+        self._unsettled = lang.Variable(lang.cast(1, lang.uint32))
 
     def start(self, sinks: Sequence[Operand] | None) -> None:
         """Starts two new rows. A sink is a logit that every row has from the start."""
+        self._unsettled.value = 1
         for row in range(2):
-            self._peaks[row] = -math.inf if sinks is None else sinks[row]
-            self._totals[row] = 0.0 if sinks is None else where(lang.lane_index() % 4 == 0, 1.0, 0.0)
+            self._peaks[row], self._offsets[row] = -math.inf if sinks is None else sinks[row], 0.0
+            self._totals[row] = 0.0 if sinks is None else where(lang.lane_index() % QUAD == 0, 1.0, 0.0)
 
     def state(self) -> tuple[list[Value], list[Value]]:
         """Returns the rows' peaks, and this lane's part of their totals."""
         return list(self._peaks), list(self._totals)
 
     @lang.function
-    def weigh(self, logits: lang.Tensor) -> list[Value]:
-        """Turns logits into weights in place, and returns the factor for each row's earlier output."""
-        largest = tuple(logits[0])
-        for n in lang.loop(1, len(logits), unroll=len(logits)):
-            largest = tuple(maximum(x, y) for x, y in zip(largest, logits[n], strict=True))
-        factors, peaks = [], []
-        for row in range(2):
-            peak = maximum(largest[2 * row], largest[2 * row + 1])
+    def weigh(self, logits: lang.Tensor, is_first: bool) -> tuple[Any, tuple[Any, ...]]:
+        """Turns logits into weights in place. It returns whether to rescale the earlier output, and by what."""
+        factors, moves = (1.0, 1.0), is_first or self._may_overflow(logits) | self._unsettled.value != 0
+        if moves:
+            factors = self._move_peaks(logits)
+        update(logits, lambda x, _, e: lang.fast_exp2(fma(x, self._unit, self._offsets[e // 2])))
+        for row, total in enumerate(_by_rows(logits, operator.add)):
+            self._totals[row] += total
+        return moves, factors
+
+    @lang.function
+    def _may_overflow(self, logits: lang.Tensor) -> Value:
+        """Returns the lanes whose peaks may have to move.
+
+        Positive floats are ordered as their bits are, and one instruction compares three integers.
+        """
+        bounds = tuple(lang.cast(0, lang.int32) for _ in range(2))
+        for n in unrolled(len(logits)):
+            bits = [x.bitcast(lang.int32) for x in logits[n]]
+            bounds = tuple(maximum(maximum(bounds[row], bits[2 * row]), bits[2 * row + 1]) for row in range(2))
+        exponents = [fma(x.bitcast(lang.float32), self._unit, y) for x, y in zip(bounds, self._offsets, strict=True)]
+        return lang.ballot(~(maximum(*exponents) <= SLACK - 1))
+
+    @lang.function
+    def _move_peaks(self, logits: lang.Tensor) -> tuple[Value, ...]:
+        """Raises each peak that has fallen `SLACK` behind, and returns the factors for the rows' earlier output."""
+        factors, origins, is_unsettled = [], [], False
+        for row, peak in enumerate(_by_rows(logits, maximum)):
             for distance in (1, 2):
                 peak = maximum(peak, lang.shuffle_xor(peak, distance))
             drop = (self._peaks[row] - peak) * self._unit
             self._peaks[row] = peak = where(drop < -SLACK, peak, self._peaks[row])
             factors.append(where(drop < -SLACK, lang.fast_exp2(drop), 1.0))
-            peaks.append(where(peak == -math.inf, 0.0, peak))  # A row that has seen nothing gets weights of zero.
+            self._totals[row] *= factors[row]
+            is_small = abs(peak * self._unit) <= LARGE_EXPONENT
+            self._offsets[row], is_unsettled = where(is_small, -peak * self._unit, 0.0), is_unsettled | ~is_small
+            origins.append(where(is_small | (peak == -math.inf), 0.0, peak))
+        self._unsettled.value = lang.ballot(is_unsettled)
+        if self._unsettled.value != 0:
+            update(logits, lambda x, _, e: x - origins[e // 2])
+        return tuple(factors)
 
-        # One fused multiply-add scales a logit and subtracts the peak, unless the peak is too large for that.
-        offsets = [-peak * self._unit for peak in peaks]
-        if self._exact:
-            is_large = [abs(offset) > LARGE_EXPONENT for offset in offsets]
-            if lang.ballot(is_large[0] | is_large[1]) != 0:
-                update(logits, lambda x, _, e: x - where(is_large[e // 2], peaks[e // 2], 0.0))
-            offsets = [where(large, 0.0, offset) for large, offset in zip(is_large, offsets, strict=True)]
-        update(logits, lambda x, _, e: lang.fast_exp2(fma(x, self._unit, offsets[e // 2])))
 
-        sums = tuple(logits[0])
-        for n in lang.loop(1, len(logits), unroll=len(logits)):
-            sums = tuple(x + y for x, y in zip(sums, logits[n], strict=True))
-        for row in range(2):
-            self._totals[row] = fma(self._totals[row], factors[row], sums[2 * row] + sums[2 * row + 1])
-
-        # ptxas would otherwise wait for P V, which runs meanwhile, before it takes the exponentials.
-        lang.compute_first(*self._totals)
-        return factors
+@lang.function
+def _by_rows(logits: lang.Tensor, function: Callable[[Value, Value], Value]) -> list[Value]:
+    """Reduces the thread's part of each row, in two independent chains."""
+    chains = tuple(logits[0])
+    for n in lang.loop(1, len(logits), unroll=len(logits)):
+        chains = tuple(function(x, y) for x, y in zip(chains, logits[n], strict=True))
+    return [function(*chains[:2]), function(*chains[2:])]
 
 
 def across_quad(part: Value) -> Value:

@@ -12,11 +12,8 @@ from tilewright.kernels.attention.problem import Logits, Problem, Span, overlap
 from tilewright.kernels.attention.tiling import (
     EMPTY,
     FULL,
-    MASK_BITS,
     PARTIAL,
     Tiling,
-    low_bits,
-    mask_bits,
     next_visible,
 )
 from tilewright.kernels.common import divide
@@ -252,12 +249,11 @@ class Block:
         """One thread finds a tile's class, since on the host the warps of `classify` would need slow fibers."""
         queries, keys = (inner, self.tile.rows) if self.config.of_keys else (self.tile.rows, inner)
         queries, keys = overlap(queries, self.segment.queries), overlap(keys, self.segment.keys)
-        seen, changed = lang.cast(0, lang.uint32), lang.cast(0, lang.uint32)
+        seen, changed = lang.cast(0, lang.uint8), lang.cast(0, lang.uint8)
         for query in range(queries.start, queries.end):
-            for key in range(keys.start, keys.end, MASK_BITS):
-                visible, plain = mask_bits(self.problem, (self.segment.batch, head, query, key))
-                inside = low_bits(minimum(keys.end - key, MASK_BITS))
-                seen, changed = seen | visible & inside, changed | ~plain & inside
+            for key in range(keys.start, keys.end):
+                shows, changes = self.problem.mask_effect((self.segment.batch, head, query, key))
+                seen, changed = seen | shows.to(lang.uint8), changed | changes.to(lang.uint8)
             if seen != 0 and changed != 0:
                 break
         kind: Value = where(seen != 0, where(changed != 0, PARTIAL, FULL), EMPTY)
