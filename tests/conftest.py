@@ -62,3 +62,12 @@ def everywhere(request):
     """As `hopper`, and with the host's own kernels too. The simulated GPU has its full size, and so its choices."""
     with tw.simulate() if request.param == "simulator" else contextlib.nullcontext():
         yield "cuda" if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture
+def backend(request):
+    """Runs a test of attention on one target with one family of kernels, as `support.attention.backends` lists them."""
+    from support.attention import confined
+
+    with confined(*request.param) as chosen:
+        yield chosen
