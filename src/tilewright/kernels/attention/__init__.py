@@ -2,11 +2,10 @@
 
 from tilewright.catalog import register
 from tilewright.kernels.attention import problems  # noqa: F401
-from tilewright.kernels.attention.hopper.configs import HopperBackward, HopperDecode, HopperForward
+from tilewright.kernels.attention.hopper.kernel import HopperBackward, HopperForward
 from tilewright.kernels.attention.portable.configs import PortableBackward, PortableForward
 
 register(PortableForward)
 register(PortableBackward)
-register(HopperDecode)
 register(HopperForward)
 register(HopperBackward)

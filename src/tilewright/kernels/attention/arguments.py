@@ -14,7 +14,7 @@ from tilewright.catalog.arguments.outputs import check_output, require_outputs
 from tilewright.kernels.attention import checks
 from tilewright.kernels.attention.checks import Rules
 from tilewright.kernels.attention.problem import UNBOUNDED, Functions, Logits, Problem, Traits
-from tilewright.kernels.common import ABSENT
+from tilewright.kernels.common import ABSENT, divisor
 from tilewright.lang.digest import digest_of
 from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import ANY, Fixed, Layout, TensorSpec
@@ -94,6 +94,8 @@ class BaseArguments(Arguments):
             *[constant(x) for x in sizes],
             Scalar(rules.top_left, -1),
             *[constant(x, self.working_dtype) for x in factors],
+            divisor(self.heads // self.kv_heads),
+            divisor(self.page),
             *[self.operands.get(name, ABSENT) for name in INPUTS[3:]],
             *self.score_args,
         ]
@@ -132,6 +134,7 @@ class BaseArguments(Arguments):
         classes = tuple([(name, x.dtype, len(x.shape), has_unit_stride(x)) for name, x in arrays.items()])
         self.kind = self.name, self.traits, classes, self.heads // self.kv_heads, self.page, self.mask_varies[1]
         self.kind += self.function.mask is None, self.function.score_mod is None, self.rules.is_deterministic
+        self.kind += (self.rules.after is None,)
 
     def _logits(self) -> Logits:
         adds = "mask" in self.operands and self.operands["mask"].dtype.is_float

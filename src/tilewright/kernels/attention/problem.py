@@ -64,6 +64,7 @@ class Problem(NamedTuple):
         top_left: Whether the first query's own position is the first key, and not the last query's the last.
         gain: What a score is first multiplied by, unless the logits are `SCORES`: `scale`, over any soft cap.
         unit, unit_log2: What a logit is multiplied by, for the exponential to base e and to base 2.
+        by_group, by_page: The divisors for `group`, and for the keys in a page.
         mask: A bool or additive array of shape (batch, heads, queries, keys).
     """
 
@@ -82,6 +83,8 @@ class Problem(NamedTuple):
     gain: Value
     unit: Value
     unit_log2: Value
+    by_group: Value
+    by_page: Value
     mask: lang.Tensor | None
     sinks: lang.Tensor | None
     cu_seqlens_q: lang.Tensor | None

@@ -12,7 +12,7 @@ from tilewright.arrays import dtypes
 from tilewright.catalog import Launch
 from tilewright.kernels.attention.arguments import BaseArguments
 from tilewright.kernels.attention.problem import Problem, Segment, Span, overlap
-from tilewright.kernels.common import ceil_div, divide, is_constant, pdl_sync, supports_pdl, unravel
+from tilewright.kernels.common import ceil_div, divide, fast_divide, is_constant, pdl_sync, supports_pdl, unravel
 from tilewright.lang.math import maximum, minimum
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed
 from tilewright.lang.threads import WARP_SIZE
@@ -23,7 +23,6 @@ from tilewright.runtime.kernel import kernel
 EMPTY, PARTIAL, FULL = range(3)
 MASK_BITS = 16  # `mask_bits` covers this many keys.
 CLASSIFY_THREADS = 4 * WARP_SIZE
-_ROWS_IN_FLIGHT = 8
 
 
 class OuterTile(NamedTuple):
@@ -62,8 +61,12 @@ class Tiling(NamedTuple):
             return length // self.outer + args.sequences
         return args.batch * int(ceil_div(length, self.outer))
 
-    def tile(self, problem: Problem, slot: Index) -> OuterTile:
-        number = problem.owner(slot, self.outer, self.of_keys)
+    def tile(self, problem: Problem, slot: Index, by_batch: Value | None = None) -> OuterTile:
+        """Returns a slot's tile. `by_batch`, the divisor for the slots of one batch, makes that quicker."""
+        if by_batch is None or problem.cu_seqlens_q is not None:
+            number = problem.owner(slot, self.outer, self.of_keys)
+        else:
+            number = fast_divide(slot, by_batch)[0]
         segment, index = (
             problem.segment(number, self.of_keys),
             slot - problem.first_slot(number, self.outer, self.of_keys),
@@ -98,8 +101,7 @@ class Tiling(NamedTuple):
     def classify_launch(self, args: BaseArguments, classes: Any, problem: Sequence[Any]) -> Launch:
         """Returns the launch of `classify`, with blocks of `CLASSIFY_THREADS`."""
         config = self, supports_pdl(args.machine.target)
-        grid = ceil_div(math.prod(classes.shape) * WARP_SIZE, CLASSIFY_THREADS)
-        return Launch(Fixed(config, config), classes, *problem, grid=grid)
+        return Launch(Fixed(config, config), classes, *problem, grid=math.prod(classes.shape))
 
     def classes_of(self, problem: Problem, classes: lang.Tensor, tile: OuterTile, head: Index) -> lang.Tensor:
         """Returns the classes of a sequence's tiles, by the outer tile's `index` and the step."""
@@ -114,38 +116,39 @@ class Tiling(NamedTuple):
 
 @kernel
 def classify(config: tuple[Tiling, bool], classes: lang.Tensor, *arguments: Any) -> None:
-    """Each warp finds the class of one tile. One that the positions hide is empty."""
-    (tiling, pdl), problem, lane = config, Problem.of(arguments), lang.lane_index()
-    pdl_sync(pdl)
-    cell = unravel(lang.block_index() * (CLASSIFY_THREADS // WARP_SIZE) + lang.warp_index(), classes.shape)
+    """Each block finds the class of one tile. One that the positions hide is empty."""
+    (tiling, pdl), problem, cell = config, Problem.of(arguments), unravel(lang.block_index(), classes.shape)
     batch, head, row, step = (x.to(lang.int32) for x in cell)
-    if batch >= classes.shape[0]:
-        return
+    pdl_sync(pdl)
     tile = tiling.tile(problem, batch * lang.cast(classes.shape[2], lang.int32) + row)
     steps, inner = tiling.steps(problem, tile), tiling.inner_span(tile, step)
     queries, keys = (inner, tile.rows) if tiling.of_keys else (tile.rows, inner)
     queries, keys = overlap(queries, tile.segment.queries), overlap(keys, tile.segment.keys)
 
-    # A lane keeps its keys from row to row, so that a function's loads by j leave the loop.
-    across = ceil_div(tiling.outer if tiling.of_keys else tiling.inner, MASK_BITS)
-    (down, along), pitch = divide(lane, across), WARP_SIZE // across
-    first_key, is_seen, is_changed = keys.start + along * MASK_BITS, False, False
-    if step >= steps.start and step < steps.end and first_key < keys.end:
+    # A thread keeps its keys from row to row, so that a function's loads by j leave the loop.
+    height, width = (tiling.inner, tiling.outer) if tiling.of_keys else (tiling.outer, tiling.inner)
+    across = ceil_div(width, MASK_BITS)
+    (down, along), pitch = divide(lang.thread_index(), across), CLASSIFY_THREADS // across
+    first_key, seen, changed = keys.start + along * MASK_BITS, lang.cast(0, lang.uint32), lang.cast(0, lang.uint32)
+    if step >= steps.start and step < steps.end and first_key < keys.end and queries.start + down < queries.end:
         if problem.has_bool_array:
+            rows = [minimum(queries.start + down + i, queries.end - 1) for i in range(0, height, pitch)]
             inside = low_bits(minimum(keys.end - first_key, MASK_BITS))
-            for top in lang.loop(queries.start + down, queries.end, pitch * _ROWS_IN_FLIGHT, unroll=1).known_to_fit():
-                rows = [minimum(top + i * pitch, queries.end - 1) for i in range(_ROWS_IN_FLIGHT)]
-                for bits in mask_bits(problem, [(batch, head, query, first_key) for query in rows]):
-                    is_seen, is_changed = is_seen | (bits & inside != 0), is_changed | (~bits & inside != 0)
+            for bits in mask_bits(problem, [(batch, head, query, first_key) for query in rows]):
+                seen, changed = seen | bits & inside, changed | ~bits & inside
         else:
             for query in lang.loop(queries.start + down, queries.end, pitch, unroll=1).known_to_fit():
                 for offset in lang.loop(MASK_BITS, unroll=MASK_BITS):
-                    shows, changes = problem.mask_effect(
-                        (batch, head, query, minimum(first_key + offset, keys.end - 1))
-                    )
-                    is_seen, is_changed = is_seen | shows, is_changed | changes
-    is_seen, is_changed = lang.ballot(is_seen) != 0, lang.ballot(is_changed) != 0
-    if lane == 0:
+                    key = minimum(first_key + offset, keys.end - 1)
+                    shows, changes = problem.mask_effect((batch, head, query, key))
+                    seen, changed = seen + shows.to(lang.uint32), changed + changes.to(lang.uint32)
+    votes = lang.shared(lang.uint32, (2, CLASSIFY_THREADS // WARP_SIZE))
+    ballots = [lang.ballot(x != 0) for x in (seen, changed)]
+    if lang.lane_index() == 0:
+        votes[0, lang.warp_index()], votes[1, lang.warp_index()] = ballots
+    lang.sync_block()
+    if lang.thread_index() == 0:
+        is_seen, is_changed = (functools.reduce(operator.or_, x) != 0 for x in votes)
         classes[cell] = where(is_seen, where(is_changed, PARTIAL, FULL), EMPTY)
 
 
@@ -185,6 +188,20 @@ def mask_bits(problem: Problem, indices: Sequence[Sequence[Index]]) -> tuple[Val
         entries = [problem.mask_entry((*index[:3], index[3] + offset)).to(lang.uint32) for index in indices]
         words = tuple(word | entry << offset.to(lang.uint32) for word, entry in zip(words, entries, strict=True))
     return words
+
+
+@lang.function
+def prefetch_mask(
+    problem: Problem, batch: Index, head: Index, queries: Span, keys: Span, shape: Any, cache: str
+) -> None:
+    """Has a warp bring a tile of the mask array into the cache."""
+    mask = problem.mask
+    assert mask is not None
+    per_sector = 32 // mask.dtype.itemsize
+    across = ceil_div(shape[1], per_sector)
+    down, along = divide(lang.lane_index(), across)
+    for query in lang.loop(queries.start + down, queries.end, WARP_SIZE // across, unroll=1).known_to_fit():
+        mask.prefetch(problem.inside((batch, head, query, keys.start + along * per_sector)), cache=cache)
 
 
 def _nonzero_bytes(row: lang.Tensor, start: Value) -> Value:

@@ -41,8 +41,8 @@ from tilewright.kernels.attention.hopper.rows import (
 from tilewright.kernels.attention.hopper.schedule import Schedule
 from tilewright.kernels.attention.hopper.scores import EDGE, LAST, MASKED
 from tilewright.kernels.attention.problem import Problem, Segment, Span, overlap
-from tilewright.kernels.attention.tiling import MASK_BITS, PARTIAL, OuterTile, mask_bits, next_visible
-from tilewright.kernels.common import ceil_div, divide, pdl_sync
+from tilewright.kernels.attention.tiling import MASK_BITS, PARTIAL, OuterTile, mask_bits, next_visible, prefetch_mask
+from tilewright.kernels.common import ceil_div, divide, fast_divide, pdl_sync
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD, WARP_ROWS
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, start_wgmma, wait_wgmma
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, Turns, uniform_warp_index
@@ -129,11 +129,14 @@ class Producer:
         problem, index = self.problem, lang.block_index().to(lang.int32)
         while schedule.has(index):
             slot, head = schedule.work(index)
-            tile, heads = self.config.tiling.tile(problem, slot), divide(problem.heads, schedule.heads)[0]
+            tile, heads = (
+                self.config.tiling.tile(problem, slot, schedule.by_batch),
+                divide(problem.heads, schedule.heads)[0],
+            )
 
             # Keys past `kv_lengths` still need their zeros. So many query `heads` add up in one head of dK.
             if tile.rows.start < tile.rows.end or problem.kv_lengths is not None:
-                self._load_keys(Work.of(tile, head), divide(head * heads, problem.group)[0])
+                self._load_keys(Work.of(tile, head), fast_divide(head * heads, problem.by_group)[0])
                 together = heads
                 if schedule.classes is not None:
                     together = where(schedule.classes.shape[1] == 1, heads, 1)
@@ -169,6 +172,16 @@ class Producer:
             flags |= where(problem.sees_all(tile.segment, overlap(queries, tile.segment.queries), keys), 0, EDGE)
             for head in lang.loop(*heads, unroll=1):
                 self._send_step(Step(flags, queries.start, head, first_slot + step), tile.segment)
+                if problem.mask is not None and flags & MASKED != 0 and self.config.prefetch:
+                    prefetch_mask(
+                        problem,
+                        tile.segment.batch,
+                        head,
+                        queries,
+                        keys,
+                        (tiling.inner, tiling.outer),
+                        self.config.prefetch,
+                    )
             step -= 1
 
     @lang.function
@@ -238,15 +251,16 @@ class Consumer:
     def _step(self, buffer: Index, flags: Value) -> None:
         config, problem, shared, thread = self.config, self.problem, self.shared, lang.thread_index() % WARPGROUP_SIZE
 
-        # Start the scores and dP.
+        # Start the scores and dP. A turn ends when its last MMA starts, or two turns would share the tensor cores.
         shared.turns.take(self.warpgroup)
         scores = self._start_product(shared.k, shared.q, buffer, problem.traits.dim)
         d_weights = self.dk and self._start_product(shared.v, shared.d_out, buffer, problem.traits.value_dim)
+        masks, numbers = StepMasks(self, scores, buffer, flags), self._row_numbers(buffer)
+        wait_wgmma(int(d_weights is not None), [scores])
         shared.turns.give(self.warpgroup, thread)
 
         # Turn them into P and dS.
-        masks = StepMasks(self, scores, buffer, flags)
-        to_score_gradients(problem, scores, d_weights, self._row_numbers(buffer), masks.to_logits)
+        to_score_gradients(problem, scores, d_weights, numbers, masks.to_logits)
         d_scores, weights = frag.left_operand(config.queries), frag.left_operand(config.queries)
         if self.dk:
             frag.pack(d_weights, self.dtype, d_scores)
@@ -255,22 +269,20 @@ class Consumer:
         if config.adds_dq:
             self._share(d_scores)
 
-        # Add to dV and dK, and then compute the warpgroup's 64 x 64 of dQ from the dS of both.
-        if config.takes_turns == 2:
-            shared.turns.take(self.warpgroup)
+        # Add to dV and dK. Between them comes the warpgroup's 64 x 64 of dQ, which leaves while dK runs.
+        shared.turns.take(self.warpgroup)
         if self.dv:
             self.dv.start_adding(weights, buffer)
+        dq, step = self._start_dq() if config.adds_dq else None, self.message(buffer)
         if self.dk:
             self.dk.start_adding(d_scores, buffer)
-        dq, step = self._start_dq() if config.adds_dq else None, self.message(buffer)
-        if config.takes_turns == 2:
-            shared.turns.give(self.warpgroup, thread)
-        wait_wgmma(int(config.adds_dq), *[[x.acc] for x in self.gradients])
-        shared.q_ring.release()
+        wait_wgmma(1, *[] if dq is None else [[dq]])
+        shared.turns.give(self.warpgroup, thread)
         if dq is not None:
-            wait_wgmma(0, [dq])
             shared.d_scores_ring.release()
             self._add(self.sums.dq[step.head, step.slot, self.warp], dq)
+        wait_wgmma(0, *[[x.acc] for x in self.gradients])
+        shared.q_ring.release()
 
     def message(self, buffer: Index) -> Step:
         return Step(*self.shared.steps.load((buffer, 0), len(Step._fields)))
@@ -285,7 +297,7 @@ class Consumer:
         rows, queries = self.shared.rows[buffer], self.config.queries
         columns = [(i + 2 * lang.lane_index()) % queries for i in range(0, queries, 2 * WARP_SIZE)]
         peaks = [x for column in columns for x in rows.load((LARGE_PEAK, column), 2)]
-        return RowNumbers(
+        return RowNumbers.with_peaks(
             lambda kind, n, e: rows.load((kind, n * FRAGMENT_WIDTH + frag.first_column()), 2)[e % 2], peaks
         )
 
@@ -316,7 +328,7 @@ class Consumer:
             staging.store((n * WARP_SIZE + lang.lane_index()) * 4, dq.load((n, 0), 4))
         lang.fence_proxy_async()
         lang.sync_warp()
-        if self.config.ablate != 1 and lang.elect_one():
+        if lang.elect_one():
             lang.bulk_reduce_add(target, staging, PIECE * 4)
             lang.tma_store_commit()
 

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tilewright import lang
-from tilewright.kernels.attention.hopper.rows import PANEL
-from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, unrolled, update
+from tilewright.kernels.attention.hopper.rows import PANEL, RowStore
+from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, fragments, unrolled, update
 from tilewright.kernels.attention.hopper.softmax import SLACK
 from tilewright.kernels.attention.problem import Problem
 from tilewright.kernels.attention.tiling import OuterTile, Tiling
 from tilewright.kernels.common import ceil_div, divide, pdl_sync
 from tilewright.kernels.tile.mma.base import WARP_ROWS, do_nothing
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, wait_wgmma
-from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
+from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, uniform_warp_index
 from tilewright.lang.math import exp, fma, log2, minimum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
@@ -49,8 +49,8 @@ class BackwardConfig(NamedTuple):
     exchanges: int = 1
     is_wide: bool = False
     stages_output: bool = True
-    takes_turns: int = 2
-    ablate: int = 0
+    takes_turns: bool = False
+    prefetch: str = "L1"
 
     @property
     def adds_dq(self) -> bool:
@@ -86,10 +86,15 @@ class Sums(NamedTuple):
 
 
 class RowNumbers(NamedTuple):
-    """`of(kind, n, e)` gives a number of the query of element (n, e). A warp's `peaks` cover all of its queries."""
+    """`of(kind, n, e)` gives a number of the query of element (n, e). `has_large_peak` is about all of a warp's."""
 
     of: Callable[[int, Index, int], Value]
-    peaks: Sequence[Value]
+    has_large_peak: Value
+
+    @classmethod
+    def with_peaks(cls, of: Callable[[int, Index, int], Value], peaks: Sequence[Value]) -> Self:
+        """The `peaks` of a warp's lanes must cover all of its queries."""
+        return cls(of, lang.ballot(sum(map(abs, peaks)) != 0) != 0)
 
 
 @lang.function
@@ -101,8 +106,8 @@ def to_score_gradients(
     to_logits: Callable[[], None],
     after_wait: Callable[[], None] = do_nothing,
 ) -> None:
-    """Waits for the scores and turns them into P. Then it does the same for any dP, which becomes dS."""
-    unit, has_large_peak = problem.unit_log2, lang.ballot(sum(map(abs, numbers.peaks)) != 0) != 0
+    """Turns the scores into P. Then it waits for any dP, which is still running, and turns that into dS."""
+    unit = problem.unit_log2
 
     def subtract_delta() -> None:
         wait_wgmma(0, [d_weights])
@@ -115,12 +120,11 @@ def to_score_gradients(
         return where(peak == 0, logit, minimum(logit - peak, SLACK * lang.fast_reciprocal(unit)))
 
     # The exponentials run beside dP, unless a soft cap's slope needs dP and the scores at once.
-    wait_wgmma(int(d_weights is not None), [scores])
     if d_weights is not None and problem.traits.has_softcap:
         subtract_delta()
         update(d_weights, lambda x, n, e: x * (1 - lang.fast_tanh(scores[n, e] * problem.gain) ** 2))
     to_logits()
-    if has_large_peak:
+    if numbers.has_large_peak:
         update(scores, reduced)
     update(scores, lambda x, n, e: lang.fast_exp2(fma(x, unit, -numbers.of(EXPONENT, n, e))))
     if d_weights is not None:
@@ -186,19 +190,14 @@ def prepare_rows(
 
 
 @kernel
-def finish_dq(config: BackwardConfig, dq: lang.Tensor, sums: lang.Tensor, *arguments: Any) -> None:
-    """Each block scales one tile of dQ and writes it by rows. A thread takes what the four lanes of a quad had."""
-    problem, thread = Problem.of(arguments), lang.thread_index()
+def finish_dq(config: BackwardConfig, dq: lang.TensorMap, sums: lang.Tensor, *arguments: Any) -> None:
+    """Each block scales and stores one tile of dQ. Its threads have the elements that those which added them had."""
+    problem, warp, acc = Problem.of(arguments), uniform_warp_index(), fragments(PANEL)
+    output = RowStore(True, warp, WARPS)
     pdl_sync(True)
     head, slot, tile = _tile_of_block(config, problem)
-    warp, within = divide(thread, ROW_THREADS // WARPGROUP_WARPS)
-    row, n = divide(within, PANEL // _LANES)
-    pieces = [sums[head, slot, i * WARPGROUP_WARPS + warp] for i in range(config.warpgroups)]
-    quads = [[piece.load((n * WARP_SIZE + row * 4 + lane) * 4, 4) for lane in range(4)] for piece in pieces]
-    for number, quad in enumerate(quads):
-        top, left = config.piece_corner(number)
-        for half in range(2):
-            query, column = tile.top + top + warp * WARP_ROWS + row + 8 * half, left + n * _LANES
-            values = lang.line([x[2 * half + e] for x in quad for e in range(2)]) * problem.scale
-            inside = (query < tile.rows.end) & (column < problem.traits.dim)
-            dq.store((tile.segment.batch, head, query, column), values, mask=inside)
+    for n in unrolled(len(acc)):
+        acc.store((n, 0), sums.load((head, slot, warp, (n * WARP_SIZE + lang.lane_index()) * 4), 4))
+    (top, left), row = config.piece_corner(warp // WARPGROUP_WARPS), warp % WARPGROUP_WARPS * WARP_ROWS
+    output.store(dq, (tile.segment.batch, head, tile.top + top + row), tile.rows, acc, [problem.scale] * 2, left)
+    output.drain()

@@ -14,7 +14,7 @@ from tilewright.kernels.attention.hopper.rings import until_break
 from tilewright.kernels.attention.hopper.rows import padded
 from tilewright.kernels.attention.hopper.schedule import Schedule
 from tilewright.kernels.attention.hopper.scores import LAST
-from tilewright.kernels.attention.hopper.stream import QueryRows, Splits, StepMasks, Stream, StreamConfig
+from tilewright.kernels.attention.hopper.stream import NO_SPLITS, QueryRows, StepMasks, Stream, StreamConfig
 from tilewright.kernels.common import divide
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, WARP_ROWS
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, start_wgmma, wait_wgmma
@@ -27,7 +27,7 @@ def query_gradient(config: StreamConfig, tile_rows: lang.Constant[int], *argumen
     """The arguments are the maps of Q, dO, K and V, then dQ, the rows of `Sums`, and `Schedule` and `Problem`."""
     (q, d_out, k, v, dq, numbers), (schedule, problem) = arguments[:6], Schedule.of(arguments[6:])
     stream = Stream(config, problem, [q, d_out], k, v)
-    stream.run(schedule, Splits(1, 1, None), lambda: Consumer(stream, numbers, tile_rows).run(dq))
+    stream.run(schedule, NO_SPLITS, lambda: Consumer(stream, numbers, tile_rows).run(dq))
 
 
 class Consumer(QueryRows):
@@ -62,7 +62,7 @@ class Consumer(QueryRows):
         for head, query, exists in self.rows(work):
             tile, row = divide(query - work.query_start, self.tile_rows)
             found.append([self.numbers.load((head, first + tile, kind, row), mask=exists) for kind in range(3)])
-        return RowNumbers(lambda kind, _, e: found[e // 2][kind], [x[2] for x in found])
+        return RowNumbers.with_peaks(lambda kind, _, e: found[e // 2][kind], [x[2] for x in found])
 
     @lang.function
     def _step(self, numbers: RowNumbers, step: Index) -> Value:
@@ -79,8 +79,9 @@ class Consumer(QueryRows):
             stream.k_ring.release(behind=1)
         values = Descriptor.of(stream.v, stream.v_ring.wait())
         start_wgmma([d_weights], d_out, values, padded(traits.value_dim, frag.DEPTH), accumulate=False)
-        self.give_turn()
         masks = StepMasks(self, scores)
+        wait_wgmma(1, [scores])
+        self.give_turn()
 
         def release() -> None:
             stream.v_ring.release()

@@ -27,7 +27,7 @@ class Results(NamedTuple):
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> tuple[Self, Splits, Schedule, Problem]:
         """Sorts a kernel's last arguments."""
-        return cls._make(arguments[:3]), Splits._make(arguments[3:6]), *Schedule.of(arguments[6:])
+        return cls._make(arguments[:3]), Splits._make(arguments[3:8]), *Schedule.of(arguments[8:])
 
     def store_statistics(self, problem: Problem, row: Sequence[Index], peak: Value, total: Value, mask: Any) -> None:
         """Writes whichever of the lse and the statistics are wanted."""
@@ -42,8 +42,6 @@ def combine(config: StreamConfig, *arguments: Any) -> None:
     """Each block merges the parts of one row. The grid covers the slots, the heads and the queries of a work tile."""
     results, splits, _, problem = Results.of(arguments)
     assert splits.partials is not None
-    if problem.has_lengths:
-        pdl_sync(True)
     rows = minimum(problem.queries, config.queries)
     slot, head, row = unravel(lang.block_index().to(lang.int32), (1, problem.heads, rows))
     tile, columns = config.tiling.tile(problem, slot), problem.traits.value_dim
@@ -52,8 +50,7 @@ def combine(config: StreamConfig, *arguments: Any) -> None:
     # Only the first part, and those that have keys, were written.
     steps, partials = config.tiling.steps(problem, tile), splits.partials[index]
     used = maximum(divide(steps.end - steps.start + splits.size(steps) - 1, splits.size(steps))[0], 1)
-    if not problem.has_lengths:
-        pdl_sync(True)
+    pdl_sync(True)  # The lengths could be read before this, since the previous kernel does not write them.
     if index[2] >= tile.rows.end or column >= columns:
         return
     peak, total, output = lang.cast(-math.inf, lang.float32), 0.0, lang.line([0.0] * COMBINE_LANES)

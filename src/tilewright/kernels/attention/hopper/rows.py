@@ -25,7 +25,7 @@ def padded(columns: int, multiple: int = PANEL) -> int:
     return int(ceil_div(columns, multiple)) * multiple
 
 
-def row_map(view: View, rows: int, clipped: bool, heads: int = 1, promotion: str = "128B") -> Mapped:
+def row_map(view: View, rows: int, clipped: bool, heads: int = 1) -> Mapped:
     """Returns the tensor map of a (batch, heads, length, size) array, for boxes of one panel.
 
     In a `clipped` map each copy says where the rows end, so TMA neither reads nor writes past a sequence. The map
@@ -38,7 +38,7 @@ def row_map(view: View, rows: int, clipped: bool, heads: int = 1, promotion: str
         view = view.restrided((*outer, length + 1, length, size), (*steps, pitch, pitch, 1))
         view.address -= length * pitch * view.dtype.itemsize
         box = 1, heads, 1, rows, PANEL
-    return Mapped(view, MapSpec(view.dtype, len(box), box, "128B", promotion))
+    return Mapped(view, MapSpec(view.dtype, len(box), box, "128B", "128B"))
 
 
 def corner(source: lang.TensorMap, batch: Index, head: Index, row: Index, end: Index) -> tuple[Index, ...]:
@@ -90,11 +90,17 @@ class RowStore:
 
     @lang.function
     def store(
-        self, target: Any, place: Sequence[Index], rows: Span, acc: lang.Tensor, factors: Sequence[Operand]
+        self,
+        target: Any,
+        place: Sequence[Index],
+        rows: Span,
+        acc: lang.Tensor,
+        factors: Sequence[Operand],
+        left: Index = 0,
     ) -> None:
         """Writes `acc` times each row's factor, from the batch, head and row in `place` on, but only within `rows`.
 
-        A warp must not straddle the start of `rows`, and `acc` has whole panels.
+        A warp must not straddle the start of `rows`, and `acc` has whole panels. A staged store starts at column `left`.
         """
         batch, head, top = place
         if self.staging is None:
@@ -108,7 +114,7 @@ class RowStore:
             def lines(_: Index, n: Index) -> list[list[Value]]:
                 return [[(acc.load((n, 2 * i), 2) * factors[i]).to(target.dtype) for i in range(2)]]
 
-            _STORE.store([target], Results(layout, tuple(outer), row, 0, lines), self.staging)
+            _STORE.store([target], Results(layout, tuple(outer), row, left, lines), self.staging)
             lang.sync_warp()  # ptxas would otherwise take what follows for divergent, and use no uniform registers.
 
     def drain(self) -> None:

@@ -17,7 +17,7 @@ from tilewright.kernels.attention.hopper.softmax import across_quad
 from tilewright.kernels.attention.kernel import Scratch
 from tilewright.kernels.attention.problem import Problem
 from tilewright.kernels.attention.tiling import CLASSIFY_THREADS, EMPTY, Tiling, classify
-from tilewright.kernels.common import ABSENT, ceil_div, divide, pdl_sync
+from tilewright.kernels.common import ABSENT, ceil_div, divide, divisor, fast_divide, pdl_sync
 from tilewright.lang.math import minimum
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed
 from tilewright.lang.values import Value, where
@@ -33,13 +33,18 @@ _SORT_THREADS = _SECTION_SLOTS * _PARTS
 class Schedule(NamedTuple):
     """The arguments of a persistent kernel that give it its work tiles, each of which is a slot and a head.
 
-    Unless it `is_sorted`, blocks take the slots in turn, and neither `counter` nor `order` is used.
+    Unless it `is_sorted`, blocks take the slots in turn, and neither `counter` nor `order` is used. The divisors are
+    for the work tiles of a section with all its heads and with `section_heads`, for those, and for a batch's slots.
     """
 
     slots: Value
     heads: Value
     section_slots: Value
     section_heads: Value
+    by_section: Value
+    by_head_section: Value
+    by_heads: Value
+    by_batch: Value
     is_sorted: Value
     counter: lang.Tensor
     order: lang.Tensor
@@ -65,10 +70,13 @@ class Schedule(NamedTuple):
     @lang.function
     def work(self, index: Value) -> tuple[Value, Value]:
         """Returns the slot and the head for an index."""
-        section, index = divide(index, self.section_slots * self.heads)
+        section, index = fast_divide(index, self.by_section)
         first = section * self.section_slots
-        head_section, index = divide(index, minimum(self.section_slots, self.slots - first) * self.section_heads)
-        rank, head = divide(index, self.section_heads)
+        if first + self.section_slots <= self.slots:
+            head_section, index = fast_divide(index, self.by_head_section)
+        else:
+            head_section, index = divide(index, (self.slots - first) * self.section_heads)
+        rank, head = fast_divide(index, self.by_heads)
         slot = first + rank
         if self.is_sorted:
             slot = self.order[slot]
@@ -105,7 +113,8 @@ class Scheduler(NamedTuple):
         section_slots, section_heads = self._section(args, slots, heads, row_bytes, is_sorted)
         numbers = map(constant, (slots, heads, section_slots, section_heads))
         arrays = [scratch.get(self.prefix + name, ABSENT) for name in Schedule._fields[-3:]]
-        arguments = [*numbers, Scalar(is_sorted, -1), *arrays, *problem]
+        divisors = section_slots * heads, section_slots * section_heads, section_heads, slots // args.batch
+        arguments = [*numbers, *map(divisor, divisors), Scalar(is_sorted, -1), *arrays, *problem]
         sorting = Launch(
             Fixed(self.tiling, self.tiling), *arguments, grid=ceil_div(slots, section_slots) if is_sorted else 0
         )
@@ -144,7 +153,7 @@ def sort_tiles(tiling: Tiling, *arguments: Any) -> None:
         schedule.counter[0] = 0
 
     # The threads of a slot share its classes, and then the slots that it is compared with.
-    tile, length, rank = tiling.tile(problem, first + minimum(i, count - 1)), 0, 0
+    tile, length, rank = tiling.tile(problem, first + minimum(i, count - 1), schedule.by_batch), 0, 0
     if schedule.classes is None:
         steps = tiling.steps(problem, tile)
         length = steps.end - steps.start

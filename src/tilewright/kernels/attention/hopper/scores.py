@@ -100,8 +100,11 @@ class EdgeMask:
         self._scores = scores
         self._bits = lang.registers(lang.uint32, (ceil_div(len(scores), _FRAGMENTS_PER_WORD), 2), fill=0)
 
-    def show(self, spans: Sequence[Span], flags: Value) -> Value:
-        """Takes the columns that each row sees, and returns the block's `flags` as they hold for this warp."""
+    def show(self, spans: Sequence[Span], flags: Value, exists: Any = True) -> Value:
+        """Takes the columns that each row sees, and returns the block's `flags` as they hold for this warp.
+
+        `exists` says whether either of the thread's rows will be stored.
+        """
         columns, has_hidden, has_seen = len(self._scores) * FRAGMENT_WIDTH, False, False
         for row, span in enumerate(spans):
             start, end = (clamp(x, 0, columns) for x in span)
@@ -110,7 +113,7 @@ class EdgeMask:
             for word in range(len(self._bits)):
                 self._bits[word, row] = low_bits(end - 32 * word) & ~low_bits(start - 32 * word)
         flags = where(lang.ballot(has_hidden) == 0, flags & ~EDGE, flags)
-        return lang.shuffle(where(lang.ballot(has_seen) == 0, flags | HIDDEN, flags), 0)
+        return lang.shuffle(where(lang.ballot(has_seen & exists) == 0, flags | HIDDEN, flags), 0)
 
     def apply(self) -> None:
         keep(

@@ -16,14 +16,24 @@ from tilewright.kernels.attention.hopper.rows import RowStore, corner, load_rows
 from tilewright.kernels.attention.hopper.schedule import Schedule
 from tilewright.kernels.attention.hopper.scores import EDGE, LAST, MASKED
 from tilewright.kernels.attention.problem import Problem, Segment, Span
-from tilewright.kernels.attention.tiling import FULL, MASK_BITS, PARTIAL, OuterTile, Tiling, mask_bits, next_visible
-from tilewright.kernels.common import ceil_div, divide, pdl_sync
+from tilewright.kernels.attention.tiling import (
+    FULL,
+    MASK_BITS,
+    PARTIAL,
+    OuterTile,
+    Tiling,
+    mask_bits,
+    next_visible,
+    prefetch_mask,
+)
+from tilewright.kernels.common import ceil_div, divide, fast_divide, pdl_sync
 from tilewright.kernels.tile.mma.base import QUAD
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, Turns, uniform_warp_index
 from tilewright.kernels.tile.stages import Stage
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.math import clamp, maximum, minimum
+from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
 
 # These are the registers per thread for the producer and for each consumer, by the number of consumer warpgroups.
@@ -51,7 +61,8 @@ class StreamConfig(NamedTuple):
     takes_turns: bool = True
     heads: int = 1
     box_rows: int = 0
-    promotion: str = "128B"
+    blocks_per_sm: int = 1
+    prefetch: str = "L1"
 
     @property
     def rows(self) -> int:
@@ -64,7 +75,8 @@ class StreamConfig(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return (1 + self.warpgroups) * WARPGROUP_SIZE
+        """The producer takes a whole warpgroup only where it must give up registers."""
+        return self.warpgroups * WARPGROUP_SIZE + (WARPGROUP_SIZE if self.warpgroups in _REGISTERS else WARP_SIZE)
 
     @property
     def tiling(self) -> Tiling:
@@ -75,23 +87,26 @@ class Splits(NamedTuple):
     """Cuts a tile's keys into `count` parts of at least `least` steps, so a short sequence leaves some parts empty.
 
     `partials` is (batch, heads, queries, count, head size + 4). Each row has an output, then its peak and its total.
+    The divisors are for `count`, and for the work tiles that a group of heads takes.
     """
 
     count: Value
     least: Value
+    by_count: Value
+    by_chunks: Value
     partials: lang.Tensor | None
 
     def head_and_split(self, config: StreamConfig, problem: Problem, number: Value) -> tuple[Value, Index]:
         """Returns the first query head and the part of the keys, for a work tile's number within its slot."""
-        number, split = (number, 0) if self.partials is None else divide(number, self.count)
+        number, split = (number, 0) if self.partials is None else fast_divide(number, self.by_count)
         if config.heads == 1:
             return number, split
-        kv_head, chunk = divide(number, ceil_div(problem.group, config.heads))
+        kv_head, chunk = fast_divide(number, self.by_chunks)
         return kv_head * problem.group + chunk * config.heads, split
 
     def size(self, steps: Span) -> Value:
         """Returns how many steps a part has."""
-        size: Value = maximum(divide(steps.end - steps.start + self.count - 1, self.count)[0], self.least)
+        size: Value = maximum(fast_divide(steps.end - steps.start + self.count - 1, self.by_count)[0], self.least)
         return size
 
     def share(self, steps: Span, split: Index) -> Span:
@@ -100,6 +115,9 @@ class Splits(NamedTuple):
             return steps
         start = steps.start + split * self.size(steps)
         return Span(start, minimum(start + self.size(steps), steps.end))
+
+
+NO_SPLITS = Splits._make([None] * len(Splits._fields))
 
 
 class Stream:
@@ -120,8 +138,7 @@ class Stream:
         self.config, self.problem, self.dtype, self._maps = config, problem, k.dtype, (*kept, k, v)
         sizes, warps = (problem.traits.dim, problem.traits.value_dim), config.warpgroups * WARPGROUP_WARPS
 
-        # The first warpgroup is the producer. Warps are counted from the first consumer.
-        self.warp = uniform_warp_index() - WARPGROUP_WARPS
+        self.warp = uniform_warp_index()
         self.kept = [stage_of(k.dtype, config.rows, size, config.q_buffers) for size in sizes[: len(kept)]]
         self.k = stage_of(k.dtype, config.keys, sizes[0], config.k_stages)
         self.v = stage_of(k.dtype, config.keys, sizes[1], config.v_stages)
@@ -140,11 +157,11 @@ class Stream:
             for barriers in (self.turns, self.q_ring, self.k_ring, self.v_ring):
                 barriers.initialize()
         lang.sync_block()
-        registers = _REGISTERS.get(self.config.warpgroups)
-        if self.warp < 0:
+        registers, producer = _REGISTERS.get(self.config.warpgroups), self.config.warpgroups * WARPGROUP_WARPS
+        if self.warp >= producer:
             if registers:
                 lang.release_registers(registers[0])
-            if self.warp == -WARPGROUP_WARPS:
+            if self.warp == producer:
                 self._produce(schedule, splits)
         else:
             if registers:
@@ -155,18 +172,25 @@ class Stream:
 
     @lang.function
     def _produce(self, schedule: Schedule, splits: Splits) -> None:
-        """Under PDL it waits for the previous kernel only just before its first read, which shortens a small call."""
         config, problem, tiling = self.config, self.problem, self.config.tiling
         index = lang.block_index().to(lang.int32)
+
+        # Under PDL, as much of the first work tile as needs no read is found before the previous kernel ends.
+        waits_first = schedule.is_sorted | (problem.has_lengths or problem.block_table is not None)
+        if waits_first:
+            lang.wait_for_previous_kernel()
         while schedule.has(index):
-            if schedule.is_sorted:
-                lang.wait_for_previous_kernel()
             slot, number = schedule.work(index)
-            head, split = splits.head_and_split(config, problem, number)
-            if problem.has_lengths:
-                lang.wait_for_previous_kernel()
-            tile = tiling.tile(problem, slot)
+            tile, (head, split) = (
+                tiling.tile(problem, slot, schedule.by_batch),
+                splits.head_and_split(config, problem, number),
+            )
+            if problem.block_table is not None:  # The table is on its way to the cache while the length is read.
+                column = lang.lane_index() * 128 // problem.block_table.dtype.itemsize
+                problem.block_table.prefetch((tile.segment.batch, column), mask=column < problem.block_table.shape[1])
             steps = splits.share(tiling.steps(problem, tile), split)
+            if index < lang.grid_size() and not waits_first:
+                lang.wait_for_previous_kernel()
             if tile.rows.start < tile.rows.end and (split == 0 or steps.start < steps.end):
                 self._load_tile(tile, Work.of(tile, head, split), steps, schedule.classes)
             index = schedule.following(index)
@@ -175,9 +199,8 @@ class Stream:
     @lang.function
     def _load_tile(self, tile: OuterTile, work: Work, steps: Span, classes: lang.Tensor | None) -> None:
         problem, tiling, segment, (k, v) = self.problem, self.config.tiling, tile.segment, self._maps[-2:]
-        kv_head = divide(work.head, problem.group)[0]
+        kv_head = fast_divide(work.head, problem.by_group)[0]
         lacks_rows = self.config.heads == 1 and tile.rows.end - tile.rows.start < tiling.outer
-        lang.wait_for_previous_kernel()
 
         def visible(step: Value) -> tuple[Value, Any]:
             if classes is None:
@@ -212,6 +235,10 @@ class Stream:
             buffer, full = self.v_ring.acquire()
             self._load_keys(self.v, buffer, v, place, full)
             is_first = False
+            if problem.mask is not None and is_masked and self.config.prefetch:
+                prefetch_mask(
+                    problem, work.batch, work.head, tile.rows, keys, (tiling.outer, tiling.inner), self.config.prefetch
+                )
 
     def _page(self, tile: OuterTile, step: Value) -> Index:
         """In a paged cache each lane has its own box of a step's keys. This starts the load of that box's page number."""
@@ -219,7 +246,7 @@ class Stream:
             return 0
         key = self.config.tiling.inner_span(tile, step).start + lang.lane_index() * self.config.box_rows
         return table.load(
-            (tile.segment.batch, divide(key, self._maps[-1].shape[3])[0]), mask=key < tile.segment.keys.end
+            (tile.segment.batch, fast_divide(key, self.problem.by_page)[0]), mask=key < tile.segment.keys.end
         )
 
     def _place(self, segment: Segment, head: Value, key: Value, page: Index) -> tuple[Index, ...]:
@@ -228,7 +255,7 @@ class Stream:
         if self.problem.block_table is None:
             return corner(source, segment.batch, head, key, segment.keys.end)
         key, size = key + lang.lane_index() * self.config.box_rows, source.shape[3]
-        row, page = divide(key, size)[1], clamp(page, -1, 2**31 - 1).to(lang.int32)
+        row, page = fast_divide(key, self.problem.by_page)[1], clamp(page, -1, 2**31 - 1).to(lang.int32)
         return corner(source, page, head, row, clamp(segment.keys.end - (key - row), 0, size))
 
     @lang.function
@@ -260,7 +287,7 @@ class QueryRows:
             offset, query = divide(row, config.queries) if config.heads > 1 else (0, row)
             exists = (work.top + query >= work.query_start) & (work.top + query < work.query_end)
             if config.heads > 1:
-                exists &= divide(work.head, group)[1] + offset < group
+                exists &= fast_divide(work.head, self.problem.by_group)[1] + offset < group
             found.append((work.head + offset, work.top + query, exists))
         return found
 
@@ -282,11 +309,12 @@ class StepMasks:
         self._key, flags = stream.steps.load((stream.k_ring.buffer, 0), 2)
         flags = lang.shuffle(flags, 0)
         if flags & EDGE != 0:
-            work, spans = stream.q_ring.work(), []
-            for _, query, exists in rows.rows(work):
+            work, spans, exists = stream.q_ring.work(), [], False
+            for _, query, is_row in rows.rows(work):
                 start, end = problem.keys_seen(work.segment, Span(query, query + 1))
-                spans.append(Span(start - self._key, where(exists, end - self._key, 0)))
-            flags = self._edge.show(spans, flags)
+                spans.append(Span(start - self._key, end - self._key))
+                exists |= is_row
+            flags = self._edge.show(spans, flags, exists)
         self.flags = flags
         if problem.has_bool_array and self.has(MASKED):
             self._read_bools()

@@ -1,0 +1,248 @@
+"""The Hopper kernels as the catalog has them: their costs, their scratch memory and their launches."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Self
+
+from tilewright.arrays import dtypes
+from tilewright.arrays.view import View
+from tilewright.base.options import options
+from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, Launch
+from tilewright.catalog.providers.language import Step
+from tilewright.kernels.attention.arguments import (
+    AttentionArguments,
+    AttentionBackwardArguments,
+    BaseArguments,
+    constant,
+)
+from tilewright.kernels.attention.hopper.backward import attend_backward
+from tilewright.kernels.attention.hopper.configs import backward_configs, forward_configs
+from tilewright.kernels.attention.hopper.forward import attend
+from tilewright.kernels.attention.hopper.gradients import (
+    PIECE,
+    ROW_THREADS,
+    WARPS,
+    BackwardConfig,
+    Sums,
+    finish_dq,
+    prepare_rows,
+)
+from tilewright.kernels.attention.hopper.query_gradient import query_gradient
+from tilewright.kernels.attention.hopper.results import COMBINE_LANES, COMBINE_THREADS, combine
+from tilewright.kernels.attention.hopper.rows import RowStore, row_map
+from tilewright.kernels.attention.hopper.schedule import MAX_WORK, Scheduler
+from tilewright.kernels.attention.hopper.stream import StreamConfig
+from tilewright.kernels.attention.kernel import HEAD_ARRAYS, A, AttentionKernel, Scratch
+from tilewright.kernels.common import ABSENT, ceil_div, divisor
+from tilewright.kernels.tile.mma.base import WARP_ROWS
+from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
+from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
+from tilewright.lang.parameters import Fixed
+from tilewright.lang.threads import HOPPER
+from tilewright.tma.rules import STRIDE_LIMIT
+
+_SMALLEST_PAGE = 16
+_MAX_SPLITS = 64
+
+# These cycles were fitted on an H200: what a step, a work tile and the merging of splits each cost beyond the MMAs, and
+# as how many more columns the softmax counts.
+_STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES, _SOFTMAX_COLUMNS = 600, 2800, 3000, 56
+_PRODUCTS_PER_CYCLE = 2150
+_LONGEST_PART = 4096  # Where only the device knows the lengths, a longer sequence is split even on a full GPU.
+
+
+class HopperKernel(AttentionKernel[A]):
+    """What both passes ask of the arrays."""
+
+    def __init__(self, args: A, name: str, design: KernelDesign) -> None:
+        operands, targets = self._attributes_of(args, aligned=True), ("sm_90a", "simulator")
+        super().__init__(KernelMetadata(name, type(self), operands, design=design, targets=targets, min_cc=HOPPER))
+
+    @staticmethod
+    def suits(args: BaseArguments) -> bool:
+        """Returns whether arguments of this kind can go through TMA and wgmma."""
+        sizes_fit = args.traits.dim % 8 == 0 == args.traits.value_dim % 8 and args.page % _SMALLEST_PAGE == 0
+        return args.operands["q"].dtype.bits == 16 and sizes_fit
+
+    def refusal(self, args: A) -> str | None:
+        if not args.queries or not args.keys:
+            return "TMA cannot address an empty array"
+        for name in HEAD_ARRAYS:
+            if (x := args.operands.get(name)) and not all(0 <= stride < STRIDE_LIMIT // 2 for stride in x.strides):
+                return f"{name} has a stride that TMA cannot take"
+        if args.heads * (args.sequences + args.batch * max(args.queries, args.keys // WGMMA_ROWS)) > MAX_WORK:
+            return "the number of work tiles may not fit in 32 bits"
+        return super().refusal(args)
+
+
+class HopperForward(HopperKernel[AttentionArguments]):
+    """The forward pass under one config. The one with a single warpgroup is for decoding, and may split the keys."""
+
+    operation = AttentionArguments
+
+    def __init__(self, args: AttentionArguments, config: StreamConfig, family: list[Self]) -> None:
+        """`family` gathers the kernels for one kind of arguments. Only the first serves `options.batch_invariant`."""
+        self.config, self.scheduler = (
+            config._replace(box_rows=math.gcd(args.page, config.keys)),
+            Scheduler(config.tiling),
+        )
+        self.decodes, self.varies_with_batch_size, self._family = config.warpgroups == 1, bool(family), family
+        name = f"hopper_{'decode' if self.decodes else 'attention'}_{config.rows}x{config.keys}"
+        super().__init__(args, name, KernelDesign((config.rows, config.keys), stages=config.k_stages))
+
+    @classmethod
+    def generate_kernels(cls, args: AttentionArguments) -> list[Self]:
+        family: list[Self] = []
+        for config in forward_configs(args) if cls.suits(args) else ():
+            family.append(cls(args, config, family))
+        return family
+
+    def refusal(self, args: AttentionArguments) -> str | None:
+        if self.varies_with_batch_size and options.batch_invariant:
+            return "a row's bits would depend on the other rows"
+        return super().refusal(args)
+
+    def cost(self, args: AttentionArguments) -> float:
+        config, work, splits = self.config, self._work_tiles(args), self._splits(args)[0]
+        columns = args.traits.dim + args.traits.value_dim + _SOFTMAX_COLUMNS
+        steps = ceil_div(args.keys // args.sequences if "cu_seqlens_q" in args.operands else args.keys, config.keys)
+        step = _STEP_CYCLES + config.rows * config.keys * columns / _PRODUCTS_PER_CYCLE
+        waves, tile = ceil_div(work * splits, args.machine.units), ceil_div(steps, splits) * step + _TILE_CYCLES
+        return float(waves * tile + (_COMBINE_CYCLES if splits > 1 else 0))
+
+    def _compiled(self, args: AttentionArguments, of_class: Hashable) -> Artifact:
+        """Another length may choose another kernel of the family, so the first call compiles them all for a GPU."""
+        count, artifact = len(self._artifacts), super()._compiled(args, of_class)
+        if len(self._artifacts) > count and args.machine.target.kind == "cuda" and options.on_compile == "allow":
+            for kernel in self._family:
+                if kernel.supports(args):
+                    kernel.compile(args)
+        return artifact
+
+    def _heads(self, args: AttentionArguments) -> int:
+        """Returns how many work tiles cover the heads of one slot."""
+        return args.kv_heads * int(ceil_div(args.heads // args.kv_heads, self.config.heads))
+
+    def _work_tiles(self, args: AttentionArguments) -> int:
+        return self.config.tiling.slots(args) * self._heads(args)
+
+    def _splits(self, args: AttentionArguments) -> tuple[int, int]:
+        """Returns how many parts the keys are cut into, and the fewest steps that a part has."""
+        if not self.decodes:
+            return 1, 1
+        config, work, units, before = self.config, self._work_tiles(args), args.machine.units, args.rules.before
+        keys = args.keys if before is None else min(args.keys, before + config.queries + config.keys)
+        splits = max(min(units // max(work, 1), int(ceil_div(keys, config.keys)), _MAX_SPLITS), 1)
+        if splits > 1 or not args.is_ragged or keys <= _LONGEST_PART:
+            return splits, 1
+        splits = min(int(ceil_div(keys, _LONGEST_PART)), _MAX_SPLITS, max(32 * units // max(work, 1), 1))
+        return splits, _LONGEST_PART // config.keys
+
+    def _is_sorted(self, args: AttentionArguments) -> bool:
+        """Returns whether the work tiles differ in length, and are enough to repay the launch that sorts them."""
+        is_even = args.rules.before is args.rules.after is None and not args.is_ragged and not args.has_mask
+        is_short = self.decodes and args.queries <= self.config.queries
+        return not is_even and not is_short and self._work_tiles(args) > args.machine.units
+
+    def _steps(self, args: AttentionArguments) -> list[Step]:
+        steps = [*self.scheduler.steps(args), (attend, self.config.threads, 1)]
+        return [*steps, (combine, COMBINE_THREADS, 1)] if self.decodes else steps
+
+    def _scratch(self, args: AttentionArguments) -> Scratch:
+        if not self.decodes:
+            return self.scheduler.scratch(args)
+        splits = self._splits(args)[0]
+        shape = args.batch, args.heads, args.queries, splits if splits > 1 else 0, args.traits.value_dim + COMBINE_LANES
+        return {**self.scheduler.scratch(args), "partials": (shape, dtypes.float32)}
+
+    def _launches(self, args: AttentionArguments, scratch: Mapping[str, View]) -> Sequence[Launch]:
+        config, arrays, (splits, least) = self.config, args.operands, self._splits(args)
+        heads, row_bytes = self._heads(args) * splits, 2 * (args.traits.dim + args.traits.value_dim)
+        launches, schedule = self.scheduler.launches(args, scratch, heads, row_bytes, self._is_sorted(args))
+        q = row_map(arrays["q"], config.queries, False, config.heads)
+        k, v = (row_map(arrays[name], config.box_rows, args.is_ragged) for name in "kv")
+        out = row_map(arrays["out"], WARP_ROWS, "cu_seqlens_q" in arrays) if config.stages_output else arrays["out"]
+        rest = out, arrays.get("lse", ABSENT), arrays.get("stats", ABSENT), constant(splits), constant(least)
+        arguments = (
+            *rest,
+            divisor(splits),
+            divisor(self._heads(args) // args.kv_heads),
+            scratch.get("partials", ABSENT),
+            *schedule,
+        )
+        grid = min(self._work_tiles(args) * splits, args.machine.units * config.blocks_per_sm)
+        launches.append(Launch(Fixed(config, config), q, k, v, *arguments, grid=grid))
+        if self.decodes:
+            rows = config.tiling.slots(args) * args.heads * min(args.queries, config.queries)
+            launches.append(Launch(Fixed(config, config), *arguments, grid=rows if splits > 1 else 0))
+        return launches
+
+
+class HopperBackward(HopperKernel[AttentionBackwardArguments]):
+    """One kernel makes dK and dV. It adds up dQ too, unless there is a `dq_config` for a kernel of its own."""
+
+    operation = AttentionBackwardArguments
+
+    def __init__(
+        self, args: AttentionBackwardArguments, config: BackwardConfig, dq_config: StreamConfig | None
+    ) -> None:
+        self.config, self.scheduler = config, Scheduler(config.tiling)
+        self.dq_config = dq_config and dq_config._replace(box_rows=dq_config.keys)
+        self.dq_scheduler = dq_config and Scheduler(dq_config.tiling, "dq_")
+        design = KernelDesign((config.keys, config.queries), stages=config.stages)
+        label = "hopper_attention_backward" + ("" if config.adds_dq else "_separate_dq")
+        super().__init__(args, f"{label}_{config.keys}x{config.queries}", design)
+
+    @classmethod
+    def generate_kernels(cls, args: AttentionBackwardArguments) -> Iterator[Self]:
+        if cls.suits(args):
+            yield cls(args, *backward_configs(args))
+
+    def _steps(self, args: AttentionBackwardArguments) -> list[Step]:
+        main: Step = attend_backward, (1 + self.config.warpgroups) * WARPGROUP_SIZE, 1
+        steps = [*self.scheduler.steps(args), (prepare_rows, ROW_THREADS, 1), main]
+        if self.dq_config is None or self.dq_scheduler is None:
+            return [*steps, (finish_dq, ROW_THREADS, 1)]
+        return [*steps, *self.dq_scheduler.steps(args), (query_gradient, self.dq_config.threads, 1)]
+
+    def _scratch(self, args: AttentionBackwardArguments) -> Scratch:
+        tiles = args.heads, self.config.query_tiling.slots(args)
+        arrays = {**self.scheduler.scratch(args), "rows": ((*tiles, 3, self.config.queries), dtypes.float32)}
+        if self.dq_scheduler is None:
+            return {**arrays, "dq": ((*tiles, WARPS, PIECE), dtypes.float32)}
+        return {**arrays, **self.dq_scheduler.scratch(args)}
+
+    def _launches(self, args: AttentionBackwardArguments, scratch: Mapping[str, View]) -> Sequence[Launch]:
+        config, arrays, is_packed = self.config, args.operands, "cu_seqlens_q" in args.operands
+        heads, fixed, problem = arrays["dk"].shape[1], Fixed(config, config), args.problem()
+        row_bytes = 2 * (args.traits.dim + args.traits.value_dim) + 4 * config.width
+        launches, schedule = self.scheduler.launches(
+            args, scratch, heads, args.heads // args.kv_heads * row_bytes, True
+        )
+        q, d_out = (row_map(arrays[name], config.queries, is_packed) for name in ("q", "d_out"))
+        k, v = (row_map(arrays[name], config.keys, args.is_ragged) for name in "kv")
+        dk, dv = (RowStore.argument(arrays[name], config.stages_output, is_packed) for name in ("dk", "dv"))
+        rows = [arrays.get(name, ABSENT) for name in ("out", "d_out", "stats", "d_lse", "sink_terms")]
+        sums, tiles = [scratch.get(name, ABSENT) for name in Sums._fields], math.prod(scratch["rows"].shape[:2])
+        grid = min(config.tiling.slots(args) * heads, args.machine.units)
+        launches.append(Launch(fixed, *rows, *sums, *problem, grid=tiles))
+        launches.append(Launch(fixed, q, k, v, d_out, dk, dv, *sums, *schedule, grid=grid))
+        if config.adds_dq:
+            return [
+                *launches,
+                Launch(fixed, RowStore.argument(arrays["dq"], True, is_packed), scratch["dq"], *problem, grid=tiles),
+            ]
+        return [*launches, *self._dq_launches(args, scratch, row_bytes)]
+
+    def _dq_launches(
+        self, args: AttentionBackwardArguments, scratch: Mapping[str, View], row_bytes: int
+    ) -> list[Launch]:
+        config, arrays = self.dq_config, args.operands
+        assert config is not None and self.dq_scheduler is not None
+        launches, schedule = self.dq_scheduler.launches(args, scratch, args.heads, row_bytes, True)
+        kept = [row_map(arrays[name], config.queries, False) for name in ("q", "d_out")]
+        streamed = [row_map(arrays[name], config.keys, args.is_ragged) for name in "kv"]
+        dq = RowStore.argument(arrays["dq"], config.stages_output, "cu_seqlens_q" in arrays)
+        constants = Fixed(config, config), Fixed(self.config.queries, self.config.queries)
+        grid = min(config.tiling.slots(args) * args.heads, args.machine.units)
+        return [*launches, Launch(*constants, *kept, *streamed, dq, scratch["rows"], *schedule, grid=grid)]
