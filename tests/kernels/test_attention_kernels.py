@@ -47,7 +47,7 @@ def launches(arguments, start, cc):
         ({"causal": True}, 90, "hopper_attention"),
         ({"queries": 1, "keys": 32768}, 90, "hopper_decode"),
         ({"dim": 20}, 90, "ampere_attention"),
-        pytest.param({"keys": 0}, 90, "ampere_attention", marks=pytest.mark.xfail(raises=ZeroDivisionError)),
+        ({"keys": 0}, 90, "ampere_attention"),
         ({"dtype": "float32"}, 90, "portable_attention"),
         ({}, 80, "ampere_attention"),
         ({"dtype": "float16"}, 120, "ampere_attention"),

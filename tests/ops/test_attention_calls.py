@@ -143,10 +143,8 @@ def test_an_array_that_changes_between_the_passes_is_refused(device):
 
 @backends()
 @pytest.mark.parametrize("heads", [2, 4])
-def test_new_lengths_and_rules_compile_nothing(backend, heads, monkeypatch, request):
+def test_new_lengths_and_rules_compile_nothing(backend, heads, monkeypatch):
     """Another test may have filled the cache, so the kernels are also counted."""
-    if heads > 2 and backend.dtype.itemsize == 2:
-        request.applymarker(pytest.mark.xfail(reason="`tw.sum` adds the parts of dK and dV, with a kernel by size"))
     specialized, sources = KernelFunction.specialized, set()
 
     def noted(*arguments):

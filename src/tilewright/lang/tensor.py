@@ -219,7 +219,8 @@ class Tensor:
         with current().revisiting(current().preamble):
             pointer = compute(ir.Symbol(ctype), _access(f"({ctype})$0"), memory.pointer)
         pointer.hint, pointer.serial = memory.pointer.hint, 0
-        shape = _constant_shape((*self.shape[:-1], self.shape[-1] * self.dtype.itemsize // dtype.itemsize))
+        sizes: Any = (*self.shape[:-1], self.shape[-1] * self.dtype.itemsize // dtype.itemsize)
+        shape = _constant_shape(sizes)
         return Tensor(dataclasses.replace(memory, pointer=pointer, dtype=dtype), 0, shape, contiguous_strides(shape))
 
     def aligned(self, start: Value, count: int, dtype: DType | None = None) -> Tensor:

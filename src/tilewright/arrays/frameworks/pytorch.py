@@ -89,7 +89,7 @@ class PyTorch(Framework):
         return torch.as_tensor(bits, device=device).view(_TO_TORCH[as_dtype(array.dtype)])
 
     def is_deterministic(self) -> bool:
-        return torch.are_deterministic_algorithms_enabled()
+        return bool(torch.are_deterministic_algorithms_enabled())
 
     def stream(self, device: Device) -> int:
         handle: int = current_stream(device.ordinal)

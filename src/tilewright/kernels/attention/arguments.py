@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
+from tilewright import lang
 from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
@@ -209,8 +210,8 @@ class AttentionArguments(BaseArguments):
         if len(outputs) > 2:
             raise ArgumentError(f"out has {len(outputs)} arrays; it must be the result, or a pair with the lse")
         functions = functions_of(mask if callable(mask) else None, score_mod)
-        inputs = q, k, v, None if callable(mask) else mask, sinks, cu_seqlens_q, cu_seqlens_k, kv_lengths, block_table
-        inputs += checks.as_score_args(score_args)
+        lengths = cu_seqlens_q, cu_seqlens_k, kv_lengths, block_table
+        inputs = q, k, v, None if callable(mask) else mask, sinks, *lengths, *checks.as_score_args(score_args)
         self._ask(
             checks.rules_of(causal, window, scale, softcap), functions, len(inputs), ("out", "lse")[: len(outputs)]
         )
@@ -224,7 +225,6 @@ class AttentionArguments(BaseArguments):
 class AttentionBackwardArguments(BaseArguments):
     """The gradients `dq`, `dk` and `dv`, from the forward pass's `out` and `stats`, and the gradients of its results.
 
-    `dk` and `dv` may have a multiple of K's heads. Each head then gets the sum over its share of the query heads.
     The sinks' gradient is the sum of `sink_terms` over the batch and the queries.
     """
 
@@ -232,14 +232,8 @@ class AttentionBackwardArguments(BaseArguments):
     fixed_inputs = (*INPUTS, "out", "stats", "d_out", "d_lse")
 
     def _output_forms(self) -> dict[str, Allocation]:
-        q, k, v = (self.operands[name] for name in "qkv")
-        heads = self.call.items[self.input_count + 1].shape[1]
-        return {
-            "dq": Allocation(q.shape, q.dtype),
-            "dk": Allocation((k.shape[0], heads, *k.shape[2:]), k.dtype),
-            "dv": Allocation((v.shape[0], heads, *v.shape[2:]), v.dtype),
-            "sink_terms": Allocation(q.shape[:3], self.working_dtype),
-        }
+        forms = {f"d{name}": Allocation(self.operands[name].shape, self.operands[name].dtype) for name in "qkv"}
+        return {**forms, "sink_terms": Allocation(forms["dq"].shape[:3], self.working_dtype)}
 
 
 def forward_outputs(q: Any, v: Any) -> dict[str, Allocation]:
@@ -299,7 +293,7 @@ def _traced(functions: Functions, specs: Sequence[Any], dtype: DType) -> Functio
     def probe(*arguments: Any) -> None:
         one, *index = arguments[:5]
         blank = Problem.of([None] * len(Problem._fields))
-        problem = blank._replace(functions=functions, score_args=arguments[5:], gain=1.0)
+        problem = blank._replace(functions=functions, score_args=arguments[5:], gain=lang.cast(1, dtype))
         problem = problem._replace(traits=Traits(0, 0, Logits.NATURAL, False), heads=one, queries=one, keys=one)
         statements = current().block.statements
         if functions.mask is not None:

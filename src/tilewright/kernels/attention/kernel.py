@@ -1,5 +1,6 @@
 """The base of attention's kernels in the catalog, and the arrays that they cut from their workspace."""
 
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -44,7 +45,7 @@ class AttentionKernel(BuiltinKernel[A]):
             view.dtype, view.address = dtype, view.address + offset
             offset += _padded_bytes(shape, dtype)
         launches = self._launches(args, arrays)
-        for launch, following in zip(launches, launches[1:], strict=False):
+        for launch, following in itertools.pairwise(launches):
             launch.next_launch = following
         return launches[0]
 

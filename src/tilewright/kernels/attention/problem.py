@@ -123,14 +123,15 @@ class Problem(NamedTuple):
         Each packed sequence gets a spare slot, so that no prefix sum is needed.
         """
         if self.cu_seqlens_q is None:
-            return number * ceil_div(self.keys if of_keys else self.queries, size)
+            return number * self._slots_per_batch(size, of_keys)
         return self._boundary(number, of_keys) // size + number
 
     @lang.function
     def owner(self, slot: Index, size: int, of_keys: bool = False) -> Index:
         """Returns the sequence that has a slot."""
         if self.cu_seqlens_q is None:
-            return divide(slot, ceil_div(self.keys if of_keys else self.queries, size))[0]
+            number: Index = divide(slot, self._slots_per_batch(size, of_keys))[0]
+            return number
         low, high = 0, lang.cast(self.cu_seqlens_q.shape[0], lang.int32)
         while high - low > 1:
             middle = (low + high) // 2
@@ -141,6 +142,10 @@ class Problem(NamedTuple):
     def is_padding(self, number: Index) -> Any:
         """Returns whether a sequence is the padding after the packed ones."""
         return self.cu_seqlens_q is not None and number == self.cu_seqlens_q.shape[0] - 1
+
+    def _slots_per_batch(self, size: int, of_keys: bool) -> Value:
+        slots: Value = ceil_div(self.keys if of_keys else self.queries, size)
+        return slots
 
     def _packed(self, number: Index, of_keys: bool, pads: bool) -> Span:
         start, is_padding = self._boundary(number, of_keys), self.is_padding(number)

@@ -30,14 +30,14 @@ class OuterTile(NamedTuple):
 
     Attributes:
         number: That of its sequence.
-        index: Its place among the tiles of its sequence. Under causality, tile 0 has the most work.
+        rank: Its place among the tiles of its sequence. Under causality, tile 0 has the most work.
         top: Its first row, which may lie before the sequence's.
         rows: Those of its rows that are the sequence's. A spare slot has none.
     """
 
     number: Index
     segment: Segment
-    index: Index
+    rank: Index
     top: Index
     rows: Span
 
@@ -67,15 +67,13 @@ class Tiling(NamedTuple):
             number = problem.owner(slot, self.outer, self.of_keys)
         else:
             number = fast_divide(slot, by_batch)[0]
-        segment, index = (
-            problem.segment(number, self.of_keys),
-            slot - problem.first_slot(number, self.outer, self.of_keys),
-        )
+        segment = problem.segment(number, self.of_keys)
+        rank = slot - problem.first_slot(number, self.outer, self.of_keys)
         start, end = segment.keys if self.of_keys else segment.queries
-        top = start + index * self.outer
+        top = start + rank * self.outer
         if self.granule:
-            top = start + ceil_div(end - start, self.granule) * self.granule - (index + 1) * self.outer
-        return OuterTile(number, segment, index, top, overlap(Span(top, top + self.outer), Span(start, end)))
+            top = start + ceil_div(end - start, self.granule) * self.granule - (rank + 1) * self.outer
+        return OuterTile(number, segment, rank, top, overlap(Span(top, top + self.outer), Span(start, end)))
 
     def steps(self, problem: Problem, tile: OuterTile) -> Span:
         """Returns the inner tiles in which causality and the window leave a score."""
@@ -104,7 +102,7 @@ class Tiling(NamedTuple):
         return Launch(Fixed(config, config), classes, *problem, grid=math.prod(classes.shape))
 
     def classes_of(self, problem: Problem, classes: lang.Tensor, tile: OuterTile, head: Index) -> lang.Tensor:
-        """Returns the classes of a sequence's tiles, by the outer tile's `index` and the step."""
+        """Returns the classes of a sequence's tiles, by the outer tile's `rank` and the step."""
         plane: lang.Tensor = classes[
             minimum(tile.segment.batch, classes.shape[0] - 1), minimum(head, classes.shape[1] - 1)
         ]
@@ -215,7 +213,7 @@ def _nonzero_bytes(row: lang.Tensor, start: Value) -> Value:
 
 
 @lang.function
-def next_visible(classes: lang.Tensor, step: Value, stop: Value, direction: int = 1) -> tuple[Value, Value]:
+def next_visible(classes: lang.Tensor, step: Index, stop: Index, direction: int = 1) -> tuple[Value, Value]:
     """Has a warp find the first tile from `step` on that is not empty, and its class. If none is, it returns `stop`."""
     found = lang.cast(2 * WARP_SIZE, lang.int32)
     while (stop - step) * direction > 0:

@@ -13,6 +13,7 @@ exponentials of one run beside the MMAs of another.
 With heads over 128, dK and dV would not fit in one warpgroup's registers. Two then share the keys, and each has one.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from tilewright.kernels.attention.hopper import scores as frag
 from tilewright.kernels.attention.hopper.gradients import (
     LARGE_PEAK,
     PIECE,
+    WARPGROUPS,
+    WARPS,
     BackwardConfig,
     RowNumbers,
     Sums,
@@ -52,8 +55,7 @@ from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 
-# These are the registers per thread for the producer and for each consumer, by the number of consumer warpgroups.
-_REGISTERS = {2: (24, 240), 3: (32, 160)}
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 
 
 class Step(NamedTuple):
@@ -69,19 +71,16 @@ class Shared:
     """The block's shared memory and barriers."""
 
     def __init__(self, config: BackwardConfig, problem: Problem, dtype: Any, warp: Value) -> None:
-        warps, sizes = (
-            config.warpgroups * WARPGROUP_WARPS,
-            (config.width or problem.traits.dim, problem.traits.value_dim),
-        )
+        sizes = config.width or problem.traits.dim, problem.traits.value_dim
         self.k, self.v = (stage_of(dtype, config.keys, size, config.kv_buffers) for size in sizes)
         self.q, self.d_out = (stage_of(dtype, config.queries, size, config.stages) for size in sizes)
         self.d_scores = stage_of(dtype, config.keys, config.queries, config.exchanges) if config.adds_dq else None
-        self.output = RowStore(config.stages_output, warp, warps)
+        self.output = RowStore(True, warp, WARPS)
         self.rows = lang.shared(lang.float32, (config.stages, 3, config.queries))
         self.steps = lang.shared(lang.int32, (config.stages, len(Step._fields)))
-        self.kv_ring, self.q_ring = WorkRing(config.kv_buffers, warps), Ring(config.stages, warps)
-        self.d_scores_ring = Ring(config.exchanges, warps, producers=warps)
-        self.turns = Turns(config.warpgroups if config.takes_turns else 1)
+        self.kv_ring, self.q_ring = WorkRing(config.kv_buffers, WARPS), Ring(config.stages, WARPS)
+        self.d_scores_ring = Ring(config.exchanges, WARPS, producers=WARPS)
+        self.turns = Turns(WARPGROUPS if config.takes_turns else 1)
 
 
 @kernel
@@ -102,11 +101,11 @@ def attend_backward(config: BackwardConfig, *arguments: Any) -> None:
     pdl_sync(True)
 
     if warp < 0:
-        lang.release_registers(_REGISTERS[config.warpgroups][0])
+        lang.release_registers(_PRODUCER_REGISTERS)
         if warp == -WARPGROUP_WARPS:
             Producer(config, problem, shared, maps, sums).run(schedule)
     else:
-        lang.claim_registers(_REGISTERS[config.warpgroups][1])
+        lang.claim_registers(_CONSUMER_REGISTERS)
         if not config.is_wide:
             Consumer(config, problem, shared, warp, sums, dk, dv).run()
         elif warp < WARPGROUP_WARPS:
@@ -129,10 +128,8 @@ class Producer:
         problem, index = self.problem, lang.block_index().to(lang.int32)
         while schedule.has(index):
             slot, head = schedule.work(index)
-            tile, heads = (
-                self.config.tiling.tile(problem, slot, schedule.by_batch),
-                divide(problem.heads, schedule.heads)[0],
-            )
+            tile = self.config.tiling.tile(problem, slot, schedule.by_batch)
+            heads = divide(problem.heads, schedule.heads)[0]
 
             # Keys past `kv_lengths` still need their zeros. So many query `heads` add up in one head of dK.
             if tile.rows.start < tile.rows.end or problem.kv_lengths is not None:
@@ -163,7 +160,7 @@ class Producer:
         for _ in until_break():
             flags = 0
             if classes is not None:
-                row = tiling.classes_of(problem, classes, tile, heads.start)[tile.index]
+                row = tiling.classes_of(problem, classes, tile, heads.start)[tile.rank]
                 step, kind = next_visible(row, step, steps.start - 1, direction=-1)
                 flags = where(kind == PARTIAL, MASKED, 0)
             if step < steps.start:
@@ -223,9 +220,8 @@ class Consumer:
     ) -> None:
         self.config, self.problem, self.shared, self.warp, self.sums = config, problem, shared, warp, sums
         self.warpgroup, self.dtype, traits = warp // WARPGROUP_WARPS, shared.k.tile.dtype, problem.traits
-        self.key_warp, self.first_key = (
-            (warp % WARPGROUP_WARPS, 0) if config.is_wide else (warp, self.warpgroup * WGMMA_ROWS)
-        )
+        self.key_warp = warp % WARPGROUP_WARPS if config.is_wide else warp
+        self.first_key = 0 if config.is_wide else self.warpgroup * WGMMA_ROWS
         self.dk = None if dk is None else Gradient(dk, traits.dim, problem.scale, shared.q)
         self.dv = None if dv is None else Gradient(dv, traits.value_dim, 1.0, shared.d_out)
         self.gradients = [x for x in (self.dk, self.dv) if x is not None]
@@ -254,7 +250,7 @@ class Consumer:
         # Start the scores and dP. A turn ends when its last MMA starts, or two turns would share the tensor cores.
         shared.turns.take(self.warpgroup)
         scores = self._start_product(shared.k, shared.q, buffer, problem.traits.dim)
-        d_weights = self.dk and self._start_product(shared.v, shared.d_out, buffer, problem.traits.value_dim)
+        d_weights = self._start_product(shared.v, shared.d_out, buffer, problem.traits.value_dim) if self.dk else None
         masks, numbers = StepMasks(self, scores, buffer, flags), self._row_numbers(buffer)
         wait_wgmma(int(d_weights is not None), [scores])
         shared.turns.give(self.warpgroup, thread)
@@ -262,7 +258,7 @@ class Consumer:
         # Turn them into P and dS.
         to_score_gradients(problem, scores, d_weights, numbers, masks.to_logits)
         d_scores, weights = frag.left_operand(config.queries), frag.left_operand(config.queries)
-        if self.dk:
+        if d_weights is not None:
             frag.pack(d_weights, self.dtype, d_scores)
         if self.dv:
             frag.pack(scores, self.dtype, weights)
@@ -278,7 +274,7 @@ class Consumer:
             self.dk.start_adding(d_scores, buffer)
         wait_wgmma(1, *[] if dq is None else [[dq]])
         shared.turns.give(self.warpgroup, thread)
-        if dq is not None:
+        if dq is not None and self.sums.dq is not None:
             shared.d_scores_ring.release()
             self._add(self.sums.dq[step.head, step.slot, self.warp], dq)
         wait_wgmma(0, *[[x.acc] for x in self.gradients])
@@ -304,6 +300,7 @@ class Consumer:
     @lang.function
     def _share(self, d_scores: lang.Tensor) -> None:
         """Puts the warp's rows of dS in shared memory."""
+        assert self.shared.d_scores is not None
         buffer, full = self.shared.d_scores_ring.acquire()
         for i in frag.unrolled(len(d_scores)):
             lang.stmatrix(matrix_row(self.shared.d_scores, buffer, self.warp, i), list(d_scores[i]))
@@ -314,6 +311,7 @@ class Consumer:
 
     def _start_dq(self) -> lang.Tensor:
         shared, dq, (row, column) = self.shared, frag.fragments(PANEL), self.config.piece_corner(self.warpgroup)
+        assert shared.d_scores is not None
         left = Descriptor.of(shared.d_scores.transposed(), shared.d_scores_ring.wait(advance=False), row)
         right = Descriptor.of(shared.k.transposed(), shared.kv_ring.buffer, column)
         start_wgmma([dq], left, right, self.config.keys, accumulate=False)
@@ -351,7 +349,7 @@ class StepMasks:
     @lang.function
     def __init__(self, consumer: Consumer, scores: lang.Tensor, buffer: Index, flags: Value) -> None:
         self._problem, self._scores, self._edge = consumer.problem, scores, frag.EdgeMask(scores)
-        self._work, self._step = consumer.shared.kv_ring.work, lambda: consumer.message(buffer)
+        self._work, self._step = consumer.shared.kv_ring.work, functools.partial(consumer.message, buffer)
         self._warp = consumer.key_warp
         self._words = lang.registers(lang.uint32, ceil_div(consumer.config.queries, 2 * WARP_SIZE), fill=0)
         if flags & EDGE != 0:

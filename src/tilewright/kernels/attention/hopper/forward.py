@@ -152,7 +152,7 @@ class Consumer(QueryRows):
             self.stream.output.store(results.out, place, work.segment.queries, self.padded_output, factors)
         for row, (head, query, exists) in enumerate(self.rows(work)):
             index = work.batch, head, query
-            if splits.partials is None or splits.count == 1:
+            if splits.partials is None or splits.parts == 1:
                 if splits.partials is not None:
                     store_row(results.out[index], exists, self.output, row, factors[row])
                 results.store_statistics(self.problem, index, peaks[row], totals[row], exists & is_leader)

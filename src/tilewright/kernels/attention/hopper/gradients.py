@@ -1,4 +1,4 @@
-"""The backward pass's config and scratch memory, and the kernels that prepare that memory and turn it into dQ."""
+"""The backward pass's config and scratch memory, and the kernels that prepare it and turn it into gradients."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,22 +10,23 @@ from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, fragments
 from tilewright.kernels.attention.hopper.softmax import SLACK
 from tilewright.kernels.attention.problem import Problem
 from tilewright.kernels.attention.tiling import OuterTile, Tiling
-from tilewright.kernels.common import ceil_div, divide, pdl_sync
+from tilewright.kernels.common import ceil_div, divide, pdl_sync, unravel
 from tilewright.kernels.tile.mma.base import WARP_ROWS, do_nothing
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, wait_wgmma
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, uniform_warp_index
-from tilewright.lang.math import exp, fma, log2, minimum
+from tilewright.lang.math import exp, fma, log2, maximum, minimum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 
-WARPS = 2 * WARPGROUP_WARPS  # This many warps add to dQ.
+WARPGROUPS = 2  # A block has this many consumers.
+WARPS = WARPGROUPS * WARPGROUP_WARPS
 PIECE = WARP_ROWS * PANEL  # A warp adds this many elements of dQ at a time.
 ROW_THREADS = 256
-_LANES = 8
+LANES = 8
 
-# A tile of queries has three numbers for each row. A weight is 2 ** ((logit - LARGE_PEAK) * unit_log2 - EXPONENT), where
-# the first is 0 unless the row's peak is too large to be part of the second. DELTA is the row's sum of O dO.
+# Each query has three numbers. A weight is 2 ** ((logit - LARGE_PEAK) * unit_log2 - EXPONENT), where the first is 0
+# unless the row's peak is too large to be part of the second. DELTA is the row's sum of O dO.
 EXPONENT, DELTA, LARGE_PEAK = range(3)
 
 
@@ -37,18 +38,15 @@ class BackwardConfig(NamedTuple):
         width: The columns that dQ is padded to if the same kernel adds it up, and otherwise 0.
         exchanges: The buffers that dS passes through on its way to dQ.
         is_wide: Whether the two warpgroups take the same keys, one for dK and one for dV.
-        stages_output: Whether dK and dV leave through shared memory and TMA, and not straight from registers.
         takes_turns: Whether the warpgroups start their MMAs by turns.
     """
 
     queries: int
     stages: int
     width: int = 0
-    warpgroups: int = 2
     kv_buffers: int = 1
     exchanges: int = 1
     is_wide: bool = False
-    stages_output: bool = True
     takes_turns: bool = False
     prefetch: str = "L1"
 
@@ -58,7 +56,7 @@ class BackwardConfig(NamedTuple):
 
     @property
     def keys(self) -> int:
-        return WGMMA_ROWS if self.is_wide else self.warpgroups * WGMMA_ROWS
+        return WGMMA_ROWS if self.is_wide else WARPGROUPS * WGMMA_ROWS
 
     @property
     def tiling(self) -> Tiling:
@@ -109,7 +107,7 @@ def to_score_gradients(
     """Turns the scores into P. Then it waits for any dP, which is still running, and turns that into dS."""
     unit = problem.unit_log2
 
-    def subtract_delta() -> None:
+    def subtract_delta(d_weights: lang.Tensor) -> None:
         wait_wgmma(0, [d_weights])
         after_wait()
         update(d_weights, lambda x, n, e: x - numbers.of(DELTA, n, e))
@@ -121,7 +119,7 @@ def to_score_gradients(
 
     # The exponentials run beside dP, unless a soft cap's slope needs dP and the scores at once.
     if d_weights is not None and problem.traits.has_softcap:
-        subtract_delta()
+        subtract_delta(d_weights)
         update(d_weights, lambda x, n, e: x * (1 - lang.fast_tanh(scores[n, e] * problem.gain) ** 2))
     to_logits()
     if numbers.has_large_peak:
@@ -130,7 +128,7 @@ def to_score_gradients(
     if d_weights is not None:
         if not problem.traits.has_softcap:
             lang.compute_first(*scores[len(scores) - 1])
-            subtract_delta()
+            subtract_delta(d_weights)
         update(d_weights, lambda x, n, e: x * scores[n, e])
 
 
@@ -154,7 +152,7 @@ def prepare_rows(
     sums, problem, thread = Sums(*arguments[:2]), Problem.of(arguments[2:]), lang.thread_index()
     pdl_sync(True)
     head, slot, tile = _tile_of_block(config, problem)
-    across = max(1 << (problem.traits.value_dim // _LANES - 1).bit_length(), 8)
+    across = max(1 << (problem.traits.value_dim // LANES - 1).bit_length(), 8)
     (down, line), passes = divide(thread, across), ceil_div(config.queries * across, ROW_THREADS)
 
     # Start every load before the first use.
@@ -162,8 +160,8 @@ def prepare_rows(
     for i in range(passes):
         query = tile.top + down + i * (ROW_THREADS // across)
         index, exists = (tile.segment.batch, head, query), query < tile.rows.end
-        inside = exists & (line * _LANES < problem.traits.value_dim)
-        lines = [x.load((*index, line * _LANES), _LANES, mask=inside) for x in (out, d_out)]
+        inside = exists & (line * LANES < problem.traits.value_dim)
+        lines = [x.load((*index, line * LANES), LANES, mask=inside) for x in (out, d_out)]
         peak, total = (stats.load((*index, x), mask=exists & (line == 0)) for x in range(2))
         loaded.append((index, exists, lines, peak, total))
 
@@ -172,7 +170,7 @@ def prepare_rows(
             sums.dq.store((head, slot, piece, thread * 4), lang.line([0.0] * 4))
 
     for index, exists, (x, y), peak, total in loaded:
-        delta = sum(x.to(lang.float32) * y.to(lang.float32))
+        delta: Any = sum(x.to(lang.float32) * y.to(lang.float32))
         for distance in (16, 8, 4, 2, 1):
             delta += lang.shuffle_xor(delta, distance) if distance < across else 0.0
         if line == 0 and index[2] - tile.top < config.queries:
@@ -184,7 +182,7 @@ def prepare_rows(
             numbers = where(is_empty, math.inf, exponent), where(is_empty, 0.0, delta), where(is_large, peak, 0.0)
             for kind, number in enumerate(numbers):
                 sums.rows[head, slot, kind, index[2] - tile.top] = number
-            if sink_terms is not None:
+            if sink_terms is not None and problem.sinks is not None:
                 weight = exp((problem.sinks[head].to(lang.float32) / problem.unit - peak) * problem.unit) / total
                 sink_terms.store(index, where(is_empty, 0.0, -weight * delta), mask=exists)
 
@@ -201,3 +199,17 @@ def finish_dq(config: BackwardConfig, dq: lang.TensorMap, sums: lang.Tensor, *ar
     (top, left), row = config.piece_corner(warp // WARPGROUP_WARPS), warp % WARPGROUP_WARPS * WARP_ROWS
     output.store(dq, (tile.segment.batch, head, tile.top + top + row), tile.rows, acc, [problem.scale] * 2, left)
     output.drain()
+
+
+@kernel
+def sum_parts(dk: lang.Tensor, dv: lang.Tensor, dk_parts: lang.Tensor, dv_parts: lang.Tensor, parts: Value) -> None:
+    """Adds up dK and dV, where the query heads of a group were cut into `parts`. A thread has a line of each."""
+    shape = [lang.cast(x, lang.int32) for x in (*dk.shape[:3], maximum(dk.shape[3], dv.shape[3]) // LANES)]
+    batch, head, key, line = unravel(lang.block_index().to(lang.int32) * ROW_THREADS + lang.thread_index(), shape)
+    pdl_sync(True)
+    for target, source in ((dk, dk_parts), (dv, dv_parts)):
+        if batch < shape[0] and line * LANES < target.shape[3]:
+            total = lang.line([0.0] * LANES)
+            for part in lang.loop(head * parts, (head + 1) * parts, unroll=4).known_to_fit():
+                total += source.load((batch, part, key, line * LANES), LANES).to(lang.float32)
+            target.store((batch, head, key, line * LANES), total)

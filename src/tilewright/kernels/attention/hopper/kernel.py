@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 from tilewright.arrays import dtypes
 from tilewright.arrays.view import View
@@ -19,13 +19,16 @@ from tilewright.kernels.attention.hopper.backward import attend_backward
 from tilewright.kernels.attention.hopper.configs import backward_configs, forward_configs
 from tilewright.kernels.attention.hopper.forward import attend
 from tilewright.kernels.attention.hopper.gradients import (
+    LANES,
     PIECE,
     ROW_THREADS,
+    WARPGROUPS,
     WARPS,
     BackwardConfig,
     Sums,
     finish_dq,
     prepare_rows,
+    sum_parts,
 )
 from tilewright.kernels.attention.hopper.query_gradient import query_gradient
 from tilewright.kernels.attention.hopper.results import COMBINE_LANES, COMBINE_THREADS, combine
@@ -43,6 +46,7 @@ from tilewright.tma.rules import STRIDE_LIMIT
 
 _SMALLEST_PAGE = 16
 _MAX_SPLITS = 64
+_LEAST_WAVES = 1.9  # With fewer work tiles for each multiprocessor, the longest would set the time.
 
 # These cycles were fitted on an H200: what a step, a work tile and the merging of splits each cost beyond the MMAs, and
 # as how many more columns the softmax counts.
@@ -80,19 +84,17 @@ class HopperForward(HopperKernel[AttentionArguments]):
 
     operation = AttentionArguments
 
-    def __init__(self, args: AttentionArguments, config: StreamConfig, family: list[Self]) -> None:
+    def __init__(self, args: AttentionArguments, config: StreamConfig, family: list["HopperForward"]) -> None:
         """`family` gathers the kernels for one kind of arguments. Only the first serves `options.batch_invariant`."""
-        self.config, self.scheduler = (
-            config._replace(box_rows=math.gcd(args.page, config.keys)),
-            Scheduler(config.tiling),
-        )
+        self.config = config._replace(box_rows=math.gcd(args.page, config.keys))
+        self.scheduler = Scheduler(config.tiling)
         self.decodes, self.varies_with_batch_size, self._family = config.warpgroups == 1, bool(family), family
         name = f"hopper_{'decode' if self.decodes else 'attention'}_{config.rows}x{config.keys}"
         super().__init__(args, name, KernelDesign((config.rows, config.keys), stages=config.k_stages))
 
     @classmethod
     def generate_kernels(cls, args: AttentionArguments) -> list[Self]:
-        family: list[Self] = []
+        family: list[Any] = []
         for config in forward_configs(args) if cls.suits(args) else ():
             family.append(cls(args, config, family))
         return family
@@ -163,13 +165,8 @@ class HopperForward(HopperKernel[AttentionArguments]):
         k, v = (row_map(arrays[name], config.box_rows, args.is_ragged) for name in "kv")
         out = row_map(arrays["out"], WARP_ROWS, "cu_seqlens_q" in arrays) if config.stages_output else arrays["out"]
         rest = out, arrays.get("lse", ABSENT), arrays.get("stats", ABSENT), constant(splits), constant(least)
-        arguments = (
-            *rest,
-            divisor(splits),
-            divisor(self._heads(args) // args.kv_heads),
-            scratch.get("partials", ABSENT),
-            *schedule,
-        )
+        divisors = divisor(splits), divisor(self._heads(args) // args.kv_heads)
+        arguments = *rest, *divisors, scratch.get("partials", ABSENT), *schedule
         grid = min(self._work_tiles(args) * splits, args.machine.units * config.blocks_per_sm)
         launches.append(Launch(Fixed(config, config), q, k, v, *arguments, grid=grid))
         if self.decodes:
@@ -198,9 +195,15 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
         if cls.suits(args):
             yield cls(args, *backward_configs(args))
 
+    def _parts(self, args: AttentionBackwardArguments) -> int:
+        """Returns into how many parts a group of query heads is cut, where whole groups give too few work tiles."""
+        tiles, group = self.config.tiling.slots(args) * args.kv_heads, args.heads // args.kv_heads
+        enough = 0 if options.batch_invariant else _LEAST_WAVES * args.machine.units
+        return next((x for x in range(1, group) if group % x == 0 and tiles * x >= enough), group)
+
     def _steps(self, args: AttentionBackwardArguments) -> list[Step]:
-        main: Step = attend_backward, (1 + self.config.warpgroups) * WARPGROUP_SIZE, 1
-        steps = [*self.scheduler.steps(args), (prepare_rows, ROW_THREADS, 1), main]
+        main: Step = attend_backward, (1 + WARPGROUPS) * WARPGROUP_SIZE, 1
+        steps = [*self.scheduler.steps(args), (prepare_rows, ROW_THREADS, 1), main, (sum_parts, ROW_THREADS, 1)]
         if self.dq_config is None or self.dq_scheduler is None:
             return [*steps, (finish_dq, ROW_THREADS, 1)]
         return [*steps, *self.dq_scheduler.steps(args), (query_gradient, self.dq_config.threads, 1)]
@@ -208,30 +211,36 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
     def _scratch(self, args: AttentionBackwardArguments) -> Scratch:
         tiles = args.heads, self.config.query_tiling.slots(args)
         arrays = {**self.scheduler.scratch(args), "rows": ((*tiles, 3, self.config.queries), dtypes.float32)}
+        heads = args.kv_heads * parts if (parts := self._parts(args)) > 1 else 0
+        for name in ("dk", "dv"):
+            whole = args.operands[name]
+            arrays[f"{name}_parts"] = (args.batch, heads, *whole.shape[2:]), whole.dtype
         if self.dq_scheduler is None:
             return {**arrays, "dq": ((*tiles, WARPS, PIECE), dtypes.float32)}
         return {**arrays, **self.dq_scheduler.scratch(args)}
 
     def _launches(self, args: AttentionBackwardArguments, scratch: Mapping[str, View]) -> Sequence[Launch]:
         config, arrays, is_packed = self.config, args.operands, "cu_seqlens_q" in args.operands
-        heads, fixed, problem = arrays["dk"].shape[1], Fixed(config, config), args.problem()
+        parts, fixed, problem = self._parts(args), Fixed(config, config), args.problem()
+        wholes, in_parts = [arrays["dk"], arrays["dv"]], [scratch["dk_parts"], scratch["dv_parts"]]
+        heads = args.kv_heads * parts
         row_bytes = 2 * (args.traits.dim + args.traits.value_dim) + 4 * config.width
         launches, schedule = self.scheduler.launches(
             args, scratch, heads, args.heads // args.kv_heads * row_bytes, True
         )
         q, d_out = (row_map(arrays[name], config.queries, is_packed) for name in ("q", "d_out"))
         k, v = (row_map(arrays[name], config.keys, args.is_ragged) for name in "kv")
-        dk, dv = (RowStore.argument(arrays[name], config.stages_output, is_packed) for name in ("dk", "dv"))
+        dk, dv = (row_map(x, WARP_ROWS, is_packed) for x in (in_parts if parts > 1 else wholes))
         rows = [arrays.get(name, ABSENT) for name in ("out", "d_out", "stats", "d_lse", "sink_terms")]
         sums, tiles = [scratch.get(name, ABSENT) for name in Sums._fields], math.prod(scratch["rows"].shape[:2])
         grid = min(config.tiling.slots(args) * heads, args.machine.units)
         launches.append(Launch(fixed, *rows, *sums, *problem, grid=tiles))
         launches.append(Launch(fixed, q, k, v, d_out, dk, dv, *sums, *schedule, grid=grid))
+        lines = max(math.prod(x.shape) for x in wholes) // LANES if parts > 1 else 0
+        launches.append(Launch(*wholes, *in_parts, constant(parts), grid=ceil_div(lines, ROW_THREADS)))
         if config.adds_dq:
-            return [
-                *launches,
-                Launch(fixed, RowStore.argument(arrays["dq"], True, is_packed), scratch["dq"], *problem, grid=tiles),
-            ]
+            dq = row_map(arrays["dq"], WARP_ROWS, is_packed)
+            return [*launches, Launch(fixed, dq, scratch["dq"], *problem, grid=tiles)]
         return [*launches, *self._dq_launches(args, scratch, row_bytes)]
 
     def _dq_launches(

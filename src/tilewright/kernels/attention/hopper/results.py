@@ -53,7 +53,8 @@ def combine(config: StreamConfig, *arguments: Any) -> None:
     pdl_sync(True)  # The lengths could be read before this, since the previous kernel does not write them.
     if index[2] >= tile.rows.end or column >= columns:
         return
-    peak, total, output = lang.cast(-math.inf, lang.float32), 0.0, lang.line([0.0] * COMBINE_LANES)
+    peak, total = (lang.cast(x, lang.float32) for x in (-math.inf, 0.0))
+    output = lang.line([0.0] * COMBINE_LANES)
     for first in lang.loop(0, used, 16, unroll=1):
         parts = [(first + i < used, partials[minimum(first + i, used - 1)]) for i in range(16)]
         loaded = [(wanted, *part.load(columns, 2), part.load(column, COMBINE_LANES)) for wanted, part in parts]

@@ -100,7 +100,7 @@ class RowStore:
     ) -> None:
         """Writes `acc` times each row's factor, from the batch, head and row in `place` on, but only within `rows`.
 
-        A warp must not straddle the start of `rows`, and `acc` has whole panels. A staged store starts at column `left`.
+        A warp must not straddle the start of `rows`, and `acc` has whole panels. A staged store begins at `left`.
         """
         batch, head, top = place
         if self.staging is None:
@@ -108,13 +108,13 @@ class RowStore:
                 exists = (index >= rows.start) & (index < rows.end)
                 store_row(target[batch, head, index], exists, acc, row, factors[row])
         elif lang.ballot((top >= rows.start) & (top < rows.end)) != 0:
-            *outer, row = corner(target, batch, head, top, rows.end)
+            *outer, first = corner(target, batch, head, top, rows.end)
             layout = WgmmaTile().layout(BlockShape(WGMMA_ROWS, len(acc) * FRAGMENT_WIDTH, 0), lang.float32, 0)
 
             def lines(_: Index, n: Index) -> list[list[Value]]:
                 return [[(acc.load((n, 2 * i), 2) * factors[i]).to(target.dtype) for i in range(2)]]
 
-            _STORE.store([target], Results(layout, tuple(outer), row, left, lines), self.staging)
+            _STORE.store([target], Results(layout, tuple(outer), first, left, lines), self.staging)
             lang.sync_warp()  # ptxas would otherwise take what follows for divergent, and use no uniform registers.
 
     def drain(self) -> None:

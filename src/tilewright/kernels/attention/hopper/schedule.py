@@ -20,7 +20,7 @@ from tilewright.kernels.attention.tiling import CLASSIFY_THREADS, EMPTY, Tiling,
 from tilewright.kernels.common import ABSENT, ceil_div, divide, divisor, fast_divide, pdl_sync
 from tilewright.lang.math import minimum
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed
-from tilewright.lang.values import Value, where
+from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.specs import Scalar
 
@@ -97,7 +97,7 @@ class Scheduler(NamedTuple):
         return [(classify, CLASSIFY_THREADS, 1), sorting] if args.has_mask else [sorting]
 
     def scratch(self, args: BaseArguments) -> Scratch:
-        arrays = {"counter": ((1,), dtypes.int32), "order": ((self.tiling.slots(args),), dtypes.int32)}
+        arrays: dict[str, Any] = {"counter": ((1,), dtypes.int32), "order": ((self.tiling.slots(args),), dtypes.int32)}
         if args.has_mask:
             arrays["classes"] = self.tiling.classes_form(args)
         return {self.prefix + name: form for name, form in arrays.items()}
@@ -153,12 +153,13 @@ def sort_tiles(tiling: Tiling, *arguments: Any) -> None:
         schedule.counter[0] = 0
 
     # The threads of a slot share its classes, and then the slots that it is compared with.
-    tile, length, rank = tiling.tile(problem, first + minimum(i, count - 1), schedule.by_batch), 0, 0
+    tile, rank = tiling.tile(problem, first + minimum(i, count - 1), schedule.by_batch), 0
+    length: Index = 0
     if schedule.classes is None:
         steps = tiling.steps(problem, tile)
         length = steps.end - steps.start
     else:
-        classes = tiling.classes_of(problem, schedule.classes, tile, 0)[tile.index]
+        classes = tiling.classes_of(problem, schedule.classes, tile, 0)[tile.rank]
         for vector in lang.loop(part, classes.shape[0] // VECTOR_BYTES, _PARTS, unroll=2).known_to_fit():
             length += sum(kind != EMPTY for kind in classes.load(vector * VECTOR_BYTES, VECTOR_BYTES))
         length = across_quad(length)

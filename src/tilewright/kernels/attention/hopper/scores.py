@@ -15,10 +15,10 @@ from tilewright.kernels.attention.tiling import low_bits
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD
 from tilewright.lang.math import clamp, minimum
-from tilewright.lang.values import Index, Value, where
+from tilewright.lang.values import Index, Operand, Value, where
 
 # These are the flags of a step: positions hide some of its scores, the user's mask changes some, it is the last, and
-# positions hide all of a warp's scores. One word of them takes a uniform register, where bools would take several others.
+# positions hide all of a warp's scores. One word of them fits in a uniform register, and bools would not.
 EDGE, MASKED, LAST, HIDDEN = 1, 2, 4, 8
 
 # Beyond this, the rounding of a logit's product with the unit would show in a fused multiply-add.
@@ -45,7 +45,7 @@ def first_column() -> Value:
 
 
 @lang.function
-def update(scores: lang.Tensor, function: Callable[[Value, Index, int], Value]) -> None:
+def update(scores: lang.Tensor, function: Callable[[Value, Index, int], Operand]) -> None:
     """Replaces each element with `function(element, n, e)`."""
     for n in unrolled(len(scores)):
         for e in range(4):

@@ -42,7 +42,8 @@ class OnlineSoftmax:
     @lang.function
     def weigh(self, logits: lang.Tensor, is_first: bool) -> tuple[Any, tuple[Any, ...]]:
         """Turns logits into weights in place. It returns whether to rescale the earlier output, and by what."""
-        factors, moves = (1.0, 1.0), is_first or self._may_overflow(logits) | self._unsettled.value != 0
+        factors: tuple[Operand, ...] = 1.0, 1.0
+        moves = is_first or self._may_overflow(logits) | self._unsettled.value != 0
         if moves:
             factors = self._move_peaks(logits)
         update(logits, lambda x, _, e: lang.fast_exp2(fma(x, self._unit, self._offsets[e // 2])))
@@ -92,7 +93,7 @@ def _by_rows(logits: lang.Tensor, function: Callable[[Value, Value], Value]) -> 
     return [function(*chains[:2]), function(*chains[2:])]
 
 
-def across_quad(part: Value) -> Value:
+def across_quad(part: Any) -> Any:
     """Returns the sum of a row's four parts."""
     for distance in (1, 2):
         part += lang.shuffle_xor(part, distance)

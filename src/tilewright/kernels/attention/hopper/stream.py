@@ -84,21 +84,21 @@ class StreamConfig(NamedTuple):
 
 
 class Splits(NamedTuple):
-    """Cuts a tile's keys into `count` parts of at least `least` steps, so a short sequence leaves some parts empty.
+    """Cuts a tile's keys into `parts` of at least `least` steps, so a short sequence leaves some parts empty.
 
-    `partials` is (batch, heads, queries, count, head size + 4). Each row has an output, then its peak and its total.
-    The divisors are for `count`, and for the work tiles that a group of heads takes.
+    `partials` is (batch, heads, queries, parts, head size + 4). Each row has an output, then its peak and its total.
+    The divisors are for `parts`, and for the work tiles that a group of heads takes.
     """
 
-    count: Value
+    parts: Value
     least: Value
-    by_count: Value
+    by_parts: Value
     by_chunks: Value
     partials: lang.Tensor | None
 
     def head_and_split(self, config: StreamConfig, problem: Problem, number: Value) -> tuple[Value, Index]:
         """Returns the first query head and the part of the keys, for a work tile's number within its slot."""
-        number, split = (number, 0) if self.partials is None else fast_divide(number, self.by_count)
+        number, split = (number, 0) if self.partials is None else fast_divide(number, self.by_parts)
         if config.heads == 1:
             return number, split
         kv_head, chunk = fast_divide(number, self.by_chunks)
@@ -106,7 +106,7 @@ class Splits(NamedTuple):
 
     def size(self, steps: Span) -> Value:
         """Returns how many steps a part has."""
-        size: Value = maximum(fast_divide(steps.end - steps.start + self.count - 1, self.by_count)[0], self.least)
+        size: Value = maximum(fast_divide(steps.end - steps.start + self.parts - 1, self.by_parts)[0], self.least)
         return size
 
     def share(self, steps: Span, split: Index) -> Span:
@@ -181,10 +181,8 @@ class Stream:
             lang.wait_for_previous_kernel()
         while schedule.has(index):
             slot, number = schedule.work(index)
-            tile, (head, split) = (
-                tiling.tile(problem, slot, schedule.by_batch),
-                splits.head_and_split(config, problem, number),
-            )
+            tile = tiling.tile(problem, slot, schedule.by_batch)
+            head, split = splits.head_and_split(config, problem, number)
             if problem.block_table is not None:  # The table is on its way to the cache while the length is read.
                 column = lang.lane_index() * 128 // problem.block_table.dtype.itemsize
                 problem.block_table.prefetch((tile.segment.batch, column), mask=column < problem.block_table.shape[1])
@@ -202,10 +200,10 @@ class Stream:
         kv_head = fast_divide(work.head, problem.by_group)[0]
         lacks_rows = self.config.heads == 1 and tile.rows.end - tile.rows.start < tiling.outer
 
-        def visible(step: Value) -> tuple[Value, Any]:
+        def visible(step: Index) -> tuple[Index, Any]:
             if classes is None:
                 return step, FULL
-            return next_visible(tiling.classes_of(problem, classes, tile, work.head)[tile.index], step, steps.end)
+            return next_visible(tiling.classes_of(problem, classes, tile, work.head)[tile.rank], step, steps.end)
 
         def load_kept(buffer: Index, full: lang.MBarrier) -> None:
             full.arrive_expecting(sum(map(tile_bytes, self.kept)))
@@ -215,7 +213,8 @@ class Stream:
         # Rows that see nothing still need their zeros, so they take one step past the end of the keys.
         step, kind = visible(steps.start)
         step = where(step < steps.end, step, ceil_div(segment.keys.end - segment.keys.start, tiling.inner))
-        page, is_first, is_last = self._page(tile, step), True, False
+        page, is_first = self._page(tile, step), True
+        is_last: Any = False
         while not is_last:
             keys = tiling.inner_span(tile, step)
             place = self._place(segment, kv_head, keys.start, page)
@@ -240,8 +239,8 @@ class Stream:
                     problem, work.batch, work.head, tile.rows, keys, (tiling.outer, tiling.inner), self.config.prefetch
                 )
 
-    def _page(self, tile: OuterTile, step: Value) -> Index:
-        """In a paged cache each lane has its own box of a step's keys. This starts the load of that box's page number."""
+    def _page(self, tile: OuterTile, step: Index) -> Index:
+        """In a paged cache each lane has its own box of a step's keys. This starts to load its page number."""
         if (table := self.problem.block_table) is None:
             return 0
         key = self.config.tiling.inner_span(tile, step).start + lang.lane_index() * self.config.box_rows
@@ -249,7 +248,7 @@ class Stream:
             (tile.segment.batch, fast_divide(key, self.problem.by_page)[0]), mask=key < tile.segment.keys.end
         )
 
-    def _place(self, segment: Segment, head: Value, key: Value, page: Index) -> tuple[Index, ...]:
+    def _place(self, segment: Segment, head: Value, key: Index, page: Index) -> tuple[Index, ...]:
         """Returns the coordinates of a step's keys, or of the lane's box of them."""
         source = self._maps[-1]
         if self.problem.block_table is None:
@@ -280,7 +279,7 @@ class QueryRows:
         self.stream, self.config, self.problem, self.warp = stream, stream.config, stream.problem, stream.warp
         self.warpgroup = stream.warp // WARPGROUP_WARPS
 
-    def rows(self, work: Work) -> list[tuple[Index, Index, Value]]:
+    def rows(self, work: Work) -> list[tuple[Index, Index, Any]]:
         """Returns the head and the query of the thread's two rows, and whether each exists."""
         config, group, found = self.config, self.problem.group, []
         for row in warp_rows(self.warp):
@@ -309,7 +308,8 @@ class StepMasks:
         self._key, flags = stream.steps.load((stream.k_ring.buffer, 0), 2)
         flags = lang.shuffle(flags, 0)
         if flags & EDGE != 0:
-            work, spans, exists = stream.q_ring.work(), [], False
+            work, spans = stream.q_ring.work(), []
+            exists: Any = False
             for _, query, is_row in rows.rows(work):
                 start, end = problem.keys_seen(work.segment, Span(query, query + 1))
                 spans.append(Span(start - self._key, end - self._key))

@@ -3,6 +3,7 @@
 Each recomputes the weights, so no sum crosses blocks, and the same call gives the same bits.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -12,7 +13,6 @@ from tilewright import lang
 from tilewright.kernels.attention.portable.block import Block, Config, InnerTile
 from tilewright.kernels.attention.portable.fragments import Accumulator
 from tilewright.kernels.attention.problem import Logits
-from tilewright.kernels.common import divide
 from tilewright.lang.math import exp
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
@@ -57,7 +57,7 @@ def sum_dq(
             numbers[kind][i] = number
         if row.exists and fragments.sharer() == 0:
             rows.store((*index, 0), lang.line([*found, 0.0], rows.dtype))
-            if sink_terms is not None:
+            if sink_terms is not None and problem.sinks is not None:
                 weight = exp((problem.sinks[row.head].to(rows.dtype) / problem.unit - peak) * problem.unit) / total
                 sink_terms[index] = where(is_empty, 0.0, -weight * delta)
 
@@ -87,13 +87,13 @@ def sum_dk_dv(
     *arguments: Any,
 ) -> None:
     """Where registers cannot hold both sums, a config asks for one of them."""
-    block, has_dk, has_dv = Block(config, arguments), "dk" in config.results, "dv" in config.results
+    block, has_dk = Block(config, arguments), "dk" in config.results
     fragments, problem, (dim, value_dim, *_) = block.fragments, block.problem, block.problem.traits
-    parts, heads = (divide(*(lang.cast(x.shape[1], lang.int32) for x in pair))[0] for pair in ((dk, k), (q, dk)))
-    keys, values = block.outer_stage(k, dim, parts), has_dk and block.outer_stage(v, value_dim, parts)
+    keys, values = block.outer_stage(k, dim), block.outer_stage(v, value_dim) if has_dk else None
     queries, gradients = block.inner_stage(dim), block.inner_stage(value_dim)
     numbers = lang.shared(rows.dtype, (config.buffers, fragments.inner, ROW_NUMBERS))
-    key_sums, value_sums = has_dk and fragments.zeros(dim), has_dv and fragments.zeros(value_dim)
+    key_sums = fragments.zeros(dim) if has_dk else None
+    value_sums = fragments.zeros(value_dim) if "dv" in config.results else None
 
     @lang.function
     def load(inner: InnerTile) -> None:
@@ -106,18 +106,18 @@ def sum_dk_dv(
 
     def compute(inner: InnerTile) -> None:
         scores = block.scores(keys, queries, dim, inner)
-        d_scores = block.scores(values, gradients, value_dim, inner) if has_dk else None
+        d_scores = None if values is None else block.scores(values, gradients, value_dim, inner)
         _differentiate(block, inner, scores, d_scores, lambda kind, _, c: numbers[inner.buffer, scores.column(c), kind])
-        if has_dv:
+        if value_sums is not None:
             block.accumulate(value_sums, scores, gradients, inner)
-        if has_dk:
+        if key_sums is not None and d_scores is not None:
             block.accumulate(key_sums, d_scores, queries, inner)
 
-    for head in lang.loop(block.head * heads, (block.head + 1) * heads, unroll=1):
+    for head in lang.loop(block.head * problem.group, (block.head + 1) * problem.group, unroll=1):
         block.walk(head, load, compute)
-    if has_dk:
+    if key_sums is not None:
         block.store(dk, dim, key_sums, lambda _: problem.scale)
-    if has_dv:
+    if value_sums is not None:
         block.store(dv, value_dim, value_sums, lambda _: 1.0)
 
 
@@ -155,12 +155,10 @@ def _differentiate(
 def _row_dot(block: Block, x: lang.Tensor, y: lang.Tensor, i: Index) -> Value:
     """Has a row's sharers find the dot product of that row in two arrays."""
     fragments, row, size = block.fragments, block.own_row(i), block.problem.traits.value_dim
-    lanes, dtype = (
-        math.gcd(size, 8 if block.config.is_aligned or fragments.threads == 1 else 1),
-        fragments.working_dtype,
-    )
+    lanes = math.gcd(size, 8 if block.config.is_aligned or fragments.threads == 1 else 1)
+    dtype = fragments.working_dtype
     total = lang.line([0.0] * lanes, dtype)
     for line in lang.loop(fragments.sharer(), size // lanes, fragments.sharers, unroll=1):
         a, b = (array.load((*block.index_of(row), line * lanes), lanes, mask=row.exists).to(dtype) for array in (x, y))
         total += a * b
-    return fragments.across(sum(total), operator.add)
+    return fragments.across(functools.reduce(operator.add, total), operator.add)

@@ -19,7 +19,7 @@ from tilewright.kernels.attention.tiling import (
 from tilewright.kernels.common import divide
 from tilewright.kernels.tile.stages import CHUNK_BYTES, Stage
 from tilewright.lang.math import clamp, minimum
-from tilewright.lang.values import Index, Value, where
+from tilewright.lang.values import Index, Operand, Value, where
 
 _HOST_LANES = 16
 
@@ -64,7 +64,7 @@ class Row(NamedTuple):
     """A row of the outer tile: its head, its query or key, and whether it belongs to the sequence."""
 
     head: Value
-    position: Value
+    position: Index
     exists: Value
 
 
@@ -128,12 +128,12 @@ class Block:
 
     # Loads and stores
 
-    def outer_stage(self, array: lang.Tensor, size: int, group: Index = 1) -> Stage:
-        """Starts to load the block's rows into a new stage. `group` of the block's heads share one of the array's."""
+    def outer_stage(self, array: lang.Tensor, size: int) -> Stage:
+        """Starts to load the block's rows into a new stage."""
 
         def locate(number: Index) -> tuple[lang.Tensor, Any]:
             row = self.row(number)
-            return array[self.segment.batch, divide(row.head, group)[0], row.position], row.exists
+            return array[self.index_of(row)], row.exists
 
         stage = Stage(*self.fragments.staged(size, is_outer=True), 1)
         self._copy(stage, self.busy if self.fragments.threads == 1 else self.fragments.outer, size, locate)
@@ -167,7 +167,7 @@ class Block:
             lanes = math.gcd(size, _HOST_LANES)
         across = math.gcd(columns // lanes, threads, 32)
         (down, along), is_async = divide(self.thread, across), self.config.is_aligned and stage.tile.k_major
-        passes = rows if threads == 1 else max(rows * across // threads, 1)
+        passes: Any = rows if threads == 1 else max(rows * across // threads, 1)
         for turn in lang.loop(passes, unroll=passes if is_async else 1 if threads == 1 else 4):
             number = turn * (threads // across) + down
             if threads == 1 or threads // across <= rows or number < rows:
@@ -181,7 +181,7 @@ class Block:
                         stage.write(0, number, column, source.load(column, lanes, mask=inside), along_k=True)
 
     @lang.function
-    def store(self, array: lang.Tensor, size: int, sums: Accumulator, factor: Callable[[Index], Value]) -> None:
+    def store(self, array: lang.Tensor, size: int, sums: Accumulator, factor: Callable[[Index], Operand]) -> None:
         """Writes the block's rows, each times its `factor(i)`."""
         run = math.gcd(sums.run, size)
         for i in self.fragments.loop(self.busy):
@@ -230,13 +230,13 @@ class Block:
             lang.sync_block()
 
     @lang.function
-    def _next_visible(self, head: Index, step: Value, stop: Value) -> tuple[Value, Index]:
+    def _next_visible(self, head: Index, step: Index, stop: Index) -> tuple[Index, Index]:
         if not self.problem.has_mask:
             return step, FULL
         if self.grid.classes is not None:
             classes = self.tiling.classes_of(self.problem, self.grid.classes, self.tile, head)
-            return next_visible(classes[self.tile.index], step, stop)
-        kind = EMPTY
+            return next_visible(classes[self.tile.rank], step, stop)
+        kind: Index = EMPTY
         while step < stop:
             kind = self._classify(head, self.tiling.inner_span(self.tile, step))
             if kind != EMPTY:

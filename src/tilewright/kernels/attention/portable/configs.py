@@ -30,7 +30,7 @@ from tilewright.targets.cpu import CPU
 SHARED_BYTES = 99 * 1024  # A block may have this much on every GPU of compute capability 8.0 or later.
 _SUM_BYTES = 512  # A thread's sums may take this much of its registers.
 _MAX_BLOCKS = (1 << 31) - 1
-_COSTED_KEYS = 128
+_COSTED_KEYS = _COSTED_COLUMNS = 128
 
 
 class PortableKernel(AttentionKernel[A]):
@@ -62,11 +62,11 @@ class PortableKernel(AttentionKernel[A]):
         return super().refusal(args)
 
     def cost(self, args: A) -> float:
-        """It takes no credit for packed heads or short sequences, so that it never comes before a Hopper kernel."""
+        """It takes no credit for packed or narrow heads or short sequences, so that it never beats a Hopper kernel."""
         config, steps = self.configs[0], ceil_div(args.keys, _COSTED_KEYS) + 2
         waves = max(ceil_div(config.tiling.slots(args) * args.heads, args.machine.units), 1)
         per_cycle = (128 if isinstance(config.fragments, MmaFragments) else 32) // (1 if config.is_aligned else 2)
-        products = config.fragments.outer * _COSTED_KEYS * (args.traits.dim + args.traits.value_dim)
+        products = config.fragments.outer * _COSTED_KEYS * max(args.traits.dim + args.traits.value_dim, _COSTED_COLUMNS)
         return float(len(self.configs) * waves * steps * products / per_cycle)
 
     def _results(self, args: A) -> Sequence[tuple[str, ...]]:

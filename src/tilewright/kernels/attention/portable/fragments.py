@@ -30,23 +30,23 @@ class Accumulator(NamedTuple):
     """A thread's share of a result, by its own rows `i` and its own columns `c`, of which it has `columns`.
 
     Attributes:
-        index: Gives the index into `values` for (i, c).
+        place: Gives the index into `values` for (i, c).
         column: Gives the tile's column for c.
         run: This many of the thread's columns lie side by side in the tile.
     """
 
     values: lang.Tensor
     columns: int
-    index: Callable[[Index, Index], tuple[Index, ...]]
+    place: Callable[[Index, Index], tuple[Index, ...]]
     column: Callable[[Index], Index]
     run: int = 1
 
     def load(self, i: Index, c: Index, lanes: int = 1) -> Value:
         """Returns one column of `lanes` rows."""
-        return self.values.load(self.index(i, c), lanes)
+        return self.values.load(self.place(i, c), lanes)
 
     def store(self, i: Index, c: Index, line: Value) -> None:
-        self.values.store(self.index(i, c), line)
+        self.values.store(self.place(i, c), line)
 
 
 @dataclasses.dataclass(frozen=True)

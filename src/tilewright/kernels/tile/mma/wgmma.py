@@ -27,6 +27,7 @@ WGMMA_ROWS = 64
 _MAX_COLUMNS = 256
 _MAX_ACCUMULATORS = 192  # A thread has registers for at most this many.
 
+Accumulators = lang.Tensor | Sequence[lang.Tensor]  # It has one item for each 64 rows.
 RegisterOperand = Sequence[Sequence[lang.Value]]  # It has four fragments for each instruction along K.
 
 
@@ -54,7 +55,7 @@ class Descriptor(NamedTuple):
 
 
 def start_wgmma(
-    acc: lang.Tensor, a: Descriptor | RegisterOperand, b: Descriptor, depth: int, accumulate: Any, first_k: int = 0
+    acc: Accumulators, a: Descriptor | RegisterOperand, b: Descriptor, depth: int, accumulate: Any, first_k: int = 0
 ) -> None:
     """Starts one group of wgmmas that add `a @ b.T` to `acc`, over `depth` of K from `first_k` on.
 
@@ -78,16 +79,9 @@ def start_wgmma(
     lang.wgmma_commit()
 
 
-def wait_wgmma(pending: int, *ready: lang.Tensor) -> None:
+def wait_wgmma(pending: int, *ready: Accumulators) -> None:
     """Waits for all but the last `pending` groups. `ready` are the accumulators that may be read afterwards."""
     lang.wgmma_wait(pending, *(row for acc in ready for row in _rows(acc)))
-
-
-def as_operand(acc: lang.Tensor, dtype: DType) -> RegisterOperand:
-    """Converts 64 rows of accumulators to a 16-bit left operand of the next wgmma. No value changes thread."""
-    (row,) = _rows(acc)
-    words = [row.load(i, 2).to(dtype).bitcast(lang.uint32) for i in range(0, len(row), 2)]
-    return [words[i : i + 4] for i in range(0, len(words), 4)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +148,7 @@ class WgmmaTile(TiledMma):
         return divide(warp, WARPGROUP_WARPS) if self.warpgroups > 1 else (0, warp)
 
 
-def _rows(acc: lang.Tensor) -> list[lang.Tensor]:
+def _rows(acc: Accumulators) -> list[lang.Tensor]:
     """Returns the flat registers of each 64 rows."""
     return [row.reshape(4 * len(row)) for row in acc]
 
