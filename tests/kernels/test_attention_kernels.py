@@ -104,17 +104,11 @@ def test_a_saved_artifact_serves_other_lengths(device, tmp_path):
 
 
 @pytest.mark.parametrize("dim", [128, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (64, 96, 192, 256))])
-@pytest.mark.parametrize(
-    "start",
-    [
-        "hopper_attention",
-        "hopper_decode",
-        pytest.param("hopper_attention_backward", marks=pytest.mark.xfail(reason="it spills a few registers")),
-    ],
-)
+@pytest.mark.parametrize("start", ["hopper_attention", "hopper_decode", "hopper_attention_backward"])
 def test_the_hopper_kernels_are_lean(start, dim):
+    """The backward pass leaves its producer only 24 registers, so that warp may spill a few."""
     for compiled in launches(backward(dim, "bfloat16") if "backward" in start else forward(dim=dim), start, 90):
-        assert_lean(compiled)
+        assert_lean(compiled, spill_bytes=64 if "backward" in start else 0)
 
 
 @pytest.mark.parametrize(

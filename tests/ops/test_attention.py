@@ -208,6 +208,22 @@ def test_score_mod_comes_after_the_soft_cap(backend):
     check(*backend.inputs(2, 150), **keywords, causal=True)
 
 
+def by_distance(score, b, h, i, j, table):
+    return score + table[h, i - j]
+
+
+@backends()
+def test_a_function_reads_nothing_outside_its_arrays(backend):
+    """Hidden pairs give it any distance. NaN lies on both sides of each row."""
+    padded = torch.full((4, 400), math.nan, device=backend.device)
+    padded[:, 195:205] = backend.random(4, 10)
+    table, arrays = padded[:, 195:205], backend.inputs(150, 150)
+    whole = table[:, [min(x, 9) for x in range(150)] + [max(x, -10) for x in range(-150, 0)]]
+    found, expected = (tw.attention(*arrays, score_mod=by_distance, score_args=(x,)) for x in (table, whole))
+    assert torch.equal(found, expected)
+    check(*arrays, score_mod=by_distance, score_args=(whole,), backward=False)
+
+
 @backends()
 @pytest.mark.parametrize("rules", [{}, {"causal": True}, {"causal": "top_left", "window": (20, 0)}], ids=str)
 def test_packed_sequences_with_nan_in_the_padding(backend, rules):
@@ -264,8 +280,9 @@ def test_split_keys_with_a_workspace_full_of_nan(backend):
 @pytest.mark.parametrize(
     ("batch", "heads", "queries", "keys"), [(2, 4, 5, 0), (2, 4, 0, 5), (0, 4, 5, 5), (2, 0, 5, 5)]
 )
-def test_empty_arrays(everywhere, batch, heads, queries, keys):
-    q, k, v = inputs(batch, heads, 2, queries, keys, 64, dtype=torch.float32, device=everywhere)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive_on_host)])
+def test_empty_arrays(everywhere, batch, heads, queries, keys, dtype):
+    q, k, v = inputs(batch, heads, 2, queries, keys, 64, dtype=dtype, device=everywhere)
     found = of_the_sum(q, k, v, causal=True)
     assert found["lse"].shape == q.shape[:3] and (found.pop("lse") == -math.inf).all()
     for x, like in zip(found.values(), (q, q, k, v), strict=True):

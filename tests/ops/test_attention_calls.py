@@ -152,12 +152,13 @@ def test_new_lengths_and_rules_compile_nothing(backend, heads, monkeypatch):
         return compiled
 
     monkeypatch.setattr(KernelFunction, "specialized", noted)
-    check(*backend.inputs(20, 30, heads=heads))
+    sinks = backend.random(heads) if heads > 2 else None
+    check(*backend.inputs(20, 30, heads=heads), sinks=sinks)
     first = set(sources)
     with options(on_compile="error"):
         for queries, keys, batch in ((1, 1, 1), (1, 700, 3), (2, 33, 1), (129, 65, 2)):
             q, k, v = backend.inputs(queries, keys, batch=batch, heads=heads)
-            attend(q, k, v, torch.ones(q.shape), causal=True, window=(keys, None), scale=1 / keys)
+            attend(q, k, v, torch.ones(q.shape), sinks=sinks, causal=True, window=(keys, None), scale=1 / keys)
     assert first and sources == first
 
 

@@ -25,10 +25,10 @@ def run_all(make, family):
 """
 
 
-def assert_lean(compiled):
+def assert_lean(compiled, spill_bytes=0):
     """Fails on a spill, on local memory, and on ptxas's notes that it ignored setmaxnreg or serialized wgmma."""
     used = nvrtc.resources(compiled.binary.log)
-    assert (used.spill_store_bytes, used.spill_load_bytes, used.stack_bytes) == (0, 0, 0), compiled.binary.log
+    assert max(used.spill_store_bytes, used.spill_load_bytes, used.stack_bytes) <= spill_bytes, compiled.binary.log
     assert not used.warnings
     assert compiled.shared_bytes <= 227 * 1024
 

@@ -26,6 +26,7 @@ from tilewright.runtime.call import Allocation, Call, array_at
 from tilewright.runtime.specs import Scalar, spec_of
 
 INPUTS = "q", "k", "v", "mask", "sinks", "cu_seqlens_q", "cu_seqlens_k", "kv_lengths", "block_table"
+GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "d_sinks": "sinks"}
 NO_FUNCTIONS = Fixed(Functions(None, None), None)
 
 
@@ -123,7 +124,7 @@ class BaseArguments(Arguments):
         if "mask" in arrays:
             arrays["mask"] = checks.stretched_mask(arrays["mask"], (self.batch, self.heads, self.queries, self.keys))
         self.score_args = call.items[len(self.fixed_inputs) : self.input_count]
-        checks.require_score_args(self.score_args, self.function)
+        checks.require_score_args(self.score_args, self.function, 0 not in sizes[:5])
         arrays.update((call.names[x.slot], x) for x in self.score_args if type(x) is View)
         self.traits = Traits(arrays["q"].shape[3], arrays["v"].shape[3], self._logits(), self.rules.softcap is not None)
         self._read_outputs(call, count)
@@ -225,15 +226,15 @@ class AttentionArguments(BaseArguments):
 class AttentionBackwardArguments(BaseArguments):
     """The gradients `dq`, `dk` and `dv`, from the forward pass's `out` and `stats`, and the gradients of its results.
 
-    The sinks' gradient is the sum of `sink_terms` over the batch and the queries.
+    `d_sinks` is optional.
     """
 
     name = "attention_backward"
     fixed_inputs = (*INPUTS, "out", "stats", "d_out", "d_lse")
 
     def _output_forms(self) -> dict[str, Allocation]:
-        forms = {f"d{name}": Allocation(self.operands[name].shape, self.operands[name].dtype) for name in "qkv"}
-        return {**forms, "sink_terms": Allocation(forms["dq"].shape[:3], self.working_dtype)}
+        given = {name: self.operands.get(of) for name, of in GRADIENTS.items()}
+        return {name: Allocation(x.shape, x.dtype) for name, x in given.items() if x is not None}
 
 
 def forward_outputs(q: Any, v: Any) -> dict[str, Allocation]:

@@ -43,7 +43,7 @@ class Sizes(NamedTuple):
 def rules_of(causal: Any, window: Any, scale: Any, softcap: Any) -> Rules:
     """Checks the keywords of those names."""
     top_left = isinstance(causal, str) and causal == "top_left"
-    if not top_left and type(as_number(causal)) is not bool:
+    if not top_left and as_number(causal) not in (False, True):
         raise ArgumentError(f"causal is {causal!r}; it must be True, False or 'top_left'")
     if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
         raise ArgumentTypeError(f"window is {window!r}; it must be (before, after), with None for no limit")
@@ -62,11 +62,14 @@ def as_score_args(score_args: Any) -> tuple[Any, ...]:
     return tuple(score_args)
 
 
-def require_score_args(items: Sequence[Any], functions: Functions) -> None:
+def require_score_args(items: Sequence[Any], functions: Functions, has_scores: bool) -> None:
     if items and not any(functions):
         raise ArgumentError("score_args is given without score_mod or a mask function")
     if len(items) > MAX_SCORE_ARGUMENTS:
         raise ArgumentError(f"score_args has {len(items)} items; the limit is {MAX_SCORE_ARGUMENTS}")
+    for i, x in enumerate(items):
+        if has_scores and type(x) is View and 0 in x.shape:
+            raise ArgumentError(f"score_args[{i}] has shape {x.shape}; it must have an element to read")
     if None in items:
         raise ArgumentTypeError(f"score_args[{items.index(None)}] is None; it must be an array or a number")
 

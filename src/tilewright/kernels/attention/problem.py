@@ -38,6 +38,22 @@ class Functions(NamedTuple):
     score_mod: Callable[..., Any] | None
 
 
+class Table(lang.Tensor):
+    """An array of `score_args`. The functions also run on hidden pairs, so no index may reach outside it."""
+
+    @classmethod
+    def of(cls, x: Any) -> Any:
+        return cls(x.memory, x.offset, x.shape, x.strides) if isinstance(x, lang.Tensor) else x
+
+    def __getitem__(self, index: Any) -> Any:
+        """A negative index counts from the end, and one that is still outside takes the nearest element."""
+        indices = list(index) if isinstance(index, tuple) else [index]
+        for axis, (i, size) in enumerate(zip(indices, self.shape, strict=False)):
+            if type(i) is int or (isinstance(i, Value) and i.dtype.is_integer):
+                indices[axis] = clamp(where(i < 0, i + size, i), 0, size - 1)
+        return self.of(super().__getitem__(tuple(indices)))
+
+
 class Span(NamedTuple):
     """The indices from `start` up to `end`. It is empty unless `start < end`."""
 
@@ -236,7 +252,8 @@ class Problem(NamedTuple):
 
     def _call(self, function: Callable[..., Any], role: str, takes: str, arguments: tuple[Any, ...]) -> Any:
         takes = f"{takes} and {len(self.score_args)} more from score_args"
-        return one_number(call_checked(function, (*arguments, *self.score_args), role, takes), function, role)
+        arguments += tuple(Table.of(x) for x in self.score_args)
+        return one_number(call_checked(function, arguments, role, takes), function, role)
 
 
 def overlap(a: Span, b: Span) -> Span:

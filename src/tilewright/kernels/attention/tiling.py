@@ -93,7 +93,7 @@ class Tiling(NamedTuple):
         """Returns the shape and dtype of the classes: (batch or 1, heads or 1, outer tiles, inner tiles)."""
         by_batch, by_head = args.mask_varies[0] or "kv_lengths" in args.operands, args.mask_varies[1]
         inner = ceil_div(args.queries if self.of_keys else args.keys, self.inner * VECTOR_BYTES) * VECTOR_BYTES
-        outer = self.slots(args) // args.batch
+        outer = self.slots(args) // max(args.batch, 1)
         return (args.batch if by_batch else 1, args.heads if by_head else 1, outer, inner), dtypes.uint8
 
     def classify_launch(self, args: BaseArguments, classes: Any, problem: Sequence[Any]) -> Launch:

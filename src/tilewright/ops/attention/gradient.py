@@ -4,12 +4,11 @@ from typing import Any
 
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.base.options import options
-from tilewright.kernels.attention.arguments import INPUTS, AttentionBackwardArguments, head_order, working_dtype
+from tilewright.kernels.attention.arguments import INPUTS, AttentionBackwardArguments, head_order
 from tilewright.ops.arrays import Array, Arrays, dtype_of
 from tilewright.ops.attention.base import AttentionSettings, Pass
 from tilewright.ops.operator import Backward
 from tilewright.ops.pointwise.writes import dense_copy, zero_
-from tilewright.ops.rows import reductions
 from tilewright.runtime.call import Allocation
 
 _SINKS = INPUTS.index("sinks")
@@ -43,15 +42,14 @@ def gradients(backward: Backward[AttentionSettings]) -> Arrays:
     found = [(form or _form_of(framework, x)).make(framework, q) for form, x in zip(wanted, (q, k, v), strict=False)]
     outputs = {"dq": found[0], "dk": found[1], "dv": found[2]}
     if (of_sinks := wanted[_SINKS]) is not None:
-        outputs["sink_terms"] = framework.temporary(tuple(q.shape[:3]), working_dtype(dtype_of(q)), q)
+        outputs["d_sinks"] = of_sinks.make(framework, q)
 
     operator = _PASSES[options.batch_invariant or framework.is_deterministic()]
     inputs[len(INPUTS) : len(INPUTS)] = out, stats, d_out, d_lse
     operator.evaluate(tuple(inputs), tuple(outputs.values()), settings._replace(outputs=tuple(outputs), kernel=None))
 
     found += [None] * (len(wanted) - len(found))
-    if of_sinks is not None:
-        found[_SINKS] = reductions.sum(outputs["sink_terms"], (0, 2), dtype=of_sinks.dtype)
+    found[_SINKS] = outputs.get("d_sinks")
     return [form and x for form, x in zip(wanted, found, strict=True)]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from tilewright import lang
+from tilewright.kernels.attention import sinks
 from tilewright.kernels.attention.hopper.rows import PANEL, RowStore
 from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, fragments, unrolled, update
 from tilewright.kernels.attention.hopper.softmax import SLACK
@@ -14,7 +15,7 @@ from tilewright.kernels.common import ceil_div, divide, pdl_sync, unravel
 from tilewright.kernels.tile.mma.base import WARP_ROWS, do_nothing
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, wait_wgmma
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, uniform_warp_index
-from tilewright.lang.math import exp, fma, log2, maximum, minimum
+from tilewright.lang.math import fma, log2, maximum, minimum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
@@ -182,9 +183,8 @@ def prepare_rows(
             numbers = where(is_empty, math.inf, exponent), where(is_empty, 0.0, delta), where(is_large, peak, 0.0)
             for kind, number in enumerate(numbers):
                 sums.rows[head, slot, kind, index[2] - tile.top] = number
-            if sink_terms is not None and problem.sinks is not None:
-                weight = exp((problem.sinks[head].to(lang.float32) / problem.unit - peak) * problem.unit) / total
-                sink_terms.store(index, where(is_empty, 0.0, -weight * delta), mask=exists)
+            if sink_terms is not None:
+                sink_terms.store(index, sinks.term(problem, head, peak, total, delta, is_empty), mask=exists)
 
 
 @kernel

@@ -9,6 +9,7 @@ from tilewright.arrays.view import View
 from tilewright.base.options import options
 from tilewright.catalog import Artifact, KernelDesign, KernelMetadata, Launch
 from tilewright.catalog.providers.language import Step
+from tilewright.kernels.attention import sinks
 from tilewright.kernels.attention.arguments import (
     AttentionArguments,
     AttentionBackwardArguments,
@@ -69,7 +70,7 @@ class HopperKernel(AttentionKernel[A]):
         return args.operands["q"].dtype.bits == 16 and sizes_fit
 
     def refusal(self, args: A) -> str | None:
-        if not args.queries or not args.keys:
+        if 0 in (args.batch, args.heads, args.queries, args.keys):
             return "TMA cannot address an empty array"
         for name in HEAD_ARRAYS:
             if (x := args.operands.get(name)) and not all(0 <= stride < STRIDE_LIMIT // 2 for stride in x.strides):
@@ -204,6 +205,7 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
     def _steps(self, args: AttentionBackwardArguments) -> list[Step]:
         main: Step = attend_backward, (1 + WARPGROUPS) * WARPGROUP_SIZE, 1
         steps = [*self.scheduler.steps(args), (prepare_rows, ROW_THREADS, 1), main, (sum_parts, ROW_THREADS, 1)]
+        steps += sinks.steps(args)
         if self.dq_config is None or self.dq_scheduler is None:
             return [*steps, (finish_dq, ROW_THREADS, 1)]
         return [*steps, *self.dq_scheduler.steps(args), (query_gradient, self.dq_config.threads, 1)]
@@ -211,6 +213,7 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
     def _scratch(self, args: AttentionBackwardArguments) -> Scratch:
         tiles = args.heads, self.config.query_tiling.slots(args)
         arrays = {**self.scheduler.scratch(args), "rows": ((*tiles, 3, self.config.queries), dtypes.float32)}
+        arrays |= sinks.scratch(args)
         heads = args.kv_heads * parts if (parts := self._parts(args)) > 1 else 0
         for name in ("dk", "dv"):
             whole = args.operands[name]
@@ -231,13 +234,14 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
         q, d_out = (row_map(arrays[name], config.queries, is_packed) for name in ("q", "d_out"))
         k, v = (row_map(arrays[name], config.keys, args.is_ragged) for name in "kv")
         dk, dv = (row_map(x, WARP_ROWS, is_packed) for x in (in_parts if parts > 1 else wholes))
-        rows = [arrays.get(name, ABSENT) for name in ("out", "d_out", "stats", "d_lse", "sink_terms")]
+        rows = [arrays.get(x, scratch.get(x, ABSENT)) for x in ("out", "d_out", "stats", "d_lse", "sink_terms")]
         sums, tiles = [scratch.get(name, ABSENT) for name in Sums._fields], math.prod(scratch["rows"].shape[:2])
         grid = min(config.tiling.slots(args) * heads, args.machine.units)
         launches.append(Launch(fixed, *rows, *sums, *problem, grid=tiles))
         launches.append(Launch(fixed, q, k, v, d_out, dk, dv, *sums, *schedule, grid=grid))
         lines = max(math.prod(x.shape) for x in wholes) // LANES if parts > 1 else 0
         launches.append(Launch(*wholes, *in_parts, constant(parts), grid=ceil_div(lines, ROW_THREADS)))
+        launches += sinks.launches(args, scratch)
         if config.adds_dq:
             dq = row_map(arrays["dq"], WARP_ROWS, is_packed)
             return [*launches, Launch(fixed, dq, scratch["dq"], *problem, grid=tiles)]

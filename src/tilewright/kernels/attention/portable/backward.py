@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import lang
+from tilewright.kernels.attention import sinks
 from tilewright.kernels.attention.portable.block import Block, Config, InnerTile
 from tilewright.kernels.attention.portable.fragments import Accumulator
 from tilewright.kernels.attention.problem import Logits
-from tilewright.lang.math import exp
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 
@@ -57,9 +57,8 @@ def sum_dq(
             numbers[kind][i] = number
         if row.exists and fragments.sharer() == 0:
             rows.store((*index, 0), lang.line([*found, 0.0], rows.dtype))
-            if sink_terms is not None and problem.sinks is not None:
-                weight = exp((problem.sinks[row.head].to(rows.dtype) / problem.unit - peak) * problem.unit) / total
-                sink_terms[index] = where(is_empty, 0.0, -weight * delta)
+            if sink_terms is not None:
+                sink_terms[index] = sinks.term(problem, row.head, peak, total, delta, is_empty)
 
     def load(inner: InnerTile) -> None:
         block.load_inner(keys, k, dim, inner)

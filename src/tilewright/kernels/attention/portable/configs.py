@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 from tilewright.arrays.view import View
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch
 from tilewright.catalog.providers.language import Step
+from tilewright.kernels.attention import sinks
 from tilewright.kernels.attention.arguments import (
     AttentionArguments,
     AttentionBackwardArguments,
@@ -82,7 +83,8 @@ class PortableKernel(AttentionKernel[A]):
 
     def _steps(self, args: A) -> list[Step]:
         first: list[Step] = [(classify, CLASSIFY_THREADS, 1)] if self._classifies else []
-        return [step for x in self.configs for step in (*first, (self._function(x), x.fragments.threads, 1))]
+        steps = [step for x in self.configs for step in (*first, (self._function(x), x.fragments.threads, 1))]
+        return steps + sinks.steps(args)
 
     def _scratch(self, args: A) -> Scratch:
         return {f"{x.results[0]} classes": x.tiling.classes_form(args) for x in self.configs if self._classifies}
@@ -98,7 +100,7 @@ class PortableKernel(AttentionKernel[A]):
             given = [arrays.get(name, ABSENT) for name in self._arrays(config)]
             arguments = *given, constant(slots), constant(packed), classes, *problem
             launches.append(Launch(Fixed(config, config), *arguments, grid=slots * heads // packed))
-        return launches
+        return launches + sinks.launches(args, scratch)
 
 
 class PortableForward(PortableKernel[AttentionArguments]):
@@ -132,7 +134,7 @@ class PortableBackward(PortableKernel[AttentionBackwardArguments]):
 
     def _scratch(self, args: AttentionBackwardArguments) -> Scratch:
         rows = (args.batch, args.heads, args.queries, ROW_NUMBERS), args.working_dtype
-        return {**super()._scratch(args), "rows": rows}
+        return {**super()._scratch(args), **sinks.scratch(args), "rows": rows}
 
 
 def _config(args: BaseArguments, results: tuple[str, ...], is_aligned: bool) -> Config:
