@@ -26,12 +26,12 @@ struct Map {
   size_t unit() const { return interleave ? interleave : element_bytes; }
 
   char* At(const int64_t* position) const {
-    char* pointer = start;
+    uint64_t offset = 0;  // It wraps around, as in the hardware.
     for (int axis = 0; axis < rank; ++axis) {
       if (position[axis] < 0 || position[axis] >= sizes[axis]) return nullptr;
-      pointer += position[axis] * (axis ? strides[axis - 1] : int64_t(unit()));
+      offset += uint64_t(position[axis]) * (axis ? uint64_t(strides[axis - 1]) : unit());
     }
-    return pointer;
+    return start + int64_t(offset);
   }
 };
 

@@ -12,6 +12,7 @@ from tilewright.kernels.attention.arguments import NO_FUNCTIONS, AttentionBackwa
 
 from support.attention import attend, backends, check, error, inputs, kernels, paged, reference
 from support.compiled import assert_in_bounds, assert_lean
+from support.island import island
 from support.matmuls import options, refused
 from support.placement import UNREAD, Placed
 
@@ -175,6 +176,19 @@ def test_garbage_boundaries_stay_in_bounds_and_both_passes_end(backend, garbage)
     for invariant in (False, backend.family != "decode"):
         with options(batch_invariant=invariant):
             assert attend(q, k, v, q, **keywords)["out"].isfinite().all()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_cache_at_an_edge_of_mapped_memory(at_end):
+    """TMA touches a map's first address to fill in zeros, which memcheck does not see."""
+    q, k, _ = inputs(2, 4, 2, 1, 48, 64, device="cuda")
+    lengths, bounds = (torch.tensor(x, dtype=torch.int32, device="cuda") for x in ([5, 0], [0, 7, 30]))
+    with island() as memory:
+        edge = (memory[-k.nbytes :] if at_end else memory[: k.nbytes]).view(k.dtype).view(k.shape).copy_(k)
+        check(q, edge, edge, kv_lengths=lengths)
+        check(q, edge, edge, kv_lengths=lengths, block_table=lengths.new_tensor([[1], [0]]), backward=False)
+        check(edge[:1], edge[:1], edge[:1], cu_seqlens_q=bounds, cu_seqlens_k=bounds)
 
 
 MEMCHECK = """

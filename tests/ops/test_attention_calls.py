@@ -218,7 +218,7 @@ def test_torch_compile_runs_a_mask_function(device):
         return tw.attention(q * 2, k, v, mask=lambda b, h, i, j: j <= i + 1)
 
     torch.compiler.reset()
-    arrays = [x.requires_grad_() for x in floats(device=device)]
+    arrays = [x.contiguous().requires_grad_() for x in floats(device=device)]
     assert_compiles_alike(torch.compile(layer, backend="aot_eager"), layer, arrays)
 
 

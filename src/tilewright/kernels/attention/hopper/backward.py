@@ -32,8 +32,8 @@ from tilewright.kernels.attention.hopper.gradients import (
 from tilewright.kernels.attention.hopper.rings import Ring, Work, WorkRing, until_break
 from tilewright.kernels.attention.hopper.rows import (
     PANEL,
+    RowMap,
     RowStore,
-    corner,
     load_rows,
     matrix_row,
     padded,
@@ -85,16 +85,16 @@ class Shared:
 
 @kernel
 def attend_backward(config: BackwardConfig, *arguments: Any) -> None:
-    """The arguments are the maps of Q, K, V and dO, then dK and dV, and then `Sums`, `Schedule` and `Problem`."""
-    maps, (dk, dv), sums = arguments[:4], arguments[4:6], Sums(*arguments[6:8])
-    schedule, problem = Schedule.of(arguments[8:])
+    """The arguments are a `RowMap` for Q, K, V, dO, dK and dV, and then `Sums`, `Schedule` and `Problem`."""
+    (*maps, dk, dv), sums = RowMap.each(arguments[:12]), Sums(*arguments[12:14])
+    schedule, problem = Schedule.of(arguments[14:])
 
     # The first warpgroup is the producer. Warps are counted from the first consumer.
     warp = uniform_warp_index() - WARPGROUP_WARPS
-    shared = Shared(config, problem, dk.dtype, warp)
+    shared = Shared(config, problem, dk.map.dtype, warp)
     if lang.thread_index() == 0:
         for source in maps:
-            lang.tma_prefetch_map(source)
+            lang.tma_prefetch_map(source.map)
         for barriers in (shared.turns, shared.kv_ring, shared.q_ring, shared.d_scores_ring):
             barriers.initialize()
     lang.sync_block()
@@ -118,7 +118,7 @@ class Producer:
     """The warp that schedules and loads."""
 
     def __init__(
-        self, config: BackwardConfig, problem: Problem, shared: Shared, maps: Sequence[lang.TensorMap], sums: Sums
+        self, config: BackwardConfig, problem: Problem, shared: Shared, maps: Sequence[RowMap], sums: Sums
     ) -> None:
         self.config, self.problem, self.shared, self.sums = config, problem, shared, sums
         self.q, self.k, self.v, self.d_out = maps
@@ -147,7 +147,7 @@ class Producer:
         def load(buffer: Index, full: lang.MBarrier) -> None:
             full.arrive_expecting(tile_bytes(self.shared.k) + tile_bytes(self.shared.v))
             for stage, source in ((self.shared.k, self.k), (self.shared.v, self.v)):
-                load_rows(stage, buffer, source, corner(source, work.batch, kv_head, work.top, work.key_end), full)
+                load_rows(stage, buffer, source, source.corner(work.batch, kv_head, work.top, work.key_end), full)
 
         self.shared.kv_ring.send(work, load)
 
@@ -169,7 +169,7 @@ class Producer:
             flags |= where(problem.sees_all(tile.segment, overlap(queries, tile.segment.queries), keys), 0, EDGE)
             for head in lang.loop(*heads, unroll=1):
                 self._send_step(Step(flags, queries.start, head, first_slot + step), tile.segment)
-                if problem.mask is not None and flags & MASKED != 0 and self.config.prefetch:
+                if self.config.prefetch and problem.mask is not None and flags & MASKED != 0:
                     prefetch_mask(
                         problem,
                         tile.segment.batch,
@@ -193,7 +193,7 @@ class Producer:
                 row_bytes = 3 * self.config.queries * 4
                 full.arrive_expecting(tile_bytes(shared.q) + tile_bytes(shared.d_out) + row_bytes)
                 for stage, source in ((shared.q, self.q), (shared.d_out, self.d_out)):
-                    place = corner(source, segment.batch, step.head, step.top, segment.queries.end)
+                    place = source.corner(segment.batch, step.head, step.top, segment.queries.end)
                     load_rows(stage, buffer, source, place, full)
                 lang.bulk_load(shared.rows[buffer], self.sums.rows[step.head, step.slot], row_bytes, full)
 
@@ -201,7 +201,7 @@ class Producer:
 class Gradient:
     """A thread's two rows of dK or dV."""
 
-    def __init__(self, target: Any, size: int, factor: Any, operand: Stage) -> None:
+    def __init__(self, target: RowMap, size: int, factor: Any, operand: Stage) -> None:
         self.target, self.factor, self._operand = target, factor, operand.transposed()
         self.padded = frag.fragments(padded(size), fill=0.0)
         self.acc = self.padded[: size // FRAGMENT_WIDTH]

@@ -14,7 +14,7 @@ _NARROW_TALL = StreamConfig(4, keys=64, k_stages=4, v_stages=4, q_buffers=2)
 
 
 def forward_configs(args: AttentionArguments) -> list[StreamConfig]:
-    """Returns the configs for many queries and then, unless the call is for training, the one for decoding."""
+    """Returns the configs for many queries and then the one for decoding."""
     size, is_plain = padded(max(args.traits.dim, args.traits.value_dim)), args.user_function is None
     if size == 64 and (args.has_mask or not is_plain):
         configs = [_NARROW_PAIR]
@@ -24,8 +24,6 @@ def forward_configs(args: AttentionArguments) -> list[StreamConfig]:
         configs = [StreamConfig(2, keys=128, k_stages=2, v_stages=3, q_in_registers=is_plain, takes_turns=False)]
     else:
         configs = [StreamConfig(2, keys=64 if size == 256 else 80, k_stages=2, v_stages=2)]
-    if "stats" in args.operands:
-        return configs
 
     # Up to heads of 128, two blocks fit on a multiprocessor. So under PDL one launch starts while another ends.
     group = 1 if args.mask_varies[1] else args.heads // args.kv_heads

@@ -13,7 +13,7 @@ from tilewright import lang
 from tilewright.kernels.attention.hopper import scores as frag
 from tilewright.kernels.attention.hopper.results import Results
 from tilewright.kernels.attention.hopper.rings import until_break
-from tilewright.kernels.attention.hopper.rows import matrix_row, padded, store_row
+from tilewright.kernels.attention.hopper.rows import RowMap, matrix_row, padded, store_row
 from tilewright.kernels.attention.hopper.scores import HIDDEN, LAST
 from tilewright.kernels.attention.hopper.softmax import OnlineSoftmax, across_quad
 from tilewright.kernels.attention.hopper.stream import QueryRows, Splits, StepMasks, Stream, StreamConfig
@@ -24,9 +24,9 @@ from tilewright.runtime.kernel import kernel
 
 
 @kernel
-def attend(config: StreamConfig, q: lang.TensorMap, k: lang.TensorMap, v: lang.TensorMap, *arguments: Any) -> None:
-    """The arguments after V are the fields of `Results`, `Splits`, `Schedule` and `Problem`."""
-    results, splits, schedule, problem = Results.of(arguments)
+def attend(config: StreamConfig, *arguments: Any) -> None:
+    """The arguments are those of a `RowMap` for Q, K and V, and of `Results`, `Splits`, `Schedule` and `Problem`."""
+    (q, k, v), (results, splits, schedule, problem) = RowMap.each(arguments[:6]), Results.of(arguments[6:])
     stream = Stream(config, problem, [q], k, v)
     stream.run(schedule, splits, lambda: Consumer(stream, results, splits).run())
 
@@ -154,7 +154,7 @@ class Consumer(QueryRows):
             index = work.batch, head, query
             if splits.partials is None or splits.parts == 1:
                 if splits.partials is not None:
-                    store_row(results.out[index], exists, self.output, row, factors[row])
+                    store_row(results.out.array[index], exists, self.output, row, factors[row])
                 results.store_statistics(self.problem, index, peaks[row], totals[row], exists & is_leader)
             else:
                 partial, statistics = splits.partials[(*index, work.split)], lang.line([peaks[row], totals[row]])

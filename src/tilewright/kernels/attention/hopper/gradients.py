@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.kernels.attention import sinks
-from tilewright.kernels.attention.hopper.rows import PANEL, RowStore
+from tilewright.kernels.attention.hopper.rows import PANEL, RowMap, RowStore
 from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, fragments, unrolled, update
 from tilewright.kernels.attention.hopper.softmax import SLACK
 from tilewright.kernels.attention.problem import Problem
@@ -188,9 +188,10 @@ def prepare_rows(
 
 
 @kernel
-def finish_dq(config: BackwardConfig, dq: lang.TensorMap, sums: lang.Tensor, *arguments: Any) -> None:
+def finish_dq(config: BackwardConfig, sums: lang.Tensor, *arguments: Any) -> None:
     """Each block scales and stores one tile of dQ. Its threads have the elements that those which added them had."""
-    problem, warp, acc = Problem.of(arguments), uniform_warp_index(), fragments(PANEL)
+    dq, problem = RowMap(*arguments[:2]), Problem.of(arguments[2:])
+    warp, acc = uniform_warp_index(), fragments(PANEL)
     output = RowStore(True, warp, WARPS)
     pdl_sync(True)
     head, slot, tile = _tile_of_block(config, problem)

@@ -33,7 +33,7 @@ from tilewright.kernels.attention.hopper.gradients import (
 )
 from tilewright.kernels.attention.hopper.query_gradient import query_gradient
 from tilewright.kernels.attention.hopper.results import COMBINE_LANES, COMBINE_THREADS, combine
-from tilewright.kernels.attention.hopper.rows import RowStore, row_map
+from tilewright.kernels.attention.hopper.rows import RowMap, RowStore
 from tilewright.kernels.attention.hopper.schedule import MAX_WORK, Scheduler
 from tilewright.kernels.attention.hopper.stream import StreamConfig
 from tilewright.kernels.attention.kernel import HEAD_ARRAYS, A, AttentionKernel, Scratch
@@ -162,14 +162,14 @@ class HopperForward(HopperKernel[AttentionArguments]):
         config, arrays, (splits, least) = self.config, args.operands, self._splits(args)
         heads, row_bytes = self._heads(args) * splits, 2 * (args.traits.dim + args.traits.value_dim)
         launches, schedule = self.scheduler.launches(args, scratch, heads, row_bytes, self._is_sorted(args))
-        q = row_map(arrays["q"], config.queries, False, config.heads)
-        k, v = (row_map(arrays[name], config.box_rows, args.is_ragged) for name in "kv")
-        out = row_map(arrays["out"], WARP_ROWS, "cu_seqlens_q" in arrays) if config.stages_output else arrays["out"]
-        rest = out, arrays.get("lse", ABSENT), arrays.get("stats", ABSENT), constant(splits), constant(least)
+        q = RowMap.of(arrays["q"], config.queries, False, config.heads)
+        k, v = (RowMap.of(arrays[name], config.box_rows, args.is_ragged) for name in "kv")
+        out = RowStore.argument(arrays["out"], config.stages_output, "cu_seqlens_q" in arrays)
+        rest = *out, arrays.get("lse", ABSENT), arrays.get("stats", ABSENT), constant(splits), constant(least)
         divisors = divisor(splits), divisor(self._heads(args) // args.kv_heads)
         arguments = *rest, *divisors, scratch.get("partials", ABSENT), *schedule
         grid = min(self._work_tiles(args) * splits, args.machine.units * config.blocks_per_sm)
-        launches.append(Launch(Fixed(config, config), q, k, v, *arguments, grid=grid))
+        launches.append(Launch(Fixed(config, config), *q, *k, *v, *arguments, grid=grid))
         if self.decodes:
             rows = config.tiling.slots(args) * args.heads * min(args.queries, config.queries)
             launches.append(Launch(Fixed(config, config), *arguments, grid=rows if splits > 1 else 0))
@@ -231,20 +231,20 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
         launches, schedule = self.scheduler.launches(
             args, scratch, heads, args.heads // args.kv_heads * row_bytes, True
         )
-        q, d_out = (row_map(arrays[name], config.queries, is_packed) for name in ("q", "d_out"))
-        k, v = (row_map(arrays[name], config.keys, args.is_ragged) for name in "kv")
-        dk, dv = (row_map(x, WARP_ROWS, is_packed) for x in (in_parts if parts > 1 else wholes))
+        q, d_out = (RowMap.of(arrays[name], config.queries, is_packed) for name in ("q", "d_out"))
+        k, v = (RowMap.of(arrays[name], config.keys, args.is_ragged) for name in "kv")
+        dk, dv = (RowMap.of(x, WARP_ROWS, is_packed) for x in (in_parts if parts > 1 else wholes))
         rows = [arrays.get(x, scratch.get(x, ABSENT)) for x in ("out", "d_out", "stats", "d_lse", "sink_terms")]
         sums, tiles = [scratch.get(name, ABSENT) for name in Sums._fields], math.prod(scratch["rows"].shape[:2])
         grid = min(config.tiling.slots(args) * heads, args.machine.units)
         launches.append(Launch(fixed, *rows, *sums, *problem, grid=tiles))
-        launches.append(Launch(fixed, q, k, v, d_out, dk, dv, *sums, *schedule, grid=grid))
+        launches.append(Launch(fixed, *q, *k, *v, *d_out, *dk, *dv, *sums, *schedule, grid=grid))
         lines = max(math.prod(x.shape) for x in wholes) // LANES if parts > 1 else 0
         launches.append(Launch(*wholes, *in_parts, constant(parts), grid=ceil_div(lines, ROW_THREADS)))
         launches += sinks.launches(args, scratch)
         if config.adds_dq:
-            dq = row_map(arrays["dq"], WARP_ROWS, is_packed)
-            return [*launches, Launch(fixed, dq, scratch["dq"], *problem, grid=tiles)]
+            dq = RowMap.of(arrays["dq"], WARP_ROWS, is_packed)
+            return [*launches, Launch(fixed, scratch["dq"], *dq, *problem, grid=tiles)]
         return [*launches, *self._dq_launches(args, scratch, row_bytes)]
 
     def _dq_launches(
@@ -253,9 +253,9 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
         config, arrays = self.dq_config, args.operands
         assert config is not None and self.dq_scheduler is not None
         launches, schedule = self.dq_scheduler.launches(args, scratch, args.heads, row_bytes, True)
-        kept = [row_map(arrays[name], config.queries, False) for name in ("q", "d_out")]
-        streamed = [row_map(arrays[name], config.keys, args.is_ragged) for name in "kv"]
+        q, d_out = (RowMap.of(arrays[name], config.queries, False) for name in ("q", "d_out"))
+        k, v = (RowMap.of(arrays[name], config.keys, args.is_ragged) for name in "kv")
         dq = RowStore.argument(arrays["dq"], config.stages_output, "cu_seqlens_q" in arrays)
         constants = Fixed(config, config), Fixed(self.config.queries, self.config.queries)
         grid = min(config.tiling.slots(args) * args.heads, args.machine.units)
-        return [*launches, Launch(*constants, *kept, *streamed, dq, scratch["rows"], *schedule, grid=grid)]
+        return [*launches, Launch(*constants, *q, *d_out, *k, *v, *dq, scratch["rows"], *schedule, grid=grid)]

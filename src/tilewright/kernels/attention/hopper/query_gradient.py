@@ -11,7 +11,7 @@ from tilewright import lang
 from tilewright.kernels.attention.hopper import scores as frag
 from tilewright.kernels.attention.hopper.gradients import RowNumbers, to_score_gradients
 from tilewright.kernels.attention.hopper.rings import until_break
-from tilewright.kernels.attention.hopper.rows import padded
+from tilewright.kernels.attention.hopper.rows import RowMap, padded
 from tilewright.kernels.attention.hopper.schedule import Schedule
 from tilewright.kernels.attention.hopper.scores import LAST
 from tilewright.kernels.attention.hopper.stream import NO_SPLITS, QueryRows, StepMasks, Stream, StreamConfig
@@ -24,8 +24,9 @@ from tilewright.runtime.kernel import kernel
 
 @kernel
 def query_gradient(config: StreamConfig, tile_rows: lang.Constant[int], *arguments: Any) -> None:
-    """The arguments are the maps of Q, dO, K and V, then dQ, the rows of `Sums`, and `Schedule` and `Problem`."""
-    (q, d_out, k, v, dq, numbers), (schedule, problem) = arguments[:6], Schedule.of(arguments[6:])
+    """The arguments are a `RowMap` for Q, dO, K, V and dQ, then the rows of `Sums`, and `Schedule` and `Problem`."""
+    (q, d_out, k, v, dq), numbers = RowMap.each(arguments[:10]), arguments[10]
+    schedule, problem = Schedule.of(arguments[11:])
     stream = Stream(config, problem, [q, d_out], k, v)
     stream.run(schedule, NO_SPLITS, lambda: Consumer(stream, numbers, tile_rows).run(dq))
 
@@ -40,7 +41,7 @@ class Consumer(QueryRows):
         self.dq = self.padded_dq[: dim // FRAGMENT_WIDTH]
 
     @lang.function
-    def run(self, target: Any) -> None:
+    def run(self, target: RowMap) -> None:
         stream = self.stream
         for _work in until_break():
             if not stream.q_ring.has_more():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from tilewright import lang
+from tilewright.kernels.attention.hopper.rows import RowMap
 from tilewright.kernels.attention.hopper.schedule import Schedule
 from tilewright.kernels.attention.hopper.stream import Splits, StreamConfig
 from tilewright.kernels.attention.problem import Problem
@@ -18,16 +19,16 @@ COMBINE_LANES = 4
 
 
 class Results(NamedTuple):
-    """The outputs of the forward pass. `out` is a tensor map if the config stages it."""
+    """The outputs of the forward pass."""
 
-    out: Any
+    out: RowMap
     lse: lang.Tensor | None
     stats: lang.Tensor | None
 
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> tuple[Self, Splits, Schedule, Problem]:
         """Sorts a kernel's last arguments."""
-        return cls._make(arguments[:3]), Splits._make(arguments[3:8]), *Schedule.of(arguments[8:])
+        return cls(RowMap(*arguments[:2]), *arguments[2:4]), Splits._make(arguments[4:9]), *Schedule.of(arguments[9:])
 
     def store_statistics(self, problem: Problem, row: Sequence[Index], peak: Value, total: Value, mask: Any) -> None:
         """Writes whichever of the lse and the statistics are wanted."""
@@ -67,5 +68,5 @@ def combine(config: StreamConfig, *arguments: Any) -> None:
         for wanted, part_peak, part_total, part_output in loaded:
             weight = where(wanted, part_total * lang.fast_exp2((part_peak - origin) * problem.unit_log2), 0.0)
             total, output = total + weight, output + weight * part_output
-    results.out.store((*index, column), output * where(total == 0, 0.0, lang.fast_reciprocal(total)))
+    results.out.array.store((*index, column), output * where(total == 0, 0.0, lang.fast_reciprocal(total)))
     results.store_statistics(problem, index, peak, total, column == 0)

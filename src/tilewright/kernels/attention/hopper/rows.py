@@ -1,14 +1,14 @@
 """Moves tiles of the rows of Q, K, V and their like between global memory and a block."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
 from tilewright.kernels.attention.hopper.scores import first_column, unrolled
 from tilewright.kernels.attention.problem import Span
-from tilewright.kernels.common import ceil_div
+from tilewright.kernels.common import ABSENT, ceil_div
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, WARP_ROWS, BlockShape
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile
 from tilewright.kernels.tile.stages import OperandTile, Stage, SwizzledLayout
@@ -19,31 +19,46 @@ from tilewright.tma.spec import MapSpec
 
 PANEL = 64  # This many columns fill the 128 bytes of the swizzle.
 _STORE = TmaStore(PANEL)
+_LANES, _DIGIT = 8, 1 << 30  # An offset counts vectors of 8 elements, in two digits of this base.
 
 
 def padded(columns: int, multiple: int = PANEL) -> int:
     return int(ceil_div(columns, multiple)) * multiple
 
 
-def row_map(view: View, rows: int, clipped: bool, heads: int = 1) -> Mapped:
-    """Returns the tensor map of a (batch, heads, length, size) array, for boxes of one panel.
+class RowMap(NamedTuple):
+    """A (batch, heads, length, size) array as a kernel has it: a tensor map for boxes of one panel, or itself, or both.
 
-    In a `clipped` map each copy says where the rows end, so TMA neither reads nor writes past a sequence. The map
-    starts `length` rows before the array, and has the rows' axis twice: see `corner`.
+    With both it is clipped: each copy says where the rows end, so TMA neither reads nor writes past a sequence. The
+    map's first two axes then spell any offset, modulo 2 ** 64, and the rows are moved so that their end is the map's.
+    The map itself cannot start before the array, since the hardware touches its first address to fill in zeros.
     """
-    box: tuple[int, ...] = 1, heads, rows, PANEL
-    if clipped:
-        (*outer, length, size), (*steps, pitch, _) = view.shape, view.strides
-        pitch = pitch if length > 1 else size
-        view = view.restrided((*outer, length + 1, length, size), (*steps, pitch, pitch, 1))
-        view.address -= length * pitch * view.dtype.itemsize
-        box = 1, heads, 1, rows, PANEL
-    return Mapped(view, MapSpec(view.dtype, len(box), box, "128B", "128B"))
 
+    map: Any
+    array: Any
 
-def corner(source: lang.TensorMap, batch: Index, head: Index, row: Index, end: Index) -> tuple[Index, ...]:
-    """Returns a row's coordinates. In a clipped map the last two add up to its place, and `end` is out of bounds."""
-    return (batch, head, row) if len(source.shape) == 4 else (batch, head, end, source.shape[3] - end + row)
+    @classmethod
+    def of(cls, view: View, rows: int, clipped: bool, heads: int = 1) -> Self:
+        """Returns the arguments of a launch, on the host."""
+        spec = MapSpec(view.dtype, 4, (1, heads, rows, PANEL), "128B", "128B")
+        if not clipped:
+            return cls(Mapped(view, spec), ABSENT)
+        shape, strides = (_DIGIT, _DIGIT, *view.shape[2:]), (_DIGIT * _LANES, _LANES, *view.strides[2:])
+        return cls(Mapped(view.restrided(shape, strides), spec), view)
+
+    @classmethod
+    def each(cls, arguments: Sequence[Any]) -> list[Self]:
+        """Pairs up a kernel's arguments."""
+        return list(map(cls, arguments[::2], arguments[1::2]))
+
+    def corner(self, batch: Index, head: Index, row: Index, end: Index) -> tuple[Index, ...]:
+        """Returns a row's coordinates. In a clipped map, `end` is out of bounds."""
+        if self.array is None:
+            return batch, head, row
+        shift = lang.cast(self.array.shape[2], lang.int32) - end
+        index = zip((batch, head, -shift), self.array.strides, strict=False)
+        vectors = sum(lang.cast(i, lang.int64) * stride for i, stride in index) // _LANES
+        return *[lang.cast(x % _DIGIT, lang.int32) for x in (vectors // _DIGIT, vectors)], row + shift
 
 
 def stage_of(dtype: DType, rows: int, columns: int, buffers: int) -> Stage:
@@ -56,11 +71,11 @@ def tile_bytes(stage: Stage) -> int:
 
 
 def load_rows(
-    stage: Stage, buffer: Index, source: lang.TensorMap, place: Sequence[Index], barrier: lang.MBarrier, row: Index = 0
+    stage: Stage, buffer: Index, source: RowMap, place: Sequence[Index], barrier: lang.MBarrier, row: Index = 0
 ) -> None:
     """Has TMA bring one box of each panel from `place`, which `corner` gave, to a buffer's rows from `row` on."""
     for column in range(0, stage.tile.columns, PANEL):
-        lang.tma_load(stage.at(buffer, row, column), source, (*place, column), barrier)
+        lang.tma_load(stage.at(buffer, row, column), source.map, (*place, column), barrier)
 
 
 def matrix_row(stage: Stage, buffer: Index, warp: Index, number: Index) -> lang.Tensor:
@@ -84,14 +99,14 @@ class RowStore:
         return part
 
     @staticmethod
-    def argument(view: View, is_staged: bool, clipped: bool) -> View | Mapped:
+    def argument(view: View, is_staged: bool, clipped: bool) -> RowMap:
         """Returns an output as the kernel takes it."""
-        return row_map(view, WARP_ROWS, clipped) if is_staged else view
+        return RowMap.of(view, WARP_ROWS, clipped) if is_staged else RowMap(ABSENT, view)
 
     @lang.function
     def store(
         self,
-        target: Any,
+        target: RowMap,
         place: Sequence[Index],
         rows: Span,
         acc: lang.Tensor,
@@ -106,15 +121,15 @@ class RowStore:
         if self.staging is None:
             for row, index in enumerate(top + x for x in warp_rows(0)):
                 exists = (index >= rows.start) & (index < rows.end)
-                store_row(target[batch, head, index], exists, acc, row, factors[row])
+                store_row(target.array[batch, head, index], exists, acc, row, factors[row])
         elif lang.ballot((top >= rows.start) & (top < rows.end)) != 0:
-            *outer, first = corner(target, batch, head, top, rows.end)
+            *outer, first = target.corner(batch, head, top, rows.end)
             layout = WgmmaTile().layout(BlockShape(WGMMA_ROWS, len(acc) * FRAGMENT_WIDTH, 0), lang.float32, 0)
 
             def lines(_: Index, n: Index) -> list[list[Value]]:
-                return [[(acc.load((n, 2 * i), 2) * factors[i]).to(target.dtype) for i in range(2)]]
+                return [[(acc.load((n, 2 * i), 2) * factors[i]).to(target.map.dtype) for i in range(2)]]
 
-            _STORE.store([target], Results(layout, tuple(outer), first, left, lines), self.staging)
+            _STORE.store([target.map], Results(layout, tuple(outer), first, left, lines), self.staging)
             lang.sync_warp()  # ptxas would otherwise take what follows for divergent, and use no uniform registers.
 
     def drain(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tilewright import lang
 from tilewright.kernels.attention.hopper import scores as frag
 from tilewright.kernels.attention.hopper.rings import Ring, Work, WorkRing
-from tilewright.kernels.attention.hopper.rows import RowStore, corner, load_rows, stage_of, tile_bytes, warp_rows
+from tilewright.kernels.attention.hopper.rows import RowMap, RowStore, load_rows, stage_of, tile_bytes, warp_rows
 from tilewright.kernels.attention.hopper.schedule import Schedule
 from tilewright.kernels.attention.hopper.scores import EDGE, LAST, MASKED
 from tilewright.kernels.attention.problem import Problem, Segment, Span
@@ -131,17 +131,17 @@ class Stream:
         self,
         config: StreamConfig,
         problem: Problem,
-        kept: Sequence[lang.TensorMap],
-        k: lang.TensorMap,
-        v: lang.TensorMap,
+        kept: Sequence[RowMap],
+        k: RowMap,
+        v: RowMap,
     ) -> None:
-        self.config, self.problem, self.dtype, self._maps = config, problem, k.dtype, (*kept, k, v)
+        self.config, self.problem, self.dtype, self._maps = config, problem, k.map.dtype, (*kept, k, v)
         sizes, warps = (problem.traits.dim, problem.traits.value_dim), config.warpgroups * WARPGROUP_WARPS
 
         self.warp = uniform_warp_index()
-        self.kept = [stage_of(k.dtype, config.rows, size, config.q_buffers) for size in sizes[: len(kept)]]
-        self.k = stage_of(k.dtype, config.keys, sizes[0], config.k_stages)
-        self.v = stage_of(k.dtype, config.keys, sizes[1], config.v_stages)
+        self.kept = [stage_of(k.map.dtype, config.rows, size, config.q_buffers) for size in sizes[: len(kept)]]
+        self.k = stage_of(k.map.dtype, config.keys, sizes[0], config.k_stages)
+        self.v = stage_of(k.map.dtype, config.keys, sizes[1], config.v_stages)
         self.output = RowStore(config.stages_output, self.warp, warps)
         self.steps = lang.shared(lang.int32, (config.k_stages, 2))
         self.q_ring = WorkRing(config.q_buffers, warps)
@@ -153,7 +153,7 @@ class Stream:
         """Sets up the block, and gives each warp its role."""
         if lang.thread_index() == 0:
             for source in self._maps:
-                lang.tma_prefetch_map(source)
+                lang.tma_prefetch_map(source.map)
             for barriers in (self.turns, self.q_ring, self.k_ring, self.v_ring):
                 barriers.initialize()
         lang.sync_block()
@@ -234,7 +234,7 @@ class Stream:
             buffer, full = self.v_ring.acquire()
             self._load_keys(self.v, buffer, v, place, full)
             is_first = False
-            if problem.mask is not None and is_masked and self.config.prefetch:
+            if self.config.prefetch and problem.mask is not None and is_masked:
                 prefetch_mask(
                     problem, work.batch, work.head, tile.rows, keys, (tiling.outer, tiling.inner), self.config.prefetch
                 )
@@ -249,17 +249,17 @@ class Stream:
         )
 
     def _place(self, segment: Segment, head: Value, key: Index, page: Index) -> tuple[Index, ...]:
-        """Returns the coordinates of a step's keys, or of the lane's box of them."""
-        source = self._maps[-1]
+        """Returns the batch, head, row and end of a step's keys, or of the lane's box of them."""
         if self.problem.block_table is None:
-            return corner(source, segment.batch, head, key, segment.keys.end)
-        key, size = key + lang.lane_index() * self.config.box_rows, source.shape[3]
-        row, page = fast_divide(key, self.problem.by_page)[1], clamp(page, -1, 2**31 - 1).to(lang.int32)
-        return corner(source, page, head, row, clamp(segment.keys.end - (key - row), 0, size))
+            return segment.batch, head, key, segment.keys.end
+        pages, _, size, _ = self._maps[-1].array.shape
+        key += lang.lane_index() * self.config.box_rows
+        row, page = fast_divide(key, self.problem.by_page)[1], clamp(page, 0, pages - 1).to(lang.int32)
+        return page, head, row, clamp(segment.keys.end - (key - row), 0, size).to(lang.int32)
 
     @lang.function
-    def _load_keys(self, stage: Stage, buffer: Index, source: lang.TensorMap, place: Any, full: lang.MBarrier) -> None:
-        boxes = self.config.keys // self.config.box_rows
+    def _load_keys(self, stage: Stage, buffer: Index, source: RowMap, place: Any, full: lang.MBarrier) -> None:
+        boxes, place = self.config.keys // self.config.box_rows, source.corner(*place)
         lang.sync_warp()
         places = (
             [[lang.shuffle(x, box) for x in place] for box in range(boxes)]
