@@ -48,7 +48,7 @@ INTERNAL = {
     lang.TensorMap: {"memory"},
     lang.MBarrier: {"doze"},
     tw.QuantFormat: {"logical_shape"},
-    gemm.Composition: {"accumulates_in_int32", "load_config", "widened"},
+    gemm.Composition: {"accumulates_in_int32", "load_config", "multiply_under", "refusal_under", "widened"},
     gemm.ComposedGemm: {"block", "gating", "mainloop_gating", "operands", "pdl", "swapped"},
     tw.Artifact: {
         *("code_digests", "code_watches", "function_key", "is_stale", "kernel_design", "live_form", "made_for"),

@@ -184,7 +184,7 @@ class ConvArguments(GemmArguments):
         x, weight = plain_operands(call)
         self.window, self.groups = window_of(self.conv_params, x.shape, weight.shape), self.conv_params.groups
         filters, self._has_images = weight.shape[0], len(x.shape) == len(weight.shape)
-        if self.gating.width > 1 and (filters % 2 or self.groups > 1):
+        if filters % self.gating.width or (self.gating.moves_columns and self.groups > 1):
             raise ArgumentError(f"swiglu needs one group of an even number of filters, not {self.groups} of {filters}")
         self.x, self.weight = self._channels_last(x), _channels_to_end(weight)
         self.a, self.k = self.x, math.prod(weight.shape[1:])

@@ -22,7 +22,7 @@ from tilewright.catalog.arguments.outputs import (
 )
 from tilewright.catalog.tuning.keys import layout_key, rounded
 from tilewright.kernels.common import ABSENT
-from tilewright.kernels.gemm.epilogue import UNGATED, Fusion, Gating, fusion_of
+from tilewright.kernels.gemm.epilogue import Fusion, Gating, fusion_of
 from tilewright.kernels.tile.mma.base import accumulator_dtype_of
 from tilewright.lang.conversions import working
 from tilewright.lang.intervals import Interval
@@ -170,7 +170,7 @@ class GemmArguments(Arguments):
             outputs = [views.pop(0) for _ in outputs]
             self.extras = [views.pop(0) if type(extra) is View else extra for extra in self.extras]
         # Beside a vector, the output's contiguous axis may be a batch axis.
-        self.is_regular = call.regular and self.gating is UNGATED and (not batch or (has_rows and has_columns))
+        self.is_regular = call.regular and not self.gating.moves_columns and (not batch or (has_rows and has_columns))
         self._describe(a, b, outputs)
 
     def _read_operands(self, call: Call) -> tuple[View, View]:
@@ -192,7 +192,7 @@ class GemmArguments(Arguments):
     def _read_extras(self, call: Call, shape: tuple[int, ...]) -> None:
         """`shape` is the result's. The bias has as many columns as B."""
         items, biases = call.items[2 : self.input_count - self.trailing_inputs], []
-        if self._has_bias and self.gating is not UNGATED:
+        if self._has_bias and self.gating.width > 1:
             biases = self.gating.split(extra_of(call, items.pop(0), (*shape[:-1], shape[-1] * self.gating.width)))
         self.extras = biases + [extra_of(call, item, shape) for item in items] if items else biases
 
@@ -201,9 +201,9 @@ class GemmArguments(Arguments):
         if call.items[first] is None and count == first + 1:
             return [call.allocate(shape, dtype, self._order) for dtype in self._new_dtypes(call)]
         outputs = [array_at(call, slot) for slot in range(first, count)]
-        splits_bias = self._has_bias and self.gating is not UNGATED  # Each half is then read for another element.
+        moves_bias = self._has_bias and self.gating.moves_columns  # The bias is then read for other elements.
         for out in outputs:
-            check_output(call, out, shape, range(2 + splits_bias, first - self.trailing_inputs))
+            check_output(call, out, shape, range(2 + moves_bias, first - self.trailing_inputs))
         require_dtypes(outputs, self.out_dtype)
         return outputs
 
@@ -258,7 +258,7 @@ class GemmArguments(Arguments):
 
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         self.a, self.b, self.unsplit_b, self.operands = a, b, b, {"a": a, "b": b}
-        if self.gating is not UNGATED:
+        if self.gating.width > 1:
             self.b, self.operands["up"] = self.gating.split(b)
             self.operands["b"] = self.b
         self._describe_outputs(outputs, unit_axis(a), unit_axis(b))
@@ -283,7 +283,7 @@ class GemmArguments(Arguments):
         self.batches, self.b_columns, self.is_empty = math.prod(batch), self.n * self.gating.width, 0 in out.shape
         has_matrix = bool(extras) and any(type(x) is View and all(x.strides[-2:]) for x in extras)
         self.contiguous_axes, self.has_heavy_epilogue = axes, has_matrix or len(outputs) > 1
-        self.kind = self.accumulator_dtype, types, len(batch), axes, self.gating.width
+        self.kind = self.accumulator_dtype, types, len(batch), axes, self.gating
 
     def tuning_class(self) -> list[str]:
         parts = [

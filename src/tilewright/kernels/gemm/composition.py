@@ -83,9 +83,23 @@ class Composition(Component, Recipe):
         half of B. `scales` are those of A and B for a `ScaledAccumulator`. `may_overlap` says, at run time if need be,
         that the epilogue reads no output, so that a schedule which `overlaps` may store a result twice.
         """
-        outputs, block, gating = out if isinstance(out, tuple) else (out,), BlockShape(*self.block), _gating(gated)
-        self._require_fit(a, b, outputs, gated)
-        rows, columns = outputs[0].shape[-2:]
+        outputs = out if isinstance(out, tuple) else (out,)
+        self.multiply_under(_gating(gated), a, b, outputs, epilogue, extras, scales, may_overlap)
+
+    def multiply_under(
+        self,
+        gating: Gating,
+        a: Reader,
+        b: Reader,
+        outputs: tuple[Any, ...],
+        epilogue: Callable[..., Any] | None,
+        extras: Sequence[Any],
+        scales: ScalePair | None,
+        may_overlap: lang.Value | bool,
+    ) -> None:
+        """Is `multiply` for any gating."""
+        self._require_fit(a, b, outputs, gating)
+        block, (rows, columns) = BlockShape(*self.block), outputs[0].shape[-2:]
         parts = outputs[0].shape[0] if self.schedule.splits else 1
         problem = Problem(a.batch, rows, columns * gating.width, a.k * self.tile.packing(False), parts)
 
@@ -101,7 +115,7 @@ class Composition(Component, Recipe):
         producer = self.accumulator.producer(scales, block, self.mainloop.stages)
 
         # The mainloop does the rest.
-        can_move_tiles = gating.width == 1 and (producer is None or producer.can_move_tiles)
+        can_move_tiles = not gating.moves_columns and (producer is None or producer.can_move_tiles)
         params = MainloopParams(
             block=block,
             scheduler=self.schedule.scheduler(problem, block, can_move_tiles and may_overlap),
@@ -115,10 +129,10 @@ class Composition(Component, Recipe):
         )
         self.mainloop.run(params)
 
-    def _require_fit(self, a: Reader, b: Reader, outputs: Sequence[Any], gated: bool) -> None:
+    def _require_fit(self, a: Reader, b: Reader, outputs: Sequence[Any], gating: Gating) -> None:
         if not (isinstance(a, Reader) and isinstance(b, Reader)):
             raise CompileError("a and b must be readers, such as StridedReader(tensor) or TmaReader(tensor_map)")
-        if reason := self.refusal(a.operand, b.operand, [x.dtype for x in outputs], gated):
+        if reason := self.refusal_under(gating, a.operand, b.operand, [x.dtype for x in outputs]):
             raise CompileError(f"these components do not fit together: {reason}")
         if (lang.block_size(), lang.cluster_size()) != (self.threads, self.cluster):
             raise CompileError(f"launch this composition with block={self.threads} and cluster={self.cluster}")
@@ -177,7 +191,10 @@ class Composition(Component, Recipe):
 
     def refusal(self, a: Operand, b: Operand, outputs: Sequence[DType], gated: bool = False) -> str | None:
         """Returns why these components cannot do this matmul together, or None. It needs no compiler."""
-        block, gating, mainloop = BlockShape(*self.block), _gating(gated), self.mainloop
+        return self.refusal_under(_gating(gated), a, b, outputs)
+
+    def refusal_under(self, gating: Gating, a: Operand, b: Operand, outputs: Sequence[DType]) -> str | None:
+        block, mainloop = BlockShape(*self.block), self.mainloop
         if reason := mainloop.refusal(self.tile):
             return f"{type(mainloop).__name__}: {reason}"
         if isinstance(self.a, Tma) and self.a.multicast > 1:

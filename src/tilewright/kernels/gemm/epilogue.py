@@ -146,6 +146,11 @@ class Gating:
 
     width: ClassVar[int] = 1  # One result takes this many columns of B.
 
+    @property
+    def moves_columns(self) -> bool:
+        """Whether a column of the result may come from other columns of B than its own."""
+        return self.width > 1
+
     def split(self, x: Any, axis: int = -1) -> list[Any]:
         """Returns the part of a view along B's columns, or of a number, that each of a result's accumulators takes."""
         if self.width == 1 or type(x) is not View:

@@ -18,7 +18,7 @@ from tilewright.kernels.common import ABSENT, ceil_div, pdl_sync, supports_pdl, 
 from tilewright.kernels.gemm.arguments import DEEPEST_INT32_SUM, GemmArguments
 from tilewright.kernels.gemm.composition import KERNEL_CLASSES, Composition
 from tilewright.kernels.gemm.configs import costs
-from tilewright.kernels.gemm.epilogue import GATED, UNGATED, Epilogue, Fragments
+from tilewright.kernels.gemm.epilogue import UNGATED, Epilogue, Fragments
 from tilewright.kernels.gemm.mainloops.promoted import CompensatedAccumulator
 from tilewright.kernels.gemm.quantized.scales import ScalePair
 from tilewright.kernels.gemm.schedulers import SplitK, WorkTile
@@ -51,14 +51,14 @@ def composed_gemm(
     operands = KernelOperands.of((a, b, *others), len(gemm._stored))
     if not gemm.composition.mainloop.handles_pdl:
         pdl_sync(gemm.pdl)
-    gemm._bound(operands.auxiliaries).multiply(
+    gemm._bound(operands.auxiliaries).multiply_under(
+        gemm.mainloop_gating,
         *gemm._readers(operands.a, operands.b, operands.auxiliaries),
         tuple(operands.outputs),
         epilogue,
         gemm._extras(operands.extras),
-        scales=gemm._scales(operands.auxiliaries),
-        gated=gemm.mainloop_gating is GATED,
-        may_overlap=operands.may_overlap,
+        gemm._scales(operands.auxiliaries),
+        operands.may_overlap,
     )
 
 
@@ -276,10 +276,10 @@ class ComposedGemm(BuiltinKernel[A]):
 
     def _kind_refusal(self) -> str | None:
         """Returns why the composition cannot take arguments of this kind, whatever their sizes."""
-        composition, gated = self.composition, self.mainloop_gating is GATED
-        if self.swapped and gated:
+        composition, gating = self.composition, self.mainloop_gating
+        if self.swapped and gating.moves_columns:
             return "a swapped kernel cannot pair the halves of swiglu"
-        if reason := composition.refusal(*self.operands, [x.dtype for x in self._stored], gated):
+        if reason := composition.refusal_under(gating, *self.operands, [x.dtype for x in self._stored]):
             return reason
         needed = composition.shared_bytes(*self.operands)
         if self._capability and needed > (limit := shared_limit(self._capability)):
@@ -305,7 +305,7 @@ class ComposedGemm(BuiltinKernel[A]):
     def _trace_key(self) -> Hashable:
         """Returns all that a trace depends on beside the composition. It holds only within this process."""
         specs = [(name, x._replace(map_spec=None)) for name, x in self._operand_specs.items()]  # The rest decides maps.
-        return self.swapped, self.operands, tuple(specs), self.pdl
+        return self.swapped, self.operands, tuple(specs), self.gating, self.pdl
 
     def _components(self) -> tuple[Any, ...]:
         return (self.composition,)

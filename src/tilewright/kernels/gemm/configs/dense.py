@@ -76,7 +76,7 @@ class BuiltinGemm(ComposedGemm[A]):
         """Our components fit unless they pair, transpose or load along an odd M. A search has no time to ask."""
         transposes = any(not x.k_major and x.dtype.bits != 16 for x in self.operands)
         narrow = not self.operands[self.swapped].k_major and self.block[self.swapped] % 32
-        return super()._kind_refusal() if self.gating.width > 1 or transposes or narrow else None
+        return super()._kind_refusal() if self.gating.moves_columns or transposes or narrow else None
 
     def refusal(self, args: A) -> str | None:
         if self.varies_with_batch_size:
@@ -204,7 +204,7 @@ def compose(
 ) -> tuple[Composition, bool]:
     """Gives a config's composition, and whether that is swapped. `column_major` is about the output."""
     m, n, swapped, sync_loads = config.m, config.n, config.swapped, config.sync_operands > 0
-    if min(m, n) > WGMMA_ROWS and not (config.split or gating.width > 1 or sync_loads):
+    if min(m, n) > WGMMA_ROWS and not (config.split or gating.moves_columns or sync_loads):
         swapped = column_major  # The stores then run along the output.
 
     # Reading ahead by 256 bytes suits operands that are used again, and slows one that streams from memory.

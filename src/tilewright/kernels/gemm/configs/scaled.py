@@ -200,8 +200,8 @@ class HopperScaledGemm(ScaledGemm):
             yield cls(args, composition, name, True, swapped=swapped)
 
     def refusal(self, args: ScaledGemmArguments) -> str | None:
-        block = self.codings[1].block
-        if self.mainloop_gating.width > 1 and block and args.n % math.gcd(block[0], self.block.n // 2):
+        block, gating = self.codings[1].block, self.mainloop_gating
+        if gating.moves_columns and block and args.n % math.gcd(block[0], self.block.n // gating.width):
             return f"the halves of swiglu have {args.n} columns, and meet inside one of b's blocks of {block[0]}"
         return super().refusal(args)
 

@@ -81,7 +81,7 @@ class Scales:
 
     def shared_by(self, lanes: int) -> bool:
         """Returns whether an aligned line along the outer axis has one scale."""
-        return self.gating is UNGATED and self.block[0] % lanes == 0
+        return not self.gating.moves_columns and self.block[0] % lanes == 0
 
 
 ScalePair = tuple[Scales | None, Scales | None]  # These are the scales of A and of B.
