@@ -70,7 +70,7 @@ def test_a_cluster_that_shares_no_weights_still_pairs_their_halves(hopper, varia
 @pytest.mark.parametrize("cluster", [2, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (1, 4))])
 @pytest.mark.parametrize("mainloop", [gemm.Cooperative, pytest.param(gemm.PingPong, marks=pytest.mark.exhaustive)])
 def test_any_number_of_tiles_under_any_cluster(mainloop, cluster, hopper):
-    """Groups of up to seven rows of tiles cross bands of four, and K goes round the ring of buffers."""
+    """Groups of up to seven rows of tiles cross raster groups of four, and K goes round the ring of buffers."""
     tile, schedule = gemm.WgmmaTile(1), gemm.Persistent(band=4)
     composition = gemm.Composition((64, 32, 64), gemm.Tma(), gemm.Tma(multicast=cluster), mainloop(2), tile, schedule)
     kind, ends = Kind(hopper, torch.bfloat16), [40, 200, 640, 641, 960]

@@ -96,7 +96,7 @@ def test_swiglu_refuses_what_has_no_halves(device):
     kind = Kind(device)
     x, both = kind.ones(8, 16), kind.out(8, 16)
     for words, call in [
-        ("even number of columns, and the product has 7", lambda: tw.matmul(x, kind.ones(16, 7), activation="swiglu")),
+        ("even number of columns, and the matmul has 7", lambda: tw.matmul(x, kind.ones(16, 7), activation="swiglu")),
         ("even number of columns", lambda: tw.matmul(x, kind.ones(16), activation="swiglu")),
         (r"bias has shape \(4,\)", lambda: tw.linear(x, x, kind.ones(4), activation="swiglu")),
         (r"out has shape \(8, 8\)", lambda: tw.linear(x, x, activation="swiglu", out=both[:, :8])),

@@ -82,7 +82,7 @@ def int8(library: Library, progress: Progress) -> Iterator[Row]:
     x, w = sets[-1]
     exact = x.values.double() @ w.values.double().T
     if not torch.equal((result := ours.result()).view(torch.int32).double(), exact):
-        raise WrongResultError(f"{label}: the result is wrong; it is not the exact product")
+        raise WrongResultError(f"{label}: the result is wrong; it is not that of the exact matmul")
     kernel = GemmArguments(x.values, w.values.T, result.view(torch.int32))
     yield _raced(library, label, {OURS: ours, INT_MM: peer}, Errors(0.0, 0.0), kernel, 1.25)
 
@@ -125,7 +125,7 @@ def _scaled_row(library: PyTorch, label: str, case: Case) -> Row:
 
 
 def _whole_row(library: PyTorch, label: str) -> Row:
-    """The error is that of the product of the quantized values, beside the peer's on the same values in bfloat16."""
+    """The error is that of the matmul of the quantized values, beside the peer's on the same values in bfloat16."""
     m, n, k = shape_of(library)
     plain = input_sets(library, label, lambda: (library.normal(m, k), library.normal(n, k, scale=k**-0.5)))
     sets = [(x, quantize(w, _COARSE)) for x, w in plain]

@@ -39,10 +39,10 @@ class HaloTma(Tma):
 
     layout: HaloLayout = HaloLayout()
 
-    def share(self, sheet: OperandTile, threads: int) -> Share:
-        rows = sheet.rows // WGMMA_ROWS * WGMMA_ROWS + HALO  # `map_spec` asks again about the longer tile.
+    def share(self, tile: OperandTile, threads: int) -> Share:
+        rows = tile.rows // WGMMA_ROWS * WGMMA_ROWS + HALO  # `map_spec` asks again about the longer tile.
         boxes = next(x for x in itertools.count(ceil_div(rows, MAX_BOX)) if rows % (x * GROUP_ROWS) == 0)
-        return Share(sheet._replace(outer=rows), rows // boxes, 1)
+        return Share(tile._replace(outer=rows), rows // boxes, 1)
 
 
 @dataclasses.dataclass(frozen=True)

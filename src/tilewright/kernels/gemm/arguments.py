@@ -155,7 +155,7 @@ class GemmArguments(Arguments):
             first, second = (f"{call.names[i]} of shape {shapes[i]}" for i in range(2))
             raise ArgumentError(f"cannot multiply {first} by {second}: {why}")
         if b.shape[-1] % self.gating.width:
-            raise ArgumentError(f"swiglu needs an even number of columns, and the product has {b.shape[-1]}")
+            raise ArgumentError(f"swiglu needs an even number of columns, and the matmul has {b.shape[-1]}")
         self.a, self.accumulator_dtype = a, self._accumulator_dtype(a, b)
         self._read_extras(call, shape)
         batch, outputs = shape[: len(shape) - has_rows - has_columns], self._read_outputs(call, count, shape)

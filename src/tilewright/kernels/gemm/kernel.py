@@ -149,7 +149,7 @@ class ComposedGemm(BuiltinKernel[A]):
             return self._incompatibility
         needs_int64, found_for_int64 = args.accumulator_dtype is int64, self._accumulator_dtype is int64
         if needs_int64 and (not found_for_int64 or self.composition.accumulates_in_int32(args.a.dtype)):
-            return f"K is {args.k}, and its int32 sums may wrap beyond {DEEPEST_INT32_SUM}"
+            return f"K is {args.k}, and its int32 accumulators may wrap beyond {DEEPEST_INT32_SUM}"
         if found_for_int64 and not needs_int64:
             return f"it was found for a K beyond {DEEPEST_INT32_SUM}"
         for name, view in args.operands.items():

@@ -12,7 +12,7 @@ from tilewright.lang.flow import Range
 from tilewright.lang.values import Index, where
 
 _OVERLAP_GRAIN = 16  # An edge tile moves back by a multiple of this, which keeps every line aligned.
-_TALLEST_BAND = 1024  # The number of a raster group's tiles then fits in 32 bits.
+_MAX_RASTER_ROWS = 1024  # The number of a raster group's tiles then fits in 32 bits.
 
 
 class Problem(NamedTuple):
@@ -44,14 +44,14 @@ class WorkTile(NamedTuple):
 class TileScheduler:
     """Gives a block its work tiles, each of `steps` steps. The blocks of a cluster take tiles under one another.
 
-    The rasterization runs down groups of `band` rows of tiles, so that tiles in flight share operands in the L2 cache.
+    A raster group is `raster_rows` tiles tall. Going down it lets the tiles in flight share operands in the L2 cache.
     """
 
-    def __init__(self, problem: Problem, block: BlockShape, band: int, overlaps: lang.Value | bool) -> None:
+    def __init__(self, problem: Problem, block: BlockShape, raster_rows: int, overlaps: lang.Value | bool) -> None:
         self._sizes, self._overlaps = (problem.m, problem.n), overlaps
         self._block, self._cluster, self._splits = block, lang.cluster_size(), not is_constant(problem.parts, 1)
         self._outer = (*problem.batch, problem.parts) if self._splits else problem.batch
-        self._band = max(band // self._cluster, 1)
+        self._raster_rows = max(raster_rows // self._cluster, 1)
         self._rows = ceil_div(problem.m, block.m * self._cluster)
         self._columns = ceil_div(problem.n, block.n)
         steps = ceil_div(where(problem.k > 0, problem.k, 1), block.k)
@@ -71,9 +71,10 @@ class TileScheduler:
             outer = unravel(rest, self._outer)
 
         # Find the raster group, of which the last may be short, and go through it column by column.
-        band, within = divide(index, self._band * self._columns)
-        top = band * self._band
-        column, row = divide(within, where(self._rows - top < self._band, self._rows - top, self._band))
+        height = self._raster_rows
+        raster_group, within = divide(index, height * self._columns)
+        top = raster_group * height
+        column, row = divide(within, where(self._rows - top < height, self._rows - top, height))
         row = (top + row) * self._cluster + lang.cluster_rank() if self._cluster > 1 else top + row
         row, column = row * self._block.m, column * self._block.n
 
@@ -106,7 +107,7 @@ class TilePerBlock(Component):
     back, so some results are stored twice.
     """
 
-    band: int = bounded(8, 1, _TALLEST_BAND)
+    band: int = bounded(8, 1, _MAX_RASTER_ROWS)
     overlaps: bool = dataclasses.field(default=False, kw_only=True)
     persists: ClassVar[bool] = False
     splits: ClassVar[bool] = False
@@ -119,7 +120,7 @@ class TilePerBlock(Component):
 class Persistent(TilePerBlock):
     """Launches only as many blocks as run at once, so that one tile's loads overlap the store of the last."""
 
-    band: int = bounded(16, 1, _TALLEST_BAND)
+    band: int = bounded(16, 1, _MAX_RASTER_ROWS)
     persists: ClassVar[bool] = True
 
 
@@ -130,6 +131,6 @@ class SplitK(Persistent):
     Each part's accumulators go to a workspace. A second kernel adds them in a fixed order, and applies the epilogue.
     """
 
-    band: int = bounded(16, 1, _TALLEST_BAND, kw_only=True)
+    band: int = bounded(16, 1, _MAX_RASTER_ROWS, kw_only=True)
     parts: int | None = None
     splits: ClassVar[bool] = True

@@ -150,8 +150,8 @@ class Strategy(Component, abc.ABC):
     def task(self, share: Share, number: Index) -> tuple[Any, Any]:
         """Returns the rows and columns from a thread's first line to another of its lines."""
 
-    def share(self, sheet: OperandTile, threads: int) -> Share:
-        return Share(sheet, max(self.line_bytes // sheet.dtype.itemsize, 1), threads)
+    def share(self, tile: OperandTile, threads: int) -> Share:
+        return Share(tile, max(self.line_bytes // tile.dtype.itemsize, 1), threads)
 
     def tasks(self, share: Share) -> int:
         """Returns how many lines each thread moves."""
@@ -186,9 +186,9 @@ class Tma(Strategy):
         """Returns the strategy that cuts a tile's rows into at least `count` boxes."""
         return dataclasses.replace(self, _min_boxes=max(self._min_boxes, count))
 
-    def share(self, sheet: OperandTile, threads: int) -> Share:
-        boxes = max(self.multicast, self._min_boxes, ceil_div(sheet.rows, MAX_BOX))
-        return Share(sheet, sheet.rows // boxes, self.multicast)
+    def share(self, tile: OperandTile, threads: int) -> Share:
+        boxes = max(self.multicast, self._min_boxes, ceil_div(tile.rows, MAX_BOX))
+        return Share(tile, tile.rows // boxes, self.multicast)
 
     def tasks(self, share: Share) -> int:
         return self._boxes_down(share) * (share.tile.columns // self.layout.atom(share.tile)[1])

@@ -125,9 +125,9 @@ class AsyncCooperative(Strategy):
     kind = "async"
     layout: Layout = StridedLayout()
 
-    def share(self, sheet: OperandTile, threads: int) -> Share:
-        share = super().share(sheet, threads)
-        return share._replace(lanes=max(min(share.lanes, (sheet.columns & -sheet.columns) // WARP_SIZE), 1))
+    def share(self, tile: OperandTile, threads: int) -> Share:
+        share = super().share(tile, threads)
+        return share._replace(lanes=max(min(share.lanes, (tile.columns & -tile.columns) // WARP_SIZE), 1))
 
     def job(self, share: Share, thread: Index) -> tuple[Any, Any]:
         warp, lane = divide(thread, WARP_SIZE)

@@ -106,10 +106,10 @@ def keeping_preactivations(fusion: Fusion, activation: Any) -> Fusion:
     gating = fusion.gating
 
     def function(accumulator: Any, *biases: Any) -> Any:
-        sums = gating.parts(accumulator)
+        parts = gating.parts(accumulator)
         if biases:
-            sums = [x + bias for x, bias in zip(sums, biases, strict=True)]
-        return ACTIVATIONS[activation](*sums), *sums
+            parts = [x + bias for x, bias in zip(parts, biases, strict=True)]
+        return ACTIVATIONS[activation](*parts), *parts
 
     return fusion._replace(function=Fixed(function, (fusion.has_bias, activation, fusion.key)))
 

@@ -150,8 +150,8 @@ class GroupedTileScheduler(TileScheduler):
     wastes none: a cluster at a turn has two columns, and each of its blocks is `alone` with its B.
     """
 
-    def __init__(self, problem: Problem, block: BlockShape, band: int, ends: lang.Tensor) -> None:
-        super().__init__(problem, block, band, False)
+    def __init__(self, problem: Problem, block: BlockShape, raster_rows: int, ends: lang.Tensor) -> None:
+        super().__init__(problem, block, raster_rows, False)
         self._columns = lang.cast(self._columns, lang.int32)
         self.groups = Groups(ends, problem.m, self._tiles_of)
 
@@ -164,13 +164,13 @@ class GroupedTileScheduler(TileScheduler):
 
     @lang.function
     def work_tile(self, index: Index) -> WorkTile:
-        group, band_rows, cluster = self.groups.find(index), self._band * self._cluster, self._cluster
+        group, raster_rows, cluster = self.groups.find(index), self._raster_rows * self._cluster, self._cluster
         top, first = 0, (index - group.before) * cluster
-        if first >= band_rows * self._columns:  # The tensor cores may be waiting, and a division is slow.
-            band, first = divide(first, band_rows * self._columns)
-            top = band * band_rows
+        if first >= raster_rows * self._columns:  # The tensor cores may be waiting, and a division is slow.
+            raster_group, first = divide(first, raster_rows * self._columns)
+            top = raster_group * raster_rows
         height = ceil_div(group.end - group.start, self._block.m) - top
-        height = where(height < band_rows, where(height > 1, height, 1), band_rows)
+        height = where(height < raster_rows, where(height > 1, height, 1), raster_rows)
         rank = lang.cluster_rank() if cluster > 1 else 0
         column, down = divide(first + rank, height)
         row = group.start + (top + where(column % 2 == 0, down, height - 1 - down)) * self._block.m
@@ -319,9 +319,11 @@ class GroupedGemm(ComposedGemm[Any]):
     def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
         composition = super()._bound(auxiliaries)
         outputs = tuple(auxiliaries[name] for name in output_names(len(self._outs)))
-        band, handles_pdl, store = composition.schedule.band, composition.mainloop.handles_pdl, composition.store
+        handles_pdl, store = composition.mainloop.handles_pdl, composition.store
         ends, scales = auxiliaries["ends"], auxiliaries.get("out_scales")
-        schedule = Grouped(band, ends=ends, outputs=outputs, scales=scales, handles_pdl=handles_pdl)
+        schedule = Grouped(
+            composition.schedule.band, ends=ends, outputs=outputs, scales=scales, handles_pdl=handles_pdl
+        )
         store = store.with_tensors(outputs) if isinstance(store, TmaStore) else store
         return dataclasses.replace(composition, schedule=schedule, store=store)
 
