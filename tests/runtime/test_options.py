@@ -1,3 +1,4 @@
+import copy
 import warnings
 from pathlib import Path
 
@@ -20,6 +21,19 @@ def test_an_attribute_overrides_its_variable_until_it_is_set_to_none(monkeypatch
     assert (settings.cache_dir, settings.on_compile) == (tmp_path / "relative", "error")
     settings.cache_dir = settings.on_compile = None
     assert (settings.cache_dir, settings.on_compile) == (Path.home() / "kernels", "warn")
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+def test_a_copy_has_values_of_its_own(copied):
+    settings = Options()
+    settings.allow_tf32, settings.on_compile = False, "warn"
+    other = copied(settings)
+    other.allow_tf32 = True
+    assert (settings.allow_tf32, other.allow_tf32, other.on_compile) == (False, True, "warn")
+
+
+def test_the_class_has_the_attributes_too():
+    assert Options.cache_dir is vars(Options)["cache_dir"]
 
 
 def test_defaults(monkeypatch, tmp_path):

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar, overload
 
 from tilewright.base.bounded import forget_choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
@@ -28,7 +28,13 @@ class _Option(Generic[T]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name, self._variable = name, f"TILEWRIGHT_{name.upper()}"
 
-    def __get__(self, instance: "Options", owner: type | None = None) -> T:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: "Options", owner: type | None = None) -> T: ...
+    def __get__(self, instance: "Options | None", owner: type | None = None) -> T | Self:
+        if instance is None:
+            return self
         value: T | None = instance._assigned.get(self._name)
         if value is None and (text := os.environ.get(self._variable, "")).strip():
             value = self._parse(self._variable, text)
@@ -115,6 +121,11 @@ class Options:
 
     def __init__(self) -> None:
         self._assigned: dict[str, Any] = {}
+
+    def __copy__(self) -> "Options":
+        other = Options()
+        other._assigned.update(self._assigned)
+        return other
 
     def __repr__(self) -> str:
         settings = {name: getattr(self, name) for name, x in vars(Options).items() if isinstance(x, _Option)}
