@@ -8,6 +8,7 @@ For each case of `kernel_corpus.py` it records the ranking with its costs, and e
     python tools/compare_kernels.py compare before.json --best 1
 
 `compare` exits with 1 if anything differs. A renamed entry point changes `cubin` and leaves `machine code` alone.
+A case that only the later commit can build shows as added. The working tree must build every case.
 """
 
 import argparse
@@ -62,7 +63,8 @@ def _record_of(side: str | None, filters: list[str]) -> Record:
             with tarfile.open(fileobj=io.BytesIO(archive)) as files:
                 files.extractall(CHECKOUT, filter="data")
         file = CHECKOUT / "record.json"
-        subprocess.run([sys.executable, __file__, "record", file, "--source", CHECKOUT / "src", *filters], check=True)
+        flags = filters if side is None else [*filters, "--lenient"]
+        subprocess.run([sys.executable, __file__, "record", file, "--source", CHECKOUT / "src", *flags], check=True)
         return dict(json.loads(file.read_text()))
 
 
@@ -85,10 +87,9 @@ def _record(options: argparse.Namespace) -> int:
     sys.path.insert(0, str(options.source))
     from kernel_record import record
 
-    entries = record(
-        options.cases, options.kernels, [options.cc] if options.cc else [90, 80], options.best, options.jobs
-    )
-    if not entries:
+    capabilities = [options.cc] if options.cc else [90, 80]
+    entries = record(options.cases, options.kernels, capabilities, options.best, options.jobs, options.lenient)
+    if entries is None:
         sys.exit(f"no case matches {options.cases!r}; see tools/kernel_corpus.py")
     options.file.write_text(json.dumps(entries, indent=1) + "\n")
     return 0
@@ -107,6 +108,7 @@ def main() -> int:
     record = commands.add_parser("record", parents=[filters], help="write the record of the working tree")
     record.add_argument("file", type=Path)
     record.add_argument("--source", type=Path, default=ROOT / "src", help="the folder that holds the package")
+    record.add_argument("--lenient", action="store_true", help="leave out the cases that the package cannot build")
     record.set_defaults(run=_record)
     compare = commands.add_parser("compare", parents=[filters], help="compare two commits or records")
     compare.add_argument("before", help="a commit, or a record's .json file")

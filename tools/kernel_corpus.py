@@ -1,4 +1,4 @@
-"""The arguments that `compare_kernels.py` compiles for. They use only public names, so any commit takes them."""
+"""The arguments that `compare_kernels.py` compiles for. They use only public names, which later commits keep."""
 
 from collections.abc import Callable
 from typing import Any

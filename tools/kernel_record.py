@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import struct
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -18,11 +19,25 @@ Record = dict[str, dict[str, Any]]  # By the name of a ranking or a kernel, its 
 _ELF_HEADER, _SECTION = struct.Struct("<40xQ12xHH"), struct.Struct("<I20xQQ24x")
 
 
-def record(cases: str, kernels: str, capabilities: list[int], best: int | None, jobs: int | None) -> Record:
-    """`cases` and `kernels` are patterns for names. Of the kernels that match, the `best` few are compiled."""
+def record(
+    cases: str, kernels: str, capabilities: list[int], best: int | None, jobs: int | None, lenient: bool
+) -> Record | None:
+    """`cases` and `kernels` are patterns for names. Of the kernels that match, the `best` few are compiled.
+
+    If `lenient`, a case whose arguments cannot be built is left out. Returns None if no case matches.
+    """
+    if not (matching := list(filter(re.compile(cases).search, CASES))):
+        return None
     entries: Record = {}
     wanted: dict[str, tuple[str, int, str]] = {}
-    for case in filter(re.compile(cases).search, CASES):
+    for case in matching:
+        try:
+            CASES[case]()
+        except (AttributeError, TypeError, ValueError) as error:  # A name, a keyword or a value is unknown.
+            if not lenient:
+                raise
+            print(f"{case} is left out: {error}", file=sys.stderr)
+            continue
         for cc in capabilities:
             found = tw.find_kernels(args := CASES[case](), cc=cc)
             names, costs = [x.metadata.name for x in found], {x.metadata.name: x.cost(args) for x in found}

@@ -34,6 +34,14 @@ def test_every_case_of_the_corpus_has_a_ranking_and_a_record_has_the_launch(tmp_
     assert fill["parameter classes"][0][-1]["tensor"]["wide"] and fill["dependent launch"] == [True]
 
 
+def test_a_case_that_cannot_be_built_is_an_error_unless_it_may_be_left_out(tmp_path):
+    (tmp_path / "tilewright.py").write_text("ArraySpec = Quantized = lambda *_: None")
+    command = "record", tmp_path / "x.json", "--source", tmp_path, *SMALL
+    assert "no attribute 'ElementwiseArguments'" in (strict := run(ROOT, *command)).stderr and strict.returncode == 1
+    assert run(ROOT, *command, "--lenient").returncode == 0
+    assert json.loads((tmp_path / "x.json").read_text()) == {}
+
+
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_commit_is_compared_with_the_working_tree(tmp_path):
