@@ -237,6 +237,8 @@ BAD = {
     "integers": lambda *x: sdpa(*(y.int() for y in x)),
     "rank": lambda q, k, v: sdpa(q[0, 0, 0], k, v),
     "mask's shape": lambda q, k, v: sdpa(q, k, v, q.new_ones(5, 5, dtype=torch.bool)),
+    "mask's batch": lambda q, k, v: sdpa(q[:1], k[:1], v, q.new_ones(2, 1, 9, 12, dtype=torch.bool)),
+    "mask's heads": lambda q, k, v: sdpa(q[:, :1], k[:, :1], v, q.new_ones(2, 4, 9, 12, dtype=torch.bool)),
     "mask's dtype": lambda q, k, v: sdpa(q, k, v, q.new_ones(9, 12, dtype=torch.int32)),
     "sparse": lambda q, k, v: sdpa(q.detach().to_sparse(), k, v),
 }

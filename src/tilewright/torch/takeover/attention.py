@@ -190,7 +190,10 @@ def _with_four_axes(q: Any, k: Any, v: Any, mask: Any, enable_gqa: bool) -> tupl
     rank = max(q.dim(), k.dim(), v.dim())
     q, k, v, mask = (x if x is None else x[(None,) * (max(rank, 4) - x.dim())] for x in (q, k, v, mask))
     with contextlib.suppress(RuntimeError):
-        batch = torch.broadcast_tensors(*(x[..., 0, 0, 0] for x in (q, k, v)))[0].shape
+        of_scores = torch.broadcast_tensors(q[..., 0, 0, 0], k[..., 0, 0, 0])[0]
+        if mask is not None:  # PyTorch adds the mask to the scores in place, so V's batch cannot make room for it.
+            mask = mask.expand(*of_scores.shape, -1, -1, -1)
+        batch = torch.broadcast_tensors(of_scores, v[..., 0, 0, 0])[0].shape
         heads = q.shape[-3] if enable_gqa or q.shape[-3] > 1 else k.shape[-3]
         tensors = q.expand(*q.shape[:-3], heads, -1, -1), k, v, mask
         views = [x if x is None else x.expand(*batch, -1, -1, -1).view(-1, *x.shape[-3:]) for x in tensors]
