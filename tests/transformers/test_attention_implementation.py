@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 import types
 
 import pytest
@@ -158,6 +159,39 @@ def test_given_boundaries_separate_the_sequences(device):
         models.ours(tokens, cu_seq_lens_q=ends)
 
 
+def boundaries(ends, device):
+    return dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor(ends, device=device, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("dropout", [0.0, 1e-12])
+def test_padding_wins_over_the_boundaries_of_the_unpadded_tokens(device, dropout, rows):
+    models, mask = Models("mistral", device, attention_dropout=dropout), padding(device)[:rows]
+    given = boundaries([0, 7, 16, 25][: rows + 1], device)
+    models.compare(lambda model: model.train()(models.tokens[:rows], mask, **given).logits[mask.bool()])
+
+
+@pytest.mark.parametrize(
+    ("ends", "keyword"),
+    [([0, 7, 12, 24, 25, 34, 36], None), ([0, 7, 12, 24, 25, 34, 36], "attention_mask"), ([0, 7, 12], "position_ids")],
+)
+def test_boundaries_count_through_the_rows_of_a_batch_without_padding(device, ends, keyword):
+    models, positions = Models("llama", device), packed_positions(device)
+    extras = {"attention_mask": torch.ones_like(positions)} if keyword == "attention_mask" else {}
+
+    def logits_of(model):
+        given = boundaries(ends, device) | extras if model is models.ours else {}
+        has_cache = model is models.ours and keyword != "position_ids"  # A cache keeps the positions from packing.
+        return model(models.tokens, position_ids=positions, use_cache=has_cache, **given).logits
+
+    models.compare(logits_of)
+
+
+def test_rows_after_the_last_boundary_are_not_padding(device):
+    models = Models("llama", device)
+    models.compare(lambda model: model(models.tokens, **boundaries([0, LENGTH], device)).logits)
+
+
 @pytest.mark.parametrize("is_additive", [False, pytest.param(True, marks=OWN_KERNELS)])
 def test_a_users_own_mask_is_the_whole_rule(device, is_additive):
     models = Models("llama", device)
@@ -165,9 +199,8 @@ def test_a_users_own_mask_is_the_whole_rule(device, is_additive):
 
     def logits_of(model):
         additive = torch.where(seen, 0, torch.finfo(model.dtype).min).to(model.dtype)
-        return model(
-            models.tokens, attention_mask=seen if model is models.ours and not is_additive else additive
-        ).logits
+        mask = seen if model is models.ours and not is_additive else additive
+        return model(models.tokens, mask, **boundaries([0, 7], device)).logits
 
     models.compare(logits_of)
 
@@ -244,13 +277,42 @@ def test_the_weights_cannot_be_returned(device):
     models = Models("llama", device)
     with pytest.raises(ValueError, match=r'output_attentions .* attn_implementation="eager"'):
         models.ours(models.tokens, output_attentions=True)
+    models = Models("llama", device, output_attentions=True)
+    with pytest.raises(ValueError, match="output_attentions needs the weights"):
+        models.ours(models.tokens)
+    assert models.ours(models.tokens, output_attentions=False).attentions is None
 
 
-def test_a_model_that_applies_masks_itself_is_not_silently_wrong():
-    config = transformers.AutoConfig.for_model("bloom", **TEXT)
+@pytest.mark.parametrize("name", ["bloom", "doge"])
+def test_a_model_that_applies_masks_itself_is_told_what_to_use(name):
+    config = transformers.AutoConfig.for_model(name, **TEXT)
     model = transformers.AutoModel.from_config(config, attn_implementation="tilewright")
-    with pytest.raises(TypeError, match="TilewrightMask"):
+    with pytest.raises(tw.Error, match='"eager" or "sdpa"'):
         model(torch.ones(1, 4, dtype=torch.long))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *("m.dtype", "m.size()", "m[:, 0]", "x + m", "x.add_(m)", "1 - m", "~m", "m < 0", "torch.where(m, x, x)"),
+        *("m.to(x.dtype)", "m.to(dtype=x.dtype)", "m.to(x)", "m.to('cpu', x.dtype)"),
+    ],
+)
+def test_a_mask_refuses_to_be_a_tensor(use):
+    with pytest.raises(tw.Error, match='"eager" or "sdpa"'):
+        eval(use, {"m": make_mask(1, 4, 4), "x": torch.ones(4), "torch": torch})
+
+
+def test_a_mask_can_be_probed_copied_and_moved():
+    mask = make_mask(3, LENGTH, LENGTH, attention_mask=padding("cpu"))
+    for other in (copy.copy(mask), copy.deepcopy(mask), pickle.loads(pickle.dumps(mask)), mask.to("cpu", True)):
+        assert other.causal and torch.equal(other.array, mask.array) and torch.equal(other.padding, mask.padding)
+
+    def probe(x, mask):
+        return x + hasattr(mask, "shape") + hasattr(mask, "other") + getattr(mask, "requires_grad", 0)
+
+    for function in (probe, torch.compile(probe, backend="eager", fullgraph=True)):
+        assert function(torch.zeros(()), mask) == 0
 
 
 def test_from_pretrained(tmp_path, calls):

@@ -30,7 +30,7 @@ def attention_forward(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (B, H, S, D) arrays, and returns the (B, S, H, Dv) result and no weights."""
-    if others.get("output_attentions"):
+    if others.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False)):
         raise ArgumentError(f"output_attentions needs the weights, which Tilewright never stores; {_USE_EAGER}")
     for name in _UNSUPPORTED:
         if others.get(name) is not None:
@@ -38,6 +38,8 @@ def attention_forward(
     if query.shape[0] == 1 and key.shape[0] > 1:  # Learned queries are shared by the batch.
         query = query.expand(key.shape[0], -1, -1, -1)
     mask = _mask_of(module, attention_mask, others)
+    if not isinstance(attention_mask, torch.Tensor):  # A user's own mask is the whole rule.
+        mask = _packed(mask, others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k"), query, key)
     if mask.keys is not None and mask.keys != key.shape[2]:
         raise ArgumentError(f"the mask was made for {mask.keys} keys, and there are {key.shape[2]}; {_USE_EAGER}")
     if position_bias is not None:
@@ -48,8 +50,11 @@ def attention_forward(
     is_wide = max(query.shape[3], value.shape[3]) > MAX_HEAD_SIZE
     if dropout or needs_gradient or is_wide:
         return _by_transformers(module, query, key, value, mask.dense(query, key), dropout, scaling, softcap, s_aux)
-    if is_packed_batch and array is not None:  # The array's indices would not survive the joining of the rows.
-        mask, is_packed_batch = TilewrightMask(array=mask.dense(query, key)), False
+    if is_packed_batch and array is not None:  # Only a mask of keys survives the joining of the rows.
+        if array.shape == (key.shape[0], 1, 1, key.shape[2]):
+            mask = dataclasses.replace(mask, array=array.reshape(1, 1, 1, -1))
+        else:
+            mask, is_packed_batch = TilewrightMask(array=mask.dense(query, key)), False
 
     shape = query.shape[0], query.shape[2], query.shape[1], value.shape[3]
     if is_packed_batch:
@@ -75,21 +80,38 @@ def attention_forward(
 def _mask_of(module: torch.nn.Module, given: Any, others: dict[str, Any]) -> TilewrightMask:
     """A mask says all about causality and the window. Only without one do the layer's own settings count."""
     if isinstance(given, TilewrightMask):
-        mask = given
-    elif given is not None:
+        return given
+    if given is not None:
         if given.dim() != 4:
             raise ArgumentError(f"the attention mask has shape {tuple(given.shape)}; it must have four axes")
-        mask = TilewrightMask(array=given)
-    else:
-        causal = getattr(module, "is_causal", True) if others.get("is_causal") is None else others["is_causal"]
-        size = others.get("sliding_window")
-        mask = TilewrightMask(bool(causal), None if size is None else (size - 1, size - 1))
-    of_queries, of_keys = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
+        return TilewrightMask(array=given)
+    causal = getattr(module, "is_causal", True) if others.get("is_causal") is None else others["is_causal"]
+    size = others.get("sliding_window")
+    return TilewrightMask(bool(causal), None if size is None else (size - 1, size - 1))
+
+
+def _packed(mask: TilewrightMask, of_queries: Any, of_keys: Any, q: torch.Tensor, k: torch.Tensor) -> TilewrightMask:
+    """Adds the caller's boundaries, which count through the rows of the batch. Nothing here waits for the GPU.
+
+    As on transformers' flash path, they are void if the padding mask hides any token. Tokens after the last boundary
+    stay in the sequences that they would be in without it.
+    """
     if of_queries is None and of_keys is None:
         return mask
     if of_queries is None or of_keys is None or mask.kv_lengths is not None:
         raise ArgumentError("packed sequences need both cu_seq_lens_q and cu_seq_lens_k, and no static cache")
-    return dataclasses.replace(mask, boundaries=(of_queries, of_keys))
+    if of_queries.dim() != 1 or of_keys.dim() != 1:
+        raise ArgumentError("cu_seq_lens_q and cu_seq_lens_k must have one axis, which counts through all the rows")
+    if q.shape[0] == 1 and mask.padding is None:  # A single row's last tokens are padding.
+        return dataclasses.replace(mask, boundaries=(of_queries, of_keys))
+
+    def completed(given: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
+        given = given if mask.padding is None else given * mask.padding.all()
+        return torch.cat([given, usual[1:].maximum(given[-1])])
+
+    rows = torch.arange(q.shape[0] + 1, device=q.device)
+    usual = mask.boundaries or (rows * q.shape[2], rows * k.shape[2])
+    return dataclasses.replace(mask, boundaries=(completed(of_queries, usual[0]), completed(of_keys, usual[1])))
 
 
 def _with_bias(array: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:

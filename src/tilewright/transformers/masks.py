@@ -2,12 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from transformers import masking_utils
 
+from tilewright.base.errors import ArgumentTypeError
+
 Window = tuple[int, int]
+
+_NOT_A_TENSOR = (
+    "this model uses the attention mask in its own code, and Tilewright's mask is not a tensor; "
+    'use attn_implementation="eager" or "sdpa"'
+)
+
+
+class _NotATensorError(ArgumentTypeError, AttributeError):
+    """It is an `AttributeError` too, so that `hasattr` gives False."""
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise _NotATensorError(_NOT_A_TENSOR)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +37,7 @@ class TilewrightMask:
         array: A bool or additive mask that broadcasts to (B, H, S, T). For padding it is (B, 1, 1, T).
         boundaries: Those of the packed queries and of the packed keys, counted through the rows of the batch.
         keys: How many keys it was made for, if that matters.
+        padding: The model's (B, T) padding mask, if it got one. `array` already hides those keys.
     """
 
     causal: bool = False
@@ -30,14 +46,28 @@ class TilewrightMask:
     kv_lengths: torch.Tensor | None = None
     boundaries: tuple[torch.Tensor, torch.Tensor] | None = None
     keys: int | None = None
+    padding: torch.Tensor | None = None
 
     ndim: ClassVar[int] = 4  # By this, transformers knows a mask that has been prepared.
 
-    def to(self, device: Any, non_blocking: bool = False) -> "TilewrightMask":
+    __getitem__ = __setitem__ = __invert__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __and__ = __rand__ = __or__ = __ror__ = _refuse
+    __torch_function__ = classmethod(_refuse)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        # Dynamo's `hasattr` catches no subclass of `AttributeError`.
+        raise (AttributeError if torch.compiler.is_dynamo_compiling() else _NotATensorError)(_NOT_A_TENSOR)
+
+    def to(self, device: Any = None, non_blocking: bool = False, **others: Any) -> "TilewrightMask":
         """Returns the mask on another device. A model that is spread over several calls this."""
-        array, lengths = (x if x is None else x.to(device) for x in (self.array, self.kv_lengths))
+        if others or not isinstance(device, torch.device | str | int) or not isinstance(non_blocking, bool):
+            _refuse()  # Another dtype would turn a bool mask into an additive one.
+        array, lengths, padding = (
+            x if x is None else x.to(device) for x in (self.array, self.kv_lengths, self.padding)
+        )
         boundaries = self.boundaries and (self.boundaries[0].to(device), self.boundaries[1].to(device))
-        return TilewrightMask(self.causal, self.window, array, lengths, boundaries, self.keys)
+        return TilewrightMask(self.causal, self.window, array, lengths, boundaries, self.keys, padding)
 
     def dense(self, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor | None:
         """Returns the same mask as one array, or None if it hides nothing."""
@@ -86,10 +116,12 @@ def make_mask(
             return mask
         if mask.boundaries is None:
             padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-            return dataclasses.replace(mask, array=padding[:, None, None, kv_offset : kv_offset + kv_length].bool())
+            array = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
+            return dataclasses.replace(mask, array=array, padding=attention_mask)
     others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-    return TilewrightMask(array=masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **others))
+    array = masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **others)
+    return TilewrightMask(array=array, padding=attention_mask)
 
 
 class _Rules:
