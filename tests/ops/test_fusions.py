@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.kernels.gemm import epilogue as epilogues
 
 from support.matmuls import (
     LAYOUTS,
@@ -80,6 +81,12 @@ def test_swiglu_of_reversed_columns():
     a, b = gated_operands(Kind("cpu"), (5, K), (K, 14))
     reversed_twice = np.ascontiguousarray(b.numpy()[:, ::-1])[:, ::-1]
     assert_equal(torch.from_numpy(tw.matmul(a.numpy(), reversed_twice, activation="swiglu")), gated(ref_matmul(a, b)))
+
+
+def test_any_gating_reaches_the_mainloop(monkeypatch):
+    monkeypatch.setattr(epilogues, "GATED", epilogues.GatedHalves())
+    a, b = gated_operands(Kind("cpu"), (5, K), (K, 14))
+    assert_equal(tw.matmul(a, b, activation="swiglu", epilogue=lambda x: -x), -gated(ref_matmul(a, b)))
 
 
 @pytest.mark.gpu
