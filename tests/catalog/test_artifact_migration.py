@@ -232,6 +232,7 @@ def test_artifacts_need_no_compiler_after_every_internal_class_is_renamed_and_mo
     kernels = "".join(path.read_text() for path in (package / "kernels").rglob("*.py"))
     names = {*re.findall(r"^(?:class|@kernel\ndef) (\w+)", kernels, re.MULTILINE), "TensorSpec", "MapSpec", "Outline"}
     kept = [Path(__file__).parents[1] / "data/public_names.txt", *package.rglob("*.h")]  # C++ shares a few names.
+    names -= {path.stem for path in files}  # Renaming a kernel that has its module's name would break the import.
     name = re.compile(rf"\b({'|'.join(names - words_in(kept))})\b")
     for path, text in files.items():
         path.write_text("\n" + name.sub(r"\1Renamed", text))
