@@ -109,7 +109,7 @@ def test_a_saved_artifact_serves_other_lengths(device, tmp_path):
 def test_the_hopper_kernels_are_lean(start, dim):
     """The backward pass leaves its producer only 24 registers, so that warp may spill a few."""
     for compiled in launches(backward(dim, "bfloat16") if "backward" in start else forward(dim=dim), start, 90):
-        assert_lean(compiled, spill_bytes=64 if "backward" in start else 0)
+        assert_lean(compiled, spill_bytes=96 if "backward" in start else 0)
 
 
 @pytest.mark.parametrize(

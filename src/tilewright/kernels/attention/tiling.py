@@ -22,7 +22,8 @@ from tilewright.runtime.kernel import kernel
 # These are the classes of a tile under a user's mask: it hides all the scores, changes some, or leaves all alone.
 EMPTY, PARTIAL, FULL = range(3)
 MASK_BITS = 16  # `mask_bits` covers this many keys.
-CLASSIFY_THREADS = 4 * WARP_SIZE
+_CLASSIFY_WARPS = 4
+CLASSIFY_THREADS = _CLASSIFY_WARPS * WARP_SIZE
 
 
 class OuterTile(NamedTuple):
@@ -96,10 +97,12 @@ class Tiling(NamedTuple):
         outer = self.slots(args) // max(args.batch, 1)
         return (args.batch if by_batch else 1, args.heads if by_head else 1, outer, inner), dtypes.uint8
 
-    def classify_launch(self, args: BaseArguments, classes: Any, problem: Sequence[Any]) -> Launch:
-        """Returns the launch of `classify`, with blocks of `CLASSIFY_THREADS`."""
+    def classify_launch(self, args: BaseArguments, classes: Any, problem: Sequence[Any], per_unit: int = 16) -> Launch:
+        """Returns the launch of `classify`, with so many blocks of `CLASSIFY_THREADS` for each multiprocessor."""
         config = self, supports_pdl(args.machine.target)
-        return Launch(Fixed(config, config), classes, *problem, grid=math.prod(classes.shape))
+        return Launch(
+            Fixed(config, config), classes, *problem, grid=min(math.prod(classes.shape), per_unit * args.machine.units)
+        )
 
     def classes_of(self, problem: Problem, classes: lang.Tensor, tile: OuterTile, head: Index) -> lang.Tensor:
         """Returns the classes of a sequence's tiles, by the outer tile's `rank` and the step."""
@@ -114,12 +117,26 @@ class Tiling(NamedTuple):
 
 @kernel
 def classify(config: tuple[Tiling, bool], classes: lang.Tensor, *arguments: Any) -> None:
-    """Each block finds the class of one tile. One that the positions hide is empty."""
-    (tiling, pdl), problem, cell = config, Problem.of(arguments), unravel(lang.block_index(), classes.shape)
-    batch, head, row, step = (x.to(lang.int32) for x in cell)
+    """A block finds the class of one tile at a time. One that the positions hide is empty."""
+    (tiling, pdl), problem = config, Problem.of(arguments)
+    shape, votes = [lang.cast(x, lang.int32) for x in classes.shape], lang.shared(lang.uint32, (2, _CLASSIFY_WARPS))
     pdl_sync(pdl)
-    tile = tiling.tile(problem, batch * lang.cast(classes.shape[2], lang.int32) + row)
-    steps, inner = tiling.steps(problem, tile), tiling.inner_span(tile, step)
+    for number in lang.loop(lang.block_index(), math.prod(classes.shape), lang.grid_size(), unroll=1):
+        batch, head, row, step = cell = [x.to(lang.int32) for x in unravel(number, shape)]
+        ballots = _look_at(tiling, problem, tiling.tile(problem, batch * shape[2] + row), head, step)
+        lang.sync_block()
+        if lang.lane_index() == 0:
+            votes[0, lang.warp_index()], votes[1, lang.warp_index()] = ballots
+        lang.sync_block()
+        if lang.thread_index() == 0:
+            is_seen, is_changed = (functools.reduce(operator.or_, x) != 0 for x in votes)
+            classes[tuple(cell)] = where(is_seen, where(is_changed, PARTIAL, FULL), EMPTY)
+
+
+@lang.function
+def _look_at(tiling: Tiling, problem: Problem, tile: OuterTile, head: Value, step: Value) -> list[Value]:
+    """Returns the lanes of a warp that find a score which the mask shows, and those that find one which it changes."""
+    batch, steps, inner = tile.segment.batch, tiling.steps(problem, tile), tiling.inner_span(tile, step)
     queries, keys = (inner, tile.rows) if tiling.of_keys else (tile.rows, inner)
     queries, keys = overlap(queries, tile.segment.queries), overlap(keys, tile.segment.keys)
 
@@ -136,18 +153,16 @@ def classify(config: tuple[Tiling, bool], classes: lang.Tensor, *arguments: Any)
                 seen, changed = seen | bits & inside, changed | ~bits & inside
         else:
             for query in lang.loop(queries.start + down, queries.end, pitch, unroll=1).known_to_fit():
+                count = lang.cast(0, lang.uint32)
                 for offset in lang.loop(MASK_BITS, unroll=MASK_BITS):
-                    key = minimum(first_key + offset, keys.end - 1)
-                    shows, changes = problem.mask_effect((batch, head, query, key))
-                    seen, changed = seen + shows.to(lang.uint32), changed + changes.to(lang.uint32)
-    votes = lang.shared(lang.uint32, (2, CLASSIFY_THREADS // WARP_SIZE))
-    ballots = [lang.ballot(x != 0) for x in (seen, changed)]
-    if lang.lane_index() == 0:
-        votes[0, lang.warp_index()], votes[1, lang.warp_index()] = ballots
-    lang.sync_block()
-    if lang.thread_index() == 0:
-        is_seen, is_changed = (functools.reduce(operator.or_, x) != 0 for x in votes)
-        classes[cell] = where(is_seen, where(is_changed, PARTIAL, FULL), EMPTY)
+                    shows, changes = problem.mask_effect(
+                        (batch, head, query, minimum(first_key + offset, keys.end - 1))
+                    )
+                    count += shows.to(lang.uint32)
+                    if problem.has_additive_mask:
+                        changed += changes.to(lang.uint32)
+                seen, changed = seen | count, changed | MASK_BITS - count
+    return [lang.ballot(x != 0) for x in (seen, changed)]
 
 
 def low_bits(count: Index) -> Value:
@@ -186,20 +201,6 @@ def mask_bits(problem: Problem, indices: Sequence[Sequence[Index]]) -> tuple[Val
         entries = [problem.mask_entry((*index[:3], index[3] + offset)).to(lang.uint32) for index in indices]
         words = tuple(word | entry << offset.to(lang.uint32) for word, entry in zip(words, entries, strict=True))
     return words
-
-
-@lang.function
-def prefetch_mask(
-    problem: Problem, batch: Index, head: Index, queries: Span, keys: Span, shape: Any, cache: str
-) -> None:
-    """Has a warp bring a tile of the mask array into the cache."""
-    mask = problem.mask
-    assert mask is not None
-    per_sector = 32 // mask.dtype.itemsize
-    across = ceil_div(shape[1], per_sector)
-    down, along = divide(lang.lane_index(), across)
-    for query in lang.loop(queries.start + down, queries.end, WARP_SIZE // across, unroll=1).known_to_fit():
-        mask.prefetch(problem.inside((batch, head, query, keys.start + along * per_sector)), cache=cache)
 
 
 def _nonzero_bytes(row: lang.Tensor, start: Value) -> Value:

@@ -44,13 +44,14 @@ from tilewright.kernels.attention.hopper.rows import (
 from tilewright.kernels.attention.hopper.schedule import Schedule
 from tilewright.kernels.attention.hopper.scores import EDGE, LAST, MASKED
 from tilewright.kernels.attention.problem import Problem, Segment, Span, overlap
-from tilewright.kernels.attention.tiling import MASK_BITS, PARTIAL, OuterTile, mask_bits, next_visible, prefetch_mask
+from tilewright.kernels.attention.tiling import FULL, MASK_BITS, PARTIAL, OuterTile, mask_bits, next_visible
 from tilewright.kernels.common import ceil_div, divide, fast_divide, pdl_sync
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD, WARP_ROWS
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, start_wgmma, wait_wgmma
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, Turns, uniform_warp_index
 from tilewright.kernels.tile.stages import Stage
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
+from tilewright.lang.math import maximum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
@@ -153,33 +154,36 @@ class Producer:
 
     @lang.function
     def _load_steps(self, tile: OuterTile, heads: Span, classes: lang.Tensor | None) -> None:
-        """Takes the queries from the last to the first, so that the work tiles of a sequence meet in the L2 cache."""
+        """Takes the queries from the last to the first, in runs of steps, each for one head after another.
+
+        So the work tiles that need a tile of queries meet in the L2 cache, under causality and under a window alike.
+        """
         problem, tiling = self.problem, self.config.tiling
         steps, first_slot = tiling.steps(problem, tile), problem.first_slot(tile.number, tiling.inner)
-        step = steps.end - 1
-        for _ in until_break():
-            flags = 0
-            if classes is not None:
-                row = tiling.classes_of(problem, classes, tile, heads.start)[tile.rank]
-                step, kind = next_visible(row, step, steps.start - 1, direction=-1)
-                flags = where(kind == PARTIAL, MASKED, 0)
-            if step < steps.start:
+
+        def visible(step: Index, stop: Index) -> tuple[Index, Index]:
+            if classes is None:
+                return step, FULL
+            return next_visible(tiling.classes_of(problem, classes, tile, heads.start)[tile.rank], step, stop, -1)
+
+        start = steps.end - 1
+        for _run in until_break():
+            start = visible(start, steps.start - 1)[0]
+            if start < steps.start:
                 break
-            queries, keys = tiling.inner_span(tile, step), Span(tile.top, tile.top + tiling.outer)
-            flags |= where(problem.sees_all(tile.segment, overlap(queries, tile.segment.queries), keys), 0, EDGE)
+            stop = maximum(start - self.config.run, steps.start - 1)
             for head in lang.loop(*heads, unroll=1):
-                self._send_step(Step(flags, queries.start, head, first_slot + step), tile.segment)
-                if self.config.prefetch and problem.mask is not None and flags & MASKED != 0:
-                    prefetch_mask(
-                        problem,
-                        tile.segment.batch,
-                        head,
-                        queries,
-                        keys,
-                        (tiling.inner, tiling.outer),
-                        self.config.prefetch,
-                    )
-            step -= 1
+                step = start
+                for _step in until_break():
+                    step, kind = visible(step, stop)
+                    if step <= stop:
+                        break
+                    queries, keys = tiling.inner_span(tile, step), Span(tile.top, tile.top + tiling.outer)
+                    is_whole = problem.sees_all(tile.segment, overlap(queries, tile.segment.queries), keys)
+                    flags = where(kind == PARTIAL, MASKED, 0) | where(is_whole, 0, EDGE)
+                    self._send_step(Step(flags, queries.start, head, first_slot + step), tile.segment)
+                    step -= 1
+            start = stop
 
     @lang.function
     def _send_step(self, step: Step, segment: Segment | None) -> None:

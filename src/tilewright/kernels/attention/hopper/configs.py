@@ -21,7 +21,11 @@ def forward_configs(args: AttentionArguments) -> list[StreamConfig]:
     elif size == 64:
         configs = [_NARROW, _NARROW_PAIR, _NARROW_TALL] if args.rules.after is None else [_NARROW]
     elif size == 128:
-        configs = [StreamConfig(2, keys=128, k_stages=2, v_stages=3, q_in_registers=is_plain, takes_turns=False)]
+        configs = [
+            StreamConfig(
+                2, keys=128, k_stages=2, v_stages=3, q_in_registers=args.function.score_mod is None, takes_turns=False
+            )
+        ]
     else:
         configs = [StreamConfig(2, keys=64 if size == 256 else 80, k_stages=2, v_stages=2)]
 

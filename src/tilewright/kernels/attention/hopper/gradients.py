@@ -49,7 +49,7 @@ class BackwardConfig(NamedTuple):
     exchanges: int = 1
     is_wide: bool = False
     takes_turns: bool = False
-    prefetch: str = "L1"
+    run: int = 32
 
     @property
     def adds_dq(self) -> bool:
@@ -151,7 +151,11 @@ def prepare_rows(
 ) -> None:
     """Each block fills the `rows` of one tile of queries, and clears any `dq`."""
     sums, problem, thread = Sums(*arguments[:2]), Problem.of(arguments[2:]), lang.thread_index()
-    pdl_sync(True)
+
+    # It runs beside the kernels that make the schedule, which have waited for all before them. It must not end first.
+    lang.allow_next_kernel()
+    if lang.block_index() == lang.grid_size() - 1:
+        lang.wait_for_previous_kernel()
     head, slot, tile = _tile_of_block(config, problem)
     across = max(1 << (problem.traits.value_dim // LANES - 1).bit_length(), 8)
     (down, line), passes = divide(thread, across), ceil_div(config.queries * across, ROW_THREADS)

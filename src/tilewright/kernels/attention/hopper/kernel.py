@@ -47,6 +47,7 @@ from tilewright.tma.rules import STRIDE_LIMIT
 
 _SMALLEST_PAGE = 16
 _MAX_SPLITS = 64
+_CLASSIFIERS = 6
 _LEAST_WAVES = 1.9  # With fewer work tiles for each multiprocessor, the longest would set the time.
 
 # These cycles were fitted on an H200: what a step, a work tile and the merging of splits each cost beyond the MMAs, and
@@ -168,7 +169,7 @@ class HopperForward(HopperKernel[AttentionArguments]):
         rest = *out, arrays.get("lse", ABSENT), arrays.get("stats", ABSENT), constant(splits), constant(least)
         divisors = divisor(splits), divisor(self._heads(args) // args.kv_heads)
         arguments = *rest, *divisors, scratch.get("partials", ABSENT), *schedule
-        grid = min(self._work_tiles(args) * splits, args.machine.units * config.blocks_per_sm)
+        grid = min(self._work_tiles(args) * splits, args.machine.units * (2 if self.decodes else 1))
         launches.append(Launch(Fixed(config, config), *q, *k, *v, *arguments, grid=grid))
         if self.decodes:
             rows = config.tiling.slots(args) * args.heads * min(args.queries, config.queries)
@@ -184,7 +185,7 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
     def __init__(
         self, args: AttentionBackwardArguments, config: BackwardConfig, dq_config: StreamConfig | None
     ) -> None:
-        self.config, self.scheduler = config, Scheduler(config.tiling)
+        self.config, self.scheduler = config, Scheduler(config.tiling, classifiers=_CLASSIFIERS)
         self.dq_config = dq_config and dq_config._replace(box_rows=dq_config.keys)
         self.dq_scheduler = dq_config and Scheduler(dq_config.tiling, "dq_")
         design = KernelDesign((config.keys, config.queries), stages=config.stages)

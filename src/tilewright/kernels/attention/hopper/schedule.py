@@ -26,6 +26,7 @@ from tilewright.runtime.specs import Scalar
 
 MAX_WORK = 1 << 30  # A launch has at most this many work tiles.
 _SECTION_SLOTS = 256  # One block sorts a section.
+_SECTION_BYTES, _SECTION_WAVES = 16 << 20, 3
 _PARTS = 4
 _SORT_THREADS = _SECTION_SLOTS * _PARTS
 
@@ -84,12 +85,14 @@ class Schedule(NamedTuple):
 
 
 class Scheduler(NamedTuple):
-    """The host's side of a schedule. Its scratch arrays have names that start with `prefix`."""
+    """The host's side of a schedule. Its scratch arrays have names that start with `prefix`.
+
+    `classify` gets `classifiers` blocks on each multiprocessor. Fewer leave room for a kernel to run beside it.
+    """
 
     tiling: Tiling
     prefix: str = ""
-    section_bytes: int = 16 << 20
-    waves: int = 3
+    classifiers: int = 16
 
     def steps(self, args: BaseArguments) -> list[Step]:
         """Returns the functions of `launches`."""
@@ -120,7 +123,7 @@ class Scheduler(NamedTuple):
         )
         if not args.has_mask:
             return [sorting], arguments
-        return [self.tiling.classify_launch(args, arrays[-1], problem), sorting], arguments
+        return [self.tiling.classify_launch(args, arrays[-1], problem, self.classifiers), sorting], arguments
 
     def _section(self, args: BaseArguments, slots: int, heads: int, row_bytes: int, is_sorted: bool) -> tuple[int, int]:
         """Returns the slots and the heads of a section. It has whole sequences, and whole groups of heads."""
@@ -128,8 +131,8 @@ class Scheduler(NamedTuple):
         if not is_sorted:
             return per_batch, group
         rows = args.queries if self.tiling.of_keys else args.keys
-        fitting = self.section_bytes / (max(rows, 1) * row_bytes)  # This many heads of one batch fit.
-        fitting = max(fitting, self.waves * args.machine.units / (per_batch * group))  # Fewer would not even out.
+        fitting = _SECTION_BYTES / (max(rows, 1) * row_bytes)  # This many heads of one batch fit.
+        fitting = max(fitting, _SECTION_WAVES * args.machine.units / (per_batch * group))  # Fewer would not even out.
         if fitting < 1 and "cu_seqlens_q" in args.operands:
             return _even_part(slots, min(int(per_batch * fitting), _SECTION_SLOTS)), group
         kv_heads = max(x for x in range(1, args.kv_heads + 1) if x == 1 or (x <= fitting and args.kv_heads % x == 0))
@@ -148,6 +151,8 @@ def sort_tiles(tiling: Tiling, *arguments: Any) -> None:
     (schedule, problem), (i, part) = Schedule.of(arguments), divide(lang.thread_index(), _PARTS)
     first, lengths = lang.block_index().to(lang.int32) * schedule.section_slots, lang.shared(lang.int32, _SECTION_SLOTS)
     count = minimum(schedule.section_slots, schedule.slots - first)
+    if schedule.classes is not None:  # `classify` has waited for the kernels before it, so the next one may start now.
+        lang.allow_next_kernel()
     pdl_sync(True)
     if first + lang.thread_index() == 0:
         schedule.counter[0] = 0

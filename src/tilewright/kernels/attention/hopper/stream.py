@@ -24,7 +24,6 @@ from tilewright.kernels.attention.tiling import (
     Tiling,
     mask_bits,
     next_visible,
-    prefetch_mask,
 )
 from tilewright.kernels.common import ceil_div, divide, fast_divide, pdl_sync
 from tilewright.kernels.tile.mma.base import QUAD
@@ -61,8 +60,6 @@ class StreamConfig(NamedTuple):
     takes_turns: bool = True
     heads: int = 1
     box_rows: int = 0
-    blocks_per_sm: int = 1
-    prefetch: str = "L1"
 
     @property
     def rows(self) -> int:
@@ -234,10 +231,6 @@ class Stream:
             buffer, full = self.v_ring.acquire()
             self._load_keys(self.v, buffer, v, place, full)
             is_first = False
-            if self.config.prefetch and problem.mask is not None and is_masked:
-                prefetch_mask(
-                    problem, work.batch, work.head, tile.rows, keys, (tiling.outer, tiling.inner), self.config.prefetch
-                )
 
     def _page(self, tile: OuterTile, step: Index) -> Index:
         """In a paged cache each lane has its own box of a step's keys. This starts to load its page number."""
