@@ -105,9 +105,13 @@ def test_a_saved_artifact_serves_other_lengths(device, tmp_path):
 
 
 @pytest.mark.parametrize("dim", [128, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (64, 96, 192, 256))])
-@pytest.mark.parametrize("start", ["hopper_attention", "hopper_decode", "hopper_attention_backward"])
+@pytest.mark.parametrize(
+    "start", ["hopper_attention", "hopper_decode", *(f"hopper_attention_backward_{x}" for x in ("fused", "separate"))]
+)
 def test_the_hopper_kernels_are_lean(start, dim):
     """The backward pass leaves its producer only 24 registers, so that warp may spill a few."""
+    if start.endswith("fused") and dim > 128:
+        pytest.skip("such heads have no fused kernel")
     for compiled in launches(backward(dim, "bfloat16") if "backward" in start else forward(dim=dim), start, 90):
         assert_lean(compiled, spill_bytes=96 if "backward" in start else 0)
 

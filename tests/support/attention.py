@@ -14,8 +14,8 @@ from tilewright.catalog import selection
 
 # A family has the start of its forward kernel's name, that of its backward kernel's, and a dtype.
 FAMILIES = {
-    "hopper": ("hopper_attention", "hopper_attention_backward", torch.bfloat16),
-    "decode": ("hopper_decode", "hopper_attention_backward", torch.bfloat16),
+    "hopper": ("hopper_attention", "hopper_attention_backward_fused", torch.bfloat16),
+    "decode": ("hopper_decode", "hopper_attention_backward_separate", torch.bfloat16),
     "ampere": ("ampere_attention", "ampere_attention_backward", torch.bfloat16),
     "portable": ("portable_attention", "portable_attention_backward", torch.float32),
 }
@@ -30,6 +30,8 @@ def kernels(forward="", backward=""):
         if args.name not in ("attention", "attention_backward"):
             return select(args, wanted)
         if start := forward if args.name == "attention" else backward:
+            if start.endswith("_fused") and (args.rules.is_deterministic or max(args.traits[:2]) > 128):
+                start = start.removesuffix("_fused")
             (wanted, *_) = tw.find_kernels(args, filter=lambda metadata: metadata.name.startswith(start))
         names.append((kernel := select(args, wanted)).metadata.name)
         return kernel

@@ -231,7 +231,7 @@ def test_what_cannot_be_served_is_pytorchs(device, reason):
 BAD = {
     "heads": lambda q, k, v: sdpa(q, k[:, :2], v[:, :2]),
     "head ratio": lambda q, k, v: sdpa(q, k[:, :3], v[:, :3], enable_gqa=True),
-    "head size": lambda q, k, v: sdpa(q, k[..., :8], v),
+    "head size": lambda q, k, v: sdpa(q.float(), k.float()[..., :8], v.float()),  # cuDNN crashes on a second try.
     "batch": lambda q, k, v: sdpa(q.repeat(2, 1, 1, 1), k, v),
     "dtypes": lambda q, k, v: sdpa(q, k.double(), v),
     "integers": lambda *x: sdpa(*(y.int() for y in x)),

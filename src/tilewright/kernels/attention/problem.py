@@ -208,6 +208,12 @@ class Problem(NamedTuple):
         """Whether the mask is an array of bools, which a warp had better read as vectors and share as bits."""
         return self.mask is not None and not self.has_additive_mask
 
+    @property
+    def reads_bools(self) -> bool:
+        """Whether the mask gives bools and reads memory. It is then better to ask it before the scores are ready."""
+        has_tables = any(isinstance(x, lang.Tensor) for x in self.score_args)
+        return self.has_bool_array or (self.functions.mask is not None and has_tables)
+
     def logit(self, score: Value, index: Sequence[Index], tanh: Callable[[Value], Value]) -> Value:
         """Returns the logit of a dot product at (b, h, i, j), before any mask."""
         if self.traits.logits == Logits.SCORES:
@@ -248,7 +254,12 @@ class Problem(NamedTuple):
     def inside(self, index: Sequence[Index]) -> tuple[Value, ...]:
         """Returns the nearest (b, h, i, j) that lies inside the arrays."""
         batch, head, query, key = (lang.cast(x, lang.int32) for x in index)
-        return batch, minimum(head, self.heads - 1), clamp(query, 0, self.queries - 1), minimum(key, self.keys - 1)
+        return (
+            batch,
+            minimum(head, self.heads - 1),
+            maximum(minimum(query, self.queries - 1), 0),
+            maximum(minimum(key, self.keys - 1), 0),
+        )
 
     def _call(self, function: Callable[..., Any], role: str, takes: str, arguments: tuple[Any, ...]) -> Any:
         takes = f"{takes} and {len(self.score_args)} more from score_args"

@@ -97,11 +97,11 @@ class Tiling(NamedTuple):
         outer = self.slots(args) // max(args.batch, 1)
         return (args.batch if by_batch else 1, args.heads if by_head else 1, outer, inner), dtypes.uint8
 
-    def classify_launch(self, args: BaseArguments, classes: Any, problem: Sequence[Any], per_unit: int = 16) -> Launch:
-        """Returns the launch of `classify`, with so many blocks of `CLASSIFY_THREADS` for each multiprocessor."""
+    def classify_launch(self, args: BaseArguments, classes: Any, problem: Sequence[Any]) -> Launch:
+        """Returns the launch of `classify`, with blocks of `CLASSIFY_THREADS`. They are few enough to start at once."""
         config = self, supports_pdl(args.machine.target)
         return Launch(
-            Fixed(config, config), classes, *problem, grid=min(math.prod(classes.shape), per_unit * args.machine.units)
+            Fixed(config, config), classes, *problem, grid=min(math.prod(classes.shape), 16 * args.machine.units)
         )
 
     def classes_of(self, problem: Problem, classes: lang.Tensor, tile: OuterTile, head: Index) -> lang.Tensor:
@@ -172,13 +172,12 @@ def low_bits(count: Index) -> Value:
 
 @lang.function
 def mask_bits(problem: Problem, indices: Sequence[Sequence[Index]]) -> tuple[Value, ...]:
-    """Returns the bools of the mask array as bits, for `MASK_BITS` keys from each (b, h, i, j) on.
+    """Returns the mask's bools as bits, for `MASK_BITS` keys from each (b, h, i, j) on.
 
     The bits past the last key mean nothing.
     """
     mask = problem.mask
-    assert mask is not None
-    if is_constant(mask.strides[-1], 1):
+    if mask is not None and is_constant(mask.strides[-1], 1):
         # The bytes come as the one or two aligned vectors that they lie in, unless those reach outside the array.
         firsts = [mask.at(*problem.inside(index)) for index in indices]
         shifts = [(first.address_to_read() % VECTOR_BYTES).to(lang.int32) for first in firsts]
@@ -197,10 +196,23 @@ def mask_bits(problem: Problem, indices: Sequence[Sequence[Index]]) -> tuple[Val
                 )
             return words
     words = tuple(lang.cast(0, lang.uint32) for _ in indices)
-    for offset in lang.loop(MASK_BITS, unroll=1):
+    for offset in lang.loop(MASK_BITS, unroll=MASK_BITS if mask is None else 1):
         entries = [problem.mask_entry((*index[:3], index[3] + offset)).to(lang.uint32) for index in indices]
         words = tuple(word | entry << offset.to(lang.uint32) for word, entry in zip(words, entries, strict=True))
     return words
+
+
+@lang.function
+def prefetch_mask(problem: Problem, batch: Index, head: Index, corner: Sequence[Index], shape: Sequence[int]) -> None:
+    """Has a warp bring a tile of the mask array into the cache."""
+    mask = problem.mask
+    assert mask is not None
+    per_sector = 32 // mask.dtype.itemsize
+    across = ceil_div(shape[1], per_sector)
+    down, along = divide(lang.lane_index(), across)
+    for row in lang.loop(0, shape[0], WARP_SIZE // across, unroll=4):
+        index = batch, head, corner[0] + row + down, corner[1] + along * per_sector
+        mask.prefetch(problem.inside(index))
 
 
 def _nonzero_bytes(row: lang.Tensor, start: Value) -> Value:

@@ -7,8 +7,8 @@ transposed, and keeps its dK and dV in registers. In one step it computes
     P = exp(K Q^T - lse),   dS = P (V dO^T - delta),   dV += P dO,   dK += dS Q,   dQ += dS^T K.
 
 dS goes through shared memory for the last of these, of which each warpgroup takes a part and adds it to global memory.
-A config may leave dQ to `query_gradient.py` instead. The warpgroups start their MMAs by turns, so that the
-exponentials of one run beside the MMAs of another.
+That part needs the dS of both. Where there is room for a second dS, it lags by a step, so neither waits for the other.
+Elsewhere they start their MMAs by turns. A config may also leave dQ to `query_gradient.py`.
 
 With heads over 128, dK and dV would not fit in one warpgroup's registers. Two then share the keys, and each has one.
 """
@@ -44,7 +44,15 @@ from tilewright.kernels.attention.hopper.rows import (
 from tilewright.kernels.attention.hopper.schedule import Schedule
 from tilewright.kernels.attention.hopper.scores import EDGE, LAST, MASKED
 from tilewright.kernels.attention.problem import Problem, Segment, Span, overlap
-from tilewright.kernels.attention.tiling import FULL, MASK_BITS, PARTIAL, OuterTile, mask_bits, next_visible
+from tilewright.kernels.attention.tiling import (
+    FULL,
+    MASK_BITS,
+    PARTIAL,
+    OuterTile,
+    mask_bits,
+    next_visible,
+    prefetch_mask,
+)
 from tilewright.kernels.common import ceil_div, divide, fast_divide, pdl_sync
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD, WARP_ROWS
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, start_wgmma, wait_wgmma
@@ -57,6 +65,7 @@ from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+_RUN_STEPS = 32
 
 
 class Step(NamedTuple):
@@ -75,12 +84,12 @@ class Shared:
         sizes = config.width or problem.traits.dim, problem.traits.value_dim
         self.k, self.v = (stage_of(dtype, config.keys, size, config.kv_buffers) for size in sizes)
         self.q, self.d_out = (stage_of(dtype, config.queries, size, config.stages) for size in sizes)
-        self.d_scores = stage_of(dtype, config.keys, config.queries, config.exchanges) if config.adds_dq else None
+        self.d_scores = stage_of(dtype, config.keys, config.queries, 1 + config.dq_lag) if config.adds_dq else None
         self.output = RowStore(True, warp, WARPS)
         self.rows = lang.shared(lang.float32, (config.stages, 3, config.queries))
         self.steps = lang.shared(lang.int32, (config.stages, len(Step._fields)))
         self.kv_ring, self.q_ring = WorkRing(config.kv_buffers, WARPS), Ring(config.stages, WARPS)
-        self.d_scores_ring = Ring(config.exchanges, WARPS, producers=WARPS)
+        self.d_scores_ring = Ring(1 + config.dq_lag, WARPS, producers=WARPS)
         self.turns = Turns(WARPGROUPS if config.takes_turns else 1)
 
 
@@ -171,7 +180,7 @@ class Producer:
             start = visible(start, steps.start - 1)[0]
             if start < steps.start:
                 break
-            stop = maximum(start - self.config.run, steps.start - 1)
+            stop = maximum(start - _RUN_STEPS, steps.start - 1)
             for head in lang.loop(*heads, unroll=1):
                 step = start
                 for _step in until_break():
@@ -182,6 +191,9 @@ class Producer:
                     is_whole = problem.sees_all(tile.segment, overlap(queries, tile.segment.queries), keys)
                     flags = where(kind == PARTIAL, MASKED, 0) | where(is_whole, 0, EDGE)
                     self._send_step(Step(flags, queries.start, head, first_slot + step), tile.segment)
+                    if problem.mask is not None and kind == PARTIAL:
+                        corner, shape = (queries.start, keys.start), (tiling.inner, tiling.outer)
+                        prefetch_mask(problem, tile.segment.batch, head, corner, shape)
                     step -= 1
             start = stop
 
@@ -228,6 +240,7 @@ class Consumer:
         self.first_key = 0 if config.is_wide else self.warpgroup * WGMMA_ROWS
         self.dk = None if dk is None else Gradient(dk, traits.dim, problem.scale, shared.q)
         self.dv = None if dv is None else Gradient(dv, traits.value_dim, 1.0, shared.d_out)
+        self._latest_tile = lang.Variable(lang.cast(0, lang.int32))
         self.gradients = [x for x in (self.dk, self.dv) if x is not None]
 
     @lang.function
@@ -236,19 +249,35 @@ class Consumer:
         for _work in until_break():
             if not shared.kv_ring.has_more():
                 break
-            for _step in until_break():
-                buffer = shared.q_ring.wait()
-                flags = lang.shuffle(shared.steps[buffer, 0], 0)
-                if flags & LAST != 0:
-                    break
-                self._step(buffer, flags)
+            buffer, flags = self._next_step()
+            if flags & LAST == 0:
+                self._take_steps(buffer, flags)
             shared.q_ring.release()
             shared.kv_ring.release()
             self._store()
         shared.output.drain()
 
+    def _next_step(self) -> tuple[Index, Value]:
+        buffer = self.shared.q_ring.wait()
+        return buffer, lang.shuffle(self.shared.steps[buffer, 0], 0)
+
     @lang.function
-    def _step(self, buffer: Index, flags: Value) -> None:
+    def _take_steps(self, buffer: Index, flags: Value) -> None:
+        """Where dQ lags, the first step has none to compute, and the last one's comes after it."""
+        if self.config.dq_lag:
+            self._step(buffer, flags, with_dq=False)
+            buffer, flags = self._next_step()
+        for _ in until_break():
+            if flags & LAST != 0:
+                break
+            self._step(buffer, flags, with_dq=self.config.adds_dq)
+            buffer, flags = self._next_step()
+        if self.config.dq_lag:
+            wait_wgmma(0, [dq := self._start_dq(behind=0)])
+            self._add(dq, self._latest_tile.value, behind=0)
+
+    @lang.function
+    def _step(self, buffer: Index, flags: Value, with_dq: bool) -> None:
         config, problem, shared, thread = self.config, self.problem, self.shared, lang.thread_index() % WARPGROUP_SIZE
 
         # Start the scores and dP. A turn ends when its last MMA starts, or two turns would share the tensor cores.
@@ -273,16 +302,22 @@ class Consumer:
         shared.turns.take(self.warpgroup)
         if self.dv:
             self.dv.start_adding(weights, buffer)
-        dq, step = self._start_dq() if config.adds_dq else None, self.message(buffer)
+        dq = self._start_dq(config.dq_lag) if with_dq else None
         if self.dk:
             self.dk.start_adding(d_scores, buffer)
         wait_wgmma(1, *[] if dq is None else [[dq]])
         shared.turns.give(self.warpgroup, thread)
-        if dq is not None and self.sums.dq is not None:
-            shared.d_scores_ring.release()
-            self._add(self.sums.dq[step.head, step.slot, self.warp], dq)
+        if dq is not None:
+            self._add(dq, self._latest_tile.value if config.dq_lag else self._tile_of(buffer), config.dq_lag)
+        if config.dq_lag:
+            self._latest_tile.value = self._tile_of(buffer)
         wait_wgmma(0, *[[x.acc] for x in self.gradients])
         shared.q_ring.release()
+
+    def _tile_of(self, buffer: Index) -> Index:
+        """Returns the number of a step's tile of dQ."""
+        step = self.message(buffer)
+        return step.slot * self.problem.heads + step.head
 
     def message(self, buffer: Index) -> Step:
         return Step(*self.shared.steps.load((buffer, 0), len(Step._fields)))
@@ -313,17 +348,19 @@ class Consumer:
         if lang.lane_index() == 0:
             full.arrive()
 
-    def _start_dq(self) -> lang.Tensor:
+    def _start_dq(self, behind: int) -> lang.Tensor:
         shared, dq, (row, column) = self.shared, frag.fragments(PANEL), self.config.piece_corner(self.warpgroup)
         assert shared.d_scores is not None
-        left = Descriptor.of(shared.d_scores.transposed(), shared.d_scores_ring.wait(advance=False), row)
+        left = Descriptor.of(shared.d_scores.transposed(), shared.d_scores_ring.wait_for_acquired(behind), row)
         right = Descriptor.of(shared.k.transposed(), shared.kv_ring.buffer, column)
         start_wgmma([dq], left, right, self.config.keys, accumulate=False)
         return dq
 
     @lang.function
-    def _add(self, target: lang.Tensor, dq: lang.Tensor) -> None:
+    def _add(self, dq: lang.Tensor, tile: Index, behind: int) -> None:
         """Has TMA add the warp's rows of dQ to global memory, in the order of its registers."""
+        assert self.sums.dq is not None
+        self.shared.d_scores_ring.release(behind)
         staging = self.shared.output.borrowed(lang.float32)
         self.shared.output.drain()
         for n in frag.unrolled(len(dq)):
@@ -331,7 +368,7 @@ class Consumer:
         lang.fence_proxy_async()
         lang.sync_warp()
         if lang.elect_one():
-            lang.bulk_reduce_add(target, staging, PIECE * 4)
+            lang.bulk_reduce_add(self.sums.dq[tile, self.warp], staging, PIECE * 4)
             lang.tma_store_commit()
 
     @lang.function
@@ -363,7 +400,7 @@ class StepMasks:
                 spans.append(Span(start - top, where(key < work.key_end, end - top, 0)))
             flags = self._edge.show(spans, flags)
         self.flags = flags
-        if self._problem.has_bool_array and self.flags & MASKED != 0:
+        if self._problem.reads_bools and self.flags & MASKED != 0:
             self._read_bools()
 
     @lang.function
@@ -372,7 +409,7 @@ class StepMasks:
         problem, scores = self._problem, self._scores
         frag.to_logits(problem, scores, self._locator())
         if problem.has_mask and self.flags & MASKED != 0:
-            if problem.has_bool_array:
+            if problem.reads_bools:
                 frag.keep(scores, self._word, lambda _, e: e % 2 * MASK_BITS + e // 2 * 8)
             else:
                 frag.apply_mask(problem, scores, self._locator())

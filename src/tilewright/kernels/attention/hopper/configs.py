@@ -21,11 +21,8 @@ def forward_configs(args: AttentionArguments) -> list[StreamConfig]:
     elif size == 64:
         configs = [_NARROW, _NARROW_PAIR, _NARROW_TALL] if args.rules.after is None else [_NARROW]
     elif size == 128:
-        configs = [
-            StreamConfig(
-                2, keys=128, k_stages=2, v_stages=3, q_in_registers=args.function.score_mod is None, takes_turns=False
-            )
-        ]
+        has_room = args.function.score_mod is None and not args.score_args
+        configs = [StreamConfig(2, keys=128, k_stages=2, v_stages=3, q_in_registers=has_room, takes_turns=False)]
     else:
         configs = [StreamConfig(2, keys=64 if size == 256 else 80, k_stages=2, v_stages=2)]
 
@@ -35,17 +32,18 @@ def forward_configs(args: AttentionArguments) -> list[StreamConfig]:
     return [*configs, StreamConfig(1, keys=64, k_stages=3, v_stages=3, stages_output=False, heads=heads)]
 
 
-def backward_configs(args: AttentionBackwardArguments) -> tuple[BackwardConfig, StreamConfig | None]:
-    """Returns the config for dK and dV, and that for dQ if it has a kernel of its own."""
+def backward_configs(args: AttentionBackwardArguments) -> list[tuple[BackwardConfig, StreamConfig | None]]:
+    """Returns pairs of a config for dK and dV, and one for dQ if that has a kernel of its own, as the first has."""
     size = padded(max(args.traits.dim, args.traits.value_dim))
     if size > 128:
         of_queries = StreamConfig(2, keys=64, k_stages=2, v_stages=1, stages_output=False, takes_turns=False)
-        return BackwardConfig(queries=64, stages=2, is_wide=True), of_queries
-    if not args.rules.is_deterministic:
-        if size == 64:
-            return BackwardConfig(queries=128, stages=2, width=64, kv_buffers=2, takes_turns=True), None
-        return BackwardConfig(queries=64, stages=3, width=128, exchanges=2, takes_turns=True), None
+        return [(BackwardConfig(queries=64, stages=2, is_wide=True), of_queries)]
     if size == 64:
         of_queries = StreamConfig(2, keys=128, k_stages=3, v_stages=3, q_buffers=2, takes_turns=False)
-        return BackwardConfig(queries=128, stages=3, kv_buffers=2), of_queries
-    return BackwardConfig(queries=64, stages=3), StreamConfig(2, keys=128, k_stages=2, v_stages=2, takes_turns=False)
+        of_keys = BackwardConfig(queries=128, stages=3, kv_buffers=2)
+        fused = BackwardConfig(queries=128, stages=2, width=64, kv_buffers=2, takes_turns=True)
+    else:
+        of_queries = StreamConfig(2, keys=128, k_stages=2, v_stages=2, takes_turns=False)
+        of_keys = BackwardConfig(queries=64, stages=3)
+        fused = BackwardConfig(queries=64, stages=3, width=128, dq_lag=1)
+    return [(of_keys, of_queries)] if args.rules.is_deterministic else [(of_keys, of_queries), (fused, None)]

@@ -37,7 +37,7 @@ class BackwardConfig(NamedTuple):
     Attributes:
         queries: How many a step takes.
         width: The columns that dQ is padded to if the same kernel adds it up, and otherwise 0.
-        exchanges: The buffers that dS passes through on its way to dQ.
+        dq_lag: By how many steps dQ lags, 0 or 1. dS has one more buffer than that.
         is_wide: Whether the two warpgroups take the same keys, one for dK and one for dV.
         takes_turns: Whether the warpgroups start their MMAs by turns.
     """
@@ -46,10 +46,9 @@ class BackwardConfig(NamedTuple):
     stages: int
     width: int = 0
     kv_buffers: int = 1
-    exchanges: int = 1
+    dq_lag: int = 0
     is_wide: bool = False
     takes_turns: bool = False
-    run: int = 32
 
     @property
     def adds_dq(self) -> bool:
@@ -73,11 +72,11 @@ class BackwardConfig(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """The scratch memory. The first two axes of each array are the heads and the slots of the tiles of queries.
+    """The scratch memory for the tiles of queries.
 
     Attributes:
-        rows: (3, queries) for each tile.
-        dq: The tile's dQ in float32, as a `PIECE` for each warp in the order of its registers, if the config adds it.
+        rows: (heads, slots, 3, queries).
+        dq: (slots x heads, `WARPS`, `PIECE`): dQ in float32, in the order of the registers, if the config adds it.
     """
 
     rows: lang.Tensor
@@ -172,7 +171,7 @@ def prepare_rows(
 
     if sums.dq is not None:
         for piece in unrolled(WARPS):
-            sums.dq.store((head, slot, piece, thread * 4), lang.line([0.0] * 4))
+            sums.dq.store((lang.block_index(), piece, thread * 4), lang.line([0.0] * 4))
 
     for index, exists, (x, y), peak, total in loaded:
         delta: Any = sum(x.to(lang.float32) * y.to(lang.float32))
@@ -198,9 +197,9 @@ def finish_dq(config: BackwardConfig, sums: lang.Tensor, *arguments: Any) -> Non
     warp, acc = uniform_warp_index(), fragments(PANEL)
     output = RowStore(True, warp, WARPS)
     pdl_sync(True)
-    head, slot, tile = _tile_of_block(config, problem)
+    head, _, tile = _tile_of_block(config, problem)
     for n in unrolled(len(acc)):
-        acc.store((n, 0), sums.load((head, slot, warp, (n * WARP_SIZE + lang.lane_index()) * 4), 4))
+        acc.store((n, 0), sums.load((lang.block_index(), warp, (n * WARP_SIZE + lang.lane_index()) * 4), 4))
     (top, left), row = config.piece_corner(warp // WARPGROUP_WARPS), warp % WARPGROUP_WARPS * WARP_ROWS
     output.store(dq, (tile.segment.batch, head, tile.top + top + row), tile.rows, acc, [problem.scale] * 2, left)
     output.drain()

@@ -1,7 +1,7 @@
 """The Hopper kernels as the catalog has them: their costs, their scratch memory and their launches."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 from tilewright.arrays import dtypes
@@ -47,20 +47,21 @@ from tilewright.tma.rules import STRIDE_LIMIT
 
 _SMALLEST_PAGE = 16
 _MAX_SPLITS = 64
-_CLASSIFIERS = 6
 _LEAST_WAVES = 1.9  # With fewer work tiles for each multiprocessor, the longest would set the time.
 
 # These cycles were fitted on an H200: what a step, a work tile and the merging of splits each cost beyond the MMAs, and
 # as how many more columns the softmax counts.
 _STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES, _SOFTMAX_COLUMNS = 600, 2800, 3000, 56
 _PRODUCTS_PER_CYCLE = 2150
+_FUSED_KEYS, _SEPARATE_WORK = 1.0, 1.12  # The two backward kernels are level at about 8 keys for each column of a head.
 _LONGEST_PART = 4096  # Where only the device knows the lengths, a longer sequence is split even on a full GPU.
 
 
 class HopperKernel(AttentionKernel[A]):
-    """What both passes ask of the arrays."""
+    """What both passes share. `family` gathers the kernels for one kind of arguments."""
 
-    def __init__(self, args: A, name: str, design: KernelDesign) -> None:
+    def __init__(self, args: A, name: str, design: KernelDesign, family: list[Any]) -> None:
+        self._family = family
         operands, targets = self._attributes_of(args, aligned=True), ("sm_90a", "simulator")
         super().__init__(KernelMetadata(name, type(self), operands, design=design, targets=targets, min_cc=HOPPER))
 
@@ -80,23 +81,32 @@ class HopperKernel(AttentionKernel[A]):
             return "the number of work tiles may not fit in 32 bits"
         return super().refusal(args)
 
+    def _compiled(self, args: A, of_class: Hashable) -> Artifact:
+        """Another length may choose another kernel of the family, so the first call compiles them all for a GPU."""
+        count, artifact = len(self._artifacts), super()._compiled(args, of_class)
+        if len(self._artifacts) > count and args.machine.target.kind == "cuda" and options.on_compile == "allow":
+            for kernel in self._family:
+                if kernel.supports(args):
+                    kernel.compile(args)
+        return artifact
+
 
 class HopperForward(HopperKernel[AttentionArguments]):
     """The forward pass under one config. The one with a single warpgroup is for decoding, and may split the keys."""
 
     operation = AttentionArguments
 
-    def __init__(self, args: AttentionArguments, config: StreamConfig, family: list["HopperForward"]) -> None:
-        """`family` gathers the kernels for one kind of arguments. Only the first serves `options.batch_invariant`."""
+    def __init__(self, args: AttentionArguments, config: StreamConfig, family: list[Any]) -> None:
+        """Only the first of a family serves `options.batch_invariant`."""
         self.config = config._replace(box_rows=math.gcd(args.page, config.keys))
         self.scheduler = Scheduler(config.tiling)
-        self.decodes, self.varies_with_batch_size, self._family = config.warpgroups == 1, bool(family), family
+        self.decodes, self.varies_with_batch_size = config.warpgroups == 1, bool(family)
         name = f"hopper_{'decode' if self.decodes else 'attention'}_{config.rows}x{config.keys}"
-        super().__init__(args, name, KernelDesign((config.rows, config.keys), stages=config.k_stages))
+        super().__init__(args, name, KernelDesign((config.rows, config.keys), stages=config.k_stages), family)
 
     @classmethod
     def generate_kernels(cls, args: AttentionArguments) -> list[Self]:
-        family: list[Any] = []
+        family: list[Self] = []
         for config in forward_configs(args) if cls.suits(args) else ():
             family.append(cls(args, config, family))
         return family
@@ -113,15 +123,6 @@ class HopperForward(HopperKernel[AttentionArguments]):
         step = _STEP_CYCLES + config.rows * config.keys * columns / _PRODUCTS_PER_CYCLE
         waves, tile = ceil_div(work * splits, args.machine.units), ceil_div(steps, splits) * step + _TILE_CYCLES
         return float(waves * tile + (_COMBINE_CYCLES if splits > 1 else 0))
-
-    def _compiled(self, args: AttentionArguments, of_class: Hashable) -> Artifact:
-        """Another length may choose another kernel of the family, so the first call compiles them all for a GPU."""
-        count, artifact = len(self._artifacts), super()._compiled(args, of_class)
-        if len(self._artifacts) > count and args.machine.target.kind == "cuda" and options.on_compile == "allow":
-            for kernel in self._family:
-                if kernel.supports(args):
-                    kernel.compile(args)
-        return artifact
 
     def _heads(self, args: AttentionArguments) -> int:
         """Returns how many work tiles cover the heads of one slot."""
@@ -183,19 +184,35 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
     operation = AttentionBackwardArguments
 
     def __init__(
-        self, args: AttentionBackwardArguments, config: BackwardConfig, dq_config: StreamConfig | None
+        self,
+        args: AttentionBackwardArguments,
+        config: BackwardConfig,
+        dq_config: StreamConfig | None,
+        family: list[Any],
     ) -> None:
-        self.config, self.scheduler = config, Scheduler(config.tiling, classifiers=_CLASSIFIERS)
+        self.config, self.scheduler = config, Scheduler(config.tiling)
         self.dq_config = dq_config and dq_config._replace(box_rows=dq_config.keys)
         self.dq_scheduler = dq_config and Scheduler(dq_config.tiling, "dq_")
         design = KernelDesign((config.keys, config.queries), stages=config.stages)
-        label = "hopper_attention_backward" + ("" if config.adds_dq else "_separate_dq")
-        super().__init__(args, f"{label}_{config.keys}x{config.queries}", design)
+        label = f"hopper_attention_backward_{'fused' if config.adds_dq else 'separate'}_dq"
+        super().__init__(args, f"{label}_{config.keys}x{config.queries}", design, family)
 
     @classmethod
-    def generate_kernels(cls, args: AttentionBackwardArguments) -> Iterator[Self]:
-        if cls.suits(args):
-            yield cls(args, *backward_configs(args))
+    def generate_kernels(cls, args: AttentionBackwardArguments) -> list[Self]:
+        family: list[Self] = []
+        for configs in backward_configs(args) if cls.suits(args) else ():
+            family.append(cls(args, *configs, family))
+        return family
+
+    def cost(self, args: AttentionBackwardArguments) -> float:
+        """Adding up dQ in memory costs the same for any query, and a kernel of its own costs more for each key seen."""
+        before, after, keys = args.rules.before, args.rules.after, args.keys
+        keys //= args.sequences - 1 if "cu_seqlens_q" in args.operands and args.sequences > 1 else 1
+        seen = keys if after is None else min(keys, keys // 2 + WGMMA_ROWS + after)
+        seen = seen if before is None or after is None else min(seen, before + after + self.config.keys)
+        work = seen + _FUSED_KEYS * self.config.width if self.config.adds_dq else _SEPARATE_WORK * seen
+        rows, columns = args.batch * args.heads * args.queries, 5 * args.traits.dim
+        return rows * columns * work / (args.machine.units * _PRODUCTS_PER_CYCLE)
 
     def _parts(self, args: AttentionBackwardArguments) -> int:
         """Returns into how many parts a group of query heads is cut, where whole groups give too few work tiles."""
@@ -220,7 +237,7 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
             whole = args.operands[name]
             arrays[f"{name}_parts"] = (args.batch, heads, *whole.shape[2:]), whole.dtype
         if self.dq_scheduler is None:
-            return {**arrays, "dq": ((*tiles, WARPS, PIECE), dtypes.float32)}
+            return {**arrays, "dq": ((math.prod(tiles), WARPS, PIECE), dtypes.float32)}
         return {**arrays, **self.dq_scheduler.scratch(args)}
 
     def _launches(self, args: AttentionBackwardArguments, scratch: Mapping[str, View]) -> Sequence[Launch]:

@@ -33,11 +33,15 @@ class Ring:
         self._count.value += 1
         return self.buffer, self._pipeline.acquire(self._state())
 
-    def wait(self, advance: bool = True) -> Index:
-        """Waits for the next buffer to be full, and returns it. A warp that has acquired it too does not `advance`."""
-        self._count.value += int(advance)
-        self._pipeline.wait(self._state())
-        return self.buffer
+    def wait(self) -> Index:
+        """Waits for the next buffer to be full, and returns it."""
+        self._count.value += 1
+        return self.wait_for_acquired()
+
+    def wait_for_acquired(self, behind: int = 0) -> Index:
+        """Has a warp that both fills and reads wait for its latest buffer, or one before it, and returns that."""
+        self._pipeline.wait(state := self._state(behind))
+        return state.buffer
 
     @property
     def buffer(self) -> Index:

@@ -85,14 +85,10 @@ class Schedule(NamedTuple):
 
 
 class Scheduler(NamedTuple):
-    """The host's side of a schedule. Its scratch arrays have names that start with `prefix`.
-
-    `classify` gets `classifiers` blocks on each multiprocessor. Fewer leave room for a kernel to run beside it.
-    """
+    """The host's side of a schedule. Its scratch arrays have names that start with `prefix`."""
 
     tiling: Tiling
     prefix: str = ""
-    classifiers: int = 16
 
     def steps(self, args: BaseArguments) -> list[Step]:
         """Returns the functions of `launches`."""
@@ -123,7 +119,7 @@ class Scheduler(NamedTuple):
         )
         if not args.has_mask:
             return [sorting], arguments
-        return [self.tiling.classify_launch(args, arrays[-1], problem, self.classifiers), sorting], arguments
+        return [self.tiling.classify_launch(args, arrays[-1], problem), sorting], arguments
 
     def _section(self, args: BaseArguments, slots: int, heads: int, row_bytes: int, is_sorted: bool) -> tuple[int, int]:
         """Returns the slots and the heads of a section. It has whole sequences, and whole groups of heads."""

@@ -309,7 +309,7 @@ class StepMasks:
                 exists |= is_row
             flags = self._edge.show(spans, flags, exists)
         self.flags = flags
-        if problem.has_bool_array and self.has(MASKED):
+        if problem.reads_bools and self.has(MASKED):
             self._read_bools()
 
     def has(self, flag: int) -> Value:
@@ -321,7 +321,7 @@ class StepMasks:
         problem, scores = self._rows.problem, self._scores
         frag.to_logits(problem, scores, self._locator())
         if problem.has_mask and self.has(MASKED):
-            if problem.has_bool_array:
+            if problem.reads_bools:
                 frag.keep(scores, self._word, lambda n, e: e // 2 * MASK_BITS + n % 2 * 8 + e % 2)
             else:
                 frag.apply_mask(problem, scores, self._locator())
