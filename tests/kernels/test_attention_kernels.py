@@ -74,7 +74,18 @@ def test_a_call_takes_the_hopper_kernels_by_itself(hopper):
         lengths = torch.tensor([300], dtype=torch.int32, device=hopper)
         k, v, table = paged(k, v, 16, lengths)
         check(q, k, v, kv_lengths=lengths, block_table=table, backward=False)
-    assert [x.rpartition("_")[0] for x in chosen] == ["hopper_attention", "hopper_attention_backward", "hopper_decode"]
+    backward = f"hopper_attention_backward_{'separate' if hopper == 'cpu' else 'fused'}_dq"
+    assert [x.rpartition("_")[0] for x in chosen] == ["hopper_attention", backward, "hopper_decode"]
+
+
+def test_decoding_splits_the_keys_to_fill_its_last_wave(hopper):
+    """One work tile more than the multiprocessors would leave all but one of them idle for half the time."""
+    units = 2 if hopper == "cpu" else torch.cuda.get_device_properties().multi_processor_count
+    q, k, v = inputs(units + 1, 2, 1, 1, 3000, 64, device=hopper)
+    arguments = tw.AttentionArguments(q, k, v, torch.empty_like(q))
+    (kernel, *_) = tw.find_kernels(arguments)
+    assert kernel.metadata.name.startswith("hopper_decode") and kernel._splits(arguments)[0] > 1
+    check(q, k, v, backward=False)
 
 
 @pytest.mark.parametrize(("first", "second"), [("hopper_attention", "ampere"), ("ampere", "hopper")])

@@ -47,7 +47,7 @@ REFUSALS = [
     (ValueError, "q has a batch of 3 and k of 2", {"q": zeros(3, 4, 5, 64)}),
     (ValueError, "each size must be below", {name: zeros(2, 2, 1, 64).expand(2, 2, 2**29, 64) for name in "kv"}),
     (ValueError, "causal is 'bottom_right'", {"causal": "bottom_right"}),
-    (ValueError, "causal is 1", {"causal": 1}),
+    (ValueError, "causal is 2", {"causal": 2}),
     (TypeError, r"window is 3; it must be \(before, after\)", {"window": 3}),
     (ValueError, r"window\[0\]", {"window": (-1, 0)}),
     (TypeError, r"window\[1\]", {"window": (1, 0.5)}),

@@ -101,7 +101,7 @@ def test_the_latest_detected_vendor_wins_unless_one_is_forced():
         ({"detect": True}, TypeError, "detect of acme is True"),
         ({"architecture": "first"}, TypeError, "architecture of acme is 'first'"),
         ({"lacks": "gemm"}, TypeError, "lacks of acme is 'gemm'"),
-        ({"lacks": ["matmul"]}, ValueError, "acme names 'matmul'; the operations are conv, .*gemm, "),
+        ({"lacks": ["matmul"]}, ValueError, "acme names 'matmul'; the operations are attention, .*gemm, "),
         ({"policies": {"fil": {"threads": 32}}}, ValueError, "acme names 'fil'"),
         ({"architecture_policies": {"first": {"sum": {}}}}, ValueError, "acme names 'sum'"),
         ({"compute_units": 0}, ValueError, "compute_units"),

@@ -1,5 +1,6 @@
 """Sorts a kernel's arguments into the classes that it is compiled for."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from tilewright.arrays import dtypes
@@ -76,11 +77,21 @@ def why_outside(spec: Spec, argument: Any) -> str | None:
 def tensor_spec(view: View) -> TensorSpec:
     """Returns the class of a view. Sizes matter only through alignment and index width."""
     vector = VECTOR_BYTES // view.dtype.itemsize
-    kinds, reach, largest = [], 0, 0
-    for size, stride in zip(view.shape, view.strides, strict=True):
-        kinds.append(stride if stride in (0, 1) else ANY if stride % vector else ALIGNED)
-        reach += (size - 1) * abs(stride)
-        largest = max(largest, size, abs(stride))
+    kinds = [stride if stride in (0, 1) else ANY if stride % vector else ALIGNED for stride in view.strides]
     aligned_rows = bool(kinds) and kinds[-1] == 1 and view.shape[-1] % vector == 0
-    wide = max(reach, largest) >= NARROW_LIMIT
-    return TensorSpec(view.dtype, tuple(kinds), view.address % VECTOR_BYTES == 0, aligned_rows, wide)
+    return TensorSpec(view.dtype, tuple(kinds), view.address % VECTOR_BYTES == 0, aligned_rows, is_wide(view))
+
+
+def is_wide(view: View) -> bool:
+    """Returns whether a view's sizes, strides or offsets need 64 bits."""
+    reach = 0
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        if size >= NARROW_LIMIT or not -NARROW_LIMIT < stride < NARROW_LIMIT:
+            return True
+        reach += (size - 1) * abs(stride)
+    return reach >= NARROW_LIMIT
+
+
+def any_wide(arguments: Iterable[Any]) -> bool:
+    """Returns whether any array among a launch's arguments is wide."""
+    return any(is_wide(x) for x in arguments if type(x) is View)

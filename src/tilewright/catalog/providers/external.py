@@ -24,7 +24,6 @@ from tilewright.catalog.providers.parameters import (
     Parameter,
     first_misfit,
     flattened,
-    is_wide,
     normalized,
 )
 from tilewright.lang.tracing import Shape
@@ -33,7 +32,7 @@ from tilewright.runtime.call import Call, Scratch
 from tilewright.runtime.compiled import load_on_gpu
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.shapes import check_whole_clusters
-from tilewright.runtime.specs import Scalar
+from tilewright.runtime.specs import Scalar, any_wide
 from tilewright.targets.target import Binary, Target
 from tilewright.tma.encode import MAP_BYTES, encoder_for
 
@@ -195,7 +194,7 @@ class ExternalKernel(DeclaredKernel[A]):
     def _specialized(self, args: A, arguments: Sequence[Any]) -> Any:
         """Only a compiled kernel knows what it has assumed, so the reason why one does not fit leads to the next."""
         types = tuple([getattr(x, "dtype", None) for x in arguments])
-        key: tuple[Hashable, ...] = args.kind, types, is_wide(arguments)
+        key: tuple[Hashable, ...] = args.kind, types, any_wide(arguments)
         while reason := (program := self._program(self._compiled(args, key), args, arguments)).misfit(arguments):
             if reason in key:
                 self._refuse(reason)

@@ -21,7 +21,7 @@ from tilewright.runtime.compiled import CompiledKernel, Outline
 from tilewright.runtime.kernel import KernelFunction
 from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.runtime.shapes import as_shape, check_block, check_whole_clusters
-from tilewright.runtime.specs import Mapped, Scalar, key_of_spec, spec_of, tensor_spec, why_outside
+from tilewright.runtime.specs import Mapped, Scalar, is_wide, key_of_spec, spec_of, tensor_spec, why_outside
 from tilewright.targets.cpu import processor_features
 from tilewright.targets.target import Binary
 from tilewright.tma.descriptor import TensorMapDescriptor
@@ -204,7 +204,7 @@ def check_chain(artifact: Artifact, each: Sequence[Sequence[Any]], call: Call) -
     for compiled, arguments in zip(chain, each, strict=True):
         for spec, x in zip(compiled.specs, arguments, strict=True):
             reason = spec and why_outside(spec, x)
-            if not reason and type(x) is View and tensor_spec(x).wide and not compiled.wide:
+            if not reason and type(x) is View and is_wide(x) and not compiled.wide:
                 reason = "needs 64-bit offsets"
             if reason:
                 name = call.names[x.slot] if x.slot >= 0 else "an argument"

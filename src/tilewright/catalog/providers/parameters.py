@@ -8,7 +8,7 @@ from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.lang.parameters import Fixed
 from tilewright.runtime.call import as_number
-from tilewright.runtime.specs import Mapped, Scalar, tensor_spec
+from tilewright.runtime.specs import Mapped, Scalar, any_wide
 from tilewright.tma.descriptor import TensorMapDescriptor
 
 # Saved artifacts hold these words, and the text of each constant.
@@ -47,7 +47,7 @@ class Parameter(NamedTuple):
 
 def first_misfit(parameters: Sequence[Parameter], arguments: Sequence[Any], narrow: bool) -> str | None:
     """Why the flattened `arguments` do not suit `parameters`, or None. With `narrow`, offsets must fit in 32 bits."""
-    if narrow and is_wide(arguments):
+    if narrow and any_wide(arguments):
         return "an array needs 64-bit offsets"
     if len(parameters) != len(arguments):
         return f"it takes {len(parameters)} arguments, and the launch gives {len(arguments)}"
@@ -91,8 +91,3 @@ def constant_text(x: Any) -> str | None:
     if type(x).__module__.startswith("triton."):
         return f"{x!r} {getattr(x, 'cache_key', '')}".strip()
     return None
-
-
-def is_wide(arguments: Sequence[Any]) -> bool:
-    """Whether some array has offsets that need 64 bits."""
-    return any(type(x) is View and tensor_spec(x).wide for x in arguments)

@@ -26,7 +26,7 @@ from tilewright.lang.tracing import Shape
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.shapes import check_block
-from tilewright.runtime.specs import Scalar
+from tilewright.runtime.specs import Scalar, any_wide
 from tilewright.targets.target import Binary, Target
 
 _SPELLINGS = {
@@ -73,7 +73,7 @@ class _Signature:
         self.attributes: dict[Path, Any] = {}
         self.types: dict[str, Any] = {}
         self.narrow = False
-        self._alignment, self._wide = alignment, parameters.is_wide(list(parameters.flattened(arguments)))
+        self._alignment, self._wide = alignment, any_wide(parameters.flattened(arguments))
 
         declared = list(inspect.signature(function.fn).parameters.values())
         names = [x.name for x in declared]

@@ -12,7 +12,7 @@ from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.kernels.attention.arguments import BaseArguments, has_unit_stride
 from tilewright.kernels.common import ceil_div
 from tilewright.lang.parameters import ALIGNED, UNIT, VECTOR_BYTES, TensorSpec
-from tilewright.runtime.specs import tensor_spec
+from tilewright.runtime.specs import any_wide, is_wide
 
 A = TypeVar("A", bound=BaseArguments)
 
@@ -73,12 +73,11 @@ class AttentionKernel(BuiltinKernel[A]):
             spec = super()._spec(args, view)
             return spec._replace(aligned_rows=spec.aligned_address)
         strides = (ALIGNED,) * (len(view.shape) - 1) + (UNIT,)
-        return TensorSpec(view.dtype, strides, True, False, tensor_spec(view).wide)
+        return TensorSpec(view.dtype, strides, True, False, is_wide(view))
 
     def _class_key(self, args: A, arguments: Sequence[Any]) -> Hashable:
         """The kind has settled all but the width of the offsets, and the types of the numbers in `score_args`."""
-        wide = any(tensor_spec(x).wide for x in arguments if type(x) is View)
-        return wide, *[x.dtype for x in args.score_args]
+        return any_wide(arguments), *[x.dtype for x in args.score_args]
 
     def _traits(self, args: A) -> dict[str, str]:
         return {"head sizes": f"{args.traits.dim} and {args.traits.value_dim}"}

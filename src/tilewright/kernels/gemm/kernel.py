@@ -31,7 +31,7 @@ from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, Fixed, 
 from tilewright.lang.threads import HOPPER
 from tilewright.lang.trace import current
 from tilewright.runtime.kernel import kernel
-from tilewright.runtime.specs import Mapped, Scalar, key_of_spec, spec_of, tensor_spec
+from tilewright.runtime.specs import Mapped, Scalar, any_wide, is_wide, key_of_spec, spec_of, tensor_spec
 from tilewright.tma.spec import MapSpec
 
 A = TypeVar("A", bound=GemmArguments)
@@ -333,7 +333,7 @@ class ComposedGemm(BuiltinKernel[A]):
             return tuple(map(key_of_spec, self._specs(args, arguments)[2:]))
         if args.is_regular and not self._splits:
             return False
-        return any(tensor_spec(x).wide for x in arguments if type(x) is View)
+        return any_wide(arguments)
 
     def _auxiliary_spec(self, args: A, x: Any) -> Spec:
         """An array's strides are 0, 1 or any, and nothing is known of its alignment."""
@@ -431,7 +431,7 @@ class OperandSpec(NamedTuple):
             return self.map_spec()
         unit = -3 - self.axis if self.transposed and self.axis else self.axis
         strides = tuple([UNIT if axis == unit else ALIGNED if self.aligned else ANY for axis in range(-self.rank, 0)])
-        wide = type(argument) is View and tensor_spec(argument).wide
+        wide = type(argument) is View and is_wide(argument)
         return TensorSpec(self.dtype, strides, self.aligned, self.whole, wide)
 
 

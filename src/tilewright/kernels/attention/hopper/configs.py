@@ -26,10 +26,12 @@ def forward_configs(args: AttentionArguments) -> list[StreamConfig]:
     else:
         configs = [StreamConfig(2, keys=64 if size == 256 else 80, k_stages=2, v_stages=2)]
 
-    # Up to heads of 128, two blocks fit on a multiprocessor. So under PDL one launch starts while another ends.
+    # Up to heads of 128, two blocks fit on a multiprocessor. So under PDL one launch starts while another ends. Heads
+    # of 64 take twice the stages, which keeps as many bytes in flight and a third block off the multiprocessor.
+    stages = 6 if size == 64 else 3
     group = 1 if args.mask_varies[1] else args.heads // args.kv_heads
     heads = min(1 << max(group - 1, 0).bit_length(), WGMMA_ROWS)
-    return [*configs, StreamConfig(1, keys=64, k_stages=3, v_stages=3, stages_output=False, heads=heads)]
+    return [*configs, StreamConfig(1, keys=64, k_stages=stages, v_stages=stages, stages_output=False, heads=heads)]
 
 
 def backward_configs(args: AttentionBackwardArguments) -> list[tuple[BackwardConfig, StreamConfig | None]]:

@@ -47,6 +47,7 @@ from tilewright.tma.rules import STRIDE_LIMIT
 
 _SMALLEST_PAGE = 16
 _MAX_SPLITS = 64
+_LEAST_GAIN = 1.1  # The cost overrates a split of a full GPU's keys by about this, since it ignores the memory's limit.
 _LEAST_WAVES = 1.9  # With fewer work tiles for each multiprocessor, the longest would set the time.
 
 # These cycles were fitted on an H200: what a step, a work tile and the merging of splits each cost beyond the MMAs, and
@@ -117,9 +118,11 @@ class HopperForward(HopperKernel[AttentionArguments]):
         return super().refusal(args)
 
     def cost(self, args: AttentionArguments) -> float:
-        config, work, splits = self.config, self._work_tiles(args), self._splits(args)[0]
-        columns = args.traits.dim + args.traits.value_dim + _SOFTMAX_COLUMNS
-        steps = ceil_div(args.keys // args.sequences if "cu_seqlens_q" in args.operands else args.keys, config.keys)
+        return self._cycles(args, self._work_tiles(args), args.keys, self._splits(args)[0])
+
+    def _cycles(self, args: AttentionArguments, work: int, keys: int, splits: int) -> float:
+        config, columns = self.config, args.traits.dim + args.traits.value_dim + _SOFTMAX_COLUMNS
+        steps = ceil_div(keys // args.sequences if "cu_seqlens_q" in args.operands else keys, config.keys)
         step = _STEP_CYCLES + config.rows * config.keys * columns / _PRODUCTS_PER_CYCLE
         waves, tile = ceil_div(work * splits, args.machine.units), ceil_div(steps, splits) * step + _TILE_CYCLES
         return float(waves * tile + (_COMBINE_CYCLES if splits > 1 else 0))
@@ -129,7 +132,7 @@ class HopperForward(HopperKernel[AttentionArguments]):
         return args.kv_heads * int(ceil_div(args.heads // args.kv_heads, self.config.heads))
 
     def _work_tiles(self, args: AttentionArguments) -> int:
-        return self.config.tiling.slots(args) * self._heads(args)
+        return self.scheduler.tiling.slots(args) * self._heads(args)
 
     def _splits(self, args: AttentionArguments) -> tuple[int, int]:
         """Returns how many parts the keys are cut into, and the fewest steps that a part has."""
@@ -137,11 +140,13 @@ class HopperForward(HopperKernel[AttentionArguments]):
             return 1, 1
         config, work, units, before = self.config, self._work_tiles(args), args.machine.units, args.rules.before
         keys = args.keys if before is None else min(args.keys, before + config.queries + config.keys)
-        splits = max(min(units // max(work, 1), int(ceil_div(keys, config.keys)), _MAX_SPLITS), 1)
-        if splits > 1 or not args.is_ragged or keys <= _LONGEST_PART:
+        if (splits := min(units // max(work, 1), int(ceil_div(keys, config.keys)), _MAX_SPLITS)) > 1:
             return splits, 1
-        splits = min(int(ceil_div(keys, _LONGEST_PART)), _MAX_SPLITS, max(32 * units // max(work, 1), 1))
-        return splits, _LONGEST_PART // config.keys
+        if args.is_ragged and keys > _LONGEST_PART:
+            splits = min(int(ceil_div(keys, _LONGEST_PART)), _MAX_SPLITS, max(32 * units // max(work, 1), 1))
+            return splits, _LONGEST_PART // config.keys
+        # Halves or thirds may fill a last wave that would be far from full.
+        return min(1, 2, 3, key=lambda x: self._cycles(args, work, keys, x) * (_LEAST_GAIN if x > 1 else 1)), 1
 
     def _is_sorted(self, args: AttentionArguments) -> bool:
         """Returns whether the work tiles differ in length, and are enough to repay the launch that sorts them."""

@@ -1,5 +1,6 @@
 """Moves tiles of the rows of Q, K, V and their like between global memory and a block."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -26,6 +27,11 @@ def padded(columns: int, multiple: int = PANEL) -> int:
     return int(ceil_div(columns, multiple)) * multiple
 
 
+@functools.cache
+def _map_spec(dtype: DType, heads: int, rows: int) -> MapSpec:
+    return MapSpec(dtype, 4, (1, heads, rows, PANEL), "128B", "128B")
+
+
 class RowMap(NamedTuple):
     """A (batch, heads, length, size) array as a kernel has it: a tensor map for boxes of one panel, or itself, or both.
 
@@ -40,7 +46,7 @@ class RowMap(NamedTuple):
     @classmethod
     def of(cls, view: View, rows: int, clipped: bool, heads: int = 1) -> Self:
         """Returns the arguments of a launch, on the host."""
-        spec = MapSpec(view.dtype, 4, (1, heads, rows, PANEL), "128B", "128B")
+        spec = _map_spec(view.dtype, heads, rows)
         if not clipped:
             return cls(Mapped(view, spec), ABSENT)
         shape, strides = (_DIGIT, _DIGIT, *view.shape[2:]), (_DIGIT * _LANES, _LANES, *view.strides[2:])
