@@ -224,7 +224,7 @@ def test_a_function_reads_nothing_outside_its_arrays(backend):
     check(*arrays, score_mod=by_distance, score_args=(whole,), backward=False)
 
 
-@backends()
+@backends("decode")
 @pytest.mark.parametrize("rules", [{}, {"causal": True}, {"causal": "top_left", "window": (20, 0)}], ids=str)
 def test_packed_sequences_with_nan_in_the_padding(backend, rules):
     """Some sequences have no queries, no keys or neither."""

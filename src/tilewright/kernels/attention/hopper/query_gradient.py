@@ -53,6 +53,8 @@ class Consumer(QueryRows):
             wait_wgmma(0, [self.dq])
             stream.k_ring.release()
             work = stream.q_ring.work()
+            if self.problem.is_padding(work.number):  # Weights of zero do not cancel a NaN in the padding's dO.
+                frag.update(self.dq, lambda *_: 0.0)
             place = work.batch, work.head, work.top + self.warp * WARP_ROWS
             stream.output.store(target, place, work.segment.queries, self.padded_dq, [self.problem.scale] * 2)
             frag.update(self.dq, lambda *_: 0.0)
