@@ -5,9 +5,10 @@ arrays and numbers that a kernel reads at run time. The settings are all else th
 """
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, NewType, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, NewType, Self, TypeVar
 
 from tilewright.arrays.frameworks import hook
 from tilewright.arrays.frameworks.base import Framework
@@ -19,6 +20,7 @@ from tilewright.catalog.selection import KernelChoice as KernelChoice
 from tilewright.catalog.selection import require_kernel
 from tilewright.lang.keys import Opaque, key_of
 from tilewright.ops.arrays import Arrays
+from tilewright.ops.functions import Frozen
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss
@@ -28,7 +30,7 @@ S = TypeVar("S", bound=tuple[Any, ...])
 Op = TypeVar("Op", bound="Operator[Any]")
 
 Inputs = tuple[Any, ...]
-UserFunction = Callable[..., Any] | None
+UserFunction = Any  # None, a callable, or a plain tuple of callables and Nones.
 Size = NewType("Size", int)  # An integer that may be symbolic in a graph.
 
 _SEQUENCES = (tuple, list)
@@ -48,7 +50,7 @@ class Backward(NamedTuple, Generic[S]):
     """What a backward pass is given.
 
     Attributes:
-        wanted: The gradient to compute for each array input, or None where none is needed.
+        wanted: The gradient to compute for each input, or None where none is needed.
         gradients: Those of the results. Of several results, one that was not used has None.
         saved: What `Operator.save` chose.
         numbers: The call's inputs, with None in place of each array.
@@ -78,6 +80,8 @@ class Operator(Generic[S]):
         widens_like: The ATen operator to follow under autocast. If that gives float32, `settings.out_dtype` does too.
         stops_gradient: Whether it takes arrays that need a gradient and passes none on, as `argmax` does.
         shares_first_gradient: Whether the first two inputs have the same gradient, which is then computed once.
+        differentiates_functions: Whether `vjp` also serves a call with a user's function.
+        function, key: The user's function and its key, in the copy that `bind` gives. Otherwise they are None.
     """
 
     inputs: ClassVar[Mapping[str, object]] = {}
@@ -87,12 +91,46 @@ class Operator(Generic[S]):
     widens_like: str | None = None
     stops_gradient = False
     shares_first_gradient = False
+    differentiates_functions = False
     function_name = "epilogue"  # Errors call the user's function this.
+    function: UserFunction = None
+    key: Any = None
+    _frozen: Frozen | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.is_registered = False
         self._dispatchers: Choices[Any, Dispatcher] = Choices(1024)
+        self._bound: Choices[Any, Self] = Choices(1024)
+
+    # Holding a user's function
+
+    def bind(self, function: UserFunction) -> Self:
+        """Returns a copy that shares the dispatchers and holds `function`, frozen. A bridge calls the hooks on that."""
+        if function is None:
+            return self
+        key = key_of(function, self.function_name)
+        if (bound := self._bound.get(key)) is None or not bound._frozen.is_unchanged():  # type: ignore[union-attr]
+            bound = self._holding(Frozen(function, self.function_name))
+            if type(key) is not Opaque:
+                self._bound[key] = bound
+        return bound
+
+    def _holding(self, frozen: Frozen) -> Self:
+        bound = copy.copy(self)
+        bound.function, bound.key, bound._frozen = frozen.function, frozen.key, frozen
+        if (own := type(self).evaluate) is not Operator.evaluate:
+
+            def evaluate(inputs: Inputs, out: Any, settings: S, function: UserFunction = None) -> Any:
+                return own(bound, inputs, out, settings, frozen.function if function is None else function)
+
+            vars(bound)["evaluate"] = evaluate
+        return bound
+
+    def require_unchanged(self) -> None:
+        """Refuses a backward pass if the function reads state that could not be frozen, and that state has changed."""
+        if self._frozen is not None:
+            self._frozen.require_unchanged()
 
     # Running a call
 
@@ -166,7 +204,12 @@ class Operator(Generic[S]):
         return tuple(tuple(x) if type(x) is list else x for x in settings)
 
     def evaluate(self, inputs: Inputs, out: Any, settings: S, function: UserFunction = None) -> Any:
-        """Carries out a call that no bridge needs to see, or that a bridge has already seen."""
+        """Carries out a call that no bridge needs to see, or that a bridge has already seen.
+
+        The function is by default the one that `bind` was given.
+        """
+        if function is None:
+            return self.run(inputs, out, settings, self.function, self.key, True)
         return self.run(inputs, out, settings, function, None, True)
 
     def plan(self, call: Call, request: Request[S]) -> Plan:
@@ -193,7 +236,8 @@ class Operator(Generic[S]):
     def infer(self, inputs: Inputs, settings: S, training: bool) -> Sequence[Allocation]:
         """Returns the shape, dtype and memory order of each output of `forward`.
 
-        It reads only the `shape`, `dtype` and `strides` of the arrays, whose sizes may be symbolic.
+        It reads only the `shape`, `dtype` and `strides` of the arrays, whose sizes may be symbolic, and only the
+        types of the numbers.
         """
         raise NotImplementedError
 
@@ -202,9 +246,14 @@ class Operator(Generic[S]):
         outputs = self.evaluate(inputs, None, settings)
         return outputs if type(outputs) is tuple else (outputs,)
 
+    def result_count(self, inputs: Inputs, settings: S) -> int:
+        """Returns how many outputs the caller gets. The inputs are arrays, or what `infer` sees of them."""
+        return self.results
+
     def result(self, outputs: Arrays, inputs: Inputs, settings: S) -> Any:
         """Returns what the caller gets for the outputs of `forward`."""
-        return outputs[0] if self.results == 1 else tuple(outputs[: self.results])
+        count = self.result_count(inputs, settings)
+        return outputs[0] if count == 1 else tuple(outputs[:count])
 
     def parameters(self) -> Mapping[str, object]:
         """Returns the type of each argument of the node, by its name.
@@ -229,7 +278,7 @@ class Operator(Generic[S]):
     # Having a gradient
 
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: S) -> Arrays:
-        """Returns the arrays that `vjp` reads. `needed` says which array inputs need a gradient."""
+        """Returns the arrays that `vjp` reads. `needed` says which inputs need a gradient."""
         return ()
 
     def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:

@@ -29,7 +29,7 @@ def vjp(matmul: Matmul, backward: Backward[Any], activation: str | None, is_line
     if activation is not None:
         gradient = _before_activation(framework, activation, gradient, kept, dtype)
     found: list[Array] = [x and x.make(framework, gradient) for x in wanted]
-    to_a, to_b, to_bias = found
+    to_a, to_b, to_bias = (*found, None)[:3]
     if to_bias is not None:
         _sum_into(to_bias, gradient)
     if not operand:

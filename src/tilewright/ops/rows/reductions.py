@@ -81,7 +81,7 @@ class Reduction(RowOperator):
         return () if self.name in ("sum", "mean") else (inputs[0], outputs[-1])
 
     def vjp(self, backward: Backward[RowSettings]) -> Arrays:
-        (wanted,), (gradient,), saved, numbers, settings, framework = backward
+        (wanted, *_), (gradient,), saved, numbers, settings, framework = backward
         assert wanted is not None
         out, rows = wanted.make(framework, gradient), reduced_shape(wanted.shape, settings.axis, True)
         gradient, size = framework.reshaped(gradient, rows), math.prod(wanted.shape) // (math.prod(rows) or 1)

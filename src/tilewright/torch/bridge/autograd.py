@@ -11,51 +11,56 @@ from tilewright.base.errors import GradientError
 from tilewright.ops.operator import Backward, Inputs, Operator
 from tilewright.runtime.call import Allocation
 
+DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
 Tensors = Sequence[torch.Tensor | None]
 Vjp = Callable[[Sequence[Allocation | None], Tensors, Tensors], Tensors]  # It takes the first fields of a `Backward`.
 
 
-def autograd_function(operator: Operator[Any], arrays: int) -> Callable[..., Sequence[torch.Tensor]]:
-    """Returns the function that records an eager call. It takes the settings and then the inputs."""
+def autograd_function(name: str) -> Callable[..., Sequence[torch.Tensor]]:
+    """Returns the function that records an eager call. It takes the bound operator, the settings and the inputs."""
 
-    def forward(ctx: Any, settings: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, operator: Operator[Any], settings: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
         outputs = tuple(operator.forward(inputs, settings, True))
         ctx.numbers, ctx.settings = tuple([None if isinstance(x, torch.Tensor) else x for x in inputs]), settings
-        remember(ctx, operator, arrays, inputs, settings, outputs, True)
+        remember(ctx, operator, inputs, settings, outputs, True)
         return outputs
 
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
         def vjp(wanted: Sequence[Allocation | None], gradients: Tensors, saved: Tensors) -> Tensors:
-            return operator.vjp(Backward(wanted, gradients, saved, ctx.numbers, ctx.settings, FRAMEWORK))
+            ctx.operator.require_unchanged()
+            return ctx.operator.vjp(Backward(wanted, gradients, saved, ctx.numbers, ctx.settings, FRAMEWORK))
 
-        return None, *propagate(ctx, operator, vjp, gradients, len(ctx.numbers))
+        return None, None, *propagate(ctx, vjp, gradients, len(ctx.numbers))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"Tilewright{operator.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    function: Any = type(f"Tilewright{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
     return function.apply  # type: ignore[no-any-return]
 
 
 def remember(
-    ctx: Any, operator: Operator[Any], arrays: int, inputs: Inputs, settings: Any, outputs: Tensors, training: bool
+    ctx: Any, operator: Operator[Any], inputs: Inputs, settings: Any, outputs: Tensors, training: bool
 ) -> None:
-    """Keeps what the backward pass needs. The first `arrays` inputs may have a gradient, and may be left off."""
-    needed = [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs[:arrays]]
-    needed += [False] * (arrays - len(needed))
+    """Keeps what the backward pass needs."""
+    needed = [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs]
     ctx.wanted = [_gradient_of(operator, inputs[slot]) if need else None for slot, need in enumerate(needed)]
-    ctx.training = training
+    ctx.operator, ctx.training, ctx.results = operator, training, operator.result_count(inputs, settings)
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*outputs[operator.results :])
+    ctx.mark_non_differentiable(
+        *[x for i, x in enumerate(outputs) if i >= ctx.results or x.dtype not in DIFFERENTIABLE]
+    )
     if training:
         ctx.save_for_backward(*operator.save(needed, inputs, outputs, settings))
 
 
-def propagate(ctx: Any, operator: Operator[Any], vjp: Vjp, gradients: Tensors, count: int) -> tuple[Any, ...]:
+def propagate(ctx: Any, vjp: Vjp, gradients: Tensors, count: int) -> tuple[Any, ...]:
     """Returns a gradient or None for each of `count` arguments, of which the arrays come first."""
+    operator = ctx.operator
     if torch.is_grad_enabled():
         raise GradientError(f"{operator.name} has no second derivative, so its backward pass refuses create_graph=True")
     if not ctx.training:
         raise GradientError(f"{operator.name} was traced without gradients; trace it again with them on")
-    gradients = [None if x is None else _in_memory(x) for x in gradients[: operator.results]]
+    gradients = [None if x is None else _in_memory(x) for x in gradients[: ctx.results]]
     if all(x is None for x in gradients):
         return (None,) * count
     saved = ctx.saved_tensors  # A checkpoint recomputes here, under the autocast that it recorded.

@@ -16,10 +16,9 @@ from tilewright.base.errors import GradientError
 from tilewright.ops.operator import Inputs, Operator, UserFunction, subscribe
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import as_number
-from tilewright.torch.bridge.autograd import autograd_function
+from tilewright.torch.bridge.autograd import DIFFERENTIABLE, autograd_function
 from tilewright.torch.bridge.custom_ops import CustomOp
 
-_DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 is_casting = private.is_casting
 without_autocast = private.without_autocast
 
@@ -32,7 +31,7 @@ class _Definition:
 
     def __init__(self, operator: Operator[Any]) -> None:
         self._operator, self.custom_op = operator, CustomOp(operator)
-        self.record = autograd_function(operator, self.custom_op.arrays)
+        self.record = autograd_function(operator.name)
         self.obstacle = None if operator.has_gradient else operator.description
         self._widens_on: tuple[str, ...] | None = None  # It stays None if PyTorch cannot say.
         if operator.widens_like is not None and private.has("has_kernel_for_key"):
@@ -73,8 +72,10 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
         return dynamo.untraced(operator.run, inputs, out, settings, function)
 
     obstacle = definition.obstacle
-    if obstacle is None and not is_functional:
-        obstacle = "a call with an epilogue" if out is None else "a call with out="
+    if obstacle is None and out is not None:
+        obstacle = "a call with out="
+    elif obstacle is None and function is not None and not operator.differentiates_functions:
+        obstacle = "a call with an epilogue"
     needed = _needing_gradient(operator, inputs, settings, obstacle)
     if arguments is not None:
         outputs = definition.custom_op(arguments, needed is not None)
@@ -83,9 +84,12 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
             return operator.evaluate(inputs, out, settings, function)
     else:
         _require_tensors(operator, inputs, settings, needed)
+        operator = operator.bind(function)
         with without_autocast():
-            outputs = definition.record(settings, *inputs)
-    if needed is not None and outputs[0].dtype not in _DIFFERENTIABLE:
+            outputs = definition.record(operator, settings, *inputs)
+    if needed is not None and not any(
+        x.dtype in DIFFERENTIABLE for x in outputs[: operator.result_count(inputs, settings)]
+    ):
         raise _no_gradient(_name_of(operator, inputs, settings, needed), f"a result of {_dtype_name(outputs[0])}")
     return operator.result(outputs, inputs, settings)
 
@@ -110,7 +114,7 @@ def _needing_gradient(operator: Operator[Any], inputs: Inputs, settings: Any, ob
             if tensor.requires_grad and torch.is_grad_enabled():
                 if in_functorch():
                     obstacle = "a call inside torch.func"
-                elif obstacle is None and tensor.dtype not in _DIFFERENTIABLE:
+                elif obstacle is None and tensor.dtype not in DIFFERENTIABLE:
                     obstacle = f"a tensor of {_dtype_name(tensor)}"
                 if obstacle is not None:
                     name = _name_of(operator, inputs, settings, slot)

@@ -82,14 +82,14 @@ class CustomOp:
     def _remember(self, ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
         ctx.others = inputs[self.arrays : -1]
         given, settings, training = self._read(inputs)
-        remember(ctx, self._operator, self.arrays, given, settings, output, training)
+        remember(ctx, self._operator, given, settings, output, training)
 
     def _propagate(self, ctx: Any, gradients: Tensors) -> tuple[Any, ...]:
         def vjp(wanted: Sequence[Allocation | None], gradients: Tensors, saved: Tensors) -> Tensors:
             found = iter(self._backward_op(*_packed(wanted), gradients, saved, *ctx.others))
             return [x and next(found) for x in wanted]
 
-        return propagate(ctx, self._operator, vjp, gradients, len(self._types) + 1)
+        return propagate(ctx, vjp, gradients, len(self._types) + 1)
 
 
 def _fake_backward(sizes: Sequence[int], kinds: str, gradients: Tensors, *_: Any) -> Tensors:
