@@ -140,6 +140,11 @@ def sealed_code(function: Any) -> CodeType | None:
     return None if references.globals or references.cells or references.imports else function.__code__
 
 
+def global_names(function: FunctionType) -> set[str]:
+    """Returns the global names that the code of `function` reads."""
+    return {name for name, _ in _references(function.__code__).globals}
+
+
 class Watch:
     """Tells whether some values still trace to the code that they did when it was made."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright.base.errors import GradientError
 from tilewright.lang.joins import UNSET, contents
-from tilewright.lang.keys import Opaque, key_of
+from tilewright.lang.keys import Opaque, global_names, key_of
 from tilewright.lang.origins import is_library
 
 
@@ -33,6 +33,9 @@ def _copied(x: Any) -> Any:
     if type(x) is not FunctionType or is_library(x.__globals__.get("__name__")):
         return x
     cells = tuple(CellType() if (held := contents(cell)) is UNSET else CellType(held) for cell in x.__closure__ or ())
-    copy = FunctionType(x.__code__, dict(x.__globals__), x.__name__, x.__defaults__, cells)
+    read = global_names(x)  # A copy of the other globals would keep their arrays alive.
+    scope = {name: held for name, held in x.__globals__.items() if name in read or name.startswith("__")}
+    copy = FunctionType(x.__code__, scope, x.__name__, x.__defaults__, cells)
+    vars(copy).update(vars(x))
     copy.__kwdefaults__ = x.__kwdefaults__
     return copy
