@@ -277,6 +277,10 @@ class Operator(Generic[S]):
 
     # Having a gradient
 
+    def for_gradients(self, settings: S, needed: Sequence[bool]) -> S:
+        """Returns the settings of a call whose inputs need these gradients. A bridge asks before any other hook."""
+        return settings
+
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: S) -> Arrays:
         """Returns the arrays that `vjp` reads. `needed` says which inputs need a gradient."""
         return ()

@@ -67,6 +67,8 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
         inputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in inputs)
     if out is None and (is_node or is_casting()):
         inputs, settings = definition.autocast(inputs, settings)
+    if torch.is_grad_enabled() and any(wanted := [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs]):
+        settings = operator.for_gradients(settings, wanted)
     arguments = definition.custom_op.arguments(operator.flatten(inputs, settings)) if is_node else None
     if arguments is None and is_node and dynamo.is_tracing():
         return dynamo.untraced(operator.run, inputs, out, settings, function)
