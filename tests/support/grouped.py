@@ -53,3 +53,10 @@ def scaled(kind, fmt, *shape):
     rows, columns = (size if step == -1 else step for size, step in zip(shape[-2:], fmt.block, strict=True))
     spread = exact(scales).repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., : shape[-2], : shape[-1]]
     return tw.Quantized(values, scales, fmt), exact(values) * spread
+
+
+def outer_reference(a, b, ends):
+    """The matmul grouped along K, in float64."""
+    a, b = exact(a), exact(b)
+    parts = [a[rows].T @ b[rows] for rows in spans(ends, len(a))]
+    return torch.stack(parts) if parts else a.new_zeros(0, a.shape[1], b.shape[1])

@@ -28,8 +28,8 @@ class Problem(NamedTuple):
 class WorkTile(NamedTuple):
     """The first element of an output tile, and the part of K that it accumulates, which starts at `k`.
 
-    Only a grouped matmul sets the last two. Rows from `end` on belong to the next group, and a block that is `alone`
-    needs a B that the rest of its cluster does not.
+    Only the grouped matmuls set the last three. Rows from `end` on belong to the next group, and so does K from
+    `k_end` on. A block that is `alone` needs a B that the rest of its cluster does not.
     """
 
     batch: tuple[Index, ...]
@@ -39,10 +39,11 @@ class WorkTile(NamedTuple):
     k: Index = 0
     end: Index | None = None
     alone: lang.Value | bool = False
+    k_end: Index | None = None
 
 
 class TileScheduler:
-    """Gives a block its work tiles, each of `steps` steps. The blocks of a cluster take tiles under one another.
+    """Gives a block its work tiles. The blocks of a cluster take tiles under one another.
 
     A raster group is `raster_rows` tiles tall. Going down it lets the tiles in flight share operands in the L2 cache.
     """
@@ -55,12 +56,11 @@ class TileScheduler:
         self._rows = ceil_div(problem.m, block.m * self._cluster)
         self._columns = ceil_div(problem.n, block.n)
         steps = ceil_div(where(problem.k > 0, problem.k, 1), block.k)
-        self.steps = divide(steps + problem.parts - 1, problem.parts)[0] if self._splits else steps
+        self._steps: Index = divide(steps + problem.parts - 1, problem.parts)[0] if self._splits else steps
 
     def indices(self, first: Index = 0, every: int = 1) -> Range:
         """Returns the loop over the indices of the block's work tiles, or of one in `every` of them."""
-        count = math.prod(self._outer, start=self._rows * self._columns)
-        clusters = lang.grid_size() // self._cluster
+        count, clusters = self._count(), lang.grid_size() // self._cluster
         return lang.loop(lang.cluster_index() + first * clusters, count, every * clusters, unroll=1).known_to_fit()
 
     def work_tile(self, index: Index) -> WorkTile:
@@ -81,8 +81,16 @@ class TileScheduler:
         if self._overlaps is not False:
             row, column = map(self._drawn_back, (row, column), self._sizes, self._block[:2])
         if self._splits:
-            return WorkTile(outer[:-1], row, column, outer[-1], outer[-1] * self.steps * self._block.k)
+            return WorkTile(outer[:-1], row, column, outer[-1], outer[-1] * self._steps * self._block.k)
         return WorkTile(outer, row, column)
+
+    def steps(self, work: WorkTile) -> Index:
+        """Returns how many steps a work tile takes along K, which is at least one."""
+        return self._steps
+
+    def previous_steps(self, index: Index) -> Index:
+        """Returns the steps of the block's work tile before the one at `index`, or any number if there is none."""
+        return self._steps
 
     def iterator(self, loader: Loader, work: WorkTile, outer: Index, thread: Index) -> TileIterator:
         """Returns what loads one operand of a work tile."""
@@ -91,6 +99,10 @@ class TileScheduler:
     def is_idle(self, work: WorkTile, mma: TiledMma, warp: Index) -> lang.Value | bool:
         """Returns whether the warp's whole warpgroup may skip a work tile."""
         return False
+
+    def _count(self) -> Index:
+        """Returns how many work tiles the clusters share."""
+        return math.prod(self._outer, start=self._rows * self._columns)
 
     def _drawn_back(self, start: Index, size: Index, tile: int) -> Any:
         """Returns the start of a tile, moved back if it would hang over the edge."""

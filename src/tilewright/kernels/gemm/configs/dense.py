@@ -6,8 +6,8 @@ The quantized, grouped and convolution kernels build on these configs too.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -35,6 +35,7 @@ from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.threads import HOPPER
 from tilewright.targets.cpu import CPU
 
+K = TypeVar("K")
 ByName = dict[str, Composition]
 
 HALF_DTYPES = (lang.bfloat16, lang.float16)
@@ -183,14 +184,19 @@ class HopperGemm(BuiltinGemm[GemmArguments]):
 
     @classmethod
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
-        dtype, out_16_bit = tensor_core_dtype(args), has_16_bit_outputs(args)
-        column_major = args.contiguous_axes[2] == -2
-        for config in CONFIGS:
-            if dtype.itemsize == 1 and config.sync_operands == 1:
-                continue  # A wide tile leaves the loading threads too few registers for lines of 16 elements.
-            if out_16_bit or not config.has_register_pressure:
-                composition, swapped = compose(config, dtype.itemsize, column_major, args.gating, out_16_bit)
-                yield cls(args, composition, config.name, True, swapped=swapped, dtype=dtype)
+        return hopper_kernels(cls, args, CONFIGS)
+
+
+def hopper_kernels(cls: Callable[..., K], args: GemmArguments, configs: list[GemmConfig]) -> Iterator[K]:
+    """Gives a kernel of the class for each config that suits the arguments' kind."""
+    dtype, out_16_bit = tensor_core_dtype(args), has_16_bit_outputs(args)
+    column_major = args.contiguous_axes[2] == -2
+    for config in configs:
+        if dtype.itemsize == 1 and config.sync_operands == 1:
+            continue  # A wide tile leaves the loading threads too few registers for lines of 16 elements.
+        if out_16_bit or not config.has_register_pressure:
+            composition, swapped = compose(config, dtype.itemsize, column_major, args.gating, out_16_bit)
+            yield cls(args, composition, config.name, True, swapped=swapped, dtype=dtype)
 
 
 def has_16_bit_outputs(args: GemmArguments) -> bool:

@@ -1,4 +1,4 @@
-"""The arguments of a grouped matmul."""
+"""The arguments of the matmuls that are grouped along M, and along K."""
 
 import collections
 import copy
@@ -12,7 +12,7 @@ from tilewright.arrays.quantized import Quantized
 from tilewright.arrays.view import HOST, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.outputs import check_output
-from tilewright.kernels.gemm.arguments import GemmArguments
+from tilewright.kernels.gemm.arguments import GemmArguments, plain_operands
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
 from tilewright.runtime.call import Call, array_at, host_integers
 from tilewright.runtime.plans import Range
@@ -20,19 +20,52 @@ from tilewright.runtime.plans import Range
 _FEW_ROWS = 64  # The cost model counts so few rows exactly, since each may bring in another group's weights.
 
 
-class GroupedArguments(GemmArguments):
+class RaggedArguments(GemmArguments):
+    """A batch of matmuls, each of which has one group of its first operand's rows. The last input is their `ends`."""
+
+    name = "grouped_gemm"
+
+    ends: View
+    _given_ends: Any
+    _rows: int
+    _fills = True  # If not, the rows past the last end, or the results of empty groups along K, stay as they are.
+    _merges_batches = False
+    trailing_inputs = _own_trailing = 1
+
+    def _flatten_operands(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
+        a, b, arrays, names = super()._flatten_operands(a, b)
+        return a, b, (self._given_ends, *arrays), ("ends", *names)
+
+    def _read_ends(self, call: Call, rows: int) -> View:
+        self.ends, self._rows = array_at(call, self.input_count - self.trailing_inputs), rows
+        if self.ends.dtype not in (dtypes.int32, dtypes.int64):
+            raise ArgumentTypeError(f"ends is {self.ends.dtype}; it must be int32 or int64")
+        return self.ends
+
+    def _require_values(self, call: Call) -> None:
+        """Ends on a GPU cannot be read without waiting for it, so there the kernel keeps them in bounds."""
+        super()._require_values(call)
+        if self.ends.device == HOST:
+            require_ends(host_integers(self.ends), self._rows)
+            call.ranges.append(Range(self.ends.slot, 0, self._rows))
+
+    def trial_values(self, slot: int) -> range | list[int]:
+        """The rows fall into the groups at random, as the cost model supposes."""
+        if slot != self.ends.slot:
+            return super().trial_values(slot)
+        groups = range(self.ends.shape[0])
+        sizes = collections.Counter(random.Random(0).choices(groups, k=self._rows) if groups else ())
+        return list(itertools.accumulate(sizes[group] for group in groups))
+
+
+class GroupedArguments(RaggedArguments):
     """The arguments of `tilewright.grouped_matmul`, with the keywords of `GemmArguments`.
 
     Kernels see a batch of G matmuls, in which `a`, `outputs` and what else the groups share have a batch stride of 0.
     Matmul `g` is wanted only for the rows from `ends[g - 1]` to `ends[g]`, and the rows after the last are to be zero.
     """
 
-    name = "grouped_gemm"
-
-    ends: View
     _operand_names = "x", "w"
-    _merges_batches = False
-    trailing_inputs = _own_trailing = 1
 
     def __new__(cls, x: Any = None, w: Any = None, ends: Any = None, out: Any = None, **_: Any) -> Self:
         quantized = cls is GroupedArguments and Quantized in (type(x), type(w), type(out))
@@ -42,19 +75,10 @@ class GroupedArguments(GemmArguments):
         self._given_ends = ends
         super().__init__(x, w, out, **keywords)
 
-    def _flatten_operands(self, a: Any, b: Any) -> tuple[Any, Any, Sequence[Any], Sequence[str]]:
-        a, b, arrays, names = super()._flatten_operands(a, b)
-        return a, b, (self._given_ends, *arrays), ("ends", *names)
-
     def _read_operands(self, call: Call) -> tuple[View, View]:
-        for slot, (rank, axes) in enumerate(((2, "(M, K)"), (3, "(G, K, N)"))):
-            if len(shape := array_at(call, slot).shape) != rank:
-                raise ArgumentError(f"{call.names[slot]} has shape {shape}; it must be {axes}")
+        _require_axes(call, "MK", "GKN")
         a, b = super()._read_operands(call)
-        self.ends = ends = array_at(call, self.input_count - self.trailing_inputs)
-        if ends.dtype not in (dtypes.int32, dtypes.int64):
-            raise ArgumentTypeError(f"ends is {ends.dtype}; it must be int32 or int64")
-        if ends.shape != b.shape[:1]:
+        if (ends := self._read_ends(call, a.shape[0])).shape != b.shape[:1]:
             raise ArgumentError(f"ends has shape {ends.shape}, and {call.names[1]} has {b.shape[0]} groups")
         return a, b
 
@@ -80,13 +104,6 @@ class GroupedArguments(GemmArguments):
         # With no group, there is still a result to make zero.
         return [x.restrided((self.ends.shape[0] or 1, *x.shape), (0, *x.strides)) for x in outputs]
 
-    def _require_values(self, call: Call) -> None:
-        """Ends on a GPU cannot be read without waiting for it, so there the kernel keeps them in bounds."""
-        super()._require_values(call)
-        if self.ends.device == HOST:
-            require_ends(host_integers(self.ends), self.m)
-            call.ranges.append(Range(self.ends.slot, 0, self.m))
-
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         super()._describe(a, b, outputs)
         # A tile may start at any row, so nothing may be loaded in lines along M.
@@ -98,17 +115,49 @@ class GroupedArguments(GemmArguments):
     def tuning_class(self) -> list[str]:
         return ["grouped", *super().tuning_class()]
 
-    def trial_values(self, slot: int) -> range | list[int]:
-        """The rows fall into the groups at random, as the cost model supposes."""
-        if slot != self.ends.slot:
-            return super().trial_values(slot)
-        groups = range(self.ends.shape[0])
-        sizes = collections.Counter(random.Random(0).choices(groups, k=self.m) if groups else ())
-        return list(itertools.accumulate(sizes[group] for group in groups))
-
 
 class ScaledGroupedArguments(GroupedArguments, ScaledGemmArguments):
     """What `GroupedArguments` gives for `Quantized` values."""
+
+
+class OuterArguments(RaggedArguments):
+    """The arguments of a matmul that is grouped along K: `out[g] = a[rows].T @ b[rows]` for the rows of group `g`.
+
+    Kernels see a batch of G matmuls, in which both operands have a batch stride of 0 and K is all the rows.
+    """
+
+    def __init__(self, a: Any, b: Any, ends: Any, out: Any, **keywords: Any) -> None:
+        self._given_ends = ends
+        super().__init__(a, b, out, **keywords)
+
+    def _read_operands(self, call: Call) -> tuple[View, View]:
+        _require_axes(call, "MP", "MQ")
+        a, b = plain_operands(call)
+        if not a.dtype.is_float:
+            raise ArgumentTypeError(f"a and b are {a.dtype}; they must be floats")
+        if a.shape[0] != b.shape[0]:
+            raise ArgumentError(f"a has {a.shape[0]} rows and b has {b.shape[0]}; they must have as many")
+        if len(groups := self._read_ends(call, a.shape[0]).shape) != 1:
+            raise ArgumentError(f"ends has shape {groups}; it must be (G,)")
+        a = a.transposed()
+        return a.restrided((*groups, *a.shape), (0, *a.strides)), b
+
+    def _describe(self, a: View, b: View, outputs: list[View]) -> None:
+        super()._describe(a, b, outputs)
+        # A group may start at any row, so nothing may be loaded in lines along K.
+        axes = -2 * (a.strides[-2] == 1), -1 * (b.strides[-1] == 1)
+        self.contiguous_axes = *axes, *self.contiguous_axes[2:]
+        self.kind, self.is_regular = (self.kind, "grouped along K", axes), False
+
+    def tuning_class(self) -> list[str]:
+        return ["grouped along K", *super().tuning_class()]
+
+
+def _require_axes(call: Call, *operands: str) -> None:
+    """Each operand must have an axis for each letter."""
+    for slot, axes in enumerate(operands):
+        if len(shape := array_at(call, slot).shape) != len(axes):
+            raise ArgumentError(f"{call.names[slot]} has shape {shape}; it must be ({', '.join(axes)})")
 
 
 def require_ends(ends: Sequence[int], rows: int) -> None:

@@ -32,7 +32,7 @@ from tilewright.kernels.tile.stores import TmaStore
 from tilewright.lang.flow import Range
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.math import maximum
-from tilewright.lang.parameters import Spec
+from tilewright.lang.parameters import Fixed, Spec
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, multiple_of, where
 from tilewright.runtime.specs import NARROW_LIMIT
@@ -127,12 +127,16 @@ class Groups:
         return start, tiles
 
     def _end(self, number: Index, start: Index) -> Index:
-        end = self._ends[number]
-        return lang.cast(where(end < start, start, where(end < self._rows, end, self._rows)), lang.int32)
+        return clamped_end(self._ends[number], start, self._rows)
 
     def _note(self, run: Index, start: Index, before: Index, writes: lang.Value | bool) -> None:
         self._starts.store(run, start, mask=writes)
         self._before.store(run, before, mask=writes)
+
+
+def clamped_end(end: Index, start: Index, rows: Index) -> lang.Value:
+    """Returns what an end counts as, for a group that begins at `start`."""
+    return lang.cast(where(end < start, start, where(end < rows, end, rows)), lang.int32)
 
 
 @lang.function
@@ -238,7 +242,7 @@ class Grouped(TilePerBlock):
                 lang.wait_for_previous_kernel()
             end, warps = scheduler.groups.survey(warp == 0), lang.block_size() // width - busy
             first, every = end + lang.block_index() * warps + warp, lang.grid_size() * warps
-            for row in lang.loop(first, problem.m, every, unroll=1).known_to_fit():
+            for row in lang.loop(first, problem.m, every, unroll=1).known_to_fit() if self.outputs else ():
                 for out in self.outputs:
                     _fill(out[0, row], 0, lane, width)
                 if self.scales is not None:
@@ -308,7 +312,8 @@ class GroupedGemm(ComposedGemm[Any]):
     def _auxiliaries(self, args: Any) -> dict[str, Any]:
         """The outputs come again as tensors, whatever the store takes them as."""
         outputs = dict(zip(output_names(len(self._outs)), args.outputs, strict=True))
-        return super()._auxiliaries(args) | outputs | {"ends": args.ends}
+        unfilled = {} if args._fills else {"unfilled": Fixed(True, True)}
+        return super()._auxiliaries(args) | outputs | {"ends": args.ends} | unfilled
 
     def _auxiliary_spec(self, args: Any, x: Any) -> Spec:
         for spec, out in zip(self._outs, args.outputs, strict=True):
@@ -321,9 +326,8 @@ class GroupedGemm(ComposedGemm[Any]):
         outputs = tuple(auxiliaries[name] for name in output_names(len(self._outs)))
         handles_pdl, store = composition.mainloop.handles_pdl, composition.store
         ends, scales = auxiliaries["ends"], auxiliaries.get("out_scales")
-        schedule = Grouped(
-            composition.schedule.band, ends=ends, outputs=outputs, scales=scales, handles_pdl=handles_pdl
-        )
+        filled = () if "unfilled" in auxiliaries else outputs
+        schedule = Grouped(composition.schedule.band, ends=ends, outputs=filled, scales=scales, handles_pdl=handles_pdl)
         store = store.with_tensors(outputs) if isinstance(store, TmaStore) else store
         return dataclasses.replace(composition, schedule=schedule, store=store)
 

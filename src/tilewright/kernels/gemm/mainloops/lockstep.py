@@ -59,7 +59,7 @@ class SingleStage(Lockstep):
 
     @lang.function
     def k_loop(self, params: MainloopParams, iterators: list[TileIterator], acc: PlainAccumulator) -> None:
-        for step in lang.loop(params.scheduler.steps, unroll=1):
+        for step in lang.loop(params.scheduler.steps(acc.work), unroll=1):
             for iterator in iterators:
                 iterator.fill(0, params.k(acc.work, step))
             _publish(params)
@@ -80,7 +80,7 @@ class DoubleBuffered(Lockstep):
         for iterator in iterators:
             iterator.fill(0, params.k(acc.work, 0))
         _publish(params)
-        for step in lang.loop(params.scheduler.steps, unroll=1):
+        for step in lang.loop(params.scheduler.steps(acc.work), unroll=1):
             buffer = lang.cast(step % 2, lang.int32)
             started = [iterator.start(1 - buffer, params.k(acc.work, step + 1)) for iterator in iterators]
             acc.multiply(buffer, step)
@@ -118,7 +118,7 @@ class Multistage(Lockstep):
         primed = acc.prime(0)
 
         # Each step refills the buffer that the step before has freed.
-        for step in lang.loop(params.scheduler.steps, unroll=1):
+        for step in lang.loop(params.scheduler.steps(acc.work), unroll=1):
             following = where(buffer == ahead, 0, buffer + 1)
             copies = functools.partial(_start_some, iterators, free, params.k(acc.work, step + ahead))
             multiply = functools.partial(acc.multiply, buffer, step, between=copies, primed=primed)

@@ -108,7 +108,7 @@ def promoted_k_loop(
     params: MainloopParams, pipeline: Pipeline, acc: PlainAccumulator, state: PipelineState
 ) -> PipelineState:
     """Multiplies the steps of one work tile, and returns the state after them. The accumulator releases each buffer."""
-    steps, thread = params.scheduler.steps, pinned(lang.thread_index() % pipeline.consumer_threads)
+    steps, thread = params.scheduler.steps(acc.work), pinned(lang.thread_index() % pipeline.consumer_threads)
     # Waiting for the next buffer within a step holds this one longer, which pays only if the tensor cores set the pace.
     looks_ahead = acc.looks_ahead and params.mma.threads > WARPGROUP_SIZE
     if looks_ahead:

@@ -28,7 +28,7 @@ class ThreadProducer(Producer):
         for index in scheduler.indices():
             work = scheduler.work_tile(index)
             by_tma, by_threads = params.iterators(work, 0, "tma"), params.iterators(work, thread, *BY_THREADS)
-            for step in lang.loop(scheduler.steps, unroll=1):
+            for step in lang.loop(scheduler.steps(work), unroll=1):
                 k, full = params.k(work, step), pipeline.acquire(state)
                 if by_tma and thread == 0:
                     full.arrive_expecting(params.loaders("tma")[0].nbytes)

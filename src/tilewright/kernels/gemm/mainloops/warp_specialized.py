@@ -2,7 +2,7 @@
 
 This file is the whole of the dense kernel's control flow, in the order that it runs. Its variants are elsewhere:
 `thread_producer.py` loads what TMA cannot address, `promoted.py` has the K loop of FP8 and other promoted accumulators,
-`quantized/promotion.py` loads scales, and `grouped/kernel.py` has the work tiles of a grouped matmul.
+`quantized/promotion.py` loads scales, and `grouped/` has the work tiles of the grouped matmuls.
 """
 
 import dataclasses
@@ -101,7 +101,7 @@ class TmaProducer(Producer):
         for index in scheduler.indices():
             work = scheduler.work_tile(index)
             a, b = params.iterators(work, thread, "tma")
-            for step in lang.loop(scheduler.steps, unroll=1):
+            for step in lang.loop(scheduler.steps(work), unroll=1):
                 k = params.k(work, step)
 
                 # Wait until the consumers of the whole cluster have released the buffer.
@@ -131,12 +131,13 @@ def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, 
 
         # Under ping-pong, wait for the tensor cores, and skip the buffers of the other consumer's work tile.
         if consumers > 1:
+            skipped = scheduler.previous_steps(index)
             turns_taken = turns.take(consumer)
-            state = pipeline.skip(state, where(turns_taken + consumer > 0, scheduler.steps, 0))
+            state = pipeline.skip(state, where(turns_taken + consumer > 0, skipped, 0))
 
         # A warpgroup that has no rows in this work tile only passes the buffers on.
         if scheduler.is_idle(work, params.mma, warp):
-            state = pipeline.discard(state, scheduler.steps, warp, thread)
+            state = pipeline.discard(state, scheduler.steps(work), warp, thread)
             continue
 
         if acc.promotes:
@@ -144,7 +145,7 @@ def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, 
             turns.give(consumer, thread)
         else:
             previous: Index = 0
-            for step in lang.loop(scheduler.steps, unroll=1):
+            for step in lang.loop(scheduler.steps(work), unroll=1):
                 # Wait for this step's operands, and start its wgmmas.
                 pipeline.wait(state)
                 acc.multiply(state.buffer, step)

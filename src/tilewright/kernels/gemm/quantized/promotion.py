@@ -279,10 +279,11 @@ class ScaleProducer(TmaProducer):
         They share warp schedulers with the consumers' promotions, so what they do in a step is kept short.
         """
         if warp < warps:
-            step, steps, state, lane = warp, params.scheduler.steps, PipelineState(warp, 0), lang.lane_index()
+            step, state, lane = warp, PipelineState(warp, 0), lang.lane_index()
             sleep_ns = _SLEEP_NS if params.mma.threads > WARPGROUP_SIZE else 0
             for index in params.scheduler.indices():
                 work = params.scheduler.work_tile(index)
+                steps = params.scheduler.steps(work)
                 located = [scales.locate(work, lane) for scales in self._scales]
                 while step < steps:
                     k = params.k(work, step)
