@@ -39,7 +39,13 @@ def _load_pytorch_bridge() -> _hook.Bridge:
     return bridge
 
 
-_hook.bridge_loaders[_hook.PYTORCH] = _load_pytorch_bridge
+def _load_jax_bridge() -> _hook.Bridge:
+    import tilewright.jax.calls as bridge
+
+    return bridge
+
+
+_hook.bridge_loaders.update({_hook.PYTORCH: _load_pytorch_bridge, _hook.JAX: _load_jax_bridge})
 
 __version__ = "0.1.0"
 

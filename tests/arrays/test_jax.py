@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -60,25 +62,34 @@ def test_out_is_refused(integers):
         np.testing.assert_array_equal(tw.matmul(a, b), exact(a) @ exact(b))
 
 
-@pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
-def test_tracers_are_refused(integers, transform):
-    a, b = integers(6, 16), integers(16, 8)
-    for _ in ("cold", "warm"):
-        with refused(TypeError, "^b is a JAX tracer"):
-            getattr(jax, transform)(lambda x: tw.matmul(a, x).sum())(b)
-        np.testing.assert_array_equal(tw.matmul(a, b), exact(a) @ exact(b))
-
-
 def test_concrete_arrays_inside_jit(integers):
     a, b = integers(8, 16), integers(16, 8)
     np.testing.assert_array_equal(jax.jit(lambda x: tw.matmul(a, b) + x)(1.0), exact(a) @ exact(b) + 1)
 
 
-def test_positions_without_int64(integers):
-    x = integers(8, 16)
-    np.testing.assert_array_equal(tw.argmax(x, 1, dtype="int32"), np.argmax(x, 1))
-    with refused(TypeError, "int64.*ask for a narrower dtype"):
-        tw.argmax(x, 1)
+@pytest.mark.parametrize("x64", [False, True])
+def test_integer_results_have_the_default_width(integers, x64):
+    x, small = integers(8, 16), integers(8, 16, dtype=np.int8)
+    with jax.enable_x64(x64):
+        for ours, theirs in ((tw.argmax(x, 1), jnp.argmax(x, 1)), (tw.sum(small, 1), jnp.sum(small, 1))):
+            assert ours.dtype == theirs.dtype
+            np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_result_is_committed_only_if_an_input_is(integers):
+    committed, device = integers(16, 16), integers().device
+    with jax.default_device(device):
+        free = jnp.ones((16, 16))
+    for a, b in itertools.product((free, committed), repeat=2):
+        result = tw.matmul(a, b)
+        assert (result.committed, result.device) == (a.committed or b.committed, device)
+
+
+def test_an_uncommitted_array_follows_a_committed_one():
+    last = jax.devices("cpu")[-1]
+    result = tw.matmul(jnp.ones((8, 16)), jax.device_put(np.ones((16, 8), np.float32), last))
+    assert result.device == last
+    np.testing.assert_array_equal(result, np.full((8, 8), 16))
 
 
 def test_other_refusals(integers):

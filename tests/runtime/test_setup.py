@@ -106,7 +106,7 @@ def test_no_shell_sees_the_compilers_name(monkeypatch, tmp_path):
 def test_a_missing_launcher(monkeypatch):
     a = np.ones((8, 8), np.float32)
     importlib.import_module("torch")
-    monkeypatch.setattr(native, "_module", native._module.__wrapped__)
+    monkeypatch.setattr(native, "module", native.module.__wrapped__)
     monkeypatch.setattr(native, "_LIBRARY", "libabsent.so")
     with refused(RuntimeError, "has not been built; install Tilewright with pip"):
         tw.matmul(a, a, epilogue=unseen_identity())

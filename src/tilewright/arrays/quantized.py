@@ -1,5 +1,6 @@
 """`Quantized`: narrow values and their scales, in the arrays of any library."""
 
+import functools
 import math
 import os
 import sys
@@ -48,6 +49,8 @@ class Quantized:
         shape: Sequence[int] | None = None,
     ) -> None:
         require_format(fmt)
+        if type(values).__module__.startswith("jax"):
+            register_pytree()
         if zero_points is None and fmt.zero_points:
             raise ArgumentError(f"zero_points is None, and {fmt} has them")
         if zero_points is not None and not fmt.zero_points:
@@ -147,3 +150,27 @@ def _logical_shape(fmt: QuantFormat, stored: tuple[int, ...], given: Any) -> tup
 
 def _swapped(array: Any) -> Any:
     return array.mT if hasattr(type(array), "mT") else array.swapaxes(-1, -2)
+
+
+@functools.cache
+def register_pytree() -> None:
+    """Makes `Quantized` a pytree of JAX's. Its shape follows its values, so that `vmap` and `scan` can take an axis."""
+    import jax
+
+    keys = [jax.tree_util.GetAttrKey(name) for name in PARTS]
+
+    def flatten(q: Quantized) -> tuple[Any, Any]:
+        return [(key, getattr(q, key.name)) for key in keys], (q.format, q.dtype, is_odd(q))
+
+    def unflatten(static: tuple[QuantFormat, DType, bool], parts: Sequence[Any]) -> Quantized:
+        (fmt, dtype, odd), (values, scales, zero_points) = static, parts
+        stored = getattr(values, "shape", ())
+        if fmt.dtype == "int4" and len(stored) < -fmt.packed_axis:  # A leaf may be any object, and `odd` must survive.
+            stored = (1, 1)
+        return assemble(values, scales, zero_points, fmt, fmt.logical_shape(stored, odd), dtype)
+
+    jax.tree_util.register_pytree_with_keys(Quantized, flatten, unflatten)
+
+
+if "jax" in sys.modules:
+    register_pytree()

@@ -257,6 +257,7 @@ class Kernel(abc.ABC, Generic[A]):
 
     def _plan(self, args: A, call: Call, artifact: Artifact | None, workspace: View | None) -> Plan:
         """Does the work at once. A provider that can describe its launch gives a reusable plan instead."""
+        call.require_memory()
         artifact = artifact or self._compiled(args, args.kind)
         self.execute(args, artifact, call.stream, workspace and call.values[workspace.slot])
         return Plan(b"", args.output_slots, reusable=False)

@@ -139,6 +139,8 @@ def plan_of(arguments: Arguments, call: Call, wanted: KernelChoice = None) -> Pl
     if arguments.is_empty:
         return Plan()
     arguments.resolve_key()
+    if call.is_dry:
+        return Plan()
     settled = True
     if arguments.tunable and wanted is None:
         winners = winners_on(arguments.machine)

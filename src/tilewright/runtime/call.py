@@ -11,8 +11,9 @@ from tilewright.arrays.dtypes import BY_DLPACK, DType, uint8
 from tilewright.arrays.frameworks import framework_of, known
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.foreign import FOREIGN
+from tilewright.arrays.frameworks.placeholders import PLACEHOLDERS, UNREAD_HOST
 from tilewright.arrays.quantized import Quantized
-from tilewright.arrays.view import Device, View
+from tilewright.arrays.view import HOST, Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.runtime import simulation
 from tilewright.runtime.plans import Range
@@ -85,6 +86,8 @@ class Call:
             self.stream = 0
             if (running := simulation.active.get()) is not None:
                 self.device = running.device
+            elif place is UNREAD_HOST:
+                self.device = HOST
         self.items: list[Any] = []
         for slot, framework in enumerate(frameworks):
             if framework is None:
@@ -137,6 +140,16 @@ class Call:
         self.items.append(view := self._view((framework_of(array) or FOREIGN).view, len(self.items)))
         view.readonly = False  # Even an immutable array is ours until we return it.
         return view
+
+    @property
+    def is_dry(self) -> bool:
+        """Whether only the checks and the results' forms are wanted, so that a planner need choose no kernel."""
+        return self.framework is PLACEHOLDERS and self.values[self.like].recording.is_dry
+
+    def require_memory(self) -> None:
+        """Refuses a call that is only being recorded, for a kernel that cannot describe its launch."""
+        if self.framework is PLACEHOLDERS:
+            raise ArgumentError("the kernel launches itself from Python, so it cannot be part of a compiled program")
 
     def is_on_another_stream(self) -> bool:
         """Whether the call's stream is not the current one of its library."""

@@ -54,6 +54,12 @@ def load_on_gpu(image: bytes, entry: str, digest: str, device: driver.Device) ->
     return _on_gpus.get(key) or _on_gpus.setdefault(key, driver.Module(image, device).function(entry))
 
 
+def digests_by_function() -> dict[int, str]:
+    """Returns the digest of each loaded kernel, by the handle or address that a plan holds for it."""
+    on_gpus = {function.handle: digest for (digest, _), function in _on_gpus.copy().items()}
+    return on_gpus | {code.address: digest for digest, code in _on_host.copy().items()}
+
+
 class _Field(NamedTuple):
     """A run-time argument's place among the arguments and in the parameters, and how the launcher patches it."""
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from tilewright.arrays import frameworks
 from tilewright.arrays.frameworks.foreign import FOREIGN
+from tilewright.arrays.frameworks.placeholders import Placeholder
 from tilewright.arrays.view import Device
 from tilewright.base.options import options
 from tilewright.lang.keys import Watch
@@ -103,6 +104,10 @@ class Dispatcher:
         device: Device | None = None,
     ) -> Any:
         """Carries on from what `warm` gave: reads the values, plans them if need be, and launches."""
+        if type(leader := values[self._leader]) is Placeholder:
+            plan = planner(call := Call(values, self.names, stream, device))
+            leader.recording.steps.append((plan, call))
+            return _finished(call, len(values), (), direct=True)
         if self._in_python:
             plan = planner(call := Call(values, self.names, stream, device))
             python_launcher.launch(plan, call)

@@ -139,6 +139,8 @@ class KernelFunction:
         return self._bindings[count]
 
     def _plan(self, statics: list[Any], version: Any, grid: Shape, block: Shape, cluster: Shape, call: Call) -> Plan:
+        if call.is_dry:
+            return Plan()
         arguments = [
             item if static is None else static if isinstance(static, Fixed) else Mapped(item, static)
             for item, static in zip(call.items, statics, strict=False)

@@ -34,7 +34,7 @@ def library() -> ctypes.CDLL:
 
 
 @functools.cache
-def _module() -> Any:
+def module() -> Any:
     """Loads the launcher through the package `tvm_ffi`, which is quicker and can pass PyTorch's tensors."""
     # Its shim for older PyTorch asks for a GPU, after which a forked child cannot have one.
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
@@ -60,7 +60,7 @@ class _TableWithoutPyTorch:
 
     @functools.cached_property
     def _successor(self) -> tuple[Any, ...]:
-        return tuple(_module().make_table(self._alignment_bits))
+        return tuple(module().make_table(self._alignment_bits))
 
     def call(self, position: int, *values: Any) -> Any:
         return (self._functions if _would_import_pytorch() else self._successor)[position](*values)
@@ -103,7 +103,7 @@ def make_table() -> tuple[Callable[..., Any], Callable[..., Any]]:
     if _would_import_pytorch():
         table = _TableWithoutPyTorch(alignment_bits)
         return functools.partial(table.call, 0), functools.partial(table.call, 1)
-    run, add = _module().make_table(alignment_bits)
+    run, add = module().make_table(alignment_bits)
     return run, add
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.arrays import dtypes
@@ -69,6 +69,14 @@ def launch_tail(parameters: int, patches: int, grid: Shape) -> bytes:
     """Packs what follows the header. Then come the patches, the 32-bit offset of each parameter, and the parameters."""
     check_grid(grid)
     return TAIL.pack(parameters, patches, *grid, 0)
+
+
+def launches_of(encoded: bytes) -> Iterator[bytes]:
+    """Takes a chain of launches apart."""
+    while encoded:
+        length = TAIL.unpack_from(encoded, HEADER.size)[-1] or len(encoded)
+        yield encoded[:length]
+        encoded = encoded[length:]
 
 
 def in_sequence(plans: Sequence[Plan]) -> Plan:

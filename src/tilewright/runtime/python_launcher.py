@@ -14,11 +14,8 @@ _ALIGNMENT = 128
 
 def launch(plan: plans.Plan, call: Call) -> None:
     """Runs a plan that was made for this very call."""
-    encoded = plan.encoded
-    while encoded:
-        length = plans.TAIL.unpack_from(encoded, plans.HEADER.size)[-1] or len(encoded)
-        _launch(encoded[:length], call)
-        encoded = encoded[length:]
+    for encoded in plans.launches_of(plan.encoded):
+        _launch(encoded, call)
 
 
 def _launch(encoded: bytes, call: Call) -> None:

@@ -16,6 +16,7 @@ _ADAPTERS = (
     ("cupy", "ndarray", "cupy"),
     ("jax", "Array", "jax"),
 )
+_PLACEHOLDERS = f"{__name__}.placeholders", "Placeholder", "placeholders"
 
 known: BoundedDict[type, Framework | None] = BoundedDict(1024)
 
@@ -26,7 +27,7 @@ def framework_of(value: Any) -> Framework | None:
         return known[type(value)]
     except KeyError:
         pass
-    for library, array_type, adapter in _ADAPTERS:
+    for library, array_type, adapter in (*_ADAPTERS, _PLACEHOLDERS):
         if isinstance(value, getattr(sys.modules.get(library), array_type, ())):
             framework: Framework = importlib.import_module(f"{__name__}.{adapter}").FRAMEWORK
             known[type(value)] = framework

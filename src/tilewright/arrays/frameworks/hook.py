@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from tilewright.arrays.frameworks import framework_of, known
 
-PYTORCH = "PyTorch"
+PYTORCH, JAX = "PyTorch", "JAX"
 
 
 class Bridge(Protocol):
@@ -31,6 +31,8 @@ casting: Callable[[], bool] = bool
 
 
 def wanted(values: Sequence[Any]) -> Bridge | None:
-    """Returns the bridge that must see a call on these values, if one must. The first value decides the library."""
-    framework = known.get(type(values[0])) or framework_of(values[0])
-    return bridge_loaders[framework.name]() if framework is not None and framework.wants_hook(values) else None
+    """Returns the bridge that must see a call on these values, if one must. The first array decides the library."""
+    for value in values:
+        if (framework := known.get(type(value)) or framework_of(value)) is not None:
+            return bridge_loaders[framework.name]() if framework.wants_hook(values) else None
+    return None

@@ -1,29 +1,32 @@
-"""The adapter for JAX arrays, in eager use.
+"""The adapter for JAX's concrete arrays. Tracers go to the bridge in `tilewright.jax`.
 
 JAX exposes no stream. DLPack makes our stream wait for the inputs; nothing can make JAX wait for our kernel, so a
 call returns only when the kernel has finished.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from tilewright.arrays import dlpack
 from tilewright.arrays.dtypes import DType
+from tilewright.arrays.frameworks import hook
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.numpy import numpy_dtype
+from tilewright.arrays.quantized import register_pytree
 from tilewright.arrays.view import Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 
 class Jax(Framework):
-    name = "JAX"
+    name = hook.JAX
     hides_its_stream = True
 
     def device(self, array: Any, name: str) -> Device:
         if isinstance(array, jax.core.Tracer):
             raise ArgumentTypeError(
-                f"{name} is a JAX tracer; Tilewright works on concrete arrays, outside jit, grad and vmap"
+                f"{name} is a JAX tracer; under jit, grad and vmap only the array functions that return new arrays work"
             )
         if array.is_deleted():
             raise ArgumentError(f"{name} has been deleted or donated")
@@ -36,12 +39,8 @@ class Jax(Framework):
         return view
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
-        wanted = numpy_dtype(dtype)
-        if jax.dtypes.canonicalize_dtype(wanted) != wanted:
-            mend = "turn that on, or ask for a narrower dtype"
-            raise ArgumentTypeError(f"the result would be {dtype}, which JAX allows only with jax_enable_x64; {mend}")
-        with jax.ensure_compile_time_eval():
-            return jax.numpy.zeros(shape, wanted, device=like.device)
+        with jax.ensure_compile_time_eval(), jax.default_device(like.device):
+            return jax.numpy.zeros(shape, jax_dtype(dtype), device=like.device if like.committed else None)
 
     def empty_in_order(self, shape: tuple[int, ...], dtype: DType, like: Any, order: tuple[int, ...]) -> Any:
         return self.empty(shape, dtype, like)
@@ -53,5 +52,17 @@ class Jax(Framework):
     def from_host(self, array: Any, device: Any) -> Any:
         return jax.device_put(array, device)
 
+    def wants_hook(self, values: Sequence[Any]) -> bool:
+        return True
+
+
+def jax_dtype(dtype: DType) -> Any:
+    """Returns JAX's dtype for a result, and refuses one that JAX would narrow."""
+    if jax.dtypes.canonicalize_dtype(wanted := numpy_dtype(dtype)) != wanted:
+        mend = "turn that on, or ask for a narrower dtype"
+        raise ArgumentTypeError(f"the result would be {dtype}, which JAX allows only with jax_enable_x64; {mend}")
+    return wanted
+
 
 FRAMEWORK = Jax()
+register_pytree()

@@ -309,6 +309,7 @@ class _OwnLauncher:
         return first_misfit(self._signature.parameters, arguments, self._signature.narrow)
 
     def plan(self, arguments: Sequence[Any], grid: Shape, persistent: bool, call: Call) -> Plan:
+        call.require_memory()
         grid = (min(grid[0], self._units), *grid[1:]) if persistent else grid
         values = [self._value(*pair, call) for pair in zip(self._signature.parameters, arguments, strict=True)]
         with _interpreter_lock if _is_interpreted(self._function) else contextlib.nullcontext(), _stream_of(call):

@@ -1,0 +1,73 @@
+"""Runs a call on JAX's arrays: at once if they are concrete and on one device, and otherwise as a primitive."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from tilewright.arrays.dtypes import BY_NAME, as_dtype
+from tilewright.base.errors import ArgumentError
+from tilewright.jax.primitives import staged
+from tilewright.jax.tasks import Forward
+from tilewright.ops.operator import Inputs, Operator, UserFunction
+
+_GIVE_INDICES = ("argmax", "argmin")
+
+
+def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: UserFunction) -> Any:
+    """Carries out `operator.run`."""
+    settings = operator.Settings(*settings)
+    if out is None:
+        settings = _with_default_integer(operator, inputs, settings)
+    leaves, tree = jax.tree.flatten(inputs)
+    arrays = [x for x in leaves if isinstance(x, jax.Array)]
+    if not any(isinstance(x, jax.core.Tracer) or (not x.is_deleted() and len(x.devices()) > 1) for x in arrays):
+        inputs = inputs if out is not None else tree.unflatten(_on_one_device(leaves, arrays))
+        return operator.evaluate(inputs, out, settings, function)
+    if out is not None:
+        raise ArgumentError("out is read-only or immutable, as all of JAX's arrays are; use the result instead")
+    task = Forward(operator.bind(function), inputs, settings)
+    return task.result_tree.unflatten(staged(task, _typed_alike(arrays)))
+
+
+def lowered(x: Any) -> Any:
+    """JAX has no autocast."""
+    return x
+
+
+def _with_default_integer(operator: Operator[Any], inputs: Inputs, settings: Any) -> Any:
+    """Gives positions and sums of integers 32 bits, as JAX does without `jax_enable_x64`."""
+    if operator.name not in (*_GIVE_INDICES, "sum") or settings.out_dtype is not None or jax.config.jax_enable_x64:
+        return settings
+    if operator.name in _GIVE_INDICES:
+        return settings._replace(out_dtype=BY_NAME["int32"])
+    if not isinstance(inputs[0], jax.Array) or (dtype := as_dtype(inputs[0].dtype, "the dtype of x")).is_float:
+        return settings
+    return settings._replace(out_dtype=BY_NAME["uint32" if dtype.kind == "uint" else "int32"])
+
+
+def _on_one_device(leaves: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
+    """Moves the uncommitted arrays to the device of a committed one, as JAX does. The result is then committed."""
+    arrays = [x for x in arrays if not x.is_deleted() and hasattr(x, "committed")]
+    if (anchor := next((x for x in arrays if x.committed), None)) is None:
+        return leaves
+    with jax.ensure_compile_time_eval():
+        moved = {id(x): jax.device_put(x, anchor.device) for x in arrays if not x.committed}
+    return [moved.get(id(x), x) for x in leaves]
+
+
+def _typed_alike(arrays: Sequence[Any]) -> list[Any]:
+    """Makes the arrays whole on each device of a mesh, and makes them all vary over the same axes of `shard_map`.
+
+    JAX transposes these casts itself, and so sums the gradient of an array that the devices share.
+    """
+    types = [jax.typeof(x) for x in arrays]
+    varying = frozenset().union(*(x.manual_axis_type.varying for x in types))
+    alike = []
+    for x, of_x in zip(arrays, types, strict=True):
+        if any(axis is not None for axis in of_x.sharding.spec):
+            x = jax.reshard(x, jax.NamedSharding(of_x.sharding.mesh, jax.P()))
+        if missing := varying - of_x.manual_axis_type.varying:
+            x = jax.lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
+        alike.append(x)
+    return alike

@@ -1,0 +1,135 @@
+"""`grad`, `vmap` and `shard_map`, alone and inside one another."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import P
+
+import tilewright as tw
+
+from support.jax_arrays import assert_trees_close, lowered, normal
+from support.matmuls import refused
+
+
+def ours(x, w, bias):
+    return tw.linear(tw.rms_norm(x), w, bias, activation="silu")
+
+
+def theirs(x, w, bias):
+    return jax.nn.silu(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) @ w.T + bias)
+
+
+def gradients(function):
+    return jax.grad(lambda *arrays: (function(*arrays) ** 2).sum(), (0, 1, 2))
+
+
+def mapped(function):
+    return jax.vmap(function, (0, None, None))
+
+
+def scanned(function):
+    return lambda x, w, bias: jax.lax.scan(lambda x, _: (function(x, w, bias), None), x, length=2)[0]
+
+
+def branched(function):
+    return lambda x, w, bias: jax.lax.cond(bias[0] < 9, function, lambda x, *_: x, x, w, bias)
+
+
+TRANSFORMATIONS = {
+    "grad": gradients,
+    "grad of jit": lambda f: gradients(jax.jit(f)),
+    "grad of checkpoint": lambda f: jax.jit(gradients(jax.checkpoint(f))),
+    "grad of scan": lambda f: jax.jit(gradients(scanned(f))),
+    "grad of cond": lambda f: jax.jit(gradients(branched(f))),
+    "grad of vmap": lambda f: jax.jit(gradients(mapped(f))),
+    "vmap of grad": lambda f: jax.jit(mapped(gradients(f))),
+    "vmap of vmap": lambda f: mapped(mapped(f)),
+    "vmap of an inner axis": lambda f: jax.jit(jax.vmap(f, (1, None, 1), 2)),
+    "jacrev": lambda f: jax.jit(jax.jacrev(f, 2)),
+    "a frozen weight": lambda f: jax.jit(jax.grad(lambda x, w, bias: f(x, w, bias).sum())),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_a_layer(name):
+    arrays = normal(2, 4, 16), normal(16, 16), normal(16, 4) if "inner" in name else normal(16)
+    assert_trees_close(TRANSFORMATIONS[name](ours)(*arrays), TRANSFORMATIONS[name](theirs)(*arrays))
+
+
+def test_the_gradient_of_a_vmap_is_that_of_one_call():
+    text = lowered(gradients(mapped(ours)), normal(2, 4, 16), normal(16, 16), normal(16))
+    assert (text.count("@tilewright"), text.count("while")) == (4, 0)
+
+
+def test_attention_folds_a_vmap_into_its_batch():
+    def attend(q, k, mask, lengths):
+        return tw.attention(q, k, k, mask=mask, kv_lengths=lengths)
+
+    q, k, mask, lengths = normal(3, 2, 2, 8, 8), normal(2, 1, 12, 8), normal(3, 8, 12), jnp.array([12, 5])
+    folded = jax.vmap(attend, (0, None, 0, None))
+    expected = jnp.stack([attend(q[i], k, mask[i], lengths) for i in range(3)])
+    assert_trees_close(folded(q, k, mask, lengths), expected)
+    assert "while" not in lowered(folded, q, k, mask, lengths)
+
+
+def test_an_unused_result_and_a_result_with_no_gradient():
+    def loss(x, residual):
+        _, summed = tw.add_rms_norm(x, residual)
+        return summed[0, tw.argmax(x[0])]
+
+    x = normal(4, 16)
+    expected = jnp.zeros_like(x).at[0, x[0].argmax()].set(1)
+    assert_trees_close(jax.jit(jax.grad(loss, (0, 1)))(x, x), (expected, expected))
+
+
+def test_stop_gradient_may_follow_a_call_that_has_no_gradient():
+    def rounded(x):
+        return tw.quantize(x, tw.QuantFormat("int8", (1, -1))).dequantize()
+
+    x = normal(4, 16)
+    assert_trees_close(jax.grad(lambda x: (x * jax.lax.stop_gradient(rounded(x))).sum())(x), rounded(x))
+    with refused(RuntimeError, "needs a gradient, and dequantizing has none"):
+        jax.grad(lambda x: rounded(x).sum())(x)
+
+
+def test_refusals_of_gradients():
+    x, w = normal(4, 16), normal(16, 16)
+
+    def loss(x):
+        return (tw.linear(x, w) ** 2).sum()
+
+    for words, function in [
+        ("reverse mode only", lambda x: jax.jvp(loss, (x,), (x,))),
+        ("reverse mode only", jax.jit(jax.jacfwd(loss))),
+        ("no second derivative", jax.grad(lambda x: jax.grad(loss)(x).sum())),
+        ("^x needs a gradient, and conv has none", jax.grad(lambda x: tw.conv(x, w[:, :4, None]).sum())),
+        ("^mask needs a gradient", jax.grad(lambda x: tw.attention(*[w[None, None]] * 3, mask=x[0]).sum())),
+    ]:
+        with refused(RuntimeError, words):
+            function(x)
+
+
+@pytest.fixture
+def mesh(device):
+    return functools.partial(jax.make_mesh, (len(jax.devices(device)),), ("rows",), devices=jax.devices(device))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map_sums_the_gradient_of_a_shared_weight(mesh, check_vma):
+    arrays, specs = (normal(8, 4, 16), normal(16, 16), normal(16)), (P("rows"), P(), P())
+    mesh = mesh((jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=P("rows"), check_vma=check_vma)
+    assert_trees_close(sharded(*arrays), theirs(*arrays))
+    assert_trees_close(jax.jit(gradients(sharded))(*arrays), gradients(theirs)(*arrays))
+    assert "all-gather" not in jax.jit(sharded).lower(*arrays).compile().as_text()
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_sharded_arrays_outside_shard_map_are_gathered(mesh, kind):
+    x, w, bias = normal(8, 4, 16), normal(16, 16), normal(16)
+    expected = theirs(x, w, bias), gradients(theirs)(x, w, bias)
+    with jax.set_mesh(mesh((getattr(jax.sharding.AxisType, kind),))):
+        arrays = jax.device_put((x, w, bias), (P("rows"), P(), P()))
+        assert_trees_close((ours(*arrays), jax.jit(gradients(ours))(*arrays)), expected)
