@@ -43,6 +43,10 @@ class Row:
                 number = layout.thread_in_row + layout.cluster_rank() * layout.config.threads_per_row
                 self._held_lines.append(layout.edge(number))
 
+    def fresh(self) -> "Row":
+        """Gives the same row with nothing loaded. Under a run-time branch, a program may use only one made there."""
+        return Row(self.layout, self._launch, self._partials, self.low_precision)
+
     def read_scalar(self, tensor: Tensor, position: Value | None = None) -> Value:
         """Reads the row's one value of an operand, or its element at `position`, which is 0 outside the row."""
         return upcast(self.layout.load_scalars(tensor, position))
