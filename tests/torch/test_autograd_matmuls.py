@@ -188,7 +188,6 @@ def test_what_has_no_gradient_says_why(device):
     narrow = a.detach().to(torch.float8_e4m3fn).requires_grad_()
     for why, call in {
         "a call with out=": lambda: tw.matmul(a, b, out=torch.empty_like(a)),
-        "a call with an epilogue": lambda: tw.matmul(a, b, epilogue=lambda acc: acc),
         "a result of int32": lambda: tw.matmul(a, b, out_dtype="int32"),
         "a tensor of float8_e4m3fn": lambda: tw.matmul(narrow, narrow, out_dtype="float32"),
         "a call inside torch.func": lambda: torch.func.grad(lambda x: tw.matmul(x, x).sum())(a.detach()),

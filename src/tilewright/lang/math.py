@@ -17,7 +17,7 @@ from tilewright.lang import host_math
 from tilewright.lang.conversions import working
 from tilewright.lang.ir import Helper, Intrinsic
 from tilewright.lang.operators import lanewise
-from tilewright.lang.trace import current
+from tilewright.lang.trace import MathCall, current
 from tilewright.lang.values import (
     Operand,
     Value,
@@ -62,6 +62,13 @@ _MAXIMUM = _float32_instruction("maximum", "max.NaN.f32", "x0 > x1 || x0 != x0 ?
 _MINIMUM = _float32_instruction("minimum", "min.NaN.f32", "x0 < x1 || x0 != x0 ? x0 : x1", 2)
 
 
+def _noted(name: str, result: Any, *operands: Any) -> Any:
+    """Returns `result`. A derivative will use the rule for `name`, and not look at how it was computed."""
+    if isinstance(result, Value) and result.dtype.is_float and (trace := current()).math_calls is not None:
+        trace.math_calls.append(MathCall(name, result, list(map(as_operand, operands)), trace.result_dtype))
+    return result
+
+
 def _in_floats(function: Function) -> Function:
     """Gives `function` Python floats, or values in their working float dtype, and rounds what it returns."""
 
@@ -82,7 +89,8 @@ def _in_floats(function: Function) -> Function:
         destination = trace.result_dtype
         if trace.as_arrays and working(dtype) is not dtype:
             trace.result_dtype = dtype
-        result = function(*(cast(x, working(dtype)) for x in operands))
+        values = [cast(x, working(dtype)) for x in operands]
+        result = _noted(function.__name__, function(*values), *values)
         trace.result_dtype = destination
         return rounded(result, dtype, weak)
 
@@ -278,23 +286,23 @@ def _extreme(instruction: Intrinsic, wins: Function, a: Operand, b: Operand) -> 
 
 def maximum(a: Operand, b: Operand) -> Any:
     """Returns the larger operand, or NaN if either is NaN."""
-    return _extreme(_MAXIMUM, lambda x, y: x > y, a, b)
+    return _noted("maximum", _extreme(_MAXIMUM, lambda x, y: x > y, a, b), a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Any:
     """Returns the smaller operand, or NaN if either is NaN."""
-    return _extreme(_MINIMUM, lambda x, y: x < y, a, b)
+    return _noted("minimum", _extreme(_MINIMUM, lambda x, y: x < y, a, b), a, b)
 
 
 def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Any:
     """Returns `x` held between the bounds that are given. NaN stays."""
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    x = x if min is None else _noted("clamp_min", maximum(x, min), x, min)
+    return x if max is None else _noted("clamp_max", minimum(x, max), x, max)
 
 
 def relu(x: Operand) -> Any:
     """Returns `x` where it is positive or NaN, and zero elsewhere."""
-    return maximum(x, 0)
+    return _noted("relu", maximum(x, 0), x)
 
 
 @_in_floats

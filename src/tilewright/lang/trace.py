@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tilewright.arrays.dtypes import DType, int32
 from tilewright.base.errors import CompileError
@@ -20,6 +20,15 @@ S = TypeVar("S", bound=ir.Symbol)
 
 MAX_OPERATIONS = 200_000
 LANGUAGE_DIRECTORY = os.path.dirname(__file__) + os.sep
+
+
+class MathCall(NamedTuple):
+    """A call of a function in `math.py`, with the `result_dtype` that held for it."""
+
+    name: str
+    result: ir.Symbol
+    operands: Sequence[Any]
+    result_dtype: DType | None
 
 
 class Trace:
@@ -43,6 +52,7 @@ class Trace:
         self.pdl = False
         self.result_dtype: DType | None = None  # the values being computed will be rounded to this, if known
         self.as_arrays = False  # if set, values stand for whole arrays and follow PyTorch's rules throughout
+        self.math_calls: list[MathCall] | None = None  # these are kept while a function is being differentiated
         self.pending: list[int] = []  # a run-time jump has yet to reach these joins
         self.dropped: dict[str, str] = {}  # this says why each Python name has been unbound
         self._outer: list[ir.Block] = []

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.base.errors import CompileError, Error
+from tilewright.base.errors import CompileError, Error, GradientError
 from tilewright.lang import ir
 from tilewright.lang.flow import Unreachable
 from tilewright.lang.functions import rewritten
@@ -41,6 +41,8 @@ def trace_kernel(function: Callable[..., Any], layout: Layout, block: Shape, clu
             raise CompileError("an exception was raised after a run-time jump and caught outside its loop")
         if result is not None:
             raise CompileError(f"a kernel returns nothing, and this one returns {result!r}; write to a tensor")
+    except NoDerivative as error:
+        raise GradientError(str(at_line(str(error), error.location))) from None
     except (Exception, Unreachable) as error:
         raise _located(error, trace, function) from error
     finally:
@@ -69,6 +71,14 @@ class MisusedFunction(CompileError):
     def __init__(self, message: str, function: Callable[..., Any]) -> None:
         super().__init__(message)
         self.function = function
+
+
+class NoDerivative(CompileError):
+    """A gradient must pass through an operation that has no derivative, at `location`."""
+
+    def __init__(self, message: str, location: ir.Location) -> None:
+        super().__init__(message)
+        self.location = location
 
 
 def at_line(message: str, location: ir.Location) -> CompileError:

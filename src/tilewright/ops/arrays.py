@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tilewright.arrays.dtypes import DType
+from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.arrays.frameworks import framework_of
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.base.bounded import BoundedDict
+from tilewright.base.errors import ArgumentTypeError
 from tilewright.runtime.call import lone_view
 
 Array: TypeAlias = Any  # An array of any library.
@@ -46,8 +47,16 @@ def dtype_of(x: Array, name: str = "x") -> DType:
     except (AttributeError, TypeError):
         return lone_view(x, name).dtype
     except KeyError:
-        dtype = _dtypes[x.dtype] = lone_view(x, name).dtype
+        dtype = _dtypes[x.dtype] = _spelled(x.dtype) or lone_view(x, name).dtype
         return dtype
+
+
+def _spelled(dtype: object) -> DType | None:
+    """This needs no memory, so it also serves the stand-ins that graphs are traced with."""
+    try:
+        return as_dtype(dtype)
+    except ArgumentTypeError:
+        return None
 
 
 def intermediate(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any], out: Array) -> Array | None:

@@ -184,7 +184,8 @@ class Arguments(abc.ABC):
 
     @property
     def function_name(self) -> str:
-        name = self.user_function and getattr(self.user_function, "__name__", type(self.user_function).__name__)
+        functions = self.user_function if type(self.user_function) is tuple else (self.user_function,)
+        name = " and ".join(getattr(x, "__name__", type(x).__name__) for x in functions if x is not None)
         return " and ".join(filter(None, (self.builtin_function, name and f"the function {name}"))) or "no function"
 
     # Tuning asks these of a tunable operation. All but the first are asked of the copy that `for_trial` gives.

@@ -72,7 +72,7 @@ def _is_python_float(x: Operand) -> bool:
 
 
 def signature_of(function: Fixed, inputs: tuple[Any, ...]) -> Signature:
-    """Traces `function`, and compiles nothing.
+    """Traces `function`, and compiles nothing. Unless its key is None, the result is kept.
 
     An input is a dtype, a tuple of them, the type of a number among a call's values, or None.
     """
@@ -92,7 +92,8 @@ def signature_of(function: Fixed, inputs: tuple[Any, ...]) -> Signature:
         program = trace_kernel(lambda: probe(), Layout((), ()), (1, 1, 1), (1, 1, 1))
         types = tuple(x.dtype for x in require_outputs(results))
         found = Signature(given, results, types, Dataflow(program.body), (program.body, *returned))
-        _signatures[function.key, inputs] = found
+        if function.key is not None:
+            _signatures[function.key, inputs] = found
     return found
 
 

@@ -35,6 +35,13 @@ def as_dtypes(out_dtype: Any) -> OutDtype:
     return None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
 
 
+def asked_dtypes(out_dtype: OutDtype, count: int, role: str) -> tuple[DType, ...] | None:
+    """The dtype that `out_dtype` gives each of the `count` results of the user's function, which errors call `role`."""
+    if isinstance(out_dtype, tuple) and len(out_dtype) != count:
+        raise ArgumentError(f"the {role} returns {count} values, and out_dtype names {len(out_dtype)}")
+    return (out_dtype,) * count if isinstance(out_dtype, DType) else out_dtype
+
+
 def listed(types: Sequence[DType]) -> str:
     """Some dtypes, for an error."""
     return " and ".join(map(str, types))

@@ -157,6 +157,7 @@ class ConvArguments(GemmArguments):
         dilation: Any = 1,
         groups: int = 1,
         activation: str | None = None,
+        gate: Callable[..., Any] | None = None,
         epilogue: Callable[..., Any] | None = None,
         epilogue_args: Sequence[Any] = (),
         divisibility: Stated = None,
@@ -170,6 +171,7 @@ class ConvArguments(GemmArguments):
             out,
             bias=bias,
             activation=activation,
+            gate=gate,
             epilogue=epilogue,
             epilogue_args=epilogue_args,
             divisibility=divisibility,
@@ -185,7 +187,9 @@ class ConvArguments(GemmArguments):
         self.window, self.groups = window_of(self.conv_params, x.shape, weight.shape), self.conv_params.groups
         filters, self._has_images = weight.shape[0], len(x.shape) == len(weight.shape)
         if filters % self.gating.width or (self.gating.moves_columns and self.groups > 1):
-            raise ArgumentError(f"swiglu needs one group of an even number of filters, not {self.groups} of {filters}")
+            raise ArgumentError(
+                f"a gate such as swiglu needs one group of an even number of filters, not {self.groups} of {filters}"
+            )
         self.x, self.weight = self._channels_last(x), _channels_to_end(weight)
         self.a, self.k = self.x, math.prod(weight.shape[1:])
         self.accumulator_dtype = sum_dtype(x.dtype, self.k)

@@ -15,6 +15,7 @@ from tilewright.catalog.arguments.elements import Signature, interval_of, requir
 from tilewright.catalog.arguments.outputs import (
     OutDtype,
     as_dtypes,
+    asked_dtypes,
     check_output,
     output_names,
     require_dtypes,
@@ -22,7 +23,7 @@ from tilewright.catalog.arguments.outputs import (
 )
 from tilewright.catalog.tuning.keys import layout_key, rounded
 from tilewright.kernels.common import ABSENT
-from tilewright.kernels.gemm.epilogue import Fusion, Gating, fusion_of
+from tilewright.kernels.gemm.epilogue import Fusion, Gating, fusion_of, with_gate
 from tilewright.kernels.tile.mma.base import accumulator_dtype_of
 from tilewright.lang.conversions import working
 from tilewright.lang.intervals import Interval
@@ -42,7 +43,7 @@ class GemmArguments(Arguments):
 
     Kernels see `a` as (..., M, K), `b` as (..., K, N) and each of `outputs` as (..., M, N), with the same batch axes,
     as few as the strides allow. `function` takes the accumulator and an element of each of `extras`, which are numbers
-    and arrays of the shape of `out`, the first output. `m`, `n`, `k` and `batches` are the sizes. Under "swiglu", `b`
+    and arrays of the shape of `out`, the first output. `m`, `n`, `k` and `batches` are the sizes. With a gate, `b`
     is the gate's half, the operand `up` is the other, and the accumulator is a pair.
 
     An output that cannot hold the result is refused when a kernel runs, unless `out_dtype` is given.
@@ -95,6 +96,7 @@ class GemmArguments(Arguments):
         *,
         bias: Any = None,
         activation: str | None = None,
+        gate: Callable[..., Any] | None = None,
         epilogue: Callable[..., Any] | None = None,
         epilogue_args: Sequence[Any] = (),
         divisibility: Stated = None,
@@ -107,10 +109,11 @@ class GemmArguments(Arguments):
             raise ArgumentTypeError("out is None; it must be an array or a stand-in")
         outputs, last = self._flatten_outputs(out)
         biases, count = {} if bias is None else {"bias": bias}, len(epilogue_args)
-        key = None if epilogue is None else key_of(epilogue, "epilogue")
+        activation, function = (activation, epilogue) if gate is None else with_gate(gate, activation, epilogue)
+        key = None if function is None else key_of(function, "epilogue")
         a, b, trailing, more = self._flatten_operands(a, b)
         inputs = a, b, *biases.values(), *epilogue_args, *trailing
-        self._fuse(fusion_of(bool(biases), activation, epilogue, key, count), len(inputs))
+        self._fuse(fusion_of(bool(biases), activation, function, key, count), len(inputs))
         names = [*self._operand_names, *biases, *extra_names(count), *more, *last]
         self._build((*inputs, *outputs), names, divisibility, alignment)
 
@@ -155,7 +158,9 @@ class GemmArguments(Arguments):
             first, second = (f"{call.names[i]} of shape {shapes[i]}" for i in range(2))
             raise ArgumentError(f"cannot multiply {first} by {second}: {why}")
         if b.shape[-1] % self.gating.width:
-            raise ArgumentError(f"swiglu needs an even number of columns, and the matmul has {b.shape[-1]}")
+            raise ArgumentError(
+                f"a gate such as swiglu needs an even number of columns, and the matmul has {b.shape[-1]}"
+            )
         self.a, self.accumulator_dtype = a, self._accumulator_dtype(a, b)
         self._read_extras(call, shape)
         batch, outputs = shape[: len(shape) - has_rows - has_columns], self._read_outputs(call, count, shape)
@@ -210,13 +215,9 @@ class GemmArguments(Arguments):
     def _new_dtypes(self, call: Call) -> Sequence[DType]:
         dtype, wanted = self._default_dtype or self.a.dtype, self.out_dtype
         results = self._signature().dtypes if self.user_function is not None or not dtype.is_float else (dtype,)
-        if isinstance(wanted, tuple):
-            if len(wanted) != len(results):
-                raise ArgumentError(f"the epilogue returns {len(results)} values, and out_dtype names {len(wanted)}")
-            return wanted
         if wanted is None and dtype.is_float and dtype.bits == 8:
             raise ArgumentTypeError(f"{call.names[0]} is {dtype}, which is too narrow for the result; pass out_dtype")
-        return [wanted or (dtype if dtype.is_float else x if x.is_float else dtypes.int32) for x in results]
+        return new_dtypes(dtype, results, wanted)
 
     def _signature(self, dtype: DType | None = None) -> Signature:
         """`dtype` is that in which the function gets the accumulator, if it is converted first."""
@@ -325,6 +326,12 @@ def result_shape(a: Sequence[int], b: Sequence[int], gating: Gating) -> tuple[in
         return None
     rows, columns = a[-2:-1], (b[-1] // gating.width,) if len(b) > 1 else ()  # A vector has none.
     return *batch, *rows, *columns
+
+
+def new_dtypes(default: DType, results: Sequence[DType], out_dtype: OutDtype) -> Sequence[DType]:
+    """The dtypes of new outputs for the function's `results`. `default` is that of the operands, if they have one."""
+    asked = asked_dtypes(out_dtype, len(results), "epilogue")
+    return asked or [default if default.is_float else x if x.is_float else dtypes.int32 for x in results]
 
 
 def sum_dtype(operands: DType, k: int = 0) -> DType:

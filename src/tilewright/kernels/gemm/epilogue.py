@@ -12,7 +12,7 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
-from tilewright.catalog.arguments.functions import call_checked, one_or_more
+from tilewright.catalog.arguments.functions import call_checked, one_number, one_or_more
 from tilewright.kernels.common import divide, is_constant
 from tilewright.kernels.gemm.schedulers import WorkTile
 from tilewright.kernels.tile.loaders import LoadConfig, Operand, Reader, Strategy, Tma
@@ -25,7 +25,7 @@ from tilewright.lang.conversions import working
 from tilewright.lang.functions import callee
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.trace import current
-from tilewright.lang.values import Index, multiple_of, where
+from tilewright.lang.values import Index, as_value, multiple_of, where
 
 MAX_EPILOGUE_ARGUMENTS = 16
 
@@ -36,6 +36,13 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "silu": math.silu,
     "swiglu": lambda gate, up: math.silu(gate) * up,
 }
+GATE = "gate"  # This is the activation of a call with `gate=`.
+
+
+class Keeping(NamedTuple):
+    """In place of an activation, this asks for its inputs as further results. The backward pass reads them."""
+
+    activation: str | None
 
 
 class Fragments(NamedTuple):
@@ -103,7 +110,7 @@ class Epilogue(NamedTuple):
         extras = [_elements(extra, work.batch, rows, left, layout.lanes) for extra in self.extras]
 
         # Call it. `tw.math` may approximate as far as the most demanding output allows.
-        current().result_dtype = lang.bfloat16 if self.store.takes_float32 else max(dtypes, key=_exactness)
+        current().result_dtype = lang.bfloat16 if self.store.takes_float32 else most_exact(dtypes)
         returned = [callee(self.function)(*element) for element in zip(accumulators, *extras, strict=True)]
         current().result_dtype = None
         results = [x if isinstance(x, tuple) else (x,) for x in returned]
@@ -134,8 +141,9 @@ def _repeats_rows(extra: Any) -> bool:
     return isinstance(extra, lang.Tensor) and is_constant(extra.strides[-2], 0)
 
 
-def _exactness(dtype: DType) -> int:
-    return 2 if working(dtype) is dtype else int(dtype is lang.float16)
+def most_exact(dtypes: Sequence[DType]) -> DType:
+    """Returns the one of `dtypes` that allows `tw.math` the least approximation."""
+    return max(dtypes, key=lambda dtype: 2 if working(dtype) is dtype else int(dtype is lang.float16))
 
 
 class Gating:
@@ -240,9 +248,9 @@ class GatedHalves(Gating):
 GATED = GatedHalves()
 
 
-def gating_of(activation: str | None) -> Gating:
+def gating_of(activation: str | Keeping | None) -> Gating:
     """Returns the gating that an activation needs."""
-    return GATED if activation == "swiglu" else UNGATED
+    return GATED if (activation[0] if type(activation) is Keeping else activation) in ("swiglu", GATE) else UNGATED
 
 
 def _in_half(column: Index, tile_n: int) -> tuple[Index, Index]:
@@ -271,30 +279,42 @@ class Fusion(NamedTuple):
     """`function` takes the accumulator, the bias if there is one, and the arguments of `epilogue`.
 
     There is a bias for each of the accumulator's parts under `gating`. `named` is the part that is our own.
+    `epilogue` is all that is the user's: with a gate, it is the pair that `with_gate` gives.
     """
 
     function: Fixed
     has_bias: bool
     gating: Gating
     named: str
-    epilogue: Callable[..., Any] | None
+    epilogue: Any
     key: Hashable
 
 
-def fusion_of(has_bias: bool, activation: Any, epilogue: Any, key: Hashable, count: int) -> Fusion:
-    """Checks and joins the parts. `key` is the epilogue's, and `count` the number of its arguments."""
-    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
-        mend = "pass a function as epilogue=" if callable(activation) else f"it must be one of {', '.join(ACTIVATIONS)}"
-        raise ArgumentError(f"activation is {activation!r}; {mend}")
-    if epilogue is None:
-        if count:
-            raise ArgumentError("epilogue_args is given without an epilogue")
-        return _without_epilogue(has_bias, activation)
-    if not callable(epilogue):
+def with_gate(gate: Any, activation: Any, epilogue: Any) -> tuple[str, tuple[Any, Any]]:
+    """Returns the activation and the user's function that stand for a call with `gate=`."""
+    if activation is not None:
+        raise ArgumentError(f"gate= takes the place of the activation, and activation is {activation!r}")
+    return GATE, (gate, epilogue)
+
+
+def fusion_of(has_bias: bool, activation: Any, function: Any, key: Hashable, count: int) -> Fusion:
+    """Checks and joins the parts. `key` is that of the user's `function`, and `count` the number of its arguments."""
+    name = activation.activation if type(activation) is Keeping else activation
+    gate, epilogue = function if (has_gate := type(function) is tuple and name == GATE) else (None, function)
+    if has_gate and not callable(gate):
+        raise ArgumentTypeError(f"gate is of type {type(gate).__name__}; it must be a function of the two halves")
+    if not has_gate and name is not None and not (isinstance(name, str) and name in ACTIVATIONS):
+        mend = "pass a function as epilogue=" if callable(name) else f"it must be one of {', '.join(ACTIVATIONS)}"
+        raise ArgumentError(f"activation is {name!r}; {mend}")
+    if epilogue is None and count:
+        raise ArgumentError("epilogue_args is given without an epilogue")
+    if function is None:
+        return _without_functions(has_bias, activation)
+    if epilogue is not None and not callable(epilogue):
         raise ArgumentTypeError(f"epilogue is of type {type(epilogue).__name__}; it must be a function")
     if count > MAX_EPILOGUE_ARGUMENTS:
         raise ArgumentError(f"epilogue_args has {count} items; the limit is {MAX_EPILOGUE_ARGUMENTS}")
-    return _joined(has_bias, activation, epilogue, key, count)
+    return _joined(has_bias, activation, gate, epilogue, key, count)._replace(epilogue=function)
 
 
 def _biased(accumulator: Any, bias: Any) -> Any:
@@ -303,21 +323,32 @@ def _biased(accumulator: Any, bias: Any) -> Any:
     return (accumulator.to(lang.int64) if is_wide else accumulator) + bias
 
 
-def _joined(has_bias: bool, activation: Any, epilogue: Any = None, key: Any = None, count: int = 0) -> Fusion:
-    gating = gating_of(activation)
+def _joined(
+    has_bias: bool, activation: Any, gate: Any = None, epilogue: Any = None, key: Any = None, count: int = 0
+) -> Fusion:
+    gating, keeps = gating_of(activation), type(activation) is Keeping
+    name = activation.activation if keeps else activation
 
     def function(accumulator: Any, *extras: Any) -> Any:
         parts = gating.parts(accumulator)
         if has_bias:
             parts, extras = [_biased(x, bias) for x, bias in zip(parts, extras, strict=False)], extras[len(parts) :]
-        x = parts[0] if activation is None else ACTIVATIONS[activation](*parts)
-        if epilogue is None:
-            return x
-        takes = f"the accumulator and {len(extras)} more from epilogue_args"
-        return one_or_more(call_checked(epilogue, (x, *extras), "the epilogue", takes), epilogue, "the epilogue")
+        if gate is not None:
+            x = as_value(one_number(call_checked(gate, tuple(parts), "the gate", "the two halves"), gate, "the gate"))
+        else:
+            x = parts[0] if name is None else ACTIVATIONS[name](*parts)
+        if epilogue is not None:
+            takes = f"the accumulator and {len(extras)} more from epilogue_args"
+            x = one_or_more(call_checked(epilogue, (x, *extras), "the epilogue", takes), epilogue, "the epilogue")
+        return (*(x if isinstance(x, tuple) else (x,)), *parts) if keeps else x
 
-    named = " and ".join(filter(None, ("a bias" if has_bias else None, activation)))
-    return Fusion(Fixed(function, (has_bias, activation, key, count)), has_bias, gating, named, epilogue, key)
+    named = " and ".join(filter(None, ("a bias" if has_bias else None, name)))
+    fixed = Fixed(function, (has_bias, activation, key, count))
+    return Fusion(fixed, has_bias, gating, named, _preactivations if keeps else None, key)
 
 
-_without_epilogue = functools.cache(_joined)
+def _preactivations() -> None:
+    """Stands for the user's function where there is none, and the results are more than one all the same."""
+
+
+_without_functions = functools.cache(_joined)

@@ -17,6 +17,7 @@ from tilewright.catalog.arguments.elements import Signature, interval_of, of_ele
 from tilewright.catalog.arguments.outputs import (
     OutDtype,
     as_dtypes,
+    asked_dtypes,
     check_output,
     output_names,
     require_dtypes,
@@ -62,9 +63,7 @@ class PointwiseArguments(Arguments):
         self._bind(call)
         items = self._read_inputs(call)
         results = self.result_dtypes(items)
-        if out_dtype is not None and not isinstance(out_dtype, DType) and len(out_dtype) != len(results):
-            raise ArgumentError(f"the function returns {len(results)} values, and out_dtype names {len(out_dtype)}")
-        wanted = (out_dtype,) * len(results) if isinstance(out_dtype, DType) else out_dtype
+        wanted = asked_dtypes(out_dtype, len(results), "function")
         if call.items[-1] is None and function is not None:
             _allocate(call, items, wanted or results)
         self._read_outputs(call, items, len(call.items))
@@ -270,15 +269,20 @@ def _unit_axis(view: View, inner: int, long: list[int]) -> int | None:
     return next((axis for axis in long if view.strides[axis] == 1), None) if view.strides[inner] else None
 
 
+def result_layout(arrays: Sequence[tuple[str, Any]]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """The shape and memory order of the results for some named arrays, whose sizes and strides may be symbolic."""
+    shape: tuple[int, ...] = ()
+    for name, x in arrays:
+        if (joint := broadcast_shapes(shape, x.shape)) is None:
+            raise ArgumentError(f"{name} has shape {x.shape}, which does not broadcast with {shape} before it")
+        shape = joint
+    views = [View(0, x.shape, x.strides, x.dtype, HOST) for _, x in arrays]
+    order = memory_order([x.broadcast_to(shape) or x for x in views])
+    return shape, None if order == tuple(sorted(order)) else order
+
+
 def _allocate(call: Call, items: list[Any], results: Sequence[DType]) -> None:
     require_counts(len(items), len(results))
-    arrays = [x for x in items if type(x) is View]
-    shape: tuple[int, ...] = ()
-    for view in arrays:
-        if (joint := broadcast_shapes(shape, view.shape)) is None:
-            name = call.names[view.slot]
-            raise ArgumentError(f"{name} has shape {view.shape}, which does not broadcast with {shape} before it")
-        shape = joint
-    order = memory_order([x.broadcast_to(shape) or x for x in arrays])
+    shape, order = result_layout([(call.names[x.slot], x) for x in items if type(x) is View])
     for dtype in results:
-        call.allocate(shape, dtype, None if order == tuple(sorted(order)) else order)
+        call.allocate(shape, dtype, order)

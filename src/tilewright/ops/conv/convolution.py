@@ -12,10 +12,10 @@ from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.conv.arguments import ConvArguments, result_order, settings_of, window_of
 from tilewright.kernels.gemm.arguments import require_sequence
-from tilewright.kernels.gemm.epilogue import gating_of
+from tilewright.kernels.gemm.epilogue import gating_of, with_gate
 from tilewright.ops.arrays import Array, DTypeLike, are_integers, intermediate
 from tilewright.ops.matmul.quantized import check_quantized_out, dtype_stood_for
-from tilewright.ops.matmul.rules import GemmOperator, operand_count, result_dtype
+from tilewright.ops.matmul.rules import GemmOperator, operand_count
 from tilewright.ops.operator import Inputs, KernelChoice, Request, UserFunction, bridge_for, register
 from tilewright.ops.quantize import conversions
 from tilewright.runtime import dynamo
@@ -37,12 +37,13 @@ def conv(
     out: Any = None,
     out_dtype: Any = None,
     activation: str | None = None,
+    gate: Callable[..., Any] | None = None,
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
     quantize: Any = None,
     kernel: KernelChoice = None,
 ) -> Any:
-    """PyTorch's `conv1d`, `conv2d` or `conv3d`, with `activation` and `epilogue` applied as in `matmul`.
+    """PyTorch's `conv1d`, `conv2d` or `conv3d`, with `activation`, `gate` and `epilogue` applied as in `matmul`.
 
     It has no gradient. The result has the memory format that PyTorch's would, and channels-last is the fastest.
 
@@ -57,6 +58,9 @@ def conv(
     """
     if type(epilogue_args) is not tuple:
         require_sequence(epilogue_args)
+    function: UserFunction = epilogue
+    if gate is not None:
+        activation, function = with_gate(gate, activation, epilogue)
     has_bias = bias is not None
     inputs = (x, weight, bias, *epilogue_args) if has_bias else (x, weight, *epilogue_args)
     params = stride, padding, dilation, groups
@@ -65,11 +69,11 @@ def conv(
             params = _checked_params(*params)
             break
     if quantize is None:
-        return _CONV.run(inputs, out, (*params, has_bias, activation, out_dtype, kernel), epilogue)
+        return _CONV.run(inputs, out, (*params, has_bias, activation, out_dtype, kernel), function)
     settings = ConvSettings(*params, has_bias, activation, "float32", kernel)
     if out is None:
-        return _quantized(inputs, settings, epilogue, quantize, out_dtype)
-    return _quantized_into(out, inputs, settings, epilogue, quantize, out_dtype)
+        return _quantized(inputs, settings, function, quantize, out_dtype)
+    return _quantized_into(out, inputs, settings, function, quantize, out_dtype)
 
 
 class ConvSettings(NamedTuple):
@@ -96,12 +100,11 @@ class Conv(GemmOperator[ConvSettings]):
         return plan_of(args, call, settings.kernel)
 
     def infer(self, inputs: Inputs, settings: ConvSettings, training: bool) -> Sequence[Allocation]:
-        x, weight, bias = inputs[0], inputs[1], inputs[2] if settings.has_bias else None
+        x, weight = inputs[:2]
         window = window_of(settings_of(*settings[:4]), x.shape, weight.shape)
         shape = window.result_shape(x.shape, weight.shape[0], gating_of(settings.activation))
-        dtype = result_dtype(x.dtype, bias, settings.activation, settings.out_dtype)
         order = result_order(x.shape, x.strides, weight.shape, weight.strides)
-        return [Allocation(shape, dtype, order)]
+        return [Allocation(shape, dtype, order) for dtype in self.result_dtypes(inputs, settings)]
 
     def parameters(self) -> Mapping[str, object]:
         inputs, ints = {"x": Array, "weight": Array, "bias": Array | None}, tuple[int, ...]

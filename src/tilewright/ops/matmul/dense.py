@@ -4,17 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tilewright.kernels.gemm  # noqa: F401  (registers the kernels)
-from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.dtypes import DType
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import Quantized
 from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.gemm.arguments import GemmArguments, require_sequence
+from tilewright.kernels.gemm.epilogue import with_gate
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, is_array
-from tilewright.ops.matmul import gradient
+from tilewright.ops.matmul.fused import DifferentiableGemm
+from tilewright.ops.matmul.gradient import operand_gradients
 from tilewright.ops.matmul.quantized import QUANTIZED_MATMUL
-from tilewright.ops.matmul.rules import GemmOperator, matmul_shape, operand_count, result_dtype
-from tilewright.ops.operator import Backward, Inputs, KernelChoice, Request, register
+from tilewright.ops.matmul.rules import matmul_shape, operand_count
+from tilewright.ops.operator import Backward, Inputs, KernelChoice, Request, UserFunction, register
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.plans import Plan
 
@@ -26,6 +28,7 @@ def matmul(
     out: Any = None,
     out_dtype: Any = None,
     activation: str | None = None,
+    gate: Callable[..., Any] | None = None,
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
     quantize: QuantFormat | None = None,
@@ -40,6 +43,7 @@ def matmul(
         out_dtype: The result's dtype, or a tuple. By default that of `out`, or else that of `a`; int32 for int8.
             Without it, an integer or bool output that may not hold the result is refused.
         activation: "relu", "gelu", "gelu_tanh", "silu", or "swiglu": SiLU of the left half times the right half.
+        gate: In place of an activation, a function of an element of the left half and the same one of the right half.
         epilogue: A function of one accumulated element and of the matching element of each of `epilogue_args`.
             If it returns a tuple, so does the matmul.
         epilogue_args: Numbers, and arrays that broadcast against the result.
@@ -48,10 +52,13 @@ def matmul(
     """
     if type(epilogue_args) is not tuple:
         require_sequence(epilogue_args)
+    function: UserFunction = epilogue
+    if gate is not None:
+        activation, function = with_gate(gate, activation, epilogue)
     inputs = a, b, *epilogue_args
     if quantize is not None or type(a) is Quantized or type(b) is Quantized:
-        return QUANTIZED_MATMUL.run(inputs, out, (False, False, activation, out_dtype, kernel, quantize), epilogue)
-    return _MATMUL.run(inputs, out, (False, activation, out_dtype, kernel), epilogue)
+        return QUANTIZED_MATMUL.run(inputs, out, (False, False, activation, out_dtype, kernel, quantize), function)
+    return _MATMUL.run(inputs, out, (False, activation, out_dtype, kernel), function)
 
 
 def linear(
@@ -62,6 +69,7 @@ def linear(
     out: Any = None,
     out_dtype: Any = None,
     activation: str | None = None,
+    gate: Callable[..., Any] | None = None,
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
     quantize: QuantFormat | None = None,
@@ -70,11 +78,14 @@ def linear(
     """`epilogue(activation(x @ weight.T + bias), *epilogue_args)` in one kernel. The keywords are those of `matmul`."""
     if type(epilogue_args) is not tuple:
         require_sequence(epilogue_args)
+    function: UserFunction = epilogue
+    if gate is not None:
+        activation, function = with_gate(gate, activation, epilogue)
     has_bias = bias is not None
     inputs = (x, weight, bias, *epilogue_args) if has_bias else (x, weight, *epilogue_args)
     if quantize is not None or type(x) is Quantized or type(weight) is Quantized:
-        return QUANTIZED_MATMUL.run(inputs, out, (True, has_bias, activation, out_dtype, kernel, quantize), epilogue)
-    return _LINEAR.run(inputs, out, (has_bias, activation, out_dtype, kernel), epilogue)
+        return QUANTIZED_MATMUL.run(inputs, out, (True, has_bias, activation, out_dtype, kernel, quantize), function)
+    return _LINEAR.run(inputs, out, (has_bias, activation, out_dtype, kernel), function)
 
 
 class MatmulSettings(NamedTuple):
@@ -84,7 +95,7 @@ class MatmulSettings(NamedTuple):
     kernel: KernelChoice
 
 
-class Matmul(GemmOperator[MatmulSettings]):
+class Matmul(DifferentiableGemm[MatmulSettings]):
     """`matmul` or `linear` of plain arrays."""
 
     Settings = MatmulSettings
@@ -99,20 +110,13 @@ class Matmul(GemmOperator[MatmulSettings]):
     def plan(self, call: Call, request: Request[MatmulSettings]) -> Plan:
         inputs, _, settings, epilogue, key = request
         fusion = self.fusion(settings, epilogue, key, len(inputs))
-        if epilogue is gradient.with_preactivations:
-            fusion = gradient.keeping_preactivations(fusion, settings.activation)
         args = GemmArguments.from_call(call, fusion, len(inputs), as_dtypes(settings.out_dtype))
         return plan_of(args, call, settings.kernel)
 
     def infer(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Sequence[Allocation]:
         a, b = inputs[0].shape, inputs[1].shape
         shape = matmul_shape(a, b[::-1] if self.is_linear else b, settings.activation)
-        return [Allocation(shape, dtype) for dtype in _output_dtypes(inputs, settings, training)]
-
-    def forward(self, inputs: Inputs, settings: MatmulSettings, training: bool) -> Arrays:
-        if training and settings.activation and len(dtypes := _output_dtypes(inputs, settings, training)) > 1:
-            return tuple(self.evaluate(inputs, None, settings._replace(out_dtype=dtypes), gradient.with_preactivations))
-        return (self.evaluate(inputs, None, settings),)
+        return [Allocation(shape, dtype) for dtype in self.output_dtypes(inputs, settings, training)]
 
     def parameters(self) -> Mapping[str, object]:
         a, b = self._operands
@@ -131,9 +135,13 @@ class Matmul(GemmOperator[MatmulSettings]):
         bias = offset if bias is None else bias
         return (a, b) if bias is None else (a, b, bias), MatmulSettings(bias is not None, *settings)
 
-    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: MatmulSettings) -> Arrays:
-        kept = () if settings.activation is None else outputs[1:] or outputs
-        return inputs[0] if needed[1] else None, inputs[1] if needed[0] else None, *kept
+    def vjp(self, backward: Backward[MatmulSettings]) -> Arrays:
+        if self.function is None and len(backward.wanted) > len(backward.numbers):  # `unflatten` saw no bias.
+            backward = backward._replace(numbers=(None,) * 3, settings=backward.settings._replace(has_bias=True))
+        return super().vjp(backward)
+
+    def save_operands(self, needed: Sequence[bool], inputs: Inputs, settings: MatmulSettings) -> Arrays:
+        return inputs[0] if needed[1] else None, inputs[1] if needed[0] else None
 
     def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:
         rank, units = (
@@ -142,19 +150,12 @@ class Matmul(GemmOperator[MatmulSettings]):
         )  # Comparing a symbol would fix it.
         return (*range(rank - 2), rank - 1, rank - 2) if units == [True, False] else None
 
-    def vjp(self, backward: Backward[MatmulSettings]) -> Arrays:
-        return gradient.vjp(matmul, backward, backward.settings.activation, self.is_linear)
+    def operand_gradients(self, backward: Backward[MatmulSettings], gradient: Array, dtype: DType) -> Arrays:
+        return operand_gradients(matmul, backward, gradient, dtype, self.is_linear)
 
 
 _MATMUL = register(Matmul("matmul", ("a", "b")))
 _LINEAR = register(Matmul("linear", ("x", "weight")))
-
-
-def _output_dtypes(inputs: Inputs, settings: MatmulSettings, training: bool) -> tuple[DType, ...]:
-    """Returns the dtypes of the result and of the pre-activations that the backward pass reads."""
-    operand, bias = as_dtype(inputs[0].dtype), inputs[2] if settings.has_bias else None
-    result = result_dtype(operand, bias, settings.activation, _only(settings.out_dtype))
-    return (result, *gradient.preactivation_dtypes(operand, result, settings.activation)) if training else (result,)
 
 
 def _only(out_dtype: Any) -> Any:

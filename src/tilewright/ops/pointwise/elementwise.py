@@ -1,19 +1,35 @@
 """`elementwise`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import tilewright.kernels.pointwise  # noqa: F401  (registers the kernels)
-from tilewright.catalog.arguments.outputs import as_dtypes
+from tilewright.arrays.dtypes import DType
+from tilewright.base.errors import ArgumentTypeError
+from tilewright.catalog.arguments.elements import of_elements, signature_of
+from tilewright.catalog.arguments.outputs import as_dtypes, asked_dtypes
 from tilewright.catalog.selection import plan_of
-from tilewright.kernels.pointwise.arguments import ElementwiseArguments, require_counts, require_function
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments, require_counts, require_function, result_layout
 from tilewright.lang.functions import callee
-from tilewright.lang.keys import key_of, never_changes
-from tilewright.lang.values import Value
-from tilewright.ops.arrays import DTypeLike
-from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request
-from tilewright.runtime.call import NUMBERS, Call
+from tilewright.lang.keys import Opaque, key_of, never_changes
+from tilewright.lang.parameters import Fixed
+from tilewright.lang.values import NUMBER, STRONG, ZERO_DIMENSIONAL, Value
+from tilewright.ops.arrays import Arrays, DTypeLike
+from tilewright.ops.operator import Backward, Inputs, KernelChoice, Request, register
+from tilewright.ops.pointwise.gradient import (
+    Differentiating,
+    DTypes,
+    Pullback,
+    dtype_of_input,
+    gradient_dtypes,
+    inputs_to_save,
+    number_dtype,
+    restored_inputs,
+    summed,
+    unsummed_form,
+)
+from tilewright.runtime.call import NUMBERS, Allocation, Call
 from tilewright.runtime.plans import Plan
 
 
@@ -23,7 +39,7 @@ class ElementwiseSettings(NamedTuple):
     kernel: KernelChoice
 
 
-class Elementwise(Operator[ElementwiseSettings]):
+class Elementwise(Differentiating[ElementwiseSettings]):
     """Applies the user's function to each element."""
 
     Settings = ElementwiseSettings
@@ -47,8 +63,61 @@ class Elementwise(Operator[ElementwiseSettings]):
     def leading_slot(self, settings: ElementwiseSettings) -> int:
         return settings.leading_numbers
 
+    def infer(self, inputs: Inputs, settings: ElementwiseSettings, training: bool) -> Sequence[Allocation]:
+        shape, order = result_layout([(name, x) for name, x in self._named(inputs, settings) if not number_dtype(x)])
+        return [Allocation(shape, dtype, order) for dtype in self._result_dtypes(inputs, settings)]
 
-_ELEMENTWISE = Elementwise("elementwise")
+    def parameters(self) -> dict[str, object]:
+        return {"unused": bool}
+
+    def forward(self, inputs: Inputs, settings: ElementwiseSettings, training: bool) -> Arrays:
+        outputs = super().forward(inputs, settings, training)
+        if training and type(self.key) is Opaque:
+            self.require_same_trace(*self._traced(inputs))
+        return outputs
+
+    def result_count(self, inputs: Inputs, settings: ElementwiseSettings) -> int:
+        return len(signature_of(*self._traced(inputs)).dtypes)
+
+    def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: ElementwiseSettings) -> Arrays:
+        function, types = self._traced(inputs)
+        wanted = tuple([dtype if need else None for dtype, need in zip(types, needed, strict=True)])
+        return inputs_to_save(inputs, needed, Pullback(function, types, gradient_dtypes(outputs), wanted).reads)
+
+    def vjp(self, backward: Backward[ElementwiseSettings]) -> Arrays:
+        wanted, gradients, saved, numbers, _, framework = backward
+        inputs, like = restored_inputs(saved, numbers, wanted), next(x for x in gradients if x is not None)
+        function, types = self._traced(inputs)
+        self.require_same_trace(function, types)
+        forms = [x and unsummed_form(x, like) for x in wanted]
+        pullback = Pullback(function, types, gradient_dtypes(gradients), tuple([x and x.dtype for x in forms]))
+        found = pullback(inputs, gradients, lambda i: forms[i].make(framework, like))  # type: ignore[union-attr]
+        return [form and summed(framework, form, x, like) for form, x in zip(wanted, found, strict=True)]
+
+    def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:
+        if any(type(x) is not int or not x for x in strides):  # Comparing a symbol would fix it.
+            return None
+        order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+        return None if order == tuple(sorted(order)) else order
+
+    def _named(self, inputs: Inputs, settings: ElementwiseSettings) -> Iterable[tuple[str, Any]]:
+        require_counts(len(inputs), 1)
+        return zip(self.input_names(settings, len(inputs)), inputs, strict=True)
+
+    def _traced(self, inputs: Inputs) -> tuple[Fixed, DTypes]:
+        """Returns the bound function as a kernel traces it for these inputs, and their dtypes."""
+        types = tuple(map(dtype_of_input, inputs))
+        if None in types:
+            raise ArgumentTypeError(f"inputs[{types.index(None)}] is None; it must be an array or a number")
+        weaknesses = tuple([NUMBER if number_dtype(x) else STRONG if x.shape else ZERO_DIMENSIONAL for x in inputs])
+        return Fixed(of_elements(self.function, weaknesses), (self.key, weaknesses)), types
+
+    def _result_dtypes(self, inputs: Inputs, settings: ElementwiseSettings) -> Sequence[DType]:
+        results = signature_of(*self._traced(inputs)).dtypes
+        return asked_dtypes(as_dtypes(settings.out_dtype), len(results), "function") or results
+
+
+_ELEMENTWISE = register(Elementwise("elementwise"))
 
 
 class ElementwiseFunction:
@@ -77,7 +146,7 @@ class ElementwiseFunction:
             if type(x) not in NUMBERS:
                 break
             leading_numbers += 1
-        return _ELEMENTWISE.run(inputs, out, (leading_numbers, out_dtype, kernel), self._function, self._key, True)
+        return _ELEMENTWISE.run(inputs, out, (leading_numbers, out_dtype, kernel), self._function, self._key)
 
     def __repr__(self) -> str:
         return f"elementwise({self._function!r})"

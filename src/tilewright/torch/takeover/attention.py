@@ -132,7 +132,7 @@ class TilewrightAttention(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, served: tuple[_Server, AttentionSettings, Any], *tensors: Any) -> Any:
         """Records a call that has already been served."""
         ctx.server, ctx.settings, outputs = served
-        remember(ctx, _OPERATOR, len(INPUTS), tensors + _NO_OTHERS, ctx.settings, outputs, True)
+        remember(ctx, _OPERATOR, tensors + _NO_OTHERS, ctx.settings, outputs, True)
         return outputs
 
     @staticmethod
@@ -150,7 +150,7 @@ class TilewrightAttention(torch.autograd.Function):  # type: ignore[misc]
             reason = "create_graph is on"
         else:
             try:
-                return None, *propagate(ctx, _OPERATOR, vjp, (gradient,), 4)
+                return None, *propagate(ctx, vjp, (gradient,), 4)
             except Exception as error:
                 if not saved:
                     raise

@@ -1,0 +1,234 @@
+"""The gradient of a function of elements: one fused kernel, and a sum for each input that broadcasts."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tilewright.arrays.dtypes import DType, bool_, float64, int64, promote
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.base.bounded import BoundedDict
+from tilewright.base.errors import ArgumentTypeError, GradientError
+from tilewright.catalog.arguments.elements import signature_of
+from tilewright.catalog.arguments.outputs import MAX_OUTPUTS
+from tilewright.catalog.selection import plan_of
+from tilewright.kernels.pointwise.arguments import ElementwiseArguments
+from tilewright.lang import operators
+from tilewright.lang.conversions import working
+from tilewright.lang.derivatives import live_values, pulled_back, with_tangents
+from tilewright.lang.digest import digest_of
+from tilewright.lang.keys import Opaque
+from tilewright.lang.parameters import Fixed
+from tilewright.lang.values import Value, apply, cast
+from tilewright.ops.arrays import Array, Arrays, dtype_of
+from tilewright.ops.operator import Inputs, Operator, Request, S
+from tilewright.ops.pointwise.writes import copy_, zero_
+from tilewright.runtime.call import Allocation, Call, as_number, describe
+from tilewright.runtime.plans import Plan
+
+DTypes = tuple[DType | None, ...]
+
+_NUMBERS = {"bool": bool_, "int": int64, "float": float64}
+
+
+class _NoSettings(NamedTuple):
+    pass
+
+
+class _Launch(Operator[_NoSettings]):
+    """The kernel of a `Pullback`, which may read more arrays than a user's function can take."""
+
+    Settings = _NoSettings
+
+    def plan(self, call: Call, request: Request[_NoSettings]) -> Plan:
+        return plan_of(ElementwiseArguments.from_call(call, len(request.inputs), request.function, request.key), call)
+
+    def input_names(self, settings: _NoSettings, count: int) -> Sequence[str]:
+        return [f"input {i} of the gradient" for i in range(count)]
+
+
+_LAUNCH = _Launch("elementwise_backward")
+
+
+class _Analysis:
+    """What tracing shows of a pullback. It holds no function, and stands for the kernel's in keys."""
+
+    is_opaque = False
+
+    def __init__(self) -> None:
+        self.stored: list[int] = []  # The kernel has an output for each of these inputs.
+        # Each input's gradient is zero, or the output for some input (True), or the gradient of some result (False).
+        self.sources: list[tuple[bool, int] | None] = []
+        self.is_read: list[bool] = []  # This has an item for each gradient, and then for each input.
+
+
+_analyses: BoundedDict[Any, _Analysis] = BoundedDict(1024)
+
+
+class Pullback:
+    """Takes the gradients of a function's results to those of its inputs. It refuses a function with no derivative.
+
+    Args:
+        function: It takes an element of each input, however weak, and returns a number or a tuple of them.
+        inputs: The dtype of each input, or None for one that is None.
+        gradients: The dtype of each result's gradient, or None for one that has none.
+        outputs: The dtype in which each input's gradient is stored, or None for one that is not wanted.
+    """
+
+    def __init__(self, function: Fixed, inputs: DTypes, gradients: DTypes, outputs: DTypes) -> None:
+        self._function, self._inputs, self._gradients, self._outputs = function, inputs, gradients, outputs
+        key = function.key, inputs, gradients, outputs
+        self._analysis = _analyses.get(key) or _analyses.setdefault(key, self._analyzed())
+
+    @property
+    def reads(self) -> Sequence[bool]:
+        """Whether it reads each input. The others need not be kept for it."""
+        return self._analysis.is_read[len(self._gradients) :]
+
+    def __call__(self, inputs: Inputs, gradients: Arrays, make: Callable[[int], Array]) -> list[Array | None]:
+        """Returns each input's gradient in the shape of the results, or None if it is zero or not wanted.
+
+        `make(position)` gives the array to write one to. Inputs with equal gradients share an array, which may be one
+        of `gradients`.
+        """
+        analysis = self._analysis
+        made = {position: make(position) for position in analysis.stored}
+        for start in range(0, len(made), MAX_OUTPUTS):
+            part = analysis.stored[start : start + MAX_OUTPUTS]
+            values = tuple(itertools.compress((*gradients, *inputs), analysis.is_read))
+            function, key = functools.partial(self._stored, part), Opaque() if analysis.is_opaque else (analysis, start)
+            _LAUNCH.run(values, [made[position] for position in part], (), function, key, True)
+        return [x and (made[x[1]] if x[0] else gradients[x[1]]) for x in analysis.sources]
+
+    def _traced(self, values: Sequence[Any]) -> tuple[list[Value | None], list[Value | None]]:
+        """Takes an element of each gradient and input. Returns the results' gradients, widened, and the inputs'."""
+        count = len(self._gradients)
+        gradients, inputs = [None if x is None else cast(x, working(x.dtype)) for x in values[:count]], values[count:]
+
+        def used_results() -> list[Any]:
+            results = self._function.value(*inputs)
+            results = results if isinstance(results, tuple) else (results,)
+            return [None if gradient is None else x for x, gradient in zip(results, gradients, strict=True)]
+
+        wanted = [None if dtype is None else x for x, dtype in zip(inputs, self._outputs, strict=True)]
+        tangents = [x for _, x in with_tangents(used_results, wanted)]
+        return gradients, pulled_back(tangents, gradients, len(inputs))
+
+    def _analyzed(self) -> _Analysis:
+        analysis, stored = _Analysis(), []
+
+        def probe(*values: Any) -> int:
+            gradients, found = self._traced(values)
+            sources = {(id(x), dtype): (False, i) for i, x in enumerate(gradients) for dtype in self._outputs}
+            for position, (x, dtype) in enumerate(zip(found, self._outputs, strict=True)):
+                if x is not None and (id(x), dtype) not in sources:
+                    sources[id(x), dtype] = True, position
+                    analysis.stored.append(position)
+                    stored.append(x)
+                analysis.sources.append(None if x is None else sources[id(x), dtype])
+            return 0
+
+        signature = signature_of(Fixed(probe, None), (*self._gradients, *self._inputs))
+        live = live_values(signature.code[0], stored) if stored else set()
+        analysis.is_read, analysis.is_opaque = [id(x) in live for x in signature.inputs], _is_opaque(self._function.key)
+        return analysis
+
+    def _stored(self, part: Sequence[int], *values: Value) -> Any:
+        """This is the kernel's function. An input that it does not read is taken for zero."""
+        given = iter(values)
+        whole = [
+            next(given) if is_read else dtype and apply(operators.COPY, dtype, cast(0, dtype))
+            for dtype, is_read in zip((*self._gradients, *self._inputs), self._analysis.is_read, strict=True)
+        ]
+        found = self._traced(whole)[1]
+        return found[part[0]] if len(part) == 1 else tuple(found[position] for position in part)
+
+
+def _is_opaque(key: Any) -> bool:
+    return type(key) is Opaque or (type(key) is tuple and any(map(_is_opaque, key)))
+
+
+class Differentiating(Operator[S]):
+    """An operator whose `vjp` differentiates the user's function."""
+
+    differentiates_functions = True
+    _digest: str | None = None
+
+    def require_same_trace(self, function: Fixed, inputs: DTypes) -> None:
+        """Both passes call this. A function that has no key is known by its code, which must stay as it was."""
+        if type(self.key) is Opaque:
+            digest = digest_of(*signature_of(Fixed(function.value, None), inputs).code)
+            self._digest = self._digest or digest
+            if digest != self._digest:
+                raise GradientError(
+                    f"a value that the {self.function_name} reads has changed since the forward pass; "
+                    "pass it as an argument"
+                )
+
+
+def dtype_of_input(x: Any) -> DType | None:
+    """Returns the dtype in which a kernel gets an array, a number that may be symbolic, or None."""
+    if x is None:
+        return None
+    if (dtype := number_dtype(x)) is not None:
+        return dtype
+    if not hasattr(x, "dtype"):
+        raise ArgumentTypeError(f"an argument of the function is {describe(x)}; it must be an array or a number")
+    return dtype_of(x)
+
+
+def number_dtype(x: Any) -> DType | None:
+    """Returns the dtype in which a kernel gets `x`, if that is a number."""
+    if hasattr(x, "shape") and (x := as_number(x)) is None:
+        return None
+    return _NUMBERS.get(type(x).__name__.removeprefix("Sym").lower())
+
+
+def gradient_dtypes(arrays: Arrays) -> DTypes:
+    """Returns the dtype of each result, or of its gradient. It is None where there is no gradient."""
+    return tuple([dtype if x is not None and has_gradient(dtype := dtype_of(x)) else None for x in arrays])
+
+
+def has_gradient(dtype: DType) -> bool:
+    """Says whether an array of `dtype` can have a gradient."""
+    return dtype.is_float and dtype.bits > 8
+
+
+def inputs_to_save(inputs: Sequence[Any], needed: Sequence[bool], reads: Sequence[bool]) -> Arrays:
+    """An array is left out if nothing reads it, and the gradient that is wanted for it tells its dtype and rank."""
+    kept = zip(inputs, needed, reads, strict=True)
+    return [None if number_dtype(x) or (need and not is_read) else x for x, need, is_read in kept]
+
+
+def restored_inputs(saved: Arrays, numbers: Sequence[Any], wanted: Sequence[Allocation | None]) -> Inputs:
+    """Reverses `inputs_to_save`. The wanted gradient stands in for an array that was left out."""
+    found = zip(saved, numbers, wanted, strict=True)
+    return tuple([(form if number is None else number) if x is None else x for x, number, form in found])
+
+
+def unsummed_form(wanted: Allocation, gradient: Array) -> Allocation:
+    """Returns the array that takes an input's gradient before any sum, given a result's gradient."""
+    if wanted.shape == (shape := tuple(gradient.shape)):
+        return wanted
+    return Allocation(shape, promote(wanted.dtype, dtype_of(gradient)))
+
+
+def summed(framework: Framework, wanted: Allocation, unsummed: Array | None, like: Array) -> Array:
+    """Returns the gradient that is `wanted`, from what a `Pullback` gave for it. That may be the same array."""
+    if unsummed is None:
+        return zero_(wanted.make(framework, like))
+    if tuple(unsummed.shape) == wanted.shape and dtype_of(unsummed) is wanted.dtype:
+        return unsummed
+    return sum_into(wanted.make(framework, like), unsummed)
+
+
+def sum_into(out: Array, x: Array) -> Array:
+    """Sums `x` over the axes along which `out` broadcasts to it, and returns `out`."""
+    from tilewright.ops.rows import reductions  # Their own gradients are elementwise functions.
+
+    stretched = out[(None,) * (x.ndim - out.ndim)] if x.ndim > out.ndim else out
+    if axes := tuple(axis for axis in range(x.ndim) if stretched.shape[axis] != x.shape[axis]):
+        reductions.sum(x, axes, keepdims=True, out=stretched)
+    else:
+        copy_(stretched, x)
+    return out
