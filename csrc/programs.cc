@@ -83,13 +83,15 @@ const Program& FindProgram(const std::string& name, int ordinal) {
   return found->second;
 }
 
-// Takes a program's name, and then its buffers.
+// Takes a program's name in one or more pieces, and then its buffers.
 void RunProgram(ffi::PackedArgs arguments, ffi::Any*) {
-  const auto buffer = [&](size_t number) -> const DLTensor& { return *arguments[number + 1].cast<DLTensor*>(); };
+  std::string name;
+  for (; const auto piece = arguments[0].as<ffi::String>(); arguments = arguments.Slice(1)) name += std::string(*piece);
+  const auto buffer = [&](size_t number) -> const DLTensor& { return *arguments[number].cast<DLTensor*>(); };
   const DLDevice device = buffer(0).device;
   const bool on_gpu = device.device_type == kDLCUDA;
-  const Program& program = FindProgram(arguments[0].cast<std::string>(), on_gpu ? device.device_id : 0);
-  TVM_FFI_ICHECK_EQ(size_t(arguments.size()), program.sizes.size() + 1);
+  const Program& program = FindProgram(name, on_gpu ? device.device_id : 0);
+  TVM_FFI_ICHECK_EQ(size_t(arguments.size()), program.sizes.size());
 
   std::vector<uint64_t> addresses;
   for (size_t i = 0; i < program.sizes.size(); ++i) {

@@ -16,7 +16,7 @@ QUICK = "linear", "attention", "add_rms_norm", "cross_entropy", "linear_int4", "
 
 
 def names(keep=lambda entry: True):
-    chosen = [name for name, entry in OPERATORS.items() if entry.allocates and keep(entry) and name != "elementwise"]
+    chosen = [name for name, entry in OPERATORS.items() if entry.allocates and keep(entry)]
     return [pytest.param(x, marks=() if x in QUICK else pytest.mark.exhaustive_on_host) for x in chosen]
 
 

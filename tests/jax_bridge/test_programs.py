@@ -12,6 +12,7 @@ import pytest
 import tilewright as tw
 import tilewright.jax
 
+from support.catalog_kernels import registered
 from support.jax_arrays import assert_trees_close, lowered, normal, operands_of_calls
 from support.matmuls import options, refused
 
@@ -81,7 +82,7 @@ def test_options_hold_as_they_were_when_the_call_was_traced():
 
     def name_of(function):
         with tw.simulate():
-            return lowered(function, jax.ShapeDtypeStruct((128, 128), "float32")).split('program = "')[1][:32]
+            return lowered(function, jax.ShapeDtypeStruct((128, 128), "float32")).split("name0")[1].split("}")[0]
 
     with options(allow_tf32=True):
         outside = name_of(lambda a: tw.linear(a, a))
@@ -141,6 +142,24 @@ def test_hoppers_kernels_run_on_xlas_buffers(device):
     with tw.simulate(multiprocessors=2):
         found = jax.jit(jax.grad(lambda x: loss(lambda *x: tw.attention(*x, causal=True), *x)))(arrays)
     assert_trees_close(found, jax.grad(lambda x: loss(reference, *x))([x.astype("float32") for x in arrays]), 0.02)
+
+
+def test_a_kernel_that_launches_itself_is_refused():
+    class SelfLaunching(tw.catalog.Kernel):
+        operation = tw.GemmArguments
+
+        @classmethod
+        def generate_kernels(cls, args):
+            yield cls(tw.KernelMetadata("own", cls, {}))
+
+        def compile(self, args):
+            return tw.Artifact()
+
+        def execute(self, args, artifact, stream, workspace):
+            raise AssertionError("the arrays have no memory")
+
+    with registered(SelfLaunching), refused(ValueError, "launches itself from Python"):
+        lowered(lambda a: tw.matmul(a, a, kernel="own"), normal(8, 8))
 
 
 def test_refusals():

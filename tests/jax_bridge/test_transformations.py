@@ -74,6 +74,30 @@ def test_attention_folds_a_vmap_into_its_batch():
     assert "while" not in lowered(folded, q, k, mask, lengths)
 
 
+def test_a_mapped_scalar_promotes_as_a_scalar():
+    scale = tw.elementwise(lambda x, s: x * s)
+    x, factors = normal(8, dtype="bfloat16"), normal(3)
+    found = jax.vmap(scale, (None, 0))(x, factors)
+    assert found.dtype == jnp.bfloat16
+    assert_trees_close(found, jnp.stack([scale(x, s) for s in factors]), 0)
+
+
+@pytest.mark.parametrize("transformation", [jax.jit, lambda f: jax.jit(jax.grad(lambda *x: f(*x).sum(), (0, 1, 2)))])
+def test_the_users_functions(transformation):
+    scaled = tw.elementwise(lambda factor, x, shift: factor * tw.math.tanh(x + shift))
+
+    def fused(x, w, scale):
+        gated = tw.linear(x, w, gate=lambda g, u: tw.math.sigmoid(g) * u)
+        return tw.matmul(scaled(2.0, gated, scale), w[:8], epilogue=lambda acc, s: acc * s, epilogue_args=(scale,))
+
+    def plain(x, w, scale):
+        g, u = jnp.split(x @ w.T, 2, axis=-1)
+        return 2 * jnp.tanh(jax.nn.sigmoid(g) * u + scale) @ w[:8] * scale
+
+    arguments = normal(4, 16), normal(16, 16), 0.5
+    assert_trees_close(transformation(fused)(*arguments), transformation(plain)(*arguments))
+
+
 def test_an_unused_result_and_a_result_with_no_gradient():
     def loss(x, residual):
         _, summed = tw.add_rms_norm(x, residual)
@@ -133,3 +157,10 @@ def test_sharded_arrays_outside_shard_map_are_gathered(mesh, kind):
     with jax.set_mesh(mesh((getattr(jax.sharding.AxisType, kind),))):
         arrays = jax.device_put((x, w, bias), (P("rows"), P(), P()))
         assert_trees_close((ours(*arrays), jax.jit(gradients(ours))(*arrays)), expected)
+
+
+def test_uncommitted_arrays_under_a_mesh(mesh):
+    x, w, bias = normal(8, 4, 16), normal(16, 16), normal(16)
+    with jax.set_mesh(mesh()):
+        assert_trees_close(ours(x, w, bias), theirs(x, w, bias))
+        assert_trees_close(gradients(ours)(x, w + 0, bias), gradients(theirs)(x, w, bias))

@@ -21,7 +21,7 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
         settings = _with_default_integer(operator, inputs, settings)
     leaves, tree = jax.tree.flatten(inputs)
     arrays = [x for x in leaves if isinstance(x, jax.Array)]
-    if not any(isinstance(x, jax.core.Tracer) or (not x.is_deleted() and len(x.devices()) > 1) for x in arrays):
+    if _can_run_at_once(arrays):
         inputs = inputs if out is not None else tree.unflatten(_on_one_device(leaves, arrays))
         return operator.evaluate(inputs, out, settings, function)
     if out is not None:
@@ -33,6 +33,17 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
 def lowered(x: Any) -> Any:
     """JAX has no autocast."""
     return x
+
+
+def _can_run_at_once(arrays: Sequence[Any]) -> bool:
+    """Under a mesh, JAX puts the result of uncommitted arrays on all its devices."""
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        return False
+    if any(x.is_deleted() for x in arrays):  # The adapter names that array.
+        return True
+    if any(len(x.devices()) > 1 for x in arrays):
+        return False
+    return jax.sharding.get_abstract_mesh().empty or any(x.committed for x in arrays)
 
 
 def _with_default_integer(operator: Operator[Any], inputs: Inputs, settings: Any) -> Any:
@@ -48,7 +59,7 @@ def _with_default_integer(operator: Operator[Any], inputs: Inputs, settings: Any
 
 def _on_one_device(leaves: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
     """Moves the uncommitted arrays to the device of a committed one, as JAX does. The result is then committed."""
-    arrays = [x for x in arrays if not x.is_deleted() and hasattr(x, "committed")]
+    arrays = [x for x in arrays if not x.is_deleted()]
     if (anchor := next((x for x in arrays if x.committed), None)) is None:
         return leaves
     with jax.ensure_compile_time_eval():

@@ -130,6 +130,16 @@ def _attention(batch: Batch) -> Folded:
     return (*map(batch.merged, range(3)), mask, sinks, None, None, batch.merged(7), *batch.inputs[8:]), batch.settings
 
 
+def _rope(batch: Batch) -> Folded:
+    if batch.mapped & {1, 2}:
+        return None
+    (members, _, length, _), (_, cos, sin, positions) = batch.shape(0), batch.inputs
+    if 3 in batch.mapped or len(batch.shape(3)) == 2:
+        shape = batch.size, members, length
+        positions = jnp.broadcast_to(batch.aligned(3, 2), shape).reshape(batch.size * members, length)
+    return (batch.merged(0), cos, sin, positions), batch.settings
+
+
 def _conv(batch: Batch) -> Folded:
     if batch.mapped != {0} or any(len(batch.shape(i)) >= len(batch.shape(1)) for i in range(2, len(batch.inputs))):
         return None
@@ -144,5 +154,6 @@ _RULES: dict[str, Callable[[Batch], Folded]] = {
     **dict.fromkeys(("attention", "attention_with_lse"), _attention),
     "elementwise": _elementwise,
     "cross_entropy": _cross_entropy,
+    "rope": _rope,
     "conv": _conv,
 }

@@ -19,11 +19,14 @@ from tilewright.jax.tasks import Task
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.ops.pointwise.writes import dense_copy
 from tilewright.runtime import native
-from tilewright.runtime.programs import Program, install
+from tilewright.runtime.programs import NAME_LENGTH, Program, install
 
 PLATFORMS = "cpu", "cuda"
 
 _TARGET = "tilewright"
+# A program's name crosses in pieces that TVM-FFI stores inline. jax-tvm-ffi 0.1.3 frees a longer string before the
+# call, and never frees a number.
+_PIECES = {f"name{start // 7}": slice(start, start + 7) for start in range(0, NAME_LENGTH, 7)}
 
 
 def lower(platform: str, context: Any, *values: Any, task: Task) -> Sequence[Any]:
@@ -44,7 +47,7 @@ def lower(platform: str, context: Any, *values: Any, task: Task) -> Sequence[Any
     operand_types = [_type(x.shape, x.dtype) for x in first.sources.values()]
     result_types = [_type(x.shape, x.dtype) for x in stored] + [_type((arena_bytes,), uint8)] * (arena_bytes > 0)
     context = context.replace(avals_in=operand_types, avals_out=result_types)
-    results = jax.ffi.ffi_lowering(_TARGET)(context, *first.sources, program=name)
+    results = jax.ffi.ffi_lowering(_TARGET)(context, *first.sources, **{key: name[x] for key, x in _PIECES.items()})
     return [_unpermuted(value, order) for value, order in zip(results, first.orders, strict=False)]
 
 
@@ -128,5 +131,5 @@ def _register_target(platform: str) -> None:
         library = importlib.import_module("jax_tvm_ffi")
     except ImportError as error:
         raise SetupError(f"cannot import jax_tvm_ffi ({error}); run: pip install 'tilewright[jax]'") from error
-    arguments, on_gpu = ["attrs.program", "args", "rets"], platform == "cuda"
+    arguments, on_gpu = [*(f"attrs.{key}" for key in _PIECES), "args", "rets"], platform == "cuda"
     library.register_ffi_target(_TARGET, runner, arguments, "gpu" if on_gpu else "cpu", allow_cuda_graph=on_gpu)

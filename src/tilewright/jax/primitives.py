@@ -87,7 +87,8 @@ def _transpose(
         raise GradientError(pullback)
     remaining, count = iter(cotangents), len(pullback.kept)
     used = [is_float and type(next(remaining)) is not ad.Zero for is_float in floats]
-    gradients = staged(Gradients(pullback, used), [*arguments[:count], *given])
+    gradients = staged(task := Gradients(pullback, used), [*arguments[:count], *given])
+    gradients = [gradients[0], *gradients] if task.shares_first else gradients
     wanted = map(ad.is_undefined_primal, arguments[count:])
     return [None] * count + [x if is_wanted else None for x, is_wanted in zip(gradients, wanted, strict=True)]
 

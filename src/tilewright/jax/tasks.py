@@ -73,7 +73,7 @@ class Forward(Task):
     Attributes:
         needed: Which inputs need a gradient, or None if none does. The results then end with what the backward pass
             reads.
-        owners: The position among the inputs of each operand.
+        owners, names: For each operand, its position among the inputs, and what errors call it.
         result_tree: The structure of what the caller gets.
     """
 
@@ -137,7 +137,6 @@ class Pullback:
         forward: The pass for training.
         perturbed: The positions of the operands that need a gradient.
         kept: The positions of the arrays to keep, among the operands and then the results of `forward`.
-        result_count: How many results the caller gets.
     """
 
     def __init__(self, task: Task, perturbed: Sequence[int]) -> None:
@@ -152,7 +151,7 @@ class Pullback:
                 )
         owners = {task.owners[position] for position in perturbed}
         self.forward = task.for_training([slot in owners for slot in range(len(inputs))])
-        self.perturbed, self.result_count = tuple(perturbed), len(task.results)
+        self.perturbed = tuple(perturbed)
 
         arrays = _dry_arrays(self.forms)
         saved = jax.tree.leaves(list(self.saved_from(arrays)))
@@ -176,27 +175,34 @@ class Pullback:
 
 
 class Gradients(Task):
-    """A backward pass. It takes the kept arrays, and the gradients of those results that are `used`."""
+    """A backward pass. It takes the kept arrays, and the gradients of those results that are `used`.
+
+    Attributes:
+        shares_first: Whether its first result is the gradient of the first two operands.
+    """
 
     def __init__(self, pullback: Pullback, used: Sequence[bool]) -> None:
         self._pullback, self._used, forward = pullback, tuple(used), pullback.forward
         self.operator, self.numerics = forward.operator, forward.numerics
+        is_both = pullback.perturbed[:2] == (0, 1) and forward.operands[0] == forward.operands[1]
+        self.shares_first = is_both and self.operator.shares_first_gradient
         kept = [pullback.forms[position] for position in pullback.kept]
         self.operands = [*kept, *itertools.compress(forward.results, used)]
         self._finish(forward, self._used)
 
     def _run(self, arrays: Sequence[Placeholder]) -> Sequence[Placeholder]:
-        pullback, operator, given = self._pullback, self.operator, iter(arrays)
-        forward, recording = pullback.forward, arrays[0].recording
-        # An array that was not kept gives only its form.
-        known = [next(given) if i in pullback.kept else recording.array(*x[:2]) for i, x in enumerate(pullback.forms)]
+        pullback, operator, forward = self._pullback, self.operator, self._pullback.forward
+        kept, given = dict(zip(pullback.kept, arrays, strict=False)), arrays[len(pullback.kept) :]
+        known = [kept.get(position) or _in_place_of(form, given) for position, form in enumerate(pullback.forms)]
         inputs, slots = forward.inputs_of(known), [forward.owners[position] for position in pullback.perturbed]
+        if self.shares_first:
+            del slots[1]
         wanted = [
             Allocation(x.shape, x.dtype, operator.gradient_order(x.strides)) if slot in slots else None
             for slot, x in enumerate(inputs)
         ]
         numbers = tuple(None if isinstance(x, Placeholder | Quantized) else x for x in inputs)
-        gradients = [next(given) if is_used else None for is_used in self._used]
+        gradients = [given[sum(self._used[:i])] if is_used else None for i, is_used in enumerate(self._used)]
         found = operator.vjp(
             Backward(wanted, gradients, pullback.saved_from(known), numbers, forward.settings, PLACEHOLDERS)
         )
@@ -205,6 +211,13 @@ class Gradients(Task):
 
     def __repr__(self) -> str:
         return f"{self.operator.name}_backward"
+
+
+def _in_place_of(form: Allocation, gradients: Sequence[Placeholder]) -> Placeholder:
+    """Stands for an array that was not kept. It lies in memory as a gradient of its shape does, if there is one."""
+    order = next((x.stored_order() for x in gradients if x.shape == form.shape), None)
+    x: Placeholder = form._replace(order=order).make(PLACEHOLDERS, gradients[0])
+    return x
 
 
 def _obstacle(task: Forward, owner: Any, operand: Allocation) -> str | None:

@@ -104,9 +104,9 @@ class Dispatcher:
         device: Device | None = None,
     ) -> Any:
         """Carries on from what `warm` gave: reads the values, plans them if need be, and launches."""
-        if type(leader := values[self._leader]) is Placeholder:
+        if miss.description is None and Placeholder in map(type, values):
             plan = planner(call := Call(values, self.names, stream, device))
-            leader.recording.steps.append((plan, call))
+            call.values[call.like].recording.steps.append((plan, call))
             return _finished(call, len(values), (), direct=True)
         if self._in_python:
             plan = planner(call := Call(values, self.names, stream, device))

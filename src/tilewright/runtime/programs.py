@@ -12,6 +12,7 @@ from tilewright.runtime import native, plans
 from tilewright.runtime.compiled import digests_by_function
 
 ARENA_ALIGNMENT = 256
+NAME_LENGTH = 28
 
 _PLACE = struct.Struct("<3q")  # slot, buffer, offset
 _THIS_PROCESS = secrets.token_hex(16)
@@ -69,7 +70,7 @@ def install(programs: Sequence[Program]) -> tuple[str, int]:
     The name follows from the content, so an executable from a cache can only ever find the launches it was made for.
     """
     arena_bytes = max(program.arena_bytes for program in programs)
-    name = hashlib.sha256(repr(sorted({program.digest() for program in programs})).encode()).hexdigest()[:32]
+    name = hashlib.sha256(repr(sorted({program.digest() for program in programs})).encode()).hexdigest()[:NAME_LENGTH]
     _installed.setdefault(name, [program.code for program in programs])
     for program in programs:
         sizes = [*program.sizes, arena_bytes] if arena_bytes else program.sizes
