@@ -152,7 +152,7 @@ def test_pytorch_does_none_of_the_arithmetic(device):
     gradient = torch.ones(2, 3, 3, dtype=torch.float64, device=device)
     with FlopCounterMode(display=False) as counter:
         torch.autograd.grad(tw.linear(*inputs, activation="swiglu"), inputs, gradient)
-    assert counter.get_total_flops() == 0
+    assert all(str(op).startswith("tilewright.") for op in counter.get_flop_counts()["Global"])
 
 
 def test_a_warm_call_without_a_gradient_meets_no_hook(device, monkeypatch):

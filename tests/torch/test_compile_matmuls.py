@@ -8,7 +8,6 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
-from tilewright.arrays.frameworks import hook
 
 from support.gradients import ACTIVATIONS, assert_compiles_alike, assert_same, leaves, outcome
 from support.matmuls import Kind, refused, run_python
@@ -92,14 +91,6 @@ def test_an_eager_gradient_does_not_load_the_compiler():
         print(x.grad.unique().item(), "torch._dynamo" in sys.modules)
     """
     assert run_python(script) == "48.0 False"
-
-
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "swiglu"])
-def test_opcheck(device, activation):
-    hook.bridge_loaders[hook.PYTORCH]()
-    x, w, bias = leaves(device, (2, 3, 4), (4, 6), (6,))
-    arguments = (x, w.detach().T.requires_grad_(), bias, None, activation, None, None, True)
-    assert set(torch.library.opcheck(torch.ops.tilewright.linear.default, arguments).values()) == {"SUCCESS"}
 
 
 def test_fake_results_have_the_real_shapes_and_dtypes():

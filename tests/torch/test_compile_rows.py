@@ -6,7 +6,6 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import tilewright as tw
-from tilewright.arrays.frameworks import hook
 
 from support.gradients import ROW_FUNCTIONS, assert_compiles_alike, assert_same, leaves, row_case
 
@@ -64,17 +63,6 @@ def test_a_call_with_out_runs_between_graphs(device):
     (x,), target = leaves(device, (3, 5)), torch.arange(3, device=device)
     results = [f(x.detach().clone(), target, x.new_empty(())) for f in (torch.compile(model, backend="eager"), model)]
     assert_same(results[:1], results[1:], rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("name", ["mean", "var", "softmax", "add_rms_norm", "layer_norm", "cross_entropy"])
-def test_opcheck(device, name):
-    hook.bridge_loaders[hook.PYTORCH]()
-    inputs, number = row_case(name, device, (3, 5))[2], None if name in ("mean", "softmax") else 0.5
-    settings = number, [-1], None, None, None
-    if name == "cross_entropy":
-        settings = torch.arange(3, device=device), -1, "mean", -100, None, None, None
-    checks = torch.library.opcheck(getattr(torch.ops.tilewright, name).default, (*inputs, *settings, True))
-    assert set(checks.values()) == {"SUCCESS"}
 
 
 def test_fake_results_have_the_real_shapes_and_dtypes():

@@ -75,8 +75,6 @@ def test_it_compiles_without_a_break(device):
     for part in (x, x[:, :, 1:].clone(memory_format=torch.channels_last)):
         result, expected = compiled(part, weight, bias), layer(part, weight, bias)
         assert torch.equal(result, expected) and result.stride() == expected.stride()
-    arguments = x, weight, bias, [1], [0], "same", [1, 2], 1, "relu", None, None
-    torch.library.opcheck(torch.ops.tilewright.conv.default, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
 def test_the_takeover_serves_the_forward_pass_and_leaves_the_backward_one(device):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd import gradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
 from tilewright import lang
@@ -91,8 +92,9 @@ def test_one_graph_serves_every_size(device):
     assert_compiles_alike(compiled, model, leaves(device, (5,)))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_compiles_alike(compiled, model, leaves(device, (200,)))
-    schema = "toy::scaled_square(Tensor x, Scalar scale, bool training) -> Tensor[]"
-    assert str(torch.ops.toy.scaled_square.default._schema) == schema
+    assert make_fx(model)(torch.ones(3)).graph.find_nodes(
+        op="call_function", target=torch.ops.toy.scaled_square.default
+    )
 
 
 def test_it_may_be_registered_after_the_bridge_is_loaded():

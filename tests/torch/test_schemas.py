@@ -102,6 +102,7 @@ def programs(device):
     q, k, v, sinks = leaves(device, (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8), (4,), dtype=torch.float32)
     yield lambda q, k, v: tw.attention(q, k, v, causal=True), (q, k, v)
     yield lambda q, k, v, x: tw.attention(q, k, v, window=(2, 1), sinks=x, return_lse=True), (q, k, v, sinks)
+    yield lambda x, w: tw.elementwise(lambda a, b: a + b)(x, w[:4]), (x, w)
     x, w, experts, image = (each.detach() for each in (x, w, experts, image))
     yield lambda x: (tw.argmax(x, 1), tw.argmin(x)), (x,)
     yield lambda x: tw.quantize(x, groups).dequantize(), (x,)

@@ -48,7 +48,7 @@ _PRINTED_WHOLE = (int, float, complex, str, bytes, bytearray, array.array)
 _PICKLED_WHOLE = frozenset((slice, operator.attrgetter, operator.itemgetter, operator.methodcaller))
 _SUNDER = re.compile(r"_[^_]\w*_")  # These names are an enumeration's bookkeeping.
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_MAX_OBJECTS = 2000  # Tracing a function again is cheaper than looking at more.
+MAX_OBJECTS = 2000  # Tracing a function again is cheaper than looking at more.
 MAX_ARRAY_BYTES = 4096  # a larger array is not compiled in
 
 Path = tuple[str, tuple[str, ...]]  # a name and the attributes read from it
@@ -108,7 +108,7 @@ class _References:
         return paths
 
 
-_references = functools.lru_cache(4096)(_References)
+references_of = functools.lru_cache(4096)(_References)
 
 
 def key_of(x: Any, name: str) -> Any:
@@ -136,13 +136,8 @@ def sealed_code(function: Any) -> CodeType | None:
     """Returns the code of a plain function that refers to nothing outside itself, and so needs no other key."""
     if type(function) is not FunctionType or function.__defaults__ or function.__kwdefaults__:
         return None
-    references = _references(function.__code__)
+    references = references_of(function.__code__)
     return None if references.globals or references.cells or references.imports else function.__code__
-
-
-def global_names(function: FunctionType) -> set[str]:
-    """Returns the global names that the code of `function` reads."""
-    return {name for name, _ in _references(function.__code__).globals}
 
 
 class Watch:
@@ -173,7 +168,7 @@ def _key(x: Any, name: str, seen: _Seen) -> Any:
         return seen[identity][:1]
     if _may_be_pure(x) and is_pure(x):
         return _pure.setdefault(id(x), x)
-    if (count := len(seen)) > _MAX_OBJECTS:
+    if (count := len(seen)) > MAX_OBJECTS:
         raise _Unseen
     seen[identity] = count, x
     if kind is FunctionType:
@@ -252,22 +247,22 @@ def _object_key(x: Any, name: str, seen: _Seen) -> Any:
         with contextlib.suppress(LookupError):
             inside = _key([x.get()], name, seen)
     elif isinstance(x, _PRINTED_WHOLE):
-        inside = _native_base(kind).__repr__(x)  # A subclass's own may round.
+        inside = native_base(kind).__repr__(x)  # A subclass's own may round.
     elif kind in _PICKLED_WHOLE:
         inside = _key(x.__reduce__(), name, seen)
     elif is_pure_module(kind.__module__) and hasattr(x, "__wrapped__"):
         if hasattr(x, "cache_clear") and sealed_code(x.__wrapped__) is None:  # Its results may be of earlier values.
             raise _Unseen
         return kind, _key(x.__wrapped__, name, seen)
-    elif _native_base(kind) not in (object, SimpleNamespace):
+    elif native_base(kind) not in (object, SimpleNamespace):
         raise _Unseen
     else:
         return _key(kind, name, seen), _named_key(attributes(x), name, seen)
-    return kind if _native_base(kind) is kind else _key(kind, name, seen), inside, _named_key(attributes(x), name, seen)
+    return kind if native_base(kind) is kind else _key(kind, name, seen), inside, _named_key(attributes(x), name, seen)
 
 
 @functools.lru_cache(1024)
-def _native_base(cls: type) -> Any:
+def native_base(cls: type) -> Any:
     """Returns the nearest base that is written in C, whose instances may hold more than their attributes show."""
     return next(base for base in cls.__mro__ if base.__flags__ & _WRITTEN_IN_C)
 
@@ -277,7 +272,7 @@ def _named_key(parts: dict[str, object], owner: str, seen: _Seen) -> Any:
 
 
 def _function_key(function: FunctionType, seen: _Seen) -> Any:
-    references, scope = _references(function.__code__), function.__globals__
+    references, scope = references_of(function.__code__), function.__globals__
     key: list[Hashable] = [references]
     if not is_library(module := scope.get("__name__")):
         for path in references.globals:
@@ -319,7 +314,7 @@ def _method_key(function: Any, instance: Any, name: str, seen: _Seen) -> Any:
     code = getattr(function, "__code__", None)
     if code is None or not code.co_argcount or "__class__" in code.co_freevars:
         return _key(function, name, seen), _key(instance, name, seen)
-    return _key(function, name, seen), *[_path_key(instance, path, seen) for path in _references(code).first_argument]
+    return _key(function, name, seen), *[_path_key(instance, path, seen) for path in references_of(code).first_argument]
 
 
 def _path_key(x: Any, path: Path, seen: _Seen) -> Any:

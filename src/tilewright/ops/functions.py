@@ -1,41 +1,297 @@
-"""Freezes a user's function, so that a later pass uses the values that an earlier one did."""
+"""Freezes a user's function, so that a later pass, or a graph, uses the values that the function read at the call.
 
-from types import CellType, FunctionType
-from typing import Any
+A snapshot has the function's code and a copy of each value that the code reads. An object of which it reads only some
+attributes becomes a namespace of those, so the snapshot of a model's method does not hold the model.
+"""
 
+import builtins
+import collections
+import enum
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from tilewright.arrays.dtypes import DType
+from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import GradientError
 from tilewright.lang.joins import UNSET, contents
-from tilewright.lang.keys import Opaque, global_names, key_of
-from tilewright.lang.origins import is_library
+from tilewright.lang.keys import MAX_OBJECTS, Opaque, key_of, native_base, references_of
+from tilewright.lang.origins import attributes, is_library, is_users, members
+from tilewright.lang.purity import is_pure, is_pure_module
+
+Handle = Any  # What a `Reader` has for a value.
+Paths = Sequence[tuple[str, ...]]  # The chains of attributes that are read from a value. An empty one uses it whole.
+
+_WHOLE: Paths = ((),)
+_CONSTANTS = frozenset((bool, int, float, complex, str, bytes, range, type(None)))
+_SEQUENCES = (tuple, list, set, frozenset)
+_MAPPINGS = (dict, collections.OrderedDict)
+
+
+class Opened(NamedTuple):
+    """The parts of a function. `cells` has the values of its free variables."""
+
+    code: CodeType
+    scope: dict[str, Any]
+    cells: dict[str, Handle]
+    defaults: Handle
+    keyword_defaults: Handle
+
+
+class Reader:
+    """Reads the values that a function captures. A compiler's subclass reads symbolic ones, and guards them."""
+
+    def kind(self, x: Handle) -> type:
+        """Returns the value's type."""
+        return type(x)
+
+    def constant(self, x: Handle) -> Any:
+        """Returns a number, a string or None."""
+        return x
+
+    def peek(self, x: Handle) -> Any:
+        """Returns the object with no guard, or `UNSET` if it does not exist yet."""
+        return x
+
+    def same(self, x: Handle) -> Any:
+        """Returns the object, which the snapshot then shares with the function."""
+        return x
+
+    def unknown(self, x: Handle, name: str) -> Any:
+        """Works as `same`, for an object whose state cannot be copied."""
+        return x
+
+    def apply(self, function: Any, x: Handle, *constants: Any) -> Handle:
+        """Calls one of Python's functions on the value."""
+        return function(x, *constants)
+
+    def attribute(self, x: Handle, name: str) -> Handle:
+        """Returns an attribute of the value."""
+        return getattr(x, name)
+
+    def items(self, x: Handle) -> Sequence[Handle]:
+        """Returns what iterating over the value gives."""
+        return list(x)
+
+    def attribute_names(self, x: Handle) -> Iterable[str]:
+        """Returns the names of an instance's own attributes."""
+        return attributes(x)
+
+    def opened(self, function: Handle) -> Opened:
+        """Returns the parts of a function."""
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, map(contents, function.__closure__ or ()), strict=True))
+        return Opened(code, function.__globals__, cells, function.__defaults__, function.__kwdefaults__)
+
+    def global_value(self, scope: dict[str, Any], name: str) -> Handle:
+        """Returns what a global or built-in name stands for."""
+        return scope[name] if name in scope else getattr(builtins, name)
 
 
 class Frozen:
-    """A copy of a function, or of a tuple of functions, that keeps the values which it captures now."""
+    """A snapshot of a function, or of a tuple of functions and Nones.
 
-    def __init__(self, function: Any, name: str) -> None:
-        self.function, self._name = _copied(function), name
-        self.key = key_of(self.function, name)
+    Attributes:
+        function, key: The snapshot and its key.
+        bound: The operators that hold it, by the operator that each is a copy of.
+    """
+
+    def __init__(self, function: Handle, name: str, reader: Reader | None = None) -> None:
+        walk = _Snapshot(reader or Reader(), {})
+        self.function = walk.of(function, name)
+        if walk.shared:  # What a shared class reaches must be shared everywhere, or `is` would tell it from its copy.
+            self.function = _Snapshot(walk.reader, walk.shared).of(function, name)
+        self.key, self.name, self._is_whole = key_of(self.function, name), name, walk.is_whole
+        self.bound: dict[Any, Any] = {}
 
     def is_unchanged(self) -> bool:
-        return type(self.key) is Opaque or bool(key_of(self.function, self._name) == self.key)
+        """Says whether the state that could not be copied is as it was. A function with no key cannot tell."""
+        return self._is_whole or type(self.key) is Opaque or bool(key_of(self.function, self.name) == self.key)
 
-    def require_unchanged(self) -> None:
+    def require_unchanged(self, since: str = "the forward pass") -> None:
         """Refuses to go on if state that could not be copied has changed."""
         if not self.is_unchanged():
-            raise GradientError(
-                f"a value that the {self._name} reads has changed since the forward pass; pass it as an argument"
-            )
+            raise GradientError(f"a value that the {self.name} reads has changed since {since}; pass it as an argument")
 
 
-def _copied(x: Any) -> Any:
-    if type(x) is tuple:
-        return tuple(map(_copied, x))
-    if type(x) is not FunctionType or is_library(x.__globals__.get("__name__")):
-        return x
-    cells = tuple(CellType() if (held := contents(cell)) is UNSET else CellType(held) for cell in x.__closure__ or ())
-    read = global_names(x)  # A copy of the other globals would keep their arrays alive.
-    scope = {name: held for name, held in x.__globals__.items() if name in read or name.startswith("__")}
-    copy = FunctionType(x.__code__, scope, x.__name__, x.__defaults__, cells)
-    vars(copy).update(vars(x))
-    copy.__kwdefaults__ = x.__kwdefaults__
-    return copy
+_frozen: BoundedDict[Any, Frozen] = BoundedDict(1024)
+
+
+def freeze(function: Any, name: str, reader: Reader | None = None) -> Frozen:
+    """Returns a snapshot of the function as it is now. Equal functions share one."""
+    key = key_of(function, name)
+    if (frozen := _frozen.get((key, name))) is None or not frozen.is_unchanged():
+        frozen = Frozen(function, name, reader)
+        if type(key) is not Opaque:
+            _frozen[key, name] = frozen
+    return frozen
+
+
+class _Snapshot:
+    """One walk over all that a function reads.
+
+    Attributes:
+        shared: The objects that are not copied because a class of the user's reaches them, by id. No class is copied.
+        is_whole: Whether all that can change has been copied.
+    """
+
+    def __init__(self, reader: Reader, shared: dict[Hashable, Any]) -> None:
+        self.reader, self.shared, self.is_whole = reader, dict(shared), True
+        self._copies: dict[Hashable, Any] = dict(shared)
+        self._held: list[Handle] = []  # Holding an object keeps its id from being reused.
+        self._open: set[Hashable] = set()
+        self._classes: set[type] = set()
+        self._in_class = False
+
+    def of(self, x: Handle, name: str, paths: Paths = _WHOLE) -> Any:
+        """Returns the copy of `x`, as far as `paths` read it."""
+        reader = self.reader
+        kind = reader.kind(x)
+        if kind in _CONSTANTS:
+            return reader.constant(x)
+        if kind in _SEQUENCES or (issubclass(kind, tuple) and is_pure(kind)):
+            return self._once(x, name, lambda _: kind([self.of(item, name) for item in reader.items(x)]))
+        if kind in _MAPPINGS:
+            return self._once(x, name, lambda _: kind(self._pairs(x, name)))
+        real = reader.peek(x)
+        if kind is DType or (real is not UNSET and is_pure(real)):
+            return reader.same(x)
+        if () not in paths and kind is not FunctionType and (partial := self._namespace(x, name, paths)) is not None:
+            return partial
+        if kind is FunctionType:
+            return self._once(x, name, lambda note: self._function(x, name, note))
+        if kind is MethodType:
+            return self._method(x, name)
+        if kind is functools.partial:
+            function, arguments, keywords = (self._part(x, name, part) for part in ("func", "args", "keywords"))
+            return kind(function, *arguments, **keywords)
+        if isinstance(real, type) and is_users(real) and not isinstance(real, enum.EnumType):
+            self._share_class(x, real)
+            return reader.same(x)
+        if isinstance(real, enum.Enum | enum.EnumType):
+            self.is_whole = False
+            return reader.same(x)
+        if _is_plain(kind, real):
+            return self._once(x, name, lambda note: self._instance(x, name, kind, note))
+        return self._unknown(x, name)
+
+    def _once(self, x: Handle, name: str, make: Any) -> Any:
+        """Gives an object one copy, however often it is reached. `make` notes a copy that it has yet to fill."""
+        real = self.reader.peek(x)
+        identity = id(x if real is UNSET else real)
+        if identity in self._open or len(self._held) > MAX_OBJECTS:
+            return self._copies[identity] if identity in self._copies else self._unknown(x, name)
+        self._held.append((x, real))
+        if self._in_class and real is not UNSET:
+            self.shared[identity] = real
+        self._open.add(identity)
+        made = make(functools.partial(self._copies.setdefault, identity))
+        self._open.remove(identity)
+        return self._copies.setdefault(identity, made)
+
+    def _unknown(self, x: Handle, name: str) -> Any:
+        self.is_whole = False
+        return self.reader.unknown(x, name)
+
+    def _part(self, x: Handle, name: str, attribute: str) -> Any:
+        return self.of(self.reader.attribute(x, attribute), f"{name}.{attribute}")
+
+    def _pairs(self, x: Handle, name: str) -> Iterable[tuple[Any, Any]]:
+        for pair in self.reader.items(self.reader.apply(_items, x)):
+            key, value = self.reader.items(pair)
+            yield (copied := self.of(key, name)), self.of(value, f"{name}[{copied!r}]")
+
+    def _namespace(self, x: Handle, name: str, paths: Paths) -> SimpleNamespace | None:
+        """Returns the attributes that are read, or None if one is a property that works only in a kernel."""
+        reader, found = self.reader, SimpleNamespace()
+        for attribute, rest in _grouped((path[0], path[1:]) for path in paths).items():
+            try:
+                if not reader.constant(reader.apply(hasattr, x, attribute)):
+                    continue
+                value = reader.attribute(x, attribute)
+            except Exception:
+                return None
+            setattr(found, attribute, self.of(value, f"{name}.{attribute}", rest))
+        return found
+
+    def _function(self, x: Handle, name: str, note: Any) -> Any:
+        code, scope, values, defaults, keyword_defaults = self.reader.opened(x)
+        references, is_own = references_of(code), not is_library(scope.get("__name__"))
+        if references.imports if is_own else not is_pure_module(scope.get("__name__")):
+            self._unknown(x, name)
+        # A copy of the other globals would keep their arrays alive.
+        copied = {key: value for key, value in scope.items() if key.startswith("__")} if is_own else scope
+        cells = {variable: CellType() for variable in code.co_freevars}
+        note(copy := FunctionType(code, copied, code.co_name, None, tuple(cells.values())))
+        for variable, paths in _grouped(references.globals if is_own else ()).items():
+            if variable in scope or hasattr(builtins, variable):
+                copied[variable] = self.of(self.reader.global_value(scope, variable), variable, paths)
+        read = _grouped(path for _, path in references.cells)
+        for variable, value in values.items():
+            if value is not UNSET:
+                cells[variable].cell_contents = self.of(value, variable, read.get(variable, _WHOLE))
+        copy.__defaults__, copy.__kwdefaults__ = self.of(defaults, "a default"), self.of(keyword_defaults, "a default")
+        if (real := self.reader.peek(x)) is not UNSET:
+            vars(copy).update({key: self._part(x, name, key) for key in vars(real)})
+        return copy
+
+    def _method(self, x: Handle, name: str) -> MethodType:
+        """Copies only the attributes that the method reads, since its object may also hold weights."""
+        function, paths = self._part(x, name, "__func__"), _WHOLE
+        code = getattr(function, "__code__", None)
+        if code is not None and code.co_argcount and "__class__" not in code.co_freevars:
+            name, paths = code.co_varnames[0], [read for _, read in references_of(code).first_argument]
+        return MethodType(function, self.of(self.reader.attribute(x, "__self__"), name, paths))
+
+    def _instance(self, x: Handle, name: str, kind: Any, note: Any) -> Any:
+        self.of(self.reader.apply(type, x), name)
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind, [self.of(item, name) for item in self.reader.items(x)])
+        note(copy := native_base(kind).__new__(kind))
+        for attribute in self.reader.attribute_names(x):
+            object.__setattr__(copy, attribute, self._part(x, name, attribute))
+        return copy
+
+    def _share_class(self, x: Handle, cls: type) -> None:
+        """Reads all the members of a class of the user's, so that a compiler guards them."""
+        self.is_whole = False
+        if cls not in self._classes:
+            self._classes.add(cls)
+            was_in_class, self._in_class = self._in_class, True
+            defined = {key: y for base in cls.__mro__[::-1] if is_users(base) for key, y in members(base).items()}
+            for member, value in defined.items():
+                if isinstance(value, property):
+                    self._part(self.reader.attribute(x, member), f"{cls.__name__}.{member}", "fget")
+                elif member not in _NEVER_TRACED and not is_pure(value):
+                    self._part(x, cls.__name__, member)
+            self._in_class = was_in_class
+
+
+# Dataclasses and named tuples generate these, and no kernel depends on them.
+_NEVER_TRACED = frozenset(
+    [f"__{name}__" for name in ("repr", "new", "getnewargs", "setattr", "delattr", "getstate", "setstate", "replace")]
+    + [f"_{name}" for name in ("make", "replace", "asdict", "fields", "field_defaults")]
+)
+
+
+def _is_plain(kind: Any, real: Any) -> bool:
+    """Says whether an object is no more than its class and its attributes, or is a named tuple."""
+    if issubclass(kind, tuple):
+        return hasattr(kind, "_fields")
+    if issubclass(kind, ModuleType | type) or native_base(kind) not in (object, SimpleNamespace):
+        return False
+    if kind.__module__.startswith("tilewright."):  # Of ours, only a wrapper holds something of the user's.
+        return real is UNSET or hasattr(real, "__wrapped__")
+    return is_users(kind) or is_pure(kind)
+
+
+def _items(x: Any) -> Any:
+    return x.items()
+
+
+def _grouped(paths: Iterable[tuple[str, tuple[str, ...]]]) -> dict[str, list[tuple[str, ...]]]:
+    groups = collections.defaultdict(list)
+    for first, rest in paths:
+        groups[first].append(rest)
+    return dict(groups)

@@ -6,6 +6,7 @@ arrays and numbers that a kernel reads at run time. The settings are all else th
 
 import contextlib
 import copy
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, NewType, Self, TypeVar
@@ -20,7 +21,7 @@ from tilewright.catalog.selection import KernelChoice as KernelChoice
 from tilewright.catalog.selection import require_kernel
 from tilewright.lang.keys import Opaque, key_of
 from tilewright.ops.arrays import Arrays
-from tilewright.ops.functions import Frozen
+from tilewright.ops.functions import Frozen, freeze
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss
@@ -53,7 +54,7 @@ class Backward(NamedTuple, Generic[S]):
         wanted: The gradient to compute for each input, or None where none is needed.
         gradients: Those of the results. Of several results, one that was not used has None.
         saved: What `Operator.save` chose.
-        numbers: The call's inputs, with None in place of each array.
+        numbers: The call's inputs, with None in place of each array or `Quantized`.
         settings: The call's settings.
         framework: The adapter for the arrays' library.
     """
@@ -73,15 +74,16 @@ class Operator(Generic[S]):
 
     Attributes:
         name: The name in errors and in graphs.
-        inputs: The type of each input by its name: `Array`, `Array | None` or `float`. Arrays come first.
-        Settings: A named tuple. Its `kernel`, if it has one, is the user's choice of kernel.
+        inputs: The type of each input by its name: `Array`, `Array | None` or `float`. A variadic operator has none.
+        Settings: A named tuple. Its `kernel`, if it has one, is the user's choice of kernel. In a graph, its floats may
+            be symbolic, and so may the integers of a field whose annotation has `Size`.
         namespace: Where a bridge defines it, as in `torch.ops.tilewright`.
         results: How many outputs the caller gets. Any others are only for the backward pass.
         widens_like: The ATen operator to follow under autocast. If that gives float32, `settings.out_dtype` does too.
         stops_gradient: Whether it takes arrays that need a gradient and passes none on, as `argmax` does.
         shares_first_gradient: Whether the first two inputs have the same gradient, which is then computed once.
         differentiates_functions: Whether `vjp` also serves a call with a user's function.
-        function, key: The user's function and its key, in the copy that `bind` gives. Otherwise they are None.
+        frozen, function, key: The user's function and its key, in the copy that `bind` gives. Otherwise they are None.
     """
 
     inputs: ClassVar[Mapping[str, object]] = {}
@@ -95,42 +97,39 @@ class Operator(Generic[S]):
     function_name = "epilogue"  # Errors call the user's function this.
     function: UserFunction = None
     key: Any = None
-    _frozen: Frozen | None = None
+    frozen: Frozen | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.is_registered = False
         self._dispatchers: Choices[Any, Dispatcher] = Choices(1024)
-        self._bound: Choices[Any, Self] = Choices(1024)
 
     # Holding a user's function
 
     def bind(self, function: UserFunction) -> Self:
         """Returns a copy that shares the dispatchers and holds `function`, frozen. A bridge calls the hooks on that."""
-        if function is None:
-            return self
-        key = key_of(function, self.function_name)
-        if (bound := self._bound.get(key)) is None or not bound._frozen.is_unchanged():  # type: ignore[union-attr]
-            bound = self._holding(Frozen(function, self.function_name))
-            if type(key) is not Opaque:
-                self._bound[key] = bound
-        return bound
+        return self if function is None else self.holding(freeze(function, self.function_name))
 
-    def _holding(self, frozen: Frozen) -> Self:
+    def holding(self, frozen: Frozen) -> Self:
+        """Works as `bind`, for a function that is frozen already."""
+        bound: Self | None = frozen.bound.get(self)
+        if bound is not None:
+            return bound
         bound = copy.copy(self)
-        bound.function, bound.key, bound._frozen = frozen.function, frozen.key, frozen
+        bound.function, bound.key, bound.frozen = frozen.function, frozen.key, frozen
         if (own := type(self).evaluate) is not Operator.evaluate:
 
             def evaluate(inputs: Inputs, out: Any, settings: S, function: UserFunction = None) -> Any:
                 return own(bound, inputs, out, settings, frozen.function if function is None else function)
 
             vars(bound)["evaluate"] = evaluate
+        frozen.bound[self] = bound
         return bound
 
-    def require_unchanged(self) -> None:
-        """Refuses a backward pass if the function reads state that could not be frozen, and that state has changed."""
-        if self._frozen is not None:
-            self._frozen.require_unchanged()
+    def require_unchanged(self, since: str = "the forward pass") -> None:
+        """Refuses to go on if the function reads state that could not be frozen, and that state has changed."""
+        if self.frozen is not None:
+            self.frozen.require_unchanged(since)
 
     # Running a call
 
@@ -167,7 +166,7 @@ class Operator(Generic[S]):
             if list in map(type, settings):
                 return self.run(inputs, out, self._with_tuples(settings), function, key, direct)
             dispatcher = None  # `plan` will say which setting is wrong.
-        if dispatcher is None or (out is None and not direct and hook.casting()):
+        if dispatcher is None or (not direct and (hook.profiling() or (out is None and hook.casting() and self.casts))):
             returned = UNREAD
         elif type(returned := dispatcher.warm(values)) is not Miss:
             return tuple(out) if several else returned
@@ -251,29 +250,18 @@ class Operator(Generic[S]):
         return self.results
 
     def result(self, outputs: Arrays, inputs: Inputs, settings: S) -> Any:
-        """Returns what the caller gets for the outputs of `forward`."""
+        """Returns what the caller gets for the outputs of `forward`. It may not read `self.function`."""
         count = self.result_count(inputs, settings)
         return outputs[0] if count == 1 else tuple(outputs[:count])
-
-    def parameters(self) -> Mapping[str, object]:
-        """Returns the type of each argument of the node, by its name.
-
-        The types are `Array`, `float`, `int`, `Size`, `bool`, `str` and `DType`, tuples of one of them, and any of
-        those or None. An operator whose inputs or settings have other types overrides this and the next two methods.
-        """
-        return {**self.inputs, **self.Settings.__annotations__}
-
-    def flatten(self, inputs: Inputs, settings: S) -> Inputs | None:
-        """Returns the node's arguments, or None if the call cannot be a node. `torch.compile` traces this."""
-        return *inputs, *settings
-
-    def unflatten(self, *arguments: Any) -> tuple[Inputs, S]:
-        """Returns the inputs and the settings that `flatten` took."""
-        return arguments[: len(self.inputs)], self.Settings(*arguments[len(self.inputs) :])
 
     def lowered_inputs(self, settings: S) -> int:
         """Returns how many of the first inputs autocast converts to its low precision."""
         return 0
+
+    @functools.cached_property
+    def casts(self) -> bool:
+        """Whether autocast may change a call."""
+        return self.widens_like is not None or type(self).lowered_inputs is not Operator.lowered_inputs
 
     # Having a gradient
 
@@ -281,8 +269,12 @@ class Operator(Generic[S]):
         """Returns the settings of a call whose inputs need these gradients. A bridge asks before any other hook."""
         return settings
 
+    def obstacle(self, inputs: Inputs, settings: S) -> str | None:
+        """Returns what the error calls this call if it has no gradient, or else None. `torch.compile` traces this."""
+        return None if self.has_gradient else self.description
+
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: S) -> Arrays:
-        """Returns the arrays that `vjp` reads. `needed` says which inputs need a gradient."""
+        """Returns the arrays and `Quantized`s that `vjp` reads. `needed` says which inputs need a gradient."""
         return ()
 
     def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:
@@ -290,8 +282,9 @@ class Operator(Generic[S]):
         return None
 
     def vjp(self, backward: Backward[S]) -> Arrays:
-        """Returns a new array for each gradient that is wanted, and None for the others.
+        """Returns an array for each gradient that is wanted, and None for the others.
 
+        It may return one of `backward.gradients`, or one array for two inputs, and need not keep the wanted order.
         It is written with Tilewright's own operators and the adapter's views, so that every library can share it.
         """
         raise NotImplementedError

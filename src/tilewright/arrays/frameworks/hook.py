@@ -1,8 +1,8 @@
 """Where the layers above register what the layers below may call: the operators, and each library's bridge.
 
 A bridge gives an array library's gradients, autocast and graphs to every operator. A warm call asks only whether
-`torch.compile` is tracing it and whether `casting()`. Whatever else concerns a bridge makes the call miss, and then it
-asks `wanted`.
+`torch.compile` is tracing it, whether `casting()` and whether `profiling()`. Whatever else concerns a bridge makes the
+call miss, and then it asks `wanted`.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +25,9 @@ class Bridge(Protocol):
 
 operators: dict[str, Any] = {}  # Each registered `Operator`, by its name.
 bridge_loaders: dict[str, Callable[[], Bridge]] = {}  # By `Framework.name`. A bridge is imported on first need.
+
+# This says whether PyTorch's profiler is on in this thread. The adapter replaces it together with the next.
+profiling: Callable[[], bool] = bool
 
 # This says whether autocast is on in this thread. PyTorch's adapter replaces it before any call on a tensor is warm.
 casting: Callable[[], bool] = bool

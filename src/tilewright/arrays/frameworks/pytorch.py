@@ -18,6 +18,7 @@ from tilewright.arrays.frameworks.pytorch_private import (
     increment_version,
     is_casting,
     is_jit_tracing,
+    is_profiling,
 )
 from tilewright.arrays.view import HOST, Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, GradientError
@@ -29,7 +30,7 @@ _ORDINARY_ADDRESS = 1 << 40
 _NUMBERS = frozenset((int, float, bool))
 
 _grad_enabled = torch.is_grad_enabled
-hook.casting = is_casting
+hook.casting, hook.profiling = is_casting, is_profiling
 
 
 class PyTorch(Framework):
@@ -119,7 +120,7 @@ class PyTorch(Framework):
         return repeat
 
     def wants_hook(self, values: Sequence[Any]) -> bool:
-        if is_casting() or dispatch_modes() or forward_ad_level() >= 0:
+        if is_casting() or dispatch_modes() or forward_ad_level() >= 0 or is_profiling():
             return True
         return bool(_grad_enabled() and any_requires_grad(*values))
 

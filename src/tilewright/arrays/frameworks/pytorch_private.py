@@ -16,6 +16,7 @@ from tilewright.base.errors import SetupError
 DYNAMO = "torch._dynamo"  # `torch.compile` loads this module.
 
 TAKEOVER, QUANTIZED_LAYERS = "the takeover", "quantize_"
+FUNCTIONS_IN_GRAPHS = "compiling a call with a function"
 _MATMULS, _CONVOLUTIONS, _BENCHMARK = "the takeover of matmuls", "the takeover of convolutions", "this benchmark"
 
 
@@ -82,6 +83,21 @@ def has_forward_hooks(module: Any) -> bool:
         refuse(f"nn.Module.{error.name}", QUANTIZED_LAYERS)
 
 
+_OF_DYNAMO = {
+    "comptime": "comptime.comptime",
+    "translator_of": "comptime.ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
+    "graph_break": "graph_break",
+    "Unsupported": "exc.Unsupported",
+    "ObservedException": "exc.ObservedException",
+    "install_guard": "guards.install_guard",
+    "identity_guard": "guards.GuardBuilder.ID_MATCH",
+    "AttrSource": "source.AttrSource",
+    "Variable": "variables.VariableTracker",
+    "NestedFunction": "variables.NestedUserFunctionVariable",
+    "SymbolicNumber": "variables.tensor.SymNodeVariable",
+    "UsersObject": "variables.UserDefinedObjectVariable",
+}
+
 NAMES = {
     # The array functions use these, so each has a substitute.
     "any_requires_grad": Name("_C._any_requires_grad", _any_requires_grad),
@@ -98,6 +114,13 @@ NAMES = {
     "in_functorch": Name("_C._are_functorch_transforms_active", lambda: False),  # PyTorch then refuses the call itself
     "is_zero_tensor": Name("Tensor._is_zerotensor", lambda tensor: True),  # The caller then copies every tensor.
     "eval_frame_callback": Name("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None),
+    "is_profiling": Name("_C._autograd._profiler_enabled", lambda: False),  # The profiler then shows only the kernels.
+    "record_function": Name(
+        "_C._profiler._RecordFunctionFast", lambda name, _: _torch().profiler.record_function(name)
+    ),
+    "dispatch_mode_at": Name("_C._get_dispatch_stack_at", lambda index: None),  # Some calls then go uncounted.
+    # A call with a function breaks the graph if one of these is missing. Reading one imports `DYNAMO`.
+    **{key: Name(f"_dynamo.{path}", FUNCTIONS_IN_GRAPHS) for key, path in _OF_DYNAMO.items()},
     # Only `has_mode` uses these two, and it does without them.
     "get_dispatch_mode": Name("_C._get_dispatch_mode", "telling dispatch modes apart"),
     "ModeKey": Name("_C._TorchDispatchModeKey", "telling dispatch modes apart"),
@@ -141,6 +164,11 @@ def require(feature: str) -> None:
     for key, name in NAMES.items():
         if name.otherwise == feature and not has(key):
             refuse(name.path, feature)
+
+
+def has_all(feature: str) -> bool:
+    """Whether this PyTorch has every name that a feature needs."""
+    return all(has(key) for key, name in NAMES.items() if name.otherwise == feature)
 
 
 @functools.cache

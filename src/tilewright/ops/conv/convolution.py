@@ -1,11 +1,11 @@
 """`conv`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tilewright.kernels.conv  # noqa: F401  (registers the kernels)
 from tilewright.arrays import dtypes
-from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.quant_format import QuantFormat
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.outputs import as_dtypes
@@ -15,7 +15,7 @@ from tilewright.kernels.gemm.arguments import require_sequence
 from tilewright.kernels.gemm.epilogue import gating_of, with_gate
 from tilewright.ops.arrays import Array, DTypeLike, are_integers, intermediate
 from tilewright.ops.matmul.quantized import check_quantized_out, dtype_stood_for
-from tilewright.ops.matmul.rules import GemmOperator, operand_count
+from tilewright.ops.matmul.rules import GemmOperator
 from tilewright.ops.operator import Inputs, KernelChoice, Request, UserFunction, bridge_for, register
 from tilewright.ops.quantize import conversions
 from tilewright.runtime import dynamo
@@ -105,24 +105,6 @@ class Conv(GemmOperator[ConvSettings]):
         shape = window.result_shape(x.shape, weight.shape[0], gating_of(settings.activation))
         order = result_order(x.shape, x.strides, weight.shape, weight.strides)
         return [Allocation(shape, dtype, order) for dtype in self.result_dtypes(inputs, settings)]
-
-    def parameters(self) -> Mapping[str, object]:
-        inputs, ints = {"x": Array, "weight": Array, "bias": Array | None}, tuple[int, ...]
-        params = {"stride": ints, "padding": ints, "named_padding": str | None, "dilation": ints, "groups": int}
-        return {**inputs, **params, "activation": str | None, "out_dtype": DType | None, "kernel": str | None}
-
-    def flatten(self, inputs: Inputs, settings: ConvSettings) -> Inputs | None:
-        if len(inputs) > operand_count(settings.has_bias):
-            return None
-        stride, padding, dilation, groups, _, *others = settings
-        padding, named = (0, padding) if isinstance(padding, str) else (padding, None)
-        stride, padding, dilation = ((x,) if isinstance(x, int) else x for x in (stride, padding, dilation))
-        return *(*inputs, None)[:3], stride, padding, named, dilation, groups, *others
-
-    def unflatten(self, *arguments: Any) -> tuple[Inputs, ConvSettings]:
-        x, weight, bias, stride, padding, named, dilation, groups, *others = arguments
-        settings = ConvSettings(stride, named or padding, dilation, groups, bias is not None, *others)
-        return (x, weight) if bias is None else (x, weight, bias), settings
 
 
 _CONV = register(Conv("conv"))

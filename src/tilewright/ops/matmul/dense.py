@@ -1,6 +1,6 @@
 """`matmul` and `linear`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tilewright.kernels.gemm  # noqa: F401  (registers the kernels)
@@ -11,11 +11,11 @@ from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.gemm.arguments import GemmArguments, require_sequence
 from tilewright.kernels.gemm.epilogue import with_gate
-from tilewright.ops.arrays import Array, Arrays, DTypeLike, is_array
+from tilewright.ops.arrays import Array, Arrays, DTypeLike
 from tilewright.ops.matmul.fused import DifferentiableGemm
 from tilewright.ops.matmul.gradient import operand_gradients
 from tilewright.ops.matmul.quantized import QUANTIZED_MATMUL
-from tilewright.ops.matmul.rules import matmul_shape, operand_count
+from tilewright.ops.matmul.rules import matmul_shape
 from tilewright.ops.operator import Backward, Inputs, KernelChoice, Request, UserFunction, register
 from tilewright.runtime.call import Allocation, Call
 from tilewright.runtime.plans import Plan
@@ -118,28 +118,6 @@ class Matmul(DifferentiableGemm[MatmulSettings]):
         shape = matmul_shape(a, b[::-1] if self.is_linear else b, settings.activation)
         return [Allocation(shape, dtype) for dtype in self.output_dtypes(inputs, settings, training)]
 
-    def parameters(self) -> Mapping[str, object]:
-        a, b = self._operands
-        inputs = {a: Array, b: Array | None, "bias": Array | None, "offset": float | None}
-        return {**inputs, "activation": str | None, "out_dtype": DType | None, "kernel": str | None}
-
-    def flatten(self, inputs: Inputs, settings: MatmulSettings) -> Inputs | None:
-        if inputs[1] is None or len(inputs) > operand_count(settings.has_bias):
-            return None
-        a, b, bias = (*inputs, None)[:3]
-        bias, offset = (bias, None) if is_array(bias) else (None, bias)  # A bias that is a number is the `offset`.
-        return a, b, bias, offset, settings.activation, _only(settings.out_dtype), settings.kernel
-
-    def unflatten(self, *arguments: Any) -> tuple[Inputs, MatmulSettings]:
-        a, b, bias, offset, *settings = arguments
-        bias = offset if bias is None else bias
-        return (a, b) if bias is None else (a, b, bias), MatmulSettings(bias is not None, *settings)
-
-    def vjp(self, backward: Backward[MatmulSettings]) -> Arrays:
-        if self.function is None and len(backward.wanted) > len(backward.numbers):  # `unflatten` saw no bias.
-            backward = backward._replace(numbers=(None,) * 3, settings=backward.settings._replace(has_bias=True))
-        return super().vjp(backward)
-
     def save_operands(self, needed: Sequence[bool], inputs: Inputs, settings: MatmulSettings) -> Arrays:
         return inputs[0] if needed[1] else None, inputs[1] if needed[0] else None
 
@@ -156,7 +134,3 @@ class Matmul(DifferentiableGemm[MatmulSettings]):
 
 _MATMUL = register(Matmul("matmul", ("a", "b")))
 _LINEAR = register(Matmul("linear", ("x", "weight")))
-
-
-def _only(out_dtype: Any) -> Any:
-    return out_dtype[0] if isinstance(out_dtype, (tuple, list)) and len(out_dtype) == 1 else out_dtype

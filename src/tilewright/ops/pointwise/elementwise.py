@@ -29,6 +29,7 @@ from tilewright.ops.pointwise.gradient import (
     summed,
     unsummed_form,
 )
+from tilewright.runtime import dynamo
 from tilewright.runtime.call import NUMBERS, Allocation, Call
 from tilewright.runtime.plans import Plan
 
@@ -66,9 +67,6 @@ class Elementwise(Differentiating[ElementwiseSettings]):
     def infer(self, inputs: Inputs, settings: ElementwiseSettings, training: bool) -> Sequence[Allocation]:
         shape, order = result_layout([(name, x) for name, x in self._named(inputs, settings) if not number_dtype(x)])
         return [Allocation(shape, dtype, order) for dtype in self._result_dtypes(inputs, settings)]
-
-    def parameters(self) -> dict[str, object]:
-        return {"unused": bool}
 
     def forward(self, inputs: Inputs, settings: ElementwiseSettings, training: bool) -> Arrays:
         outputs = super().forward(inputs, settings, training)
@@ -127,9 +125,13 @@ class ElementwiseFunction:
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._key = function, None
+        if dynamo.is_tracing():  # `torch.compile` cannot trace the rest, and a call does without it.
+            self.__wrapped__ = function
+            return
         functools.update_wrapper(self, require_function(function), updated=())
-        self._function = function
-        self._key = key_of(function, "function") if never_changes(function) else None
+        if never_changes(function):
+            self._key = key_of(function, "function")
 
     def __call__(self, *inputs: Any, out: Any = None, out_dtype: Any = None, kernel: KernelChoice = None) -> Any:
         """The function of each element: an array, or a tuple of them if the function returns a tuple.

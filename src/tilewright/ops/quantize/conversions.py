@@ -1,7 +1,7 @@
-"""`quantize`, `Quantized.dequantize`, the norms with `quantize=`, and a `Quantized` as the arguments of a node."""
+"""`quantize`, `Quantized.dequantize`, and the norms with `quantize=`."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import tilewright.kernels.quantize  # noqa: F401  (registers the kernels)
@@ -20,7 +20,7 @@ from tilewright.kernels.quantize.arguments import (
     taken_apart,
 )
 from tilewright.lang.math import isfinite
-from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
+from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of
 from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.rows.base import over_rows
@@ -138,26 +138,10 @@ class Quantize(Composite[QuantizeSettings]):
         q = assemble(outputs[0], outputs[1], outputs[2] if fmt.zero_points else None, fmt, tuple(x.shape), dtype)
         return (q, outputs[-1]) if settings.function == "add_rms_norm" else q
 
-    def parameters(self) -> Mapping[str, object]:
-        inputs = {"function": str, "tensors": tuple[Array | None, ...], "eps": float}
-        return {**inputs, "scale_dtype": DType | None, "kernel": str | None, **format_parameters()}
-
-    def flatten(self, inputs: Inputs, settings: QuantizeSettings) -> Inputs | None:
-        name, fmt, scale_dtype, _, kernel = settings
-        if not (isinstance(fmt, QuantFormat) and is_array(inputs[0]) and as_dtype(inputs[0].dtype) in REAL_DTYPES):
-            return None
-        arrays, eps = (inputs, 0.0) if name == QUANTIZE else (inputs[:-1], inputs[-1])
-        return name, arrays, eps, scale_dtype, kernel, *format_fields(fmt)
-
-    def unflatten(self, *arguments: Any) -> tuple[Inputs, QuantizeSettings]:
-        name, arrays, eps, scale_dtype, kernel, *fields = arguments
-        inputs = arrays if name == QUANTIZE else (*arrays, float(eps) if type(eps) is int else eps)
-        return inputs, QuantizeSettings(name, format_of(*fields), scale_dtype, None, kernel)
-
 
 class DequantizeSettings(NamedTuple):
     fmt: QuantFormat
-    packed_size: int | None  # This is the size of int4's packed axis, which the arrays do not tell.
+    packed_size: Size | None  # This is the size of int4's packed axis, which the arrays do not tell.
     out_dtype: DTypeLike
     kernel: KernelChoice
 
@@ -185,20 +169,6 @@ class Dequantize(Operator[DequantizeSettings]):
 
     def infer(self, inputs: Inputs, settings: DequantizeSettings, training: bool) -> Sequence[Allocation]:
         return [Allocation(_dequantized_shape(inputs[0], settings), as_dtype(settings.out_dtype))]
-
-    def parameters(self) -> Mapping[str, object]:
-        settings = {"shape": tuple[Size, ...], "out_dtype": DType, "kernel": str | None}
-        return {**self.inputs, **settings, **format_parameters()}
-
-    def flatten(self, inputs: Inputs, settings: DequantizeSettings) -> Inputs | None:
-        shape = _dequantized_shape(inputs[0], settings)
-        return *inputs, shape, settings.out_dtype, settings.kernel, *format_fields(settings.fmt)
-
-    def unflatten(self, *arguments: Any) -> tuple[Inputs, DequantizeSettings]:
-        shape, dtype, kernel, *fields = arguments[3:]
-        fmt = format_of(*fields)
-        packed_size = shape[fmt.packed_axis] if fmt.dtype == "int4" else None
-        return arguments[:3], DequantizeSettings(fmt, packed_size, dtype, kernel)
 
 
 def _dequantized_shape(values: Array, settings: DequantizeSettings) -> tuple[int, ...]:

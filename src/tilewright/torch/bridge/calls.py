@@ -4,19 +4,21 @@ Importing this defines every operator. `torch.compile` traces these functions, s
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.autograd import forward_ad
 
 from tilewright.arrays.frameworks import pytorch_private as private
-from tilewright.arrays.frameworks.pytorch_private import dispatch_modes, forward_ad_level, has_mode, in_functorch
+from tilewright.arrays.frameworks.pytorch_private import dispatch_modes, forward_ad_level, in_functorch, is_profiling
 from tilewright.arrays.quantized import Quantized
 from tilewright.base.errors import GradientError
+from tilewright.ops.functions import Reader, freeze
 from tilewright.ops.operator import Inputs, Operator, UserFunction, subscribe
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import as_number
-from tilewright.torch.bridge.autograd import DIFFERENTIABLE, autograd_function
+from tilewright.torch.bridge import flops, registry
+from tilewright.torch.bridge.autograd import DIFFERENTIABLE, autograd_function, profiled
 from tilewright.torch.bridge.custom_ops import CustomOp
 
 is_casting = private.is_casting
@@ -31,8 +33,8 @@ class _Definition:
 
     def __init__(self, operator: Operator[Any]) -> None:
         self._operator, self.custom_op = operator, CustomOp(operator)
-        self.record = autograd_function(operator.name)
-        self.obstacle = None if operator.has_gradient else operator.description
+        self.record = autograd_function(operator.name, self.custom_op.vjp)
+        self.assembles = type(operator).result is not Operator.result
         self._widens_on: tuple[str, ...] | None = None  # It stays None if PyTorch cannot say.
         if operator.widens_like is not None and private.has("has_kernel_for_key"):
             name = f"aten::{operator.widens_like}"
@@ -58,49 +60,99 @@ _definitions: dict[str, _Definition] = {}
 
 def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: UserFunction) -> Any:
     """Carries out `operator.run`. A call that cannot be a node of the graph that is being traced breaks that graph."""
-    is_functional = out is None and function is None
-    is_node = is_functional and _is_traced()
-    if not is_node and dynamo.is_tracing():
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    if (out is not None or not is_compiling) and dynamo.is_tracing():
         return dynamo.untraced(operator.run, inputs, out, settings, function)
     definition, settings = _definitions[operator.name], operator.Settings(*settings)
     if operator.stops_gradient:
         inputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in inputs)
-    if out is None and (is_node or is_casting()):
+    if out is None and (is_compiling or is_casting()):
         inputs, settings = definition.autocast(inputs, settings)
-    if torch.is_grad_enabled() and any(wanted := [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs]):
-        settings = operator.for_gradients(settings, wanted)
-    arguments = definition.custom_op.arguments(operator.flatten(inputs, settings)) if is_node else None
-    if arguments is None and is_node and dynamo.is_tracing():
-        return dynamo.untraced(operator.run, inputs, out, settings, function)
 
-    obstacle = definition.obstacle
+    obstacle = operator.obstacle(inputs, settings)
     if obstacle is None and out is not None:
         obstacle = "a call with out="
     elif obstacle is None and function is not None and not operator.differentiates_functions:
         obstacle = "a call with an epilogue"
     needed = _needing_gradient(operator, inputs, settings, obstacle)
-    if arguments is not None:
-        outputs = definition.custom_op(arguments, needed is not None)
-    elif needed is None:
+    if needed is not None:
+        settings = operator.for_gradients(settings, [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs])
+
+    if is_compiling:
+        return _compiled(operator, inputs, settings, function, needed)
+    if dispatch_modes():
+        return _watched(operator, inputs, out, settings, function, needed)
+    if is_profiling():
+        with profiled(operator, "", inputs):
+            return _eager(operator, inputs, out, settings, function, needed)
+    return _eager(operator, inputs, out, settings, function, needed)
+
+
+def _compiled(operator: Operator[Any], inputs: Inputs, settings: Any, function: UserFunction, needed: Any) -> Any:
+    """Adds the call to the graph that `torch.compile` is tracing."""
+    import tilewright.torch.bridge.capture as capture
+
+    custom_op, key, obstacle = _definitions[operator.name].custom_op, None, None
+    packed, layout = custom_op.pack(inputs, settings, needed is not None)
+    if packed.obstacle is not None:
+        obstacle = f"a graph cannot hold a {packed.obstacle}"
+    elif function is not None:
+        key, obstacle = capture.key_for(function, operator.function_name)
+    if obstacle is not None:
+        capture.explain_break(f"In a call of tilewright.{operator.name}, {obstacle}")
+        return dynamo.untraced(operator.run, inputs, None, settings, function)
+    return _result(operator, custom_op(packed, layout, key), inputs, settings, function, needed)
+
+
+def _watched(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: Any, needed: Any) -> Any:
+    """Shows the call to a dispatch mode: a tracer, fake tensors, a FLOP counter or a selective checkpoint."""
+    custom_op = _definitions[operator.name].custom_op
+    flops.publish()
+    packed, layout = custom_op.pack(inputs, settings, needed is not None)
+    if out is not None or packed.obstacle is not None:
+        returned = _eager(operator, inputs, out, settings, function, needed)
+        custom_op.count(inputs, settings)
+        return returned
+    frozen = None if function is None else freeze(function, operator.function_name, _SYMBOLS)
+    outputs = custom_op(packed, layout, None if frozen is None else registry.key_now(frozen))
+    return _result(operator, outputs, inputs, settings, function, needed)
+
+
+def _eager(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: Any, needed: Any) -> Any:
+    if needed is None:
         with without_autocast():
             return operator.evaluate(inputs, out, settings, function)
-    else:
-        _require_tensors(operator, inputs, settings, needed)
-        operator = operator.bind(function)
-        with without_autocast():
-            outputs = definition.record(operator, settings, *inputs)
-    if needed is not None and not any(
-        x.dtype in DIFFERENTIABLE for x in outputs[: operator.result_count(inputs, settings)]
-    ):
-        raise _no_gradient(_name_of(operator, inputs, settings, needed), f"a result of {_dtype_name(outputs[0])}")
-    return operator.result(outputs, inputs, settings)
+    _require_tensors(operator, inputs, settings, needed)
+    bound = operator.bind(function)
+    with without_autocast():
+        outputs = _definitions[operator.name].record(bound, settings, *inputs)
+    count = bound.result_count(inputs, settings)
+    return _result(operator, (outputs[:count], outputs[count:]), inputs, settings, function, needed)
 
 
-def _is_traced() -> bool:
-    """Says whether the call is to become a node of a graph, or is made on fake tensors."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    return bool(dispatch_modes()) and has_mode("PROXY", "FAKE", "FUNCTIONAL")
+def _result(operator: Operator[Any], outputs: Any, inputs: Inputs, settings: Any, function: Any, needed: Any) -> Any:
+    """Returns what the caller gets of the results and the further outputs. It asks nothing of the function."""
+    results, others = outputs
+    if needed is not None and not any(x.dtype in DIFFERENTIABLE for x in results):
+        raise _no_gradient(_name_of(operator, inputs, settings, needed), f"a result of {_dtype_name(results[0])}")
+    if _definitions[operator.name].assembles and (function is None or len(results) == 1):
+        return operator.result((*results, *others), inputs, settings)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+class _SymbolReader(Reader):
+    """Fixes the symbolic sizes that a function captures under `make_fx` or `torch.export`. They are compiled in."""
+
+    _KINDS: ClassVar = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+    def kind(self, x: Any) -> type:
+        return self._KINDS.get(type(x), type(x))
+
+    def constant(self, x: Any) -> Any:
+        return self._KINDS[type(x)](x) if type(x) in self._KINDS else x
+
+
+_SYMBOLS = _SymbolReader()
 
 
 def _needing_gradient(operator: Operator[Any], inputs: Inputs, settings: Any, obstacle: str | None) -> int | None:
@@ -116,6 +168,8 @@ def _needing_gradient(operator: Operator[Any], inputs: Inputs, settings: Any, ob
             if tensor.requires_grad and torch.is_grad_enabled():
                 if in_functorch():
                     obstacle = "a call inside torch.func"
+                elif obstacle is None and tensor is not x:
+                    obstacle = "a Quantized"
                 elif obstacle is None and tensor.dtype not in DIFFERENTIABLE:
                     obstacle = f"a tensor of {_dtype_name(tensor)}"
                 if obstacle is not None:
@@ -135,7 +189,7 @@ def _tensors_in(x: Any) -> Sequence[torch.Tensor]:
 def _require_tensors(operator: Operator[Any], inputs: Inputs, settings: Any, needed: int) -> None:
     """Refuses a gradient beside an input that is neither a tensor nor a number, since autograd cannot save it."""
     for slot, x in enumerate(inputs):
-        if x is not None and not isinstance(x, torch.Tensor) and as_number(x) is None:
+        if x is not None and not isinstance(x, (torch.Tensor, Quantized)) and as_number(x) is None:
             names = operator.input_names(settings, len(inputs))
             raise _no_gradient(names[needed], f"a call whose {names[slot]} is not a tensor")
 
@@ -166,6 +220,7 @@ def _is_cast(x: Any) -> bool:
 
 def _define(operator: Operator[Any]) -> None:
     _definitions[operator.name] = _Definition(operator)
+    flops.publish()
 
 
 subscribe(_define)

@@ -1,99 +1,161 @@
-"""An operator as `torch.ops.tilewright.NAME`, and its gradient as `NAME_backward`, for PyTorch's graphs."""
+"""An operator as `torch.ops.tilewright.NAME`, and its gradient as `NAME_backward`, for graphs and dispatch modes.
+
+All have the same arguments: the three that `layouts.py` makes, and the key of the user's function, if there is one.
+"""
 
 import functools
-import itertools
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tilewright.arrays.dtypes import BY_NAME, DType, as_dtype
-from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH
+from tilewright.arrays.dtypes import as_dtype
+from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.arrays.frameworks.pytorch_private import without_autocast
 from tilewright.base.errors import ArgumentTypeError
-from tilewright.ops.arrays import Array, ShapedArray
+from tilewright.ops.arrays import Array, ShapedArray, is_array
 from tilewright.ops.operator import Backward, Inputs, Operator, Size
-from tilewright.runtime.call import Allocation
-from tilewright.torch.bridge.autograd import Tensors, propagate, remember
+from tilewright.ops.pointwise.writes import copy_
+from tilewright.runtime.call import Allocation, describe
+from tilewright.torch.bridge import flops, registry
+from tilewright.torch.bridge.autograd import Tensors, propagate, remember, shapes_of
+from tilewright.torch.bridge.layouts import Packed, unpacked
 
-_SCHEMA_TYPES: dict[object, str] = {
-    Array: "Tensor",
-    DType: "ScalarType",
-    Size: "SymInt",
-    float: "Scalar",
-    int: "int",
-    bool: "bool",
-    str: "str",
-}
+_PARAMETERS = "Tensor[] tensors, Scalar[] numbers, str layout, str? function"
+
+Outputs = tuple[list[torch.Tensor], list[torch.Tensor]]  # The results, and what only the backward pass reads.
 
 
 class CustomOp:
-    """The node of one operator. If that has a gradient, the node's last argument says whether one may be needed.
+    """The nodes of one operator.
 
-    Attributes:
-        arrays: How many of the first arguments are tensors.
+    The forward node's layout has the inputs, the settings, and whether a gradient may be needed. That of the backward
+    node has the fields of a `Backward`, and then the shapes of the inputs.
     """
 
     def __init__(self, operator: Operator[Any]) -> None:
-        parameters = operator.parameters()
-        self._operator, self._has_gradient = operator, operator.has_gradient
-        self._names, self._types = tuple(parameters), tuple(map(_schema_type, parameters.values()))
-        self.arrays = len(list(itertools.takewhile(lambda x: x in ("Tensor", "Tensor?"), self._types)))
-        declared = [f"{kind} {name}" for kind, name in zip(self._types, self._names, strict=True)]
-        if not self._has_gradient:
-            self._op = _define(operator.namespace, operator.name, declared, self._forward, self._fake_forward)
-            return
-        forward = [*declared, "bool training"]
-        backward = ["SymInt[] sizes", "str kinds", "Tensor?[] gradients", "Tensor?[] saved", *declared[self.arrays :]]
-        self._op = _define(operator.namespace, operator.name, forward, self._forward, self._fake_forward)
-        self._backward_op = _define(
-            operator.namespace, f"{operator.name}_backward", backward, self._backward, _fake_backward
-        )
-        library = _library(operator.namespace)
-        torch.library.register_autograd(self._op, self._propagate, setup_context=self._remember, lib=library)
+        self._operator, self._formula = operator, flops.FORMULAS.get(operator.name)
+        self._symbolic = tuple(map(_has_sizes, operator.Settings.__annotations__.values()))
+        self._required = tuple(slot for slot, kind in enumerate(operator.inputs.values()) if kind is Array)
+        define = functools.partial(_define, operator.namespace)
+        self._op = define(operator.name, "(Tensor[], Tensor[])", self._forward, self._fake_forward)
+        if self._formula is not None:
+            flops.add(self._op, self._forward_flops)
+        if operator.has_gradient:
+            self._backward_op = define(f"{operator.name}_backward", "Tensor[]", self._backward, _fake_backward)
+            library = _library(operator.namespace)
+            torch.library.register_autograd(self._op, self._propagate, setup_context=self._remember, lib=library)
+            if self._formula is not None:
+                flops.add(self._backward_op, self._backward_flops)
 
-    def arguments(self, flat: Inputs | None) -> list[Any] | None:
-        """Returns what `Operator.flatten` gave in PyTorch's types, or None if it does not fit the schema."""
-        if flat is None or not all(_fits(x, kind) for x, kind in zip(flat, self._types, strict=True)):
-            return None
-        return [_to_schema(x, kind, name) for x, kind, name in zip(flat, self._types, self._names, strict=True)]
+    def pack(self, inputs: Inputs, settings: Any, training: bool) -> tuple[Packed, str]:
+        """Returns the forward node's arguments. `torch.compile` traces this."""
+        packed = Packed()
+        layout = f"({packed.text(inputs)},{packed.row(settings, self._symbolic)},{training})"
+        if not packed.tensors or not all(is_array(inputs[slot]) for slot in self._required):
+            packed.obstacle = packed.obstacle or "number or None in place of an array"
+        return packed, layout
 
-    def __call__(self, arguments: Sequence[Any], training: bool) -> Any:
-        return self._op(*arguments, training) if self._has_gradient else self._op(*arguments)
+    def __call__(self, packed: Packed, layout: str, key: str | None) -> Outputs:
+        return self._op(packed.tensors, packed.numbers, layout, key)  # type: ignore[no-any-return]
 
-    def _read(self, arguments: Sequence[Any], shapes_only: bool = False) -> tuple[Inputs, Any, bool]:
-        """Returns the inputs, the settings and `training` for the arguments of the forward operator."""
-        flat = [_from_schema(x, shapes_only) for x in arguments[: len(self._types)]]
-        return *self._operator.unflatten(*flat), self._has_gradient and arguments[-1]
+    def count(self, inputs: Inputs, settings: Any) -> None:
+        """Tells the FLOP counters of a call that was no node."""
+        if self._formula is not None:
+            flops.record(self._op, functools.partial(self._formula, shapes_of(inputs), settings, None))
 
-    def _forward(self, *arguments: Any) -> list[torch.Tensor]:
-        return list(self._operator.forward(*self._read(arguments)))
+    def vjp(self, ctx: Any, backward: Backward[Any]) -> Tensors:
+        """Runs a backward pass as a node, if it can be one."""
+        packed, frozen = Packed(), ctx.operator.frozen
+        arrays, settings = packed.text(tuple(backward[:4])), packed.row(backward.settings, self._symbolic)
+        layout = f"({arrays},{settings},{packed.text(ctx.shapes)})"
+        if packed.obstacle is not None:
+            if self._formula is not None:
+                count = functools.partial(self._formula, ctx.shapes, backward.settings, backward.wanted)
+                flops.record(self._backward_op, count)
+            return ctx.operator.vjp(backward)  # type: ignore[no-any-return]
+        flops.publish()
+        key = getattr(ctx, "key", None) or (frozen and registry.key_now(frozen))
+        found = iter(self._backward_op(packed.tensors, packed.numbers, layout, key))
+        return [x and next(found) for x in backward.wanted]
 
-    def _fake_forward(self, *arguments: Any) -> list[torch.Tensor]:
-        like = _first_tensor(arguments)
-        return [x.make(FRAMEWORK, like) for x in self._operator.infer(*self._read(arguments, shapes_only=True))]
+    def _bound(self, key: str | None) -> Operator[Any]:
+        return self._operator if key is None else self._operator.holding(registry.find(key))
 
-    def _backward(self, sizes: Sequence[int], kinds: str, gradients: Tensors, saved: Tensors, *others: Any) -> Tensors:
-        numbers, settings, _ = self._read([*[None] * self.arrays, *others, True])
-        backward = Backward(_unpacked(sizes, kinds), gradients, saved, numbers, settings, FRAMEWORK)
-        return [x for x in self._operator.vjp(backward) if x is not None]
+    def _read(self, tensors: Sequence[Any], numbers: Sequence[Any], layout: str) -> tuple[Inputs, Any, Any]:
+        values, settings, last = unpacked(tensors, numbers, layout)
+        return values, self._operator.Settings._make(settings), last
 
-    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
-        ctx.others = inputs[self.arrays : -1]
-        given, settings, training = self._read(inputs)
-        remember(ctx, self._operator, given, settings, output, training)
+    def _forward(self, tensors: Tensors, numbers: Sequence[Any], layout: str, key: str | None) -> Outputs:
+        operator, (inputs, settings, training) = self._bound(key), self._read(tensors, numbers, layout)
+        operator.require_unchanged("the graph was traced")
+        outputs, count = list(operator.forward(inputs, settings, training)), operator.result_count(inputs, settings)
+        return outputs[:count], outputs[count:]
 
-    def _propagate(self, ctx: Any, gradients: Tensors) -> tuple[Any, ...]:
-        def vjp(wanted: Sequence[Allocation | None], gradients: Tensors, saved: Tensors) -> Tensors:
-            found = iter(self._backward_op(*_packed(wanted), gradients, saved, *ctx.others))
-            return [x and next(found) for x in wanted]
+    def _fake_forward(self, tensors: Any, numbers: Sequence[Any], layout: str, key: str | None) -> Outputs:
+        shaped = [ShapedArray(tuple(x.shape), as_dtype(x.dtype), x.stride()) for x in tensors]
+        operator, (inputs, settings, training) = self._bound(key), self._read(shaped, numbers, layout)
+        try:
+            outputs = [x.make(FRAMEWORK, tensors[0]) for x in operator.infer(inputs, settings, training)]
+        except AttributeError as error:
+            slots = [slot for slot, x in enumerate(inputs) if x is error.obj and not is_array(x)]
+            if not slots:
+                raise
+            name = operator.input_names(settings, len(inputs))[slots[0]]
+            raise ArgumentTypeError(f"{name} is {describe(error.obj)}; it must be an array") from error
+        count = operator.result_count(inputs, settings)
+        return outputs[:count], outputs[count:]
 
-        return propagate(ctx, vjp, gradients, len(self._types) + 1)
+    def _backward(self, tensors: Tensors, numbers: Sequence[Any], layout: str, key: str | None) -> Tensors:
+        fields, settings, _ = self._read(tensors, numbers, layout)
+        (operator := self._bound(key)).require_unchanged()
+        backward: Backward[Any] = Backward._make((*fields, settings, FRAMEWORK))
+        found = operator.vjp(backward)
+        taken = [x.untyped_storage() for x in backward.gradients if x is not None]
+        return [_as_promised(x, form, taken) for x, form in zip(found, backward.wanted, strict=False) if form]
+
+    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Outputs) -> None:
+        tensors, numbers, layout, ctx.key = inputs
+        given, settings, training = self._read(tensors, numbers, layout)
+        # These say which of the node's tensors each input is.
+        ctx.slots = unpacked(range(len(tensors)), [None] * len(numbers), layout)[0]
+        ctx.tensor_count, ctx.has_numbers = len(tensors), bool(numbers)
+        remember(ctx, self._bound(ctx.key), given, settings, (*output[0], *output[1]), training)
+
+    def _propagate(self, ctx: Any, gradients: Tensors, _: Tensors) -> tuple[Any, ...]:
+        found: list[Any] = [None] * ctx.tensor_count
+        for slot, gradient in zip(ctx.slots, propagate(ctx, gradients, self.vjp), strict=True):
+            if gradient is not None:
+                found[slot] = gradient
+        return found, None if ctx.has_numbers else [], None, None
+
+    def _forward_flops(self, tensors: Tensors, numbers: Sequence[Any], layout: str, _: Any) -> int:
+        inputs, settings, _ = self._read(tensors, numbers, layout)
+        return flops.FORMULAS[self._operator.name](shapes_of(inputs), settings, None)
+
+    def _backward_flops(self, tensors: Tensors, numbers: Sequence[Any], layout: str, _: Any) -> int:
+        (wanted, *_), settings, shapes = self._read(tensors, numbers, layout)
+        return flops.FORMULAS[self._operator.name](shapes, settings, wanted)
 
 
-def _fake_backward(sizes: Sequence[int], kinds: str, gradients: Tensors, *_: Any) -> Tensors:
-    return [x.make(FRAMEWORK, _first_tensor(gradients)) for x in _unpacked(sizes, kinds) if x is not None]
+def _fake_backward(tensors: Tensors, numbers: Sequence[Any], layout: str, _: Any) -> Tensors:
+    wanted: Sequence[Allocation | None] = unpacked(tensors, numbers, layout)[0][0]
+    return [x.make(FRAMEWORK, tensors[0]) for x in wanted if x is not None]
+
+
+def _as_promised(gradient: torch.Tensor, form: Allocation, taken: list[Any]) -> torch.Tensor:
+    """Copies a gradient that shares a storage in `taken`, or that lacks the fake's strides. Adds its own to those."""
+    storage, order = gradient.untyped_storage(), form.order
+    is_dense = (gradient if order is None else gradient.permute(order)).is_contiguous()
+    if not is_dense or gradient.storage_offset() or any(storage is x for x in taken):
+        return copy_(form.make(FRAMEWORK, gradient), gradient)
+    taken.append(storage)
+    return gradient
+
+
+def _has_sizes(annotation: object) -> bool:
+    return annotation is Size or any(map(_has_sizes, typing.get_args(annotation)))
 
 
 @functools.cache
@@ -101,83 +163,16 @@ def _library(namespace: str) -> Any:
     return torch.library.Library(namespace, "FRAGMENT")
 
 
-def _define(
-    namespace: str, name: str, parameters: Sequence[str], real: Callable[..., Any], fake: Callable[..., Any]
-) -> Any:
-    """Defines an operator that returns a list of new tensors. `fake` returns empty ones of the same layouts."""
+def _define(namespace: str, name: str, returns: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Defines an operator that returns new tensors. `fake` returns empty ones of the same layouts."""
 
     def kernel(*arguments: Any) -> Any:
         with torch.no_grad(), without_autocast():
             return real(*arguments)
 
     library = _library(namespace)
-    library.define(f"{name}({', '.join(parameters)}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+    library.define(f"{name}({_PARAMETERS}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(getattr(torch.ops, namespace), name).default
     torch.library.register_fake(op, fake, lib=library)
     return op
-
-
-# The types of a schema
-
-
-def _schema_type(annotation: object) -> str:
-    """Spells a type of `Operator.parameters` as a schema does, such as `int[]?`."""
-    members = typing.get_args(annotation)
-    if typing.get_origin(annotation) is tuple:
-        return f"{_schema_type(members[0])}[]"
-    if len(members) == 2 and members[1] is type(None):
-        return f"{_schema_type(members[0])}?"
-    if annotation not in _SCHEMA_TYPES:
-        raise ArgumentTypeError(f"a node cannot have a parameter of type {annotation}; see Operator.parameters")
-    return _SCHEMA_TYPES[annotation]
-
-
-def _fits(x: Any, kind: str) -> bool:
-    if x is None:
-        return kind.endswith("?")
-    kind = kind.removesuffix("?")
-    if kind.endswith("[]"):
-        return isinstance(x, (tuple, list)) and all(_fits(item, kind[:-2]) for item in x)
-    if kind in ("int", "SymInt"):
-        return isinstance(x, (int, torch.SymInt)) and not isinstance(x, bool)
-    if kind == "Scalar":
-        return isinstance(x, (int, float, torch.SymInt, torch.SymFloat))
-    if kind == "ScalarType":
-        return not isinstance(x, (tuple, list))
-    return isinstance(x, torch.Tensor if kind == "Tensor" else str if kind == "str" else bool)
-
-
-def _to_schema(x: Any, kind: str, name: str) -> Any:
-    if x is not None and kind.startswith("ScalarType") and not isinstance(x, torch.dtype):
-        return getattr(torch, as_dtype(x, name).name)
-    return list(x) if isinstance(x, tuple) else x
-
-
-def _from_schema(x: Any, shapes_only: bool) -> Any:
-    if isinstance(x, (list, tuple)):
-        return tuple([_from_schema(item, shapes_only) for item in x])
-    if shapes_only and isinstance(x, torch.Tensor):
-        return ShapedArray(tuple(x.shape), as_dtype(x.dtype), x.stride())
-    return (FROM_TORCH.get(x) or as_dtype(x)) if isinstance(x, torch.dtype) else x
-
-
-def _first_tensor(arguments: Sequence[Any]) -> torch.Tensor:
-    items = itertools.chain.from_iterable(x if isinstance(x, (list, tuple)) else (x,) for x in arguments)
-    return next(x for x in items if isinstance(x, torch.Tensor))
-
-
-def _packed(wanted: Sequence[Allocation | None]) -> tuple[list[int], str]:
-    """Returns the sizes of all the gradients, and a word for each, such as `float32:2:1,0` or `none`."""
-    words = [f"{x.dtype}:{len(x.shape)}:{','.join(map(str, x.order or ()))}" if x else "none" for x in wanted]
-    return [size for x in wanted if x for size in x.shape], " ".join(words)
-
-
-def _unpacked(sizes: Sequence[int], kinds: str) -> list[Allocation | None]:
-    remaining = iter(sizes)
-
-    def one(dtype: str, rank: str, order: str) -> Allocation:
-        shape = tuple(itertools.islice(remaining, int(rank)))
-        return Allocation(shape, BY_NAME[dtype], tuple(map(int, order.split(","))) if order else None)
-
-    return [None if word == "none" else one(*word.split(":")) for word in kinds.split()]

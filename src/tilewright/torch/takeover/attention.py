@@ -16,7 +16,6 @@ from torch.autograd import forward_ad
 import tilewright.ops.attention.attention  # noqa: F401  (registers the operator)
 from tilewright.arrays.frameworks import hook
 from tilewright.arrays.frameworks import pytorch_private as private
-from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.base.options import options
 from tilewright.kernels.attention.arguments import INPUTS
 from tilewright.kernels.attention.checks import MAX_HEAD_SIZE
@@ -131,17 +130,16 @@ class TilewrightAttention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, served: tuple[_Server, AttentionSettings, Any], *tensors: Any) -> Any:
         """Records a call that has already been served."""
-        ctx.server, ctx.settings, outputs = served
-        remember(ctx, _OPERATOR, tensors + _NO_OTHERS, ctx.settings, outputs, True)
+        ctx.server, settings, outputs = served
+        remember(ctx, _OPERATOR, tensors + _NO_OTHERS, settings, outputs, True)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Any, _: Any) -> tuple[Any, ...]:
         saved: list[Any] = []  # A checkpoint lets the saved tensors be read only once.
 
-        def vjp(wanted: Any, gradients: Any, tensors: Any) -> Any:
-            saved.extend(tensors)
-            backward = Backward(wanted, gradients, tensors, (None,) * len(INPUTS), ctx.settings, FRAMEWORK)
+        def vjp(_: Any, backward: Backward[AttentionSettings]) -> Any:
+            saved.extend(backward.saved)
             return contextvars.Context().run(_OPERATOR.vjp, backward)
 
         if gradient is None:
@@ -150,7 +148,7 @@ class TilewrightAttention(torch.autograd.Function):  # type: ignore[misc]
             reason = "create_graph is on"
         else:
             try:
-                return None, *propagate(ctx, vjp, (gradient,), 4)
+                return None, *propagate(ctx, (gradient,), vjp)[:4]
             except Exception as error:
                 if not saved:
                     raise

@@ -1,0 +1,143 @@
+"""Freezes a user's function while `torch.compile` traces the call. Only traced code imports this.
+
+The function may not exist yet, as a lambda that is written in the compiled code does not. So its values are read
+through the compiler, which sees the assignments that it has traced so far, and guards each value that is read.
+"""
+
+from collections.abc import Iterable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.base.errors import Error
+from tilewright.lang.joins import UNSET
+from tilewright.lang.origins import attributes
+from tilewright.ops.functions import Frozen, Handle, Opened, Reader
+from tilewright.torch.bridge import flops, registry
+
+_IS_POSSIBLE = private.has_all(private.FUNCTIONS_IN_GRAPHS)
+comptime, graph_break = private.comptime, private.graph_break
+flops.publish()  # The compiler counts FLOPs to choose what it recomputes.
+
+
+def key_for(function: Any, name: str) -> tuple[str | None, str | None]:
+    """Returns the function's key, or else None and what keeps it out of the graph."""
+    found = None, "this PyTorch cannot guard what a function reads"
+    if _IS_POSSIBLE:
+        comptime(_find_key)
+    return found
+
+
+def explain_break(reason: str) -> None:
+    """Breaks the graph with a reason, which `fullgraph=True` shows."""
+    if _IS_POSSIBLE:
+        graph_break(reason)
+
+
+def _find_key(context: Any) -> None:
+    """Runs at compile time, and assigns `found` in `key_for`."""
+    translator = private.translator_of(context)
+    variables, reader = translator.symbolic_locals, _GuardingReader(translator)
+    name = variables["name"].as_python_constant()
+    try:
+        key = registry.keep(Frozen(variables["function"], name, reader))
+        obstacle = registry.UNSEEN.format(name) if key is None else None
+    except _Unguarded as error:
+        key, obstacle = None, f"the {name} reads {error}"
+    except (Error, private.Unsupported, private.ObservedException, NotImplementedError) as error:
+        key, obstacle = None, f"the compiler cannot follow what the {name} reads: {error}"
+    variables["found"] = reader.built((key, obstacle))
+
+
+class _Unguarded(Exception):
+    """Ends a walk that has reached a value whose changes the compiler would not notice."""
+
+
+class _GuardingReader(Reader):
+    """Its handles are the compiler's symbolic variables."""
+
+    def __init__(self, translator: Any) -> None:
+        self._translator = translator
+
+    def built(self, value: Any) -> Handle:
+        """Returns the handle of a value of ours."""
+        return private.Variable.build(self._translator, value)
+
+    def kind(self, x: Handle) -> type:
+        kind: type = x.realize().python_type()
+        return kind
+
+    def constant(self, x: Handle) -> Any:
+        x = x.realize()
+        return x.evaluate_expr() if isinstance(x, private.SymbolicNumber) else x.as_python_constant()
+
+    def peek(self, x: Handle) -> Any:
+        x = x.realize()
+        if isinstance(x, private.NestedFunction):
+            return UNSET
+        if isinstance(x, private.UsersObject):
+            is_new = x.source is None and x.mutation_type is not None
+            return UNSET if is_new else x.value
+        is_copy = issubclass(self.kind(x), tuple | list | set | frozenset | dict)
+        return x.as_python_constant() if not is_copy and x.is_python_constant() else UNSET
+
+    def same(self, x: Handle) -> Any:
+        if (real := self.peek(x := x.realize())) is UNSET:
+            raise _Unguarded(f"a {self.kind(x).__name__} that the compiled code makes")
+        if x.source is not None:
+            private.install_guard(x.source.make_guard(private.identity_guard))
+        return real
+
+    def unknown(self, x: Handle, name: str) -> Any:
+        if issubclass(kind := self.kind(x), torch.Tensor) or kind.__name__ == "ndarray":
+            raise _Unguarded(f"`{name}`, which is an array; pass it as an argument")
+        raise _Unguarded(f"`{name}`, a {kind.__name__} whose state cannot be guarded; pass its values as arguments")
+
+    def apply(self, function: Any, x: Handle, *constants: Any) -> Handle:
+        return self.built(function).call_function(self._translator, [x.realize(), *map(self.built, constants)], {})
+
+    def attribute(self, x: Handle, name: str) -> Handle:
+        found, x = self.apply(getattr, x, name), x.realize()
+        is_class = isinstance(self.peek(x), type) and x.source is not None
+        if is_class and found.source is None and not self._assigned(x) and not callable(self.peek(found)):
+            # PyTorch 2.11 leaves the constants of a class unguarded.
+            return private.Variable.build(self._translator, getattr(x.value, name), private.AttrSource(x.source, name))
+        return found
+
+    def _assigned(self, x: Handle) -> Iterable[str]:
+        """Returns the attributes that the traced code has assigned."""
+        names: Iterable[str] = self._translator.output.side_effects.store_attr_mutations.get(x.realize(), ())
+        return names
+
+    def items(self, x: Handle) -> Sequence[Handle]:
+        return list(self.apply(_as_tuple, x).items)
+
+    def attribute_names(self, x: Handle) -> Iterable[str]:
+        return dict.fromkeys((*attributes(x.realize().value), *self._assigned(x)))
+
+    def opened(self, function: Handle) -> Opened:
+        if not hasattr(function := function.realize(), "bind_args"):
+            raise _Unguarded("a function that the compiler skips")
+        code, none = function.get_code(), self.built(None)
+        named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+        bound = function.bind_args(self._translator, [none] * code.co_argcount, dict.fromkeys(named, none))
+        cells = {name: self._translator.output.side_effects.load_cell(bound[name]) for name in code.co_freevars}
+        if isinstance(function, private.NestedFunction):
+            defaults = function.defaults or none, function.kwdefaults or none
+        else:  # `bind_args` would not guard these.
+            defaults = self.attribute(function, "__defaults__"), self.attribute(function, "__kwdefaults__")
+        return Opened(code, function.get_globals(), cells, *defaults)
+
+    def global_value(self, scope: dict[str, Any], name: str) -> Handle:
+        read = _read_global.__code__.replace(co_names=(name,))
+        return self.built(FunctionType(read, scope)).call_function(self._translator, [], {})
+
+
+def _read_global() -> Any:
+    return UNSET  # `global_value` puts another name in place of this one.
+
+
+def _as_tuple(x: Any) -> tuple[Any, ...]:
+    return tuple(x)

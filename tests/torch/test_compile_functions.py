@@ -1,0 +1,309 @@
+"""A user's function inside PyTorch's graphs: it is one node, it compiles once, and it is never stale."""
+
+import dataclasses
+import enum
+import functools
+import gc
+import math
+import operator
+import os
+import sys
+import weakref
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import tilewright as tw
+from tilewright.torch.bridge import registry
+
+from support.gradients import assert_compiles_alike, leaves
+from support.matmuls import refused, run_python
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated)")
+
+FACTOR = 2.0
+THIS_MODULE = sys.modules[__name__]
+ONE = torch.ones(1, 1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def apply(x, function):
+    return tw.matmul(x, x, epilogue=function)
+
+
+def times(x, factor):
+    return x * factor
+
+
+def by_global(x):
+    return times(x, FACTOR)
+
+
+def by_factory(factor):
+    return lambda x: x * factor
+
+
+def power(x, factor, depth=1):
+    return x * factor if depth == 0 else power(x, factor, depth - 1)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor, self.weight = factor, torch.nn.Parameter(torch.ones(3))
+
+    @property
+    def same_factor(self):
+        return self.factor
+
+    def scaled(self, x):
+        return x * self.same_factor
+
+    def forward(self, x):
+        return apply(x, lambda y: y * self.factor)
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return x * self.factor
+
+
+@dataclasses.dataclass
+class Scaler:
+    factor: float
+    function: object = times
+
+    def __call__(self, x):
+        return self.function(x, self.factor) if self.function is times else x
+
+
+class Shared:
+    factor = 0.0
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+class Pair(NamedTuple):
+    factor: float
+    unused: int = 0
+
+
+class Mode(enum.Enum):
+    DOUBLE = 2.0
+    TRIPLE = 3.0
+
+
+def assigning(x, factor):
+    state = Scaler(0.0)
+    state.factor = factor
+    result = apply(x, lambda y: y * state.factor)
+    state.factor = 0.0
+    return result
+
+
+def assigning_a_global(x, factor):
+    global FACTOR
+    FACTOR = factor
+    return apply(x, by_global)
+
+
+def set_global(factor):
+    global FACTOR
+    FACTOR = factor
+
+
+def set_shared(factor):
+    Shared.factor = factor
+    return Shared()
+
+
+def first_of(table):
+    return table[0]
+
+
+# Each has the compiled function, and makes a new second argument for it that multiplies by the factor.
+FORMS = {
+    "inline lambda": (lambda x, factor: apply(x, lambda y: y * factor), float),
+    "inline default": (lambda x, factor: apply(x, lambda y, a=factor, *, b=True: y * a if b else y), float),
+    "inline partial": (lambda x, factor: apply(x, functools.partial(times, factor=factor)), float),
+    "inline object": (lambda x, factor: apply(x, Scaler(factor)), float),
+    "closure": (apply, by_factory),
+    "default": (apply, lambda factor: lambda y, factor=factor: y * factor),
+    "global": (lambda x, _: apply(x, by_global), set_global),
+    "partial": (apply, lambda factor: functools.partial(power, factor=factor)),
+    "module's attribute": (lambda x, layer: layer(x), Layer),
+    "module's method": (lambda x, layer: apply(x, layer.scaled), Layer),
+    "module": (apply, Scale),
+    "object": (apply, Scaler),
+    "class attribute": (apply, set_shared),
+    "class": (lambda x, _: apply(x, lambda y: y * Shared.factor), set_shared),
+    "instance's class": (lambda x, shared: apply(x, lambda y: y * shared.factor), set_shared),
+    "Python module": (lambda x, _: apply(x, lambda y: y * THIS_MODULE.FACTOR), set_global),
+    "containers": (lambda x, table: apply(x, lambda y: y * table["a"][0]), lambda factor: {"a": [factor]}),
+    "named tuple": (lambda x, pair: apply(x, lambda y: y * first_of(pair)), Pair),
+    "enumeration": (lambda x, mode: apply(x, lambda y: y * (2.0 if mode is Mode.DOUBLE else 3.0)), Mode),
+    "library function": (lambda x, f: apply(x, lambda y: y * f(2.0, 3.0)), {2.0: min, 3.0: max}.get),
+    "our function": (lambda x, f: apply(x, lambda y: f(y * 2, 3)), {2.0: tw.math.minimum, 3.0: tw.math.maximum}.get),
+    "modules": (lambda x, factor: apply(x, lambda y: tw.math.maximum(y * math.fabs(factor), 0)), float),
+    "traced assignment": (assigning, float),
+    "traced global assignment": (assigning_a_global, float),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_it_compiles_once_for_each_captured_value(form):
+    (model, make), counter = FORMS[form], CompileCounter()
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for factor, frames in ((2.0, 1), (2.0, 1), (3.0, 2), (3.0, 2), (2.0, 2)):
+        assert compiled(ONE, make(factor)).item() == factor
+        assert counter.frame_count == frames
+
+
+def test_it_follows_an_attribute_that_changes():
+    layer = Layer(2.0)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for layer.factor in (2.0, 3.0, 2.0):
+        assert compiled(ONE).item() == layer.factor
+
+
+def test_a_captured_size_is_fixed_and_the_others_stay_dynamic():
+    def by_shape(x):
+        return tw.linear(x, x, epilogue=lambda y: y * float(x.shape[1]))
+
+    def by_size(x):
+        depth = x.shape[1]
+        return tw.linear(x, x, epilogue=lambda y: y * float(depth))
+
+    compiled = torch.compile(by_size, backend=(counter := CompileCounter()), fullgraph=True, dynamic=True)
+    for rows, depth, frames in ((4, 2, 1), (5, 2, 1), (5, 3, 2)):
+        assert torch.equal(compiled(torch.ones(rows, depth)), torch.full((rows, rows), depth**2.0))
+        assert counter.frame_count == frames
+    assert make_fx(by_size, tracing_mode="symbolic")(x := torch.ones(4, 2))(x).unique().item() == 4
+    assert torch.compile(by_shape, backend="eager", fullgraph=True)(x).unique().item() == 4
+
+
+def test_state_that_cannot_be_guarded_breaks_the_graph(monkeypatch):
+    def model(x):
+        return apply(x, lambda y: y * float(os.environ["FACTOR"]))
+
+    compiled = torch.compile(model, backend="eager")
+    for factor in (2.0, 3.0):
+        monkeypatch.setenv("FACTOR", str(factor))
+        assert compiled(ONE).item() == factor
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"In a call of tilewright\.matmul, the epilogue reads `os\.environ"):
+        torch.compile(model, backend="eager", fullgraph=True)(ONE)
+    with refused(ValueError, "the epilogue reads state that no key can see"):
+        make_fx(model)(ONE)
+
+
+def test_a_captured_array_is_refused():
+    def model(x):
+        return apply(x, lambda y: y * x)
+
+    with pytest.raises(Exception, match="the epilogue reads `x`, which is an array"):
+        torch.compile(model, backend="eager", fullgraph=True)(ONE)
+    with refused(TypeError, "`x` is an array"):
+        torch.compile(model, backend="eager")(ONE)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_keeps_the_values_that_it_was_traced_with(strict):
+    program = torch.export.export(layer := Layer(2.0), (ONE,), strict=strict)
+    layer.factor = 3.0
+    assert program.module()(2 * ONE).item() == 8
+
+
+def test_a_graph_whose_class_has_changed_is_refused():
+    graph = make_fx(lambda x: apply(x, Shared()))(set_shared(2.0) and ONE)
+    assert graph(ONE).item() == 2
+    set_shared(3.0)
+    with refused(RuntimeError, "has changed since the graph was traced"):
+        graph(ONE)
+
+
+def test_the_registry_holds_no_model_and_does_not_grow():
+    sizes, weights = set(), []
+    for _ in range(3):
+        layer = Layer(2.0)
+        weights.append(weakref.ref(layer.weight))
+        torch.compile(lambda x, layer=layer: apply(x, layer.scaled), backend="eager", fullgraph=True)(ONE)
+        make_fx(layer)(ONE)
+        del layer
+        torch.compiler.reset()
+        gc.collect()
+        sizes.add(len(registry._functions))
+    assert len(sizes) == 1
+    assert [x() for x in weights] == [None] * 3
+
+
+def fused_layer(x, w, bias, residual, slope):
+    y, sign = tw.linear(
+        x,
+        w,
+        bias,
+        gate=lambda g, u: tw.math.gelu(g) * u,
+        epilogue=lambda y, r: (y * slope + r, y > 0),
+        epilogue_args=(residual,),
+    )
+    return tw.elementwise(lambda a, b, c, keep: a * b + c if keep else b + c)(0.5, y, residual, sign)
+
+
+def layer_inputs(device, rows):
+    return leaves(device, (rows, 4), (12, 4), (12,), (rows, 6))
+
+
+def test_both_passes_are_nodes_for_every_size(device):
+    model = functools.partial(fused_layer, slope=3.0)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_compiles_alike(compiled, model, layer_inputs(device, 3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_compiles_alike(compiled, model, layer_inputs(device, 7))
+    graph = make_fx(lambda *inputs: model(*inputs))(*layer_inputs(device, 3))
+    ours = [str(x.target) for x in graph.graph.nodes if x.op == "call_function" and x.target is not operator.getitem]
+    assert ours == ["tilewright.linear.default", "tilewright.elementwise.default"]
+    assert_compiles_alike(graph, model, layer_inputs(device, 3))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_the_backward_pass_uses_the_values_of_the_forward_pass(backend):
+    layer, x = Layer(2.0), ONE.clone().requires_grad_()
+    y = (layer if backend is None else torch.compile(layer, backend=backend, fullgraph=True))(x)
+    layer.factor = 3.0
+    assert torch.autograd.grad(y, x)[0].item() == 4
+
+
+def test_an_eager_gradient_does_not_keep_the_model():
+    weight = weakref.ref((layer := Layer(5.0)).weight)
+    layer(ONE.clone().requires_grad_()).backward()
+    del layer
+    assert weight() is None
+
+
+@pytest.mark.exhaustive
+def test_the_disk_caches_tell_functions_apart(device, tmp_path):
+    script = """
+        import os, sys
+        device, os.environ["TORCHINDUCTOR_CACHE_DIR"], factor, dtype = sys.argv[1:]
+        import torch, tilewright as tw
+        from torch._dynamo.utils import counters
+        factor, dtype = float(factor), getattr(tw.lang, dtype)
+        model = lambda x: tw.elementwise(lambda y: (y * factor).to(dtype))(x).float().sum()
+        x = torch.ones(4, device=device, requires_grad=True)
+        (y := torch.compile(model, fullgraph=True)(x)).backward()
+        print(y.item(), x.grad.unique().item(), counters["aot_autograd"]["autograd_cache_hit"])
+    """
+    for factor, dtype, hits in ((2, "float32", 0), (2, "float32", 1), (3, "float32", 0), (2, "float16", 0)):
+        assert run_python(script, device, str(tmp_path), str(factor), dtype) == f"{4.0 * factor} {1.0 * factor} {hits}"
