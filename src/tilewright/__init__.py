@@ -24,6 +24,7 @@ from tilewright.ops.matmul.grouped import grouped_matmul
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.pointwise.writes import copy_, fill_, zero_
 from tilewright.ops.quantize.conversions import quantize
+from tilewright.ops.rope import rope
 from tilewright.ops.rows.losses import cross_entropy
 from tilewright.ops.rows.norms import add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
 from tilewright.ops.rows.reductions import amax, amin, argmax, argmin, mean, sum, var
@@ -99,6 +100,7 @@ __all__ = [
     "options",
     "quantize",
     "rms_norm",
+    "rope",
     "simulate",
     "softmax",
     "sum",

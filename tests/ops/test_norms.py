@@ -101,6 +101,20 @@ def test_cross_entropy(everywhere, reduction, smoothing):
     assert_close(tw.cross_entropy(logits, target, **settings), F.cross_entropy(exact(logits), target.cpu(), **settings))
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_float32_loss_of_bfloat16_logits(device, reduction):
+    logits = Kind(device, torch.bfloat16).normal(6, 40, seed=0).requires_grad_()
+    target, wide = torch.arange(6, device=device), exact(logits).detach().requires_grad_()
+    loss = tw.cross_entropy(logits, target, reduction=reduction, out_dtype=torch.float32)
+    expected = F.cross_entropy(wide, target.cpu(), reduction=reduction)
+    assert loss.dtype == torch.float32
+    assert_close(loss, expected)
+    (loss * 1.001).sum().backward()  # bfloat16 would lose this factor.
+    (expected * 1.001).sum().backward()
+    assert logits.grad.dtype == torch.bfloat16
+    assert_close(logits.grad, wide.grad)
+
+
 def test_cross_entropy_along_another_axis_and_of_one_row(device):
     logits, target = Kind(device, torch.bfloat16).integers(3, 7, 16), classes(7, 3, 16, device=device)
     assert_close(tw.cross_entropy(logits, target.int(), axis=1), F.cross_entropy(exact(logits), target.cpu()))
@@ -148,6 +162,12 @@ def test_numpy_arrays():
         (lambda x, t, out: tw.cross_entropy(x[None], t[None]), ValueError, "say with axis="),
         (lambda x, t, out: tw.cross_entropy(x, t, reduction="avg"), ValueError, "reduction is 'avg'"),
         (lambda x, t, out: tw.cross_entropy(x, t, label_smoothing=2), ValueError, "it must be from 0 to 1"),
+        (lambda x, t, out: tw.cross_entropy(x, t, out_dtype="int32"), TypeError, "cannot be int32"),
+        (
+            lambda x, t, out: tw.cross_entropy(x, t, out_dtype="float64", out=out[0, 0]),
+            TypeError,
+            "asked for is float64",
+        ),
         (lambda x, t, out: tw.cross_entropy(x, t, ignore_index=0.5), TypeError, "ignore_index is 0.5"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

@@ -17,6 +17,7 @@ import tilewright as tw
 from support.grouped import spans
 from support.matmuls import generator
 from support.quantizing import storage
+from support.rows import rotated
 from support.scaled import COARSE, FINE, INT8_ROWS, ROWS
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -186,6 +187,19 @@ def _loss(logits, target, axis, **settings):
     return losses.view(target.shape) if losses.ndim else losses
 
 
+def _rotation(d):
+    """There are `m` tokens, and heads of `k` elements, of which some may stay as they are."""
+    batch, pairs, rows = math.prod(d.batch), d.k // d.choice(5, 2), d.m + 3
+    positions = d.indices(rows, *d.choice((batch,), ()), d.m).to(d.choice(torch.int64, torch.int32))
+    return {
+        "x": d.array(batch, d.m, min(d.n, 3), d.k).transpose(1, 2),
+        "cos": d.array(rows, pairs),
+        "sin": d.array(rows, pairs),
+        "positions": d.choice(positions, None),
+        "interleaved": d.choice(False, True),
+    }
+
+
 def _write(function, inputs, reference, call, **more):
     return Operator(function, inputs, reference, call, dtypes=ANY, allocates=False, traces=False, **more)
 
@@ -313,6 +327,7 @@ OPERATORS = {
         lambda d: {"x": d.rows(), "weight": d.array(d.k), "bias": d.array(d.k), "eps": EPS},
         lambda x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
     ),
+    "rope": Operator(tw.rope, _rotation, rotated, differentiable=True),
     "cross_entropy": _smooth(tw.cross_entropy, lambda d: _classes(d, ("mean", "sum")), _loss),
     "cross_entropy_each": _smooth(tw.cross_entropy, lambda d: _classes(d, ("none",)), _loss),
 }

@@ -70,6 +70,15 @@ REFERENCES = {
 }
 
 
+def rotated(x, cos, sin, positions=None, interleaved=False):
+    """RoPE in the dtype that `x` and the tables promote to, rounded to that of `x`."""
+    rows = torch.arange(x.shape[2], device=x.device) if positions is None else positions.long()
+    cos, sin, width = cos[rows].unsqueeze(-3), sin[rows].unsqueeze(-3), 2 * cos.shape[1]
+    a, b = (x[..., 0:width:2], x[..., 1:width:2]) if interleaved else (x[..., : width // 2], x[..., width // 2 : width])
+    pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+    return torch.cat([pairs.flatten(-2).to(x.dtype), x[..., width:]], -1)
+
+
 class Problem:
     """A function on `rows` rows of `size` small integers. With `across`, it is the rows that are contiguous."""
 

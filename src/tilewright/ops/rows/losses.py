@@ -25,10 +25,11 @@ def cross_entropy(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    out_dtype: Any = None,
     out: Any = None,
     kernel: KernelChoice = None,
 ) -> Any:
-    """The loss of `logits` against the classes in `target`, from one read, in the dtype of `logits`.
+    """The loss of `logits` against the classes in `target`, from one read.
 
     Args:
         target: Integers, with the shape of `logits` less `axis`. One that is out of range is refused on the host, and
@@ -37,19 +38,24 @@ def cross_entropy(
         reduction: "mean" over the targets that are not ignored, "sum", or "none" for each one's loss.
         ignore_index: A target whose loss is 0.
         label_smoothing: The share of the probability that is spread over all classes.
+        out_dtype: The dtype of the loss, by default that of `logits`. The gradient always has theirs.
     """
     classes = checked_axes(axis)
-    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
-        raise ArgumentError(f"reduction is {reduction!r}; it must be 'mean', 'sum' or 'none'")
-    if type(ignored := ignore_index if type(ignore_index) is int else python_number(ignore_index)) is not int:
-        raise ArgumentTypeError(f"ignore_index is {ignore_index!r}; it must be an integer")
+    checked = checked_loss_settings(reduction, ignore_index, label_smoothing)
     if classes is None and len(shape := getattr(logits, "shape", ())) > 2:
         raise ArgumentError(f"logits has shape {tuple(shape)}; say with axis= which axis has the classes")
     if isinstance(classes, tuple):
         raise ArgumentTypeError(f"axis is {classes!r}; it must be one integer")
-    smoothing = checked_float(label_smoothing, "label_smoothing", 0, 1) or None
-    settings = -1 if classes is None else classes, reduction, ignored, smoothing, None, kernel
-    return _CROSS_ENTROPY.run((logits, target), out, settings)
+    return _CROSS_ENTROPY.run((logits, target), out, (-1 if classes is None else classes, *checked, out_dtype, kernel))
+
+
+def checked_loss_settings(reduction: Any, ignore_index: Any, label_smoothing: Any) -> tuple[str, int, float | None]:
+    """Returns the three in Python's own types, with None for no smoothing."""
+    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
+        raise ArgumentError(f"reduction is {reduction!r}; it must be 'mean', 'sum' or 'none'")
+    if type(ignored := ignore_index if type(ignore_index) is int else python_number(ignore_index)) is not int:
+        raise ArgumentTypeError(f"ignore_index is {ignore_index!r}; it must be an integer")
+    return reduction, ignored, checked_float(label_smoothing, "label_smoothing", 0, 1) or None
 
 
 class LossSettings(NamedTuple):
@@ -79,7 +85,8 @@ class CrossEntropy(Composite[LossSettings]):
 
     def infer(self, inputs: Inputs, settings: LossSettings, training: bool) -> Sequence[Allocation]:
         logits = inputs[0]
-        rows, dtype = reduced_shape(logits.shape, settings.axis, False), as_dtype(settings.out_dtype or logits.dtype)
+        rows = reduced_shape(logits.shape, settings.axis, False)
+        dtype = logits.dtype if settings.out_dtype is None else as_dtype(settings.out_dtype, "out_dtype")
         loss = Allocation(rows if settings.reduction == "none" else (), dtype)
         statistics = [rows, rows, ()] if settings.reduction == "mean" else [rows, rows]
         return [loss, *(Allocation(shape, working(logits.dtype)) for shape in statistics if training)]
@@ -102,7 +109,7 @@ _CROSS_ENTROPY = register(CrossEntropy("cross_entropy"))
 
 def _loss(inputs: Inputs, out: Any, settings: LossSettings, training: bool) -> tuple[Array, ...]:
     (logits, target), (axis, reduction, ignore_index, smoothing, dtype, kernel) = inputs, settings
-    view = lone_view(logits, "logits")
+    view, dtype = lone_view(logits, "logits"), None if dtype is None else as_dtype(dtype, "out_dtype")
     if not view.shape:
         raise ArgumentError("logits has no axes; it needs one of classes")
     (classes,) = axes_named(axis, len(view.shape), "logits")
@@ -124,7 +131,7 @@ def _loss(inputs: Inputs, out: Any, settings: LossSettings, training: bool) -> t
     wide = working(view.dtype) if view.dtype.is_float else None
     each = None if out is None or wide is None else intermediate(rows, wide, (logits, target), out)
     losses, *statistics = row_losses(wide, each)
-    inputs, dtype = (losses, target, ignore_index), (dtype or view.dtype) if out is None else None
+    inputs, dtype = (losses, target, ignore_index), (dtype or view.dtype) if out is None else dtype
     made = over_rows(
         f"{reduction}_loss", inputs, None, keepdims=False, dtype=dtype, outputs=2 if training else 1, out=out
     )
