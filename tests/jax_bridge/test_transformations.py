@@ -98,6 +98,18 @@ def test_the_users_functions(transformation):
     assert_trees_close(transformation(fused)(*arguments), transformation(plain)(*arguments))
 
 
+def test_the_gradient_of_a_residual_is_that_of_the_result():
+    def pulled_back(x, w, skip, gradient):
+        _, pullback = jax.vjp(
+            lambda skip: tw.linear(x, w, epilogue=lambda acc, s: acc + s, epilogue_args=(skip,)), skip
+        )
+        return pullback(gradient)[0]
+
+    arrays = normal(4, 16), normal(16, 16), normal(4, 16, seed=1), normal(4, 16, seed=2)
+    assert_trees_close(pulled_back(*arrays), arrays[3], 0)
+    assert "custom_call" not in lowered(pulled_back, *arrays)
+
+
 def test_an_unused_result_and_a_result_with_no_gradient():
     def loss(x, residual):
         _, summed = tw.add_rms_norm(x, residual)

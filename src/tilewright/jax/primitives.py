@@ -87,10 +87,10 @@ def _transpose(
         raise GradientError(pullback)
     remaining, count = iter(cotangents), len(pullback.kept)
     used = [is_float and type(next(remaining)) is not ad.Zero for is_float in floats]
-    gradients = staged(task := Gradients(pullback, used), [*arguments[:count], *given])
-    gradients = [gradients[0], *gradients] if task.shares_first else gradients
-    wanted = map(ad.is_undefined_primal, arguments[count:])
-    return [None] * count + [x if is_wanted else None for x, is_wanted in zip(gradients, wanted, strict=True)]
+    task, arrays = Gradients(pullback, used), [*arguments[:count], *given]
+    arrays += staged(task, arrays) if task.results else []
+    pairs = zip(task.sources, arguments[count:], strict=True)
+    return [None] * count + [arrays[source] if ad.is_undefined_primal(x) else None for source, x in pairs]
 
 
 def _refuse_forward_mode(*_: Any, pullback: Pullback | str, **__: Any) -> NoReturn:

@@ -7,7 +7,7 @@ traces. A second run records the launches when JAX lowers the program for a devi
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -144,7 +144,7 @@ class Pullback:
             raise GradientError(f"{task.operator.name} has no second derivative")
         inputs = task.inputs_of(_dry_arrays(task.operands))
         for position in perturbed:
-            if obstacle := _obstacle(task, inputs[task.owners[position]], task.operands[position]):
+            if obstacle := _obstacle(task, inputs, position):
                 name = task.names[position]
                 raise GradientError(
                     f"{name} needs a gradient, and {obstacle} has none; pass jax.lax.stop_gradient({name})"
@@ -178,34 +178,39 @@ class Gradients(Task):
     """A backward pass. It takes the kept arrays, and the gradients of those results that are `used`.
 
     Attributes:
-        shares_first: Whether its first result is the gradient of the first two operands.
+        sources: For each perturbed operand, the position of its gradient among the operands and then the results. A
+            residual's gradient is that of the result, and costs no copy.
     """
 
     def __init__(self, pullback: Pullback, used: Sequence[bool]) -> None:
         self._pullback, self._used, forward = pullback, tuple(used), pullback.forward
         self.operator, self.numerics = forward.operator, forward.numerics
-        is_both = pullback.perturbed[:2] == (0, 1) and forward.operands[0] == forward.operands[1]
-        self.shares_first = is_both and self.operator.shares_first_gradient
         kept = [pullback.forms[position] for position in pullback.kept]
         self.operands = [*kept, *itertools.compress(forward.results, used)]
+        self.sources: list[int] = []
         self._finish(forward, self._used)
 
     def _run(self, arrays: Sequence[Placeholder]) -> Sequence[Placeholder]:
+        found = self._vjp(dict(zip(self._pullback.kept, arrays, strict=False)), arrays[len(self._pullback.kept) :])
+        if not self.sources:
+            distinct = list(dict.fromkeys([*arrays, *found]))
+            self.sources = [distinct.index(x) for x in found]
+        return [found[self.sources.index(source)] for source in sorted(set(self.sources)) if source >= len(arrays)]
+
+    def _vjp(self, kept: Mapping[int, Placeholder], given: Sequence[Placeholder]) -> list[Placeholder]:
         pullback, operator, forward = self._pullback, self.operator, self._pullback.forward
-        kept, given = dict(zip(pullback.kept, arrays, strict=False)), arrays[len(pullback.kept) :]
         known = [kept.get(position) or _in_place_of(form, given) for position, form in enumerate(pullback.forms)]
         inputs, slots = forward.inputs_of(known), [forward.owners[position] for position in pullback.perturbed]
-        if self.shares_first:
-            del slots[1]
+        if operator.shares_first_gradient and slots[:2] == [0, 1] and inputs[0].dtype is inputs[1].dtype:
+            slots[1] = 0
         wanted = [
             Allocation(x.shape, x.dtype, operator.gradient_order(x.strides)) if slot in slots else None
             for slot, x in enumerate(inputs)
         ]
         numbers = tuple(None if isinstance(x, Placeholder | Quantized) else x for x in inputs)
         gradients = [given[sum(self._used[:i])] if is_used else None for i, is_used in enumerate(self._used)]
-        found = operator.vjp(
-            Backward(wanted, gradients, pullback.saved_from(known), numbers, forward.settings, PLACEHOLDERS)
-        )
+        saved = pullback.saved_from(known)
+        found = operator.vjp(Backward(wanted, gradients, saved, numbers, forward.settings, PLACEHOLDERS))
         pairs = ((found[slot], inputs[slot].dtype) for slot in slots)
         return [x if x.dtype is dtype else dense_copy(PLACEHOLDERS, x, dtype) for x, dtype in pairs]
 
@@ -220,14 +225,14 @@ def _in_place_of(form: Allocation, gradients: Sequence[Placeholder]) -> Placehol
     return x
 
 
-def _obstacle(task: Forward, owner: Any, operand: Allocation) -> str | None:
-    """Returns what stands in the way of the gradient of an operand, which is `owner` or a part of it."""
-    operator = task.operator
-    if not operator.has_gradient:
-        return operator.description
+def _obstacle(task: Forward, inputs: Inputs, position: int) -> str | None:
+    """Returns what stands in the way of the gradient of the operand at that position."""
+    operator, operand = task.operator, task.operands[position]
+    if (obstacle := operator.obstacle(inputs, task.settings)) is not None:
+        return obstacle
     if operator.function is not None and not operator.differentiates_functions:
         return "a call with an epilogue"
-    if isinstance(owner, Quantized):
+    if isinstance(inputs[task.owners[position]], Quantized):
         return "a Quantized"
     if operand.dtype not in REAL_DTYPES:
         return f"an array of {operand.dtype}"
