@@ -141,7 +141,6 @@ def test_refusals_of_gradients():
         ("reverse mode only", jax.jit(jax.jacfwd(loss))),
         ("no second derivative", jax.grad(lambda x: jax.grad(loss)(x).sum())),
         ("^x needs a gradient, and conv has none", jax.grad(lambda x: tw.conv(x, w[:, :4, None]).sum())),
-        ("^mask needs a gradient", jax.grad(lambda x: tw.attention(*[w[None, None]] * 3, mask=x[0]).sum())),
     ]:
         with refused(RuntimeError, words):
             function(x)

@@ -203,7 +203,7 @@ def alibi(score, b, h, i, j, slopes):
 
 @backends()
 def test_score_mod_comes_after_the_soft_cap(backend):
-    keywords = {"score_mod": alibi, "score_args": (backend.random(4) / 8,), "softcap": 2.0, "backward": False}
+    keywords = {"score_mod": alibi, "score_args": (backend.random(4) / 8,), "softcap": 2.0}
     check(*backend.inputs(70, 150), **keywords)
     check(*backend.inputs(2, 150), **keywords, causal=True)
 

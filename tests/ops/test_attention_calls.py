@@ -105,8 +105,7 @@ def test_lengths_on_the_host_are_checked_on_a_warm_call_too():
 @pytest.mark.parametrize(
     ("words", "keywords"),
     [
-        ("mask needs a gradient", {"mask": zeros(5, 7).requires_grad_()}),
-        ("score_mod has no gradient", {"score_mod": lambda s, b, h, i, j: s}),
+        ("`bitcast` has no derivative", {"score_mod": lambda s, *_: s.bitcast("int32").bitcast("float32")}),
         ("block_table has no gradient", PAGED),
     ],
 )
@@ -123,13 +122,14 @@ def test_a_function_follows_what_it_captures(device):
         check(*floats(device=device), mask=mask, backward=False)
 
 
-def test_a_captured_value_that_changes_between_the_passes_is_refused(device):
+def test_the_backward_pass_uses_the_value_that_the_forward_pass_captured(device):
     reach = 3
     q, k, v = (x.requires_grad_() for x in floats(device=device))
     out = tw.attention(q, k, v, mask=lambda b, h, i, j: j < reach)
     reach = 5
-    with refused(RuntimeError, "has changed since attention's forward pass"):
-        out.sum().backward()
+    (gradient,) = torch.autograd.grad(out.sum(), v)
+    assert gradient[:, :, :3].all()
+    assert not gradient[:, :, 3:].any()
 
 
 def test_an_array_that_changes_between_the_passes_is_refused(device):

@@ -125,7 +125,7 @@ class Case:
         elif kind == "function":
             keywords["mask"] = self.chance.choice([striped, by_head])
         if self.sometimes(0.15):
-            keywords["score_mod"], keywords["backward"] = biased, False
+            keywords["score_mod"] = biased
         if kind == "function" or "score_mod" in keywords:
             keywords["score_args"] = self.uniform(self.shape[1]) / 16, self.chance.choice([5, 128])
 

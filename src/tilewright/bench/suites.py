@@ -13,8 +13,10 @@ from tilewright.bench import (
     bandwidth,
     convolution,
     first_call,
+    gated,
     grouped,
     host_cost,
+    jax_suite,
     matmuls,
     models,
     quantized,
@@ -76,7 +78,7 @@ def _large(name: str, formula: str, layout: str) -> Suite:
     return Suite(name, summary, matmuls.large(layout), True, 1.02)
 
 
-def _attention(name: str, summary: str, measure: Callable[..., Iterator[Row]], cases: Iterable[str]) -> Suite:
+def _on_gpu(name: str, summary: str, measure: Callable[..., Iterator[Row]], cases: Iterable[str]) -> Suite:
     return Suite(name, summary, measure, cases=tuple(cases), needs=("torch",), gpu_only=True)
 
 
@@ -101,10 +103,19 @@ SUITES = {
         Suite("weights", "x @ w.T, M x N x K, with few rows and quantized weights", quantized.weights),
         Suite("grouped", "a matmul for each group of rows, M x N x K", grouped.grouped, needs=("torch",)),
         Suite("conv", "3 x 3 convolutions, channels last", convolution.convolution, needs=("torch",)),
-        _attention("attention", "each pass, B x H/Hkv x S x D", attention.usual, attention.USUAL),
-        _attention("attention-odd", "each pass, with odd lengths and heads", attention.unusual, attention.UNUSUAL),
-        _attention("attention-masks", f"both passes, {attention.MASKED}", attention.masks, attention.MASKS),
-        _attention("attention-decode", "one query, B x H/Hkv x T x D", attention.decode, attention.DECODE_CASES),
+        _on_gpu("attention", "each pass, B x H/Hkv x S x D", attention.usual, attention.USUAL),
+        _on_gpu("attention-odd", "each pass, with odd lengths and heads", attention.unusual, attention.UNUSUAL),
+        _on_gpu("attention-masks", f"both passes, {attention.MASKED}", attention.masks, attention.MASKS),
+        _on_gpu("attention-decode", "one query, B x H/Hkv x T x D", attention.decode, attention.DECODE_CASES),
+        _on_gpu("gated", "both passes of an MLP with gate=, tokens x hidden x inner", gated.gated_mlps, gated.CASES),
+        Suite(
+            "jax",
+            "both passes under jax.jit",
+            jax_suite.under_jit,
+            cases=jax_suite.CASES,
+            needs=("jax", "jax_tvm_ffi"),
+            gpu_only=True,
+        ),
         Suite(
             "bandwidth",
             "memory-bound operators; copy is a plain copy of as many bytes",

@@ -26,12 +26,16 @@ class Tangent(NamedTuple):
     value: Value | float
     may_vanish: bool = False
 
+    @property
+    def is_one(self) -> bool:
+        return type(self.value) is float and self.value == 1
+
     def times(self, slope: Any) -> "Tangent":
         """Applies the chain rule."""
         if type(slope) is Only:
             return Tangent(where(slope.condition, self.times(slope.slope).value, 0.0), True)
-        if _is_one(self.value) or _is_one(slope):
-            return self._replace(value=slope if _is_one(self.value) else self.value)
+        if self.is_one or Tangent(slope).is_one:
+            return self._replace(value=slope if self.is_one else self.value)
         value = self.value * slope
         is_guarded = self.may_vanish and isinstance(slope, Value) and slope.text is None
         return self._replace(value=where(self.value == 0, 0.0, value) if is_guarded else value)
@@ -40,8 +44,20 @@ class Tangent(NamedTuple):
 Tangents = dict[int, Tangent]  # The keys are the arguments' positions. An argument that has no effect is left out.
 
 
-def with_tangents(function: Callable[[], Sequence[Any]], arguments: Sequence[Any]) -> list[tuple[Any, Tangents]]:
-    """Traces `function`, and returns each result with its derivatives by those of `arguments` that are not None."""
+class Loads:
+    """Values that a function loads and is to be differentiated by, each with a note. It may add one in any branch."""
+
+    def __init__(self) -> None:
+        self.notes: list[tuple[Value, Any]] = []
+
+
+def with_tangents(
+    function: Callable[[], Sequence[Any]], arguments: Sequence[Any], loads: Loads | None = None
+) -> list[tuple[Any, Tangents]]:
+    """Traces `function`, and returns each result with its derivatives by those of `arguments` that are not None.
+
+    Any `loads` count as further arguments.
+    """
     trace = current()
     block, start, outer = trace.block, len(trace.block.statements), trace.math_calls
     math_calls: list[MathCall] = []
@@ -50,6 +66,7 @@ def with_tangents(function: Callable[[], Sequence[Any]], arguments: Sequence[Any
         results = function()
     finally:
         trace.math_calls = outer
+    arguments = [*arguments, *(x for x, _ in (loads.notes if loads else ()))]
     modes = trace.as_arrays, trace.result_dtype
     trace.as_arrays = False
     differentiation = _Differentiation(trace, block.statements[start:], math_calls, arguments, results)
@@ -126,6 +143,7 @@ class _Differentiation:
         edges = [(target, x) for call in calls for target in self._targets(call) for x in self._step(call).sources]
         needed, forwards = _reached(results, edges), [edge[::-1] for edge in edges]
         self._active = {i: _reached([x], forwards) & needed for i, x in enumerate(arguments) if x is not None}
+        self._arguments = set(map(id, arguments))
         self.tangents = {id(arguments[i]): {i: Tangent(1.0)} for i in self._active}
 
     def extend(self, block: ir.Block, start: int = 0) -> None:
@@ -169,7 +187,7 @@ class _Differentiation:
 
     def _follow(self, call: ir.Call) -> None:
         for target in self._targets(call):
-            if not (positions := self._arguments_of(target)):
+            if id(target) in self._arguments or not (positions := self._arguments_of(target)):
                 continue
             step = self._step(call)
             if step.rule is None or not isinstance(target, Value) or target.lanes != 1 or not target.dtype.is_float:
@@ -200,10 +218,6 @@ class _Differentiation:
                 shared[key] = _sum([_in(x[i], dtype).times(slope) for x, slope in terms if i in x])
             found[i] = _in(shared[key], dtype)
         return found
-
-
-def _is_one(x: Any) -> bool:
-    return type(x) is float and x == 1
 
 
 def _in(tangent: Tangent, dtype: DType) -> Tangent:

@@ -15,6 +15,7 @@ from tilewright.catalog.arguments.outputs import check_output, require_outputs
 from tilewright.kernels.attention import checks
 from tilewright.kernels.attention.checks import Rules
 from tilewright.kernels.attention.problem import UNBOUNDED, Functions, Logits, Problem, Traits
+from tilewright.kernels.attention.score_gradients import modified
 from tilewright.kernels.common import ABSENT, divisor
 from tilewright.lang.digest import digest_of
 from tilewright.lang.keys import key_of
@@ -27,15 +28,20 @@ from tilewright.runtime.specs import Scalar, spec_of
 
 INPUTS = "q", "k", "v", "mask", "sinks", "cu_seqlens_q", "cu_seqlens_k", "kv_lengths", "block_table"
 GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "d_sinks": "sinks"}
+_MASK = INPUTS.index("mask")
 NO_FUNCTIONS = Fixed(Functions(None, None), None)
 
 
 class FunctionTrace(NamedTuple):
-    """What tracing shows of the user's functions: their code, and whether the mask reads b and h."""
+    """What tracing shows of the user's functions: their code, and whether the mask reads b and h.
+
+    `has_slope` is found only for the backward pass.
+    """
 
     code: tuple[Any, ...]
     by_batch: bool
     by_head: bool
+    has_slope: bool
 
 
 _traces: BoundedDict[Hashable, FunctionTrace] = BoundedDict(1024)
@@ -51,9 +57,11 @@ class BaseArguments(Arguments):
         page: The keys in a page, or 0 if K and V are not paged.
         sequences: How many there are. The padding after packed sequences counts as one.
         mask_varies: Whether the user's mask differs along the batch, and along the heads.
+        sums: The outputs that the gradients of the mask and of `score_args` are added to.
     """
 
     fixed_inputs: ClassVar[tuple[str, ...]] = INPUTS
+    sums: Sequence[str] = ()
     rules: Rules
     traits: Traits
 
@@ -126,13 +134,14 @@ class BaseArguments(Arguments):
         self.score_args = call.items[len(self.fixed_inputs) : self.input_count]
         checks.require_score_args(self.score_args, self.function, 0 not in sizes[:5])
         arrays.update((call.names[x.slot], x) for x in self.score_args if type(x) is View)
-        self.traits = Traits(arrays["q"].shape[3], arrays["v"].shape[3], self._logits(), self.rules.softcap is not None)
         self._read_outputs(call, count)
+        sizes_of_heads, has_softcap = (arrays["q"].shape[3], arrays["v"].shape[3]), self.rules.softcap is not None
+        self.traits = Traits(*sizes_of_heads, self._logits(), has_softcap, self._has_slope())
 
         if (mask := arrays.get("mask")) is not None:
             self.mask_varies = tuple(size > 1 and x != 0 for size, x in zip(mask.shape[:2], mask.strides, strict=False))
         else:
-            self.mask_varies = (False, False) if self.user_function is None else self._trace()[1:]
+            self.mask_varies = (False, False) if self.user_function is None else self._trace()[1:3]
         classes = tuple([(name, x.dtype, len(x.shape), has_unit_stride(x)) for name, x in arrays.items()])
         self.kind = self.name, self.traits, classes, self.heads // self.kv_heads, self.page, self.mask_varies[1]
         self.kind += self.function.mask is None, self.function.score_mod is None, self.rules.is_deterministic
@@ -146,6 +155,9 @@ class BaseArguments(Arguments):
             return Logits.CAPPED
         # Only a positive scale keeps the largest score the largest.
         return Logits.SCORES if self.rules.scale is None or self.rules.scale > 1e-20 else Logits.NATURAL
+
+    def _has_slope(self) -> bool:
+        return False
 
     def _read_outputs(self, call: Call, count: int) -> None:
         forms, first = self._output_forms(), self.input_count
@@ -167,14 +179,8 @@ class BaseArguments(Arguments):
     def _traced_code(self) -> tuple[Any, ...]:
         return self._trace().code
 
-    def _trace(self) -> FunctionTrace:
-        specs = tuple(
-            TensorSpec(x.dtype, (ANY,) * len(x.shape), False, False, False) if type(x) is View else spec_of(x)
-            for x in self.score_args
-        )
-        if (found := _traces.get(key := (self.fixed_function.key, specs, self.working_dtype))) is None:
-            found = _traces[key] = _traced(self.function, specs, self.working_dtype)
-        return found
+    def _trace(self, learned: tuple[bool, ...] | None = None) -> FunctionTrace:
+        return trace_of(self.fixed_function, self.score_args, self.working_dtype, learned)
 
 
 class AttentionArguments(BaseArguments):
@@ -210,7 +216,8 @@ class AttentionArguments(BaseArguments):
         outputs = require_outputs(out if isinstance(out, tuple | list) else (out,))
         if len(outputs) > 2:
             raise ArgumentError(f"out has {len(outputs)} arrays; it must be the result, or a pair with the lse")
-        functions = functions_of(mask if callable(mask) else None, score_mod)
+        given = mask if callable(mask) else None, score_mod
+        functions = functions_of(given, key_of(given, "the function"))
         lengths = cu_seqlens_q, cu_seqlens_k, kv_lengths, block_table
         inputs = q, k, v, None if callable(mask) else mask, sinks, *lengths, *checks.as_score_args(score_args)
         self._ask(
@@ -226,7 +233,7 @@ class AttentionArguments(BaseArguments):
 class AttentionBackwardArguments(BaseArguments):
     """The gradients `dq`, `dk` and `dv`, from the forward pass's `out` and `stats`, and the gradients of its results.
 
-    `d_sinks` is optional.
+    `d_sinks` is optional, and so are the outputs of `sum_names`, which must hold zeros in the working dtype.
     """
 
     name = "attention_backward"
@@ -234,7 +241,27 @@ class AttentionBackwardArguments(BaseArguments):
 
     def _output_forms(self) -> dict[str, Allocation]:
         given = {name: self.operands.get(of) for name, of in GRADIENTS.items()}
-        return {name: Allocation(x.shape, x.dtype) for name, x in given.items() if x is not None}
+        forms = {name: Allocation(x.shape, x.dtype) for name, x in given.items() if x is not None}
+        summed = zip(sum_names(1 + len(self.score_args)), (self.call.items[_MASK], *self.score_args), strict=True)
+        return forms | {name: Allocation(x.shape, self.working_dtype) for name, x in summed if type(x) is View}
+
+    def _read_outputs(self, call: Call, count: int) -> None:
+        super()._read_outputs(call, count)
+        self.sums = [name for name in sum_names(1 + len(self.score_args)) if name in self.operands]
+        if "d_mask" in self.sums:
+            self.operands["d_mask"] = checks.stretched_mask(self.operands["d_mask"], self.operands["mask"].shape)
+
+    def _has_slope(self) -> bool:
+        """A soft cap's slope must come after the sums, which `has_slope` sees to."""
+        learned = tuple([name in self.sums for name in sum_names(1 + len(self.score_args))[1:]])
+        if self.function.score_mod is not None and (self._trace(learned).has_slope or any(learned)):
+            return True
+        return self.rules.softcap is not None and (bool(self.sums) or self.function.score_mod is not None)
+
+
+def sum_names(count: int) -> list[str]:
+    """Returns the first `count` names of the gradients of the mask and of the items of `score_args`."""
+    return ["d_mask", *(f"d_score_args[{i}]" for i in range(count - 1))][:count]
 
 
 def forward_outputs(q: Any, v: Any) -> dict[str, Allocation]:
@@ -261,13 +288,14 @@ def working_dtype(dtype: DType) -> DType:
     return dtypes.promote(dtype, dtypes.float32)
 
 
-def functions_of(mask: Callable[..., Any] | None, score_mod: Callable[..., Any] | None) -> Fixed:
-    """Returns the user's functions, with the key of what they refer to now."""
+def functions_of(given: tuple[Any, Any] | None, key: Hashable) -> Fixed:
+    """Returns the user's mask function and `score_mod` as kernels take them."""
+    mask, score_mod = given or (None, None)
     if mask is None and score_mod is None:
         return NO_FUNCTIONS
     if score_mod is not None and not callable(score_mod):
         raise ArgumentTypeError(f"score_mod is of type {type(score_mod).__name__}; it must be a function")
-    return Fixed(functions := Functions(mask, score_mod), key_of(functions, "the function"))
+    return Fixed(Functions(mask, score_mod), key)
 
 
 def input_names(fixed: Sequence[str], count: int) -> list[str]:
@@ -287,7 +315,26 @@ def constant(number: float, dtype: DType = dtypes.int32) -> Scalar:
     return scalar
 
 
-def _traced(functions: Functions, specs: Sequence[Any], dtype: DType) -> FunctionTrace:
+def trace_of(
+    functions: Fixed, score_args: Sequence[Any], dtype: DType, learned: tuple[bool, ...] | None = None
+) -> FunctionTrace:
+    """Traces the functions on `score_args`, of whose arrays it reads the dtype and rank. A key of None keeps nothing.
+
+    For the backward pass, `learned` says which of them need a gradient.
+    """
+    specs = tuple(spec_of(x) if type(x) is Scalar else _table_spec(x.dtype, len(x.shape)) for x in score_args)
+    if (found := _traces.get(key := (functions.key, specs, dtype, learned))) is None:
+        found = _traced(functions.value, specs, dtype, learned)
+        if functions.key is not None:
+            _traces[key] = found
+    return found
+
+
+def _table_spec(dtype: DType, rank: int) -> TensorSpec:
+    return TensorSpec(dtype, (ANY,) * rank, False, False, False)
+
+
+def _traced(functions: Functions, specs: Sequence[Any], dtype: DType, learned: Sequence[bool] | None) -> FunctionTrace:
     """Traces the functions alone. An index that the mask never reads can be swapped for another with no effect."""
     found: list[Any] = []
 
@@ -301,8 +348,12 @@ def _traced(functions: Functions, specs: Sequence[Any], dtype: DType) -> Functio
             found.append(problem.call_mask(index))
         code = list(statements), *found
         varies = [digest_of(index[axis], code) != digest_of(Value(dtypes.int32), code) for axis in (0, 1)]
-        found.append(problem.logit(current().declare(Value(dtype)), index, abs))
-        found[:] = (arguments[:5], statements, *found), *varies
+        score, has_slope = current().declare(Value(dtype)), False
+        found.append(problem.logit(score, index, abs))
+        if learned is not None:
+            sums = [x if is_learned else None for x, is_learned in zip(arguments[5:], learned, strict=True)]
+            has_slope = not modified(problem, score, index, abs, sums).slope.is_one
+        found[:] = (arguments[:5], statements, *found), *varies, has_slope
 
     layout = Layout([dtypes.int32] * 5 + list(specs), [""] * (5 + len(specs)))
     trace_kernel(lambda *arguments: probe(*arguments), layout, (1, 1, 1), (1, 1, 1))

@@ -29,6 +29,7 @@ class Traits(NamedTuple):
     value_dim: int
     logits: Logits
     has_softcap: bool
+    has_slope: bool = False  # The backward pass must differentiate a `score_mod` that does more than add to the score.
 
 
 class Functions(NamedTuple):
@@ -46,12 +47,15 @@ class Table(lang.Tensor):
         return cls(x.memory, x.offset, x.shape, x.strides) if isinstance(x, lang.Tensor) else x
 
     def __getitem__(self, index: Any) -> Any:
+        return self.of(super().__getitem__(self.inside(index)))
+
+    def inside(self, index: Any) -> tuple[Any, ...]:
         """A negative index counts from the end, and one that is still outside takes the nearest element."""
         indices = list(index) if isinstance(index, tuple) else [index]
         for axis, (i, size) in enumerate(zip(indices, self.shape, strict=False)):
             if type(i) is int or (isinstance(i, Value) and i.dtype.is_integer):
                 indices[axis] = clamp(where(i < 0, i + size, i), 0, size - 1)
-        return self.of(super().__getitem__(tuple(indices)))
+        return tuple(indices)
 
 
 class Span(NamedTuple):
@@ -218,14 +222,17 @@ class Problem(NamedTuple):
         """Returns the logit of a dot product at (b, h, i, j), before any mask."""
         if self.traits.logits == Logits.SCORES:
             return score
-        logit = tanh(score * self.gain) if self.traits.has_softcap else score * self.gain
         if self.traits.logits == Logits.CAPPED:
-            return logit
-        logit = logit * self.softcap if self.traits.has_softcap else logit
+            return tanh(score * self.gain)
+        return self.natural_logit(score * self.gain, index, tanh)
+
+    def natural_logit(self, scaled: Value, index: Sequence[Index], tanh: Callable[[Value], Value]) -> Value:
+        """Applies the soft cap and `score_mod` to a dot product times `gain`."""
+        logit = tanh(scaled) * self.softcap if self.traits.has_softcap else scaled
         if self.functions.score_mod is None:
             return logit
         arguments = logit, *self.inside(index)
-        return lang.cast(self._call(self.functions.score_mod, "score_mod", "score, b, h, i, j", arguments), score.dtype)
+        return lang.cast(self._call(self.functions.score_mod, "score_mod", "score, b, h, i, j", arguments), logit.dtype)
 
     def masked(self, logit: Value, index: Sequence[Index]) -> Value:
         """Applies the user's mask to the logit at (b, h, i, j)."""

@@ -4,22 +4,29 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import tilewright.kernels.attention  # noqa: F401  (registers the kernels)
+from tilewright.arrays import dtypes
 from tilewright.base.errors import GradientError
 from tilewright.kernels.attention import checks
 from tilewright.kernels.attention.arguments import (
     INPUTS,
     AttentionArguments,
+    FunctionTrace,
     forward_outputs,
+    functions_of,
     head_order,
+    trace_of,
+    working_dtype,
 )
-from tilewright.ops.arrays import Array, Arrays, is_array
-from tilewright.ops.attention.base import AttentionSettings, Pass, UserFunctions
+from tilewright.ops.arrays import Array, Arrays, dtype_of, is_array
+from tilewright.ops.attention.base import AttentionSettings, Pass
 from tilewright.ops.attention.gradient import gradients
 from tilewright.ops.operator import Backward, Inputs, Size, register
-from tilewright.runtime import dynamo
+from tilewright.ops.pointwise.gradient import Differentiating, number_dtype
 from tilewright.runtime.call import Allocation
+from tilewright.runtime.specs import Scalar
 
 _OUT, _OUT_AND_LSE = ("out",), ("out", "lse")
+_ZEROS = {dtypes.bool_: False, dtypes.int64: 0, dtypes.float64: 0.0}
 
 
 def attention(
@@ -66,19 +73,11 @@ def attention(
     is_function = mask is not None and callable(mask)
     inputs = q, k, v, None if is_function else mask, sinks, cu_seqlens_q, cu_seqlens_k, kv_lengths, block_table
     operator, outputs = (_WITH_LSE, _OUT_AND_LSE) if return_lse else (_ATTENTION, _OUT)
-    settings = causal, window, scale, softcap, outputs, None, kernel
-    if is_function or score_mod is not None:
-        return _with_functions(operator, inputs + score_args, out, settings, mask if is_function else None, score_mod)
-    return operator.run(inputs + score_args, out, settings)
+    functions = (mask if is_function else None, score_mod) if is_function or score_mod is not None else None
+    return operator.run(inputs + score_args, out, (causal, window, scale, softcap, outputs, kernel), functions)
 
 
-@dynamo.untraceable
-def _with_functions(operator: "Attention", inputs: Inputs, out: Any, settings: Any, *functions: Any) -> Any:
-    given = UserFunctions(*functions)
-    return operator.run(inputs, out, AttentionSettings(*settings)._replace(functions=given), None, given.fixed.key)
-
-
-class Attention(Pass):
+class Attention(Pass, Differentiating[AttentionSettings]):
     """The forward pass."""
 
     arguments = AttentionArguments
@@ -97,21 +96,19 @@ class Attention(Pass):
         return [forms[name] for name in self._outputs_for(training)]
 
     def forward(self, inputs: Inputs, settings: AttentionSettings, training: bool) -> Arrays:
-        return super().forward(inputs, settings._replace(outputs=self._outputs_for(training)), training)
+        outputs = super().forward(inputs, settings._replace(outputs=self._outputs_for(training)), training)
+        if training:
+            self.require_same_code(lambda: self._trace(inputs, None).code)
+        return outputs
 
     def parameters(self) -> Mapping[str, object]:
         rules = {"causal": bool, "top_left": bool, "before": Size | None, "after": Size | None}
         return {**self.inputs, **rules, "scale": float | None, "softcap": float | None, "kernel": str | None}
 
     def flatten(self, inputs: Inputs, settings: AttentionSettings) -> Inputs | None:
-        causal, window, scale, softcap, _, functions, kernel = settings
+        causal, window, scale, softcap, _, kernel = settings
         window = (None, None) if window is None else window
-        if (
-            functions is not None
-            or len(inputs) > len(INPUTS)
-            or not isinstance(window, (tuple, list))
-            or len(window) != 2
-        ):
+        if len(inputs) > len(INPUTS) or not isinstance(window, (tuple, list)) or len(window) != 2:
             return None
         top_left = isinstance(causal, str) and causal == "top_left"
         return *inputs, top_left or causal, top_left, *window, scale, softcap, kernel
@@ -119,28 +116,35 @@ class Attention(Pass):
     def unflatten(self, *arguments: Any) -> tuple[Inputs, AttentionSettings]:
         *inputs, causal, top_left, before, after, scale, softcap, kernel = arguments
         causal = "top_left" if top_left else causal
-        return tuple(inputs), AttentionSettings(causal, (before, after), scale, softcap, self._outputs, None, kernel)
+        return tuple(inputs), AttentionSettings(causal, (before, after), scale, softcap, self._outputs, kernel)
 
     def lowered_inputs(self, settings: AttentionSettings) -> int:
         return 3
 
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: AttentionSettings) -> Arrays:
-        named, obstacle = dict(zip(INPUTS, inputs, strict=False)), None
-        if needed[INPUTS.index("mask")]:
-            raise GradientError("mask needs a gradient, and attention gives none for it; pass mask.detach()")
-        if settings.functions is not None and settings.functions.fixed.value.score_mod is not None:
-            obstacle = "score_mod"
-        elif named["block_table"] is not None:
-            obstacle = "a block_table"
-        if obstacle is not None:
-            raise GradientError(f"attention with {obstacle} has no gradient; call it under torch.no_grad()")
+        if inputs[INPUTS.index("block_table")] is not None:
+            raise GradientError("attention with a block_table has no gradient; call it under torch.no_grad()")
+        if self.function is not None:  # This refuses a `score_mod` that has no derivative.
+            self._trace(inputs, self.key, tuple(needed[len(INPUTS) :]))
         return outputs[0], outputs[-1], *[x if is_array(x) else None for x in inputs]
 
     def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:
         return head_order(strides) if len(strides) == 4 else None
 
     def vjp(self, backward: Backward[AttentionSettings]) -> Arrays:
-        return gradients(backward)
+        inputs = tuple(
+            [number if x is None else x for x, number in zip(backward.saved[2:], backward.numbers, strict=True)]
+        )
+        self.require_same_code(lambda: self._trace(inputs, None).code)
+        return gradients(backward, inputs, self.function, self.key)
+
+    def _trace(self, inputs: Inputs, key: Any, learned: tuple[bool, ...] | None = None) -> FunctionTrace:
+        """Traces the bound functions on `score_args`, which may be symbolic."""
+        score_args = [
+            Scalar(_ZEROS[dtype], -1) if (dtype := number_dtype(x)) else Allocation(tuple(x.shape), dtype_of(x))
+            for x in inputs[len(INPUTS) :]
+        ]
+        return trace_of(functions_of(self.function, key), score_args, working_dtype(dtype_of(inputs[0])), learned)
 
     def _outputs_for(self, training: bool) -> tuple[str, ...]:
         return (*self._outputs, "stats") if training else self._outputs

@@ -3,15 +3,17 @@
 from typing import Any
 
 from tilewright.arrays.frameworks.base import Framework
+from tilewright.base.errors import GradientError
 from tilewright.base.options import options
-from tilewright.kernels.attention.arguments import INPUTS, AttentionBackwardArguments, head_order
+from tilewright.kernels.attention.arguments import INPUTS, AttentionBackwardArguments, head_order, sum_names
 from tilewright.ops.arrays import Array, Arrays, dtype_of
 from tilewright.ops.attention.base import AttentionSettings, Pass
-from tilewright.ops.operator import Backward
+from tilewright.ops.operator import Backward, Inputs, UserFunction
+from tilewright.ops.pointwise.gradient import summed
 from tilewright.ops.pointwise.writes import dense_copy, zero_
 from tilewright.runtime.call import Allocation
 
-_SINKS = INPUTS.index("sinks")
+_MASK, _SINKS = INPUTS.index("mask"), INPUTS.index("sinks")
 
 
 class BackwardPass(Pass):
@@ -25,14 +27,10 @@ class BackwardPass(Pass):
 _PASSES = {x: BackwardPass(x) for x in (False, True)}
 
 
-def gradients(backward: Backward[AttentionSettings]) -> Arrays:
-    """Returns the wanted gradients among those of Q, K, V and the sinks. One chain of kernels makes them all."""
-    out, stats, *saved = backward.saved
+def gradients(backward: Backward[AttentionSettings], inputs: Inputs, functions: UserFunction, key: Any) -> Arrays:
+    """Returns the wanted gradients of the forward pass's `inputs`. One chain of kernels makes them all."""
+    out, stats, q, k, v = backward.saved[:5]
     wanted, settings, framework = backward.wanted, backward.settings, backward.framework
-    if settings.functions is not None:
-        settings.functions.require_unchanged()
-    inputs = [number if array is None else array for array, number in zip(saved, backward.numbers, strict=True)]
-    q, k, v = inputs[:3]
     d_out, d_lse = (*backward.gradients, None)[:2]
     if d_out is None:
         d_out = zero_(framework.empty(tuple(out.shape), dtype_of(out), out))
@@ -41,15 +39,30 @@ def gradients(backward: Backward[AttentionSettings]) -> Arrays:
 
     found = [(form or _form_of(framework, x)).make(framework, q) for form, x in zip(wanted, (q, k, v), strict=False)]
     outputs = {"dq": found[0], "dk": found[1], "dv": found[2]}
-    if (of_sinks := wanted[_SINKS]) is not None:
-        outputs["d_sinks"] = of_sinks.make(framework, q)
-
-    operator = _PASSES[options.batch_invariant or framework.is_deterministic()]
-    inputs[len(INPUTS) : len(INPUTS)] = out, stats, d_out, d_lse
-    operator.evaluate(tuple(inputs), tuple(outputs.values()), settings._replace(outputs=tuple(outputs), kernel=None))
-
     found += [None] * (len(wanted) - len(found))
-    found[_SINKS] = outputs.get("d_sinks")
+    if (of_sinks := wanted[_SINKS]) is not None:
+        outputs["d_sinks"] = found[_SINKS] = of_sinks.make(framework, q)
+
+    # The gradients of the mask and of `score_args` are added up with atomics, in the working dtype.
+    is_deterministic, slots = (
+        options.batch_invariant or framework.is_deterministic(),
+        (_MASK, *range(len(INPUTS), len(wanted))),
+    )
+    sums = [
+        (name, slot, form) for name, slot in zip(sum_names(len(slots)), slots, strict=True) if (form := wanted[slot])
+    ]
+    for name, _, form in sums:
+        if is_deterministic:
+            raise GradientError(
+                f"the gradient of {name[2:]} is added up in an order that varies, which deterministic mode forbids"
+            )
+        outputs[name] = zero_(framework.empty(form.shape, dtype_of(stats), q))
+
+    given = *inputs[: len(INPUTS)], out, stats, d_out, d_lse, *inputs[len(INPUTS) :]
+    settings = settings._replace(outputs=tuple(outputs), kernel=None)
+    _PASSES[is_deterministic].run(given, tuple(outputs.values()), settings, functions, key, True)
+    for name, slot, form in sums:
+        found[slot] = summed(framework, form, outputs[name], q)
     return [form and x for form, x in zip(wanted, found, strict=True)]
 
 

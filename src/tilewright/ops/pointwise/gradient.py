@@ -155,9 +155,13 @@ class Differentiating(Operator[S]):
     _digest: str | None = None
 
     def require_same_trace(self, function: Fixed, inputs: DTypes) -> None:
+        """Calls `require_same_code` for a function of elements."""
+        self.require_same_code(lambda: signature_of(Fixed(function.value, None), inputs).code)
+
+    def require_same_code(self, trace: Callable[[], Sequence[Any]]) -> None:
         """Both passes call this. A function that has no key is known by its code, which must stay as it was."""
         if type(self.key) is Opaque:
-            digest = digest_of(*signature_of(Fixed(function.value, None), inputs).code)
+            digest = digest_of(*trace())
             self._digest = self._digest or digest
             if digest != self._digest:
                 raise GradientError(

@@ -100,7 +100,7 @@ class _Server:
         require(enable_gqa or k.shape[1] in (1, q.shape[1]), "the heads differ, and enable_gqa is off")
         if not self._force and (reason := policy.why_attention_is_slower(q, k, v)):
             raise Decline(reason)
-        settings = AttentionSettings("top_left" if is_causal else False, None, scale, None, ("out",), None, None)
+        settings = AttentionSettings("top_left" if is_causal else False, None, scale, None, ("out",), None)
         out = self._attend(settings, q, k, v, mask)
         return out if outer is None else out.contiguous().view(*outer, *out.shape[2:])
 

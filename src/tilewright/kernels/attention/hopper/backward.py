@@ -404,10 +404,10 @@ class StepMasks:
             self._read_bools()
 
     @lang.function
-    def to_logits(self) -> None:
-        """Turns the scores into masked logits."""
+    def to_logits(self, gradients: lang.Tensor | None = None) -> None:
+        """Turns the scores into masked logits, and multiplies any `gradients` by their slopes."""
         problem, scores = self._problem, self._scores
-        frag.to_logits(problem, scores, self._locator())
+        frag.to_logits(problem, scores, self._locator(), gradients)
         if problem.has_mask and self.flags & MASKED != 0:
             if problem.reads_bools:
                 frag.keep(scores, self._word, lambda _, e: e % 2 * MASK_BITS + e // 2 * 8)

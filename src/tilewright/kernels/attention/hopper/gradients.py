@@ -101,11 +101,11 @@ def to_score_gradients(
     scores: lang.Tensor,
     d_weights: lang.Tensor | None,
     numbers: RowNumbers,
-    to_logits: Callable[[], None],
+    to_logits: Callable[[lang.Tensor | None], None],
     after_wait: Callable[[], None] = do_nothing,
 ) -> None:
     """Turns the scores into P. Then it waits for any dP, which is still running, and turns that into dS."""
-    unit = problem.unit_log2
+    unit, traits = problem.unit_log2, problem.traits
 
     def subtract_delta(d_weights: lang.Tensor) -> None:
         wait_wgmma(0, [d_weights])
@@ -117,19 +117,24 @@ def to_score_gradients(
         peak = numbers.of(LARGE_PEAK, n, e)
         return where(peak == 0, logit, minimum(logit - peak, SLACK * lang.fast_reciprocal(unit)))
 
-    # The exponentials run beside dP, unless a soft cap's slope needs dP and the scores at once.
-    if d_weights is not None and problem.traits.has_softcap:
+    def weighted(x: Value, n: Index, e: int) -> Any:
+        """A `score_mod` may have any slope at a hidden pair."""
+        return where(scores[n, e] == 0, 0.0, x * scores[n, e]) if traits.has_slope else x * scores[n, e]
+
+    # The exponentials run beside dP, unless a slope needs dP and the scores at once.
+    if d_weights is not None and (traits.has_softcap or traits.has_slope):
         subtract_delta(d_weights)
-        update(d_weights, lambda x, n, e: x * (1 - lang.fast_tanh(scores[n, e] * problem.gain) ** 2))
-    to_logits()
+        if not traits.has_slope:
+            update(d_weights, lambda x, n, e: x * (1 - lang.fast_tanh(scores[n, e] * problem.gain) ** 2))
+    to_logits(d_weights if traits.has_slope else None)
     if numbers.has_large_peak:
         update(scores, reduced)
     update(scores, lambda x, n, e: lang.fast_exp2(fma(x, unit, -numbers.of(EXPONENT, n, e))))
     if d_weights is not None:
-        if not problem.traits.has_softcap:
+        if not (traits.has_softcap or traits.has_slope):
             lang.compute_first(*scores[len(scores) - 1])
             subtract_delta(d_weights)
-        update(d_weights, lambda x, n, e: x * scores[n, e])
+        update(d_weights, weighted)
 
 
 def _tile_of_block(config: BackwardConfig, problem: Problem) -> tuple[Value, Value, OuterTile]:

@@ -205,7 +205,7 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
     @classmethod
     def generate_kernels(cls, args: AttentionBackwardArguments) -> list[Self]:
         family: list[Self] = []
-        for configs in backward_configs(args) if cls.suits(args) else ():
+        for configs in backward_configs(args) if cls.suits(args) and not args.sums else ():
             family.append(cls(args, *configs, family))
         return family
 

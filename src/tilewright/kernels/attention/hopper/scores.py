@@ -11,6 +11,7 @@ from typing import Any
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.kernels.attention.problem import Logits, Problem, Span
+from tilewright.kernels.attention.score_gradients import modified
 from tilewright.kernels.attention.tiling import low_bits
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD
@@ -71,10 +72,20 @@ def pack(scores: lang.Tensor, dtype: DType, operand: lang.Tensor) -> None:
             pairs[n, row] = scores.load((n, 2 * row), 2).to(dtype).bitcast(lang.uint32)
 
 
-def to_logits(problem: Problem, scores: lang.Tensor, locate: Locate) -> None:
-    """Applies the soft cap and `score_mod`."""
-    if problem.traits.logits != Logits.SCORES:
+def to_logits(problem: Problem, scores: lang.Tensor, locate: Locate, gradients: lang.Tensor | None = None) -> None:
+    """Applies the soft cap and `score_mod`. Any `gradients` are multiplied by the slope of the two."""
+    if gradients is not None:
+        _to_logits_with_slopes(problem, scores, gradients, locate)
+    elif problem.traits.logits != Logits.SCORES:
         update(scores, lambda x, n, e: problem.logit(x, _index(locate, n, e), lang.fast_tanh))
+
+
+@lang.function
+def _to_logits_with_slopes(problem: Problem, scores: lang.Tensor, gradients: lang.Tensor, locate: Locate) -> None:
+    for n in unrolled(len(scores)):
+        for e in range(4):
+            found = modified(problem, scores[n, e], _index(locate, n, e), lang.fast_tanh)
+            scores[n, e], gradients[n, e] = found.logit, found.gradient(gradients[n, e])
 
 
 def apply_mask(problem: Problem, scores: lang.Tensor, locate: Locate) -> None:

@@ -316,10 +316,10 @@ class StepMasks:
         return self.flags & flag != 0
 
     @lang.function
-    def to_logits(self) -> None:
-        """Turns the scores into masked logits."""
+    def to_logits(self, gradients: lang.Tensor | None = None) -> None:
+        """Turns the scores into masked logits, and multiplies any `gradients` by their slopes."""
         problem, scores = self._rows.problem, self._scores
-        frag.to_logits(problem, scores, self._locator())
+        frag.to_logits(problem, scores, self._locator(), gradients)
         if problem.has_mask and self.has(MASKED):
             if problem.reads_bools:
                 frag.keep(scores, self._word, lambda n, e: e // 2 * MASK_BITS + n % 2 * 8 + e % 2)

@@ -14,6 +14,7 @@ from tilewright.kernels.attention import sinks
 from tilewright.kernels.attention.portable.block import Block, Config, InnerTile
 from tilewright.kernels.attention.portable.fragments import Accumulator
 from tilewright.kernels.attention.problem import Logits
+from tilewright.kernels.attention.score_gradients import ScoreSums, add_to_sums, modified
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 
@@ -37,7 +38,8 @@ def sum_dq(
     sink_terms: lang.Tensor | None,
     *arguments: Any,
 ) -> None:
-    block = Block(config, arguments)
+    block = Block(config, arguments[config.sums :])
+    score_sums = ScoreSums(arguments[0], arguments[1 : config.sums]) if config.sums else None
     fragments, problem, (dim, value_dim, *_) = block.fragments, block.problem, block.problem.traits
     if block.tile.rows.start >= block.tile.rows.end:
         return
@@ -67,6 +69,8 @@ def sum_dq(
     def compute(inner: InnerTile) -> None:
         scores, d_scores = block.scores(queries, keys, dim, inner), block.scores(gradients, values, value_dim, inner)
         _differentiate(block, inner, scores, d_scores, lambda kind, i, _: numbers[kind].load(i, fragments.lanes))
+        if problem.traits.has_slope or score_sums:
+            _through_score_mod(block, inner, block.scores(queries, keys, dim, inner), d_scores, score_sums)
         block.accumulate(sums, d_scores, keys, inner)
 
     block.walk(block.head, load, compute)
@@ -107,6 +111,8 @@ def sum_dk_dv(
         scores = block.scores(keys, queries, dim, inner)
         d_scores = None if values is None else block.scores(values, gradients, value_dim, inner)
         _differentiate(block, inner, scores, d_scores, lambda kind, _, c: numbers[inner.buffer, scores.column(c), kind])
+        if problem.traits.has_slope and d_scores is not None:
+            _through_score_mod(block, inner, block.scores(keys, queries, dim, inner), d_scores, None)
         if value_sums is not None:
             block.accumulate(value_sums, scores, gradients, inner)
         if key_sums is not None and d_scores is not None:
@@ -129,13 +135,13 @@ def _differentiate(
 ) -> None:
     """Turns the scores into the weights P, and `d_scores` from dP into the gradient of the scaled scores.
 
-    `number(kind, i, c)` gives one of the numbers of the query at that place.
+    Under `has_slope` it stops at that of the logits. `number(kind, i, c)` gives a number of the query at that place.
     """
     problem, fragments = block.problem, block.fragments
 
     def centered(x: Value, i: Index, c: Index) -> Value:
         x -= number(DELTA, i, c)
-        if not problem.traits.has_softcap:
+        if problem.traits.has_slope or not problem.traits.has_softcap:
             return x
         logit = scores.load(i, c, fragments.lanes)
         capped = logit if problem.traits.logits == Logits.CAPPED else logit / problem.softcap
@@ -148,6 +154,23 @@ def _differentiate(
     block.update(scores, lambda x, i, c: fragments.exp(x - number(PEAK, i, c), problem) * number(SHARE, i, c))
     if d_scores is not None:
         block.update(d_scores, lambda x, i, c: x * scores.load(i, c, fragments.lanes))
+
+
+def _through_score_mod(
+    block: Block, inner: InnerTile, scores: Accumulator, d_scores: Accumulator, sums: ScoreSums | None
+) -> None:
+    """Takes the gradient of the logits on to the scaled `scores`, and adds to any `sums`."""
+    problem = block.problem
+
+    def visit(i: Index, c: Index, index: Any) -> None:
+        gradient, found = d_scores.load(i, c), None
+        if problem.traits.has_slope:
+            found = modified(problem, scores.load(i, c), index, block.fragments.tanh, sums.score_args if sums else ())
+            d_scores.store(i, c, where(gradient == 0, 0.0, found.gradient(gradient)))  # A hidden pair has any slope.
+        if sums:
+            add_to_sums(problem, sums, where(block.own_row(i).exists, gradient, 0.0), index, found)
+
+    block.for_each(d_scores, inner, visit)
 
 
 @lang.function

@@ -31,12 +31,14 @@ class Config(NamedTuple):
         results: The names of the arrays that it sums.
         buffers: How many each inner stage has. With two, a step's loads run beside the step before.
         is_aligned: Whether each row is whole, aligned 16-byte vectors, which cp.async can move.
+        sums: How many arrays of `ScoreSums` it takes.
     """
 
     fragments: Fragments
     results: tuple[str, ...]
     buffers: int = 1
     is_aligned: bool = False
+    sums: int = 0
 
     @property
     def of_keys(self) -> bool:
@@ -275,14 +277,18 @@ class Block:
                 tile.store(i, c, function(tile.load(i, c, self.fragments.lanes), i, c))
 
     @lang.function
-    def _update_each(self, scores: Accumulator, inner: InnerTile, function: Callable[[Value, Any], Value]) -> None:
-        """Replaces each score with `function(score, (b, h, i, j))`."""
+    def for_each(self, scores: Accumulator, inner: InnerTile, visit: Callable[[Index, Index, Any], None]) -> None:
+        """Calls `visit(i, c, (b, h, i, j))` for the place of each score."""
         for i in self.fragments.loop(self.busy):
             row = self.own_row(i)
             for c in self.fragments.loop(scores.columns):
                 other = inner.span.start + scores.column(c)
                 index = (inner.head, other, row.position) if self.config.of_keys else (row.head, row.position, other)
-                scores.store(i, c, function(scores.load(i, c), (self.segment.batch, *index)))
+                visit(i, c, (self.segment.batch, *index))
+
+    def _update_each(self, scores: Accumulator, inner: InnerTile, function: Callable[[Value, Any], Value]) -> None:
+        """Replaces each score with `function(score, (b, h, i, j))`."""
+        self.for_each(scores, inner, lambda i, c, index: scores.store(i, c, function(scores.load(i, c), index)))
 
     def to_logits(self, scores: Accumulator, inner: InnerTile) -> None:
         """Applies the soft cap and `score_mod`."""

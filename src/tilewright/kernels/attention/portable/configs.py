@@ -16,6 +16,7 @@ from tilewright.kernels.attention.arguments import (
     AttentionBackwardArguments,
     BaseArguments,
     constant,
+    sum_names,
 )
 from tilewright.kernels.attention.kernel import A, AttentionKernel, Scratch
 from tilewright.kernels.attention.portable.backward import ROW_NUMBERS, sum_dk_dv, sum_dq
@@ -129,7 +130,9 @@ class PortableBackward(PortableKernel[AttentionBackwardArguments]):
         return sum_dk_dv if config.of_keys else sum_dq
 
     def _arrays(self, config: Config) -> Sequence[str]:
-        others = ("dk", "dv") if config.of_keys else ("dq", "out", "stats", "d_lse", "sink_terms")
+        others = (
+            ("dk", "dv") if config.of_keys else ("dq", "out", "stats", "d_lse", "sink_terms", *sum_names(config.sums))
+        )
         return "q", "k", "v", "d_out", "rows", *others
 
     def _scratch(self, args: AttentionBackwardArguments) -> Scratch:
@@ -138,7 +141,8 @@ class PortableBackward(PortableKernel[AttentionBackwardArguments]):
 
 
 def _config(args: BaseArguments, results: tuple[str, ...], is_aligned: bool) -> Config:
-    return next(_fitting(args, results, is_aligned))
+    config = next(_fitting(args, results, is_aligned))
+    return config._replace(sums=1 + len(args.score_args)) if args.sums and results == ("dq",) else config
 
 
 def _fitting(args: BaseArguments, results: tuple[str, ...], is_aligned: bool) -> Iterator[Config]:
