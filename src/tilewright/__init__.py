@@ -19,6 +19,7 @@ from tilewright.kernels.quantize.arguments import QuantizeArguments
 from tilewright.kernels.reduce.arguments import ReductionArguments
 from tilewright.ops.attention.attention import attention
 from tilewright.ops.conv.convolution import conv
+from tilewright.ops.head.loss import linear_cross_entropy
 from tilewright.ops.matmul.dense import linear, matmul
 from tilewright.ops.matmul.grouped import grouped_matmul
 from tilewright.ops.pointwise.elementwise import elementwise
@@ -93,6 +94,7 @@ __all__ = [
     "lang",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "math",
     "matmul",

@@ -22,6 +22,7 @@ def test_every_array_function_is_in_the_table():
         for x in filter(inspect.isfunction, public)
         if x.__module__.startswith("tilewright.ops.") or "out" in inspect.signature(x).parameters
     }
+    functions.remove(tw.linear_cross_entropy)  # It takes no `out`, which the table's tests need, and so has its own.
     assert functions == {entry.function for entry in OPERATORS.values()}
 
 

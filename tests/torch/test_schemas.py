@@ -103,6 +103,8 @@ def programs(device):
     yield lambda q, k, v: tw.attention(q, k, v, causal=True), (q, k, v)
     yield lambda q, k, v, x: tw.attention(q, k, v, window=(2, 1), sinks=x, return_lse=True), (q, k, v, sinks)
     yield lambda x, w: tw.elementwise(lambda a, b: a + b)(x, w[:4]), (x, w)
+    (head,) = leaves(device, (32, 8), dtype=torch.float32)  # Its logits have no padding, which is left unwritten.
+    yield tw.linear_cross_entropy, (x, head, torch.arange(4, device=device))
     yield tw.rope, (q, *torch.ones(2, 5, 4, device=device))
     x, w, experts, image = (each.detach() for each in (x, w, experts, image))
     yield lambda x: (tw.argmax(x, 1), tw.argmin(x)), (x,)

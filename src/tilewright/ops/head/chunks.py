@@ -1,0 +1,187 @@
+"""The passes of `linear_cross_entropy` over chunks of labelled rows.
+
+The host knows only how many rows there are in all. How many of a chunk's have a label is in device memory, and each
+matmul reads that as the end of its one group.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.kernels.common import ceil_div
+from tilewright.lang.conversions import working
+from tilewright.lang.parameters import VECTOR_BYTES
+from tilewright.ops.arrays import Array, Arrays, dtype_of
+from tilewright.ops.head import steps
+from tilewright.ops.head.steps import take_rows
+from tilewright.ops.matmul.grouped import grouped_inner, grouped_outer
+from tilewright.ops.pointwise.elementwise import elementwise
+from tilewright.ops.pointwise.writes import copy_
+from tilewright.runtime.call import Allocation
+
+CHUNK_BYTES = 1 << 30
+# Each chunk reads and writes the whole sum of dW. So it has at least this many bytes of logits for each class, which
+# keeps that pass to a twentieth of its time.
+LEAST_CLASS_BYTES = 8192
+
+_ROW_MULTIPLE = 256  # A chunk is whole tiles of the matmuls.
+_LINE_BYTES = 128  # Each row of logits starts on a cache line, whatever the vocabulary.
+_BIAS_COLUMNS = VECTOR_BYTES // 2  # The bias's gradient is a matmul by ones, whose rows TMA must be able to address.
+
+
+class Sizes(NamedTuple):
+    """The sizes of a call, which may be symbolic, and the dtype of its operands."""
+
+    rows: int
+    classes: int
+    features: int
+    dtype: DType
+
+    @property
+    def padded_classes(self) -> int:
+        multiple = _LINE_BYTES // self.dtype.itemsize
+        padded: int = ceil_div(self.classes, multiple) * multiple
+        return padded
+
+    def fits_one_chunk(self, sums_weight: bool) -> bool:
+        """A lone chunk needs no float32 sum of dW, and so its logits may take that room too."""
+        room = self.features * working(self.dtype).itemsize if sums_weight and self.dtype.bits == 16 else 0
+        itemsize = self.dtype.itemsize
+        return bool(self.rows * itemsize <= LEAST_CLASS_BYTES + room or self.rows * self._row_bytes <= CHUNK_BYTES)
+
+    def chunk_rows(self, sums_weight: bool) -> int:
+        if self.fits_one_chunk(sums_weight):
+            return max(self.rows, 1)
+        whole_tiles = CHUNK_BYTES // self._row_bytes // _ROW_MULTIPLE * _ROW_MULTIPLE
+        return max(whole_tiles, LEAST_CLASS_BYTES // self.dtype.itemsize)
+
+    def sums(self, needed: Sequence[Any], dx: DType, dw: DType) -> list[Allocation | None]:
+        """Describes the `Sums` that are needed, given the dtypes of the first two."""
+        shapes = (self.rows, self.features), (self.classes, self.features), (self.classes, _BIAS_COLUMNS)
+        described = map(Allocation, shapes, (dx, dw, working(self.dtype)))
+        return [x if need else None for x, need in zip(described, needed, strict=False)]
+
+    @property
+    def _row_bytes(self) -> int:
+        return (self.padded_classes + self.features) * self.dtype.itemsize
+
+
+class Chunk(NamedTuple):
+    """Some of the listed rows of `x`, from `start` on, and their logits. The first `count[0]` have a label."""
+
+    start: int
+    count: Array
+    x: Array | None
+    logits: Array
+
+
+class Head:
+    """A call's inputs, and the list of their labelled rows.
+
+    `losses` is in the order of that list. `listed_x` and the padded `logits` hold one chunk at a time.
+    """
+
+    def __init__(
+        self, framework: Framework, inputs: Arrays, sizes: Sizes, ignore_index: int, sums_weight: bool
+    ) -> None:
+        self._framework, self._sizes, self._chunk_rows = framework, sizes, sizes.chunk_rows(sums_weight)
+        self._x, self._weight, self._bias, target = inputs
+        self.labels = steps.list_labelled(framework, target, ignore_index, self._chunk_rows)
+        self.losses = framework.empty((sizes.rows,), working(sizes.dtype), target)
+        height, widths = min(self._chunk_rows, sizes.rows), (sizes.features, sizes.padded_classes)
+        self.listed_x, self.logits = (framework.empty((height, width), sizes.dtype, target) for width in widths)
+
+    def chunks(
+        self, numbers: tuple[float | None, float | None], differentiates: bool, weights: Array | None = None
+    ) -> Iterator[Chunk]:
+        """Computes each chunk's losses. The arguments are those of `steps.row_losses`."""
+        sizes, labels = self._sizes, self.labels
+        for number, start in enumerate(range(0, sizes.rows or 1, self._chunk_rows)):
+            height = min(self._chunk_rows, sizes.rows - start)
+            rows, count = slice(start, start + height), labels.ends[number : number + 1]
+            x, logits = self.listed_x[:height], self.logits[:height, : sizes.classes]
+            take_rows(x, self._x, labels.rows[rows])
+            grouped_inner(x, self._weight.mT[None], count, bias=self._bias, out=logits, fills=False)
+            own_weights = None if weights is None else weights[rows]
+            steps.row_losses(
+                self._framework,
+                self.losses[rows],
+                logits,
+                count,
+                labels.classes[rows],
+                numbers,
+                own_weights,
+                differentiates,
+            )
+            yield Chunk(start, count, x, logits)
+
+
+class Sums(NamedTuple):
+    """The gradients as the matmuls leave them, or None for one that is not needed.
+
+    `x` has the listed rows, and each column of `bias` is the bias's gradient.
+    """
+
+    x: Array
+    weight: Array
+    bias: Array
+
+    @classmethod
+    def empty(cls, framework: Framework, described: Sequence[Allocation | None], like: Array) -> "Sums":
+        return cls(*(x and x.make(framework, like) for x in described))
+
+    def add(
+        self, framework: Framework, chunk: Chunk, weight: Array, scale: Array, factors: Array | None = None
+    ) -> None:
+        """Adds `scale` times the terms of a chunk whose logits have become their gradient.
+
+        `factors` is a column with a further factor for each row. It is applied to the smaller operands.
+        """
+        (start, count, x, gradient), rows, dtype = chunk, chunk.logits.shape[0], dtype_of(chunk.logits)
+        if self.x is not None:
+            out, own = self.x[start : start + rows], scale if factors is None else _times(factors, scale)
+            grouped_inner(gradient, weight[None], count, out=out, epilogue=_scaled, epilogue_args=(own,), fills=False)
+        if self.weight is not None:
+            x = x if factors is None else _times(x, factors, out_dtype=dtype)
+            _add_outer(self.weight[None], chunk, x, scale)
+        if self.bias is not None:
+            ones = copy_(framework.empty((rows, _BIAS_COLUMNS), dtype, gradient), 1 if factors is None else factors)
+            _add_outer(self.bias[None], chunk, ones, scale)
+
+    def gradients(
+        self, framework: Framework, wanted: Sequence[Allocation | None], places: Array, scale: Array | None = None
+    ) -> list[Array | None]:
+        """Returns the gradients that are wanted. With a `scale`, the sums are left as they are, for another pass."""
+        of_x, of_weight, of_bias = wanted[:3]
+
+        def finished(total: Array, allocation: Allocation) -> Array:
+            return _times(total, 1.0 if scale is None else scale, out=allocation.make(framework, places))
+
+        is_final = of_weight is not None and scale is None and dtype_of(self.weight) is of_weight.dtype
+        return [
+            of_x and take_rows(of_x.make(framework, places), self.x, places, scale),
+            of_weight and (self.weight if is_final else finished(self.weight, of_weight)),
+            of_bias and finished(self.bias[:, 0], of_bias),
+        ]
+
+
+def _add_outer(total: Array, chunk: Chunk, other: Array, scale: Array) -> None:
+    """The first chunk does not read the total, and a later one with no labelled row leaves it alone."""
+    if chunk.start == 0:
+        grouped_outer(chunk.logits, other, chunk.count, out=total, epilogue=_scaled, epilogue_args=(scale,))
+    else:
+        grouped_outer(
+            chunk.logits, other, chunk.count, out=total, epilogue=_added, epilogue_args=(scale, total), fills=False
+        )
+
+
+def _scaled(accumulator: Any, scale: Any) -> Any:
+    return accumulator * scale
+
+
+def _added(accumulator: Any, scale: Any, total: Any) -> Any:
+    return accumulator * scale + total
+
+
+_times = elementwise(_scaled)

@@ -1,0 +1,100 @@
+"""The launches that `linear_cross_entropy` makes beside its matmuls. Their caller has checked the arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewright.arrays.dtypes import int32, int64
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.kernels.common import ceil_div
+from tilewright.kernels.head import compaction, loss
+from tilewright.kernels.head.compaction import THREADS
+from tilewright.ops.arrays import Array, dtype_of
+from tilewright.ops.operator import Operator, Request
+from tilewright.ops.rows.base import RowOperator, RowSettings
+from tilewright.runtime.call import Call
+from tilewright.runtime.kernel import KernelFunction, plan_launch
+from tilewright.runtime.plans import Plan
+
+_ELEMENTS_PER_THREAD = 8
+_MOST_THREADS = 1 << 24
+
+
+class Labels(NamedTuple):
+    """The rows that have a label, as `compaction.list_labelled` lists them on the device."""
+
+    rows: Array
+    places: Array
+    classes: Array
+    ends: Array
+    count: Array
+
+
+class NoSettings(NamedTuple):
+    pass
+
+
+class Step(Operator[NoSettings]):
+    """Launches one kernel on given outputs. `threads` says how many a call needs, given its values' views."""
+
+    Settings = NoSettings
+
+    def __init__(self, function: KernelFunction, inputs: Sequence[str], threads: Callable[..., int]) -> None:
+        super().__init__(function.__wrapped__.__name__)
+        self._function, self._names, self._threads = function, inputs, threads
+
+    def plan(self, call: Call, request: Request[NoSettings]) -> Plan:
+        return plan_launch(self._function, call, ceil_div(self._threads(call.items), THREADS), THREADS)
+
+    def input_names(self, settings: NoSettings, count: int) -> Sequence[str]:
+        return self._names
+
+
+_LIST_LABELLED = Step(compaction.list_labelled, ("target", "ignore_index", "chunk_rows"), lambda _: THREADS)
+_TAKE_ROWS = Step(
+    compaction.take_rows,
+    ("x", "index", "scale"),
+    lambda views: min(ceil_div(math.prod(views[-1].shape), _ELEMENTS_PER_THREAD), _MOST_THREADS),
+)
+_READ_TARGETS = Step(loss.read_targets, ("logits", "count", "classes"), lambda views: views[0].shape[0])
+_WRITE_TARGETS = Step(loss.write_targets, ("values", "count", "classes"), lambda views: views[0].shape[0])
+_LOSSES, _LOSSES_AND_GRADIENT = RowOperator(loss.LOSSES), RowOperator(loss.LOSSES_AND_GRADIENT)
+
+
+def list_labelled(framework: Framework, target: Array, ignore_index: int, chunk_rows: int) -> Labels:
+    """Lists the rows that have a label, in chunks of `chunk_rows`. There is always at least one chunk."""
+    size = math.prod(target.shape)
+    rows, places, classes = (framework.empty((size,), dtype, target) for dtype in (int32, int32, int64))
+    ends, count = (framework.empty(shape, int32, target) for shape in ((ceil_div(size, chunk_rows) or 1,), ()))
+    outputs = rows, places, classes, ends, count
+    _LIST_LABELLED.evaluate((target, ignore_index, chunk_rows), outputs, NoSettings())
+    return Labels(*outputs)
+
+
+def take_rows(out: Array, source: Array, index: Array, scale: Array | None = None) -> Array:
+    """Writes `scale` times the rows of `source` that `index` names, and zeros where it names none. Returns `out`."""
+    return _TAKE_ROWS.evaluate((source, index, scale), out, NoSettings())
+
+
+def row_losses(
+    framework: Framework,
+    losses: Array,
+    logits: Array,
+    count: Array,
+    classes: Array,
+    numbers: tuple[float | None, float | None],
+    weights: Array | None,
+    differentiates: bool,
+) -> None:
+    """Writes the losses of the first `count[0]` rows. `numbers` are the label smoothing and the soft cap.
+
+    If it `differentiates`, those rows of `logits` become their gradient, times `weights` and `loss.headroom`.
+    """
+    before, after = (framework.empty(tuple(losses.shape), dtype_of(losses), losses) for _ in range(2))
+    _READ_TARGETS.evaluate((logits, count, classes), before, NoSettings())
+    inputs = logits, count, before, *numbers, weights
+    if differentiates:
+        _LOSSES_AND_GRADIENT.evaluate(inputs, (losses, logits, after), RowSettings(-1, False, None, 3, None))
+        _WRITE_TARGETS.evaluate((after, count, classes), logits, NoSettings())
+    else:
+        _LOSSES.evaluate(inputs, losses, RowSettings(-1, False, None, 1, None))
