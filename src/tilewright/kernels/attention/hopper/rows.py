@@ -10,6 +10,7 @@ from tilewright.arrays.view import View
 from tilewright.kernels.attention.hopper.scores import first_column, unrolled
 from tilewright.kernels.attention.problem import Span
 from tilewright.kernels.common import ABSENT, ceil_div
+from tilewright.kernels.tile.clipping import clippable, clipped_corner
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, WARP_ROWS, BlockShape
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile
 from tilewright.kernels.tile.stages import OperandTile, Stage, SwizzledLayout
@@ -20,7 +21,6 @@ from tilewright.tma.spec import MapSpec
 
 PANEL = 64  # This many columns fill the 128 bytes of the swizzle.
 _STORE = TmaStore(PANEL)
-_LANES, _DIGIT = 8, 1 << 30  # An offset counts vectors of 8 elements, in two digits of this base.
 
 
 def padded(columns: int, multiple: int = PANEL) -> int:
@@ -35,9 +35,7 @@ def _map_spec(dtype: DType, heads: int, rows: int) -> MapSpec:
 class RowMap(NamedTuple):
     """A (batch, heads, length, size) array as a kernel has it: a tensor map for boxes of one panel, or itself, or both.
 
-    With both it is clipped: each copy says where the rows end, so TMA neither reads nor writes past a sequence. The
-    map's first two axes then spell any offset, modulo 2 ** 64, and the rows are moved so that their end is the map's.
-    The map itself cannot start before the array, since the hardware touches its first address to fill in zeros.
+    With both it is clipped: each copy says where the rows end, so TMA neither reads nor writes past a sequence.
     """
 
     map: Any
@@ -49,8 +47,7 @@ class RowMap(NamedTuple):
         spec = _map_spec(view.dtype, heads, rows)
         if not clipped:
             return cls(Mapped(view, spec), ABSENT)
-        shape, strides = (_DIGIT, _DIGIT, *view.shape[2:]), (_DIGIT * _LANES, _LANES, *view.strides[2:])
-        return cls(Mapped(view.restrided(shape, strides), spec), view)
+        return cls(Mapped(clippable(view), spec), view)
 
     @classmethod
     def each(cls, arguments: Sequence[Any]) -> list[Self]:
@@ -61,10 +58,7 @@ class RowMap(NamedTuple):
         """Returns a row's coordinates. In a clipped map, `end` is out of bounds."""
         if self.array is None:
             return batch, head, row
-        shift = lang.cast(self.array.shape[2], lang.int32) - end
-        index = zip((batch, head, -shift), self.array.strides, strict=False)
-        vectors = sum(lang.cast(i, lang.int64) * stride for i, stride in index) // _LANES
-        return *[lang.cast(x % _DIGIT, lang.int32) for x in (vectors // _DIGIT, vectors)], row + shift
+        return clipped_corner(self.array, (batch, head), row, end)
 
 
 def stage_of(dtype: DType, rows: int, columns: int, buffers: int) -> Stage:
