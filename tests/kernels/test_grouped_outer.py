@@ -10,7 +10,7 @@ import torch
 import tilewright as tw
 from tilewright.kernels import gemm
 from tilewright.kernels.gemm.grouped.arguments import OuterArguments
-from tilewright.ops.matmul.grouped import grouped_inner, grouped_outer
+from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
 
 from support.compiled import assert_lean
 from support.grouped import ends_on, outer_reference, reference

@@ -60,3 +60,13 @@ def outer_reference(a, b, ends):
     a, b = exact(a), exact(b)
     parts = [a[rows].T @ b[rows] for rows in spans(ends, len(a))]
     return torch.stack(parts) if parts else a.new_zeros(0, a.shape[1], b.shape[1])
+
+
+def by_groups(x, w, ends, bias=0, finish=lambda sums: sums, *arguments):
+    """A grouped matmul in PyTorch's operators, for their gradients. `finish` takes a group's part of `arguments`."""
+    parts, bias = [], torch.as_tensor(bias, device=x.device).broadcast_to(len(w), w.shape[-1])
+    for group, rows in enumerate(spans(ends, len(x))):
+        own = [y.expand(len(w), len(x), -1 if y.ndim else 1)[group, rows] for y in arguments]
+        parts.append(finish(x[rows] @ w[group] + bias[group], *own))
+    result = torch.cat(parts)
+    return torch.nn.functional.pad(result, (0, 0, 0, len(x) - len(result)))

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 
-from support.grouped import spans
+from support.grouped import by_groups
 from support.matmuls import generator
 from support.quantizing import storage
 from support.rows import rotated
@@ -107,11 +107,6 @@ def _grouped(d, x, make):
     ends = d.indices(d.m + 1, groups).sort().values.to(d.choice(torch.int32, torch.int64))
     ends[-1] = d.choice(max(d.m - 1, int(ends[-1])), d.m)
     return {"x": x, "w": make(groups, d.n, d.k).mT, "ends": ends, "bias": d.array(groups, d.n)}
-
-
-def _by_groups(x, w, ends, bias):
-    result = torch.cat([x[rows] @ w[group] + bias[group] for group, rows in enumerate(spans(ends, len(x)))])
-    return torch.cat([result, result.new_zeros(len(x) - len(result), w.shape[-1])])
 
 
 def _convolution(d):
@@ -253,12 +248,16 @@ OPERATORS = {
         tw.linear, lambda d: _linear(d, d.rows(), d.quantized(INT4, d.n, d.k)), _affine, typical=True
     ),
     "grouped_matmul": _matmul(
-        tw.grouped_matmul, lambda d: _grouped(d, d.array(d.m, d.k), d.array), _by_groups, typical=True
+        tw.grouped_matmul,
+        lambda d: _grouped(d, d.array(d.m, d.k), d.array),
+        by_groups,
+        differentiable=True,
+        typical=True,
     ),
     "grouped_matmul_fp8": Operator(
         tw.grouped_matmul,
         lambda d: _grouped(d, d.quantized(FINE, d.m, d.k), lambda *shape: d.quantized(COARSE, *shape)),
-        _by_groups,
+        by_groups,
     ),
     "conv": _matmul(tw.conv, _convolution, _convolved, typical=True),
     "attention": _smooth(tw.attention, _attention, lambda q, k, v, scale: (q @ k.mT * scale).softmax(-1) @ v),

@@ -8,7 +8,7 @@ import tilewright as tw
 import tilewright.torch
 
 from support.grouped import FP8_BLOCKS, FP8_ROWS, ends_on, operands, reference
-from support.matmuls import Kind, assert_equal, refused
+from support.matmuls import Kind, assert_equal
 
 NAME = "aten::_grouped_mm"
 
@@ -66,14 +66,6 @@ def test_an_fp8_expert_layer_is_one_graph(device):
     x = kind.normal(48, 128, seed=0)
     result = torch.compile(experts, backend="aot_eager", fullgraph=True)(x, ends)
     assert torch.equal(result, experts(x, ends)) and result[:40].any(1).all() and not result[40:].any()
-
-
-def test_a_gradient_is_refused_when_tracing_too():
-    x, w, ends = small("cpu")
-    with refused(RuntimeError, "x needs a gradient"):
-        torch.fx.experimental.proxy_tensor.make_fx(lambda *given: tw.grouped_matmul(*given))(
-            x.clone().requires_grad_(), w, ends
-        )
 
 
 @pytest.mark.parametrize(("n", "layout"), [(24, "dense"), (24, "transposed"), (21, "transposed")])

@@ -143,10 +143,8 @@ def test_pytorchs_own_encoder_calls_the_swapped_layers():
         F.linear(x, model.layers[0].linear1.weight)
 
 
-def test_a_gradient_is_refused_and_autocast_is_followed():
+def test_autocast_is_followed():
     quantize_(model := mlp().float(), ROWS)
-    with torch.enable_grad(), refused(RuntimeError, "needs a gradient.*no_grad"):
-        model(inputs().float())
     with torch.autocast("cpu"):
         assert model(inputs().float()).dtype == model(inputs().half()).dtype == torch.bfloat16
         assert model[0](inputs().double()).dtype == torch.float64

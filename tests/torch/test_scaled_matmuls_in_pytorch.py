@@ -8,17 +8,9 @@ import torch
 import tilewright as tw
 import tilewright.torch
 
-from support.matmuls import Kind, assert_equal, exact, refused
+from support.matmuls import Kind, assert_equal, exact
 from support.quantizing import assert_quantizes
 from support.scaled import COARSE, FINE, ONE, ROWS, operand, true
-
-
-def test_there_is_no_gradient(device):
-    x, w = Kind(device).ones(4, 16).requires_grad_(), operand(device, COARSE, 8, 16)
-    with refused(RuntimeError, "x needs a gradient, and a quantized matmul has none"):
-        tw.linear(x, w)
-    with refused(RuntimeError, "bias needs a gradient"):
-        tw.linear(x.detach(), w, Kind(device).ones(8).requires_grad_())
 
 
 def test_autocast_lowers_a_plain_operand(device):

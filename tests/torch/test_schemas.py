@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tilewright as tw
+from tilewright.ops.matmul.straight_through import quantizing_linear
 from tilewright.torch.takeover import families
 from tilewright.torch.takeover.entries import Form, schema_of
 from tilewright.torch.takeover.families import overloads
@@ -106,11 +107,13 @@ def programs(device):
     (head,) = leaves(device, (32, 8), dtype=torch.float32)  # Its logits have no padding, which is left unwritten.
     yield tw.linear_cross_entropy, (x, head, torch.arange(4, device=device))
     yield tw.rope, (q, *torch.ones(2, 5, 4, device=device))
-    x, w, experts, image = (each.detach() for each in (x, w, experts, image))
+    yield tw.grouped_matmul, (x, experts, torch.tensor([1, 4], dtype=torch.int32, device=device))
+    yield lambda x, w, bias: tw.linear(x, tw.quantize(w, groups), bias), (x, w.detach(), bias)
+    yield lambda x, w: quantizing_linear(x, tw.quantize(w, rows), None, rows), (x, w.detach())
+    x, w, image = (each.detach() for each in (x, w, image))
     yield lambda x: (tw.argmax(x, 1), tw.argmin(x)), (x,)
     yield lambda x: tw.quantize(x, groups).dequantize(), (x,)
     yield lambda x, w: tw.linear(x, tw.quantize(w, rows), quantize=rows).values, (x, w)
-    yield tw.grouped_matmul, (x, experts, torch.tensor([1, 4], dtype=torch.int32, device=device))
     yield lambda image: tw.conv(image, image[:, :, :3, :3], padding=1), (image,)
 
 

@@ -36,6 +36,17 @@ def runner_of(library: Library, contestant: Contestant, sets: InputSets) -> timi
     return timing.HostRunner(contestant, sets)
 
 
+def both_passes(library: PyTorch, function: Contestant, leaves: int) -> Contestant:
+    """Returns what gives the result and the gradients of the first `leaves` inputs. Its last input is the result's."""
+
+    def call(*inputs: Any) -> tuple[Any, ...]:
+        wanted = [x.detach().requires_grad_() for x in inputs[:leaves]]
+        out = function(*wanted, *inputs[leaves:-1])
+        return out.detach(), *library.torch.autograd.grad(out, wanted, inputs[-1])
+
+    return call
+
+
 def contest(
     library: Library,
     case: str,

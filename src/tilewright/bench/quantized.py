@@ -10,7 +10,7 @@ from tilewright.arrays.quant_format import WHOLE, QuantFormat
 from tilewright.arrays.quantized import Quantized
 from tilewright.bench import timing
 from tilewright.bench.accuracy import Errors, WrongResultError, check
-from tilewright.bench.contest import bytes_of, input_sets, runner_of
+from tilewright.bench.contest import both_passes, bytes_of, input_sets, runner_of
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS, Progress, Row
 from tilewright.catalog.selection import select
@@ -169,14 +169,33 @@ def weights(library: Library, progress: Progress) -> Iterator[Row]:
     for name, m, least in _WEIGHT_CASES if library.on_gpu else [(name, 4, None) for name in WEIGHT_FORMATS]:
         progress(case := f"{m} x {n} x {k}, {name}")
         yield _weights_row(library, case, WEIGHT_FORMATS[name], m, n, k).aiming_at(least)
+    for m in (16, 4096) if library.on_gpu and isinstance(library, PyTorch) else ():
+        progress(case := f"{m} x {n} x {k}, {_INT4}, both passes")
+        yield _both_passes_row(library, case, WEIGHT_FORMATS[_INT4], m, n, k)
 
 
-def _weights_row(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: int) -> Row:
+def _weight_sets(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: int) -> timing.InputSets:
+    """Each has the activations, the quantized weights, and those dequantized."""
+
     def make() -> tuple[Any, ...]:
         q = quantize(library.normal(n, k, scale=k**-0.5), fmt)
         return library.normal(m, k), q, library.copy(library.unwritten(n, k), widened(library, q))
 
-    sets = input_sets(library, case, make, read=2)  # The quantized weights must exceed L2 by themselves.
+    return input_sets(library, case, make, read=2)  # The quantized weights must exceed L2 by themselves.
+
+
+def _both_passes_row(library: Any, case: str, fmt: QuantFormat, m: int, n: int, k: int) -> Row:
+    """Only the activations have a gradient."""
+    sets = [(*inputs, library.normal(m, n)) for inputs in _weight_sets(library, case, fmt, m, n, k)]
+    contestants = {OURS: lambda x, q, _: linear(x, q), library.blas_name: lambda x, _, dense: x @ dense.T}
+    runners = {name: runner_of(library, both_passes(library, x, 1), sets) for name, x in contestants.items()}
+    (_, q, _, gradient), (ours, theirs) = sets[-1], (runner.result()[1] for runner in runners.values())
+    errors = check(case, ours, theirs, library.widen(gradient) @ widened(library, q))
+    return Row(case, timing.race(runners), errors).rated(4 * m * n * k)
+
+
+def _weights_row(library: Library, case: str, fmt: QuantFormat, m: int, n: int, k: int) -> Row:
+    sets = _weight_sets(library, case, fmt, m, n, k)
     runners = {
         OURS: runner_of(library, lambda x, q, _: linear(x, q), sets),
         library.blas_name: runner_of(library, lambda x, _, dense: x @ dense.T, sets),

@@ -15,7 +15,7 @@ from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.ops.arrays import Array, Arrays, dtype_of
 from tilewright.ops.head import steps
 from tilewright.ops.head.steps import take_rows
-from tilewright.ops.matmul.grouped import grouped_inner, grouped_outer
+from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.pointwise.writes import copy_
 from tilewright.runtime.call import Allocation

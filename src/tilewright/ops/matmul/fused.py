@@ -33,14 +33,20 @@ _output_dtypes: BoundedDict[Any, tuple[DType, ...]] = BoundedDict(1024)
 
 
 class DifferentiableGemm(Differentiating[S], GemmOperator[S]):
-    """A matmul with a gradient. A subclass gives `save_operands` and `operand_gradients`.
+    """A matmul with a gradient. A subclass gives `operand_gradients`.
 
     The settings are a named tuple with `has_bias`, `activation` and `out_dtype`.
     """
 
     def save_operands(self, needed: Sequence[bool], inputs: Inputs, settings: S) -> Arrays:
-        """Returns the arrays that `operand_gradients` reads."""
-        raise NotImplementedError
+        """Returns each operand if the other needs a gradient, and then the trailing inputs."""
+        trailing = inputs[len(inputs) - len(self.trailing_names) :]
+        return inputs[0] if needed[1] else None, inputs[1] if needed[0] else None, *trailing
+
+    def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:
+        units = [type(x) is int and x == 1 for x in strides[-2:]]  # Comparing a symbol would fix it.
+        rank = len(strides)
+        return (*range(rank - 2), rank - 1, rank - 2) if units == [True, False] else None
 
     def operand_gradients(self, backward: Backward[S], gradient: Array, dtype: DType) -> Arrays:
         """Returns the gradients of the operands and of any bias, given that of their biased matmul.

@@ -1,6 +1,6 @@
 """The matmuls in which an operand or the result is a `Quantized`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright.arrays import dtypes
@@ -28,11 +28,15 @@ from tilewright.kernels.gemm.quantized.arguments import (
     taken_apart,
 )
 from tilewright.kernels.quantize.arguments import infer_parts
-from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of, is_array
-from tilewright.ops.matmul.rules import GemmOperator, matmul_shape, operand_count, result_dtype
-from tilewright.ops.operator import Composite, Inputs, KernelChoice, Operator, Request, Size, UserFunction, register
+from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of
+from tilewright.ops.matmul.fused import DifferentiableGemm
+from tilewright.ops.matmul.gradient import operand_gradients
+from tilewright.ops.matmul.rules import matmul_shape
+from tilewright.ops.operator import Backward, Composite, Inputs, KernelChoice, Operator, Request, UserFunction, register
+from tilewright.ops.pointwise.writes import copy_
 from tilewright.ops.quantize import conversions
-from tilewright.ops.quantize.conversions import arrays_of, format_fields, format_of, parts_of
+from tilewright.ops.quantize.conversions import arrays_of
+from tilewright.ops.quantize.panels import along, dequantized, panels, resized
 from tilewright.runtime.call import Allocation, Call, describe
 from tilewright.runtime.plans import Plan
 
@@ -120,11 +124,10 @@ class _DryRun(Call):
         return view
 
 
-class QuantizedMatmul(Composite[QuantizedSettings], GemmOperator[QuantizedSettings]):
+class QuantizedMatmul(Composite[QuantizedSettings], DifferentiableGemm[QuantizedSettings]):
     """`matmul` or `linear`. It takes each `Quantized` apart for its launch, and assembles a quantized result."""
 
-    Settings = QuantizedSettings
-    description = "a quantized matmul"
+    Settings: Any = QuantizedSettings
     plain_arguments: type[GemmArguments] = GemmArguments
     scaled_arguments: type[ScaledGemmArguments] = ScaledGemmArguments
 
@@ -169,53 +172,63 @@ class QuantizedMatmul(Composite[QuantizedSettings], GemmOperator[QuantizedSettin
             inputs[0].shape, self.matrix_shape(inputs[1].shape, settings.is_linear), settings.activation
         )
         if settings.quantize is None:
-            return [Allocation(shape, _result_dtype(inputs, settings))]
+            return [Allocation(shape, dtype) for dtype in self.output_dtypes(inputs, settings, training)]
         parts = infer_parts(shape, settings.quantize, None, "the result")
         return [*parts, Allocation((*shape, 0), settings.quantize.storage)]
 
     def forward(self, inputs: Inputs, settings: QuantizedSettings, training: bool) -> Arrays:
-        made = self.evaluate(inputs, None, settings)
         if settings.quantize is None:
-            return [made]
+            return super().forward(inputs, settings, training)
+        made = self.evaluate(inputs, None, settings)
         framework = framework_of(made.values) or FOREIGN
         return [*arrays_of(made), framework.empty((*made.shape, 0), made.format.storage, made.values)]
 
     def result(self, outputs: Arrays, inputs: Inputs, settings: QuantizedSettings) -> Any:
         if (fmt := settings.quantize) is None:
             return outputs[0]
-        shape, dtype = tuple(outputs[-1].shape[:-1]), _result_dtype(inputs, settings)
-        return assemble(outputs[0], outputs[1], outputs[2] if fmt.zero_points else None, fmt, shape, dtype)
+        if settings.out_dtype is None:
+            dtype = dtype_stood_for(*_by_kind(inputs))
+        else:
+            dtype = conversions.require_dtype(settings.out_dtype, "out_dtype", REAL_DTYPES)
+        zero_points = outputs[2] if fmt.zero_points else None
+        return assemble(outputs[0], outputs[1], zero_points, fmt, tuple(outputs[-1].shape[:-1]), dtype)
 
-    def parameters(self) -> Mapping[str, object]:
-        inputs = {"tensors": tuple[Array | None, ...], "a_shape": tuple[Size, ...], "b_shape": tuple[Size, ...]}
-        settings = {"is_linear": bool, "activation": str | None, "dtype": DType, "kernel": str | None}
-        fields = {"format": str | None, "block": tuple[int, ...] | None, "zero_points": bool, "packed_axis": int}
-        formats = {f"{owner}_{name}": kind for owner in ("a", "b", "out") for name, kind in fields.items()}
-        return {**inputs, **settings, **formats}
+    def default_dtype(self, inputs: Inputs) -> DType:
+        return default_dtype(*_by_kind(inputs))
 
-    def flatten(self, inputs: Inputs, settings: QuantizedSettings) -> Inputs | None:
-        is_linear, has_bias, activation, out_dtype, kernel, fmt = settings
-        a, b, trailing = inputs[0], inputs[1], inputs[operand_count(has_bias) :]
-        if len(trailing) != len(self.trailing_names) or not all(is_array(x) for x in (a, b, *trailing)):
-            return None
-        if isinstance(out_dtype, (tuple, list)) or not (fmt is None or isinstance(fmt, QuantFormat)):
-            return None
-        dtype = _result_dtype(inputs, settings)
-        if fmt is not None and dtype not in REAL_DTYPES:
-            return None
-        arrays = *parts_of(a), *parts_of(b), inputs[2] if has_bias else None, *trailing
-        of_a, of_b = (format_fields(x.format if isinstance(x, Quantized) else None) for x in (a, b))
-        formats = *of_a, *of_b, *format_fields(fmt)
-        return arrays, tuple(a.shape), tuple(b.shape), is_linear, activation, dtype, kernel, *formats
+    def obstacle(self, inputs: Inputs, settings: QuantizedSettings) -> str | None:
+        return None if settings.quantize is None else "a call with quantize="
 
-    def unflatten(self, *arguments: Any) -> tuple[Inputs, QuantizedSettings]:
-        arrays, a_shape, b_shape, is_linear, activation, dtype, kernel, *fields = arguments
-        of_a, of_b, fmt = (fields[i] and format_of(*fields[i : i + 4]) for i in (0, 4, 8))
-        a = assemble(arrays[0], arrays[1], arrays[2], of_a, a_shape, dtypes.float32) if of_a else arrays[0]
-        b = assemble(arrays[3], arrays[4], arrays[5], of_b, b_shape, dtypes.float32) if of_b else arrays[3]
-        has_bias = arrays[6] is not None
-        inputs = a, b, *(arrays[6:] if has_bias else arrays[7:])
-        return inputs, QuantizedSettings(is_linear, has_bias, activation, dtype, kernel, fmt)
+    def operand_gradients(self, backward: Backward[QuantizedSettings], gradient: Array, dtype: DType) -> Arrays:
+        """The gradient's matmul sums across the scales, so the `Quantized` is dequantized first, in panels along K."""
+        wanted, _, saved, _, settings, framework = backward
+        if Quantized not in (kinds := list(map(type, saved))):
+            return self.plain_gradients(backward, gradient, dtype)
+        slot = kinds.index(Quantized)
+        q, other = saved[slot], 1 - slot
+        form = wanted[other]
+        assert form is not None
+        axes = -1, -1 if settings.is_linear or len((q if slot else form).shape) == 1 else -2
+
+        def of_panel(panel: range) -> Arrays:
+            forms, operands = list(wanted if panel.start == 0 else [None] * len(wanted)), list(saved)
+            forms[other] = form._replace(shape=resized(form.shape, axes[other], panel))
+            operands[slot] = dequantized(framework, q, axes[slot], panel, dtype)
+            return self.plain_gradients(backward._replace(wanted=forms, saved=operands), gradient, dtype)
+
+        first, *rest = panels(q, axes[slot], dtype)
+        found = list(of_panel(first))
+        if rest:
+            part, found[other] = found[other], form.make(framework, gradient)
+            for panel in first, *rest:
+                copy_(along(found[other], axes[other], panel), part if panel is first else of_panel(panel)[other])
+        return found
+
+    def plain_gradients(self, backward: Backward[QuantizedSettings], gradient: Array, dtype: DType) -> Arrays:
+        """Is `operand_gradients` where all that was saved is plain."""
+        from tilewright.ops.matmul.dense import matmul  # That module hands its quantized calls to this one.
+
+        return operand_gradients(matmul, backward, gradient, dtype, backward.settings.is_linear)
 
 
 QUANTIZED_MATMUL = register(QuantizedMatmul("quantized_product"))
@@ -243,10 +256,7 @@ def dtype_stood_for(plain: Sequence[DType], quantized: Sequence[Any]) -> DType:
     return dtype if (dtype := default_dtype(plain, quantized)) in REAL_DTYPES else dtypes.float32
 
 
-def _result_dtype(inputs: Inputs, settings: QuantizedSettings) -> DType:
-    """Returns the dtype that the result has or stands for."""
+def _by_kind(inputs: Inputs) -> tuple[list[DType], list[Any]]:
+    """Returns the dtypes of the plain operands, and the quantized operands."""
     plain = [as_dtype(x.dtype) for x in inputs[:2] if not isinstance(x, Quantized)]
-    if settings.out_dtype is not None or (len(plain) == 2 and settings.quantize is None):
-        bias = inputs[2] if settings.has_bias else None
-        return result_dtype(as_dtype(inputs[0].dtype), bias, settings.activation, settings.out_dtype)
-    return dtype_stood_for(plain, [x for x in inputs[:2] if isinstance(x, Quantized)])
+    return plain, [x for x in inputs[:2] if isinstance(x, Quantized)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.arrays import dtypes
-from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.dtypes import DType
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.arguments.elements import signature_of
 from tilewright.catalog.arguments.outputs import as_dtypes
@@ -12,7 +12,7 @@ from tilewright.kernels.gemm.arguments import extra_names, new_dtypes, result_sh
 from tilewright.kernels.gemm.epilogue import Fusion, fusion_of, gating_of
 from tilewright.lang.conversions import working
 from tilewright.lang.parameters import Fixed
-from tilewright.ops.arrays import DTypeLike, dtype_of, is_array
+from tilewright.ops.arrays import dtype_of
 from tilewright.ops.operator import Inputs, Operator, S, UserFunction
 from tilewright.ops.pointwise.gradient import dtype_of_input, number_dtype
 
@@ -78,18 +78,6 @@ def matmul_shape(a: Sequence[int], b: Sequence[int], activation: str | None = No
         shapes = f"a of shape {tuple(a)} by b of shape {tuple(b)}"
         raise ArgumentError(f"cannot multiply {shapes}: their batch axes do not broadcast")
     return shape
-
-
-def result_dtype(operand: DType, bias: Any, activation: str | None, out_dtype: DTypeLike) -> DType:
-    """Returns the dtype of a matmul of plain operands that has no epilogue. `bias` is an array, a number or None."""
-    if out_dtype is not None:
-        return as_dtype(out_dtype, "out_dtype")
-    if operand.is_float:
-        return operand
-    if is_array(bias) and as_dtype(bias.dtype).is_float:
-        return dtypes.promote(as_dtype(bias.dtype), dtypes.float32)
-    is_exact = activation in (None, "relu") and type(bias).__name__ not in ("float", "SymFloat")
-    return dtypes.int32 if is_exact else dtypes.float32
 
 
 def operand_count(has_bias: bool) -> int:

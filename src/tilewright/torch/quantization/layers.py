@@ -10,6 +10,7 @@ from tilewright.arrays.quant_format import QuantFormat
 from tilewright.arrays.quantized import PARTS, REAL_DTYPES, Quantized, assemble
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.ops.matmul.dense import linear
+from tilewright.ops.matmul.straight_through import quantizing_linear
 from tilewright.ops.operator import bridge_for
 from tilewright.ops.quantize.conversions import quantize
 
@@ -121,9 +122,11 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             raise ArgumentTypeError(f"input is {input.dtype}; a quantized layer takes floats")
         if bridge := bridge_for((input,)):
             input = bridge.lowered(input)
-        weight = self._modules["weight"].quantized()
+        weight, bias = self._modules["weight"].quantized(), self._parameters["bias"]
+        if self.activations is not None and input.requires_grad and torch.is_grad_enabled():
+            return quantizing_linear(input, weight, bias, self.activations)
         x = input if self.activations is None else quantize(input, self.activations)
-        return linear(x, weight, self._parameters["bias"], out_dtype=input.dtype)
+        return linear(x, weight, bias, out_dtype=input.dtype)
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, activations={self.activations}"

@@ -29,7 +29,7 @@ def quantize_(
     exclude: Patterns = None,
     scale_dtype: Any = None,
 ) -> list[str]:
-    """Swaps the model's linear layers for quantized ones, for inference, and gives their names.
+    """Swaps the model's linear layers for quantized ones, whose weights are frozen, and gives their names.
 
     It takes each `nn.Linear` and each `Conv1D` of Hugging Face's GPT-2, but no subclass and no LoRA adapter. Finding
     none to swap is an error. After an error, the model is as it was. Stacked weights, such as those of a mixture of

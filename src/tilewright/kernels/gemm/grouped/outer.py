@@ -25,6 +25,7 @@ from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock, TileSchedu
 from tilewright.kernels.tile.clipping import CLIPPED_RANK, clippable, clipped_corner
 from tilewright.kernels.tile.loaders import Loader, Reader, TileIterator, TmaReader
 from tilewright.kernels.tile.mma.base import BlockShape
+from tilewright.kernels.tile.mma.registers import RegisterTile
 from tilewright.kernels.tile.readers import StridedReader
 from tilewright.lang.parameters import Fixed, Spec
 from tilewright.lang.values import Index, where
@@ -170,6 +171,8 @@ class OuterGemm(ComposedGemm[Any]):
             return "a group may start at any row, so the rows of a must be contiguous"
         if any(x.map_spec and x.dtype.bits != 16 for x in (self._a, self._b)):
             return "TMA can clip only 16-bit operands"
+        if args.m == 1 and args.a.dtype is lang.float32 and not isinstance(self.composition.tile, RegisterTile):
+            return "a sum of rows, such as the gradient of a bias, is not rounded to TF32"
         if max(args.k, args.batches) > MAX_COORDINATE:
             return "the number of rows or groups does not fit in 32 bits"
         return super().refusal(args)

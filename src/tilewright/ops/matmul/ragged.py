@@ -1,0 +1,89 @@
+"""The grouped matmuls of plain arrays that other operators are built on: along M, and along K."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tilewright.kernels.gemm.grouped.outer  # noqa: F401  (registers the kernels)
+from tilewright.catalog.arguments.outputs import as_dtypes
+from tilewright.catalog.selection import plan_of
+from tilewright.kernels.gemm.grouped.arguments import (
+    GroupedArguments,
+    OuterArguments,
+    RaggedArguments,
+)
+from tilewright.ops.arrays import DTypeLike
+from tilewright.ops.matmul.rules import GemmOperator
+from tilewright.ops.operator import KernelChoice, Request
+from tilewright.runtime.call import Call
+from tilewright.runtime.plans import Plan
+
+
+def grouped_inner(
+    x: Any,
+    w: Any,
+    ends: Any,
+    *,
+    bias: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    kernel: KernelChoice = None,
+    fills: bool = True,
+) -> Any:
+    """Is `grouped_matmul` of plain arrays, hidden from bridges. Unless it `fills`, rows past the end are left."""
+    has_bias = bias is not None
+    inputs = (x, w, bias, *epilogue_args, ends) if has_bias else (x, w, *epilogue_args, ends)
+    return _INNER.run(inputs, out, (has_bias, None, out_dtype, kernel, fills), epilogue, None, True)
+
+
+def grouped_outer(
+    a: Any,
+    b: Any,
+    ends: Any,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    kernel: KernelChoice = None,
+    fills: bool = True,
+) -> Any:
+    """Returns `a[rows].T @ b[rows]` for the rows of each group, as (G, P, Q). It is hidden from the bridges.
+
+    `a` is (M, P) and `b` is (M, Q). Rows outside a group have no effect on it, whatever they hold. If it `fills`, an
+    empty group's accumulators are zero, and otherwise that group's result is not written.
+    """
+    return _OUTER.run((a, b, *epilogue_args, ends), out, (False, None, out_dtype, kernel, fills), epilogue, None, True)
+
+
+class RaggedSettings(NamedTuple):
+    has_bias: bool
+    activation: str | None
+    out_dtype: DTypeLike | Sequence[DTypeLike]
+    kernel: KernelChoice
+    fills: bool
+
+
+class RaggedMatmul(GemmOperator[RaggedSettings]):
+    """A matmul of plain arrays that is grouped along M or along K, as its class of `arguments` says."""
+
+    Settings = RaggedSettings
+    trailing_names = ("ends",)
+
+    def __init__(self, name: str, arguments: type[RaggedArguments], operands: tuple[str, str]) -> None:
+        super().__init__(name)
+        self._arguments, self._operands = arguments, operands
+
+    def operand_names(self, settings: RaggedSettings) -> tuple[str, str]:
+        return self._operands
+
+    def plan(self, call: Call, request: Request[RaggedSettings]) -> Plan:
+        inputs, _, settings, epilogue, key = request
+        fusion, out_dtype = self.fusion(settings, epilogue, key, len(inputs)), as_dtypes(settings.out_dtype)
+        args = self._arguments.from_call(call, fusion, len(inputs), out_dtype, _fills=settings.fills)
+        return plan_of(args, call, settings.kernel)
+
+
+_INNER = RaggedMatmul("grouped_inner", GroupedArguments, ("x", "w"))
+_OUTER = RaggedMatmul("grouped_outer", OuterArguments, ("a", "b"))
