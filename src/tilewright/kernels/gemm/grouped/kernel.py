@@ -264,8 +264,19 @@ def _fill(row: lang.Tensor, value: int, lane: Index, width: int) -> None:
         row.store(line * lanes, lang.line([value] * lanes, row.dtype))
 
 
-class GroupedGemm(ComposedGemm[Any]):
-    """A composition under the grouped schedule. Put before a family among a class's bases, it groups that family."""
+class RaggedGemm(ComposedGemm[Any]):
+    """A composition under a schedule of groups. Put before a family among a class's bases, it groups that family."""
+
+    @classmethod
+    def generate_kernels(cls, args: Any) -> Iterator[Self]:
+        return (x for x in super().generate_kernels(args) if not x._splits)
+
+    def refusal(self, args: Any) -> str | None:
+        return "a grouped matmul cannot split K" if self._splits else super().refusal(args)
+
+
+class GroupedGemm(RaggedGemm):
+    """The groups lie along M."""
 
     operation: ClassVar[Any] = GroupedArguments
 
@@ -275,11 +286,9 @@ class GroupedGemm(ComposedGemm[Any]):
 
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
-        return (x for x in super().generate_kernels(args) if not (x._splits or x.swapped))
+        return (x for x in super().generate_kernels(args) if not x.swapped)
 
     def refusal(self, args: Any) -> str | None:
-        if self._splits:
-            return "a grouped matmul cannot split K"
         if max(args.m, args.batches, self._tiles(args.m, args) * self._cluster) > NARROW_LIMIT:
             return "the number of rows, groups or tiles does not fit in 32 bits"
         return super().refusal(args)

@@ -18,7 +18,7 @@ from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import dense
 from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmConfig, PortableGemm
 from tilewright.kernels.gemm.grouped.arguments import OuterArguments
-from tilewright.kernels.gemm.grouped.kernel import clamped_end
+from tilewright.kernels.gemm.grouped.kernel import RaggedGemm, clamped_end
 from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, OperandSpec
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock, TileScheduler, WorkTile
@@ -34,6 +34,7 @@ from tilewright.tma.spec import MapSpec
 
 _SORTED = 256  # The groups are sorted in batches of this many, with a thread for each.
 _FIELDS = 4  # A row of the table has a group's number, its start and its end, and is padded to a vector.
+_EXPOSED_CYCLES = 0.55  # An element costs this much if the epilogue reads a matrix, and no MMAs run meanwhile.
 
 CONFIGS = [
     *(GemmConfig(Cooperative, 128, 256, cluster) for cluster in (2, 1)),
@@ -151,8 +152,8 @@ class _Sorted(TilePerBlock):
         return OuterTileScheduler(problem, block, self.band, self.overlaps and may_overlap, self.table)
 
 
-class OuterGemm(ComposedGemm[Any]):
-    """A composition under that schedule. Put before a family among a class's bases, it groups that family along K."""
+class OuterGemm(RaggedGemm):
+    """The groups lie along K."""
 
     operation: ClassVar[Any] = OuterArguments
 
@@ -160,13 +161,7 @@ class OuterGemm(ComposedGemm[Any]):
         super().__init_subclass__(**keywords)
         cls.costs_by_size_class = cls.cost is OuterGemm.cost
 
-    @classmethod
-    def generate_kernels(cls, args: Any) -> Iterator[Self]:
-        return (x for x in super().generate_kernels(args) if not x._splits)
-
     def refusal(self, args: Any) -> str | None:
-        if self._splits:
-            return "a grouped matmul cannot split K"
         if self._a.aligned and self._a.axis == -1:
             return "a group may start at any row, so the rows of a must be contiguous"
         if any(x.map_spec and x.dtype.bits != 16 for x in (self._a, self._b)):
@@ -181,7 +176,9 @@ class OuterGemm(ComposedGemm[Any]):
         """The host does not know the groups' sizes, so this is for equal ones."""
         typical = copy.copy(args)
         typical.k = ceil_div(args.k, args.batches or 1)
-        return super().cost(typical)
+        is_exposed = args.has_heavy_epilogue and type(self.composition.mainloop) is Cooperative
+        elements: float = args.batches * args.m * args.n / args.machine.units
+        return super().cost(typical) + _EXPOSED_CYCLES * elements * bool(is_exposed)
 
     def workspace_bytes(self, args: Any) -> int:
         return int((args.batches + 1) * _FIELDS * lang.int32.itemsize)
