@@ -1,6 +1,6 @@
 """The suites of the host's time, on arrays too small for the arithmetic to matter.
 
-They time a matmul's call, the catalog, the making of a tensor map, and a call that the takeover intercepts.
+They time a matmul's call and its backward pass, the catalog, the making of a tensor map, and a call that the takeover intercepts.
 """
 
 import functools
@@ -21,13 +21,14 @@ from tilewright.bench.models import taken_over
 from tilewright.bench.results import OURS, Calls, Progress, Row, Target
 from tilewright.bench.timing import Contestant, InputSets
 from tilewright.bench.user import adder, with_gelu_tanh
-from tilewright.ops.matmul.dense import matmul
+from tilewright.ops.matmul.dense import linear, matmul
 from tilewright.tma import tensor_map
 
 BURST = 200  # a wait follows this many calls, since a full launch queue would make the host wait for the GPU
 BURSTS = 30
 NEW_SHAPES = 100
 WARM_COST = 0.7  # this is a share of the peer's time
+TRAINING_COST = 1.3  # this is a multiple of the peer's time
 NEW_SHAPE_MICROSECONDS = 100
 FIND_MICROSECONDS = 5000
 SERVED_COST, DECLINED_COST = 1.4, 1.7  # under the takeover, these are multiples of PyTorch's time
@@ -62,6 +63,32 @@ def host(library: Library, progress: Progress) -> Iterator[Row]:
         yield row.aiming_at(1 / WARM_COST if library.on_gpu and ours is ours_into else None)
     progress(case := "a new shape, with out=")
     yield _new_shapes(library, case, size, ours_into, peer_into)
+    if isinstance(library, PyTorch):
+        progress(case := "linear(x, w, bias), with its backward pass")
+        yield _training(library, case, size)
+
+
+def _training(library: PyTorch, case: str, size: int) -> Row:
+    """All three inputs get a gradient."""
+
+    def both_passes(layer: Contestant) -> Contestant:
+        def step(x: Any, w: Any, bias: Any, gradient: Any) -> Any:
+            return library.torch.autograd.grad(layer(x, w, bias), (x, w, bias), gradient)
+
+        return step
+
+    def joined(step: Contestant) -> Contestant:
+        return lambda *inputs: library.torch.cat([x.flatten() for x in step(*inputs)])
+
+    library.seed(case)
+    ours, peer = both_passes(linear), both_passes(library.linear)
+    layers = [library.layer(size, size, size) for _ in range(BURST)]
+    sets = [(*[x.requires_grad_() for x in layer], library.normal(size, size)) for layer in layers]
+    with library.torch.enable_grad():
+        errors = _check_results(library, case, [joined(ours)(*inputs) for inputs in sets], joined(peer), sets)
+        samplers = {OURS: burst(library, ours, sets), library.name: burst(library, peer, sets)}
+        row = Row(case, timing.medians(samplers, BURSTS), errors)
+    return row.aiming_at(1 / TRAINING_COST if library.on_gpu else None)
 
 
 def _inputs(library: Library, rows: int, size: int) -> tuple[Any, ...]:
