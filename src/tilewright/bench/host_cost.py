@@ -1,6 +1,7 @@
 """The suites of the host's time, on arrays too small for the arithmetic to matter.
 
-They time a matmul's call and its backward pass, the catalog, the making of a tensor map, and a call that the takeover intercepts.
+They time a matmul's call and its backward pass, the catalog, the making of a tensor map, and a call that the takeover
+intercepts.
 """
 
 import functools

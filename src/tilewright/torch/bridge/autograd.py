@@ -1,4 +1,4 @@
-"""An operator's place in the autograd graph. Eager calls and custom operators share `remember` and `propagate`."""
+"""An operator's place in the autograd graph. Eager calls and custom operators share `Record`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,83 +6,137 @@ from typing import Any
 import torch
 
 from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH
-from tilewright.arrays.frameworks.pytorch_private import dispatch_modes, is_profiling, is_zero_tensor, without_autocast
+from tilewright.arrays.frameworks.pytorch_private import (
+    dispatch_modes,
+    is_casting,
+    is_profiling,
+    is_zero_tensor,
+    without_autocast,
+)
 from tilewright.arrays.quantized import Quantized
 from tilewright.base.errors import GradientError
+from tilewright.ops.arrays import Arrays
 from tilewright.ops.operator import Backward, Inputs, Operator
 from tilewright.runtime.call import Allocation
+from tilewright.runtime.replays import replayed
 from tilewright.torch.bridge.layouts import Packed, unpacked
 
 DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 Tensors = Sequence[torch.Tensor | None]
-Vjp = Callable[[Any, Backward[Any]], Tensors]  # It takes autograd's context too.
+Vjp = Callable[["Record", Backward[Any]], Tensors]
 
 _ARRAYS = (torch.Tensor, Quantized)
 
 
+class Record:
+    """What a backward pass knows of a call beside the saved tensors. Eager calls that are alike share one.
+
+    Attributes:
+        operator: The operator, bound to any function.
+        training: Whether the forward pass gave what the backward pass reads.
+        needed, wanted, numbers, shapes: Each has an item for each input; see `Backward`.
+        results: How many of the outputs are results.
+        is_kept: Whether later calls will share it.
+        key: The key of the function, if the call is a node.
+    """
+
+    def __init__(self, operator: Operator[Any], inputs: Inputs, settings: Any, training: bool = True) -> None:
+        self.operator, self.settings, self.training = operator, settings, training
+        self.needed = [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs]
+        self.numbers, self.shapes = tuple([None if isinstance(x, _ARRAYS) else x for x in inputs]), shapes_of(inputs)
+        wanted = [_gradient_of(operator, x) if need else None for x, need in zip(inputs, self.needed, strict=True)]
+        self._is_shared = operator.shares_first_gradient and _have_one_dtype(*wanted[:2])
+        self.wanted = (wanted[0], None, *wanted[2:]) if self._is_shared else tuple(wanted)
+        self.key: str | None = None
+        self.results, self.is_kept = 0, False
+        self._without_gradient: Sequence[int] = ()
+        self._saved: Sequence[int] | None = None  # These are positions among the inputs and outputs, or -1 for None.
+
+    def forward(self, _: Framework, inputs: Inputs) -> Arrays:
+        return self.operator.forward(inputs, self.settings, True)
+
+    def vjp(self, framework: Framework, arrays: Inputs) -> Arrays:
+        """Takes the results' gradients and then the saved arrays."""
+        gradients, saved = arrays[: self.results], arrays[self.results :]
+        return self.operator.vjp(Backward(self.wanted, gradients, saved, self.numbers, self.settings, framework))
+
+    def remember(self, ctx: Any, inputs: Inputs, outputs: Sequence[torch.Tensor]) -> None:
+        """Keeps what the backward pass needs."""
+        ctx.record, ctx.saved_layout = self, None
+        ctx.set_materialize_grads(False)
+        if not self.results:
+            count = self.operator.result_count(inputs, self.settings)
+            self._without_gradient = [i for i, x in enumerate(outputs) if i >= count or x.dtype not in DIFFERENTIABLE]
+            self.results = count
+        if self._without_gradient:
+            ctx.mark_non_differentiable(*[outputs[i] for i in self._without_gradient])
+        known = (*inputs, *outputs, None)
+        if self._saved is not None:
+            ctx.save_for_backward(*[known[i] for i in self._saved])
+        elif self.training:
+            saved = self.operator.save(self.needed, inputs, outputs, self.settings)
+            if Quantized in map(type, saved):
+                packed = Packed()
+                ctx.saved_layout, saved = (packed.numbers, packed.text(tuple(saved))), packed.tensors
+            else:
+                self._saved = _positions(saved, known)
+            ctx.save_for_backward(*saved)
+
+    def propagate(self, ctx: Any, gradients: Tensors, vjp: Vjp | None = None) -> Tensors:
+        """Returns a gradient or None for each input. Unless `vjp` finds them, the pass takes its warm path."""
+        operator = self.operator
+        if torch.is_grad_enabled():
+            raise GradientError(
+                f"{operator.name} has no second derivative, so its backward pass refuses create_graph=True"
+            )
+        if not self.training:
+            raise GradientError(f"{operator.name} was traced without gradients; trace it again with them on")
+        given = [None if x is None else _in_memory(x) for x in gradients[: self.results]]
+        if given[0] is None and all(x is None for x in given):
+            return (None,) * len(self.wanted)
+        saved = ctx.saved_tensors  # A checkpoint recomputes here, under the autocast that it recorded.
+        if ctx.saved_layout is not None:
+            saved = unpacked(saved, *ctx.saved_layout)
+        if operator.frozen is not None:
+            operator.require_unchanged()
+        if vjp is None and not is_casting():
+            found = replayed((self, True) if self.is_kept else None, FRAMEWORK, (*given, *saved), self.vjp)
+        else:
+            with without_autocast():
+                backward = Backward(self.wanted, given, saved, self.numbers, self.settings, FRAMEWORK)
+                found = operator.vjp(backward) if vjp is None else vjp(self, backward)
+        if self._is_shared:
+            found = found[0], found[0], *found[2:]
+        return (*found, *[None] * (len(self.wanted) - len(found)))
+
+
 def autograd_function(name: str, as_node: Vjp) -> Callable[..., Sequence[torch.Tensor]]:
-    """Returns the function that records an eager call. It takes the bound operator, the settings and the inputs.
+    """Returns the function that makes an eager call with a gradient. It takes a `Record` and the inputs.
 
     A backward pass that a dispatch mode watches goes through `as_node`.
     """
 
-    def forward(ctx: Any, operator: Operator[Any], settings: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        outputs = tuple(operator.forward(inputs, settings, True))
-        remember(ctx, operator, inputs, settings, outputs, True)
+    def forward(ctx: Any, record: Record, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        outputs = tuple(replayed(record if record.is_kept else None, FRAMEWORK, inputs, record.forward))
+        record.remember(ctx, inputs, outputs)
         return outputs
 
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
-        return None, None, *propagate(ctx, gradients, as_node if dispatch_modes() else _eager_vjp)
+        record: Record = ctx.record
+        if dispatch_modes():
+            return None, *record.propagate(ctx, gradients, as_node)
+        if not is_profiling():
+            return None, *record.propagate(ctx, gradients)
+        with profiled(record.operator, "_backward", gradients):
+            return None, *record.propagate(ctx, gradients)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"Tilewright{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-    return function.apply  # type: ignore[no-any-return]
-
-
-def remember(
-    ctx: Any, operator: Operator[Any], inputs: Inputs, settings: Any, outputs: Sequence[torch.Tensor], training: bool
-) -> None:
-    """Keeps what the backward pass needs."""
-    needed = [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs]
-    ctx.wanted = [_gradient_of(operator, inputs[slot]) if need else None for slot, need in enumerate(needed)]
-    ctx.numbers, ctx.shapes = tuple([None if isinstance(x, _ARRAYS) else x for x in inputs]), shapes_of(inputs)
-    ctx.operator, ctx.settings, ctx.training = operator, settings, training
-    ctx.results, ctx.saved_layout = operator.result_count(inputs, settings), None
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(
-        *[x for i, x in enumerate(outputs) if i >= ctx.results or x.dtype not in DIFFERENTIABLE]
-    )
-    if training:
-        saved = operator.save(needed, inputs, outputs, settings)
-        if Quantized in map(type, saved):
-            packed = Packed()
-            ctx.saved_layout, saved = (packed.numbers, packed.text(tuple(saved))), packed.tensors
-        ctx.save_for_backward(*saved)
-
-
-def propagate(ctx: Any, gradients: Tensors, vjp: Vjp) -> Tensors:
-    """Returns a gradient or None for each input."""
-    operator, count = ctx.operator, len(ctx.wanted)
-    if torch.is_grad_enabled():
-        raise GradientError(f"{operator.name} has no second derivative, so its backward pass refuses create_graph=True")
-    if not ctx.training:
-        raise GradientError(f"{operator.name} was traced without gradients; trace it again with them on")
-    gradients = [None if x is None else _in_memory(x) for x in gradients[: ctx.results]]
-    if all(x is None for x in gradients):
-        return (None,) * count
-    saved = ctx.saved_tensors  # A checkpoint recomputes here, under the autocast that it recorded.
-    if ctx.saved_layout is not None:
-        saved = unpacked(saved, *ctx.saved_layout)
-    wanted = list(ctx.wanted)
-    if shared := operator.shares_first_gradient and all(wanted[:2]) and wanted[0].dtype is wanted[1].dtype:
-        wanted[1] = None
-    with without_autocast():
-        found = list(vjp(ctx, Backward(wanted, gradients, saved, ctx.numbers, ctx.settings, FRAMEWORK)))
-    if shared:
-        found[1] = found[0]
-    return (*found, *[None] * count)[:count]
+    # `Function.apply` adds only what `torch.func` needs, whose calls the bridge refuses if it can tell them.
+    return (super(torch.autograd.Function, function) if private.has("in_functorch") else function).apply  # type: ignore[no-any-return]
 
 
 def shapes_of(inputs: Inputs) -> list[Any]:
@@ -96,13 +150,17 @@ def profiled(operator: Operator[Any], suffix: str, values: Sequence[Any]) -> Any
     return private.record_function(f"{operator.namespace}::{operator.name}{suffix}", shown)
 
 
-def _eager_vjp(ctx: Any, backward: Backward[Any]) -> Tensors:
-    operator: Operator[Any] = ctx.operator
-    operator.require_unchanged()
-    if not is_profiling():
-        return operator.vjp(backward)
-    with profiled(operator, "_backward", backward.gradients):
-        return operator.vjp(backward)
+def _positions(chosen: Sequence[Any], known: Sequence[Any]) -> list[int] | None:
+    """Returns where each of `chosen` is in `known`, unless one is missing there or a tensor comes twice."""
+    tensors = [(id(x), position) for position, x in enumerate(known) if isinstance(x, torch.Tensor)]
+    positions = dict([*tensors, (id(None), -1)])
+    if len(positions) <= len(tensors) or not all(id(x) in positions for x in chosen):
+        return None
+    return [positions[id(x)] for x in chosen]
+
+
+def _have_one_dtype(first: Allocation | None, second: Allocation | None) -> bool:
+    return first is not None and second is not None and first.dtype is second.dtype
 
 
 def _gradient_of(operator: Operator[Any], x: torch.Tensor) -> Allocation:

@@ -10,21 +10,30 @@ import torch
 from torch.autograd import forward_ad
 
 from tilewright.arrays.frameworks import pytorch_private as private
-from tilewright.arrays.frameworks.pytorch_private import dispatch_modes, forward_ad_level, in_functorch, is_profiling
+from tilewright.arrays.frameworks.pytorch_private import (
+    any_requires_grad,
+    dispatch_modes,
+    forward_ad_level,
+    in_functorch,
+    is_profiling,
+)
 from tilewright.arrays.quantized import Quantized
+from tilewright.base.bounded import Choices
 from tilewright.base.errors import GradientError
+from tilewright.lang.keys import Opaque
 from tilewright.ops.functions import Reader, freeze
 from tilewright.ops.operator import Inputs, Operator, UserFunction, subscribe
 from tilewright.runtime import dynamo
-from tilewright.runtime.call import as_number
+from tilewright.runtime.call import NUMBERS, as_number
 from tilewright.torch.bridge import flops, registry
-from tilewright.torch.bridge.autograd import DIFFERENTIABLE, autograd_function, profiled
+from tilewright.torch.bridge.autograd import DIFFERENTIABLE, Record, autograd_function, profiled
 from tilewright.torch.bridge.custom_ops import CustomOp
 
 is_casting = private.is_casting
 without_autocast = private.without_autocast
 
 _ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DEVICES = ("cpu", "cuda")
 
 
@@ -33,7 +42,7 @@ class _Definition:
 
     def __init__(self, operator: Operator[Any]) -> None:
         self._operator, self.custom_op = operator, CustomOp(operator)
-        self.record = autograd_function(operator.name, self.custom_op.vjp)
+        self.apply = autograd_function(operator.name, self.custom_op.vjp)
         self.assembles = type(operator).result is not Operator.result
         self._widens_on: tuple[str, ...] | None = None  # It stays None if PyTorch cannot say.
         if operator.widens_like is not None and private.has("has_kernel_for_key"):
@@ -56,6 +65,7 @@ class _Definition:
 
 
 _definitions: dict[str, _Definition] = {}
+_records: Choices[Any, Record] = Choices(4096)  # By `_signature`. A call that finds one has passed the checks before.
 
 
 def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: UserFunction) -> Any:
@@ -63,12 +73,24 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
     is_compiling = torch.compiler.is_dynamo_compiling()
     if (out is not None or not is_compiling) and dynamo.is_tracing():
         return dynamo.untraced(operator.run, inputs, out, settings, function)
-    definition, settings = _definitions[operator.name], operator.Settings(*settings)
+    definition = _definitions[operator.name]
     if operator.stops_gradient:
         inputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in inputs)
     if out is None and (is_compiling or is_casting()):
-        inputs, settings = definition.autocast(inputs, settings)
+        inputs, settings = definition.autocast(inputs, operator.Settings(*settings))
+    if is_compiling:
+        return _compiled(operator, inputs, *_checked(operator, inputs, None, settings, function), function)
+    if dispatch_modes():
+        return _watched(operator, inputs, out, settings, function)
+    if is_profiling():
+        with profiled(operator, "", inputs):
+            return _eager(operator, inputs, out, settings, function)
+    return _eager(operator, inputs, out, settings, function)
 
+
+def _checked(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: Any) -> tuple[Any, int | None]:
+    """Returns the named settings, and the position of the first input that needs a gradient, if one does."""
+    settings = operator.Settings(*settings)
     obstacle = operator.obstacle(inputs, settings)
     if obstacle is None and out is not None:
         obstacle = "a call with out="
@@ -77,18 +99,10 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
     needed = _needing_gradient(operator, inputs, settings, obstacle)
     if needed is not None:
         settings = operator.for_gradients(settings, [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs])
-
-    if is_compiling:
-        return _compiled(operator, inputs, settings, function, needed)
-    if dispatch_modes():
-        return _watched(operator, inputs, out, settings, function, needed)
-    if is_profiling():
-        with profiled(operator, "", inputs):
-            return _eager(operator, inputs, out, settings, function, needed)
-    return _eager(operator, inputs, out, settings, function, needed)
+    return settings, needed
 
 
-def _compiled(operator: Operator[Any], inputs: Inputs, settings: Any, function: UserFunction, needed: Any) -> Any:
+def _compiled(operator: Operator[Any], inputs: Inputs, settings: Any, needed: Any, function: UserFunction) -> Any:
     """Adds the call to the graph that `torch.compile` is tracing."""
     import tilewright.torch.bridge.capture as capture
 
@@ -104,30 +118,62 @@ def _compiled(operator: Operator[Any], inputs: Inputs, settings: Any, function: 
     return _result(operator, custom_op(packed, layout, key), inputs, settings, function, needed)
 
 
-def _watched(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: Any, needed: Any) -> Any:
+def _watched(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: UserFunction) -> Any:
     """Shows the call to a dispatch mode: a tracer, fake tensors, a FLOP counter or a selective checkpoint."""
     custom_op = _definitions[operator.name].custom_op
     flops.publish()
-    packed, layout = custom_op.pack(inputs, settings, needed is not None)
+    named, needed = _checked(operator, inputs, out, settings, function)
+    packed, layout = custom_op.pack(inputs, named, needed is not None)
     if out is not None or packed.obstacle is not None:
-        returned = _eager(operator, inputs, out, settings, function, needed)
-        custom_op.count(inputs, settings)
+        returned = _eager(operator, inputs, out, settings, function)
+        custom_op.count(inputs, named)
         return returned
     frozen = None if function is None else freeze(function, operator.function_name, _SYMBOLS)
     outputs = custom_op(packed, layout, None if frozen is None else registry.key_now(frozen))
-    return _result(operator, outputs, inputs, settings, function, needed)
+    return _result(operator, outputs, inputs, named, function, needed)
 
 
-def _eager(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: Any, needed: Any) -> Any:
-    if needed is None:
+def _eager(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: UserFunction) -> Any:
+    """Makes a call that is no node."""
+    signature = None if out is not None else _signature(operator, inputs, settings, function)
+    try:
+        record = _records.get(signature)
+    except TypeError:  # A setting is a list, or is wrong.
+        signature = record = None
+    needed, apply = None, _definitions[operator.name].apply
+    if record is None:
+        settings, needed = _checked(operator, inputs, out, settings, function)
+        if needed is None:
+            with without_autocast():
+                return operator.evaluate(inputs, out, settings, function)
+        _require_tensors(operator, inputs, settings, needed)
+        record = Record(operator.bind(function) if signature is None else signature[0], inputs, settings)
+        record.is_kept = signature is not None and type(record.operator.key) is not Opaque
+    if is_casting():
         with without_autocast():
-            return operator.evaluate(inputs, out, settings, function)
-    _require_tensors(operator, inputs, settings, needed)
-    bound = operator.bind(function)
-    with without_autocast():
-        outputs = _definitions[operator.name].record(bound, settings, *inputs)
-    count = bound.result_count(inputs, settings)
-    return _result(operator, (outputs[:count], outputs[count:]), inputs, settings, function, needed)
+            outputs = apply(record, *inputs)
+    else:
+        outputs = apply(record, *inputs)
+    count = record.results
+    returned = _result(operator, (outputs[:count], outputs[count:]), inputs, record.settings, function, needed)
+    if needed is not None and record.is_kept:
+        _records[signature] = record
+    return returned
+
+
+def _signature(operator: Operator[Any], inputs: Inputs, settings: Any, function: UserFunction) -> Inputs | None:
+    """Returns all that the checks and a `Record` depend on, or None unless this is a plain call with a gradient."""
+    if not torch.is_grad_enabled() or not any_requires_grad(*inputs) or forward_ad_level() >= 0 or in_functorch():
+        return None
+    parts: list[Any] = []
+    for x in inputs:
+        if type(x) in _PLAIN:
+            parts += x.shape, x.stride(), x.dtype, x.requires_grad
+        elif x is None or type(x) in NUMBERS:
+            parts.append(repr(x))  # 1, 1.0 and True differ, as do 0.0 and -0.0.
+        else:
+            return None
+    return operator if function is None else operator.bind(function), settings, *parts
 
 
 def _result(operator: Operator[Any], outputs: Any, inputs: Inputs, settings: Any, function: Any, needed: Any) -> Any:

@@ -11,15 +11,18 @@ from typing import Any
 import torch
 
 from tilewright.arrays.dtypes import as_dtype
+from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.arrays.frameworks.pytorch_private import without_autocast
 from tilewright.base.errors import ArgumentTypeError
-from tilewright.ops.arrays import Array, ShapedArray, is_array
+from tilewright.lang.keys import Opaque
+from tilewright.ops.arrays import Array, Arrays, ShapedArray, is_array
 from tilewright.ops.operator import Backward, Inputs, Operator, Size
 from tilewright.ops.pointwise.writes import copy_
 from tilewright.runtime.call import Allocation, describe
+from tilewright.runtime.replays import Pass, replayed
 from tilewright.torch.bridge import flops, registry
-from tilewright.torch.bridge.autograd import Tensors, propagate, remember, shapes_of
+from tilewright.torch.bridge.autograd import Record, Tensors, shapes_of
 from tilewright.torch.bridge.layouts import Packed, unpacked
 
 _PARAMETERS = "Tensor[] tensors, Scalar[] numbers, str layout, str? function"
@@ -65,18 +68,18 @@ class CustomOp:
         if self._formula is not None:
             flops.record(self._op, functools.partial(self._formula, shapes_of(inputs), settings, None))
 
-    def vjp(self, ctx: Any, backward: Backward[Any]) -> Tensors:
+    def vjp(self, record: Record, backward: Backward[Any]) -> Tensors:
         """Runs a backward pass as a node, if it can be one."""
-        packed, frozen = Packed(), ctx.operator.frozen
+        packed, frozen = Packed(), record.operator.frozen
         arrays, settings = packed.text(tuple(backward[:4])), packed.row(backward.settings, self._symbolic)
-        layout = f"({arrays},{settings},{packed.text(ctx.shapes)})"
+        layout = f"({arrays},{settings},{packed.text(record.shapes)})"
         if packed.obstacle is not None:
             if self._formula is not None:
-                count = functools.partial(self._formula, ctx.shapes, backward.settings, backward.wanted)
+                count = functools.partial(self._formula, record.shapes, backward.settings, backward.wanted)
                 flops.record(self._backward_op, count)
-            return ctx.operator.vjp(backward)  # type: ignore[no-any-return]
+            return record.operator.vjp(backward)
         flops.publish()
-        key = getattr(ctx, "key", None) or (frozen and registry.key_now(frozen))
+        key = record.key or (frozen and registry.key_now(frozen))
         found = iter(self._backward_op(packed.tensors, packed.numbers, layout, key))
         return [x and next(found) for x in backward.wanted]
 
@@ -90,7 +93,15 @@ class CustomOp:
     def _forward(self, tensors: Tensors, numbers: Sequence[Any], layout: str, key: str | None) -> Outputs:
         operator, (inputs, settings, training) = self._bound(key), self._read(tensors, numbers, layout)
         operator.require_unchanged("the graph was traced")
-        outputs, count = list(operator.forward(inputs, settings, training)), operator.result_count(inputs, settings)
+
+        def run(_: Framework, arrays: Inputs) -> Arrays:
+            return operator.forward(self._read(arrays, numbers, layout)[0], settings, True)
+
+        if training:
+            outputs = list(_replayed(operator, tensors, numbers, layout, run))
+        else:
+            outputs = list(operator.forward(inputs, settings, False))
+        count = operator.result_count(inputs, settings)
         return outputs[:count], outputs[count:]
 
     def _fake_forward(self, tensors: Any, numbers: Sequence[Any], layout: str, key: str | None) -> Outputs:
@@ -108,24 +119,30 @@ class CustomOp:
         return outputs[:count], outputs[count:]
 
     def _backward(self, tensors: Tensors, numbers: Sequence[Any], layout: str, key: str | None) -> Tensors:
-        fields, settings, _ = self._read(tensors, numbers, layout)
         (operator := self._bound(key)).require_unchanged()
-        backward: Backward[Any] = Backward._make((*fields, settings, FRAMEWORK))
-        found = operator.vjp(backward)
-        taken = [x.untyped_storage() for x in backward.gradients if x is not None]
-        return [_as_promised(x, form, taken) for x, form in zip(found, backward.wanted, strict=False) if form]
+
+        def run(framework: Framework, arrays: Inputs) -> Arrays:
+            fields, settings, _ = self._read(arrays, numbers, layout)
+            return operator.vjp(Backward._make((*fields, settings, framework)))
+
+        found = _replayed(operator, tensors, numbers, layout, run)
+        wanted, gradients, *_ = unpacked(tensors, numbers, layout)[0]
+        taken = [x.untyped_storage() for x in gradients if x is not None]
+        return [_as_promised(x, form, taken) for x, form in zip(found, wanted, strict=False) if form]
 
     def _remember(self, ctx: Any, inputs: Sequence[Any], output: Outputs) -> None:
-        tensors, numbers, layout, ctx.key = inputs
+        tensors, numbers, layout, key = inputs
         given, settings, training = self._read(tensors, numbers, layout)
         # These say which of the node's tensors each input is.
         ctx.slots = unpacked(range(len(tensors)), [None] * len(numbers), layout)[0]
         ctx.tensor_count, ctx.has_numbers = len(tensors), bool(numbers)
-        remember(ctx, self._bound(ctx.key), given, settings, (*output[0], *output[1]), training)
+        record = Record(self._bound(key), given, settings, training)
+        record.key = key
+        record.remember(ctx, given, (*output[0], *output[1]))
 
     def _propagate(self, ctx: Any, gradients: Tensors, _: Tensors) -> tuple[Any, ...]:
         found: list[Any] = [None] * ctx.tensor_count
-        for slot, gradient in zip(ctx.slots, propagate(ctx, gradients, self.vjp), strict=True):
+        for slot, gradient in zip(ctx.slots, ctx.record.propagate(ctx, gradients, self.vjp), strict=True):
             if gradient is not None:
                 found[slot] = gradient
         return found, None if ctx.has_numbers else [], None, None
@@ -142,6 +159,11 @@ class CustomOp:
 def _fake_backward(tensors: Tensors, numbers: Sequence[Any], layout: str, _: Any) -> Tensors:
     wanted: Sequence[Allocation | None] = unpacked(tensors, numbers, layout)[0][0]
     return [x.make(FRAMEWORK, tensors[0]) for x in wanted if x is not None]
+
+
+def _replayed(operator: Operator[Any], tensors: Tensors, numbers: Sequence[Any], layout: str, run: Pass) -> Arrays:
+    key = None if type(operator.key) is Opaque else (operator, layout, repr(numbers))
+    return replayed(key, FRAMEWORK, tuple(tensors), run)
 
 
 def _as_promised(gradient: torch.Tensor, form: Allocation, taken: list[Any]) -> torch.Tensor:

@@ -21,7 +21,7 @@ from tilewright.kernels.attention.arguments import INPUTS
 from tilewright.kernels.attention.checks import MAX_HEAD_SIZE
 from tilewright.ops.attention.base import AttentionSettings
 from tilewright.ops.operator import Backward
-from tilewright.torch.bridge.autograd import propagate, remember
+from tilewright.torch.bridge.autograd import Record
 from tilewright.torch.takeover import policy
 from tilewright.torch.takeover.entries import Decline, Entry, Form, Overload, require, schema_of
 from tilewright.torch.takeover.originals import Original
@@ -131,7 +131,7 @@ class TilewrightAttention(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, served: tuple[_Server, AttentionSettings, Any], *tensors: Any) -> Any:
         """Records a call that has already been served."""
         ctx.server, settings, outputs = served
-        remember(ctx, _OPERATOR, tensors + _NO_OTHERS, settings, outputs, True)
+        Record(_OPERATOR, inputs := tensors + _NO_OTHERS, settings).remember(ctx, inputs, outputs)
         return outputs
 
     @staticmethod
@@ -148,7 +148,7 @@ class TilewrightAttention(torch.autograd.Function):  # type: ignore[misc]
             reason = "create_graph is on"
         else:
             try:
-                return None, *propagate(ctx, (gradient,), vjp)[:4]
+                return None, *ctx.record.propagate(ctx, (gradient,), vjp)[:4]
             except Exception as error:
                 if not saved:
                     raise
@@ -159,7 +159,7 @@ class TilewrightAttention(torch.autograd.Function):  # type: ignore[misc]
 
 def _pytorchs_gradients(ctx: Any, tensors: Sequence[Any], gradient: Any) -> list[Any]:
     """Returns the gradients of Q, K and V, which can be differentiated as far as PyTorch's own can."""
-    needs, create_graph, settings = ctx.needs_input_grad[1:4], torch.is_grad_enabled(), ctx.settings
+    needs, create_graph, settings = ctx.needs_input_grad[1:4], torch.is_grad_enabled(), ctx.record.settings
     with torch.enable_grad(), private.without_autocast():
         q, k, v = inputs = [x.view_as(x) for x in tensors[:3]]  # The three may be one tensor.
         keywords = {"scale": settings.scale, "enable_gqa": q.shape[1] != k.shape[1]}

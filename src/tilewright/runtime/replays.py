@@ -1,0 +1,165 @@
+"""The warm path of a pass that calls several operators: all its launches become one plan, and one native call.
+
+The pass is recorded on placeholders when it meets the same shapes for the second time. Until then, and wherever a
+recording would not do exactly what the pass does, the pass runs as it is written.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.frameworks.placeholders import PLACEHOLDERS, UNREAD_HOST, Buffer, Placeholder, Recording
+from tilewright.arrays.view import View
+from tilewright.base.bounded import BoundedDict, Choices
+from tilewright.runtime import native, plans
+from tilewright.runtime.call import Call
+from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss
+from tilewright.runtime.plans import Plan
+from tilewright.runtime.programs import ARENA_ALIGNMENT
+
+Values = tuple[Any, ...]
+Pass = Callable[[Framework, Values], Sequence[Any]]  # It returns arrays and Nones, and writes to none of its values.
+
+MAX_TEMPORARY_BYTES = 64 << 20  # Beyond this the launches hide the host's time, and the temporaries should not add up.
+_ALLOCATOR_ALIGNMENT = 64  # New arrays are sure to have this, where placeholders promise much more.
+
+_replays: Choices[Hashable, "_Replay"] = Choices(2048)
+
+
+def replayed(key: Hashable, framework: Framework, values: Values, run: Pass) -> Sequence[Any]:
+    """Returns `run(framework, values)`.
+
+    `key` is all that the launches depend on beside the arrays' layouts, and so covers the values of any numbers. It
+    is None for a pass that will not come again.
+    """
+    if key is None:
+        return run(framework, values)
+    if (replay := _replays.get(key)) is None:
+        _replays[key] = _Replay()
+        return run(framework, values)
+    if framework.is_deterministic():  # A placeholder cannot tell the pass so.
+        return run(framework, values)
+    if (dispatcher := replay.dispatcher) is None:
+        leader = next(slot for slot, x in enumerate(values) if hasattr(x, "shape"))
+        dispatcher = replay.dispatcher = Dispatcher(["an array"] * (len(values) + 1), leader)
+    if type(made := dispatcher.warm(given := (*values, None))) is Miss:
+        if made is UNREAD or not replay.is_due(values):
+            return run(framework, values)
+        try:
+            made = dispatcher.cold(made, given, lambda call: replay.plan(call, run))
+        except _Unrecordable:
+            replay.give_up(values)
+            return run(framework, values)
+    known = (*values, *made, None) if type(made) is tuple else (*values, made, None)
+    return [known[source] for source in replay.sources]
+
+
+class _Unrecordable(Exception):
+    """Ends the planning of a pass that no recording can stand for."""
+
+
+class _Replay:
+    """The plans of one pass.
+
+    Attributes:
+        sources: The position of each result among the values and then the new arrays. It is -1 for None.
+    """
+
+    __slots__ = ("_may_record", "dispatcher", "sources")
+
+    def __init__(self) -> None:
+        self.dispatcher: Dispatcher | None = None
+        self.sources: Sequence[int] = ()
+        self._may_record: BoundedDict[Values, bool] = BoundedDict(256)  # By the shapes that have been seen.
+
+    def is_due(self, values: Values) -> bool:
+        """Says whether to record. A pass whose shapes keep changing would only lose by it."""
+        shapes = _shapes(values)
+        if shapes in self._may_record:
+            return self._may_record[shapes]
+        self._may_record[shapes] = True
+        return len(self._may_record) == 1  # The key itself has been seen before.
+
+    def give_up(self, values: Values) -> None:
+        self._may_record[_shapes(values)] = False
+
+    def plan(self, call: Call, run: Pass) -> Plan:
+        """Records the pass, allocates its results and one array for its temporaries, and joins its launches."""
+        recording, values = _stand_ins(call)
+        try:
+            results = run(PLACEHOLDERS, values)
+        except Exception as error:  # The pass itself then gives the error, or does what only real arrays allow.
+            raise _Unrecordable from error
+        steps = [(plan, step) for plan, step in recording.steps if plan.encoded]
+        if native.alignment > _ALLOCATOR_ALIGNMENT or not all(plan.reusable for plan, _ in recording.steps):
+            raise _Unrecordable
+
+        # Each buffer lies at some address in one of the call's arrays.
+        places = {x.buffer: (slot, x.buffer.address) for slot, x in enumerate(values) if type(x) is Placeholder}
+        known = list(values)
+        for x in results:
+            if x is not None and x not in known:
+                if x.buffer in places:
+                    raise _Unrecordable
+                view = _allocated(call, x)
+                places[x.buffer] = view.slot, view.address
+                known.append(x)
+        sources = [-1 if x is None else known.index(x) for x in results]
+        if self.sources not in ((), sources):
+            raise _Unrecordable
+        starts, size = {}, 0
+        for x in (x for _, step in steps for x in step.values if type(x) is Placeholder):
+            if x.buffer not in places and x.buffer not in starts:
+                starts[x.buffer] = size
+                size += (x.buffer.nbytes // ARENA_ALIGNMENT + 1) * ARENA_ALIGNMENT
+        if size > MAX_TEMPORARY_BYTES:
+            raise _Unrecordable
+        if size:
+            arena = call.lend(size)
+            places.update({buffer: (arena.slot, arena.address + start) for buffer, start in starts.items()})
+        self.sources = sources
+        return plans.in_sequence([Plan(), *[_moved(plan, step.values, places) for plan, step in steps]])
+
+
+def _shapes(values: Values) -> Values:
+    return tuple([getattr(x, "shape", None) for x in values])
+
+
+def _stand_ins(call: Call) -> tuple[Recording, Values]:
+    """Returns the call's values, with a placeholder at the address of each array."""
+    views, on_host = [x for x in call.items if type(x) is View], call.place.kind == "cpu"
+    # A planner checks the host's integers, such as classes or lengths, on each call.
+    if any(0 in x.shape or (on_host and not x.dtype.is_float) for x in views):
+        raise _Unrecordable
+    recording, values = Recording(UNREAD_HOST if on_host else call.place), call.values[:-1]
+    for x in views:
+        buffer = Buffer(x.address, math.prod(x.shape) * x.dtype.itemsize, True)
+        values[x.slot] = Placeholder(recording, buffer, x.dtype, 0, x.shape, x.strides)
+    return recording, tuple(values)
+
+
+def _allocated(call: Call, x: Placeholder) -> View:
+    """Adds a result with exactly the strides of `x`, which must be all of its buffer."""
+    order = tuple(sorted(range(x.ndim), key=lambda axis: (-x.strides[axis], -x.shape[axis])))
+    view = call.allocate(x.shape, x.dtype, None if order == tuple(range(x.ndim)) else order)
+    if x.stored_order() is None or view.strides != x.strides:
+        raise _Unrecordable
+    return view
+
+
+def _moved(plan: Plan, values: Sequence[Any], places: dict[Buffer, tuple[int, int]]) -> Plan:
+    """Returns a step's plan for the arrays of the whole pass. Its numbers stay as they were recorded."""
+    launches, start = [], plans.HEADER.size + plans.TAIL.size
+    for launch in plans.launches_of(plan.encoded):
+        parameters, count, *grid, _ = plans.TAIL.unpack_from(launch, plans.HEADER.size)
+        end, patches = start + count * plans.PATCH.size, []
+        for kind, offset, slot, address in plans.PATCH.iter_unpack(launch[start:end]):
+            if kind in (plans.POINTER, plans.TENSOR_MAP):
+                new_slot, base = places[buffer := values[slot].buffer]
+                patches.append(plans.PATCH.pack(kind, offset, new_slot, base + address - buffer.address))
+            elif kind == plans.DIRECTION:
+                patches.append(plans.PATCH.pack(kind, offset, 0, 0))
+        tail = plans.TAIL.pack(parameters, len(patches), *grid, 0)
+        launches.append(Plan(b"".join([launch[: plans.HEADER.size], tail, *patches, launch[end:]])))
+    return plans.in_sequence(launches)._replace(code=plan.code, watches=plan.watches)
