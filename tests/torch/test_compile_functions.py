@@ -14,12 +14,13 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
 from tilewright.torch.bridge import registry
 
-from support.gradients import assert_compiles_alike, leaves
+from support.gradients import assert_compiles_alike, assert_same, leaves, outcome
 from support.matmuls import refused, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated)")
@@ -290,6 +291,46 @@ def test_an_eager_gradient_does_not_keep_the_model():
     layer(ONE.clone().requires_grad_()).backward()
     del layer
     assert weight() is None
+
+
+def test_a_function_decides_the_results_of_the_other_matmuls(device):
+    def model(x, experts, ends, image):
+        def split(y):
+            return y * FACTOR, (y > 0).to(tw.lang.int8)
+
+        weight = tw.quantize(experts[0].T, tw.QuantFormat("int8", (1, -1)))
+        return (
+            *tw.grouped_matmul(x, experts, ends, epilogue=split),
+            *tw.linear(x, weight, epilogue=split),
+            *tw.conv(image, image[:, :, :3, :3], padding=1, epilogue=split),
+        )
+
+    x, experts, image = (x.detach() for x in leaves(device, (4, 8), (2, 8, 6), (1, 2, 4, 4), dtype=torch.float32))
+    inputs = x, experts, torch.tensor([1, 4], dtype=torch.int32, device=device), image
+    with FakeTensorMode() as mode:
+        fakes = model(*map(mode.from_tensor, inputs))
+    assert [(x.shape, x.dtype) for x in fakes] == [(x.shape, x.dtype) for x in model(*inputs)]
+    assert_same(torch.compile(model, backend="aot_eager", fullgraph=True)(*inputs), model(*inputs), rtol=0, atol=0)
+
+
+def test_attentions_functions_are_one_node_for_every_length(device):
+    def model(q, k, v, slopes, reach=2):
+        return tw.attention(
+            q,
+            k,
+            v,
+            mask=lambda b, h, i, j, _: i - j <= reach,
+            score_mod=lambda score, b, h, i, j, slopes: score + slopes[h] * (j - i),
+            score_args=(slopes,),
+        )
+
+    def inputs(length):
+        return leaves(device, *[(2, 3, length, 8)] * 3, (3,), dtype=torch.float32)
+
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same(outcome(compiled, *inputs(5)), outcome(model, *inputs(5)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(outcome(compiled, *inputs(11)), outcome(model, *inputs(11)))
 
 
 @pytest.mark.exhaustive

@@ -83,6 +83,8 @@ class Operator(Generic[S]):
         stops_gradient: Whether it takes arrays that need a gradient and passes none on, as `argmax` does.
         shares_first_gradient: Whether the first two inputs have the same gradient, which is then computed once.
         differentiates_functions: Whether `vjp` also serves a call with a user's function.
+        writes_own_arrays: Whether `evaluate` writes into views of arrays that it makes, which a library of immutable
+            arrays must stage.
         frozen, function, key: The user's function and its key, in the copy that `bind` gives. Otherwise they are None.
     """
 
@@ -94,6 +96,7 @@ class Operator(Generic[S]):
     stops_gradient = False
     shares_first_gradient = False
     differentiates_functions = False
+    writes_own_arrays = False
     function_name = "epilogue"  # Errors call the user's function this.
     function: UserFunction = None
     key: Any = None

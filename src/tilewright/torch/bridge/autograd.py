@@ -136,7 +136,8 @@ def autograd_function(name: str, as_node: Vjp) -> Callable[..., Sequence[torch.T
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"Tilewright{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
     # `Function.apply` adds only what `torch.func` needs, whose calls the bridge refuses if it can tell them.
-    return (super(torch.autograd.Function, function) if private.has("in_functorch") else function).apply  # type: ignore[no-any-return]
+    owner: Any = super(torch.autograd.Function, function) if private.has("in_functorch") else function
+    return owner.apply  # type: ignore[no-any-return]
 
 
 def shapes_of(inputs: Inputs) -> list[Any]:

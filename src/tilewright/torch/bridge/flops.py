@@ -71,6 +71,7 @@ FORMULAS: dict[str, Formula] = {
     "linear": _linear,
     "linear_cross_entropy": _linear_cross_entropy,
     "quantized_product": _quantized,
+    "quantizing_linear": _quantized,
     "grouped_matmul": _grouped,
     "conv": _conv,
     "attention": _attention,
