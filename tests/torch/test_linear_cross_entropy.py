@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.base.bounded import forget_choices
 from tilewright.ops.head import chunks
 
 from support.gradients import assert_compiles_alike, assert_same, leaves, outcome
@@ -66,6 +67,8 @@ def chunking(request, monkeypatch):
     if request.param == "chunks":
         monkeypatch.setattr(chunks, "CHUNK_BYTES", 0)
         monkeypatch.setattr(chunks, "LEAST_CLASS_BYTES", 128)
+        request.addfinalizer(forget_choices)
+        forget_choices()  # A pass that has been seen before is replayed.
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
