@@ -9,12 +9,14 @@ import tilewright as tw
 import tilewright.torch
 from tilewright.catalog.tuning import trial, winners
 from tilewright.catalog.tuning.keys import rounded
+from tilewright.kernels.gemm.grouped.arguments import OuterArguments
+from tilewright.ops.matmul.ragged import grouped_outer
 from tilewright.runtime import timing
 from tilewright.runtime.call import host_integers
 
 from support.catalog_kernels import registered
 from support.convolutions import convolved, last
-from support.grouped import FP8_BLOCKS, FP8_ROWS, ends_on, reference, scaled
+from support.grouped import FP8_BLOCKS, FP8_ROWS, ends_on, outer_reference, reference, scaled
 from support.matmuls import Kind, assert_equal, assert_wrote, exact, options
 from support.quantizing import dequantized
 from support.tuning import entries
@@ -56,12 +58,17 @@ def grouped_fp8(kind, m, n, k):
     return tw.grouped_matmul, tw.GroupedArguments, (x, w.mT, ends), {}, reference(true_x, true_w.mT, ends)
 
 
+def grouped_along_k(kind, m, n, k):
+    a, b, ends = kind.integers(k, m), kind.integers(k, n), ends_on(kind.device, [5, 5, k - 3])
+    return grouped_outer, OuterArguments, (a, b, ends), {}, outer_reference(a, b, ends)
+
+
 def conv(kind, m, n, k):
     x, weight = last(kind.integers, m // 32, 64, 8, 8), last(kind.integers, n, 64, 3, 3)
     return tw.conv, tw.ConvArguments, (x, weight), {"padding": 1}, convolved(x, weight, padding=1)
 
 
-CASES = [int4_weights, fp8_blocks, int8_rows, grouped, grouped_fp8, conv]
+CASES = [int4_weights, fp8_blocks, int8_rows, grouped, grouped_fp8, grouped_along_k, conv]
 
 
 def output_for(kind, expected):
@@ -85,7 +92,9 @@ def last_wins(monkeypatch):
     monkeypatch.setattr(timing, "medians", lambda samplers, _: {x: 1 / i for i, x in enumerate(samplers, 1)})
 
 
-@pytest.mark.parametrize("case", [int4_weights, grouped, conv, pytest.param(grouped_fp8, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "case", [int4_weights, grouped, grouped_along_k, conv, pytest.param(grouped_fp8, marks=pytest.mark.exhaustive)]
+)
 def test_on_the_host(case, path, last_wins, monkeypatch):
     monkeypatch.setattr(winners, "CANDIDATES", 2)
     entry = check_tuning(case, Kind("cpu"), (32, 32, 256), path)
