@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.base.bounded import forget_choices
 from tilewright.torch import quantize_
 
 from support.gradients import assert_as_accurate_as_pytorch, assert_same, leaves, outcome
@@ -43,6 +44,8 @@ def panels(request, monkeypatch):
     if request.param != "whole":
         monkeypatch.setattr("tilewright.ops.quantize.panels.PANEL_BYTES", 1)
         monkeypatch.setattr("tilewright.ops.quantize.panels._GRAIN", 8)
+        request.addfinalizer(forget_choices)
+        forget_choices()  # A pass that has been seen before is replayed.
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
