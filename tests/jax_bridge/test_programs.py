@@ -131,7 +131,8 @@ def test_quantized_is_a_pytree():
     assert_trees_close(found, x @ layers.dequantize().mT)
 
 
-def test_hoppers_kernels_run_on_xlas_buffers(device):
+@pytest.mark.exhaustive_on_host
+def test_hoppers_kernels_run_on_xlas_buffers():
     def loss(attention, q, k, v):
         return (attention(q, k, v).astype("float32") * normal(1, 2, 130, 64, seed=3)).sum()
 
@@ -142,6 +143,17 @@ def test_hoppers_kernels_run_on_xlas_buffers(device):
     with tw.simulate(multiprocessors=2):
         found = jax.jit(jax.grad(lambda x: loss(lambda *x: tw.attention(*x, causal=True), *x)))(arrays)
     assert_trees_close(found, jax.grad(lambda x: loss(reference, *x))([x.astype("float32") for x in arrays]), 0.02)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cuda_graph_follows_its_buffers():
+    def step(x, w):
+        return jax.grad(lambda w: tw.linear(tw.rms_norm(x), w, activation="gelu").astype("float32").var())(w)
+
+    in_graph = jax.jit(step, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    plain = jax.jit(step, compiler_options={"xla_gpu_enable_command_buffer": ""})
+    sets = [(normal(256, 128, dtype="bfloat16", seed=i), normal(192, 128, dtype="bfloat16", seed=i)) for i in range(4)]
+    assert_trees_close([in_graph(*arrays) for arrays in sets * 2], [plain(*arrays) for arrays in sets * 2], 0)
 
 
 def test_a_kernel_that_launches_itself_is_refused():

@@ -110,6 +110,44 @@ def test_the_gradient_of_a_residual_is_that_of_the_result():
     assert "custom_call" not in lowered(pulled_back, *arrays)
 
 
+def test_attention_with_a_learned_table_and_the_lse():
+    def fused(q, k, table):
+        out, lse = tw.attention(
+            q, k, k, score_mod=lambda s, b, h, i, j, table: s + table[i - j + 7], score_args=(table,), return_lse=True
+        )
+        return out * lse[..., None]
+
+    def plain(q, k, table):
+        scores = q @ k.mT / 8**0.5 + table[jnp.arange(8)[:, None] - jnp.arange(8) + 7]
+        return jax.nn.softmax(scores) @ k * jax.nn.logsumexp(scores, -1, keepdims=True)
+
+    arrays = normal(1, 2, 8, 8), normal(1, 1, 8, 8), normal(15)
+    assert_trees_close(jax.jit(gradients(fused))(*arrays), jax.jit(gradients(plain))(*arrays))
+
+
+@pytest.mark.parametrize("reduction", ["mean", pytest.param("none", marks=pytest.mark.exhaustive_on_host)])
+def test_linear_cross_entropy(reduction):
+    def fused(x, w, bias, target):
+        return tw.linear_cross_entropy(x, w, target, bias=bias, reduction=reduction)
+
+    def plain(x, w, bias, target):
+        losses = jnp.where(target < 0, 0, -jax.nn.log_softmax(x @ w.T + bias)[jnp.arange(4), target % 24])
+        return losses if reduction == "none" else losses.sum() / (target >= 0).sum()
+
+    x, w, bias, target = normal(2, 4, 16), normal(24, 16), normal(24), jnp.array([[3, -100, 23, 0], [1, 2, 3, 4]])
+    assert_trees_close(fused(x[0], w, bias, target[0]), plain(x[0], w, bias, target[0]))
+    found, expected = (jax.jit(gradients(jax.vmap(f, (0, None, None, 0))))(x, w, bias, target) for f in (fused, plain))
+    assert_trees_close(found, expected)
+
+
+def test_the_input_of_a_matmul_with_quantized_weights():
+    x, weight = normal(4, 32), tw.quantize(normal(16, 32), tw.QuantFormat("int8", (1, -1)))
+    found = jax.jit(jax.grad(lambda x, weight: tw.linear(x, weight).sum()))(x, weight)
+    assert_trees_close(found, jnp.ones((4, 16)) @ weight.dequantize())
+    with refused(RuntimeError, r"^weight\.scales needs a gradient"):
+        jax.grad(lambda weight: tw.linear(x, weight).sum(), allow_int=True)(weight)
+
+
 def test_an_unused_result_and_a_result_with_no_gradient():
     def loss(x, residual):
         _, summed = tw.add_rms_norm(x, residual)

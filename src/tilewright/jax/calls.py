@@ -21,7 +21,7 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
         settings = _with_default_integer(operator, inputs, settings)
     leaves, tree = jax.tree.flatten(inputs)
     arrays = [x for x in leaves if isinstance(x, jax.Array)]
-    if _can_run_at_once(arrays) and not getattr(operator, "writes_own_arrays", False):
+    if _can_run_at_once(arrays) and not operator.writes_own_arrays:
         inputs = inputs if out is not None else tree.unflatten(_on_one_device(leaves, arrays))
         return operator.evaluate(inputs, out, settings, function)
     if out is not None:

@@ -118,11 +118,17 @@ def _cross_entropy(batch: Batch) -> Folded:
     return (batch.stacked(0), batch.stacked(1)), batch.settings._replace(axis=axis)
 
 
+def _linear_cross_entropy(batch: Batch) -> Folded:
+    if batch.settings.reduction != "none" or batch.mapped & {1, 2}:
+        return None
+    return (batch.stacked(0), *batch.inputs[1:3], batch.stacked(3)), batch.settings
+
+
 def _attention(batch: Batch) -> Folded:
     """The user's functions see the index of the batch, and packed or paged sequences have no batch axis."""
     _, _, _, mask, sinks, cu_seqlens_q, _, _, block_table, *_ = batch.inputs
-    has_functions = batch.task.operator.function or getattr(batch.settings, "functions", None)
-    if has_functions or cu_seqlens_q is not None or block_table is not None or batch.mapped - {0, 1, 2, 3, 7}:
+    is_plain = batch.task.operator.function is None and cu_seqlens_q is None and block_table is None
+    if not is_plain or batch.mapped - {0, 1, 2, 3, 7}:  # The last two are the mask and `kv_lengths`.
         return None
     if 3 in batch.mapped or (len(batch.shape(3)) == 4 and batch.shape(3)[0] > 1):
         members, tail = batch.shape(0)[0], (1, 1, 1, *batch.shape(3))[-3:]
@@ -154,6 +160,7 @@ _RULES: dict[str, Callable[[Batch], Folded]] = {
     **dict.fromkeys(("attention", "attention_with_lse"), _attention),
     "elementwise": _elementwise,
     "cross_entropy": _cross_entropy,
+    "linear_cross_entropy": _linear_cross_entropy,
     "rope": _rope,
     "conv": _conv,
 }

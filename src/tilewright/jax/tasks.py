@@ -40,7 +40,7 @@ class Task:
     def run(self, arrays: Sequence[Placeholder]) -> Sequence[Placeholder]:
         """Calls the operator, and so adds to the recording of the `arrays`."""
         with self._as_traced():
-            self.operator.require_unchanged()
+            self.operator.require_unchanged("JAX traced the call")
             return self._run(arrays)
 
     def _run(self, arrays: Sequence[Placeholder]) -> Sequence[Placeholder]:
