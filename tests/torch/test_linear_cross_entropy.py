@@ -1,5 +1,6 @@
 """`linear_cross_entropy` and its gradients, on each of its paths, beside the plain linear layer and loss."""
 
+import contextlib
 import math
 from functools import partial
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright.base.bounded import forget_choices
-from tilewright.ops.head import chunks
+from tilewright.ops.head import chunks, steps
 
 from support.gradients import assert_compiles_alike, assert_same, leaves, outcome
 from support.matmuls import exact, generator, refused
@@ -125,6 +126,16 @@ def test_float16_keeps_its_range_under_a_loss_scale(device, chunking, reduction)
     wide = [x.detach().double().requires_grad_() if x.is_floating_point() else x for x in inputs]
     expected = torch.autograd.grad(plain(*wide, reduction=reduction).sum() * scale, wide[3])[0]
     torch.testing.assert_close(found[2:].double(), expected[2:], rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("count", [0, 100, 300, 700])
+def test_the_device_splits_k_for_the_rows_that_have_a_label(hopper, count):
+    with tw.simulate(multiprocessors=6) if hopper == "cpu" else contextlib.nullcontext():
+        a, b = (torch.randint(-2, 3, shape, generator=generator(0)).bfloat16() for shape in ((700, 6000), (6000, 72)))
+        a[count:], out, ends = math.nan, torch.empty(700, 72, device=hopper), torch.tensor([count], device=hopper)
+        settings = False, None, None, "hopper_cooperative_128x256_cluster2_split", False
+        steps._LEADING_ROWS.run((a.to(hopper), b.to(hopper), ends), out, settings)
+    assert torch.equal(out[:count].cpu(), a[:count].float() @ b.float())
 
 
 def test_each_row_has_its_own_weight(device):

@@ -9,10 +9,11 @@ from tilewright.lang import Tensor, Value
 from tilewright.lang.conversions import working
 from tilewright.lang.math import clamp, minimum
 from tilewright.lang.parameters import VECTOR_BYTES
+from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import multiple_of, where
 from tilewright.runtime.kernel import kernel
 
-THREADS = 256
+THREADS, LISTING_THREADS = 256, WARP_SIZE * WARP_SIZE
 NO_ROW = -1
 
 
@@ -32,20 +33,23 @@ def list_labelled(
     `ends` counts the labelled rows in each chunk of the list, and `count` all of them.
     """
     thread, size = lang.thread_index(), rows.shape[0]
-    run = ceil_div(size, THREADS)
+    run = ceil_div(size, LISTING_THREADS)
     first = minimum(thread * run, size)
     last = minimum(first + run, size)
 
     # Each thread counts the labels in its own run of rows, and then adds up the counts of the threads before it.
-    counts, own = lang.shared(lang.int32, THREADS), lang.cast(0, lang.int32)
+    own = lang.cast(0, lang.int32)
     for row in lang.loop(first, last, unroll=8):
         own += as_index(target[unravel(row, target.shape)]) != ignore_index
-    counts[thread] = own
+    warp, lane = divide(thread, WARP_SIZE)
+    by_thread, by_warp = lang.shared(lang.int32, (WARP_SIZE, WARP_SIZE)), lang.shared(lang.int32, WARP_SIZE)
+    by_thread[warp, lane] = own
     lang.sync_block()
-    place = total = lang.cast(0, lang.int32)
-    for other in lang.loop(THREADS, unroll=8):
-        place += where(other < thread, counts[other], 0)
-        total += counts[other]
+    in_warp, of_warp = _sums(by_thread[warp], lane)
+    by_warp.store(warp, of_warp, mask=lane == 0)
+    lang.sync_block()
+    before_warp, total = _sums(by_warp, warp)
+    place = before_warp + in_warp
 
     for row in lang.loop(first, last, unroll=8):
         label = as_index(target[unravel(row, target.shape)])
@@ -53,11 +57,19 @@ def list_labelled(
         if label != ignore_index:
             rows[place], classes[place] = row, label
             place += 1
-    for unused in lang.loop(total + thread, size, THREADS, unroll=1):
+    for unused in lang.loop(total + thread, size, LISTING_THREADS, unroll=1):
         rows[unused], classes[unused] = NO_ROW, 0
-    for chunk in lang.loop(thread, ends.shape[0], THREADS, unroll=1):
+    for chunk in lang.loop(thread, ends.shape[0], LISTING_THREADS, unroll=1):
         ends[chunk] = clamp(total - chunk * chunk_rows, 0, chunk_rows)
     count.store((), total, mask=thread == 0)
+
+
+def _sums(counts: Tensor, position: Value) -> tuple[Value, Value]:
+    """Returns the sum of the counts before a position, and of them all."""
+    before = total = lang.cast(0, lang.int32)
+    for i, x in enumerate(counts):
+        before, total = before + where(i < position, x, 0), total + x
+    return before, total
 
 
 @kernel

@@ -1,7 +1,7 @@
 """The passes of `linear_cross_entropy` over chunks of labelled rows.
 
 The host knows only how many rows there are in all. How many of a chunk's have a label is in device memory, and each
-matmul reads that as the end of its one group.
+matmul reads that as its M or its K.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,8 +14,8 @@ from tilewright.lang.conversions import working
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.ops.arrays import Array, Arrays, dtype_of
 from tilewright.ops.head import steps
-from tilewright.ops.head.steps import take_rows
-from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
+from tilewright.ops.head.steps import scaled, take_rows
+from tilewright.ops.matmul.ragged import grouped_outer
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.pointwise.writes import copy_
 from tilewright.runtime.call import Allocation
@@ -57,7 +57,7 @@ class Sizes(NamedTuple):
         return max(whole_tiles, LEAST_CLASS_BYTES // self.dtype.itemsize)
 
     def sums(self, needed: Sequence[Any], dx: DType, dw: DType) -> list[Allocation | None]:
-        """Describes the `Sums` that are needed, given the dtypes of the first two."""
+        """Describes the totals of `Sums` that are needed, given the dtypes of the first two."""
         shapes = (self.rows, self.features), (self.classes, self.features), (self.classes, _BIAS_COLUMNS)
         described = map(Allocation, shapes, (dx, dw, working(self.dtype)))
         return [x if need else None for x, need in zip(described, needed, strict=False)]
@@ -102,7 +102,7 @@ class Head:
             rows, count = slice(start, start + height), labels.ends[number : number + 1]
             x, logits = self.listed_x[:height], self.logits[:height, : sizes.classes]
             take_rows(x, self._x, labels.rows[rows])
-            grouped_inner(x, self._weight.mT[None], count, bias=self._bias, out=logits, fills=False)
+            steps.multiply_rows(logits, x, self._weight.mT, count, bias=self._bias)
             own_weights = None if weights is None else weights[rows]
             steps.row_losses(
                 self._framework,
@@ -117,71 +117,67 @@ class Head:
             yield Chunk(start, count, x, logits)
 
 
-class Sums(NamedTuple):
-    """The gradients as the matmuls leave them, or None for one that is not needed.
+class Sums:
+    """Adds up the chunks' terms of the gradients that are `described`. `totals` has None for the others.
 
-    `x` has the listed rows, and each column of `bias` is the bias's gradient.
+    The total of dx has the listed rows, and each column of the bias's is its gradient. Each is allocated when it is
+    first written, so the workspace of dx's matmul is gone before dW is there.
     """
 
-    x: Array
-    weight: Array
-    bias: Array
+    def __init__(self, framework: Framework, described: Sequence[Allocation | None], weight: Array) -> None:
+        self._framework, self._described, self._weight = framework, described, weight
+        self.totals: list[Array] = [None] * len(described)
 
-    @classmethod
-    def empty(cls, framework: Framework, described: Sequence[Allocation | None], like: Array) -> "Sums":
-        return cls(*(x and x.make(framework, like) for x in described))
-
-    def add(
-        self, framework: Framework, chunk: Chunk, weight: Array, scale: Array, factors: Array | None = None
-    ) -> None:
+    def add(self, chunk: Chunk, scale: Array, factors: Array | None = None) -> None:
         """Adds `scale` times the terms of a chunk whose logits have become their gradient.
 
         `factors` is a column with a further factor for each row. It is applied to the smaller operands.
         """
-        (start, count, x, gradient), rows, dtype = chunk, chunk.logits.shape[0], dtype_of(chunk.logits)
-        if self.x is not None:
-            out, own = self.x[start : start + rows], scale if factors is None else _times(factors, scale)
-            grouped_inner(gradient, weight[None], count, out=out, epilogue=_scaled, epilogue_args=(own,), fills=False)
-        if self.weight is not None:
-            x = x if factors is None else _times(x, factors, out_dtype=dtype)
-            _add_outer(self.weight[None], chunk, x, scale)
-        if self.bias is not None:
-            ones = copy_(framework.empty((rows, _BIAS_COLUMNS), dtype, gradient), 1 if factors is None else factors)
-            _add_outer(self.bias[None], chunk, ones, scale)
+        start, count, x, gradient = chunk
+        rows, dtype = gradient.shape[0], dtype_of(gradient)
+        if (total := self._total(0, gradient)) is not None:
+            own = scale if factors is None else _times(factors, scale)
+            steps.multiply_rows(total[start : start + rows], gradient, self._weight, count, scale=own)
+        if (total := self._total(1, gradient)) is not None:
+            _add_outer(total[None], chunk, x if factors is None else _times(x, factors, out_dtype=dtype), scale)
+        if (total := self._total(2, gradient)) is not None:
+            ones = self._framework.empty((rows, _BIAS_COLUMNS), dtype, gradient)
+            _add_outer(total[None], chunk, copy_(ones, 1 if factors is None else factors), scale)
 
-    def gradients(
-        self, framework: Framework, wanted: Sequence[Allocation | None], places: Array, scale: Array | None = None
-    ) -> list[Array | None]:
-        """Returns the gradients that are wanted. With a `scale`, the sums are left as they are, for another pass."""
-        of_x, of_weight, of_bias = wanted[:3]
+    def _total(self, slot: int, like: Array) -> Array | None:
+        if self.totals[slot] is None and (described := self._described[slot]) is not None:
+            self.totals[slot] = described.make(self._framework, like)
+        return self.totals[slot]
 
-        def finished(total: Array, allocation: Allocation) -> Array:
-            return _times(total, 1.0 if scale is None else scale, out=allocation.make(framework, places))
 
-        is_final = of_weight is not None and scale is None and dtype_of(self.weight) is of_weight.dtype
-        return [
-            of_x and take_rows(of_x.make(framework, places), self.x, places, scale),
-            of_weight and (self.weight if is_final else finished(self.weight, of_weight)),
-            of_bias and finished(self.bias[:, 0], of_bias),
-        ]
+def gradients_of(
+    framework: Framework, totals: Arrays, wanted: Sequence[Allocation | None], places: Array, scale: Array | None = None
+) -> list[Array | None]:
+    """Returns the gradients that are wanted. With a `scale`, the totals are left as they are, for another pass."""
+    (dx, dw, db), (of_x, of_weight, of_bias) = totals, wanted[:3]
+
+    def finished(total: Array, allocation: Allocation) -> Array:
+        return _times(total, 1.0 if scale is None else scale, out=allocation.make(framework, places))
+
+    return [
+        of_x and take_rows(of_x.make(framework, places), dx, places, scale),
+        of_weight and (dw if scale is None and dtype_of(dw) is of_weight.dtype else finished(dw, of_weight)),
+        of_bias and finished(db[:, 0], of_bias),
+    ]
 
 
 def _add_outer(total: Array, chunk: Chunk, other: Array, scale: Array) -> None:
     """The first chunk does not read the total, and a later one with no labelled row leaves it alone."""
     if chunk.start == 0:
-        grouped_outer(chunk.logits, other, chunk.count, out=total, epilogue=_scaled, epilogue_args=(scale,))
+        grouped_outer(chunk.logits, other, chunk.count, out=total, epilogue=scaled, epilogue_args=(scale,))
     else:
         grouped_outer(
             chunk.logits, other, chunk.count, out=total, epilogue=_added, epilogue_args=(scale, total), fills=False
         )
 
 
-def _scaled(accumulator: Any, scale: Any) -> Any:
-    return accumulator * scale
-
-
 def _added(accumulator: Any, scale: Any, total: Any) -> Any:
     return accumulator * scale + total
 
 
-_times = elementwise(_scaled)
+_times = elementwise(scaled)

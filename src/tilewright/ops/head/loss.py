@@ -13,7 +13,7 @@ from tilewright.lang.conversions import working
 from tilewright.lang.math import isfinite, maximum
 from tilewright.lang.values import where
 from tilewright.ops.arrays import Array, Arrays, dtype_of
-from tilewright.ops.head.chunks import Chunk, Head, Sizes, Sums
+from tilewright.ops.head.chunks import Chunk, Head, Sizes, Sums, gradients_of
 from tilewright.ops.head.steps import take_rows
 from tilewright.ops.operator import Backward, Composite, Inputs, Size, UserFunction, register
 from tilewright.ops.pointwise.elementwise import elementwise
@@ -123,17 +123,17 @@ class LinearCrossEntropy(Composite[HeadSettings]):
         head = Head(framework, inputs, sizes, settings.ignore_index, prepares and settings.needs_weight)
         places, count = head.labels.places, head.labels.count
 
-        sums = Sums.empty(framework, described[-3:], target)
+        sums = Sums(framework, described[-3:], inputs[1])
         scale = _scale(1.0, count, sizes, settings) if any(described[-3:]) else None
         for chunk in head.chunks(settings.numbers, prepares):
             if scale is not None:
-                sums.add(framework, chunk, inputs[1], scale)
+                sums.add(chunk, scale)
 
         loss = framework.empty(tuple(target.shape), working(sizes.dtype), target)
         take_rows(loss[..., None], head.losses[:, None], places)
         if settings.reduction != "none":
             loss = over_rows(f"{settings.reduction}_loss", (loss, target, settings.ignore_index), None, keepdims=False)
-        prepared = Prepared(head.labels.rows, places, count, head.logits, head.listed_x, *sums)
+        prepared = Prepared(head.labels.rows, places, count, head.logits, head.listed_x, *sums.totals)
         return loss, *(x for x, is_kept in zip(prepared, described, strict=True) if is_kept)
 
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: HeadSettings) -> Arrays:
@@ -149,14 +149,14 @@ class LinearCrossEntropy(Composite[HeadSettings]):
         if prepared.places is None:
             return *_recomputed(framework, wanted, gradient, inputs, settings), None
         if (logits := prepared.logits) is None:
-            return *Sums(*prepared[-3:]).gradients(framework, wanted, prepared.places, gradient), None
+            return *gradients_of(framework, prepared[-3:], wanted, prepared.places, gradient), None
         sizes = _sizes(logits, weight)
-        sums = Sums.empty(framework, sizes.sums(wanted, sizes.dtype, sizes.dtype), gradient)
+        sums = Sums(framework, sizes.sums(wanted, sizes.dtype, sizes.dtype), weight)
         chunk = Chunk(0, prepared.count[None], prepared.listed_x, logits[:, : sizes.classes])
         factors = None if prepared.rows is None else _listed(framework, gradient, prepared.rows)
         scale = _scale(gradient if factors is None else 1.0, prepared.count, sizes, settings)
-        sums.add(framework, chunk, weight, scale, factors)
-        return *sums.gradients(framework, wanted, prepared.places), None
+        sums.add(chunk, scale, factors)
+        return *gradients_of(framework, sums.totals, wanted, prepared.places), None
 
 
 _LINEAR_CROSS_ENTROPY = register(LinearCrossEntropy("linear_cross_entropy"))
@@ -187,12 +187,12 @@ def _recomputed(
         weights = _quotient(weights, unit)
     scale = _scale(unit, head.labels.count, sizes, settings)
     dw = sizes.dtype if sizes.fits_one_chunk(sums_weight) else wide
-    sums = Sums.empty(framework, sizes.sums(wanted, sizes.dtype, dw), gradient)
+    sums = Sums(framework, sizes.sums(wanted, sizes.dtype, dw), inputs[1])
     for chunk in head.chunks(settings.numbers, True, weights):
-        sums.add(framework, chunk, inputs[1], scale)
+        sums.add(chunk, scale)
     places = head.labels.places
     del head, chunk  # The logits are freed before the gradients are allocated.
-    return sums.gradients(framework, wanted, places)
+    return gradients_of(framework, sums.totals, wanted, places)
 
 
 def _listed(framework: Framework, gradient: Array, rows: Array) -> Array:

@@ -1,15 +1,17 @@
-"""The launches that `linear_cross_entropy` makes beside its matmuls. Their caller has checked the arrays."""
+"""The launches that `linear_cross_entropy` is made of. Their caller has checked the arrays."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import int32, int64
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.head import compaction, loss
 from tilewright.kernels.head.compaction import THREADS
+from tilewright.kernels.head.matmul import LeadingRowsArguments
 from tilewright.ops.arrays import Array, dtype_of
+from tilewright.ops.matmul.ragged import RaggedMatmul
 from tilewright.ops.operator import Operator, Request
 from tilewright.ops.rows.base import RowOperator, RowSettings
 from tilewright.runtime.call import Call
@@ -39,18 +41,22 @@ class Step(Operator[NoSettings]):
 
     Settings = NoSettings
 
-    def __init__(self, function: KernelFunction, inputs: Sequence[str], threads: Callable[..., int]) -> None:
+    def __init__(
+        self, function: KernelFunction, inputs: Sequence[str], threads: Callable[..., int], block: int = THREADS
+    ) -> None:
         super().__init__(function.__wrapped__.__name__)
-        self._function, self._names, self._threads = function, inputs, threads
+        self._function, self._names, self._threads, self._block = function, inputs, threads, block
 
     def plan(self, call: Call, request: Request[NoSettings]) -> Plan:
-        return plan_launch(self._function, call, ceil_div(self._threads(call.items), THREADS), THREADS)
+        return plan_launch(self._function, call, ceil_div(self._threads(call.items), self._block), self._block)
 
     def input_names(self, settings: NoSettings, count: int) -> Sequence[str]:
         return self._names
 
 
-_LIST_LABELLED = Step(compaction.list_labelled, ("target", "ignore_index", "chunk_rows"), lambda _: THREADS)
+_LIST_LABELLED = Step(
+    compaction.list_labelled, ("target", "ignore_index", "chunk_rows"), lambda _: 1, compaction.LISTING_THREADS
+)
 _TAKE_ROWS = Step(
     compaction.take_rows,
     ("x", "index", "scale"),
@@ -58,6 +64,7 @@ _TAKE_ROWS = Step(
 )
 _READ_TARGETS = Step(loss.read_targets, ("logits", "count", "classes"), lambda views: views[0].shape[0])
 _WRITE_TARGETS = Step(loss.write_targets, ("values", "count", "classes"), lambda views: views[0].shape[0])
+_LEADING_ROWS = RaggedMatmul("leading_rows_matmul", LeadingRowsArguments, ("a", "b"))
 _LOSSES, _LOSSES_AND_GRADIENT = RowOperator(loss.LOSSES), RowOperator(loss.LOSSES_AND_GRADIENT)
 
 
@@ -74,6 +81,19 @@ def list_labelled(framework: Framework, target: Array, ignore_index: int, chunk_
 def take_rows(out: Array, source: Array, index: Array, scale: Array | None = None) -> Array:
     """Writes `scale` times the rows of `source` that `index` names, and zeros where it names none. Returns `out`."""
     return _TAKE_ROWS.evaluate((source, index, scale), out, NoSettings())
+
+
+def multiply_rows(
+    out: Array, a: Array, b: Array, count: Array, bias: Array | None = None, scale: Array | None = None
+) -> None:
+    """Writes `(a @ b + bias) * scale` to the first `count[0]` rows of `out`, and leaves the others undefined."""
+    inputs = a, b, *(x for x in (bias, scale) if x is not None), count
+    settings = bias is not None, None, None, None, False
+    _LEADING_ROWS.run(inputs, out, settings, None if scale is None else scaled, None, True)
+
+
+def scaled(x: Any, scale: Any) -> Any:
+    return x * scale
 
 
 def row_losses(
