@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.base.bounded import forget_choices
 from tilewright.ops.head import chunks, steps
 
 from support.gradients import assert_compiles_alike, assert_same, leaves, outcome
-from support.matmuls import exact, generator, refused
+from support.matmuls import exact, generator, options, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated)")
 
@@ -138,6 +139,17 @@ def test_the_device_splits_k_for_the_rows_that_have_a_label(hopper, count):
     assert torch.equal(out[:count].cpu(), a[:count].float() @ b.float())
 
 
+@pytest.mark.parametrize("rows", [1, 700, 20_000])
+def test_the_labelled_rows_are_listed_in_order(everywhere, rows):
+    target = problem(everywhere, (rows,), features=1)[2]
+    labels, expected = steps.list_labelled(FRAMEWORK, target, -100, 500), (target >= 0).nonzero()[:, 0]
+    assert labels.rows.tolist() == expected.tolist() + [-1] * (rows - len(expected))
+    assert torch.equal(labels.classes[: len(expected)], target[expected])
+    assert torch.equal(labels.places, torch.where(target >= 0, (target >= 0).cumsum(0) - 1, -1).int())
+    assert labels.ends.tolist() == [int((x >= 0).sum()) for x in labels.rows.split(500)]
+    assert labels.count == len(expected)
+
+
 def test_each_row_has_its_own_weight(device):
     x, weight = torch.ones(4, 8, device=device), torch.zeros(4, 8, device=device, requires_grad=True)
     losses = ours(x, weight, torch.tensor([-100, 1, 2, 3], device=device), reduction="none")
@@ -208,6 +220,17 @@ def test_it_runs_without_gradients_and_on_numpy(chunking):
         found = ours(*(x.numpy() for x in inputs), reduction=reduction)
         assert type(found) is np.ndarray
         np.testing.assert_allclose(found, plain(*inputs, reduction=reduction))
+
+
+@pytest.mark.exhaustive_on_host
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_new_length_compiles_nothing(everywhere, reduction, tmp_path):
+    function = partial(ours, reduction=reduction)
+    with options(cache_dir=tmp_path):
+        # The sum of the losses has one kernel for whole vectors, and another for the rest.
+        for length, policy in ((64, "allow"), (63, "allow"), (62, "error"), (61, "error"), (56, "error")):
+            with options(on_compile=policy):
+                outcome(function, *problem(everywhere, (2, length), 131, 32, torch.bfloat16))
 
 
 def test_autocast_lowers_the_operands(device):

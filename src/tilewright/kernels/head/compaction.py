@@ -3,22 +3,23 @@
 import math
 
 from tilewright import lang
-from tilewright.kernels.common import ceil_div, divide, unravel
+from tilewright.kernels.common import ceil_div, divide, pdl_sync, unravel
 from tilewright.kernels.reduce.row import as_index
 from tilewright.lang import Tensor, Value
 from tilewright.lang.conversions import working
 from tilewright.lang.math import clamp, minimum
 from tilewright.lang.parameters import VECTOR_BYTES
-from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import multiple_of, where
 from tilewright.runtime.kernel import kernel
 
-THREADS, LISTING_THREADS = 256, WARP_SIZE * WARP_SIZE
+_SCAN_WIDTH = 16  # A block's sums take two rounds, each among this many threads.
+THREADS = _SCAN_WIDTH * _SCAN_WIDTH
 NO_ROW = -1
 
 
 @kernel
 def list_labelled(
+    pdl: lang.Constant[bool],
     target: Tensor,
     ignore_index: Value,
     chunk_rows: Value,
@@ -28,52 +29,56 @@ def list_labelled(
     ends: Tensor,
     count: Tensor,
 ) -> None:
-    """One block lists the labelled `rows` in order, with their `classes`, and gives each row its place in the list.
+    """Lists the labelled `rows` in order, with their `classes`, and gives each row its place in the list.
 
-    `ends` counts the labelled rows in each chunk of the list, and `count` all of them.
+    `ends` counts the labelled rows in each chunk of the list, and `count` all of them. Each thread has a run of rows.
     """
-    thread, size = lang.thread_index(), rows.shape[0]
-    run = ceil_div(size, LISTING_THREADS)
-    first = minimum(thread * run, size)
-    last = minimum(first + run, size)
+    thread, size, threads = lang.global_index(), rows.shape[0], lang.grid_size() * THREADS
+    run = ceil_div(size, threads)
+    first, first_of_block = minimum(thread * run, size), lang.block_index() * THREADS * run
+    own_rows = first, minimum(first + run, size)
+    pdl_sync(pdl)
 
-    # Each thread counts the labels in its own run of rows, and then adds up the counts of the threads before it.
-    own = lang.cast(0, lang.int32)
-    for row in lang.loop(first, last, unroll=8):
-        own += as_index(target[unravel(row, target.shape)]) != ignore_index
-    warp, lane = divide(thread, WARP_SIZE)
-    by_thread, by_warp = lang.shared(lang.int32, (WARP_SIZE, WARP_SIZE)), lang.shared(lang.int32, WARP_SIZE)
-    by_thread[warp, lane] = own
-    lang.sync_block()
-    in_warp, of_warp = _sums(by_thread[warp], lane)
-    by_warp.store(warp, of_warp, mask=lane == 0)
-    lang.sync_block()
-    before_warp, total = _sums(by_warp, warp)
-    place = before_warp + in_warp
+    def label(row: Value) -> Value:
+        return as_index(target[unravel(row, target.shape)])
 
-    for row in lang.loop(first, last, unroll=8):
-        label = as_index(target[unravel(row, target.shape)])
-        places[row] = where(label != ignore_index, place, NO_ROW)
-        if label != ignore_index:
-            rows[place], classes[place] = row, label
+    # Each block counts all the labels for itself, so that none waits for another.
+    everywhere = earlier = own = lang.cast(0, lang.int32)
+    for row in lang.loop(lang.thread_index(), size, THREADS, unroll=8).known_to_fit():
+        everywhere += label(row) != ignore_index
+        earlier += (label(row) != ignore_index) & (row < first_of_block)
+    for row in lang.loop(*own_rows, unroll=1):
+        own += label(row) != ignore_index
+    total, place = _scan(everywhere)[1], _scan(earlier)[1] + _scan(own)[0]
+
+    for row in lang.loop(*own_rows, unroll=1):
+        found = label(row)
+        places[row] = where(found != ignore_index, place, NO_ROW)
+        if found != ignore_index:
+            rows[place], classes[place] = row, found
             place += 1
-    for unused in lang.loop(total + thread, size, LISTING_THREADS, unroll=1):
-        rows[unused], classes[unused] = NO_ROW, 0
-    for chunk in lang.loop(thread, ends.shape[0], LISTING_THREADS, unroll=1):
+        if row >= total:
+            rows[row], classes[row] = NO_ROW, 0
+    for chunk in lang.loop(thread, ends.shape[0], threads, unroll=1):
         ends[chunk] = clamp(total - chunk * chunk_rows, 0, chunk_rows)
     count.store((), total, mask=thread == 0)
 
 
-def _sums(counts: Tensor, position: Value) -> tuple[Value, Value]:
-    """Returns the sum of the counts before a position, and of them all."""
-    before = total = lang.cast(0, lang.int32)
-    for i, x in enumerate(counts):
-        before, total = before + where(i < position, x, 0), total + x
-    return before, total
+def _scan(x: Value) -> tuple[Value, Value]:
+    """Returns the sum of `x` over the block's threads before this one, and over all of them."""
+    before, zero = lang.cast(0, x.dtype), lang.cast(0, x.dtype)
+    group, member = divide(lang.thread_index(), _SCAN_WIDTH)
+    for position, peers in ((member, group), (group, member)):
+        values = lang.shared(x.dtype, (_SCAN_WIDTH, _SCAN_WIDTH))
+        values[peers, position] = x
+        lang.sync_block()
+        found = list(values[peers])
+        before, x = sum((where(i < position, y, 0) for i, y in enumerate(found)), before), sum(found, zero)
+    return before, x
 
 
 @kernel
-def take_rows(source: Tensor, index: Tensor, scale: Tensor | None, out: Tensor) -> None:
+def take_rows(pdl: lang.Constant[bool], source: Tensor, index: Tensor, scale: Tensor | None, out: Tensor) -> None:
     """Row `i` of `out` becomes `scale` times row `index[i]` of `source`, or zero for `NO_ROW`.
 
     The rows of both arrays are counted across all their axes but the last.
@@ -81,6 +86,7 @@ def take_rows(source: Tensor, index: Tensor, scale: Tensor | None, out: Tensor) 
     width = out.shape[-1]
     lanes = math.gcd(multiple_of(width), VECTOR_BYTES // out.dtype.itemsize)
     lines, threads = width // lanes, lang.grid_size() * THREADS
+    pdl_sync(pdl)
     for number in lang.loop(lang.global_index(), index.shape[0] * lines, threads, unroll=1):
         row, line = divide(number, lines)
         taken = index[row]

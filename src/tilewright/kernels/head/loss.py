@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
+from tilewright.kernels.common import pdl_sync
 from tilewright.kernels.reduce.arguments import FULL, NUMBER, ROW, SIGNATURES, TABLE, Role, Signature
 from tilewright.kernels.reduce.programs import PROGRAMS
 from tilewright.kernels.reduce.reducers import online_softmax
@@ -29,16 +30,18 @@ def headroom(dtype: DType) -> float:
 
 
 @kernel
-def read_targets(logits: Tensor, count: Tensor, classes: Tensor, out: Tensor) -> None:
+def read_targets(pdl: lang.Constant[bool], logits: Tensor, count: Tensor, classes: Tensor, out: Tensor) -> None:
     """Reads each row's logit of its class. A class that is out of range gives NaN."""
+    pdl_sync(pdl)
     if (row := lang.global_index()) < count[0]:
         column, is_inside = _column(logits, classes[row])
         out[row] = where(is_inside, logits[row, column].to(out.dtype), nan)
 
 
 @kernel
-def write_targets(values: Tensor, count: Tensor, classes: Tensor, logits: Tensor) -> None:
+def write_targets(pdl: lang.Constant[bool], values: Tensor, count: Tensor, classes: Tensor, logits: Tensor) -> None:
     """Writes each row's value over the logit of its class."""
+    pdl_sync(pdl)
     if (row := lang.global_index()) < count[0]:
         column, is_inside = _column(logits, classes[row])
         logits.store((row, column), values[row], mask=is_inside)

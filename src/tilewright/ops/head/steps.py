@@ -6,20 +6,24 @@ from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import int32, int64
 from tilewright.arrays.frameworks.base import Framework
-from tilewright.kernels.common import ceil_div
+from tilewright.kernels.common import ABSENT, ceil_div, supports_pdl
 from tilewright.kernels.head import compaction, loss
 from tilewright.kernels.head.compaction import THREADS
 from tilewright.kernels.head.matmul import LeadingRowsArguments
+from tilewright.lang.parameters import ANY, Fixed, Spec, TensorSpec
 from tilewright.ops.arrays import Array, dtype_of
 from tilewright.ops.matmul.ragged import RaggedMatmul
 from tilewright.ops.operator import Operator, Request
 from tilewright.ops.rows.base import RowOperator, RowSettings
 from tilewright.runtime.call import Call
-from tilewright.runtime.kernel import KernelFunction, plan_launch
+from tilewright.runtime.compiled import target_of
+from tilewright.runtime.kernel import KernelFunction
 from tilewright.runtime.plans import Plan
+from tilewright.runtime.specs import spec_of
 
 _ELEMENTS_PER_THREAD = 8
 _MOST_THREADS = 1 << 24
+_MOST_LISTING_THREADS = 32 * THREADS  # Each block reads all the targets.
 
 
 class Labels(NamedTuple):
@@ -41,21 +45,35 @@ class Step(Operator[NoSettings]):
 
     Settings = NoSettings
 
-    def __init__(
-        self, function: KernelFunction, inputs: Sequence[str], threads: Callable[..., int], block: int = THREADS
-    ) -> None:
+    def __init__(self, function: KernelFunction, inputs: Sequence[str], threads: Callable[..., int]) -> None:
         super().__init__(function.__wrapped__.__name__)
-        self._function, self._names, self._threads, self._block = function, inputs, threads, block
+        self._function, self._names, self._threads = function, inputs, threads
 
     def plan(self, call: Call, request: Request[NoSettings]) -> Plan:
-        return plan_launch(self._function, call, ceil_div(self._threads(call.items), self._block), self._block)
+        if call.is_dry:
+            return Plan()
+        target = target_of(call.device)
+        pdl = supports_pdl(target)
+        arguments = [Fixed(pdl, pdl), *(ABSENT if x is None else x for x in call.items)]
+        compiled = self._function.specialized(tuple(map(_spec, arguments)), (THREADS, 1, 1), (1, 1, 1), target)
+        return compiled.plan(arguments, (ceil_div(self._threads(call.items), THREADS), 1, 1), call.device)
 
     def input_names(self, settings: NoSettings, count: int) -> Sequence[str]:
         return self._names
 
 
+def _spec(argument: Any) -> Spec:
+    """Only rows of floats are read as vectors. Nothing is assumed of the rest, so no number of rows compiles anew."""
+    spec = spec_of(argument)
+    if not isinstance(spec, TensorSpec) or (spec.aligned_rows and spec.dtype.is_float and len(spec.strides) > 1):
+        return spec
+    return TensorSpec(spec.dtype, (ANY,) * len(spec.strides), False, False, spec.wide)
+
+
 _LIST_LABELLED = Step(
-    compaction.list_labelled, ("target", "ignore_index", "chunk_rows"), lambda _: 1, compaction.LISTING_THREADS
+    compaction.list_labelled,
+    ("target", "ignore_index", "chunk_rows"),
+    lambda views: min(math.prod(views[0].shape) or 1, _MOST_LISTING_THREADS),
 )
 _TAKE_ROWS = Step(
     compaction.take_rows,
