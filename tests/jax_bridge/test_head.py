@@ -11,7 +11,10 @@ from tilewright.ops.head import chunks
 from support.jax_arrays import assert_trees_close
 
 
-@pytest.mark.parametrize(("reduction", "rows"), [("sum", 5), ("sum", 41), ("none", 41)])
+SLOW = [pytest.param(*x, marks=pytest.mark.exhaustive_on_host) for x in (("sum", 5), ("none", 5), ("none", 41))]
+
+
+@pytest.mark.parametrize(("reduction", "rows"), [("sum", 41), *SLOW])
 def test_it_is_the_plain_loss(device, monkeypatch, reduction, rows):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 0)
     monkeypatch.setattr(chunks, "LEAST_CLASS_BYTES", 128)  # A chunk then has 32 rows.

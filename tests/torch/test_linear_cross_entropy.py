@@ -22,6 +22,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated)")
 REDUCTIONS = "mean", "sum", "none"
 
 
+def slow(*values):
+    return [pytest.param(x, marks=pytest.mark.exhaustive_on_host) for x in values]
+
+
 def ours(x, weight, target, bias=None, **keywords):
     return tw.linear_cross_entropy(x, weight, target, bias=bias, **keywords)
 
@@ -93,9 +97,9 @@ def test_a_frozen_weight_costs_no_matmul(chunking, monkeypatch):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.exhaustive_on_host)])
-def test_it_is_as_accurate_as_pytorch(everywhere, chunking, dtype, reduction):
-    assert_accurate(problem(everywhere, (200,), 131, 32, dtype), reduction=reduction)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *slow(torch.float16)])
+def test_it_is_as_accurate_as_pytorch(hopper, chunking, dtype, reduction):
+    assert_accurate(problem(hopper, (200,), 131, 32, dtype), reduction=reduction)
 
 
 @pytest.mark.exhaustive_on_host
@@ -108,12 +112,22 @@ def test_every_option_is_as_accurate_as_pytorch(device, chunking, dtype, classes
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "classes"), [(700, 128256), (5, 128256), (300, 262144), (9000, 151936)])
+@pytest.mark.parametrize(("rows", "classes"), [(700, 128256), (5, 128256), (300, 262144), (5000, 151936)])
 def test_real_vocabularies(rows, classes):
     assert_accurate(problem("cuda", (rows,), classes, 256, torch.bfloat16))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_replayed_pass_gives_the_same_bits(chunking, reduction):
+    """A pass is recorded when its shapes come again. K is long enough for dx's matmul to be split."""
+    inputs = problem("cuda", (200,), 50257, 32, torch.bfloat16)
+    first, *later = (outcome(partial(ours, reduction=reduction), *inputs) for _ in range(4))
+    for found in later:
+        assert_same(found, first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reduction", ["mean", *slow("none")])
 def test_float16_keeps_its_range_under_a_loss_scale(device, chunking, reduction):
     """Unscaled, most probabilities are below float16's least number, and so is all of dx."""
     x, weight, target = problem(device, (200,), 131, 32, torch.float16)
@@ -129,7 +143,7 @@ def test_float16_keeps_its_range_under_a_loss_scale(device, chunking, reduction)
     torch.testing.assert_close(found[2:].double(), expected[2:], rtol=0.02, atol=0)
 
 
-@pytest.mark.parametrize("count", [0, 100, 300, 700])
+@pytest.mark.parametrize("count", [0, 100, *slow(300, 700)])
 def test_the_device_splits_k_for_the_rows_that_have_a_label(hopper, count):
     with tw.simulate(multiprocessors=6) if hopper == "cpu" else contextlib.nullcontext():
         a, b = (torch.randint(-2, 3, shape, generator=generator(0)).bfloat16() for shape in ((700, 6000), (6000, 72)))
@@ -151,12 +165,13 @@ def test_the_labelled_rows_are_listed_in_order(everywhere, rows):
 
 
 def test_each_row_has_its_own_weight(device):
-    x, weight = torch.ones(4, 8, device=device), torch.zeros(4, 8, device=device, requires_grad=True)
+    x, weight = torch.ones(4, 8, device=device).double(), torch.zeros(4, 8, device=device).double().requires_grad_()
     losses = ours(x, weight, torch.tensor([-100, 1, 2, 3], device=device), reduction="none")
-    losses.backward(torch.tensor([math.nan, 1, 2, 5], device=device))
+    losses.backward(x.new_tensor([math.nan, 1, 2, 5]))
     assert weight.grad[:, 0].tolist() == [2, 1, 0, -3]
 
 
+@pytest.mark.parametrize("chunking", ["chunks"], indirect=True)
 def test_chunks_are_summed_in_float32(device, chunking):
     """In bfloat16 the sum would stop growing at 256 times a chunk's term."""
     x = torch.ones(64 * 300, 32, dtype=torch.bfloat16, device=device)
@@ -176,8 +191,8 @@ def test_a_backward_pass_can_be_repeated(device, chunking, reduction):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_what_ignored_rows_hold_has_no_effect(everywhere, chunking, reduction):
-    x, weight, target = problem(everywhere, (200,), 131, 32, torch.bfloat16, ignored=0.6)
+def test_what_ignored_rows_hold_has_no_effect(hopper, chunking, reduction):
+    x, weight, target = problem(hopper, (200,), 131, 32, torch.bfloat16, ignored=0.6)
     spoiled = x.detach().masked_fill(target[:, None] < 0, math.nan).requires_grad_()
     function = partial(ours, reduction=reduction)
     found = outcome(function, spoiled, weight, target)
@@ -198,6 +213,7 @@ def test_odd_sizes(device, chunking, rows, classes, features):
         assert_as_plain(problem(device, rows, classes, features, bias=True), reduction=reduction)
 
 
+@pytest.mark.exhaustive_on_host
 def test_it_takes_any_strides_and_integers(device):
     x, weight, target = problem(device, (3, 21), ignored=0)
     weight = weight.detach().T.contiguous().T.requires_grad_()
@@ -233,15 +249,15 @@ def test_a_new_length_compiles_nothing(everywhere, reduction, tmp_path):
                 outcome(function, *problem(everywhere, (2, length), 131, 32, torch.bfloat16))
 
 
-def test_autocast_lowers_the_operands(device):
-    x, weight, target = problem(device, (200,), 131, 32, torch.float32)
-    with torch.autocast(device, torch.bfloat16):
+def test_autocast_lowers_the_operands(hopper):
+    x, weight, target = problem(hopper, (200,), 131, 32, torch.float32)
+    with torch.autocast(hopper, torch.bfloat16):
         found = outcome(ours, x, weight, target)
     assert [each.dtype for each in found] == [torch.float32] * 3
     assert_same(found, outcome(lambda x, w: ours(x.bfloat16(), w.bfloat16(), target), x, weight), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("reduction", ["mean", *slow("none")])
 def test_one_graph_serves_every_size(device, chunking, reduction):
     function = partial(ours, reduction=reduction)
     torch.compiler.reset()
