@@ -10,7 +10,6 @@ from tilewright.ops.head import chunks
 
 from support.jax_arrays import assert_trees_close
 
-
 SLOW = [pytest.param(*x, marks=pytest.mark.exhaustive_on_host) for x in (("sum", 5), ("none", 5), ("none", 41))]
 
 
