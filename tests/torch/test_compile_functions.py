@@ -96,6 +96,19 @@ class Shared:
         return x * self.factor
 
 
+class Derived(Scaler):
+    @property
+    def sign(self):
+        return self.signed(1)
+
+    @classmethod
+    def signed(cls, x):
+        return x
+
+    def __call__(self, x):
+        return super().__call__(x) if self.sign else x
+
+
 class Pair(NamedTuple):
     factor: float
     unused: int = 0
@@ -148,6 +161,7 @@ FORMS = {
     "module's method": (lambda x, layer: apply(x, layer.scaled), Layer),
     "module": (apply, Scale),
     "object": (apply, Scaler),
+    "subclass": (apply, Derived),
     "class attribute": (apply, set_shared),
     "class": (lambda x, _: apply(x, lambda y: y * Shared.factor), set_shared),
     "instance's class": (lambda x, shared: apply(x, lambda y: y * shared.factor), set_shared),

@@ -1,5 +1,6 @@
 """`matmul` and `linear` inside PyTorch's graphs."""
 
+import io
 import itertools
 
 import pytest
@@ -122,6 +123,17 @@ def test_make_fx_and_export_keep_the_calls(device):
     without = make_fx(block)(*(x.detach() for x in inputs))
     with refused(RuntimeError, "^matmul was traced without gradients"):
         without(*inputs).sum().backward()
+
+
+def test_an_exported_program_can_be_saved():
+    class Layers(torch.nn.Module):
+        def forward(self, x):
+            return tw.linear(tw.linear(tw.linear(x, x), x, 0.5), x, x.shape[0])
+
+    (x,), file = leaves("cpu", (4, 4)), io.BytesIO()
+    torch.export.save(torch.export.export(Layers(), (x,)), file)
+    file.seek(0)
+    assert torch.equal(torch.export.load(file).module()(x), Layers()(x))
 
 
 def test_shapes_that_do_not_match_are_refused(device):

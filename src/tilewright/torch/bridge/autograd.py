@@ -21,7 +21,7 @@ from tilewright.ops.arrays import Arrays
 from tilewright.ops.operator import Backward, Inputs, Operator
 from tilewright.runtime.call import Allocation
 from tilewright.runtime.replays import replayed
-from tilewright.torch.bridge.layouts import Packed, unpacked
+from tilewright.torch.bridge.layouts import Node, Packed
 
 DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -80,7 +80,8 @@ class Record:
             saved = self.operator.save(self.needed, inputs, outputs, self.settings)
             if Quantized in map(type, saved):
                 packed = Packed()
-                ctx.saved_layout, saved = (packed.numbers, packed.text(tuple(saved))), packed.tensors
+                node = Node(*packed.arguments(packed.text(tuple(saved))))
+                ctx.saved_layout, saved = node._replace(tensors=()), node.tensors
             else:
                 self._saved = _positions(saved, known)
             ctx.save_for_backward(*saved)
@@ -99,7 +100,7 @@ class Record:
             return (None,) * len(self.wanted)
         saved = ctx.saved_tensors  # A checkpoint recomputes here, under the autocast that it recorded.
         if ctx.saved_layout is not None:
-            saved = unpacked(saved, *ctx.saved_layout)
+            saved = ctx.saved_layout.unpacked(saved)
         if operator.frozen is not None:
             operator.require_unchanged()
         if vjp is None and not is_casting():

@@ -91,20 +91,24 @@ class _GuardingReader(Reader):
         return real
 
     def unknown(self, x: Handle, name: str) -> Any:
-        if issubclass(kind := self.kind(x), torch.Tensor) or kind.__name__ == "ndarray":
+        if issubclass(kind := self.kind(x), torch.Tensor):
             raise _Unguarded(f"`{name}`, which is an array; pass it as an argument")
+        if kind.__name__ == "ndarray":
+            raise _Unguarded(f"`{name}`, which is NumPy's and so a tensor to the compiler; use Python's numbers")
         raise _Unguarded(f"`{name}`, a {kind.__name__} whose state cannot be guarded; pass its values as arguments")
 
     def apply(self, function: Any, x: Handle, *constants: Any) -> Handle:
         return self.built(function).call_function(self._translator, [x.realize(), *map(self.built, constants)], {})
 
     def attribute(self, x: Handle, name: str) -> Handle:
-        found, x = self.apply(getattr, x, name), x.realize()
-        is_class = isinstance(self.peek(x), type) and x.source is not None
-        if is_class and found.source is None and not self._assigned(x) and not callable(self.peek(found)):
+        x = x.realize()
+        real = UNSET if x.source is None else self.peek(x)
+        if not isinstance(real, property):
+            found = self.apply(getattr, x, name)
             # PyTorch 2.11 leaves the constants of a class unguarded.
-            return private.Variable.build(self._translator, getattr(x.value, name), private.AttrSource(x.source, name))
-        return found
+            if not isinstance(real, type) or found.source or self._assigned(x) or callable(self.peek(found)):
+                return found
+        return private.Variable.build(self._translator, getattr(real, name), private.AttrSource(x.source, name))
 
     def _assigned(self, x: Handle) -> Iterable[str]:
         """Returns the attributes that the traced code has assigned."""
@@ -119,7 +123,7 @@ class _GuardingReader(Reader):
 
     def opened(self, function: Handle) -> Opened:
         if not hasattr(function := function.realize(), "bind_args"):
-            raise _Unguarded("a function that the compiler skips")
+            raise _Unguarded(f"{self.peek(function)}, which the compiler skips")
         code, none = function.get_code(), self.built(None)
         named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
         bound = function.bind_args(self._translator, [none] * code.co_argcount, dict.fromkeys(named, none))

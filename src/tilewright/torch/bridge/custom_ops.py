@@ -1,11 +1,11 @@
 """An operator as `torch.ops.tilewright.NAME`, and its gradient as `NAME_backward`, for graphs and dispatch modes.
 
-All have the same arguments: the three that `layouts.py` makes, and the key of the user's function, if there is one.
+All have the same arguments, which are the fields of a `Node`.
 """
 
 import functools
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,9 +23,9 @@ from tilewright.runtime.call import Allocation, describe
 from tilewright.runtime.replays import Pass, replayed
 from tilewright.torch.bridge import flops, registry
 from tilewright.torch.bridge.autograd import Record, Tensors, shapes_of
-from tilewright.torch.bridge.layouts import Packed, unpacked
+from tilewright.torch.bridge.layouts import Node, Packed
 
-_PARAMETERS = "Tensor[] tensors, Scalar[] numbers, str layout, str? function"
+_PARAMETERS = "Tensor[] tensors, SymInt[] integers, Scalar[]? reals, str layout, str? function"
 
 Outputs = tuple[list[torch.Tensor], list[torch.Tensor]]  # The results, and what only the backward pass reads.
 
@@ -61,7 +61,7 @@ class CustomOp:
         return packed, layout
 
     def __call__(self, packed: Packed, layout: str, key: str | None) -> Outputs:
-        return self._op(packed.tensors, packed.numbers, layout, key)  # type: ignore[no-any-return]
+        return self._op(*packed.arguments(layout, key))  # type: ignore[no-any-return]
 
     def count(self, inputs: Inputs, settings: Any) -> None:
         """Tells the FLOP counters of a call that was no node."""
@@ -79,37 +79,34 @@ class CustomOp:
                 flops.record(self._backward_op, count)
             return record.operator.vjp(backward)
         flops.publish()
-        key = record.key or (frozen and registry.key_now(frozen))
-        found = iter(self._backward_op(packed.tensors, packed.numbers, layout, key))
+        key = record.key or (None if frozen is None else registry.key_now(frozen))
+        found = iter(self._backward_op(*packed.arguments(layout, key)))
         return [x and next(found) for x in backward.wanted]
 
-    def _bound(self, key: str | None) -> Operator[Any]:
-        return self._operator if key is None else self._operator.holding(registry.find(key))
+    def _bound(self, node: Node) -> Operator[Any]:
+        return self._operator if node.function is None else self._operator.holding(registry.find(node.function))
 
-    def _read(self, tensors: Sequence[Any], numbers: Sequence[Any], layout: str) -> tuple[Inputs, Any, Any]:
-        values, settings, last = unpacked(tensors, numbers, layout)
+    def _read(self, node: Node, tensors: Iterable[Any] | None = None) -> tuple[Inputs, Any, Any]:
+        values, settings, last = node.unpacked(tensors)
         return values, self._operator.Settings._make(settings), last
 
-    def _forward(self, tensors: Tensors, numbers: Sequence[Any], layout: str, key: str | None) -> Outputs:
-        operator, (inputs, settings, training) = self._bound(key), self._read(tensors, numbers, layout)
+    def _forward(self, node: Node) -> Outputs:
+        operator, (inputs, settings, training) = self._bound(node), self._read(node)
         operator.require_unchanged("the graph was traced")
 
         def run(_: Framework, arrays: Inputs) -> Arrays:
-            return operator.forward(self._read(arrays, numbers, layout)[0], settings, True)
+            return operator.forward(self._read(node, arrays)[0], settings, True)
 
-        if training:
-            outputs = list(_replayed(operator, tensors, numbers, layout, run))
-        else:
-            outputs = list(operator.forward(inputs, settings, False))
+        outputs = list(_replayed(operator, node, run) if training else operator.forward(inputs, settings, False))
         count = operator.result_count(inputs, settings)
         return outputs[:count], outputs[count:]
 
-    def _fake_forward(self, tensors: Any, numbers: Sequence[Any], layout: str, key: str | None) -> Outputs:
-        shaped = [ShapedArray(tuple(x.shape), as_dtype(x.dtype), x.stride()) for x in tensors]
-        operator, (inputs, settings, training) = self._bound(key), self._read(shaped, numbers, layout)
+    def _fake_forward(self, node: Node) -> Outputs:
+        shaped = [ShapedArray(tuple(x.shape), as_dtype(x.dtype), x.stride()) for x in node.tensors]
+        operator, (inputs, settings, training) = self._bound(node), self._read(node, shaped)
         try:
-            outputs = [x.make(FRAMEWORK, tensors[0]) for x in operator.infer(inputs, settings, training)]
-        except AttributeError as error:
+            outputs = [x.make(FRAMEWORK, node.tensors[0]) for x in operator.infer(inputs, settings, training)]
+        except AttributeError as error:  # A shape rule takes it for granted that an array is one.
             slots = [slot for slot, x in enumerate(inputs) if x is error.obj and not is_array(x)]
             if not slots:
                 raise
@@ -118,52 +115,49 @@ class CustomOp:
         count = operator.result_count(inputs, settings)
         return outputs[:count], outputs[count:]
 
-    def _backward(self, tensors: Tensors, numbers: Sequence[Any], layout: str, key: str | None) -> Tensors:
-        (operator := self._bound(key)).require_unchanged()
+    def _backward(self, node: Node) -> Tensors:
+        (operator := self._bound(node)).require_unchanged()
 
         def run(framework: Framework, arrays: Inputs) -> Arrays:
-            fields, settings, _ = self._read(arrays, numbers, layout)
+            fields, settings, _ = self._read(node, arrays)
             return operator.vjp(Backward._make((*fields, settings, framework)))
 
-        found = _replayed(operator, tensors, numbers, layout, run)
-        wanted, gradients, *_ = unpacked(tensors, numbers, layout)[0]
+        found, (wanted, gradients, *_) = _replayed(operator, node, run), node.unpacked()[0]
         taken = [x.untyped_storage() for x in gradients if x is not None]
         return [_as_promised(x, form, taken) for x, form in zip(found, wanted, strict=False) if form]
 
     def _remember(self, ctx: Any, inputs: Sequence[Any], output: Outputs) -> None:
-        tensors, numbers, layout, key = inputs
-        given, settings, training = self._read(tensors, numbers, layout)
-        # These say which of the node's tensors each input is.
-        ctx.slots = unpacked(range(len(tensors)), [None] * len(numbers), layout)[0]
-        ctx.tensor_count, ctx.has_numbers = len(tensors), bool(numbers)
-        record = Record(self._bound(key), given, settings, training)
-        record.key = key
+        given, settings, training = self._read(node := Node(*inputs))
+        ctx.node = node._replace(tensors=range(len(node.tensors)))
+        record = Record(self._bound(node), given, settings, training)
+        record.key = node.function
         record.remember(ctx, given, (*output[0], *output[1]))
 
     def _propagate(self, ctx: Any, gradients: Tensors, _: Tensors) -> tuple[Any, ...]:
-        found: list[Any] = [None] * ctx.tensor_count
-        for slot, gradient in zip(ctx.slots, ctx.record.propagate(ctx, gradients, self.vjp), strict=True):
+        node: Node = ctx.node  # It has each tensor's position in place of that tensor.
+        found: list[Any] = [None] * len(node.tensors)
+        for position, gradient in zip(node.unpacked()[0], ctx.record.propagate(ctx, gradients, self.vjp), strict=True):
             if gradient is not None:
-                found[slot] = gradient
-        return found, None if ctx.has_numbers else [], None, None
+                found[position] = gradient
+        return found, None if node.integers else [], None, None, None  # PyTorch takes an empty list for tensors.
 
-    def _forward_flops(self, tensors: Tensors, numbers: Sequence[Any], layout: str, _: Any) -> int:
-        inputs, settings, _ = self._read(tensors, numbers, layout)
+    def _forward_flops(self, *arguments: Any) -> int:
+        inputs, settings, _ = self._read(Node(*arguments))
         return flops.FORMULAS[self._operator.name](shapes_of(inputs), settings, None)
 
-    def _backward_flops(self, tensors: Tensors, numbers: Sequence[Any], layout: str, _: Any) -> int:
-        (wanted, *_), settings, shapes = self._read(tensors, numbers, layout)
+    def _backward_flops(self, *arguments: Any) -> int:
+        (wanted, *_), settings, shapes = self._read(Node(*arguments))
         return flops.FORMULAS[self._operator.name](shapes, settings, wanted)
 
 
-def _fake_backward(tensors: Tensors, numbers: Sequence[Any], layout: str, _: Any) -> Tensors:
-    wanted: Sequence[Allocation | None] = unpacked(tensors, numbers, layout)[0][0]
-    return [x.make(FRAMEWORK, tensors[0]) for x in wanted if x is not None]
+def _fake_backward(node: Node) -> Tensors:
+    wanted: Sequence[Allocation | None] = node.unpacked()[0][0]
+    return [x.make(FRAMEWORK, node.tensors[0]) for x in wanted if x is not None]
 
 
-def _replayed(operator: Operator[Any], tensors: Tensors, numbers: Sequence[Any], layout: str, run: Pass) -> Arrays:
-    key = None if type(operator.key) is Opaque else (operator, layout, repr(numbers))
-    return replayed(key, FRAMEWORK, tuple(tensors), run)
+def _replayed(operator: Operator[Any], node: Node, run: Pass) -> Arrays:
+    key = None if type(operator.key) is Opaque else (operator, node.layout, repr(node.reals), *node.integers)
+    return replayed(key, FRAMEWORK, tuple(node.tensors), run)
 
 
 def _as_promised(gradient: torch.Tensor, form: Allocation, taken: list[Any]) -> torch.Tensor:
@@ -185,16 +179,16 @@ def _library(namespace: str) -> Any:
     return torch.library.Library(namespace, "FRAGMENT")
 
 
-def _define(namespace: str, name: str, returns: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _define(namespace: str, name: str, returns: str, real: Callable[[Node], Any], fake: Callable[[Node], Any]) -> Any:
     """Defines an operator that returns new tensors. `fake` returns empty ones of the same layouts."""
 
     def kernel(*arguments: Any) -> Any:
         with torch.no_grad(), without_autocast():
-            return real(*arguments)
+            return real(Node(*arguments))
 
     library = _library(namespace)
     library.define(f"{name}({_PARAMETERS}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(getattr(torch.ops, namespace), name).default
-    torch.library.register_fake(op, fake, lib=library)
+    torch.library.register_fake(op, lambda *arguments: fake(Node(*arguments)), lib=library)
     return op
