@@ -131,7 +131,7 @@ def test_an_exported_program_can_be_saved():
             return tw.linear(tw.linear(tw.linear(x, x), x, 0.5), x, x.shape[0])
 
     (x,), file = leaves("cpu", (4, 4)), io.BytesIO()
-    torch.export.save(torch.export.export(Layers(), (x,)), file)
+    torch.export.save(torch.export.export(Layers(), (x,)).run_decompositions(), file)
     file.seek(0)
     assert torch.equal(torch.export.load(file).module()(x), Layers()(x))
 

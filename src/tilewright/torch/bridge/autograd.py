@@ -1,5 +1,6 @@
 """An operator's place in the autograd graph. Eager calls and custom operators share `Record`."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from tilewright.arrays.quantized import Quantized
 from tilewright.base.errors import GradientError
 from tilewright.ops.arrays import Arrays
 from tilewright.ops.operator import Backward, Inputs, Operator
+from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation
 from tilewright.runtime.replays import replayed
 from tilewright.torch.bridge.layouts import Node, Packed
@@ -126,6 +128,8 @@ def autograd_function(name: str, as_node: Vjp) -> Callable[..., Sequence[torch.T
         return outputs
 
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        if dynamo.MODULE in sys.modules and dynamo.is_tracing():
+            return dynamo.untraced(backward, ctx, *gradients)
         record: Record = ctx.record
         if dispatch_modes():
             return None, *record.propagate(ctx, gradients, as_node)

@@ -115,7 +115,7 @@ def _compiled(operator: Operator[Any], inputs: Inputs, settings: Any, needed: An
     if obstacle is not None:
         capture.explain_break(f"In a call of tilewright.{operator.name}, {obstacle}")
         return dynamo.untraced(operator.run, inputs, None, settings, function)
-    return _result(operator, custom_op(packed, layout, key), inputs, settings, function, needed)
+    return _result(operator, *custom_op(packed, layout, key, inputs, settings), inputs, settings, function, needed)
 
 
 def _watched(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: UserFunction) -> Any:
@@ -129,8 +129,8 @@ def _watched(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, f
         custom_op.count(inputs, named)
         return returned
     frozen = None if function is None else freeze(function, operator.function_name, _SYMBOLS)
-    outputs = custom_op(packed, layout, None if frozen is None else registry.key_now(frozen))
-    return _result(operator, outputs, inputs, named, function, needed)
+    outputs, count = custom_op(packed, layout, None if frozen is None else registry.key_now(frozen), inputs, named)
+    return _result(operator, outputs, count, inputs, named, function, needed)
 
 
 def _eager(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: UserFunction) -> Any:
@@ -154,8 +154,7 @@ def _eager(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, fun
             outputs = apply(record, *inputs)
     else:
         outputs = apply(record, *inputs)
-    count = record.results
-    returned = _result(operator, (outputs[:count], outputs[count:]), inputs, record.settings, function, needed)
+    returned = _result(operator, outputs, record.results, inputs, record.settings, function, needed)
     if needed is not None and record.is_kept:
         _records[signature] = record
     return returned
@@ -176,14 +175,15 @@ def _signature(operator: Operator[Any], inputs: Inputs, settings: Any, function:
     return operator if function is None else operator.bind(function), settings, *parts
 
 
-def _result(operator: Operator[Any], outputs: Any, inputs: Inputs, settings: Any, function: Any, needed: Any) -> Any:
-    """Returns what the caller gets of the results and the further outputs. It asks nothing of the function."""
-    results, others = outputs
-    if needed is not None and not any(x.dtype in DIFFERENTIABLE for x in results):
-        raise _no_gradient(_name_of(operator, inputs, settings, needed), f"a result of {_dtype_name(results[0])}")
-    if _definitions[operator.name].assembles and (function is None or len(results) == 1):
-        return operator.result((*results, *others), inputs, settings)
-    return results[0] if len(results) == 1 else tuple(results)
+def _result(
+    operator: Operator[Any], outputs: Any, count: int, inputs: Inputs, settings: Any, function: Any, needed: int | None
+) -> Any:
+    """Returns what the caller gets of the outputs, of which `count` are results. It asks nothing of the function."""
+    if needed is not None and not any(x.dtype in DIFFERENTIABLE for x in outputs[:count]):
+        raise _no_gradient(_name_of(operator, inputs, settings, needed), f"a result of {_dtype_name(outputs[0])}")
+    if _definitions[operator.name].assembles and (function is None or count == 1):
+        return operator.result(outputs, inputs, settings)
+    return outputs[0] if count == 1 else tuple(outputs[:count])
 
 
 class _SymbolReader(Reader):

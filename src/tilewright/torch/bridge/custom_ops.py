@@ -27,14 +27,15 @@ from tilewright.torch.bridge.layouts import Node, Packed
 
 _PARAMETERS = "Tensor[] tensors, SymInt[] integers, Scalar[]? reals, str layout, str? function"
 
-Outputs = tuple[list[torch.Tensor], list[torch.Tensor]]  # The results, and what only the backward pass reads.
-
 
 class CustomOp:
     """The nodes of one operator.
 
     The forward node's layout has the inputs, the settings, and whether a gradient may be needed. That of the backward
     node has the fields of a `Backward`, and then the shapes of the inputs.
+
+    The forward node gives the outputs of `Operator.forward`. With a function, an empty tensor follows whose length is
+    the number of results, since `torch.compile` cannot trace `result_count` then.
     """
 
     def __init__(self, operator: Operator[Any]) -> None:
@@ -42,11 +43,11 @@ class CustomOp:
         self._symbolic = tuple(map(_has_sizes, operator.Settings.__annotations__.values()))
         self._required = tuple(slot for slot, kind in enumerate(operator.inputs.values()) if kind is Array)
         define = functools.partial(_define, operator.namespace)
-        self._op = define(operator.name, "(Tensor[], Tensor[])", self._forward, self._fake_forward)
+        self._op = define(operator.name, self._forward, self._fake_forward)
         if self._formula is not None:
             flops.add(self._op, self._forward_flops)
         if operator.has_gradient:
-            self._backward_op = define(f"{operator.name}_backward", "Tensor[]", self._backward, _fake_backward)
+            self._backward_op = define(f"{operator.name}_backward", self._backward, _fake_backward)
             library = _library(operator.namespace)
             torch.library.register_autograd(self._op, self._propagate, setup_context=self._remember, lib=library)
             if self._formula is not None:
@@ -60,8 +61,12 @@ class CustomOp:
             packed.obstacle = packed.obstacle or "number or None in place of an array"
         return packed, layout
 
-    def __call__(self, packed: Packed, layout: str, key: str | None) -> Outputs:
-        return self._op(*packed.arguments(layout, key))  # type: ignore[no-any-return]
+    def __call__(self, packed: Packed, layout: str, key: str | None, inputs: Inputs, settings: Any) -> tuple[Any, int]:
+        """Returns the outputs, and how many of them are results."""
+        outputs = self._op(*packed.arguments(layout, key))
+        if key is None:
+            return outputs, self._operator.result_count(inputs, settings)
+        return outputs[:-1], outputs[-1].shape[0]
 
     def count(self, inputs: Inputs, settings: Any) -> None:
         """Tells the FLOP counters of a call that was no node."""
@@ -90,7 +95,7 @@ class CustomOp:
         values, settings, last = node.unpacked(tensors)
         return values, self._operator.Settings._make(settings), last
 
-    def _forward(self, node: Node) -> Outputs:
+    def _forward(self, node: Node) -> Tensors:
         operator, (inputs, settings, training) = self._bound(node), self._read(node)
         operator.require_unchanged("the graph was traced")
 
@@ -98,10 +103,9 @@ class CustomOp:
             return operator.forward(self._read(node, arrays)[0], settings, True)
 
         outputs = list(_replayed(operator, node, run) if training else operator.forward(inputs, settings, False))
-        count = operator.result_count(inputs, settings)
-        return outputs[:count], outputs[count:]
+        return _with_count(outputs, operator, inputs, settings)
 
-    def _fake_forward(self, node: Node) -> Outputs:
+    def _fake_forward(self, node: Node) -> Tensors:
         shaped = [ShapedArray(tuple(x.shape), as_dtype(x.dtype), x.stride()) for x in node.tensors]
         operator, (inputs, settings, training) = self._bound(node), self._read(node, shaped)
         try:
@@ -112,8 +116,7 @@ class CustomOp:
                 raise
             name = operator.input_names(settings, len(inputs))[slots[0]]
             raise ArgumentTypeError(f"{name} is {describe(error.obj)}; it must be an array") from error
-        count = operator.result_count(inputs, settings)
-        return outputs[:count], outputs[count:]
+        return _with_count(outputs, operator, inputs, settings)
 
     def _backward(self, node: Node) -> Tensors:
         (operator := self._bound(node)).require_unchanged()
@@ -126,14 +129,14 @@ class CustomOp:
         taken = [x.untyped_storage() for x in gradients if x is not None]
         return [_as_promised(x, form, taken) for x, form in zip(found, wanted, strict=False) if form]
 
-    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Outputs) -> None:
+    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         given, settings, training = self._read(node := Node(*inputs))
         ctx.node = node._replace(tensors=range(len(node.tensors)))
         record = Record(self._bound(node), given, settings, training)
         record.key = node.function
-        record.remember(ctx, given, (*output[0], *output[1]))
+        record.remember(ctx, given, output if node.function is None else output[:-1])
 
-    def _propagate(self, ctx: Any, gradients: Tensors, _: Tensors) -> tuple[Any, ...]:
+    def _propagate(self, ctx: Any, gradients: Tensors) -> tuple[Any, ...]:
         node: Node = ctx.node  # It has each tensor's position in place of that tensor.
         found: list[Any] = [None] * len(node.tensors)
         for position, gradient in zip(node.unpacked()[0], ctx.record.propagate(ctx, gradients, self.vjp), strict=True):
@@ -148,6 +151,12 @@ class CustomOp:
     def _backward_flops(self, *arguments: Any) -> int:
         (wanted, *_), settings, shapes = self._read(Node(*arguments))
         return flops.FORMULAS[self._operator.name](shapes, settings, wanted)
+
+
+def _with_count(outputs: list[torch.Tensor], operator: Operator[Any], inputs: Inputs, settings: Any) -> Tensors:
+    if operator.function is not None:
+        outputs.append(outputs[0].new_empty((operator.result_count(inputs, settings), 0), dtype=torch.bool))
+    return outputs
 
 
 def _fake_backward(node: Node) -> Tensors:
@@ -179,7 +188,7 @@ def _library(namespace: str) -> Any:
     return torch.library.Library(namespace, "FRAGMENT")
 
 
-def _define(namespace: str, name: str, returns: str, real: Callable[[Node], Any], fake: Callable[[Node], Any]) -> Any:
+def _define(namespace: str, name: str, real: Callable[[Node], Any], fake: Callable[[Node], Any]) -> Any:
     """Defines an operator that returns new tensors. `fake` returns empty ones of the same layouts."""
 
     def kernel(*arguments: Any) -> Any:
@@ -187,7 +196,7 @@ def _define(namespace: str, name: str, returns: str, real: Callable[[Node], Any]
             return real(Node(*arguments))
 
     library = _library(namespace)
-    library.define(f"{name}({_PARAMETERS}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+    library.define(f"{name}({_PARAMETERS}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(getattr(torch.ops, namespace), name).default
     torch.library.register_fake(op, lambda *arguments: fake(Node(*arguments)), lib=library)
