@@ -177,7 +177,20 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+QUICK = (
+    "inline lambda",
+    "closure",
+    "default",
+    "global",
+    "partial",
+    "module's method",
+    "class",
+    "subclass",
+    "our function",
+)
+
+
+@pytest.mark.parametrize("form", [x if x in QUICK else pytest.param(x, marks=pytest.mark.exhaustive) for x in FORMS])
 def test_it_compiles_once_for_each_captured_value(form):
     (model, make), counter = FORMS[form], CompileCounter()
     compiled = torch.compile(model, backend=counter, fullgraph=True)

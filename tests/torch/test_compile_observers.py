@@ -9,12 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 import tilewright.torch
-from tilewright.arrays.frameworks import hook
 from tilewright.torch.bridge import registry
 
 from support.gradients import assert_same, leaves, outcome
@@ -86,23 +86,28 @@ def test_a_watched_call_leaves_nothing_in_the_registry(monkeypatch):
     assert set(registry._functions) <= before
 
 
-def test_a_selective_checkpoint_keeps_the_operators_that_it_names(device, monkeypatch):
+class Runs(TorchDispatchMode):
+    """Counts the operators that get past the modes which are entered after it."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func] += 1
+        return func(*args, **kwargs or {})
+
+
+def test_a_selective_checkpoint_keeps_the_operators_that_it_names(device):
     def block(x, w):
-        return tw.softmax(tw.linear(x, w, activation="swiglu"))
+        return tw.softmax(tw.linear(x, w, gate=lambda g, u: g * u))
 
-    inputs, runs = leaves(device, (3, 4), (6, 4)), collections.Counter()
-    expected = outcome(block, *inputs)
-    for name in ("linear", "softmax"):
-
-        def counted(*arguments, name=name, forward=hook.operators[name].forward):
-            runs[name] += 1
-            return forward(*arguments)
-
-        monkeypatch.setattr(hook.operators[name], "forward", counted)
-    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.tilewright.linear.default])
-    checkpointed = functools.partial(checkpoint, block, use_reentrant=False, context_fn=contexts)
-    assert_same(outcome(checkpointed, *inputs), expected, rtol=0, atol=0)
-    assert runs == {"linear": 1, "softmax": 2}
+    inputs, ours = leaves(device, (3, 4), (6, 4)), torch.ops.tilewright
+    contexts = functools.partial(create_selective_checkpoint_contexts, [ours.linear.default])
+    with Runs() as runs:
+        found = outcome(functools.partial(checkpoint, block, use_reentrant=False, context_fn=contexts), *inputs)
+    assert_same(found, outcome(block, *inputs), rtol=0, atol=0)
+    assert (runs.counts[ours.linear.default], runs.counts[ours.softmax.default]) == (1, 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")

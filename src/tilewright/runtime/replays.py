@@ -12,6 +12,7 @@ from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.placeholders import PLACEHOLDERS, UNREAD_HOST, Buffer, Placeholder, Recording
 from tilewright.arrays.view import View
 from tilewright.base.bounded import BoundedDict, Choices
+from tilewright.base.options import options
 from tilewright.runtime import native, plans
 from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss
@@ -86,6 +87,8 @@ class _Replay:
 
     def plan(self, call: Call, run: Pass) -> Plan:
         """Records the pass, allocates its results and one array for its temporaries, and joins its launches."""
+        if not options.use_tvm_ffi:  # No plan would be kept.
+            raise _Unrecordable
         recording, values = _stand_ins(call)
         try:
             results = run(PLACEHOLDERS, values)
