@@ -94,12 +94,12 @@ def test_the_branch_not_taken_leaks_no_nan(device, function):
 
 
 def test_inputs_that_broadcast_and_those_with_no_gradient(device):
-    def function(m, x, number, row, column, scalar, unused, count):
+    def function(m, number, x, row, column, scalar, unused, count):
         return m.tanh(x * row + column) * scalar * count + number, x + row
 
     inputs = [*leaves(device, (3, 4, 5), (5,), (3, 1, 1), (), (4, 5)), torch.arange(5, device=device)]
-    ours = outcome(lambda x, *rest: tw.elementwise(lambda *x: function(tw.math, *x))(x, 0.5, *rest), *inputs)
-    assert_same(ours, outcome(lambda *x: tuple(y + 0 * x[4] for y in function(TORCH, x[0], 0.5, *x[1:])), *inputs))
+    ours = outcome(lambda *x: tw.elementwise(lambda *x: function(tw.math, *x))(0.5, *x), *inputs)
+    assert_same(ours, outcome(lambda *x: tuple(y + 0 * x[4] for y in function(TORCH, 0.5, *x)), *inputs))
 
 
 def test_results_that_are_unused_or_are_no_floats(device):

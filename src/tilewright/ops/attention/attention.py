@@ -1,7 +1,7 @@
 """`attention`, its shape rule and its gradient."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tilewright.kernels.attention  # noqa: F401  (registers the kernels)
 from tilewright.arrays import dtypes
@@ -17,10 +17,10 @@ from tilewright.kernels.attention.arguments import (
     trace_of,
     working_dtype,
 )
-from tilewright.ops.arrays import Array, Arrays, dtype_of, is_array
+from tilewright.ops.arrays import Arrays, dtype_of, is_array
 from tilewright.ops.attention.base import AttentionSettings, Pass
 from tilewright.ops.attention.gradient import gradients
-from tilewright.ops.operator import Backward, Inputs, Size, register
+from tilewright.ops.operator import Backward, Inputs, register
 from tilewright.ops.pointwise.gradient import Differentiating, number_dtype
 from tilewright.runtime.call import Allocation
 from tilewright.runtime.specs import Scalar
@@ -81,10 +81,6 @@ class Attention(Pass, Differentiating[AttentionSettings]):
     """The forward pass."""
 
     arguments = AttentionArguments
-    inputs: ClassVar[Mapping[str, object]] = {
-        **dict.fromkeys(INPUTS[:3], Array),
-        **dict.fromkeys(INPUTS[3:], Array | None),
-    }
 
     def __init__(self, name: str, outputs: tuple[str, ...]) -> None:
         super().__init__(name)
@@ -100,23 +96,6 @@ class Attention(Pass, Differentiating[AttentionSettings]):
         if training:
             self.require_same_code(lambda: self._trace(inputs, None).code)
         return outputs
-
-    def parameters(self) -> Mapping[str, object]:
-        rules = {"causal": bool, "top_left": bool, "before": Size | None, "after": Size | None}
-        return {**self.inputs, **rules, "scale": float | None, "softcap": float | None, "kernel": str | None}
-
-    def flatten(self, inputs: Inputs, settings: AttentionSettings) -> Inputs | None:
-        causal, window, scale, softcap, _, kernel = settings
-        window = (None, None) if window is None else window
-        if len(inputs) > len(INPUTS) or not isinstance(window, (tuple, list)) or len(window) != 2:
-            return None
-        top_left = isinstance(causal, str) and causal == "top_left"
-        return *inputs, top_left or causal, top_left, *window, scale, softcap, kernel
-
-    def unflatten(self, *arguments: Any) -> tuple[Inputs, AttentionSettings]:
-        *inputs, causal, top_left, before, after, scale, softcap, kernel = arguments
-        causal = "top_left" if top_left else causal
-        return tuple(inputs), AttentionSettings(causal, (before, after), scale, softcap, self._outputs, kernel)
 
     def lowered_inputs(self, settings: AttentionSettings) -> int:
         return 3

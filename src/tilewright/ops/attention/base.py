@@ -7,14 +7,14 @@ from tilewright.base.errors import ArgumentError
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.attention import checks
 from tilewright.kernels.attention.arguments import BaseArguments, functions_of, input_names
-from tilewright.ops.operator import KernelChoice, Operator, Request
+from tilewright.ops.operator import KernelChoice, Operator, Request, Size
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
 
 class AttentionSettings(NamedTuple):
     causal: bool | str
-    window: Sequence[int | None] | None
+    window: Sequence[Size | None] | None
     scale: float | None
     softcap: float | None
     outputs: tuple[str, ...]
