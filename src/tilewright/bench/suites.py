@@ -15,6 +15,7 @@ from tilewright.bench import (
     first_call,
     gated,
     grouped,
+    head,
     host_cost,
     jax_suite,
     matmuls,
@@ -108,6 +109,9 @@ SUITES = {
         _on_gpu("attention-masks", f"both passes, {attention.MASKED}", attention.masks, attention.MASKS),
         _on_gpu("attention-decode", "one query, B x H/Hkv x T x D", attention.decode, attention.DECODE_CASES),
         _on_gpu("gated", "both passes of an MLP with gate=, tokens x hidden x inner", gated.gated_mlps, gated.CASES),
+        _on_gpu(
+            "linear-cross-entropy", "a head and its loss, both passes, rows x V x D", head.head, map(str, head.CASES)
+        ),
         Suite(
             "jax",
             "both passes under jax.jit",
