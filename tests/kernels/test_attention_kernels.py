@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 from tilewright.driver import nvrtc
 from tilewright.kernels.attention import checks
-from tilewright.kernels.attention.arguments import NO_FUNCTIONS, AttentionBackwardArguments
+from tilewright.kernels.attention.arguments import AttentionBackwardArguments, functions_of, input_names
 
 from support.attention import attend, backends, check, error, inputs, kernels, paged, reference
 from support.compiled import assert_in_bounds, assert_lean
@@ -22,14 +22,14 @@ def forward(batch=2, heads=8, kv_heads=2, queries=4096, keys=4096, dim=128, dtyp
     return tw.AttentionArguments(q, k, k, q, **keywords)
 
 
-def backward(dim, dtype):
+def backward(dim, dtype, score_mod=None, score_args=()):
     """The backward pass has no public arguments, so they are put together from stand-ins here."""
     arguments, working = forward(dim=dim, dtype=dtype), "float64" if dtype == "float64" else "float32"
     q, k = (tw.ArraySpec(arguments.operands[name].shape, dtype) for name in "qk")
-    given = q, k, k, *[None] * 6, q, tw.ArraySpec((*q.shape[:3], 2), working), q, None
+    given = q, k, k, *[None] * 6, q, tw.ArraySpec((*q.shape[:3], 2), working), q, None, *score_args
     found = object.__new__(AttentionBackwardArguments)
-    found._ask(arguments.rules, NO_FUNCTIONS, len(given), ("dq", "dk", "dv"))
-    found._build((*given, q, k, k), [*found.fixed_inputs, "dq", "dk", "dv"], None, None)
+    found._ask(arguments.rules, functions_of((None, score_mod), score_mod), len(given), ("dq", "dk", "dv"))
+    found._build((*given, q, k, k), [*input_names(found.fixed_inputs, len(given)), "dq", "dk", "dv"], None, None)
     return found
 
 
@@ -234,3 +234,13 @@ for queries in (3, 701):
 @pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 72), ("bfloat16", 21), ("float32", 40)])
 def test_memcheck_finds_nothing(dtype, dim, tmp_path):
     assert_in_bounds(f"DTYPE, DIM, GARBAGE = torch.{dtype}, {dim}, {GARBAGE}\n{MEMCHECK}", tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dq", ["fused", "separate"])
+def test_the_derivative_of_a_score_mod_leaves_the_hopper_kernels_lean(dq):
+    arguments = backward(
+        128, "bfloat16", lambda s, b, h, i, j, caps: caps[h] * tw.math.tanh(s), [tw.ArraySpec((8,), "float32")]
+    )
+    for compiled in launches(arguments, f"hopper_attention_backward_{dq}", 90):
+        assert_lean(compiled, spill_bytes=96)

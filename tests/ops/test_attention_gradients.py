@@ -13,7 +13,7 @@ from support.matmuls import options, refused
 
 def bent(score, b, h, i, j, gains):
     """It works on the tracer's values and on PyTorch's tensors alike."""
-    return score * gains[h] / (1 + score * score / 16)
+    return score * (gains[h] - score * score / 64)
 
 
 @backends("hopper")

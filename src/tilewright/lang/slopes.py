@@ -87,7 +87,7 @@ _OF_SEVERAL: dict[str, Rule] = {
     "+": (_one, _one),
     "-": (_one, _minus_one),
     "*": (lambda r, a, b: b, lambda r, a, b: a),
-    "/": (lambda r, a, b: 1 / b, lambda r, a, b: -r / b),
+    "/": (lambda r, a, b: 1 / b, lambda r, a, b: -r * (1 / b)),
     "//": (None, None),
     "%": (_one, lambda r, a, b: -(a // b)),
     "fmod": (_one, lambda r, a, b: -m.round((a - r) / b)),
