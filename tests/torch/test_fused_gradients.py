@@ -1,11 +1,15 @@
 """The gradients of matmuls with `gate=` and `epilogue=`."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.base.bounded import forget_choices
+from tilewright.kernels.pointwise.sums import ColumnSums
 
 from support.gradients import assert_as_accurate_as_pytorch, assert_same, leaves, outcome
 
@@ -175,3 +179,32 @@ def test_an_epilogue_with_no_derivative_is_refused_at_the_call(device):
     x, w = leaves(device, (2, 3), (4, 3), dtype=torch.float32)
     with pytest.raises(RuntimeError, match=r"test_fused_gradients.py:\d+: `bitcast` has no derivative"):
         tw.linear(x, w, epilogue=lambda y: y.bitcast("int32").bitcast("float32"))
+
+
+COLUMN_SUMS = {
+    "a bias": (
+        lambda x, w, b: tw.linear(x, w, b, activation="gelu"),
+        lambda x, w, b: F.gelu(F.linear(x, w, b)),
+        lambda n: [(2, 75, 16), (n, 16), (n,)],
+    ),
+    "a gate's bias and a scale": (
+        lambda x, w, b, s, r: tw.linear(x, w, b, gate=geglu, epilogue=lambda y, s, r: y * s * r, epilogue_args=(s, r)),
+        lambda x, w, b, s, r: their_geglu(F.linear(x, w, b)) * s * r,
+        lambda n: [(2, 75, 16), (2 * n, 16), (2 * n,), (1, 1, n), (2, 75, 1)],
+    ),
+    "an elementwise function": (
+        tw.elementwise(lambda x, scale, shift: tw.math.log(x * x * scale * scale + shift * shift + 1)),
+        lambda x, scale, shift: torch.log(x * x * scale * scale + shift * shift + 1),
+        lambda n: [(150, n), (n,), (1, n)],
+    ),
+}
+
+
+@pytest.mark.parametrize("columns", [264, pytest.param(131, marks=pytest.mark.exhaustive_on_host)])
+@pytest.mark.parametrize("name", COLUMN_SUMS)
+def test_the_derivatives_kernel_adds_up_columns(hopper, name, columns):
+    ours, theirs, shapes = COLUMN_SUMS[name]
+    forget_choices()
+    with mock.patch.object(ColumnSums, "launch", autospec=True, side_effect=ColumnSums.launch) as launch:
+        assert_as_accurate_as_pytorch(ours, theirs, leaves(hopper, *shapes(columns), dtype=torch.bfloat16))
+    assert launch.called

@@ -1,15 +1,14 @@
 """Both passes of a gated MLP that is written with `gate=`, beside torch.compile and the named activation."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from tilewright import math
 from tilewright.bench import timing
 from tilewright.bench.accuracy import check
-from tilewright.bench.contest import input_sets, runner_of
+from tilewright.bench.contest import both_passes, input_sets, runner_of
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import OURS, Progress, Row
-from tilewright.bench.timing import Contestant
 from tilewright.ops.matmul.dense import linear
 
 COMPILED, NAMED = "torch.compile", "the named activation"
@@ -57,24 +56,15 @@ def _race(library: PyTorch, name: str, peer: str, tokens: int, hidden: int, inne
     torch.compiler.reset()
     sets = input_sets(library, name, arrays)
     other = torch.compile(joined, dynamic=False) if peer == COMPILED else named
-    runners = {who: runner_of(library, _both_passes(torch, f), sets) for who, f in ((OURS, ours), (peer, other))}
-    exact = _both_passes(torch, joined)(*map(library.widen, sets[-1]))
+    runners = {who: runner_of(library, both_passes(library, f, 3), sets) for who, f in ((OURS, ours), (peer, other))}
+    exact = both_passes(library, joined, 3)(*map(library.widen, sets[-1]))
     for our, their, right in zip(runners[OURS].result(), runners[peer].result(), exact, strict=True):
         errors = check(name, our, their, right)
 
     # torch.compile is raced with one weight for both halves and with two, and the faster counts.
     if peer == COMPILED:
         split = [(x, *up.chunk(2), down, gradient) for x, up, down, gradient in sets]
-        runners["apart"] = runner_of(library, _both_passes(torch, torch.compile(apart, dynamic=False)), split)
+        runners["apart"] = runner_of(library, both_passes(library, torch.compile(apart, dynamic=False), 4), split)
     times = timing.race(runners)
     times[peer] = min(times[peer], times.pop("apart", times[peer]))
     return Row(name, times, errors).rated(18 * tokens * hidden * inner).aiming_at(_LEAST[peer])
-
-
-def _both_passes(torch: Any, function: Callable[..., Any]) -> Contestant:
-    def call(*arrays: Any) -> tuple[Any, ...]:
-        leaves = [x.detach().requires_grad_() for x in arrays[:-1]]
-        out = function(*leaves)
-        return out.detach(), *torch.autograd.grad(out, leaves, arrays[-1])
-
-    return call

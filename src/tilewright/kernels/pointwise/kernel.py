@@ -62,7 +62,7 @@ def refs_at(operands: Sequence[Tensor | Value], *position: Index) -> list[Any]:
 @lang.function
 def transform(function: Callable[..., Any], lines: Sequence[LineRefs], lanes: int) -> None:
     """Every load of a whole line is in flight before the first result is needed."""
-    loaded = [[_load(x, 0, lanes, line.remaining >= lanes) for x in line.inputs] for line in lines]
+    loaded = [[load_line(x, 0, lanes, line.remaining >= lanes) for x in line.inputs] for line in lines]
     for line, elements in zip(lines, loaded, strict=True):
         if line.remaining >= lanes:
             _apply_and_store(function, elements, line.outputs, 0, lanes)
@@ -74,10 +74,11 @@ def transform(function: Callable[..., Any], lines: Sequence[LineRefs], lanes: in
 def transform_scalars(function: Callable[..., Any], line: LineRefs, unroll: int | None = None) -> None:
     """Goes to the row's end one element at a time."""
     for step in lang.loop(line.remaining, unroll=unroll):
-        _apply_and_store(function, [_load(x, step, 1, None) for x in line.inputs], line.outputs, step, 1)
+        _apply_and_store(function, [load_line(x, step, 1, None) for x in line.inputs], line.outputs, step, 1)
 
 
-def _load(x: TensorRef | Value, step: Index, lanes: int, mask: Value | bool | None) -> list[Value]:
+def load_line(x: TensorRef | Value, step: Index, lanes: int, mask: Value | bool | None) -> list[Value]:
+    """Returns the elements of a line, `step` further along its row."""
     if not isinstance(x, TensorRef):
         return [x] * lanes
     is_broadcast = is_constant(x.tensor.strides[-1], 0)

@@ -122,7 +122,7 @@ class DifferentiableGemm(Differentiating[S], GemmOperator[S]):
         types = pointwise.gradient_dtypes(gradients), before, [x and x.dtype for x in unsummed]
         pullback = self._pullback(settings, _dtypes(kept, working(dtype)), arguments, *types)
         whole = framework.empty((*shape[:-1], 2 * shape[-1]), dtype, like) if width > 1 and before else None
-        halves = [] if whole is None else [whole[..., : shape[-1]], whole[..., shape[-1] :]]
+        halves = [] if whole is None else _halves(whole)
 
         def make(i: int) -> Array:
             if i >= width:
@@ -130,8 +130,10 @@ class DifferentiableGemm(Differentiating[S], GemmOperator[S]):
             return halves[i] if halves else framework.empty(shape, dtype, like)
 
         reads = zip(arguments, pullback.reads[width:], strict=True)
-        made = pullback((*kept, *[self.argument(backward, x) if read else x for x, read in reads]), gradients, make)
-        parts = zip(forms, made[width:], strict=True)
+        values = *kept, *[self.argument(backward, x) if read else x for x, read in reads]
+        bias, sums = self._column_sums(backward, like, width, unsummed)
+        made, reduced = pullback(framework, values, gradients, make, sums, range(width))
+        parts = zip(forms, reduced[width:], strict=True)
         of_arguments = [form and self.argument_gradient(backward, form, x, like) for form, x in parts]
 
         # The rest is the plain matmul's gradient.
@@ -141,8 +143,28 @@ class DifferentiableGemm(Differentiating[S], GemmOperator[S]):
                 if x is not half:
                     zero_(half) if x is None else copy_(half, x)
             gradient = whole if halves else zero_(make(0)) if made[0] is None else made[0]
+            if bias is not None:
+                backward = backward._replace(wanted=[*wanted[:2], None, *wanted[3:]])
             of_operands = self.operand_gradients(backward, gradient, dtype)
+        if bias is not None:
+            of_operands = *of_operands[:2], (to_bias := bias.make(framework, like))
+            for part, x in zip(_halves(to_bias) if halves else [to_bias], reduced, strict=False):
+                zero_(part) if x is None else pointwise.sum_into(part, x)
         return *of_operands, *of_arguments, *[None] * len(self.trailing_names)
+
+    def _column_sums(
+        self, backward: Backward[Any], like: Array, width: int, unsummed: Sequence[Allocation | None]
+    ) -> tuple[Allocation | None, list[int]]:
+        """Returns the bias's gradient if the derivative's kernel can add it up, and the inputs that the kernel does."""
+        wanted, settings = backward.wanted, backward.settings
+        if self.trailing_names or any(x and x.order for x in unsummed):  # Groups have sums of their own.
+            return None, []
+        forms = self._arguments(wanted, settings)
+        sums = [i for i, form in enumerate(forms, width) if pointwise.is_column_sum(form, like)]
+        bias = wanted[2] if settings.has_bias and wanted[2] and wanted[2].shape else None
+        if bias and pointwise.is_column_sum(bias._replace(shape=(*bias.shape[:-1], bias.shape[-1] // width)), like):
+            return bias, [*range(width), *sums]
+        return None, sums
 
     def _is_plain(self, settings: Any) -> bool:
         return settings.activation is None and self.function is None
@@ -207,6 +229,10 @@ class DifferentiableGemm(Differentiating[S], GemmOperator[S]):
             return fusion.function.value(gating.joined(parts), *extras)
 
         return Fixed(function, (fusion.function.key, floats, precision))
+
+
+def _halves(x: Array) -> list[Array]:
+    return [x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]]
 
 
 def _widened(x: Value) -> Value:

@@ -1,6 +1,5 @@
 """The gradients of a dense matmul's operands and bias."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from tilewright.arrays.frameworks.base import Framework
 from tilewright.ops.arrays import Array, Arrays, dtype_of
 from tilewright.ops.operator import Backward
 from tilewright.ops.pointwise.gradient import sum_into
+from tilewright.ops.pointwise.gradient_launches import rows_are_even
 from tilewright.ops.pointwise.writes import dense_copy
 
 Matmul = Callable[..., Array]
@@ -63,8 +63,6 @@ def _stacked(framework: Framework, x: Array, axes: Sequence[int]) -> Array:
     """Stacks the matrices along `axes` into taller ones. The result is a view if the strides allow."""
     others = [axis for axis in range(x.ndim - 2) if axis not in axes]
     x, first = framework.permuted(x, (*others, *axes, x.ndim - 2, x.ndim - 1)), len(others)
-    sizes, strides = x.shape[first:-1], framework.strides(x)[first:-1]
-    steps = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size != 1]
-    if not all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(steps)):
+    if not rows_are_even(framework, x, first):
         x = dense_copy(framework, x, dtype_of(x))
-    return framework.reshaped(x, (*x.shape[:first], math.prod(sizes), x.shape[-1]))
+    return framework.reshaped(x, (*x.shape[:first], math.prod(x.shape[first:-1]), x.shape[-1]))

@@ -15,7 +15,7 @@ from tilewright.lang.functions import callee
 from tilewright.lang.keys import Opaque, key_of, never_changes
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.values import NUMBER, STRONG, ZERO_DIMENSIONAL, Value
-from tilewright.ops.arrays import Arrays, DTypeLike
+from tilewright.ops.arrays import Array, Arrays, DTypeLike
 from tilewright.ops.operator import Backward, Inputs, KernelChoice, Request, register
 from tilewright.ops.pointwise.gradient import (
     Differentiating,
@@ -24,6 +24,7 @@ from tilewright.ops.pointwise.gradient import (
     dtype_of_input,
     gradient_dtypes,
     inputs_to_save,
+    is_column_sum,
     number_dtype,
     restored_inputs,
     summed,
@@ -89,7 +90,14 @@ class Elementwise(Differentiating[ElementwiseSettings]):
         self.require_same_trace(function, types)
         forms = [x and unsummed_form(x, like) for x in wanted]
         pullback = Pullback(function, types, gradient_dtypes(gradients), tuple([x and x.dtype for x in forms]))
-        found = pullback(inputs, gradients, lambda i: forms[i].make(framework, like))  # type: ignore[union-attr]
+
+        def make(position: int) -> Array:
+            return forms[position].make(framework, like)  # type: ignore[union-attr]
+
+        # The kernel that adds up columns writes only row-major arrays.
+        is_row_major = all(x is None or x.order is None for x in forms)
+        sums = [i for i, x in enumerate(wanted) if is_row_major and is_column_sum(x, like)]
+        _, found = pullback(framework, inputs, gradients, make, sums)
         return [form and summed(framework, form, x, like) for form, x in zip(wanted, found, strict=True)]
 
     def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:

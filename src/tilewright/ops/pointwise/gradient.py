@@ -2,8 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from tilewright.arrays.dtypes import DType, bool_, float64, int64, promote
 from tilewright.arrays.frameworks.base import Framework
@@ -11,8 +12,6 @@ from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import ArgumentTypeError, GradientError
 from tilewright.catalog.arguments.elements import signature_of
 from tilewright.catalog.arguments.outputs import MAX_OUTPUTS
-from tilewright.catalog.selection import plan_of
-from tilewright.kernels.pointwise.arguments import ElementwiseArguments
 from tilewright.lang import operators
 from tilewright.lang.conversions import working
 from tilewright.lang.derivatives import live_values, pulled_back, with_tangents
@@ -21,33 +20,14 @@ from tilewright.lang.keys import Opaque
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.values import Value, apply, cast
 from tilewright.ops.arrays import Array, Arrays, dtype_of
-from tilewright.ops.operator import Inputs, Operator, Request, S
+from tilewright.ops.operator import Inputs, Operator, S
+from tilewright.ops.pointwise import gradient_launches as launches
 from tilewright.ops.pointwise.writes import copy_, zero_
-from tilewright.runtime.call import Allocation, Call, as_number, describe
-from tilewright.runtime.plans import Plan
+from tilewright.runtime.call import Allocation, as_number, describe
 
 DTypes = tuple[DType | None, ...]
 
 _NUMBERS = {"bool": bool_, "int": int64, "float": float64}
-
-
-class _NoSettings(NamedTuple):
-    pass
-
-
-class _Launch(Operator[_NoSettings]):
-    """The kernel of a `Pullback`, which may read more arrays than a user's function can take."""
-
-    Settings = _NoSettings
-
-    def plan(self, call: Call, request: Request[_NoSettings]) -> Plan:
-        return plan_of(ElementwiseArguments.from_call(call, len(request.inputs), request.function, request.key), call)
-
-    def input_names(self, settings: _NoSettings, count: int) -> Sequence[str]:
-        return [f"input {i} of the gradient" for i in range(count)]
-
-
-_LAUNCH = _Launch("elementwise_backward")
 
 
 class _Analysis:
@@ -85,20 +65,48 @@ class Pullback:
         """Whether it reads each input. The others need not be kept for it."""
         return self._analysis.is_read[len(self._gradients) :]
 
-    def __call__(self, inputs: Inputs, gradients: Arrays, make: Callable[[int], Array]) -> list[Array | None]:
-        """Returns each input's gradient in the shape of the results, or None if it is zero or not wanted.
+    def __call__(
+        self,
+        framework: Framework,
+        inputs: Inputs,
+        gradients: Arrays,
+        make: Callable[[int], Array],
+        summed: Collection[int] = (),
+        whole: Collection[int] = (),
+    ) -> tuple[list[Array | None], list[Array | None]]:
+        """Returns the inputs' gradients in the shape of the results, and again with those in `summed` partly added up.
 
-        `make(position)` gives the array to write one to. Inputs with equal gradients share an array, which may be one
-        of `gradients`.
+        One that is zero or not wanted is None. Equal gradients share an array, which may be one of `gradients`.
+
+        Args:
+            make: It gives the array that the gradient of the input at some position is written to.
+            summed: Only the column sums are needed of the inputs at these positions, unless they are also in `whole`.
         """
-        analysis = self._analysis
-        made = {position: make(position) for position in analysis.stored}
-        for start in range(0, len(made), MAX_OUTPUTS):
-            part = analysis.stored[start : start + MAX_OUTPUTS]
-            values = tuple(itertools.compress((*gradients, *inputs), analysis.is_read))
-            function, key = functools.partial(self._stored, part), Opaque() if analysis.is_opaque else (analysis, start)
-            _LAUNCH.run(values, [made[position] for position in part], (), function, key, True)
-        return [x and (made[x[1]] if x[0] else gradients[x[1]]) for x in analysis.sources]
+        analysis, made, partials = self._analysis, {}, {}
+        values = tuple(itertools.compress((*gradients, *inputs), analysis.is_read))
+        owners = {i: x[1] for i, x in enumerate(analysis.sources) if x and x[0]}
+        sums = [x for x in analysis.stored if any(owners.get(i) == x for i in summed)]
+        stored = [
+            x for x in analysis.stored if any(y == x and (i in whole or i not in summed) for i, y in owners.items())
+        ]
+        if sums and len(stored) + len(sums) <= MAX_OUTPUTS and (matrices := launches.as_matrices(framework, values)):
+            made = {position: make(position) for position in stored}
+            types = [working(self._outputs[position]) for position in sums]  # type: ignore[arg-type]
+            function, key = self._kernel_function(stored + sums)
+            found = launches.with_column_sums(framework, matrices, list(made.values()), types, function, key)
+            partials = dict(zip(sums, found, strict=True))
+        else:
+            made = {position: make(position) for position in analysis.stored}
+            for start in range(0, len(made), MAX_OUTPUTS):
+                part = analysis.stored[start : start + MAX_OUTPUTS]
+                launches.plain(values, [made[position] for position in part], *self._kernel_function(part))
+        full = [x and (made.get(x[1]) if x[0] else gradients[x[1]]) for x in analysis.sources]
+        return full, [partials.get(owners.get(i, -1), x) if i in summed else x for i, x in enumerate(full)]
+
+    def _kernel_function(self, positions: Sequence[int]) -> tuple[Callable[..., Any], Any]:
+        """Returns the function that gives the gradients of some inputs, and its key."""
+        key = Opaque() if self._analysis.is_opaque else (self._analysis, *positions)
+        return functools.partial(self._stored, positions), key
 
     def _traced(self, values: Sequence[Any]) -> tuple[list[Value | None], list[Value | None]]:
         """Takes an element of each gradient and input. Returns the results' gradients, widened, and the inputs'."""
@@ -217,6 +225,13 @@ def unsummed_form(wanted: Allocation, gradient: Array) -> Allocation:
     return Allocation(shape, promote(wanted.dtype, dtype_of(gradient)))
 
 
+def is_column_sum(wanted: Allocation | None, gradient: Array) -> bool:
+    """Says whether an input has one element for each column of the results, given a result's gradient."""
+    if wanted is None or not wanted.shape or wanted.shape == tuple(gradient.shape):
+        return False
+    return bool(math.prod(wanted.shape) == wanted.shape[-1] == gradient.shape[-1])
+
+
 def summed(framework: Framework, wanted: Allocation, unsummed: Array | None, like: Array) -> Array:
     """Returns the gradient that is `wanted`, from what a `Pullback` gave for it. That may be the same array."""
     if unsummed is None:
@@ -231,6 +246,7 @@ def sum_into(out: Array, x: Array) -> Array:
     from tilewright.ops.rows import reductions  # Their own gradients are elementwise functions.
 
     stretched = out[(None,) * (x.ndim - out.ndim)] if x.ndim > out.ndim else out
+    x = x[(None,) * (out.ndim - x.ndim)] if x.ndim < out.ndim else x
     if axes := tuple(axis for axis in range(x.ndim) if stretched.shape[axis] != x.shape[axis]):
         reductions.sum(x, axes, keepdims=True, out=stretched)
     else:
