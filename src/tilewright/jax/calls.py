@@ -6,12 +6,11 @@ from typing import Any
 import jax
 
 from tilewright.arrays.dtypes import BY_NAME, as_dtype
-from tilewright.base.errors import ArgumentError
-from tilewright.jax.primitives import staged
-from tilewright.jax.tasks import Forward
+from tilewright.base.errors import ArgumentError, SetupError
 from tilewright.ops.operator import Inputs, Operator, UserFunction
 
 _GIVE_INDICES = ("argmax", "argmin")
+_CAN_STAGE = jax.__version_info__ >= (0, 10, 2)  # Eager calls also work with older releases.
 
 
 def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, function: UserFunction) -> Any:
@@ -26,6 +25,11 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
         return operator.evaluate(inputs, out, settings, function)
     if out is not None:
         raise ArgumentError("out is read-only or immutable, as all of JAX's arrays are; use the result instead")
+    if not _CAN_STAGE:
+        raise SetupError(f"this call needs JAX 0.10.2 or later, not {jax.__version__}; run: pip install --upgrade jax")
+    from tilewright.jax.primitives import staged
+    from tilewright.jax.tasks import Forward
+
     task = Forward(operator.bind(function), inputs, settings)
     return task.result_tree.unflatten(staged(task, _typed_alike(arrays)))
 
@@ -43,7 +47,7 @@ def _can_run_at_once(arrays: Sequence[Any]) -> bool:
         return True
     if any(len(x.devices()) > 1 for x in arrays):
         return False
-    return jax.sharding.get_abstract_mesh().empty or any(x.committed for x in arrays)
+    return not _CAN_STAGE or jax.sharding.get_abstract_mesh().empty or any(x.committed for x in arrays)
 
 
 def _with_default_integer(operator: Operator[Any], inputs: Inputs, settings: Any) -> Any:

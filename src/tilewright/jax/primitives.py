@@ -5,6 +5,7 @@ transposes it into the task of the backward pass.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -61,20 +62,25 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, task: Task) -> 
 def _linearize(primals: Sequence[Any], tangents: Sequence[Any], *, task: Task) -> tuple[Sequence[Any], Sequence[Any]]:
     """A refusal waits until a gradient arrives, since `stop_gradient` may yet follow the call."""
     perturbed = [position for position, x in enumerate(tangents) if type(x) is not ad.Zero]
-    forms = tuple(x for x in task.results if x.dtype.is_float)
+    floats = tuple(x.dtype.is_float for x in task.results)
+    if not any(floats):
+        results = staged(task, primals)
+        return results, list(map(_no_tangent, results))
     pullback: Pullback | str
     try:
         pullback = Pullback(task, perturbed)
     except GradientError as error:
         pullback, results, kept = str(error), staged(task, primals), []
     else:
-        results = staged(pullback.forward, primals)
-        kept = [(*primals, *results)[position] for position in pullback.kept]
-    results, given = results[: len(task.results)], (tangents[position] for position in perturbed)
-    floats = tuple(x.dtype.is_float for x in task.results)
-    found = iter(_linearized_p.bind(*kept, *given, pullback=pullback, forms=forms, floats=floats) if forms else ())
-    zeros = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results)
-    return results, [next(found) if is_float else zero for is_float, zero in zip(floats, zeros, strict=True)]
+        outputs = staged(pullback.forward, primals)
+        results, kept = outputs[: len(floats)], [(*primals, *outputs)[position] for position in pullback.kept]
+    arguments, forms = [*kept, *(tangents[i] for i in perturbed)], tuple(itertools.compress(task.results, floats))
+    found = iter(_linearized_p.bind(*arguments, pullback=pullback, forms=forms, floats=floats))
+    return results, [next(found) if is_float else _no_tangent(x) for x, is_float in zip(results, floats, strict=True)]
+
+
+def _no_tangent(x: Any) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
 def _transpose(
