@@ -17,6 +17,7 @@ def ours(x, w, bias):
     return tw.linear(tw.rms_norm(x), w, bias, activation="silu")
 
 
+@jax.jit
 def theirs(x, w, bias):
     return jax.nn.silu(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) @ w.T + bias)
 
@@ -55,7 +56,7 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_a_layer(name):
     arrays = normal(2, 4, 16), normal(16, 16), normal(16, 4) if "inner" in name else normal(16)
-    assert_trees_close(TRANSFORMATIONS[name](ours)(*arrays), TRANSFORMATIONS[name](theirs)(*arrays))
+    assert_trees_close(TRANSFORMATIONS[name](ours)(*arrays), jax.jit(TRANSFORMATIONS[name](theirs))(*arrays))
 
 
 def test_the_gradient_of_a_vmap_is_that_of_one_call():
@@ -125,8 +126,9 @@ def test_attention_with_a_learned_table_and_the_lse():
     assert_trees_close(jax.jit(gradients(fused))(*arrays), jax.jit(gradients(plain))(*arrays))
 
 
-@pytest.mark.parametrize("reduction", ["mean", pytest.param("none", marks=pytest.mark.exhaustive_on_host)])
-def test_linear_cross_entropy(reduction):
+@pytest.mark.exhaustive_on_host
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_gradient_of_a_vmap_of_linear_cross_entropy(reduction):
     def fused(x, w, bias, target):
         return tw.linear_cross_entropy(x, w, target, bias=bias, reduction=reduction)
 
@@ -195,21 +197,22 @@ def test_shard_map_sums_the_gradient_of_a_shared_weight(mesh, check_vma):
     mesh = mesh((jax.sharding.AxisType.Auto,))
     sharded = jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=P("rows"), check_vma=check_vma)
     assert_trees_close(sharded(*arrays), theirs(*arrays))
-    assert_trees_close(jax.jit(gradients(sharded))(*arrays), gradients(theirs)(*arrays))
+    assert_trees_close(jax.jit(gradients(sharded))(*arrays), jax.jit(gradients(theirs))(*arrays))
     assert "all-gather" not in jax.jit(sharded).lower(*arrays).compile().as_text()
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharded_arrays_outside_shard_map_are_gathered(mesh, kind):
     x, w, bias = normal(8, 4, 16), normal(16, 16), normal(16)
-    expected = theirs(x, w, bias), gradients(theirs)(x, w, bias)
+    expected = theirs(x, w, bias), jax.jit(gradients(theirs))(x, w, bias)
     with jax.set_mesh(mesh((getattr(jax.sharding.AxisType, kind),))):
         arrays = jax.device_put((x, w, bias), (P("rows"), P(), P()))
         assert_trees_close((ours(*arrays), jax.jit(gradients(ours))(*arrays)), expected)
 
 
+@pytest.mark.exhaustive_on_host
 def test_uncommitted_arrays_under_a_mesh(mesh):
     x, w, bias = normal(8, 4, 16), normal(16, 16), normal(16)
     with jax.set_mesh(mesh()):
         assert_trees_close(ours(x, w, bias), theirs(x, w, bias))
-        assert_trees_close(gradients(ours)(x, w + 0, bias), gradients(theirs)(x, w, bias))
+        assert_trees_close(gradients(ours)(x, w + 0, bias), jax.jit(gradients(theirs))(x, w, bias))
