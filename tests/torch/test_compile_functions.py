@@ -349,6 +349,7 @@ def test_attentions_functions_are_one_node_for_every_length(device):
             mask=lambda b, h, i, j, _: i - j <= reach,
             score_mod=lambda score, b, h, i, j, slopes: score + slopes[h] * (j - i),
             score_args=(slopes,),
+            window=(None, q.shape[2] // 2),
         )
 
     def inputs(length):

@@ -11,11 +11,11 @@ from typing import Any
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.placeholders import PLACEHOLDERS, UNREAD_HOST, Buffer, Placeholder, Recording
 from tilewright.arrays.view import View
-from tilewright.base.bounded import BoundedDict, Choices
+from tilewright.base.bounded import Choices
 from tilewright.base.options import options
-from tilewright.runtime import native, plans
+from tilewright.runtime import native, plans, simulation
 from tilewright.runtime.call import Call
-from tilewright.runtime.dispatch import UNREAD, Dispatcher, Miss
+from tilewright.runtime.dispatch import UNEXPORTED, UNREAD, Dispatcher, Launched, Miss
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.programs import ARENA_ALIGNMENT
 
@@ -31,28 +31,17 @@ _replays: Choices[Hashable, "_Replay"] = Choices(2048)
 def replayed(key: Hashable, framework: Framework, values: Values, run: Pass) -> Sequence[Any]:
     """Returns `run(framework, values)`.
 
-    `key` is all that the launches depend on beside the arrays' layouts, and so covers the values of any numbers. It
-    is None for a pass that will not come again.
+    `key` is all that the launches depend on but for strides and addresses, so it covers the shapes and the values of
+    any numbers. It is None for a pass that will not come again.
     """
-    if key is None:
-        return run(framework, values)
     if (replay := _replays.get(key)) is None:
-        _replays[key] = _Replay()
+        if key is not None:
+            _replays[key] = _Replay()
         return run(framework, values)
-    if framework.is_deterministic():  # A placeholder cannot tell the pass so.
+    made = None if framework.is_deterministic() else replay.launch(framework, values, run)  # Placeholders never are.
+    if made is None:
         return run(framework, values)
-    if (dispatcher := replay.dispatcher) is None:
-        leader = next(slot for slot, x in enumerate(values) if hasattr(x, "shape"))
-        dispatcher = replay.dispatcher = Dispatcher(["an array"] * (len(values) + 1), leader)
-    if type(made := dispatcher.warm(given := (*values, None))) is Miss:
-        if made is UNREAD or not replay.is_due(values):
-            return run(framework, values)
-        try:
-            made = dispatcher.cold(made, given, lambda call: replay.plan(call, run))
-        except _Unrecordable:
-            replay.give_up(values)
-            return run(framework, values)
-    known = (*values, *made, None) if type(made) is tuple else (*values, made, None)
+    known = (*values, *made, None)
     return [known[source] for source in replay.sources]
 
 
@@ -67,25 +56,41 @@ class _Replay:
         sources: The position of each result among the values and then the new arrays. It is -1 for None.
     """
 
-    __slots__ = ("_may_record", "dispatcher", "sources")
+    __slots__ = ("_dispatcher", "_is_refused", "_makers", "sources")
 
     def __init__(self) -> None:
-        self.dispatcher: Dispatcher | None = None
         self.sources: Sequence[int] = ()
-        self._may_record: BoundedDict[Values, bool] = BoundedDict(256)  # By the shapes that have been seen.
+        self._dispatcher: Dispatcher | None = None
+        self._makers: Sequence[Callable[[], Any]] = ()  # These give the new arrays of the latest plan.
+        self._is_refused = False
 
-    def is_due(self, values: Values) -> bool:
-        """Says whether to record. A pass whose shapes keep changing would only lose by it."""
-        shapes = _shapes(values)
-        if shapes in self._may_record:
-            return self._may_record[shapes]
-        self._may_record[shapes] = True
-        return len(self._may_record) == 1  # The key itself has been seen before.
+    def launch(self, framework: Framework, values: Values, run: Pass) -> Sequence[Any] | None:
+        """Returns the new arrays, or None if the pass must run as it is written."""
+        if (dispatcher := self._dispatcher) is None:
+            leader = next(slot for slot, x in enumerate(values) if hasattr(x, "shape"))
+            dispatcher = self._dispatcher = Dispatcher(["an array"] * (len(values) + 1), leader)
+        elif self._makers and framework.passes_directly(values) and simulation.active.get() is None:
+            new = [make() for make in self._makers]
+            try:
+                outcome = dispatcher.run(None, *values, *new)
+            except UNEXPORTED:
+                return None
+            if type(outcome) is Launched:
+                return new
+            if type(outcome) is int:
+                native.raise_status(outcome)
+            del new
+        if type(made := dispatcher.warm(given := (*values, None))) is Miss:
+            if made is UNREAD or self._is_refused:
+                return None
+            try:
+                made = dispatcher.cold(made, given, lambda call: self._plan(call, run))
+            except _Unrecordable:
+                self._is_refused = True
+                return None
+        return made if type(made) is tuple else (made,)
 
-    def give_up(self, values: Values) -> None:
-        self._may_record[_shapes(values)] = False
-
-    def plan(self, call: Call, run: Pass) -> Plan:
+    def _plan(self, call: Call, run: Pass) -> Plan:
         """Records the pass, allocates its results and one array for its temporaries, and joins its launches."""
         if not options.use_tvm_ffi:  # No plan would be kept.
             raise _Unrecordable
@@ -121,12 +126,11 @@ class _Replay:
         if size:
             arena = call.lend(size)
             places.update({buffer: (arena.slot, arena.address + start) for buffer, start in starts.items()})
-        self.sources = sources
+        self.sources, self._makers = (
+            sources,
+            [call.framework.maker(x) for x in call.values[len(values) :] if x is not None],
+        )
         return plans.in_sequence([Plan(), *[_moved(plan, step.values, places) for plan, step in steps]])
-
-
-def _shapes(values: Values) -> Values:
-    return tuple([getattr(x, "shape", None) for x in values])
 
 
 def _stand_ins(call: Call) -> tuple[Recording, Values]:

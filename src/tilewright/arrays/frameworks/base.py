@@ -39,6 +39,10 @@ class Framework(abc.ABC):
         """Works as `empty`, for an array that the caller never sees."""
         return self.empty(shape, dtype, like)
 
+    def maker(self, array: Any) -> Callable[[], Any]:
+        """A quick way to get new arrays with the layout and device of `array`. Only a replayed pass needs it."""
+        raise NotImplementedError
+
     def strides(self, array: Any) -> tuple[int, ...]:
         """The strides of `array` in elements. Gradients use this and the next two, beside indexing and `mT`."""
         return self.view(array, "an array", 0).strides

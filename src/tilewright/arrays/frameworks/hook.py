@@ -5,6 +5,7 @@ A bridge gives an array library's gradients, autocast and graphs to every operat
 call miss, and then it asks `wanted`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -33,9 +34,14 @@ profiling: Callable[[], bool] = bool
 casting: Callable[[], bool] = bool
 
 
+@functools.cache
+def _loaded(name: str) -> Bridge:
+    return bridge_loaders[name]()
+
+
 def wanted(values: Sequence[Any]) -> Bridge | None:
     """Returns the bridge that must see a call on these values, if one must. The first array decides the library."""
     for value in values:
         if (framework := known.get(type(value)) or framework_of(value)) is not None:
-            return bridge_loaders[framework.name]() if framework.wants_hook(values) else None
+            return _loaded(framework.name) if framework.wants_hook(values) else None
     return None

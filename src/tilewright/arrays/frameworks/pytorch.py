@@ -1,5 +1,6 @@
 """The adapter for PyTorch tensors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch.autograd import forward_ad
 
 from tilewright.arrays.dtypes import BY_NAME, DType, as_dtype
 from tilewright.arrays.frameworks import hook
+from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.frameworks.base import Framework, Repeater
 from tilewright.arrays.frameworks.pytorch_private import (
     any_requires_grad,
@@ -69,6 +71,9 @@ class PyTorch(Framework):
     def empty_in_order(self, shape: tuple[int, ...], dtype: DType, like: Any, order: tuple[int, ...]) -> Any:
         return torch.empty_permuted(shape, order, dtype=_TO_TORCH[dtype], device=like.device)
 
+    def maker(self, array: Any) -> Callable[[], Any]:
+        return functools.partial(allocator(array.device), tuple(array.shape), array.stride(), array.dtype)
+
     def strides(self, array: Any) -> tuple[int, ...]:
         strides: tuple[int, ...] = array.stride()
         return strides
@@ -89,8 +94,7 @@ class PyTorch(Framework):
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return torch.as_tensor(bits, device=device).view(_TO_TORCH[as_dtype(array.dtype)])
 
-    def is_deterministic(self) -> bool:
-        return bool(torch.are_deterministic_algorithms_enabled())
+    is_deterministic = staticmethod(torch.are_deterministic_algorithms_enabled)
 
     def stream(self, device: Device) -> int:
         handle: int = current_stream(device.ordinal)
@@ -125,6 +129,23 @@ class PyTorch(Framework):
         return bool(_grad_enabled() and any_requires_grad(*values))
 
     mark_written = staticmethod(increment_version)  # This spares a warm call a Python frame.
+
+
+@functools.cache
+def allocator(device: torch.device) -> Callable[..., Any]:
+    """A function of a shape, strides and a dtype that gives a tensor on `device`, past the dispatcher."""
+    on_current: Callable[..., Any] = private.empty_strided_cpu if device.type == "cpu" else private.empty_strided_cuda
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return on_current
+    current, index = private.current_device, device.index
+
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        if current() == index:
+            return on_current(shape, strides, dtype)
+        with torch.cuda.device(index):
+            return on_current(shape, strides, dtype)
+
+    return allocate
 
 
 def _refuse_hidden_meaning(array: Any, name: str) -> None:

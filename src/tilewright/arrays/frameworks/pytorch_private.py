@@ -46,6 +46,10 @@ def _any_requires_grad(*values: Any) -> bool:
     return any(getattr(x, "requires_grad", False) for x in values)
 
 
+def _empty_strided(device: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+    return _torch().empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def _is_casting() -> bool:
     import torch  # `torch.compile` can trace only this way to load it.
 
@@ -114,6 +118,9 @@ NAMES = {
     "in_functorch": Name("_C._are_functorch_transforms_active", lambda: False),  # PyTorch then refuses the call itself
     "is_zero_tensor": Name("Tensor._is_zerotensor", lambda tensor: True),  # The caller then copies every tensor.
     "eval_frame_callback": Name("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None),
+    # These two are native, so nothing of `DYNAMO` is imported.
+    "empty_strided_cpu": Name("_C._dynamo.guards._empty_strided_cpu", functools.partial(_empty_strided, "cpu")),
+    "empty_strided_cuda": Name("_C._dynamo.guards._empty_strided_cuda", functools.partial(_empty_strided, "cuda")),
     "is_profiling": Name("_C._autograd._profiler_enabled", lambda: False),  # The profiler then shows only the kernels.
     "record_function": Name(
         "_C._profiler._RecordFunctionFast", lambda name, _: _torch().profiler.record_function(name)
@@ -134,8 +141,6 @@ NAMES = {
     "without_torch_function": Name("_C.DisableTorchFunction", TAKEOVER),
     "saved_factor": Name("_C._functions.MulBackward0._saved_other", TAKEOVER, lambda member: member.__get__),
     # These are native, so nothing of `DYNAMO` is imported.
-    "empty_strided_cpu": Name("_C._dynamo.guards._empty_strided_cpu", TAKEOVER),
-    "empty_strided_cuda": Name("_C._dynamo.guards._empty_strided_cuda", TAKEOVER),
     "skip_frame": Name("_C._dynamo.eval_frame._FrameAction.SKIP", TAKEOVER),
     "FrameStrategy": Name("_C._dynamo.eval_frame._FrameExecStrategy", TAKEOVER),
     "set_frame_strategy": Name("_C._dynamo.eval_frame.set_code_exec_strategy", TAKEOVER),

@@ -165,8 +165,8 @@ def _fake_backward(node: Node) -> Tensors:
 
 
 def _replayed(operator: Operator[Any], node: Node, run: Pass) -> Arrays:
-    key = None if type(operator.key) is Opaque else (operator, node.layout, repr(node.reals), *node.integers)
-    return replayed(key, FRAMEWORK, tuple(node.tensors), run)
+    key = operator, node.layout, repr(node.reals), *node.integers, *[(x.shape, x.dtype) for x in node.tensors]
+    return replayed(None if type(operator.key) is Opaque else key, FRAMEWORK, tuple(node.tensors), run)
 
 
 def _as_promised(gradient: torch.Tensor, form: Allocation, taken: list[Any]) -> torch.Tensor:

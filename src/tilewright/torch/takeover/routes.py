@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tilewright.arrays.frameworks import framework_of
-from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.arrays.frameworks.pytorch import allocator
 from tilewright.arrays.overlap import overlap, overlaps_itself
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error
@@ -221,20 +221,3 @@ def _check_overlap(job: Job, inputs: Sequence[Any], outputs: Sequence[View]) -> 
 
 def _place(view: View) -> tuple[Any, ...]:
     return view.address, view.shape, view.strides, view.dtype
-
-
-@functools.cache
-def allocator(device: torch.device) -> Callable[..., Any]:
-    """A function of a shape, strides and a dtype that gives a tensor on `device`, past the dispatcher."""
-    on_current: Callable[..., Any] = private.empty_strided_cpu if device.type == "cpu" else private.empty_strided_cuda
-    if device.type == "cpu" or torch.cuda.device_count() == 1:
-        return on_current
-    current, index = private.current_device, device.index
-
-    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
-        if current() == index:
-            return on_current(shape, strides, dtype)
-        with torch.cuda.device(index):
-            return on_current(shape, strides, dtype)
-
-    return allocate
