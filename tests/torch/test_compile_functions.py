@@ -313,6 +313,13 @@ def test_the_backward_pass_uses_the_values_of_the_forward_pass(backend):
     assert torch.autograd.grad(y, x)[0].item() == 4
 
 
+def test_a_function_with_a_gradient_may_read_an_optimizers_settings():
+    optimizer = torch.optim.SGD([x := ONE.clone().requires_grad_()], lr=0)
+    for optimizer.param_groups[0]["lr"] in (2.0, 2.0, 3.0):
+        y = apply(x, lambda y: y * optimizer.param_groups[0]["lr"])
+        assert torch.autograd.grad(y, x)[0].item() == 2 * y.item() == 2 * optimizer.param_groups[0]["lr"]
+
+
 def test_an_eager_gradient_does_not_keep_the_model():
     weight = weakref.ref((layer := Layer(5.0)).weight)
     layer(ONE.clone().requires_grad_()).backward()

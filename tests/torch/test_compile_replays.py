@@ -73,6 +73,15 @@ def test_numbers_strides_and_shared_tensors_are_told_apart(device):
             assert_same((ours, *found), (theirs, *expected))
 
 
+def test_a_bad_array_is_named_after_good_ones(device):
+    x, w = leaves(device, (3, 4), (6, 4))
+    for _ in range(3):
+        tw.linear(x, w)
+    w.untyped_storage().resize_(0)
+    with refused(ValueError, "^weight has no memory"):
+        tw.linear(x, w)
+
+
 def test_the_hosts_integers_are_checked_on_every_call():
     (logits,), target = leaves("cpu", (3, 5)), torch.tensor([0, 1, 2])
     for _ in range(3):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import DType
 from tilewright.base.bounded import BoundedDict
-from tilewright.base.errors import GradientError
+from tilewright.base.errors import ArgumentTypeError, GradientError
 from tilewright.lang.joins import UNSET, contents
 from tilewright.lang.keys import MAX_OBJECTS, Opaque, key_of, native_base, references_of
 from tilewright.lang.origins import attributes, is_library, is_users, members
@@ -102,7 +102,11 @@ class Frozen:
         self.function = walk.of(function, name)
         if walk.shared:  # What a shared class reaches must be shared everywhere, or `is` would tell it from its copy.
             self.function = _Snapshot(walk.reader, walk.shared).of(function, name)
-        self.key, self.name, self._is_whole = key_of(self.function, name), name, walk.is_whole
+        self.name, self._is_whole = name, walk.is_whole
+        try:
+            self.key = key_of(self.function, name)
+        except ArgumentTypeError:  # An optimizer's settings lie beside its arrays, which only the optimizer excuses.
+            self.function, self.key = function, key_of(function, name)
         self.bound: dict[Any, Any] = {}
 
     def is_unchanged(self) -> bool:

@@ -12,6 +12,7 @@ from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.placeholders import PLACEHOLDERS, UNREAD_HOST, Buffer, Placeholder, Recording
 from tilewright.arrays.view import View
 from tilewright.base.bounded import Choices
+from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
 from tilewright.runtime import native, plans, simulation
 from tilewright.runtime.call import Call
@@ -87,6 +88,8 @@ class _Replay:
                 made = dispatcher.cold(made, given, lambda call: self._plan(call, run))
             except _Unrecordable:
                 self._is_refused = True
+                return None
+            except (ArgumentError, ArgumentTypeError):  # The pass itself knows the name of the array at fault.
                 return None
         return made if type(made) is tuple else (made,)
 

@@ -91,8 +91,6 @@ _OF_DYNAMO = {
     "comptime": "comptime.comptime",
     "translator_of": "comptime.ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
     "graph_break": "graph_break",
-    "Unsupported": "exc.Unsupported",
-    "ObservedException": "exc.ObservedException",
     "install_guard": "guards.install_guard",
     "identity_guard": "guards.GuardBuilder.ID_MATCH",
     "AttrSource": "source.AttrSource",

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from tilewright.arrays.frameworks import pytorch_private as private
-from tilewright.base.errors import Error
 from tilewright.lang.joins import UNSET
 from tilewright.lang.origins import attributes
 from tilewright.ops.functions import Frozen, Handle, Opened, Reader
@@ -46,7 +45,7 @@ def _find_key(context: Any) -> None:
         obstacle = registry.UNSEEN.format(name) if key is None else None
     except _Unguarded as error:
         key, obstacle = None, f"the {name} reads {error}"
-    except (Error, private.Unsupported, private.ObservedException, NotImplementedError) as error:
+    except Exception as error:  # The eager call then works, or gives an error of ours.
         key, obstacle = None, f"the compiler cannot follow what the {name} reads: {error}"
     variables["found"] = reader.built((key, obstacle))
 
