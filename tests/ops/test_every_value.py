@@ -119,7 +119,8 @@ def test_two_hundred_calls_give_the_same_bits(everywhere, name):
 @operators(lambda entry: entry.differentiable, cpu="exhaustive")
 def test_the_gradient_of_a_sum_has_zero_strides(everywhere, name):
     trial = Trial(name, everywhere, dtype=torch.float32)
-    ours = {name: x.tensor.requires_grad_(x.tensor.is_floating_point()) for name, x in trial.inputs.items()}
+    trained = {name for name, x in trial.inputs.items() if x.tensor.is_floating_point()} - {*trial.entry.constants}
+    ours = {name: x.tensor.requires_grad_(name in trained) for name, x in trial.inputs.items()}
     theirs = {name: exact(x).requires_grad_() if x.requires_grad else x.cpu() for name, x in ours.items()}
     for results in (flat(trial.call(ours, new=True)), trial.expected(trial.arguments(theirs))):
         sum(x.sum() for x in results).backward()

@@ -78,6 +78,7 @@ class Operator(NamedTuple):
     allocates: bool = True
     traces: bool = True  # under torch.compile, with no graph break
     differentiable: bool = False
+    constants: tuple[str, ...] = ()  # These floats have no gradient.
     typical: bool = False
 
     def quantizing(self, fmt, **changes):
@@ -326,7 +327,7 @@ OPERATORS = {
         lambda d: {"x": d.rows(), "weight": d.array(d.k), "bias": d.array(d.k), "eps": EPS},
         lambda x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
     ),
-    "rope": Operator(tw.rope, _rotation, rotated, differentiable=True),
+    "rope": Operator(tw.rope, _rotation, rotated, differentiable=True, constants=("cos", "sin")),
     "cross_entropy": _smooth(tw.cross_entropy, lambda d: _classes(d, ("mean", "sum")), _loss),
     "cross_entropy_each": _smooth(tw.cross_entropy, lambda d: _classes(d, ("none",)), _loss),
 }

@@ -83,9 +83,6 @@ class Rope(Composite[RopeSettings], Rotation):
             require_indices(positions, "positions", shape[0])
         return _ROTATION.run(inputs, out, settings, None, None, True)
 
-    def parameters(self) -> dict[str, object]:
-        return {**self.inputs, "interleaved": bool, "inverse": bool, "kernel": str | None}
-
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: RopeSettings) -> Arrays:
         for name, is_needed in zip(("cos", "sin"), needed[1:], strict=False):
             if is_needed:

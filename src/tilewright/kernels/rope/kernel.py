@@ -57,11 +57,13 @@ def rotate_pairs(
     batch, outer, inner, number = unravel(thread, (batches, *sizes))
     token, group = where(heads_inside, outer, inner), where(heads_inside, inner, outer)
 
-    # Threads past the last pair copy two neighboring lines.
-    rotates, columns = number * lanes < pairs, [2 * number * lanes, (2 * number + 1) * lanes]
-    if not config.interleaved:
-        lines = where(rotates, number, 2 * number), where(rotates, number + pairs // lanes, 2 * number + 1)
-        columns = [line * lanes for line in lines]
+    # A thread has a line in each half of the rotated part, so that a warp's accesses are contiguous. Past that part,
+    # or for one interleaved pair, its lines are neighbors.
+    rotates, lines = number * lanes < pairs, (2 * number, 2 * number + 1)
+    if lanes > 1 or not config.interleaved:
+        lines = where(rotates, number, lines[0]), where(rotates, number + pairs // lanes, lines[1])
+    columns = [line * lanes for line in lines]
+    angles = [line * (lanes // 2) for line in lines] if config.interleaved and lanes > 1 else [number * lanes]
     pdl_sync(config.pdl)
     if batch >= batches:
         return
@@ -73,8 +75,11 @@ def rotate_pairs(
 
     # A position outside the tables reads nothing, and gives NaN.
     in_table = (position >= 0) & (position < table_rows)
-    angle = where(in_table, position, 0).to(index_dtype), number * lanes
-    cosines, sines = (upcast(y.load(angle, lanes, mask=rotates & in_table, other=math.nan)) for y in (cos, sin))
+    row, count, mask = where(in_table, position, 0).to(index_dtype), lanes // len(angles), rotates & in_table
+    cosines, sines = (
+        lang.line([y for angle in angles for y in upcast(table.load((row, angle), count, mask=mask, other=math.nan))])
+        for table in (cos, sin)
+    )
     sines = where(inverse, -sines, sines)
 
     for head, halves in zip(places, loaded, strict=True):
@@ -112,7 +117,7 @@ class RopeKernel(BuiltinKernel[RopeArguments]):
     @classmethod
     def generate_kernels(cls, args: RopeArguments) -> Iterator[Self]:
         widest = max(args.operands[name].dtype.itemsize for name in ("x", "out"))
-        yield from (cls(args, min(VECTOR_BYTES // widest, _MAX_LANES), heads) for heads in (1, 2, 4))
+        yield from (cls(args, min(VECTOR_BYTES // widest, _MAX_LANES), heads) for heads in (1, 2))
         yield cls(args, 1, 4)
 
     def refusal(self, args: RopeArguments) -> str | None:
