@@ -1,16 +1,16 @@
 """What the functions of rows share: their plan and their shape rule, which both follow from `SIGNATURES`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
-from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.dtypes import as_dtype
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import as_axes
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.reduce import arguments as reduce
-from tilewright.kernels.reduce.arguments import NUMBER, SIGNATURES
-from tilewright.ops.arrays import Array, Arrays, DTypeLike, are_integers
+from tilewright.kernels.reduce.arguments import SIGNATURES
+from tilewright.ops.arrays import Arrays, DTypeLike, are_integers
 from tilewright.ops.operator import Inputs, KernelChoice, Operator, Request
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation, Call, as_number, describe
@@ -35,7 +35,6 @@ class RowOperator(Operator[RowSettings]):
     def __init__(self, name: str, widens_like: str | None = None) -> None:
         super().__init__(name)
         self.signature, self.widens_like = SIGNATURES[name], widens_like
-        self.arrays = tuple(x for x, role in self.signature.inputs.items() if role.extent != NUMBER)
 
     def run_cold(self, request: Request[RowSettings], *others: Any) -> Any:
         out, count = request.out, request.settings.outputs
@@ -65,20 +64,6 @@ class RowOperator(Operator[RowSettings]):
 
     def forward(self, inputs: Inputs, settings: RowSettings, training: bool) -> Arrays:
         return super().forward(inputs, settings._replace(outputs=self._output_count(training)), training)
-
-    def parameters(self) -> Mapping[str, object]:
-        arrays = {"x": Array, **dict.fromkeys(self.arrays[1:], Array | None)}
-        number = {"number": float | None}  # This is a norm's eps or a variance's correction.
-        settings = {"axis": tuple[int, ...] | None, "keepdims": bool | None, "dtype": DType | None}
-        return {**arrays, **number, **settings, "kernel": str | None}
-
-    def flatten(self, inputs: Inputs, settings: RowSettings) -> Inputs | None:
-        axis = (settings.axis,) if isinstance(settings.axis, int) else settings.axis or None
-        return *(*inputs, None)[: len(self.arrays) + 1], axis, settings.keepdims, settings.out_dtype, settings.kernel
-
-    def unflatten(self, *arguments: Any) -> tuple[Inputs, RowSettings]:
-        *inputs, axis, keepdims, dtype, kernel = arguments
-        return tuple(inputs[: len(self.signature.inputs)]), RowSettings(axis, keepdims, dtype, self.results, kernel)
 
     def _output_count(self, training: bool) -> int:
         return len(self.signature.outputs) if training else self.results

@@ -1,10 +1,10 @@
 """`cross_entropy`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.dtypes import as_dtype
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import axes_named
 from tilewright.kernels.reduce.arguments import reduced_shape
@@ -61,7 +61,7 @@ def checked_loss_settings(reduction: Any, ignore_index: Any, label_smoothing: An
 class LossSettings(NamedTuple):
     axis: int
     reduction: str
-    ignore_index: int
+    ignore_index: Size
     smoothing: float | None
     out_dtype: DTypeLike
     kernel: KernelChoice
@@ -90,10 +90,6 @@ class CrossEntropy(Composite[LossSettings]):
         loss = Allocation(rows if settings.reduction == "none" else (), dtype)
         statistics = [rows, rows, ()] if settings.reduction == "mean" else [rows, rows]
         return [loss, *(Allocation(shape, working(logits.dtype)) for shape in statistics if training)]
-
-    def parameters(self) -> Mapping[str, object]:
-        settings = {"axis": int, "reduction": str, "ignore_index": Size, "smoothing": float | None}
-        return {**self.inputs, **settings, "dtype": DType | None, "kernel": str | None}
 
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: LossSettings) -> Arrays:
         return *inputs, *outputs[1:]
