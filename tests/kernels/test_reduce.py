@@ -27,7 +27,7 @@ def configs(function, device):
 def cases(device):
     """Each config takes the function that has had the fewest turns, so a GPU's quick cases have all of both."""
     by_config, turns = collections.defaultdict(list), collections.Counter()
-    for function in REFERENCES:
+    for function in (x for x in REFERENCES if x != "norm_gradients"):  # That one has configs and tests of its own.
         for config in configs(function, device):
             by_config[config.name].append((config, function))
     for pairs in by_config.values():

@@ -19,9 +19,18 @@ def _rstd(x):
     return (x.square().mean(1) + EPS).rsqrt()
 
 
+def _normalized(x, mean, rstd):
+    return (x if mean is None else x - mean[:, None]) * rstd[:, None]
+
+
 def _norm_backward(x, grad, mean, rstd, weight, more):
-    normed, grad = (x - mean[:, None]) * rstd[:, None], grad * weight
-    return [(grad - grad.mean(1, True) - normed * (grad * normed).mean(1, True)) * rstd[:, None] + more]
+    normed, grad = _normalized(x, mean, rstd), grad * weight
+    centered = grad if mean is None else grad - grad.mean(1, True)
+    return [(centered - normed * (grad * normed).mean(1, True)) * rstd[:, None] + (0 if more is None else more)] * 2
+
+
+def _norm_gradients(x, grad, mean, rstd, **rest):
+    return [*_norm_backward(x, grad, mean, rstd, **rest), (_normalized(x, mean, rstd) * grad).sum(0), grad.sum(0)]
 
 
 def _cross_entropy(x, target, ignore_index=IGNORED, label_smoothing=SMOOTHING):
@@ -64,6 +73,7 @@ REFERENCES = {
         _rstd(x + residual),
     ],
     "norm_backward": _norm_backward,
+    "norm_gradients": _norm_gradients,
     "norm_parameters_backward": lambda x, grad, mean, rstd: [((x - mean) * rstd * grad).sum(1), grad.sum(1)],
     "cross_entropy": lambda x, **rest: [_cross_entropy(x, **rest), x.amax(1), x.logsumexp(1) - x.amax(1)],
     "cross_entropy_backward": _cross_entropy_backward,
@@ -82,7 +92,7 @@ def rotated(x, cos, sin, positions=None, interleaved=False):
 class Problem:
     """A function on `rows` rows of `size` small integers. With `across`, it is the rows that are contiguous."""
 
-    def __init__(self, function, kind, rows, size, across=False, layout="dense"):
+    def __init__(self, function, kind, rows, size, across=False, layout="dense", without=()):
         signature, self.axis = SIGNATURES[function], int(not across)
         shapes = {FULL: (size, rows) if across else (rows, size), ROW: (rows,), COLUMN: (size,)}
 
@@ -92,15 +102,21 @@ class Problem:
             if name == "target":
                 return torch.randint(size, (rows,), generator=generator()).to(kind.device)
             x = kind.integers(*shapes[role.extent], layout=layout if role.extent == FULL else "dense")
+            if name in ("mean", "rstd") and role.extent == ROW:
+                return x.float()
             return x.abs_().add_(1) if name == "count" else x.clamp_(-1, 1) if function == "prod" else x
 
         def output(role):
             dtype = getattr(torch, role.dtype(as_dtype(kind.dtype)).name)
             return kind.out(*shapes[role.extent], dtype=dtype, layout=layout if role.extent == FULL else "dense")
 
-        self.function, self.inputs = function, {name: make(name, role) for name, role in signature.inputs.items()}
-        self.outputs = tuple(map(output, signature.outputs.values()))
-        with mock.patch("tilewright.kernels.reduce.arguments.ARRAY_FUNCTIONS", SIGNATURES):  # not all are public
+        self.function = function
+        self.inputs = {name: None if name in without else make(name, role) for name, role in signature.inputs.items()}
+        self.outputs = tuple(None if name in without else output(role) for name, role in signature.outputs.items())
+        # Not all functions are public, and the public ones have no gaps among their outputs.
+        with mock.patch.multiple(
+            "tilewright.kernels.reduce.arguments", ARRAY_FUNCTIONS=SIGNATURES, require_outputs=tuple
+        ):
             self.arguments = tw.ReductionArguments(function, out=self.outputs, axis=self.axis, **self.inputs)
 
     def check(self, kernel):
@@ -111,9 +127,9 @@ class Problem:
             return x.T if x.ndim == 2 and not self.axis else x
 
         expected = REFERENCES[self.function](**{name: as_rows(x) for name, x in self.inputs.items()})
-        guards = [out._base.clone() for out in self.outputs]
+        cases = [(out, x, out._base.clone()) for out, x in zip(self.outputs, expected, strict=True) if out is not None]
         kernel.run(self.arguments)
-        for out, wanted, before in zip(self.outputs, expected, guards, strict=True):
+        for out, wanted, before in cases:
             assert_close(as_rows(out), wanted, out.dtype, kernel)
             before.as_strided(out.shape, out.stride(), out.storage_offset()).copy_(out)
             assert torch.equal(before, out._base), f"{kernel} has written around its output"

@@ -1,5 +1,6 @@
 """The values of one call, read into views and scalars."""
 
+import copy
 import ctypes
 import math
 import numbers
@@ -204,6 +205,14 @@ class Call:
         if type(number) is int and not -(2**63) <= number < 2**63:
             raise ArgumentError(f"{self.names[slot]} is {number}, which does not fit in int64")
         return Scalar(number, slot)
+
+
+def part_of(call: Call, *items: View | Any) -> Call:
+    """The call as an arguments class is to read it: with just these items, whose overlap has been checked."""
+    part = copy.copy(call)
+    part.items, part.apart, part.regular = list(items), True, False
+    part.names = [*call.names, *["out"] * (len(items) - len(call.names))]
+    return part
 
 
 def array_at(call: Call, slot: int) -> View:

@@ -61,6 +61,11 @@ class Signature(NamedTuple):
         return any(role.extent == FULL for role in self.outputs.values())
 
     @property
+    def sums_columns(self) -> bool:
+        """Whether an output is a sum over all rows, which only a persistent kernel gives."""
+        return any(role.extent == COLUMN for role in self.outputs.values())
+
+    @property
     def dtype_keyword(self) -> str:
         """The array function's keyword for the dtype of its result."""
         return "out_dtype" if self.writes_elements else "dtype"
@@ -99,6 +104,18 @@ _SMOOTHED = _CLASSES | {"label_smoothing": _optional(_NUMBER)}
 _CLASS_WEIGHT = Role(TABLE, optional=True, axes=1)
 _PICKED = {"x": Role(TABLE, axes=2), "target": _INDICES, "ignore_index": _NUMBER, "weight": _CLASS_WEIGHT}
 _SHARES = {"grad": _SHARED, "count": _optional(_SHARED)}
+# `more` is added to the result. `twin` is that result again, for a residual of another dtype.
+_NORM_BACKWARD = Signature(
+    {
+        "x": _FLOATS,
+        "grad": _FLOATS,
+        "mean": _optional(_STATISTIC),
+        "rstd": _STATISTIC,
+        "weight": _WEIGHT,
+        "more": _optional(_FLOATS),
+    },
+    {"out": _FLOATS, "twin": _optional(_FLOATS)},
+)
 
 ARRAY_FUNCTIONS = (
     *("sum", "mean", "var", "amax", "amin", "argmax", "argmin", "softmax", "log_softmax"),
@@ -125,17 +142,10 @@ SIGNATURES: dict[str, Signature] = {
         {"x": _FLOATS, "residual": _FLOATS, "weight": _WEIGHT, "eps": _NUMBER},
         {"out": _FLOATS, "summed": _FLOATS._replace(promoted_with="residual"), "rstd": _STATISTIC},
     ),
-    # Without a mean these two are RMSNorm's. `more` is added to the result. The second reduces the other axes.
-    "norm_backward": Signature(
-        {
-            "x": _FLOATS,
-            "grad": _FLOATS,
-            "mean": _optional(_STATISTIC),
-            "rstd": _STATISTIC,
-            "weight": _WEIGHT,
-            "more": _optional(_FLOATS),
-        },
-        {"out": _FLOATS},
+    # Without a mean these three are RMSNorm's. The second is the first and the third at once.
+    "norm_backward": _NORM_BACKWARD,
+    "norm_gradients": _NORM_BACKWARD._replace(
+        outputs=_NORM_BACKWARD.outputs | {"of_weight": _WEIGHT, "of_bias": _WEIGHT}
     ),
     "norm_parameters_backward": Signature(
         {"x": _FLOATS, "grad": _FLOATS, "mean": _WEIGHT, "rstd": Role(COLUMN)}, {"out": _FLOAT, "bias": _FLOAT}
@@ -272,7 +282,8 @@ class ReductionArguments(RowArguments):
             _require_room(self.function, items[0].dtype, items[first].dtype, math.prod(domain.reduced_shape))
         elif self.function == "sum" and self._request.dtype is None:
             _require_room_for_sum(items[0].dtype, items[first].dtype, math.prod(domain.reduced_shape))
-        self.output_slots, self.is_empty = range(first, len(items)), all(0 in x.shape for x in items[first:])
+        self.output_slots = range(first, len(items))
+        self.is_empty = all(x is None or 0 in x.shape for x in items[first:])
 
         self.values = dict.fromkeys(roles) | dict(zip(roles, items, strict=False))
         spread = {
@@ -301,6 +312,8 @@ class ReductionArguments(RowArguments):
             raise ArgumentTypeError(f"out is {outputs[0].dtype}, and the dtype asked for is {wanted}")
         in_step = [slot for slot, role in enumerate(self.signature.inputs.values()) if role.extent == FULL]
         for out, role in zip(outputs, roles, strict=False):
+            if out is None:
+                continue
             if wanted is None and role.dtype(source).is_float and not out.dtype.is_float:
                 raise ArgumentTypeError(f"out is {out.dtype} and cannot hold a {role.dtype(source)} result")
             keeps = len(out.shape) == len(domain.shape) if request.keepdims is None else request.keepdims

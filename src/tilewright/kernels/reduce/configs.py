@@ -18,6 +18,9 @@ RAGGED = "ragged"  # So is every line, but a row has single elements before its 
 GATHERED = "gathered"  # Each lane is loaded by itself, under any strides.
 SCALAR = "scalar"  # A line has one lane.
 
+# A persistent block loads its next row into registers, or prefetches it to the L2 cache, or has one row in each.
+TO_REGISTERS, TO_L2, TO_BOTH = 1, 2, 3
+
 REGISTERS_PER_SM = 1 << 16
 MIN_REGISTERS = 64  # With fewer for each thread, the compiler holds loads back.
 MIN_THREADS = 128
@@ -36,8 +39,20 @@ _HELD_BY_BLOCK = [
 _HELD_BY_CLUSTER_ONE_INPUT = [
     *((256, 8, cluster) for cluster in (1, 2, 4, 8)),
     *((128, lines, cluster) for lines in (13, 16) for cluster in (2, 4, 8)),
+    *[(128, 20, 8), (512, 8, 8)],  # These hold the largest vocabularies.
 ]
 _HELD_BY_CLUSTER = [(256, lines, cluster) for lines in (4, 7) for cluster in (2, 4, 8)]
+# Each of these is the threads per row, the lines per thread, their registers and the prefetch. Of equal sizes, the
+# earlier is the faster on an H200.
+_PERSISTENT = [
+    *((threads, 1, 64, TO_REGISTERS) for threads in (4, 8, 16, 32, 64, 128, 256, 512, 1024)),
+    *((threads, 2, 128, TO_REGISTERS) for threads in (16, 32, 64, 128, 256, 512)),
+    *((threads, 3, 168, TO_REGISTERS) for threads in (4, 8, 16, 32, 64, 128)),
+    (256, 3, 255, TO_BOTH),
+    *((threads, 3, 128, TO_L2) for threads in (4, 8, 16, 32, 64, 128, 512)),
+    (512, 4, 128, TO_L2),
+]
+_PERSISTENT_SCALAR = [(threads, 4, 64, TO_REGISTERS) for threads in (4, 8, 16)]
 
 MANY_ROWS = 1 << 20  # Under `options.batch_invariant`, a kernel is chosen as if there were this many.
 
@@ -47,6 +62,7 @@ _SM_BYTES_PER_CYCLE = 17  # This is one SM's share of the memory bandwidth.
 _MAX_SHARES_PER_BLOCK = 3
 _SHORT_RUN_BYTES = 9  # With contiguous runs this short, half of the traffic is wasted.
 _CACHE_BYTES = 80e6  # With this many bytes of rows in flight, a second read misses half of the time.
+_MAX_CLUSTER, _WIDE_CLUSTER_SLOWDOWN = 8, 1.4  # Such clusters of large blocks leave multiprocessors idle.
 _SHUFFLE, _LOAD, _ADDITION, _ARITHMETIC = 8, 14, 2, 9  # These count instructions, the last two for each element.
 _INSTRUCTIONS_PER_CYCLE = 128
 
@@ -64,6 +80,7 @@ class RowConfig(NamedTuple):
     mode: str = WHOLE
     lanes: int = 1
     registers: int = MIN_REGISTERS  # Each thread needs this many.
+    prefetch: int = 0  # A persistent block goes on from row to row, and has this way to ask for the next ones.
 
     @property
     def threads(self) -> int:
@@ -85,7 +102,7 @@ class RowConfig(NamedTuple):
     @property
     def ragged_alignment(self) -> int:
         """A ragged row's first line starts on a cache line, if there are threads for so many single elements."""
-        return self.lanes * (8 if self.threads_per_row >= 16 * self.lanes else 1)
+        return self.lanes * (8 if self.threads_per_row >= 16 * self.lanes and not self.prefetch else 1)
 
     @property
     def blocks_per_sm(self) -> int:
@@ -94,7 +111,7 @@ class RowConfig(NamedTuple):
     @property
     def name(self) -> str:
         sizes = f"{self.threads_per_row}x{self.lines_per_thread}" + (f"x{self.cluster}" if self.cluster > 1 else "")
-        method = "split" if self.split else "looped" if self.loops else "held"
+        method = "split" if self.split else "looped" if self.loops else "persistent" if self.prefetch else "held"
         return f"{'across' if self.across else 'along'}_{method}_{sizes}_{self.mode}"
 
     def row_tiles(self, rows: int) -> int:
@@ -161,6 +178,37 @@ def _along(args: ReductionArguments, mode: str, inputs: int) -> Iterator[RowConf
     yield RowConfig(256, 1, looped_lines, split=True)
 
 
+def persistent_configs_for(args: ReductionArguments) -> Iterator[RowConfig]:
+    """Yields the configs of a function that also sums columns. They hold rows of one axis in a GPU's registers."""
+    has_one_axis = len(args.shape) == args.kept + 1
+    if not args.signature.sums_columns or args.machine.target is CPU or args.lines_span_rows or not has_one_axis:
+        return
+    widest = max(x.dtype.itemsize for name, x in args.operands.items() if args.roles[name].extent == FULL)
+    for mode, shapes in {WHOLE: _PERSISTENT, RAGGED: _PERSISTENT, SCALAR: _PERSISTENT_SCALAR}.items():
+        lanes = 1 if mode == SCALAR else VECTOR_BYTES // widest
+        by_name: dict[str, RowConfig] = {}
+        for threads, lines, registers, prefetch in shapes:
+            shape = RowConfig(threads, max((2 * MIN_THREADS if lines == 1 else MIN_THREADS) // threads, 1), lines)
+            config = shape._replace(loops=False, mode=mode, lanes=lanes, registers=registers, prefetch=prefetch)
+            # A thread's ragged rows must all be aligned alike, and each single element needs a thread.
+            suits = mode != RAGGED or (args.kept == 1 and threads >= 2 * lanes)
+            if suits and _persistent_registers(config, args) <= registers:
+                by_name.setdefault(config.name, config)
+        yield from by_name.values()
+
+
+def _persistent_registers(config: RowConfig, args: ReductionArguments) -> int:
+    """A line needs room for its loads, its weights and its sums. The rest is fitted to where the compiler spills."""
+    sizes = {name: (args.roles[name].extent, x.dtype.itemsize) for name, x in args.operands.items()}
+    loads = [size for name, (extent, size) in sizes.items() if extent == FULL and name in args.signature.inputs]
+    columns = sum(extent == COLUMN for extent, _ in sizes.values()) * max(4, args.x.dtype.itemsize)
+    lines, edges = config.lines_per_thread, 8 if config.mode == RAGGED else 0
+    if config.prefetch == TO_L2:
+        return lines * config.lanes * (sum(loads) + columns) // 4 + 32 + edges
+    third_input = 4 * (lines - 1) * (len(loads) - 2)
+    return lines * config.lanes * (2 * sum(loads) + columns + 6) // 4 + 12 + edges + third_input
+
+
 def split_count(config: RowConfig, args: RowArguments) -> int:
     """Counts the blocks that share a row.
 
@@ -203,6 +251,8 @@ def cycles(config: RowConfig, args: RowArguments, rows: int, element_bytes: int)
     itemsize = element_bytes / (2 if signature.writes_elements else 1)
     run_bytes = (config.thread_rows if config.across else config.threads_per_row) * config.lanes * itemsize
     traffic = rows * args.size * element_bytes * (1 + read_again) * (1 + (_SHORT_RUN_BYTES / run_bytes) ** 2)
+    if config.loops and config.cluster == _MAX_CLUSTER and waves > 1:
+        traffic *= _WIDE_CLUSTER_SLOWDOWN
     memory = traffic / (_SM_BYTES_PER_CYCLE * min(sms, _MAX_SHARES_PER_BLOCK * blocks or 1))
 
     total: float = (memory**6 + (waves * one_block) ** 6 + (blocks_on_busiest * issue) ** 6) ** (1 / 6)

@@ -1,7 +1,7 @@
 """One kernel function serves every row function. `RowKernel` offers it to the catalog under each config."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from tilewright import lang
@@ -46,18 +46,26 @@ def reduce_rows(
     roles = [*signature.inputs.values(), *signature.outputs.values()]
     full = [x for x, role in zip(operands, roles, strict=True) if role.extent == FULL and x is not None]
     problem = config, full[0].shape, traits.kept, splits.to(current().index_dtype) if config.split else 1, backwards
-    aligned = next((x for x in full if x.memory.alignment >= VECTOR_BYTES), None)
-    layout = AcrossLayout(*problem) if config.across else AlongLayout(*problem, aligned)
+    layout = AcrossLayout(*problem) if config.across else AlongLayout(*problem, aligned_operand(full))
     current().resident_blocks = config.blocks_per_sm
     if config.cluster > 1:
         announce_block()
     pdl_sync(traits.pdl)
-    row = Row(layout, traits.launch, partials, low_precision=all(working(x.dtype) is not x.dtype for x in full))
+    row = Row(layout, traits.launch, partials, is_low_precision(full))
     inputs = [
         row.read_scalar(x) if role.extent == ROW and x is not None else x
         for x, role in zip(operands, signature.inputs.values(), strict=False)
     ]
     PROGRAMS[traits.function](row, *inputs, *operands[len(inputs) :])
+
+
+def aligned_operand(full: Sequence[Tensor]) -> Tensor | None:
+    """Finds an operand that moves as vectors, whose alignment a ragged row's lines follow."""
+    return next((x for x in full if x.memory.alignment >= VECTOR_BYTES), None)
+
+
+def is_low_precision(full: Sequence[Tensor]) -> bool:
+    return all(working(x.dtype) is not x.dtype for x in full)
 
 
 class RowKernel(BuiltinKernel[ReductionArguments]):
@@ -78,9 +86,13 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
         super().__init__(KernelMetadata(f"reduction_{config.name}", type(self), operands, design=design, min_cc=cc))
 
     @classmethod
+    def configs(cls, args: ReductionArguments) -> Iterable[RowConfig]:
+        return () if args.signature.sums_columns else configs_for(args)
+
+    @classmethod
     def generate_kernels(cls, args: ReductionArguments) -> Iterator[Self]:
         by_mode: dict[str, dict[str, TensorAttributes]] = {}
-        for config in configs_for(args):
+        for config in cls.configs(args):
             if config.mode not in by_mode:
                 by_mode[config.mode] = {name: _attributes(args, name, config.mode) for name in args.operands}
             yield cls(args, config, by_mode[config.mode])

@@ -1,10 +1,11 @@
 """A thread layout says which elements of which rows each thread takes."""
 
 import abc
+import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.kernels.common import cluster_number, divide, is_constant, unravel
@@ -60,6 +61,13 @@ class ThreadLayout(abc.ABC):
         block = step * self.config.cluster + self.cluster_rank()
         numbers = [(block * count + i) * threads + self.thread_in_row for i in range(count)]
         return [self._line(number, number < self.lines_in_row) for number in numbers]
+
+    def held_lines(self) -> list[Line]:
+        """Locates all the thread's lines of a row that takes one step, and its single element of a ragged one."""
+        lines = self.lines(0)
+        if self.edges is not None:
+            lines.append(self.edge(self.thread_in_row + self.cluster_rank() * self.config.threads_per_row))
+        return lines
 
     def steps(self) -> Iterable[Value]:
         """Loops over the steps that this block takes."""
@@ -128,9 +136,23 @@ class AlongLayout(ThreadLayout):
         if config.mode == RAGGED:
             self.edges = self.size - self.lines_in_row * config.lanes
 
+    def moved_to(self, first_row: Value) -> Self:
+        """Gives the layout of a block that starts at another row. A ragged row there must be aligned as this one is."""
+        moved = copy.copy(self)
+        moved.rows = [self._row(first_row + self.thread_row if self.config.thread_rows > 1 else first_row)]
+        return moved
+
+    def first_position(self, line: Line) -> Index:
+        """Gives the position of a line's first lane in a row of one axis, with all that is known of its alignment."""
+        return line.start[0] if line.lanes == 1 else self._head + line.start[0]
+
     def load(self, tensor: Tensor, line: Line) -> Value:
         lanes = 1 if is_constant(tensor.strides[-1], 0) else line.lanes
         return self._row_of(tensor, line).load(line.start, lanes, mask=line.valid)
+
+    def prefetch(self, tensor: Tensor, line: Line) -> None:
+        """Asks for a line to be brought into the L2 cache."""
+        self._row_of(tensor, line).prefetch(line.start, mask=line.valid & self.rows[0][1], cache="L2")
 
     def store(self, tensor: Tensor, line: Line, value: Value) -> None:
         self._row_of(tensor, line).store(line.start, splat(value, line.lanes), mask=line.valid & self.rows[0][1])

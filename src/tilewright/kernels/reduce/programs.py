@@ -6,6 +6,7 @@ A program takes a `Row` and the operands of its signature. An input with one val
 from collections.abc import Callable
 from functools import partial
 from math import inf, nan
+from typing import Any
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType, promote
@@ -182,25 +183,32 @@ def norm_backward(
     weight: Tensor | None,
     more: Tensor | None,
     out: Tensor,
+    twin: Tensor | None,
 ) -> None:
     def terms(x: Value, grad: Value, weight: Value) -> tuple[Value, ...]:
         grad = _affine(grad, weight)
         return (grad * x,) if mean is None else (grad * (x - mean), grad)
 
-    def result(x: Value, grad: Value, weight: Value, more: Value) -> Value:
-        return _affine(_centered(_affine(grad, weight), mean_grad) - _centered(x, mean) * slope, rstd, more)
+    def result(x: Value, grad: Value, weight: Value, more: Value) -> tuple[Value, Value]:
+        gradient = _affine(_centered(_affine(grad, weight), mean_grad) - _centered(x, mean) * slope, rstd, more)
+        return gradient, gradient
 
     totals = row.reduce(SUM, terms, x, grad, weight)
-    slope, mean_grad = totals[0] / row.size * rstd * rstd, None if mean is None else totals[1] / row.size
-    row.write(out, result, x, grad, weight, more)
+    means = [x * (1 / row.size.to(x.dtype)) if row.low_precision else x / row.size for x in totals]
+    slope, mean_grad = means[0] * rstd * rstd, None if mean is None else means[1]
+    row.write((out, twin), result, x, grad, weight, more)
+
+
+def parameter_terms(x: Any, grad: Any, mean: Value | None, rstd: Value) -> tuple[Value, Value]:
+    """Gives what one element adds to the gradients of a norm's weight and bias."""
+    return _centered(x, mean) * rstd * grad, grad
 
 
 def norm_parameters_backward(
     row: Row, x: Tensor, grad: Tensor, mean: Tensor | None, rstd: Tensor, out: Tensor, bias: Tensor | None
 ) -> None:
     def terms(x: Value, grad: Value, mean: Value, rstd: Value) -> tuple[Value, ...]:
-        of_weight = _centered(x, mean) * rstd * grad
-        return (of_weight,) if bias is None else (of_weight, grad)
+        return parameter_terms(x, grad, mean, rstd)[: 1 if bias is None else 2]
 
     for output, total in zip((out, bias), row.reduce(SUM, terms, x, grad, mean, rstd), strict=False):
         row.write_scalar(output, total)
@@ -232,6 +240,21 @@ def _gather(table: Tensor, *indices: Value) -> Value:
     return upcast(lang.line(elements))
 
 
+def row_loss(
+    row: Row, x: Tensor, chosen: Value, smoothing: Value | None, logit_of: Callable[[Value], Value] = lambda x: x
+) -> tuple[Value, Value, Value]:
+    """Gives a row's loss, given its target's logit, and the maximum and the sum of its softmax."""
+
+    def terms(x: Value) -> Value | tuple[Value, Value]:
+        """Logits are summed relative to one of them, or a common offset would cancel."""
+        logit = logit_of(x)
+        return logit if smoothing is None else (logit, where(math.isfinite(chosen), chosen, 0) - logit)
+
+    row_max, row_sum, *below = row.reduce(online_softmax(row.exp), terms, x)
+    loss = row_max - chosen + math.log(row_sum)
+    return loss if smoothing is None else loss + smoothing * below[0] / row.size, row_max, row_sum
+
+
 def cross_entropy(
     row: Row,
     x: Tensor,
@@ -244,17 +267,10 @@ def cross_entropy(
 ) -> None:
     """A target that is out of range gives NaN."""
     target = as_index(target)
-    chosen = row.read_scalar(x, target)
-    # Logits are summed relative to one of them, or a common offset would cancel.
-    terms = (lambda x: x) if smoothing is None else lambda x: (x, where(math.isfinite(chosen), chosen, 0) - x)
-    row_max, row_sum, *below = row.reduce(online_softmax(row.exp), terms, x)
-    log_sum = math.log(row_sum)
-    loss = row_max - chosen + log_sum
-    if smoothing is not None:
-        loss = loss + smoothing * below[0] / row.size
+    loss, row_max, row_sum = row_loss(row, x, row.read_scalar(x, target), smoothing)
     row.write_scalar(out, _zero_if(target == ignore_index, where(_inside(target, row.size), loss, nan)))
     row.write_scalar(row_maxes, row_max)
-    row.write_scalar(log_sums, log_sum)
+    row.write_scalar(log_sums, math.log(row_sum))
 
 
 def cross_entropy_backward(

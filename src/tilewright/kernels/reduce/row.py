@@ -36,12 +36,7 @@ class Row:
         self.exp = math.coarse_exp if low_precision else math.exp
         self.on_host = layout.config.threads == 1
         self._held: dict[tuple[int, int], Value] = {}
-        self._held_lines: list[Line] = []
-        if not layout.config.loops:
-            self._held_lines = layout.lines(0)
-            if layout.edges is not None:
-                number = layout.thread_in_row + layout.cluster_rank() * layout.config.threads_per_row
-                self._held_lines.append(layout.edge(number))
+        self.held_lines = [] if layout.config.loops else layout.held_lines()
 
     def fresh(self) -> "Row":
         """Gives the same row with nothing loaded. Under a run-time branch, a program may use only one made there."""
@@ -76,7 +71,7 @@ class Row:
         layout = self.layout
         if not self.config.loops:
             self._held = {key: self._opaque_copy(x) for key, x in self._held.items()}
-            self.write_lines(outputs, function, operands, self._held_lines)
+            self.write_lines(outputs, function, operands, self.held_lines)
         elif self._launch != PARTIAL_LAUNCH:
             for step in layout.steps():
                 self.write_lines(outputs, function, operands, layout.lines(step))
@@ -109,7 +104,7 @@ class Row:
         return self._held[key]
 
     def _reduce_held(self, reducer: Reducer, term: Elementwise, operands: Operands) -> list[State]:
-        lines = self._held_lines
+        lines = self.held_lines
         self.load_lines(operands, lines)  # This starts every load.
         states: list[State] = []
         count = len(lines) if self.config.lines_per_thread <= _UPCAST_AT_ONCE else 1

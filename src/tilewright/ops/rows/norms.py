@@ -4,15 +4,20 @@ With `quantize`, a norm's result is a `Quantized` of that format, which the same
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.quant_format import QuantFormat
+from tilewright.kernels.reduce.arguments import SIGNATURES
 from tilewright.ops.arrays import Array, Arrays
-from tilewright.ops.operator import Backward, Inputs, KernelChoice, register
+from tilewright.ops.operator import Backward, Inputs, KernelChoice, Operator, Request, register
 from tilewright.ops.pointwise.writes import dense_copy, zero_
 from tilewright.ops.quantize.conversions import QUANTIZER
-from tilewright.ops.rows import reductions
 from tilewright.ops.rows.base import Axes, RowOperator, RowSettings, checked_axes, checked_float, over_rows
+from tilewright.ops.rows.steps import plan_norm_backward
+from tilewright.runtime.call import Call
+from tilewright.runtime.plans import Plan
 
 
 def softmax(x: Any, axis: Axes = -1, *, out_dtype: Any = None, out: Any = None, kernel: KernelChoice = None) -> Any:
@@ -96,36 +101,17 @@ class Norm(RowOperator):
         return named.get("summed", inputs[0]), inputs[self.terms], named.get("mean"), named["rstd"]
 
     def vjp(self, backward: Backward[RowSettings]) -> Arrays:
-        x, weight, mean, rstd = backward.saved
+        (x, weight, mean, rstd), wanted, framework = backward.saved, backward.wanted, backward.framework
         gradient, gradient_of_sum = (*backward.gradients, None)[:2]
-        found = []
-        for term in backward.wanted[: self.terms]:
-            if term and gradient is None:
-                found.append(dense_copy(backward.framework, gradient_of_sum, term.dtype))
-            else:
-                inputs = x, gradient, mean, rstd, weight, gradient_of_sum
-                found.append(term and over_rows("norm_backward", inputs, -1, dtype=term.dtype))
-        return [*found, *self._parameter_gradients(backward)]
-
-    def _parameter_gradients(self, backward: Backward[RowSettings]) -> Arrays:
-        """Returns the gradients of the weight and of any bias, which are sums over the rows."""
-        (x, _, mean, rstd), gradient, framework = backward.saved, backward.gradients[0], backward.framework
-        found = [each and each.make(framework, x) for each in backward.wanted[self.terms :]]
-        outputs = tuple(framework.reshaped(each, (-1,)) for each in found if each is not None)
-        if not outputs:
-            return found
+        terms, parameters = wanted[: self.terms], wanted[self.terms :]
         if gradient is None:
-            zero_(*outputs)
-            return found
-        if x.ndim < 2:
-            x, gradient = _with_rank(x, 2), _with_rank(gradient, 2)
-            mean, rstd = _with_rank(mean, 1), _with_rank(rstd, 1)
-        rows, out = tuple(range(x.ndim - 1)), outputs if len(outputs) > 1 else outputs[0]
-        if found[0] is None:
-            reductions.sum(gradient, rows, out=out)
-        else:
-            over_rows("norm_parameters_backward", (x, gradient, mean, rstd), rows, outputs=len(outputs), out=out)
-        return found
+            copies = [term and dense_copy(framework, gradient_of_sum, term.dtype) for term in terms]
+            return [*copies, *(each and zero_(each.make(framework, x)) for each in parameters)]
+        out, twin = [*(term.dtype for term in terms if term), None, None][:2]
+        settings = out, twin, *[*(each and each.dtype for each in parameters), None][:2]
+        made = _NORM_BACKWARD.run((x, gradient, mean, rstd, weight, gradient_of_sum), None, settings, None, None, True)
+        found = iter(made if type(made) is tuple else (made,))
+        return [each and _with_shape(framework, next(found), each.shape) for each in wanted]
 
 
 class AddNorm(Norm):
@@ -135,10 +121,35 @@ class AddNorm(Norm):
     shares_first_gradient = True
 
 
-def _with_rank(x: Array | None, rank: int) -> Array | None:
-    return None if x is None else x[(None,) * (rank - x.ndim)]
+class GradientDtypes(NamedTuple):
+    """The dtype of each output of "norm_gradients", or None for one that is not wanted."""
+
+    out: DType | None
+    twin: DType | None
+    of_weight: DType | None
+    of_bias: DType | None
 
 
+class NormBackward(Operator[GradientDtypes]):
+    """Gives the gradients of a norm along the last axis. Those of the parameters are sums over the rows."""
+
+    inputs: ClassVar = dict.fromkeys(SIGNATURES["norm_gradients"].inputs, Array | None)
+    Settings = GradientDtypes
+
+    def plan(self, call: Call, request: Request[GradientDtypes]) -> Plan:
+        inputs = call.items[:-1]
+        shape = inputs[0].shape
+        pairs = zip((shape, shape, shape[-1:], shape[-1:]), request.settings, strict=True)
+        outputs = [None if dtype is None else call.allocate(sizes, dtype) for sizes, dtype in pairs]
+        return plan_norm_backward(call, len(shape[:-1]), inputs, outputs)
+
+
+def _with_shape(framework: Framework, x: Array, shape: tuple[int, ...]) -> Array:
+    """A parameter may have all the axes of the input."""
+    return x if x.ndim == len(shape) else framework.reshaped(x, shape)
+
+
+_NORM_BACKWARD = NormBackward("norm_backward")
 _SOFTMAX = register(Softmax("softmax", widens_like="softmax.int"))
 _LOG_SOFTMAX = register(Softmax("log_softmax", widens_like="log_softmax.int"))
 _RMS_NORM = register(Norm("rms_norm", widens_like="rms_norm"))

@@ -1,6 +1,5 @@
 """What a table says about an operator, and the overloads that follow from it."""
 
-import copy
 import enum
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +7,6 @@ from typing import Any, NamedTuple
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.view import View, contiguous_strides
-from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
 Read = tuple[Hashable, tuple[Any, ...]]  # These are the settings and the values.
@@ -134,10 +132,3 @@ def retyped(view: View, dtype: DType) -> View:
     other = view.restrided(view.shape, view.strides)
     other.dtype = dtype
     return other
-
-
-def part_of(call: Call, *items: View | Any) -> Call:
-    """The call as an arguments class is to read it: with just these items, whose overlap has been checked."""
-    part = copy.copy(call)
-    part.items, part.apart, part.regular = list(items), True, False
-    return part

@@ -12,9 +12,9 @@ from tilewright.base.errors import SetupError
 from tilewright.base.options import options
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.conv.arguments import ConvArguments, Settings, settings_of, window_of
-from tilewright.runtime.call import Call
+from tilewright.runtime.call import Call, part_of
 from tilewright.runtime.plans import Plan
-from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, part_of, require
+from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, require
 from tilewright.torch.takeover.families.matmuls import fused
 from tilewright.torch.takeover.rules import Ints, channels_last, in_order, suggests_channels_last
 

@@ -12,11 +12,12 @@ from tilewright.kernels.pointwise.arguments import ElementwiseArguments, FillArg
 from tilewright.lang.keys import key_of
 from tilewright.lang.values import where
 from tilewright.ops.rows.losses import require_indices
+from tilewright.ops.rows.steps import Step, plan_rows, workspace_bytes
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan, in_sequence
 from tilewright.torch.takeover.entries import Decline, Entry, Job, Read, require, retyped, row_major
 from tilewright.torch.takeover.families.pointwise import plan_pointwise
-from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats, workspace_bytes
+from tilewright.torch.takeover.families.rows import require_floats
 
 _NONE, _MEAN, _SUM = range(3)
 

@@ -1,6 +1,5 @@
 """Softmax, LayerNorm and RMSNorm, and their backwards."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,11 +7,12 @@ import torch
 
 from tilewright.arrays.view import View
 from tilewright.catalog.arguments.axes import axes_named
+from tilewright.ops.rows.steps import Step, plan_norm_backward, plan_rows
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.specs import Scalar
 from tilewright.torch.takeover.entries import Entry, Job, Layout, Read, require, row_major
-from tilewright.torch.takeover.families.rows import Step, plan_rows, require_floats
+from tilewright.torch.takeover.families.rows import require_floats
 from tilewright.torch.takeover.rules import Ints
 
 
@@ -109,18 +109,10 @@ def prepare_norm_backward(settings: Any, grad: Any, x: Any, mean: Any, rstd: Any
     require(any(wanted) and all(y is not None for y, wants in pairs if wants), "the gradients asked for do not match")
 
     def plan(call: Call, grad: View, x: View, mean: Any, rstd: View, weight: Any, bias: Any, *outputs: Any) -> Plan:
-        steps = [Step("norm_backward", axes, (x, grad, mean, rstd, weight, None), outputs[:1])] if wanted[0] else []
-        return plan_rows(call, *steps, *_parameter_steps(axes[0], (x, grad, mean, rstd), *outputs[1:]))
+        out, of_weight, of_bias = (*outputs, None)[:3]
+        return plan_norm_backward(call, axes[0], (x, grad, mean, rstd, weight, None), (out, None, of_weight, of_bias))
 
     return Job([row_major(y.shape, y.dtype) if wants else None for y, wants in pairs], plan)
-
-
-def _parameter_steps(outer: int, views: Sequence[Any], of_weight: Any, of_bias: Any = None) -> list[Step]:
-    # With an axis in front there is always one to reduce, where none would mean all.
-    inputs, axes = [view and view.with_axis(0) for view in views], tuple(range(outer + 1))
-    if of_weight is not None:
-        return [Step("norm_parameters_backward", axes, inputs, [x for x in (of_weight, of_bias) if x], False)]
-    return [] if of_bias is None else [Step("sum", axes, inputs[1:2], [of_bias], False)]
 
 
 ENTRIES = [

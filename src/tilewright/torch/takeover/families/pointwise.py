@@ -16,10 +16,10 @@ from tilewright.lang.conversions import working
 from tilewright.lang.keys import key_of
 from tilewright.lang.trace import current
 from tilewright.lang.values import Value, cast, where
-from tilewright.runtime.call import Call
+from tilewright.runtime.call import Call, part_of
 from tilewright.runtime.plans import Plan
 from tilewright.torch.takeover import rules
-from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, part_of, require, schema_of
+from tilewright.torch.takeover.entries import Decline, Entry, Job, Layout, Read, require, schema_of
 from tilewright.torch.takeover.rules import BOOL, FLOAT, INTEGER, OURS, class_of, dtype_of, kind_of
 
 ANY, NUMBERS, FLOATS = (BOOL, INTEGER, FLOAT), (INTEGER, FLOAT), (FLOAT,)

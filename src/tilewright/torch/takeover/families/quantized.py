@@ -12,9 +12,9 @@ from tilewright.catalog.selection import plan_of
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments, Scheme
 from tilewright.lang.parameters import VECTOR_BYTES
-from tilewright.runtime.call import Call
+from tilewright.runtime.call import Call, part_of
 from tilewright.runtime.plans import Plan
-from tilewright.torch.takeover.entries import Entry, Job, Read, part_of, require, retyped, row_major
+from tilewright.torch.takeover.entries import Entry, Job, Read, require, retyped, row_major
 from tilewright.torch.takeover.families.matmuls import fused, plan_matmul
 
 _E4M3, _E5M2, _HALVES = torch.float8_e4m3fn, torch.float8_e5m2, (torch.bfloat16, torch.float16)

@@ -1,58 +1,22 @@
-"""Reductions, and the plans that all functions of rows share. A `sum` or `mean` of all arrives as one over axes."""
+"""Reductions. A `sum` or `mean` of all arrives as one over axes."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-import tilewright.kernels.reduce  # noqa: F401  (registers the kernels)
 from tilewright.arrays.view import View
 from tilewright.catalog.arguments.axes import axes_named
-from tilewright.catalog.kernel import Kernel
-from tilewright.catalog.selection import select
-from tilewright.kernels.reduce.arguments import ReductionArguments, Request
+from tilewright.ops.rows.steps import Step, plan_rows
 from tilewright.runtime.call import Call
-from tilewright.runtime.plans import Plan, in_sequence
+from tilewright.runtime.plans import Plan
 from tilewright.runtime.specs import Scalar
-from tilewright.torch.takeover.entries import Entry, Job, Read, part_of, require, row_major
+from tilewright.torch.takeover.entries import Entry, Job, Read, require, row_major
 from tilewright.torch.takeover.rules import require_defined_cast, require_supported
 
 Dtypes = tuple[torch.dtype, ...]
 DtypeRule = Callable[[torch.Tensor, Any], Dtypes]  # It gives the results' dtypes for a tensor and a `dtype=`.
-
-
-class Step(NamedTuple):
-    """A function of `SIGNATURES` along `axis`, with an item of the call or None for each of its inputs."""
-
-    function: str
-    axis: Any
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
-    keepdims: bool | None = None
-
-
-def plan_rows(call: Call, *steps: Step, workspace: View | None = None) -> Plan:
-    """The steps one after another. They share one workspace, which the call lends unless it is given."""
-    chosen = _choose(call, steps)
-    if workspace is None and (nbytes := max(kernel.workspace_bytes(arguments) for kernel, arguments in chosen)):
-        workspace = call.lend(nbytes)
-    return in_sequence([kernel.plan_supported(arguments, call, None, workspace) for kernel, arguments in chosen])
-
-
-def workspace_bytes(call: Call, *steps: Step) -> int:
-    """The size of the workspace that the steps share."""
-    return max(kernel.workspace_bytes(arguments) for kernel, arguments in _choose(call, steps))
-
-
-def _choose(call: Call, steps: Sequence[Step]) -> list[tuple[Kernel[ReductionArguments], ReductionArguments]]:
-    chosen = []
-    for function, axis, inputs, outputs, keepdims in steps:
-        request = Request(function, axis, keepdims, outputs[0].dtype)
-        arguments = ReductionArguments.from_call(part_of(call, *inputs, *outputs), request)
-        arguments.output_slots = [out.slot for out in outputs]
-        chosen.append((select(arguments), arguments))
-    return chosen
 
 
 def require_floats(first: torch.Tensor, *others: Any) -> None:
