@@ -18,6 +18,7 @@ Sizes = tuple[int, int]
 PLAIN: tuple[Sizes, Sizes] = (16384, 8192), (512, 256)
 
 COMPILED, COPY = "torch.compile", "copy"
+HEAD_SIZE, LONGEST_SEQUENCE, KV_HEADS = 128, 4096, 8
 BACKEND = "inductor"
 LEAST_OF_BEST_PEER = 0.97
 LEAST_OF_EAGER = {"zero_": 1.25}
@@ -36,7 +37,8 @@ class Case(NamedTuple):
         compiled: What `torch.compile` is given, if not `eager`. It may allocate its result, which suits it best.
         sizes: The matrix on a GPU, and on the host.
         least: The least share of a plain copy's bandwidth on a GPU. A case without one has no target.
-        backward: Whether it is the gradients of all the float arguments that are timed.
+        backward: Whether it is the gradients of the float arguments that are timed.
+        is_linear: Whether only the first argument has a gradient, for which it is not read.
         in_numpy: Whether NumPy can be the peer.
     """
 
@@ -47,6 +49,7 @@ class Case(NamedTuple):
     sizes: tuple[Sizes, Sizes] = PLAIN
     least: float | None = 0.9
     backward: bool = False
+    is_linear: bool = False
     in_numpy: bool = False
 
 
@@ -73,6 +76,31 @@ def _softmax(sizes: tuple[Sizes, Sizes], least: float | None) -> Case:
     return Case(_matrix, lambda x: tw.softmax(x), lambda _, x: x.softmax(-1), sizes=sizes, least=least)
 
 
+def _heads_and_angles(library: Any, tokens: int, width: int, decodes: bool = False) -> tuple[Any, ...]:
+    """The heads are a slice of a fused QKV result, and the tables are float32."""
+    length, heads = 1 if decodes else min(tokens, LONGEST_SEQUENCE), width // HEAD_SIZE
+    qkv = library.normal(tokens // length, length, heads + 2 * KV_HEADS, HEAD_SIZE)
+    angles = library.normal(min(tokens, LONGEST_SEQUENCE), HEAD_SIZE // 2).float()
+    positions = library.torch.arange(tokens, device=qkv.device).view(-1, length) % len(angles)
+    return qkv[:, :, :heads].transpose(1, 2), angles.cos(), angles.sin(), positions
+
+
+def _rotate_halves(library: Any, x: Any, cos: Any, sin: Any, positions: Any) -> Any:
+    (a, b), cos, sin = x.chunk(2, -1), cos[positions][:, None], sin[positions][:, None]
+    return library.torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+
+def _add_rms_norm(library: Any, x: Any, residual: Any, weight: Any) -> tuple[Any, Any]:
+    return library.functional.rms_norm(total := x + residual, weight.shape, weight, 1e-6), total
+
+
+_ROPE = Case(
+    _heads_and_angles,
+    lambda x, cos, sin, positions: tw.rope(x, cos, sin, positions=positions),
+    _rotate_halves,
+    sizes=((32768, 4096), (64, 256)),
+    is_linear=True,
+)
 _gelu = user.gelu_operator()
 
 CASES = {
@@ -124,10 +152,36 @@ CASES = {
         lambda library, logits, target, **keywords: library.functional.cross_entropy(logits, target, **keywords),
         sizes=((2048, 128256), (128, 1000)),
     ),
+    "RoPE": _ROPE,
+    "RoPE of 2 heads": _ROPE._replace(sizes=((262144, 256), (64, 256))),
+    "RoPE in decoding": _ROPE._replace(
+        arrays=functools.partial(_heads_and_angles, decodes=True), sizes=((64, 4096), (4, 256)), least=None
+    ),
 }
+
+
+def _backward_of(name: str, on_gpu: Sizes | None = None, on_host: Sizes | None = None, least: Any = 0.9) -> Case:
+    sizes = CASES[name].sizes
+    return CASES[name]._replace(sizes=(on_gpu or sizes[0], on_host or sizes[1]), least=least, backward=True)
+
+
 CASES |= {
-    f"{name} backward": CASES[name]._replace(least=None, backward=True)
-    for name in ("RMSNorm", "LayerNorm", "softmax", "cross-entropy")
+    "RoPE backward": _backward_of("RoPE"),
+    "RMSNorm backward": _backward_of("RMSNorm"),
+    "RMSNorm backward of heads": _backward_of("RMSNorm", (2097152, 64), (512, 64)),
+    "RMSNorm backward of width 2048": _backward_of("RMSNorm", (65536, 2048)),
+    "RMSNorm backward of one batch": _backward_of("RMSNorm", (8192, 2048)),
+    "RMSNorm backward of few rows": _backward_of("RMSNorm", (256, 4096), (4, 256), least=None),
+    "RMSNorm backward of odd rows": _backward_of("RMSNorm", (32768, 4095), (128, 255)),
+    "RMSNorm backward with a residual": _backward_of("RMSNorm")._replace(
+        arrays=lambda library, m, n: (library.normal(m, n), library.normal(m, n), library.normal(n)),
+        ours=lambda x, residual, weight: tw.add_rms_norm(x, residual, weight, eps=1e-6),
+        eager=_add_rms_norm,
+    ),
+    "LayerNorm backward": _backward_of("LayerNorm"),
+    "LayerNorm backward of long rows": _backward_of("LayerNorm", (16384, 8192)),
+    "softmax backward": _backward_of("softmax", least=None),
+    "cross-entropy backward": _backward_of("cross-entropy", least=None),
 }
 
 
@@ -157,7 +211,7 @@ def target_of(name: str, microseconds: dict[str, float]) -> Target | None:
     """Returns what the case of this name should reach on a GPU."""
     if (least := CASES[name].least) is None:
         return None
-    best = min(EAGER, COMPILED, key=microseconds.__getitem__)
+    best = min((x for x in (EAGER, COMPILED) if x in microseconds), key=microseconds.__getitem__)
     target = Target.of_speed(microseconds, COPY, least) & Target.of_speed(microseconds, best, LEAST_OF_BEST_PEER)
     return target & Target.of_speed(microseconds, EAGER, LEAST_OF_EAGER[name]) if name in LEAST_OF_EAGER else target
 
@@ -184,10 +238,11 @@ def _forward(library: Library, name: str, case: Case, sets: InputSets) -> Entry:
 
 def _backward(library: Any, name: str, case: Case, sets: InputSets) -> Entry:
     eager, grad = functools.partial(case.eager, library), library.torch.autograd.grad
-    seeds = [library.normal(*eager(*arrays).shape) for arrays in sets]
+    seeds = [_seeds(library, case.ours(*arrays)) for arrays in sets]
 
     def recorded(function: Contestant, arrays: Any, seed: Any) -> tuple[Any, ...]:
-        leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in arrays]
+        trained = range(1 if case.is_linear else len(sets[0]))
+        leaves = [x.detach().requires_grad_(x.is_floating_point() and i in trained) for i, x in enumerate(arrays)]
         return function(*leaves), [x for x in leaves if x.requires_grad], seed
 
     def runner(function: Contestant) -> Runner:
@@ -195,9 +250,17 @@ def _backward(library: Any, name: str, case: Case, sets: InputSets) -> Entry:
         return runner_of(library, functools.partial(grad, retain_graph=True), graphs)
 
     runners = {OURS: runner(case.ours), EAGER: runner(eager)}
-    ours, exact = runners[OURS].result(), grad(*recorded(eager, map(library.widen, sets[-1]), library.widen(seeds[-1])))
+    ours = runners[OURS].result()
+    exact = grad(*recorded(eager, map(library.widen, sets[-1]), list(map(library.widen, seeds[-1]))))
     errors = [check(name, *results) for results in zip(ours, runners[EAGER].result(), exact, strict=True)]
-    return runners, errors[0], bytes_of(sets[-1][0], seeds[-1], *ours)
+    written = {x.data_ptr(): x for x in ours}.values()  # A residual shares the gradient of the input.
+    return runners, errors[0], bytes_of(*sets[-1][: 0 if case.is_linear else 1], *seeds[-1], *written)
+
+
+def _seeds(library: Any, results: Any) -> list[Any]:
+    """Makes a gradient for each result, which lies in memory as that does."""
+    results = results if isinstance(results, tuple) else (results,)
+    return [library.torch.empty_like(x).copy_(library.normal(*x.shape)) for x in results]
 
 
 @contextlib.contextmanager
