@@ -11,8 +11,7 @@ from tilewright import lang
 from tilewright.arrays.dtypes import DType
 from tilewright.kernels.common import pdl_sync
 from tilewright.kernels.reduce.arguments import FULL, NUMBER, ROW, SIGNATURES, TABLE, Role, Signature
-from tilewright.kernels.reduce.programs import PROGRAMS
-from tilewright.kernels.reduce.reducers import online_softmax
+from tilewright.kernels.reduce.programs import PROGRAMS, row_loss
 from tilewright.kernels.reduce.row import Row
 from tilewright.lang import Tensor, Value, math
 from tilewright.lang.values import where
@@ -80,7 +79,7 @@ def _losses(
         return ratio * softcap, 1 - ratio * ratio
 
     chosen = capped(target_logit)[0]
-    loss, row_max, row_sum = _loss(row, x, lambda logit: capped(logit)[0], chosen, smoothing)
+    loss, row_max, row_sum = row_loss(row, x, chosen, smoothing, lambda logit: capped(logit)[0])
     row.write_scalar(out, loss)
     if gradient is None:
         return
@@ -96,14 +95,6 @@ def _losses(
 
     row.write(gradient, result, x)
     row.write_scalar(target_gradient, result(target_logit, on_value))
-
-
-def _loss(row: Row, x: Tensor, logit_of: Any, chosen: Value, smoothing: Value | None) -> tuple[Value, Value, Value]:
-    base = where(math.isfinite(chosen), chosen, 0)
-    terms = logit_of if smoothing is None else lambda x: (logit := logit_of(x), base - logit)
-    row_max, row_sum, *below = row.reduce(online_softmax(row.exp), terms, x)
-    loss = row_max - chosen + math.log(row_sum)
-    return loss if smoothing is None else loss + smoothing * below[0] / row.size, row_max, row_sum
 
 
 def _tanh(x: Value, stored: DType) -> Value:
