@@ -111,6 +111,12 @@ def test_every_option_is_as_accurate_as_pytorch(device, chunking, dtype, classes
     assert_accurate(inputs, label_smoothing=0.1, softcap=3.0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, *slow(torch.bfloat16, torch.float32)])
+def test_a_soft_cap_of_any_size_is_accurate(device, dtype):
+    for softcap in (0.01, 16, 1e3, 1e5, 1e12):
+        assert_accurate(problem(device, (200,), 131, 32, dtype), 1024, softcap=softcap)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "classes"), [(700, 128256), (5, 128256), (300, 262144), (5000, 151936)])
 def test_real_vocabularies(rows, classes):

@@ -99,10 +99,12 @@ def _losses(
 
 def _tanh(x: Value, stored: DType) -> Value:
     """Its error is below that of rounding the logits to the dtype that they are `stored` in."""
-    if stored is lang.float16:
-        x = 1 - 2 * lang.fast_reciprocal(math.coarse_exp(2 * x) + 1)
-        return x
-    found: Value = lang.fast_tanh(x) if stored is lang.bfloat16 else math.tanh(x)
+    found: Value
+    if stored is lang.float16:  # The difference cancels near 0, where a short series is exact enough.
+        difference = 1 - 2 * lang.fast_reciprocal(math.coarse_exp(2 * x) + 1)
+        found = where(abs(x) < 1 / 16, x - x * x * x * (1 / 3), difference)
+    else:
+        found = lang.fast_tanh(x) if stored is lang.bfloat16 else math.tanh(x)
     return found
 
 
