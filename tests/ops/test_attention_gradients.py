@@ -87,6 +87,23 @@ def test_tables_and_an_additive_mask_are_learned(target, dtype, has_tables):
         assert error(x, expected) <= max(2 * error(peer, expected), least), position
 
 
+def test_a_learned_number_beside_any_other_arguments(device):
+    arrays = *inputs(1, 2, 1, 9, 9, 8, dtype=torch.float64, device=device), torch.tensor(0.7, device=device)
+
+    def tempered(score, b, h, i, j, temperature, *factors):
+        return score * temperature * math.prod(factors)
+
+    def gradients(attention, factors):
+        def call(q, k, v, temperature):
+            return attention(q, k, v, score_mod=tempered, score_args=(temperature, *factors))
+
+        return gradients_of(call, arrays, torch.float64)
+
+    for factors in ((), (2.0,), (2.0, 3)):
+        expected = gradients(lambda *x, **keywords: reference(*x, **keywords)[0], factors)
+        torch.testing.assert_close(gradients(tw.attention, factors), expected)
+
+
 def test_sums_whose_order_varies_are_refused_in_deterministic_mode():
     q, k, v = inputs(1, 1, 1, 4, 4, 8, dtype=torch.float32)
     out = tw.attention(q, k, v, mask=torch.zeros(4, 4, requires_grad=True))

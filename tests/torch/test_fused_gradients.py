@@ -175,6 +175,33 @@ def test_a_float16_accumulator_that_the_epilogue_brings_back_into_range(device):
     assert scale.grad.item() == 2**18
 
 
+def stepped(y):
+    if y > 1:
+        return 1024 * y
+    return y
+
+
+@pytest.mark.parametrize("epilogue", [lambda y: tw.math.log(y - 1), lambda y: 1024 * tw.math.relu(y - 1), stepped])
+def test_the_derivative_is_taken_where_the_forward_pass_was(device, epilogue):
+    """The accumulator is just above 1, and bfloat16 would round it to 1."""
+    x = torch.tensor([[1, 2**-10]], dtype=torch.bfloat16, device=device, requires_grad=True)
+    tw.linear(x, torch.ones_like(x), epilogue=epilogue).sum().backward()
+    assert x.grad.tolist() == [[1024, 1024]]
+
+
+@pytest.mark.parametrize("gate", [geglu, lambda g, u: tw.math.relu(g) ** 2 * u / 2])
+def test_a_smooth_gate_keeps_bfloat16(gate):
+    x, w = leaves("cpu", (5, 3), (8, 3), dtype=torch.bfloat16)
+    assert {x.dtype for x in tw.linear(x, w, gate=gate).grad_fn.saved_tensors} == {torch.bfloat16}
+
+
+def test_float16_terms_may_be_larger_than_their_sum(device):
+    x = torch.tensor([[300.0], [-300.0]], dtype=torch.float16, device=device)
+    scale = torch.ones(1, dtype=torch.float16, device=device, requires_grad=True)
+    tw.elementwise(lambda x, scale: x * scale)(x, scale).backward(x.abs())
+    assert scale.grad.item() == 0
+
+
 def test_an_epilogue_with_no_derivative_is_refused_at_the_call(device):
     x, w = leaves(device, (2, 3), (4, 3), dtype=torch.float32)
     with pytest.raises(RuntimeError, match=r"test_fused_gradients.py:\d+: `bitcast` has no derivative"):

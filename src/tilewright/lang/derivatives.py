@@ -14,7 +14,7 @@ from tilewright.arrays import dtypes
 from tilewright.arrays.dtypes import DType
 from tilewright.lang import ir, joins, operators
 from tilewright.lang.conversions import working
-from tilewright.lang.slopes import RULES, Only, Rule
+from tilewright.lang.slopes import RULES, SMOOTH, Only, Rule
 from tilewright.lang.trace import MathCall, Trace, current
 from tilewright.lang.tracing import NoDerivative
 from tilewright.lang.values import Value, cast, where
@@ -59,13 +59,8 @@ def with_tangents(
     Any `loads` count as further arguments.
     """
     trace = current()
-    block, start, outer = trace.block, len(trace.block.statements), trace.math_calls
-    math_calls: list[MathCall] = []
-    trace.math_calls = math_calls
-    try:
-        results = function()
-    finally:
-        trace.math_calls = outer
+    block, start = trace.block, len(trace.block.statements)
+    results, math_calls = _with_math_calls(function)
     arguments = [*arguments, *(x for x, _ in (loads.notes if loads else ()))]
     modes = trace.as_arrays, trace.result_dtype
     trace.as_arrays = False
@@ -73,6 +68,29 @@ def with_tangents(
     differentiation.extend(block, start)
     trace.as_arrays, trace.result_dtype = modes
     return [(x, differentiation.tangents.get(id(x), {})) for x in results]
+
+
+def is_smooth(function: Callable[[], Sequence[Any]], arguments: Sequence[Value]) -> bool:
+    """Traces `function`, and says whether rounding `arguments` can move none of its slopes across a kink or a pole."""
+    statements, start = current().block.statements, len(current().block.statements)
+    results, math_calls = _with_math_calls(function)
+    whole = {id(x.result): (x.name, x.operands) for x in math_calls}
+    steps = [
+        (target, *whole.get(id(target), (x.intrinsic.name, x.operands)))
+        for x in _statements(statements[start:])
+        if isinstance(x, ir.Call)
+        for target in (x.operands if x.result is None else [x.result])
+    ]
+    edges = [(target, x) for target, _, operands in steps for x in operands]
+    varying = _reached(arguments, [x[::-1] for x in edges])
+    live = _reached([*results, *_controls(statements[start:])], edges)
+
+    def is_safe(target: Any, name: str, operands: Sequence[Any]) -> bool:
+        if name == "relu":  # Rounding keeps a sign.
+            return any(operands[0] is x for x in arguments)
+        return id(operands[1]) not in varying if name == "/" else name in SMOOTH and target.dtype.is_float
+
+    return all(is_safe(*x) for x in steps if id(x[0]) in live and any(id(y) in varying for y in x[2]))
 
 
 def pulled_back(tangents: Sequence[Tangents], gradients: Sequence[Value | None], count: int) -> list[Value | None]:
@@ -89,7 +107,7 @@ def pulled_back(tangents: Sequence[Tangents], gradients: Sequence[Value | None],
 
 def live_values(body: ir.Block, results: Sequence[Any]) -> set[int]:
     """Returns the ids of the values that `results`, the control flow or a side effect may depend on."""
-    roots = list(results)
+    roots = [*results, *_controls(body.statements)]
     edges: list[tuple[Any, Any]] = []
     for statement in _statements(body.statements):
         match statement:
@@ -99,10 +117,6 @@ def live_values(body: ir.Block, results: Sequence[Any]) -> set[int]:
                 roots += operands
             case ir.Call(_, operands, result):
                 edges += [(result, x) for x in operands]
-            case ir.If(condition):
-                roots.append(condition)
-            case ir.Loop(_, ir.Counter(_, start, stop, step)):
-                roots += start, stop, step
     return _reached(roots, edges)
 
 
@@ -220,6 +234,15 @@ class _Differentiation:
         return found
 
 
+def _with_math_calls(function: Callable[[], Sequence[Any]]) -> tuple[Sequence[Any], list[MathCall]]:
+    trace = current()
+    outer, trace.math_calls = trace.math_calls, []
+    try:
+        return function(), trace.math_calls
+    finally:
+        trace.math_calls = outer
+
+
 def _in(tangent: Tangent, dtype: DType) -> Tangent:
     return tangent._replace(value=cast(tangent.value, dtype)) if isinstance(tangent.value, Value) else tangent
 
@@ -248,6 +271,16 @@ def _statements(statements: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
         yield statement
         for block in _blocks(statement):
             yield from _statements(block.statements)
+
+
+def _controls(statements: Sequence[ir.Statement]) -> Iterator[ir.Symbol]:
+    """Yields the conditions of the branches, and the bounds of the loops."""
+    for statement in _statements(statements):
+        match statement:
+            case ir.If(condition):
+                yield condition
+            case ir.Loop(_, ir.Counter(_, start, stop, step)):
+                yield from (start, stop, step)
 
 
 def _reached(roots: Sequence[Any], edges: Sequence[Sequence[Any]]) -> set[int]:

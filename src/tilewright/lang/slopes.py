@@ -106,6 +106,10 @@ _OF_SEVERAL: dict[str, Rule] = {
     "where": (None, lambda r, test, a, b: Only(test), lambda r, test, a, b: Only(~test)),
 }
 
+# These operations have a finite and continuous slope everywhere.
+_ARITHMETIC = "+", "-", "*", "fma", "copy", "cast", "where", "read", "assign"
+SMOOTH = {*_ARITHMETIC, "exp", "exp2", "expm1", "sin", "cos", "erf", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
+
 # The keys are the name of an intrinsic or of a function in `math.py`, and its number of operands.
 RULES: dict[tuple[str, int], Rule] = {
     **{(name, 1): (slope,) for name, slope in _OF_ONE_OPERAND.items()},

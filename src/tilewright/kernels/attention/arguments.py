@@ -145,7 +145,7 @@ class BaseArguments(Arguments):
         classes = tuple([(name, x.dtype, len(x.shape), has_unit_stride(x)) for name, x in arrays.items()])
         self.kind = self.name, self.traits, classes, self.heads // self.kv_heads, self.page, self.mask_varies[1]
         self.kind += self.function.mask is None, self.function.score_mod is None, self.rules.is_deterministic
-        self.kind += (self.rules.after is None,)
+        self.kind += self.rules.after is None, len(self.sums) and len(self.score_args)
 
     def _logits(self) -> Logits:
         adds = "mask" in self.operands and self.operands["mask"].dtype.is_float

@@ -270,8 +270,13 @@ class Problem(NamedTuple):
 
     def _call(self, function: Callable[..., Any], role: str, takes: str, arguments: tuple[Any, ...]) -> Any:
         takes = f"{takes} and {len(self.score_args)} more from score_args"
-        arguments += tuple(Table.of(x) for x in self.score_args)
+        arguments += tuple(_number_or_table(Table.of(x)) for x in self.score_args)
         return one_number(call_checked(function, arguments, role, takes), function, role)
+
+
+def _number_or_table(x: Any) -> Any:
+    """An array with no axes reaches the functions as its element."""
+    return x[()] if getattr(x, "shape", None) == () else x
 
 
 def overlap(a: Span, b: Span) -> Span:

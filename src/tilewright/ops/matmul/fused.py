@@ -16,6 +16,7 @@ from tilewright.catalog.arguments.elements import signature_of
 from tilewright.kernels.gemm.epilogue import Keeping, fusion_of, gating_of, most_exact
 from tilewright.lang import operators
 from tilewright.lang.conversions import working
+from tilewright.lang.derivatives import is_smooth
 from tilewright.lang.keys import Opaque
 from tilewright.lang.math import clamp
 from tilewright.lang.parameters import Fixed
@@ -180,7 +181,7 @@ class DifferentiableGemm(Differentiating[S], GemmOperator[S]):
         return outputs[results:] or [None] * gating_of(settings.activation).width
 
     def _kept_dtypes(self, inputs: Inputs, settings: Any, results: Sequence[DType]) -> Sequence[DType]:
-        """They are as exact as the operands and the results. A user's function may bring a float16 back into range."""
+        """They are as exact as the operands and the results, unless a user's function could tell that from float32."""
         floats = [x for x in (self.default_dtype(inputs), *results) if pointwise.has_gradient(x)]
         dtype = functools.reduce(promote, floats or [float32])
         width = gating_of(settings.activation).width
@@ -194,7 +195,16 @@ class DifferentiableGemm(Differentiating[S], GemmOperator[S]):
         with contextlib.suppress(GradientError):  # The argument at fault may need no gradient.
             if not any(self._pullback(settings, [dtype] * width, arguments, gradients, dtype, wanted).reads[:width]):
                 return ()
-        return [float32 if dtype is float16 else dtype] * width
+        return [dtype if dtype is bfloat16 and self._is_smooth(settings, arguments) else working(dtype)] * width
+
+    def _is_smooth(self, settings: Any, arguments: Sequence[Any]) -> bool:
+        """A rounded accumulator could take another branch than the forward pass did, or land on a pole."""
+        function, width = self._of_elements(settings, arguments, float32).value, gating_of(settings.activation).width
+
+        def probe(*elements: Any) -> bool:
+            return is_smooth(lambda: x if type(x := function(*elements)) is tuple else [x], elements[:width])
+
+        return bool(signature_of(Fixed(probe, None), (*[float32] * width, *map(dtype_of_input, arguments))).code[1])
 
     def _pullback(
         self,

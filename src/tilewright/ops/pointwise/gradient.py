@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from tilewright.arrays.dtypes import DType, bool_, float64, int64, promote
+from tilewright.arrays.dtypes import DType, bool_, float16, float32, float64, int64, promote
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import ArgumentTypeError, GradientError
@@ -222,7 +222,8 @@ def unsummed_form(wanted: Allocation, gradient: Array) -> Allocation:
     """Returns the array that takes an input's gradient before any sum, given a result's gradient."""
     if wanted.shape == (shape := tuple(gradient.shape)):
         return wanted
-    return Allocation(shape, promote(wanted.dtype, dtype_of(gradient)))
+    dtype = promote(wanted.dtype, dtype_of(gradient))
+    return Allocation(shape, float32 if dtype is float16 else dtype)  # The terms may lie beyond the range of their sum.
 
 
 def is_column_sum(wanted: Allocation | None, gradient: Array) -> bool:
