@@ -10,10 +10,10 @@ import torch
 import tilewright as tw
 from tilewright.kernels import gemm
 from tilewright.kernels.gemm.grouped.arguments import OuterArguments
-from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
+from tilewright.ops.matmul.ragged import grouped_outer
 
 from support.compiled import assert_lean
-from support.grouped import ends_on, outer_reference, reference
+from support.grouped import ends_on, outer_reference
 from support.matmuls import GUARD, LAYOUTS, Kind, assert_equal, assert_wrote, each_kernel, exact, kinds, refused
 
 QUICK = ("hopper_pingpong_128x128_cluster2",)
@@ -78,18 +78,12 @@ def test_adding_in_place(everywhere):
 
 
 @pytest.mark.parametrize("ends", [[0, 0], [0, 5, 5, 90]])
-def test_without_filling_what_has_no_rows_stays(everywhere, ends):
-    kind = Kind(everywhere, torch.bfloat16)
-    a, b, w, ends = (
-        kind.integers(100, 152),
-        kind.integers(100, 72),
-        kind.integers(len(ends), 152, 72),
-        torch.tensor(ends),
-    )
-    outer, inner = outer_reference(a, b, ends), reference(a, w, ends)
-    outer[ends.diff(prepend=ends[:1] * 0) == 0] = inner[ends[-1] :] = GUARD
-    assert_wrote(grouped_outer(a, b, ends.to(everywhere), out=kind.out(*outer.shape), fills=False), outer)
-    assert_wrote(grouped_inner(a, w, ends.to(everywhere), out=kind.out(*inner.shape), fills=False), inner)
+def test_without_filling_an_empty_group_stays(everywhere, ends):
+    kind, ends = Kind(everywhere, torch.bfloat16), torch.tensor(ends)
+    a, b = kind.integers(100, 152), kind.integers(100, 72)
+    expected = outer_reference(a, b, ends)
+    expected[ends.diff(prepend=ends[:1] * 0) == 0] = GUARD
+    assert_wrote(grouped_outer(a, b, ends.to(everywhere), out=kind.out(*expected.shape), fills=False), expected)
 
 
 @pytest.mark.parametrize("groups", [4, 300])

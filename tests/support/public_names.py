@@ -71,6 +71,7 @@ INTERNAL = {
     },
     tw.GemmArguments: {
         *("accumulator_dtype", "contiguous_axes", "gating", "has_heavy_epilogue", "is_regular", "quantized_class"),
+        "epilogue_bytes",
         *("b_columns", "rounded_m", "row_alignments", "trailing_inputs", "unsplit_b"),
     },
     tw.ConvArguments: {"conv_params", "has_inner_channels"},

@@ -74,6 +74,7 @@ class GemmArguments(Arguments):
     rounded_m: int
     row_alignments: tuple[int, int]  # The rows of A and of B are aligned to so many bytes, up to a cache line.
     has_heavy_epilogue: bool
+    epilogue_bytes: int  # The epilogue reads so many for each result, from arguments that are whole matrices.
 
     _operand_names = "a", "b"  # Errors call the operands so.
     _shapes: Sequence[tuple[int, ...]] = ()  # Errors give these shapes for them, if not those of their arrays.
@@ -267,7 +268,8 @@ class GemmArguments(Arguments):
         self.kind = "gemm", a.dtype, self.kind
         self.rounded_m = (self.m + step - 1) // step * step
         self.row_alignments = _row_alignment(a, axes[0], a.dtype), _row_alignment(b, axes[1], a.dtype)
-        self.size_class = self.rounded_m, self.n, self.k, self.batches, self.row_alignments, self.has_heavy_epilogue
+        epilogue = self.has_heavy_epilogue, self.epilogue_bytes
+        self.size_class = self.rounded_m, self.n, self.k, self.batches, self.row_alignments, epilogue
 
     def _describe_outputs(self, outputs: list[View], a_axis: int, b_axis: int) -> None:
         """An epilogue is heavy if it has several outputs, or an argument that differs along both rows and columns."""
@@ -282,8 +284,9 @@ class GemmArguments(Arguments):
             axes += tuple(map(unit_axis, outputs[1:]))
         *batch, self.m, self.n = out.shape
         self.batches, self.b_columns, self.is_empty = math.prod(batch), self.n * self.gating.width, 0 in out.shape
-        has_matrix = bool(extras) and any(type(x) is View and all(x.strides[-2:]) for x in extras)
-        self.contiguous_axes, self.has_heavy_epilogue = axes, has_matrix or len(outputs) > 1
+        matrices = [x.dtype.itemsize for x in extras if type(x) is View and all(x.strides[-2:])] if extras else ()
+        self.contiguous_axes, self.epilogue_bytes = axes, sum(matrices)
+        self.has_heavy_epilogue = bool(matrices) or len(outputs) > 1
         self.kind = self.accumulator_dtype, types, len(batch), axes, self.gating
 
     def tuning_class(self) -> list[str]:

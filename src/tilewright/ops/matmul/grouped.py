@@ -86,7 +86,7 @@ class GroupedMatmul(QuantizedMatmul):
             gradient = _by_rows(framework, gradient, dtype)
         if to_x is not None:
             w = w if dtype_of(w) is dtype else dense_copy(framework, w, dtype)
-            grouped_inner(gradient, w.mT, ends, out=to_x, out_dtype=to_x.dtype)
+            grouped_inner(gradient, w.mT, ends, out=to_x)
         if to_w is not None:
             x = _by_rows(framework, x, dtype)
             left, right, out = (x, gradient, to_w) if framework.strides(to_w)[-1] == 1 else (gradient, x, to_w.mT)
@@ -138,7 +138,7 @@ def _spread(backward: Backward[Any], x: Any, shape: tuple[int, int], dtype: DTyp
     """Returns what an epilogue reads of `x` at each element of a result, with zeros past the last end."""
     framework, ends = backward.framework, backward.saved[-1]
     a, b = (framework.empty(empty, float32, ends) for empty in ((shape[0], 0), (ends.shape[0], 0, shape[1])))
-    return grouped_inner(a, b, ends, out_dtype=dtype, epilogue=_second, epilogue_args=(x,))
+    return grouped_inner(a, b, ends, x, out=framework.empty(shape, dtype, ends), epilogue=_second)
 
 
 def _second(accumulator: Any, x: Any) -> Any:

@@ -13,28 +13,14 @@ from tilewright.kernels.gemm.grouped.arguments import (
 )
 from tilewright.ops.arrays import DTypeLike
 from tilewright.ops.matmul.rules import GemmOperator
-from tilewright.ops.operator import KernelChoice, Request
+from tilewright.ops.operator import KernelChoice, Request, UserFunction
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
 
-def grouped_inner(
-    x: Any,
-    w: Any,
-    ends: Any,
-    *,
-    bias: Any = None,
-    out: Any = None,
-    out_dtype: Any = None,
-    epilogue: Callable[..., Any] | None = None,
-    epilogue_args: Sequence[Any] = (),
-    kernel: KernelChoice = None,
-    fills: bool = True,
-) -> Any:
-    """Is `grouped_matmul` of plain arrays, hidden from bridges. Unless it `fills`, rows past the end are left."""
-    has_bias = bias is not None
-    inputs = (x, w, bias, *epilogue_args, ends) if has_bias else (x, w, *epilogue_args, ends)
-    return _INNER.run(inputs, out, (has_bias, None, out_dtype, kernel, fills), epilogue, None, True)
+def grouped_inner(x: Any, w: Any, ends: Any, *arguments: Any, out: Any, epilogue: UserFunction = None) -> Any:
+    """Writes `grouped_matmul` of plain arrays to `out`, hidden from the bridges. The `arguments` are the epilogue's."""
+    return _INNER.run((x, w, *arguments, ends), out, (False, None, out.dtype, None, True), epilogue, None, True)
 
 
 def grouped_outer(
@@ -81,7 +67,7 @@ class RaggedMatmul(GemmOperator[RaggedSettings]):
     def plan(self, call: Call, request: Request[RaggedSettings]) -> Plan:
         inputs, _, settings, epilogue, key = request
         fusion, out_dtype = self.fusion(settings, epilogue, key, len(inputs)), as_dtypes(settings.out_dtype)
-        args = self._arguments.from_call(call, fusion, len(inputs), out_dtype, _fills=settings.fills)
+        args = self._arguments.from_call(call, fusion, len(inputs), out_dtype, fills=settings.fills)
         return plan_of(args, call, settings.kernel)
 
 

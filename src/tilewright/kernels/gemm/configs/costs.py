@@ -30,6 +30,7 @@ _LARGE_CLUSTER_SHARE = 0.92  # Clusters of more than two blocks can use only thi
 # These are of one SM.
 OUT_OF_BOUNDS_ROW_CYCLES, SYNC_ROW_CYCLES, _LATENCY_CYCLES, _BARRIER_CYCLES = 5, 8.5, 1800, 47
 _NARROW_STORE_CYCLES, _WIDE_STORE_CYCLES = 0.155, 0.025  # They are per element. A wide store writes whole sectors.
+_EPILOGUE_LOAD_CYCLES = 0.15  # This is per byte. The loads wait for one another's stores, so their latency shows.
 _ROW_WEIGHT_BY_ALIGNMENT = {128: 1.0, 64: 1.4, 32: 1.8} | dict.fromkeys((16, 8, 4, 2, 1), 2.4)
 _HIDDEN_SHARE = 0.03  # Work that the tensor cores hide still takes power from them, and costs this share of its time.
 _HIDDEN_SHARE_WHEN_HOT, _HOT_CYCLES = 0.35, 250_000  # A kernel this long is paced by the energy that it takes.
@@ -56,6 +57,7 @@ class CostModel(abc.ABC):
         self.may_spill = tile.asynchronous and m * n > ROOMY_ACCUMULATOR * tile.threads
         per_element = _WIDE_STORE_CYCLES if store.aligned else _NARROW_STORE_CYCLES
         self.epilogue_cycles = m * n * (1 if tile.threads == 1 else per_element)
+        self._cycles_per_epilogue_byte = m * n * _EPILOGUE_LOAD_CYCLES if tile.asynchronous and not self.splits_k else 0
         self.hidden_epilogue = 0.0  # The next tile's steps hide this share of an epilogue.
         if isinstance(composition.mainloop, PingPong):
             self.hidden_epilogue = 1 if store.aligned else 1 - _HIDDEN_SHARE
@@ -73,7 +75,8 @@ class CostModel(abc.ABC):
         steps = waves * (ceil_div(args.k, splits * self.block[2]) if steps is None else steps)
         step = self.step_cycles(args, steps, clusters * self.cluster / (waves or 1))
 
-        total: float = steps * step + self.epilogue_cycles * (waves - self.hidden_epilogue * (waves - 1))
+        epilogue = self.epilogue_cycles + self._cycles_per_epilogue_byte * args.epilogue_bytes
+        total: float = steps * step + epilogue * (waves - self.hidden_epilogue * (waves - 1))
         if self.may_spill and args.has_heavy_epilogue:
             total *= _SPILLING
         if nbytes := self.dram_bytes(args):

@@ -28,7 +28,6 @@ class RaggedArguments(GemmArguments):
     ends: View
     _given_ends: Any
     _rows: int
-    _fills = True  # If not, the rows past the last end, or the results of empty groups along K, stay as they are.
     _merges_batches = False
     trailing_inputs = _own_trailing = 1
 
@@ -125,6 +124,8 @@ class OuterArguments(RaggedArguments):
 
     Kernels see a batch of G matmuls, in which both operands have a batch stride of 0 and K is all the rows.
     """
+
+    fills = True  # If not, the result of an empty group stays as it is.
 
     def __init__(self, a: Any, b: Any, ends: Any, out: Any, **keywords: Any) -> None:
         self._given_ends = ends

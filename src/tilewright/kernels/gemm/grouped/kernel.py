@@ -5,6 +5,7 @@ The ends of the groups lie in device memory, so each block surveys them, and the
 
 import copy
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from tilewright.catalog import Launch, register
 from tilewright.catalog.arguments.outputs import output_names
 from tilewright.kernels.common import ceil_div, divide
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs import dense
+from tilewright.kernels.gemm.configs import costs, dense
 from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmConfig, PortableGemm
 from tilewright.kernels.gemm.configs.scaled import AmpereScaledGemm, HopperScaledGemm, PortableScaledGemm, ScaledGemm
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
@@ -32,7 +33,7 @@ from tilewright.kernels.tile.stores import TmaStore
 from tilewright.lang.flow import Range
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.math import maximum
-from tilewright.lang.parameters import Fixed, Spec
+from tilewright.lang.parameters import Spec
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, multiple_of, where
 from tilewright.runtime.specs import NARROW_LIMIT
@@ -43,6 +44,7 @@ _SEARCH = (8, 4), (1, 8)  # Each round has a step and a width. Its loads do not 
 _MOST_WAVES = 64  # Blocks that do not persist come in at most this many waves, since each surveys the groups.
 _ALL_THAT_FIT = 1 << 30
 _UNSHARED = 0.05  # A cluster loses this share if the groups are too short for its blocks to share weights.
+_GROUPED_EPILOGUE_CYCLES = 0.13  # Per element, a tile takes this much longer to find and to store than a dense one.
 
 CONFIGS = [
     *(GemmConfig(Cooperative, 128, 256, cluster) for cluster in (2, 1)),
@@ -242,7 +244,7 @@ class Grouped(TilePerBlock):
                 lang.wait_for_previous_kernel()
             end, warps = scheduler.groups.survey(warp == 0), lang.block_size() // width - busy
             first, every = end + lang.block_index() * warps + warp, lang.grid_size() * warps
-            for row in lang.loop(first, problem.m, every, unroll=1).known_to_fit() if self.outputs else ():
+            for row in lang.loop(first, problem.m, every, unroll=1).known_to_fit():
                 for out in self.outputs:
                     _fill(out[0, row], 0, lane, width)
                 if self.scales is not None:
@@ -321,8 +323,7 @@ class GroupedGemm(RaggedGemm):
     def _auxiliaries(self, args: Any) -> dict[str, Any]:
         """The outputs come again as tensors, whatever the store takes them as."""
         outputs = dict(zip(output_names(len(self._outs)), args.outputs, strict=True))
-        unfilled = {} if args._fills else {"unfilled": Fixed(True, True)}
-        return super()._auxiliaries(args) | outputs | {"ends": args.ends} | unfilled
+        return super()._auxiliaries(args) | outputs | {"ends": args.ends}
 
     def _auxiliary_spec(self, args: Any, x: Any) -> Spec:
         for spec, out in zip(self._outs, args.outputs, strict=True):
@@ -335,8 +336,9 @@ class GroupedGemm(RaggedGemm):
         outputs = tuple(auxiliaries[name] for name in output_names(len(self._outs)))
         handles_pdl, store = composition.mainloop.handles_pdl, composition.store
         ends, scales = auxiliaries["ends"], auxiliaries.get("out_scales")
-        filled = () if "unfilled" in auxiliaries else outputs
-        schedule = Grouped(composition.schedule.band, ends=ends, outputs=filled, scales=scales, handles_pdl=handles_pdl)
+        schedule = Grouped(
+            composition.schedule.band, ends=ends, outputs=outputs, scales=scales, handles_pdl=handles_pdl
+        )
         store = store.with_tensors(outputs) if isinstance(store, TmaStore) else store
         return dataclasses.replace(composition, schedule=schedule, store=store)
 
@@ -367,6 +369,12 @@ class GroupedHopper(GroupedGemm, BuiltinGemm[Any]):
             if config.panels > 1:  # Reading ahead by 256 bytes slows weights that stream from memory.
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
             yield cls(args, composition, config.name, True, dtype=dtype)
+
+    @functools.cached_property
+    def _model(self) -> costs.CostModel:
+        model = super()._model
+        model.epilogue_cycles += _GROUPED_EPILOGUE_CYCLES * self.block.m * self.block.n
+        return model
 
 
 @register

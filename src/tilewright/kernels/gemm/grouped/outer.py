@@ -34,7 +34,6 @@ from tilewright.tma.spec import MapSpec
 
 _SORTED = 256  # The groups are sorted in batches of this many, with a thread for each.
 _FIELDS = 4  # A row of the table has a group's number, its start and its end, and is padded to a vector.
-_EXPOSED_CYCLES = 0.55  # An element costs this much if the epilogue reads a matrix, and no MMAs run meanwhile.
 
 CONFIGS = [
     *(GemmConfig(Cooperative, 128, 256, cluster) for cluster in (2, 1)),
@@ -176,9 +175,7 @@ class OuterGemm(RaggedGemm):
         """The host does not know the groups' sizes, so this is for equal ones."""
         typical = copy.copy(args)
         typical.k = ceil_div(args.k, args.batches or 1)
-        is_exposed = args.has_heavy_epilogue and type(self.composition.mainloop) is Cooperative
-        elements: float = args.batches * args.m * args.n / args.machine.units
-        return super().cost(typical) + _EXPOSED_CYCLES * elements * bool(is_exposed)
+        return super().cost(typical)
 
     def workspace_bytes(self, args: Any) -> int:
         return int((args.batches + 1) * _FIELDS * lang.int32.itemsize)
@@ -193,7 +190,7 @@ class OuterGemm(RaggedGemm):
             as_gemm.a = clippable(rows).transposed()
         if self._b.map_spec:
             as_gemm.auxiliaries["b"], as_gemm.unsplit_b = args.b, clippable(args.b)
-        first = Launch(Fixed(self.pdl, self.pdl), args.ends, table, args.k, 0 if args._fills else 1, grid=1)
+        first = Launch(Fixed(self.pdl, self.pdl), args.ends, table, args.k, 0 if args.fills else 1, grid=1)
         first.next_launch = super().launch(as_gemm, None)
         return first
 
