@@ -110,6 +110,18 @@ def test_a_gate_errs_at_most_twice_as_much_as_pytorchs(kind, fmt):
     assert_as_accurate_as_pytorch(lambda x, *others: gated(x, weight, *others), reference, inputs)
 
 
+@pytest.mark.parametrize("fmt", FORMATS, ids=str)
+@pytest.mark.parametrize("grouped", [False, pytest.param(True, marks=pytest.mark.exhaustive_on_host)])
+@pytest.mark.parametrize(("size", "incoming"), [(1e6, 1e-3), (1e-9, 1e4)])
+def test_weights_beyond_the_range_of_float16(device, fmt, grouped, size, incoming):
+    weight, ends = tw.quantize(Kind(device).normal(1, N, K, seed=0) * size, fmt).mT, ends_on(device, [M])
+    x = torch.zeros(M, K, dtype=torch.float16, device=device, requires_grad=True)
+    gradient = (Kind(device).normal(M, N, seed=1) * incoming).half()
+    (tw.grouped_matmul(x, weight, ends) if grouped else tw.matmul(x, weight)[0]).backward(gradient)
+    expected = exact(gradient) @ dequantized(weight)[0].T
+    assert (exact(x.grad) - expected).norm() <= 2**-10 * expected.norm()
+
+
 def test_the_bias_beside_two_quantized_operands(device):
     kind = Kind(device)
     x, weight = (tw.quantize(kind.normal(rows, K, seed=rows), ROWS) for rows in (M, N))

@@ -75,7 +75,9 @@ class GroupedMatmul(QuantizedMatmul):
     def matrix_shape(self, b: tuple[int, ...], is_linear: bool) -> tuple[int, ...]:
         return b[1:]
 
-    def plain_gradients(self, backward: Backward[QuantizedSettings], gradient: Array, dtype: DType) -> Arrays:
+    def plain_gradients(
+        self, backward: Backward[QuantizedSettings], gradient: Array, dtype: DType, **fused: Any
+    ) -> Arrays:
         wanted, _, (x, w, ends), _, settings, framework = backward
         to_x, to_w, *to_bias = found = [
             form and form.make(framework, gradient) for form in wanted[: 2 + settings.has_bias]
@@ -86,11 +88,11 @@ class GroupedMatmul(QuantizedMatmul):
             gradient = _by_rows(framework, gradient, dtype)
         if to_x is not None:
             w = w if dtype_of(w) is dtype else dense_copy(framework, w, dtype)
-            grouped_inner(gradient, w.mT, ends, out=to_x)
+            grouped_inner(gradient, w.mT, ends, to_x, **fused)
         if to_w is not None:
             x = _by_rows(framework, x, dtype)
             left, right, out = (x, gradient, to_w) if framework.strides(to_w)[-1] == 1 else (gradient, x, to_w.mT)
-            grouped_outer(left, right, ends, out=out, out_dtype=out.dtype)
+            grouped_outer(left, right, ends, out=out, out_dtype=out.dtype, **fused)
         return found
 
     def argument(self, backward: Backward[QuantizedSettings], x: Any) -> Any:
@@ -138,7 +140,7 @@ def _spread(backward: Backward[Any], x: Any, shape: tuple[int, int], dtype: DTyp
     """Returns what an epilogue reads of `x` at each element of a result, with zeros past the last end."""
     framework, ends = backward.framework, backward.saved[-1]
     a, b = (framework.empty(empty, float32, ends) for empty in ((shape[0], 0), (ends.shape[0], 0, shape[1])))
-    return grouped_inner(a, b, ends, x, out=framework.empty(shape, dtype, ends), epilogue=_second)
+    return grouped_inner(a, b, ends, framework.empty(shape, dtype, ends), _second, (x,))
 
 
 def _second(accumulator: Any, x: Any) -> Any:

@@ -1,5 +1,6 @@
 """The matmuls in which an operand or the result is a `Quantized`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ from tilewright.ops.operator import Backward, Composite, Inputs, KernelChoice, O
 from tilewright.ops.pointwise.writes import copy_
 from tilewright.ops.quantize import conversions
 from tilewright.ops.quantize.conversions import arrays_of
-from tilewright.ops.quantize.panels import along, dequantized, panels, resized
+from tilewright.ops.quantize.panels import along, dequantized, fitted_to_float16, panels, resized
 from tilewright.runtime.call import Allocation, Call, describe
 from tilewright.runtime.plans import Plan
 
@@ -209,12 +210,16 @@ class QuantizedMatmul(Composite[QuantizedSettings], DifferentiableGemm[Quantized
         form = wanted[other]
         assert form is not None
         axes = -1, -1 if settings.is_linear or len((q if slot else form).shape) == 1 else -2
+        fused: dict[str, Any] = {}
+        if dtype is dtypes.float16 and 0 not in q.shape:  # The forward pass has the range of float32.
+            q, factor = fitted_to_float16(framework, q)
+            fused = {"epilogue": _times, "epilogue_args": (factor,)}
 
         def of_panel(panel: range) -> Arrays:
             forms, operands = list(wanted if panel.start == 0 else [None] * len(wanted)), list(saved)
             forms[other] = form._replace(shape=resized(form.shape, axes[other], panel))
             operands[slot] = dequantized(framework, q, axes[slot], panel, dtype)
-            return self.plain_gradients(backward._replace(wanted=forms, saved=operands), gradient, dtype)
+            return self.plain_gradients(backward._replace(wanted=forms, saved=operands), gradient, dtype, **fused)
 
         first, *rest = panels(q, axes[slot], dtype)
         found = list(of_panel(first))
@@ -224,11 +229,15 @@ class QuantizedMatmul(Composite[QuantizedSettings], DifferentiableGemm[Quantized
                 copy_(along(found[other], axes[other], panel), part if panel is first else of_panel(panel)[other])
         return found
 
-    def plain_gradients(self, backward: Backward[QuantizedSettings], gradient: Array, dtype: DType) -> Arrays:
-        """Is `operand_gradients` where all that was saved is plain."""
+    def plain_gradients(
+        self, backward: Backward[QuantizedSettings], gradient: Array, dtype: DType, **fused: Any
+    ) -> Arrays:
+        """Is `operand_gradients` where all that was saved is plain. Its matmuls take the keywords `fused`."""
         from tilewright.ops.matmul.dense import matmul  # That module hands its quantized calls to this one.
 
-        return operand_gradients(matmul, backward, gradient, dtype, backward.settings.is_linear)
+        return operand_gradients(
+            functools.partial(matmul, **fused), backward, gradient, dtype, backward.settings.is_linear
+        )
 
 
 QUANTIZED_MATMUL = register(QuantizedMatmul("quantized_product"))
@@ -260,3 +269,7 @@ def _by_kind(inputs: Inputs) -> tuple[list[DType], list[Any]]:
     """Returns the dtypes of the plain operands, and the quantized operands."""
     plain = [as_dtype(x.dtype) for x in inputs[:2] if not isinstance(x, Quantized)]
     return plain, [x for x in inputs[:2] if isinstance(x, Quantized)]
+
+
+def _times(accumulator: Any, factor: Any) -> Any:
+    return accumulator * factor

@@ -13,14 +13,16 @@ from tilewright.kernels.gemm.grouped.arguments import (
 )
 from tilewright.ops.arrays import DTypeLike
 from tilewright.ops.matmul.rules import GemmOperator
-from tilewright.ops.operator import KernelChoice, Request, UserFunction
+from tilewright.ops.operator import Inputs, KernelChoice, Request, UserFunction
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
 
-def grouped_inner(x: Any, w: Any, ends: Any, *arguments: Any, out: Any, epilogue: UserFunction = None) -> Any:
-    """Writes `grouped_matmul` of plain arrays to `out`, hidden from the bridges. The `arguments` are the epilogue's."""
-    return _INNER.run((x, w, *arguments, ends), out, (False, None, out.dtype, None, True), epilogue, None, True)
+def grouped_inner(
+    x: Any, w: Any, ends: Any, out: Any, epilogue: UserFunction = None, epilogue_args: Inputs = ()
+) -> Any:
+    """Writes `grouped_matmul` of plain arrays to `out`. It is hidden from the bridges."""
+    return _INNER.run((x, w, *epilogue_args, ends), out, (False, None, out.dtype, None, True), epilogue, None, True)
 
 
 def grouped_outer(
