@@ -1,5 +1,6 @@
 """A user's function inside PyTorch's graphs: it is one node, it compiles once, and it is never stale."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -109,6 +110,18 @@ class Derived(Scaler):
         return super().__call__(x) if self.sign else x
 
 
+class Table(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Slotted:
+    __slots__ = ("late",)
+
+
+def late_factor(holder):
+    return getattr(holder, "late", 2.0)
+
+
 class Pair(NamedTuple):
     factor: float
     unused: int = 0
@@ -167,6 +180,12 @@ FORMS = {
     "instance's class": (lambda x, shared: apply(x, lambda y: y * shared.factor), set_shared),
     "Python module": (lambda x, _: apply(x, lambda y: y * THIS_MODULE.FACTOR), set_global),
     "containers": (lambda x, table: apply(x, lambda y: y * table["a"][0]), lambda factor: {"a": [factor]}),
+    "deque": (lambda x, queue: apply(x, lambda y: y * queue[0]), lambda factor: collections.deque([factor], 4)),
+    "defaultdict": (
+        lambda x, table: apply(x, lambda y: y * table[0]),
+        lambda x: collections.defaultdict(float, {0: x}),
+    ),
+    "dict subclass": (lambda x, table: apply(x, lambda y: y * table.a * len(table)), lambda factor: Table(a=factor)),
     "named tuple": (lambda x, pair: apply(x, lambda y: y * first_of(pair)), Pair),
     "enumeration": (lambda x, mode: apply(x, lambda y: y * (2.0 if mode is Mode.DOUBLE else 3.0)), Mode),
     "library function": (lambda x, f: apply(x, lambda y: y * f(2.0, 3.0)), {2.0: min, 3.0: max}.get),
@@ -204,6 +223,46 @@ def test_it_follows_an_attribute_that_changes():
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
     for layer.factor in (2.0, 3.0, 2.0):
         assert compiled(ONE).item() == layer.factor
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda: Layer(0.0), lambda holder: lambda y: y * getattr(holder, "late", 2.0)),
+        (Shared, lambda holder: lambda y: y * late_factor(holder)),
+        pytest.param(
+            Shared, lambda h: lambda y: y * (3.0 if hasattr(h, "late") else 2.0), marks=pytest.mark.exhaustive
+        ),
+        pytest.param(Slotted, lambda holder: lambda y: y * late_factor(holder), marks=pytest.mark.exhaustive),
+        pytest.param(lambda: by_factory(0), lambda h: lambda y: y * late_factor(h), marks=pytest.mark.exhaustive),
+        pytest.param(lambda: Scale(0), lambda h: lambda y: y * late_factor(h), marks=pytest.mark.exhaustive),
+        pytest.param(
+            lambda: type("New", (), {}), lambda h: lambda y: y * getattr(h, "late", 2.0), marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            lambda: type(os)("new"), lambda h: lambda y: y * getattr(h, "late", 2.0), marks=pytest.mark.exhaustive
+        ),
+    ],
+)
+def test_it_follows_an_attribute_that_is_added_and_removed(make, read):
+    function, compiled = read(holder := make()), torch.compile(apply, backend="eager", fullgraph=True)
+    for change, factor in (
+        (lambda: None, 2),
+        (lambda: setattr(holder, "late", 3.0), 3),
+        (lambda: delattr(holder, "late"), 2),
+    ):
+        change()
+        assert compiled(ONE, function).item() == apply(ONE, function).item() == factor
+
+
+def test_only_a_literal_name_narrows_what_getattr_reads():
+    holder, suffix = Scaler(2.0), "tor"
+    for function in (lambda y: y * getattr(holder, "fac" + suffix), lambda y: y * getattr(holder, f"fac{suffix}", 0)):
+        for holder.factor in (2.0, 3.0):
+            assert apply(ONE, function).item() == holder.factor
+    own = eval('lambda y: y * getattr(holder, "other")', {"getattr": lambda x, _: x.factor, "holder": holder})
+    for holder.factor in (2.0, 3.0):
+        assert apply(ONE.clone().requires_grad_(), own).item() == holder.factor
 
 
 def test_a_captured_size_is_fixed_and_the_others_stay_dynamic():

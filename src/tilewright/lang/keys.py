@@ -46,6 +46,8 @@ _NAMESPACES = (type, ModuleType)
 _NEVER_PURE = frozenset((tuple, list, dict, set, MethodType, staticmethod, classmethod, property, functools.partial))
 _PRINTED_WHOLE = (int, float, complex, str, bytes, bytearray, array.array)
 _PICKLED_WHOLE = frozenset((slice, operator.attrgetter, operator.itemgetter, operator.methodcaller))
+_PRESENCE = "<present>"  # This ends a path of which only `hasattr` asks.
+_PLAIN_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_GLOBAL")
 _SUNDER = re.compile(r"_[^_]\w*_")  # These names are an enumeration's bookkeeping.
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 MAX_OBJECTS = 2000  # Tracing a function again is cheaper than looking at more.
@@ -74,10 +76,14 @@ class _Seen(dict[Any, tuple[int, Any]]):
 
 
 class _References:
-    """The outer names that one code object reads. It stands for the code in a key, and hashes faster."""
+    """The outer names that one code object reads. It stands for the code in a key, and hashes faster.
+
+    A call of `getattr` or `hasattr` with a literal name extends a path. `builtins` has those that it relies on.
+    """
 
     def __init__(self, code: CodeType) -> None:
         self.imports: list[tuple[str, tuple[str, ...]]] = []  # each has a module and the names read from it
+        self.builtins: set[str] = set()
         first = code.co_varnames[:1] if code.co_argcount else ()
         found = dict.fromkeys(self._paths(code, frozenset((*code.co_freevars, *first))))
         local = [path for is_global, path in found if not is_global]
@@ -87,25 +93,47 @@ class _References:
 
     def _paths(self, code: CodeType, outer: frozenset[str]) -> list[tuple[bool, Path]]:
         paths: list[tuple[bool, Path]] = []
-        in_path = False
+        in_path, start = False, 0
         instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for position, instruction in enumerate(instructions):
             name, value = instruction.opname, instruction.argval
             if name in ("LOAD_ATTR", "LOAD_METHOD") and in_path:
                 is_global, (root, read) = paths[-1]
                 paths[-1] = is_global, (root, (*read, value))
+            elif in_path and (function := _attribute_function(instructions, start, position)):
+                is_global, (root, read) = paths[-1]
+                paths[-1], in_path = (is_global, (root, (*read, value, *[_PRESENCE] * (function == "hasattr")))), False
+                self.builtins.add(function)
             elif in_path := name in ("LOAD_GLOBAL", "LOAD_NAME"):
                 paths.append((True, (value, ())))
+                start = position
             elif name == "IMPORT_NAME":
                 self.imports.append(("." * instructions[position - 2].argval + value, code.co_names))
             elif "LOAD_FAST" in name or (name.endswith("DEREF") and name.startswith("LOAD")):
                 for local in value if isinstance(value, tuple) else (value,):
                     if in_path := local in outer:
                         paths.append((False, (local, ())))
+                        start = 0 if isinstance(value, tuple) else position
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
                 paths += self._paths(inner, outer & frozenset(inner.co_freevars))
         return paths
+
+
+def _attribute_function(instructions: list[dis.Instruction], start: int, end: int) -> str | None:
+    """Returns "getattr" or "hasattr" if the value that is loaded from `start` to `end` is the object of such a call.
+
+    The name must be a literal, and any default a constant or a variable.
+    """
+    callee, literal, following = instructions[max(start - 1, 0)], instructions[end], instructions[end + 1 : end + 3]
+    if callee.opname != "LOAD_GLOBAL" or callee.argval not in ("getattr", "hasattr"):
+        return None
+    if literal.opname != "LOAD_CONST" or type(literal.argval) is not str or len(following) < 2:
+        return None
+    has_default = following[0].opname in _PLAIN_LOADS
+    call = following[has_default]
+    is_call = call.opname in ("PRECALL", "CALL") and call.arg == 2 + has_default
+    return callee.argval if is_call and not any(x.is_jump_target for x in instructions[start : end + 2]) else None
 
 
 references_of = functools.lru_cache(4096)(_References)
@@ -231,7 +259,7 @@ def _object_key(x: Any, name: str, seen: _Seen) -> Any:
             raise _Unseen
         own = {key: part for key, part in vars(x).items() if not key.startswith("_") or not key.endswith("_")}
         return kind, x, _key(x.value, name, seen), _named_key(own, name, seen)
-    if framework_of(x) is not None:
+    if _is_array(x):
         seen.array = seen.array or name
         return None
     inside: Any = None
@@ -261,6 +289,11 @@ def _object_key(x: Any, name: str, seen: _Seen) -> Any:
     return kind if native_base(kind) is kind else _key(kind, name, seen), inside, _named_key(attributes(x), name, seen)
 
 
+def _is_array(x: Any) -> bool:
+    """A dictionary whose items are also its attributes may raise any error for a name that it lacks."""
+    return not isinstance(x, dict) and framework_of(x) is not None
+
+
 @functools.lru_cache(1024)
 def native_base(cls: type) -> Any:
     """Returns the nearest base that is written in C, whose instances may hold more than their attributes show."""
@@ -274,6 +307,8 @@ def _named_key(parts: dict[str, object], owner: str, seen: _Seen) -> Any:
 def _function_key(function: FunctionType, seen: _Seen) -> Any:
     references, scope = references_of(function.__code__), function.__globals__
     key: list[Hashable] = [references]
+    if references.builtins and not references.builtins.isdisjoint(scope):  # The module has functions of those names.
+        raise _Unseen
     if not is_library(module := scope.get("__name__")):
         for path in references.globals:
             if (root := scope.get(path[0], UNSET)) is UNSET:
@@ -320,8 +355,10 @@ def _method_key(function: Any, instance: Any, name: str, seen: _Seen) -> Any:
 def _path_key(x: Any, path: Path, seen: _Seen) -> Any:
     name, read = path
     for attribute in read:
+        if attribute is _PRESENCE:
+            return True
         if type(x) is not ModuleType:
-            if framework_of(x) is not None:
+            if _is_array(x):
                 if attribute not in ("shape", "dtype", "ndim"):
                     break
             elif is_library(module := type(x).__module__) and module != "builtins" and not is_pure_module(module):

@@ -25,8 +25,8 @@ Paths = Sequence[tuple[str, ...]]  # The chains of attributes that are read from
 
 _WHOLE: Paths = ((),)
 _CONSTANTS = frozenset((bool, int, float, complex, str, bytes, range, type(None)))
-_SEQUENCES = (tuple, list, set, frozenset)
-_MAPPINGS = (dict, collections.OrderedDict)
+_SEQUENCES = (tuple, set, frozenset)
+_MUTABLES = (collections.OrderedDict, collections.defaultdict, dict, collections.deque, list)  # Subclasses come first.
 
 
 class Opened(NamedTuple):
@@ -65,6 +65,10 @@ class Reader:
     def apply(self, function: Any, x: Handle, *constants: Any) -> Handle:
         """Calls one of Python's functions on the value."""
         return function(x, *constants)
+
+    def has(self, x: Handle, name: str) -> bool:
+        """Says whether the value has an attribute."""
+        return hasattr(x, name)
 
     def attribute(self, x: Handle, name: str) -> Handle:
         """Returns an attribute of the value."""
@@ -156,8 +160,8 @@ class _Snapshot:
             return reader.constant(x)
         if kind in _SEQUENCES or (issubclass(kind, tuple) and is_pure(kind)):
             return self._once(x, name, lambda _: kind([self.of(item, name) for item in reader.items(x)]))
-        if kind in _MAPPINGS:
-            return self._once(x, name, lambda _: kind(self._pairs(x, name)))
+        if kind in _MUTABLES:
+            return self._once(x, name, lambda note: self._filled(note(kind()), x, name))
         real = reader.peek(x)
         if kind is DType or (real is not UNSET and is_pure(real)):
             return reader.same(x)
@@ -201,17 +205,28 @@ class _Snapshot:
     def _part(self, x: Handle, name: str, attribute: str) -> Any:
         return self.of(self.reader.attribute(x, attribute), f"{name}.{attribute}")
 
-    def _pairs(self, x: Handle, name: str) -> Iterable[tuple[Any, Any]]:
-        for pair in self.reader.items(self.reader.apply(_items, x)):
-            key, value = self.reader.items(pair)
-            yield (copied := self.of(key, name)), self.of(value, f"{name}[{copied!r}]")
+    def _filled(self, copy: Any, x: Handle, name: str) -> Any:
+        """Copies a container's items, past any methods that a subclass overrides."""
+        reader = self.reader
+        base: Any = next(base for base in _MUTABLES if isinstance(copy, base))
+        if base is collections.deque:
+            collections.deque.__init__(copy, (), self._part(x, name, "maxlen"))
+        elif base is collections.defaultdict:
+            copy.default_factory = self._part(x, name, "default_factory")
+        if not issubclass(base, dict):
+            base.extend(copy, [self.of(item, name) for item in reader.items(x)])
+            return copy
+        for pair in reader.items(reader.apply(_items if type(copy) is base else _dict_items, x)):
+            key, value = reader.items(pair)
+            base.__setitem__(copy, copied := self.of(key, name), self.of(value, f"{name}[{copied!r}]"))
+        return copy
 
     def _namespace(self, x: Handle, name: str, paths: Paths) -> SimpleNamespace | None:
         """Returns the attributes that are read, or None if one is a property that works only in a kernel."""
         reader, found = self.reader, SimpleNamespace()
         for attribute, rest in _grouped((path[0], path[1:]) for path in paths).items():
             try:
-                if not reader.constant(reader.apply(hasattr, x, attribute)):
+                if not reader.has(x, attribute):
                     continue
                 value = reader.attribute(x, attribute)
             except Exception:
@@ -222,6 +237,8 @@ class _Snapshot:
     def _function(self, x: Handle, name: str, note: Any) -> Any:
         code, scope, values, defaults, keyword_defaults = self.reader.opened(x)
         references, is_own = references_of(code), not is_library(scope.get("__name__"))
+        if not references.builtins.isdisjoint(scope):
+            return self._unknown(x, name)
         if references.imports if is_own else not is_pure_module(scope.get("__name__")):
             self._unknown(x, name)
         # A copy of the other globals would keep their arrays alive.
@@ -230,14 +247,16 @@ class _Snapshot:
         note(copy := FunctionType(code, copied, code.co_name, None, tuple(cells.values())))
         for variable, paths in _grouped(references.globals if is_own else ()).items():
             if variable in scope or hasattr(builtins, variable):
-                copied[variable] = self.of(self.reader.global_value(scope, variable), variable, paths)
+                value = self.of(self.reader.global_value(scope, variable), variable, paths)
+                if value is not getattr(builtins, variable, UNSET):
+                    copied[variable] = value
         read = _grouped(path for _, path in references.cells)
         for variable, value in values.items():
             if value is not UNSET:
                 cells[variable].cell_contents = self.of(value, variable, read.get(variable, _WHOLE))
         copy.__defaults__, copy.__kwdefaults__ = self.of(defaults, "a default"), self.of(keyword_defaults, "a default")
-        if (real := self.reader.peek(x)) is not UNSET:
-            vars(copy).update({key: self._part(x, name, key) for key in vars(real)})
+        if self.reader.peek(x) is not UNSET:
+            vars(copy).update({key: self._part(x, name, key) for key in self.reader.attribute_names(x)})
         return copy
 
     def _method(self, x: Handle, name: str) -> MethodType:
@@ -255,7 +274,7 @@ class _Snapshot:
         note(copy := native_base(kind).__new__(kind))
         for attribute in self.reader.attribute_names(x):
             object.__setattr__(copy, attribute, self._part(x, name, attribute))
-        return copy
+        return self._filled(copy, x, name) if isinstance(copy, _MUTABLES) else copy
 
     def _share_class(self, x: Handle, cls: type) -> None:
         """Reads all the members of a class of the user's, so that a compiler guards them."""
@@ -280,10 +299,10 @@ _NEVER_TRACED = frozenset(
 
 
 def _is_plain(kind: Any, real: Any) -> bool:
-    """Says whether an object is no more than its class and its attributes, or is a named tuple."""
+    """Says whether an object is a named tuple, or no more than its class, attributes and dictionary items."""
     if issubclass(kind, tuple):
         return hasattr(kind, "_fields")
-    if issubclass(kind, ModuleType | type) or native_base(kind) not in (object, SimpleNamespace):
+    if issubclass(kind, ModuleType | type) or native_base(kind) not in (object, SimpleNamespace, dict):
         return False
     if kind.__module__.startswith("tilewright."):  # Of ours, only a wrapper holds something of the user's.
         return real is UNSET or hasattr(real, "__wrapped__")
@@ -292,6 +311,10 @@ def _is_plain(kind: Any, real: Any) -> bool:
 
 def _items(x: Any) -> Any:
     return x.items()
+
+
+def _dict_items(x: Any) -> Any:
+    return dict.items(x)
 
 
 def _grouped(paths: Iterable[tuple[str, tuple[str, ...]]]) -> dict[str, list[tuple[str, ...]]]:

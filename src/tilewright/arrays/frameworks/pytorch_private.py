@@ -93,6 +93,8 @@ _OF_DYNAMO = {
     "graph_break": "graph_break",
     "install_guard": "guards.install_guard",
     "identity_guard": "guards.GuardBuilder.ID_MATCH",
+    "length_guard": "guards.GuardBuilder.SEQUENCE_LENGTH",
+    "absence_guard": "guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT",
     "AttrSource": "source.AttrSource",
     "Variable": "variables.VariableTracker",
     "NestedFunction": "variables.NestedUserFunctionVariable",

@@ -4,8 +4,10 @@ The function may not exist yet, as a lambda that is written in the compiled code
 through the compiler, which sees the assignments that it has traced so far, and guards each value that is read.
 """
 
+import functools
+import inspect
 from collections.abc import Iterable, Sequence
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -99,6 +101,12 @@ class _GuardingReader(Reader):
     def apply(self, function: Any, x: Handle, *constants: Any) -> Handle:
         return self.built(function).call_function(self._translator, [x.realize(), *map(self.built, constants)], {})
 
+    def has(self, x: Handle, name: str) -> bool:
+        found, source = bool(self.constant(self.apply(hasattr, x, name))), x.realize().source
+        if not found and source is not None and self.kind(x) is ModuleType:  # The compiler guards only other objects.
+            private.install_guard(source.make_guard(functools.partial(private.absence_guard, attr=name)))
+        return found
+
     def attribute(self, x: Handle, name: str) -> Handle:
         x = x.realize()
         real = UNSET if x.source is None else self.peek(x)
@@ -118,7 +126,14 @@ class _GuardingReader(Reader):
         return list(self.apply(_as_tuple, x).items)
 
     def attribute_names(self, x: Handle) -> Iterable[str]:
-        return dict.fromkeys((*attributes(x.realize().value), *self._assigned(x)))
+        real, source = self.peek(x), x.realize().source
+        if source is not None and hasattr(real, "__dict__"):  # A further attribute may hide one of the class's.
+            private.install_guard(private.AttrSource(source, "__dict__").make_guard(private.length_guard))
+        known = {} if real is UNSET else attributes(real)
+        for name, _ in inspect.getmembers_static(self.kind(x), inspect.ismemberdescriptor):
+            if name not in known and not name.startswith("__"):
+                self.has(x, name)  # This guards that the slot stays empty.
+        return dict.fromkeys((*known, *self._assigned(x)))
 
     def opened(self, function: Handle) -> Opened:
         if not hasattr(function := function.realize(), "bind_args"):
