@@ -39,7 +39,7 @@ def test_hidden_pairs_may_have_any_slope(backend):
 def learned(score, b, h, i, j, buckets, gains, unused):
     if i >= j:
         return score * gains[h] + buckets[h][(i - j) // 8]
-    return score + buckets[h, -1] ** 2
+    return score + buckets[h, -1] ** buckets.ndim
 
 
 def learned_in_pytorch(score, b, h, i, j, buckets, gains, unused):
@@ -118,5 +118,5 @@ def test_a_learned_table_in_a_run_time_loop_is_refused():
         return score
 
     arrays = inputs(1, 1, 1, 4, 4, 8, dtype=torch.float32)
-    with refused(RuntimeError, "cannot be read in a run-time loop"):
+    with refused(RuntimeError, r"test_attention_gradients.py:\d+: .* cannot be read in a run-time loop"):
         tw.attention(*arrays, score_mod=summed, score_args=(torch.zeros(4, requires_grad=True),))

@@ -175,6 +175,14 @@ def test_a_float16_accumulator_that_the_epilogue_brings_back_into_range(device):
     assert scale.grad.item() == 2**18
 
 
+def test_a_float16_half_of_swiglu_may_overflow(device):
+    x, w = (
+        torch.tensor(y, dtype=torch.float16, device=device, requires_grad=True) for y in ([[512]], [[256], [2**-11]])
+    )
+    tw.linear(x, w, activation="swiglu").backward(torch.full_like(x, 2**-12))
+    assert (x.grad.item(), w.grad.flatten().tolist()) == (2**-5, [2**-5, 2**14])
+
+
 def stepped(y):
     if y > 1:
         return 1024 * y

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
+from tilewright.base.errors import caller
 from tilewright.kernels.attention.problem import Problem, Table
 from tilewright.lang import ir
 from tilewright.lang.derivatives import Loads, Tangent, with_tangents
 from tilewright.lang.intervals import calls_in
+from tilewright.lang.tensor import Memory
 from tilewright.lang.trace import current
 from tilewright.lang.tracing import NoDerivative
 from tilewright.lang.values import Index, Value, cast
@@ -33,6 +35,14 @@ class Modified(NamedTuple):
         return cast(self.slope.times(of_logit).value, of_logit.dtype)
 
 
+class _Read(NamedTuple):
+    """Where the gradient of a table's element goes, and the user's line that read it."""
+
+    sums: Memory
+    offset: lang.Variable
+    location: ir.Location
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _LearnedTable:
     """An array of `score_args` that needs a gradient. It can only be indexed, so that no read goes unseen."""
@@ -41,13 +51,10 @@ class _LearnedTable:
     sums: lang.Tensor
     note: Callable[[Value, lang.Tensor], None]
 
-    @property
-    def shape(self) -> tuple[Index, ...]:
-        return self.table.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self.table.dtype
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("shape", "ndim", "dtype"):
+            raise AttributeError(f"an array that needs a gradient can only be indexed, and has no {name}")
+        return getattr(self.table, name)
 
     def __getitem__(self, index: Any) -> Any:
         found, inside = self.table[index], self.table.inside(index)
@@ -76,7 +83,8 @@ def modified(
         with trace.revisiting(declarations):
             offset = lang.Variable(cast(0, trace.index_dtype))
         offset.value = place.offset
-        loads.notes.append((element, (place.memory, offset)))
+        frame, _ = caller()
+        loads.notes.append((element, _Read(place.memory, offset, (frame.f_code.co_filename, frame.f_lineno))))
 
     tables = [
         x if own is None else _LearnedTable(Table.of(x), own, note)
@@ -87,10 +95,11 @@ def modified(
     ((logit, tangents),) = with_tangents(lambda: [watching.natural_logit(scaled, index, tanh)], [scaled], loads)
 
     used = [(tangents[i], x, place) for i, (x, place) in enumerate(loads.notes, 1) if i in tangents]
-    for call, in_loop in calls_in(ir.Block(trace.block.statements[start:])):
-        if in_loop and any(call.result is x for _, x, _ in used):
-            raise NoDerivative("an array that needs a gradient cannot be read in a run-time loop", call.location)
-    places = [(tangent, lang.Tensor(memory, offset.value, (1,), (1,))) for tangent, _, (memory, offset) in used]
+    in_loops = {id(call.result) for call, in_loop in calls_in(ir.Block(trace.block.statements[start:])) if in_loop}
+    for _, element, read in used:
+        if id(element) in in_loops:
+            raise NoDerivative("an array that needs a gradient cannot be read in a run-time loop", read.location)
+    places = [(tangent, lang.Tensor(x.sums, x.offset.value, (1,), (1,))) for tangent, _, x in used]
     slope = tangents.get(0, Tangent(0.0))
     return Modified(logit, slope.times(1 / problem.softcap) if problem.traits.has_softcap else slope, places)
 

@@ -186,6 +186,7 @@ class DifferentiableGemm(Differentiating[S], GemmOperator[S]):
         dtype = functools.reduce(promote, floats or [float32])
         width = gating_of(settings.activation).width
         if self.function is None:  # A narrower result may have rounded a positive number to zero.
+            dtype = float32 if dtype is float16 and width > 1 else dtype  # A small half may hide the other's overflow.
             return () if settings.activation == "relu" and dtype is results[0] else [dtype] * width
         if not self.default_dtype(inputs).is_float:
             keeping = settings._replace(activation=Keeping(settings.activation))
