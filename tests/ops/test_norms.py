@@ -162,7 +162,7 @@ def test_numpy_arrays():
         (lambda x, t, out: tw.cross_entropy(x[None], t[None]), ValueError, "say with axis="),
         (lambda x, t, out: tw.cross_entropy(x, t, reduction="avg"), ValueError, "reduction is 'avg'"),
         (lambda x, t, out: tw.cross_entropy(x, t, label_smoothing=2), ValueError, "it must be from 0 to 1"),
-        (lambda x, t, out: tw.cross_entropy(x, t, out_dtype="int32"), TypeError, "cannot be int32"),
+        (lambda x, t, out: tw.cross_entropy(x, t, out_dtype="int32"), TypeError, "out_dtype is int32; a loss needs"),
         (
             lambda x, t, out: tw.cross_entropy(x, t, out_dtype="float64", out=out[0, 0]),
             TypeError,

@@ -86,7 +86,9 @@ class Rope(Composite[RopeSettings], Rotation):
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: RopeSettings) -> Arrays:
         for name, is_needed in zip(("cos", "sin"), needed[1:], strict=False):
             if is_needed:
-                raise GradientError(f"{name} needs a gradient, and rope gives only that of x; detach the tables")
+                raise GradientError(
+                    f"{name} needs a gradient, and rope gives only that of x; make the tables constants"
+                )
         return inputs[1:]
 
     def vjp(self, backward: Backward[RopeSettings]) -> Arrays:

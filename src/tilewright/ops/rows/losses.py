@@ -106,6 +106,8 @@ _CROSS_ENTROPY = register(CrossEntropy("cross_entropy"))
 def _loss(inputs: Inputs, out: Any, settings: LossSettings, training: bool) -> tuple[Array, ...]:
     (logits, target), (axis, reduction, ignore_index, smoothing, dtype, kernel) = inputs, settings
     view, dtype = lone_view(logits, "logits"), None if dtype is None else as_dtype(dtype, "out_dtype")
+    if dtype is not None and not dtype.is_float:
+        raise ArgumentTypeError(f"out_dtype is {dtype}; a loss needs a float dtype")
     if not view.shape:
         raise ArgumentError("logits has no axes; it needs one of classes")
     (classes,) = axes_named(axis, len(view.shape), "logits")
