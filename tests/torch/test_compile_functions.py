@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import logging
 import math
 import operator
 import os
@@ -12,6 +13,7 @@ import sys
 import weakref
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
@@ -263,6 +265,78 @@ def test_only_a_literal_name_narrows_what_getattr_reads():
     own = eval('lambda y: y * getattr(holder, "other")', {"getattr": lambda x, _: x.factor, "holder": holder})
     for holder.factor in (2.0, 3.0):
         assert apply(ONE.clone().requires_grad_(), own).item() == holder.factor
+
+
+MISSING, ITEMS, LOG, CONSTANTS = object(), [1.0, 1.0], logging.getLogger(__name__), np.array([2.0])
+
+
+def unless_given(x, other=MISSING):
+    return x * 2.0 if other is MISSING else x
+
+
+def renamed(function):
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        return function(*arguments)
+
+    return wrapper
+
+
+class Odd:
+    factor, items = 2.0, ITEMS
+
+    def by_class(self, x):
+        return x * self.__class__.factor
+
+    def recursive(self, x, depth=2):
+        return self.recursive(x, depth - 1) if depth else x * self.factor
+
+    @functools.cached_property
+    def cached(self):
+        return 2.0
+
+    def __call__(self, x):
+        return x * float(len(self.items))
+
+
+ODD, WRAPPED, BY_FUNCTION = Odd(), renamed(times), weakref.WeakKeyDictionary({times: 2.0})
+HOLDER, SAME = Scaler(ITEMS), weakref.ref(times)
+
+# Each doubles its argument, but only if its snapshot is true to it. The flag says whether it is one node.
+DOUBLING = {
+    "sentinel": (unless_given, True),
+    "one list by two routes": (lambda y: y * float(len(ITEMS)) if HOLDER.factor is ITEMS else y, True),
+    "a list that a class shares": (lambda y: ODD(y) if len(ITEMS) == 2 else y, True),
+    "name": (lambda y: y * 2.0 if WRAPPED.__name__ == "times" else y, True),
+    "recursive method": (ODD.recursive, True),
+    "equal methods": (lambda y, method=ODD.recursive: y * 2.0 if method == ODD.recursive else y, True),
+    "logging": (lambda y: LOG.debug("traced") or y * 2.0, True),
+    "__class__": (ODD.by_class, True),
+    "cached property": (lambda y: y * ODD.cached, True),
+    "NumPy": (lambda y: y * float(CONSTANTS[0]), False),
+    "weak reference": (lambda y: y * 2.0 if SAME() is times else y, False),
+    "weak dictionary": (lambda y: y * BY_FUNCTION.get(times, 1.0), False),
+}
+
+
+@pytest.mark.parametrize("name", DOUBLING)
+def test_a_snapshot_is_the_function(name):
+    y = apply(x := ONE.clone().requires_grad_(), DOUBLING[name][0])
+    assert (y.item(), torch.autograd.grad(y, x)[0].item(), ITEMS) == (2, 4, [1, 1])
+
+
+@pytest.mark.parametrize(
+    "name", [x if i < 2 else pytest.param(x, marks=pytest.mark.exhaustive) for i, x in enumerate(DOUBLING)]
+)
+def test_a_traced_snapshot_is_the_function(name):
+    function, is_node = DOUBLING[name]
+    assert torch.compile(apply, backend="eager", fullgraph=is_node)(ONE, function).item() == 2
+    assert ITEMS == [1, 1]
+
+
+def test_a_misspelt_attribute_names_its_owner():
+    with pytest.raises(Exception, match="`HOLDER` has no attribute 'fatcor'"):
+        apply(ONE.clone().requires_grad_(), lambda y: y * HOLDER.fatcor)
 
 
 def test_a_captured_size_is_fixed_and_the_others_stay_dynamic():

@@ -8,17 +8,19 @@ import builtins
 import collections
 import enum
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+import logging
+import sys
+from collections.abc import Container, Hashable, Iterable, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import DType
 from tilewright.base.bounded import BoundedDict
-from tilewright.base.errors import ArgumentTypeError, GradientError
+from tilewright.base.errors import GradientError
 from tilewright.lang.joins import UNSET, contents
-from tilewright.lang.keys import MAX_OBJECTS, Opaque, key_of, native_base, references_of
+from tilewright.lang.keys import MAX_ARRAY_BYTES, MAX_OBJECTS, Opaque, key_of, native_base, references_of
 from tilewright.lang.origins import attributes, is_library, is_users, members
-from tilewright.lang.purity import is_pure, is_pure_module
+from tilewright.lang.purity import is_logging, is_pure, is_pure_module
 
 Handle = Any  # What a `Reader` has for a value.
 Paths = Sequence[tuple[str, ...]]  # The chains of attributes that are read from a value. An empty one uses it whole.
@@ -54,6 +56,10 @@ class Reader:
         """Returns the object with no guard, or `UNSET` if it does not exist yet."""
         return x
 
+    def identity(self, x: Handle) -> int:
+        """Returns a number that only handles of the same object share."""
+        return id(x)
+
     def same(self, x: Handle) -> Any:
         """Returns the object, which the snapshot then shares with the function."""
         return x
@@ -82,7 +88,7 @@ class Reader:
         """Returns the names of an instance's own attributes."""
         return attributes(x)
 
-    def opened(self, function: Handle) -> Opened:
+    def opened(self, function: Handle, name: str) -> Opened:
         """Returns the parts of a function."""
         code = function.__code__
         cells = dict(zip(code.co_freevars, map(contents, function.__closure__ or ()), strict=True))
@@ -101,16 +107,8 @@ class Frozen:
         bound: The operators that hold it, by the operator that each is a copy of.
     """
 
-    def __init__(self, function: Handle, name: str, reader: Reader | None = None) -> None:
-        walk = _Snapshot(reader or Reader(), {})
-        self.function = walk.of(function, name)
-        if walk.shared:  # What a shared class reaches must be shared everywhere, or `is` would tell it from its copy.
-            self.function = _Snapshot(walk.reader, walk.shared).of(function, name)
-        self.name, self._is_whole = name, walk.is_whole
-        try:
-            self.key = key_of(self.function, name)
-        except ArgumentTypeError:  # An optimizer's settings lie beside its arrays, which only the optimizer excuses.
-            self.function, self.key = function, key_of(function, name)
+    def __init__(self, function: Any, name: str, is_whole: bool) -> None:
+        self.function, self.key, self.name, self._is_whole = function, key_of(function, name), name, is_whole
         self.bound: dict[Any, Any] = {}
 
     def is_unchanged(self) -> bool:
@@ -130,10 +128,59 @@ def freeze(function: Any, name: str, reader: Reader | None = None) -> Frozen:
     """Returns a snapshot of the function as it is now. Equal functions share one."""
     key = key_of(function, name)
     if (frozen := _frozen.get((key, name))) is None or not frozen.is_unchanged():
-        frozen = Frozen(function, name, reader)
+        frozen = _faithful_snapshot(function, name, reader or Reader(), key) or Frozen(_shallow(function), name, False)
         if type(key) is not Opaque:
             _frozen[key, name] = frozen
     return frozen
+
+
+def snapshot(function: Handle, name: str, reader: Reader) -> tuple[Frozen, bool]:
+    """Copies all that can be copied. Also says whether there was an object that it could not look into."""
+    walk = _Snapshot(reader, {})
+    copy = walk.of(function, name)
+    if walk.shared:  # What a shared class reaches must be shared everywhere, or `is` would tell it from its copy.
+        copy = _Snapshot(reader, walk.shared).of(function, name)
+    return Frozen(copy, name, walk.is_whole), walk.met_unknown
+
+
+def _faithful_snapshot(function: Any, name: str, reader: Reader, key: Any) -> Frozen | None:
+    """Returns None unless the snapshot is sure to trace as the function does, whose key is `key`.
+
+    An object that is not copied may hold one that is, and would then tell the two apart. Keys show that.
+    """
+    try:
+        frozen, met_unknown = snapshot(function, name, reader)
+    except Exception:  # The user's objects may raise anything, and the function works without a snapshot.
+        return None
+    return frozen if (not met_unknown if type(key) is Opaque else frozen.key == key) else None
+
+
+def _shallow(x: Any) -> Any:
+    """Keeps what a function's variables are bound to now, and shares those objects with it."""
+    if type(x) is tuple:
+        return tuple(map(_shallow, x))
+    if type(x) is not FunctionType or is_library(x.__globals__.get("__name__")):
+        return x
+    cells = tuple(CellType() if (held := contents(cell)) is UNSET else CellType(held) for cell in x.__closure__ or ())
+    read = {name for name, _ in references_of(x.__code__).globals}
+    copy = FunctionType(x.__code__, _scope(x.__globals__, read), x.__name__, x.__defaults__, cells)
+    copy.__kwdefaults__, copy.__dict__ = x.__kwdefaults__, x.__dict__
+    return copy
+
+
+def _scope(whole: dict[str, Any], read: Container[str] = ()) -> dict[str, Any]:
+    """A copy of the globals that a function does not read would keep their arrays alive."""
+    return {name: value for name, value in whole.items() if name in read or name.startswith("__")}
+
+
+class _StandIn:
+    """Holds the attributes that a function reads of an object, which it calls by `__name`."""
+
+    def __init__(self, name: str) -> None:
+        self.__name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        raise AttributeError(f"`{self.__name}` has no attribute {attribute!r}")
 
 
 class _Snapshot:
@@ -142,10 +189,11 @@ class _Snapshot:
     Attributes:
         shared: The objects that are not copied because a class of the user's reaches them, by id. No class is copied.
         is_whole: Whether all that can change has been copied.
+        met_unknown: Whether it has shared an object that it could not look into.
     """
 
     def __init__(self, reader: Reader, shared: dict[Hashable, Any]) -> None:
-        self.reader, self.shared, self.is_whole = reader, dict(shared), True
+        self.reader, self.shared, self.is_whole, self.met_unknown = reader, dict(shared), True, False
         self._copies: dict[Hashable, Any] = dict(shared)
         self._held: list[Handle] = []  # Holding an object keeps its id from being reused.
         self._open: set[Hashable] = set()
@@ -165,15 +213,19 @@ class _Snapshot:
         real = reader.peek(x)
         if kind is DType or (real is not UNSET and is_pure(real)):
             return reader.same(x)
-        if () not in paths and kind is not FunctionType and (partial := self._namespace(x, name, paths)) is not None:
-            return partial
+        if isinstance(real, logging.Logger | logging.LoggerAdapter) and _only_logs(real, paths):
+            return reader.same(x)
+        if _is_numpy_constant(real):
+            return self._once(x, name, lambda _: real.copy(order="K"))
+        if () not in paths and kind is not FunctionType and self._fill(stand_in := _StandIn(name), x, name, paths):
+            return stand_in
         if kind is FunctionType:
             return self._once(x, name, lambda note: self._function(x, name, note))
         if kind is MethodType:
             return self._method(x, name)
         if kind is functools.partial:
             function, arguments, keywords = (self._part(x, name, part) for part in ("func", "args", "keywords"))
-            return kind(function, *arguments, **keywords)
+            return self._once(x, name, lambda _: kind(function, *arguments, **keywords))
         if isinstance(real, type) and is_users(real) and not isinstance(real, enum.EnumType):
             self._share_class(x, real)
             return reader.same(x)
@@ -185,21 +237,28 @@ class _Snapshot:
         return self._unknown(x, name)
 
     def _once(self, x: Handle, name: str, make: Any) -> Any:
-        """Gives an object one copy, however often it is reached. `make` notes a copy that it has yet to fill."""
-        real = self.reader.peek(x)
-        identity = id(x if real is UNSET else real)
+        """Gives an object one copy, however often it is reached. A compiler must guard each route, so each is walked.
+
+        `make` gets a function that notes a copy which is yet to be filled, and returns that copy.
+        """
+        real, identity = self.reader.peek(x), self.reader.identity(x)
+
+        def note(copy: Any) -> Any:
+            self._copies.setdefault(identity, copy)
+            return copy
+
         if identity in self._open or len(self._held) > MAX_OBJECTS:
             return self._copies[identity] if identity in self._copies else self._unknown(x, name)
         self._held.append((x, real))
         if self._in_class and real is not UNSET:
             self.shared[identity] = real
         self._open.add(identity)
-        made = make(functools.partial(self._copies.setdefault, identity))
+        made = make(note)
         self._open.remove(identity)
         return self._copies.setdefault(identity, made)
 
     def _unknown(self, x: Handle, name: str) -> Any:
-        self.is_whole = False
+        self.is_whole, self.met_unknown = False, True
         return self.reader.unknown(x, name)
 
     def _part(self, x: Handle, name: str, attribute: str) -> Any:
@@ -221,28 +280,28 @@ class _Snapshot:
             base.__setitem__(copy, copied := self.of(key, name), self.of(value, f"{name}[{copied!r}]"))
         return copy
 
-    def _namespace(self, x: Handle, name: str, paths: Paths) -> SimpleNamespace | None:
-        """Returns the attributes that are read, or None if one is a property that works only in a kernel."""
-        reader, found = self.reader, SimpleNamespace()
+    def _fill(self, stand_in: _StandIn, x: Handle, name: str, paths: Paths) -> bool:
+        """Copies the attributes that are read. It fails if a stand-in cannot have one, or it works only in a kernel."""
         for attribute, rest in _grouped((path[0], path[1:]) for path in paths).items():
+            if hasattr(_StandIn, attribute) or attribute == "__dict__":
+                return False
             try:
-                if not reader.has(x, attribute):
+                if not self.reader.has(x, attribute):
                     continue
-                value = reader.attribute(x, attribute)
+                value = self.reader.attribute(x, attribute)
             except Exception:
-                return None
-            setattr(found, attribute, self.of(value, f"{name}.{attribute}", rest))
-        return found
+                return False
+            setattr(stand_in, attribute, self.of(value, f"{name}.{attribute}", rest))
+        return True
 
     def _function(self, x: Handle, name: str, note: Any) -> Any:
-        code, scope, values, defaults, keyword_defaults = self.reader.opened(x)
+        code, scope, values, defaults, keyword_defaults = self.reader.opened(x, name)
         references, is_own = references_of(code), not is_library(scope.get("__name__"))
         if not references.builtins.isdisjoint(scope):
             return self._unknown(x, name)
         if references.imports if is_own else not is_pure_module(scope.get("__name__")):
             self._unknown(x, name)
-        # A copy of the other globals would keep their arrays alive.
-        copied = {key: value for key, value in scope.items() if key.startswith("__")} if is_own else scope
+        copied = _scope(scope) if is_own else scope
         cells = {variable: CellType() for variable in code.co_freevars}
         note(copy := FunctionType(code, copied, code.co_name, None, tuple(cells.values())))
         for variable, paths in _grouped(references.globals if is_own else ()).items():
@@ -255,17 +314,31 @@ class _Snapshot:
             if value is not UNSET:
                 cells[variable].cell_contents = self.of(value, variable, read.get(variable, _WHOLE))
         copy.__defaults__, copy.__kwdefaults__ = self.of(defaults, "a default"), self.of(keyword_defaults, "a default")
-        if self.reader.peek(x) is not UNSET:
-            vars(copy).update({key: self._part(x, name, key) for key in self.reader.attribute_names(x)})
+        for attribute in dict.fromkeys(("__name__", *self.reader.attribute_names(x))):
+            setattr(copy, attribute, self._part(x, name, attribute))
+        real = self.reader.peek(x)
+        if real is not UNSET:
+            copy.__qualname__, copy.__module__, copy.__doc__ = real.__qualname__, real.__module__, real.__doc__
         return copy
 
-    def _method(self, x: Handle, name: str) -> MethodType:
+    def _method(self, x: Handle, name: str) -> Any:
         """Copies only the attributes that the method reads, since its object may also hold weights."""
-        function, paths = self._part(x, name, "__func__"), _WHOLE
+        function, owner = self._part(x, name, "__func__"), self.reader.attribute(x, "__self__")
+        if (identity := (id(function), self.reader.identity(owner))) in self._open:
+            return self._copies[identity]
         code = getattr(function, "__code__", None)
+        if is_logging(function):
+            return MethodType(function, self.reader.same(owner))
         if code is not None and code.co_argcount and "__class__" not in code.co_freevars:
             name, paths = code.co_varnames[0], [read for _, read in references_of(code).first_argument]
-        return MethodType(function, self.of(self.reader.attribute(x, "__self__"), name, paths))
+            if () not in paths:
+                method = self._copies.setdefault(identity, MethodType(function, stand_in := _StandIn(name)))
+                self._open.add(identity)
+                is_filled = self._fill(stand_in, owner, name, paths)
+                self._open.remove(identity)
+                if is_filled:
+                    return method
+        return MethodType(function, self.of(owner, name))
 
     def _instance(self, x: Handle, name: str, kind: Any, note: Any) -> Any:
         self.of(self.reader.apply(type, x), name)
@@ -284,8 +357,9 @@ class _Snapshot:
             was_in_class, self._in_class = self._in_class, True
             defined = {key: y for base in cls.__mro__[::-1] if is_users(base) for key, y in members(base).items()}
             for member, value in defined.items():
-                if isinstance(value, property):
-                    self._part(self.reader.attribute(x, member), f"{cls.__name__}.{member}", "fget")
+                if isinstance(value, property | functools.cached_property):
+                    getter = "fget" if isinstance(value, property) else "func"
+                    self._part(self.reader.attribute(x, member), f"{cls.__name__}.{member}", getter)
                 elif member not in _NEVER_TRACED and not is_pure(value):
                     self._part(x, cls.__name__, member)
             self._in_class = was_in_class
@@ -302,11 +376,25 @@ def _is_plain(kind: Any, real: Any) -> bool:
     """Says whether an object is a named tuple, or no more than its class, attributes and dictionary items."""
     if issubclass(kind, tuple):
         return hasattr(kind, "_fields")
-    if issubclass(kind, ModuleType | type) or native_base(kind) not in (object, SimpleNamespace, dict):
+    if (
+        kind is object
+        or issubclass(kind, ModuleType | type)
+        or native_base(kind) not in (object, SimpleNamespace, dict)
+    ):
         return False
     if kind.__module__.startswith("tilewright."):  # Of ours, only a wrapper holds something of the user's.
         return real is UNSET or hasattr(real, "__wrapped__")
     return is_users(kind) or is_pure(kind)
+
+
+def _only_logs(logger: Any, paths: Paths) -> bool:
+    return all(len(path) == 1 and is_logging(getattr(type(logger), path[0], None)) for path in paths)
+
+
+def _is_numpy_constant(x: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    is_numpys = numpy is not None and (type(x) is numpy.ndarray or isinstance(x, numpy.generic))
+    return bool(is_numpys and x.nbytes <= MAX_ARRAY_BYTES and not x.dtype.hasobject)
 
 
 def _items(x: Any) -> Any:

@@ -4,8 +4,10 @@ The function may not exist yet, as a lambda that is written in the compiled code
 through the compiler, which sees the assignments that it has traced so far, and guards each value that is read.
 """
 
+import collections
 import functools
 import inspect
+import weakref
 from collections.abc import Iterable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -15,7 +17,7 @@ import torch
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.lang.joins import UNSET
 from tilewright.lang.origins import attributes
-from tilewright.ops.functions import Frozen, Handle, Opened, Reader
+from tilewright.ops.functions import Handle, Opened, Reader, snapshot
 from tilewright.torch.bridge import flops, registry
 
 _IS_POSSIBLE = private.has_all(private.FUNCTIONS_IN_GRAPHS)
@@ -43,7 +45,7 @@ def _find_key(context: Any) -> None:
     variables, reader = translator.symbolic_locals, _GuardingReader(translator)
     name = variables["name"].as_python_constant()
     try:
-        key = registry.keep(Frozen(variables["function"], name, reader))
+        key = registry.keep(snapshot(variables["function"], name, reader)[0])
         obstacle = registry.UNSEEN.format(name) if key is None else None
     except _Unguarded as error:
         key, obstacle = None, f"the {name} reads {error}"
@@ -61,13 +63,17 @@ class _GuardingReader(Reader):
 
     def __init__(self, translator: Any) -> None:
         self._translator = translator
+        self._held: list[Any] = []  # Holding an object keeps its id from being reused.
 
     def built(self, value: Any) -> Handle:
         """Returns the handle of a value of ours."""
         return private.Variable.build(self._translator, value)
 
     def kind(self, x: Handle) -> type:
-        kind: type = x.realize().python_type()
+        try:
+            kind: type = x.realize().python_type()
+        except NotImplementedError:  # In PyTorch 2.11, the variable of a logger does not say.
+            kind = type(x.realize().value)
         return kind
 
     def constant(self, x: Handle) -> Any:
@@ -81,8 +87,20 @@ class _GuardingReader(Reader):
         if isinstance(x, private.UsersObject):
             is_new = x.source is None and x.mutation_type is not None
             return UNSET if is_new else x.value
-        is_copy = issubclass(self.kind(x), tuple | list | set | frozenset | dict)
-        return x.as_python_constant() if not is_copy and x.is_python_constant() else UNSET
+        if (kind := self.kind(x)).__name__ == "ndarray" or issubclass(kind, torch.Tensor):
+            return UNSET
+        if x.is_python_constant() and not issubclass(kind, tuple | list | set | frozenset | dict | collections.deque):
+            return x.as_python_constant()  # That of a container would be a copy.
+        frame = self._translator.output.root_tx
+        try:
+            real = x.source.get_value({"G": frame.f_globals, "L": frame.f_locals}, {}, weakref.WeakKeyDictionary())
+        except Exception:  # It has no source, or one that only a guard can evaluate.
+            return UNSET
+        return real if type(real) is kind else UNSET
+
+    def identity(self, x: Handle) -> int:
+        self._held.append(known := x.realize() if (real := self.peek(x)) is UNSET else real)
+        return id(known)
 
     def same(self, x: Handle) -> Any:
         if (real := self.peek(x := x.realize())) is UNSET:
@@ -110,7 +128,7 @@ class _GuardingReader(Reader):
     def attribute(self, x: Handle, name: str) -> Handle:
         x = x.realize()
         real = UNSET if x.source is None else self.peek(x)
-        if not isinstance(real, property):
+        if not isinstance(real, property | functools.cached_property):
             found = self.apply(getattr, x, name)
             # PyTorch 2.11 leaves the constants of a class unguarded.
             if not isinstance(real, type) or found.source or self._assigned(x) or callable(self.peek(found)):
@@ -135,13 +153,13 @@ class _GuardingReader(Reader):
                 self.has(x, name)  # This guards that the slot stays empty.
         return dict.fromkeys((*known, *self._assigned(x)))
 
-    def opened(self, function: Handle) -> Opened:
+    def opened(self, function: Handle, name: str) -> Opened:
         if not hasattr(function := function.realize(), "bind_args"):
-            raise _Unguarded(f"{self.peek(function)}, which the compiler skips")
+            raise _Unguarded(f"`{name}`, a function that the compiler does not look into")
         code, none = function.get_code(), self.built(None)
         named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
         bound = function.bind_args(self._translator, [none] * code.co_argcount, dict.fromkeys(named, none))
-        cells = {name: self._translator.output.side_effects.load_cell(bound[name]) for name in code.co_freevars}
+        cells = {x: self._translator.output.side_effects.load_cell(bound[x]) for x in code.co_freevars}
         if isinstance(function, private.NestedFunction):
             defaults = function.defaults or none, function.kwdefaults or none
         else:  # `bind_args` would not guard these.
