@@ -90,6 +90,8 @@ def test_an_uncommitted_array_follows_a_committed_one():
     result = tw.matmul(jnp.ones((8, 16)), jax.device_put(np.ones((16, 8), np.float32), last))
     assert result.device == last
     np.testing.assert_array_equal(result, np.full((8, 8), 16))
+    with refused(ValueError, "committed to .* and another to"):
+        tw.matmul(result, jax.device_put(result, jax.devices("cpu")[0]))
 
 
 def test_other_refusals(integers):
@@ -100,6 +102,8 @@ def test_other_refusals(integers):
         tw.matmul(a, b, out_dtype="float64")
     with refused(TypeError, "^b is a PRNGKeyArray"):
         tw.matmul(a, jax.random.key(0))
+    with refused(TypeError, "epilogue_args.0. is of type dict"):
+        tw.matmul(a, b, epilogue=lambda acc, x: acc, epilogue_args=({1: 2, "3": 4},))
     deleted = b + 1
     deleted.delete()
     with refused(ValueError, "^b has been deleted"):

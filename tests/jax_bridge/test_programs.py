@@ -183,9 +183,17 @@ def test_refusals():
         (TypeError, "b is from NumPy and a from JAX", lambda a: tw.matmul(a, np.asarray(b))),
         (TypeError, "epilogue_args", lambda a: tw.matmul(a, b, epilogue=lambda acc: acc + a[0, 0])),
         (TypeError, "^eps is of type", lambda a: tw.rms_norm(a, eps=a[0, 0])),
+        (TypeError, r"^inputs\[1\] is of type dict", lambda a: tw.elementwise(lambda x, y: x)(a, {1: a, "2": a})),
     ]:
         with refused(kind, words):
             jax.eval_shape(function, a)
+    with refused(ValueError, "^x has the symbolic shape"):
+        jax.eval_shape(tw.softmax, jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4"), "float32"))
+
+
+def test_a_traced_python_float_does_not_widen_a_scalar():
+    scaled = tw.elementwise(lambda x, factor: x * factor)
+    assert jax.eval_shape(lambda x: jax.jit(scaled)(x, 2.0), normal(dtype="bfloat16")).dtype == jnp.bfloat16
 
 
 CACHED = """

@@ -176,9 +176,13 @@ def test_refusals_of_gradients():
     def loss(x):
         return (tw.linear(x, w) ** 2).sum()
 
+    def paged(x):
+        return tw.attention(x[None, None], w[None, None], w[None, None], block_table=jnp.zeros((1, 1), int)).sum()
+
     for words, function in [
         ("reverse mode only", lambda x: jax.jvp(loss, (x,), (x,))),
         ("reverse mode only", jax.jit(jax.jacfwd(loss))),
+        ("block_table.*use jax.lax.stop_gradient", jax.grad(paged)),
         ("no second derivative", jax.grad(lambda x: jax.grad(loss)(x).sum())),
         ("^x needs a gradient, and conv has none", jax.grad(lambda x: tw.conv(x, w[:, :4, None]).sum())),
     ]:
@@ -216,3 +220,33 @@ def test_uncommitted_arrays_under_a_mesh(mesh):
     with jax.set_mesh(mesh()):
         assert_trees_close(ours(x, w, bias), theirs(x, w, bias))
         assert_trees_close(gradients(ours)(x, w + 0, bias), jax.jit(gradients(theirs))(x, w, bias))
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize(
+    ("fmt", "shape", "spec", "is_whole"),
+    [
+        (tw.QuantFormat("int8", (16, 16)), (32, 24), P("rows"), True),
+        (tw.QuantFormat("int8", (16, 16)), (24, 32), P("rows"), False),
+        (tw.QuantFormat("int4", (1, 32)), (4, 48), P(None, "rows"), False),
+        (tw.QuantFormat("int4", (1, 32)), (4, 63), P(None, "rows"), False),
+    ],
+)
+def test_shard_map_splits_a_quantized_only_between_blocks(mesh, fmt, shape, spec, is_whole):
+    values, scales = jnp.ones(fmt.values_shape(shape), fmt.storage.name), normal(*fmt.scales_shape(shape))
+    q = tw.Quantized(values, scales, fmt, shape=shape, dtype="float32")
+    specs, mesh = jax.tree.map(lambda _: spec, q), mesh((jax.sharding.AxisType.Auto,))
+    split = jax.jit(jax.shard_map(tw.Quantized.dequantize, mesh=mesh, in_specs=(specs,), out_specs=spec))
+    if is_whole:
+        assert_trees_close(split(q), q.dequantize(), 0)
+    else:
+        with refused(ValueError, "split or joined inside a block"):
+            split(q)
+
+
+def test_a_loop_over_a_batch_is_compiled_once(caplog):
+    looped, x, w = jax.vmap(tw.rms_norm), normal(2, 4, 16), normal(2, 16)
+    first = looped(x, w)
+    with jax.log_compiles():
+        assert_trees_close(looped(x, w), first, 0)
+    assert not caplog.records

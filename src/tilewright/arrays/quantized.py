@@ -152,6 +152,16 @@ def _swapped(array: Any) -> Any:
     return array.mT if hasattr(type(array), "mT") else array.swapaxes(-1, -2)
 
 
+def _residues(fmt: QuantFormat, shape: Sequence[int]) -> tuple[int, ...]:
+    """Returns what is left of the last two sizes after whole blocks and bytes. A valid split keeps that as it is."""
+    residues = []
+    for axis, size, block in zip((-2, -1), (1, 1, *shape)[-2:], fmt.block or (1, 1), strict=True):
+        step = math.lcm(max(block, 1), 2 if fmt.dtype == "int4" and axis == fmt.packed_axis else 1)
+        is_odd_int4 = fmt.dtype == "int4" and axis == fmt.packed_axis and size % 2 == 1
+        residues.append(size if is_odd_int4 else size % step)  # An axis that ends in half a byte cannot be split.
+    return tuple(residues)
+
+
 @functools.cache
 def register_pytree() -> None:
     """Makes `Quantized` a pytree of JAX's. Its shape follows its values, so that `vmap` and `scan` can take an axis."""
@@ -160,14 +170,23 @@ def register_pytree() -> None:
     keys = [jax.tree_util.GetAttrKey(name) for name in PARTS]
 
     def flatten(q: Quantized) -> tuple[Any, Any]:
-        return [(key, getattr(q, key.name)) for key in keys], (q.format, q.dtype, is_odd(q))
+        return [(key, getattr(q, key.name)) for key in keys], (q.format, q.dtype, _residues(q.format, q.shape))
 
-    def unflatten(static: tuple[QuantFormat, DType, bool], parts: Sequence[Any]) -> Quantized:
-        (fmt, dtype, odd), (values, scales, zero_points) = static, parts
-        stored = getattr(values, "shape", ())
-        if fmt.dtype == "int4" and len(stored) < -fmt.packed_axis:  # A leaf may be any object, and `odd` must survive.
-            stored = (1, 1)
-        return assemble(values, scales, zero_points, fmt, fmt.logical_shape(stored, odd), dtype)
+    def unflatten(static: tuple[QuantFormat, DType, tuple[int, ...]], parts: Sequence[Any]) -> Quantized:
+        (fmt, dtype, residues), (values, scales, zero_points) = static, parts
+        shape, is_packed = tuple(getattr(values, "shape", ())), fmt.dtype == "int4"
+        if len(shape) >= -fmt.packed_axis:
+            shape = fmt.logical_shape(shape, is_packed and residues[fmt.packed_axis] % 2 == 1)
+        if _residues(fmt, shape) != residues:
+            # A leaf may be any object. A use refuses scales of the wrong shape, but could not tell that these are cut.
+            is_array = isinstance(values, jax.Array) and values.ndim > 0
+            if is_array and (fmt.block is None or getattr(scales, "shape", None) == fmt.scales_shape(shape)):
+                raise ArgumentError(
+                    f"a Quantized in {fmt} was split or joined inside a block or a byte, giving the shape {shape}; "
+                    "each part must be a whole number of blocks"
+                )
+            shape = residues
+        return assemble(values, scales, zero_points, fmt, shape, dtype)
 
     jax.tree_util.register_pytree_with_keys(Quantized, flatten, unflatten)
 

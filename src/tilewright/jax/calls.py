@@ -7,6 +7,7 @@ import jax
 
 from tilewright.arrays.dtypes import BY_NAME, as_dtype
 from tilewright.base.errors import ArgumentError, SetupError
+from tilewright.jax.inputs import closed_among
 from tilewright.ops.operator import Inputs, Operator, UserFunction
 
 _GIVE_INDICES = ("argmax", "argmin")
@@ -18,7 +19,7 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
     settings = operator.Settings(*settings)
     if out is None:
         settings = _with_default_integer(operator, inputs, settings)
-    leaves, tree = jax.tree.flatten(inputs)
+    leaves, tree = jax.tree_util.tree_flatten(inputs, closed_among(inputs))
     arrays = [x for x in leaves if isinstance(x, jax.Array)]
     if _can_run_at_once(arrays) and not operator.writes_own_arrays:
         inputs = inputs if out is not None else tree.unflatten(_on_one_device(leaves, arrays))
@@ -30,6 +31,10 @@ def call(operator: Operator[Any], inputs: Inputs, out: Any, settings: Any, funct
     from tilewright.jax.primitives import staged
     from tilewright.jax.tasks import Forward
 
+    if not any(x.shape for x in arrays):
+        arrays = _with_weak_floats_lowered(arrays)
+        remaining = iter(arrays)
+        inputs = tree.unflatten([next(remaining) if isinstance(x, jax.Array) else x for x in leaves])
     task = Forward(operator.bind(function), inputs, settings)
     return task.result_tree.unflatten(staged(task, _typed_alike(arrays)))
 
@@ -61,11 +66,23 @@ def _with_default_integer(operator: Operator[Any], inputs: Inputs, settings: Any
     return settings._replace(out_dtype=BY_NAME["uint32" if dtype.kind == "uint" else "int32"])
 
 
+def _with_weak_floats_lowered(scalars: Sequence[Any]) -> list[Any]:
+    """Gives a traced Python float the dtype of the other 0-d floats. Beside an array with axes it yields by itself."""
+    floats = [x for x in scalars if jax.numpy.issubdtype(x.dtype, jax.numpy.floating)]
+    weak = {id(x) for x in floats if jax.typeof(x).weak_type}
+    if not (strong := [x for x in floats if id(x) not in weak]):
+        return list(scalars)
+    dtype = max((x.dtype for x in strong), key=lambda dtype: dtype.itemsize)
+    return [x.astype(dtype) if id(x) in weak else x for x in scalars]
+
+
 def _on_one_device(leaves: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
     """Moves the uncommitted arrays to the device of a committed one, as JAX does. The result is then committed."""
     arrays = [x for x in arrays if not x.is_deleted()]
     if (anchor := next((x for x in arrays if x.committed), None)) is None:
         return leaves
+    if (other := next((x for x in arrays if x.committed and x.device != anchor.device), None)) is not None:
+        raise ArgumentError(f"one array is committed to {anchor.device} and another to {other.device}")
     with jax.ensure_compile_time_eval():
         moved = {id(x): jax.device_put(x, anchor.device) for x in arrays if not x.committed}
     return [moved.get(id(x), x) for x in leaves]

@@ -39,23 +39,33 @@ def _types_like(first: Any, forms: Sequence[Allocation]) -> list[Any]:
     return [first.update(shape=x.shape, dtype=jax_dtype(x.dtype), weak_type=False, sharding=whole) for x in forms]
 
 
+def _compiled_once(function: Callable[..., Any], *constants: Any) -> Callable[..., Any]:
+    """Returns `function` with its first arguments fixed, under one `jit` that later calls outside any `jit` reuse."""
+    if (compiled := _compiled.get(key := (function, constants, simulation.active.get()))) is None:
+        compiled = _compiled[key] = jax.jit(lambda arrays: function(*constants, arrays), inline=True)
+    return compiled
+
+
 def _run(*arrays: Any, task: Task) -> Any:
     """Outside `jit`, as under a bare `grad`, a task is a program of its own."""
-    if (compiled := _compiled.get(key := (task, simulation.active.get()))) is None:
-        compiled = _compiled[key] = jax.jit(lambda *arrays: staged(task, arrays))
     with jax.disable_jit(False):
-        return compiled(*arrays)
+        return _compiled_once(staged, task)(arrays)
+
+
+def _looped(task: Task, mapped: Sequence[int], arrays: Sequence[Any]) -> Any:
+    members = {position: arrays[position] for position in mapped}
+    return jax.lax.map(lambda member: staged(task, [member.get(i, x) for i, x in enumerate(arrays)]), members)
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, task: Task) -> tuple[Sequence[Any], Sequence[int]]:
     """Makes one call for the whole batch if the operator has an axis for it, and otherwise one for each member."""
     arrays = [x if axis is None else jax.numpy.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
-    mapped = {position: arrays[position] for position, axis in enumerate(axes) if axis is not None}
-    size = len(next(iter(mapped.values())))
-    if (whole := folded(task, arrays, mapped.keys(), size)) is not None:
+    mapped = tuple(position for position, axis in enumerate(axes) if axis is not None)
+    size = len(arrays[mapped[0]])
+    if (whole := folded(task, arrays, mapped, size)) is not None:
         results = [x.reshape(size, *form.shape) for x, form in zip(staged(*whole), task.results, strict=True)]
     else:
-        results = jax.lax.map(lambda member: staged(task, [member.get(i, x) for i, x in enumerate(arrays)]), mapped)
+        results = _compiled_once(_looped, task, mapped)(arrays)
     return results, [0] * len(results)
 
 
@@ -70,7 +80,8 @@ def _linearize(primals: Sequence[Any], tangents: Sequence[Any], *, task: Task) -
     try:
         pullback = Pullback(task, perturbed)
     except GradientError as error:
-        pullback, results, kept = str(error), staged(task, primals), []
+        pullback = str(error).replace("call it under torch.no_grad()", "use jax.lax.stop_gradient")
+        results, kept = staged(task, primals), []
     else:
         outputs = staged(pullback.forward, primals)
         results, kept = outputs[: len(floats)], [(*primals, *outputs)[position] for position in pullback.kept]

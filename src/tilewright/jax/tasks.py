@@ -15,8 +15,9 @@ import jax
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.frameworks.placeholders import PLACEHOLDERS, Placeholder, Recording
 from tilewright.arrays.quantized import REAL_DTYPES, Quantized
-from tilewright.base.errors import GradientError
+from tilewright.base.errors import ArgumentError, GradientError
 from tilewright.base.options import options, overridden
+from tilewright.jax.inputs import closed_among
 from tilewright.ops.operator import Backward, Inputs, Operator
 from tilewright.ops.pointwise.writes import dense_copy
 from tilewright.runtime.call import Allocation
@@ -101,15 +102,12 @@ class Forward(Task):
         return tuple(self._tree.unflatten([next(remaining) if x is None else x for x in self._constants]))
 
     def _read(self, inputs: Inputs, settings: Any) -> None:
-        named, self._tree = jax.tree.flatten_with_path(inputs)
+        named, self._tree = jax.tree.flatten_with_path(inputs, closed_among(inputs))
         self.settings, arrays = settings, [(path, x) for path, x in named if isinstance(x, jax.Array)]
         self._constants = [None if isinstance(x, jax.Array) else x for _, x in named]
         self.owners, names = [path[0].idx for path, _ in arrays], self.operator.input_names(settings, len(inputs))
         self.names = [f"{names[path[0].idx]}{jax.tree_util.keystr(path[1:])}" for path, _ in arrays]
-        self.operands = [
-            Allocation(tuple(map(int, x.shape)), as_dtype(x.dtype, f"the dtype of {name}"))
-            for name, (_, x) in zip(self.names, arrays, strict=True)
-        ]
+        self.operands = [_form_of(x, name) for name, (_, x) in zip(self.names, arrays, strict=True)]
         self._describe()
 
     def _describe(self) -> None:
@@ -216,6 +214,12 @@ class Gradients(Task):
 
     def __repr__(self) -> str:
         return f"{self.operator.name}_backward"
+
+
+def _form_of(x: Any, name: str) -> Allocation:
+    if any(map(jax.export.is_symbolic_dim, x.shape)):
+        raise ArgumentError(f"{name} has the symbolic shape {x.shape}, and a launch is planned for fixed sizes")
+    return Allocation(tuple(map(int, x.shape)), as_dtype(x.dtype, f"the dtype of {name}"))
 
 
 def _in_place_of(form: Allocation, gradients: Sequence[Placeholder]) -> Placeholder:
