@@ -21,8 +21,9 @@ from tilewright.arrays.quantized import Quantized
 from tilewright.base.bounded import Choices
 from tilewright.base.errors import GradientError
 from tilewright.lang.keys import Opaque
-from tilewright.ops.functions import Reader, freeze
+from tilewright.ops.functions import freeze
 from tilewright.ops.operator import Inputs, Operator, UserFunction, subscribe
+from tilewright.ops.snapshots import Reader
 from tilewright.runtime import dynamo
 from tilewright.runtime.call import NUMBERS, as_number
 from tilewright.torch.bridge import flops, registry

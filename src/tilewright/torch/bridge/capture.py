@@ -17,7 +17,8 @@ import torch
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.lang.joins import UNSET
 from tilewright.lang.origins import attributes
-from tilewright.ops.functions import Handle, Opened, Reader, snapshot
+from tilewright.ops.functions import Frozen
+from tilewright.ops.snapshots import Handle, Opened, Reader, snapshot
 from tilewright.torch.bridge import flops, registry
 
 _IS_POSSIBLE = private.has_all(private.FUNCTIONS_IN_GRAPHS)
@@ -45,7 +46,8 @@ def _find_key(context: Any) -> None:
     variables, reader = translator.symbolic_locals, _GuardingReader(translator)
     name = variables["name"].as_python_constant()
     try:
-        key = registry.keep(snapshot(variables["function"], name, reader)[0])
+        copy = snapshot(variables["function"], name, reader)
+        key = registry.keep(Frozen(copy.function, name, copy.is_whole))
         obstacle = registry.UNSEEN.format(name) if key is None else None
     except _Unguarded as error:
         key, obstacle = None, f"the {name} reads {error}"
