@@ -15,7 +15,15 @@ from tilewright.driver import nvrtc
 ROOT = Path(__file__).parents[1]
 LAYERS = "llama_layer.py", "mixture_of_experts.py"
 KERNELS = "first_kernel.py", "tma_swizzle.py", "tma_matmul.py"
-ANYWHERE = *LAYERS, *KERNELS, "attention.py", "gathering_loader.py", "block_scaled_fp8.py", "int4_weights.py"
+ANYWHERE = (
+    *LAYERS,
+    *KERNELS,
+    "llama_layer_jax.py",
+    "attention.py",
+    "gathering_loader.py",
+    "block_scaled_fp8.py",
+    "int4_weights.py",
+)
 
 
 def run(path, *arguments):
