@@ -57,11 +57,9 @@ class BaseArguments(Arguments):
         page: The keys in a page, or 0 if K and V are not paged.
         sequences: How many there are. The padding after packed sequences counts as one.
         mask_varies: Whether the user's mask differs along the batch, and along the heads.
-        sums: The outputs that the gradients of the mask and of `score_args` are added to.
     """
 
     fixed_inputs: ClassVar[tuple[str, ...]] = INPUTS
-    sums: Sequence[str] = ()
     rules: Rules
     traits: Traits
 
@@ -145,7 +143,7 @@ class BaseArguments(Arguments):
         classes = tuple([(name, x.dtype, len(x.shape), has_unit_stride(x)) for name, x in arrays.items()])
         self.kind = self.name, self.traits, classes, self.heads // self.kv_heads, self.page, self.mask_varies[1]
         self.kind += self.function.mask is None, self.function.score_mod is None, self.rules.is_deterministic
-        self.kind += self.rules.after is None, len(self.sums) and len(self.score_args)
+        self.kind += self.rules.after is None, len(self.score_args)
 
     def _logits(self) -> Logits:
         adds = "mask" in self.operands and self.operands["mask"].dtype.is_float
@@ -237,6 +235,7 @@ class AttentionBackwardArguments(BaseArguments):
     """
 
     name = "attention_backward"
+    sums: Sequence[str]  # These are the outputs of `sum_names` that are asked for.
     fixed_inputs = (*INPUTS, "out", "stats", "d_out", "d_lse")
 
     def _output_forms(self) -> dict[str, Allocation]:

@@ -118,16 +118,6 @@ class Matmul(DifferentiableGemm[MatmulSettings]):
         shape = matmul_shape(a, b[::-1] if self.is_linear else b, settings.activation)
         return [Allocation(shape, dtype) for dtype in self.output_dtypes(inputs, settings, training)]
 
-    def save_operands(self, needed: Sequence[bool], inputs: Inputs, settings: MatmulSettings) -> Arrays:
-        return inputs[0] if needed[1] else None, inputs[1] if needed[0] else None
-
-    def gradient_order(self, strides: Sequence[int]) -> tuple[int, ...] | None:
-        rank, units = (
-            len(strides),
-            [type(x) is int and x == 1 for x in strides[-2:]],
-        )  # Comparing a symbol would fix it.
-        return (*range(rank - 2), rank - 1, rank - 2) if units == [True, False] else None
-
     def operand_gradients(self, backward: Backward[MatmulSettings], gradient: Array, dtype: DType) -> Arrays:
         return operand_gradients(matmul, backward, gradient, dtype, self.is_linear)
 

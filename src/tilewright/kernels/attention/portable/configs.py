@@ -142,7 +142,8 @@ class PortableBackward(PortableKernel[AttentionBackwardArguments]):
 
 def _config(args: BaseArguments, results: tuple[str, ...], is_aligned: bool) -> Config:
     config = next(_fitting(args, results, is_aligned))
-    return config._replace(sums=1 + len(args.score_args)) if args.sums and results == ("dq",) else config
+    has_sums = isinstance(args, AttentionBackwardArguments) and args.sums and results == ("dq",)
+    return config._replace(sums=1 + len(args.score_args)) if has_sums else config
 
 
 def _fitting(args: BaseArguments, results: tuple[str, ...], is_aligned: bool) -> Iterator[Config]:
