@@ -25,10 +25,10 @@ def test_the_slope_of_score_mod(backend, softcap):
 @backends()
 def test_hidden_pairs_may_have_any_slope(backend):
     def decayed(score, b, h, i, j):
-        return score / (i - j + 1) ** 0.5  # It is infinite or NaN above the diagonal.
+        return score * tw.lang.fast_log2((i - j + 1).to("float32"))  # It is infinite or NaN above the diagonal.
 
     def expected(score, b, h, i, j):
-        return score / tw.math.maximum(i - j + 1, 1) ** 0.5
+        return score * tw.lang.fast_log2(tw.math.maximum(i - j + 1, 1).to("float32"))
 
     q, k, v = backend.inputs(140, 140)
     found, wanted = (attend(q, k, v, *gradients_for(q, v), causal=True, score_mod=x) for x in (decayed, expected))
