@@ -90,7 +90,7 @@ def test_a_newer_file_is_refused_before_anything_is_timed(tune, no_gpu, path):
 
 def test_every_shape_is_checked_before_anything_is_timed(tune, no_gpu):
     outcome = tune("64x64x64", "64x63x64", "--activation", "swiglu")
-    assert outcome.refusal().startswith("64 x 63 x 64, float32: swiglu needs an even number")
+    assert outcome.refusal().startswith("64 x 63 x 64, float32: a gate such as swiglu needs an even number")
     assert "Tuning" not in outcome.err
 
 

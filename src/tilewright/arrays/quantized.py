@@ -191,5 +191,5 @@ def register_pytree() -> None:
     jax.tree_util.register_pytree_with_keys(Quantized, flatten, unflatten)
 
 
-if "jax" in sys.modules:
+if sys.modules.get("jax") is not None:
     register_pytree()
