@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tilewright.arrays.dtypes import DType, as_dtype
+from tilewright.arrays.dtypes import DType, as_dtype, bool_, float64, int64
 from tilewright.arrays.frameworks import framework_of
 from tilewright.arrays.frameworks.foreign import FOREIGN
 from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import ArgumentTypeError
-from tilewright.runtime.call import lone_view
+from tilewright.runtime.call import as_number, describe, lone_view
 
 Array: TypeAlias = Any  # An array of any library.
 Arrays: TypeAlias = Sequence[Array]
 DTypeLike: TypeAlias = Any  # A dtype's name, or any library's dtype.
 
+_NUMBERS = {"bool": bool_, "int": int64, "float": float64}
 _dtypes: BoundedDict[Any, DType] = BoundedDict(256)  # The keys are the libraries' dtypes, which are slow to spell.
 
 
@@ -57,6 +58,24 @@ def _spelled(dtype: object) -> DType | None:
         return as_dtype(dtype)
     except ArgumentTypeError:
         return None
+
+
+def dtype_of_input(x: Any) -> DType | None:
+    """Returns the dtype in which a kernel gets an array, a number that may be symbolic, or None."""
+    if x is None:
+        return None
+    if (dtype := number_dtype(x)) is not None:
+        return dtype
+    if not hasattr(x, "dtype"):
+        raise ArgumentTypeError(f"an argument of the function is {describe(x)}; it must be an array or a number")
+    return dtype_of(x)
+
+
+def number_dtype(x: Any) -> DType | None:
+    """Returns the dtype in which a kernel gets `x`, if that is a number."""
+    if hasattr(x, "shape") and (x := as_number(x)) is None:
+        return None
+    return _NUMBERS.get(type(x).__name__.removeprefix("Sym").lower())
 
 
 def intermediate(shape: tuple[int, ...], dtype: DType, inputs: Sequence[Any], out: Array) -> Array | None:

@@ -27,7 +27,12 @@ class Frozen:
     def require_unchanged(self, since: str = "the forward pass") -> None:
         """Refuses to go on if state that could not be copied has changed."""
         if not self.is_unchanged():
-            raise GradientError(f"a value that the {self.name} reads has changed since {since}; pass it as an argument")
+            raise changed_error(self.name, since)
+
+
+def changed_error(name: str, since: str = "the forward pass") -> GradientError:
+    """Returns the error for a function that no longer reads what it did."""
+    return GradientError(f"a value that the {name} reads has changed since {since}; pass it as an argument")
 
 
 _frozen: BoundedDict[Any, Frozen] = BoundedDict(1024)

@@ -17,11 +17,12 @@ from tilewright.kernels.attention.arguments import (
     trace_of,
     working_dtype,
 )
-from tilewright.ops.arrays import Arrays, dtype_of, is_array
+from tilewright.ops.arrays import Arrays, dtype_of, is_array, number_dtype
 from tilewright.ops.attention.base import AttentionSettings, Pass
 from tilewright.ops.attention.gradient import gradients
+from tilewright.ops.differentiating import Differentiating
 from tilewright.ops.operator import Backward, Inputs, register
-from tilewright.ops.pointwise.gradient import Differentiating, number_dtype
+from tilewright.ops.pointwise.gradient import restored_inputs
 from tilewright.runtime.call import Allocation
 from tilewright.runtime.specs import Scalar
 
@@ -111,9 +112,7 @@ class Attention(Pass, Differentiating[AttentionSettings]):
         return head_order(strides) if len(strides) == 4 else None
 
     def vjp(self, backward: Backward[AttentionSettings]) -> Arrays:
-        inputs = tuple(
-            [number if x is None else x for x, number in zip(backward.saved[2:], backward.numbers, strict=True)]
-        )
+        inputs = restored_inputs(backward.saved[2:], backward.numbers, backward.wanted)
         self.require_same_code(lambda: self._trace(inputs, None).code)
         return gradients(backward, inputs, self.function, self.key)
 

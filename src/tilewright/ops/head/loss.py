@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from tilewright.arrays.dtypes import as_dtype, bfloat16, float16, float32, float64, int32, uint32
+from tilewright.arrays.dtypes import as_dtype, float16, float32, float64, int32, uint32
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.foreign import FOREIGN
+from tilewright.arrays.quantized import REAL_DTYPES
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.kernels.head.loss import headroom
 from tilewright.lang.conversions import working
@@ -22,7 +23,6 @@ from tilewright.ops.rows.losses import checked_loss_settings, require_indices
 from tilewright.runtime.call import Allocation, Call, array_at
 from tilewright.runtime.specs import NARROW_LIMIT
 
-_DTYPES = bfloat16, float16, float32, float64
 _SOFTCAPS = 2.0**-126, 2.0**126  # Float32 holds these, and their reciprocals.
 _EXPONENT_BITS = 0x7F800000
 
@@ -228,12 +228,12 @@ def _sizes(x: Any, weight: Any) -> Sizes:
 
 def _checked_sizes(x: Any, weight: Any, bias: Any, target: Any) -> Sizes:
     """Checks the shapes and dtypes of views, or of what `infer` sees."""
-    if x.dtype not in _DTYPES:
-        raise ArgumentTypeError(f"x is {x.dtype}; it must be one of {', '.join(map(str, _DTYPES))}")
+    if x.dtype not in REAL_DTYPES:
+        raise ArgumentTypeError(f"x is {x.dtype}; it must be one of {', '.join(map(str, REAL_DTYPES))}")
     if weight.dtype is not x.dtype:
         raise ArgumentTypeError(f"x is {x.dtype} and weight is {weight.dtype}; they must have one dtype")
-    if bias is not None and bias.dtype not in _DTYPES:
-        raise ArgumentTypeError(f"bias is {bias.dtype}; it must be one of {', '.join(map(str, _DTYPES))}")
+    if bias is not None and bias.dtype not in REAL_DTYPES:
+        raise ArgumentTypeError(f"bias is {bias.dtype}; it must be one of {', '.join(map(str, REAL_DTYPES))}")
     if not target.dtype.is_integer:
         raise ArgumentTypeError(f"target is {target.dtype}; it must hold integers")
     if not x.shape or len(weight.shape) != 2 or x.shape[-1] != weight.shape[1]:

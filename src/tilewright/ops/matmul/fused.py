@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.arrays.dtypes import DType, bfloat16, float16, float32, float64, promote
+from tilewright.arrays.quantized import REAL_DTYPES
 from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import GradientError
 from tilewright.catalog.arguments.elements import signature_of
@@ -22,11 +23,12 @@ from tilewright.lang.math import clamp
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.trace import current
 from tilewright.lang.values import NUMBER, Value, apply, cast, rounded
-from tilewright.ops.arrays import Array, Arrays, dtype_of
+from tilewright.ops.arrays import Array, Arrays, dtype_of, dtype_of_input, number_dtype
+from tilewright.ops.differentiating import Differentiating
 from tilewright.ops.matmul.rules import GemmOperator, operand_count
 from tilewright.ops.operator import Backward, Inputs, S
 from tilewright.ops.pointwise import gradient as pointwise
-from tilewright.ops.pointwise.gradient import Differentiating, DTypes, Pullback, dtype_of_input, number_dtype
+from tilewright.ops.pointwise.gradient import DTypes, Pullback
 from tilewright.ops.pointwise.writes import copy_, zero_
 from tilewright.runtime.call import Allocation
 
@@ -182,7 +184,7 @@ class DifferentiableGemm(Differentiating[S], GemmOperator[S]):
 
     def _kept_dtypes(self, inputs: Inputs, settings: Any, results: Sequence[DType]) -> Sequence[DType]:
         """They are as exact as the operands and the results, unless a user's function could tell that from float32."""
-        floats = [x for x in (self.default_dtype(inputs), *results) if pointwise.has_gradient(x)]
+        floats = [x for x in (self.default_dtype(inputs), *results) if x in REAL_DTYPES]
         dtype = functools.reduce(promote, floats or [float32])
         width = gating_of(settings.activation).width
         if self.function is None:  # A narrower result may have rounded a positive number to zero.
@@ -263,7 +265,7 @@ def _dtypes(kept: Arrays, default: DType = float32) -> list[DType]:
 
 
 def _with_gradients(types: Sequence[DType | None]) -> DTypes:
-    return tuple([x if x and pointwise.has_gradient(x) else None for x in types])
+    return tuple([x if x in REAL_DTYPES else None for x in types])
 
 
 def _matmul_dtype(wanted: Sequence[Allocation | None], gradients: Arrays) -> DType:

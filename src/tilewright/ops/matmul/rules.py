@@ -12,9 +12,8 @@ from tilewright.kernels.gemm.arguments import extra_names, new_dtypes, result_sh
 from tilewright.kernels.gemm.epilogue import Fusion, fusion_of, gating_of
 from tilewright.lang.conversions import working
 from tilewright.lang.parameters import Fixed
-from tilewright.ops.arrays import dtype_of
+from tilewright.ops.arrays import dtype_of, dtype_of_input, number_dtype
 from tilewright.ops.operator import Inputs, Operator, S, UserFunction
-from tilewright.ops.pointwise.gradient import dtype_of_input, number_dtype
 
 
 class GemmOperator(Operator[S]):

@@ -15,17 +15,15 @@ from tilewright.lang.functions import callee
 from tilewright.lang.keys import Opaque, key_of, never_changes
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.values import NUMBER, STRONG, ZERO_DIMENSIONAL, Value
-from tilewright.ops.arrays import Array, Arrays, DTypeLike
+from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of_input, number_dtype
+from tilewright.ops.differentiating import Differentiating
 from tilewright.ops.operator import Backward, Inputs, KernelChoice, Request, register
 from tilewright.ops.pointwise.gradient import (
-    Differentiating,
     DTypes,
     Pullback,
-    dtype_of_input,
     gradient_dtypes,
     inputs_to_save,
     is_column_sum,
-    number_dtype,
     restored_inputs,
     summed,
     unsummed_form,

@@ -6,28 +6,25 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from tilewright.arrays.dtypes import DType, bool_, float16, float32, float64, int64, promote
+from tilewright.arrays.dtypes import DType, float16, float32, promote
 from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.quantized import REAL_DTYPES
 from tilewright.base.bounded import BoundedDict
-from tilewright.base.errors import ArgumentTypeError, GradientError
 from tilewright.catalog.arguments.elements import signature_of
 from tilewright.catalog.arguments.outputs import MAX_OUTPUTS
 from tilewright.lang import operators
 from tilewright.lang.conversions import working
 from tilewright.lang.derivatives import live_values, pulled_back, with_tangents
-from tilewright.lang.digest import digest_of
 from tilewright.lang.keys import Opaque
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.values import Value, apply, cast
-from tilewright.ops.arrays import Array, Arrays, dtype_of
-from tilewright.ops.operator import Inputs, Operator, S
+from tilewright.ops.arrays import Array, Arrays, dtype_of, number_dtype
+from tilewright.ops.operator import Inputs
 from tilewright.ops.pointwise import gradient_launches as launches
 from tilewright.ops.pointwise.writes import copy_, zero_
-from tilewright.runtime.call import Allocation, as_number, describe
+from tilewright.runtime.call import Allocation
 
 DTypes = tuple[DType | None, ...]
-
-_NUMBERS = {"bool": bool_, "int": int64, "float": float64}
 
 
 class _Analysis:
@@ -156,54 +153,9 @@ def _is_opaque(key: Any) -> bool:
     return type(key) is Opaque or (type(key) is tuple and any(map(_is_opaque, key)))
 
 
-class Differentiating(Operator[S]):
-    """An operator whose `vjp` differentiates the user's function."""
-
-    differentiates_functions = True
-    _digest: str | None = None
-
-    def require_same_trace(self, function: Fixed, inputs: DTypes) -> None:
-        """Calls `require_same_code` for a function of elements."""
-        self.require_same_code(lambda: signature_of(Fixed(function.value, None), inputs).code)
-
-    def require_same_code(self, trace: Callable[[], Sequence[Any]]) -> None:
-        """Both passes call this. A function that has no key is known by its code, which must stay as it was."""
-        if type(self.key) is Opaque:
-            digest = digest_of(*trace())
-            self._digest = self._digest or digest
-            if digest != self._digest:
-                raise GradientError(
-                    f"a value that the {self.function_name} reads has changed since the forward pass; "
-                    "pass it as an argument"
-                )
-
-
-def dtype_of_input(x: Any) -> DType | None:
-    """Returns the dtype in which a kernel gets an array, a number that may be symbolic, or None."""
-    if x is None:
-        return None
-    if (dtype := number_dtype(x)) is not None:
-        return dtype
-    if not hasattr(x, "dtype"):
-        raise ArgumentTypeError(f"an argument of the function is {describe(x)}; it must be an array or a number")
-    return dtype_of(x)
-
-
-def number_dtype(x: Any) -> DType | None:
-    """Returns the dtype in which a kernel gets `x`, if that is a number."""
-    if hasattr(x, "shape") and (x := as_number(x)) is None:
-        return None
-    return _NUMBERS.get(type(x).__name__.removeprefix("Sym").lower())
-
-
 def gradient_dtypes(arrays: Arrays) -> DTypes:
     """Returns the dtype of each result, or of its gradient. It is None where there is no gradient."""
-    return tuple([dtype if x is not None and has_gradient(dtype := dtype_of(x)) else None for x in arrays])
-
-
-def has_gradient(dtype: DType) -> bool:
-    """Says whether an array of `dtype` can have a gradient."""
-    return dtype.is_float and dtype.bits > 8
+    return tuple([dtype if x is not None and (dtype := dtype_of(x)) in REAL_DTYPES else None for x in arrays])
 
 
 def inputs_to_save(inputs: Sequence[Any], needed: Sequence[bool], reads: Sequence[bool]) -> Arrays:
