@@ -97,7 +97,7 @@ class Record:
             )
         if not self.training:
             raise GradientError(f"{operator.name} was traced without gradients; trace it again with them on")
-        given = [None if x is None else _in_memory(x) for x in gradients[: self.results]]
+        given = [None if x is None else in_memory(x) for x in gradients[: self.results]]
         if given[0] is None and all(x is None for x in given):
             return (None,) * len(self.wanted)
         saved = ctx.saved_tensors  # A checkpoint recomputes here, under the autocast that it recorded.
@@ -173,7 +173,7 @@ def _gradient_of(operator: Operator[Any], x: torch.Tensor) -> Allocation:
     return Allocation(tuple(x.shape), FROM_TORCH[x.dtype], operator.gradient_order(x.stride()))
 
 
-def _in_memory(gradient: torch.Tensor) -> torch.Tensor:
+def in_memory(gradient: torch.Tensor) -> torch.Tensor:
     """Some of PyTorch's own gradients are sparse, lazily negated, or zeros with no memory."""
     if gradient.layout is not torch.strided:
         return gradient.to_dense()

@@ -1,0 +1,206 @@
+"""Linear layers that share their input, with any LoRA adapters, as one matmul each way."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.ops.matmul.stacked import Finish, stacked_linear, stacked_matmul
+from tilewright.ops.pointwise.elementwise import elementwise
+from tilewright.ops.pointwise.writes import copy_, zero_
+from tilewright.ops.rows.base import over_rows
+from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
+
+PLAIN = Finish()
+
+_RANK_ALIGNMENT = 8  # TMA needs rows of whole 16 bytes.
+_scaled = elementwise(lambda x, scale: x * scale)
+
+
+class Adapter(NamedTuple):
+    """Adds `scale * dropout(x) @ down.T @ up.T` to a linear layer's result."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    dropout: float = 0.0
+
+
+class Linear(NamedTuple):
+    """`x @ weight.T + bias`. The weight is (N, K), with any strides."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    adapters: Sequence[Adapter] = ()
+
+
+class Projection:
+    """Its result has the columns of all the `linears`, side by side. Inputs and results are (tokens, features)."""
+
+    def __init__(self, linears: Sequence[Linear]) -> None:
+        self.linears, self.width, self.rank = linears, 0, 0
+        self.columns: list[slice] = []
+        self.adapters: list[tuple[Adapter, slice, slice]] = []  # Each has its columns, and its part of the rank.
+        for linear in linears:
+            self.columns.append(columns := slice(self.width, self.width + len(linear.weight)))
+            self.width = columns.stop
+            for adapter in linear.adapters:
+                self.adapters.append((adapter, columns, ranks := slice(self.rank, self.rank + len(adapter.down))))
+                self.rank = ranks.stop
+
+    def parameters(self) -> Iterator[Tensor | None]:
+        for linear in self.linears:
+            yield from linear[:2]
+        for adapter, _, _ in self.adapters:
+            yield from adapter[:2]
+
+    def reads_input(self, tape: Tape) -> bool:
+        """Says whether the parameters' gradients need the input, which the caller keeps or computes again."""
+        return any(tape.needs(x.weight) for x in self.linears) or any(tape.needs(x.down) for x, _, _ in self.adapters)
+
+    def forward(self, tape: Tape, x: Tensor, finish: Finish = PLAIN) -> Any:
+        """Takes `x` in the tape's dtype."""
+        weights = [linear.weight for linear in self.linears]
+        if any(weight.dtype is not x.dtype for weight in weights):
+            weights = [self._converted(weights, x.dtype)]
+        low_rank, kept = self._adapt(x) if self.adapters else (None, (None,) * 3)
+        tape.save(self, *kept, *weights)
+        return stacked_linear(x, weights, self._bias(), low_rank, finish)
+
+    def backward(self, tape: Tape, gradient: Tensor) -> "ProjectionGradient":
+        """Takes the gradient of the result before its `finish`."""
+        return ProjectionGradient(self, tape, as_operand(gradient, tape.dtype))
+
+    def _converted(self, weights: Tensors, dtype: Any) -> Tensor:
+        if len(weights) == 1:
+            return copy_(torch.empty_like(weights[0], dtype=dtype), weights[0])
+        whole = self.linears[0].weight.new_empty((self.width, self.linears[0].weight.shape[1]), dtype=dtype)
+        for weight, columns in zip(weights, self.columns, strict=True):
+            copy_(whole[columns], weight)
+        return whole
+
+    def _bias(self) -> Tensor | None:
+        biases = [linear.bias for linear in self.linears]
+        if len(biases) == 1 or (given := next((x for x in biases if x is not None), None)) is None:
+            return biases[0]
+        return torch.cat([given.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in self.linears])
+
+    def _adapt(self, x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensors]:
+        """Returns the adapters as one low-rank term, whose second factor is block diagonal, and what to save."""
+        rank = -(-self.rank // _RANK_ALIGNMENT) * _RANK_ALIGNMENT
+        down, up = x.new_empty((rank, x.shape[1])), x.new_empty((self.width, rank))
+        if rank > self.rank:
+            zero_(down)
+        if rank > self.rank or len(self.linears) > 1:
+            zero_(up)
+        for adapter, columns, ranks in self.adapters:
+            copy_(down[ranks], adapter.down)
+            _scaled(adapter.up, adapter.scale, out=up[columns, ranks], out_dtype=x.dtype)
+        masks = []
+        if not any(adapter.dropout for adapter, _, _ in self.adapters):
+            low = _matmul(x, down.T)
+        else:
+            low = zero_(x.new_empty((len(x), rank)))
+            for adapter, _, ranks in self.adapters:
+                dropped, mask = torch.native_dropout(x, adapter.dropout, True) if adapter.dropout else (x, None)
+                _matmul(dropped, down[ranks].T, low[:, ranks])
+                masks.append(mask)
+        return (low, up), (low, down, up, *masks)
+
+
+class ProjectionGradient:
+    """One backward pass. The input's gradient comes first, since its kernel may also compute the input again."""
+
+    def __init__(self, projection: Projection, tape: Tape, gradient: Tensor) -> None:
+        self._projection, self._tape, self._gradient = projection, tape, gradient
+        self._low, self._down, up, *rest = tape.saved(projection)
+        count = len(projection.adapters) if any(x.dropout for x, _, _ in projection.adapters) else 0
+        self._masks, self._weights = rest[:count], rest[count:]
+        self._of_low = None if up is None else _matmul(gradient, up)
+
+    def of_input(self, finish: Finish = PLAIN) -> Any:
+        """Returns `finish` of the input's gradient."""
+        if not self._masks:
+            low_rank = None if self._of_low is None else (self._of_low, self._down)
+            return stacked_matmul(self._gradient, self._weights, low_rank, finish)
+        # Each adapter has its own mask, so their terms are added up first.
+        total = None
+        for (adapter, _, ranks), mask in zip(self._projection.adapters, self._masks, strict=True):
+            masked = Finish(epilogue=_add_masked, epilogue_args=(total, mask, _inflation(adapter)), out=total)
+            total = stacked_matmul(self._of_low[:, ranks], [self._down[ranks]], None, masked)
+        adding = finish._replace(epilogue=_after_adding(finish.epilogue), epilogue_args=(total, *finish.epilogue_args))
+        return stacked_matmul(self._gradient, self._weights, None, adding)
+
+    def give_parameters(self, x: Tensor | None) -> None:
+        """Gives the tape the parameters' gradients. It takes the input if the projection `reads_input`."""
+        projection, tape, gradient = self._projection, self._tape, self._gradient
+        weights, biases, _ = zip(*projection.linears, strict=True)
+        self._give_rows(weights, projection.columns, gradient, x)
+        if needed := [bias for bias in biases if tape.needs(bias)]:
+            sums = over_rows("sum", (gradient,), 0, keepdims=False, dtype=_widest(needed))
+            for bias, columns in zip(biases, projection.columns, strict=True):
+                tape.give(bias, sums[columns])
+        for adapter, columns, ranks in projection.adapters:
+            if tape.needs(adapter.up):
+                scaling = Finish(epilogue=_times, epilogue_args=(adapter.scale,), out_dtype=adapter.up.dtype)
+                tape.give(adapter.up, stacked_matmul(gradient[:, columns].T, [self._low[:, ranks]], None, scaling))
+        if self._masks:
+            for (adapter, _, ranks), mask in zip(projection.adapters, self._masks, strict=True):
+                if tape.needs(adapter.down):
+                    dropped = x if mask is None else _masked(x, mask, _inflation(adapter))
+                    self._give_rows([adapter.down], [slice(None)], self._of_low[:, ranks], dropped)
+        elif projection.adapters:
+            adapters, _, places = zip(*projection.adapters, strict=True)
+            self._give_rows([adapter.down for adapter in adapters], places, self._of_low, x)
+
+    def _give_rows(self, weights: Sequence[Tensor], places: Sequence[slice], gradient: Tensor, x: Tensor) -> None:
+        """Each weight's gradient is some rows of `gradient.T @ x`. One matmul makes them all, if all are needed."""
+        tape = self._tape
+        if len(weights) > 1 and all(map(tape.needs, weights)):
+            whole = _matmul(gradient.T, x, x.new_empty((gradient.shape[1], x.shape[1]), dtype=_widest(weights)))
+            for weight, rows in zip(weights, places, strict=True):
+                tape.give(weight, whole[rows])
+            return
+        for weight, rows in zip(weights, places, strict=True):
+            if tape.needs(weight):
+                found = torch.empty_like(weight)
+                if found.stride(1) == 1:
+                    _matmul(gradient[:, rows].T, x, found)
+                else:
+                    _matmul(x.T, gradient[:, rows], found.T)
+                tape.give(weight, found)
+
+
+def as_operand(x: Tensor, dtype: Any) -> Tensor:
+    """Returns a matrix in `dtype` and with contiguous rows, which the gradient of a sum lacks."""
+    if x.dtype is dtype and x.stride(1) == 1 and x.stride(0):
+        return x
+    return copy_(x.new_empty(x.shape, dtype=dtype), x)
+
+
+def _matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    return stacked_matmul(a, [b], None, PLAIN if out is None else Finish(out=out, out_dtype=out.dtype))
+
+
+def _widest(tensors: Sequence[Tensor]) -> Any:
+    return max((x.dtype for x in tensors), key=lambda dtype: dtype.itemsize)
+
+
+def _inflation(adapter: Adapter) -> float:
+    return 1 / (1 - adapter.dropout) if adapter.dropout < 1 else 0.0
+
+
+def _times(x: Any, scale: Any) -> Any:
+    return x * scale
+
+
+def _add_masked(x: Any, total: Any, mask: Any, scale: Any) -> Any:
+    x = x if mask is None else x * mask * scale
+    return x if total is None else total + x
+
+
+def _after_adding(epilogue: Any) -> Any:
+    return lambda x, term, *others: x + term if epilogue is None else epilogue(x + term, *others)
+
+
+_masked = elementwise(lambda x, mask, scale: x * mask * scale)

@@ -1,0 +1,111 @@
+"""Runs a stage, which is a few parts with hand-fused passes, as one node of the autograd graph."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from tilewright.arrays.frameworks.pytorch_private import is_casting, without_autocast
+from tilewright.base.errors import GradientError
+from tilewright.torch.bridge.autograd import in_memory
+
+Tensor = Any
+Tensors = Sequence[Tensor | None]
+
+
+class Tape:
+    """Carries what the parts of a stage save from its forward pass to its backward pass, and collects gradients.
+
+    Attributes:
+        dtype: The dtype of the matmuls' operands, which is autocast's if that is on.
+        is_recording: Whether a backward pass may follow.
+    """
+
+    __slots__ = ("_gradients", "_needed", "_places", "_saved", "dtype", "is_recording")
+
+    def __init__(self, dtype: Any, needed: Iterable[Tensor] = ()) -> None:
+        self.dtype, self._needed = dtype, set(map(id, needed))
+        self.is_recording = bool(self._needed)
+        self._saved: list[Tensor | None] = []
+        self._places: dict[int, slice] = {}
+        self._gradients: dict[int, Tensor] = {}
+
+    def needs(self, parameter: Tensor | None) -> bool:
+        """Says whether a parameter needs a gradient."""
+        return id(parameter) in self._needed
+
+    def save(self, part: object, *tensors: Tensor | None) -> None:
+        """Keeps a part's tensors for the backward pass. A part saves once."""
+        if self.is_recording:
+            self._places[id(part)] = slice(len(self._saved), len(self._saved) + len(tensors))
+            self._saved += tensors
+
+    def saved(self, part: object) -> Sequence[Any]:
+        """Returns what a part saved. It must not be written to, since a graph may be used again."""
+        return self._saved[self._places[id(part)]]
+
+    def give(self, parameter: Tensor | None, gradient: Tensor | None) -> None:
+        """Takes a parameter's gradient, in that parameter's dtype and shape."""
+        if self.needs(parameter) and gradient is not None:
+            earlier = self._gradients.get(id(parameter))
+            self._gradients[id(parameter)] = gradient if earlier is None else earlier + gradient
+
+
+class Stage(Protocol):
+    """Its passes run with autograd and autocast off. Neither may write to what it is given."""
+
+    def parameters(self) -> Iterable[Tensor | None]:
+        """Returns the tensors that it holds and that may need a gradient."""
+
+    def forward(self, tape: Tape, *inputs: Any) -> tuple[Tensor, ...]:
+        """Returns the results."""
+
+    def backward(self, tape: Tape, *gradients: Any) -> Tensors:
+        """Takes each result's gradient, or None for some, and returns each input's. The others go to the tape."""
+
+
+def run(stage: Stage, dtype: Any, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    """Returns the stage's results, with matmuls in `dtype`."""
+    if torch.is_grad_enabled():
+        parameters = {id(x): x for x in stage.parameters() if x is not None}.values()
+        if any(x is not None and x.requires_grad for x in (*parameters, *inputs)):
+            return _apply(stage, dtype, len(inputs), *inputs, *parameters)  # type: ignore[no-any-return]
+    return _uncast(stage.forward, Tape(dtype), inputs)  # type: ignore[no-any-return]
+
+
+def _uncast(function: Any, tape: Tape, tensors: Tensors) -> Any:
+    if not is_casting():
+        return function(tape, *tensors)
+    with without_autocast():
+        return function(tape, *tensors)
+
+
+class TilewrightBlock(torch.autograd.Function):  # type: ignore[misc]
+    """The node. Its inputs are the stage's `count` inputs, and then its parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, stage: Stage, dtype: Any, count: int, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        tape = Tape(dtype, [x for x in tensors[count:] if x is not None and x.requires_grad])
+        tape.is_recording = True
+        results: tuple[Tensor, ...] = _uncast(stage.forward, tape, tensors[:count])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tape._saved)
+        ctx.stage, ctx.tape, ctx.parameters, tape._saved = stage, tape, tensors[count:], []
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise GradientError("a fused block has no second derivative, so it refuses create_graph=True")
+        if all(x is None for x in gradients):
+            return (None,) * len(ctx.needs_input_grad)
+        tape = ctx.tape
+        tape._saved = ctx.saved_tensors
+        try:
+            found = _uncast(ctx.stage.backward, tape, [x if x is None else in_memory(x) for x in gradients])
+            return None, None, None, *found, *[tape._gradients.get(id(x)) for x in ctx.parameters]
+        finally:
+            tape._saved, tape._gradients = [], {}
+
+
+_apply = TilewrightBlock.apply
