@@ -116,7 +116,7 @@ class ProjectionGradient:
         self._low, self._down, up, *rest = tape.saved(projection)
         count = len(projection.adapters) if any(x.dropout for x, _, _ in projection.adapters) else 0
         self._masks, self._weights = rest[:count], rest[count:]
-        self._of_low = None if up is None else _matmul(gradient, up)
+        self._of_low: Any = None if up is None else _matmul(gradient, up)
 
     def of_input(self, finish: Finish = PLAIN) -> Any:
         """Returns `finish` of the input's gradient."""
