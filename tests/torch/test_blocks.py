@@ -7,6 +7,7 @@ from tilewright.torch.blocks import stages
 from tilewright.torch.blocks.activations import activation_of
 from tilewright.torch.blocks.heads import Heads, Rotary
 from tilewright.torch.blocks.projection import Projection
+from tilewright.torch.blocks.rows import MoveRows, gathered
 from tilewright.torch.blocks.tape import run
 
 from support.blocks import ACTIVATIONS, assert_as_exact_as_pytorch, normalized, projected, rotated
@@ -68,3 +69,19 @@ def test_output(device):
         return lambda: run(stage, x.dtype, x, residual), lambda: [residual + projected(x, linears)]
 
     assert_as_exact_as_pytorch(build, device, dtype_for(device))
+
+
+@pytest.mark.parametrize(("width", "index_dtype"), [(72, torch.int32), (5, torch.int64)])
+def test_padding_is_dropped_and_restored(device, width, index_dtype):
+    x = torch.randn(150, width + 8, device=device, dtype=dtype_for(device))[:, 8:].requires_grad_()
+    is_kept = torch.arange(150, device=device) % 3 > 0
+    rows = is_kept.nonzero()[:, 0].to(index_dtype)
+    places = torch.where(is_kept, is_kept.cumsum(0) - 1, -1).to(index_dtype)
+    (packed,) = run(MoveRows(rows, places), x.dtype, x)
+    (restored,) = run(MoveRows(places, rows), x.dtype, packed)
+    assert torch.equal(packed, x[is_kept])
+    assert torch.equal(restored, x * is_kept[:, None])
+    assert torch.equal(torch.autograd.grad(restored, x, x.detach())[0], restored)
+    assert torch.equal(torch.autograd.grad(run(MoveRows(rows, places), x.dtype, x)[0].sum(), x)[0].all(1), is_kept)
+    assert gathered(x.detach(), rows[:0]).shape == (0, width)
+    assert not gathered(x.detach()[:0], places[:1]).any()
