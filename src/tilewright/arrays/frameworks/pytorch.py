@@ -149,7 +149,8 @@ def allocator(device: torch.device) -> Callable[..., Any]:
 
 
 def _refuse_hidden_meaning(array: Any, name: str) -> None:
-    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    is_wrapper = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper and not getattr(array, "gives_plain_memory", False):
         raise ArgumentTypeError(f"{name} is a {type(array).__name__}, whose values are not plain memory")
     if (array.requires_grad and _grad_enabled()) or forward_ad.unpack_dual(array).tangent is not None:
         raise GradientError(

@@ -17,6 +17,7 @@ DYNAMO = "torch._dynamo"  # `torch.compile` loads this module.
 
 TAKEOVER, QUANTIZED_LAYERS = "the takeover", "quantize_"
 FUNCTIONS_IN_GRAPHS = "compiling a call with a function"
+DEFERRED_TENSORS = "deferring the logits and masks of optimize_"
 _MATMULS, _CONVOLUTIONS, _BENCHMARK = "the takeover of matmuls", "the takeover of convolutions", "this benchmark"
 
 
@@ -157,6 +158,9 @@ NAMES = {
         f"module{name}": Name(f"nn.Module.{name}", QUANTIZED_LAYERS)
         for name in ("_apply", "_load_from_state_dict", "_save_to_state_dict")
     },
+    "make_wrapper": Name("Tensor._make_wrapper_subclass", DEFERRED_TENSORS),
+    "without_subclass_functions": Name("_C.DisableTorchFunctionSubclass", DEFERRED_TENSORS),
+    "without_subclass_dispatch": Name("_C._DisableTorchDispatch", DEFERRED_TENSORS),
     "addmm_activation": Name("_addmm_activation", _BENCHMARK),
     "grouped_mm": Name("_grouped_mm", _BENCHMARK),
     "int_mm": Name("_int_mm", _BENCHMARK),
