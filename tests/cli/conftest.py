@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from tilewright import driver
-from tilewright.bench import bandwidth, host_cost, steps, timing
+from tilewright.bench import bandwidth, host_cost, races, steps, timing
 from tilewright.cli import main
 
 
@@ -35,8 +35,9 @@ def cli(capsys, monkeypatch):
     monkeypatch.setattr(timing, "TURN_SECONDS", 1e-4)
     monkeypatch.setattr(host_cost, "BURSTS", 2)
     monkeypatch.setattr(bandwidth, "BACKEND", "eager")
-    monkeypatch.setattr(steps, "ROUNDS", 2)
-    monkeypatch.setattr(steps, "TURN", 1)
+    for suite in (steps, races):
+        monkeypatch.setattr(suite, "ROUNDS", 2)
+        monkeypatch.setattr(suite, "TURN", 1)
     monkeypatch.setattr(sys, "path", [*sys.path])
 
     def run(*arguments):

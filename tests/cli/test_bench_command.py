@@ -124,7 +124,7 @@ def test_cases_are_chosen_by_part_of_their_names(cli, no_gpu, tmp_path):
         in cli("bench", "steps", "--case", "gpt3").refusal()
     )
     able = cli("bench", "large", "--case", "4096").refusal().partition("these suites only: ")[2].strip().split(", ")
-    others = ["gated", "linear-cross-entropy", "jax", "bandwidth", "steps", "first-step"]
+    others = ["gated", "linear-cross-entropy", "jax", "bandwidth", "steps", "optimize", "first-step"]
     assert [name for name in able if not name.startswith("attention")] == others
 
 

@@ -7,7 +7,7 @@ import platform
 import tilewright
 from tilewright import driver
 from tilewright.base.options import options
-from tilewright.bench import accuracy, contest, first_call, host_cost, steps, timing
+from tilewright.bench import accuracy, contest, first_call, host_cost, races, steps, timing
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import Gpu, Machine, Run
 from tilewright.driver import nvrtc
@@ -60,6 +60,8 @@ def _method(library: Library) -> dict[str, str]:
         f"median of {first_call.IMPORTS} processes, with the bytecode compiled",
         "steps": f"the median of {steps.ROUNDS} turns of {steps.TURN} steps each, after {steps.WARM_UP} steps, eager "
         "and taken over in rotating order",
+        "optimize": f"the median of {races.ROUNDS} turns of {races.TURN} steps each, after {races.WARM_UP} steps, with "
+        "each contestant in a process of its own, in rotating order",
         "first-step": "importing and enabling the takeover and one step, less a warm eager step",
         "accuracy": f"every element against float64; root-mean-square error at most {accuracy.RMS_LIMIT} times the "
         f"peer's, worst error at most {accuracy.WORST_LIMIT} times; of a matmul with more than "

@@ -4,23 +4,17 @@ Each such process runs this module.
 """
 
 import contextlib
-import json
 import os
 import statistics
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
-from msgspec.structs import asdict
-
-from tilewright.base.errors import Error
-from tilewright.base.options import options
 from tilewright.base.scratch import temporary_folder
 from tilewright.bench import models
-from tilewright.bench.accuracy import Errors, WrongResultError, check
+from tilewright.bench.accuracy import Errors, check
+from tilewright.bench.children import Child, reply, serve
 from tilewright.bench.libraries import Library, PyTorch, library_named
 from tilewright.bench.matmuls import eager, layer_shape
 from tilewright.bench.results import OURS, Calls, Progress, Row, Target
@@ -34,12 +28,11 @@ _IMPORT = """
 import time
 start = time.perf_counter()
 import tilewright
-print('{"seconds": %r}' % (time.perf_counter() - start))
+print('{"value": {"seconds": %r}}' % (time.perf_counter() - start))
 """
 CASES = ("gpt2-train", "bert-train", "llama-infer", "llama-train")
 
 _CORES_PER_CASE = 4
-_TIMEOUT_SECONDS = 600
 
 
 def first_call(library: Library, progress: Progress) -> Iterator[Row]:
@@ -65,7 +58,7 @@ def _import(case: str) -> Row:
 
 
 def _ask_new_process(case: str, arguments: Sequence[str], **variables: str) -> Any:
-    with contextlib.closing(_Child(case, arguments, variables)) as child:
+    with contextlib.closing(Child(case, arguments, variables)) as child:
         return child.answer()
 
 
@@ -95,15 +88,14 @@ def _step_rows(library: Library, progress: Progress, cases: Sequence[str]) -> It
             for (state, on_compile), limit in zip(_CACHES, (15e6, 2e6), strict=True):
                 variables = {"TILEWRIGHT_CACHE_DIR": str(cache), "TILEWRIGHT_ON_COMPILE": on_compile}
                 variables["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
-                child = _Child(name := f"{case}, {state}", ["-m", __name__, "step", library.device, case], variables)
+                child = Child(name := f"{case}, {state}", ["-m", __name__, "step", library.device, case], variables)
                 children.append((name, stack.enter_context(contextlib.closing(child)), limit))
         progress(f"starting {len(children)} processes")
         for _, child, _ in children:
             child.answer()
         for name, child, limit in children:
             progress(name)
-            child.proceed()
-            answer = child.answer()
+            answer = child.ask("_measure_step", library.device, name.partition(",")[0])
             child.close()
             microseconds = {OURS: answer["seconds"] * 1e6}
             target = Target(f"{limit / 1e6:g} s", microseconds[OURS] <= limit) if library.on_gpu else None
@@ -112,9 +104,7 @@ def _step_rows(library: Library, progress: Progress, cases: Sequence[str]) -> It
 
 def _measure_step(device: str, case: str) -> dict[str, Any]:
     library, (family, _, mode) = PyTorch(device), case.partition("-")
-    step: Any = (models.Training if mode == "train" else models.Inference)(
-        library.torch, *models.build(library, family)
-    )
+    step: Any = models.STEPS[mode](library.torch, *models.build(library, family))
 
     def first() -> tuple[Any, Any]:
         return stack.enter_context(models.taken_over(library, force=not library.on_gpu)), step()
@@ -135,63 +125,9 @@ def _timed(library: Library, function: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-class _Child:
-    """A Python process that answers in lines that each hold a JSON object."""
-
-    def __init__(self, case: str, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
-        environment |= {"TILEWRIGHT_AUTOTUNE": "0", "TILEWRIGHT_USE_TUNING": str(options.use_tuning)}
-        with temporary_folder() as folder:  # the open file outlasts its name
-            self._case, self._errors = case, (folder / "stderr").open("w+", errors="replace")
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
-        try:
-            command = [sys.executable, "-P", *arguments]
-            self._process: Any = subprocess.Popen(command, env=environment, bufsize=0, **pipes)
-        except OSError as error:
-            self._errors.close()
-            raise Error(f"{case}: {error}") from None
-
-    def proceed(self) -> None:
-        """Closes its input, which it may be waiting for."""
-        self._process.stdin.close()
-
-    def answer(self) -> Any:
-        """Waits for its next answer."""
-        timer = threading.Timer(_TIMEOUT_SECONDS, self._process.kill)
-        timer.start()
-        try:
-            for line in self._process.stdout:
-                if line.startswith(b'{"'):
-                    if "wrong" in (answer := json.loads(line)):
-                        raise WrongResultError(answer["wrong"])
-                    return answer
-            status, late = self._process.wait(), timer.finished.is_set()
-        finally:
-            timer.cancel()
-        self._errors.seek(0)
-        how = f"gave no answer in {_TIMEOUT_SECONDS} s" if late else f"ended with status {status}"
-        raise Error(f"{self._case}: the process {how}\n{self._errors.read().strip()}")
-
-    def close(self) -> None:
-        """Ends the process, which frees all that it holds."""
-        with self._process:
-            self._process.kill()
-        self._errors.close()
-
-
-def reply(work: Callable[[], Mapping[str, Any]]) -> None:
-    """Sends the next answer from a child."""
-    try:
-        answer = work()
-    except WrongResultError as error:
-        answer = {"wrong": str(error)}
-    except Error as error:
-        sys.exit(str(error))
-    print(json.dumps(answer, default=asdict), flush=True)
-
-
 if __name__ == "__main__":
     if sys.argv[1] == "step":
-        reply(lambda: {"imported": models.model_class(sys.argv[3].partition("-")[0]).__name__})
-        sys.stdin.read()
-    reply(lambda: (_measure_step if sys.argv[1] == "step" else _measure)(*sys.argv[2:]))
+        reply(lambda: models.model_class(sys.argv[3].partition("-")[0]).__name__)
+        serve(sys.modules[__name__])
+    else:
+        reply(_measure, *sys.argv[2:])

@@ -39,7 +39,7 @@ class Calls(Struct, frozen=True):
 
 
 class Losses(Struct, frozen=True):
-    """Eager's first and last loss in a training run, and the furthest that Tilewright's was from eager's."""
+    """The peer's first and last loss in a training run, and the furthest that Tilewright's was from the peer's."""
 
     first: float
     last: float
@@ -79,7 +79,8 @@ class Target(Struct, frozen=True):
 class Row(Struct, frozen=True):
     """One case. `microseconds` has each contestant's time per call. The rates are Tilewright's.
 
-    For a model, `distance` is that of its results from eager's, and `peak_memory` its peak over eager's.
+    For a model, `distance` is that of its results from the first peer's. `peak_memory` is its peak over that peer's,
+    and `peak_bytes` has each contestant's own.
     """
 
     case: str
@@ -95,6 +96,7 @@ class Row(Struct, frozen=True):
     peak_memory: float | None = None
     share: Share | None = None
     losses: Losses | None = None
+    peak_bytes: dict[str, Integer] | None = None
 
     @property
     def speedups(self) -> dict[str, float]:

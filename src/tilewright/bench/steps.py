@@ -6,7 +6,6 @@ import copy
 import functools
 import gc
 import itertools
-import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
@@ -14,13 +13,12 @@ from msgspec.structs import replace
 
 from tilewright.bench import models, timing
 from tilewright.bench.libraries import PyTorch
-from tilewright.bench.models import Decoding, Inference, Training, distance, taken_over
-from tilewright.bench.results import EAGER, OURS, Calls, Losses, Progress, Row, Share, Target
+from tilewright.bench.models import Batch, Decoding, Inference, Training, distance, taken_over
+from tilewright.bench.results import EAGER, OURS, Calls, Progress, Row, Share, Target
 
 # These are the target speeds. Training comes last in its family, because it changes the model that they share.
 SPEEDS = {"gpt2-train": 1.5, "bert-train": 1.25, "llama-infer": 1.08, "llama-decode": 0.85, "llama-train": 1.10}
 MOST_MEMORY, LEAST_SHARE = 1.02, 0.9
-LOSS_NOISE, HOST_LOSS_NOISE = 2**-7, 1e-4  # these are shares of the first loss; 2**-7 is bfloat16's widest spacing
 
 WARM_UP, ROUNDS, TURN = 2, 6, 8  # they make fifty steps in all
 PROMPT = 128
@@ -35,12 +33,12 @@ def steps(library: PyTorch, progress: Progress, chosen: Container[str] = SPEEDS)
     cases = [case for case in SPEEDS if case in chosen]
     for family, group in itertools.groupby(cases, lambda case: case.partition("-")[0]):
         progress(family)
-        model, tokens = models.build(library, family)
+        model, batch = models.build(library, family)
         for case in group:
             progress(case)
-            row = _MEASURES[case.partition("-")[2]](library, case, model, tokens)
+            row = _MEASURES[case.partition("-")[2]](library, case, model, batch)
             yield replace(row, target=target_of(row, library.on_gpu))
-        del model, tokens
+        del model, batch
 
 
 def target_of(row: Row, on_gpu: bool) -> Target | None:
@@ -51,38 +49,36 @@ def target_of(row: Row, on_gpu: bool) -> Target | None:
     if on_gpu and not row.case.endswith("decode"):
         targets.append(Target(f"share {LEAST_SHARE:.0%}", row.share is not None and row.share.ours >= LEAST_SHARE))
     if row.losses is not None:
-        limit = (LOSS_NOISE if on_gpu else HOST_LOSS_NOISE) * row.losses.first
-        targets.append(Target(f"loss within {limit:.1e}", row.losses.gap <= limit))
+        targets.append(models.loss_target(row.losses, on_gpu))
     return functools.reduce(Target.__and__, targets) if targets else None
 
 
-def _train(library: PyTorch, case: str, model: Any, tokens: Any) -> Row:
+def _train(library: PyTorch, case: str, model: Any, batch: Batch) -> Row:
     """Each contestant trains a copy of its own, so the steps that are timed also give the two runs of losses."""
     torch = library.torch
-    ours, eager = Training(torch, copy.deepcopy(model), tokens), Training(torch, model, tokens)
+    ours, eager = Training(torch, copy.deepcopy(model), batch), Training(torch, model, batch)
     _check(library, case, ours, eager)
     apart = distance(library, case, ours.mean_gradients(), eager.mean_gradients())
     row = _race(library, case, ours, eager, twin_bytes=eager.resident_bytes())
-    our_losses, losses = (torch.stack(run.losses).double() for run in (ours, eager))
-    gap = float((our_losses - losses).abs().max())
+    losses = models.compared_losses(torch.stack(ours.losses), torch.stack(eager.losses))
     with taken_over(library, force=True):
         forced = ours()
         share = _profiled(library, ours)
     distance(library, f"{case} with force=True", [forced], [eager()])
-    return replace(row, distance=apart, losses=Losses(float(losses[0]), float(losses[-1]), gap), share=share)
+    return replace(row, distance=apart, losses=losses, share=share)
 
 
-def _infer(library: PyTorch, case: str, model: Any, tokens: Any) -> Row:
-    step = Inference(library.torch, model, tokens)
+def _infer(library: PyTorch, case: str, model: Any, batch: Batch) -> Row:
+    step = Inference(library.torch, model, batch)
     apart, row = _check(library, case, step, step), _race(library, case, step, step)
     _check(library, f"{case} with force=True", step, step, force=True)
     with taken_over(library, force=True):
         return replace(row, distance=apart, share=_profiled(library, step))
 
 
-def _decode(library: PyTorch, case: str, model: Any, tokens: Any) -> Row:
+def _decode(library: PyTorch, case: str, model: Any, batch: Batch) -> Row:
     """The caches only grow, so Tilewright meets each length once, as it would in use."""
-    calls = WARM_UP + ROUNDS * TURN + 2
+    calls, tokens = WARM_UP + ROUNDS * TURN + 2, batch["input_ids"]
     tokens = tokens.view(1, -1).repeat(1, 1 + (PROMPT + calls) // tokens.numel())[:, : PROMPT + calls - 1]
     ours, eager, scout = (Decoding(library.torch, model, tokens, PROMPT) for _ in range(3))
     for _ in range(calls):
@@ -114,15 +110,10 @@ def _race(library: PyTorch, case: str, ours: Step, eager: Step, twin_bytes: int 
         with context():
             if library.on_gpu:
                 cuda.reset_peak_memory_stats()
-            library.synchronize()
-            start = time.perf_counter()
-            for _ in range(TURN):
-                step()
-            library.synchronize()
-            seconds = time.perf_counter() - start
+            microseconds = models.microseconds_per_step(library, step, TURN)
         if library.on_gpu:
             peaks[name] = cuda.max_memory_allocated() - twin_bytes
-        return seconds / TURN * 1e6
+        return microseconds
 
     for _ in range(WARM_UP - 1):
         with use() as report:

@@ -21,10 +21,12 @@ from tilewright.bench import (
     matmuls,
     models,
     quantized,
+    races,
     steps,
     triton_launch,
 )
 from tilewright.bench.accuracy import WrongResultError
+from tilewright.bench.children import ChildError
 from tilewright.bench.libraries import Library
 from tilewright.bench.matmuls import GemmProblem
 from tilewright.bench.results import Outcome, Row, Target, geometric_means
@@ -56,7 +58,7 @@ class Suite(NamedTuple):
         return None
 
     def outcome(self, library: Library, show: Callable[[str | Row], None]) -> Outcome:
-        """Shows each case as it begins, and then its row. A wrong result or a lack of memory ends only this suite."""
+        """Shows each case as it begins, then its row. A wrong result, a crash or a lack of memory ends the suite."""
         rows: list[Row] = []
         if lack := self.lack():
             return Outcome(self.summary, rows, skipped=lack)
@@ -64,7 +66,7 @@ class Suite(NamedTuple):
             for row in self.measure(library, show):
                 rows.append(row)
                 show(row)
-        except WrongResultError as error:
+        except (WrongResultError, ChildError) as error:
             return Outcome(self.summary, rows, failure=str(error))
         except (library.out_of_memory, MemoryError):
             failure = "the device has too little free memory for the inputs and their float64 check"
@@ -139,6 +141,13 @@ SUITES = {
         Suite("first-call", "a new process's import, and its first gelu(x @ w.T + bias)", first_call.first_call),
         Suite("takeover", "the host's time for a small torch.add, taken over", host_cost.takeover, needs=("torch",)),
         Suite("steps", "Hugging Face models, taken over", steps.steps, cases=tuple(steps.SPEEDS), needs=models.NEEDS),
+        Suite(
+            "optimize",
+            "Hugging Face models under optimize_, beside each layer and the loss compiled",
+            races.races,
+            cases=tuple(races.CASES),
+            needs=models.NEEDS,
+        ),
         Suite(
             "first-step",
             "the time that the takeover adds to a model's first step in a new process",

@@ -156,7 +156,8 @@ def _print_rows(outcome: Outcome) -> None:
         if outcome.target:
             lines[-1]["Target", ""] = _verdict(outcome.target)
     columns = list(dict.fromkeys(column for line in lines for column in line))
-    columns.sort(key=lambda column: column[0] == "Target")
+    contestants = {name for row in outcome.rows for name in row.microseconds}
+    columns.sort(key=lambda column: (column[0] == "Target", column[0] != "Case" and column[1] not in contestants))
     headers = [header for header, _ in columns]
     left = [position for position, header in enumerate(headers) if header in ("Case", "Kernel", "Target")]
     print_table(headers, ([line.get(column, "") for column in columns] for line in lines), left)
@@ -190,6 +191,8 @@ def _cells(row: Row) -> dict[tuple[str, str], str]:
         cells["Loss", ""] = f"{row.losses.first:.3f} to {row.losses.last:.3f}, within {row.losses.gap:.1e}"
     if row.peak_memory is not None:
         cells["Peak", ""] = f"{row.peak_memory:.3f}x"
+    for name, nbytes in (row.peak_bytes or {}).items():
+        cells[f"Peak, {name}", ""] = size(nbytes)
     if row.share is not None:
         cells["Share", ""] = f"{row.share.ours:.1%}"
     if row.calls is not None:
