@@ -137,7 +137,7 @@ class ProjectionGradient:
         weights, biases, _ = zip(*projection.linears, strict=True)
         self._give_rows(weights, projection.columns, gradient, x)
         if needed := [bias for bias in biases if tape.needs(bias)]:
-            sums = over_rows("sum", (gradient,), 0, keepdims=False, dtype=_widest(needed))
+            sums = self._sum_over_tokens(_widest(needed))
             for bias, columns in zip(biases, projection.columns, strict=True):
                 tape.give(bias, sums[columns])
         for adapter, columns, ranks in projection.adapters:
@@ -157,18 +157,24 @@ class ProjectionGradient:
         """Each weight's gradient is some rows of `gradient.T @ x`. One matmul makes them all, if all are needed."""
         tape = self._tape
         if len(weights) > 1 and all(map(tape.needs, weights)):
-            whole = _matmul(gradient.T, x, x.new_empty((gradient.shape[1], x.shape[1]), dtype=_widest(weights)))
+            whole = weights[0].new_empty((gradient.shape[1], weights[0].shape[1]), dtype=_widest(weights))
+            self._outer(gradient, slice(None), x, whole)
             for weight, rows in zip(weights, places, strict=True):
                 tape.give(weight, whole[rows])
             return
         for weight, rows in zip(weights, places, strict=True):
             if tape.needs(weight):
-                found = torch.empty_like(weight)
-                if found.stride(1) == 1:
-                    _matmul(gradient[:, rows].T, x, found)
-                else:
-                    _matmul(x.T, gradient[:, rows], found.T)
-                tape.give(weight, found)
+                tape.give(weight, self._outer(gradient, rows, x, torch.empty_like(weight)))
+
+    def _outer(self, gradient: Any, rows: slice, x: Any, out: Tensor) -> Tensor:
+        """Writes some rows of `gradient.T @ x` to `out`."""
+        if out.stride(1) == 1:
+            return _matmul(gradient[:, rows].T, x, out)
+        _matmul(x.T, gradient[:, rows], out.T)
+        return out
+
+    def _sum_over_tokens(self, dtype: Any) -> Tensor:
+        return over_rows("sum", (self._gradient,), 0, keepdims=False, dtype=dtype)
 
 
 def as_operand(x: Tensor, dtype: Any) -> Tensor:

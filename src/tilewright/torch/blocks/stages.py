@@ -114,6 +114,18 @@ class Mlp(NamedTuple):
         return *self.entry.parameters(), *self.down.parameters()
 
     def forward(self, tape: Tape, x: Tensor) -> tuple[Tensor, ...]:
+        inner, residual = self._through_activation(tape, x), x if self.adds_input else None
+        return self.down.forward(tape, inner, _adding(residual, _sum_dtype(tape, residual))), x
+
+    def backward(self, tape: Tape, gradient: Tensor | None, of_residual: Tensor | None) -> Tensors:
+        if gradient is None:
+            return [of_residual]
+        if self.adds_input:
+            of_residual = gradient if of_residual is None else gradient + of_residual
+        return [self.entry.backward(tape, self._through_down(tape, self.down.backward(tape, gradient)), of_residual)]
+
+    def _through_activation(self, tape: Tape, x: Tensor) -> Any:
+        """Returns the second matmul's input."""
         activation = self.activation
         if activation.is_gated:
             finish = Finish(activation.function, keeps_halves=tape.is_recording)
@@ -123,15 +135,7 @@ class Mlp(NamedTuple):
         if tape.is_recording:
             inner, *inputs = inner
             tape.save(self, inner if not activation.is_gated and self.down.reads_input(tape) else None, *inputs)
-        residual = x if self.adds_input else None
-        return self.down.forward(tape, inner, _adding(residual, _sum_dtype(tape, residual))), x
-
-    def backward(self, tape: Tape, gradient: Tensor | None, of_residual: Tensor | None) -> Tensors:
-        if gradient is None:
-            return [of_residual]
-        if self.adds_input:
-            of_residual = gradient if of_residual is None else gradient + of_residual
-        return [self.entry.backward(tape, self._through_down(tape, self.down.backward(tape, gradient)), of_residual)]
+        return inner
 
     def _through_down(self, tape: Tape, backward: ProjectionGradient) -> Tensor:
         """Returns the gradient of the first matmul's result."""
