@@ -19,10 +19,24 @@ from tilewright.runtime.plans import Plan
 
 
 def grouped_inner(
-    x: Any, w: Any, ends: Any, out: Any, epilogue: UserFunction = None, epilogue_args: Inputs = ()
+    x: Any,
+    w: Any,
+    ends: Any,
+    out: Any,
+    epilogue: UserFunction = None,
+    epilogue_args: Inputs = (),
+    *,
+    bias: Any = None,
+    activation: Any = None,
+    kernel: KernelChoice = None,
 ) -> Any:
-    """Writes `grouped_matmul` of plain arrays to `out`. It is hidden from the bridges."""
-    return _INNER.run((x, w, *epilogue_args, ends), out, (False, None, out.dtype, None, True), epilogue, None, True)
+    """Writes `grouped_matmul` of plain arrays to `out`, which may be a tuple. It is hidden from the bridges.
+
+    `activation` and `epilogue` are as `fusion_of` takes them.
+    """
+    inputs = (x, w, *epilogue_args, ends) if bias is None else (x, w, bias, *epilogue_args, ends)
+    settings = bias is not None, activation, None if type(out) is tuple else out.dtype, kernel, True
+    return _INNER.run(inputs, out, settings, epilogue, None, True)
 
 
 def grouped_outer(

@@ -8,18 +8,19 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch, register
 from tilewright.catalog.arguments.outputs import output_names
-from tilewright.kernels.common import ceil_div, divide
+from tilewright.kernels.common import ceil_div, divide, is_constant
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs, dense
 from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmConfig, PortableGemm
 from tilewright.kernels.gemm.configs.scaled import AmpereScaledGemm, HopperScaledGemm, PortableScaledGemm, ScaledGemm
+from tilewright.kernels.gemm.epilogue import PerRow
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
 from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
@@ -330,6 +331,13 @@ class GroupedGemm(RaggedGemm):
             if x is out:
                 return spec._replace(map_spec=None).spec(x)
         return super()._auxiliary_spec(args, x)
+
+    def _extras(self, extras: Sequence[Any]) -> Sequence[Any]:
+        """A column of numbers, such as the weights of a router, is read once for each row."""
+        return [
+            PerRow(x) if isinstance(x, lang.Tensor) and is_constant(x.strides[-1], 0) else x
+            for x in super()._extras(extras)
+        ]
 
     def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
         composition = super()._bound(auxiliaries)

@@ -1,0 +1,69 @@
+"""The sums that take the experts' rows back to their tokens and slots. Each is added up in a fixed order."""
+
+import math
+import operator
+from typing import Any
+
+from tilewright import lang
+from tilewright.kernels.common import divide, pdl_sync
+from tilewright.kernels.head.compaction import NO_ROW
+from tilewright.kernels.reduce.reducers import pairwise, warp_reduce
+from tilewright.lang import Tensor, Value
+from tilewright.lang.conversions import working
+from tilewright.lang.parameters import VECTOR_BYTES
+from tilewright.lang.values import multiple_of, where
+from tilewright.runtime.kernel import kernel
+
+THREADS_PER_SLOT = 8
+
+
+@kernel
+def combine_rows(pdl: lang.Constant[bool], rows: Tensor, places: Tensor, weights: Tensor | None, out: Tensor) -> None:
+    """Each token's row of `out` becomes the sum of the `rows` at its `places`, times any `weights`."""
+    lanes, dtype = _lanes(rows), working(rows.dtype)
+    lines, threads = rows.shape[1] // lanes, lang.grid_size() * lang.block_size()
+    pdl_sync(pdl)
+    for number in lang.loop(lang.global_index(), out.shape[0] * lines, threads, unroll=1):
+        (token, line), total = divide(number, lines), lang.line([0] * lanes, dtype)
+        for slot in lang.loop(places.shape[1], unroll=4):
+            row = places[token, slot]
+            x = rows.load((row, line * lanes), lanes, mask=row != NO_ROW).to(dtype)
+            total += x if weights is None else x * where(row != NO_ROW, weights[token, slot].to(dtype), 0)
+        out.store((token, line * lanes), total)
+
+
+@kernel
+def sum_slots(
+    pdl: lang.Constant[bool],
+    terms: Tensor,
+    places: Tensor,
+    chosen: Tensor,
+    gradient: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Each slot of `out` becomes the sum of its row of `terms`, plus its token's `gradient` dot its expert's `bias`."""
+    slot, thread = divide(lang.global_index(), THREADS_PER_SLOT)
+    index, dtype = divide(slot, out.shape[1]), working(terms.dtype)
+    pdl_sync(pdl)
+    row, total = places.load(index, mask=index[0] < out.shape[0], other=NO_ROW), lang.cast(0, dtype)
+    if row != NO_ROW:
+        total = _partial_dot(thread, dtype, terms[row])
+        if gradient is not None and bias is not None:
+            total += _partial_dot(thread, dtype, gradient[index[0]], bias[chosen[index]])
+    total = warp_reduce(operator.add, total, THREADS_PER_SLOT)
+    out.store(index, total, mask=(index[0] < out.shape[0]) & (thread == 0))
+
+
+@lang.function
+def _partial_dot(thread: Value, dtype: Any, *vectors: Tensor) -> Value:
+    """Returns one thread's share of the sum of the vectors' product."""
+    lanes = min(map(_lanes, vectors))
+    total = lang.line([0] * lanes, dtype)
+    for line in lang.loop(thread, vectors[0].shape[0] // lanes, THREADS_PER_SLOT, unroll=4).known_to_fit():
+        total += pairwise(operator.mul, [x.load(line * lanes, lanes).to(dtype) for x in vectors])
+    return pairwise(operator.add, list(total)) if lanes > 1 else total
+
+
+def _lanes(x: Tensor) -> int:
+    return math.gcd(multiple_of(x.shape[-1]), VECTOR_BYTES // x.dtype.itemsize)

@@ -1,0 +1,87 @@
+"""The launches of a mixture of experts, apart from its grouped matmuls. Their caller has checked the arrays."""
+
+import math
+from typing import Any, NamedTuple
+
+from tilewright.arrays.dtypes import int32
+from tilewright.arrays.frameworks.base import Framework
+from tilewright.kernels.common import ceil_div
+from tilewright.kernels.experts import combining, routing, sorting
+from tilewright.kernels.head.compaction import THREADS
+from tilewright.lang.conversions import working
+from tilewright.ops.arrays import Array, dtype_of
+from tilewright.ops.head.steps import NoSettings, Step
+
+_MOST_SORTING_BLOCKS = 64  # Each block reads the counts of all the others.
+_SLOTS_OF_ONE_BLOCK = 4 * THREADS  # So few are sorted sooner in one launch.
+_ELEMENTS_PER_THREAD = 8
+_MOST_THREADS = 1 << 24
+_NO_SETTINGS = NoSettings()
+
+
+def _per_token(views: Any) -> int:
+    return int(views[0].shape[0] * routing.THREADS_PER_TOKEN)
+
+
+_SORT_SLOTS = Step(
+    sorting.sort_slots, ("chosen", "weights", "counting", "placing"), lambda views: views[4].shape[1] * THREADS
+)
+_COMBINE_ROWS = Step(
+    combining.combine_rows,
+    ("rows", "places", "weights"),
+    lambda views: min(ceil_div(math.prod(views[-1].shape), _ELEMENTS_PER_THREAD), _MOST_THREADS),
+)
+_SUM_SLOTS = Step(
+    combining.sum_slots,
+    ("terms", "places", "chosen", "gradient", "bias"),
+    lambda views: math.prod(views[-1].shape) * combining.THREADS_PER_SLOT,
+)
+_CHOOSE_EXPERTS = Step(routing.choose_experts, ("logits", "renormalizes"), _per_token)
+_LOGIT_GRADIENTS = Step(
+    routing.logit_gradients, ("logits", "chosen", "statistics", "renormalizes", "of_weights", "of_logits"), _per_token
+)
+
+
+class Sorted(NamedTuple):
+    """The slots in the order of their experts, as `sorting.sort_slots` lists them on the device."""
+
+    places: Array
+    tokens: Array
+    weights: Array
+    ends: Array
+
+
+def sort_slots(framework: Framework, chosen: Array, weights: Array, experts: int) -> Sorted:
+    """Sorts the (tokens, top_k) slots by their `chosen` experts. An index outside the `experts` names none."""
+    slots = math.prod(shape := tuple(chosen.shape))
+    blocks = 1 if slots <= _SLOTS_OF_ONE_BLOCK else min(ceil_div(slots, THREADS), _MOST_SORTING_BLOCKS)
+    shapes = (2, blocks, experts + 1), shape, (slots,), (experts,)
+    tables, places, tokens, ends = (framework.empty(x, int32, chosen) for x in shapes)
+    found = Sorted(places, tokens, framework.empty((slots,), working(dtype_of(weights)), chosen), ends)
+    for phases in [(True, True)] if blocks == 1 else [(True, False), (False, True)]:
+        _SORT_SLOTS.evaluate((chosen, weights, *phases), (tables, *found), _NO_SETTINGS)
+    return found
+
+
+def combine_rows(out: Array, rows: Array, places: Array, weights: Array | None = None) -> Array:
+    """Writes the weighted sum of each token's rows, and returns `out`."""
+    return _COMBINE_ROWS.evaluate((rows, places, weights), out, _NO_SETTINGS)
+
+
+def sum_slots(
+    out: Array, terms: Array, places: Array, chosen: Array, gradient: Array | None, bias: Array | None
+) -> Array:
+    """Writes the sum of each slot's row of `terms`, plus any `gradient[token] @ bias[expert]`, and returns `out`."""
+    return _SUM_SLOTS.evaluate((terms, places, chosen, gradient, bias), out, _NO_SETTINGS)
+
+
+def choose_experts(weights: Array, chosen: Array, statistics: Array, logits: Array, renormalizes: bool) -> None:
+    """Writes the `chosen` experts and their `weights`, and the (tokens, 2) `statistics` that the gradient needs."""
+    _CHOOSE_EXPERTS.evaluate((logits, renormalizes), (weights, chosen, statistics), _NO_SETTINGS)
+
+
+def logit_gradients(
+    out: Array, saved: tuple[Array, ...], renormalizes: bool, of_weights: Array, of_logits: Array | None
+) -> Array:
+    """Writes the gradient of the logits, and returns `out`. `saved` has the logits, the choices and the statistics."""
+    return _LOGIT_GRADIENTS.evaluate((*saved, renormalizes, of_weights, of_logits), out, _NO_SETTINGS)

@@ -1,0 +1,154 @@
+"""The experts of a mixture, as a stage. The tokens are sorted by expert, and each layer is one grouped matmul.
+
+The backward pass keeps only the activation's inputs. With `d = gradient @ down`, a routing weight's gradient is the
+dot product of `d` and the activation's result, so it needs none of the wide rows that the experts returned.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.arrays.frameworks.pytorch import FRAMEWORK
+from tilewright.kernels.gemm.epilogue import GATE, Keeping
+from tilewright.lang.conversions import working
+from tilewright.lang.derivatives import pulled_back, with_tangents
+from tilewright.ops.experts import Sorted, combine_rows, sort_slots, sum_slots
+from tilewright.ops.head.steps import take_rows
+from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
+from tilewright.ops.pointwise.elementwise import elementwise
+from tilewright.ops.pointwise.writes import copy_, fill_
+from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
+
+_ALIGNED_ROW = 8  # TMA needs rows of whole 16 bytes.
+_elementwise = functools.cache(elementwise)
+
+
+class Stack(NamedTuple):
+    """A linear layer for each expert. The weight is (experts, N, K), with any strides, and the bias (experts, N)."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+class Experts(NamedTuple):
+    """Takes `x`, and the (tokens, top_k) indices and weights of its experts. Returns their results' weighted sum.
+
+    An expert is `down(activation(up(x)))`. If `up` has twice the width that `down` takes, the activation has two
+    inputs: the halves of a row or, if they are `interleaved`, its even and odd elements. An index outside the experts
+    names none, and adds nothing.
+    """
+
+    up: Stack
+    activation: Callable[..., Any]
+    down: Stack
+    interleaved: bool = False
+
+    def parameters(self) -> Tensors:
+        return *self.up, *self.down
+
+    def forward(self, tape: Tape, x: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+        up, down = (_converted(stack.weight, tape.dtype) for stack in (self.up, self.down))
+        order = sort_slots(FRAMEWORK, chosen, weights, len(up))
+        inner, kept = self._activated(tape, x, up, order)
+        rows = _new_rows(tape, order, down.shape[1])
+        grouped_inner(inner, down.mT, order.ends, rows, bias=self.down.bias)
+        if tape.is_recording:
+            likes = [each.new_empty(0) if each.requires_grad else None for each in (x, weights)]
+            tape.save(self, x if tape.needs(self.up.weight) else None, chosen, kept, up, down, *likes, *order)
+        return (combine_rows(x.new_empty((len(x), down.shape[1])), rows, order.places, weights),)
+
+    def backward(self, tape: Tape, gradient: Tensor) -> Tensors:
+        x, chosen, kept, up, down, like_x, like_weights, *lists = tape.saved(self)
+        order, of_x, of_weights = Sorted(*lists), None, None
+        of_kept, terms = self._through_down(tape, gradient, kept, down, order, like_weights is not None)
+        if like_weights is not None:
+            with_bias = (None, None) if self.down.bias is None else (gradient, self.down.bias)
+            of_weights = sum_slots(like_weights.new_empty(chosen.shape), terms, order.places, chosen, *with_bias)
+        del terms
+        if like_x is not None:
+            rows = grouped_inner(of_kept, up, order.ends, _new_rows(tape, order, up.shape[2]))
+            of_x = combine_rows(like_x.new_empty((len(chosen), up.shape[2])), rows, order.places)
+            del rows
+        _give(tape, self.up, of_kept, None if x is None else _gathered(tape, x, order), order, None)
+        return of_x, None, of_weights
+
+    def _activated(self, tape: Tape, x: Tensor, up: Tensor, order: Sorted) -> tuple[Tensor, Tensor | None]:
+        """Returns the activation's result, and the first matmul's if a backward pass may read it."""
+        operands, inner = (_gathered(tape, x, order), up.mT, order.ends), _new_rows(tape, order, self._inner_width)
+        kept = _new_rows(tape, order, up.shape[1]) if tape.is_recording or self.interleaved else None
+        if self.interleaved:
+            grouped_inner(*operands, kept, bias=self.up.bias)
+            return _elementwise(self.activation)(*self._inputs(kept), out=inner), kept
+        name, function = (GATE, (self.activation, None)) if up.shape[1] > self._inner_width else (None, self.activation)
+        out = inner if kept is None else (inner, *self._inputs(kept))
+        grouped_inner(*operands, out, function, bias=self.up.bias, activation=name if kept is None else Keeping(name))
+        return inner, kept
+
+    def _through_down(
+        self, tape: Tape, gradient: Tensor, kept: Tensor, down: Tensor, order: Sorted, has_terms: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the gradient of the first matmul's result, and rows whose sums are the routing weights' gradients."""
+        rows, of_kept, wanted = _gathered(tape, gradient, order), torch.empty_like(kept), tape.needs(self.down.weight)
+        weighted, terms = (_new_rows(tape, order, self._inner_width) if x else None for x in (wanted, has_terms))
+        function, arguments = (
+            _derivative(self.activation, wanted, has_terms),
+            (order.weights[:, None], *self._inputs(kept)),
+        )
+        out = *self._inputs(of_kept), *(x for x in (weighted, terms) if x is not None)
+        if self.interleaved:
+            of_inner = grouped_inner(rows, down, order.ends, _new_rows(tape, order, self._inner_width))
+            _elementwise(function)(of_inner, *arguments, out=out)
+        else:
+            grouped_inner(rows, down, order.ends, out, function, arguments)
+        _give(tape, self.down, rows, weighted, order, order.weights)
+        return of_kept, terms
+
+    @property
+    def _inner_width(self) -> int:
+        return int(self.down.weight.shape[2])
+
+    def _inputs(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Returns the activation's inputs, as views of the first matmul's result or of its gradient."""
+        return (rows[:, ::2], rows[:, 1::2]) if self.interleaved else tuple(rows.split(self._inner_width, 1))
+
+
+@functools.cache
+def _derivative(activation: Callable[..., Any], has_weighted: bool, has_terms: bool) -> Callable[..., Any]:
+    """Returns a function that gives the inputs' gradients, and then the weighted result and the term if asked."""
+
+    def derivative(unweighted: Any, weight: Any, *inputs: Any) -> Any:
+        unweighted, inputs = unweighted.to(working(unweighted.dtype)), tuple(x.to(working(x.dtype)) for x in inputs)
+        ((result, tangents),) = with_tangents(lambda: [activation(*inputs)], inputs)
+        gradients = pulled_back([tangents], [unweighted * weight], len(inputs))
+        found = *gradients, *[result * weight] * has_weighted, *[result * unweighted] * has_terms
+        return found if len(found) > 1 else found[0]
+
+    return derivative
+
+
+def _give(tape: Tape, stack: Stack, gradient: Tensor, x: Tensor, order: Sorted, scales: Tensor | None) -> None:
+    """Gives the tape a stack's gradients. `x` has been multiplied by the rows' `scales`, which the bias needs too."""
+    weight, bias = stack
+    if tape.needs(weight):
+        found = torch.empty_like(weight)
+        left, right, out = (gradient, x, found) if found.stride(2) == 1 else (x, gradient, found.mT)
+        grouped_outer(left, right, order.ends, out=out)
+        tape.give(weight, found)
+    if bias is not None and tape.needs(bias):
+        column = _new_rows(tape, order, _ALIGNED_ROW)[:, :1]
+        column = fill_(column, 1) if scales is None else copy_(column, scales[:, None])
+        tape.give(bias, grouped_outer(column, gradient, order.ends, out_dtype=bias.dtype)[:, 0])
+
+
+def _gathered(tape: Tape, x: Tensor, order: Sorted) -> Tensor:
+    return take_rows(_new_rows(tape, order, x.shape[1]), x, order.tokens)
+
+
+def _new_rows(tape: Tape, order: Sorted, width: int) -> Tensor:
+    return order.tokens.new_empty((len(order.tokens), width), dtype=tape.dtype)
+
+
+def _converted(weight: Tensor, dtype: Any) -> Tensor:
+    return weight if weight.dtype is dtype else copy_(torch.empty_like(weight, dtype=dtype), weight)
