@@ -401,6 +401,14 @@ def shared(dtype: object, shape: int | Sequence[int], *, alignment: int = 16) ->
     return Tensor(memory, 0, sizes, contiguous_strides(sizes))
 
 
+def at_address(address: Value, dtype: DType, size: Index, alignment: int) -> Tensor:
+    """Returns the vector of `size` elements at a run-time address of global memory, aligned to `alignment` bytes."""
+    ctype = f"{ir.c_type(dtype)}*"
+    place = ir.Intrinsic("at_address", f"({ctype})__cvta_global_to_generic($0)", f"({ctype})$0")
+    pointer = compute(ir.Symbol(ctype), place, address)
+    return Tensor(Memory(pointer, dtype, "global", alignment), 0, (size,), (1,))
+
+
 def registers(dtype: object, shape: int | Sequence[int], fill: Operand | None = None) -> Tensor:
     """Allocates a row-major tensor that is private to the thread. On a GPU, a run-time index spills it to memory."""
     trace, element, sizes = current(), as_dtype(dtype), _constant_shape(shape)

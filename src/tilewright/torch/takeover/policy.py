@@ -12,10 +12,12 @@ from tilewright.lang.threads import HOPPER
 _MATMULS = frozenset(("mm", "addmm", "bmm", "baddbmm"))
 GEMMS = _MATMULS | {"_int_mm", "_scaled_mm", "_grouped_mm", "convolution"}
 ATTENTION = "scaled_dot_product_attention"
+ADAM, ADAMW = OPTIMIZERS = "_fused_adam_", "_fused_adamw_"
 
 # The operators that are registered unless `include` names others. Casts and clones arrive as `copy_`.
 BY_DEFAULT = GEMMS | {
     ATTENTION,
+    *OPTIMIZERS,
     *("add", "sub", "mul", "div", "neg", "pow", "where", "masked_fill", "addcmul", "addcdiv", "lerp"),
     *("gelu", "gelu_backward", "silu", "silu_backward", "tanh", "sigmoid", "mish", "mish_backward"),
     *("copy_", "cat", "fill", "zero"),
@@ -26,6 +28,7 @@ BY_DEFAULT = GEMMS | {
 _SMALL_ON_HOST = 1024  # Up to this many elements, handing a call back costs more than serving it.
 _FEW_ROWS, _DEEP, _ALIGNMENT, _BLOCK = 128, 3, 16, 128
 _CHANNELS, _LARGE_IMAGES, _MANY_PIXELS, _MOST_TAPS = 64, 1 << 22, 1 << 13, 3
+_MEAN_PARAMETER = 1 << 18  # An update of this many elements takes about as long as the host's look at its tensors.
 
 TOO_SMALL = "PyTorch is faster on tensors this small"
 
@@ -67,6 +70,17 @@ def why_attention_is_slower(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -
         batch, head, row, column = x.stride()
         if column != 1 or ((batch | head | row | x.shape[3]) * x.itemsize | x.data_ptr()) % _ALIGNMENT:
             return "PyTorch is faster unless each head's row is whole, aligned vectors of 16 bytes"
+    return None
+
+
+def why_adam_is_slower(parameters: Sequence[torch.Tensor]) -> str | None:
+    """Why PyTorch would update these parameters sooner, or None."""
+    if parameters[0].is_cpu:
+        return "PyTorch is faster on the CPU"
+    if sum(map(torch.Tensor.numel, parameters)) < _MEAN_PARAMETER * len(parameters):
+        return TOO_SMALL
+    if parameters[0].itemsize != 2:
+        return "PyTorch's Adam is as fast but in float16 and bfloat16"
     return None
 
 

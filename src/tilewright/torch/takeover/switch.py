@@ -18,7 +18,7 @@ from tilewright.driver import nvrtc
 from tilewright.runtime import native
 from tilewright.runtime.compiled import target_of
 from tilewright.targets.cpu import CPU
-from tilewright.torch.takeover import attention, policy, registration
+from tilewright.torch.takeover import adam, attention, policy, registration
 from tilewright.torch.takeover.entries import Overload
 from tilewright.torch.takeover.families import overloads
 from tilewright.torch.takeover.originals import LEFT_ON_GPU, WORKAROUNDS, Original
@@ -45,8 +45,8 @@ def can_take(overload: Overload, key: str) -> bool:
 
 
 def takeable() -> dict[str, Overload]:
-    """The families' overloads and attention's, by their full names."""
-    return {**overloads(), attention.NAME: attention.overload()}
+    """The families' overloads, Adam's and attention's, by their full names."""
+    return {**overloads(), **adam.overloads(), attention.NAME: attention.overload()}
 
 
 class _Takeover:
@@ -86,6 +86,8 @@ class _Takeover:
         if overload.name == attention.NAME:
             make = functools.partial(attention.kernel_for, original, self.device, self.force, tally)
             alias = attention.ALIAS
+        elif overload.operator in policy.OPTIMIZERS:
+            make = functools.partial(adam.kernel_for, overload, self.force, tally)
         else:
             make = functools.partial(kernel_for, overload, self.force, tally, original=None if is_watched else original)
         kernel = watched(overload, original, make, self.check) if is_watched else make(original.hand_back)

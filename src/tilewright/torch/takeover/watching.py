@@ -55,7 +55,8 @@ def watched(overload: Overload, original: Original, make: Callable[[HandBack], K
             _log.debug("%s: %s", _described(overload, args, kwargs), f"declined ({reason})" if reason else "served")
         if reason is not None:
             return original.hand_back(reason, args, kwargs)
-        if before is not None and (difference := _aside(_first_difference, original, returned, *before)):
+        compare, given = (_first_difference, returned) if returned is not None else (_first_in_lists, args)
+        if before is not None and (difference := _aside(compare, original, given, *before)):
             raise MismatchError(f"{_described(overload, args, kwargs)} differs from PyTorch: {difference}")
         return returned
 
@@ -73,6 +74,8 @@ def _aside(function: Any, *arguments: Any) -> Any:
 
 def _as_they_are(overload: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """The arguments, with a copy of each tensor whose memory is about to be written."""
+    if overload.operator in policy.OPTIMIZERS:
+        return tuple(_each_tensor(torch.clone, list(args))), kwargs
     written = args[:1] if overload.form is Form.IN_PLACE else [kwargs[name] for name in overload.outputs]
     addresses = {x.data_ptr() for x in written if isinstance(x, torch.Tensor)}
 
@@ -129,6 +132,17 @@ def _first_difference(original: Original, returned: Any, args: tuple[Any, ...], 
                 f"{int(wrong.sum())} of {wrong.numel()} elements of {name} are off, "
                 f"and at {index} it has {ours[index].item()}, not {theirs[index].item()}"
             )
+    return None
+
+
+def _first_in_lists(original: Original, updated: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """How the lists that an optimizer has `updated` differ from what PyTorch makes of their copies, or None."""
+    original.hand_back(None, args, kwargs)
+    for slot, lists in enumerate(zip(updated, args, strict=True)):
+        for number, (ours, theirs) in enumerate(zip(*lists, strict=True)):
+            # PyTorch rounds a beta to float32 before it takes it from 1, which costs it several digits.
+            if ours.numel() and (wrong := _beyond_rounding(ours, theirs, max(_TOLERANCES[ours.dtype], _OF_TF32))).any():
+                return f"{int(wrong.sum())} of {wrong.numel()} elements of tensor {number} in argument {slot} are off"
     return None
 
 

@@ -1,0 +1,152 @@
+"""Adam's update of many tensors in one launch. The kernel finds them in a table of addresses on the device."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright import lang
+from tilewright.arrays.dtypes import DType
+from tilewright.kernels.common import pdl_sync
+from tilewright.lang import Tensor, Value
+from tilewright.lang.conversions import working
+from tilewright.lang.math import expm1, maximum, sqrt
+from tilewright.lang.parameters import VECTOR_BYTES
+from tilewright.lang.tensor import at_address
+from tilewright.lang.values import where
+from tilewright.runtime.kernel import kernel
+
+# The table has a column for each parameter. Its rows are the parameter's first block, its size, the address of its
+# step count, and then those of the parameter, its gradient, its two moments and AMSGrad's largest second moment.
+FIRST_BLOCK, SIZE, STEP, ARRAYS = range(4)
+
+
+class AdamConfig(NamedTuple):
+    """What is compiled in. A thread takes `rounds` times `unroll` lines of each array."""
+
+    dtype: DType
+    decay: str | None  # It is "decoupled" for AdamW, and "l2" for Adam.
+    amsgrad: bool
+    maximize: bool
+    pdl: bool
+    threads: int = 256
+    unroll: int = 1
+    rounds: int = 2
+
+    @property
+    def lanes(self) -> int:
+        return VECTOR_BYTES // self.dtype.itemsize
+
+    @property
+    def tile(self) -> int:
+        """The number of elements for each block."""
+        return self.threads * self.unroll * self.rounds * self.lanes
+
+
+class Beta(NamedTuple):
+    """The host works out the last two in double precision, since a beta is close to 1."""
+
+    value: Any
+    complement: Any
+    logarithm: Any
+
+
+@kernel
+def write_words(pdl: lang.Constant[bool], *values: Any) -> None:
+    """Writes the numbers to the array that follows them. Unlike a copy from the host, this can be part of a graph."""
+    *words, out = values
+    pdl_sync(pdl)
+    if lang.thread_index() == 0:
+        for position, word in enumerate(words):
+            out[position] = word
+
+
+@kernel
+def adam(
+    config: AdamConfig,
+    table: Tensor,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None,
+    lr: Any,
+    weight_decay: float,
+    eps: float,
+    *betas: float,
+) -> None:
+    """Each block updates one tile of one parameter. `betas` are the fields of two `Beta`s."""
+    pdl_sync(config.pdl)
+    if found_inf is not None and found_inf[()] == 1:
+        return
+    column = table[:, _owner(table[FIRST_BLOCK], lang.block_index())]
+    start = (lang.block_index() - column[FIRST_BLOCK]) * config.tile
+    size = min(column[SIZE] - start, config.tile).to(lang.int32)
+    addresses = [column[ARRAYS + i] + start * config.dtype.itemsize for i in range(4 + config.amsgrad)]
+
+    wide = working(config.dtype)
+    step = at_address(column[STEP], lang.float32, 1, 4)[0].to(wide)
+    numbers = [x.to(wide) for x in (lr[()] if isinstance(lr, Tensor) else lr, weight_decay, eps, *betas)]
+    update = _Update(config, step, None if grad_scale is None else grad_scale[()].to(wide), *numbers)
+
+    # Whole lines come first, if every array is aligned. The rest goes one element at a time.
+    is_aligned = sum(x % VECTOR_BYTES for x in addresses) == 0
+    lines, thread = where(is_aligned, size // config.lanes, 0), lang.thread_index()
+    vectors = [at_address(x, config.dtype, size, VECTOR_BYTES) for x in addresses]
+    for first in lang.loop(thread, lines, config.threads * config.unroll, unroll=1).known_to_fit():
+        own = [first + i * config.threads for i in range(config.unroll)]
+        update.apply(vectors, [(x * config.lanes, x < lines) for x in own], config.lanes)
+    scalars = [at_address(x, config.dtype, size, config.dtype.itemsize) for x in addresses]
+    for position in lang.loop(lines * config.lanes + thread, size, config.threads, unroll=1).known_to_fit():
+        update.apply(scalars, [(position, True)], 1)
+
+
+@lang.function
+def _owner(first_blocks: Tensor, block: Value) -> Value:
+    """Returns the last column whose first block is not after `block`, by bisection."""
+    low, high = lang.cast(0, lang.int32), first_blocks.shape[0]
+    while high - low > 1:
+        middle = (low + high) >> 1
+        is_later = first_blocks[middle] > block
+        low, high = where(is_later, low, middle), where(is_later, middle, high)
+    return low
+
+
+class _Update:
+    """The arithmetic of one parameter's step."""
+
+    def __init__(self, config: AdamConfig, step: Value, grad_scale: Value | None, *numbers: Value) -> None:
+        self._config, self._grad_scale = config, grad_scale
+        self._lr, self._weight_decay, self._eps = numbers[:3]
+        self._first, self._second = Beta(*numbers[3:6]), Beta(*numbers[6:])
+        self._step_size = self._lr / -expm1(step * self._first.logarithm)
+        self._correction = 1 / sqrt(-expm1(step * self._second.logarithm))
+
+    def apply(self, arrays: Sequence[Tensor], places: Sequence[tuple[Value, Any]], lanes: int) -> None:
+        """Updates the line at each position whose mask holds. All loads come before the first store."""
+        loaded = [[x.load(position, lanes, mask=mask) for x in arrays] for position, mask in places]
+        for (position, mask), lines in zip(places, loaded, strict=True):
+            results = [self._element(*lane) for lane in zip(*(x.to(self._lr.dtype) for x in lines), strict=True)]
+            for array, elements in zip(arrays, zip(*results, strict=True), strict=True):
+                if elements[0] is not None:
+                    array.store(position, lang.line(elements), mask=mask)
+
+    def _element(self, parameter: Value, gradient: Value, mean: Value, square: Value, *largest: Value) -> list[Any]:
+        """Returns the new element of each array, or None for one that stays."""
+        config, unscaled = self._config, None
+        if self._grad_scale is not None:
+            gradient = unscaled = gradient / self._grad_scale
+        if config.maximize:
+            gradient = -gradient
+        if config.decay == "l2":
+            gradient += self._weight_decay * parameter
+        elif config.decay == "decoupled":
+            parameter -= self._lr * self._weight_decay * parameter
+        mean = self._first.value * mean + self._first.complement * gradient
+        square = self._second.value * square + self._second.complement * gradient * gradient
+        largest = tuple(maximum(x, square) for x in largest)
+        change = self._quotient(self._step_size * mean, largest[0] if largest else square)
+        return [parameter - change, unscaled, mean, square, *largest]
+
+    def _quotient(self, numerator: Value, square: Value) -> Value:
+        """The exact root and quotient take slow paths on zeros and tiny numbers, and 16 bits need neither."""
+        if self._config.dtype.bits > 16:
+            return numerator / (sqrt(square) * self._correction + self._eps)
+        root = lang.ptx("sqrt.approx.f32 %0, %1;", square, returns=lang.float32, host=sqrt)
+        quotient: Value = numerator * lang.fast_reciprocal(root * self._correction + self._eps)
+        return quotient

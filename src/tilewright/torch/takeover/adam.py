@@ -1,0 +1,143 @@
+"""The fused steps of Adam and AdamW. Their arguments are lists of tensors, which no route can take."""
+
+import contextvars
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.arrays.frameworks.pytorch import FRAMEWORK
+from tilewright.base.options import options
+from tilewright.kernels.adam import AdamConfig, Beta, adam, write_words
+from tilewright.kernels.common import ceil_div, supports_pdl
+from tilewright.ops.head.steps import NoSettings, Step
+from tilewright.runtime.compiled import target_of
+from tilewright.torch.takeover import policy
+from tilewright.torch.takeover.entries import Decline, Entry, Form, Overload, require, schema_of
+from tilewright.torch.takeover.report import Tally
+from tilewright.torch.takeover.routes import declining
+from tilewright.torch.takeover.rules import OURS, geometry_of, preserved
+from tilewright.torch.takeover.warm import HandBack, Kernel, unseen_by_dynamo
+
+Tensors = Sequence[torch.Tensor]
+
+_WORDS = 240  # One launch writes this many words of the table. Twice as many would fit, and compile slowly.
+_DTYPE = operator.attrgetter("dtype")
+
+
+class _WriteWords(Step):
+    def leading_slot(self, settings: NoSettings) -> int:
+        return _WORDS  # Only the output is an array.
+
+
+_WRITE_WORDS = _WriteWords(write_words, [f"word {i}" for i in range(_WORDS)], lambda views: 1)
+
+
+@functools.cache
+def overloads() -> dict[str, Overload]:
+    """Returns the overloads by their full names. They have no route, so their entries' functions are never called."""
+    entries = [Entry(name + ending, tuple, tuple) for name in policy.OPTIMIZERS for ending in ("", ".tensor_lr")]  # type: ignore[arg-type]
+    found = [Overload(f"aten::{x.name}", Form.IN_PLACE, (), schema_of(x.name), x) for x in entries]
+    return {x.name: x for x in found if x.schema is not None}
+
+
+def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBack) -> Kernel:
+    """Returns the function to register."""
+    decay = "decoupled" if overload.operator == policy.ADAMW else "l2"
+    failures: dict[object, str] = {}  # A kernel that has failed is not tried again until it may be compiled.
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with private.without_torch_function():
+                require(args[0], "the lists are empty")
+                reason = None if force else policy.why_adam_is_slower(args[0])
+                if (reason := reason or failures.get(options.on_compile)) is None:
+                    contextvars.Context().run(_step, decay, *args, **kwargs)  # `simulate` does not apply there.
+                    tally.served += 1
+                    return None
+        except Decline as decline:
+            reason = str(decline)
+        except torch.OutOfMemoryError:
+            reason = "there is not enough free memory"
+        except Exception as error:  # The update is the last launch, so PyTorch can still run the call.
+            reason = failures[options.on_compile] = str(declining(error))
+        return hand_back(reason, args, kwargs)
+
+    return unseen_by_dynamo(kernel)
+
+
+def _step(
+    decay: str,
+    *lists: Tensors,
+    lr: Any,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+) -> None:
+    """Takes ATen's arguments, and updates the tensors or declines."""
+    arrays, steps, first = lists[: 4 + amsgrad], lists[-1], lists[0][0]
+    require(amsgrad or not lists[4], "largest moments are given without amsgrad")
+    require(0 <= beta1 < 1 and 0 <= beta2 < 1, "a beta is not from 0 to 1")
+    _require_alike(arrays, steps)
+    if isinstance(lr, torch.Tensor) and lr.is_cpu and lr.dim() == 0:
+        lr = float(lr)
+    scalars = [_scalar(x, first) if isinstance(x, torch.Tensor) else x for x in (grad_scale, found_inf, lr)]
+
+    pdl = supports_pdl(target_of(FRAMEWORK.device(first, "a parameter")))
+    config = AdamConfig(OURS[first.dtype], decay if weight_decay else None, amsgrad, maximize, pdl)
+    sizes, tile = list(map(torch.Tensor.numel, arrays[0])), config.tile
+    *first_blocks, blocks = itertools.accumulate([ceil_div(size, tile) for size in sizes], initial=0)
+    addresses = [list(map(torch.Tensor.data_ptr, x)) for x in (steps, *arrays)]
+    used = list(itertools.compress(itertools.chain(*addresses), itertools.cycle(sizes)))
+    require(all(used) and len(set(used)) == len(used), "a tensor comes twice, or has no memory")
+    require(not math.gcd(*itertools.chain(*addresses[1:])) % first.itemsize, "a tensor is not aligned to its elements")
+
+    table = _on_device([first_blocks, sizes, *addresses], first)
+    betas = [x for beta in (beta1, beta2) for x in Beta(beta, 1 - beta, math.log(beta) if beta else -math.inf)]
+    adam.launch(config, table, *scalars, weight_decay, eps, *betas, grid=blocks, block=config.threads)
+
+
+def _require_alike(arrays: Sequence[Tensors], steps: Tensors) -> None:
+    """Each test is a `map` of one of PyTorch's own functions, since there may be thousands of tensors."""
+    everything, dtype = list(itertools.chain(*arrays)), arrays[0][0].dtype
+    require(all(len(x) == len(steps) for x in arrays), "the lists have different lengths")
+    require(dtype in OURS and dtype.is_floating_point, f"{dtype} is not supported")
+    require(set(map(_DTYPE, everything)) == {dtype}, "the tensors have different dtypes")
+    require(len(set(map(torch.Tensor.get_device, (*everything, *steps)))) == 1, "the tensors are on different devices")
+    are_counts = set(map(_DTYPE, steps)) == {torch.float32} and set(map(torch.Tensor.numel, steps)) == {1}
+    require(are_counts, "a step count is not one float32")
+    sizes = list(map(torch.Tensor.numel, everything))
+    require(sizes == sizes[: len(steps)] * len(arrays), "a parameter and its state have different sizes")
+    if not all(map(torch.Tensor.is_contiguous, everything)):
+        for group in zip(*arrays, strict=True):
+            if not all(map(torch.Tensor.is_contiguous, group)):
+                (shape, strides), *others = set(map(geometry_of, group))
+                is_dense = not others and preserved(shape, strides) == strides
+                require(is_dense, "a parameter and its state are not dense in the same order")
+
+
+def _scalar(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    is_right = x.dtype is torch.float32 and x.numel() == 1 and x.device == like.device
+    require(is_right, "lr, grad_scale or found_inf is not one float32 on the parameters' device")
+    return x.detach().view(())
+
+
+def _on_device(rows: Sequence[list[int]], like: torch.Tensor) -> torch.Tensor:
+    """Returns the rows as an int64 matrix, written by launches in the current stream."""
+    words = list(itertools.chain(*rows))
+    count = len(words)
+    words += [0] * (-count % _WORDS)
+    table = like.new_empty((len(words),), dtype=torch.int64, requires_grad=False)
+    for start in range(0, len(words), _WORDS):
+        _WRITE_WORDS.evaluate(tuple(words[start : start + _WORDS]), table[start : start + _WORDS], NoSettings())
+    return table[:count].view(len(rows), -1)
