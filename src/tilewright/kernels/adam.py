@@ -76,12 +76,12 @@ def adam(
         return
     column = table[:, _owner(table[FIRST_BLOCK], lang.block_index())]
     start = (lang.block_index() - column[FIRST_BLOCK]) * config.tile
-    size = min(column[SIZE] - start, config.tile).to(lang.int32)
+    size = lang.cast(min(column[SIZE] - start, config.tile), lang.int32)
     addresses = [column[ARRAYS + i] + start * config.dtype.itemsize for i in range(4 + config.amsgrad)]
 
     wide = working(config.dtype)
     step = at_address(column[STEP], lang.float32, 1, 4)[0].to(wide)
-    numbers = [x.to(wide) for x in (lr[()] if isinstance(lr, Tensor) else lr, weight_decay, eps, *betas)]
+    numbers = [lang.cast(x, wide) for x in (lr[()] if isinstance(lr, Tensor) else lr, weight_decay, eps, *betas)]
     update = _Update(config, step, None if grad_scale is None else grad_scale[()].to(wide), *numbers)
 
     # Whole lines come first, if every array is aligned. The rest goes one element at a time.
@@ -143,10 +143,9 @@ class _Update:
         change = self._quotient(self._step_size * mean, largest[0] if largest else square)
         return [parameter - change, unscaled, mean, square, *largest]
 
-    def _quotient(self, numerator: Value, square: Value) -> Value:
+    def _quotient(self, numerator: Value, square: Value) -> Any:
         """The exact root and quotient take slow paths on zeros and tiny numbers, and 16 bits need neither."""
         if self._config.dtype.bits > 16:
             return numerator / (sqrt(square) * self._correction + self._eps)
         root = lang.ptx("sqrt.approx.f32 %0, %1;", square, returns=lang.float32, host=sqrt)
-        quotient: Value = numerator * lang.fast_reciprocal(root * self._correction + self._eps)
-        return quotient
+        return numerator * lang.fast_reciprocal(root * self._correction + self._eps)
