@@ -11,8 +11,10 @@ except ImportError as error:
 
 from tilewright.transformers.attention import attention_forward
 from tilewright.transformers.masks import make_mask
+from tilewright.transformers.optimize import optimize_, restore_
+from tilewright.transformers.report import Report
 
-__all__: list[str] = []
+__all__ = ["Report", "optimize_", "restore_"]
 
 AttentionInterface.register("tilewright", attention_forward)
 AttentionMaskInterface.register("tilewright", make_mask)

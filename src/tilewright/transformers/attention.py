@@ -10,6 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from tilewright.base.errors import ArgumentError
 from tilewright.kernels.attention.checks import MAX_HEAD_SIZE
 from tilewright.ops.attention.attention import attention
+from tilewright.transformers.deferred_masks import DeferredMask
 from tilewright.transformers.masks import TilewrightMask, restricted
 
 _USE_EAGER = 'use attn_implementation="eager"'
@@ -79,6 +80,8 @@ def attention_forward(
 
 def _mask_of(module: torch.nn.Module, given: Any, others: dict[str, Any]) -> TilewrightMask:
     """A mask says all about causality and the window. Only without one do the layer's own settings count."""
+    if isinstance(given, DeferredMask):  # A layer that `optimize_` left alone passes this.
+        given = given.for_model()
     if isinstance(given, TilewrightMask):
         return given
     if given is not None:

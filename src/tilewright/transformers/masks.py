@@ -11,6 +11,8 @@ from tilewright.base.errors import ArgumentTypeError
 
 Window = tuple[int, int]
 
+NEVER_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}  # A mask function then gives no None.
+
 _NOT_A_TENSOR = (
     "this model uses the attention mask in its own code, and Tilewright's mask is not a tensor; "
     'use attn_implementation="eager" or "sdpa"'
@@ -108,20 +110,26 @@ def make_mask(
     """Takes what `sdpa_mask` does. Query i is at position `q_offset + i`, and key j at `kv_offset + j`."""
     if isinstance(attention_mask, TilewrightMask):  # With a static cache, `generate` has made it already.
         return attention_mask
-    rules = _Rules()
-    if rules.read(mask_function) and (
-        mask := rules.mask(batch_size, q_length, kv_length, q_offset - kv_offset, device)
-    ):
-        if attention_mask is None:
-            return mask
-        if mask.boundaries is None:
-            padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-            array = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-            return dataclasses.replace(mask, array=array, padding=attention_mask)
-    others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
-    sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-    array = masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **others)
+    given = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
+    if mask := mask_by_rules(*given, device):
+        return mask
+    array = masking_utils.sdpa_mask(*given, **others | NEVER_SKIP, device=device)
     return TilewrightMask(array=array, padding=attention_mask)
+
+
+def mask_by_rules(
+    batch: int, queries: int, keys: int, q_offset: Any, kv_offset: int, function: Any, padding: Any, device: Any
+) -> TilewrightMask | None:
+    """Returns the mask if it needs no array but for the padding's, and otherwise None."""
+    rules = _Rules()
+    if not rules.read(function) or not (mask := rules.mask(batch, queries, keys, q_offset - kv_offset, device)):
+        return None
+    if padding is None:
+        return mask
+    if mask.boundaries is not None:
+        return None
+    array = masking_utils.prepare_padding_mask(padding, keys, kv_offset)[:, None, None, kv_offset : kv_offset + keys]
+    return dataclasses.replace(mask, array=array.bool(), padding=padding)
 
 
 class _Rules:

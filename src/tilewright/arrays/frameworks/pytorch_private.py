@@ -16,6 +16,7 @@ from tilewright.base.errors import SetupError
 DYNAMO = "torch._dynamo"  # `torch.compile` loads this module.
 
 TAKEOVER, QUANTIZED_LAYERS = "the takeover", "quantize_"
+FUSED_BLOCKS = "optimize_"
 FUNCTIONS_IN_GRAPHS = "compiling a call with a function"
 DEFERRED_TENSORS = "deferring the logits and masks of optimize_"
 _MATMULS, _CONVOLUTIONS, _BENCHMARK = "the takeover of matmuls", "the takeover of convolutions", "this benchmark"
@@ -87,6 +88,10 @@ def has_forward_hooks(module: Any) -> bool:
     except AttributeError as error:
         refuse(f"nn.Module.{error.name}", QUANTIZED_LAYERS)
 
+
+# These keys of an `nn.Module`'s attributes hold its children, its tensors, its hooks, and what `compile` made of it.
+CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buffers", "_compiled_call_impl"
+HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 _OF_DYNAMO = {
     "comptime": "comptime.comptime",
@@ -162,6 +167,7 @@ NAMES = {
     "version_of": Name("Tensor._version", lambda tensor: 0, lambda member: member.__get__),  # A checksum remains.
     "without_subclass_functions": Name("_C.DisableTorchFunctionSubclass", DEFERRED_TENSORS),
     "without_subclass_dispatch": Name("_C._DisableTorchDispatch", DEFERRED_TENSORS),
+    "has_global_hooks": Name("nn.modules.module._has_any_global_hook", FUSED_BLOCKS),
     "addmm_activation": Name("_addmm_activation", _BENCHMARK),
     "grouped_mm": Name("_grouped_mm", _BENCHMARK),
     "int_mm": Name("_int_mm", _BENCHMARK),

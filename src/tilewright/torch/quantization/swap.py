@@ -1,7 +1,6 @@
 """`quantize_`, which swaps a model's linear layers."""
 
-import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,12 +9,11 @@ from torch.nn.parameter import is_lazy
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.arrays.quant_format import SCALE_DTYPES, QuantFormat, require_format
-from tilewright.base.errors import ArgumentError, ArgumentTypeError, Error, warn
+from tilewright.base.errors import ArgumentError, Error, warn
 from tilewright.kernels.quantize.arguments import infer_parts
 from tilewright.ops.quantize.conversions import quantize, require_dtype, require_range
 from tilewright.torch.quantization.layers import QuantizedLinear, QuantizedWeight
-
-Patterns = str | Iterable[str] | None
+from tilewright.torch.selecting import Patterns, aligned, matching, require_module
 
 _LORA_FACTORS = ("lora_a", "lora_b", "lora_down", "lora_up")
 
@@ -43,8 +41,7 @@ def quantize_(
         exclude: The same, of those to leave.
         scale_dtype: That of the weights' scales, as for `tw.quantize`.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise ArgumentTypeError(f"model is of type {type(model).__name__}; it must be a torch.nn.Module")
+    require_module(model)
     if _is_linear(model):
         raise ArgumentError("model is itself a linear layer, which cannot be swapped in place; wrap it in a Sequential")
     require_format(weights, "weights")
@@ -71,7 +68,7 @@ def quantize_(
             "not linear layers. Quantize them with tw.quantize for tw.grouped_matmul, or name them in exclude"
         )
     for name, layer in layers.items():
-        if layer.bias is not None and (bias := _aligned(layer.bias)) is not layer.bias:
+        if layer.bias is not None and (bias := aligned(layer.bias)) is not layer.bias:
             layer.bias.data = bias
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, swapped[layer])
@@ -111,8 +108,8 @@ def _chosen(model: Any, include: Patterns, exclude: Patterns) -> tuple[dict[str,
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if _is_linear(module)}
     names = [*layers, *(stacks := _stacks(model))]
-    excluded = set(_matching(names, exclude, "exclude"))
-    included = set(names if include is None else _matching(names, include, "include"))
+    excluded = set(matching(names, exclude, "exclude", "linear layer"))
+    included = set(names if include is None else matching(names, include, "include", "linear layer"))
     left = {layers[name] for name in excluded & layers.keys()}
     taken = wanted = {layers[name] for name in included & layers.keys()} - left - _adapters(modules)
     if include is None:
@@ -154,20 +151,8 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _matching(names: Iterable[str], patterns: Any, keyword: str) -> Iterator[str]:
-    is_several = isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes)
-    for pattern in [] if patterns is None else patterns if is_several else [patterns]:
-        if not isinstance(pattern, str):
-            raise ArgumentTypeError(f"{keyword} holds {pattern!r}; it must be a name or a list of names")
-        found = [x for x in names if fnmatch.fnmatchcase(x, pattern) or fnmatch.fnmatchcase(x, f"{pattern}.*")]
-        if not found:
-            known = ", ".join(list(names)[:3]) or "none"
-            raise ArgumentError(f"{keyword} has {pattern!r}, which matches no linear layer; the first are {known}")
-        yield from found
-
-
 def _quantized_weight(layer: Any, fmt: QuantFormat, scale_dtype: Any) -> QuantizedWeight:
-    weight = _aligned(layer.weight.detach())
+    weight = aligned(layer.weight.detach())
     weight = weight if type(layer) is torch.nn.Linear else weight.T
     if weight.is_meta:
         parts = [x.make(FRAMEWORK, weight) for x in infer_parts(weight.shape, fmt, scale_dtype, "the weight")]
@@ -179,8 +164,3 @@ def _quantized_weight(layer: Any, fmt: QuantFormat, scale_dtype: Any) -> Quantiz
         if weight.is_cuda:  # On the host, `quantize` has checked this.
             require_range(weight, q)
     return QuantizedWeight(parts, fmt, tuple(weight.shape), weight.dtype)
-
-
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """A checkpoint that is mapped into memory may lie at any byte."""
-    return x.detach().clone() if x.data_ptr() % x.itemsize else x

@@ -1,0 +1,96 @@
+"""The masks of an optimized model. The fused layers read their rules, and any other code gets the usual tensor."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import masking_utils
+
+from tilewright.transformers.deferred import Deferred
+from tilewright.transformers.masks import NEVER_SKIP, TilewrightMask, mask_by_rules
+from tilewright.transformers.padding import Packing
+
+Tensor = Any
+
+DEFERRING = "sdpa", "eager", "tilewright"  # The masks of these attention implementations are deferred.
+
+
+class DeferredMask(Deferred):
+    """The (B, 1, S, T) mask that the model's attention implementation asks for."""
+
+    implementation: str
+    keywords: dict[str, Any]  # transformers called the mask function with these.
+    described: TilewrightMask
+    packing: Packing | None
+
+    @functools.cached_property
+    def rules(self) -> TilewrightMask | None:
+        """None if the model had read the tensor, and so may have changed it, before the first layer asked."""
+        return self.described if self.computed is None else None
+
+    def for_model(self) -> Any:
+        """Returns what the model's own layers would have been given."""
+        return self.value() if self.rules is None else self._original
+
+    @functools.cached_property
+    def _original(self) -> Any:
+        return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[self.implementation](**self.keywords)
+
+    def compute(self) -> Tensor:
+        function = masking_utils.eager_mask if self.implementation == "eager" else masking_utils.sdpa_mask
+        return function(**self.keywords | NEVER_SKIP)
+
+    def detach(self) -> "DeferredMask":
+        """A reentrant checkpoint detaches its arguments, and must then repeat just what it did."""
+        return self
+
+
+def for_model(argument: Any) -> Any:
+    """Returns an argument of a layer as the original `forward` is to get it."""
+    return argument.for_model() if type(argument) is DeferredMask else argument
+
+
+class MaskMaker:
+    """The mask function during one call of a model.
+
+    `read()` gives the (B, S) tokens whose results a loss may read, or None if the padding must not be dropped.
+    """
+
+    def __init__(self, implementation: str, read: Callable[[], Tensor | None]) -> None:
+        self._implementation, self._read = implementation, read
+        self._known: tuple[Tensor, Packing | None] | None = None
+
+    def __call__(self, **keywords: Any) -> Any:
+        original = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[self._implementation]
+        # A static cache counts its length in place.
+        keywords = {k: x.clone() if k.endswith("offset") and torch.is_tensor(x) else x for k, x in keywords.items()}
+        batch, queries, keys = sizes = [keywords[name] for name in ("batch_size", "q_length", "kv_length")]
+        offsets = keywords.get("q_offset", 0), keywords.get("kv_offset", 0)
+        padding, device, function = keywords.get("attention_mask"), keywords["device"], keywords["mask_function"]
+        if isinstance(padding, TilewrightMask) or not (rules := mask_by_rules(*sizes, *offsets, function, padding, device)):
+            return original(**keywords)
+        packing = None
+        if rules.array is not None and not (rules.array.is_cuda and torch.cuda.is_current_stream_capturing()):
+            seen = rules.array[:, 0, 0].cpu()
+            if seen.all():
+                rules = dataclasses.replace(rules, array=None, padding=None)
+            elif queries == keys and rules.kv_lengths is None and seen.shape == (batch, keys):
+                packing = self._packing(seen, device)
+        skips = keywords.get("allow_is_causal_skip" if rules.causal else "allow_is_bidirectional_skip")
+        is_plain = rules.array is rules.window is rules.boundaries is rules.kv_lengths is None
+        if is_plain and self._implementation == "sdpa" and skips and queries in (1, keys):
+            return original(**keywords | {"attention_mask": None})
+        dtype = keywords["dtype"] if self._implementation == "eager" else torch.bool
+        mask = DeferredMask((batch, 1, queries, keys), dtype, device)
+        mask.implementation, mask.keywords, mask.described, mask.packing = self._implementation, keywords, rules, packing
+        return mask
+
+    def _packing(self, seen: Tensor, device: Any) -> Packing | None:
+        """A model with sliding windows makes two masks, which share this."""
+        if self._known is None or not torch.equal(self._known[0], seen):
+            read = self._read()
+            is_known = read is not None and read.shape == seen.shape
+            self._known = seen, Packing.of(seen, read.cpu(), device) if is_known else None  # type: ignore[union-attr]
+        return self._known[1]

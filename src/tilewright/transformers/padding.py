@@ -1,0 +1,69 @@
+"""Drops a batch's padding, so that the fused layers do no work on it."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from tilewright.torch.blocks.rows import MoveRows, gathered
+from tilewright.torch.blocks.tape import Tensor, run
+from tilewright.transformers.masks import TilewrightMask
+
+_ROUNDING = 128  # The number of rows is a multiple of this, so that most batches find their launches planned.
+_MOST_KEPT = 0.95  # Beyond this share, moving the rows costs more than it saves.
+
+
+class Packing:
+    """Keeps one span of each sequence, and lays the spans end to end as one row of a batch. Zeros follow them.
+
+    A span has no gaps, so the distances between its tokens stay as they are.
+
+    Attributes:
+        shape: The batch's (B, S).
+        has_holes: Whether some token in a span is hidden as a key.
+    """
+
+    def __init__(self, kept: Tensor, seen: Tensor, device: Any) -> None:
+        """`kept` and `seen` are (B, S) on the host, and say which tokens are in a span and which are keys."""
+        self.shape, total = tuple(kept.shape), kept.numel()
+        taken = kept.flatten().nonzero().flatten()
+        indices = taken.new_full((min(total, -(-len(taken) // _ROUNDING) * _ROUNDING),), -1)
+        indices[: len(taken)] = taken
+        inverse = taken.new_full((total,), -1).index_copy_(0, taken, torch.arange(len(taken), device="cpu"))
+        boundaries = torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0))
+        parts = indices, inverse, boundaries
+        indices, inverse, self._boundaries = torch.cat(parts).int().to(device).split([len(x) for x in parts])
+        self._drop, self._restore = MoveRows(indices, inverse), MoveRows(inverse, indices)
+        self.has_holes = bool((kept & ~seen).any())
+        self._seen = seen.flatten()[parts[0]].view(1, 1, 1, -1).to(device) if self.has_holes else None
+        self._tables: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @staticmethod
+    def of(seen: Tensor, read: Tensor, device: Any) -> "Packing | None":
+        """Takes the tokens that are keys and those whose results are read. Returns None if too few can be dropped."""
+        needed = seen | read
+        kept = needed.cummax(1).values & needed.flip(1).cummax(1).values.flip(1)
+        return Packing(kept, seen, device) if 0 < kept.sum() <= _MOST_KEPT * kept.numel() else None
+
+    def mask(self, whole: TilewrightMask) -> TilewrightMask:
+        """Returns the packed form of a mask that has only causality, a window and the padding."""
+        return dataclasses.replace(whole, array=self._seen, boundaries=(self._boundaries,) * 2, keys=None, padding=None)
+
+    def drop(self, x: Tensor) -> Tensor:
+        """Takes (B * S, C), and returns the rows that are kept."""
+        return run(self._drop, x.dtype, x)[0]
+
+    def restore(self, x: Tensor) -> Tensor:
+        """Reverses `drop`, with zeros for the padding."""
+        return run(self._restore, x.dtype, x)[0]
+
+    def restore_heads(self, x: Tensor) -> Tensor:
+        """Takes the (1, H, kept, D) keys or values, and returns (B, H, S, D)."""
+        return self.restore(x[0].transpose(0, 1).flatten(1)).view(*self.shape, -1, x.shape[3]).transpose(1, 2)
+
+    def table(self, table: Tensor) -> Tensor:
+        """Returns the rows of a rotary table for the tokens that are kept. All layers share the result."""
+        if id(table) not in self._tables:
+            rows = table.expand(*self.shape, -1).flatten(0, 1)
+            self._tables[id(table)] = table, gathered(rows, self._drop.indices)[None]
+        return self._tables[id(table)][1]

@@ -1,0 +1,96 @@
+"""Puts a fused block in the place of a module's `forward`, for one instance alone.
+
+The instance gets a subclass of its own class, under the same name. So copies, pickles, replicas, hooks, checkpointing
+and the signature of `forward` all work as they did.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.transformers.deferred_masks import for_model
+from tilewright.transformers.modules import ORIGINAL, SITE, Guard, Module, original_class
+from tilewright.transformers.proof import Block, Unproved
+
+
+class Site:
+    """Keeps a module's block, and proves it again whenever the module has changed.
+
+    Attributes:
+        reason: Why the module had no block when it was last asked for one.
+    """
+
+    def __init__(self, recognize: Callable[[Module], Block]) -> None:
+        self._recognize, self.reason = recognize, ""
+        self._known: dict[bool, tuple[Guard, Block | None]] = {}  # Training and evaluation each have one.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._recognize,)
+
+    def block(self, module: Module) -> Block | None:
+        if (known := self._known.get(module.training)) is not None and known[0].holds(module):
+            return known[1]
+        try:
+            guard, block = Guard(module), None
+            block = self._recognize(module)
+        except Unproved as reason:
+            self.reason = str(reason)
+        self._known[module.training] = guard, block
+        return block
+
+    def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
+        block = self.block(module)
+        return NotImplemented if block is None else block(module, *args, **keywords)
+
+
+def install(module: Module, site: Block) -> None:
+    """Has `site` see the module's calls first."""
+    vars(module)[SITE] = site
+    if not hasattr(type(module), ORIGINAL):
+        module.__class__ = _subclass(type(module))
+
+
+def uninstall(module: Module) -> None:
+    """Reverses `install`. Where another library has subclassed ours since, the class stays, and does nothing."""
+    vars(module).pop(SITE, None)
+    if ORIGINAL in vars(type(module)):
+        module.__class__ = original_class(module)
+
+
+def subclass_of(kind: type, members: dict[str, Any]) -> type:
+    """Returns a subclass that is called what `kind` is, since transformers knows classes by their names."""
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    return type(kind)(kind.__name__, (kind,), names | members)  # type: ignore[misc, no-any-return]
+
+
+@functools.cache
+def _subclass(kind: Any) -> type:
+    @functools.wraps(kind.forward)
+    def forward(self: Module, *args: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            site = vars(self).get(SITE)
+            if site is not None and _is_plain_eager() and (result := site(self, *args, **keywords)) is not NotImplemented:
+                return result
+        return kind.forward(self, *map(for_model, args), **{name: for_model(x) for name, x in keywords.items()})
+
+    def reduce(self: Module, protocol: int) -> Any:
+        if type(self) is not made:
+            return kind.__reduce_ex__(self, protocol)
+        return _new, (kind,), self.__getstate__()
+
+    made = subclass_of(kind, {"forward": forward, "__reduce_ex__": reduce, ORIGINAL: kind})
+    return made
+
+
+def _new(kind: type) -> Module:
+    return object.__new__(_subclass(kind))
+
+
+def _is_plain_eager() -> bool:
+    """Tracers, transforms and global hooks must see the model's own operators and modules."""
+    if private.dispatch_modes() or private.in_functorch() or private.is_jit_tracing():
+        return False
+    return not private.has_global_hooks() and private.forward_ad_level() < 0
