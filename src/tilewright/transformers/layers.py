@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import Cache, EncoderDecoderCache
 
+from tilewright.torch.blocks import float8 as float8_stages
 from tilewright.torch.blocks import stages
 from tilewright.torch.blocks.activations import activation_of
 from tilewright.torch.blocks.heads import Heads, Rotary
-from tilewright.torch.blocks.projection import Projection
 from tilewright.torch.blocks.tape import run
 from tilewright.transformers.attending import Attending
 from tilewright.transformers.leaves import LinearAt, NormAt, at
@@ -41,7 +41,7 @@ class FusedLayer:
         self, module: Module, excluded: Collection[str] = (), float8: bool = False, table_width: int | None = None
     ) -> None:
         self.structure = structure = recognize_structure(module, excluded, table_width)
-        self._options, self.float8 = (excluded, float8), float8
+        self._options = excluded, float8
         self._names = parameter_names(original_class(module))
         self._defaults = {name: x.default for name, x in inspect.signature(module.forward).parameters.items()}
         bodies = [branch.body for branch in structure.branches]
@@ -51,6 +51,8 @@ class FusedLayer:
         self.attending = attentions[0] if attentions else None
         self.kept = [x.path for x in bodies if type(x) is ModuleAt]
         self.norms = {x: FusedNorm(x) for branch in structure.branches for x in branch if type(x) is NormAt}
+        # This has each group of projections that float8 was asked for, and why it stays in 16 bits if it does.
+        self.float8 = {group: _float8_obstacle(module, group) for x in bodies if float8 for group in _groups_of(x)}
         self._for_other_tables: dict[int, FusedLayer | None] = {}
 
     def __str__(self) -> str:
@@ -82,6 +84,21 @@ class FusedLayer:
             except Unproved:
                 self._for_other_tables[width] = None
         return self._for_other_tables[width]
+
+
+Group = tuple[tuple[LinearAt, ...], ...]  # The projections of one stage, which share their precision.
+
+
+def _groups_of(body: AttentionAt | MlpAt | ModuleAt) -> list[Group]:
+    if isinstance(body, ModuleAt):
+        return []
+    return [(body.inputs, (body.output,))] if isinstance(body, MlpAt) else [(body.inputs,), ((body.output,),)]
+
+
+def _float8_obstacle(module: Module, group: Group) -> str | None:
+    is_gated = len(group) > 1 and sum(x.outputs for x in group[0]) > group[1][0].inputs
+    found = [float8_stages.obstacle([x.read(module) for x in each], is_gated and each is group[0]) for each in group]
+    return next(filter(None, found), None)
 
 
 def _are_tables(tables: Any) -> bool:
@@ -127,18 +144,21 @@ class _Call:
         body, module = branch.body, self._module
         if isinstance(body, ModuleAt):
             return ()
-        entry = stages.Entry(branch.before and branch.before.read(module), self._projection(body.inputs))
-        output = self._projection([body.output])
+        kinds: list[Any] = [stages] * 2
+        if self._layer.float8 and self._dtype is not torch.float64:
+            kinds = [stages if self._layer.float8[group] else float8_stages for group in _groups_of(body)]
+        entry = kinds[0].Entry(branch.before and branch.before.read(module), self._projection(kinds[0], body.inputs))
+        output = self._projection(kinds[-1], [body.output])
         if isinstance(body, MlpAt):
-            return [stages.Mlp(entry, activation_of(body.activation, body.is_gated), output, _adds_at_once(branch))]
+            return [kinds[0].Mlp(entry, activation_of(body.activation, body.is_gated), output, _adds_at_once(branch))]
         norms = [norm and norm.read(module) for norm in (body.q_norm, body.k_norm)]
         heads = Heads(*body.heads, *norms, Rotary(*self._tables, body.rotated) if body.rotated else None)
         if not are_usable([*heads.parameters(), body.sinks and at(module, body.sinks)], self._x):
             raise _Declined
-        return stages.Qkv(entry, heads, 1 if self._packing else len(self._x)), stages.Output(stages.Entry(None, output))
+        return stages.Qkv(entry, heads, 1 if self._packing else len(self._x)), stages.Output(kinds[1].Entry(None, output))
 
-    def _projection(self, linears: Sequence[LinearAt]) -> Projection:
-        projection = Projection([linear.read(self._module) for linear in linears])
+    def _projection(self, kind: Any, linears: Sequence[LinearAt]) -> Any:
+        projection = kind.Projection([linear.read(self._module) for linear in linears])
         if not are_usable(projection.parameters(), self._x):
             raise _Declined
         if not self._is_cast:

@@ -79,7 +79,7 @@ def recognize_linear(module: Module, path: str) -> LinearAt:
     require_plain(module, path)
     if hasattr(module, "base_layer"):
         return _adapted(module, path)
-    forward = original_class(module).forward  # type: ignore[attr-defined]
+    forward = original_class(module).forward
     if forward not in (torch.nn.Linear.forward, Conv1D.forward) or any(module.children()) or module.weight.dim() != 2:
         raise Unproved(f"{path} is a {type(module).__name__}, and not a plain linear layer")
     is_transposed = forward is Conv1D.forward

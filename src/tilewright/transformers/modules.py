@@ -23,9 +23,9 @@ _NOT_SETTINGS = {*vars(torch.nn.Module()), SITE} - {"training"}
 _hook_tables = operator.itemgetter(*HOOKS)
 
 
-def original_class(module: Module) -> type:
+def original_class(module: Module) -> Any:
     """Returns the module's class, or the one that it had before `optimize_`."""
-    return vars(type(module)).get(ORIGINAL, type(module))  # type: ignore[no-any-return]
+    return getattr(type(module), ORIGINAL, type(module))
 
 
 def settings_of(module: Module) -> dict[str, Any]:

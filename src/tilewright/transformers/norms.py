@@ -41,7 +41,7 @@ class FusedNorm:
         if key not in self._dtypes:
             with torch.no_grad():
                 row = x.new_ones((1, 1, x.shape[-1]))
-                self._dtypes[key] = original_class(module).forward(module, row).dtype  # type: ignore[attr-defined]
+                self._dtypes[key] = original_class(module).forward(module, row).dtype
         return self._dtypes[key]
 
 
