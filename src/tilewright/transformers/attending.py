@@ -51,7 +51,8 @@ class Attending:
     ) -> Tensor:
         """Returns (B, S, H, D). `others` are the layer's further keywords."""
         structure, name = self._structure, self._implementation
-        module, keywords = at(block, structure.path), others | structure.keywords
+        module = at(block, structure.path)
+        keywords: dict[str, Any] = others | structure.keywords
         if structure.sinks:
             keywords["s_aux"] = at(block, structure.sinks)
         if self.obstacle:

@@ -63,7 +63,7 @@ class ModelSite(NamedTuple):
         if not self.stacks or (implementation := implementation_of(model.config)) not in DEFERRING:
             return kind.forward(model, *args, **keywords)
         # Other models and threads may share the config, so a twin with the same attributes gets a copy of it.
-        twin = object.__new__(_twin_class(kind))
+        twin: Module = object.__new__(_twin_class(kind))
         object.__setattr__(twin, "__dict__", vars(model))
         object.__setattr__(twin, "config", with_implementation(model.config, _IMPLEMENTATION))
         token = _mask_maker.set(MaskMaker(implementation, functools.partial(self._tokens_read, model)))

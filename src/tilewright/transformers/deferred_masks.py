@@ -66,10 +66,12 @@ class MaskMaker:
         original = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[self._implementation]
         # A static cache counts its length in place.
         keywords = {k: x.clone() if k.endswith("offset") and torch.is_tensor(x) else x for k, x in keywords.items()}
-        batch, queries, keys = sizes = [keywords[name] for name in ("batch_size", "q_length", "kv_length")]
+        batch, queries, keys = sizes = keywords["batch_size"], keywords["q_length"], keywords["kv_length"]
         offsets = keywords.get("q_offset", 0), keywords.get("kv_offset", 0)
         padding, device, function = keywords.get("attention_mask"), keywords["device"], keywords["mask_function"]
-        if isinstance(padding, TilewrightMask) or not (rules := mask_by_rules(*sizes, *offsets, function, padding, device)):
+        if isinstance(padding, TilewrightMask) or not (
+            rules := mask_by_rules(*sizes, *offsets, function, padding, device)
+        ):
             return original(**keywords)
         packing = None
         if rules.array is not None and not (rules.array.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -84,7 +86,12 @@ class MaskMaker:
             return original(**keywords | {"attention_mask": None})
         dtype = keywords["dtype"] if self._implementation == "eager" else torch.bool
         mask = DeferredMask((batch, 1, queries, keys), dtype, device)
-        mask.implementation, mask.keywords, mask.described, mask.packing = self._implementation, keywords, rules, packing
+        mask.implementation, mask.keywords, mask.described, mask.packing = (
+            self._implementation,
+            keywords,
+            rules,
+            packing,
+        )
         return mask
 
     def _packing(self, seen: Tensor, device: Any) -> Packing | None:

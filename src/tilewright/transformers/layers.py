@@ -62,7 +62,7 @@ class FusedLayer:
         given, structure = dict(zip(self._names, args, strict=False)) | keywords, self.structure
         if len(given) < len(args) + len(keywords) or not structure.captured.isdisjoint(wanted_outputs()):
             return NotImplemented
-        tables = given.get("position_embeddings")
+        tables: Any = given.get("position_embeddings")
         if structure.table_width and _are_tables(tables) and tables[0].shape[-1] != structure.table_width:
             other = self._for_tables(module, tables[0].shape[-1])
             return NotImplemented if other is None else other(module, *args, **keywords)
@@ -127,10 +127,13 @@ class _Call:
         self._mask = mask = others.pop("attention_mask", None)
         caches = [cache for name in CACHE_NAMES if (cache := others.pop(name, None)) is not None]
         self._cache = cache = caches[0] if caches else None
-        self._tables = tables = others.pop("position_embeddings", None) if structure.table_width else ()
+        tables: Any = others.pop("position_embeddings", None) if structure.table_width else ()
+        self._tables = tables
         if x.dim() != 3 or (torch.is_tensor(mask) and mask.dim() != 4 and not attending.obstacle):
             raise _Declined
-        if caches and (structure.cache is None or not isinstance(cache, Cache) or isinstance(cache, EncoderDecoderCache)):
+        if caches and (
+            structure.cache is None or not isinstance(cache, Cache) or isinstance(cache, EncoderDecoderCache)
+        ):
             raise _Declined
         if structure.table_width:
             if not _are_tables(tables) or tables[0].shape[:2] not in (x.shape[:2], (1, x.shape[1])):
@@ -151,11 +154,14 @@ class _Call:
         output = self._projection(kinds[-1], [body.output])
         if isinstance(body, MlpAt):
             return [kinds[0].Mlp(entry, activation_of(body.activation, body.is_gated), output, _adds_at_once(branch))]
-        norms = [norm and norm.read(module) for norm in (body.q_norm, body.k_norm)]
-        heads = Heads(*body.heads, *norms, Rotary(*self._tables, body.rotated) if body.rotated else None)
+        q_norm, k_norm = (norm and norm.read(module) for norm in (body.q_norm, body.k_norm))
+        rotary = Rotary(self._tables[0], self._tables[1], body.rotated) if body.rotated else None
+        heads = Heads(*body.heads, q_norm, k_norm, rotary)
         if not are_usable([*heads.parameters(), body.sinks and at(module, body.sinks)], self._x):
             raise _Declined
-        return stages.Qkv(entry, heads, 1 if self._packing else len(self._x)), stages.Output(kinds[1].Entry(None, output))
+        return stages.Qkv(entry, heads, 1 if self._packing else len(self._x)), stages.Output(
+            kinds[1].Entry(None, output)
+        )
 
     def _projection(self, kind: Any, linears: Sequence[LinearAt]) -> Any:
         projection = kind.Projection([linear.read(self._module) for linear in linears])

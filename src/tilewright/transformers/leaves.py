@@ -43,7 +43,11 @@ def activation_of(function: Callable[[Tensor], Tensor]) -> str:
         x = torch.stack([sizes, -sizes])
         found = function(x.clone())
         for name, known in ACTIVATIONS.items():
-            if torch.is_tensor(found) and found.shape == x.shape and torch.allclose(found.double(), known(x), 1e-6, 1e-6):
+            if (
+                torch.is_tensor(found)
+                and found.shape == x.shape
+                and torch.allclose(found.double(), known(x), 1e-6, 1e-6)
+            ):
                 return name
     raise Unproved(f"its activation is none of {', '.join(ACTIVATIONS)}")
 
@@ -72,7 +76,9 @@ class LinearAt(NamedTuple):
 
 def is_linear(module: Module) -> bool:
     """Says whether a module is meant as a linear layer. It may still be of a kind that cannot be fused."""
-    return isinstance(module, torch.nn.Linear | Conv1D) or hasattr(module, "base_layer") or hasattr(module, "in_features")
+    return (
+        isinstance(module, torch.nn.Linear | Conv1D) or hasattr(module, "base_layer") or hasattr(module, "in_features")
+    )
 
 
 def recognize_linear(module: Module, path: str) -> LinearAt:
@@ -146,7 +152,7 @@ def recognize_norm(module: Module, path: str) -> NormAt:
         twin, random = copy_of(module), Probe(activation_of).random
         (width,), has_bias = module.weight.shape, getattr(module, "bias", None) is not None
         weight, bias = random(width) * torch.logspace(-1, 3, width), random(width) * has_bias
-        vars(twin)[PARAMETERS] |= {"weight": weight} | ({"bias": bias} if has_bias else {})
+        vars(twin)[PARAMETERS].update({"weight": weight} | ({"bias": bias} if has_bias else {}))
         x = (random(2, 7, width) + 1) * torch.logspace(-8, 5, 14).view(2, 7, 1)
         found = twin.forward(x.clone())
         epsilons = [each for each in settings_of(module).values() if type(each) is float and 0 < each < 1]

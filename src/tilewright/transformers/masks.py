@@ -11,7 +11,10 @@ from tilewright.base.errors import ArgumentTypeError
 
 Window = tuple[int, int]
 
-NEVER_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}  # A mask function then gives no None.
+NEVER_SKIP = {
+    "allow_is_causal_skip": False,
+    "allow_is_bidirectional_skip": False,
+}  # A mask function then gives no None.
 
 _NOT_A_TENSOR = (
     "this model uses the attention mask in its own code, and Tilewright's mask is not a tensor; "

@@ -47,7 +47,7 @@ def captured_output(hook: Callable[..., Any]) -> str | None:
     """Returns the output, such as "attentions", that one of transformers' hooks collects. Other hooks have None."""
     if getattr(hook, "__module__", None) != _CAPTURING:
         return None
-    return inspect.getclosurevars(hook).nonlocals.get("key")  # type: ignore[no-any-return]
+    return inspect.getclosurevars(hook).nonlocals.get("key")
 
 
 def wanted_outputs() -> Any:
@@ -87,7 +87,9 @@ class _Snapshot:
 
     def matches(self, module: Module) -> bool:
         attributes, original = vars(module), self._original
-        if (type(module) is not original and original_class(module) is not original) or original.forward is not self._forward:
+        if (
+            type(module) is not original and original_class(module) is not original
+        ) or original.forward is not self._forward:
             return False
         if len(attributes) - (SITE in attributes) != self._count or not self._settings <= attributes.items():
             return False

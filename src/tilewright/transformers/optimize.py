@@ -65,7 +65,7 @@ class _Search:
 
     def __init__(self, model: Module, float8: bool, included: set[str], excluded: set[str]) -> None:
         self.report = Report()
-        self.sites: dict[Module, Block] = {}
+        self.sites: dict[Module, Any] = {}
         self._model, self._float8, self._included, self._excluded = model, float8, included, excluded
         models = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
         self._heads = {head for x in models if (head := x.get_output_embeddings()) is not None}
@@ -124,7 +124,7 @@ class _Search:
             model = self._model.get_submodule(owner)
             lists = [path for path, x in model.named_modules() if isinstance(x, torch.nn.ModuleList)]
             own = [x for x in lists if name.startswith(f"{owner}.{x}." if owner else f"{x}.")]
-            self.sites[model] = ModelSite(tuple({*self.sites[model].stacks, *own[:1]}))  # type: ignore[attr-defined]
+            self.sites[model] = ModelSite(tuple({*self.sites[model].stacks, *own[:1]}))
 
 
 def _linears(module: Module) -> Iterator[Module]:

@@ -96,7 +96,9 @@ class Parser:
                     q_norm, k_norm = (calls[0].part if calls else None for calls in (q_calls, k_calls))
                     linears = tuple(each.part for each in order)
                     return AttentionAt(path, linears, heads, q_norm, k_norm, rotated, keywords, sinks, output), y
-        raise Unproved("its q, k and v are not linear layers, with at most a norm of each head and a rotation of halves")
+        raise Unproved(
+            "its q, k and v are not linear layers, with at most a norm of each head and a rotation of halves"
+        )
 
     def _head_norm(self, x: Tensor) -> tuple[list[Call], Tensor]:
         """Takes (B, S, H, D). The model may have put the heads first."""

@@ -1,8 +1,8 @@
 """Finds out what a module computes by running a copy of it on the host, on a few random numbers.
 
 The parts that are known already are stubs in the copy, which record their inputs and return random results. The code
-between them may only move, add and multiply tensors. It is then a polynomial in those results, and a formula that agrees
-with it at one random point agrees everywhere. No weight is read, so the model may be sharded or on any device.
+between them may only move, add and multiply tensors. It is then a polynomial in those results, and a formula that
+agrees with it at one random point agrees everywhere. No weight is read, so the model may be sharded or on any device.
 """
 
 import contextlib
@@ -141,7 +141,7 @@ class Probe(TorchFunctionMode):  # type: ignore[misc]
         return forward
 
     def disarm(self, twin: Module) -> Module:
-        """Replaces the tensors of a copy with ones that have no values. The code between the stubs may not read them."""
+        """Replaces the tensors of a copy with random ones, which the code between the stubs may not read."""
         for prefix, module in twin.named_modules():
             attributes = vars(module)
             for table in (attributes, attributes[PARAMETERS], attributes[BUFFERS]):
@@ -165,7 +165,9 @@ class Probe(TorchFunctionMode):  # type: ignore[misc]
         if not torch.equal(given, x):
             raise Unproved("it writes to its input")
         for module, attributes, copies in zip(twin.modules(), before, settings, strict=True):
-            is_same = vars(module).keys() == attributes.keys() and all(attributes[k] is x for k, x in vars(module).items())
+            is_same = vars(module).keys() == attributes.keys() and all(
+                attributes[k] is x for k, x in vars(module).items()
+            )
             if not is_same or settings_of(module) != copies:
                 raise Unproved("it changes its own attributes as it runs")
         return result

@@ -33,7 +33,7 @@ def parameter_names(kind: type) -> tuple[str, ...]:
 
 def eager_function(module: Module) -> Callable[..., Any] | None:
     """Returns the function that an attention module calls under the "eager" implementation."""
-    forward = inspect.unwrap(original_class(module).forward)  # type: ignore[attr-defined]
+    forward = inspect.unwrap(original_class(module).forward)
     return forward.__globals__.get("eager_attention_forward")  # type: ignore[no-any-return]
 
 
@@ -61,7 +61,9 @@ def _table_widths(module: Module) -> list[int | None]:
 
 def _ways_to_keep(module: Module) -> list[tuple[str | None, bool]]:
     """If a layer cannot be fused whole, its feed-forward module may be called as it is."""
-    large = [(name, x) for name, x in module.named_children() if not leaves.is_norm(x) and any(True for _ in x.parameters())]
+    large = [
+        (name, x) for name, x in module.named_children() if not leaves.is_norm(x) and any(True for _ in x.parameters())
+    ]
     others = [name for name, x in large if "attention_mask" not in parameter_names(original_class(x))]
     is_layer = len(large) == 2 and len(others) == 1
     return [(None, False), *([(others[0], False), (others[0], True)] if is_layer else [])]

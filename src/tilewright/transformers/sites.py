@@ -48,14 +48,14 @@ class Site:
 
 def install(module: Module, site: Block) -> None:
     """Has `site` see the module's calls first."""
-    vars(module)[SITE] = site
+    module.__dict__[SITE] = site
     if not hasattr(type(module), ORIGINAL):
-        module.__class__ = _subclass(type(module))
+        module.__class__ = _subclass(module.__class__)
 
 
 def uninstall(module: Module) -> None:
     """Reverses `install`. Where another library has subclassed ours since, the class stays, and does nothing."""
-    vars(module).pop(SITE, None)
+    module.__dict__.pop(SITE, None)
     if ORIGINAL in vars(type(module)):
         module.__class__ = original_class(module)
 
@@ -63,7 +63,7 @@ def uninstall(module: Module) -> None:
 def subclass_of(kind: type, members: dict[str, Any]) -> type:
     """Returns a subclass that is called what `kind` is, since transformers knows classes by their names."""
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    return type(kind)(kind.__name__, (kind,), names | members)  # type: ignore[misc, no-any-return]
+    return type(kind)(kind.__name__, (kind,), names | members)
 
 
 @functools.cache
@@ -72,7 +72,11 @@ def _subclass(kind: Any) -> type:
     def forward(self: Module, *args: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling():
             site = vars(self).get(SITE)
-            if site is not None and _is_plain_eager() and (result := site(self, *args, **keywords)) is not NotImplemented:
+            if (
+                site is not None
+                and _is_plain_eager()
+                and (result := site(self, *args, **keywords)) is not NotImplemented
+            ):
                 return result
         return kind.forward(self, *map(for_model, args), **{name: for_model(x) for name, x in keywords.items()})
 
