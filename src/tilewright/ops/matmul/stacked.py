@@ -3,14 +3,24 @@
 They have no gradient, and are steps of other operators. The weights are (N_i, K), and `W` below is their stack.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.arrays.frameworks import framework_of
-from tilewright.kernels.gemm.epilogue import GATE, Keeping
+from tilewright.base.options import options
+from tilewright.catalog.arguments.outputs import as_dtypes
+from tilewright.catalog.selection import by_cost, plan_of
+from tilewright.kernels.gemm.arguments import extra_names, sum_dtype
+from tilewright.kernels.gemm.epilogue import GATE, Keeping, fusion_of
+from tilewright.kernels.gemm.stacked import StackedGemmArguments
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of
-from tilewright.ops.matmul.dense import _LINEAR
+from tilewright.ops.matmul.dense import _LINEAR, _MATMUL
+from tilewright.ops.matmul.rules import operand_count
+from tilewright.ops.operator import KernelChoice, Operator, Request
 from tilewright.ops.pointwise.writes import copy_
+from tilewright.runtime.call import Call
+from tilewright.runtime.plans import Plan
 
 
 class Finish(NamedTuple):
@@ -26,21 +36,129 @@ class Finish(NamedTuple):
 
 LowRank = tuple[Array, Array]
 
+_MAX_WEIGHTS = 3  # One launch takes this many.
+_KEEPING_HALVES = Keeping(GATE)
 
-def stacked_linear(x: Array, weights: Arrays, bias: Array | None, low_rank: LowRank | None, finish: Finish) -> Any:
+
+def stacked_linear(
+    x: Array, weights: Arrays, bias: Array | None, low_rank: LowRank | None, finish: Finish, kernel: KernelChoice = None
+) -> Any:
     """Returns `finish(x @ W.T + t @ u.T + bias)` for (M, K) `x`, where `low_rank` is (M, R) `t` and (N, R) `u`."""
-    weight = _joined(weights, 0)
-    if low_rank is not None:
-        x, weight = _joined((x, low_rank[0]), 1), _joined((weight, low_rank[1]), 1)
-    activation: Any = Keeping(GATE) if finish.keeps_halves else finish.gate and GATE
-    function = finish.epilogue if finish.gate is None else (finish.gate, finish.epilogue)
-    inputs = x, weight, *(() if bias is None else (bias,)), *finish.epilogue_args
-    return _LINEAR.run(inputs, finish.out, (bias is not None, activation, finish.out_dtype, None), function, None, True)
+    return _run(True, x, weights, bias, low_rank, finish, kernel)
 
 
-def stacked_matmul(x: Array, weights: Arrays, low_rank: LowRank | None, finish: Finish) -> Any:
+def stacked_matmul(
+    x: Array, weights: Arrays, low_rank: LowRank | None, finish: Finish, kernel: KernelChoice = None
+) -> Any:
     """Returns `finish(x @ W + t @ u)` for (M, N) `x`, where `low_rank` is (M, R) `t` and (R, K) `u`."""
-    return stacked_linear(x, [_joined(weights, 0).mT], None, low_rank and (low_rank[0], low_rank[1].mT), finish)
+    return _run(False, x, weights, None, low_rank, finish, kernel)
+
+
+def _run(
+    is_linear: bool,
+    x: Array,
+    weights: Arrays,
+    bias: Array | None,
+    low_rank: LowRank | None,
+    finish: Finish,
+    kernel: KernelChoice = None,
+) -> Any:
+    gate, keeps_halves, epilogue, extras, out, out_dtype = finish
+    activation: Any = None if gate is None else _KEEPING_HALVES if keeps_halves else GATE
+    function = epilogue if gate is None else (gate, epilogue)
+    inputs = (x, weights[0], *extras) if bias is None else (x, weights[0], bias, *extras)
+    settings = bias is not None, activation, out_dtype, kernel
+    if low_rank is None and len(weights) == 1:
+        return (_LINEAR if is_linear else _MATMUL).run(inputs, out, settings, function, None, True)
+    inputs += (*weights[1:], *(low_rank or ()))
+    try:
+        return _STACKED.run(inputs, out, (*settings, is_linear, len(weights), bool(low_rank)), function, None, True)
+    except _NoKernel:
+        pass
+    return _in_parts(is_linear, x, weights, bias, low_rank, finish)
+
+
+class StackedSettings(NamedTuple):
+    has_bias: bool
+    activation: str | Keeping | None
+    out_dtype: DTypeLike | Sequence[DTypeLike]
+    kernel: KernelChoice
+    is_linear: bool
+    weights: int
+    has_low_rank: bool
+
+    @property
+    def trailing_names(self) -> list[str]:
+        """These inputs follow the epilogue's arguments."""
+        return [*(f"weights[{i}]" for i in range(1, self.weights)), *("tu" if self.has_low_rank else "")]
+
+    def extras(self, count: int) -> int:
+        """Returns how many of `count` inputs are the epilogue's arguments."""
+        return count - operand_count(self.has_bias) - len(self.trailing_names)
+
+
+class _NoKernel(Exception):
+    """The arguments are right, but no one kernel takes them."""
+
+
+class StackedMatmul(Operator[StackedSettings]):
+    """The one launch for several weights, or for a low-rank term."""
+
+    Settings = StackedSettings
+
+    def input_names(self, settings: StackedSettings, count: int) -> Sequence[str]:
+        operands = ["x", "weights[0]", "bias"][: operand_count(settings.has_bias)]
+        return [*operands, *extra_names(settings.extras(count)), *settings.trailing_names]
+
+    def plan(self, call: Call, request: Request[StackedSettings]) -> Plan:
+        inputs, _, settings, function, key = request
+        args = StackedGemmArguments.from_call(
+            call,
+            fusion_of(settings.has_bias, settings.activation, function, key, settings.extras(len(inputs))),
+            len(inputs),
+            as_dtypes(settings.out_dtype),
+            is_linear=settings.is_linear,
+            has_low_rank=settings.has_low_rank,
+            trailing_inputs=len(settings.trailing_names),
+        )
+        kernel = settings.kernel
+        if kernel is None and not args.is_empty:
+            kernel = next((x for x in by_cost(args) if x.operand_refusal(args) is None), None)
+            if kernel is None or settings.weights > _MAX_WEIGHTS:
+                raise _NoKernel
+        return plan_of(args, call, kernel)
+
+
+_STACKED = StackedMatmul("stacked_matmul")
+
+
+def _in_parts(
+    is_linear: bool, x: Array, weights: Arrays, bias: Array | None, low_rank: LowRank | None, finish: Finish
+) -> Any:
+    """Does the work with plain matmuls. It copies the weights or stores the accumulators, whichever is smaller."""
+    framework, dtype = framework_of(x), dtype_of(x)
+    assert framework is not None
+    ends = list(itertools.accumulate(weight.shape[0] for weight in weights))
+    places = list(map(slice, [0, *ends], ends))
+    shape, wide = (x.shape[0], ends[-1] if is_linear else weights[0].shape[1]), sum_dtype(dtype, x.shape[1])
+    if shape[0] * wide.itemsize > x.shape[1] * dtype.itemsize and not options.batch_invariant:
+        axis, lefts, rights = int(is_linear), [x], [_joined(weights, 0)]
+        if low_rank:
+            lefts, rights = [x, low_rank[0]], [*rights, low_rank[1]]
+        return _run(is_linear, _joined(lefts, 1), [_joined(rights, axis)], bias, None, finish)
+
+    # The last matmul takes the sum of the others as its bias.
+    total, terms = framework.empty(shape, wide, x), [low_rank] if low_rank else []
+    if is_linear:
+        for weight, columns in zip(weights, places, strict=True):
+            part = bias if bias is None or bias.shape[-1:] != shape[1:] else bias[..., columns]
+            _run(True, x, [weight], part, None, Finish(out=total[:, columns], out_dtype=wide))
+        terms = terms or [(x[:, :0], framework.empty((shape[1], 0), dtype, x))]
+    else:
+        terms = [*((x[:, rows], weight) for weight, rows in zip(weights, places, strict=True)), *terms]
+        for i, (a, b) in enumerate(terms[:-1]):
+            _run(False, a, [b], total if i else None, None, Finish(out=total, out_dtype=wide))
+    return _run(is_linear, terms[-1][0], [terms[-1][1]], total, None, finish)
 
 
 def _joined(parts: Arrays, axis: int) -> Array:
