@@ -17,7 +17,9 @@ from support.matmuls import Kind, options
 from support.rows import Problem
 
 # Each norm does without these operands.
-NORMS = {"layer_norm": ("more", "twin"), "add_rms_norm": ("mean", "twin", "of_bias")}
+NORMS = {"gpt2": ("twin", "offset"), "gemma": ("mean", "twin", "bias", "of_bias")}
+NORMS["layer_norm"] = (*NORMS["gpt2"], "more", "bias", "normed")
+NORMS["add_rms_norm"] = (*NORMS["gemma"], "offset", "normed")
 NORMS["rms_norm"] = (*NORMS["add_rms_norm"], "more")
 
 

@@ -45,6 +45,19 @@ class Maker:
         return [*(x.detach() for x in results), *torch.autograd.grad(loss, self.leaves)]
 
 
+class OnCopy:
+    """Makes a stage of a part that may overwrite its input."""
+
+    def __init__(self, part):
+        self._part, self.parameters = part, part.parameters
+
+    def forward(self, tape, x):
+        return self._part.forward(tape, x.clone())
+
+    def backward(self, tape, *gradients):
+        return [self._part.backward(tape, *gradients)]
+
+
 def normalized(x, norm):
     if norm is None:
         return x

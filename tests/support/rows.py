@@ -12,7 +12,7 @@ from tilewright.kernels.reduce.arguments import COLUMN, FULL, ROW, SIGNATURES
 from support.matmuls import exact, generator
 
 IGNORED, SMOOTHING, EPS = 1, 0.25, 0.125
-NUMBERS = {"correction": 1.0, "eps": EPS, "ignore_index": IGNORED, "label_smoothing": SMOOTHING}
+NUMBERS = {"correction": 1.0, "eps": EPS, "offset": 1.0, "ignore_index": IGNORED, "label_smoothing": SMOOTHING}
 
 
 def _rstd(x):
@@ -23,10 +23,16 @@ def _normalized(x, mean, rstd):
     return (x if mean is None else x - mean[:, None]) * rstd[:, None]
 
 
-def _norm_backward(x, grad, mean, rstd, weight, more):
+def _norm_backward(x, grad, mean, rstd, weight, more, bias, offset):
+    weight = weight + (offset or 0)
     normed, grad = _normalized(x, mean, rstd), grad * weight
     centered = grad if mean is None else grad - grad.mean(1, True)
-    return [(centered - normed * (grad * normed).mean(1, True)) * rstd[:, None] + (0 if more is None else more)] * 2
+    gradient = (centered - normed * (grad * normed).mean(1, True)) * rstd[:, None] + (0 if more is None else more)
+    return [gradient, gradient, normed * weight + (0 if bias is None else bias)]
+
+
+def _with_offset(function):
+    return lambda weight, offset, **rest: REFERENCES[function](weight=weight + offset, **rest)
 
 
 def _norm_gradients(x, grad, mean, rstd, **rest):
@@ -72,6 +78,8 @@ REFERENCES = {
         x + residual,
         _rstd(x + residual),
     ],
+    "offset_layer_norm": _with_offset("layer_norm"),
+    "offset_rms_norm": _with_offset("rms_norm"),
     "norm_backward": _norm_backward,
     "norm_gradients": _norm_gradients,
     "norm_parameters_backward": lambda x, grad, mean, rstd: [((x - mean) * rstd * grad).sum(1), grad.sum(1)],

@@ -8,9 +8,10 @@ from tilewright.torch.blocks.activations import activation_of
 from tilewright.torch.blocks.heads import Heads, Rotary
 from tilewright.torch.blocks.projection import Projection
 from tilewright.torch.blocks.rows import MoveRows, gathered
-from tilewright.torch.blocks.tape import run
+from tilewright.torch.blocks.tape import Tape, run
 
-from support.blocks import ACTIVATIONS, assert_as_exact_as_pytorch, normalized, projected, rotated
+from support.blocks import ACTIVATIONS, Maker, OnCopy, assert_as_exact_as_pytorch, normalized, projected, rotated
+from support.rows import assert_close
 
 
 def dtype_for(device):
@@ -60,6 +61,69 @@ def test_qkv(device, has_norms, width, rank):
         return lambda: run(stage, x.dtype, x), theirs
 
     assert_as_exact_as_pytorch(build, device, dtype_for(device))
+
+
+RMS, GEMMA, LAYER = {}, {"offset": 1.0}, {"centers": True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_frozen", "dtype"),
+    [(GEMMA, False, torch.float32), (LAYER | GEMMA, True, torch.float32), (LAYER, False, torch.bfloat16)],
+)
+def test_a_norms_backward_pass_gives_its_result_again(hopper, kind, is_frozen, dtype):
+    def passes(dtype, is_ours):
+        make = Maker(hopper, dtype)
+        x, norm, (gradient, more) = make.leaf(37, 768), make.norm(768, **kind), make.constant(2, 37, 768)
+        needed = make.leaves[:1] if is_frozen else make.leaves
+        if not is_ours:
+            of_x, *others = torch.autograd.grad(y := normalized(x, norm), needed, gradient)
+            return y, y, of_x + more, *others
+        with torch.no_grad():
+            y = norm.forward(tape := Tape(torch.bfloat16, needed), x, torch.bfloat16)
+            of_x, again = norm.backward(tape, gradient.bfloat16(), more, torch.bfloat16)
+        return y, again, of_x, *tape._gradients.values()
+
+    for i, (ours, exact) in enumerate(zip(passes(dtype, True), passes(torch.float64, False), strict=True)):
+        assert ours.dtype is (torch.bfloat16 if i < 2 else dtype)
+        assert_close(ours.detach(), exact.detach())
+
+
+@pytest.mark.parametrize(
+    ("size", "width", "columns", "norms"),
+    [
+        (128, 128, 128, (RMS, RMS)),
+        (80, 20, 10, (LAYER, None)),
+        (24, 16, 16, (None, None)),
+        *[
+            pytest.param(*case, marks=pytest.mark.exhaustive_on_host)
+            for case in [
+                (256, 256, 256, (GEMMA, GEMMA)),
+                (96, 96, 48, (None, GEMMA)),
+                (64, 0, 0, (LAYER, LAYER)),
+                (64, 0, 0, (None, None)),
+                (64, 64, 64, (None, None)),
+                (75, 6, 6, (RMS, RMS)),
+            ]
+        ],
+    ],
+)
+def test_heads(everywhere, size, width, columns, norms):
+    """The two halves of a full table differ."""
+
+    def build(make):
+        qkv, tables = make.leaf(2, 21, 11 * size), [make.constant(1 + (size > 96), 21, columns) for _ in range(2)]
+        rotary, made = (
+            Rotary(*tables, width) if width else None,
+            [x if x is None else make.norm(size, **x) for x in norms],
+        )
+
+        def theirs():
+            q, k, v = qkv.view(2, 21, 11, size).transpose(1, 2).split([5, 3, 3], 1)
+            return rotated(normalized(q, made[0]), rotary), rotated(normalized(k, made[1]), rotary), v
+
+        return lambda: run(OnCopy(Heads(5, 3, size, *made, rotary)), qkv.dtype, qkv), theirs
+
+    assert_as_exact_as_pytorch(build, everywhere, torch.float32 if size == 80 else torch.bfloat16)
 
 
 def test_output(device):

@@ -104,7 +104,13 @@ _SMOOTHED = _CLASSES | {"label_smoothing": _optional(_NUMBER)}
 _CLASS_WEIGHT = Role(TABLE, optional=True, axes=1)
 _PICKED = {"x": Role(TABLE, axes=2), "target": _INDICES, "ignore_index": _NUMBER, "weight": _CLASS_WEIGHT}
 _SHARES = {"grad": _SHARED, "count": _optional(_SHARED)}
-# `more` is added to the result. `twin` is that result again, for a residual of another dtype.
+_LAYER_NORM = Signature(
+    {"x": _FLOATS, "weight": _WEIGHT, "bias": _WEIGHT, "eps": _NUMBER},
+    {"out": _FLOATS, "mean": _STATISTIC, "rstd": _STATISTIC},
+)
+_RMS_NORM = Signature({"x": _FLOATS, "weight": _WEIGHT, "eps": _NUMBER}, {"out": _FLOATS, "rstd": _STATISTIC})
+# `more` is added to the result. `twin` is that result again, for a residual of another dtype. `normed` is the forward
+# pass's result, for which alone `bias` is read.
 _NORM_BACKWARD = Signature(
     {
         "x": _FLOATS,
@@ -113,8 +119,10 @@ _NORM_BACKWARD = Signature(
         "rstd": _STATISTIC,
         "weight": _WEIGHT,
         "more": _optional(_FLOATS),
+        "bias": _WEIGHT,
+        "offset": _optional(_NUMBER),
     },
-    {"out": _FLOATS, "twin": _optional(_FLOATS)},
+    {"out": _FLOATS, "twin": _optional(_FLOATS), "normed": _optional(_FLOATS)},
 )
 
 ARRAY_FUNCTIONS = (
@@ -133,11 +141,11 @@ SIGNATURES: dict[str, Signature] = {
     "mean": Signature({"x": _ANY}, {"out": _FLOAT}),
     **dict.fromkeys(("softmax", "log_softmax"), _SOFTMAX),
     **dict.fromkeys(("softmax_backward", "log_softmax_backward"), _SOFTMAX_BACKWARD),  # x is the forward result.
-    "layer_norm": Signature(
-        {"x": _FLOATS, "weight": _WEIGHT, "bias": _WEIGHT, "eps": _NUMBER},
-        {"out": _FLOATS, "mean": _STATISTIC, "rstd": _STATISTIC},
-    ),
-    "rms_norm": Signature({"x": _FLOATS, "weight": _WEIGHT, "eps": _NUMBER}, {"out": _FLOATS, "rstd": _STATISTIC}),
+    "layer_norm": _LAYER_NORM,
+    "rms_norm": _RMS_NORM,
+    # These two add `offset` to the weight, as Gemma does.
+    "offset_layer_norm": _LAYER_NORM._replace(inputs=_LAYER_NORM.inputs | {"offset": _NUMBER}),
+    "offset_rms_norm": _RMS_NORM._replace(inputs=_RMS_NORM.inputs | {"offset": _NUMBER}),
     "add_rms_norm": Signature(
         {"x": _FLOATS, "residual": _FLOATS, "weight": _WEIGHT, "eps": _NUMBER},
         {"out": _FLOATS, "summed": _FLOATS._replace(promoted_with="residual"), "rstd": _STATISTIC},

@@ -42,17 +42,17 @@ _HELD_BY_CLUSTER_ONE_INPUT = [
     *[(128, 20, 8), (512, 8, 8)],  # These hold the largest vocabularies.
 ]
 _HELD_BY_CLUSTER = [(256, lines, cluster) for lines in (4, 7) for cluster in (2, 4, 8)]
-# Each of these is the threads per row, the lines per thread, their registers and the prefetch. Of equal sizes, the
-# earlier is the faster on an H200.
+# Each of these is the threads per row, the lines per thread and the prefetch. Of equal sizes, the earlier is the faster
+# on an H200.
 _PERSISTENT = [
-    *((threads, 1, 64, TO_REGISTERS) for threads in (4, 8, 16, 32, 64, 128, 256, 512, 1024)),
-    *((threads, 2, 128, TO_REGISTERS) for threads in (16, 32, 64, 128, 256, 512)),
-    *((threads, 3, 168, TO_REGISTERS) for threads in (4, 8, 16, 32, 64, 128)),
-    (256, 3, 255, TO_BOTH),
-    *((threads, 3, 128, TO_L2) for threads in (4, 8, 16, 32, 64, 128, 512)),
-    (512, 4, 128, TO_L2),
+    *((threads, 1, TO_REGISTERS) for threads in (4, 8, 16, 32, 64, 128, 256, 512, 1024)),
+    *((threads, 2, TO_REGISTERS) for threads in (16, 32, 64, 128, 256, 512)),
+    *((threads, 3, TO_REGISTERS) for threads in (4, 8, 16, 32, 64, 128)),
+    (256, 3, TO_BOTH),
+    *((512, lines, TO_L2) for lines in (2, 3, 4)),
 ]
-_PERSISTENT_SCALAR = [(threads, 4, 64, TO_REGISTERS) for threads in (4, 8, 16)]
+_PERSISTENT_SCALAR = [(threads, 4, TO_REGISTERS) for threads in (4, 8, 16)]
+_MAX_REGISTERS, _NAMED_BARRIERS = 255, 15
 
 MANY_ROWS = 1 << 20  # Under `options.batch_invariant`, a kernel is chosen as if there were this many.
 
@@ -187,14 +187,25 @@ def persistent_configs_for(args: ReductionArguments) -> Iterator[RowConfig]:
     for mode, shapes in {WHOLE: _PERSISTENT, RAGGED: _PERSISTENT, SCALAR: _PERSISTENT_SCALAR}.items():
         lanes = 1 if mode == SCALAR else VECTOR_BYTES // widest
         by_name: dict[str, RowConfig] = {}
-        for threads, lines, registers, prefetch in shapes:
-            shape = RowConfig(threads, max((2 * MIN_THREADS if lines == 1 else MIN_THREADS) // threads, 1), lines)
-            config = shape._replace(loops=False, mode=mode, lanes=lanes, registers=registers, prefetch=prefetch)
+        for threads, lines, prefetch in shapes:
+            shape = RowConfig(threads, 1, lines, loops=False, mode=mode, lanes=lanes, prefetch=prefetch)
             # A thread's ragged rows must all be aligned alike, and each single element needs a thread.
             suits = mode != RAGGED or (args.kept == 1 and threads >= 2 * lanes)
-            if suits and _persistent_registers(config, args) <= registers:
+            if suits and (config := _filling_an_sm(shape, _persistent_registers(shape, args))):
                 by_name.setdefault(config.name, config)
         yield from by_name.values()
+
+
+def _filling_an_sm(config: RowConfig, needed: int) -> RowConfig | None:
+    """Gives the block as many rows as have room, at `needed` registers a thread. Few blocks leave few partial sums."""
+    unit = max(config.threads_per_row, MIN_THREADS)  # Each quarter of an SM has its own registers.
+    most = REGISTERS_PER_SM // max(8 * ceil_div(needed, 8), MIN_REGISTERS)
+    if config.threads_per_row > WARP_SIZE:
+        most = min(most, _NAMED_BARRIERS * config.threads_per_row)
+    if needed > _MAX_REGISTERS or not (threads := most // unit * unit):
+        return None
+    registers = min(REGISTERS_PER_SM // threads, _MAX_REGISTERS)
+    return config._replace(thread_rows=threads // config.threads_per_row, registers=registers)
 
 
 def _persistent_registers(config: RowConfig, args: ReductionArguments) -> int:

@@ -55,6 +55,13 @@ class ThreadLayout(abc.ABC):
     def cluster_rank(self) -> Index:
         return lang.cluster_rank() if self.config.cluster > 1 else 0
 
+    def sync_row(self) -> None:
+        """Waits for the threads that share the row. The rows of a persistent block do not wait for each other."""
+        if self.config.prefetch and self.config.thread_rows > 1:
+            lang.sync_named(1 + self.thread_row, self.config.threads_per_row)
+        else:
+            lang.sync_cluster()
+
     def lines(self, step: Index) -> list[Line]:
         """Locates the thread's lines at one step along the row."""
         count, threads = self.config.lines_per_thread, self.config.threads_per_row
@@ -150,9 +157,10 @@ class AlongLayout(ThreadLayout):
         lanes = 1 if is_constant(tensor.strides[-1], 0) else line.lanes
         return self._row_of(tensor, line).load(line.start, lanes, mask=line.valid)
 
-    def prefetch(self, tensor: Tensor, line: Line) -> None:
-        """Asks for a line to be brought into the L2 cache."""
-        self._row_of(tensor, line).prefetch(line.start, mask=line.valid & self.rows[0][1], cache="L2")
+    def prefetch(self, tensor: Tensor) -> None:
+        """Asks for a held row of one axis to be brought into the L2 cache. Each thread names one address."""
+        (row, in_bounds), position = self.rows[0], self.thread_in_row * self.config.lanes * self.config.lines_per_thread
+        tensor.prefetch((*row, position), mask=in_bounds & (position < self.size), cache="L2")
 
     def store(self, tensor: Tensor, line: Line, value: Value) -> None:
         self._row_of(tensor, line).store(line.start, splat(value, line.lanes), mask=line.valid & self.rows[0][1])

@@ -28,7 +28,7 @@ from tilewright.kernels.reduce.configs import (
     persistent_configs_for,
 )
 from tilewright.kernels.reduce.kernel import RowKernel, RowTraits, aligned_operand, is_low_precision
-from tilewright.kernels.reduce.layouts import AcrossLayout, AlongLayout, Line, splat
+from tilewright.kernels.reduce.layouts import AcrossLayout, AlongLayout, splat
 from tilewright.kernels.reduce.programs import norm_backward, parameter_terms
 from tilewright.kernels.reduce.reducers import SUM, Reducer, State
 from tilewright.kernels.reduce.row import ONLY_LAUNCH, Elementwise, Row, upcast
@@ -37,11 +37,12 @@ from tilewright.lang.conversions import working
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.trace import current
+from tilewright.lang.values import Index
 from tilewright.runtime.kernel import kernel
 
 Lines = tuple[Value, ...]  # It has a value for each of the thread's lines.
 
-_FINAL = RowConfig(64, 8, 9, across=True, mode=SCALAR)  # The second launch has this config.
+FINAL = RowConfig(32, 8, 5, across=True, mode=SCALAR)  # The second launch has this config.
 _COST_OF_LANE = {WHOLE: 1.0, RAGGED: 1.1, SCALAR: 2.0}
 
 
@@ -81,12 +82,15 @@ def norm_gradients(
     rstds: Tensor,
     weight: Tensor | None,
     more: Tensor | None,
+    bias: Tensor | None,
+    offset: Value | None,
     out: Tensor,
     twin: Tensor | None,
+    normed: Tensor | None,
     *parameters: Tensor | None,
 ) -> None:
     """The axes of `partials` are the `parameters` that are wanted, the blocks and the columns."""
-    config, full = traits.config, [y for y in (x, grad, more, out, twin) if y is not None]
+    config, full = traits.config, [y for y in (x, grad, more, out, twin, normed) if y is not None]
     inputs, statistics = [y for y in (x, grad, more) if y is not None], [y for y in (means, rstds) if y is not None]
     layout = AlongLayout(config, x.shape, traits.kept, 1, False, aligned_operand(full))
     lines, step = layout.held_lines(), lang.grid_size() * config.thread_rows
@@ -102,13 +106,12 @@ def norm_gradients(
     def prefetch(first_row: Value) -> None:
         moved = layout.moved_to(first_row)
         for y in inputs:
-            for line in lines:
-                moved.prefetch(y, line)
+            moved.prefetch(y)
         for y in statistics:
             y.prefetch((*moved.rows[0][0], 0), cache="L2")
 
-    pdl_sync(traits.pdl)
     start = layout.row_tile * config.thread_rows
+    pdl_sync(traits.pdl)
     ahead: Any = None if config.prefetch == TO_L2 else start_loads(start)
     if config.prefetch == TO_BOTH:
         prefetch(start + step)
@@ -124,39 +127,49 @@ def norm_gradients(
         if config.prefetch != TO_REGISTERS:
             prefetch(first_row + (step if config.prefetch == TO_L2 else 2 * step))
         if config.threads_per_row > WARP_SIZE:
-            lang.sync_block()  # Every warp has read the last row's totals from shared memory.
+            layout.sync_row()  # Every warp has read the last row's totals from shared memory.
         row = LoadedRow(layout.moved_to(first_row), is_low_precision(full), inputs, loaded, weight, weights)
         mean, rstd = None if means is None else upcast(scalars[0]), upcast(scalars[-1])
         terms = [parameter_terms(a, b, mean, rstd) for a, b in row.load_lines((x, grad), row.held_lines)]
         wanted = [each for each, y in zip(zip(*terms, strict=True), parameters, strict=True) if y is not None]
         sums = tuple(tuple(a + b for a, b in zip(*pair, strict=True)) for pair in zip(sums, wanted, strict=True))
-        norm_backward(row, x, grad, mean, rstd, weight, more, out, twin)
+        norm_backward(row, x, grad, mean, rstd, weight, more, bias, offset, out, twin, normed)
 
-    _store_partials(layout, lines, sums, partials)
+    shape, columns = (
+        (config.thread_rows, config.elements_per_step),
+        [(layout.first_position(x), x.valid) for x in lines],
+    )
+    store_partials(shape, layout.thread_row, columns, sums, [partials[i, layout.row_tile] for i in range(len(sums))])
 
 
 @lang.function
-def _store_partials(layout: AlongLayout, lines: Sequence[Line], sums: Sequence[Lines], partials: Tensor) -> None:
-    """Adds the sums of the block's rows of threads in shared memory, since ragged rows give them unlike columns."""
-    config = layout.config
-    columns = config.elements_per_step
-    buffer = lang.shared(partials.dtype, (config.thread_rows, columns))
-    for number, values in enumerate(sums):
+def store_partials(
+    shape: tuple[int, int],
+    thread_row: Index,
+    columns: Sequence[tuple[Index, Any]],
+    sums: Sequence[Lines],
+    outputs: Sequence[Tensor],
+) -> None:
+    """Adds up each of the `sums` over the block's rows of threads, in shared memory of this shape, into a vector.
+
+    `columns` has where each of the thread's lines starts, and whether it is valid. Ragged rows give unlike columns.
+    """
+    buffer = lang.shared(outputs[0].dtype, shape)
+    for number, (values, out) in enumerate(zip(sums, outputs, strict=True)):
         if number:
             lang.sync_block()
-        for line, value in zip(lines, values, strict=True):
-            buffer.store((layout.thread_row, layout.first_position(line)), value, mask=line.valid)
+        for (column, valid), value in zip(columns, values, strict=True):
+            buffer.store((thread_row, column), value, mask=valid)
         lang.sync_block()
-        for column in lang.loop(lang.thread_index(), layout.size, config.threads, unroll=4).known_to_fit():
-            (total,) = SUM.merged([(buffer[i, column],) for i in range(config.thread_rows)])
-            partials[number, layout.row_tile, column] = total
+        for column in lang.loop(lang.thread_index(), out.shape[0], lang.block_size(), unroll=4).known_to_fit():
+            (out[column],) = SUM.merged([(buffer[i, column],) for i in range(shape[0])])
 
 
 @kernel
-def add_partials(pdl: bool, partials: Tensor, *parameters: Tensor) -> None:
+def add_partials(pdl: bool, config: RowConfig, partials: Tensor, *parameters: Tensor) -> None:
     """Each of the `parameters` is a vector."""
     columns = permuted([partials[i] for i in range(len(parameters))], (1, 0))
-    row = Row(AcrossLayout(_FINAL, columns[0].shape, 1, 1, False), ONLY_LAUNCH, None, low_precision=False)
+    row = Row(AcrossLayout(config, columns[0].shape, 1, 1, False), ONLY_LAUNCH, None, low_precision=False)
     pdl_sync(pdl)
     for parameter, total in zip(parameters, row.reduce(SUM, lambda *terms: terms, *columns), strict=True):
         row.write_scalar(parameter, total)
@@ -180,7 +193,7 @@ class NormGradientsKernel(RowKernel):
         return _sum_dtype(args).itemsize * math.prod(self._partials_shape(args))
 
     def _steps(self, args: ReductionArguments) -> list[Step]:
-        return [(norm_gradients, self.config.threads, 1), (add_partials, _FINAL.threads, 1)]
+        return [(norm_gradients, self.config.threads, 1), (add_partials, FINAL.threads, 1)]
 
     def launch(self, args: ReductionArguments, workspace: View | None) -> Launch:
         assert workspace is not None
@@ -191,13 +204,13 @@ class NormGradientsKernel(RowKernel):
         launch = Launch(Fixed(traits, traits), partials, *values, grid=shape[1])
         vectors = [x.restrided(x.shape[-1:], x.strides[-1:]) for x in _parameters(args)]
         pdl = Fixed(traits.pdl, traits.pdl)
-        launch.next_launch = Launch(pdl, partials, *vectors, grid=_FINAL.row_tiles(args.size))
+        launch.next_launch = Launch(pdl, Fixed(FINAL, FINAL), partials, *vectors, grid=FINAL.row_tiles(args.size))
         return launch
 
     def _partials_shape(self, args: ReductionArguments) -> tuple[int, int, int]:
         """A thread's ragged rows must be aligned alike, so they lie a multiple of `lanes` rows apart."""
         config = self.config
-        multiple = ceil_div(config.lanes, config.thread_rows) if config.mode == RAGGED else 1
+        multiple = config.lanes // math.gcd(config.lanes, config.thread_rows) if config.mode == RAGGED else 1
         resident = max(args.machine.units * config.blocks_per_sm // multiple, 1) * multiple
         pitch = WARP_SIZE * ceil_div(args.size, WARP_SIZE)
         return len(_parameters(args)), min(config.row_tiles(args.rows), resident), pitch

@@ -114,8 +114,9 @@ def log_softmax_backward(row: Row, y: Tensor, grad: Tensor, out: Tensor) -> None
     row.write(out, lambda y, grad: grad - row.exp(y) * total, y, grad)
 
 
-def _affine(x: Value, weight: Value | None, bias: Value | None = None) -> Value:
-    x = x if weight is None else x * weight
+def affine(x: Value, weight: Value | None, bias: Value | None = None, offset: Value | float | None = None) -> Value:
+    """Gives `x * (offset + weight) + bias`, without the terms that are None."""
+    x = x if weight is None else x * (weight if offset is None else weight + offset)
     return x if bias is None else x + bias
 
 
@@ -137,10 +138,11 @@ def layer_norm(
     out: Tensor,
     means: Tensor | None,
     rstds: Tensor | None,
+    offset: Value | None = None,
 ) -> None:
     _, mean, squares = row.reduce(welford(corrected=not row.low_precision), lambda x: x, x)
     rstd = _rstd(row, squares, eps)
-    row.write(out, lambda x, weight, bias: _affine((x - mean) * rstd, weight, bias), x, weight, bias)
+    row.write(out, lambda x, weight, bias: affine((x - mean) * rstd, weight, bias, offset), x, weight, bias)
     row.write_scalar(means, mean)
     row.write_scalar(rstds, rstd)
 
@@ -154,6 +156,7 @@ def add_rms_norm(
     out: Tensor,
     summed: Tensor | None,
     rstds: Tensor | None,
+    offset: Value | None = None,
 ) -> None:
     """What is normalized is the sum as it is stored."""
     stored = (x if summed is None else summed).dtype
@@ -162,7 +165,7 @@ def add_rms_norm(
         return x if residual is None else upcast((x + residual).to(stored))
 
     def results(x: Value, residual: Value, weight: Value) -> tuple[Value, Value]:
-        return _affine((total := added(x, residual)) * rstd, weight), total
+        return affine((total := added(x, residual)) * rstd, weight, None, offset), total
 
     (squares,) = row.reduce(SUM, lambda x, residual: added(x, residual) ** 2, x, residual)
     rstd = _rstd(row, squares, eps)
@@ -174,6 +177,19 @@ def rms_norm(row: Row, x: Tensor, weight: Tensor | None, eps: Value, out: Tensor
     add_rms_norm(row, x, None, weight, eps, out, None, rstds)
 
 
+def offset_rms_norm(
+    row: Row, x: Tensor, weight: Tensor | None, eps: Value, offset: Value, out: Tensor, rstds: Tensor | None
+) -> None:
+    add_rms_norm(row, x, None, weight, eps, out, None, rstds, offset)
+
+
+def offset_layer_norm(
+    row: Row, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Value, offset: Value, *outputs: Any
+) -> None:
+    out, means, rstds = outputs
+    layer_norm(row, x, weight, bias, eps, out, means, rstds, offset)
+
+
 def norm_backward(
     row: Row,
     x: Tensor,
@@ -182,21 +198,25 @@ def norm_backward(
     rstd: Value,
     weight: Tensor | None,
     more: Tensor | None,
+    bias: Tensor | None,
+    offset: Value | None,
     out: Tensor,
     twin: Tensor | None,
+    normed: Tensor | None,
 ) -> None:
-    def terms(x: Value, grad: Value, weight: Value) -> tuple[Value, ...]:
-        grad = _affine(grad, weight)
+    def terms(x: Value, grad: Value, weight: Value, _: Value) -> tuple[Value, ...]:
+        grad = affine(grad, weight, None, offset)
         return (grad * x,) if mean is None else (grad * (x - mean), grad)
 
-    def result(x: Value, grad: Value, weight: Value, more: Value) -> tuple[Value, Value]:
-        gradient = _affine(_centered(_affine(grad, weight), mean_grad) - _centered(x, mean) * slope, rstd, more)
-        return gradient, gradient
+    def result(x: Value, grad: Value, weight: Value, more: Value, bias: Value) -> tuple[Value, Value, Value]:
+        x, grad = _centered(x, mean), affine(grad, weight, None, offset)
+        gradient = affine(_centered(grad, mean_grad) - x * slope, rstd, more)
+        return gradient, gradient, affine(x * rstd, weight, bias, offset)
 
-    totals = row.reduce(SUM, terms, x, grad, weight)
+    totals = row.reduce(SUM, terms, x, grad, weight, more)  # Naming `more` starts its loads too.
     means = [x * (1 / row.size.to(x.dtype)) if row.low_precision else x / row.size for x in totals]
     slope, mean_grad = means[0] * rstd * rstd, None if mean is None else means[1]
-    row.write((out, twin), result, x, grad, weight, more)
+    row.write((out, twin, normed), result, x, grad, weight, more, bias)
 
 
 def parameter_terms(x: Any, grad: Any, mean: Value | None, rstd: Value) -> tuple[Value, Value]:
@@ -369,7 +389,7 @@ def embedding(row: Row, table: Tensor, index: Value, out: Tensor) -> None:
 _NAMESAKES: list[Callable[..., None]] = [
     *(mean, norm, logsumexp, first_outside),
     *(softmax, log_softmax, softmax_backward, log_softmax_backward),
-    *(layer_norm, rms_norm, add_rms_norm, norm_backward, norm_parameters_backward),
+    *(layer_norm, rms_norm, add_rms_norm, offset_layer_norm, offset_rms_norm, norm_backward, norm_parameters_backward),
     *(cross_entropy, cross_entropy_backward, nll_each, nll_backward, embedding),
 ]
 PROGRAMS: dict[str, Callable[..., None]] = {

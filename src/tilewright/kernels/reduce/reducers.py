@@ -152,7 +152,7 @@ def block_reduce(layout: ThreadLayout, reducer: Reducer, states: Sequence[State]
     for buffer, x in zip(buffers, state, strict=True):
         target = buffer.in_block(receiver) if config.cluster > 1 else buffer
         target.store((warp, layout.thread_row * x.lanes), x, mask=thread < config.cluster)
-    lang.sync_cluster()
+    layout.sync_row()
 
     threads = min(threads, count)  # `fold` now goes across only so many.
     of_warps = [

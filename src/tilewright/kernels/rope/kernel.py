@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from tilewright import lang
-from tilewright.arrays.dtypes import promote
 from tilewright.arrays.view import View
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
 from tilewright.catalog.providers.builtin import BuiltinKernel
@@ -13,8 +12,8 @@ from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import ABSENT, ceil_div, cluster_number, pdl_sync, supports_pdl, unravel
 from tilewright.kernels.reduce.row import as_index, upcast
 from tilewright.kernels.rope.arguments import NAMES, RopeArguments
+from tilewright.kernels.rope.pairs import paired_lines, rotated
 from tilewright.lang import Tensor, Value
-from tilewright.lang.math import fma
 from tilewright.lang.parameters import VECTOR_BYTES, Fixed
 from tilewright.lang.trace import current
 from tilewright.lang.values import where
@@ -57,11 +56,8 @@ def rotate_pairs(
     batch, outer, inner, number = unravel(thread, (batches, *sizes))
     token, group = where(heads_inside, outer, inner), where(heads_inside, inner, outer)
 
-    # A thread has a line in each half of the rotated part, so that a warp's accesses are contiguous. Past that part,
-    # or for one interleaved pair, its lines are neighbors.
-    rotates, lines = number * lanes < pairs, (2 * number, 2 * number + 1)
-    if lanes > 1 or not config.interleaved:
-        lines = where(rotates, number, lines[0]), where(rotates, number + pairs // lanes, lines[1])
+    rotates, is_one_pair = number * lanes < pairs, lanes == 1 and config.interleaved
+    lines = (2 * number, 2 * number + 1) if is_one_pair else paired_lines(number, pairs, lanes)
     columns = [line * lanes for line in lines]
     angles = [line * (lanes // 2) for line in lines] if config.interleaved and lanes > 1 else [number * lanes]
     pdl_sync(config.pdl)
@@ -90,13 +86,11 @@ def rotate_pairs(
 
 
 def _rotated(first: Value, second: Value, cos: Value, sin: Value, interleaved: bool) -> tuple[Value, Value]:
-    """Rotates the pairs in two lines. The explicit FMA gives every config the same bits."""
+    """Rotates the pairs in two lines."""
     if interleaved:
         elements = [*first, *second]
         first, second = lang.line(elements[::2]), lang.line(elements[1::2])
-    dtype = promote(first.dtype, promote(cos.dtype, sin.dtype))
-    first, second, cos, sin = (y.to(dtype) for y in (first, second, cos, sin))
-    first, second = fma(first, cos, -(second * sin)), fma(second, cos, first * sin)
+    first, second = rotated((first, second), (cos, cos), (sin, sin))
     if not interleaved:
         return first, second
     elements = [y for pair in zip(first, second, strict=True) for y in pair]

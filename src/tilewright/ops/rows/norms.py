@@ -108,9 +108,8 @@ class Norm(RowOperator):
             copies = [term and dense_copy(framework, gradient_of_sum, term.dtype) for term in terms]
             return [*copies, *(each and zero_(each.make(framework, x)) for each in parameters)]
         out, twin = [*(term.dtype for term in terms if term), None, None][:2]
-        settings = out, twin, *[*(each and each.dtype for each in parameters), None][:2]
-        made = _NORM_BACKWARD.run((x, gradient, mean, rstd, weight, gradient_of_sum), None, settings, None, None, True)
-        found = iter(made if type(made) is tuple else (made,))
+        settings = out, twin, None, *[*(each and each.dtype for each in parameters), None][:2]
+        found = iter(norm_gradients((x, gradient, mean, rstd, weight, gradient_of_sum, None, None), settings))
         return [each and _with_shape(framework, next(found), each.shape) for each in wanted]
 
 
@@ -126,6 +125,7 @@ class GradientDtypes(NamedTuple):
 
     out: DType | None
     twin: DType | None
+    normed: DType | None
     of_weight: DType | None
     of_bias: DType | None
 
@@ -139,9 +139,15 @@ class NormBackward(Operator[GradientDtypes]):
     def plan(self, call: Call, request: Request[GradientDtypes]) -> Plan:
         inputs = call.items[:-1]
         shape = inputs[0].shape
-        pairs = zip((shape, shape, shape[-1:], shape[-1:]), request.settings, strict=True)
+        pairs = zip((shape, shape, shape, shape[-1:], shape[-1:]), request.settings, strict=True)
         outputs = [None if dtype is None else call.allocate(sizes, dtype) for sizes, dtype in pairs]
         return plan_norm_backward(call, len(shape[:-1]), inputs, outputs)
+
+
+def norm_gradients(inputs: Inputs, dtypes: tuple[DType | None, ...]) -> tuple[Array, ...]:
+    """Takes the inputs of "norm_gradients" and the fields of `GradientDtypes`, and returns the wanted outputs."""
+    made = _NORM_BACKWARD.run(inputs, None, dtypes, None, None, True)
+    return made if type(made) is tuple else (made,)
 
 
 def _with_shape(framework: Framework, x: Array, shape: tuple[int, ...]) -> Array:

@@ -40,14 +40,14 @@ def plan_norm_backward(call: Call, outer: int, inputs: Sequence[Any], outputs: S
 
     The `inputs` and `outputs` are those of "norm_gradients", with None for a gradient that is not wanted.
     """
-    out, twin, of_weight, of_bias = outputs
+    out, twin, normed, of_weight, of_bias = outputs
     axes, steps = tuple(range(outer, len(inputs[0].shape))), []
     if out is not None:
         if of_weight is not None or of_bias is not None:
             arguments = _arguments(call, Step("norm_gradients", axes, inputs, outputs))
             for kernel in find_kernels(arguments):
                 return kernel.plan_supported(arguments, call)
-        steps.append(Step("norm_backward", axes, inputs, (out, twin)))
+        steps.append(Step("norm_backward", axes, inputs, (out, twin, normed)))
 
     # With an axis in front there is always one to reduce, where none would mean all.
     views, rows = [view and view.with_axis(0) for view in inputs[:4]], tuple(range(outer + 1))

@@ -1,11 +1,11 @@
 """Splits a projection into the heads of q, k and v, and applies their norms and the rotary embedding."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.ops.pointwise.writes import copy_
-from tilewright.ops.rope import _ROTATION
+from tilewright.kernels.rope.heads import Treatment
+from tilewright.ops.heads import HEADS_BACKWARD, HEADS_FORWARD
 from tilewright.torch.blocks.norm import Norm
 from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
 
@@ -37,33 +37,47 @@ class Heads(NamedTuple):
 
     def forward(self, tape: Tape, qkv: Tensor) -> tuple[Tensor, ...]:
         """Takes (B, S, (queries + 2 * keys) * size), which it may overwrite, and returns (B, H, S, size) q, k and v."""
-        q, k, v = self._split(qkv)
-        q, k = (
-            x if norm is None else norm.forward(tape, x, x.dtype) for x, norm in ((q, self.q_norm), (k, self.k_norm))
-        )
-        return self._rotate(q, q, False), self._rotate(k, k, False), v
+        q, k, v = self._split(qkv, 3)
+        has_norms = self.q_norm is not None or self.k_norm is not None
+        if not has_norms and self.rotary is None:
+            return q, k, v
+        out, operands = qkv, self._operands()
+        if has_norms and tape.is_recording:
+            out = qkv.new_empty((*qkv.shape[:2], (self.queries + self.keys) * self.size))
+            q, k = self._split(out, 2)
+        HEADS_FORWARD.run((qkv, *operands), out, self._settings(None), None, None, True)
+        tape.save(self, qkv if has_norms else None, *operands)
+        return q, k, v
 
     def backward(self, tape: Tape, *gradients: Tensor) -> Tensor:
         """Takes the gradients of q, k and v, and returns that of the projection."""
         batch, _, length, _ = gradients[0].shape
         whole = gradients[0].new_empty((batch, length, (self.queries + 2 * self.keys) * self.size))
-        parts = self._split(whole)
-        for part, gradient, norm in zip(parts[:2], gradients, (self.q_norm, self.k_norm), strict=False):
-            gradient = self._rotate(gradient, part, True)
-            if norm is not None:
-                gradient = norm.backward(tape, gradient)[0]
-            if gradient is not part:
-                copy_(part, gradient)
-        copy_(parts[2], gradients[2])
+        saved = (None,) * 7 if self[3:] == (None,) * 3 else tape.saved(self)
+        needed = list(filter(tape.needs, self.parameters()))
+        found = list(map(torch.empty_like, needed))
+        HEADS_BACKWARD.run((*gradients, *saved), (whole, *found), self._settings(tape), None, None, True)
+        for parameter, gradient in zip(needed, found, strict=True):
+            tape.give(parameter, gradient)
         return whole
 
-    def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        heads = qkv.view(*qkv.shape[:2], -1, self.size).transpose(1, 2)
-        return heads.split_with_sizes((self.queries, self.keys, self.keys), 1)  # type: ignore[no-any-return]
+    def _split(self, matrix: Tensor, parts: int) -> tuple[Tensor, ...]:
+        counts = (self.queries, self.keys, self.keys)[:parts]
+        heads = matrix.view(*matrix.shape[:2], sum(counts), self.size).transpose(1, 2)
+        return heads.split_with_sizes(counts, 1)  # type: ignore[no-any-return]
 
-    def _rotate(self, x: Tensor, out: Tensor, inverse: bool) -> Tensor:
-        if self.rotary is None:
-            return x
-        cos, sin = (table[..., : self.rotary.width // 2].flatten(0, 1) for table in self.rotary[:2])
-        positions = torch.arange(len(cos), device=x.device).view(-1, x.shape[2]).expand(len(x), -1)
-        return _ROTATION.run((x, cos, sin, positions), out, (False, inverse, None), None, None, True)
+    def _operands(self) -> Tensors:
+        """Returns the two tables, and the weight and the bias of each norm."""
+        return [x for part in (self.rotary, self.q_norm, self.k_norm) for x in (part or (None, None))[:2]]
+
+    def _settings(self, tape: Tape | None) -> tuple[Any, ...]:
+        """The backward pass gives its tape."""
+        width = self.rotary.width if self.rotary else 0
+        return *self[:3], width, _treatment(self.q_norm, width, tape), _treatment(self.k_norm, width, tape)
+
+
+def _treatment(norm: Norm | None, width: int, tape: Tape | None) -> Treatment:
+    if norm is None:
+        return Treatment(width > 0)
+    sums = (False, False) if tape is None else (tape.needs(norm.weight), tape.needs(norm.bias))
+    return Treatment(width > 0, float(norm.eps), norm.centers, float(norm.offset) or None, sums)

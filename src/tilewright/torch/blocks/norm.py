@@ -2,19 +2,18 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
 from tilewright.arrays.frameworks.pytorch import FROM_TORCH
-from tilewright.ops.pointwise.elementwise import elementwise
+from tilewright.ops.operator import Inputs
 from tilewright.ops.rows.base import over_rows
-from tilewright.ops.rows.norms import _NORM_BACKWARD
+from tilewright.ops.rows.norms import norm_gradients
 from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
-
-_add = elementwise(lambda x, offset: x + offset)
 
 
 class Norm(NamedTuple):
-    """`normalized(x) * (offset + weight) + bias` along the last axis. If it `centers`, it is a LayerNorm."""
+    """`normalized(x) * (offset + weight) + bias` along the last axis. If it `centers`, it is a LayerNorm.
+
+    Only a LayerNorm has a bias.
+    """
 
     weight: Tensor | None
     bias: Tensor | None
@@ -27,27 +26,23 @@ class Norm(NamedTuple):
 
     def forward(self, tape: Tape, x: Tensor, dtype: Any) -> Tensor:
         """Returns the result in `dtype`. It saves `x`, and not the result."""
-        weight: Any = self.weight
+        function = "layer_norm" if self.centers else "rms_norm"
+        inputs: Inputs = (x, self.weight, self.bias, self.eps) if self.centers else (x, self.weight, self.eps)
         if self.offset:
-            weight = _add(weight, self.offset, out_dtype=torch.promote_types(weight.dtype, torch.float32))
-        y, *statistics = self._normalize(x, weight, dtype)
-        tape.save(self, x, weight, *(statistics if self.centers else (None, *statistics)))
+            function, inputs = f"offset_{function}", (*inputs, float(self.offset))
+        y, *statistics = over_rows(function, inputs, -1, dtype=dtype, outputs=3 if self.centers else 2)
+        tape.save(self, x, self.weight, self.bias, *(statistics if self.centers else (None, *statistics)))
         return y
 
     def backward(
         self, tape: Tape, gradient: Tensor, of_residual: Tensor | None = None, recompute: Any = None
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the gradient of `x` plus `of_residual`, and the result again if `recompute` names a dtype."""
-        x, weight, mean, rstd = tape.saved(self)
-        wanted = [x, None, *[each if tape.needs(each) else None for each in self.parameters()]]
-        dtypes = tuple([None if each is None else FROM_TORCH[each.dtype] for each in wanted])
-        made = _NORM_BACKWARD.run((x, gradient, mean, rstd, weight, of_residual), None, dtypes, None, None, True)
-        to_x, *others = made if type(made) is tuple else (made,)
+        x, weight, bias, mean, rstd = tape.saved(self)
+        inputs = x, gradient, mean, rstd, weight, of_residual, bias if recompute else None, float(self.offset) or None
+        dtypes = [FROM_TORCH[each.dtype] if each is not None and tape.needs(each) else None for each in self[:2]]
+        to_x, *others = norm_gradients(inputs, (FROM_TORCH[x.dtype], None, FROM_TORCH.get(recompute), *dtypes))
+        result = others.pop(0) if recompute else None
         for parameter, found in zip(filter(tape.needs, self.parameters()), others, strict=True):
             tape.give(parameter, found)
-        return to_x, recompute and self._normalize(x, weight, recompute)[0]
-
-    def _normalize(self, x: Tensor, weight: Tensor | None, dtype: Any) -> Any:
-        if self.centers:
-            return over_rows("layer_norm", (x, weight, self.bias, self.eps), -1, dtype=dtype, outputs=3)
-        return over_rows("rms_norm", (x, weight, self.eps), -1, dtype=dtype, outputs=2)
+        return to_x, result

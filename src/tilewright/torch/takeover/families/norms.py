@@ -110,7 +110,8 @@ def prepare_norm_backward(settings: Any, grad: Any, x: Any, mean: Any, rstd: Any
 
     def plan(call: Call, grad: View, x: View, mean: Any, rstd: View, weight: Any, bias: Any, *outputs: Any) -> Plan:
         out, of_weight, of_bias = (*outputs, None)[:3]
-        return plan_norm_backward(call, axes[0], (x, grad, mean, rstd, weight, None), (out, None, of_weight, of_bias))
+        inputs = x, grad, mean, rstd, weight, None, None, None
+        return plan_norm_backward(call, axes[0], inputs, (out, None, None, of_weight, of_bias))
 
     return Job([row_major(y.shape, y.dtype) if wants else None for y, wants in pairs], plan)
 
