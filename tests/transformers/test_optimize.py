@@ -1,0 +1,244 @@
+"""`optimize_` changes no result beyond rounding, whatever the model and the batch."""
+
+import copy
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+import tilewright.transformers as twt  # noqa: E402
+from tilewright.transformers import padding  # noqa: E402
+
+from support.tiny_models import (  # noqa: E402
+    DECODER,
+    LENGTH,
+    MODELS,
+    Trio,
+    cache_keyword,
+    fused_calls,
+    layers_of,
+    tiny_model,
+)
+
+SLOW = pytest.mark.exhaustive_on_host
+AT = torch.arange(LENGTH)
+MASKS = {
+    "right": torch.tensor([[12], [3], [7]]) > AT,
+    "left": torch.tensor([[0], [9], [4]]) <= AT,
+    "holes": (torch.tensor([[1], [2], [3]]) != AT % 5) & (torch.tensor([[12], [6], [9]]) > AT),
+    "an empty row": torch.tensor([[12], [0], [7]]) > AT,
+}
+
+
+@pytest.fixture
+def served(monkeypatch):
+    return fused_calls(monkeypatch)
+
+
+@pytest.fixture
+def dropped(monkeypatch):
+    """The number of tokens that each layer keeps when it drops padding."""
+    counts, drop = [], padding.Packing.drop
+
+    def spy(packing, x):
+        counts.append(int(packing.mask(padding.TilewrightMask()).boundaries[0][-1]))
+        return drop(packing, x)
+
+    monkeypatch.setattr(padding.Packing, "drop", spy)
+    return counts
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model_has_its_layers_fused(name, device, served):
+    trio = Trio(tiny_model(name), device)
+    trio.compare()
+    assert all(layer in served for layer in layers_of(trio.ours))
+    assert not [x for x in trio.report.skipped if "attention" in x]
+    trio.compare(lambda model: [torch.no_grad()(model)(**trio.batch(model) | {"labels": None}).logits])
+
+
+@pytest.mark.parametrize("labelled", [False, True], ids=["", "labels on padding"])
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [
+        ("mistral", "sdpa"),
+        ("mistral", "eager"),
+        ("bert", "sdpa"),
+        *[pytest.param(*x, marks=SLOW) for x in [("llama", "tilewright"), ("gpt2", "sdpa"), ("gpt_oss", "eager")]],
+    ],
+)
+def test_padded_batches(name, implementation, mask, labelled, device, served):
+    trio, seen = Trio(tiny_model(name, implementation), device), MASKS[mask].to(device)
+    labels = trio.tokens if labelled else trio.tokens.masked_fill(~seen, -100)
+    trio.compare(attention_mask=seen.long(), labels=labels)
+    assert all(layer in served for layer in layers_of(trio.ours))
+
+
+def test_padding_is_dropped_only_where_no_loss_reads_it(device, dropped):
+    trio, seen = Trio(tiny_model("gemma3_text"), device), MASKS["right"].to(device)
+    labels = trio.tokens.masked_fill(~seen, -100)
+
+    def loss_logits_and_cache(model):
+        output = model(trio.tokens, attention_mask=seen, labels=labels, use_cache=True)
+        keys = output[cache_keyword(model)].layers[1].keys
+        return [output.loss, output.logits[seen], keys.transpose(1, 2)[seen]]
+
+    trio.compare(loss_logits_and_cache)
+    assert dropped == [22, 22]
+    labels[1, 5] = 7
+    trio.compare(attention_mask=seen, labels=labels)
+    assert dropped[2:] == [25, 25]
+    trio.compare(lambda model: [model(trio.tokens, attention_mask=seen).logits])
+    trio.compare(
+        lambda model: model(trio.tokens, attention_mask=seen, labels=labels, output_hidden_states=True).hidden_states[
+            1:
+        ]
+    )
+    assert len(dropped) == 4
+
+
+def test_padding_stays_if_a_layer_may_mix_tokens(device, dropped):
+    trio, seen = Trio(tiny_model("llama"), device), MASKS["right"].to(device)
+    for model in trio:
+        layers_of(model)[1].mlp.register_forward_hook(lambda module, args, y: y + y.mean(1, keepdim=True))
+    trio.compare(attention_mask=seen, labels=trio.tokens.masked_fill(~seen, -100))
+    assert not dropped
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packed_positions(use_cache, device):
+    trio = Trio(tiny_model("mistral"), device)
+    trio.compare(position_ids=torch.stack([AT % 5, AT, AT % 7]).to(device), use_cache=use_cache)
+
+
+def test_other_positions_in_each_sample_and_far_ones(device):
+    trio = Trio(tiny_model("phi3", max_position_embeddings=16384), device)
+    trio.compare(position_ids=(AT + torch.tensor([[0], [4100], [9000]])).to(device))
+
+
+def test_a_mask_of_the_users_own(device):
+    seen = (torch.rand(3, 1, LENGTH, LENGTH, generator=torch.Generator().manual_seed(0)) < 0.5) | torch.eye(
+        LENGTH
+    ).bool()
+    Trio(tiny_model("llama"), device).compare(attention_mask=seen.to(device))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["gemma3_text", pytest.param("gpt2", marks=SLOW), pytest.param("gpt_oss", marks=SLOW)])
+def test_generation(name, cache, device, served):
+    trio = Trio(tiny_model(name), device, torch.float32)
+    settings = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    for seen in (MASKS["left"], torch.ones(3, LENGTH)):
+        settings |= {"attention_mask": seen.long().to(device), "cache_implementation": cache}
+        trio.compare(lambda model: model.generate(trio.tokens, do_sample=False, **settings).logits)
+    assert served.count(layers_of(trio.ours)[0]) == 10
+
+
+def test_gradients_pass_through_a_cache(device):
+    trio = Trio(tiny_model("llama"), device)
+
+    def in_two_calls(model):
+        cache = transformers.DynamicCache()
+        model(trio.tokens[:, :5], **{cache_keyword(model): cache})
+        return [model(trio.tokens[:, 5:], **{cache_keyword(model): cache}).logits]
+
+    trio.compare(in_two_calls)
+
+
+def test_hidden_states_and_attention_weights_come_when_asked_for(device, served):
+    trio = Trio(tiny_model("llama", "eager"), device)
+
+    def everything(model):
+        output = model(trio.tokens, output_hidden_states=True, output_attentions=True)
+        return [output.logits, *output.hidden_states, *output.attentions]
+
+    trio.compare(everything)
+    served.clear()
+    trio.compare(lambda model: model(trio.tokens, output_hidden_states=True).hidden_states[::-1])
+    assert all(layer in served for layer in layers_of(trio.ours))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_dropout_draws_what_eager_does(name, served):
+    trio = Trio(tiny_model(name).train(), "cpu")
+    trio.compare(attention_mask=MASKS["right"])
+    assert all(layer in served for layer in layers_of(trio.ours))
+
+
+@pytest.mark.parametrize("name", ["qwen3", pytest.param("bert", marks=SLOW), pytest.param("gemma2", marks=SLOW)])
+def test_autocast_over_float32_weights(name, device):
+    trio = Trio(tiny_model(name), device, torch.float32)
+
+    def under_autocast(model):
+        with torch.autocast(device, torch.bfloat16, enabled=model is not trio.exact):
+            output = model(trio.tokens, output_hidden_states=True)
+        assert output.hidden_states[-1].dtype is torch.float32
+        return [output.logits, output.hidden_states[-1]]
+
+    trio.compare(under_autocast)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_same_random_draws(reentrant, device, dropped):
+    model, seen = tiny_model("gpt2", attn_pdrop=0.0).to(device).train(), MASKS["right"].to(device)
+    twt.optimize_(model)
+    checkpointed, tokens = copy.deepcopy(model), torch.randint(3, 50, (3, LENGTH), device=device)
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for each in (model, checkpointed):
+        torch.manual_seed(0)
+        each(tokens, attention_mask=seen, labels=tokens.masked_fill(~seen, -100), use_cache=False).loss.backward()
+    torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in (model, checkpointed)))
+    assert len(dropped) == 6
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("optimizes_first", [False, True])
+def test_lora(optimizes_first, dropout, device, served):
+    peft = pytest.importorskip("peft")
+    if dropout and device == "cuda":
+        pytest.skip("a GPU draws other masks in each dtype")
+    trio = Trio(tiny_model("qwen2"), device)
+    if not optimizes_first:
+        twt.restore_(trio.ours)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False)
+    for role in ("ours", "eager", "exact"):
+        torch.manual_seed(0)
+        setattr(trio, role, peft.get_peft_model(getattr(trio, role), copy.deepcopy(config)).train())
+    peft.set_peft_model_state_dict(trio.exact, peft.get_peft_model_state_dict(trio.eager))
+    if not optimizes_first:
+        twt.optimize_(trio.ours)
+
+    def compare_fused():
+        served.clear()
+        trio.compare()
+        assert all(layer in served for layer in layers_of(trio.ours))
+        assert not any(layer.mlp in served for layer in layers_of(trio.ours))
+
+    compare_fused()
+    for model in trio:
+        model.base_model.disable_adapter_layers()
+    compare_fused()
+    for model in trio:
+        model.base_model.enable_adapter_layers()
+        layers_of(model)[0].mlp.up_proj.scale_layer(3.0)
+    compare_fused()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "replaced"),
+    [
+        ("granite", {"residual_multiplier": 0.5}, {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}),
+        ("olmo", {"clip_qkv": 1e4}, {"mlp"}),
+        ("cohere", {}, {"mlp", "input_layernorm"}),
+        ("starcoder2", {}, {""}),
+    ],
+)
+def test_other_models_get_the_blocks_that_can_be_proved(name, changes, replaced, device):
+    trio = Trio(tiny_model(name, **DECODER | changes), device)
+    prefix = "model.layers.0"
+    assert {x[len(prefix) + 1 :] for x in trio.report.replaced if x.startswith(prefix)} == replaced
+    assert replaced == {""} or trio.report.skipped[prefix]
+    seen = MASKS["left"].to(device)
+    trio.compare(attention_mask=seen, labels=trio.tokens.masked_fill(~seen, -100))
