@@ -131,7 +131,7 @@ def test_generation(name, cache, device, served):
     trio = Trio(tiny_model(name), device, torch.float32)
     settings = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     for seen in (MASKS["left"], torch.ones(3, LENGTH)):
-        settings |= {"attention_mask": seen.long().to(device), "cache_implementation": cache}
+        settings.update(attention_mask=seen.long().to(device), cache_implementation=cache)
         trio.compare(lambda model: model.generate(trio.tokens, do_sample=False, **settings).logits)
     assert served.count(layers_of(trio.ours)[0]) == 10
 
