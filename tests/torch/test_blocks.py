@@ -5,6 +5,7 @@ import torch
 
 from tilewright.torch.blocks import stages
 from tilewright.torch.blocks.activations import activation_of
+from tilewright.torch.blocks.attend import attend
 from tilewright.torch.blocks.heads import Heads, Rotary
 from tilewright.torch.blocks.projection import Projection
 from tilewright.torch.blocks.rows import MoveRows, gathered
@@ -124,6 +125,36 @@ def test_heads(everywhere, size, width, columns, norms):
         return lambda: run(OnCopy(Heads(5, 3, size, *made, rotary)), qkv.dtype, qkv), theirs
 
     assert_as_exact_as_pytorch(build, everywhere, torch.float32 if size == 80 else torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("has_norms", "width"),
+    [(True, 64), *[pytest.param(False, x, marks=pytest.mark.exhaustive_on_host) for x in (0, 32)]],
+)
+def test_attentions_gradients_need_no_gathering(device, has_norms, width):
+    addresses = []
+
+    def build(make):
+        qkv, sinks, norms = make.leaf(2, 75, 8 * 64), make.leaf(4), [make.norm(64) if has_norms else None for _ in "qk"]
+        rotary = Rotary(make.constant(1, 75, width), make.constant(1, 75, width), width) if width else None
+
+        def ours():
+            q, k, v = run(OnCopy(Heads(4, 2, 64, *norms, rotary)), qkv.dtype, qkv)
+            for x in q, qkv:
+                x.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+            return [attend(q, k, v, causal=True, scale=0.03, sinks=sinks)]
+
+        def theirs():
+            q, k, v = qkv.view(2, 75, 8, 64).transpose(1, 2).split([4, 2, 2], 1)
+            q, k = rotated(normalized(q, norms[0]), rotary), rotated(normalized(k, norms[1]), rotary)
+            scores = q @ k.repeat_interleave(2, 1).mT * 0.03 + q.new_full((75, 75), -torch.inf).triu(1)
+            weights = torch.cat([scores, sinks.view(4, 1, 1).expand(2, 4, 75, 1)], -1).softmax(-1)
+            return [weights[..., :-1] @ v.repeat_interleave(2, 1)]
+
+        return ours, theirs
+
+    assert_as_exact_as_pytorch(build, device, dtype_for(device))
+    assert addresses[0] == addresses[1]
 
 
 def test_output(device):

@@ -27,8 +27,13 @@ class BackwardPass(Pass):
 _PASSES = {x: BackwardPass(x) for x in (False, True)}
 
 
-def gradients(backward: Backward[AttentionSettings], inputs: Inputs, functions: UserFunction, key: Any) -> Arrays:
-    """Returns the wanted gradients of the forward pass's `inputs`. One chain of kernels makes them all."""
+def gradients(
+    backward: Backward[AttentionSettings], inputs: Inputs, functions: UserFunction, key: Any, into: Arrays = ()
+) -> Arrays:
+    """Returns the wanted gradients of the forward pass's `inputs`. One chain of kernels makes them all.
+
+    The caller may give the arrays `into` which dq, dk and dv go.
+    """
     out, stats, q, k, v = backward.saved[:5]
     wanted, settings, framework = backward.wanted, backward.settings, backward.framework
     d_out, d_lse = (*backward.gradients, None)[:2]
@@ -37,7 +42,8 @@ def gradients(backward: Backward[AttentionSettings], inputs: Inputs, functions: 
     elif not _has_vector_rows(framework, d_out):
         d_out = dense_copy(framework, d_out, dtype_of(out))
 
-    found = [(form or _form_of(framework, x)).make(framework, q) for form, x in zip(wanted, (q, k, v), strict=False)]
+    forms = (form or _form_of(framework, x) for form, x in zip(wanted, (q, k, v), strict=False))
+    found = list(into or (form.make(framework, q) for form in forms))
     outputs = {"dq": found[0], "dk": found[1], "dv": found[2]}
     found += [None] * (len(wanted) - len(found))
     if (of_sinks := wanted[_SINKS]) is not None:

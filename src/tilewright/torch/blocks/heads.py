@@ -37,23 +37,30 @@ class Heads(NamedTuple):
 
     def forward(self, tape: Tape, qkv: Tensor) -> tuple[Tensor, ...]:
         """Takes (B, S, (queries + 2 * keys) * size), which it may overwrite, and returns (B, H, S, size) q, k and v."""
-        q, k, v = self._split(qkv, 3)
+        q, k, v = split_heads(qkv, (self.queries, self.keys, self.keys), self.size)
         has_norms = self.q_norm is not None or self.k_norm is not None
         if not has_norms and self.rotary is None:
             return q, k, v
         out, operands = qkv, self._operands()
         if has_norms and tape.is_recording:
             out = qkv.new_empty((*qkv.shape[:2], (self.queries + self.keys) * self.size))
-            q, k = self._split(out, 2)
+            q, k = split_heads(out, (self.queries, self.keys), self.size)
         HEADS_FORWARD.run((qkv, *operands), out, self._settings(None), None, None, True)
         tape.save(self, qkv if has_norms else None, *operands)
         return q, k, v
 
     def backward(self, tape: Tape, *gradients: Tensor) -> Tensor:
-        """Takes the gradients of q, k and v, and returns that of the projection."""
-        batch, _, length, _ = gradients[0].shape
-        whole = gradients[0].new_empty((batch, length, (self.queries + 2 * self.keys) * self.size))
-        saved = (None,) * 7 if self[3:] == (None,) * 3 else tape.saved(self)
+        """Takes the gradients of q, k and v, and returns that of the projection.
+
+        If they are the heads of one matrix, as `Attend` leaves them, that matrix is overwritten and returned.
+        """
+        is_plain = self.q_norm is None and self.k_norm is None and self.rotary is None
+        if (whole := self._matrix_of(*gradients)) is None:
+            batch, _, length, _ = gradients[0].shape
+            whole = gradients[0].new_empty((batch, length, (self.queries + 2 * self.keys) * self.size))
+        elif is_plain:
+            return whole
+        saved = (None,) * 7 if is_plain else tape.saved(self)
         needed = list(filter(tape.needs, self.parameters()))
         found = list(map(torch.empty_like, needed))
         HEADS_BACKWARD.run((*gradients, *saved), (whole, *found), self._settings(tape), None, None, True)
@@ -61,10 +68,17 @@ class Heads(NamedTuple):
             tape.give(parameter, gradient)
         return whole
 
-    def _split(self, matrix: Tensor, parts: int) -> tuple[Tensor, ...]:
-        counts = (self.queries, self.keys, self.keys)[:parts]
-        heads = matrix.view(*matrix.shape[:2], sum(counts), self.size).transpose(1, 2)
-        return heads.split_with_sizes(counts, 1)  # type: ignore[no-any-return]
+    def _matrix_of(self, dq: Tensor, dk: Tensor, dv: Tensor) -> Tensor | None:
+        """Returns the matrix whose heads are these three, if there is one."""
+        (batch, _, length, size), width = dq.shape, (self.queries + 2 * self.keys) * self.size
+        if length < 2 or not dq.stride()[1:] == dk.stride()[1:] == dv.stride()[1:] == (size, width, 1):
+            return None
+        if batch > 1 and not dq.stride(0) == dk.stride(0) == dv.stride(0) == length * width:
+            return None
+        first, head = dq.data_ptr(), size * dq.itemsize
+        if (dk.data_ptr() - first, dv.data_ptr() - first) != (self.queries * head, (self.queries + self.keys) * head):
+            return None
+        return dq.as_strided((batch, length, width), (length * width, width, 1))
 
     def _operands(self) -> Tensors:
         """Returns the two tables, and the weight and the bias of each norm."""
@@ -74,6 +88,12 @@ class Heads(NamedTuple):
         """The backward pass gives its tape."""
         width = self.rotary.width if self.rotary else 0
         return *self[:3], width, _treatment(self.q_norm, width, tape), _treatment(self.k_norm, width, tape)
+
+
+def split_heads(matrix: Tensor, counts: tuple[int, ...], size: int) -> tuple[Tensor, ...]:
+    """Splits (B, S, sum(counts) * size) into views of shape (B, count, S, size)."""
+    heads = matrix.view(*matrix.shape[:2], sum(counts), size).transpose(1, 2)
+    return heads.split_with_sizes(counts, 1)  # type: ignore[no-any-return]
 
 
 def _treatment(norm: Norm | None, width: int, tape: Tape | None) -> Treatment:
