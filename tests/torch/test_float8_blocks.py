@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tilewright as tw
 from tilewright.kernels.quantize.tiles import BY_ROWS, BY_TILES
+from tilewright.ops.matmul.activated import activated_linear
+from tilewright.ops.matmul.stacked import Finish
 from tilewright.torch.blocks import float8, stages
 from tilewright.torch.blocks.activations import activation_of
 from tilewright.torch.blocks.heads import Heads
@@ -12,7 +15,7 @@ from tilewright.torch.blocks.projection import Linear
 from tilewright.torch.blocks.tape import run
 
 from support.blocks import ACTIVATIONS, Maker, normalized
-from support.quantizing import largest, spread
+from support.quantizing import assert_stands_for, largest, spread
 
 
 def rounded(x, fmt):
@@ -77,6 +80,19 @@ def mlp(tokens, name, widths, freezes=(), **keywords):
 @pytest.mark.parametrize("tokens", [150, pytest.param(3, marks=pytest.mark.exhaustive_on_host)])
 def test_gated_mlp(device, tokens):
     assert_as_exact_as_float8(mlp(tokens, "silu", (256, 256)), device)
+
+
+@pytest.mark.parametrize(("name", "widths"), [("silu", (256, 256)), ("gelu", (272,))])
+def test_the_first_matmul_quantizes_the_activation(hopper, name, widths):
+    make, activation = Maker(hopper, torch.bfloat16), activation_of(name, len(widths) == 2)
+    x, weight, bias = make.constant(150, 144), make.constant(sum(widths), 144, scale=0.1), make.constant(sum(widths))
+    x, weight = tw.quantize(x, BY_ROWS), tw.quantize(weight, BY_TILES)
+    finish = Finish(activation.function, True) if activation.is_gated else Finish(epilogue=activation.with_input)
+    inner, *kept = activated_linear(x, weight, bias, finish, BY_ROWS)
+    hidden = tw.linear(x, weight, bias, out_dtype=torch.float32)
+    torch.testing.assert_close(torch.cat(kept, 1), hidden.bfloat16())
+    first, *others = hidden.chunk(len(widths), 1)
+    assert_stands_for(inner, ACTIVATIONS[name](first) * (others[0] if others else 1), slack=2**-8)
 
 
 def test_mlp_with_biases_and_transposed_weights(device):

@@ -25,6 +25,7 @@ TILE = 128
 LINE = 16  # A thread stores this many values at once, so an operand's rows are a multiple of it long.
 BY_ROWS = QuantFormat("float8_e4m3fn", (1, TILE))
 BY_TILES = QuantFormat("float8_e4m3fn", (TILE, TILE))
+SCALES_ORDER = 1, 0  # A step of a matmul reads one column of the scales, so that is contiguous.
 
 _CHUNK = 8  # A thread stages this many elements at once.
 _CHUNKS_PER_ROW, _LINES_PER_ROW = TILE // _CHUNK, TILE // LINE

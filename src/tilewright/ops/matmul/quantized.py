@@ -73,6 +73,7 @@ class ScaledLaunch(Operator[LaunchSettings]):
     """
 
     Settings = LaunchSettings
+    _keeps = False
 
     def __init__(self, owner: "QuantizedMatmul") -> None:
         super().__init__(owner.name)
@@ -90,7 +91,7 @@ class ScaledLaunch(Operator[LaunchSettings]):
         if settings.quantize is None:
             args = arguments.from_call(call, fusion, read, as_dtypes(settings.out_dtype), schemes=schemes)
         elif self._quantizes_in_store(call, settings, fusion, read):
-            args = self._scaled.from_call(call, fusion, read, None, schemes=schemes, out_format=settings.quantize)
+            args = self._quantizing_arguments(call, settings, fusion, read)
         else:
             call.temporary = spare > 0
             passed_over = {"spare_inputs": spare, "trailing_inputs": self._plain.trailing_inputs + spare}
@@ -99,13 +100,17 @@ class ScaledLaunch(Operator[LaunchSettings]):
                 raise ArgumentError(f"the epilogue returns {len(args.outputs)} values, and quantize= takes one")
         return plan_of(args, call, settings.kernel)
 
+    def _quantizing_arguments(self, call: Call, settings: LaunchSettings, fusion: Fusion, inputs: int) -> GemmArguments:
+        attributes = {"schemes": settings.schemes, "out_format": settings.quantize, "keeps": self._keeps}
+        return self._scaled.from_call(call, fusion, inputs, None, **attributes)
+
     def _quantizes_in_store(self, call: Call, settings: LaunchSettings, fusion: Fusion, inputs: int) -> bool:
         """Says whether one kernel should also quantize. It leaves any error for the other plan to raise."""
         if not can_fuse(settings.quantize) or options.batch_invariant:
             return False
-        attributes, wanted = {"schemes": settings.schemes, "out_format": settings.quantize}, settings.kernel
+        wanted = settings.kernel
         try:
-            args = self._scaled.from_call(_DryRun(call), fusion, inputs, None, **attributes)
+            args = self._quantizing_arguments(_DryRun(call), settings, fusion, inputs)
         except ArgumentError:
             return False
         if wanted is None:

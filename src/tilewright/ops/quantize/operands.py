@@ -8,7 +8,7 @@ from tilewright.arrays.quantized import Quantized, assemble
 from tilewright.arrays.view import View
 from tilewright.base.errors import ArgumentError
 from tilewright.kernels.common import ABSENT, ceil_div, supports_pdl
-from tilewright.kernels.quantize.tiles import LINE, TILE, OperandSpec, TileTraits, quantize_tiles
+from tilewright.kernels.quantize.tiles import LINE, SCALES_ORDER, TILE, OperandSpec, TileTraits, quantize_tiles
 from tilewright.lang.parameters import ANY, Fixed, TensorSpec
 from tilewright.ops.arrays import Array
 from tilewright.ops.operator import Operator, Request
@@ -16,8 +16,6 @@ from tilewright.runtime.call import Call, array_at
 from tilewright.runtime.compiled import target_of
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.specs import spec_of
-
-_SCALES_ORDER = 1, 0  # A step of a matmul reads one column of the scales.
 
 # These are the threads, the rows that each loads at once and the blocks per SM, for one staged result and for several.
 _CONFIGS = (256, 4, 4), (512, 2, 2)
@@ -65,9 +63,9 @@ class OperandsLaunch(Operator[OperandsSettings]):
             width = columns * len(spec.results)
             shape = (width, ceil_div(rows, LINE) * LINE) if spec.transposed else (rows, width)
             outputs.append(call.allocate(shape, spec.fmt.storage))
-            outputs.append(call.allocate(spec.fmt.scales_shape(shape), float32, _SCALES_ORDER))
+            outputs.append(call.allocate(spec.fmt.scales_shape(shape), float32, SCALES_ORDER))
             if spec.sums:
-                outputs.append(call.allocate((shape[0], ceil_div(shape[1], TILE)), float32, _SCALES_ORDER))
+                outputs.append(call.allocate((shape[0], ceil_div(shape[1], TILE)), float32, SCALES_ORDER))
         if call.is_dry or not rows * columns:
             return Plan()
         target, staged = target_of(call.device), len({i for x in specs for i in x.results})

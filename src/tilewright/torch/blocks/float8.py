@@ -16,6 +16,7 @@ import torch
 from tilewright.arrays.frameworks.pytorch import FROM_TORCH
 from tilewright.arrays.quantized import Quantized, assemble
 from tilewright.kernels.quantize.tiles import BY_ROWS, BY_TILES, LINE, TILE, OperandSpec
+from tilewright.ops.matmul.activated import activated_linear
 from tilewright.ops.matmul.quantized import QUANTIZED_MATMUL
 from tilewright.ops.matmul.stacked import Finish
 from tilewright.ops.quantize.operands import quantize_operands
@@ -50,6 +51,10 @@ class GradientOperands(NamedTuple):
     sums: Tensor | None = None
 
 
+class _Activating(Finish):
+    """A projection hands this kind of finish to `activated_linear`."""
+
+
 class Projection(projection.Projection):
     """It takes linear layers that have no `obstacle`. Its operands may be quantized already."""
 
@@ -57,7 +62,10 @@ class Projection(projection.Projection):
         weights = [linear.weight for linear in self.linears]
         tape.save(self, None, None, None, *weights)
         weight = _quantize_weights(tape, weights, _RIGHT)
-        return _linear(x if type(x) is Quantized else _quantize(tape, (x,), (_LEFT,))[0], weight, self._bias(), finish)
+        operand = x if type(x) is Quantized else _quantize(tape, (x,), (_LEFT,))[0]
+        if type(finish) is _Activating:
+            return activated_linear(operand, weight, self._bias(), finish, BY_ROWS)
+        return _linear(operand, weight, self._bias(), finish)
 
     def backward(self, tape: Tape, gradient: Tensor | GradientOperands) -> "ProjectionGradient":
         if type(gradient) is not GradientOperands:
@@ -104,12 +112,16 @@ class Mlp(stages.Mlp):
     """The activation and its derivative run in the kernels that quantize their results, which are never stored."""
 
     def _through_activation(self, tape: Tape, x: Tensor) -> Any:
-        hidden = self.entry.forward(tape, x)
-        tape.save(self, hidden)
-        return _quantize(tape, self._inputs_in(hidden), (_LEFT,), self.activation.function)[0]
+        if type(made := self.entry.forward(tape, x, _Activating(*self._activating(tape)))) is tuple:
+            inner, *inputs = made
+        else:
+            inputs = made.chunk(1 + self.activation.is_gated, 1)
+            (inner,) = _quantize(tape, inputs, (_LEFT,), self.activation.function)
+        tape.save(self, *inputs)
+        return inner
 
     def _through_down(self, tape: Tape, backward: projection.ProjectionGradient) -> Any:
-        first, inputs = self.entry.projection, self._inputs_in(*tape.saved(self))
+        first, inputs = self.entry.projection, tape.saved(self)
         assert isinstance(first, Projection)
         specs, count = first.gradient_specs(tape, range(len(inputs))), len(inputs)
         if recomputes := self.down.reads_input(tape):
@@ -117,9 +129,6 @@ class Mlp(stages.Mlp):
         found = _quantize(tape, (backward.of_input(), *inputs), specs, self.activation.backward_with_result)
         backward.give_parameters(found.pop() if recomputes else None)
         return GradientOperands(*found)
-
-    def _inputs_in(self, hidden: Tensor) -> Sequence[Tensor]:
-        return hidden.chunk(2, 1) if self.activation.is_gated else (hidden,)
 
 
 def _quantize(

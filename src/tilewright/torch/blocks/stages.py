@@ -126,16 +126,18 @@ class Mlp(NamedTuple):
 
     def _through_activation(self, tape: Tape, x: Tensor) -> Any:
         """Returns the second matmul's input."""
-        activation = self.activation
-        if activation.is_gated:
-            finish = Finish(activation.function, keeps_halves=tape.is_recording)
-        else:
-            finish = Finish(epilogue=activation.with_input if tape.is_recording else activation.function)
-        inner = self.entry.forward(tape, x, finish)
+        inner = self.entry.forward(tape, x, self._activating(tape))
         if tape.is_recording:
             inner, *inputs = inner
-            tape.save(self, inner if not activation.is_gated and self.down.reads_input(tape) else None, *inputs)
+            tape.save(self, inner if not self.activation.is_gated and self.down.reads_input(tape) else None, *inputs)
         return inner
+
+    def _activating(self, tape: Tape) -> Finish:
+        """Applies the activation, and keeps its inputs for any backward pass."""
+        activation = self.activation
+        if activation.is_gated:
+            return Finish(activation.function, keeps_halves=tape.is_recording)
+        return Finish(epilogue=activation.with_input if tape.is_recording else activation.function)
 
     def _through_down(self, tape: Tape, backward: ProjectionGradient) -> Tensor:
         """Returns the gradient of the first matmul's result."""

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
+from tilewright.arrays.view import View
 from tilewright.catalog.providers.builtin import format_trait
 from tilewright.driver.residency import shared_limit
 from tilewright.kernels.common import is_constant
@@ -19,14 +20,14 @@ from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs, dense
 from tilewright.kernels.gemm.configs.dense import HALF_DTYPES, BuiltinGemm, GemmConfig, HopperConfig
 from tilewright.kernels.gemm.epilogue import PerRow
-from tilewright.kernels.gemm.kernel import ComposedGemm
+from tilewright.kernels.gemm.kernel import ComposedGemm, OperandSpec
 from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage
 from tilewright.kernels.gemm.mainloops.promoted import PromotedAccumulator, ScaledAccumulator
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.quantized.arguments import Coding, ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.promotion import PiecewiseAccumulator, piece_depth
-from tilewright.kernels.gemm.quantized.scales import DequantizingReader, QuantizingStore, ScalePair, Scales
+from tilewright.kernels.gemm.quantized.scales import DequantizingReader, QuantizingStore, QuantizingTmaStore, ScalePair, Scales
 from tilewright.kernels.gemm.quantized.weights import (
     DEPTH,
     FEW_COLUMNS,
@@ -113,6 +114,11 @@ class ScaledGemm(BuiltinGemm[ScaledGemmArguments]):
             return "it was found for operands of other formats"
         return super().operand_refusal(args, natively)
 
+    def _output_spec(self, out: View, axis: int) -> OperandSpec:
+        spec = super()._output_spec(out, axis)
+        is_quantized = isinstance(self.composition.store, QuantizingStore) and out.dtype.bits == 8
+        return spec._replace(map_spec=None) if is_quantized else spec
+
     def _auxiliaries(self, args: ScaledGemmArguments) -> dict[str, Any]:
         named = super()._auxiliaries(args)
         for name, scaling in zip("ba" if self.swapped else "ab", args.scalings, strict=True):
@@ -192,7 +198,8 @@ class HopperScaledGemm(ScaledGemm):
             composition, swapped = dense.compose(config, dtype.itemsize, column_major, args.gating, out_16_bit)
             name = config.name
             if fmt is not None:
-                store, name = QuantizingStore(format=fmt), f"{name}_quantizing"
+                kind = QuantizingStore if len(args.outputs) == 1 else QuantizingTmaStore
+                store, name = kind(format=fmt), f"{name}_quantizing"
                 composition = dataclasses.replace(composition, store=store, schedule=Persistent())
             if promotes:
                 name += "_deep" if config.m == config.n == 128 and config.panels > 1 else ""

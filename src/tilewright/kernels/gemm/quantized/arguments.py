@@ -15,8 +15,9 @@ from tilewright.catalog.tuning.keys import AXIS_LETTERS
 from tilewright.kernels.gemm.arguments import GemmArguments, merge_batches, require_factor, sum_dtype, unit_axis
 from tilewright.kernels.gemm.epilogue import Fusion
 from tilewright.kernels.quantize.arguments import array_of, infer_parts, shape_of_parts
+from tilewright.kernels.quantize.tiles import SCALES_ORDER
 from tilewright.lang.parameters import Fixed
-from tilewright.runtime.call import Call
+from tilewright.runtime.call import Allocation, Call
 
 STAND_IN_BLOCK = 128  # This block stands for a whole axis, along which the scales then have a stride of 0.
 
@@ -108,7 +109,8 @@ class ScaledGemmArguments(GemmArguments):
     Any others are in `scalings`, and a kernel must apply them as `codings` say. Among the call's values, scales and
     zero points are the last before the outputs.
 
-    With an `out_format`, `out` is the result's values and `out_scales` its scales.
+    With an `out_format`, `out` is the result's values and `out_scales` its scales. If the function `keeps` further
+    results for a backward pass, they are new, plain outputs.
     """
 
     codings: tuple[Coding, Coding]
@@ -116,6 +118,7 @@ class ScaledGemmArguments(GemmArguments):
     out_format: QuantFormat | None = None
     out_scales: View | None = None
     schemes: tuple[Scheme | None, Scheme | None] = None, None
+    keeps = False
     _has_scales = True
     _own_trailing = 0  # A subclass has so many inputs between the epilogue's arguments and the scales.
     spare_inputs = 0  # So many values after the scales are no concern of the matmul.
@@ -177,6 +180,9 @@ class ScaledGemmArguments(GemmArguments):
             blocks = ", ".join(map(str, _FUSED_BLOCKS))
             raise ArgumentError(f"out has {fmt}, and a matmul's kernel gives only 8-bit values in blocks of {blocks}")
         parts, first = infer_parts(shape, fmt, None, "the result"), self.input_count
+        if self.keeps:
+            kept = [Allocation(shape, dtype) for dtype in self._new_dtypes(call)[1:]]
+            parts = [parts[0], *kept, parts[1]._replace(order=SCALES_ORDER)]
         if call.items[first] is None:
             return [call.allocate(*part) for part in parts]
         outputs = [array_of(call, first + i, x, fmt) for i, x in enumerate(((fmt.storage,), SCALE_DTYPES))]

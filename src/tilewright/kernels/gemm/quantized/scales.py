@@ -17,7 +17,7 @@ from tilewright.kernels.reduce.reducers import warp_reduce
 from tilewright.kernels.tile.loaders import Reader
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD, TiledMma
 from tilewright.kernels.tile.readers import read_line, require_scales
-from tilewright.kernels.tile.stores import DirectStore, Results, Staging
+from tilewright.kernels.tile.stores import DirectStore, Results, Staging, TmaStore
 from tilewright.lang import math
 from tilewright.lang.math import minimum
 from tilewright.lang.values import Index, multiple_of, where
@@ -216,6 +216,22 @@ class QuantizingStore(DirectStore):
         for first in range(16, self.width, 16):
             amax = math.maximum(amax, where(first < inside, max_lane(abs(values.load(first // QUAD, 4))), 0.0))
         return warp_reduce(math.maximum, amax, QUAD)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QuantizingTmaStore(QuantizingStore, TmaStore):
+    """Quantizes the first output, and sends the others, which have 16 bits, through TMA."""
+
+    def refusal(self, mma: TiledMma, columns: int, dtypes: Sequence[DType]) -> str | None:
+        return super().refusal(mma, columns, dtypes[:1]) or TmaStore.refusal(self, mma, columns, dtypes[1:])
+
+    def store(self, outputs: Sequence[Any], results: Results, staging: Staging | None = None) -> None:
+        def plain(row: Index, column: Index) -> list[list[lang.Value]]:
+            pairs = zip(outputs[1:], results.lines(row, column)[1:], strict=True)
+            return [[line.to(out.dtype) for line in lines] for out, lines in pairs]
+
+        TmaStore.store(self, outputs[1:], results._replace(lines=plain), staging)
+        super().store(outputs[:1], results._replace(lines=lambda row, column: results.lines(row, column)[:1]))
 
 
 def _gathered(words: lang.Value, quad_lane: Index) -> lang.Value:
