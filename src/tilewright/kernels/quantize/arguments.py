@@ -13,10 +13,12 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.axes import merge_axes
 from tilewright.catalog.arguments.base import Stated
 from tilewright.catalog.arguments.outputs import check_output
+from tilewright.kernels.quantize.tiles import SCALES_ORDER
 from tilewright.kernels.reduce.arguments import COLUMN, FULL, SIGNATURES, Role, RowArguments, Signature, checked_operand
 from tilewright.runtime.call import Allocation, Call, array_at, describe
 
 QUANTIZE, DEQUANTIZE, NORMS = "quantize", "dequantize", ("rms_norm", "add_rms_norm", "layer_norm")
+STATISTICS = "mean", "rstd"
 LONGEST_FUSED_BLOCK = 512
 
 _OF_ROWS = Signature({"x": Role(FULL)}, {"out": Role(FULL)})
@@ -24,12 +26,24 @@ _OF_BLOCKS = _OF_ROWS._replace(reduces=False)
 
 
 class Conversion(NamedTuple):
-    """What is asked for. `odd` is of int4's length. `dtype` is that of the new scales, or of the dequantized array."""
+    """What is asked for. `odd` is of int4's length. `dtype` is that of the new scales, or of the dequantized array.
+
+    In `training`, a norm of a matrix also gives its statistics, and all its outputs are new.
+    """
 
     function: str
     fmt: QuantFormat
     odd: bool = False
     dtype: DType | None = None
+    training: bool = False
+
+    @property
+    def is_norm(self) -> bool:
+        return self.function in SIGNATURES
+
+    @property
+    def statistics(self) -> tuple[str, ...]:
+        return tuple(x for x in STATISTICS if self.training and x in SIGNATURES[self.function].outputs)
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -38,7 +52,7 @@ class Conversion(NamedTuple):
     @property
     def outputs(self) -> tuple[str, ...]:
         parts = ("out",) if self.function == DEQUANTIZE else PARTS[: 2 + self.fmt.zero_points]
-        return (*parts, "summed") if self.function == "add_rms_norm" else parts
+        return (*parts, "summed") if self.function == "add_rms_norm" else (*parts, *self.statistics)
 
     @property
     def names(self) -> list[str]:
@@ -60,7 +74,7 @@ class QuantizeArguments(RowArguments):
 
     # Tilewright's own kernels also read these.
     conversion: Conversion
-    vectorized_operands: list[str]  # These are all but the scales and the zero points.
+    vectorized_operands: list[str]  # These are all but the scales, the zero points and the statistics.
     has_unit_strides: bool  # All of those are contiguous along the last axis.
 
     def __init__(
@@ -89,7 +103,7 @@ class QuantizeArguments(RowArguments):
 
     def _ask(self, conversion: Conversion) -> None:
         function, fmt = conversion[:2]
-        if function in NORMS and not is_by_rows(fmt):
+        if conversion.is_norm and not is_by_rows(fmt):
             raise ArgumentError(
                 f"quantize is {fmt}, and {function} gives a scale for each row, block=(1, -1), or for up to "
                 f"{LONGEST_FUSED_BLOCK} elements of it, in whole bytes; pass its plain result to tw.quantize"
@@ -112,13 +126,13 @@ class QuantizeArguments(RowArguments):
         self._arrange()
         self.operands = {name: x for name, x in self.values.items() if type(x) is View}
         self.rows, self.size = math.prod(self.shape[:-1]), self.shape[-1]
-        self.vectorized_operands = [name for name in self.operands if name not in PARTS[1:]]
+        self.vectorized_operands = [name for name in self.operands if name not in (*PARTS[1:], *STATISTICS)]
         self.has_unit_strides = all(self.operands[name].strides[-1] == 1 for name in self.vectorized_operands)
         types = tuple([(name, x.dtype) for name, x in self.values.items() if x is not None])
         self.kind = self.name, self.function, self.format, types, len(self.shape), self.has_unit_strides
 
     def _read_real(self, call: Call, allocates: bool) -> None:
-        (function, fmt, odd, dtype), roles = self.conversion, self.signature.inputs
+        (function, fmt, odd, dtype, training), roles = self.conversion, self.signature.inputs
         inputs = {name: checked_operand(call, slot, role) for slot, (name, role) in enumerate(roles.items())}
         x, first = array_of(call, 0, REAL_DTYPES), len(inputs)
         parts = infer_parts(shape := x.shape, fmt, dtype, "x")
@@ -127,8 +141,12 @@ class QuantizeArguments(RowArguments):
             if type(view) is View and view.shape not in (wanted, (1,) * (len(shape) - len(wanted)) + wanted):
                 raise ArgumentError(f"{name} has shape {view.shape}; for x of shape {shape} it must be {wanted}")
         if allocates:
+            if training:
+                parts[1] = parts[1]._replace(order=SCALES_ORDER)
             for part in parts:
                 call.allocate(*part)
+            for _ in self.conversion.statistics:
+                call.allocate((*shape[:-1], 1), dtypes.float32)
             if function == "add_rms_norm":
                 call.allocate(shape, promote(x.dtype, inputs["residual"].dtype))
             return
@@ -143,7 +161,7 @@ class QuantizeArguments(RowArguments):
                 check_output(call, call.items[slot], call.items[slot].shape, ())
 
     def _read_quantized(self, call: Call, allocates: bool) -> None:
-        _, fmt, odd, dtype = self.conversion
+        _, fmt, odd, dtype, _ = self.conversion
         shape = shape_of_parts(call, 0, 1, fmt, odd)
         if allocates and dtype is not None:
             call.allocate(shape, dtype)

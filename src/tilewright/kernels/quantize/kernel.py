@@ -13,7 +13,7 @@ from tilewright.catalog.providers.builtin import BuiltinKernel, format_trait
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import ABSENT, ceil_div, supports_pdl
 from tilewright.kernels.quantize import patches
-from tilewright.kernels.quantize.arguments import DEQUANTIZE, NORMS, QuantizeArguments, is_by_rows
+from tilewright.kernels.quantize.arguments import DEQUANTIZE, STATISTICS, QuantizeArguments, is_by_rows
 from tilewright.kernels.quantize.patches import PatchTraits
 from tilewright.kernels.quantize.rows import QuantizeRowTraits, quantize_rows
 from tilewright.kernels.reduce import configs
@@ -85,14 +85,14 @@ class QuantizingRowKernel(QuantizeKernel):
         return super().refusal(args)
 
     def cost(self, args: QuantizeArguments) -> float:
-        rows = configs.MANY_ROWS if options.batch_invariant and args.function in NORMS else args.rows
+        rows = configs.MANY_ROWS if options.batch_invariant and args.conversion.is_norm else args.rows
         return configs.cycles(self.config, args, rows, self._element_bytes) if self._row_fits(args) else math.inf
 
     def _steps(self, args: QuantizeArguments) -> list[Step]:
         return [(quantize_rows, self.config.threads, 1)]
 
     def launch(self, args: QuantizeArguments, workspace: View | None) -> Launch:
-        traits, operands = self._compiled_in, _values(args, *PARTS, "summed", *args.conversion.inputs)
+        traits, operands = self._compiled_in, _values(args, *PARTS, "summed", *STATISTICS, *args.conversion.inputs)
         splits = configs.split_count(self.config, args)
         return Launch(Fixed(traits, traits), splits, *operands, grid=self.config.row_tiles(args.rows) * splits)
 
@@ -111,7 +111,7 @@ class PatchKernel(QuantizeKernel):
 
     @classmethod
     def generate_kernels(cls, args: QuantizeArguments) -> Iterator[Self]:
-        if args.function not in NORMS:
+        if not args.conversion.is_norm:
             yield from (cls(args, mode) for mode in _modes(args))
 
     def cost(self, args: QuantizeArguments) -> float:

@@ -64,6 +64,8 @@ def quantize_rows(
     scales: Tensor,
     zeros: Tensor | None,
     summed: Tensor | None,
+    means: Tensor | None,
+    rstds: Tensor | None,
     *inputs: Any,
 ) -> None:
     """`splits` thread blocks share each row. `inputs` are those of the function."""
@@ -76,8 +78,8 @@ def quantize_rows(
     if traits.function == QUANTIZE:
         row.write(None, lambda x: x, x)
     else:
-        outputs = [summed if name == "summed" else None for name in SIGNATURES[traits.function].outputs]
-        PROGRAMS[traits.function](row, *inputs, *outputs)
+        outputs = {"summed": summed, "mean": means, "rstd": rstds}
+        PROGRAMS[traits.function](row, *inputs, *map(outputs.get, SIGNATURES[traits.function].outputs))
 
 
 class BlockwiseLayout(AlongLayout):

@@ -58,6 +58,7 @@ class LaunchSettings(NamedTuple):
     odd: bool  # This says that the last half byte of a given int4 `out` is unused.
     scale_dtype: DTypeLike
     kernel: KernelChoice
+    training: bool
 
 
 class QuantizeLaunch(Operator[LaunchSettings]):
@@ -66,9 +67,9 @@ class QuantizeLaunch(Operator[LaunchSettings]):
     Settings = LaunchSettings
 
     def plan(self, call: Call, request: Request[LaunchSettings]) -> Plan:
-        function, fmt, odd, scale_dtype, kernel = request.settings
+        function, fmt, odd, scale_dtype, kernel, training = request.settings
         dtype = None if scale_dtype is None else require_dtype(scale_dtype, "scale_dtype", SCALE_DTYPES)
-        return plan_of(QuantizeArguments.from_call(call, Conversion(function, fmt, odd, dtype)), call, kernel)
+        return plan_of(QuantizeArguments.from_call(call, Conversion(function, fmt, odd, dtype, training)), call, kernel)
 
     def input_names(self, settings: LaunchSettings, count: int) -> Sequence[str]:
         return Conversion(settings.function, settings.fmt).inputs
@@ -105,12 +106,12 @@ class Quantize(Composite[QuantizeSettings]):
                 raise ArgumentError(f"out has the format {q.format}, and the one asked for is {fmt}")
             if out_dtype not in (None, q.dtype):
                 raise ArgumentTypeError(f"out stands for {q.dtype}, and the dtype asked for is {out_dtype}")
-            _LAUNCH.run(inputs, outputs, (name, fmt, is_odd(q), scale_dtype, kernel), None, None, True)
+            _LAUNCH.run(inputs, outputs, (name, fmt, is_odd(q), scale_dtype, kernel, False), None, None, True)
             if not getattr(x, "is_cuda", False):  # This spares a warm call on a GPU the longer test.
                 _check_on_host(name, x, q)
             return q if q is out else tuple(out)
 
-        made = _LAUNCH.run(inputs, None, (name, fmt, False, scale_dtype, kernel), None, None, True)
+        made = _LAUNCH.run(inputs, None, (name, fmt, False, scale_dtype, kernel, False), None, None, True)
         shape, dtype = getattr(x, "shape", None), dtype_of(x)
         shape = lone_view(x, "x").shape if shape is None else tuple(shape)  # `x` may offer only DLPack.
         q = assemble(made[0], made[1], made[2] if fmt.zero_points else None, fmt, shape, out_dtype or dtype)
@@ -181,6 +182,12 @@ def _dequantized_shape(values: Array, settings: DequantizeSettings) -> tuple[int
 _LAUNCH = QuantizeLaunch(QUANTIZE)
 QUANTIZER = register(Quantize(QUANTIZE))
 register(Dequantize(DEQUANTIZE))
+
+
+def quantized_norm(function: str, inputs: Inputs, fmt: QuantFormat, dtype: DType) -> tuple[Any, ...]:
+    """Returns a norm of a matrix's rows as a `Quantized` that stands for `dtype`, and then the norm's statistics."""
+    values, scales, *statistics = _LAUNCH.run(inputs, None, (function, fmt, False, None, None, True), None, None, True)
+    return assemble(values, scales, None, fmt, tuple(values.shape), dtype), *statistics
 
 
 def require_dtype(dtype: Any, name: str, allowed: tuple[DType, ...]) -> DType:
