@@ -13,15 +13,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.arrays.dtypes import DType
 from tilewright.arrays.frameworks.pytorch import FROM_TORCH
 from tilewright.arrays.quantized import Quantized, assemble
 from tilewright.kernels.quantize.tiles import BY_ROWS, BY_TILES, LINE, TILE, OperandSpec
+from tilewright.kernels.reduce.programs import affine
 from tilewright.ops.matmul.activated import activated_linear
 from tilewright.ops.matmul.quantized import QUANTIZED_MATMUL
 from tilewright.ops.matmul.stacked import Finish
+from tilewright.ops.operator import Inputs
+from tilewright.ops.quantize.conversions import quantized_norm
 from tilewright.ops.quantize.operands import quantize_operands
 from tilewright.ops.rows.base import over_rows
 from tilewright.torch.blocks import projection, stages
+from tilewright.torch.blocks.norm import Norm
 from tilewright.torch.blocks.projection import PLAIN, Linear
 from tilewright.torch.blocks.tape import Tape, Tensor
 
@@ -105,7 +110,17 @@ class ProjectionGradient(projection.ProjectionGradient):
 
 
 class Entry(stages.Entry):
-    """It takes this module's `Projection`."""
+    """It takes this module's `Projection`. The norm's result is stored only in FP8, in both passes."""
+
+    def _normalized(self, tape: Tape, norm: Norm, x: Tensor) -> Any:
+        return norm.forward(tape, x, FROM_TORCH[tape.dtype], _quantized_norm)
+
+    def _through_norm(self, tape: Tape, norm: Norm, gradient: Tensor, of_residual: Tensor | None) -> tuple[Any, Any]:
+        found, _ = norm.backward(tape, gradient, of_residual)
+        if not self.projection.reads_input(tape):
+            return found, None
+        inputs = *tape.saved(norm), float(norm.offset) or None
+        return found, *_quantize(tape, inputs, (_RIGHT_TRANSPOSED,), _norm_of)
 
 
 class Mlp(stages.Mlp):
@@ -135,6 +150,14 @@ def _quantize(
     tape: Tape, inputs: Sequence[Any], specs: tuple[OperandSpec, ...], function: Callable[..., Any] | None = None
 ) -> list[Any]:
     return quantize_operands(inputs, specs, FROM_TORCH[tape.dtype], function)
+
+
+def _quantized_norm(function: str, inputs: Inputs, dtype: DType) -> Any:
+    return quantized_norm(function, inputs, BY_ROWS, dtype)
+
+
+def _norm_of(x: Any, weight: Any, bias: Any, mean: Any, rstd: Any, offset: Any) -> Any:
+    return affine((x if mean is None else x - mean) * rstd, weight, bias, offset)
 
 
 def _quantize_weights(tape: Tape, weights: Sequence[Tensor], spec: OperandSpec) -> Any:

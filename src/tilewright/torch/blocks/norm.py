@@ -1,12 +1,18 @@
 """RMSNorm and LayerNorm as a part of a stage."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright.arrays.frameworks.pytorch import FROM_TORCH
+from tilewright.kernels.reduce.arguments import SIGNATURES
 from tilewright.ops.operator import Inputs
 from tilewright.ops.rows.base import over_rows
 from tilewright.ops.rows.norms import norm_gradients
 from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
+
+
+def _normalize(function: str, inputs: Inputs, dtype: Any) -> Any:
+    return over_rows(function, inputs, -1, dtype=dtype, outputs=len(SIGNATURES[function].outputs))
 
 
 class Norm(NamedTuple):
@@ -24,13 +30,13 @@ class Norm(NamedTuple):
     def parameters(self) -> Tensors:
         return self.weight, self.bias
 
-    def forward(self, tape: Tape, x: Tensor, dtype: Any) -> Tensor:
-        """Returns the result in `dtype`. It saves `x`, and not the result."""
+    def forward(self, tape: Tape, x: Tensor, dtype: Any, normalize: Callable[..., Any] = _normalize) -> Tensor:
+        """Returns the result in `dtype`, or as `normalize` stores it. It saves `x`, and not the result."""
         function = "layer_norm" if self.centers else "rms_norm"
         inputs: Inputs = (x, self.weight, self.bias, self.eps) if self.centers else (x, self.weight, self.eps)
         if self.offset:
             function, inputs = f"offset_{function}", (*inputs, float(self.offset))
-        y, *statistics = over_rows(function, inputs, -1, dtype=dtype, outputs=3 if self.centers else 2)
+        y, *statistics = normalize(function, inputs, dtype)
         tape.save(self, x, self.weight, self.bias, *(statistics if self.centers else (None, *statistics)))
         return y
 

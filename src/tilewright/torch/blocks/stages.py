@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 
     def forward(self, tape: Tape, x: Tensor, finish: Finish = PLAIN) -> Any:
         if self.norm is not None:
-            return self.projection.forward(tape, self.norm.forward(tape, x, tape.dtype), finish)
+            return self.projection.forward(tape, self._normalized(tape, self.norm, x), finish)
         operand = as_operand(x, tape.dtype)
         tape.save(self, operand if self.projection.reads_input(tape) else None, x.new_empty(0))
         return self.projection.forward(tape, operand, finish)
@@ -57,10 +57,16 @@ class Entry(NamedTuple):
             operand, like = tape.saved(self)
             found = backward.of_input(_adding(of_residual, like.dtype))
         else:
-            recompute = tape.dtype if self.projection.reads_input(tape) else None
-            found, operand = self.norm.backward(tape, backward.of_input(), of_residual, recompute)
+            found, operand = self._through_norm(tape, self.norm, backward.of_input(), of_residual)
         backward.give_parameters(operand)
         return found
+
+    def _normalized(self, tape: Tape, norm: Norm, x: Tensor) -> Any:
+        return norm.forward(tape, x, tape.dtype)
+
+    def _through_norm(self, tape: Tape, norm: Norm, gradient: Tensor, of_residual: Tensor | None) -> tuple[Any, Any]:
+        """Returns the gradient of `x`, and the norm's result again if the projection reads it."""
+        return norm.backward(tape, gradient, of_residual, tape.dtype if self.projection.reads_input(tape) else None)
 
 
 class Qkv(NamedTuple):

@@ -27,7 +27,13 @@ from tilewright.kernels.gemm.mainloops.promoted import PromotedAccumulator, Scal
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.quantized.arguments import Coding, ScaledGemmArguments
 from tilewright.kernels.gemm.quantized.promotion import PiecewiseAccumulator, piece_depth
-from tilewright.kernels.gemm.quantized.scales import DequantizingReader, QuantizingStore, QuantizingTmaStore, ScalePair, Scales
+from tilewright.kernels.gemm.quantized.scales import (
+    DequantizingReader,
+    QuantizingStore,
+    QuantizingTmaStore,
+    ScalePair,
+    Scales,
+)
 from tilewright.kernels.gemm.quantized.weights import (
     DEPTH,
     FEW_COLUMNS,
