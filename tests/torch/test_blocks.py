@@ -7,11 +7,13 @@ from tilewright.torch.blocks import stages
 from tilewright.torch.blocks.activations import activation_of
 from tilewright.torch.blocks.attend import attend
 from tilewright.torch.blocks.heads import Heads, Rotary
+from tilewright.torch.blocks.norm import Norm
 from tilewright.torch.blocks.projection import Projection
 from tilewright.torch.blocks.rows import MoveRows, gathered
 from tilewright.torch.blocks.tape import Tape, run
 
 from support.blocks import ACTIVATIONS, Maker, OnCopy, assert_as_exact_as_pytorch, normalized, projected, rotated
+from support.matmuls import options
 from support.rows import assert_close
 
 
@@ -125,6 +127,49 @@ def test_heads(everywhere, size, width, columns, norms):
         return lambda: run(OnCopy(Heads(5, 3, size, *made, rotary)), qkv.dtype, qkv), theirs
 
     assert_as_exact_as_pytorch(build, everywhere, torch.float32 if size == 80 else torch.bfloat16)
+
+
+def heads_pass(device, batch, length):
+    """Returns the results and the gradients of `Heads`, whose norms have no eps and so make NaN of a masked head."""
+    make = Maker(device, torch.bfloat16)
+    qkv, tables = make.leaf(batch, length, 11 * 128), make.constant(2, batch, length, 128)
+    norms = [Norm(make.leaf(128), None, 0.0, False) for _ in "qk"]
+    return make.outcome(run(OnCopy(Heads(5, 3, 128, *norms, Rotary(*tables, 128))), qkv.dtype, qkv))
+
+
+def test_heads_give_the_same_bits_and_compile_nothing_for_other_tokens(device):
+    tokens = 5000 if device == "cuda" else 50
+    first = heads_pass(device, 2, tokens)
+    with options(on_compile="error"):
+        assert all(map(torch.equal, first, heads_pass(device, 2, tokens)))
+        assert all(x.isfinite().all() for x in heads_pass(device, 3, 7))
+        assert not any(x.any() for x in heads_pass(device, 2, 0))
+
+
+def test_heads_with_norms_work_in_place_without_gradients(device):
+    make = Maker(device, torch.bfloat16)
+    qkv, heads = make.leaf(2, 21, 11 * 128), Heads(5, 3, 128, make.norm(128), make.norm(128), None)
+    expected = run(OnCopy(heads), qkv.dtype, qkv)
+    with torch.no_grad():
+        found = heads.forward(Tape(qkv.dtype), qkv)
+    assert found[0].data_ptr() == qkv.data_ptr()
+    assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize(
+    ("table", "width", "weight", "message"),
+    [
+        ((1, 4, 8), 16, 16, r"cos has shape \(1, 4, 8\); both tables must be \(2 or 1, 5, 8 or 16\)"),
+        ((3, 5, 8), 16, 16, "cos has shape"),
+        ((1, 5, 6), 16, 16, "cos has shape"),
+        ((1, 5, 9), 18, 16, "the rotary width is 18"),
+        ((1, 5, 8), 16, 32, r"a parameter of a head's norm has shape \(32,\)"),
+    ],
+)
+def test_heads_refuse_operands_of_other_shapes(table, width, weight, message):
+    norm, rotary = Norm(torch.ones(weight), None, 1e-6, False), Rotary(torch.ones(table), torch.ones(table), width)
+    with pytest.raises(ValueError, match=message):
+        Heads(1, 1, 16, norm, None, rotary).forward(Tape(torch.float32), torch.ones(2, 5, 48))
 
 
 @pytest.mark.parametrize(
