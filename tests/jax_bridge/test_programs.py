@@ -11,6 +11,8 @@ import pytest
 
 import tilewright as tw
 import tilewright.jax
+from tilewright.arrays.frameworks.placeholders import Buffer
+from tilewright.runtime.programs import _lodged
 
 from support.catalog_kernels import registered
 from support.jax_arrays import assert_trees_close, lowered, normal, operands_of_calls
@@ -46,6 +48,12 @@ def test_views_reach_the_kernels_with_no_copy():
 def test_any_view_gives_the_right_elements(view):
     x = normal(2, 16, 32)
     assert_trees_close(jax.jit(lambda x: tw.matmul(view(x), view(x).T))(x), view(x) @ view(x).T)
+
+
+def test_a_temporary_lies_in_a_result_that_is_not_begun():
+    x, early, late, large, small, last = (Buffer(0, nbytes, False) for nbytes in (64, 64, 32, 48, 32, 16))
+    steps = [[x, large, small], [large, small, early], [early, last], [last, late]]
+    assert _lodged(steps, [x, early, late], [early, late]) == {small: late}
 
 
 def test_a_result_in_another_memory_order():

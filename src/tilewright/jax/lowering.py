@@ -73,7 +73,7 @@ class _RecordedCall:
             self.results.append(x)
             buffers.append(x.buffer)
         self.orders = [x.stored_order() or () for x in self.results]
-        self.program = Program(self._recording, buffers)
+        self.program = Program(self._recording, buffers, [x.buffer for x in self.results])
 
     def _view(self, value: Any, dtype: DType) -> Placeholder:
         """Looks through transposes, slices and reshapes. The kernels take any strides, where XLA would make a copy."""

@@ -169,7 +169,7 @@ class Operator(Generic[S]):
             if list in map(type, settings):
                 return self.run(inputs, out, self._with_tuples(settings), function, key, direct)
             dispatcher = None  # `plan` will say which setting is wrong.
-        if dispatcher is None or (not direct and (hook.profiling() or (out is None and hook.casting() and self.casts))):
+        if dispatcher is None or (not direct and (hook.profiling() or (out is None and self.casts and hook.casting()))):
             returned = UNREAD
         elif type(returned := dispatcher.warm(values)) is not Miss:
             return tuple(out) if several else returned

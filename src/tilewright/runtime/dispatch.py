@@ -49,8 +49,11 @@ class Launched:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class NeedsArrays:
+    """The outcome of a call that lacks its results or its workspace. `makers` allocate the results of a warm call."""
+
     results: list[Allocation]
     scratch: Allocation | None
+    makers: list[Callable[[], Any]] | None = None
 
 
 class Dispatcher:
@@ -79,7 +82,9 @@ class Dispatcher:
             outcome = run(*(stream,) + values)  # noqa: RUF005  (it is faster)
             if type(outcome) is NeedsArrays:
                 scratch = () if outcome.scratch is None else (outcome.scratch.make(framework, leader),)
-                if made := [allocation.make(framework, leader) for allocation in outcome.results]:
+                if outcome.makers is None:
+                    outcome.makers = [framework.maker(x.make(framework, leader)) for x in outcome.results]
+                if made := [make() for make in outcome.makers]:
                     returned = made[0] if len(made) == 1 else tuple(made)
                 outcome = self.run(stream, *(values[:-1] if made else values), *made, *scratch)
                 if isinstance(outcome, bytes):

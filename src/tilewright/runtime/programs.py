@@ -23,14 +23,14 @@ class Program:
     """The launches of a recording.
 
     It runs on the `given` buffers, in their order. All others lie in one more buffer, the arena, where those that are
-    not in use at the same time share memory.
+    not in use at the same time share memory. One that is done before a result is begun may lie in that result instead.
 
     Attributes:
         arena_bytes: The least size of the arena, which is 0 if there are no temporaries.
         steps: Each launch's plan, the places of its arrays, and the values that it was planned for.
     """
 
-    def __init__(self, recording: Recording, given: Sequence[Buffer]) -> None:
+    def __init__(self, recording: Recording, given: Sequence[Buffer], results: Sequence[Buffer]) -> None:
         if not all(plan.reusable for plan, _ in recording.steps):
             raise ArgumentError("the kernel's launch holds for one call, so it cannot be part of a compiled program")
         launches = [(plan, call) for plan, call in recording.steps if plan.encoded]
@@ -39,7 +39,9 @@ class Program:
         self.code = [plan.code for plan, _ in launches]
 
         numbers = {buffer: number for number, buffer in enumerate(given)}
-        starts = _packed([[x.buffer for x in step.values() if x.buffer not in numbers] for step in arrays])
+        used = [[x.buffer for x in step.values()] for step in arrays]
+        numbers |= {guest: numbers[host] for guest, host in _lodged(used, given, results).items()}
+        starts = _packed([[buffer for buffer in step if buffer not in numbers] for step in used])
         ends = (start + buffer.nbytes + ARENA_ALIGNMENT for buffer, start in starts.items())
         self.arena_bytes = max(ends, default=0)  # The launcher rounds the arena's address up.
 
@@ -76,6 +78,21 @@ def install(programs: Sequence[Program]) -> tuple[str, int]:
         sizes = [*program.sizes, arena_bytes] if arena_bytes else program.sizes
         native.module().add_program(name, program.ordinal, sizes, native.alignment, arena_bytes > 0, program.steps)
     return name, arena_bytes
+
+
+def _lodged(
+    steps: Sequence[Sequence[Buffer]], given: Sequence[Buffer], results: Sequence[Buffer]
+) -> Mapping[Buffer, Buffer]:
+    """Gives each result the largest temporary that fits in it and whose last step comes before the result's first."""
+    last = {buffer: number for number, buffers in enumerate(steps) for buffer in buffers}
+    first = {buffer: number for number, buffers in reversed(list(enumerate(steps))) for buffer in buffers}
+    guests = sorted((x for x in last if x not in given), key=lambda x: -x.nbytes)
+    hosts: dict[Buffer, Buffer] = {}
+    for result in results:
+        fitting = (x for x in guests if x not in hosts and x.nbytes <= result.nbytes and last[x] < first.get(result, 0))
+        if (guest := next(fitting, None)) is not None:
+            hosts[guest] = result
+    return hosts
 
 
 def _packed(steps: Sequence[Sequence[Buffer]]) -> Mapping[Buffer, int]:

@@ -40,7 +40,7 @@ class Framework(abc.ABC):
         return self.empty(shape, dtype, like)
 
     def maker(self, array: Any) -> Callable[[], Any]:
-        """A quick way to get new arrays with the layout and device of `array`. Only a replayed pass needs it."""
+        """A quick way to get new arrays with the layout and device of `array`. Warm calls and replays need it."""
         raise NotImplementedError
 
     def strides(self, array: Any) -> tuple[int, ...]:

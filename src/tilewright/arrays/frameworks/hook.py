@@ -27,7 +27,7 @@ class Bridge(Protocol):
 operators: dict[str, Any] = {}  # Each registered `Operator`, by its name.
 bridge_loaders: dict[str, Callable[[], Bridge]] = {}  # By `Framework.name`. A bridge is imported on first need.
 
-# This says whether PyTorch's profiler is on in this thread. The adapter replaces it together with the next.
+# This says whether PyTorch's profiler may be on in this thread. The adapter replaces it together with the next.
 profiling: Callable[[], bool] = bool
 
 # This says whether autocast is on in this thread. PyTorch's adapter replaces it before any call on a tensor is warm.

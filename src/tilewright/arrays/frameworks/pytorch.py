@@ -32,7 +32,7 @@ _ORDINARY_ADDRESS = 1 << 40
 _NUMBERS = frozenset((int, float, bool))
 
 _grad_enabled = torch.is_grad_enabled
-hook.casting, hook.profiling = is_casting, is_profiling
+hook.casting, hook.profiling = is_casting, private.may_be_profiling
 
 
 class PyTorch(Framework):

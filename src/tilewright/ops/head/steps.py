@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tilewright.arrays.dtypes import int32, int64
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.kernels.common import ABSENT, ceil_div, supports_pdl
-from tilewright.kernels.head import compaction, loss
+from tilewright.kernels.head import compaction, embedding, loss
 from tilewright.kernels.head.compaction import THREADS
 from tilewright.kernels.head.matmul import LeadingRowsArguments
 from tilewright.lang.parameters import ANY, Fixed, Spec, TensorSpec
@@ -80,6 +80,11 @@ _TAKE_ROWS = Step(
     ("x", "index", "scale"),
     lambda views: min(ceil_div(math.prod(views[-1].shape), _ELEMENTS_PER_THREAD), _MOST_THREADS),
 )
+_ADD_ROWS = Step(
+    embedding.add_rows,
+    ("rows", "tokens", "order", "ends", "skipped"),
+    lambda views: min(ceil_div(math.prod(views[0].shape), _ELEMENTS_PER_THREAD), _MOST_THREADS),
+)
 _READ_TARGETS = Step(loss.read_targets, ("logits", "count", "classes"), lambda views: views[0].shape[0])
 _WRITE_TARGETS = Step(loss.write_targets, ("values", "count", "classes"), lambda views: views[0].shape[0])
 _LEADING_ROWS = RaggedMatmul("leading_rows_matmul", LeadingRowsArguments, ("a", "b"))
@@ -99,6 +104,11 @@ def list_labelled(framework: Framework, target: Array, ignore_index: int, chunk_
 def take_rows(out: Array, source: Array, index: Array, scale: Array | None = None) -> Array:
     """Writes `scale` times the rows of `source` that `index` names, and zeros where it names none. Returns `out`."""
     return _TAKE_ROWS.evaluate((source, index, scale), out, NoSettings())
+
+
+def add_rows(total: Array, rows: Array, tokens: Array, order: Array, ends: Array, skipped: int) -> Array:
+    """Adds an embedding's gradient to `total` in place, as `embedding.add_rows` describes. Returns `total`."""
+    return _ADD_ROWS.evaluate((rows, tokens, order, ends, skipped), total, NoSettings())
 
 
 def multiply_rows(
