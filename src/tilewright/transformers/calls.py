@@ -1,6 +1,7 @@
 """What a whole model does around its own `forward`: it tells its head of the labels, and defers its masks."""
 
 import contextvars
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -28,18 +29,22 @@ from tilewright.transformers.sites import Site, subclass_of
 _IMPLEMENTATION = "tilewright_deferred"
 
 
-class _Labelled(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class _Labelled:
+    """A call of a model with labels. `shared` has each tied weight by its id, and the alias for the head to use."""
+
     model: Module
     arguments: dict[str, Any]
+    shared: dict[int, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
 
 
 _labelled: contextvars.ContextVar[_Labelled | None] = contextvars.ContextVar("labelled", default=None)
 _mask_maker: contextvars.ContextVar[MaskMaker] = contextvars.ContextVar("mask_maker")
 
 
-def current_labels() -> Tensor | None:
-    """Returns the labels that the running model was given, if any."""
-    return None if (call := _labelled.get()) is None else call.arguments["labels"]
+def current_call() -> _Labelled | None:
+    """Returns the call of the running model, if that was given labels."""
+    return _labelled.get()
 
 
 class ModelSite(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 
 from tilewright.arrays.frameworks import pytorch_private
+from tilewright.runtime.dynamo import untraceable
 
 # These read a tensor's memory without an operator of the dispatcher.
 _READS_MEMORY = frozenset(
@@ -57,6 +58,7 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         return self.computed
 
     @classmethod
+    @untraceable
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -66,6 +68,7 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
             return func(*args, **(kwargs or {}))
 
     @classmethod
+    @untraceable
     def __torch_dispatch__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

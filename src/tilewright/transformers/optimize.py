@@ -12,6 +12,8 @@ from tilewright.base.errors import ArgumentTypeError
 from tilewright.torch.selecting import Patterns, aligned, matching, require_module
 from tilewright.transformers import leaves
 from tilewright.transformers.calls import ModelSite
+from tilewright.transformers.embedding import recognize_embedding
+from tilewright.transformers.head import recognize_head
 from tilewright.transformers.layers import FusedLayer
 from tilewright.transformers.modules import Module
 from tilewright.transformers.norms import recognize_lone_norm
@@ -69,6 +71,7 @@ class _Search:
         self._model, self._float8, self._included, self._excluded = model, float8, included, excluded
         models = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
         self._heads = {head for x in models if (head := x.get_output_embeddings()) is not None}
+        self._tied = {id(getattr(head, "weight", head)) for head in self._heads}
 
     def visit(self, name: str, module: Module, owner: str | None) -> None:
         """`owner` is the name of the nearest `PreTrainedModel` above the module."""
@@ -95,6 +98,10 @@ class _Search:
 
     def _recognizer(self, name: str, module: Module) -> Recognizer | None:
         """Returns the proof for the kind of block that the module looks like."""
+        if module in self._heads:
+            return recognize_head
+        if isinstance(module, torch.nn.Embedding) and id(module.weight) in self._tied:
+            return recognize_embedding
         if leaves.is_norm(module):
             return recognize_lone_norm
         if leaves.is_linear(module) or any(isinstance(x, _CONTAINERS) for x in module.modules()):

@@ -74,6 +74,10 @@ def _level_reader(_: int) -> Callable[[], int]:
     return lambda: module._current_level
 
 
+def _asks_profiler() -> bool:
+    return bool(__getattr__("is_profiling")())
+
+
 def _flag_reader(_: bool) -> Callable[[], bool]:
     """The flag says whether any thread has a profiler. It is read in a third of the time that `is_profiling` takes."""
     return functools.partial(getattr, _torch().autograd.profiler, "_is_profiler_enabled")
@@ -133,7 +137,7 @@ NAMES = {
     "empty_strided_cpu": Name("_C._dynamo.guards._empty_strided_cpu", functools.partial(_empty_strided, "cpu")),
     "empty_strided_cuda": Name("_C._dynamo.guards._empty_strided_cuda", functools.partial(_empty_strided, "cuda")),
     "is_profiling": Name("_C._autograd._profiler_enabled", lambda: False),  # The profiler then shows only the kernels.
-    "may_be_profiling": Name("autograd.profiler._is_profiler_enabled", lambda: _get("is_profiling")(), _flag_reader),
+    "may_be_profiling": Name("autograd.profiler._is_profiler_enabled", _asks_profiler, _flag_reader),
     "record_function": Name(
         "_C._profiler._RecordFunctionFast", lambda name, _: _torch().profiler.record_function(name)
     ),

@@ -1,0 +1,52 @@
+"""A model's output embedding, whose logits wait to see whether only a loss reads them."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.ops.matmul.dense import linear
+from tilewright.torch.bridge.calls import lowered
+from tilewright.transformers.calls import current_call
+from tilewright.transformers.kept_weight import KeptWeight
+from tilewright.transformers.logits import deferred_linear
+from tilewright.transformers.modules import Module, hooks_of, original_class
+from tilewright.transformers.proof import Unproved
+from tilewright.transformers.tensors import are_usable, is_usable_input
+
+
+class FusedHead:
+    def __str__(self) -> str:
+        return "head and loss"
+
+    def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
+        weight, bias, call = module.weight, module.bias, current_call()
+        if len(args) != 1 or keywords or not is_usable_input(x := args[0]) or not are_usable([weight, bias], x):
+            return NotImplemented
+        if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or not weight.numel():
+            return NotImplemented
+        if call is not None and id(weight) in call.shared:
+            weight = call.shared[id(weight)][1]
+        x, weight, bias = map(lowered, (x, weight, bias))
+        if weight.dtype is not x.dtype or (
+            bias is not None and (bias.dtype, bias.shape) != (x.dtype, weight.shape[:1])
+        ):
+            return NotImplemented
+        if call is None or any(hooks_of(module)):  # A hook may free the weight before the loss, as FSDP's does.
+            return linear(x, weight, bias)
+        # An evaluation has memory to spare, and FSDP's hook on the whole model may free the weight after the loss.
+        copies = not torch.is_grad_enabled() or any(hooks_of(call.model))
+        kept = KeptWeight(weight, is_own=weight.dtype is not module.weight.dtype, copies=copies)
+        running = weakref.ref(call)
+        return deferred_linear(x, weight, bias, kept, lambda: (now := current_call()) is not None and now is running())
+
+
+def recognize_head(module: Module) -> FusedHead:
+    """No numbers are compared, since the module runs PyTorch's own `forward`."""
+    if original_class(module).forward is not torch.nn.Linear.forward:
+        raise Unproved(f"it is a {type(module).__name__}, and not a plain linear layer")
+    if any(module.children()):
+        raise Unproved("its weight or bias is computed by another module")
+    private.require(private.DEFERRED_TENSORS)
+    return FusedHead()
