@@ -115,7 +115,9 @@ def test_a_loss_of_the_users_own(change, settings, is_fused, device, computed):
     for model in trio:
         model.loss_function = loss
     trio.compare()
-    assert bool(computed) != is_fused and output_of(trio, trio.ours).loss.dtype is output_of(trio, trio.eager).loss.dtype
+    assert (
+        bool(computed) != is_fused and output_of(trio, trio.ours).loss.dtype is output_of(trio, trio.eager).loss.dtype
+    )
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])

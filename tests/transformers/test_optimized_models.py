@@ -101,7 +101,7 @@ def test_a_later_change_of_the_config_takes_effect():
 
 def test_a_global_hook_sees_every_module(trio):
     with torch.nn.modules.module.register_module_forward_hook(
-        lambda module, args, result: 2 * result if type(module) is torch.nn.Linear else None
+        lambda module, args, result: 2 * result if isinstance(module, torch.nn.Linear) else None
     ):
         trio.compare()
 
