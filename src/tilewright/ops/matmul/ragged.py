@@ -28,14 +28,18 @@ def grouped_inner(
     *,
     bias: Any = None,
     activation: Any = None,
+    rows: Any = None,
     kernel: KernelChoice = None,
 ) -> Any:
     """Writes `grouped_matmul` of plain arrays to `out`, which may be a tuple. It is hidden from the bridges.
 
-    `activation` and `epilogue` are as `fusion_of` takes them.
+    `activation` and `epilogue` are as `fusion_of` takes them. With int32 `rows`, the left operand is `x[rows]`, and has
+    zeros for an index outside `x`.
     """
     inputs = (x, w, *epilogue_args, ends) if bias is None else (x, w, bias, *epilogue_args, ends)
     settings = bias is not None, activation, None if type(out) is tuple else out.dtype, kernel, True
+    if rows is not None:
+        return _GATHERING_INNER.run((*inputs, rows), out, settings, epilogue, None, True)
     return _INNER.run(inputs, out, settings, epilogue, None, True)
 
 
@@ -50,13 +54,19 @@ def grouped_outer(
     epilogue_args: Sequence[Any] = (),
     kernel: KernelChoice = None,
     fills: bool = True,
+    rows: tuple[Any, Any] = (None, None),
 ) -> Any:
     """Returns `a[rows].T @ b[rows]` for the rows of each group, as (G, P, Q). It is hidden from the bridges.
 
     `a` is (M, P) and `b` is (M, Q). Rows outside a group have no effect on it, whatever they hold. If it `fills`, an
-    empty group's accumulators are zero, and otherwise that group's result is not written.
+    empty group's accumulators are zero, and otherwise that group's result is not written. One of the two operands may
+    have `rows`, as in `grouped_inner`.
     """
-    return _OUTER.run((a, b, *epilogue_args, ends), out, (False, None, out_dtype, kernel, fills), epilogue, None, True)
+    inputs, settings = (a, b, *epilogue_args, ends), (False, None, out_dtype, kernel, fills)
+    for operator, indices in zip(_GATHERING_OUTERS, rows, strict=True):
+        if indices is not None:
+            return operator.run((*inputs, indices), out, settings, epilogue, None, True)
+    return _OUTER.run(inputs, out, settings, epilogue, None, True)
 
 
 class RaggedSettings(NamedTuple):
@@ -71,11 +81,14 @@ class RaggedMatmul(GemmOperator[RaggedSettings]):
     """A matmul of plain arrays that is grouped along M or along K, as its class of `arguments` says."""
 
     Settings = RaggedSettings
-    trailing_names = ("ends",)
 
-    def __init__(self, name: str, arguments: type[RaggedArguments], operands: tuple[str, str]) -> None:
+    def __init__(
+        self, name: str, arguments: type[RaggedArguments], operands: tuple[str, str], gathered: str | None = None
+    ) -> None:
         super().__init__(name)
+        self.trailing_names = ("ends", "rows") if gathered else ("ends",)
         self._arguments, self._operands = arguments, operands
+        self._attributes = {"gathered": gathered, "trailing_inputs": len(self.trailing_names)}
 
     def operand_names(self, settings: RaggedSettings) -> tuple[str, str]:
         return self._operands
@@ -83,9 +96,11 @@ class RaggedMatmul(GemmOperator[RaggedSettings]):
     def plan(self, call: Call, request: Request[RaggedSettings]) -> Plan:
         inputs, _, settings, epilogue, key = request
         fusion, out_dtype = self.fusion(settings, epilogue, key, len(inputs)), as_dtypes(settings.out_dtype)
-        args = self._arguments.from_call(call, fusion, len(inputs), out_dtype, fills=settings.fills)
+        args = self._arguments.from_call(call, fusion, len(inputs), out_dtype, fills=settings.fills, **self._attributes)
         return plan_of(args, call, settings.kernel)
 
 
 _INNER = RaggedMatmul("grouped_inner", GroupedArguments, ("x", "w"))
 _OUTER = RaggedMatmul("grouped_outer", OuterArguments, ("a", "b"))
+_GATHERING_INNER = RaggedMatmul("grouped_inner", GroupedArguments, ("x", "w"), "a")
+_GATHERING_OUTERS = [RaggedMatmul("grouped_outer", OuterArguments, ("a", "b"), name) for name in "ab"]

@@ -15,10 +15,10 @@ from tilewright.kernels.gemm.epilogue import GATE, Keeping
 from tilewright.lang.conversions import working
 from tilewright.lang.derivatives import pulled_back, with_tangents
 from tilewright.ops.experts import Sorted, combine_rows, sort_slots, sum_slots
-from tilewright.ops.head.steps import take_rows
 from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.pointwise.writes import copy_, fill_
+from tilewright.torch.blocks.projection import as_operand
 from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
 
 _ALIGNED_ROW = 8  # TMA needs rows of whole 16 bytes.
@@ -51,17 +51,18 @@ class Experts(NamedTuple):
     def forward(self, tape: Tape, x: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         up, down = (_converted(stack.weight, tape.dtype) for stack in (self.up, self.down))
         order = sort_slots(FRAMEWORK, chosen, weights, len(up))
-        inner, kept = self._activated(tape, x, up, order)
+        inner, kept = self._activated(tape, operand := as_operand(x, tape.dtype), up, order)
         rows = _new_rows(tape, order, down.shape[1])
         grouped_inner(inner, down.mT, order.ends, rows, bias=self.down.bias)
         if tape.is_recording:
             likes = [each.new_empty(0) if each.requires_grad else None for each in (x, weights)]
-            tape.save(self, x if tape.needs(self.up.weight) else None, chosen, kept, up, down, *likes, *order)
+            tape.save(self, operand if tape.needs(self.up.weight) else None, chosen, kept, up, down, *likes, *order)
         return (combine_rows(x.new_empty((len(x), down.shape[1])), rows, order.places, weights),)
 
     def backward(self, tape: Tape, gradient: Tensor) -> Tensors:
         x, chosen, kept, up, down, like_x, like_weights, *lists = tape.saved(self)
         order, of_x, of_weights = Sorted(*lists), None, None
+        gradient = as_operand(gradient, tape.dtype)
         of_kept, terms = self._through_down(tape, gradient, kept, down, order, like_weights is not None)
         if like_weights is not None:
             with_bias = (None, None) if self.down.bias is None else (gradient, self.down.bias)
@@ -71,38 +72,40 @@ class Experts(NamedTuple):
             rows = grouped_inner(of_kept, up, order.ends, _new_rows(tape, order, up.shape[2]))
             of_x = combine_rows(like_x.new_empty((len(chosen), up.shape[2])), rows, order.places)
             del rows
-        _give(tape, self.up, of_kept, None if x is None else _gathered(tape, x, order), order, None)
+        _give(tape, self.up, (of_kept, x), (None, order.tokens), order, None)
         return of_x, None, of_weights
 
     def _activated(self, tape: Tape, x: Tensor, up: Tensor, order: Sorted) -> tuple[Tensor, Tensor | None]:
         """Returns the activation's result, and the first matmul's if a backward pass may read it."""
-        operands, inner = (_gathered(tape, x, order), up.mT, order.ends), _new_rows(tape, order, self._inner_width)
+        first = functools.partial(grouped_inner, x, up.mT, order.ends, bias=self.up.bias, rows=order.tokens)
+        inner = _new_rows(tape, order, self._inner_width)
         kept = _new_rows(tape, order, up.shape[1]) if tape.is_recording or self.interleaved else None
         if self.interleaved:
-            grouped_inner(*operands, kept, bias=self.up.bias)
+            first(kept)
             return _elementwise(self.activation)(*self._inputs(kept), out=inner), kept
         name, function = (GATE, (self.activation, None)) if up.shape[1] > self._inner_width else (None, self.activation)
         out = inner if kept is None else (inner, *self._inputs(kept))
-        grouped_inner(*operands, out, function, bias=self.up.bias, activation=name if kept is None else Keeping(name))
+        first(out, function, activation=name if kept is None else Keeping(name))
         return inner, kept
 
     def _through_down(
         self, tape: Tape, gradient: Tensor, kept: Tensor, down: Tensor, order: Sorted, has_terms: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the gradient of the first matmul's result, and rows whose sums are the routing weights' gradients."""
-        rows, of_kept, wanted = _gathered(tape, gradient, order), torch.empty_like(kept), tape.needs(self.down.weight)
+        of_kept, wanted = torch.empty_like(kept), tape.needs(self.down.weight)
         weighted, terms = (_new_rows(tape, order, self._inner_width) if x else None for x in (wanted, has_terms))
         function, arguments = (
             _derivative(self.activation, wanted, has_terms),
             (order.weights[:, None], *self._inputs(kept)),
         )
         out = *self._inputs(of_kept), *(x for x in (weighted, terms) if x is not None)
+        second = functools.partial(grouped_inner, gradient, down, order.ends, rows=order.tokens)
         if self.interleaved:
-            of_inner = grouped_inner(rows, down, order.ends, _new_rows(tape, order, self._inner_width))
+            of_inner = second(_new_rows(tape, order, self._inner_width))
             _elementwise(function)(of_inner, *arguments, out=out)
         else:
-            grouped_inner(rows, down, order.ends, out, function, arguments)
-        _give(tape, self.down, rows, weighted, order, order.weights)
+            second(out, function, arguments)
+        _give(tape, self.down, (gradient, weighted), (order.tokens, None), order, order.weights)
         return of_kept, terms
 
     @property
@@ -128,22 +131,22 @@ def _derivative(activation: Callable[..., Any], has_weighted: bool, has_terms: b
     return derivative
 
 
-def _give(tape: Tape, stack: Stack, gradient: Tensor, x: Tensor, order: Sorted, scales: Tensor | None) -> None:
-    """Gives the tape a stack's gradients. `x` has been multiplied by the rows' `scales`, which the bias needs too."""
+def _give(tape: Tape, stack: Stack, pair: Any, rows: Any, order: Sorted, scales: Tensor | None) -> None:
+    """Gives the tape a stack's gradients, from the `pair` of its result's gradient and its input.
+
+    One of the two has a row for each token, and `rows` to gather. The input has been multiplied by any `scales`.
+    """
     weight, bias = stack
     if tape.needs(weight):
         found = torch.empty_like(weight)
-        left, right, out = (gradient, x, found) if found.stride(2) == 1 else (x, gradient, found.mT)
-        grouped_outer(left, right, order.ends, out=out)
+        out, step = (found, 1) if found.stride(2) == 1 else (found.mT, -1)
+        left, right = pair[::step]
+        grouped_outer(left, right, order.ends, out=out, rows=rows[::step])
         tape.give(weight, found)
     if bias is not None and tape.needs(bias):
         column = _new_rows(tape, order, _ALIGNED_ROW)[:, :1]
         column = fill_(column, 1) if scales is None else copy_(column, scales[:, None])
-        tape.give(bias, grouped_outer(column, gradient, order.ends, out_dtype=bias.dtype)[:, 0])
-
-
-def _gathered(tape: Tape, x: Tensor, order: Sorted) -> Tensor:
-    return take_rows(_new_rows(tape, order, x.shape[1]), x, order.tokens)
+        tape.give(bias, grouped_outer(column, pair[0], order.ends, out_dtype=bias.dtype, rows=(None, rows[0]))[:, 0])
 
 
 def _new_rows(tape: Tape, order: Sorted, width: int) -> Tensor:

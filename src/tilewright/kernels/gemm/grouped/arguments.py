@@ -21,11 +21,18 @@ _FEW_ROWS = 64  # The cost model counts so few rows exactly, since each may brin
 
 
 class RaggedArguments(GemmArguments):
-    """A batch of matmuls, each of which has one group of its first operand's rows. The last input is their `ends`."""
+    """A batch of matmuls, each of which has one group of its first operand's rows. The last input is their `ends`.
+
+    If the operand "a" or "b" is `gathered`, the int32 `indices` of its rows follow `ends`. That operand then has as many
+    rows as there are indices, and `source` is the array that they come from.
+    """
 
     name = "grouped_gemm"
 
     ends: View
+    gathered: str | None = None
+    indices: View
+    source: View
     _given_ends: Any
     _rows: int
     _merges_batches = False
@@ -40,6 +47,23 @@ class RaggedArguments(GemmArguments):
         if self.ends.dtype not in (dtypes.int32, dtypes.int64):
             raise ArgumentTypeError(f"ends is {self.ends.dtype}; it must be int32 or int64")
         return self.ends
+
+    def _read_gathered(self, call: Call, a: View, b: View) -> tuple[View, View]:
+        """Returns the operands, with a row for each index in one that is gathered."""
+        if self.gathered is None:
+            return a, b
+        self.source, self.indices = a if self.gathered == "a" else b, array_at(call, self.input_count - 1)
+        if self.indices.dtype is not dtypes.int32 or len(self.indices.shape) != 1 or self.source.strides[1] != 1:
+            raise ArgumentError("a gather takes a vector of int32 indices, and an operand whose rows are contiguous")
+        rows = self.source.restrided((*self.indices.shape, self.source.shape[1]), self.source.strides)
+        return (rows, b) if self.gathered == "a" else (a, rows)
+
+    def _describe(self, a: View, b: View, outputs: list[View]) -> None:
+        super()._describe(a, b, outputs)
+        self.kind = self.kind, self.gathered
+
+    def tuning_class(self) -> list[str]:
+        return [*super().tuning_class(), *([f"gathering {self.gathered}"] if self.gathered else [])]
 
     def _require_values(self, call: Call) -> None:
         """Ends on a GPU cannot be read without waiting for it, so there the kernel keeps them in bounds."""
@@ -76,7 +100,7 @@ class GroupedArguments(RaggedArguments):
 
     def _read_operands(self, call: Call) -> tuple[View, View]:
         _require_axes(call, "MK", "GKN")
-        a, b = super()._read_operands(call)
+        a, b = self._read_gathered(call, *super()._read_operands(call))
         if (ends := self._read_ends(call, a.shape[0])).shape != b.shape[:1]:
             raise ArgumentError(f"ends has shape {ends.shape}, and {call.names[1]} has {b.shape[0]} groups")
         return a, b
@@ -133,7 +157,7 @@ class OuterArguments(RaggedArguments):
 
     def _read_operands(self, call: Call) -> tuple[View, View]:
         _require_axes(call, "MP", "MQ")
-        a, b = plain_operands(call)
+        a, b = self._read_gathered(call, *plain_operands(call))
         if not a.dtype.is_float:
             raise ArgumentTypeError(f"a and b are {a.dtype}; they must be floats")
         if a.shape[0] != b.shape[0]:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from tilewright import lang
@@ -22,15 +22,16 @@ from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmC
 from tilewright.kernels.gemm.configs.scaled import AmpereScaledGemm, HopperScaledGemm, PortableScaledGemm, ScaledGemm
 from tilewright.kernels.gemm.epilogue import PerRow
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
+from tilewright.kernels.gemm.grouped.gathering import GatheringReader, gathering
 from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock, TileScheduler, WorkTile
-from tilewright.kernels.tile.loaders import Loader, TileIterator, Tma
+from tilewright.kernels.tile.loaders import Loader, Reader, TileIterator, Tma
 from tilewright.kernels.tile.mma.base import BlockShape, TiledMma
 from tilewright.kernels.tile.mma.wgmma import WgmmaTile
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
 from tilewright.kernels.tile.stages import CHUNK_BYTES
-from tilewright.kernels.tile.stores import TmaStore
+from tilewright.kernels.tile.stores import StagedStore, TmaStore
 from tilewright.lang.flow import Range
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.math import maximum
@@ -44,6 +45,7 @@ _SEARCH = (8, 4), (1, 8)  # Each round has a step and a width. Its loads do not 
 
 _MOST_WAVES = 64  # Blocks that do not persist come in at most this many waves, since each surveys the groups.
 _ALL_THAT_FIT = 1 << 30
+_OUTPUTS_OF_WIDE_BOXES = 3  # With more outputs, a box of 64 columns of each would spill registers.
 _UNSHARED = 0.05  # A cluster loses this share if the groups are too short for its blocks to share weights.
 _GROUPED_EPILOGUE_CYCLES = 0.13  # Per element, a tile takes this much longer to find and to store than a dense one.
 
@@ -270,12 +272,47 @@ def _fill(row: lang.Tensor, value: int, lane: Index, width: int) -> None:
 class RaggedGemm(ComposedGemm[Any]):
     """A composition under a schedule of groups. Put before a family among a class's bases, it groups that family."""
 
+    def __init__(self, args: Any, composition: Composition, name: str, *others: Any, **keywords: Any) -> None:
+        self._gathered, self._ungathered = args.gathered, composition
+        composition = gathering(composition, args.gathered) if args.gathered else composition
+        super().__init__(args, composition, name, *others, **keywords)
+
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
         return (x for x in super().generate_kernels(args) if not x._splits)
 
     def refusal(self, args: Any) -> str | None:
+        if self._gathered and (self.swapped or self._cluster != self._ungathered.cluster):
+            return "a gathered operand can be neither swapped nor multicast"
         return "a grouped matmul cannot split K" if self._splits else super().refusal(args)
+
+    def launch(self, args: Any, workspace: View | None) -> Launch:
+        if self._gathered:  # The kernel gets the array that the rows come from.
+            args = copy.copy(args)
+            source = args.source.restrided((args.batches, *args.source.shape), (0, *args.source.strides))
+            if self._gathered == "b":
+                args.unsplit_b = source
+            else:
+                args.a = source if self.operands[0].k_major else source.transposed()
+        return super().launch(args, workspace)
+
+    @functools.cached_property
+    def _model(self) -> costs.CostModel:
+        """Gathered rows cost about as much as those that TMA loads."""
+        return costs.GemmCostModel(self._ungathered, self.operands, self.swapped) if self._gathered else super()._model
+
+    def _auxiliaries(self, args: Any) -> dict[str, Any]:
+        return super()._auxiliaries(args) | ({"indices": args.indices} if self._gathered else {})
+
+    def _readers(self, a: Any, b: Any, auxiliaries: dict[str, Any]) -> tuple[Reader, Reader]:
+        first, second = (
+            GatheringReader(x, reader.k_major, auxiliaries["indices"]) if name == self._gathered else reader
+            for name, x, reader in zip("ab", (a, b), super()._readers(a, b, auxiliaries), strict=True)
+        )
+        return first, second
+
+    def _trace_key(self) -> Hashable:
+        return super()._trace_key(), self._gathered
 
 
 class GroupedGemm(RaggedGemm):
@@ -376,6 +413,8 @@ class GroupedHopper(GroupedGemm, BuiltinGemm[Any]):
             composition, _ = dense.compose(config, dtype.itemsize, False, args.gating, out_16_bit)
             if config.panels > 1:  # Reading ahead by 256 bytes slows weights that stream from memory.
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
+            if len(args.outputs) > _OUTPUTS_OF_WIDE_BOXES and isinstance(store := composition.store, StagedStore):
+                composition = dataclasses.replace(composition, store=dataclasses.replace(store, columns=32))
             yield cls(args, composition, config.name, True, dtype=dtype)
 
     @functools.cached_property

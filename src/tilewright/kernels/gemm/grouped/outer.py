@@ -18,6 +18,7 @@ from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import dense
 from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmConfig, PortableGemm
 from tilewright.kernels.gemm.grouped.arguments import OuterArguments
+from tilewright.kernels.gemm.grouped.gathering import GatheringReader
 from tilewright.kernels.gemm.grouped.kernel import RaggedGemm, clamped_end
 from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, OperandSpec
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
@@ -135,7 +136,7 @@ def _up_to(reader: Reader, end: Index) -> Reader:
     """Returns the reader that gives zeros from `end` on along K."""
     reader = copy.copy(reader)
     reader.k = end
-    if isinstance(reader, StridedReader):
+    if isinstance(reader, StridedReader) and not isinstance(reader, GatheringReader):
         matrix = (reader.outer, end) if reader.k_major else (end, reader.outer)
         reader.tensor = dataclasses.replace(reader.tensor, shape=(*reader.batch, *matrix))
     return reader
@@ -197,9 +198,11 @@ class OuterGemm(RaggedGemm):
     def _auxiliaries(self, args: Any) -> dict[str, Any]:
         """Beside the table, an operand that goes through TMA comes again as a tensor."""
         auxiliaries: dict[str, Any] = args.auxiliaries
-        return auxiliaries
+        return super()._auxiliaries(args) | auxiliaries
 
     def _auxiliary_spec(self, args: Any, x: Any) -> Spec:
+        if len(x.shape) == 1:
+            return super()._auxiliary_spec(args, x)
         if x.dtype is lang.int32:
             return OperandSpec(x.dtype, 2, -1, False, True, True).spec(x)
         return OperandSpec(x.dtype, 3, -1, False, True, False).spec(x)
