@@ -117,7 +117,7 @@ def test_float32_weights_under_autocast(device):
 
 
 def router_of(linear, top_k, renormalizes):
-    return Router(Entry(None, Projection([linear])), top_k, renormalizes, linear.weight.dtype)
+    return Router(Entry(None, Projection([linear])), top_k, renormalizes, *[linear.weight.dtype] * 2)
 
 
 @pytest.mark.parametrize(("experts", "top_k", "renormalizes"), [(128, 8, False), (20, 11, True), (4, 4, True)])

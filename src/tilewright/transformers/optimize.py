@@ -13,12 +13,14 @@ from tilewright.torch.selecting import Patterns, aligned, matching, require_modu
 from tilewright.transformers import leaves
 from tilewright.transformers.calls import ModelSite
 from tilewright.transformers.embedding import recognize_embedding
+from tilewright.transformers.experts import has_experts, recognize_experts
 from tilewright.transformers.head import recognize_head
 from tilewright.transformers.layers import FusedLayer
 from tilewright.transformers.modules import Module
 from tilewright.transformers.norms import recognize_lone_norm
 from tilewright.transformers.proof import Block
 from tilewright.transformers.report import Report
+from tilewright.transformers.routers import is_router, recognize_router
 from tilewright.transformers.sites import Site, install, uninstall
 
 Recognizer = Callable[[Module], Block]
@@ -106,6 +108,10 @@ class _Search:
             return recognize_lone_norm
         if leaves.is_linear(module) or any(isinstance(x, _CONTAINERS) for x in module.modules()):
             return None
+        if has_experts(module):
+            return recognize_experts
+        if is_router(module):
+            return recognize_router
         if len(list(_linears(module))) >= 2:
             inside = {x.removeprefix(f"{name}.") for x in self._excluded if not name or x.startswith(f"{name}.")}
             return functools.partial(FusedLayer, excluded=frozenset(inside), float8=self._float8)

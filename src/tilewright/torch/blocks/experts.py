@@ -94,10 +94,8 @@ class Experts(NamedTuple):
         """Returns the gradient of the first matmul's result, and rows whose sums are the routing weights' gradients."""
         of_kept, wanted = torch.empty_like(kept), tape.needs(self.down.weight)
         weighted, terms = (_new_rows(tape, order, self._inner_width) if x else None for x in (wanted, has_terms))
-        function, arguments = (
-            _derivative(self.activation, wanted, has_terms),
-            (order.weights[:, None], *self._inputs(kept)),
-        )
+        function = _derivative(self.activation, wanted, has_terms)
+        arguments = order.weights[:, None], *self._inputs(kept)
         out = *self._inputs(of_kept), *(x for x in (weighted, terms) if x is not None)
         second = functools.partial(grouped_inner, gradient, down, order.ends, rows=order.tokens)
         if self.interleaved:
@@ -113,8 +111,12 @@ class Experts(NamedTuple):
         return int(self.down.weight.shape[2])
 
     def _inputs(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """Returns the activation's inputs, as views of the first matmul's result or of its gradient."""
-        return (rows[:, ::2], rows[:, 1::2]) if self.interleaved else tuple(rows.split(self._inner_width, 1))
+        return activation_inputs(rows, self._inner_width, self.interleaved)
+
+
+def activation_inputs(rows: Tensor, width: int, interleaved: bool) -> tuple[Tensor, ...]:
+    """Returns the activation's inputs, each of `width`, as views of the first matmul's result or of its gradient."""
+    return (rows[:, ::2], rows[:, 1::2]) if interleaved else tuple(rows.split(width, 1))
 
 
 @functools.cache

@@ -23,8 +23,8 @@ _FEW_ROWS = 64  # The cost model counts so few rows exactly, since each may brin
 class RaggedArguments(GemmArguments):
     """A batch of matmuls, each of which has one group of its first operand's rows. The last input is their `ends`.
 
-    If the operand "a" or "b" is `gathered`, the int32 `indices` of its rows follow `ends`. That operand then has as many
-    rows as there are indices, and `source` is the array that they come from.
+    If the operand "a" or "b" is `gathered`, the int32 `indices` of its rows follow `ends`. That operand then has a row
+    for each index, and `source` is the array that they come from.
     """
 
     name = "grouped_gemm"

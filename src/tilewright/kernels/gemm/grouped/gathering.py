@@ -4,7 +4,7 @@ TMA cannot gather. On Hopper the producer's warps copy such an operand with cp.a
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 from tilewright import lang
 from tilewright.kernels.common import ceil_div, divide
@@ -84,15 +84,14 @@ class GatheringProducer(Producer):
 
 def _source_rows(loader: Loader, first: Index, end: Any) -> tuple[Any, ...]:
     """The warp's lanes take the operand tile's rows in turn, and each looks up where its own come from."""
-    assert isinstance(reader := loader.reader, GatheringReader)
+    reader = cast(GatheringReader, loader.reader)
     starts = range(0, loader.share.tile.rows, WARP_SIZE)
     return tuple(reader.source_row(first + start + lang.lane_index(), end) for start in starts)
 
 
 def _copy_rows(loader: Loader, buffer: Index, rows: tuple[Any, ...], left: Index) -> None:
-    """Starts a warp's copies of one operand tile, whose columns begin at `left`. Each copy has 128 bytes of four rows."""
-    assert isinstance(reader := loader.reader, GatheringReader)
-    (tile, lanes, _), tensor = loader.share, reader.tensor
+    """Starts a warp's copies of an operand tile whose columns begin at `left`. Each has 128 bytes of four rows."""
+    (tile, lanes, _), tensor = loader.share, cast(GatheringReader, loader.reader).tensor
     down, line = divide(lang.lane_index(), _LANES_PER_ROW)
     for top in range(0, tile.rows, WARP_SIZE // _LANES_PER_ROW):
         row = lang.shuffle(rows[top // WARP_SIZE], top % WARP_SIZE + down)
@@ -121,4 +120,5 @@ def gathering(composition: Composition, name: str) -> Composition:
     if not isinstance(getattr(composition, name), Tma):
         return composition
     kind = GatheringPingPong if isinstance(composition.mainloop, PingPong) else GatheringCooperative
-    return dataclasses.replace(composition, mainloop=kind(composition.mainloop.stages), **{name: AsyncCyclic()})
+    a, b = (AsyncCyclic(), composition.b) if name == "a" else (composition.a, AsyncCyclic())
+    return dataclasses.replace(composition, a=a, b=b, mainloop=kind(composition.mainloop.stages))
