@@ -5,6 +5,7 @@ import torch
 
 import tilewright.torch
 from tilewright.torch.takeover import adam, policy
+from tilewright.torch.takeover.report import Tally
 
 SIZES = [(), (0,), (7,), (4096,), (3, 2731), (2, 3, 4, 5), *[(n,) for n in range(1, 80)]]
 SETTINGS = {"lr": 0.01, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8}
@@ -69,8 +70,10 @@ def test_an_overflow_skips_the_step(device):
 def test_an_optimizer_is_served_and_checked(device, monkeypatch):
     model = torch.nn.Linear(40, 30, device=device, dtype=torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+    held = []
     with served(device, check=True) as report:
         for _ in range(3):
+            held.append(model.weight.grad if len(held) % 2 else optimizer.zero_grad())  # The addresses may change.
             model(torch.randn(5, 40, device=device, dtype=torch.bfloat16)).square().sum().backward()
             optimizer.step()
         assert report.served == {"aten::_fused_adamw_": 3}
@@ -91,8 +94,9 @@ def test_an_optimizer_is_served_and_checked(device, monkeypatch):
 )
 def test_what_is_declined(slot, change, reason, device):
     lists = state(torch.float32, device, sizes=[(4, 4)] * 2)
+    kernel = adam.kernel_for(adam.overloads()["aten::_fused_adam_"], True, Tally(), lambda why, *_: why)
+    assert kernel(*lists, **SETTINGS, **PLAIN) is None
     lists[slot] = change(lists[slot])
-    kernel = adam.kernel_for(adam.overloads()["aten::_fused_adam_"], True, None, lambda why, *_: why)
     assert reason in kernel(*lists, **SETTINGS, **PLAIN)
 
 

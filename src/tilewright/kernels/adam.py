@@ -17,19 +17,17 @@ from tilewright.runtime.kernel import kernel
 # The table has a column for each parameter. Its rows are the parameter's first block, its size, the address of its
 # step count, and then those of the parameter, its gradient, its two moments and AMSGrad's largest second moment.
 FIRST_BLOCK, SIZE, STEP, ARRAYS = range(4)
+THREADS = 256
 
 
 class AdamConfig(NamedTuple):
-    """What is compiled in. A thread takes `rounds` times `unroll` lines of each array."""
+    """What is compiled in."""
 
     dtype: DType
     decay: str | None  # It is "decoupled" for AdamW, and "l2" for Adam.
     amsgrad: bool
     maximize: bool
     pdl: bool
-    threads: int = 256
-    unroll: int = 1
-    rounds: int = 2
 
     @property
     def lanes(self) -> int:
@@ -37,8 +35,8 @@ class AdamConfig(NamedTuple):
 
     @property
     def tile(self) -> int:
-        """The number of elements for each block."""
-        return self.threads * self.unroll * self.rounds * self.lanes
+        """The number of elements for each block, whose threads take one line each."""
+        return THREADS * self.lanes
 
 
 class Beta(NamedTuple):
@@ -87,13 +85,12 @@ def adam(
     # Whole lines come first, if every array is aligned. The rest goes one element at a time.
     is_aligned = sum(x % VECTOR_BYTES for x in addresses) == 0
     lines, thread = where(is_aligned, size // config.lanes, 0), lang.thread_index()
-    vectors = [at_address(x, config.dtype, size, VECTOR_BYTES) for x in addresses]
-    for first in lang.loop(thread, lines, config.threads * config.unroll, unroll=1).known_to_fit():
-        own = [first + i * config.threads for i in range(config.unroll)]
-        update.apply(vectors, [(x * config.lanes, x < lines) for x in own], config.lanes)
+    if thread < lines:
+        vectors = [at_address(x, config.dtype, size, VECTOR_BYTES) for x in addresses]
+        update.apply(vectors, thread * config.lanes, config.lanes)
     scalars = [at_address(x, config.dtype, size, config.dtype.itemsize) for x in addresses]
-    for position in lang.loop(lines * config.lanes + thread, size, config.threads, unroll=1).known_to_fit():
-        update.apply(scalars, [(position, True)], 1)
+    for position in lang.loop(lines * config.lanes + thread, size, THREADS, unroll=1).known_to_fit():
+        update.apply(scalars, position, 1)
 
 
 @lang.function
@@ -117,14 +114,13 @@ class _Update:
         self._step_size = self._lr / -expm1(step * self._first.logarithm)
         self._correction = 1 / sqrt(-expm1(step * self._second.logarithm))
 
-    def apply(self, arrays: Sequence[Tensor], places: Sequence[tuple[Value, Any]], lanes: int) -> None:
-        """Updates the line at each position whose mask holds. All loads come before the first store."""
-        loaded = [[x.load(position, lanes, mask=mask) for x in arrays] for position, mask in places]
-        for (position, mask), lines in zip(places, loaded, strict=True):
-            results = [self._element(*lane) for lane in zip(*(x.to(self._lr.dtype) for x in lines), strict=True)]
-            for array, elements in zip(arrays, zip(*results, strict=True), strict=True):
-                if elements[0] is not None:
-                    array.store(position, lang.line(elements), mask=mask)
+    def apply(self, arrays: Sequence[Tensor], position: Value, lanes: int) -> None:
+        """Updates one line of each array."""
+        lines = [x.load(position, lanes).to(self._lr.dtype) for x in arrays]
+        results = [self._element(*lane) for lane in zip(*lines, strict=True)]
+        for array, elements in zip(arrays, zip(*results, strict=True), strict=True):
+            if elements[0] is not None:
+                array.store(position, lang.line(elements))
 
     def _element(self, parameter: Value, gradient: Value, mean: Value, square: Value, *largest: Value) -> list[Any]:
         """Returns the new element of each array, or None for one that stays."""

@@ -74,6 +74,11 @@ def _level_reader(_: int) -> Callable[[], int]:
     return lambda: module._current_level
 
 
+def _layout_guard(guards: Any) -> Callable[..., Callable[..., bool]]:
+    """The guard of some tensors says whether as many others have their classes, dtypes, devices, shapes and strides."""
+    return lambda *tensors: guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def _asks_profiler() -> bool:
     return bool(__getattr__("is_profiling")())
 
@@ -160,6 +165,7 @@ NAMES = {
     "skip_frame": Name("_C._dynamo.eval_frame._FrameAction.SKIP", TAKEOVER),
     "FrameStrategy": Name("_C._dynamo.eval_frame._FrameExecStrategy", TAKEOVER),
     "set_frame_strategy": Name("_C._dynamo.eval_frame.set_code_exec_strategy", TAKEOVER),
+    "layout_guard": Name("_C._dynamo.guards.TensorGuards", lambda *_: lambda *_: False, _layout_guard),
     # The takeover declines a call that needs one of these.
     "fp32_precision": Name("_C._get_fp32_precision_getter", "the takeover of float32 matmuls and convolutions"),
     "bf16_reduction": Name("_C._get_cublas_allow_bf16_reduced_precision_reduction", _MATMULS),

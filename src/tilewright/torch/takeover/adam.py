@@ -12,8 +12,9 @@ import torch
 
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK
+from tilewright.base.bounded import BoundedDict
 from tilewright.base.options import options
-from tilewright.kernels.adam import AdamConfig, Beta, adam, write_words
+from tilewright.kernels.adam import THREADS, AdamConfig, Beta, adam, write_words
 from tilewright.kernels.common import ceil_div, supports_pdl
 from tilewright.ops.head.steps import NoSettings, Step
 from tilewright.runtime.compiled import target_of
@@ -50,6 +51,7 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
     """Returns the function to register."""
     decay = "decoupled" if overload.operator == policy.ADAMW else "l2"
     failures: dict[object, str] = {}  # A kernel that has failed is not tried again until it may be compiled.
+    groups: BoundedDict[object, _Group] = BoundedDict(256)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -57,7 +59,7 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
                 require(args[0], "the lists are empty")
                 reason = None if force else policy.why_adam_is_slower(args[0])
                 if (reason := reason or failures.get(options.on_compile)) is None:
-                    contextvars.Context().run(_step, decay, *args, **kwargs)  # `simulate` does not apply there.
+                    contextvars.Context().run(_step, groups, decay, *args, **kwargs)  # This leaves out `simulate`.
                     tally.served += 1
                     return None
         except Decline as decline:
@@ -72,6 +74,7 @@ def kernel_for(overload: Overload, force: bool, tally: Tally, hand_back: HandBac
 
 
 def _step(
+    groups: BoundedDict[object, "_Group"],
     decay: str,
     *lists: Tensors,
     lr: Any,
@@ -88,29 +91,54 @@ def _step(
     arrays, steps, first = lists[: 4 + amsgrad], lists[-1], lists[0][0]
     require(amsgrad or not lists[4], "largest moments are given without amsgrad")
     require(0 <= beta1 < 1 and 0 <= beta2 < 1, "a beta is not from 0 to 1")
-    _require_alike(arrays, steps)
+    require(all(len(x) == len(steps) for x in arrays), "the lists have different lengths")
+    tensors, key = list(itertools.chain(steps, *arrays)), (first.data_ptr(), len(steps), amsgrad)
+    if (group := groups.get(key)) is None or not group.has_layouts(*tensors):
+        _require_alike(arrays, steps)
+        group = groups[key] = _Group(tensors, arrays[0])
     if isinstance(lr, torch.Tensor) and lr.is_cpu and lr.dim() == 0:
         lr = float(lr)
     scalars = [_scalar(x, first) if isinstance(x, torch.Tensor) else x for x in (grad_scale, found_inf, lr)]
-
-    pdl = supports_pdl(target_of(FRAMEWORK.device(first, "a parameter")))
-    config = AdamConfig(OURS[first.dtype], decay if weight_decay else None, amsgrad, maximize, pdl)
-    sizes, tile = list(map(torch.Tensor.numel, arrays[0])), config.tile
-    *first_blocks, blocks = itertools.accumulate([ceil_div(size, tile) for size in sizes], initial=0)
-    addresses = [list(map(torch.Tensor.data_ptr, x)) for x in (steps, *arrays)]
-    used = list(itertools.compress(itertools.chain(*addresses), itertools.cycle(sizes)))
-    require(all(used) and len(set(used)) == len(used), "a tensor comes twice, or has no memory")
-    require(not math.gcd(*itertools.chain(*addresses[1:])) % first.itemsize, "a tensor is not aligned to its elements")
-
-    table = _on_device([first_blocks, sizes, *addresses], first)
+    config = group.config._replace(decay=decay if weight_decay else None, amsgrad=amsgrad, maximize=maximize)
     betas = [x for beta in (beta1, beta2) for x in Beta(beta, 1 - beta, math.log(beta) if beta else -math.inf)]
-    adam.launch(config, table, *scalars, weight_decay, eps, *betas, grid=blocks, block=config.threads)
+    adam.launch(config, group.table(tensors), *scalars, weight_decay, eps, *betas, grid=group.blocks, block=THREADS)
+
+
+class _Group:
+    """What follows from the layouts of a call's tensors, which are the step counts and then the other lists.
+
+    It holds none of them. Their addresses mostly repeat too, so it keeps its last table.
+    """
+
+    def __init__(self, tensors: Tensors, parameters: Tensors) -> None:
+        self.has_layouts = private.layout_guard(*tensors)
+        self._device = FRAMEWORK.device(parameters[0], "a parameter")
+        self.config = AdamConfig(OURS[parameters[0].dtype], None, False, False, supports_pdl(target_of(self._device)))
+        self._sizes, tile = list(map(torch.Tensor.numel, parameters)), self.config.tile
+        *self._first_blocks, self.blocks = itertools.accumulate([ceil_div(x, tile) for x in self._sizes], initial=0)
+        self._last: tuple[Any, ...] = None, None, None
+
+    def table(self, tensors: Tensors) -> torch.Tensor:
+        """Returns the kernel's table. A CUDA graph writes one of its own."""
+        addresses, count, is_cuda = list(map(torch.Tensor.data_ptr, tensors)), len(self._sizes), tensors[0].is_cuda
+        stream = FRAMEWORK.stream(self._device) if is_cuda else 0
+        is_capturing = is_cuda and torch.cuda.is_current_stream_capturing()
+        if (last := self._last)[:2] == (addresses, stream) and not is_capturing:
+            return last[2]
+        used = list(itertools.compress(addresses, itertools.cycle(self._sizes)))
+        require(all(used) and len(set(used)) == len(used), "a tensor comes twice, or has no memory")
+        require(
+            not math.gcd(*addresses[count:]) % self.config.dtype.itemsize, "a tensor is not aligned to its elements"
+        )
+        table = _on_device(self._first_blocks + self._sizes + addresses, tensors[0]).view(-1, count)
+        if not is_capturing:
+            self._last = addresses, stream, table
+        return table
 
 
 def _require_alike(arrays: Sequence[Tensors], steps: Tensors) -> None:
     """Each test is a `map` of one of PyTorch's own functions, since there may be thousands of tensors."""
     everything, dtype = list(itertools.chain(*arrays)), arrays[0][0].dtype
-    require(all(len(x) == len(steps) for x in arrays), "the lists have different lengths")
     require(dtype in OURS and dtype.is_floating_point, f"{dtype} is not supported")
     require(set(map(_DTYPE, everything)) == {dtype}, "the tensors have different dtypes")
     require(len(set(map(torch.Tensor.get_device, (*everything, *steps)))) == 1, "the tensors are on different devices")
@@ -132,12 +160,10 @@ def _scalar(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return x.detach().view(())
 
 
-def _on_device(rows: Sequence[list[int]], like: torch.Tensor) -> torch.Tensor:
-    """Returns the rows as an int64 matrix, written by launches in the current stream."""
-    words = list(itertools.chain(*rows))
-    count = len(words)
-    words += [0] * (-count % _WORDS)
-    table = like.new_empty((len(words),), dtype=torch.int64, requires_grad=False)
-    for start in range(0, len(words), _WORDS):
-        _WRITE_WORDS.evaluate(tuple(words[start : start + _WORDS]), table[start : start + _WORDS], NoSettings())
-    return table[:count].view(len(rows), -1)
+def _on_device(words: list[int], like: torch.Tensor) -> torch.Tensor:
+    """Returns the words as an int64 vector, written by launches in the current stream."""
+    padded = (*words, *[0] * (-len(words) % _WORDS))
+    vector = like.new_empty((len(padded),), dtype=torch.int64)
+    for start in range(0, len(padded), _WORDS):
+        _WRITE_WORDS.evaluate(padded[start : start + _WORDS], vector[start : start + _WORDS], NoSettings())
+    return vector[: len(words)]

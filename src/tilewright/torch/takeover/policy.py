@@ -28,7 +28,7 @@ BY_DEFAULT = GEMMS | {
 _SMALL_ON_HOST = 1024  # Up to this many elements, handing a call back costs more than serving it.
 _FEW_ROWS, _DEEP, _ALIGNMENT, _BLOCK = 128, 3, 16, 128
 _CHANNELS, _LARGE_IMAGES, _MANY_PIXELS, _MOST_TAPS = 64, 1 << 22, 1 << 13, 3
-_MEAN_PARAMETER = 1 << 18  # An update of this many elements takes about as long as the host's look at its tensors.
+_MEAN_PARAMETER = 1 << 19  # On smaller parameters, the host's look at each tensor costs more than the GPU saves.
 
 TOO_SMALL = "PyTorch is faster on tensors this small"
 
@@ -79,8 +79,6 @@ def why_adam_is_slower(parameters: Sequence[torch.Tensor]) -> str | None:
         return "PyTorch is faster on the CPU"
     if sum(map(torch.Tensor.numel, parameters)) < _MEAN_PARAMETER * len(parameters):
         return TOO_SMALL
-    if parameters[0].itemsize != 2:
-        return "PyTorch's Adam is as fast but in float16 and bfloat16"
     return None
 
 
