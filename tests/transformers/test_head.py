@@ -80,6 +80,24 @@ def test_micro_batches_add_up_to_one_batch(device, computed):
     assert not computed
 
 
+def unreduced(x, weight, target):
+    deferred = logits.deferred_linear(x, weight, None, KeptWeight(weight), lambda: True)
+    return F.cross_entropy(deferred.float(), target, reduction="none")
+
+
+def test_each_row_has_a_weight_of_its_own(device, computed):
+    x, weight = torch.ones(4, 8, device=device), torch.zeros(4, 8, device=device, requires_grad=True)
+    target, factors = torch.tensor([[-100, 1, 2, 3], [0, 1, 2, 5]], device=device)
+    (unreduced(x, weight, target) * factors).sum().backward()
+    assert weight.grad[:, 0].tolist() == pytest.approx([2, 1, 0, -3], abs=1e-6) and not computed
+
+
+def test_thousands_of_rows_are_added_in_float32(device, computed):
+    x, weight = (torch.ones(n, 8, device=device, dtype=torch.bfloat16) for n in (4096, 4))
+    unreduced(x, weight.requires_grad_(), torch.zeros(4096, device=device, dtype=torch.int64)).sum().backward()
+    assert weight.grad[:, 0].tolist() == [-3072, 1024, 1024, 1024] and not computed
+
+
 def written(x):
     doubled, rows = x * 2, x.view(-1, 50)
     x[..., 3] = -4
