@@ -30,7 +30,7 @@ class Program:
         steps: Each launch's plan, the places of its arrays, and the values that it was planned for.
     """
 
-    def __init__(self, recording: Recording, given: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+    def __init__(self, recording: Recording, given: Sequence[Buffer], results: Sequence[Buffer] = ()) -> None:
         if not all(plan.reusable for plan, _ in recording.steps):
             raise ArgumentError("the kernel's launch holds for one call, so it cannot be part of a compiled program")
         launches = [(plan, call) for plan, call in recording.steps if plan.encoded]
