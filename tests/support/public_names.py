@@ -58,7 +58,7 @@ INTERNAL = {
     catalog.Launch: {"next_launch"},
     catalog.Kernel: {
         *("bound_to_machine", "costs_by_size_class", "machine_refusal", "operand_refusal", "plan_supported"),
-        *("require_support", "varies_with_batch_size"),
+        *("is_ready", "prepare", "require_support", "summation_order", "varies_with_batch_size"),
     },
     # The interface between each family's arguments, its kernels and the catalog.
     Arguments: {

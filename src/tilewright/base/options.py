@@ -97,6 +97,7 @@ class Options:
 
     Attributes:
         allow_tf32: Whether float32 matmuls may use the tensor cores, with 11 bits of precision.
+        always_trace: Whether Tilewright's own kernels are traced even if the cache knows their binaries.
         autotune: Whether the first matmul of each class times its best kernels.
         batch_invariant: Whether the bits of a result's row must not depend on the other rows.
         cache_dir: Where compiled kernels are kept.
@@ -110,6 +111,7 @@ class Options:
     __slots__ = ("_assigned",)
 
     allow_tf32 = _switch(False)
+    always_trace = _switch(False)
     autotune = _switch(False)
     batch_invariant = _switch(False)
     cache_dir = _Option(_users_cache, functools.partial(_path, "folder"))

@@ -19,7 +19,7 @@ from tilewright.catalog.artifact import Artifact, check_metadata, check_purpose,
 from tilewright.catalog.machine import Machine
 from tilewright.catalog.metadata import SUPPORTED, KernelMetadata, Status
 from tilewright.driver.stream import handle_of
-from tilewright.runtime import dynamo, native, simulation
+from tilewright.runtime import builds, dynamo, native, simulation
 from tilewright.runtime.call import Call, array_at
 from tilewright.runtime.dispatch import UNEXPORTED, Dispatcher, Launched, Miss
 from tilewright.runtime.plans import Plan
@@ -62,6 +62,7 @@ class Kernel(abc.ABC, Generic[A]):
     implements: ClassVar[Any] = None
     costs_by_size_class: ClassVar[bool] = False  # True says that `cost` reads no sizes beyond `args.size_class`.
     varies_with_batch_size = True  # It is False only if the kernel is known to honor `options.batch_invariant`.
+    summation_order: Hashable = None  # Kernels that have the same one, other than None, give the same bits.
 
     def __init__(self, metadata: KernelMetadata) -> None:
         if not isinstance(metadata, KernelMetadata):
@@ -243,6 +244,14 @@ class Kernel(abc.ABC, Generic[A]):
         plan = self.plan_supported(args, call, artifact, workspace)
         return plan if stream is None or call.scratch is None else plan._replace(reusable=False)  # It may need a loan.
 
+    def is_ready(self, args: A) -> bool:
+        """Whether this process holds the kernel's binary for the function of `args`."""
+        return False
+
+    def prepare(self, args: A) -> None:
+        """Loads the kernel for arguments that are supported, or else starts to compile it in the background."""
+        raise NotImplementedError
+
     def plan_supported(
         self, args: A, call: Call, artifact: Artifact | None = None, workspace: View | None = None
     ) -> Plan:
@@ -265,7 +274,9 @@ class Kernel(abc.ABC, Generic[A]):
     def _compiled(self, args: A, of_class: Hashable) -> Artifact:
         key = of_class, args.fixed_function.key, args.machine
         if (artifact := self._artifacts.get(key)) is None or artifact.is_stale():
-            artifact = self._artifacts[key] = self.compile(args)
+            with builds.side_by_side():
+                artifact = self.compile(args)
+            self._artifacts[key] = artifact
         return artifact
 
     def _check_class(self, artifact: Artifact, args: A) -> None:

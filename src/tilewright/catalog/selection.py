@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.base.errors import ArgumentError, ArgumentTypeError, CompileError
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.catalog.kernel import A, Kernel
 from tilewright.catalog.machine import imagined
 from tilewright.catalog.metadata import KernelMetadata, capability
 from tilewright.catalog.registry import candidates
 from tilewright.catalog.tuning.winners import open_blocks, tune_if_new, winners_on
+from tilewright.runtime import builds, rehearsals
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
@@ -142,9 +143,27 @@ def plan_of(arguments: Arguments, call: Call, wanted: KernelChoice = None) -> Pl
     if call.is_dry:
         return Plan()
     settled = True
-    if arguments.tunable and wanted is None:
+    is_free = wanted is None and not builds.is_only_compiling()
+    if arguments.tunable and is_free:
         winners = winners_on(arguments.machine)
         if (open_blocks or winners.always_tunes) and winners.usable:
             settled = tune_if_new(winners, arguments, call, by_cost(arguments))
-    plan = select(arguments, wanted).plan_supported(arguments, call)
-    return plan if settled else plan._replace(reusable=False)  # A call after the capture is then tuned.
+    kernel = select(arguments, wanted)
+    if is_free and (offer := rehearsals.offer.get()) and offer.takes_substitutes:
+        kernel, settled = _without_waiting(kernel, arguments, settled)
+    plan = kernel.plan_supported(arguments, call)
+    return plan if settled else plan._replace(reusable=False)  # A later call is tuned, or gets the best kernel.
+
+
+def _without_waiting(best: Kernel[A], arguments: A, settled: bool) -> tuple[Kernel[A], bool]:
+    """Returns a kernel that is ready and gives the same bits, while the best compiles. It says if that is for good."""
+    if best.summation_order is None or best.is_ready(arguments):
+        return best, settled
+    alike = (x for x in _preferred(arguments) if x.summation_order == best.summation_order)
+    if (substitute := next((x for x in alike if x.is_ready(arguments) and x.supports(arguments)), None)) is None:
+        return best, settled
+    try:
+        best.prepare(arguments)
+    except CompileError:  # `options.on_compile` forbids it.
+        return substitute, settled
+    return (best, settled) if best.is_ready(arguments) else (substitute, False)

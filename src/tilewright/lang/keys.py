@@ -75,13 +75,14 @@ class _Seen(dict[Any, tuple[int, Any]]):
     in_library = False  # This says whether the walk has read the attributes of a library's object.
 
 
-class _References:
+class References:
     """The outer names that one code object reads. It stands for the code in a key, and hashes faster.
 
     A call of `getattr` or `hasattr` with a literal name extends a path. `builtins` has those that it relies on.
     """
 
     def __init__(self, code: CodeType) -> None:
+        self.code = code
         self.imports: list[tuple[str, tuple[str, ...]]] = []  # each has a module and the names read from it
         self.builtins: set[str] = set()
         first = code.co_varnames[:1] if code.co_argcount else ()
@@ -136,7 +137,7 @@ def _attribute_function(instructions: list[dis.Instruction], start: int, end: in
     return callee.argval if is_call and not any(x.is_jump_target for x in instructions[start : end + 2]) else None
 
 
-references_of = functools.lru_cache(4096)(_References)
+references_of = functools.lru_cache(4096)(References)
 
 
 def key_of(x: Any, name: str) -> Any:

@@ -7,6 +7,7 @@ Entries are code, so a folder or a file that anyone but this user and root could
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import stat
@@ -17,9 +18,11 @@ from pathlib import Path
 from tilewright.base.errors import CompileError, warn
 from tilewright.base.files import make_private_folder
 from tilewright.base.options import options
+from tilewright.runtime.builds import Build
 from tilewright.targets.target import Binary
 
 FORMAT = b"tilewright kernel 1\n"
+BINARY, OUTLINE = ".bin", ".outline"  # The second kind of entry only spares a trace: see outlines.py.
 
 _HEADER = struct.Struct(f"<{len(FORMAT)}s32sQ")  # the format, checksum and image length precede the image and the log
 _LOCK_SECONDS = 600
@@ -59,37 +62,62 @@ def digest_of(text: str, target_name: str, toolchain: str) -> str:
     return hashlib.sha256(FORMAT + f"{target_name}\0{toolchain}\0{text}".encode(errors="surrogatepass")).hexdigest()
 
 
+def find(digest: str, suffix: str = BINARY) -> Binary | None:
+    """Returns an entry, if it is there and sound."""
+    path = folder() / f"{digest}{suffix}"
+    with contextlib.suppress(OSError), opened(path.parent) as entries:
+        if binary := _read(path, entries):
+            with contextlib.suppress(OSError):
+                os.utime(path.name, dir_fd=entries)  # pruning goes by the last use
+            return binary
+    return None
+
+
+def keep_quietly(digest: str, suffix: str, binary: Binary) -> None:
+    """Writes an entry whose lack costs little."""
+    path = folder() / f"{digest}{suffix}"
+    with contextlib.suppress(OSError):
+        make_private_folder(path.parent)
+        with opened(path.parent) as entries:
+            _write(path, f"{digest}.{os.urandom(8).hex()}.partial", entries, binary)
+
+
 def binary_for(digest: str, build: Callable[[], Binary], kernel_name: str, target_name: str) -> Binary:
     """Returns what `build` gives, from the cache if it is there. When several processes miss, only one builds."""
-    path, reason = folder() / f"{digest}.bin", ""
-    try:
-        with opened(path.parent) as entries:
-            if binary := _read(path, entries):
-                with contextlib.suppress(OSError):
-                    os.utime(path.name, dir_fd=entries)  # pruning goes by the last use
-                return binary
-    except NotPrivateError as error:
-        reason = f": {error}"
-    except OSError:
-        pass
+    return build_for(digest, build, kernel_name, target_name).result()
+
+
+def build_for(digest: str, build: Callable[[], Binary], kernel_name: str, target_name: str) -> Build:
+    """Works as `binary_for`, but leaves any compiling for later."""
+    if binary := find(digest):
+        return Build(binary)
+    path = folder() / f"{digest}{BINARY}"
     if (policy := options.on_compile) != "allow":
         # Python shows a warning once for each text and line, so the text names the entry.
         message = (
             f"the kernel {kernel_name} for {target_name} is not in the cache ({path}), and on_compile is {policy!r}"
         )
         if policy == "error":
-            raise CompileError(message + reason)
+            raise CompileError(message + _why_unused(path.parent))
         warn(message)
-    return _built(build, path)
+    return Build(functools.partial(_built, build, path))
 
 
-def _built(build: Callable[[], Binary], path: Path) -> Binary:
+def _why_unused(entries: Path) -> str:
+    try:
+        with opened(entries):
+            return ""
+    except OSError as error:
+        return f": {error}" if isinstance(error, NotPrivateError) else ""
+
+
+def _built(build: Callable[[], Binary], path: Path, complain: Callable[[str], None]) -> Binary:
     with contextlib.ExitStack() as held:
         try:
             make_private_folder(path.parent)
             entries = held.enter_context(opened(path.parent))
         except OSError as error:
-            _warn_of(error, path)
+            complain(_warning_of(error, path))
             entries = None
         if entries is None:
             return build()
@@ -100,7 +128,7 @@ def _built(build: Callable[[], Binary], path: Path) -> Binary:
             try:
                 _write(path, f"{path.stem}.{writer}.partial", entries, binary)
             except OSError as error:
-                _warn_of(error, path)
+                complain(_warning_of(error, path))
         return binary
 
 
@@ -112,8 +140,8 @@ def _why_not_private(status: os.stat_result) -> str | None:
     return None
 
 
-def _warn_of(error: OSError, path: Path) -> None:
-    warn(
+def _warning_of(error: OSError, path: Path) -> str:
+    return (
         str(error)
         if isinstance(error, NotPrivateError)
         else f"cannot write to the kernel cache in {path.parent} ({error.strerror}), so kernels will be compiled "

@@ -15,7 +15,7 @@ from tilewright.base.errors import Error
 from tilewright.base.files import make_private_folder
 from tilewright.runtime import cache
 
-_NAME = re.compile(r"[0-9a-f]{64}\.(?:bin|lock|[a-z0-9_]+\.partial)")
+_NAME = re.compile(r"[0-9a-f]{64}\.(?:bin|outline|lock|[a-z0-9_]+\.partial)")
 _ANY_FORMAT = b"tilewright kernel "
 
 

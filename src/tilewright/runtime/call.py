@@ -16,7 +16,7 @@ from tilewright.arrays.frameworks.placeholders import PLACEHOLDERS, UNREAD_HOST
 from tilewright.arrays.quantized import Quantized
 from tilewright.arrays.view import HOST, Device, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
-from tilewright.runtime import simulation
+from tilewright.runtime import rehearsals, simulation
 from tilewright.runtime.plans import Range
 from tilewright.runtime.specs import Scalar
 
@@ -56,7 +56,10 @@ class Call:
     If the launcher has seen so, `apart` says that no two arrays share memory, and `regular` that all are small and
     aligned throughout. With `temporary`, the user will never see the results that it allocates. A
     planner that has checked the values of integers adds to `ranges` those for which its plan holds.
+    A call that has a stand-in among its values has a `rehearsal`, and is never launched.
     """
+
+    rehearsal: rehearsals.Rehearsal | None = None
 
     def __init__(
         self,
@@ -72,9 +75,13 @@ class Call:
         self.ranges: list[Range] = []
         self.apart = self.regular = self.temporary = False
         frameworks = list(map(framework_of, values))
-        self.like = like = self._leader(frameworks) if plain is None else plain
+        if (like := rehearsals.first_stand_in(values)) is not None:
+            self.rehearsal = rehearsals.active.get()
+        self.like = like = (self._leader(frameworks) if plain is None else plain) if like is None else like
         self.framework = (frameworks[like] if like >= 0 else None) or FOREIGN
-        if like >= 0:
+        if self.rehearsal is not None:
+            place = self.rehearsal.place
+        elif like >= 0:
             place = self.framework.device(values[like], names[like])
         elif default is not None:
             place = default
@@ -149,7 +156,7 @@ class Call:
 
     def require_memory(self) -> None:
         """Refuses a call that is only being recorded, for a kernel that cannot describe its launch."""
-        if self.framework is PLACEHOLDERS:
+        if self.framework is PLACEHOLDERS or self.rehearsal is not None:
             raise ArgumentError("the kernel launches itself from Python, so it cannot be part of a compiled program")
 
     def is_on_another_stream(self) -> bool:
@@ -176,7 +183,7 @@ class Call:
 
     def _view(self, read: Callable[[Any, str, int], View], slot: int) -> View:
         name = self.names[slot]
-        view = read(self.values[slot], name, self.stream)
+        view = (read if self.rehearsal is None else self.rehearsal.view)(self.values[slot], name, self.stream)
         view.slot = slot
         if view.device != self.place:
             raise ArgumentError(f"{name} is on {view.device} and {self.names[self.like]} on {self.place}")

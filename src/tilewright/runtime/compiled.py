@@ -17,7 +17,9 @@ from tilewright.lang.hopper.copies import TensorMap
 from tilewright.lang.parameters import Fixed, Layout, Spec
 from tilewright.lang.tensor import Tensor
 from tilewright.lang.tracing import Shape, trace_kernel
-from tilewright.runtime import cache, plans, simulation
+from tilewright.runtime import cache, outlines, plans, simulation
+from tilewright.runtime.builds import Build, is_only_compiling
+from tilewright.runtime.outlines import Outline as Outline
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.specs import EITHER_WAY
 from tilewright.targets.cpu import CPU
@@ -88,19 +90,6 @@ def target_of(device: Device) -> Target:
     return SIMULATOR if device.kind == simulation.SIMULATED else CPU
 
 
-class Outline(NamedTuple):
-    """What a launch must know of a kernel beside its binary and the classes of its arguments."""
-
-    entry: str
-    digest: str
-    block: Shape
-    cluster: Shape
-    shared_bytes: int
-    stack_bytes: int  # each fiber on the host has a stack of this size; 0 means no fibers
-    pdl: bool  # the kernel uses programmatic dependent launch
-    written: tuple[int, ...]  # the kernel writes the arguments at these positions
-
-
 def compile_kernel(
     function: Callable[..., None],
     specs: Sequence[Spec],
@@ -109,8 +98,33 @@ def compile_kernel(
     cluster: Shape,
     target: Target,
     known: "MutableMapping[Any, CompiledKernel] | None" = None,
+    key: Any = None,
 ) -> "CompiledKernel":
-    """Traces `function`, and finds its binary among those `known` or in the cache, or compiles it. Needs no GPU."""
+    """Finds the binary of `function` among those `known` or in the cache, or else prepares its build. Needs no GPU.
+
+    It traces the function, unless the cache has an outline for `key`, which must stand for all that the trace reads.
+    """
+    traced = functools.cache(functools.partial(_traced, function, specs, names, block, cluster, target))
+    if (name := key and outlines.name_of(key, target)) and (recalled := outlines.recall(name)):
+        return CompiledKernel(recalled[0], Build(recalled[1]), specs, False, lambda: traced()[1])
+    outline, source = traced()
+    known, identity = {} if known is None else known, (outline, *(None if isinstance(x, Fixed) else x for x in specs))
+    if (compiled := known.get(identity)) is None:
+        build = cache.build_for(outline.digest, functools.partial(target.build, source), function.__name__, target.name)
+        compiled = known[identity] = CompiledKernel(outline, build, specs, target is SIMULATOR, lambda: source)
+    if name:
+        outlines.remember(name, outline)
+    return compiled
+
+
+def _traced(
+    function: Callable[..., None],
+    specs: Sequence[Spec],
+    names: Sequence[str],
+    block: Shape,
+    cluster: Shape,
+    target: Target,
+) -> tuple[Outline, Source]:
     layout = Layout(specs, names)
     if layout.nbytes > plans.MAX_PARAMETER_BYTES:
         raise CompileError(f"the arguments take {layout.nbytes} bytes; the limit is {plans.MAX_PARAMETER_BYTES}")
@@ -120,12 +134,7 @@ def compile_kernel(
     digest = cache.digest_of(source.text, target.name, target.toolchain())
     # Each local takes more bytes of source than of stack. The odd 64 bytes keep stacks apart in the caches.
     stack = ((65536 + 2 * program.register_bytes + 4 * len(source.text)) // 4096 * 4096 + 64) * source.synchronizes
-    outline = Outline(source.entry, digest, block, cluster, program.shared_bytes, stack, program.pdl, written)
-    known, key = {} if known is None else known, (outline, *(None if isinstance(x, Fixed) else x for x in specs))
-    if (compiled := known.get(key)) is None:
-        binary = cache.binary_for(digest, functools.partial(target.build, source), program.name, target.name)
-        compiled = known[key] = CompiledKernel(outline, binary, specs, target is SIMULATOR, source)
-    return compiled
+    return Outline(source.entry, digest, block, cluster, program.shared_bytes, stack, program.pdl, written), source
 
 
 class CompiledKernel:
@@ -134,12 +143,12 @@ class CompiledKernel:
     def __init__(
         self,
         outline: Outline,
-        binary: Binary,
+        build: Build,
         specs: Sequence[Spec | None],
         simulated: bool,
-        source: Source | None = None,
+        source: Callable[[], Source] | None = None,
     ) -> None:
-        self.outline, self.binary, self.source = outline, binary, source
+        self.outline, self.build, self._source = outline, build, source
         self.specs = [None if isinstance(spec, Fixed) else spec for spec in specs]
         self.block, self.cluster, self.shared_bytes = outline.block, outline.cluster, outline.shared_bytes
         self.written = outline.written
@@ -155,6 +164,16 @@ class CompiledKernel:
         self._launches: dict[Device, tuple[bytes, tuple[object, ...]]] = {}  # each header comes with its code
         self._resident: dict[Device, int] = {}
 
+    @property
+    def binary(self) -> Binary:
+        """It waits for the compiler, if need be."""
+        return self.build.result()
+
+    @property
+    def source(self) -> Source | None:
+        """It traces the kernel, if the cache has spared that so far. A kernel that was loaded from a file has none."""
+        return None if self._source is None else self._source()
+
     def function_on(self, device: Device) -> driver.Function:
         """Returns the kernel loaded on a GPU, with room for its shared memory."""
         function = load_on_gpu(
@@ -166,13 +185,15 @@ class CompiledKernel:
     def resident_clusters(self, device: Device) -> int:
         """Returns how many clusters a GPU runs at once."""
         if (count := self._resident.get(device)) is None:
+            if is_only_compiling():
+                return 1
             count = self.function_on(device).max_active_clusters(self.block, self.cluster, self.shared_bytes)
             count = self._resident[device] = max(count, 1)
         return count
 
     def plan(self, arguments: Sequence[Any], grid: Shape, device: Device) -> Plan:
         """Returns the launch plan for these arguments, which must be of the classes compiled for."""
-        if 0 in grid:
+        if 0 in grid or is_only_compiling():
             return Plan()
         patches: list[bytes] = []
         numbers: list[Any] = []

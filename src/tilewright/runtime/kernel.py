@@ -111,9 +111,11 @@ class KernelFunction:
             # An opaque key is new on each launch, so only the source can tell that the kernel is not.
             is_opaque = Opaque in map(type, (version, *(x.key for x in specs if isinstance(x, Fixed))))
             known = self._by_source if is_opaque else None
+            whole = key_of(self.__wrapped__, "the kernel"), key[:2], key[3:]
             compiled = self._compiled[key] = compile_kernel(
-                self.__wrapped__, specs, names, block, cluster, target, known
+                self.__wrapped__, specs, names, block, cluster, target, known, whole
             )
+        compiled.build.require()
         return compiled
 
     def bind(self, count: int) -> tuple[list[tuple[str, str | None]], tuple[Any, ...]]:

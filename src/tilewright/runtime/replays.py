@@ -14,7 +14,7 @@ from tilewright.arrays.view import View
 from tilewright.base.bounded import Choices
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.base.options import options
-from tilewright.runtime import native, plans, simulation
+from tilewright.runtime import builds, native, plans, simulation
 from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import UNEXPORTED, UNREAD, Dispatcher, Launched, Miss
 from tilewright.runtime.plans import Plan
@@ -83,6 +83,8 @@ class _Replay:
             del new
         if type(made := dispatcher.warm(given := (*values, None))) is Miss:
             if made is UNREAD or self._is_refused:
+                return None
+            if builds.are_running():  # A substitute for one of those kernels could not be recorded.
                 return None
             try:
                 made = dispatcher.cold(made, given, lambda call: self._plan(call, run))

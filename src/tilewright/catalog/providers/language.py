@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from tilewright.catalog.kernel import A
 from tilewright.catalog.providers.declared import DeclaredKernel, Launch
 from tilewright.lang.keys import Watch, key_of
 from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, ZERO, Fixed, Spec, TensorSpec
+from tilewright.runtime import builds
 from tilewright.runtime.call import Call
 from tilewright.runtime.compiled import CompiledKernel, Outline
 from tilewright.runtime.kernel import KernelFunction
@@ -59,9 +61,18 @@ class LanguageKernel(DeclaredKernel[A]):
             chain.append(
                 function.specialized(self._specs(args, _ready(launch, args)), threads, blocks, target, watch.key)
             )
-        artifact = artifact_of(chain, on_host=target.kind != "cuda")
+        artifact = ChainArtifact(chain, on_host=target.kind != "cuda")
         artifact.code_watches = tuple(filter(Watch.is_needed, watches))
         return artifact
+
+    def is_ready(self, args: A) -> bool:
+        wanted, held = (args.fixed_function.key, args.machine), self._artifacts.copy().items()
+        chains = [artifact.live_form for key, artifact in held if key[1:] == wanted]
+        return any(not any(compiled.build.is_running for compiled in chain) for chain in chains)
+
+    def prepare(self, args: A) -> None:
+        with builds.only_compiling():
+            self._artifact_for(args, [_ready(launch, args) for launch in _chain(self._launch_to_compile(args))])
 
     def _components(self) -> tuple[Any, ...]:
         """The kernel's own parts that may hold a user's code."""
@@ -156,18 +167,27 @@ def _converted(x: Any, args: Arguments) -> Any:
     return Fixed(x, key_of(x, "an argument of the launch"))
 
 
-def artifact_of(chain: Sequence[CompiledKernel], on_host: bool) -> Artifact:
-    """The artifact of kernels that run one after another. Its details describe the first, and under "next" the rest."""
-    details: dict[str, Any] = {}
-    for compiled in reversed(chain):
-        following = {"bytes": len(compiled.binary.image), "next": details} if details else {}
-        arguments = list(map(_stored_spec, compiled.specs))
-        details = {"outline": _stored_outline(compiled.outline), "arguments": arguments, **following}
-    if on_host:
-        details["processor"] = sorted(processor_features())
-    artifact = Artifact(b"".join(compiled.binary.image for compiled in chain), details)
-    artifact.live_form = list(chain)
-    return artifact
+class ChainArtifact(Artifact):
+    """The artifact of kernels that run one after another. Only its stored form waits for their binaries."""
+
+    def __init__(self, chain: Sequence[CompiledKernel], on_host: bool) -> None:
+        super().__init__()
+        del self.payload, self.details
+        self.live_form, self._on_host = list(chain), on_host
+
+    @functools.cached_property
+    def payload(self) -> bytes:  # type: ignore[override]
+        return b"".join(compiled.binary.image for compiled in self.live_form)
+
+    @functools.cached_property
+    def details(self) -> dict[str, Any]:  # type: ignore[override]
+        """They describe the first kernel, and under "next" the rest."""
+        details: dict[str, Any] = {}
+        for compiled in reversed(self.live_form):
+            following = {"bytes": len(compiled.binary.image), "next": details} if details else {}
+            arguments = list(map(_stored_spec, compiled.specs))
+            details = {"outline": _stored_outline(compiled.outline), "arguments": arguments, **following}
+        return details | {"processor": sorted(processor_features())} if self._on_host else details
 
 
 def chain_of(artifact: Artifact) -> list[CompiledKernel]:
@@ -214,7 +234,9 @@ def check_chain(artifact: Artifact, each: Sequence[Sequence[Any]], call: Call) -
 def _unpacked(details: schema.LanguageDetails, payload: bytes, simulated: bool) -> list[CompiledKernel]:
     end = len(payload) if details.size is None else details.size
     specs = [None if x is None else _restored_spec(x) for x in details.arguments]
-    first = CompiledKernel(Outline(**details.outline.fields()), Binary(payload[:end], ""), specs, simulated)
+    first = CompiledKernel(
+        Outline(**details.outline.fields()), builds.Build(Binary(payload[:end], "")), specs, simulated
+    )
     return [first, *(_unpacked(details.next, payload[end:], simulated) if details.next else ())]
 
 

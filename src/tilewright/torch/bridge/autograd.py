@@ -24,6 +24,7 @@ from tilewright.runtime import dynamo
 from tilewright.runtime.call import Allocation
 from tilewright.runtime.replays import replayed
 from tilewright.torch.bridge.layouts import Node, Packed
+from tilewright.torch.bridge.rehearsal import MetaRehearsal, gradients_like
 
 DIFFERENTIABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -64,6 +65,13 @@ class Record:
         """Takes the results' gradients and then the saved arrays."""
         gradients, saved = arrays[: self.results], arrays[self.results :]
         return self.operator.vjp(Backward(self.wanted, gradients, saved, self.numbers, self.settings, framework))
+
+    def rehearse(self, *inputs: Any) -> None:
+        """Runs both passes on stand-ins."""
+        outputs, operator = self.forward(FRAMEWORK, inputs), self.operator
+        gradients = gradients_like(outputs[: operator.result_count(inputs, self.settings)])
+        saved = operator.save(self.needed, inputs, outputs, self.settings)
+        operator.vjp(Backward(self.wanted, gradients, saved, self.numbers, self.settings, FRAMEWORK))
 
     def remember(self, ctx: Any, inputs: Inputs, outputs: Sequence[torch.Tensor]) -> None:
         """Keeps what the backward pass needs."""
@@ -123,7 +131,12 @@ def autograd_function(name: str, as_node: Vjp) -> Callable[..., Sequence[torch.T
     """
 
     def forward(ctx: Any, record: Record, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        outputs = tuple(replayed(record if record.is_kept else None, FRAMEWORK, inputs, record.forward))
+        key = record if record.is_kept else None
+        if record.results:
+            outputs = tuple(replayed(key, FRAMEWORK, inputs, record.forward))
+        else:  # This is the first such call.
+            rehearsal = MetaRehearsal(record.rehearse, inputs)
+            outputs = tuple(rehearsal.around(replayed, key, FRAMEWORK, inputs, record.forward))
         record.remember(ctx, inputs, outputs)
         return outputs
 

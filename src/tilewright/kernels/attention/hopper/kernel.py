@@ -43,6 +43,7 @@ from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS
 from tilewright.lang.hopper.warpgroup import WARPGROUP_SIZE
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.threads import HOPPER
+from tilewright.runtime import builds
 from tilewright.tma.rules import STRIDE_LIMIT
 
 _SMALLEST_PAGE = 16
@@ -84,11 +85,14 @@ class HopperKernel(AttentionKernel[A]):
 
     def _compiled(self, args: A, of_class: Hashable) -> Artifact:
         """Another length may choose another kernel of the family, so the first call compiles them all for a GPU."""
-        count, artifact = len(self._artifacts), super()._compiled(args, of_class)
-        if len(self._artifacts) > count and args.machine.target.kind == "cuda" and options.on_compile == "allow":
-            for kernel in self._family:
-                if kernel.supports(args):
-                    kernel.compile(args)
+        if args.machine.target.kind != "cuda" or options.on_compile != "allow":
+            return super()._compiled(args, of_class)
+        with builds.side_by_side():
+            count, artifact = len(self._artifacts), super()._compiled(args, of_class)
+            if len(self._artifacts) > count:
+                for kernel in self._family:
+                    if kernel.supports(args):
+                        kernel.compile(args)
         return artifact
 
 
