@@ -17,19 +17,21 @@ from tilewright.bench.results import OURS, Losses, Row, Target
 class Scripted:
     """Stands for a contestant's process. Ours has wrong gradients in one case, and the peer crashes in another."""
 
-    def __init__(self, title, *_):
-        self.title, self.is_closed = title, False
+    def __init__(self, *_):
+        self.entered = None
 
-    def ask(self, method, *_):
-        assert not self.is_closed
-        if self.title == f"qwen3-train, {COMPILED}":
-            raise ChildError(f"{self.title}: the process ended")
-        gradient = 2.0 if self.title == f"llama-train, {OURS}" else 1.0
-        time = 10.0 if self.title.endswith(OURS) else 25.0
+    def ask(self, method, *arguments):
+        if method in ("enter", "leave"):
+            self.entered = arguments[:2]
+            return None
+        if self.entered == ("qwen3-train", COMPILED):
+            raise ChildError(f"qwen3-train, {COMPILED}: the process ended")
+        gradient = 2.0 if self.entered == ("llama-train", OURS) else 1.0
+        time = 10.0 if self.entered[1] == OURS else 25.0
         return {"compile": True, "start": [gradient], "turn": time, "losses": [5.0, 4.0]}[method]
 
     def close(self):
-        self.is_closed = True
+        pass
 
 
 def test_a_case_that_fails_leaves_the_others_their_rows(monkeypatch):

@@ -6,7 +6,9 @@ import pytest
 
 import tilewright as tw
 from tilewright import driver
-from tilewright.bench import host_cost, matmuls, timing
+from tilewright.bench import host_cost, matmuls, races, timing
+from tilewright.bench.libraries import PyTorch
+from tilewright.bench.races import CASES
 from tilewright.bench.suites import SUITES
 
 
@@ -148,15 +150,29 @@ def test_a_models_steps(cli, no_gpu, tmp_path, family):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["llama-infer", "gpt2-train"])
+@pytest.mark.parametrize("case", ["llama-infer", "padded-train, optimize_"])
 def test_a_models_first_step(cli, no_gpu, tmp_path, case):
     pytest.importorskip("transformers")
     outcome = cli("bench", "first-step", "--case", case, "--json", tmp_path / "run.json")
     assert outcome.status == 0, outcome.err
-    empty, filled = json.loads((tmp_path / "run.json").read_text())["suites"]["first-step"]["rows"]
+    empty, filled, *later = json.loads((tmp_path / "run.json").read_text())["suites"]["first-step"]["rows"]
     assert (empty["case"], filled["case"]) == (f"{case}, empty cache", f"{case}, filled cache")
+    assert [row["case"] for row in later] == [f"{case}, new length"] * ("optimize_" in case)
     assert empty["calls"] == filled["calls"]
-    assert empty["calls"]["served"] > 40
+    assert empty["calls"]["served"] > (0 if later else 40)
+
+
+@pytest.mark.parametrize(
+    "case", [case if case == "llama-infer" else pytest.param(case, marks=pytest.mark.exhaustive) for case in CASES]
+)
+def test_a_race_of_optimize(no_gpu, cli, case):
+    pytest.importorskip("transformers")
+    (row,) = races.races(PyTorch("cpu"), print, [case])
+    assert list(row.speedups) == ["torch.compile", *["takeover"] * CASES[case].races_takeover]
+    assert 0 < row.distance < (0.2 if "float8" in case else 1e-5)
+    if "train" in case:
+        assert row.losses.last < row.losses.first
+        assert row.target.met
 
 
 def test_an_unknown_suite(cli):

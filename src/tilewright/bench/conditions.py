@@ -61,8 +61,8 @@ def _method(library: Library) -> dict[str, str]:
         "steps": f"the median of {steps.ROUNDS} turns of {steps.TURN} steps each, after {steps.WARM_UP} steps, eager "
         "and taken over in rotating order",
         "optimize": f"the median of {races.ROUNDS} turns of {races.TURN} steps each, after {races.WARM_UP} steps, with "
-        "each contestant in a process of its own, in rotating order",
-        "first-step": "importing and enabling the takeover and one step, less a warm eager step",
+        "the contestants in separate processes, in rotating order",
+        "first-step": "importing and enabling the takeover, any optimize_ and one step, less a warm eager step",
         "accuracy": f"every element against float64; root-mean-square error at most {accuracy.RMS_LIMIT} times the "
         f"peer's, worst error at most {accuracy.WORST_LIMIT} times; of a matmul with more than "
         f"{contest.MOST_CHECKED} elements in A or in the result, about {contest.SAMPLED_ROWS} rows",

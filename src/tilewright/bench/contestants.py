@@ -8,18 +8,22 @@ import gc
 import importlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from tilewright.bench import models
+from tilewright.bench.accuracy import WrongResultError
 from tilewright.bench.children import serve
 from tilewright.bench.libraries import PyTorch
 from tilewright.bench.results import OURS
+from tilewright.runtime import builds
 
 COMPILED, TORCHAO, TAKEOVER, LIGER = "torch.compile", "torchao", "takeover", "Liger"
 FLOAT8 = "-float8"  # This ends the name of a case that runs its matmuls in FP8.
 
 _SAMPLED = 8191
+_MOST_COMPILES = 64  # The cases of one process share functions, which must not fall back to eager.
 
 
 def is_installed(contestant: str) -> bool:
@@ -32,16 +36,18 @@ def equip(library: PyTorch, model: Any, contestant: str, float8: bool = False, b
     torch, base = library.torch, model.get_base_model() if hasattr(model, "peft_config") else model
     if contestant == LIGER:
         liger = importlib.import_module("liger_kernel.transformers.monkey_patch")
-        liger._apply_liger_kernel_to_instance(model=base)
-        return base.config.model_type in liger.MODEL_TYPE_TO_APPLY_LIGER_FN
+        if (apply := liger.MODEL_TYPE_TO_APPLY_LIGER_FN.get(base.config.model_type)) is not None:
+            apply(model=base)
+        return apply is not None
     if contestant == TORCHAO:
         convert = importlib.import_module("torchao.float8").convert_to_float8_training
         convert(model, module_filter_fn=lambda _, name: name != "lm_head")
     if contestant in (COMPILED, TORCHAO):
+        torch.compiler.config.recompile_limit = _MOST_COMPILES
         # To compile the whole model is slower, because transformers then gives attention a dense mask.
         for layer in next(x for x in model.modules() if isinstance(x, torch.nn.ModuleList)):
-            layer.compile(backend=backend)
-        base.loss_function = torch.compile(base.loss_function, backend=backend)
+            layer.compile(backend=backend, dynamic=False)
+        base.loss_function = torch.compile(base.loss_function, backend=backend, dynamic=False)
         return True
     if contestant == OURS:
         importlib.import_module("tilewright.transformers").optimize_(model, float8=float8)
@@ -65,9 +71,7 @@ class Contestant:
             if not self._build(shallow=True):
                 return False
             self.step()
-        self.step = None
-        gc.collect()
-        self._library.torch.cuda.empty_cache()
+        self.leave()
         return True
 
     def start(self, steps: int) -> list[float]:
@@ -76,6 +80,7 @@ class Contestant:
         results = [self.step()]
         sample = self._sample(self.step.mean_gradients() if self._mode == "train" else results)
         del results
+        builds.finish()  # Substitutes run until the best kernels are compiled.
         for _ in range(steps - 1):
             self.step()
         gc.collect()
@@ -96,6 +101,13 @@ class Contestant:
         """Returns the loss of each step, or none for inference."""
         return [float(x) for x in self.step.losses] if self._mode == "train" else []
 
+    def leave(self) -> None:
+        """Frees the model's memory."""
+        builds.finish()
+        self.step = None
+        gc.collect()
+        self._library.torch.cuda.empty_cache()
+
     def _build(self, shallow: bool) -> bool:
         if self._name in (OURS, TAKEOVER):
             importlib.import_module("tilewright.torch").disable()  # All contestants must start from the same weights.
@@ -109,5 +121,31 @@ class Contestant:
         return list(self._library.torch.cat([x.flatten()[::stride].float() for x in tensors]).tolist())
 
 
+class _Worker:
+    """Passes requests on to the contestant of the case that it has entered. A fault ends only that case."""
+
+    def __init__(self, device: str) -> None:
+        self._device, self._title = device, ""
+        self._contestant: Contestant | None = None
+
+    def enter(self, case: str, name: str, backend: str) -> None:
+        self.leave()
+        self._title, self._contestant = f"{case}, {name}", Contestant(self._device, case, name, backend)
+
+    def leave(self) -> None:
+        if self._contestant is not None:
+            self._contestant.leave()
+        self._contestant = None
+
+    def __getattr__(self, method: str) -> Any:
+        def call(*arguments: Any) -> Any:
+            try:
+                return getattr(self._contestant, method)(*arguments)
+            except Exception:
+                raise WrongResultError(f"{self._title}: {traceback.format_exc(limit=-6)}") from None
+
+        return call
+
+
 if __name__ == "__main__":
-    serve(Contestant(*sys.argv[1:]))
+    serve(_Worker(sys.argv[1]))

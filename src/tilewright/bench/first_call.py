@@ -1,9 +1,10 @@
-"""The suites of what a new process waits for: the import, a first call, and a model's first step under the takeover.
+"""The suites of what a new process waits for: the import, a first call, and a model's first step.
 
 Each such process runs this module.
 """
 
 import contextlib
+import importlib
 import os
 import statistics
 import sys
@@ -11,6 +12,8 @@ import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
+from tilewright.base.errors import CompileError
+from tilewright.base.options import options
 from tilewright.base.scratch import temporary_folder
 from tilewright.bench import models
 from tilewright.bench.accuracy import Errors, check
@@ -19,6 +22,7 @@ from tilewright.bench.libraries import Library, PyTorch, library_named
 from tilewright.bench.matmuls import eager, layer_shape
 from tilewright.bench.results import OURS, Calls, Progress, Row, Target
 from tilewright.bench.user import with_gelu
+from tilewright.runtime import builds
 
 # Forbidding compilation proves that the second process is served by the cache.
 _CACHES = (("empty cache", "allow"), ("filled cache", "error"))
@@ -30,9 +34,14 @@ start = time.perf_counter()
 import tilewright
 print('{"value": {"seconds": %r}}' % (time.perf_counter() - start))
 """
-CASES = ("gpt2-train", "bert-train", "llama-infer", "llama-train")
+OPTIMIZED = ", optimize_"  # This ends the name of a case that has `optimize_` beside the takeover.
+CASES = (
+    *("gpt2-train", "bert-train", "llama-infer", "llama-train"),
+    *(f"{family}-train{OPTIMIZED}" for family in ("llama", "qwen3", "moe", "lora", "padded", "gpt2")),
+)
+_NEW_LENGTH = 0.73  # A later batch has this share of the first one's length.
 
-_CORES_PER_CASE = 4
+_PROCESSES_PER_CASE = 2
 
 
 def first_call(library: Library, progress: Progress) -> Iterator[Row]:
@@ -72,7 +81,8 @@ def _measure(name: str, device: str, case: str) -> dict[str, Any]:
 
 
 def first_step(library: Library, progress: Progress, chosen: Container[str] = CASES) -> Iterator[Row]:
-    cases, together = [case for case in CASES if case in chosen], len(os.sched_getaffinity(0)) // _CORES_PER_CASE or 1
+    cases = [case for case in CASES if case in chosen and models.can_build(case.partition("-")[0])]
+    together = len(os.sched_getaffinity(0)) // _PROCESSES_PER_CASE or 1
     if library.on_gpu:
         sys.modules["torch"].cuda.empty_cache()  # this frees the memory of earlier suites
     for first in range(0, len(cases), together):
@@ -85,36 +95,64 @@ def _step_rows(library: Library, progress: Progress, cases: Sequence[str]) -> It
         children = []
         for case in cases:
             cache = stack.enter_context(temporary_folder())
-            for (state, on_compile), limit in zip(_CACHES, (15e6, 2e6), strict=True):
+            for (state, on_compile), limit in zip(_CACHES, (10e6 if OPTIMIZED in case else 15e6, 2e6), strict=True):
                 variables = {"TILEWRIGHT_CACHE_DIR": str(cache), "TILEWRIGHT_ON_COMPILE": on_compile}
                 variables["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
-                child = Child(name := f"{case}, {state}", ["-m", __name__, "step", library.device, case], variables)
-                children.append((name, stack.enter_context(contextlib.closing(child)), limit))
+                child = Child(f"{case}, {state}", ["-m", __name__, "step", library.device, case], variables)
+                children.append((case, state, stack.enter_context(contextlib.closing(child)), limit))
         progress(f"starting {len(children)} processes")
-        for _, child, _ in children:
-            child.answer()
-        for name, child, limit in children:
-            progress(name)
-            answer = child.ask("_measure_step", library.device, name.partition(",")[0])
-            child.close()
+        for _, _, child, _ in children:
+            child.ask("load")
+        for case, state, child, limit in children:
+            progress(name := f"{case}, {state}")
+            answer = child.ask("first_step")
             microseconds = {OURS: answer["seconds"] * 1e6}
             target = Target(f"{limit / 1e6:g} s", microseconds[OURS] <= limit) if library.on_gpu else None
             yield Row(name, microseconds, target=target, calls=Calls(**answer["calls"]), distance=answer["distance"])
+            if OPTIMIZED in case and state == _CACHES[-1][0]:
+                seconds, compiles = child.ask("new_length")
+                target = Target("compiles nothing", not compiles) if library.on_gpu else None
+                yield Row(f"{case}, new length", {OURS: seconds * 1e6}, target=target)
+            child.close()
 
 
-def _measure_step(device: str, case: str) -> dict[str, Any]:
-    library, (family, _, mode) = PyTorch(device), case.partition("-")
-    step: Any = models.STEPS[mode](library.torch, *models.build(library, family))
+class _NewProcess:
+    """A suite calls the methods from its own process, in their order here."""
 
-    def first() -> tuple[Any, Any]:
-        return stack.enter_context(models.taken_over(library, force=not library.on_gpu)), step()
+    def __init__(self, device: str, case: str) -> None:
+        self._device, self._case = device, case
+        self._family, _, self._mode = case.removesuffix(OPTIMIZED).partition("-")
+        self._takeover = contextlib.ExitStack()
 
-    usual = min(_timed(library, step)[0] for _ in range(3))  # the first pays for what PyTorch loads with or without us
-    expected = step.loss().detach() if mode == "train" else step()
-    with contextlib.ExitStack() as stack:
+    def load(self) -> None:
+        models.model_class(self._family)
+
+    def first_step(self) -> dict[str, Any]:
+        library = self._library = PyTorch(self._device)
+        step = self._step = models.STEPS[self._mode](library.torch, *models.build(library, self._family))
+
+        def first() -> tuple[Any, Any]:
+            if OPTIMIZED in self._case:
+                importlib.import_module("tilewright.transformers").optimize_(step.model)
+            return self._takeover.enter_context(models.taken_over(library, force=not library.on_gpu)), step()
+
+        usual = min(_timed(library, step)[0] for _ in range(3))  # The first pays for what PyTorch loads anyway.
+        expected = step.loss().detach() if self._mode == "train" else step()
         seconds, (report, result) = _timed(library, first)
-    apart = models.distance(library, case, [result], [expected])
-    return {"seconds": seconds - usual, "calls": Calls.of(report), "distance": apart}
+        builds.finish()  # The next process must find every kernel.
+        apart = models.distance(library, self._case, [result], [expected])
+        return {"seconds": seconds - usual, "calls": Calls.of(report), "distance": apart}
+
+    def new_length(self) -> tuple[float, bool]:
+        """Returns the time that a new length adds to a step, and whether the step needed the compiler."""
+        step, compiles = self._step, False
+        step.batch = {name: x[:, : round(_NEW_LENGTH * x.shape[1])].clone() for name, x in step.batch.items()}
+        try:
+            seconds = _timed(self._library, step)[0]
+        except CompileError:
+            options.on_compile, compiles = "allow", True
+            seconds = _timed(self._library, step)[0]
+        return seconds - min(_timed(self._library, step)[0] for _ in range(2)), compiles
 
 
 def _timed(library: Library, function: Callable[[], Any]) -> tuple[float, Any]:
@@ -127,7 +165,6 @@ def _timed(library: Library, function: Callable[[], Any]) -> tuple[float, Any]:
 
 if __name__ == "__main__":
     if sys.argv[1] == "step":
-        reply(lambda: models.model_class(sys.argv[3].partition("-")[0]).__name__)
-        serve(sys.modules[__name__])
+        serve(_NewProcess(*sys.argv[2:]))
     else:
         reply(_measure, *sys.argv[2:])

@@ -1,12 +1,13 @@
 """The suite of whole models' steps under `optimize_`, beside `torch.compile`.
 
-Each contestant of each case has a process of its own. They compile side by side, and are then timed one at a time.
+Each contestant has a few processes, which share its cases. They compile side by side, and are then timed one at a time.
 """
 
+import collections
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -48,13 +49,13 @@ CASES = {
     "gemma3-train": Case(None),  # No kernel is tuned to these two.
     "qwen2-train": Case(None),
 }
-WARM_UP, ROUNDS, TURN = 3, 4, 5
+WARM_UP, ROUNDS, TURN = 3, 4, 4
 
-# These are upper bounds on the GPU's memory for an idle process, one that compiles, and one that takes whole steps.
-_IDLE_BYTES, _COMPILING_BYTES, _STEPPING_BYTES = 0.8e9, 8e9, 28e9
-_MOST_CONTESTANTS = 4
-# The processes fill the cores themselves.
-_VARIABLES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
+# These are upper bounds on the GPU's memory for a process that compiles, and for one that takes whole steps.
+_COMPILING_BYTES, _STEPPING_BYTES = 9e9, 28e9
+_SHARES = {OURS: 3 / 16, COMPILED: 9 / 16, TAKEOVER: 2 / 16, LIGER: 2 / 16}  # Each gets this share of the processes.
+# The processes fill the cores themselves. Liger is not timed, so it need not tune.
+_VARIABLES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1", "LIGER_FUSED_MOE_AUTOTUNE": "0"}
 
 Field = dict[str, Child]  # The processes of a case, by contestant. Ours is first, and the compiled peer second.
 
@@ -63,27 +64,20 @@ def races(library: PyTorch, progress: Progress, chosen: Container[str] = CASES) 
     """A case that fails does not stop the others. The suite ends with all their errors."""
     cases = [case for case in CASES if case in chosen and models.can_build(case.partition("-")[0])]
     library.torch.cuda.empty_cache()
-    together = _room_for(library, _MOST_CONTESTANTS * _IDLE_BYTES, reserved=2 * _STEPPING_BYTES)
-    failures: list[str] = []
-    for first in range(0, len(cases), together):
-        with contextlib.ExitStack() as stack:
-            fields = {case: _field(library, case, stack) for case in cases[first : first + together]}
-            progress(f"compiling in {sum(map(len, fields.values()))} processes")
-            failed = _compile(library, fields)
-            failures += failed.values()
-            for case in (case for case in fields if case not in failed):
-                progress(case)
-                try:
-                    row = _race(library, case, fields[case])
-                except (WrongResultError, ChildError) as error:
-                    failures.append(str(error))
-                    continue
-                finally:
-                    for child in fields[case].values():
-                        child.close()
-                yield row
+    with contextlib.ExitStack() as stack:
+        fields = _fields(library, cases, stack)
+        failures = _compile(fields, progress)
+        for case in (case for case in cases if case not in failures):
+            progress(case)
+            try:
+                yield _race(library, case, fields[case])
+            except (WrongResultError, ChildError) as error:
+                failures[case] = str(error)
+            for child in fields[case].values():
+                with contextlib.suppress(ChildError):  # Its next case then fails too.
+                    child.ask("leave")
     if failures:
-        raise WrongResultError("\n".join(failures))
+        raise WrongResultError("\n".join(failures.values()))
 
 
 def target_of(row: Row, on_gpu: bool) -> Target | None:
@@ -100,54 +94,61 @@ def target_of(row: Row, on_gpu: bool) -> Target | None:
     return functools.reduce(Target.__and__, targets) if targets else None
 
 
-def _field(library: PyTorch, case: str, stack: contextlib.ExitStack) -> Field:
-    has_torchao = case.endswith(FLOAT8) and library.on_gpu and contestants.is_installed(TORCHAO)
-    names = [OURS, TORCHAO if has_torchao else COMPILED, *[TAKEOVER] * CASES[case].races_takeover]
-    if library.on_gpu and contestants.is_installed(LIGER):
-        names.append(LIGER)
-    field = {}
-    for name in names:
-        arguments = "-m", contestants.__name__, library.device, case, name, bandwidth.BACKEND
-        field[name] = stack.enter_context(contextlib.closing(Child(f"{case}, {name}", arguments, _VARIABLES)))
-    return field
+def _fields(library: PyTorch, cases: Sequence[str], stack: contextlib.ExitStack) -> dict[str, Field]:
+    """Starts the processes, and deals each contestant's cases out to its own."""
+    fields: dict[str, Field] = {case: {} for case in cases}
+    has_liger, has_torchao = (library.on_gpu and contestants.is_installed(name) for name in (LIGER, TORCHAO))
+    entered = {OURS: cases, COMPILED: cases, LIGER: cases if has_liger else []}
+    entered[TAKEOVER] = [case for case in cases if CASES[case].races_takeover]
+    room, arguments = _room_for(library, _COMPILING_BYTES), ("-m", contestants.__name__, library.device)
+    for name, share in _SHARES.items():
+        count = min(round(share * room) or 1, len(entered[name]))
+        for first in range(count):
+            child = stack.enter_context(contextlib.closing(Child(name, arguments, _VARIABLES)))
+            for case in entered[name][first::count]:
+                fields[case][TORCHAO if name == COMPILED and has_torchao and case.endswith(FLOAT8) else name] = child
+    return fields
 
 
-def _compile(library: PyTorch, fields: Mapping[str, Field]) -> dict[str, str]:
+def _compile(fields: Mapping[str, Field], progress: Progress) -> dict[str, str]:
     """Drops the contestants that lack their model, and returns the error of each case that failed."""
-    failed, jobs = {}, [(case, name) for case, field in fields.items() for name in field]
+    failures, queues = {}, collections.defaultdict(list)
+    for case, field in fields.items():
+        for name, child in field.items():
+            queues[child].append((case, name))
 
-    def compile_one(case: str, name: str) -> None:
-        try:
-            if not fields[case][name].ask("compile"):
-                fields[case].pop(name).close()
-        except ChildError as error:
-            failed[case] = str(error)
+    def work_through(child: Child) -> None:
+        for case, name in queues[child]:
+            try:
+                child.ask("enter", case, name, bandwidth.BACKEND)
+                if not child.ask("compile"):
+                    del fields[case][name]
+            except (WrongResultError, ChildError) as error:
+                failures[case] = str(error)
+            progress(f"compiled {case} for {name}")
 
-    jobs.sort(key=lambda job: job[1] == LIGER)  # The short jobs go last.
-    width = _room_for(library, _COMPILING_BYTES, reserved=len(jobs) * _IDLE_BYTES)
-    _side_by_side(width, [functools.partial(compile_one, *job) for job in jobs], fields.values())
-    for child in (child for case in failed for child in fields[case].values()):
-        child.close()
-    return failed
+    progress(f"compiling in {len(queues)} processes")
+    _side_by_side(work_through, list(queues))
+    return failures
 
 
 def _race(library: PyTorch, case: str, field: Field) -> Row:
     timed, peaks = {name: child for name, child in field.items() if name != LIGER}, {}
-    peer = list(timed)[1]
+    names, peer = {child: name for name, child in field.items()}, list(timed)[1]
 
-    def weigh_liger() -> None:
-        with contextlib.closing(field[LIGER]) as liger:
-            liger.ask("start", 1)
-            liger.ask("turn", 1)
-            peaks[LIGER] = liger.ask("peak_bytes")
+    def start(child: Child) -> Any:
+        child.ask("enter", case, names[child], bandwidth.BACKEND)
+        if names[child] != LIGER:
+            return child.ask("start", WARM_UP)
+        child.ask("start", 1)
+        child.ask("turn", 1)
+        peaks[LIGER] = child.ask("peak_bytes")
+        return child.ask("leave")
 
-    jobs: list[Callable[[], Any]] = [functools.partial(child.ask, "start", WARM_UP) for child in timed.values()]
-    if LIGER in field:
-        if _room_for(library, _STEPPING_BYTES) < len(field):
-            weigh_liger()
-        else:
-            jobs.append(weigh_liger)
-    ours, theirs = ([library.torch.tensor(x)] for x in _side_by_side(len(jobs), jobs, [field])[:2])
+    starting = list(field.values())
+    if LIGER in field and _room_for(library, _STEPPING_BYTES) < len(field):
+        start(starting.pop())
+    ours, theirs = ([library.torch.tensor(x)] for x in _side_by_side(start, starting)[:2])
     apart = models.distance(library, case, ours, theirs, peer, CASES[case].most_distance)
     microseconds = timing.medians({name: functools.partial(x.ask, "turn", TURN) for name, x in timed.items()}, ROUNDS)
     if library.on_gpu:
@@ -158,20 +159,20 @@ def _race(library: PyTorch, case: str, field: Field) -> Row:
     return replace(row, target=target_of(row, library.on_gpu))
 
 
-def _room_for(library: PyTorch, nbytes: float, reserved: float = 0.0) -> int:
+def _room_for(library: PyTorch, nbytes: float) -> int:
     """Returns how many jobs can run at once, if each takes a core and this much of the GPU's free memory."""
     count = len(os.sched_getaffinity(0))
     if library.on_gpu:
-        count = min(count, int((library.torch.cuda.mem_get_info()[0] - reserved) // nbytes))
+        count = min(count, int(library.torch.cuda.mem_get_info()[0] // nbytes))
     return max(count, 1)
 
 
-def _side_by_side(width: int, jobs: Sequence[Callable[[], Any]], fields: Iterable[Field]) -> list[Any]:
-    """Returns the results of jobs that wait for the processes of `fields`."""
-    with ThreadPoolExecutor(width) as pool:
+def _side_by_side(job: Callable[[Child], Any], children: Sequence[Child]) -> list[Any]:
+    """Returns the job's result for each process."""
+    with ThreadPoolExecutor(len(children) or 1) as pool:
         try:
-            return list(pool.map(lambda job: job(), jobs))
-        except BaseException:
-            for child in [child for field in fields for child in field.values()]:
+            return list(pool.map(job, children))
+        except KeyboardInterrupt:
+            for child in children:
                 child.kill()  # The pool would wait for them.
             raise

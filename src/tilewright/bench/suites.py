@@ -150,7 +150,7 @@ SUITES = {
         ),
         Suite(
             "first-step",
-            "the time that the takeover adds to a model's first step in a new process",
+            "the time that the takeover and optimize_ add to a model's first step in a new process",
             first_call.first_step,
             cases=first_call.CASES,
             needs=models.NEEDS,
