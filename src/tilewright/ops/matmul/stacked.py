@@ -3,28 +3,35 @@
 They have no gradient, and are steps of other operators. The weights are (N_i, K), and `W` below is their stack.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.arrays.frameworks import framework_of
+from tilewright.base.bounded import Choices
 from tilewright.base.options import options
 from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import by_cost, plan_of
 from tilewright.kernels.gemm.arguments import extra_names, sum_dtype
 from tilewright.kernels.gemm.epilogue import GATE, Keeping, fusion_of
 from tilewright.kernels.gemm.stacked import StackedGemmArguments
+from tilewright.lang.keys import key_of
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of
 from tilewright.ops.matmul.dense import _LINEAR, _MATMUL
 from tilewright.ops.matmul.rules import operand_count
 from tilewright.ops.operator import KernelChoice, Operator, Request
 from tilewright.ops.pointwise.writes import copy_
+from tilewright.runtime import simulation
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
 
 class Finish(NamedTuple):
-    """What becomes of the accumulators, as `linear` takes it. With `keeps_halves`, a gate's inputs are results too."""
+    """What becomes of the accumulators, as `linear` takes it. With `keeps_halves`, a gate's inputs are results too.
+
+    A function must always compute the same, since what it refers to is looked at only once.
+    """
 
     gate: Callable[..., Any] | None = None
     keeps_halves: bool = False
@@ -38,6 +45,7 @@ LowRank = tuple[Array, Array]
 
 _MAX_WEIGHTS = 3  # One launch takes this many.
 _KEEPING_HALVES = Keeping(GATE)
+_key_of = functools.lru_cache(256)(functools.partial(key_of, name="epilogue"))  # A closure's key takes microseconds.
 
 
 def stacked_linear(
@@ -66,13 +74,14 @@ def _run(
     gate, keeps_halves, epilogue, extras, out, out_dtype = finish
     activation: Any = None if gate is None else _KEEPING_HALVES if keeps_halves else GATE
     function = epilogue if gate is None else (gate, epilogue)
+    key = function and _key_of(function)
     inputs = (x, weights[0], *extras) if bias is None else (x, weights[0], bias, *extras)
     settings = bias is not None, activation, out_dtype, kernel
     if low_rank is None and len(weights) == 1:
-        return (_LINEAR if is_linear else _MATMUL).run(inputs, out, settings, function, None, True)
+        return (_LINEAR if is_linear else _MATMUL).run(inputs, out, settings, function, key, True)
     inputs += (*weights[1:], *(low_rank or ()))
     try:
-        return _STACKED.run(inputs, out, (*settings, is_linear, len(weights), bool(low_rank)), function, None, True)
+        return _STACKED.run(inputs, out, (*settings, is_linear, len(weights), bool(low_rank)), function, key, True)
     except _NoKernel:
         pass
     return _in_parts(is_linear, x, weights, bias, low_rank, finish)
@@ -106,6 +115,15 @@ class StackedMatmul(Operator[StackedSettings]):
 
     Settings = StackedSettings
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._unserved: Choices[Any, bool] = Choices(1024)  # These calls are right, and no layout of them has a kernel.
+
+    def run_cold(self, request: Request[StackedSettings], *others: Any) -> Any:
+        if self._unserved and _class_of(request) in self._unserved:
+            raise _NoKernel
+        return super().run_cold(request, *others)
+
     def input_names(self, settings: StackedSettings, count: int) -> Sequence[str]:
         operands = ["x", "weights[0]", "bias"][: operand_count(settings.has_bias)]
         return [*operands, *extra_names(settings.extras(count)), *settings.trailing_names]
@@ -123,13 +141,20 @@ class StackedMatmul(Operator[StackedSettings]):
         )
         kernel = settings.kernel
         if kernel is None and not args.is_empty:
-            kernel = next((x for x in by_cost(args) if x.operand_refusal(args) is None), None)
+            if not (kernels := by_cost(args)):
+                self._unserved[_class_of(request)] = True
+            kernel = next((x for x in kernels if x.operand_refusal(args) is None), None)
             if kernel is None or settings.weights > _MAX_WEIGHTS:
                 raise _NoKernel
         return plan_of(args, call, kernel)
 
 
 _STACKED = StackedMatmul("stacked_matmul")
+
+
+def _class_of(request: Request[StackedSettings]) -> Any:
+    forms = [(x.shape, x.dtype, str(getattr(x, "device", ""))) for x in request.inputs if hasattr(x, "shape")]
+    return request.settings, simulation.active.get() is None, *forms
 
 
 def _in_parts(
