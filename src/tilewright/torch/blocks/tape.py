@@ -1,5 +1,7 @@
 """Runs a stage, which is a few parts with hand-fused passes, as one node of the autograd graph."""
 
+import copy
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -8,6 +10,7 @@ import torch
 from tilewright.arrays.frameworks.pytorch_private import is_casting, without_autocast
 from tilewright.base.errors import GradientError
 from tilewright.torch.bridge.autograd import in_memory
+from tilewright.torch.bridge.rehearsal import MetaRehearsal, gradients_like, on_meta
 
 Tensor = Any
 Tensors = Sequence[Tensor | None]
@@ -70,14 +73,30 @@ def run(stage: Stage, dtype: Any, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         parameters = {id(x): x for x in stage.parameters() if x is not None}.values()
         if any(x is not None and x.requires_grad for x in (*parameters, *inputs)):
             return _apply(stage, dtype, len(inputs), *inputs, *parameters)  # type: ignore[no-any-return]
-    return _uncast(stage.forward, Tape(dtype), inputs)  # type: ignore[no-any-return]
+    return _run_pass(stage, Tape(dtype), inputs)  # type: ignore[no-any-return]
 
 
-def _uncast(function: Any, tape: Tape, tensors: Tensors) -> Any:
+def _run_pass(stage: Stage, tape: Tape, tensors: Tensors, backward: bool = False) -> Any:
+    function = stage.backward if backward else stage.forward
+    rehearsal = MetaRehearsal(functools.partial(_rehearse, stage, tape, backward), tensors, takes_substitutes=True)
     if not is_casting():
-        return function(tape, *tensors)
+        return rehearsal.around(function, tape, *tensors)
     with without_autocast():
-        return function(tape, *tensors)
+        return rehearsal.around(function, tape, *tensors)
+
+
+def _rehearse(stage: Stage, real: Tape, backward: bool, *tensors: Any) -> None:
+    """Runs what is left of the two passes on stand-ins and on a tape of its own, so that their kernels compile."""
+    tape = copy.copy(real)
+    tape._gradients = {}
+    if backward:
+        tape._saved = [on_meta(x) for x in real._saved]
+        stage.backward(tape, *tensors)
+        return
+    tape._saved, tape._places = [], {}
+    results = stage.forward(tape, *tensors)
+    if tape.is_recording:
+        stage.backward(tape, *gradients_like(results))
 
 
 class TilewrightBlock(torch.autograd.Function):  # type: ignore[misc]
@@ -87,7 +106,7 @@ class TilewrightBlock(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, stage: Stage, dtype: Any, count: int, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         tape = Tape(dtype, [x for x in tensors[count:] if x is not None and x.requires_grad])
         tape.is_recording = True
-        results: tuple[Tensor, ...] = _uncast(stage.forward, tape, tensors[:count])
+        results: tuple[Tensor, ...] = _run_pass(stage, tape, tensors[:count])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tape._saved)
         ctx.stage, ctx.tape, ctx.parameters, tape._saved = stage, tape, tensors[count:], []
@@ -102,7 +121,7 @@ class TilewrightBlock(torch.autograd.Function):  # type: ignore[misc]
         tape = ctx.tape
         tape._saved = ctx.saved_tensors
         try:
-            found = _uncast(ctx.stage.backward, tape, [x if x is None else in_memory(x) for x in gradients])
+            found = _run_pass(ctx.stage, tape, [x if x is None else in_memory(x) for x in gradients], backward=True)
             return None, None, None, *found, *[tape._gradients.get(id(x)) for x in ctx.parameters]
         finally:
             tape._saved, tape._gradients = [], {}

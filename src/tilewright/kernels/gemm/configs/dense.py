@@ -60,6 +60,7 @@ class BuiltinGemm(ComposedGemm[A]):
         # A sum in int64 is the same in any order, and few kernels can make it.
         order_matters = options.batch_invariant and args.accumulator_dtype is not lang.int64
         self.varies_with_batch_size = order_matters and (not invariant or composition.schedule.splits)
+        self.summation_order = type(self) if invariant and not composition.schedule.splits else None
 
     def operand_refusal(self, args: A, natively: bool = False) -> str | None:
         """Regular arguments of the kernel's kind all get one answer, and an unseen shape has no time to ask again.
