@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from tilewright.ops.attention.base import AttentionSettings
 from tilewright.torch.blocks import stages
 from tilewright.torch.blocks.activations import activation_of
-from tilewright.torch.blocks.attend import attend
+from tilewright.torch.blocks.attend import Attend
 from tilewright.torch.blocks.heads import Heads, Rotary
 from tilewright.torch.blocks.norm import Norm
 from tilewright.torch.blocks.projection import Projection
@@ -187,14 +188,15 @@ def test_attentions_gradients_need_no_gathering(device, has_norms, width):
             q, k, v = run(OnCopy(Heads(4, 2, 64, *norms, rotary)), qkv.dtype, qkv)
             for x in q, qkv:
                 x.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
-            return [attend(q, k, v, causal=True, scale=0.03, sinks=sinks)]
+            settings = AttentionSettings(True, None, 0.03, None, ("out",), None)
+            return run(Attend(settings, (None, sinks, None, None, None, None)), q.dtype, q, k, v)
 
         def theirs():
             q, k, v = qkv.view(2, 75, 8, 64).transpose(1, 2).split([4, 2, 2], 1)
             q, k = rotated(normalized(q, norms[0]), rotary), rotated(normalized(k, norms[1]), rotary)
             scores = q @ k.repeat_interleave(2, 1).mT * 0.03 + q.new_full((75, 75), -torch.inf).triu(1)
             weights = torch.cat([scores, sinks.view(4, 1, 1).expand(2, 4, 75, 1)], -1).softmax(-1)
-            return [weights[..., :-1] @ v.repeat_interleave(2, 1)]
+            return [(weights[..., :-1] @ v.repeat_interleave(2, 1)).transpose(1, 2).reshape(150, -1)]
 
         return ours, theirs
 

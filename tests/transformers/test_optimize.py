@@ -39,13 +39,13 @@ def served(monkeypatch):
 @pytest.fixture
 def dropped(monkeypatch):
     """The number of tokens that each layer keeps when it drops padding."""
-    counts, drop = [], padding.Packing.drop
+    counts, mask = [], padding.Packing.mask
 
-    def spy(packing, x):
-        counts.append(int(packing.mask(padding.TilewrightMask()).boundaries[0][-1]))
-        return drop(packing, x)
+    def spy(packing, whole):
+        counts.append(int((packing.rows[0] >= 0).sum()))
+        return mask(packing, whole)
 
-    monkeypatch.setattr(padding.Packing, "drop", spy)
+    monkeypatch.setattr(padding.Packing, "mask", spy)
     return counts
 
 

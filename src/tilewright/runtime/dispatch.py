@@ -14,7 +14,7 @@ from tilewright.arrays.frameworks.placeholders import Placeholder
 from tilewright.arrays.view import Device
 from tilewright.base.options import options
 from tilewright.lang.keys import Watch
-from tilewright.runtime import builds, native, python_launcher, rehearsals, simulation
+from tilewright.runtime import native, python_launcher, rehearsals, simulation
 from tilewright.runtime.call import Allocation, Call, Scratch
 from tilewright.runtime.plans import Plan, within
 
@@ -114,8 +114,9 @@ class Dispatcher:
             call.values[call.like].recording.steps.append((plan, call))
             return _finished(call, len(values), (), direct=True)
         if rehearsals.first_stand_in(values) is not None:
-            with builds.only_compiling():
-                planner(call := Call(values, self.names, stream, device))
+            call = Call(values, self.names, stream, device)
+            assert call.rehearsal is not None
+            call.rehearsal.plan(planner, call)
             return _finished(call, len(values), (), direct=True)
         if self._in_python:
             plan = planner(call := Call(values, self.names, stream, device))

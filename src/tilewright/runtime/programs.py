@@ -41,7 +41,7 @@ class Program:
         numbers = {buffer: number for number, buffer in enumerate(given)}
         used = [[x.buffer for x in step.values()] for step in arrays]
         numbers |= {guest: numbers[host] for guest, host in _lodged(used, given, results).items()}
-        starts = _packed([[buffer for buffer in step if buffer not in numbers] for step in used])
+        starts = packed([[buffer for buffer in step if buffer not in numbers] for step in used])
         ends = (start + buffer.nbytes + ARENA_ALIGNMENT for buffer, start in starts.items())
         self.arena_bytes = max(ends, default=0)  # The launcher rounds the arena's address up.
 
@@ -95,7 +95,7 @@ def _lodged(
     return hosts
 
 
-def _packed(steps: Sequence[Sequence[Buffer]]) -> Mapping[Buffer, int]:
+def packed(steps: Sequence[Sequence[Buffer]]) -> Mapping[Buffer, int]:
     """Gives each buffer the lowest place in the arena that is free from its first step to its last."""
     last = {buffer: number for number, buffers in enumerate(steps) for buffer in buffers}
     starts: dict[Buffer, int] = {}

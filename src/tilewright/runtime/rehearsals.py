@@ -37,6 +37,10 @@ class Rehearsal(abc.ABC):
     def view(self, array: Any, name: str, stream: int) -> View:
         """Returns a view on `place` of an array or of a stand-in. Its address is made up."""
 
+    @abc.abstractmethod
+    def plan(self, planner: Any, call: Any) -> None:
+        """Plans a call that has a stand-in among its values."""
+
 
 offer: ContextVar[Rehearsal | None] = ContextVar("offered rehearsal", default=None)  # A pass sets this while it runs.
 active: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)

@@ -24,7 +24,7 @@ Values = tuple[Any, ...]
 Pass = Callable[[Framework, Values], Sequence[Any]]  # It returns arrays and Nones, and writes to none of its values.
 
 MAX_TEMPORARY_BYTES = 64 << 20  # Beyond this the launches hide the host's time, and the temporaries should not add up.
-_ALLOCATOR_ALIGNMENT = 64  # New arrays are sure to have this, where placeholders promise much more.
+ALLOCATOR_ALIGNMENT = 64  # New arrays are sure to have this, where placeholders promise much more.
 
 _replays: Choices[Hashable, "_Replay"] = Choices(2048)
 
@@ -105,7 +105,7 @@ class _Replay:
         except Exception as error:  # The pass itself then gives the error, or does what only real arrays allow.
             raise _Unrecordable from error
         steps = [(plan, step) for plan, step in recording.steps if plan.encoded]
-        if native.alignment > _ALLOCATOR_ALIGNMENT or not all(plan.reusable for plan, _ in recording.steps):
+        if native.alignment > ALLOCATOR_ALIGNMENT or not all(plan.reusable for plan, _ in recording.steps):
             raise _Unrecordable
 
         # Each buffer lies at some address in one of the call's arrays.
@@ -135,7 +135,8 @@ class _Replay:
             sources,
             [call.framework.maker(x) for x in call.values[len(values) :] if x is not None],
         )
-        return plans.in_sequence([Plan(), *[_moved(plan, step.values, places) for plan, step in steps]])
+        launches = [moved(plan, [getattr(x, "buffer", None) for x in step.values], places) for plan, step in steps]
+        return plans.in_sequence([Plan(), *launches])
 
 
 def _stand_ins(call: Call) -> tuple[Recording, Values]:
@@ -160,15 +161,18 @@ def _allocated(call: Call, x: Placeholder) -> View:
     return view
 
 
-def _moved(plan: Plan, values: Sequence[Any], places: dict[Buffer, tuple[int, int]]) -> Plan:
-    """Returns a step's plan for the arrays of the whole pass. Its numbers stay as they were recorded."""
+def moved(plan: Plan, buffers: Sequence[Any], places: dict[Buffer, tuple[int, int]]) -> Plan:
+    """Returns the plan of a step, whose values lay in `buffers`, for the arrays of the whole pass.
+
+    `places` has the slot and the address of each buffer there. The step's numbers stay as they were recorded.
+    """
     launches, start = [], plans.HEADER.size + plans.TAIL.size
     for launch in plans.launches_of(plan.encoded):
         parameters, count, *grid, _ = plans.TAIL.unpack_from(launch, plans.HEADER.size)
         end, patches = start + count * plans.PATCH.size, []
         for kind, offset, slot, address in plans.PATCH.iter_unpack(launch[start:end]):
             if kind in (plans.POINTER, plans.TENSOR_MAP):
-                new_slot, base = places[buffer := values[slot].buffer]
+                new_slot, base = places[buffer := buffers[slot]]
                 patches.append(plans.PATCH.pack(kind, offset, new_slot, base + address - buffer.address))
             elif kind == plans.DIRECTION:
                 patches.append(plans.PATCH.pack(kind, offset, 0, 0))

@@ -6,6 +6,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.kernels.attention.checks import MAX_HEAD_SIZE
+from tilewright.ops.attention.base import AttentionSettings
 from tilewright.transformers.attention import attention_forward
 from tilewright.transformers.deferred_masks import DeferredMask, for_model
 from tilewright.transformers.leaves import at
@@ -16,6 +17,12 @@ from tilewright.transformers.proof import Tensor
 from tilewright.transformers.recognition import eager_function
 from tilewright.transformers.structure import AttentionAt
 
+AsStage = tuple[
+    AttentionSettings, tuple[Tensor, Tensor], Packing | None
+]  # The tensors are the mask and the boundaries.
+
+_CAUSAL, _FULL = TilewrightMask(causal=True), TilewrightMask()
+
 
 class Attending:
     """The attention of one proved layer.
@@ -25,7 +32,7 @@ class Attending:
     """
 
     def __init__(self, block: Module, structure: AttentionAt, has_plain_eager: bool) -> None:
-        self._structure, keywords = structure, structure.keywords
+        self._structure, self._keywords = structure, (keywords := dict(structure.keywords))
         self._implementation = name = implementation_of(at(block, structure.path).config) or "eager"
         self.obstacle = None
         if keywords.get("dropout"):
@@ -37,42 +44,53 @@ class Attending:
         elif not {"eager": has_plain_eager, "tilewright": True}.get(name, _is_usual_sdpa(name)):
             self.obstacle = f'the "{name}" implementation is not one that Tilewright can stand in for'
 
-    def packing(self, mask: Any, x: Tensor, others: dict[str, Any]) -> Packing | None:
-        """Returns the packing that the layer may use for the (B, S, C) input."""
-        if type(mask) is not DeferredMask or self.obstacle or mask.rules is None or "cu_seq_lens_q" in others:
+    def as_stage(self, block: Module, mask: Any, x: Tensor, others: dict[str, Any]) -> AsStage | None:
+        """Returns how a fused stage attends among the tokens of the (B, S, C) input, or None if none can."""
+        if self.obstacle or (self._implementation == "tilewright" and (mask is None or "cu_seq_lens_q" in others)):
             return None
-        packing = mask.packing
-        if packing is None or packing.shape != x.shape[:2] or (packing.has_holes and self._implementation == "eager"):
+        packing = mask.packing if type(mask) is DeferredMask and mask.rules is not None else None
+        if packing and packing.shape == x.shape[:2] and not (packing.has_holes and self._implementation == "eager"):
+            rules = packing.mask(mask.rules)
+        else:
+            rules, packing = self._rules(block, mask, x.shape[1], others), None
+        array, (boundaries, of_keys) = rules.array, rules.boundaries or (None, None)
+        if rules.kv_lengths is not None or rules.keys not in (None, x.shape[1]) or boundaries is not of_keys:
             return None
-        return packing
+        if array is not None and (array.requires_grad or (boundaries is not None and packing is None)):
+            return None
+        scale, cap = map(self._keywords.get, ("scaling", "softcap"))
+        return AttentionSettings(rules.causal, rules.window, scale, cap, ("out",), None), (array, boundaries), packing
 
-    def __call__(
-        self, block: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, packing: Packing | None, others: dict[str, Any]
-    ) -> Tensor:
-        """Returns (B, S, H, D). `others` are the layer's further keywords."""
+    def __call__(self, block: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, others: dict[str, Any]) -> Tensor:
+        """Returns (B, S, H, D), for any keys and any mask. `others` are the layer's further keywords."""
         structure, name = self._structure, self._implementation
         module = at(block, structure.path)
-        keywords: dict[str, Any] = others | structure.keywords
+        keywords: dict[str, Any] = others | self._keywords
         if structure.sinks:
             keywords["s_aux"] = at(block, structure.sinks)
         if self.obstacle:
             function = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_function(module))
             return function(module, q, k, v, for_model(mask), **keywords)[0]
-        if packing is not None:
-            mask = packing.mask(mask.rules)
-        elif type(mask) is DeferredMask:
-            # Eager attention spreads a row that sees no key over all of them, which takes its own finite mask.
-            is_enough = mask.rules is not None and (name != "eager" or mask.rules.array is None)
-            mask = mask.rules if is_enough else mask.for_model()
         if name != "tilewright":  # The others take the window and any packing from the mask alone.
-            is_causal = keywords.get("is_causal")
-            is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
             keywords = {key: keywords.get(key) for key in ("scaling", "softcap", "s_aux")}
-            if mask is None:
-                mask = TilewrightMask(causal=name == "sdpa" and bool(is_causal) and q.shape[2] > 1)
-                if mask.causal and k.shape[2] > q.shape[2]:  # This is the first call on a static cache.
-                    k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-        return attention_forward(module, q, k, v, mask, **keywords | {"output_attentions": False})[0]
+            rules = self._rules(block, mask, q.shape[2], others)
+            if mask is None and rules.causal:  # SDPA's queries are the first of the keys, as in a static cache.
+                k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+            mask = rules
+        keywords["output_attentions"] = False
+        return attention_forward(module, q, k, v, mask, **keywords)[0]
+
+    def _rules(self, block: Module, mask: Any, queries: int, others: dict[str, Any]) -> TilewrightMask:
+        """Returns what a mask, or the lack of one, means to the model's implementation."""
+        if type(mask) is DeferredMask:
+            # Eager attention spreads a row that sees no key over all of them, which takes its own finite mask.
+            is_enough = mask.rules is not None and (self._implementation != "eager" or mask.rules.array is None)
+            mask = mask.rules if is_enough else mask.for_model()
+        if mask is not None:
+            return mask if isinstance(mask, TilewrightMask) else TilewrightMask(array=mask)
+        if (is_causal := self._keywords.get("is_causal", others.get("is_causal"))) is None:
+            is_causal = getattr(at(block, self._structure.path), "is_causal", True)
+        return _CAUSAL if self._implementation == "sdpa" and is_causal and queries > 1 else _FULL
 
 
 def _is_usual_sdpa(name: str) -> bool:

@@ -1,6 +1,6 @@
 """Recognizes the small modules that blocks are made of: linear layers with their adapters, norms and activations.
 
-What it returns names the module by its path within the block, and reads the parameters there on each call.
+What it returns names the module by its path within the block, and holds none of its parameters.
 """
 
 import functools
@@ -27,6 +27,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "squared_relu": lambda x: F.relu(x).square(),
 }
+
+Getter = Callable[[str], Any]  # It gives the tensor that a path or another name stands for, or None.
 
 _getter = functools.cache(operator.attrgetter)
 
@@ -58,6 +60,11 @@ class AdapterAt(NamedTuple):
     scale: float
     dropout: float
 
+    @property
+    def mask(self) -> str:
+        """The name of its dropout's mask."""
+        return f"mask of {self.down}"
+
 
 class LinearAt(NamedTuple):
     """An `nn.Linear`, or a `Conv1D`, which holds its weight transposed."""
@@ -68,10 +75,16 @@ class LinearAt(NamedTuple):
     outputs: int
     adapters: tuple[AdapterAt, ...] = ()
 
-    def read(self, block: Module) -> Linear:
-        layer = at(block, self.path)
-        adapters = [Adapter(at(block, x.down).weight, at(block, x.up).weight, *x[2:]) for x in self.adapters]
-        return Linear(layer.weight.T if self.is_transposed else layer.weight, layer.bias, adapters)
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Those of the (N, K) weight, the bias, and the adapters' weights."""
+        own = f"{self.path}.weight{'.T' * self.is_transposed}", f"{self.path}.bias"
+        return *own, *(f"{path}.weight" for x in self.adapters for path in x[:2])
+
+    def read(self, get: Getter) -> Linear:
+        weight, bias, *others = map(get, self.paths)
+        factors = zip(others[::2], others[1::2], self.adapters, strict=True)
+        return Linear(weight, bias, [Adapter(down, up, x.scale, x.dropout, get(x.mask)) for down, up, x in factors])
 
 
 def is_linear(module: Module) -> bool:
@@ -135,9 +148,13 @@ class NormAt(NamedTuple):
     centers: bool
     offset: float
 
-    def read(self, block: Module) -> Norm:
-        module = at(block, self.path)
-        return Norm(module.weight, module.bias if self.has_bias else None, *self[2:])
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(f"{self.path}.{name}".lstrip(".") for name in ("weight", "bias")[: 1 + self.has_bias])
+
+    def read(self, get: Getter) -> Norm:
+        weight, bias, *_ = *map(get, self.paths), None
+        return Norm(weight, bias, *self[2:])
 
 
 def is_norm(module: Module) -> bool:

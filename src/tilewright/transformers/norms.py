@@ -1,5 +1,6 @@
 """A norm whose result the model goes on with, and not just a fused matmul."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,12 +9,11 @@ from tilewright.torch.blocks import stages
 from tilewright.torch.blocks.tape import run
 from tilewright.transformers.leaves import NormAt, at, recognize_norm
 from tilewright.transformers.modules import Module, original_class
-from tilewright.transformers.proof import Tensor
 from tilewright.transformers.tensors import are_usable, is_usable_input
 
 
 class FusedNorm:
-    """It is a block of its own, or a step of a fused layer."""
+    """The block of a norm. A fused layer has one for each of its own, to ask for the dtype."""
 
     def __init__(self, structure: NormAt) -> None:
         self._structure = structure
@@ -25,22 +25,19 @@ class FusedNorm:
     def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
         if len(args) != 1 or keywords or not is_usable_input(x := args[0]):
             return NotImplemented
-        norm = self._structure.read(module)
-        if not are_usable(norm.parameters(), x) or x.shape[-1:] != norm.weight.shape:  # type: ignore[union-attr]
+        norm = self._structure.read(functools.partial(getattr, module))
+        if not are_usable(norm.parameters(), x) or x.shape[-1:] != module.weight.shape:
             return NotImplemented
-        return self.apply(module, x)[0]
+        return run(stages.Normalize(norm, self.result_dtype(module, x.dtype)), x.dtype, x)[0]
 
-    def apply(self, block: Module, x: Tensor) -> tuple[Tensor, ...]:
-        """Returns the result and `x`, as `stages.Normalize` does."""
-        return run(stages.Normalize(self._structure.read(block), self._dtype(block, x)), x.dtype, x)
-
-    def _dtype(self, block: Module, x: Tensor) -> Any:
+    def result_dtype(self, block: Module, dtype: Any) -> Any:
         """Models differ in whether the weight or autocast widens the result, so the original is asked once."""
-        module, device = at(block, self._structure.path), x.device.type
-        key = x.dtype, module.weight.dtype, device, torch.is_autocast_enabled(device)
+        module = at(block, self._structure.path)
+        weight, device = module.weight, "cuda" if module.weight.is_cuda else "cpu"
+        key = dtype, weight.dtype, device, torch.is_autocast_enabled(device)
         if key not in self._dtypes:
             with torch.no_grad():
-                row = x.new_ones((1, 1, x.shape[-1]))
+                row = weight.new_ones((1, 1, len(weight)), dtype=dtype)
                 self._dtypes[key] = original_class(module).forward(module, row).dtype
         return self._dtypes[key]
 

@@ -87,9 +87,9 @@ class _Search:
             if (block := self._try(name, module, recognize)) is not None:
                 if isinstance(block, FusedLayer):
                     self._note_attention(name, block, owner)
-                    for group, obstacle in block.float8.items():
+                    for linear, obstacle in block.float8.items():
                         if obstacle:
-                            self.report.skipped[f"{name}.{group[0][0].path} (in float8)"] = obstacle
+                            self.report.skipped[f"{name}.{linear.path} (in float8)"] = obstacle
                 children = {path: children[path] for path in getattr(block, "kept", ())}
         elif leaves.is_linear(module) or any(True for _ in module.parameters(recurse=False)):
             reason = f"no fused block stands for a lone {type(module).__name__}"

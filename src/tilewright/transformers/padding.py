@@ -20,6 +20,7 @@ class Packing:
 
     Attributes:
         shape: The batch's (B, S).
+        rows: The `indices` and the `inverse` of the stage that drops the padding.
         has_holes: Whether some token in a span is hidden as a key.
     """
 
@@ -31,11 +32,10 @@ class Packing:
         indices[: len(taken)] = taken
         inverse = taken.new_full((total,), -1).index_copy_(0, taken, torch.arange(len(taken), device="cpu"))
         boundaries = torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0))
-        parts = indices, inverse, boundaries
-        indices, inverse, self._boundaries = torch.cat(parts).int().to(device).split([len(x) for x in parts])
-        self._drop, self._restore = MoveRows(indices, inverse), MoveRows(inverse, indices)
+        self.rows = indices.int().to(device), inverse.int().to(device)
+        self._boundaries = boundaries.int().to(device)
         self.has_holes = bool((kept & ~seen).any())
-        self._seen = seen.flatten()[parts[0]].view(1, 1, 1, -1).to(device) if self.has_holes else None
+        self._seen = seen.flatten()[indices].view(1, 1, 1, -1).to(device) if self.has_holes else None
         self._tables: dict[int, tuple[Tensor, Tensor]] = {}
 
     @staticmethod
@@ -49,21 +49,13 @@ class Packing:
         """Returns the packed form of a mask that has only causality, a window and the padding."""
         return dataclasses.replace(whole, array=self._seen, boundaries=(self._boundaries,) * 2, keys=None, padding=None)
 
-    def drop(self, x: Tensor) -> Tensor:
-        """Takes (B * S, C), and returns the rows that are kept."""
-        return run(self._drop, x.dtype, x)[0]
-
     def restore(self, x: Tensor) -> Tensor:
-        """Reverses `drop`, with zeros for the padding."""
-        return run(self._restore, x.dtype, x)[0]
-
-    def restore_heads(self, x: Tensor) -> Tensor:
-        """Takes the (1, H, kept, D) keys or values, and returns (B, H, S, D)."""
-        return self.restore(x[0].transpose(0, 1).flatten(1)).view(*self.shape, -1, x.shape[3]).transpose(1, 2)
+        """Takes the rows that are kept, and returns (B * S, C) with zeros for the padding."""
+        return run(MoveRows(*self.rows[::-1]), x.dtype, x)[0]
 
     def table(self, table: Tensor) -> Tensor:
         """Returns the rows of a rotary table for the tokens that are kept. All layers share the result."""
         if id(table) not in self._tables:
             rows = table.expand(*self.shape, -1).flatten(0, 1)
-            self._tables[id(table)] = table, gathered(rows, self._drop.indices)[None]
+            self._tables[id(table)] = table, gathered(rows, self.rows[0])[None]
         return self._tables[id(table)][1]

@@ -16,7 +16,7 @@ class AttentionCall(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    keywords: dict[str, float | None]
+    keywords: tuple[tuple[str, float | None], ...]
     sinks: str | None
 
 

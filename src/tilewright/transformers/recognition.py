@@ -188,7 +188,7 @@ class _Trial:
             elif attention_mask is not None:
                 self._has_plain_eager = _has_plain_eager(module, q, k, v, attention_mask, keywords)
             output = probe.random(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
-            call = AttentionCall(path, q.clone(), k.clone(), v.clone(), given, sinks)
+            call = AttentionCall(path, q.clone(), k.clone(), v.clone(), tuple(given.items()), sinks)
             probe.calls.append(Call("attention", call, output, output))
             return output.clone(), None
 

@@ -13,7 +13,7 @@ class AttentionAt(NamedTuple):
         inputs: One linear layer for q, k and v together, or one for each.
         heads: How many heads q has, how many k and v have, and their size.
         rotated: How many elements of each head the rotary embedding turns.
-        keywords: The numbers that the attention function is given, such as `scaling`.
+        keywords: The numbers that the attention function is given, such as `scaling`, by name.
         sinks: The path of the sinks.
     """
 
@@ -23,7 +23,7 @@ class AttentionAt(NamedTuple):
     q_norm: NormAt | None
     k_norm: NormAt | None
     rotated: int
-    keywords: dict[str, float | None]
+    keywords: tuple[tuple[str, float | None], ...]
     sinks: str | None
     output: LinearAt
 

@@ -1,32 +1,23 @@
 """Attention as a stage. Its backward pass writes dq, dk and dv side by side, as the projection's gradient has them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH
 from tilewright.kernels.attention.arguments import INPUTS
-from tilewright.ops.attention.attention import Attention, attention
+from tilewright.ops.attention.attention import Attention
 from tilewright.ops.attention.base import AttentionSettings
 from tilewright.ops.attention.gradient import gradients
 from tilewright.ops.operator import Backward
 from tilewright.runtime.call import Allocation
 from tilewright.torch.blocks.heads import split_heads
-from tilewright.torch.blocks.tape import Tape, Tensor, Tensors, run
+from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
 
 _ATTENTION = Attention("attention", ("out",))
 _SINKS = INPUTS.index("sinks")
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
-    """Works as `attention` on what `Heads` returns. It takes no functions, and a mask that needs no gradient."""
-    if not q.requires_grad or k.shape != v.shape or q.shape[2:] != k.shape[2:] or not q.dtype is k.dtype is v.dtype:
-        return attention(q, k, v, **keywords)
-    get = keywords.get
-    settings = AttentionSettings(get("causal", False), get("window"), get("scale"), get("softcap"), ("out",), None)
-    return run(Attend(settings, tuple(map(get, INPUTS[3:]))), q.dtype, q, k, v)[0]
-
-
 class Attend(NamedTuple):
-    """Returns the attention of q, k and v, which have the same tokens. `others` are the operator's further inputs."""
+    """Takes what `Heads` returns, and gives a row for each token. `others` are the operator's further inputs."""
 
     settings: AttentionSettings
     others: tuple[Tensor | None, ...]
@@ -37,7 +28,7 @@ class Attend(NamedTuple):
     def forward(self, tape: Tape, *heads: Tensor) -> tuple[Tensor, ...]:
         outputs = _ATTENTION.forward(inputs := heads + self.others, self.settings, tape.is_recording)
         tape.save(self, *outputs, *inputs)
-        return (outputs[0],)
+        return (outputs[0].transpose(1, 2).flatten(2).flatten(0, 1),)
 
     def backward(self, tape: Tape, gradient: Tensor) -> Tensors:
         saved, (sinks,) = tape.saved(self), self.parameters()
@@ -48,6 +39,7 @@ class Attend(NamedTuple):
         heads = split_heads(whole, (queries, keys, keys), size)
         if sinks is not None and tape.needs(sinks):
             wanted[_SINKS] = Allocation(tuple(sinks.shape), FROM_TORCH[sinks.dtype])
+        gradient = gradient.reshape(batch, length, queries, size).transpose(1, 2)
         backward = Backward(wanted, (gradient,), saved, (), self.settings, FRAMEWORK)
         tape.give(sinks, gradients(backward, inputs, None, None, heads)[_SINKS])
         return heads

@@ -18,12 +18,13 @@ _scaled = elementwise(lambda x, scale: x * scale)
 
 
 class Adapter(NamedTuple):
-    """Adds `scale * dropout(x) @ down.T @ up.T` to a linear layer's result."""
+    """Adds `scale * dropout(x) @ down.T @ up.T` to a linear layer's result. Dropout keeps `x` where `mask` is true."""
 
     down: Tensor
     up: Tensor
     scale: float
     dropout: float = 0.0
+    mask: Tensor | None = None
 
 
 class Linear(NamedTuple):
@@ -83,7 +84,10 @@ class Projection:
         biases = [linear.bias for linear in self.linears]
         if len(biases) == 1 or (given := next((x for x in biases if x is not None), None)) is None:
             return biases[0]
-        return torch.cat([given.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in self.linears])
+        whole = given.new_empty(self.width, dtype=_widest([x for x in biases if x is not None]))
+        for bias, columns in zip(biases, self.columns, strict=True):
+            copy_(whole[columns], 0 if bias is None else bias)
+        return whole
 
     def _adapt(self, x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensors]:
         """Returns the adapters as one low-rank term, whose second factor is block diagonal, and what to save."""
@@ -102,9 +106,8 @@ class Projection:
         else:
             low = zero_(x.new_empty((len(x), rank)))
             for adapter, _, ranks in self.adapters:
-                dropped, mask = torch.native_dropout(x, adapter.dropout, True) if adapter.dropout else (x, None)
-                _matmul(dropped, down[ranks].T, low[:, ranks])
-                masks.append(mask)
+                _matmul(_dropped(x, adapter.mask, adapter), down[ranks].T, low[:, ranks])
+                masks.append(adapter.mask)
         return (low, up), (low, down, up, *masks)
 
 
@@ -147,8 +150,7 @@ class ProjectionGradient:
         if self._masks:
             for (adapter, _, ranks), mask in zip(projection.adapters, self._masks, strict=True):
                 if tape.needs(adapter.down):
-                    dropped = x if mask is None else _masked(x, mask, _inflation(adapter))
-                    self._give_rows([adapter.down], [slice(None)], self._of_low[:, ranks], dropped)
+                    self._give_rows([adapter.down], [slice(None)], self._of_low[:, ranks], _dropped(x, mask, adapter))
         elif projection.adapters:
             adapters, _, places = zip(*projection.adapters, strict=True)
             self._give_rows([adapter.down for adapter in adapters], places, self._of_low, x)
@@ -194,6 +196,10 @@ def _widest(tensors: Sequence[Tensor]) -> Any:
 
 def _inflation(adapter: Adapter) -> float:
     return 1 / (1 - adapter.dropout) if adapter.dropout < 1 else 0.0
+
+
+def _dropped(x: Tensor, mask: Tensor | None, adapter: Adapter) -> Tensor:
+    return x if mask is None else _masked(x, mask, _inflation(adapter), out=torch.empty_like(x))
 
 
 def _times(x: Any, scale: Any) -> Any:

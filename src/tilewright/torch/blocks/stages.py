@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.ops.matmul.stacked import Finish
+from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.torch.blocks.activations import Activation
 from tilewright.torch.blocks.heads import Heads
 from tilewright.torch.blocks.norm import Norm
@@ -31,6 +32,35 @@ class Normalize(NamedTuple):
 
     def backward(self, tape: Tape, gradient: Tensor | None, of_residual: Tensor | None) -> Tensors:
         return [of_residual if gradient is None else self.norm.backward(tape, gradient, of_residual)[0]]
+
+
+class Reshape(NamedTuple):
+    """Gives `x` other leading axes."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def parameters(self) -> Tensors:
+        return ()
+
+    def forward(self, tape: Tape, x: Tensor) -> tuple[Tensor, ...]:
+        return (x.reshape(*self.after, x.shape[-1]),)
+
+    def backward(self, tape: Tape, gradient: Tensor) -> Tensors:
+        return [gradient.reshape(*self.before, gradient.shape[-1])]
+
+
+class Add:
+    """Returns `x + y`, where no matmul's epilogue can."""
+
+    def parameters(self) -> Tensors:
+        return ()
+
+    def forward(self, tape: Tape, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        return (_sum(x, y, out=x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, y.dtype))),)
+
+    def backward(self, tape: Tape, gradient: Tensor) -> Tensors:
+        return gradient, gradient
 
 
 class Entry(NamedTuple):
@@ -159,6 +189,9 @@ class Mlp(NamedTuple):
 
 def _add(x: Any, residual: Any) -> Any:
     return x + residual
+
+
+_sum = elementwise(_add)
 
 
 def _adding(residual: Tensor | None, dtype: Any) -> Finish:

@@ -9,7 +9,7 @@ import torch
 
 from tilewright.arrays.frameworks.pytorch_private import is_casting, without_autocast
 from tilewright.base.errors import GradientError
-from tilewright.torch.bridge.autograd import in_memory
+from tilewright.torch.bridge.autograd import bare_apply, in_memory
 from tilewright.torch.bridge.rehearsal import MetaRehearsal, gradients_like, on_meta
 
 Tensor = Any
@@ -22,15 +22,16 @@ class Tape:
     Attributes:
         dtype: The dtype of the matmuls' operands, which is autocast's if that is on.
         is_recording: Whether a backward pass may follow.
+        tensors, places: All that has been saved, and where each part's tensors start and end, by the part's id.
     """
 
-    __slots__ = ("_gradients", "_needed", "_places", "_saved", "dtype", "is_recording")
+    __slots__ = ("_gradients", "_needed", "dtype", "is_recording", "places", "tensors")
 
     def __init__(self, dtype: Any, needed: Iterable[Tensor] = ()) -> None:
         self.dtype, self._needed = dtype, set(map(id, needed))
         self.is_recording = bool(self._needed)
-        self._saved: list[Tensor | None] = []
-        self._places: dict[int, slice] = {}
+        self.tensors: list[Tensor | None] = []
+        self.places: dict[int, tuple[int, int]] = {}
         self._gradients: dict[int, Tensor] = {}
 
     def needs(self, parameter: Tensor | None) -> bool:
@@ -40,18 +41,22 @@ class Tape:
     def save(self, part: object, *tensors: Tensor | None) -> None:
         """Keeps a part's tensors for the backward pass. A part saves once."""
         if self.is_recording:
-            self._places[id(part)] = slice(len(self._saved), len(self._saved) + len(tensors))
-            self._saved += tensors
+            self.places[id(part)] = len(self.tensors), len(self.tensors) + len(tensors)
+            self.tensors += tensors
 
     def saved(self, part: object) -> Sequence[Any]:
         """Returns what a part saved. It must not be written to, since a graph may be used again."""
-        return self._saved[self._places[id(part)]]
+        return self.tensors[slice(*self.places[id(part)])]
 
     def give(self, parameter: Tensor | None, gradient: Tensor | None) -> None:
         """Takes a parameter's gradient, in that parameter's dtype and shape."""
         if self.needs(parameter) and gradient is not None:
             earlier = self._gradients.get(id(parameter))
             self._gradients[id(parameter)] = gradient if earlier is None else earlier + gradient
+
+    def take(self, parameter: Tensor | None) -> Tensor | None:
+        """Hands over what has been given for a parameter."""
+        return self._gradients.pop(id(parameter), None)
 
 
 class Stage(Protocol):
@@ -90,10 +95,10 @@ def _rehearse(stage: Stage, real: Tape, backward: bool, *tensors: Any) -> None:
     tape = copy.copy(real)
     tape._gradients = {}
     if backward:
-        tape._saved = [on_meta(x) for x in real._saved]
+        tape.tensors = [on_meta(x) for x in real.tensors]
         stage.backward(tape, *tensors)
         return
-    tape._saved, tape._places = [], {}
+    tape.tensors, tape.places = [], {}
     results = stage.forward(tape, *tensors)
     if tape.is_recording:
         stage.backward(tape, *gradients_like(results))
@@ -108,8 +113,8 @@ class TilewrightBlock(torch.autograd.Function):  # type: ignore[misc]
         tape.is_recording = True
         results: tuple[Tensor, ...] = _run_pass(stage, tape, tensors[:count])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tape._saved)
-        ctx.stage, ctx.tape, ctx.parameters, tape._saved = stage, tape, tensors[count:], []
+        ctx.save_for_backward(*tape.tensors)
+        ctx.stage, ctx.tape, ctx.parameters, tape.tensors = stage, tape, tensors[count:], []
         return results
 
     @staticmethod
@@ -119,12 +124,12 @@ class TilewrightBlock(torch.autograd.Function):  # type: ignore[misc]
         if all(x is None for x in gradients):
             return (None,) * len(ctx.needs_input_grad)
         tape = ctx.tape
-        tape._saved = ctx.saved_tensors
+        tape.tensors = ctx.saved_tensors
         try:
             found = _run_pass(ctx.stage, tape, [x if x is None else in_memory(x) for x in gradients], backward=True)
-            return None, None, None, *found, *[tape._gradients.get(id(x)) for x in ctx.parameters]
+            return None, None, None, *found, *map(tape.take, ctx.parameters)
         finally:
-            tape._saved, tape._gradients = [], {}
+            tape.tensors, tape._gradients = [], {}
 
 
-_apply = TilewrightBlock.apply
+_apply = bare_apply(TilewrightBlock)

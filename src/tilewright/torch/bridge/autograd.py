@@ -152,8 +152,11 @@ def autograd_function(name: str, as_node: Vjp) -> Callable[..., Sequence[torch.T
             return None, *record.propagate(ctx, gradients)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"Tilewright{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-    # `Function.apply` adds only what `torch.func` needs, whose calls the bridge refuses if it can tell them.
+    return bare_apply(type(f"Tilewright{name.title().replace('_', '')}", (torch.autograd.Function,), methods))
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`Function.apply` adds only what `torch.func` needs, whose calls are kept away wherever PyTorch can tell them."""
     owner: Any = super(torch.autograd.Function, function) if private.has("in_functorch") else function
     return owner.apply  # type: ignore[no-any-return]
 

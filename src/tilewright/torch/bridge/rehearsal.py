@@ -9,7 +9,7 @@ from tilewright.arrays.dtypes import uint8
 from tilewright.arrays.frameworks.placeholders import UNREAD_HOST, Buffer, Recording
 from tilewright.arrays.frameworks.pytorch import FROM_TORCH
 from tilewright.arrays.view import Device, View
-from tilewright.runtime import rehearsals
+from tilewright.runtime import builds, rehearsals
 
 R = TypeVar("R")
 
@@ -42,6 +42,10 @@ class MetaRehearsal(rehearsals.Rehearsal):
 
     def is_stand_in(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.is_meta
+
+    def plan(self, planner: Any, call: Any) -> None:
+        with builds.only_compiling():
+            planner(call)
 
     def view(self, array: Any, name: str, stream: int) -> View:
         if (buffer := self._buffers.get(storage := array.untyped_storage())) is None:

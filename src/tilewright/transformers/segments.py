@@ -1,0 +1,223 @@
+"""Lays a proved layer out as chains of fused stages, between the few steps that PyTorch or the model must run.
+
+The values have names. "x" is the residual stream, "y" a branch's result, and "q", "k" and "v" are the heads.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tilewright.ops.attention.base import AttentionSettings
+from tilewright.torch.blocks import float8, stages
+from tilewright.torch.blocks.activations import activation_of
+from tilewright.torch.blocks.attend import Attend
+from tilewright.torch.blocks.chain import Chain, Link, Names
+from tilewright.torch.blocks.heads import Heads, Rotary
+from tilewright.torch.blocks.rows import MoveRows
+from tilewright.torch.blocks.tape import Stage, Tensors
+from tilewright.transformers.leaves import Getter, LinearAt, NormAt
+from tilewright.transformers.structure import AttentionAt, Branch, MlpAt, ModuleAt
+
+# A call gives these tensors beside the layer's parameters.
+TABLES, MASKS, ROWS = ("cos", "sin"), ("mask", "boundaries"), ("indices", "inverse")
+
+
+class Form(NamedTuple):
+    """What decides the steps of a call.
+
+    Attributes:
+        in_float8: The first linear layer of each stage that runs in FP8.
+        drops_padding: Whether the call has `ROWS`.
+        attends: Whether attention is a fused stage, with `MASKS`.
+        returns_heads: Whether "k" and "v" are results too, for a cache that is still empty.
+    """
+
+    branches: tuple[Branch, ...]
+    in_float8: frozenset[LinearAt]
+    drops_padding: bool
+    attends: bool
+    returns_heads: bool
+
+
+class Settings(NamedTuple):
+    """What the stages of a call depend on beside its tensors.
+
+    Attributes:
+        shape: The input's leading axes.
+        batch: How many rows of a batch attention sees.
+        dtypes: The dtype of each norm's result that is stored, as pairs.
+    """
+
+    shape: tuple[int, ...]
+    batch: int
+    attention: AttentionSettings | None
+    dtypes: tuple[tuple[NormAt, Any], ...]
+
+
+class Fused(NamedTuple):
+    """One stage. It holds the tensors that `held` names, and draws masks for the adapters of `linears`."""
+
+    make: Callable[[Getter, Settings], Stage]
+    inputs: Names
+    outputs: Names
+    held: Names = ()
+    linears: Sequence[LinearAt] = ()
+
+
+class Unfused(NamedTuple):
+    """A step that autograd follows: attention, a child module, or dropout with this probability."""
+
+    what: AttentionAt | ModuleAt | float
+    inputs: Names
+    outputs: Names
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segment:
+    """Consecutive stages, as one chain. Layers that are alike share it, and so their recorded passes.
+
+    Attributes:
+        masks: The name, the width and the probability of each adapter's dropout. These follow the chain's inputs.
+    """
+
+    steps: Sequence[Fused]
+    inputs: Names
+    outputs: Names
+    held: Names
+    masks: Sequence[tuple[str, int, float]]
+
+    def build(self, settings: Settings, held: Tensors, inputs: Tensors) -> Stage:
+        names = *self.inputs, *(name for name, _, _ in self.masks)
+        get = (dict(zip(self.held, held, strict=True)) | dict(zip(names, inputs, strict=False))).get
+        return Chain([Link(x.make(get, settings), x.inputs, x.outputs) for x in self.steps], names, self.outputs)
+
+
+@functools.lru_cache(256)
+def segments_of(form: Form) -> list[Segment | Unfused]:
+    """Returns the steps from "x" to "x"."""
+    found: list[Segment | Unfused] = []
+    live = {"x", "k", "v"} if form.returns_heads else {"x"}
+    for kind, group in itertools.groupby(reversed(list(_steps(form))), type):
+        steps: list[Any] = list(group)
+        made, needed, before = {name for x in steps for name in x.outputs}, set[str](), live
+        for step in steps:
+            needed, live = (x - set(step.outputs) | set(step.inputs) - {""} for x in (needed, live))
+        if kind is Unfused:
+            found += steps
+            continue
+        steps.reverse()
+        held = tuple(dict.fromkeys(name for x in steps for name in x.held))
+        masks = [(x.mask, y.inputs, x.dropout) for step in steps for y in step.linears for x in y.adapters if x.dropout]
+        found.append(Segment(steps, tuple(sorted(needed)), tuple(sorted(made & before)), held, masks))
+    return found[::-1]
+
+
+def _steps(form: Form) -> Iterator[Fused | Unfused]:
+    yield Fused(lambda _, settings: stages.Reshape(settings.shape, (-1,)), ("x",), ("x",))
+    if form.drops_padding:
+        yield Fused(lambda get, _: MoveRows(*map(get, ROWS)), ("x",), ("x",), ROWS)
+    for branch in form.branches:
+        yield from _branch(form, branch)
+    result = ("x",) if form.branches[-1].adds_input else ("y",)
+    if form.drops_padding:
+        yield Fused(lambda get, _: MoveRows(*map(get, ROWS[::-1])), result, result, ROWS)
+    yield Fused(lambda _, settings: stages.Reshape((-1,), settings.shape), result, ("x",))
+
+
+def _branch(form: Form, branch: Branch) -> Iterator[Fused | Unfused]:
+    body = branch.body
+    # The last matmul's epilogue adds the residual, unless something comes between.
+    is_added = branch.adds_input and not (branch.after or branch.dropout or isinstance(body, ModuleAt))
+    if isinstance(body, AttentionAt):
+        yield from _attention(form, branch.before, body, is_added)
+    elif isinstance(body, MlpAt):
+        yield _mlp(form, branch.before, body, is_added)
+    else:
+        if branch.before:
+            yield _norm(branch.before, "x", ("y", "x"))
+        yield Unfused(body, ("y" if branch.before else "x",), ("y",))
+    if branch.after:
+        yield _norm(branch.after, "y", ("y", "_"))
+    if branch.dropout:
+        yield Unfused(branch.dropout, ("y",), ("y",))
+    if branch.adds_input and not is_added:
+        yield Fused(lambda *_: stages.Add(), ("x", "y"), ("x",))
+    if branch.last:
+        yield _norm(branch.last, "x", ("x", "_"))
+
+
+def _norm(norm: NormAt, name: str, outputs: Names) -> Fused:
+    def make(get: Getter, settings: Settings) -> Stage:
+        return stages.Normalize(norm.read(get), dict(settings.dtypes)[norm])
+
+    return Fused(make, (name,), outputs, norm.paths)
+
+
+def _attention(form: Form, norm: NormAt | None, body: AttentionAt, is_added: bool) -> Iterator[Fused | Unfused]:
+    def qkv(get: Getter, settings: Settings) -> Stage:
+        q_norm, k_norm = (x and x.read(get) for x in (body.q_norm, body.k_norm))
+        rotary = Rotary(get("cos"), get("sin"), body.rotated) if body.rotated else None
+        heads = Heads(*body.heads, q_norm, k_norm, rotary)
+        return stages.Qkv(_entry(form, get, norm, body.inputs), heads, settings.batch)
+
+    def attend(get: Getter, settings: Settings) -> Stage:
+        assert settings.attention is not None
+        mask, boundaries = map(get, MASKS)
+        return Attend(settings.attention, (mask, get(body.sinks or ""), boundaries, boundaries, None, None))
+
+    def output(get: Getter, _: Settings) -> Stage:
+        return stages.Output(_entry(form, get, None, [body.output]))
+
+    held = *_paths(norm, body.q_norm, body.k_norm, *body.inputs), *(TABLES if body.rotated else ())
+    yield Fused(qkv, ("x",), ("q", "k", "v", "x"), held, body.inputs)
+    if form.attends:
+        yield Fused(attend, ("q", "k", "v"), ("y",), (*MASKS, *filter(None, [body.sinks])))
+    else:
+        yield Unfused(body, ("q", "k", "v"), ("y",))
+    yield Fused(output, ("y", "x" * is_added), ("x" if is_added else "y",), body.output.paths, [body.output])
+
+
+def _mlp(form: Form, norm: NormAt | None, body: MlpAt, is_added: bool) -> Fused:
+    def make(get: Getter, _: Settings) -> Stage:
+        kind, activation = _kind(form, body.inputs), activation_of(body.activation, body.is_gated)
+        entry, down = _entry(form, get, norm, body.inputs), kind.Projection([body.output.read(get)])
+        return kind.Mlp(entry, activation, down, is_added)  # type: ignore[no-any-return]
+
+    linears = *body.inputs, body.output
+    return Fused(make, ("x",), ("x", "_") if is_added else ("y", "x"), _paths(norm, *linears), linears)
+
+
+def _entry(form: Form, get: Getter, norm: NormAt | None, linears: Sequence[LinearAt]) -> Any:
+    kind = _kind(form, linears)
+    return kind.Entry(norm and norm.read(get), kind.Projection([linear.read(get) for linear in linears]))
+
+
+def _kind(form: Form, linears: Sequence[LinearAt]) -> Any:
+    return float8 if linears[0] in form.in_float8 else stages
+
+
+def _paths(*parts: NormAt | LinearAt | None) -> Names:
+    return tuple(path for part in parts if part for path in part.paths)
+
+
+def parameter_paths(branches: tuple[Branch, ...]) -> Names:
+    """Returns the path of each tensor that a layer's stages read from its modules."""
+    held = [x.held for x in _steps(Form(branches, frozenset(), False, True, False)) if type(x) is Fused]
+    return tuple(dict.fromkeys(name for names in held for name in names if name not in (*TABLES, *MASKS)))
+
+
+def float8_obstacles(branches: tuple[Branch, ...], get: Getter) -> dict[LinearAt, str | None]:
+    """Returns, by the first linear layer of each stage that has matmuls, why that stage cannot run in FP8, or None."""
+
+    def obstacle(linears: Sequence[LinearAt], is_gated: bool = False) -> str | None:
+        return float8.obstacle([linear.read(get) for linear in linears], is_gated)
+
+    found = {}
+    for body in (branch.body for branch in branches):
+        if isinstance(body, AttentionAt):
+            found |= {body.inputs[0]: obstacle(body.inputs), body.output: obstacle([body.output])}
+        elif isinstance(body, MlpAt):
+            found[body.inputs[0]] = obstacle(body.inputs, body.is_gated) or obstacle([body.output])
+    return found
