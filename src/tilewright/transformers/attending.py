@@ -59,7 +59,8 @@ class Attending:
         if array is not None and (array.requires_grad or (boundaries is not None and packing is None)):
             return None
         scale, cap = map(self._keywords.get, ("scaling", "softcap"))
-        return AttentionSettings(rules.causal, rules.window, scale, cap, ("out",), None), (array, boundaries), packing
+        settings = AttentionSettings._make((rules.causal, rules.window, scale, cap, ("out",), None))
+        return settings, (array, boundaries), packing
 
     def __call__(self, block: Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, others: dict[str, Any]) -> Tensor:
         """Returns (B, S, H, D), for any keys and any mask. `others` are the layer's further keywords."""

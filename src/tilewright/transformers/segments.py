@@ -214,7 +214,7 @@ def float8_obstacles(branches: tuple[Branch, ...], get: Getter) -> dict[LinearAt
     def obstacle(linears: Sequence[LinearAt], is_gated: bool = False) -> str | None:
         return float8.obstacle([linear.read(get) for linear in linears], is_gated)
 
-    found = {}
+    found: dict[LinearAt, str | None] = {}
     for body in (branch.body for branch in branches):
         if isinstance(body, AttentionAt):
             found |= {body.inputs[0]: obstacle(body.inputs), body.output: obstacle([body.output])}

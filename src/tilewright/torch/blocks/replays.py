@@ -25,7 +25,7 @@ from tilewright.runtime.programs import ARENA_ALIGNMENT, packed
 from tilewright.runtime.replays import ALLOCATOR_ALIGNMENT, moved
 
 Tensor = Any
-Values = Sequence[Tensor | None]
+Values = Sequence[Tensor]  # Any of them may be None.
 Pass = Callable[[Values], tuple[Values, Any]]  # It returns tensors and a note, and writes to none of its values.
 _Planner = Callable[[Values], plans.Plan]
 
@@ -125,7 +125,7 @@ class _Recorder(rehearsals.Rehearsal, TorchFunctionMode):  # type: ignore[misc]
         leader = next(x for x in values if x is not None)
         self._device, self.place = leader.device, FRAMEWORK.device(leader, "x") if leader.is_cuda else UNREAD_HOST
         self._recording, self._buffers = Recording(self.place), dict[Any, Buffer]()
-        self._values = [None if x is None else self._stand_in(x) for x in values]
+        self._values: Values = [None if x is None else self._stand_in(x) for x in values]
 
     def _stand_in(self, x: Tensor) -> Tensor:
         if x.device != self._device:
