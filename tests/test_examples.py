@@ -61,6 +61,14 @@ def test_distilgpt2_keeps_its_perplexity_when_quantized(recipes):
     assert "The perplexities are about right." in run(ROOT / "examples/quantized_perplexity.py", *recipes)
 
 
+@pytest.mark.exhaustive
+def test_the_trainer_fine_tunes_smollm2_through_optimize():
+    pytest.importorskip("transformers")
+    output = run(ROOT / "examples/fine_tune.py")
+    assert "model.layers.* (30): layer of attention and gated MLP" in output
+    assert "The answers are right." in output
+
+
 @pytest.mark.parametrize("provider", ["language", "cuda", "triton"])
 def test_a_providers_example_is_chosen(provider):
     if provider == "triton":

@@ -1,20 +1,13 @@
-"""One of two ranks, which trains with and without the takeover and prints both runs as JSON.
-
-Run as: distributed_steps.py RANK STORE_FILE
-"""
-
-import json
-import os
-import sys
+"""One of two ranks, which trains with and without the takeover."""
 
 import torch
-import torch.distributed as distributed
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tilewright.torch
+
+from support.ranks import serve_rank
 
 
 def data_parallel(model, mesh):
@@ -45,17 +38,14 @@ def losses(spread, mesh, rank):
     return history
 
 
-def main(rank, store):
-    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    mesh, runs = init_device_mesh("cpu", (2,)), {}
+def main(mesh, rank):
+    runs = {}
     for spread in (data_parallel, sharded, tensor_parallel):
         with tilewright.torch.use(device="cpu", force=True) as report:
             ours = losses(spread, mesh, rank)
         runs[spread.__name__] = {"ours": ours, "theirs": losses(spread, mesh, rank), "served": report.served}
-    distributed.destroy_process_group()
-    print(json.dumps(runs), flush=True)
-    os._exit(0)  # A gloo thread that drops a tensor while Python shuts down aborts the process.
+    return runs
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    serve_rank(main)
