@@ -14,7 +14,7 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE := csrc $(wildcard csrc/* csrc/*/* src/tilewright/targets/include/*_abi.h) CMakeLists.txt
 CHECKED := $(wildcard src tests examples tools .ci/*.py)
 
-.PHONY: help install demo test test-all test-dependencies test-wheel lint
+.PHONY: help install demo test test-all test-dependencies test-oldest-transformers test-wheel lint
 .NOTPARALLEL:
 
 help:
@@ -22,6 +22,7 @@ help:
 	@echo "make test               run the tests"
 	@echo "make test-all           run the tests, the exhaustive sweeps and test-dependencies"
 	@echo "make test-dependencies  install and test with the oldest and the newest supported dependencies"
+	@echo "make test-oldest-transformers  test the models' recognition on the oldest supported transformers"
 	@echo "make test-wheel         build the sdist and the wheel, and try the wheel in a clean environment"
 	@echo "make lint               run ruff, mypy and import-linter"
 	@echo "make install            only set up $(VENV), with the command $(BIN)/tilewright"
@@ -39,6 +40,11 @@ test-all: test-dependencies
 
 test-dependencies: $(VENV)/.extra-test $(VENV)/.torch
 	$(BIN)/python .ci/check_dependencies.py
+
+# The newer packages behind that folder may announce plugins that their older twins lack.
+test-oldest-transformers: $(VENV)/.extra-test $(VENV)/.torch $(VENV)/.oldest-transformers
+	PYTHONPATH=$(abspath $(VENV))/oldest-transformers PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		PYTEST_PLUGINS=xdist.plugin,pytest_timeout $(PYTEST) tests/transformers/test_optimize*.py $(PYTEST_ARGS)
 
 test-wheel: $(VENV)/.created
 	$(BIN)/python .ci/check_wheel.py
@@ -72,6 +78,13 @@ $(VENV)/.extra-%: $(VENV)/.installed
 		print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	@$(INSTALL) --requirement $@.txt
 	@mv $@.txt $@
+
+$(VENV)/.oldest-transformers: $(VENV)/.created pyproject.toml
+	@echo "Installing the oldest supported transformers"
+	@rm -rf $(VENV)/oldest-transformers
+	@$(INSTALL) --target $(VENV)/oldest-transformers --no-warn-conflicts \
+		"$$(grep -o -m 1 'transformers>=[0-9.]*' pyproject.toml | sed 's/>=/==/')"
+	@touch $@
 
 # Any PyTorch that is already there stays.
 $(VENV)/.torch: $(VENV)/.installed

@@ -12,7 +12,7 @@ from environments import ROOT, build_wheel, environment, run, users_variables
 
 OLDEST_NVRTC = "nvidia-cuda-nvrtc-cu12==12.8.93"  # as PyTorch's builds for CUDA 12.8 pin it
 
-# Together these reach every dependency: the compiler, the driver's bindings, the launcher, the formats and the CLI.
+# Together these reach every dependency: the compiler, the driver's bindings, the launcher, formats, CLI and models.
 TESTS = [
     "kernels/test_every_family.py",
     "driver",
@@ -23,12 +23,15 @@ TESTS = [
     "catalog/test_saved_artifacts.py",
     "tuning/test_file.py",
     "cli",
+    "transformers",
 ]
 
 
 def oldest_pins() -> list[str]:
-    """Each dependency of pyproject.toml at its lower bound."""
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    """Each dependency of pyproject.toml, and transformers, at its lower bound."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extra = project["optional-dependencies"]["transformers"]
+    dependencies = [*project["dependencies"], *(x for x in extra if x.startswith("transformers"))]
     return [*(re.sub(r">=([\w.]+).*", r"==\1", requirement) for requirement in dependencies), OLDEST_NVRTC]
 
 
@@ -52,4 +55,4 @@ if __name__ == "__main__":
         os.chdir(scratch := Path(name).resolve())
         built = build_wheel(scratch)
         check(scratch / "oldest", built, oldest_pins())
-        check(scratch / "newest", built, [])
+        check(scratch / "newest", built, ["transformers"])
