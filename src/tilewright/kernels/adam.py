@@ -28,6 +28,7 @@ class AdamConfig(NamedTuple):
     amsgrad: bool
     maximize: bool
     pdl: bool
+    lines: int = 2  # A thread takes this many of each array.
 
     @property
     def lanes(self) -> int:
@@ -35,8 +36,8 @@ class AdamConfig(NamedTuple):
 
     @property
     def tile(self) -> int:
-        """The number of elements for each block, whose threads take one line each."""
-        return THREADS * self.lanes
+        """The number of elements for each block."""
+        return THREADS * self.lines * self.lanes
 
 
 class Beta(NamedTuple):
@@ -77,20 +78,23 @@ def adam(
     size = lang.cast(min(column[SIZE] - start, config.tile), lang.int32)
     addresses = [column[ARRAYS + i] + start * config.dtype.itemsize for i in range(4 + config.amsgrad)]
 
+    # Whole lines come first, if every array is aligned. Their loads are in flight while the corrections are computed.
+    is_aligned = sum(x % VECTOR_BYTES for x in addresses) == 0
+    whole, thread = where(is_aligned, size // config.lanes * config.lanes, 0), lang.thread_index()
+    vectors = [at_address(x, config.dtype, size, VECTOR_BYTES) for x in addresses]
+    positions = [(thread + i * THREADS) * config.lanes for i in range(config.lines)]
+    loaded = [[x.load(position, config.lanes, mask=position < whole) for x in vectors] for position in positions]
+
     wide = working(config.dtype)
     step = at_address(column[STEP], lang.float32, 1, 4)[0].to(wide)
     numbers = [lang.cast(x, wide) for x in (lr[()] if isinstance(lr, Tensor) else lr, weight_decay, eps, *betas)]
     update = _Update(config, step, None if grad_scale is None else grad_scale[()].to(wide), *numbers)
+    for position, lines in zip(positions, loaded, strict=True):
+        update.store(vectors, position, lines, position < whole)
 
-    # Whole lines come first, if every array is aligned. The rest goes one element at a time.
-    is_aligned = sum(x % VECTOR_BYTES for x in addresses) == 0
-    lines, thread = where(is_aligned, size // config.lanes, 0), lang.thread_index()
-    if thread < lines:
-        vectors = [at_address(x, config.dtype, size, VECTOR_BYTES) for x in addresses]
-        update.apply(vectors, thread * config.lanes, config.lanes)
     scalars = [at_address(x, config.dtype, size, config.dtype.itemsize) for x in addresses]
-    for position in lang.loop(lines * config.lanes + thread, size, THREADS, unroll=1).known_to_fit():
-        update.apply(scalars, position, 1)
+    for rest in lang.loop(whole + thread, size, THREADS, unroll=1).known_to_fit():
+        update.store(scalars, rest, [x[rest] for x in scalars])
 
 
 @lang.function
@@ -114,13 +118,12 @@ class _Update:
         self._step_size = self._lr / -expm1(step * self._first.logarithm)
         self._correction = 1 / sqrt(-expm1(step * self._second.logarithm))
 
-    def apply(self, arrays: Sequence[Tensor], position: Value, lanes: int) -> None:
-        """Updates one line of each array."""
-        lines = [x.load(position, lanes).to(self._lr.dtype) for x in arrays]
-        results = [self._element(*lane) for lane in zip(*lines, strict=True)]
+    def store(self, arrays: Sequence[Tensor], position: Value, lines: Sequence[Value], mask: Any = None) -> None:
+        """Takes a line of each array, and writes what they become."""
+        results = [self._element(*lane) for lane in zip(*(x.to(self._lr.dtype) for x in lines), strict=True)]
         for array, elements in zip(arrays, zip(*results, strict=True), strict=True):
             if elements[0] is not None:
-                array.store(position, lang.line(elements))
+                array.store(position, lang.line(elements), mask=mask)
 
     def _element(self, parameter: Value, gradient: Value, mean: Value, square: Value, *largest: Value) -> list[Any]:
         """Returns the new element of each array, or None for one that stays."""
