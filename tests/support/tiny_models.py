@@ -40,17 +40,21 @@ NEED_EAGER = "gemma2", "gpt_oss"
 
 
 def tiny_model(name, implementation=None, **changes):
-    """Returns the model in evaluation mode. No parameter keeps a value, such as 0 or 1, that could hide a mistake."""
+    """Returns the model in evaluation mode."""
     torch.manual_seed(0)
     auto, settings = MODELS.get(name, (CAUSAL_LM, DECODER))
     config = transformers.AutoConfig.for_model(name, **copy.deepcopy(settings) | changes)
     implementation = implementation or ("eager" if name in NEED_EAGER else None)
-    model = getattr(transformers, auto).from_config(config, attn_implementation=implementation)
+    return perturbed(getattr(transformers, auto).from_config(config, attn_implementation=implementation)).eval()
+
+
+def perturbed(model):
+    """No parameter keeps a value, such as 0 or 1, that could hide a mistake."""
     with torch.no_grad():
         for parameter in model.parameters():
-            if parameter.dim() == 1:
+            if parameter.dim() <= 1:
                 parameter += 0.2 * torch.randn_like(parameter)
-    return model.eval()
+    return model
 
 
 def cache_keyword(model):

@@ -8,7 +8,9 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 import tilewright.transformers as twt  # noqa: E402
-from tilewright.transformers import padding  # noqa: E402
+from tilewright.runtime import builds  # noqa: E402
+from tilewright.torch.blocks import chain  # noqa: E402
+from tilewright.transformers import padding, segments  # noqa: E402
 
 from support.tiny_models import (  # noqa: E402
     DECODER,
@@ -242,3 +244,55 @@ def test_other_models_get_the_blocks_that_can_be_proved(name, changes, replaced,
     assert replaced == {""} or trio.report.skipped[prefix]
     seen = MASKS["left"].to(device)
     trio.compare(attention_mask=seen, labels=trio.tokens.masked_fill(~seen, -100))
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", pytest.param("gpt_oss", marks=SLOW), pytest.param("mixtral", marks=SLOW)]
+)
+def test_padding_is_dropped_before_experts_unless_the_routers_loss_is_wanted(name, device, dropped):
+    trio, seen = Trio(tiny_model(name), device, torch.float32), MASKS["right"].to(device)
+    inputs = {"attention_mask": seen, "labels": trio.tokens.masked_fill(~seen, -100)}
+    trio.compare(**inputs)
+    assert dropped == [22, 22]
+    trio.compare(**inputs, output_router_logits=True)
+    assert len(dropped) == 2
+
+
+@pytest.mark.gpu
+def test_a_step_without_a_mask_never_waits_for_the_gpu():
+    trio = Trio(tiny_model("qwen3"), "cuda")
+    for mode in ("default", "default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            trio.ours(trio.tokens, labels=trio.tokens, use_cache=False).loss.backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gpt2", pytest.param("gemma3_text", marks=SLOW)])
+def test_later_steps_replay_each_pass_and_give_the_same_bits(name, monkeypatch):
+    trio, seen, built = Trio(tiny_model(name), "cpu"), MASKS["holes"], []
+
+    def step():
+        trio.ours.zero_grad()
+        loss = trio.ours(trio.tokens, attention_mask=seen, labels=trio.tokens.masked_fill(~seen, -100)).loss
+        loss.backward()
+        return [loss, *(x.grad for x in trio.ours.parameters())]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(chain, "replayed", lambda key, values, run: run(values))
+        expected = step()
+    builds.finish()
+    step(), step()
+    build = segments.Segment.build
+    monkeypatch.setattr(segments.Segment, "build", lambda *args: built.append(args) or build(*args))
+    torch.testing.assert_close(step(), expected, rtol=0, atol=0)
+    assert not built
+
+
+def test_saved_tensors_may_come_back_in_other_layouts(device):
+    trio = Trio(tiny_model("qwen3"), device)
+    trio.compare()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous().clone(), lambda x: x):
+        trio.compare()
+        trio.compare()

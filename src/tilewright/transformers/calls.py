@@ -23,10 +23,11 @@ from tilewright.transformers.modules import (
     with_implementation,
 )
 from tilewright.transformers.proof import Tensor
-from tilewright.transformers.recognition import parameter_names
+from tilewright.transformers.recognition import CACHE_NAMES, parameter_names
 from tilewright.transformers.sites import Site, subclass_of
 
 _IMPLEMENTATION = "tilewright_deferred"
+_OF_PLACES = "attention_mask", "position_ids", *CACHE_NAMES
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,7 +72,9 @@ class ModelSite(NamedTuple):
         twin: Module = object.__new__(_twin_class(kind))
         object.__setattr__(twin, "__dict__", vars(model))
         object.__setattr__(twin, "config", with_implementation(model.config, _IMPLEMENTATION))
-        token = _mask_maker.set(MaskMaker(implementation, functools.partial(self._tokens_read, model)))
+        if (ones := _mask_of_ones(model, args, keywords)) is not None:
+            keywords = keywords | {"attention_mask": ones}
+        token = _mask_maker.set(MaskMaker(implementation, functools.partial(self._tokens_read, model), ones))
         try:
             return kind.forward(twin, *args, **keywords)
         finally:
@@ -92,6 +95,30 @@ class ModelSite(NamedTuple):
         return read if shifted is None else read | (shifted != ignored).to(read.device)
 
 
+def _mask_of_ones(model: Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor | None:
+    """Returns a mask to give a language model that has none and that numbers its own tokens.
+
+    Without one, transformers would wait for the GPU to learn that those positions are not of packed sequences.
+    """
+    kind = original_class(model)
+    given = {
+        name: x for name, x in (*zip(parameter_names(kind), args, strict=False), *keywords.items()) if x is not None
+    }
+    tokens: Any = given.get("input_ids")
+    if len(args) > 1 or not torch.is_tensor(tokens) or not given.keys().isdisjoint(_OF_PLACES) or tokens.dim() != 2:
+        return None
+    is_causal = (
+        model.config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not model.config.sub_configs
+    )
+    if not is_causal or not _is_built_in(kind) or "attention_mask" not in parameter_names(kind):
+        return None
+    return tokens.new_ones(tokens.shape, dtype=torch.bool)
+
+
+def _is_built_in(kind: Any) -> bool:
+    return bool(kind.forward.__module__.startswith("transformers.models."))
+
+
 @functools.cache
 def _twin_class(kind: type) -> type:
     return subclass_of(kind, {"__slots__": ("config",)})
@@ -101,15 +128,14 @@ def _twin_class(kind: type) -> type:
 def _is_language_model(kind: type) -> bool:
     """Says whether it is one of transformers' own, whose loss has one term for each labelled token."""
     tables = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    is_listed = any(kind.__name__ in table.values() for table in tables)
-    return is_listed and kind.forward.__module__.startswith("transformers.models.")  # type: ignore[attr-defined]
+    return _is_built_in(kind) and any(kind.__name__ in table.values() for table in tables)
 
 
 def _keeps_tokens_apart(layer: Module) -> bool:
-    """Says whether only the masked attention of a layer takes one token's values to another."""
+    """A hook of the user's might mix the tokens too."""
     site = vars(layer).get(SITE)
     block = site.block(layer) if type(site) is Site else None
-    if not isinstance(block, FusedLayer) or block.kept:
+    if not isinstance(block, FusedLayer) or not block.keeps_tokens_apart(layer):
         return False
     hooks = [hook for hook in hooks_of(layer) if not captured_output(hook)]
     return all(getattr(hook, "__module__", "").startswith("torch.distributed.") for hook in hooks)

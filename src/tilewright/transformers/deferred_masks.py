@@ -56,16 +56,19 @@ class MaskMaker:
     """The mask function during one call of a model.
 
     `read()` gives the (B, S) tokens whose results a loss may read, or None if the padding must not be dropped.
+    `ones` is a padding mask that is known to hide nothing.
     """
 
-    def __init__(self, implementation: str, read: Callable[[], Tensor | None]) -> None:
-        self._implementation, self._read = implementation, read
+    def __init__(self, implementation: str, read: Callable[[], Tensor | None], ones: Tensor | None) -> None:
+        self._implementation, self._read, self._ones = implementation, read, ones
         self._known: tuple[Tensor, Packing | None] | None = None
 
     def __call__(self, **keywords: Any) -> Any:
         original = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[self._implementation]
         # A static cache counts its length in place.
         keywords = {k: x.clone() if k.endswith("offset") and torch.is_tensor(x) else x for k, x in keywords.items()}
+        if self._ones is not None and torch.is_tensor(given := keywords.get("attention_mask")):
+            keywords["attention_mask"] = None if given.is_set_to(self._ones) else given
         batch, queries, keys = sizes = keywords["batch_size"], keywords["q_length"], keywords["kv_length"]
         offsets = keywords.get("q_offset", 0), keywords.get("kv_offset", 0)
         padding, device, function = keywords.get("attention_mask"), keywords["device"], keywords["mask_function"]

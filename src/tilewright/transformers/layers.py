@@ -14,6 +14,7 @@ from tilewright.torch.blocks.tape import run
 from tilewright.transformers import segments
 from tilewright.transformers.attending import Attending
 from tilewright.transformers.leaves import NormAt, at
+from tilewright.transformers.mixtures import routes_each_token_alone
 from tilewright.transformers.modules import Module, original_class, wanted_outputs
 from tilewright.transformers.norms import FusedNorm
 from tilewright.transformers.proof import Tensor, Unproved
@@ -61,6 +62,7 @@ class FusedLayer:
         self._norms = {x: FusedNorm(x) for branch in structure.branches for x in branch if type(x) is NormAt}
         self.float8 = segments.float8_obstacles(structure.branches, self._read(module).get) if float8 else {}
         self._segments: dict[tuple[bool, ...], list[Segment | Unfused]] = {}
+        self._keeps_tokens_apart: bool | None = None
         self._for_other_tables: dict[int, FusedLayer | None] = {}
 
     def __str__(self) -> str:
@@ -94,6 +96,12 @@ class FusedLayer:
             except Unproved:
                 self._for_other_tables[width] = None
         return self._for_other_tables[width]
+
+    def keeps_tokens_apart(self, module: Module) -> bool:
+        """Says whether only its masked attention takes one token's values to another."""
+        if self._keeps_tokens_apart is None:
+            self._keeps_tokens_apart = all(routes_each_token_alone(at(module, path)) for path in self.kept)
+        return self._keeps_tokens_apart
 
     def _read(self, module: Module) -> dict[str, Any]:
         return dict(zip(self._paths, self._getter(module), strict=False))
@@ -209,7 +217,7 @@ class _Call:
         if isinstance(what, float):
             return torch.nn.functional.dropout(y, what)
         if isinstance(what, ModuleAt):
-            found = at(self._module, what.path)(y.view(*self._x.shape[:-1], -1))
+            found = at(self._module, what.path)(y.view(*self._x.shape[:-1], -1) if self._packing is None else y[None])
             return (found[0] if type(found) is tuple else found).reshape(len(y), -1)
         assert self._layer.attending is not None
         k, v = keys_and_values if self._cache is None else self._update_cache(*keys_and_values)
