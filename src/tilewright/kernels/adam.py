@@ -136,7 +136,9 @@ class _Update:
             gradient += self._weight_decay * parameter
         elif config.decay == "decoupled":
             parameter -= self._lr * self._weight_decay * parameter
-        mean = self._first.value * mean + self._first.complement * gradient
+        beta, difference = self._first, gradient - mean  # The mean starts from the nearer end, as in `torch.lerp`.
+        is_slow = beta.value > 0.5
+        mean = where(is_slow, mean, gradient) + where(is_slow, beta.complement, -beta.value) * difference
         square = self._second.value * square + self._second.complement * gradient * gradient
         largest = tuple(maximum(x, square) for x in largest)
         change = self._quotient(self._step_size * mean, largest[0] if largest else square)
