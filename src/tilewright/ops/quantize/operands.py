@@ -19,7 +19,6 @@ from tilewright.runtime.specs import spec_of
 
 # These are the threads, the rows that each loads at once and the blocks per SM, for one staged result and for several.
 _CONFIGS = (256, 4, 4), (512, 2, 2)
-_BACKWARDS = True  # The L2 cache holds the end of what the previous matmul wrote, and the next one starts at the top.
 
 
 def quantize_operands(
@@ -69,7 +68,7 @@ class OperandsLaunch(Operator[OperandsSettings]):
         if call.is_dry or not rows * columns:
             return Plan()
         target, staged = target_of(call.device), len({i for x in specs for i in x.results})
-        traits = TileTraits(specs, count, *_CONFIGS[staged > 1], supports_pdl(target), _BACKWARDS)
+        traits = TileTraits(specs, count, *_CONFIGS[staged > 1], supports_pdl(target))
         arguments = [Fixed(traits, traits), Fixed(function, request.key), *inputs, *outputs]
         classes = *map(spec_of, arguments[: -len(outputs)]), *map(_class_of, outputs)
         compiled = quantize_tiles.specialized(classes, (traits.threads, 1, 1), (1, 1, 1), target)
