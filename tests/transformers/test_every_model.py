@@ -14,10 +14,19 @@ from support.tiny_models import CAUSAL_LM, DECODER, LENGTH, MASKED_LM, Trio, per
 pytestmark = pytest.mark.exhaustive
 
 SETTINGS = DECODER | {
-    **{"d_model": 64, "n_embd": 64, "n_head": 4, "n_layer": 2, "num_layers": 2, "ffn_dim": 32, "init_std": 0.1},
+    "d_model": 64,
+    "n_embd": 64,
+    "n_head": 4,
+    "n_layer": 2,
+    "num_layers": 2,
+    "ffn_dim": 32,
+    "init_std": 0.1,
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "sliding_window"), 4),
-    **{"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "max_position_embeddings": 64},
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "max_position_embeddings": 64,
 }
 MOST_PARAMETERS = 8e6
 RIGHT = torch.arange(LENGTH) < torch.tensor([[12], [3], [7]])
