@@ -21,7 +21,7 @@ from tilewright.kernels.pointwise.arguments import PointwiseArguments
 from tilewright.runtime.kernel import KernelFunction
 from tilewright.torch import Report
 
-MODULES = ["", ".catalog", ".driver", ".kernels.gemm", ".lang", ".math", ".tma", ".torch"]
+MODULES = ["", ".catalog", ".driver", ".kernels.gemm", ".lang", ".math", ".tma", ".torch", ".transformers"]
 # Classes that users never name, but whose instances they are handed.
 HANDED_OUT = [
     "arrays.view.View",

@@ -15,6 +15,8 @@ transformers = pytest.importorskip("transformers")
 
 from transformers.models.llama import modeling_llama  # noqa: E402
 
+import tilewright as tw  # noqa: E402
+import tilewright.torch  # noqa: E402
 import tilewright.transformers as twt  # noqa: E402
 
 from support.tiny_models import Trio, fused_calls, layers_of, tiny_model  # noqa: E402
@@ -274,3 +276,9 @@ def test_a_model_without_weights_yet(served):
     with torch.device("meta"):
         model = tiny_model("llama")
     assert "model.layers.1" in twt.optimize_(model).replaced
+
+
+def test_quantizing_afterwards_takes_the_same_layers(trio):
+    fmt = tw.QuantFormat("int8", block=(1, -1))
+    assert len({tuple(tilewright.torch.quantize_(model, fmt)) for model in trio}) == 1
+    trio.compare(lambda model: [torch.no_grad()(model)(trio.tokens).logits])

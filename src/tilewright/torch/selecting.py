@@ -10,6 +10,13 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 
 Patterns = str | Iterable[str] | None
 
+ORIGINAL = "_tilewright_original"  # The class of an optimized module names its former class under this attribute.
+
+
+def original_class(module: Any) -> Any:
+    """Returns the module's class, or the one that it had before `optimize_`."""
+    return getattr(type(module), ORIGINAL, type(module))
+
 
 def require_module(model: Any) -> None:
     if not isinstance(model, torch.nn.Module):

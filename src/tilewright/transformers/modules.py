@@ -11,21 +11,16 @@ import torch
 from transformers import PreTrainedConfig
 
 from tilewright.arrays.frameworks.pytorch_private import CHILDREN, HOOKS
+from tilewright.torch.selecting import original_class as original_class
 
 Module = Any
 
 SITE = "_tilewright"  # An optimized module keeps its `Site` under this attribute.
-ORIGINAL = "_tilewright_original"  # Its class names the class that the module had before under this one.
 
 _CAPTURING = "transformers.utils.output_capturing"
 _IMPLEMENTATION = "_attn_implementation_internal"
 _NOT_SETTINGS = {*vars(torch.nn.Module()), SITE} - {"training"}
 _hook_tables = operator.itemgetter(*HOOKS)
-
-
-def original_class(module: Module) -> Any:
-    """Returns the module's class, or the one that it had before `optimize_`."""
-    return getattr(type(module), ORIGINAL, type(module))
 
 
 def settings_of(module: Module) -> dict[str, Any]:

@@ -106,7 +106,7 @@ class _Search:
             return recognize_embedding
         if leaves.is_norm(module):
             return recognize_lone_norm
-        if leaves.is_linear(module) or any(isinstance(x, _CONTAINERS) for x in module.modules()):
+        if leaves.is_linear(module) or any(isinstance(x, _CONTAINERS) or x in self._heads for x in module.modules()):
             return None
         if has_experts(module):
             return recognize_experts

@@ -15,7 +15,7 @@ from tilewright.transformers.parsing import AttentionCall, Parser
 from tilewright.transformers.proof import Call, Crashed, Probe, Tensor, Unproved, copy_of, probing, require_plain
 from tilewright.transformers.structure import AttentionAt, CacheUse, Structure
 
-CACHE_NAMES = "cache", "past_key_values"
+CACHE_NAMES = "cache", "past_key_values", "layer_past"
 
 _IMPLEMENTATION = "tilewright_probe"
 _BATCH, _LENGTH = 2, 3

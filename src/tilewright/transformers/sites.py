@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.torch.selecting import ORIGINAL
 from tilewright.transformers.deferred_masks import for_model
-from tilewright.transformers.modules import ORIGINAL, SITE, Guard, Module, original_class
+from tilewright.transformers.modules import SITE, Guard, Module, original_class
 from tilewright.transformers.proof import Block, Unproved
 
 

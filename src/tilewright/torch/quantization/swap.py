@@ -13,7 +13,7 @@ from tilewright.base.errors import ArgumentError, Error, warn
 from tilewright.kernels.quantize.arguments import infer_parts
 from tilewright.ops.quantize.conversions import quantize, require_dtype, require_range
 from tilewright.torch.quantization.layers import QuantizedLinear, QuantizedWeight
-from tilewright.torch.selecting import Patterns, aligned, matching, require_module
+from tilewright.torch.selecting import ORIGINAL, Patterns, aligned, matching, original_class, require_module
 
 _LORA_FACTORS = ("lora_a", "lora_b", "lora_down", "lora_up")
 
@@ -53,7 +53,7 @@ def quantize_(
     shared: dict[Any, QuantizedWeight] = {}
     swapped: dict[Any, QuantizedLinear] = {}
     for name, layer in layers.items():
-        key = id(layer.weight), type(layer)
+        key = id(layer.weight), original_class(layer)
         try:
             if key not in shared:
                 shared[key] = _quantized_weight(layer, weights, scale_dtype)
@@ -76,7 +76,7 @@ def quantize_(
 
 
 def _is_linear(module: Any) -> bool:
-    kind = type(module)
+    kind = original_class(module) if ORIGINAL in vars(type(module)) else type(module)
     return kind is torch.nn.Linear or (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."))
 
 
@@ -153,7 +153,7 @@ def _listed(names: list[str]) -> str:
 
 def _quantized_weight(layer: Any, fmt: QuantFormat, scale_dtype: Any) -> QuantizedWeight:
     weight = aligned(layer.weight.detach())
-    weight = weight if type(layer) is torch.nn.Linear else weight.T
+    weight = weight if isinstance(layer, torch.nn.Linear) else weight.T
     if weight.is_meta:
         parts = [x.make(FRAMEWORK, weight) for x in infer_parts(weight.shape, fmt, scale_dtype, "the weight")]
     else:
