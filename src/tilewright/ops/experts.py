@@ -1,44 +1,73 @@
 """The launches of a mixture of experts, apart from its grouped matmuls. Their caller has checked the arrays."""
 
+import copy
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tilewright.arrays.dtypes import int32
 from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.view import View
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.experts import combining, routing, sorting
 from tilewright.kernels.head.compaction import THREADS
 from tilewright.lang.conversions import working
+from tilewright.lang.parameters import Fixed
+from tilewright.lang.threads import WARP_SIZE
 from tilewright.ops.arrays import Array, dtype_of
 from tilewright.ops.head.steps import NoSettings, Step
+from tilewright.ops.operator import Request
+from tilewright.runtime.call import Call
+from tilewright.runtime.compiled import target_of
+from tilewright.runtime.kernel import KernelFunction
+from tilewright.runtime.plans import Plan
+from tilewright.targets.cpu import CPU
 
 _MOST_SORTING_BLOCKS = 64  # Each block reads the counts of all the others.
 _SLOTS_OF_ONE_BLOCK = 4 * THREADS  # So few are sorted sooner in one launch.
 _ELEMENTS_PER_THREAD = 8
+_THREADS_PER_SLOT = 8
 _MOST_THREADS = 1 << 24
 _NO_SETTINGS = NoSettings()
 
 
-def _per_token(views: Any) -> int:
-    return int(views[0].shape[0] * routing.THREADS_PER_TOKEN)
+class _TeamStep(Step):
+    """On a GPU a `team` of threads shares each of the `items`. The host's shuffles are slow, so there it is one."""
+
+    def __init__(self, function: KernelFunction, inputs: Sequence[str], team: int, items: Callable[..., int]) -> None:
+        super().__init__(function, inputs, lambda views: views[0].value * items(views[1:]))
+        self._team = team
+
+    def plan(self, call: Call, request: Request[NoSettings]) -> Plan:
+        team, call = 1 if call.is_dry or target_of(call.device) is CPU else self._team, copy.copy(call)
+        call.items = [Fixed(team, team), *call.items]
+        return super().plan(call, request)
+
+
+def _tokens(views: Sequence[View]) -> int:
+    return views[0].shape[0]
+
+
+def _threads_for_result(views: Sequence[View]) -> int:
+    return int(min(ceil_div(math.prod(views[-1].shape), _ELEMENTS_PER_THREAD), _MOST_THREADS))
 
 
 _SORT_SLOTS = Step(
     sorting.sort_slots, ("chosen", "weights", "counting", "placing"), lambda views: views[4].shape[1] * THREADS
 )
-_COMBINE_ROWS = Step(
-    combining.combine_rows,
-    ("rows", "places", "weights"),
-    lambda views: min(ceil_div(math.prod(views[-1].shape), _ELEMENTS_PER_THREAD), _MOST_THREADS),
-)
-_SUM_SLOTS = Step(
+_COMBINE_ROWS = Step(combining.combine_rows, ("rows", "places", "weights"), _threads_for_result)
+_SUM_SLOTS = _TeamStep(
     combining.sum_slots,
     ("terms", "places", "chosen", "gradient", "bias"),
-    lambda views: math.prod(views[-1].shape) * combining.THREADS_PER_SLOT,
+    _THREADS_PER_SLOT,
+    lambda views: math.prod(views[-1].shape),
 )
-_CHOOSE_EXPERTS = Step(routing.choose_experts, ("logits", "renormalizes"), _per_token)
-_LOGIT_GRADIENTS = Step(
-    routing.logit_gradients, ("logits", "chosen", "statistics", "renormalizes", "of_weights", "of_logits"), _per_token
+_CHOOSE_EXPERTS = _TeamStep(routing.choose_experts, ("logits", "renormalizes"), WARP_SIZE, _tokens)
+_LOGIT_GRADIENTS = _TeamStep(
+    routing.logit_gradients,
+    ("logits", "chosen", "statistics", "renormalizes", "of_weights", "of_logits"),
+    WARP_SIZE,
+    _tokens,
 )
 
 

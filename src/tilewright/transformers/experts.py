@@ -89,7 +89,7 @@ class Layout(NamedTuple):
         """Returns the arguments for which `shapes` describes these parameters, if there are any."""
         if (down := parameters.get(self.down)) is None or down.dim() != 3:
             return None
-        found = len(down), *down.shape[1:][:: -1 if self.is_transposed else 1]
+        found = down.shape[0], *down.shape[1:][:: -1 if self.is_transposed else 1]
         return found if self.shapes(*found) == {k: x.shape for k, x in parameters.items() if x is not None} else None
 
 
@@ -119,12 +119,12 @@ class FusedExperts:
             return NotImplemented
         if (sizes := layout.sizes(parameters)) is None or 0 in sizes or x.shape[1:] != sizes[1:2]:
             return NotImplemented
-        if chosen.dim() != 2 or chosen.shape != weights.shape or len(chosen) != len(x):
+        if chosen.dim() != 2 or chosen.shape != weights.shape or chosen.shape[0] != x.shape[0]:
             return NotImplemented
         up, down, dtype = parameters[layout.up], parameters[layout.down], operand_dtype(x)
         if up.dtype is not down.dtype or operand_dtype(up) is not dtype:
             return NotImplemented
-        if chosen.numel() < len(up) and not torch.is_grad_enabled():  # Autocast's copy would read every expert.
+        if chosen.numel() < up.shape[0] and not torch.is_grad_enabled():  # Autocast's copy would read every expert.
             dtype = up.dtype
         up, down = (up.mT, down.mT) if layout.is_transposed else (up, down)
         up, down = Stack(up, parameters.get(layout.up_bias)), Stack(down, parameters.get(layout.down_bias))

@@ -37,10 +37,10 @@ class FusedRouter:
         if len(args := positional(module, args, keywords)) != 1 or not is_usable_input(x := args[0]):
             return NotImplemented
         weight, bias = parameters = module.weight, getattr(module, "bias", None)
-        if not are_usable(parameters, x) or x.shape[-1:] != weight.shape[1:] or len(weight) < self._top_k:
+        if not are_usable(parameters, x) or x.shape[-1:] != weight.shape[1:] or weight.shape[0] < self._top_k:
             return NotImplemented
-        dtype, bias_shape = operand_dtype(x), weight.shape[:1] if bias is None else bias.shape
-        if (x.dim() != 2 and not self._flattens) or operand_dtype(weight) is not dtype or bias_shape != (len(weight),):
+        dtype, has_other_bias = operand_dtype(x), bias is not None and bias.shape != weight.shape[:1]
+        if (x.dim() != 2 and not self._flattens) or operand_dtype(weight) is not dtype or has_other_bias:
             return NotImplemented
         dtypes = self._result_dtypes(module, x, dtype)
         if dtypes[0] is not dtype and not x.dtype is weight.dtype is dtype:  # The module may turn autocast off.

@@ -14,8 +14,6 @@ from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.lang.values import multiple_of, where
 from tilewright.runtime.kernel import kernel
 
-THREADS_PER_SLOT = 8
-
 
 @kernel
 def combine_rows(pdl: lang.Constant[bool], rows: Tensor, places: Tensor, weights: Tensor | None, out: Tensor) -> None:
@@ -35,6 +33,7 @@ def combine_rows(pdl: lang.Constant[bool], rows: Tensor, places: Tensor, weights
 @kernel
 def sum_slots(
     pdl: lang.Constant[bool],
+    team: lang.Constant[int],
     terms: Tensor,
     places: Tensor,
     chosen: Tensor,
@@ -43,24 +42,24 @@ def sum_slots(
     out: Tensor,
 ) -> None:
     """Each slot of `out` becomes the sum of its row of `terms`, plus its token's `gradient` dot its expert's `bias`."""
-    slot, thread = divide(lang.global_index(), THREADS_PER_SLOT)
+    slot, thread = divide(lang.global_index(), team)
     index, dtype = divide(slot, out.shape[1]), working(terms.dtype)
     pdl_sync(pdl)
     row, total = places.load(index, mask=index[0] < out.shape[0], other=NO_ROW), lang.cast(0, dtype)
     if row != NO_ROW:
-        total = _partial_dot(thread, dtype, terms[row])
+        total = _partial_dot(thread, team, dtype, terms[row])
         if gradient is not None and bias is not None:
-            total += _partial_dot(thread, dtype, gradient[index[0]], bias[chosen[index]])
-    total = warp_reduce(operator.add, total, THREADS_PER_SLOT)
+            total += _partial_dot(thread, team, dtype, gradient[index[0]], bias[chosen[index]])
+    total = warp_reduce(operator.add, total, team)
     out.store(index, total, mask=(index[0] < out.shape[0]) & (thread == 0))
 
 
 @lang.function
-def _partial_dot(thread: Value, dtype: Any, *vectors: Tensor) -> Value:
-    """Returns one thread's share of the sum of the vectors' product."""
+def _partial_dot(thread: Value, team: int, dtype: Any, *vectors: Tensor) -> Value:
+    """Returns the part of the sum of the vectors' product that falls to one thread of a team."""
     lanes = min(map(_lanes, vectors))
     total = lang.line([0] * lanes, dtype)
-    for line in lang.loop(thread, vectors[0].shape[0] // lanes, THREADS_PER_SLOT, unroll=4).known_to_fit():
+    for line in lang.loop(thread, vectors[0].shape[0] // lanes, team, unroll=4).known_to_fit():
         total += pairwise(operator.mul, [x.load(line * lanes, lanes).to(dtype) for x in vectors])
     return pairwise(operator.add, list(total)) if lanes > 1 else total
 

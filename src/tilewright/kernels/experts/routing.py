@@ -2,6 +2,7 @@
 
 Renormalizing the largest of all the probabilities gives the softmax of the largest logits. So the routers differ only
 in whether the softmax's denominator is the sum over the chosen experts, which `renormalizes`, or over all of them.
+A `team` of threads within a warp shares each token.
 """
 
 import math
@@ -17,21 +18,28 @@ from tilewright.lang.math import exp, isnan
 from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel
 
-THREADS_PER_TOKEN = 8
-
 
 @kernel
 def choose_experts(
-    pdl: lang.Constant[bool], logits: Tensor, renormalizes: Value, weights: Tensor, chosen: Tensor, statistics: Tensor
+    pdl: lang.Constant[bool],
+    team: lang.Constant[int],
+    logits: Tensor,
+    renormalizes: Value,
+    weights: Tensor,
+    chosen: Tensor,
+    statistics: Tensor,
 ) -> None:
     """Lists each token's experts from the largest logit down. NaN is the largest, and the lower index wins a tie.
 
     A token's two `statistics` are its largest logit and its softmax's denominator.
     """
-    (token, thread), dtype = divide(lang.global_index(), THREADS_PER_TOKEN), working(logits.dtype)
+    (token, thread), dtype = divide(lang.global_index(), team), working(logits.dtype)
     inside, top_k = token < logits.shape[0], chosen.shape[1]
-    own_experts = thread, where(inside, logits.shape[1], 0), THREADS_PER_TOKEN
+    own_experts = thread, where(inside, logits.shape[1], 0), team
     pdl_sync(pdl)
+
+    def across_team(combine: Operator, values: Values) -> Value:
+        return warp_reduce(combine, pairwise(combine, values), team)
 
     # Each pass finds the best of the experts that rank below the last one.
     last, last_expert = lang.cast(math.nan, dtype), lang.cast(-1, lang.int32)
@@ -43,32 +51,29 @@ def choose_experts(
             is_later = expert > last_expert
             is_below = where(isnan(last), ~isnan(x) | is_later, (x < last) | ((x == last) & is_later))
             best = ARGMAX.merged([best, ARGMAX.from_term(x, expert, is_below)])
-        last, last_expert = ARGMAX.merged([best], _across_token)
+        last, last_expert = ARGMAX.merged([best], across_team)
         largest = where(slot == 0, last, largest)
         total += exp(last - largest)
-        chosen.store((token, slot), last_expert, mask=inside & (slot % THREADS_PER_TOKEN == thread))
+        chosen.store((token, slot), last_expert, mask=inside & (slot % team == thread))
 
     if not renormalizes:
         total = lang.cast(0, dtype)
         for expert in lang.loop(*own_experts, unroll=4).known_to_fit():
             total += exp(logits[token, expert].to(dtype) - largest)
-        total = _across_token(operator.add, [total])
+        total = across_team(operator.add, [total])
 
     # A thread reads back only the choices that it stored.
     if inside:
-        for slot in lang.loop(thread, top_k, THREADS_PER_TOKEN, unroll=1):
+        for slot in lang.loop(thread, top_k, team, unroll=1):
             weights[token, slot] = exp(logits[token, chosen[token, slot]].to(dtype) - largest) / total
         if thread == 0:
             statistics[token, 0], statistics[token, 1] = largest, total
 
 
-def _across_token(combine: Operator, values: Values) -> Value:
-    return warp_reduce(combine, pairwise(combine, values), THREADS_PER_TOKEN)
-
-
 @kernel
 def logit_gradients(
     pdl: lang.Constant[bool],
+    team: lang.Constant[int],
     logits: Tensor,
     chosen: Tensor,
     statistics: Tensor,
@@ -78,7 +83,7 @@ def logit_gradients(
     out: Tensor,
 ) -> None:
     """Writes the logits' gradient, given that of the weights and any that the logits have as a result themselves."""
-    (token, thread), dtype = divide(lang.global_index(), THREADS_PER_TOKEN), statistics.dtype
+    (token, thread), dtype = divide(lang.global_index(), team), statistics.dtype
     pdl_sync(pdl)
 
     def probability(expert: Any) -> Any:
@@ -88,7 +93,7 @@ def logit_gradients(
         mean = lang.cast(0, dtype)
         for slot in lang.loop(chosen.shape[1], unroll=4):
             mean += of_weights[token, slot].to(dtype) * probability(chosen[token, slot])
-        for expert in lang.loop(thread, out.shape[1], THREADS_PER_TOKEN, unroll=2).known_to_fit():
+        for expert in lang.loop(thread, out.shape[1], team, unroll=2).known_to_fit():
             centered = where(renormalizes, 0, -mean)
             for slot in lang.loop(chosen.shape[1], unroll=4):
                 centered = where(chosen[token, slot] == expert, of_weights[token, slot].to(dtype) - mean, centered)

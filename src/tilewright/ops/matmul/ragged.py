@@ -28,19 +28,20 @@ def grouped_inner(
     *,
     bias: Any = None,
     activation: Any = None,
+    key: Any = None,
     rows: Any = None,
     kernel: KernelChoice = None,
 ) -> Any:
     """Writes `grouped_matmul` of plain arrays to `out`, which may be a tuple. It is hidden from the bridges.
 
-    `activation` and `epilogue` are as `fusion_of` takes them. With int32 `rows`, the left operand is `x[rows]`, and has
-    zeros for an index outside `x`.
+    `activation`, `epilogue` and any `key` are as `fusion_of` takes them. With int32 `rows`, the left operand is
+    `x[rows]`, and has zeros for an index outside `x`.
     """
     inputs = (x, w, *epilogue_args, ends) if bias is None else (x, w, bias, *epilogue_args, ends)
     settings = bias is not None, activation, None if type(out) is tuple else out.dtype, kernel, True
     if rows is not None:
-        return _GATHERING_INNER.run((*inputs, rows), out, settings, epilogue, None, True)
-    return _INNER.run(inputs, out, settings, epilogue, None, True)
+        return _GATHERING_INNER.run((*inputs, rows), out, settings, epilogue, key, True)
+    return _INNER.run(inputs, out, settings, epilogue, key, True)
 
 
 def grouped_outer(

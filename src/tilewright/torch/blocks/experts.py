@@ -14,6 +14,7 @@ from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.kernels.gemm.epilogue import GATE, Keeping
 from tilewright.lang.conversions import working
 from tilewright.lang.derivatives import pulled_back, with_tangents
+from tilewright.lang.keys import key_of
 from tilewright.ops.experts import Sorted, combine_rows, sort_slots, sum_slots
 from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
 from tilewright.ops.pointwise.elementwise import elementwise
@@ -23,6 +24,7 @@ from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
 
 _ALIGNED_ROW = 8  # TMA needs rows of whole 16 bytes.
 _elementwise = functools.cache(elementwise)
+_key_of = functools.cache(functools.partial(key_of, name="the activation"))
 
 
 class Stack(NamedTuple):
@@ -37,7 +39,7 @@ class Experts(NamedTuple):
 
     An expert is `down(activation(up(x)))`. If `up` has twice the width that `down` takes, the activation has two
     inputs: the halves of a row or, if they are `interleaved`, its even and odd elements. An index outside the experts
-    names none, and adds nothing.
+    names none, and adds nothing. The activation is a function of elements that reads nothing that can change.
     """
 
     up: Stack
@@ -50,14 +52,14 @@ class Experts(NamedTuple):
 
     def forward(self, tape: Tape, x: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         up, down = (_converted(stack.weight, tape.dtype) for stack in (self.up, self.down))
-        order = sort_slots(FRAMEWORK, chosen, weights, len(up))
+        order = sort_slots(FRAMEWORK, chosen, weights, up.shape[0])
         inner, kept = self._activated(tape, operand := as_operand(x, tape.dtype), up, order)
         rows = _new_rows(tape, order, down.shape[1])
         grouped_inner(inner, down.mT, order.ends, rows, bias=self.down.bias)
         if tape.is_recording:
             likes = [each.new_empty(0) if each.requires_grad else None for each in (x, weights)]
             tape.save(self, operand if tape.needs(self.up.weight) else None, chosen, kept, up, down, *likes, *order)
-        return (combine_rows(x.new_empty((len(x), down.shape[1])), rows, order.places, weights),)
+        return (combine_rows(x.new_empty((x.shape[0], down.shape[1])), rows, order.places, weights),)
 
     def backward(self, tape: Tape, gradient: Tensor) -> Tensors:
         x, chosen, kept, up, down, like_x, like_weights, *lists = tape.saved(self)
@@ -70,7 +72,7 @@ class Experts(NamedTuple):
         del terms
         if like_x is not None:
             rows = grouped_inner(of_kept, up, order.ends, _new_rows(tape, order, up.shape[2]))
-            of_x = combine_rows(like_x.new_empty((len(chosen), up.shape[2])), rows, order.places)
+            of_x = combine_rows(like_x.new_empty((chosen.shape[0], up.shape[2])), rows, order.places)
             del rows
         _give(tape, self.up, (of_kept, x), (None, order.tokens), order, None)
         return of_x, None, of_weights
@@ -85,7 +87,7 @@ class Experts(NamedTuple):
             return _elementwise(self.activation)(*self._inputs(kept), out=inner), kept
         name, function = (GATE, (self.activation, None)) if up.shape[1] > self._inner_width else (None, self.activation)
         out = inner if kept is None else (inner, *self._inputs(kept))
-        first(out, function, activation=name if kept is None else Keeping(name))
+        first(out, function, key=_key_of(function), activation=name if kept is None else Keeping(name))
         return inner, kept
 
     def _through_down(
@@ -102,7 +104,7 @@ class Experts(NamedTuple):
             of_inner = second(_new_rows(tape, order, self._inner_width))
             _elementwise(function)(of_inner, *arguments, out=out)
         else:
-            second(out, function, arguments)
+            second(out, function, arguments, key=_key_of(function))
         _give(tape, self.down, (gradient, weighted), (order.tokens, None), order, order.weights)
         return of_kept, terms
 
@@ -152,7 +154,7 @@ def _give(tape: Tape, stack: Stack, pair: Any, rows: Any, order: Sorted, scales:
 
 
 def _new_rows(tape: Tape, order: Sorted, width: int) -> Tensor:
-    return order.tokens.new_empty((len(order.tokens), width), dtype=tape.dtype)
+    return order.tokens.new_empty((order.tokens.shape[0], width), dtype=tape.dtype)
 
 
 def _converted(weight: Tensor, dtype: Any) -> Tensor:

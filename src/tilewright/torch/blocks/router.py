@@ -27,9 +27,9 @@ class Router(NamedTuple):
         return self.entry.parameters()
 
     def forward(self, tape: Tape, x: Tensor) -> tuple[Tensor, ...]:
-        logits, shape = self.entry.forward(tape, x, Finish(out_dtype=self.logit_dtype)), (len(x), self.top_k)
+        logits, shape = self.entry.forward(tape, x, Finish(out_dtype=self.logit_dtype)), (x.shape[0], self.top_k)
         weights, chosen = x.new_empty(shape, dtype=self.weight_dtype), x.new_empty(shape, dtype=torch.int64)
-        statistics = x.new_empty((len(x), 2), dtype=torch.promote_types(logits.dtype, torch.float32))
+        statistics = x.new_empty((x.shape[0], 2), dtype=torch.promote_types(logits.dtype, torch.float32))
         choose_experts(weights, chosen, statistics, logits, self.renormalizes)
         tape.save(self, logits, chosen, statistics)
         return logits, weights, chosen

@@ -24,11 +24,12 @@ from tilewright.kernels.gemm.epilogue import PerRow
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
 from tilewright.kernels.gemm.grouped.gathering import GatheringReader, gathering
 from tilewright.kernels.gemm.kernel import ComposedGemm
+from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock, TileScheduler, WorkTile
 from tilewright.kernels.tile.loaders import Loader, Reader, TileIterator, Tma
-from tilewright.kernels.tile.mma.base import BlockShape, TiledMma
-from tilewright.kernels.tile.mma.wgmma import WgmmaTile
+from tilewright.kernels.tile.mma.base import BlockShape, Step, TiledMma
+from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, WgmmaTile, start_wgmma
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
 from tilewright.kernels.tile.stages import CHUNK_BYTES
 from tilewright.kernels.tile.stores import StagedStore, TmaStore
@@ -224,6 +225,19 @@ class _SometimesMulticast(TileIterator):
             TileIterator.request(self, *arguments)
 
 
+class _HalvingAccumulator(PlainAccumulator):
+    """One warpgroup has 128 rows. It skips the lower 64 if they lie past the end of the group."""
+
+    @lang.function
+    def issue(self, step: Step, k: Index, release: Callable[[], None]) -> None:
+        a, b, end = Descriptor.of(step.a, step.buffer), Descriptor.of(step.b, step.buffer), self.work.end
+        assert end is not None
+        if lang.shuffle(end - self.work.row, 0) > WGMMA_ROWS:
+            start_wgmma(self.acc, a, b, self.params.block.k, step.accumulate)
+        else:
+            start_wgmma(self.acc[:1], a, b, self.params.block.k, step.accumulate)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Grouped(TilePerBlock):
     """Matmul `g` of the batch has the rows from `ends[g - 1]` to `ends[g]`. The rest of `outputs` becomes zero.
@@ -415,6 +429,8 @@ class GroupedHopper(GroupedGemm, BuiltinGemm[Any]):
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
             if len(args.outputs) > _OUTPUTS_OF_WIDE_BOXES and isinstance(store := composition.store, StagedStore):
                 composition = dataclasses.replace(composition, store=dataclasses.replace(store, columns=32))
+            if config.m == 2 * WGMMA_ROWS * config.warpgroups:
+                composition = dataclasses.replace(composition, accumulator=_HalvingAccumulator)
             yield cls(args, composition, config.name, True, dtype=dtype)
 
     @functools.cached_property
