@@ -7,7 +7,7 @@ from tilewright.kernels.gemm.grouped import kernel, outer
 from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
 
 from support.grouped import ENDS, M, ends_on, outer_reference, reference
-from support.matmuls import Kind, assert_wrote
+from support.matmuls import GUARD, Kind, assert_wrote
 
 TOKENS = 90
 
@@ -31,6 +31,18 @@ def test_along_m(hopper, name):
     kind = Kind(hopper, torch.bfloat16)
     (x, rows, whole), w, ends = gathered(kind, 200), kind.integers(len(ENDS), 200, 136), ends_on(hopper)
     assert_wrote(grouped_inner(x, w, ends, kind.out(M, 136), rows=rows, kernel=name), reference(whole, w, ends))
+
+
+@pytest.mark.parametrize("name", [pytest.param(x.name, marks=pytest.mark.exhaustive_on_host) for x in kernel.CONFIGS])
+def test_row_sums(hopper, name):
+    kind = Kind(hopper, torch.bfloat16)
+    (x, rows, whole), w, ends = gathered(kind, 200), kind.integers(len(ENDS), 200, 136), ends_on(hopper)
+    out = kind.out(M, 136), kind.out(M, 3, dtype=torch.float32)
+    grouped_inner(x, w, ends, out, lambda acc: (acc, acc + 1), rows=rows, sums_rows=True, kernel=name)
+    assert_wrote(out[0], expected := reference(whole, w, ends))
+    sums = torch.stack([part.sum(1) for part in (expected + 1).split(64, 1)], 1)
+    sums[ENDS[-1] :] = GUARD
+    assert_wrote(out[1], sums)
 
 
 @each_name(outer.CONFIGS, "hopper_cooperative_128x256")

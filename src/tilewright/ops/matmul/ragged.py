@@ -1,20 +1,27 @@
 """The grouped matmuls of plain arrays that other operators are built on: along M, and along K."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tilewright.kernels.gemm.grouped.outer  # noqa: F401  (registers the kernels)
+from tilewright.arrays.dtypes import DType
+from tilewright.arrays.view import HOST, Device
 from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import plan_of
+from tilewright.kernels.gemm.configs.dense import HALF_DTYPES
 from tilewright.kernels.gemm.grouped.arguments import (
     GroupedArguments,
     OuterArguments,
     RaggedArguments,
 )
+from tilewright.lang.threads import HOPPER
 from tilewright.ops.arrays import DTypeLike
 from tilewright.ops.matmul.rules import GemmOperator
 from tilewright.ops.operator import Inputs, KernelChoice, Request, UserFunction
+from tilewright.runtime import simulation
 from tilewright.runtime.call import Call
+from tilewright.runtime.compiled import target_of
 from tilewright.runtime.plans import Plan
 
 
@@ -30,18 +37,33 @@ def grouped_inner(
     activation: Any = None,
     key: Any = None,
     rows: Any = None,
+    sums_rows: bool = False,
     kernel: KernelChoice = None,
 ) -> Any:
     """Writes `grouped_matmul` of plain arrays to `out`, which may be a tuple. It is hidden from the bridges.
 
     `activation`, `epilogue` and any `key` are as `fusion_of` takes them. With int32 `rows`, the left operand is
-    `x[rows]`, and has zeros for an index outside `x`.
+    `x[rows]`, and has zeros for an index outside `x`. If it also `sums_rows`, which needs `can_sum_rows`, the last
+    of `out` gets the sums of the epilogue's last result, over each `SUMMED_COLUMNS` of each row in a group.
     """
     inputs = (x, w, *epilogue_args, ends) if bias is None else (x, w, bias, *epilogue_args, ends)
     settings = bias is not None, activation, None if type(out) is tuple else out.dtype, kernel, True
     if rows is not None:
-        return _GATHERING_INNER.run((*inputs, rows), out, settings, epilogue, key, True)
+        return (_SUMMING_INNER if sums_rows else _GATHERING_INNER).run(
+            (*inputs, rows), out, settings, epilogue, key, True
+        )
     return _INNER.run(inputs, out, settings, epilogue, key, True)
+
+
+def can_sum_rows(device: Device, dtype: DType) -> bool:
+    """Says whether `grouped_inner` can add up rows for operands of this dtype."""
+    running = simulation.active.get() if device == HOST else None
+    return dtype in HALF_DTYPES and _is_hopper(device if running is None else running.device)
+
+
+@functools.cache
+def _is_hopper(device: Device) -> bool:
+    return target_of(device).capability == HOPPER
 
 
 def grouped_outer(
@@ -84,12 +106,12 @@ class RaggedMatmul(GemmOperator[RaggedSettings]):
     Settings = RaggedSettings
 
     def __init__(
-        self, name: str, arguments: type[RaggedArguments], operands: tuple[str, str], gathered: str | None = None
+        self, name: str, arguments: type[RaggedArguments], operands: tuple[str, str], **attributes: Any
     ) -> None:
         super().__init__(name)
-        self.trailing_names = ("ends", "rows") if gathered else ("ends",)
+        self.trailing_names = ("ends", "rows") if "gathered" in attributes else ("ends",)
         self._arguments, self._operands = arguments, operands
-        self._attributes = {"gathered": gathered, "trailing_inputs": len(self.trailing_names)}
+        self._attributes = attributes | {"trailing_inputs": len(self.trailing_names)}
 
     def operand_names(self, settings: RaggedSettings) -> tuple[str, str]:
         return self._operands
@@ -103,5 +125,6 @@ class RaggedMatmul(GemmOperator[RaggedSettings]):
 
 _INNER = RaggedMatmul("grouped_inner", GroupedArguments, ("x", "w"))
 _OUTER = RaggedMatmul("grouped_outer", OuterArguments, ("a", "b"))
-_GATHERING_INNER = RaggedMatmul("grouped_inner", GroupedArguments, ("x", "w"), "a")
-_GATHERING_OUTERS = [RaggedMatmul("grouped_outer", OuterArguments, ("a", "b"), name) for name in "ab"]
+_GATHERING_INNER = RaggedMatmul("grouped_inner", GroupedArguments, ("x", "w"), gathered="a")
+_SUMMING_INNER = RaggedMatmul("grouped_inner", GroupedArguments, ("x", "w"), gathered="a", sums_rows=True)
+_GATHERING_OUTERS = [RaggedMatmul("grouped_outer", OuterArguments, ("a", "b"), gathered=name) for name in "ab"]

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.arrays.frameworks.pytorch import FRAMEWORK
+from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.epilogue import GATE, Keeping
+from tilewright.kernels.gemm.grouped.row_sums import SUMMED_COLUMNS
 from tilewright.lang.conversions import working
 from tilewright.lang.derivatives import pulled_back, with_tangents
 from tilewright.lang.keys import key_of
 from tilewright.ops.experts import Sorted, combine_rows, sort_slots, sum_slots
-from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
+from tilewright.ops.matmul.ragged import can_sum_rows, grouped_inner, grouped_outer
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.pointwise.writes import copy_, fill_
 from tilewright.torch.blocks.projection import as_operand
@@ -95,7 +97,12 @@ class Experts(NamedTuple):
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the gradient of the first matmul's result, and rows whose sums are the routing weights' gradients."""
         of_kept, wanted = torch.empty_like(kept), tape.needs(self.down.weight)
-        weighted, terms = (_new_rows(tape, order, self._inner_width) if x else None for x in (wanted, has_terms))
+        sums_rows = has_terms and not self.interleaved and _can_sum_rows(self.down.weight, tape.dtype)
+        weighted = _new_rows(tape, order, self._inner_width) if wanted else None
+        if sums_rows:
+            terms = order.weights.new_empty((len(kept), ceil_div(self._inner_width, SUMMED_COLUMNS)))
+        else:
+            terms = _new_rows(tape, order, self._inner_width) if has_terms else None
         function = _derivative(self.activation, wanted, has_terms)
         arguments = order.weights[:, None], *self._inputs(kept)
         out = *self._inputs(of_kept), *(x for x in (weighted, terms) if x is not None)
@@ -104,7 +111,7 @@ class Experts(NamedTuple):
             of_inner = second(_new_rows(tape, order, self._inner_width))
             _elementwise(function)(of_inner, *arguments, out=out)
         else:
-            second(out, function, arguments, key=_key_of(function))
+            second(out, function, arguments, key=_key_of(function), sums_rows=sums_rows)
         _give(tape, self.down, (gradient, weighted), (order.tokens, None), order, order.weights)
         return of_kept, terms
 
@@ -151,6 +158,10 @@ def _give(tape: Tape, stack: Stack, pair: Any, rows: Any, order: Sorted, scales:
         column = _new_rows(tape, order, _ALIGNED_ROW)[:, :1]
         column = fill_(column, 1) if scales is None else copy_(column, scales[:, None])
         tape.give(bias, grouped_outer(column, pair[0], order.ends, out_dtype=bias.dtype, rows=(None, rows[0]))[:, 0])
+
+
+def _can_sum_rows(weight: Tensor, dtype: Any) -> bool:
+    return can_sum_rows(FRAMEWORK.device(weight, "the weight"), FROM_TORCH[dtype])
 
 
 def _new_rows(tape: Tape, order: Sorted, width: int) -> Tensor:

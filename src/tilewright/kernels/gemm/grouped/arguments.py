@@ -11,8 +11,11 @@ from tilewright.arrays import dtypes
 from tilewright.arrays.quantized import Quantized
 from tilewright.arrays.view import HOST, View
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
+from tilewright.catalog.arguments.elements import Signature
 from tilewright.catalog.arguments.outputs import check_output
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.arguments import GemmArguments, plain_operands
+from tilewright.kernels.gemm.grouped.row_sums import SUMMED_COLUMNS
 from tilewright.kernels.gemm.quantized.arguments import ScaledGemmArguments
 from tilewright.runtime.call import Call, array_at, host_integers
 from tilewright.runtime.plans import Range
@@ -88,6 +91,10 @@ class GroupedArguments(RaggedArguments):
     Matmul `g` is wanted only for the rows from `ends[g - 1]` to `ends[g]`, and the rows after the last are to be zero.
     """
 
+    # If this is set, the epilogue's last result is added up along each row, and the last output holds those `sums`.
+    sums_rows = False
+    sums: View
+
     _operand_names = "x", "w"
 
     def __new__(cls, x: Any = None, w: Any = None, ends: Any = None, out: Any = None, **_: Any) -> Self:
@@ -121,6 +128,9 @@ class GroupedArguments(RaggedArguments):
         super()._read_extras(call, shape)
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
+        if self.sums_rows:
+            count, self.sums, self.tunable = count - 1, array_at(call, count - 1), False
+            check_output(call, self.sums, (shape[1], ceil_div(shape[2], SUMMED_COLUMNS)), ())
         given, outputs = call.items[self.input_count] is not None, super()._read_outputs(call, count, shape[1:])
         for out in outputs if given and self._has_bias else ():  # A row of the bias is read for other rows.
             check_output(call, out, out.shape, range(3, self.input_count))
@@ -132,8 +142,14 @@ class GroupedArguments(RaggedArguments):
         # A tile may start at any row, so nothing may be loaded in lines along M.
         self.contiguous_axes = (-1 if self.contiguous_axes[0] == -1 else 0), *self.contiguous_axes[1:]
         self.rounded_m = self.m if self.m <= _FEW_ROWS else self.rounded_m
-        self.kind, self.size_class = (self.kind, "grouped"), (self.size_class, self.rounded_m)
+        self.kind, self.size_class = (self.kind, "grouped", self.sums_rows), (self.size_class, self.rounded_m)
         self.is_regular = False
+        if self.sums_rows:
+            self.output_slots = *self.output_slots, self.sums.slot
+
+    def _signature(self, dtype: dtypes.DType | None = None) -> Signature:
+        found = super()._signature(dtype)
+        return found._replace(dtypes=found.dtypes[:-1]) if self.sums_rows else found
 
     def tuning_class(self) -> list[str]:
         return ["grouped", *super().tuning_class()]

@@ -50,7 +50,7 @@ class GatheringProducer(Producer):
         return Pipeline(stages, producers=WARPGROUP_SIZE + 1, consumers=params.mma.threads // WARPGROUP_SIZE)
 
     def registers(self, params: MainloopParams) -> tuple[int, int]:
-        return 56, 224
+        return 40, 232
 
     @lang.function
     def run(self, params: MainloopParams, pipeline: Pipeline, warp: Index) -> None:

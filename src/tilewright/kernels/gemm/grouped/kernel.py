@@ -21,15 +21,16 @@ from tilewright.kernels.gemm.configs import costs, dense
 from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmConfig, PortableGemm
 from tilewright.kernels.gemm.configs.scaled import AmpereScaledGemm, HopperScaledGemm, PortableScaledGemm, ScaledGemm
 from tilewright.kernels.gemm.epilogue import PerRow
+from tilewright.kernels.gemm.grouped.accumulators import HalvingAccumulator
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
 from tilewright.kernels.gemm.grouped.gathering import GatheringReader, gathering
+from tilewright.kernels.gemm.grouped.row_sums import with_row_sums
 from tilewright.kernels.gemm.kernel import ComposedGemm
-from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock, TileScheduler, WorkTile
 from tilewright.kernels.tile.loaders import Loader, Reader, TileIterator, Tma
-from tilewright.kernels.tile.mma.base import BlockShape, Step, TiledMma
-from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, Descriptor, WgmmaTile, start_wgmma
+from tilewright.kernels.tile.mma.base import BlockShape, TiledMma
+from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
 from tilewright.kernels.tile.stages import CHUNK_BYTES
 from tilewright.kernels.tile.stores import StagedStore, TmaStore
@@ -46,8 +47,8 @@ _SEARCH = (8, 4), (1, 8)  # Each round has a step and a width. Its loads do not 
 
 _MOST_WAVES = 64  # Blocks that do not persist come in at most this many waves, since each surveys the groups.
 _ALL_THAT_FIT = 1 << 30
-_OUTPUTS_OF_WIDE_BOXES = 3  # With more outputs, a box of 64 columns of each would spill registers.
 _UNSHARED = 0.05  # A cluster loses this share if the groups are too short for its blocks to share weights.
+_FLAT = 0.05  # Tiles of 64 rows lose this share on longer groups, since they load the weights twice as often.
 _GROUPED_EPILOGUE_CYCLES = 0.13  # Per element, a tile takes this much longer to find and to store than a dense one.
 
 CONFIGS = [
@@ -225,19 +226,6 @@ class _SometimesMulticast(TileIterator):
             TileIterator.request(self, *arguments)
 
 
-class _HalvingAccumulator(PlainAccumulator):
-    """One warpgroup has 128 rows. It skips the lower 64 if they lie past the end of the group."""
-
-    @lang.function
-    def issue(self, step: Step, k: Index, release: Callable[[], None]) -> None:
-        a, b, end = Descriptor.of(step.a, step.buffer), Descriptor.of(step.b, step.buffer), self.work.end
-        assert end is not None
-        if lang.shuffle(end - self.work.row, 0) > WGMMA_ROWS:
-            start_wgmma(self.acc, a, b, self.params.block.k, step.accumulate)
-        else:
-            start_wgmma(self.acc[:1], a, b, self.params.block.k, step.accumulate)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Grouped(TilePerBlock):
     """Matmul `g` of the batch has the rows from `ends[g - 1]` to `ends[g]`. The rest of `outputs` becomes zero.
@@ -345,6 +333,8 @@ class GroupedGemm(RaggedGemm):
     def refusal(self, args: Any) -> str | None:
         if max(args.m, args.batches, self._tiles(args.m, args) * self._cluster) > NARROW_LIMIT:
             return "the number of rows, groups or tiles does not fit in 32 bits"
+        if args.sums_rows and not isinstance(self.composition.tile, WgmmaTile):
+            return "only wgmma's kernels add up rows"
         return super().refusal(args)
 
     def cost(self, args: Any) -> float:
@@ -353,7 +343,8 @@ class GroupedGemm(RaggedGemm):
         typical.batches = round(args.batches * -math.expm1(-rows / args.batches)) if args.batches else 0
         typical.rounded_m, typical.ends = ceil_div(rows, typical.batches or 1), None
         alone = self._cluster > 1 and typical.rounded_m <= self.block.m
-        return super().cost(typical) * (1 + _UNSHARED * alone)
+        is_flat = self.block.m == WGMMA_ROWS < typical.rounded_m
+        return super().cost(typical) * (1 + _UNSHARED * alone + _FLAT * is_flat)
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
         launch, units = super().launch(args, workspace), args.machine.units
@@ -369,13 +360,17 @@ class GroupedGemm(RaggedGemm):
         if args.ends is not None:
             return int(ceil_div((ceil_div(rows, m) + groups) * columns + groups * (self._cluster - 1), self._cluster))
         unit = m // tile.warpgroups if isinstance(tile, WgmmaTile) else m  # A warpgroup past the end does nothing.
+        if self.composition.accumulator is HalvingAccumulator:
+            unit = m = WGMMA_ROWS
         padded = max(rows + (unit + m) / 4, m)
-        return math.ceil(float(groups * padded / m * columns / self._cluster))
+        return math.ceil(float(groups * padded / self.block.m * columns / self._cluster))
 
     def _auxiliaries(self, args: Any) -> dict[str, Any]:
         """The outputs come again as tensors, whatever the store takes them as."""
         outputs = dict(zip(output_names(len(self._outs)), args.outputs, strict=True))
-        return super()._auxiliaries(args) | outputs | {"ends": args.ends}
+        return (
+            super()._auxiliaries(args) | outputs | {"ends": args.ends} | ({"sums": args.sums} if args.sums_rows else {})
+        )
 
     def _auxiliary_spec(self, args: Any, x: Any) -> Spec:
         for spec, out in zip(self._outs, args.outputs, strict=True):
@@ -399,7 +394,8 @@ class GroupedGemm(RaggedGemm):
             composition.schedule.band, ends=ends, outputs=outputs, scales=scales, handles_pdl=handles_pdl
         )
         store = store.with_tensors(outputs) if isinstance(store, TmaStore) else store
-        return dataclasses.replace(composition, schedule=schedule, store=store)
+        composition = dataclasses.replace(composition, schedule=schedule, store=store)
+        return with_row_sums(composition, auxiliaries["sums"]) if "sums" in auxiliaries else composition
 
 
 class _GroupedScaled(GroupedGemm, ScaledGemm):
@@ -427,10 +423,10 @@ class GroupedHopper(GroupedGemm, BuiltinGemm[Any]):
             composition, _ = dense.compose(config, dtype.itemsize, False, args.gating, out_16_bit)
             if config.panels > 1:  # Reading ahead by 256 bytes slows weights that stream from memory.
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
-            if len(args.outputs) > _OUTPUTS_OF_WIDE_BOXES and isinstance(store := composition.store, StagedStore):
+            if args.sums_rows and isinstance(store := composition.store, StagedStore):  # A wider box would spill.
                 composition = dataclasses.replace(composition, store=dataclasses.replace(store, columns=32))
             if config.m == 2 * WGMMA_ROWS * config.warpgroups:
-                composition = dataclasses.replace(composition, accumulator=_HalvingAccumulator)
+                composition = dataclasses.replace(composition, accumulator=HalvingAccumulator)
             yield cls(args, composition, config.name, True, dtype=dtype)
 
     @functools.cached_property

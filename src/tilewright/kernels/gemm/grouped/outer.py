@@ -17,6 +17,7 @@ from tilewright.kernels.common import ceil_div, divide, pdl_sync
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import dense
 from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmConfig, PortableGemm
+from tilewright.kernels.gemm.grouped.accumulators import ShorteningAccumulator
 from tilewright.kernels.gemm.grouped.arguments import OuterArguments
 from tilewright.kernels.gemm.grouped.gathering import GatheringReader
 from tilewright.kernels.gemm.grouped.kernel import RaggedGemm, clamped_end
@@ -40,6 +41,8 @@ CONFIGS = [
     *(GemmConfig(Cooperative, 128, 256, cluster) for cluster in (2, 1)),
     *(GemmConfig(PingPong, 128, n, 2) for n in (192, 128)),
     *(GemmConfig(PingPong, m, 128) for m in (128, 64)),
+    # This is for a B that is gathered, which a cluster cannot share.
+    GemmConfig(PingPong, 192, 128),
     # This is for few tiles.
     GemmConfig(Cooperative, 64, 64, panels=2),
     # These are for what TMA cannot address.
@@ -246,4 +249,9 @@ class OuterHopper(OuterGemm, BuiltinGemm[Any]):
 
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
-        return dense.hopper_kernels(cls, args, CONFIGS)
+        def make(args: Any, composition: Composition, *others: Any, **keywords: Any) -> Self:
+            if isinstance(composition.mainloop, PingPong):
+                composition = dataclasses.replace(composition, accumulator=ShorteningAccumulator)
+            return cls(args, composition, *others, **keywords)
+
+        return dense.hopper_kernels(make, args, CONFIGS)
