@@ -129,7 +129,7 @@ class GroupedArguments(RaggedArguments):
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
         if self.sums_rows:
-            count, self.sums, self.tunable = count - 1, array_at(call, count - 1), False
+            count, self.sums = count - 1, array_at(call, count - 1)
             check_output(call, self.sums, (shape[1], ceil_div(shape[2], SUMMED_COLUMNS)), ())
         given, outputs = call.items[self.input_count] is not None, super()._read_outputs(call, count, shape[1:])
         for out in outputs if given and self._has_bias else ():  # A row of the bias is read for other rows.

@@ -249,7 +249,7 @@ class OuterHopper(OuterGemm, BuiltinGemm[Any]):
 
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
-        def make(args: Any, composition: Composition, *others: Any, **keywords: Any) -> Self:
+        def make(args: Any, composition: Composition, *others: Any, **keywords: Any) -> Any:
             if isinstance(composition.mainloop, PingPong):
                 composition = dataclasses.replace(composition, accumulator=ShorteningAccumulator)
             return cls(args, composition, *others, **keywords)

@@ -62,5 +62,5 @@ def with_row_sums(composition: Composition, sums: lang.Tensor) -> Composition:
                 layout, lambda *at: [(x, functools.partial(add, *at, lane)) for lane, x in enumerate(values(*at))]
             )
 
-    fields = {field.name: getattr(composition, field.name) for field in dataclasses.fields(composition)}
-    return _Summing(**fields | {"accumulator": Accumulator})
+    fields: dict[str, Any] = {field.name: getattr(composition, field.name) for field in dataclasses.fields(composition)}
+    return dataclasses.replace(_Summing(**fields), accumulator=Accumulator)
