@@ -17,6 +17,7 @@ from tilewright.base.options import _Option
 from tilewright.catalog.arguments.base import Arguments
 from tilewright.driver.resource import Resource
 from tilewright.kernels import gemm
+from tilewright.kernels.gemm.grouped.arguments import RaggedArguments
 from tilewright.kernels.pointwise.arguments import PointwiseArguments
 from tilewright.runtime.kernel import KernelFunction
 from tilewright.torch import Report
@@ -74,6 +75,8 @@ INTERNAL = {
         "epilogue_bytes",
         *("b_columns", "rounded_m", "row_alignments", "trailing_inputs", "unsplit_b"),
     },
+    RaggedArguments: {"gathered", "indices", "source"},
+    tw.GroupedArguments: {"sums", "sums_rows"},
     tw.ConvArguments: {"conv_params", "has_inner_channels"},
     PointwiseArguments: {"broadcasts", "contiguous_axes", "inner_axis", "merged", "result_dtypes", "size"},
     tw.QuantizeArguments: {"conversion", "has_unit_strides", "signature", "vectorized_operands"},

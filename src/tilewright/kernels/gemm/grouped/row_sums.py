@@ -25,6 +25,7 @@ class _RowSums:
 
     def __init__(self, accumulator: PlainAccumulator, sums: lang.Tensor) -> None:
         self._layout, self._work, self._sums = accumulator.layout, accumulator.work, sums
+        self._end: Any = accumulator.work.end
         self._columns = accumulator.params.epilogue.outputs[0].shape[-1]
         self._totals = lang.registers(lang.float32, self._layout.lines, 0)
 
@@ -35,7 +36,7 @@ class _RowSums:
         self._totals[line] = pinned(self._totals[line] + where(left + lane < self._columns, term, 0))
         if lane == self._layout.lanes - 1 and column % _FRAGMENTS == _FRAGMENTS - 1:
             total, part = warp_reduce(operator.add, self._totals[line], QUAD), left // SUMMED_COLUMNS
-            is_stored = (top < self._work.end) & (part < self._sums.shape[1]) & (lang.lane_index() % QUAD == 0)
+            is_stored = (top < self._end) & (part < self._sums.shape[1]) & (lang.lane_index() % QUAD == 0)
             self._sums.store((top, part), total, mask=is_stored)
             self._totals[line] = 0
 
@@ -43,7 +44,7 @@ class _RowSums:
 class _Summing(Composition):
     """Each of its accumulators' values comes with the function that adds a term to that row's sum."""
 
-    def multiply_under(self, gating: Any, a: Any, b: Any, outputs: Any, epilogue: Any, *others: Any) -> None:  # type: ignore[override]
+    def multiply_under(self, gating: Any, a: Any, b: Any, outputs: Any, epilogue: Any, *others: Any) -> None:
         def summed(pair: tuple[lang.Value, Callable[[lang.Value], None]], *extras: Any) -> tuple[Any, ...]:
             *results, term = callee(epilogue)(pair[0], *extras)
             pair[1](term)
@@ -58,9 +59,12 @@ def with_row_sums(composition: Composition, sums: lang.Tensor) -> Composition:
     class Accumulator(composition.accumulator):  # type: ignore[name-defined,misc]
         def fragments(self) -> Fragments:
             (layout, values), add = super().fragments(), _RowSums(self, sums).add
-            return Fragments(
-                layout, lambda *at: [(x, functools.partial(add, *at, lane)) for lane, x in enumerate(values(*at))]
-            )
+
+            def pairs(row: Index, column: Index, line: Any) -> list[Any]:
+                found = enumerate(values(row, column, line))
+                return [(x, functools.partial(add, row, column, line, lane)) for lane, x in found]
+
+            return Fragments(layout, pairs)
 
     fields: dict[str, Any] = {field.name: getattr(composition, field.name) for field in dataclasses.fields(composition)}
     return dataclasses.replace(_Summing(**fields), accumulator=Accumulator)
