@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tilewright.runtime import builds
 from tilewright.runtime.timing import medians as medians
 
 ROUNDS = 12  # two or three contestants each lead equally often
@@ -69,6 +70,7 @@ class GraphRunner(Runner):
             contestant(*inputs)
             torch.cuda.synchronize()
         fewest = min(_FEWEST_CALLS_PER_GRAPH, TURN_SECONDS / (time.perf_counter() - start))
+        builds.finish()  # A substitute may run until the best kernel is compiled.
         calls = [*sets] * math.ceil(fewest / len(sets))
         self._graph, self.calls = torch.cuda.CUDAGraph(), len(calls)
         stream = torch.cuda.current_stream()  # a backward pass runs on the stream of its forward pass

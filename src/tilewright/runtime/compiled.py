@@ -1,10 +1,12 @@
 """A kernel compiled for one class of arguments: its code in this process, and the launch plans made from it."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import struct
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import driver
@@ -117,6 +119,19 @@ def compile_kernel(
     return compiled
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A trace makes so many objects that Python would search all of a program's for cycles, at 0.2 s each time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def _traced(
     function: Callable[..., None],
     specs: Sequence[Spec],

@@ -26,7 +26,7 @@ from tilewright.targets.target import Binary, Target
 KINDS = ("cuda",)  # These targets' traces depend on nothing of the host's.
 
 _IMPORTED_NS = time.time_ns() - 2 * 10**9  # The package's import began a little earlier.
-_BY_TEXT = frozenset((bool, int, float, str, bytes, type(None)))
+_BY_TEXT = frozenset((bool, int, float, str, bytes, range, type(None)))
 _PYTHONS_OWN = ("builtins", "functools", "math", "operator", "_operator")
 _SOURCES = (".py", ".h")
 

@@ -19,8 +19,8 @@ from tilewright.arrays.frameworks.pytorch_private import (
 from tilewright.arrays.quantized import Quantized
 from tilewright.base.errors import GradientError
 from tilewright.ops.arrays import Arrays
-from tilewright.ops.operator import Backward, Inputs, Operator
-from tilewright.runtime import dynamo
+from tilewright.ops.operator import Backward, Composite, Inputs, Operator
+from tilewright.runtime import builds, dynamo
 from tilewright.runtime.call import Allocation
 from tilewright.runtime.replays import replayed
 from tilewright.torch.bridge.layouts import Node, Packed
@@ -132,10 +132,10 @@ def autograd_function(name: str, as_node: Vjp) -> Callable[..., Sequence[torch.T
 
     def forward(ctx: Any, record: Record, *inputs: Any) -> tuple[torch.Tensor, ...]:
         key = record if record.is_kept else None
-        if record.results:
+        if record.results and not builds.are_running():
             outputs = tuple(replayed(key, FRAMEWORK, inputs, record.forward))
-        else:  # This is the first such call.
-            rehearsal = MetaRehearsal(record.rehearse, inputs)
+        else:  # This is the first such call, or its best kernels may still be compiling.
+            rehearsal = MetaRehearsal(record.rehearse, inputs, isinstance(record.operator, Composite))
             outputs = tuple(rehearsal.around(replayed, key, FRAMEWORK, inputs, record.forward))
         record.remember(ctx, inputs, outputs)
         return outputs
