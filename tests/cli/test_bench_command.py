@@ -163,16 +163,17 @@ def test_a_models_first_step(cli, no_gpu, tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    "case", [case if case == "llama-infer" else pytest.param(case, marks=pytest.mark.exhaustive) for case in CASES]
+    "cases", [["llama-infer"], pytest.param(list(CASES), marks=pytest.mark.exhaustive)], ids=["one", "all"]
 )
-def test_a_race_of_optimize(no_gpu, cli, case):
-    pytest.importorskip("transformers")
-    (row,) = races.races(PyTorch("cpu"), print, [case])
-    assert list(row.speedups) == ["torch.compile", *["takeover"] * CASES[case].races_takeover]
-    assert 0 < row.distance < (0.2 if "float8" in case else 1e-5)
-    if "train" in case:
-        assert row.losses.last < row.losses.first
-        assert row.target.met
+@pytest.mark.timeout(900)
+def test_the_races_of_optimize(no_gpu, cli, cases):
+    pytest.importorskip("peft")
+    rows = list(races.races(PyTorch("cpu"), print, cases))
+    assert [row.case for row in rows] == cases
+    for row in rows:
+        assert list(row.speedups) == ["torch.compile", *["takeover"] * CASES[row.case].races_takeover]
+        assert 0 < row.distance < (0.2 if "float8" in row.case else 1e-5), row.case
+        assert row.losses is None if "infer" in row.case else row.losses.last < row.losses.first and row.target.met
 
 
 def test_an_unknown_suite(cli):
