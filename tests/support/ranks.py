@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import torch
 import torch.distributed as distributed
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -25,6 +26,18 @@ def two_ranks(script, folder):
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0]
     return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+
+def descend(model, loss_of, rate, steps):
+    """Takes steps of SGD on `loss_of()`, and returns the losses."""
+    optimizer, history = torch.optim.SGD(model.parameters(), lr=rate, foreach=False), []
+    for _ in range(steps):
+        loss = loss_of()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        history.append(loss.item())
+    return history
 
 
 def serve_rank(work):

@@ -7,7 +7,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import tilewright.torch
 
-from support.ranks import serve_rank
+from support.ranks import descend, serve_rank
 
 
 def data_parallel(model, mesh):
@@ -26,16 +26,9 @@ def tensor_parallel(model, mesh):
 def losses(spread, mesh, rank):
     torch.manual_seed(0)
     model = spread(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 16)), mesh)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
     torch.manual_seed(1 if spread is tensor_parallel else 1 + rank)
-    x, target, history = torch.randn(24, 32), torch.randint(16, (24,)), []
-    for _ in range(4):
-        loss = nn.functional.cross_entropy(model(x), target)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        history.append(loss.item())
-    return history
+    x, target = torch.randn(24, 32), torch.randint(16, (24,))
+    return descend(model, lambda: nn.functional.cross_entropy(model(x), target), 0.5, 4)
 
 
 def main(mesh, rank):

@@ -6,7 +6,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import tilewright.transformers as twt
 
-from support.ranks import serve_rank
+from support.ranks import descend, serve_rank
 from support.tiny_models import fused_calls, layers_of, tiny_model
 
 
@@ -37,16 +37,10 @@ def losses(spread, mesh, rank, optimizes):
     model = spread(model, mesh)
     if optimizes == "after":
         twt.optimize_(model)
-    optimizer, history = torch.optim.SGD(model.parameters(), lr=0.2, foreach=False), []
     tokens = torch.randint(3, 50, (2, 12), generator=torch.Generator().manual_seed(rank))
     is_real = torch.arange(12) < torch.tensor([[12], [12 - 7 * rank]])
-    for _ in range(3):
-        loss = model(input_ids=tokens, attention_mask=is_real.long(), labels=tokens.masked_fill(~is_real, -100)).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        history.append(loss.item())
-    return history
+    batch = {"input_ids": tokens, "attention_mask": is_real.long(), "labels": tokens.masked_fill(~is_real, -100)}
+    return descend(model, lambda: model(**batch).loss, 0.2, 3)
 
 
 def main(mesh, rank):

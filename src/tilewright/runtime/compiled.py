@@ -92,21 +92,26 @@ def target_of(device: Device) -> Target:
     return SIMULATOR if device.kind == simulation.SIMULATED else CPU
 
 
+class Variant(NamedTuple):
+    """A kernel's function, with the classes and names of its arguments and all else that it is compiled for."""
+
+    function: Callable[..., None]
+    specs: Sequence[Spec]
+    names: Sequence[str]
+    block: Shape
+    cluster: Shape
+    target: Target
+
+
 def compile_kernel(
-    function: Callable[..., None],
-    specs: Sequence[Spec],
-    names: Sequence[str],
-    block: Shape,
-    cluster: Shape,
-    target: Target,
-    known: "MutableMapping[Any, CompiledKernel] | None" = None,
-    key: Any = None,
+    variant: Variant, known: "MutableMapping[Any, CompiledKernel] | None" = None, key: Any = None
 ) -> "CompiledKernel":
-    """Finds the binary of `function` among those `known` or in the cache, or else prepares its build. Needs no GPU.
+    """Finds the variant's binary among those `known` or in the cache, or else prepares its build. Needs no GPU.
 
     It traces the function, unless the cache has an outline for `key`, which must stand for all that the trace reads.
     """
-    traced = functools.cache(functools.partial(_traced, function, specs, names, block, cluster, target))
+    function, specs, *_, target = variant
+    traced = functools.cache(functools.partial(_traced, variant))
     if (name := key and outlines.name_of(key, target)) and (recalled := outlines.recall(name)):
         return CompiledKernel(recalled[0], Build(recalled[1]), specs, False, lambda: traced()[1])
     outline, source = traced()
@@ -132,14 +137,8 @@ def _without_collections() -> Iterator[None]:
 
 
 @_without_collections()
-def _traced(
-    function: Callable[..., None],
-    specs: Sequence[Spec],
-    names: Sequence[str],
-    block: Shape,
-    cluster: Shape,
-    target: Target,
-) -> tuple[Outline, Source]:
+def _traced(variant: Variant) -> tuple[Outline, Source]:
+    function, specs, names, block, cluster, target = variant
     layout = Layout(specs, names)
     if layout.nbytes > plans.MAX_PARAMETER_BYTES:
         raise CompileError(f"the arguments take {layout.nbytes} bytes; the limit is {plans.MAX_PARAMETER_BYTES}")

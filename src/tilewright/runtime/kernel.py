@@ -22,7 +22,7 @@ from tilewright.lang.parameters import Fixed, Spec, TensorSpec
 from tilewright.lang.tracing import Shape
 from tilewright.runtime import dynamo, simulation
 from tilewright.runtime.call import Call, as_number, describe
-from tilewright.runtime.compiled import CompiledKernel, compile_kernel, target_of
+from tilewright.runtime.compiled import CompiledKernel, Variant, compile_kernel, target_of
 from tilewright.runtime.dispatch import Dispatcher, Miss
 from tilewright.runtime.plans import Plan
 from tilewright.runtime.shapes import as_shape, check_block, check_grid, check_whole_clusters
@@ -112,9 +112,8 @@ class KernelFunction:
             is_opaque = Opaque in map(type, (version, *(x.key for x in specs if isinstance(x, Fixed))))
             known = self._by_source if is_opaque else None
             whole = key_of(self.__wrapped__, "the kernel"), key[:2], key[3:]
-            compiled = self._compiled[key] = compile_kernel(
-                self.__wrapped__, specs, names, block, cluster, target, known, whole
-            )
+            variant = Variant(self.__wrapped__, specs, names, block, cluster, target)
+            compiled = self._compiled[key] = compile_kernel(variant, known, whole)
         compiled.build.require()
         return compiled
 
