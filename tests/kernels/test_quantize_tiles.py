@@ -5,9 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.arrays.dtypes import bfloat16
-from tilewright.kernels.quantize.tiles import BY_ROWS, BY_TILES, OperandSpec
+from tilewright.kernels.quantize.tiles import BY_ROWS, BY_TILES, OperandSpec, quantize_tiles
 from tilewright.ops.quantize.operands import quantize_operands
+from tilewright.targets.cuda import cuda_target
+from tilewright.torch.blocks.activations import activation_of
 
+from support.compiled import assert_lean
 from support.matmuls import refused
 from support.quantizing import assert_quantizes
 
@@ -61,6 +64,21 @@ def test_a_number_that_is_not_finite_spoils_only_its_blocks(device, bad):
     blocks = [[129, 0]], [[3, 1]], [[1, 0]], [[0, 1]]
     for q, block in zip(quantize_operands([x], EVERY_FORM, bfloat16), blocks, strict=True):
         assert q.scales.isnan().nonzero().tolist() == block
+
+
+@pytest.mark.parametrize("capability", [(9, 0), pytest.param((8, 0), marks=pytest.mark.exhaustive)])
+def test_the_gradient_of_a_gate_loads_vectors_and_does_not_spill(monkeypatch, capability):
+    def compiled_for_a_gpu(specs, block, cluster, _):
+        compiled = specialized(specs, block, cluster, cuda_target(capability))
+        assert_lean(compiled)
+        raise StopIteration(compiled.source.text)
+
+    specialized, x = quantize_tiles.specialized, matrix("cpu", 128, 128)
+    monkeypatch.setattr(quantize_tiles, "specialized", compiled_for_a_gpu)
+    specs = *(x._replace(results=range(2)) for x in EVERY_FORM[:2]), EVERY_FORM[3]._replace(results=range(2, 3))
+    with pytest.raises(StopIteration) as stop:
+        quantize_operands([x, x, x], specs, bfloat16, activation_of("silu", True).backward_with_result)
+    assert "load<Line<u16, 8>, 16>" in stop.value.value
 
 
 def test_inputs_that_do_not_fit_are_refused():

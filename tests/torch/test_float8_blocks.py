@@ -82,7 +82,9 @@ def test_gated_mlp(device, tokens):
     assert_as_exact_as_float8(mlp(tokens, "silu", (256, 256)), device)
 
 
-@pytest.mark.parametrize(("name", "widths"), [("silu", (256, 256)), ("gelu", (272,))])
+@pytest.mark.parametrize(
+    ("name", "widths"), [("silu", (256, 256)), pytest.param("gelu", (272,), marks=pytest.mark.exhaustive_on_host)]
+)
 def test_the_first_matmul_quantizes_the_activation(hopper, name, widths):
     make, activation = Maker(hopper, torch.bfloat16), activation_of(name, len(widths) == 2)
     x, weight, bias = make.constant(150, 144), make.constant(sum(widths), 144, scale=0.1), make.constant(sum(widths))
@@ -106,6 +108,7 @@ def test_frozen_weights(device, freezes, bias):
     assert_as_exact_as_float8(mlp(150, "silu", (128, 128), freezes, bias=bias), device)
 
 
+@pytest.mark.exhaustive_on_host
 def test_qkv_whose_weights_meet_inside_blocks(device):
     def build(make):
         x, norm = make.leaf(2 * 75, 144), make.norm(144, offset=1.0)
@@ -121,6 +124,7 @@ def test_qkv_whose_weights_meet_inside_blocks(device):
     assert_as_exact_as_float8(build, device)
 
 
+@pytest.mark.exhaustive_on_host
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_output_keeps_the_dtypes_of_the_residual_and_the_weights(device, dtype):
     def build(make):
