@@ -60,11 +60,8 @@ def test_the_usual_choice_has_registers_for_a_matrix_in_the_epilogue(skip_stride
     shapes = (32768, 768), (768, 3072), (32768, 3072)
     a, b, out = (tw.ArraySpec(shape, "bfloat16") for shape in shapes)
     extras = tw.ArraySpec((3072,), "bfloat16"), tw.ArraySpec(out.shape, "bfloat16", skip_strides)
-    plain = tw.find_kernels(tw.GemmArguments(a, b, out), cc=90)[0]
     arguments = tw.GemmArguments(a, b, out, epilogue=lambda acc, x, y: tw.math.gelu(acc + x) + y, epilogue_args=extras)
-    chosen = tw.find_kernels(arguments, cc=90)[0]
-    assert chosen.metadata.name != plain.metadata.name
-    assert_lean(*chosen.compile(arguments).live_form)
+    assert_lean(*tw.find_kernels(arguments, cc=90)[0].compile(arguments).live_form)
 
 
 def for_ampere():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tilewright.kernels.gemm.configs.dense import CONFIGS
+from tilewright.kernels.gemm.configs.dense import DENSE_CONFIGS
 from tilewright.ops.matmul import stacked
 from tilewright.ops.matmul.stacked import Finish, stacked_linear, stacked_matmul
 
@@ -78,7 +78,7 @@ def test_hopper_takes_one_launch(hopper, check, m, widths, rank):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [x.name for x in CONFIGS if not x.unaligned])
+@pytest.mark.parametrize("name", [x.name for x in DENSE_CONFIGS if not x.unaligned])
 @pytest.mark.parametrize("check", [check_linear, check_matmul, check_gate])
 def test_every_config(hopper, check, name):
     if check is check_gate and "swapped" in name and "split" not in name:

@@ -72,7 +72,7 @@ INTERNAL = {
     },
     tw.GemmArguments: {
         *("accumulator_dtype", "contiguous_axes", "gating", "has_heavy_epilogue", "is_regular", "quantized_class"),
-        "epilogue_bytes",
+        *("epilogue_bytes", "staged_extras"),
         *("b_columns", "rounded_m", "row_alignments", "trailing_inputs", "unsplit_b"),
     },
     RaggedArguments: {"gathered", "indices", "source"},

@@ -1,5 +1,6 @@
 """The arguments of a matmul, with as few batch axes as the strides allow."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
@@ -28,13 +29,16 @@ from tilewright.kernels.tile.mma.base import accumulator_dtype_of
 from tilewright.lang.conversions import working
 from tilewright.lang.intervals import Interval
 from tilewright.lang.keys import key_of
+from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.runtime.call import Call, array_at, describe
 from tilewright.runtime.specs import Scalar
+from tilewright.tma.rules import STRIDE_LIMIT
 
 _LARGEST_INT8_PRODUCT = 128 * 128
 DEEPEST_INT32_SUM = (2**31 - 1) // _LARGEST_INT8_PRODUCT
 
 _CACHE_LINE_BYTES = 128
+_MAX_STAGED_EXTRAS = 2  # More would take too much shared memory from the operands.
 _SPOT_CHECKED = 48  # A trial compares so many rows and so many columns.
 
 
@@ -70,6 +74,7 @@ class GemmArguments(Arguments):
     accumulator_dtype: DType
     contiguous_axes: tuple[int, ...]  # It has the `unit_axis` of A, of B and of each output.
     is_regular: bool  # The launcher has seen that every array is small and aligned throughout.
+    staged_extras: dict[int, int]  # TMA may load the extras at these positions, whose elements have these sizes.
     # The cost models see only these of the sizes and strides, beside N, K and the batches.
     rounded_m: int
     row_alignments: tuple[int, int]  # The rows of A and of B are aligned to so many bytes, up to a cache line.
@@ -265,7 +270,8 @@ class GemmArguments(Arguments):
             self.operands["b"] = self.b
         self._describe_outputs(outputs, unit_axis(a), unit_axis(b))
         self.k, axes, step = a.shape[-1], self.contiguous_axes, 8 if self.m <= 64 else 32
-        self.kind = "gemm", a.dtype, self.kind
+        self.staged_extras = _staged_extras(self.extras, axes[2]) if self.epilogue_bytes else {}
+        self.kind = "gemm", a.dtype, self.kind, *self.staged_extras.values()
         self.rounded_m = (self.m + step - 1) // step * step
         self.row_alignments = _row_alignment(a, axes[0], a.dtype), _row_alignment(b, axes[1], a.dtype)
         epilogue = self.has_heavy_epilogue, self.epilogue_bytes
@@ -381,6 +387,17 @@ def extra_of(call: Call, item: Any, shape: tuple[int, ...]) -> Any:
         name = call.names[item.slot]
         raise ArgumentError(f"{name} has shape {item.shape}, which does not broadcast to the result's {shape}")
     return stretched
+
+
+def _staged_extras(extras: Sequence[Any], axis: int) -> dict[int, int]:
+    """Finds the first matrices of 16 or 32 bits that TMA can address, and whose contiguous axis is `axis`."""
+    found = {}
+    for position, x in enumerate(extras):
+        if type(x) is View and x.dtype.bits in (16, 32) and axis and x.strides[axis] == 1 and x.strides[-3 - axis]:
+            steps = [stride * x.dtype.itemsize for i, stride in enumerate(x.strides, -len(x.shape)) if i != axis]
+            if all(0 <= step < STRIDE_LIMIT for step in steps) and math.gcd(x.address, *steps) % VECTOR_BYTES == 0:
+                found[position] = x.dtype.itemsize
+    return dict(itertools.islice(found.items(), _MAX_STAGED_EXTRAS))
 
 
 def _row_alignment(view: View, contiguous_axis: int, dtype: DType) -> int:

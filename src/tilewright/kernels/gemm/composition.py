@@ -19,6 +19,7 @@ from tilewright.kernels.gemm.quantized.scales import ScalePair
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock
 from tilewright.kernels.tile.loaders import LoadConfig, Loader, Operand, Reader, Strategy, Tma, tensor_map_for
 from tilewright.kernels.tile.mma.base import BlockShape, TiledMma
+from tilewright.kernels.tile.staged_loads import StagedLoads
 from tilewright.kernels.tile.stages import OperandTile
 from tilewright.kernels.tile.stores import DirectStore
 from tilewright.lang.keys import key_of
@@ -49,6 +50,7 @@ class Composition(Component, Recipe):
     accumulator: type[PlainAccumulator] = PlainAccumulator
     store: DirectStore = DirectStore()
     stage_dtype: Any = None
+    _loads: StagedLoads | None = dataclasses.field(default=None, kw_only=True, repr=False)  # They serve the epilogue.
 
     def __post_init__(self) -> None:
         block = self.block
@@ -123,7 +125,7 @@ class Composition(Component, Recipe):
             b=loader_b,
             mma=self.tile,
             accumulator=self.accumulator,
-            epilogue=Epilogue(epilogue or (lambda x: x), extras, outputs, self.store, gating, block.n),
+            epilogue=Epilogue(epilogue or (lambda x: x), extras, outputs, self.store, gating, block.n, self._loads),
             scales=scales,
             producer=producer,
         )
@@ -220,7 +222,8 @@ class Composition(Component, Recipe):
     def shared_bytes(self, a: Operand, b: Operand) -> int:
         """Returns the most shared memory that a block takes."""
         stages = self.mainloop.stages * sum(config.buffer_bytes for config in self._load_configs(a, b, UNGATED))
-        return stages + self.store.bytes_per_warp * self.mainloop.multiplying_warps(self.tile) + _BARRIER_BYTES
+        per_warp = self.store.bytes_per_warp + (self._loads.bytes_per_warp if self._loads else 0)
+        return stages + per_warp * self.mainloop.multiplying_warps(self.tile) + _BARRIER_BYTES
 
     def _load_configs(self, a: Operand, b: Operand, gating: Gating) -> tuple[LoadConfig, LoadConfig]:
         return self.load_config(a, False, gating), self.load_config(b, True, gating)

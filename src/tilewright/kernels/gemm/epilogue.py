@@ -5,6 +5,7 @@ activation and own epilogue into that function.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,6 +19,7 @@ from tilewright.kernels.gemm.schedulers import WorkTile
 from tilewright.kernels.tile.loaders import LoadConfig, Operand, Reader, Strategy, Tma
 from tilewright.kernels.tile.mma.base import FragmentLayout
 from tilewright.kernels.tile.readers import read_line
+from tilewright.kernels.tile.staged_loads import LoadRing, StagedLoads, TileLoads
 from tilewright.kernels.tile.stages import CHUNK_BYTES
 from tilewright.kernels.tile.stores import DirectStore, Results, Staging
 from tilewright.lang import math
@@ -28,6 +30,8 @@ from tilewright.lang.trace import current
 from tilewright.lang.values import Index, as_value, multiple_of, where
 
 MAX_EPILOGUE_ARGUMENTS = 16
+
+_PREFETCH_STEPS = 12  # In this many steps along K a matrix reaches the L2 cache, and does not leave it again.
 
 ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "relu": math.relu,
@@ -59,7 +63,10 @@ class PerRow(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """Writes `function(accumulator, *extras)` of each element to the `outputs`, for work tiles `tile_n` wide."""
+    """Writes `function(accumulator, *extras)` of each element to the `outputs`, for work tiles `tile_n` wide.
+
+    The extras that are tensor maps come through `loads`. The last three fields are set inside the mainloop.
+    """
 
     function: Callable[..., Any]
     extras: Sequence[Any]
@@ -67,11 +74,31 @@ class Epilogue(NamedTuple):
     store: DirectStore
     gating: "Gating"
     tile_n: int
+    loads: StagedLoads | None = None
     staging: Staging | None = None
+    ring: LoadRing | None = None
+    tile_loads: TileLoads | None = None
 
     def for_warp(self, warp: Index, warps: int) -> "Epilogue":
-        """Allocates any shared memory that the store needs, and returns the epilogue of one of the `warps`."""
-        return self._replace(staging=self.store.staging(warp, warps))
+        """Allocates any shared memory that it needs, and returns the epilogue of one of the `warps`."""
+        staging, maps = self.store.staging(warp, warps), [x for x in self.extras if isinstance(x, lang.TensorMap)]
+        ring = LoadRing(self.loads, maps, warp, warps) if self.loads and maps else None
+        return self._replace(staging=staging, ring=ring)
+
+    def start(self, work: WorkTile, layout: FragmentLayout) -> "Epilogue":
+        """Starts to load the extras that are tensor maps, and returns the epilogue that must `write` this work tile."""
+        if self.ring is None:
+            return self
+        work, layout = self._in_outputs(work), layout._replace(columns=layout.columns // self.gating.width)
+        loads = TileLoads(self.ring, (*work.batch, work.row, work.column), layout)
+        loads.start()
+        return self._replace(tile_loads=loads)
+
+    @lang.function
+    def look_ahead(self, step: Index, steps: Index) -> None:
+        """Runs at each step along K, and prefetches a lone tensor map. More would hold up the operands' loads."""
+        if self.tile_loads and self.ring and len(self.ring.maps) == 1 and step == max(steps - _PREFETCH_STEPS, 0):
+            self.tile_loads.prefetch()
 
     def prefetch(self, work: WorkTile, thread: Index, threads: int) -> None:
         """Asks for a tile's part of the extras that are vectors, so that their loads are quick when the MMAs end."""
@@ -107,7 +134,15 @@ class Epilogue(NamedTuple):
         positions = [layout.position(row, column, line) for line in range(layout.lines)]
         rows, left = [self.store.output_row(work.row + top) for top, _ in positions], work.column + positions[0][1]
         accumulators = [x for line in range(layout.lines) for x in fragments.values(row, column, line)]
-        extras = [_elements(extra, work.batch, rows, left, layout.lanes) for extra in self.extras]
+        loads, matrices = self.tile_loads, itertools.count()
+        if loads:
+            loads.visit(row, column)
+        extras = [
+            _widened(loads.lines(next(matrices), column))
+            if loads and isinstance(extra, lang.TensorMap)
+            else _elements(extra, work.batch, rows, left, layout.lanes)
+            for extra in self.extras
+        ]
 
         # Call it. `tw.math` may approximate as far as the most demanding output allows.
         current().result_dtype = lang.bfloat16 if self.store.takes_float32 else most_exact(dtypes)
@@ -134,7 +169,11 @@ def _elements(extra: Any, batch: Sequence[Index], rows: list[Index], left: Index
     if not isinstance(extra, lang.Tensor):
         return [extra] * (lanes * len(rows))
     lines = [read_line(extra, (*batch, top, left), lanes) for top in ([0] if _repeats_rows(extra) else rows)]
-    return [x for line in lines for x in line.to(working(line.dtype))] * (len(rows) // len(lines))
+    return _widened(lines) * (len(rows) // len(lines))
+
+
+def _widened(lines: list[lang.Value]) -> list[Any]:
+    return [x for line in lines for x in line.to(working(line.dtype))]
 
 
 def _repeats_rows(extra: Any) -> bool:

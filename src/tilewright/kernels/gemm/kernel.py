@@ -21,7 +21,7 @@ from tilewright.kernels.gemm.configs import costs
 from tilewright.kernels.gemm.epilogue import UNGATED, Epilogue, Fragments
 from tilewright.kernels.gemm.mainloops.promoted import CompensatedAccumulator
 from tilewright.kernels.gemm.quantized.scales import ScalePair
-from tilewright.kernels.gemm.schedulers import SplitK, WorkTile
+from tilewright.kernels.gemm.schedulers import HalvedTail, SplitK, WorkTile
 from tilewright.kernels.tile.loaders import Operand, Reader, Strategy, Tma, TmaReader
 from tilewright.kernels.tile.mma.base import BlockShape, FragmentLayout
 from tilewright.kernels.tile.readers import RealigningReader, StridedReader
@@ -172,9 +172,9 @@ class ComposedGemm(BuiltinKernel[A]):
         a, b = (b, a) if self.swapped else (a, b)
         outputs = [spec.argument(x) for spec, x in zip(self._outs, args.outputs, strict=True)]
         parts, persistent = self._parts(args), self.composition.schedule.persists
-        grid = min(self._tiles(args.m, args) * parts, MAX_GRID[0] // self._cluster) * self._cluster
+        grid = min(self._clusters(args) * parts, MAX_GRID[0] // self._cluster) * self._cluster
         if workspace is None:
-            extras = [x.transposed() if type(x) is View else x for x in args.extras] if self.swapped else args.extras
+            extras = self._extra_arguments(args) if args.extras else ()
             may_overlap = _NO if extras and _reads_an_output(args) else _YES
             operands = KernelOperands(a, b, outputs, extras, may_overlap, self._auxiliaries(args))
             return Launch(self._config, args.fixed_function, *operands.flattened(), grid=grid, persistent=persistent)
@@ -188,6 +188,14 @@ class ComposedGemm(BuiltinKernel[A]):
         grid = ceil_div(args.batches * args.m * ceil_div(args.n, _SUM_LANES), _SUM_THREADS)
         launch.next_launch = Launch(self._sum_config, args.fixed_function, partials, *outputs, *args.extras, grid=grid)
         return launch
+
+    def _extra_arguments(self, args: A) -> list[Any]:
+        """Returns what a launch passes for the extras. Those that the composition has buffers for are tensor maps."""
+        extras = [x.transposed() if type(x) is View and self.swapped else x for x in args.extras]
+        if (loads := self.composition._loads) and loads.itemsizes == tuple(args.staged_extras.values()):
+            for i in args.staged_extras:
+                extras[i] = Mapped(extras[i], loads.map_spec(extras[i].dtype, len(extras[i].shape)))
+        return extras
 
     # The quantized, grouped and convolution kernels override these. The last four run while the kernel is traced.
 
@@ -223,6 +231,13 @@ class ComposedGemm(BuiltinKernel[A]):
         """Returns how many clusters' worth of output tiles there are."""
         m, n = (args.b_columns, rows) if self.swapped else (rows, args.b_columns)
         return int(args.batches * ceil_div(m, self.block.m * self._cluster) * ceil_div(n, self.block.n))
+
+    def _clusters(self, args: A) -> int:
+        """Returns how many clusters the tiles can keep busy. Under `HalvedTail` the waves must not be made even."""
+        tiles = self._tiles(args.m, args)
+        if isinstance(self.composition.schedule, HalvedTail):
+            return min(2 * tiles, args.machine.units // self._cluster or 1)
+        return tiles
 
     def _parts(self, args: A) -> int:
         """Returns how many parts K is cut into. None of them is empty."""

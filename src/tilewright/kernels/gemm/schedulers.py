@@ -8,6 +8,7 @@ from tilewright import lang
 from tilewright.kernels.common import Component, bounded, ceil_div, divide, is_constant, unravel
 from tilewright.kernels.tile.loaders import Loader, TileIterator
 from tilewright.kernels.tile.mma.base import BlockShape, TiledMma
+from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
 from tilewright.lang.flow import Range
 from tilewright.lang.values import Index, where
 
@@ -28,8 +29,9 @@ class Problem(NamedTuple):
 class WorkTile(NamedTuple):
     """The first element of an output tile, and the part of K that it accumulates, which starts at `k`.
 
-    Only the grouped matmuls set the last three. Rows from `end` on belong to the next group, and so does K from
-    `k_end` on. A block that is `alone` needs a B that the rest of its cluster does not.
+    Only the grouped matmuls set the next three. Rows from `end` on belong to the next group, and so does K from
+    `k_end` on. A block that is `alone` needs a B that the rest of its cluster does not. Under `HalvedTail`, only the
+    first `rows` are wanted.
     """
 
     batch: tuple[Index, ...]
@@ -40,6 +42,7 @@ class WorkTile(NamedTuple):
     end: Index | None = None
     alone: lang.Value | bool = False
     k_end: Index | None = None
+    rows: Index | None = None
 
 
 class TileScheduler:
@@ -111,6 +114,41 @@ class TileScheduler:
         return where((start // grain > last) & self._overlaps, where(last > 0, last, 0), start // grain) * grain
 
 
+class _HalvingScheduler(TileScheduler):
+    """The work tiles from `_whole` on are the upper and lower halves of a cluster's rows."""
+
+    def __init__(self, problem: Problem, block: BlockShape, raster_rows: int, overlaps: lang.Value | bool) -> None:
+        super().__init__(problem, block, raster_rows, overlaps)
+        self._tiles = TileScheduler(problem, block, raster_rows, False)
+        count = self._tiles._count()
+        self._halved: Index = halved_tiles(count, lang.grid_size() // self._cluster)
+        self._whole: Index = count - self._halved
+
+    def work_tile(self, index: Index) -> WorkTile:
+        (m, n), half, past = self._sizes, self._block.m // 2, index - self._whole
+        is_half, rank = past >= 0, lang.cluster_rank() if self._cluster > 1 else 0
+        work = self._tiles.work_tile(where(is_half, self._whole + past // 2, index))
+        row = work.row + where(is_half, (past % 2 * self._cluster - rank) * half, 0)
+        rows, column = where(row >= m, 0, where(is_half, half, self._block.m)), work.column
+        if self._overlaps is not False:
+            row = where(is_half, self._drawn_back(row, m, half), self._drawn_back(row, m, self._block.m))
+            column = self._drawn_back(column, n, self._block.n)
+        return WorkTile(work.batch, where(rows > 0, row, 0), column, rows=rows)
+
+    def is_idle(self, work: WorkTile, mma: TiledMma, warp: Index) -> lang.Value | bool:
+        assert work.rows is not None
+        return warp // WARPGROUP_WARPS * (self._block.m // 2) >= work.rows
+
+    def _count(self) -> Index:
+        return self._whole + 2 * self._halved
+
+
+def halved_tiles(tiles: Any, clusters: Any) -> Any:
+    """Returns how many tiles `HalvedTail` cuts in two: those of the last wave, if it leaves half the clusters idle."""
+    rest = divide(tiles, clusters)[1]
+    return where(2 * rest <= clusters, rest, 0)
+
+
 @dataclasses.dataclass(frozen=True)
 class TilePerBlock(Component):
     """Launches a block for each output tile. A raster group is `band` tiles tall.
@@ -134,6 +172,17 @@ class Persistent(TilePerBlock):
 
     band: int = bounded(16, 1, _MAX_RASTER_ROWS)
     persists: ClassVar[bool] = True
+
+
+@dataclasses.dataclass(frozen=True)
+class HalvedTail(Persistent):
+    """Shares a short last wave among twice as many blocks, in each of which one of two cooperating warpgroups works.
+
+    One warpgroup keeps the tensor cores busy, so that wave takes half the time, and K is still summed in one order.
+    """
+
+    def scheduler(self, problem: Problem, block: BlockShape, may_overlap: lang.Value | bool) -> TileScheduler:
+        return _HalvingScheduler(problem, block, self.band, self.overlaps and may_overlap)
 
 
 @dataclasses.dataclass(frozen=True)

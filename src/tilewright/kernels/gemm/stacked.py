@@ -16,7 +16,7 @@ from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.arguments import GemmArguments, plain_operands
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.dense import CONFIGS, BuiltinGemm, hopper_kernels
+from tilewright.kernels.gemm.configs.dense import DENSE_CONFIGS, DenseHopperGemm, hopper_kernels
 from tilewright.kernels.gemm.kernel import OperandSpec
 from tilewright.kernels.tile.loaders import Reader, TmaReader
 from tilewright.kernels.tile.stages import WIDEST_SWIZZLE
@@ -24,7 +24,7 @@ from tilewright.lang.values import Index, where
 from tilewright.runtime.call import Call, array_at
 
 _BOX_COLUMNS = 64  # A box has at most this many columns of a B in several pieces, whose widths must be multiples.
-_CONFIGS = [x for x in CONFIGS if not x.unaligned]
+_CONFIGS = [x for x in DENSE_CONFIGS if not x.unaligned]
 
 
 class Term(NamedTuple):
@@ -123,7 +123,7 @@ def _find(position: Index, sizes: Sequence[Index], choices: Sequence[tuple[Any, 
     return found
 
 
-class StackedGemm(BuiltinGemm[StackedGemmArguments]):
+class StackedGemm(DenseHopperGemm[StackedGemmArguments]):
     """The dense Hopper configs whose operands both go through TMA."""
 
     operation = StackedGemmArguments

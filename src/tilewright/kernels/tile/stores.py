@@ -15,8 +15,6 @@ from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index
 from tilewright.tma.spec import MapSpec
 
-_BUFFERS = 2  # Each warp fills one buffer while its other one empties.
-
 
 class Results(NamedTuple):
     """A thread's part of a tile that starts at `row` and `column` of the outputs' matrix `batch`.
@@ -106,10 +104,11 @@ class StagedStore(DirectStore):
 
     aligned: bool = dataclasses.field(default=False, kw_only=True)
     columns: int = 64
+    _buffers: int = dataclasses.field(default=2, kw_only=True, repr=False)  # A warp fills one while the other empties.
 
     @property
     def bytes_per_warp(self) -> int:
-        return _BUFFERS * WARP_ROWS * self.columns * 2
+        return self._buffers * WARP_ROWS * self.columns * 2
 
     def refusal(self, mma: TiledMma, columns: int, dtypes: Sequence[DType]) -> str | None:
         if self.columns not in (32, 64):
@@ -119,8 +118,8 @@ class StagedStore(DirectStore):
         return None if all(x.bits == 16 for x in dtypes) else "it stores only 16-bit outputs"
 
     def staging(self, warp: Index, warps: int) -> Staging:
-        stage = Stage(SwizzledLayout(), OperandTile(lang.uint16, WARP_ROWS, self.columns, True), warps * _BUFFERS)
-        return Staging(stage, lang.Variable(warp * _BUFFERS))
+        stage = Stage(SwizzledLayout(), OperandTile(lang.uint16, WARP_ROWS, self.columns, True), warps * self._buffers)
+        return Staging(stage, lang.Variable(warp * self._buffers))
 
     @lang.function
     def store(self, outputs: Sequence[Any], results: Results, staging: Staging | None = None) -> None:
@@ -138,7 +137,7 @@ class StagedStore(DirectStore):
             for out, words in zip(outputs, matrices, strict=True):
                 # Put the box in the warp's free buffer, and send it from there.
                 buffer = staging.buffer.value
-                staging.buffer.value = buffer ^ 1
+                staging.buffer.value = buffer ^ self._buffers - 1
                 self.reclaim()
                 for first in range(0, per_box, 2):
                     start = staging.stage.at(buffer, lane % WARP_ROWS, (first + lane // WARP_ROWS) * 8)
@@ -180,11 +179,15 @@ class TmaStore(StagedStore):
         """Returns the store that knows its outputs as tensors too, which `clipped` needs."""
         return dataclasses.replace(self, _tensors=tensors)
 
+    def with_one_buffer(self) -> "TmaStore":
+        """Returns the store that needs half the shared memory. A box leaves it while the next one is computed."""
+        return dataclasses.replace(self, _buffers=1)
+
     def map_spec(self, dtype: DType, rank: int) -> MapSpec:
         return MapSpec(dtype, rank, (1,) * (rank - 2) + (WARP_ROWS, self.columns), swizzle=f"{2 * self.columns}B")
 
     def reclaim(self) -> None:
-        lang.tma_store_wait(_BUFFERS - 1)
+        lang.tma_store_wait(self._buffers - 1)
         lang.sync_warp()
 
     @lang.function

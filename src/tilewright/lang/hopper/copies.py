@@ -161,6 +161,13 @@ def tma_store_wait(pending: int = 0, *, written: bool = False) -> None:
     instruction("tma_store_wait", text, simulated("TMA_STORE_WAIT", str(pending)))
 
 
+def tma_prefetch(tensor_map: TensorMap, coordinates: Sequence[Index]) -> None:
+    """Asks for the box of a tiled map at `coordinates` to be brought into the L2 cache."""
+    corner, position = _coordinates(tensor_map, coordinates, 1)
+    text = f"cp.async.bulk.prefetch.tensor.{len(position)}d.L2.global [%0, {corner}];"
+    instruction("tma_prefetch", text, ";", tensor_map._address, *position)
+
+
 def tma_prefetch_map(tensor_map: TensorMap) -> None:
     """Brings the descriptor into the copy engine's cache."""
     _spec_of(tensor_map)

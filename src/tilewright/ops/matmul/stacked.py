@@ -139,14 +139,12 @@ class StackedMatmul(Operator[StackedSettings]):
             has_low_rank=settings.has_low_rank,
             trailing_inputs=len(settings.trailing_names),
         )
-        kernel = settings.kernel
-        if kernel is None and not args.is_empty:
+        if settings.kernel is None and not args.is_empty:
             if not (kernels := by_cost(args)):
                 self._unserved[_class_of(request)] = True
-            kernel = next((x for x in kernels if x.operand_refusal(args) is None), None)
-            if kernel is None or settings.weights > _MAX_WEIGHTS:
+            if settings.weights > _MAX_WEIGHTS or all(x.operand_refusal(args) for x in kernels):
                 raise _NoKernel
-        return plan_of(args, call, kernel)
+        return plan_of(args, call, settings.kernel)
 
 
 _STACKED = StackedMatmul("stacked_matmul")

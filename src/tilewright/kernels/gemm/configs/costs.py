@@ -11,6 +11,7 @@ from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.mainloops.warp_specialized import PingPong
+from tilewright.kernels.gemm.schedulers import HalvedTail, halved_tiles
 from tilewright.kernels.tile.loaders import Operand
 from tilewright.kernels.tile.mma.mma_sync import MmaTile
 from tilewright.kernels.tile.mma.registers import RegisterTile
@@ -26,11 +27,15 @@ L2_ROWS_PER_CYCLE, _DRAM_BYTES_PER_CYCLE, _PARTIAL_SUMS_PER_CYCLE = 63, 2400, 40
 THROTTLE = 0.26  # The tensor cores are this much slower once every SM draws power.
 _PDL_CYCLES = 1200  # A launch gains this much if its blocks fit beside those of the kernel before.
 _LARGE_CLUSTER_SHARE = 0.92  # Clusters of more than two blocks can use only this share of the SMs.
+_L2_BYTES = 24 << 20  # Each half of the cache keeps its own copy of what all SMs read.
+_REREAD_BYTES_PER_CYCLE = 3000  # The MMAs hide an operand's second trip from DRAM, but it takes power from them.
+_HALF_WAVE, _HALVED_LOADS = 0.55, 0.15  # Halved tiles take this share of a wave, and that much more if all SMs load.
 
 # These are of one SM.
 OUT_OF_BOUNDS_ROW_CYCLES, SYNC_ROW_CYCLES, _LATENCY_CYCLES, _BARRIER_CYCLES = 5, 8.5, 1800, 47
 _NARROW_STORE_CYCLES, _WIDE_STORE_CYCLES = 0.155, 0.025  # They are per element. A wide store writes whole sectors.
 _EPILOGUE_LOAD_CYCLES = 0.15  # This is per byte. The loads wait for one another's stores, so their latency shows.
+_STAGED_CYCLES = 0.05  # This is per byte of a further output, or of a matrix that TMA loads.
 _ROW_WEIGHT_BY_ALIGNMENT = {128: 1.0, 64: 1.4, 32: 1.8} | dict.fromkeys((16, 8, 4, 2, 1), 2.4)
 _HIDDEN_SHARE = 0.03  # Work that the tensor cores hide still takes power from them, and costs this share of its time.
 _HIDDEN_SHARE_WHEN_HOT, _HOT_CYCLES = 0.35, 250_000  # A kernel this long is paced by the energy that it takes.
@@ -75,9 +80,9 @@ class CostModel(abc.ABC):
         steps = waves * (ceil_div(args.k, splits * self.block[2]) if steps is None else steps)
         step = self.step_cycles(args, steps, clusters * self.cluster / (waves or 1))
 
-        epilogue = self.epilogue_cycles + self._cycles_per_epilogue_byte * args.epilogue_bytes
+        epilogue = self.epilogue_cycles + self.fusion_cycles(args)
         total: float = steps * step + epilogue * (waves - self.hidden_epilogue * (waves - 1))
-        if self.may_spill and args.has_heavy_epilogue:
+        if self.may_spill and self.needs_registers(args):
             total *= _SPILLING
         if nbytes := self.dram_bytes(args):
             total = (total**4 + (nbytes / _DRAM_BYTES_PER_CYCLE) ** 4) ** 0.25  # This is the slower, or a little more.
@@ -89,6 +94,14 @@ class CostModel(abc.ABC):
     @abc.abstractmethod
     def step_cycles(self, args: GemmArguments, steps: int, blocks: float) -> float:
         """Estimates one step along K. An SM takes `steps` of them in all, and the average wave has `blocks` blocks."""
+
+    def fusion_cycles(self, args: GemmArguments) -> float:
+        """Gives what a tile's epilogue takes beyond the store of one output."""
+        return self._cycles_per_epilogue_byte * args.epilogue_bytes
+
+    def needs_registers(self, args: GemmArguments) -> bool:
+        """Says whether the epilogue needs more registers than the largest accumulators leave."""
+        return args.has_heavy_epilogue
 
     def dram_bytes(self, args: GemmArguments) -> float:
         """Counts the bytes that must cross DRAM. With 0, DRAM is left out of the estimate."""
@@ -151,6 +164,50 @@ class GemmCostModel(CostModel):
 
     def extra_cycles(self, waves: int, step: float) -> float:
         return -_PDL_CYCLES if self._gains_by_pdl and waves == 1 else 0
+
+
+class DenseCostModel(GemmCostModel):
+    """It also knows of staged loads in the epilogue, of a halved last wave, and of operands too large for L2."""
+
+    def __init__(self, composition: Composition, operands: tuple[Operand, Operand], swapped: bool) -> None:
+        super().__init__(composition, operands, swapped)
+        self._staged_bytes = sum(composition._loads.itemsizes) if composition._loads else 0
+        self._halves, self._band = isinstance(composition.schedule, HalvedTail), composition.schedule.band
+
+    def cycles(self, args: GemmArguments, tiles: int, splits: int, steps: int | None = None) -> float:
+        clusters = args.machine.units // self.cluster or 1
+        total = super().cycles(args, tiles, splits, steps)
+        if self._halves and tiles > clusters and (halved := halved_tiles(tiles, clusters)):
+            whole, longer = (super(DenseCostModel, self).cycles(args, tiles - halved + x, 1) for x in (0, 2 * halved))
+            total = whole + (_HALF_WAVE + _HALVED_LOADS * 2 * halved / clusters) * (longer - whole)
+        elif self._halves:
+            total += _LAUNCH_CYCLES  # The config that does not halve comes first.
+        return total + self._reread_bytes(args, tiles * splits / clusters, splits) / _REREAD_BYTES_PER_CYCLE
+
+    def fusion_cycles(self, args: GemmArguments) -> float:
+        if self.splits_k:
+            return 0
+        (m, n, _), staged = self.block, min(self._staged_bytes, args.epilogue_bytes)
+        moved = staged + sum(x.dtype.itemsize for x in args.outputs[1:])
+        return (
+            m
+            * n
+            / args.gating.width
+            * (moved * _STAGED_CYCLES + (args.epilogue_bytes - staged) * _EPILOGUE_LOAD_CYCLES)
+        )
+
+    def needs_registers(self, args: GemmArguments) -> bool:
+        return args.epilogue_bytes > min(self._staged_bytes, 2) or len(args.outputs) > 2 * args.gating.width
+
+    def _reread_bytes(self, args: GemmArguments, waves: float, splits: int) -> float:
+        """If a wave's operands do not fit in the L2 cache, each further wave fetches its own from DRAM."""
+        (m, n, _), height = self.block, args.b_columns if self._swapped else args.rounded_m
+        if waves <= 1 or min(args.rounded_m, args.b_columns) < m * self._band // 4:
+            return 0
+        rows, depth = min(m * self._band, height), args.k * args.a.dtype.itemsize
+        wave = (rows + args.machine.units * m * n / rows) * depth / splits
+        spilled = min(max(wave / _L2_BYTES - 1, 0), 1)
+        return spilled * max(wave * waves - args.batches * (args.rounded_m + args.b_columns) * depth, 0)
 
 
 def _fma_cycles(composition: Composition, tile: RegisterTile) -> tuple[float, int]:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
@@ -15,19 +15,20 @@ from tilewright.base.options import options
 from tilewright.driver.residency import shared_limit
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.configs.costs import ROOMY_ACCUMULATOR
+from tilewright.kernels.gemm.configs.costs import ROOMY_ACCUMULATOR, CostModel, DenseCostModel
 from tilewright.kernels.gemm.epilogue import Gating
 from tilewright.kernels.gemm.kernel import A, ComposedGemm
 from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.gemm.mainloops.lockstep import DoubleBuffered, Multistage, SingleStage
 from tilewright.kernels.gemm.mainloops.promoted import CompensatedAccumulator
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
-from tilewright.kernels.gemm.schedulers import Persistent, SplitK, TilePerBlock
+from tilewright.kernels.gemm.schedulers import HalvedTail, Persistent, SplitK, TilePerBlock
 from tilewright.kernels.tile.loaders import Tma
 from tilewright.kernels.tile.mma.mma_sync import MmaTile
 from tilewright.kernels.tile.mma.registers import RegisterTile
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
+from tilewright.kernels.tile.staged_loads import StagedLoads
 from tilewright.kernels.tile.stages import WIDEST_SWIZZLE, ContiguousLayout, StridedLayout
 from tilewright.kernels.tile.stores import DirectStore, StagedStore, TmaStore
 from tilewright.kernels.tile.strategies import AsyncCyclic, SyncCyclic, SyncStrided
@@ -121,12 +122,18 @@ class HopperConfig:
         return math.gcd(self.n // gating.width, 32 if narrow or self.has_register_pressure else 64)
 
     def deepest_mainloop(
-        self, stage_bytes: int, store: DirectStore, sync_loads: bool = False, two_blocks: bool = False
+        self,
+        stage_bytes: int,
+        store: DirectStore,
+        sync_loads: bool = False,
+        two_blocks: bool = False,
+        loads: StagedLoads | None = None,
     ) -> Cooperative:
-        """Gives the mainloop as many stages as fit in shared memory beside the store."""
+        """Gives the mainloop as many stages as fit in shared memory beside the epilogue's store and loads."""
         room = _SHARED_BYTES_OF_TWO_BLOCKS if two_blocks else _SHARED_BYTES
         room = _SHARED_BYTES_WITH_SYNC_LOADS if sync_loads else room
-        room -= store.bytes_per_warp * WARPGROUP_WARPS * self.warpgroups * self.mainloop.consumers
+        per_warp = store.bytes_per_warp + (loads.bytes_per_warp if loads else 0)
+        room -= per_warp * WARPGROUP_WARPS * self.warpgroups * self.mainloop.consumers
         return self.mainloop(min(room // stage_bytes, _MAX_STAGES))
 
 
@@ -139,11 +146,12 @@ class GemmConfig(HopperConfig):
     swapped: bool = False
     panels: int = 1  # A step takes this many times 128 bytes along K.
     shallow: bool = False  # It has so few stages that two blocks fit on an SM.
+    halving: bool = False  # It cuts the tiles of a short last wave in two.
 
     @functools.cached_property
     def name(self) -> str:
         m, n = (self.n, self.m) if self.swapped else (self.m, self.n)
-        traits = {"swapped": self.swapped, "split": self.split, "shallow": self.shallow}
+        traits = {"swapped": self.swapped, "split": self.split, "shallow": self.shallow, "halving": self.halving}
         traits["_".join(["any", *self.unaligned])] = bool(self.unaligned)
         return self.kernel_name(f"hopper_{self.mainloop.__name__.lower()}_{m}x{n}", traits)
 
@@ -175,9 +183,19 @@ CONFIGS = [
     GemmConfig(Cooperative, 128, 128, unaligned=("a", "b", "out")),
     GemmConfig(Cooperative, 128, 128, unaligned=("a", "b", "out"), split=True),
 ]
+# Only `DenseCostModel` can tell when the last one pays.
+DENSE_CONFIGS = [*CONFIGS, GemmConfig(Cooperative, 128, 256, cluster=2, halving=True)]
 
 
-class HopperGemm(BuiltinGemm[GemmArguments]):
+class DenseHopperGemm(BuiltinGemm[A]):
+    """The base of the families that take `DENSE_CONFIGS`, for operands that are not quantized and have no groups."""
+
+    @functools.cached_property
+    def _model(self) -> CostModel:
+        return DenseCostModel(self.composition, self.operands, self.swapped)
+
+
+class HopperGemm(DenseHopperGemm[GemmArguments]):
     """These are warp-specialized, and use wgmma.
 
     Ping-pong is the quickest unless loads set the pace, which the wide cooperative tiles have the fewest of.
@@ -185,18 +203,19 @@ class HopperGemm(BuiltinGemm[GemmArguments]):
 
     @classmethod
     def generate_kernels(cls, args: GemmArguments) -> Iterator[Self]:
-        return hopper_kernels(cls, args, CONFIGS)
+        return hopper_kernels(cls, args, DENSE_CONFIGS)
 
 
 def hopper_kernels(cls: Callable[..., K], args: GemmArguments, configs: list[GemmConfig]) -> Iterator[K]:
     """Gives a kernel of the class for each config that suits the arguments' kind."""
     dtype, out_16_bit = tensor_core_dtype(args), has_16_bit_outputs(args)
-    column_major = args.contiguous_axes[2] == -2
+    column_major, staged = args.contiguous_axes[2] == -2, tuple(args.staged_extras.values())
+    traffic = Traffic(staged, len(args.outputs)) if staged else None
     for config in configs:
         if dtype.itemsize == 1 and config.sync_operands == 1:
             continue  # A wide tile leaves the loading threads too few registers for lines of 16 elements.
         if out_16_bit or not config.has_register_pressure:
-            composition, swapped = compose(config, dtype.itemsize, column_major, args.gating, out_16_bit)
+            composition, swapped = compose(config, dtype.itemsize, column_major, args.gating, out_16_bit, traffic)
             yield cls(args, composition, config.name, True, swapped=swapped, dtype=dtype)
 
 
@@ -205,9 +224,21 @@ def has_16_bit_outputs(args: GemmArguments) -> bool:
     return all(x.dtype.bits == 16 for x in args.outputs)
 
 
+class Traffic(NamedTuple):
+    """An epilogue reads matrices of these `itemsizes`, which TMA can address, and writes so many `outputs`."""
+
+    itemsizes: tuple[int, ...]
+    outputs: int
+
+
 @functools.cache
 def compose(
-    config: GemmConfig, itemsize: int, column_major: bool, gating: Gating, out_16_bit: bool
+    config: GemmConfig,
+    itemsize: int,
+    column_major: bool,
+    gating: Gating,
+    out_16_bit: bool,
+    traffic: Traffic | None = None,
 ) -> tuple[Composition, bool]:
     """Gives a config's composition, and whether that is swapped. `column_major` is about the output."""
     m, n, swapped, sync_loads = config.m, config.n, config.swapped, config.sync_operands > 0
@@ -226,6 +257,13 @@ def compose(
     else:
         store = StagedStore(columns=columns) if any_out else TmaStore(columns=columns)
 
+    # The matrices that the epilogue reads come through TMA too. A lone output gives up one buffer to them.
+    loads = None
+    if traffic and columns >= 32 and column_major == swapped and not any_out:
+        loads = StagedLoads(traffic.itemsizes, min(columns, WIDEST_SWIZZLE // max(traffic.itemsizes)))
+        if traffic.outputs == 1 and isinstance(store, TmaStore):
+            store = store.with_one_buffer()
+
     # SMs get unequal shares of the memory bandwidth, which handing out streamed tiles one by one evens out.
     scheduler = SplitK if config.split else TilePerBlock if n <= 32 and not config.shallow else Persistent
     step_bytes = config.panels * WIDEST_SWIZZLE
@@ -233,10 +271,11 @@ def compose(
         (m, n, step_bytes // itemsize),
         a,
         Tma(multicast=config.cluster) if config.cluster > 1 else b,
-        config.deepest_mainloop((m + n) * step_bytes, store, sync_loads, two_blocks=config.shallow),
+        config.deepest_mainloop((m + n) * step_bytes, store, sync_loads, config.shallow, loads),
         WgmmaTile(config.warpgroups),
-        scheduler(overlaps=True),
+        (HalvedTail if config.halving else scheduler)(overlaps=True),
         store=store,
+        _loads=loads,
     )
     return composition, swapped
 

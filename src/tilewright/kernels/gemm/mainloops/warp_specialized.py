@@ -140,6 +140,9 @@ def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, 
             state = pipeline.discard(state, scheduler.steps(work), warp, thread)
             continue
 
+        # Any matrices that the epilogue reads start on their way to shared memory.
+        tile_epilogue = epilogue.start(work, acc.layout)
+
         if acc.promotes:
             state = promoted_k_loop(params, pipeline, acc, state)
             turns.give(consumer, thread)
@@ -149,6 +152,7 @@ def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, 
                 # Wait for this step's operands, and start its wgmmas.
                 pipeline.wait(state)
                 acc.multiply(state.buffer, step)
+                tile_epilogue.look_ahead(step, scheduler.steps(work))
 
                 # While those run, wait for the previous step's, and release their buffer.
                 acc.wait(pending=1)
@@ -162,7 +166,7 @@ def _consume(mainloop: Cooperative, params: MainloopParams, pipeline: Pipeline, 
             pipeline.release(previous, thread)
 
         # Apply the epilogue, and store the results.
-        epilogue.write(work, acc.fragments())
+        tile_epilogue.write(work, acc.fragments())
 
     # Shared memory must outlive the last TMA stores.
     epilogue.store.drain()
