@@ -36,7 +36,7 @@ def padded(chosen):
     return {"input_ids": tokens, "attention_mask": (tokens > 0).long(), "labels": stacked("labels", -100)}
 
 
-def trainer_of(model, folder, device, compute_metrics=None, **changes):
+def trainer_of(model, folder, device="cpu", compute_metrics=None, **changes):
     """Plain SGD shows a gradient's scale, which Adam would hide."""
     settings = {"max_steps": STEPS, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 3}
     settings |= {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0, "logging_steps": 1, "save_strategy": "no"}
@@ -49,9 +49,9 @@ def flat(model):
     return torch.cat([x.detach().flatten().double().cpu() for x in model.parameters()])
 
 
-def trained(model, folder, device, **changes):
+def trained(model, folder, **changes):
     """Returns the loss of each step and then of an evaluation, and the change in the weights."""
-    start, trainer = flat(model), trainer_of(model, folder, device, **changes)
+    start, trainer = flat(model), trainer_of(model, folder, **changes)
     trainer.train()
     losses = [x["loss"] for x in trainer.state.log_history if "loss" in x]
     return [*losses, trainer.evaluate()["eval_loss"]], flat(model) - start
@@ -63,9 +63,9 @@ def optimized(model):
     return model
 
 
-def assert_trains_alike(ours, eager, folder, device, monkeypatch, tolerance=1e-4, **changes):
+def assert_trains_alike(ours, eager, folder, monkeypatch, tolerance=1e-4, **changes):
     served = fused_calls(monkeypatch)
-    (our_losses, our_change), (losses, change) = (trained(x, folder, device, **changes) for x in (ours, eager))
+    (our_losses, our_change), (losses, change) = (trained(x, folder, **changes) for x in (ours, eager))
     assert all(served.count(layer) >= STEPS for layer in layers_of(ours))
     assert our_losses == pytest.approx(losses, rel=tolerance)
     assert error(our_change, change) < 10 * tolerance
@@ -91,17 +91,17 @@ SETTINGS = {
 @pytest.mark.parametrize(
     "name", [x if x == "llama" else pytest.param(x, marks=pytest.mark.exhaustive) for x in LANGUAGE_MODELS]
 )
-def test_the_trainer(name, settings, device, tmp_path, monkeypatch):
+def test_the_trainer(name, settings, tmp_path, monkeypatch):
     dropouts = ("attention_probs_dropout_prob", "hidden_dropout_prob") if name == "bert" else ()
     dropouts += ("attn_pdrop", "resid_pdrop", "embd_pdrop") if name == "gpt2" else ()
     model = tiny_model(name, **dict.fromkeys(dropouts, 0.0))
-    assert_trains_alike(optimized(model), model, tmp_path, device, monkeypatch, **SETTINGS[settings])
+    assert_trains_alike(optimized(model), model, tmp_path, monkeypatch, **SETTINGS[settings])
 
 
-def test_metrics_get_the_logits(device, tmp_path):
+def test_metrics_get_the_logits(tmp_path):
     def predictions(model):
         seen = []
-        trainer = trainer_of(model, tmp_path, device, lambda x: seen.append(x) or {"count": len(x.predictions)})
+        trainer = trainer_of(model, tmp_path, "cpu", lambda x: seen.append(x) or {"count": len(x.predictions)})
         assert trainer.evaluate()["eval_count"] == len(examples())
         logits = torch.from_numpy(seen[0].predictions)
         return torch.cat([row[: len(x["input_ids"])] for row, x in zip(logits, examples(), strict=True)])
@@ -110,12 +110,12 @@ def test_metrics_get_the_logits(device, tmp_path):
     assert error(predictions(optimized(model)), predictions(model).double()) < 1e-5
 
 
-def test_training_resumes_from_a_checkpoint(device, tmp_path, monkeypatch):
+def test_training_resumes_from_a_checkpoint(tmp_path, monkeypatch):
     model, settings = tiny_model("llama"), {"optim": "adamw_torch", "learning_rate": 1e-3}
     whole, resumed = optimized(model), optimized(model)
-    trainer_of(whole, tmp_path, device, save_strategy="steps", save_steps=2, **settings).train()
+    trainer_of(whole, tmp_path, save_strategy="steps", save_steps=2, **settings).train()
     served = fused_calls(monkeypatch)
-    trainer_of(resumed, tmp_path, device, **settings).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    trainer_of(resumed, tmp_path, **settings).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert served.count(layers_of(resumed)[0]) == STEPS - 2
     assert error(flat(resumed) - flat(model), flat(whole) - flat(model)) < 1e-3
 
@@ -139,19 +139,26 @@ def with_lora(model, **settings):
 
 
 @pytest.mark.parametrize(
-    "settings", ["plain", pytest.param("autocast", marks=pytest.mark.exhaustive_on_host), "reentrant checkpoints"]
+    "settings", ["plain", pytest.param("autocast", marks=pytest.mark.exhaustive), "reentrant checkpoints"]
 )
 @pytest.mark.parametrize("optimizes_first", [True, False])
-def test_lora_in_either_order(optimizes_first, settings, device, tmp_path, monkeypatch):
+def test_lora_in_either_order(optimizes_first, settings, tmp_path, monkeypatch):
     model = tiny_model("llama")
     ours = with_lora(optimized(model)) if optimizes_first else optimized(with_lora(copy.deepcopy(model)))
     changes = SETTINGS[settings] | {"learning_rate": 0.02}
-    assert_trains_alike(ours, with_lora(model), tmp_path, device, monkeypatch, **changes)
+    assert_trains_alike(ours, with_lora(model), tmp_path, monkeypatch, **changes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adapted", [copy.deepcopy, pytest.param(with_lora, marks=pytest.mark.exhaustive)])
+def test_the_trainer_under_autocast_on_a_gpu(adapted, tmp_path, monkeypatch):
+    model = adapted(tiny_model("llama"))
+    assert_trains_alike(optimized(model), model, tmp_path, monkeypatch, device="cuda", **SETTINGS["autocast"])
 
 
 def test_trained_adapters_are_saved_and_merged(tmp_path):
     ours, tokens = optimized(with_lora(tiny_model("llama"), modules_to_save=["lm_head"])), padded(examples()[:1])
-    trained(ours, tmp_path, "cpu", learning_rate=0.02)
+    trained(ours, tmp_path, learning_rate=0.02)
     ours.eval().save_pretrained(tmp_path / "adapter")
     loaded = type(ours).from_pretrained(tiny_model("llama"), tmp_path / "adapter")
     with torch.no_grad():
