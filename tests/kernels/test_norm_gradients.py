@@ -55,11 +55,12 @@ def test_the_usual_kernels_do_not_spill(norm, size):
 
 @pytest.fixture
 def planned(monkeypatch):
-    """The function of rows in each plan that is made."""
+    """The function of rows in each plan that is made. A rehearsal makes its plans twice, which count once."""
     functions, plan = [], RowKernel.plan_supported
 
     def recording(kernel, args, *others):
-        functions.append(args.function)
+        if args.function not in functions:
+            functions.append(args.function)
         return plan(kernel, args, *others)
 
     forget_choices()

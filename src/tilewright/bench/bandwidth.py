@@ -154,6 +154,7 @@ CASES = {
     ),
     "RoPE": _ROPE,
     "RoPE of 2 heads": _ROPE._replace(sizes=((262144, 256), (64, 256))),
+    "RoPE of one batch": _ROPE._replace(sizes=((2048, 4096), (64, 256))),
     "RoPE in decoding": _ROPE._replace(
         arrays=functools.partial(_heads_and_angles, decodes=True), sizes=((64, 4096), (4, 256)), least=None
     ),
@@ -179,6 +180,7 @@ CASES |= {
         eager=_add_rms_norm,
     ),
     "LayerNorm backward": _backward_of("LayerNorm"),
+    "LayerNorm backward of one batch": _backward_of("LayerNorm", (16384, 768)),
     "LayerNorm backward of long rows": _backward_of("LayerNorm", (16384, 8192)),
     "softmax backward": _backward_of("softmax", least=None),
     "cross-entropy backward": _backward_of("cross-entropy", least=None),

@@ -23,6 +23,8 @@ from tilewright.runtime.plans import Plan, chained
 from tilewright.runtime.specs import EITHER_WAY, Scalar, is_wide, spec_of
 from tilewright.targets.cpu import CPU
 
+# Each of these is the heads and the threads of a step, the blocks on an SM, and whether the blocks are persistent.
+_STREAMING, _NORM_BACKWARD, _ON_HOST = (1, 128, 8, False), (2, 512, 1, True), (1, WARP_SIZE, 1, True)
 _TABLES_AND_NORMS = "cos", "sin", "q's norm's weight", "q's norm's bias", "k's norm's weight", "k's norm's bias"
 
 
@@ -102,7 +104,7 @@ def _plan(
     shape = size, settings.width if only_rotates else size, settings.width // 2
     is_full = bool(settings.width) and tables[0].shape[2] == settings.width
     config = _config(machine, *shape, is_full, inverse, parts[0].out.dtype.itemsize, any(x.x for x in parts))
-    tokens_per_block = _tokens_per_block(machine, config, batch * length, settings.keys, bool(vectors))
+    tokens_per_block = _tokens_per_block(machine, config, batch * length, settings.keys)
     blocks, partials = ceil_div(batch * length, tokens_per_block), None
     if vectors:
         dtype, sizes = float64 if machine.target is CPU else working(parts[0].out.dtype), (len(vectors), blocks, size)
@@ -116,27 +118,24 @@ def _plan(
         return plan
     final = RowConfig(1, 1, 4, across=True, mode=SCALAR) if machine.target is CPU else FINAL
     fixed = Fixed(config.pdl, config.pdl), Fixed(final, final)
-    return chained(
-        plan, _launch(add_partials, [*fixed, partials, *vectors], final.row_tiles(size), final.threads, call)
-    )
+    adding = _launch(add_partials, [*fixed, partials, *vectors], final.row_tiles(size), final.threads, call)
+    return chained(plan, adding)
 
 
 def _config(
-    machine: Machine, size: int, width: int, pairs: int, is_full: bool, inverse: bool, itemsize: int, is_heavy: bool
+    machine: Machine, size: int, width: int, pairs: int, is_full: bool, inverse: bool, itemsize: int, has_saved: bool
 ) -> HeadsConfig:
     problem = size, width, pairs, is_full, inverse
     lanes = math.gcd(VECTOR_BYTES // itemsize, width, pairs)
     threads = min(1 << max((ceil_div(width, 2 * lanes) - 1).bit_length(), 1), WARP_SIZE)
-    shape = (2, 256, 2, False) if is_heavy else (2, 128, 6, False)
-    if machine.target is CPU:
-        shape = 1, WARP_SIZE, 1, False
+    shape = _ON_HOST if machine.target is CPU else _NORM_BACKWARD if has_saved else _STREAMING
     return HeadsConfig(*problem, lanes, threads, *shape, supports_pdl(machine.target))
 
 
-def _tokens_per_block(machine: Machine, config: HeadsConfig, tokens: int, keys: int, sums: bool) -> int:
-    """A block has enough tokens for their k to fill a step. Blocks that leave partial sums run in one wave."""
+def _tokens_per_block(machine: Machine, config: HeadsConfig, tokens: int, keys: int) -> int:
+    """A block has enough tokens for their k to fill a step. Persistent blocks run in one wave."""
     least = ceil_div(config.thread_rows, ceil_div(keys, config.heads) or 1)
-    if sums or machine.target is CPU:
+    if config.is_persistent:
         return int(max(least, ceil_div(tokens, machine.units * config.blocks_per_sm)))
     return int(least)
 

@@ -148,6 +148,8 @@ def _registers(config: RowConfig, args: ReductionArguments, read_bytes: int, wid
         weights = [x.dtype.itemsize for name, x in args.operands.items() if args.roles[name].extent == COLUMN]
         read_bytes += sum(weights) if config.mode == WHOLE else 4 * len(weights)
     spare = _SPARE_REGISTERS + (8 if config.lines_per_thread > _FEW_LINES else 0)
+    if "more" in args.operands:  # A norm's backward pass with a residual spills without these.
+        spare += config.lines_per_thread * config.lanes
     needed = config.lines_per_thread * config.lanes * read_bytes // 4 + spare
     many_states = config.rows_per_thread == _MAX_ROWS_PER_THREAD and args.function not in ("sum", "mean")
     return max(needed, 2 * MIN_REGISTERS if many_states or widest == 8 else MIN_REGISTERS)

@@ -107,8 +107,8 @@ def norm_gradients(
         moved = layout.moved_to(first_row)
         for y in inputs:
             moved.prefetch(y)
-        for y in statistics:
-            y.prefetch((*moved.rows[0][0], 0), cache="L2")
+        for y in statistics:  # Many prefetches of one address are slow.
+            y.prefetch((*moved.rows[0][0], 0), mask=moved.rows[0][1] & (layout.thread_in_row == 0), cache="L2")
 
     start = layout.row_tile * config.thread_rows
     pdl_sync(traits.pdl)
@@ -135,10 +135,8 @@ def norm_gradients(
         sums = tuple(tuple(a + b for a, b in zip(*pair, strict=True)) for pair in zip(sums, wanted, strict=True))
         norm_backward(row, x, grad, mean, rstd, weight, more, bias, offset, out, twin, normed)
 
-    shape, columns = (
-        (config.thread_rows, config.elements_per_step),
-        [(layout.first_position(x), x.valid) for x in lines],
-    )
+    shape = config.thread_rows, config.elements_per_step
+    columns = [(layout.first_position(line), line.valid) for line in lines]
     store_partials(shape, layout.thread_row, columns, sums, [partials[i, layout.row_tile] for i in range(len(sums))])
 
 

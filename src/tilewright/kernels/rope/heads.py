@@ -34,7 +34,7 @@ class HeadsConfig(NamedTuple):
     """A head has `size` elements, and the first `2 * pairs` rotate. The kernel visits the first `width`.
 
     A thread takes `heads` heads of one token at a step. `has_full_tables` says that each element has its own angle.
-    The backward pass is the `inverse`.
+    The backward pass is the `inverse`. A persistent block takes many steps, and prefetches the next to the L2 cache.
     """
 
     size: int
@@ -47,7 +47,7 @@ class HeadsConfig(NamedTuple):
     heads: int
     threads: int
     blocks_per_sm: int
-    prefetches: bool
+    is_persistent: bool
     pdl: bool
 
     @property
@@ -142,7 +142,7 @@ class HeadThread:
             place = self._place(step, heads)
             loaded = [[self._load(x, place.token, *head) for x in inputs] for head in place.heads]
             angles = self._angles(tables, place.token)
-            if config.prefetches:
+            if config.is_persistent:
                 self._prefetch(inputs, self._place(step + config.thread_rows, heads))
             for (head, exists), (lines, *saved) in zip(place.heads, loaded, strict=True):
                 lines = tuple(map(upcast, lines))
