@@ -14,7 +14,7 @@ import tilewright as tw
 pytest.importorskip("transformers")
 
 from tilewright.transformers import embedding, logits
-from tilewright.transformers.kept_weight import KeptWeight
+from tilewright.transformers.kept_operands import KeptOperands
 
 from support.tiny_models import Trio, tiny_model
 
@@ -22,8 +22,8 @@ from support.tiny_models import Trio, tiny_model
 @pytest.fixture
 def computed(monkeypatch):
     """Gets an item each time that deferred logits are computed."""
-    calls, compute = [], logits._Head.logits
-    monkeypatch.setattr(logits._Head, "logits", lambda head: calls.append(1) or compute(head))
+    calls, compute = [], KeptOperands.logits
+    monkeypatch.setattr(KeptOperands, "logits", lambda kept: calls.append(1) or compute(kept))
     return calls
 
 
@@ -80,9 +80,13 @@ def test_micro_batches_add_up_to_one_batch(device, computed):
     assert not computed
 
 
+def deferred(x, weight):
+    (kept := KeptOperands(x, weight, None)).watch()
+    return logits.deferred_linear(kept, lambda: (x, weight, None))
+
+
 def unreduced(x, weight, target):
-    deferred = logits.deferred_linear(x, weight, None, KeptWeight(weight), lambda: True)
-    return F.cross_entropy(deferred.float(), target, reduction="none")
+    return F.cross_entropy(deferred(x, weight).float(), target, reduction="none")
 
 
 def test_each_row_has_a_weight_of_its_own(device, computed):
@@ -158,8 +162,10 @@ def test_a_compiled_function_reads_the_logits(device):
     trio.compare(lambda model: [function(output_of(trio, model).logits)])
 
 
-def test_the_logits_are_those_of_the_weights_before_a_step(device):
+@pytest.mark.parametrize("length", [2, 12])
+def test_the_logits_are_those_of_the_weights_before_a_step(length, device):
     trio = trio_of(device)
+    trio.tokens = trio.tokens[:, :length].contiguous()
     optimizer = torch.optim.AdamW(trio.ours.parameters(), lr=1.0, fused=True)
     outputs = output_of(trio, trio.ours, output_hidden_states=True)
     outputs.loss.backward()
@@ -179,6 +185,30 @@ def test_logits_of_a_changed_weight_are_refused(change, device):
         outputs.logits.argmax()
 
 
+@pytest.mark.parametrize("length", [2, 12])
+def test_a_weight_that_changes_before_the_backward_pass_is_noticed(length, device):
+    trio = trio_of(device)
+    trio.tokens = trio.tokens[:, :length].contiguous()
+    outputs = output_of(trio, trio.ours)
+    trio.ours.lm_head.weight.data[7, 3] += 1
+    outputs.loss.backward()
+    with pytest.raises(tw.Error, match="has since changed"):
+        outputs.logits.argmax()
+
+
+def test_what_is_kept_of_the_logits_holds_no_weight_and_no_graph(device):
+    trio, inputs = trio_of(device), []
+    trio.ours.model.norm.register_forward_hook(lambda _, __, x: inputs.append(weakref.ref(x)))
+    outputs = output_of(trio, trio.ours)
+    kept, detached = weakref.ref(outputs.logits.recipe.kept), outputs.logits.detach()
+    del outputs
+    assert inputs[0]() is None and kept() is not None
+    row = detached[0, -1].clone()
+    assert type(row) is torch.Tensor and kept() is None
+    with torch.no_grad():
+        assert output_of(trio, trio.ours).logits.recipe.kept._weight is None  # These logits are the smaller.
+
+
 def test_the_gradient_of_the_logits_is_given_or_refused(device):
     trio, gradients = trio_of(device), []
     outputs = output_of(trio, trio.ours)
@@ -196,7 +226,7 @@ def test_nothing_outlives_the_outputs(device):
     gc.disable()
     try:
         outputs = output_of(trio, trio.ours)
-        head, loss = weakref.ref(outputs.logits.recipe.head), outputs.loss
+        head, loss = weakref.ref(outputs.logits.recipe.kept), outputs.loss
         del outputs
         loss.backward()
         assert head() is None
@@ -277,7 +307,7 @@ def test_a_graph_refuses_logits_that_its_replays_would_not_follow():
     head, x = trio.ours.lm_head, torch.randn(8, 64, device="cuda", dtype=torch.bfloat16)
 
     def step():
-        found = logits.deferred_linear(x, head.weight, None, KeptWeight(head.weight), lambda: True)
+        found = deferred(x, head.weight)
         return found, F.cross_entropy(found.float(), trio.tokens[0, :8])
 
     with torch.no_grad():

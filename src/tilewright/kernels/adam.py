@@ -18,6 +18,7 @@ from tilewright.runtime.kernel import kernel
 # step count, and then those of the parameter, its gradient, its two moments and AMSGrad's largest second moment.
 FIRST_BLOCK, SIZE, STEP, ARRAYS = range(4)
 THREADS = 256
+_LINES = 2  # A thread takes this many of each array.
 
 
 class AdamConfig(NamedTuple):
@@ -28,7 +29,6 @@ class AdamConfig(NamedTuple):
     amsgrad: bool
     maximize: bool
     pdl: bool
-    lines: int = 2  # A thread takes this many of each array.
 
     @property
     def lanes(self) -> int:
@@ -37,7 +37,7 @@ class AdamConfig(NamedTuple):
     @property
     def tile(self) -> int:
         """The number of elements for each block."""
-        return THREADS * self.lines * self.lanes
+        return THREADS * _LINES * self.lanes
 
 
 class Beta(NamedTuple):
@@ -82,7 +82,7 @@ def adam(
     is_aligned = sum(x % VECTOR_BYTES for x in addresses) == 0
     whole, thread = where(is_aligned, size // config.lanes * config.lanes, 0), lang.thread_index()
     vectors = [at_address(x, config.dtype, size, VECTOR_BYTES) for x in addresses]
-    positions = [(thread + i * THREADS) * config.lanes for i in range(config.lines)]
+    positions = [(thread + i * THREADS) * config.lanes for i in range(_LINES)]
     loaded = [[x.load(position, config.lanes, mask=position < whole) for x in vectors] for position in positions]
 
     wide = working(config.dtype)

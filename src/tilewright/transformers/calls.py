@@ -32,11 +32,17 @@ _OF_PLACES = "attention_mask", "position_ids", *CACHE_NAMES
 
 @dataclasses.dataclass(eq=False)
 class _Labelled:
-    """A call of a model with labels. `shared` has each tied weight by its id, and the alias for the head to use."""
+    """A call of a model with labels.
+
+    Attributes:
+        shared: By its id, each tied weight and the alias for the head to use.
+        operands: Those of each head's call, with their history. Deferred logits may outlive the call, and these do not.
+    """
 
     model: Module
     arguments: dict[str, Any]
     shared: dict[int, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+    operands: dict[object, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
 
 
 _labelled: contextvars.ContextVar[_Labelled | None] = contextvars.ContextVar("labelled", default=None)

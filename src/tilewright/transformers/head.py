@@ -1,6 +1,5 @@
 """A model's output embedding, whose logits wait to see whether only a loss reads them."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.ops.matmul.dense import linear
 from tilewright.torch.bridge.calls import lowered
 from tilewright.transformers.calls import current_call
-from tilewright.transformers.kept_weight import KeptWeight
+from tilewright.transformers.kept_operands import KeptOperands
 from tilewright.transformers.logits import deferred_linear
 from tilewright.transformers.modules import Module, hooks_of, original_class
 from tilewright.transformers.proof import Unproved
@@ -35,11 +34,14 @@ class FusedHead:
             return NotImplemented
         if call is None or any(hooks_of(module)):  # A hook may free the weight before the loss, as FSDP's does.
             return linear(x, weight, bias)
-        # An evaluation has memory to spare, and FSDP's hook on the whole model may free the weight after the loss.
-        copies = not torch.is_grad_enabled() or any(hooks_of(call.model))
-        kept = KeptWeight(weight, is_own=weight.dtype is not module.weight.dtype, copies=copies)
-        running = weakref.ref(call)
-        return deferred_linear(x, weight, bias, kept, lambda: (now := current_call()) is not None and now is running())
+        kept = KeptOperands(x, weight, bias, owns_weight=weight.dtype is not module.weight.dtype)
+        # No backward pass will secure them in an evaluation, and FSDP's hook on the model may free the weight first.
+        if torch.is_grad_enabled() and not any(hooks_of(call.model)):
+            kept.watch()
+        else:
+            kept.secure(is_training=torch.is_grad_enabled())
+        call.operands[key := object()] = x, weight, bias
+        return deferred_linear(kept, lambda: None if (now := current_call()) is None else now.operands.get(key))
 
 
 def recognize_head(module: Module) -> FusedHead:

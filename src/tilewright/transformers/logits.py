@@ -17,14 +17,15 @@ import torch.nn.functional as F
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.base.errors import GradientError
 from tilewright.ops.head.loss import linear_cross_entropy
-from tilewright.ops.matmul.dense import linear, matmul
+from tilewright.ops.matmul.dense import matmul
 from tilewright.runtime.dynamo import untraceable
 from tilewright.torch.bridge.autograd import DIFFERENTIABLE, in_memory
 from tilewright.transformers.deferred import Deferred
-from tilewright.transformers.kept_weight import REMEDY, KeptWeight
+from tilewright.transformers.kept_operands import REMEDY, KeptOperands
 
 Tensor = Any
 Step = Callable[[Tensor], Tensor]
+Operands = Callable[[], Any]  # It gives the head's input, weight and bias, or None once the model's call is over.
 
 aten = torch.ops.aten
 
@@ -39,25 +40,21 @@ _SHARDING = "torch.distributed.", "deepspeed."  # Their hooks ask only when the 
 _LARGEST_FACTOR = 2.0**10  # A scale is applied to the head's input, which must stay within float16's range.
 
 
-def deferred_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, kept: KeptWeight, is_running: Callable[[], bool]
-) -> Tensor:
-    """Returns `linear(x, weight, bias)`, deferred. A loss is fused with it only while the model `is_running`."""
-    return TilewrightLogits.apply(_Head(x, weight, bias, kept, is_running), x, weight, bias)
+def deferred_linear(kept: KeptOperands, operands: Operands) -> Tensor:
+    """Returns `linear(*operands())`, deferred. A loss is fused with it only while `operands()` is not None."""
+    x, weight, bias = operands()
+    return TilewrightLogits.apply(_Head(operands, x.device), kept, x, weight, bias)
 
 
+@dataclasses.dataclass(eq=False)
 class _Head:
-    """The operands of one call. Their history serves a fused loss, and their kept numbers serve a later reader."""
+    """What has become of the logits of one call."""
 
-    def __init__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, kept: KeptWeight, is_running: Callable[[], bool]
-    ) -> None:
-        self.operands, self.kept, self.is_running = (x, weight, bias), kept, is_running
-        self.is_computed = self.is_watched = self.is_fused = False
-        self._x, self._bias = x.detach().clone(), None if bias is None else bias.detach().clone()
-
-    def logits(self) -> Tensor:
-        return linear(self._x, self.kept.read(), self._bias)
+    operands: Operands
+    device: Any
+    is_computed: bool = False
+    is_watched: bool = False
+    is_fused: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,18 +62,19 @@ class _Recipe:
     """How some logits follow from the head's. It holds no deferred tensor, since autograd's nodes may hold those.
 
     Attributes:
+        kept, steps: They are these steps of the kept operands' logits.
         layout: A meta tensor of their shape, strides and dtype.
-        parent, step: They are `step` of the parent's, or a view of those if `is_view`.
+        base: If they are a view, the last step is taken from this one's value.
         rows: These take the head's input to the rows that give these logits.
         scale, cap: They are `scale * z`, or else `cap * tanh(scale * z)`.
         is_tracked: Whether each step so far has its usual gradient. One inside an autograd function may not.
     """
 
     head: _Head
+    kept: Any
     layout: Tensor
-    parent: "_Recipe | None" = None
-    step: Step = torch.clone
-    is_view: bool = False
+    steps: tuple[Step, ...] = ()
+    base: "_Recipe | None" = None
     rows: tuple[Step, ...] = ()
     scale: float = 1.0
     cap: float | None = None
@@ -84,12 +82,13 @@ class _Recipe:
 
     @functools.cached_property
     def value(self) -> Tensor:
+        """All but a view start afresh, since what they were derived from may have been written to since."""
         self.head.is_computed = True
-        return self.step(self.parent.value) if self.parent is not None and self.is_view else self._fresh()
-
-    def _fresh(self) -> Tensor:
-        """The parent's own value may have been written to since this was derived from it."""
-        return self.head.logits() if self.parent is None else self.step(self.parent._fresh())
+        value, steps = (self.kept.logits(), self.steps) if self.base is None else (self.base.value, self.steps[-1:])
+        for step in steps:
+            value = step(value)
+        self.kept = self.base = None
+        return value
 
     def after(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> "_Recipe | None":
         """Returns the recipe for an operator's result, or None unless a fused loss could follow it."""
@@ -97,6 +96,8 @@ class _Recipe:
         def step(x: Tensor) -> Tensor:
             return func(x, *args, **kwargs)
 
+        if func in _SELECTIONS and self.head.operands() is None:  # A few rows must not keep the operands alive.
+            return None
         if func in _RESHAPES or func in _SELECTIONS:
             changes = self._viewed(func, step, args)
         else:
@@ -104,7 +105,7 @@ class _Recipe:
         if changes is None:
             return None
         is_tracked = self.is_tracked and torch.is_grad_enabled() and func is not aten.detach.default
-        return dataclasses.replace(self, parent=self, step=step, is_tracked=is_tracked, **changes)
+        return dataclasses.replace(self, steps=(*self.steps, step), is_tracked=is_tracked, **changes)
 
     def _viewed(self, func: Any, step: Step, args: Sequence[Any]) -> dict[str, Any] | None:
         layout, rank = step(self.layout), self.layout.dim()
@@ -112,7 +113,7 @@ class _Recipe:
         if layout.shape[-1:] != self.layout.shape[-1:] or not (is_of_rows or layout.numel() == self.layout.numel()):
             return None
         rows = step if is_of_rows else lambda x: x.reshape(*layout.shape[:-1], x.shape[-1])
-        return {"layout": layout, "is_view": True, "rows": (*self.rows, rows)}
+        return {"layout": layout, "base": self, "rows": (*self.rows, rows)}
 
     def _mapped(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         dtype, scale, cap = kwargs.get("dtype") or self.layout.dtype, self.scale, self.cap
@@ -124,11 +125,11 @@ class _Recipe:
         elif func not in _COPIES or dtype not in DIFFERENTIABLE or not self._stays(**kwargs):
             return None
         layout = torch.empty(self.layout.shape, dtype=dtype, device="meta")
-        return {"layout": layout, "is_view": False, "scale": scale, "cap": cap}
+        return {"layout": layout, "base": None, "scale": scale, "cap": cap}
 
     def _stays(self, device: Any = None, memory_format: Any = None, pin_memory: Any = None, **_: Any) -> bool:
         is_row_major = memory_format in (None, torch.preserve_format, torch.contiguous_format)
-        return is_row_major and not pin_memory and device in (None, self.head.operands[0].device)
+        return is_row_major and not pin_memory and device in (None, self.head.device)
 
 
 class DeferredLogits(Deferred):
@@ -138,7 +139,7 @@ class DeferredLogits(Deferred):
 
     @classmethod
     def following(cls, recipe: _Recipe) -> "DeferredLogits":
-        layout, device = recipe.layout, recipe.head.operands[0].device
+        layout, device = recipe.layout, recipe.head.device
         logits = cls(layout.shape, layout.dtype, device, layout.stride(), layout.storage_offset())
         logits.recipe = recipe
         return logits
@@ -169,9 +170,7 @@ class DeferredLogits(Deferred):
                 return func.decompose(*args, **(kwargs or {}))
             if (recipe := logits.recipe.after(func, args[1:], kwargs or {})) is not None:
                 # A view is an inference tensor only if its base is one.
-                with torch.inference_mode(
-                    logits.is_inference() if recipe.is_view else torch.is_inference_mode_enabled()
-                ):
+                with torch.inference_mode(logits.is_inference() if recipe.base else torch.is_inference_mode_enabled()):
                     return cls.following(recipe)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -180,22 +179,22 @@ class TilewrightLogits(torch.autograd.Function):  # type: ignore[misc]
     """The history of deferred logits. The gradient of a fused loss does not pass through it."""
 
     @staticmethod
-    def forward(ctx: Any, head: _Head, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, head: _Head, kept: KeptOperands, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
         layout = torch.empty((*x.shape[:-1], len(weight)), dtype=x.dtype, device="meta")
-        return DeferredLogits.following(_Recipe(head, layout))
+        return DeferredLogits.following(_Recipe(head, kept, layout))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
-            return (None,) * 4
-        (x, weight), (_, needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+            return (None,) * 5
+        (x, weight), (_, _, needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
         rows = in_memory(gradient).reshape(-1, len(weight))
         with private.without_autocast():
             dx = matmul(rows, weight).view(x.shape) if needs_x else None
             dw = matmul(rows.mT, x.reshape(len(rows), -1)) if needs_weight else None
-        return None, dx, dw, rows.sum(0) if needs_bias else None
+        return None, None, dx, dw, rows.sum(0) if needs_bias else None
 
 
 def _watch(func: Any, args: Sequence[Any]) -> None:
@@ -226,19 +225,19 @@ def _fused_loss(
     is_plain = weight is None and size_average is None and reduce is None and reduction in ("mean", "sum", "none")
     if not (
         is_plain
+        and (operands := head.operands()) is not None
         and 0 <= label_smoothing <= 1
         and logits.dim() == 2
         and (target.dtype, target.shape, target.device) == (torch.int64, logits.shape[:1], logits.device)
         and all(1 / _LARGEST_FACTOR <= abs(x) <= _LARGEST_FACTOR for x in (scale, 1 if cap is None else cap))
-        and (logits.dtype is not torch.float64 or head.operands[0].dtype is torch.float64)
+        and (logits.dtype is not torch.float64 or operands[0].dtype is torch.float64)
         and (recipe.is_tracked or not logits.requires_grad)
         and not (head.is_computed or head.is_watched)
-        and head.is_running()
     ):
         return None
     is_widened = torch.is_autocast_enabled(logits.device.type) and logits.dtype is not torch.float64
     with torch.set_grad_enabled(logits.requires_grad and torch.is_grad_enabled()), private.without_autocast():
-        x, matrix, bias = head.operands
+        x, matrix, bias = operands
         for step in recipe.rows:
             x = step(x)
         if not math.isclose(scale, 1):
@@ -247,11 +246,11 @@ def _fused_loss(
         loss = linear_cross_entropy(x, matrix, target, bias=bias, softcap=cap, **settings)
         if loss.requires_grad:
             head.is_fused = True
-            loss.grad_fn.register_prehook(functools.partial(_copy_weight, weakref.ref(head.kept)))
+            loss.grad_fn.register_prehook(functools.partial(_secure, weakref.ref(recipe.kept)))
         return loss.to(torch.float32 if is_widened else logits.dtype)
 
 
-def _copy_weight(reference: "weakref.ref[KeptWeight]", _: Any) -> None:
+def _secure(reference: "weakref.ref[KeptOperands]", _: Any) -> None:
     """If the logits are still held when a backward pass begins, they may be read after an optimizer's step."""
     if (kept := reference()) is not None:
-        kept.copy()
+        kept.secure(is_training=True)
