@@ -49,11 +49,14 @@ _MOST_WAVES = 64  # Blocks that do not persist come in at most this many waves, 
 _ALL_THAT_FIT = 1 << 30
 _UNSHARED = 0.05  # A cluster loses this share if the groups are too short for its blocks to share weights.
 _FLAT = 0.05  # Tiles of 64 rows lose this share on longer groups, since they load the weights twice as often.
+# A long kernel runs at the power limit, where a small tile loses this share by moving more bytes for each MMA.
+_SMALL_WHEN_HOT, _SMALL_TILE, _HOT_CYCLES = 0.1, 128 * 128, 250_000
 _GROUPED_EPILOGUE_CYCLES = 0.13  # Per element, a tile takes this much longer to find and to store than a dense one.
 
 CONFIGS = [
     *(GemmConfig(Cooperative, 128, 256, cluster) for cluster in (2, 1)),
     *(GemmConfig(PingPong, m, n, cluster) for m, n in ((128, 128), (64, 256)) for cluster in (2, 1)),
+    GemmConfig(PingPong, 128, 192, 2),
     # Few rows in a group.
     GemmConfig(PingPong, 64, 128, panels=2),
     GemmConfig(Cooperative, 64, 64, panels=2),
@@ -344,7 +347,9 @@ class GroupedGemm(RaggedGemm):
         typical.rounded_m, typical.ends = ceil_div(rows, typical.batches or 1), None
         alone = self._cluster > 1 and typical.rounded_m <= self.block.m
         is_flat = self.block.m == WGMMA_ROWS < typical.rounded_m
-        return super().cost(typical) * (1 + _UNSHARED * alone + _FLAT * is_flat)
+        cycles = super().cost(typical) * (1 + _UNSHARED * alone + _FLAT * is_flat)
+        is_small = self.block.m * self.block.n <= _SMALL_TILE and typical.rounded_m > WGMMA_ROWS
+        return cycles * (1 + _SMALL_WHEN_HOT * (is_small and cycles > _HOT_CYCLES))
 
     def launch(self, args: Any, workspace: View | None) -> Launch:
         launch, units = super().launch(args, workspace), args.machine.units
@@ -419,7 +424,7 @@ class GroupedHopper(GroupedGemm, BuiltinGemm[Any]):
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
         dtype, out_16_bit = dense.tensor_core_dtype(args), dense.has_16_bit_outputs(args)
-        for config in CONFIGS:
+        for config in (x for x in CONFIGS if out_16_bit or not x.has_register_pressure):
             composition, _ = dense.compose(config, dtype.itemsize, False, args.gating, out_16_bit)
             if config.panels > 1:  # Reading ahead by 256 bytes slows weights that stream from memory.
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
