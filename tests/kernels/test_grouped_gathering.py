@@ -15,7 +15,7 @@ TOKENS = 90
 def each_name(configs, quick):
     names = [*(config.name for config in configs), "ampere_64x64", "ampere_128x64_any", "portable_32x32"]
     return pytest.mark.parametrize(
-        "name", [pytest.param(x, marks=[pytest.mark.exhaustive_on_host] * (x != quick)) for x in names]
+        "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x != quick)) for x in names]
     )
 
 
@@ -33,7 +33,7 @@ def test_along_m(hopper, name):
     assert_wrote(grouped_inner(x, w, ends, kind.out(M, 136), rows=rows, kernel=name), reference(whole, w, ends))
 
 
-@pytest.mark.parametrize("name", [pytest.param(x.name, marks=pytest.mark.exhaustive_on_host) for x in kernel.CONFIGS])
+@pytest.mark.parametrize("name", [pytest.param(x.name, marks=pytest.mark.exhaustive) for x in kernel.CONFIGS])
 def test_row_sums(hopper, name):
     kind = Kind(hopper, torch.bfloat16)
     (x, rows, whole), w, ends = gathered(kind, 200), kind.integers(len(ENDS), 200, 136), ends_on(hopper)

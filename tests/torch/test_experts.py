@@ -88,13 +88,13 @@ def test_the_sort_is_stable(everywhere, tokens, top_k, experts):
         ("halves", {"tokens": 1}),
         ("halves", {"tokens": 0}),
         ("interleaved", {"bias": True, "transposed": True}),
+        pytest.param("halves", {"tokens": 1500, "width": 512, "inner": 384}, marks=pytest.mark.exhaustive_on_host),
         *[
-            pytest.param(*case, marks=pytest.mark.exhaustive_on_host)
+            pytest.param(*case, marks=pytest.mark.exhaustive)
             for case in [
                 ("plain", {}),
                 ("halves", {"bias": True, "transposed": True}),
                 ("halves", {"width": 37, "inner": 21}),
-                ("halves", {"tokens": 1500, "width": 512, "inner": 384}),
                 ("halves", {"frozen": ("up", "down")}),
                 ("halves", {"frozen": ("x", "weights")}),
                 ("plain", {"frozen": ("up", "down", "weights")}),

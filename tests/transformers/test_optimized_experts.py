@@ -15,7 +15,6 @@ from tilewright.transformers.routers import is_router, recognize_router  # noqa:
 from support.attention import error  # noqa: E402
 from support.tiny_models import EXPERTS, Trio, fused_calls, layers_of, tiny_model  # noqa: E402
 
-SLOW = pytest.mark.exhaustive_on_host
 SMALL = EXPERTS | {"moe_intermediate_size": 32, "num_experts": 4}
 
 
@@ -66,9 +65,9 @@ def assert_same_gradients(trio):
         ("mixtral", {}),
         ("qwen3_moe", {"experts_implementation": "grouped_mm"}),
         ("gpt_oss", {}),
-        pytest.param("qwen3_moe", {"norm_topk_prob": True, "hidden_act": "gelu"}, marks=SLOW),
-        pytest.param("gpt_oss", {"experts_implementation": "batched_mm"}, marks=SLOW),
-        *[pytest.param(name, SMALL, marks=SLOW) for name in ("olmoe", "qwen2_moe")],
+        pytest.param("qwen3_moe", {"norm_topk_prob": True, "hidden_act": "gelu"}, marks=pytest.mark.exhaustive),
+        pytest.param("gpt_oss", {"experts_implementation": "batched_mm"}, marks=pytest.mark.exhaustive),
+        *[pytest.param(name, SMALL, marks=pytest.mark.exhaustive) for name in ("olmoe", "qwen2_moe")],
     ],
 )
 def test_training(name, changes, device, served):
@@ -79,7 +78,7 @@ def test_training(name, changes, device, served):
     assert trio.ours.get_experts_implementation() == trio.eager.get_experts_implementation()
 
 
-@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=SLOW)])
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_the_first_proof_of_training_runs_inside_a_checkpoint(reentrant, device):
     trio = Trio(moe_model("mixtral"), device, torch.float32)
     for model in trio:
@@ -94,8 +93,8 @@ def test_generation(device, served):
     assert torch.equal(ours, theirs) and all(served.count(part) == 3 for part in parts_of(trio.ours))
 
 
-@SLOW
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.mark.exhaustive_on_host
+@pytest.mark.parametrize("name", [pytest.param("mixtral", marks=pytest.mark.exhaustive), "qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize(("dtype", "autocast"), [("bfloat16", False), ("float16", False), ("float32", True)])
 def test_16_bits(name, dtype, autocast, device):
     router, experts = (x.to(device, getattr(torch, dtype)) for x in first_parts(name))
@@ -134,7 +133,7 @@ def test_the_experts_implementation(device, monkeypatch):
     assert len(calls) == 2
 
 
-def test_later_changes_take_effect(device):
+def test_later_changes_take_effect(device, monkeypatch):
     trio = Trio(moe_model("gpt_oss"), device, torch.float32)
     trio.compare()
     for model in trio:
@@ -144,6 +143,8 @@ def test_later_changes_take_effect(device):
         mlp.experts.down_proj_bias.requires_grad_(False)
     trio.compare()
     assert_same_gradients(trio)
+    monkeypatch.setattr(type(mlp.experts), "_apply_gate", lambda _, x: x[..., ::2].sin() * x[..., 1::2])
+    trio.compare()
 
 
 def test_adapted_experts_keep_their_adapters(device):

@@ -100,13 +100,14 @@ class FusedExperts:
     layout: Layout
     gate: Gate
     interleaved: bool
+    method: Any  # The proof holds for this `_apply_gate` of the class, which a guard does not watch.
 
     def __str__(self) -> str:
         name = self.gate.activation if isinstance(self.gate.activation, str) else "swish"
         return f"experts with {'clamped ' * bool(self.gate.limit)}{'gated ' * (self.layout.inputs > 1)}{name}"
 
     def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
-        if len(args := positional(module, args, keywords)) != _ARGUMENTS:
+        if len(args := positional(module, args, keywords)) != _ARGUMENTS or _gate_method(module) is not self.method:
             return NotImplemented
         (x, chosen, weights), layout, parameters = args, self.layout, vars(module)[PARAMETERS]
         if not (is_usable_input(x) and is_usable_input(weights) and are_usable((weights, *parameters.values()), x)):
@@ -129,6 +130,10 @@ class FusedExperts:
         up, down = (up.mT, down.mT) if layout.is_transposed else (up, down)
         up, down = Stack(up, parameters.get(layout.up_bias)), Stack(down, parameters.get(layout.down_bias))
         return run(Experts(up, _in_kernels(self.gate), down, self.interleaved), dtype, *args)[0]
+
+
+def _gate_method(module: Module) -> Any:
+    return getattr(type(module), "_apply_gate", None)
 
 
 def has_experts(module: Module) -> bool:
@@ -183,7 +188,7 @@ def _prove(module: Module, layout: Layout, sizes: tuple[int, ...], implementatio
         expected = (down(inner).view(_TOKENS, _TOP_K, _WIDTH) * weights[..., None]).sum(1)
         if rows_agree(found, expected):
             probe.require_same_gradients(found, expected, [x, weights, *leaves.values()])
-            return FusedExperts(layout, gate, interleaved)
+            return FusedExperts(layout, gate, interleaved, _gate_method(module))
     raise _OtherFormula("its experts are not two linear layers around a known activation or gate")
 
 

@@ -28,7 +28,7 @@ from tilewright.kernels.gemm.grouped.row_sums import with_row_sums
 from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock, TileScheduler, WorkTile
-from tilewright.kernels.tile.loaders import Loader, Reader, TileIterator, Tma
+from tilewright.kernels.tile.loaders import Loader, Operand, Reader, TileIterator, Tma
 from tilewright.kernels.tile.mma.base import BlockShape, TiledMma
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, WgmmaTile
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS
@@ -417,6 +417,17 @@ class GroupedAmpere(GroupedGemm, AmpereGemm):
     """It uses the tensor cores of other GPUs than Hopper."""
 
 
+class _HopperCostModel(costs.DenseCostModel):
+    """The tiles in flight belong to a few groups, whose operands fit in the L2 cache."""
+
+    def __init__(self, composition: Composition, operands: tuple[Operand, Operand]) -> None:
+        super().__init__(composition, operands, False)
+        self.epilogue_cycles += _GROUPED_EPILOGUE_CYCLES * self.block[0] * self.block[1]
+
+    def _reread_bytes(self, args: Any, waves: float, splits: int) -> float:
+        return 0
+
+
 @register
 class GroupedHopper(GroupedGemm, BuiltinGemm[Any]):
     """None is swapped: a tile of 64 rows already multiplies faster than memory brings the weights."""
@@ -424,8 +435,10 @@ class GroupedHopper(GroupedGemm, BuiltinGemm[Any]):
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
         dtype, out_16_bit = dense.tensor_core_dtype(args), dense.has_16_bit_outputs(args)
+        staged = tuple(args.staged_extras.values())
+        traffic = dense.Traffic(staged, len(args.outputs)) if staged else None
         for config in (x for x in CONFIGS if out_16_bit or not x.has_register_pressure):
-            composition, _ = dense.compose(config, dtype.itemsize, False, args.gating, out_16_bit)
+            composition, _ = dense.compose(config, dtype.itemsize, False, args.gating, out_16_bit, traffic)
             if config.panels > 1:  # Reading ahead by 256 bytes slows weights that stream from memory.
                 composition = dataclasses.replace(composition, b=Tma(l2_promotion="128B"))
             if args.sums_rows and isinstance(store := composition.store, StagedStore):  # A wider box would spill.
@@ -436,9 +449,7 @@ class GroupedHopper(GroupedGemm, BuiltinGemm[Any]):
 
     @functools.cached_property
     def _model(self) -> costs.CostModel:
-        model = super()._model
-        model.epilogue_cycles += _GROUPED_EPILOGUE_CYCLES * self.block.m * self.block.n
-        return model
+        return _HopperCostModel(self._ungathered, self.operands)
 
 
 @register
