@@ -7,7 +7,7 @@ from tilewright.kernels.gemm.grouped import kernel, outer
 from tilewright.ops.matmul.ragged import grouped_inner, grouped_outer
 
 from support.grouped import ENDS, M, ends_on, outer_reference, reference
-from support.matmuls import GUARD, Kind, assert_wrote
+from support.matmuls import GUARD, Kind, assert_equal, assert_wrote, exact
 
 TOKENS = 90
 
@@ -43,6 +43,16 @@ def test_row_sums(hopper, name):
     sums = torch.stack([part.sum(1) for part in (expected + 1).split(64, 1)], 1)
     sums[ENDS[-1] :] = GUARD
     assert_wrote(out[1], sums)
+
+
+@pytest.mark.parametrize("name", [pytest.param(x.name, marks=pytest.mark.exhaustive) for x in kernel.CONFIGS])
+def test_adding_in_place(hopper, name):
+    kind = Kind(hopper, torch.bfloat16)
+    (x, rows, whole), w, ends = gathered(kind, 72), kind.integers(len(ENDS), 72, 136), ends_on(hopper)
+    out = kind.integers(M, 136)
+    expected = reference(whole, w, ends, finish=lambda sums, _, own: sums + exact(out)[own])
+    grouped_inner(x, w, ends, out, lambda acc, old: acc + old, (out,), rows=rows, kernel=name)
+    assert_equal(out, expected)
 
 
 @each_name(outer.CONFIGS, "hopper_cooperative_128x256")
