@@ -27,8 +27,9 @@ L2_ROWS_PER_CYCLE, _DRAM_BYTES_PER_CYCLE, _PARTIAL_SUMS_PER_CYCLE = 63, 2400, 40
 THROTTLE = 0.26  # The tensor cores are this much slower once every SM draws power.
 _PDL_CYCLES = 1200  # A launch gains this much if its blocks fit beside those of the kernel before.
 _LARGE_CLUSTER_SHARE = 0.92  # Clusters of more than two blocks can use only this share of the SMs.
-_L2_BYTES = 24 << 20  # Each half of the cache keeps its own copy of what all SMs read.
-_REREAD_BYTES_PER_CYCLE = 3000  # The MMAs hide an operand's second trip from DRAM, but it takes power from them.
+# Once a large matmul's rows are longer than this, the L2 cache keeps nothing for the next wave. A tile then loses in
+# proportion to the rows that it loads in each cycle of its MMAs, beyond those that are easy to hide.
+_LARGE_SIDE, _CACHED_ROW_BYTES, _EASY_ROWS, _DEEP_LOSS, _MOST_DEEP_LOSS = 1024, 8192, 0.3, 0.8, 0.12
 _HALF_WAVE, _HALVED_LOADS = 0.55, 0.15  # Halved tiles take this share of a wave, and that much more if all SMs load.
 
 # These are of one SM.
@@ -172,7 +173,11 @@ class DenseCostModel(GemmCostModel):
     def __init__(self, composition: Composition, operands: tuple[Operand, Operand], swapped: bool) -> None:
         super().__init__(composition, operands, swapped)
         self._staged_bytes = sum(composition._loads.itemsizes) if composition._loads else 0
-        self._halves, self._band = isinstance(composition.schedule, HalvedTail), composition.schedule.band
+        self._halves = isinstance(composition.schedule, HalvedTail)
+        loaded = self.block[0] + self.block[1] / self.cluster
+        self._deep_loss = min(
+            max(loaded * self.depth_in_rows / self.mma_cycles - _EASY_ROWS, 0) * _DEEP_LOSS, _MOST_DEEP_LOSS
+        )
 
     def cycles(self, args: GemmArguments, tiles: int, splits: int, steps: int | None = None) -> float:
         clusters = args.machine.units // self.cluster or 1
@@ -182,7 +187,10 @@ class DenseCostModel(GemmCostModel):
             total = whole + (_HALF_WAVE + _HALVED_LOADS * 2 * halved / clusters) * (longer - whole)
         elif self._halves:
             total += _LAUNCH_CYCLES  # The config that does not halve comes first.
-        return total + self._reread_bytes(args, tiles * splits / clusters, splits) / _REREAD_BYTES_PER_CYCLE
+        if tiles * splits > clusters and min(args.rounded_m, args.b_columns) >= _LARGE_SIDE:
+            deep = min(max(args.k * args.a.dtype.itemsize / _CACHED_ROW_BYTES - 1, 0), 1)
+            total *= 1 + deep * self._deep_loss
+        return total
 
     def fusion_cycles(self, args: GemmArguments) -> float:
         if self.splits_k:
@@ -198,16 +206,6 @@ class DenseCostModel(GemmCostModel):
 
     def needs_registers(self, args: GemmArguments) -> bool:
         return args.epilogue_bytes > min(self._staged_bytes, 2) or len(args.outputs) > 2 * args.gating.width
-
-    def _reread_bytes(self, args: GemmArguments, waves: float, splits: int) -> float:
-        """If a wave's operands do not fit in the L2 cache, each further wave fetches its own from DRAM."""
-        (m, n, _), height = self.block, args.b_columns if self._swapped else args.rounded_m
-        if waves <= 1 or min(args.rounded_m, args.b_columns) < m * self._band // 4:
-            return 0
-        rows, depth = min(m * self._band, height), args.k * args.a.dtype.itemsize
-        wave = (rows + args.machine.units * m * n / rows) * depth / splits
-        spilled = min(max(wave / _L2_BYTES - 1, 0), 1)
-        return spilled * max(wave * waves - args.batches * (args.rounded_m + args.b_columns) * depth, 0)
 
 
 def _fma_cycles(composition: Composition, tile: RegisterTile) -> tuple[float, int]:
