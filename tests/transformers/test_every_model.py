@@ -45,6 +45,7 @@ def built(name, auto):
     model, tokens = perturbed(auto.from_config(config)).eval(), torch.randint(3, 50, RIGHT.shape)
     loss = copy.deepcopy(model)(input_ids=tokens, attention_mask=RIGHT.flip(1).long(), labels=tokens).loss
     assert loss.isfinite()
+    model(input_ids=tokens * RIGHT)
     loss.backward()
     return model
 

@@ -101,6 +101,53 @@ def test_a_later_change_of_the_config_takes_effect():
     trio.compare()
 
 
+def _halving(function):
+    def halved(*args, **keywords):
+        found = function(*args, **keywords)
+        return (found[0] / 2, *found[1:]) if isinstance(found, tuple) else found / 2
+
+    return halved
+
+
+@pytest.mark.parametrize(
+    ("implementation", "owner", "name"),
+    [
+        ("sdpa", vars(modeling_llama), "apply_rotary_pos_emb"),
+        ("sdpa", vars(modeling_llama), "rotate_half"),
+        ("eager", vars(modeling_llama), "eager_attention_forward"),
+        ("eager", vars(modeling_llama), "repeat_kv"),
+        ("sdpa", modeling_llama.ALL_ATTENTION_FUNCTIONS, "sdpa"),
+        ("sdpa", vars(torch.nn.functional), "scaled_dot_product_attention"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_function_that_is_patched_later_takes_effect(implementation, owner, name, monkeypatch):
+    trio = Trio(tiny_model("llama", implementation), "cpu")
+    trio.compare()
+    monkeypatch.setitem(owner, name, _halving(owner[name]))
+    trio.compare()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("path", ["", "self_attn"])
+def test_a_hook_may_edit_the_mask_for_the_later_layers(path, mode):
+    trio = Trio(tiny_model("llama", "eager", num_hidden_layers=3), "cpu")
+
+    def knock_out(module, args, keywords):
+        keywords["attention_mask"][:, :, 5:, 2] = -1e9
+
+    for model in trio:
+        layers_of(model)[1].get_submodule(path).register_forward_pre_hook(knock_out, with_kwargs=True)
+    trio.compare(lambda model: [mode()(model)(trio.tokens).logits])
+
+
+def test_a_loss_that_is_kept_holds_no_mask(trio):
+    mask = torch.ones(3, 1, 12, 12, dtype=torch.bool).tril()
+    (loss := trio.ours(trio.tokens, attention_mask=mask, labels=trio.tokens).loss).backward()
+    mask = weakref.ref(mask)
+    assert mask() is None and loss.grad_fn is not None
+
+
 def test_a_global_hook_sees_every_module(trio):
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, args, result: 2 * result if isinstance(module, torch.nn.Linear) else None

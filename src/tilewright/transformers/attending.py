@@ -1,7 +1,9 @@
 """Attention inside a fused layer. It computes what the model's own attention implementation would."""
 
+import inspect
 from typing import Any
 
+import torch.nn.functional as F
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -33,7 +35,7 @@ class Attending:
 
     def __init__(self, block: Module, structure: AttentionAt, has_plain_eager: bool) -> None:
         self._structure, self._keywords = structure, (keywords := dict(structure.keywords))
-        self._implementation = name = implementation_of(at(block, structure.path).config) or "eager"
+        self._implementation = name = implementation_of(at(block, structure.path).config)
         self.obstacle = None
         if keywords.get("dropout"):
             self.obstacle = "it has dropout"
@@ -41,7 +43,7 @@ class Attending:
             self.obstacle = f"its heads are wider than {MAX_HEAD_SIZE}"
         elif name == "sdpa" and (keywords.get("softcap") is not None or structure.sinks):
             self.obstacle = '"sdpa" has no soft cap and no sinks; load the model with attn_implementation="eager"'
-        elif not {"eager": has_plain_eager, "tilewright": True}.get(name, _is_usual_sdpa(name)):
+        elif not _is_usual(name, has_plain_eager):
             self.obstacle = f'the "{name}" implementation is not one that Tilewright can stand in for'
 
     def as_stage(self, block: Module, mask: Any, x: Tensor, others: dict[str, Any]) -> AsStage | None:
@@ -94,5 +96,9 @@ class Attending:
         return _CAUSAL if self._implementation == "sdpa" and is_causal and queries > 1 else _FULL
 
 
-def _is_usual_sdpa(name: str) -> bool:
-    return name == "sdpa" and ALL_ATTENTION_FUNCTIONS[name] is sdpa_attention_forward
+def _is_usual(name: str, has_plain_eager: bool) -> bool:
+    """Says whether nobody has put another function in the place of a known implementation's."""
+    function = ALL_ATTENTION_FUNCTIONS.get(name)
+    if name == "sdpa":
+        return function is sdpa_attention_forward and inspect.isbuiltin(F.scaled_dot_product_attention)
+    return function is attention_forward or (name == "eager" and function is None and has_plain_eager)

@@ -9,7 +9,7 @@ import torch
 from transformers import AttentionMaskInterface
 from transformers.models.auto import modeling_auto
 
-from tilewright.transformers.deferred_masks import DEFERRING, MaskMaker
+from tilewright.transformers.deferred_masks import MaskMaker, can_defer
 from tilewright.transformers.layers import FusedLayer
 from tilewright.transformers.leaves import at
 from tilewright.transformers.modules import (
@@ -72,7 +72,7 @@ class ModelSite(NamedTuple):
 
     def _forward(self, model: Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         kind: Any = original_class(model)
-        if not self.stacks or (implementation := implementation_of(model.config)) not in DEFERRING:
+        if not self.stacks or not can_defer(implementation := implementation_of(model.config)):
             return kind.forward(model, *args, **keywords)
         # Other models and threads may share the config, so a twin with the same attributes gets a copy of it.
         twin: Module = object.__new__(_twin_class(kind))

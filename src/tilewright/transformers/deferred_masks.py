@@ -1,20 +1,28 @@
 """The masks of an optimized model. The fused layers read their rules, and any other code gets the usual tensor."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import masking_utils
 
+from tilewright.arrays.frameworks import pytorch_private
 from tilewright.transformers.deferred import Deferred
-from tilewright.transformers.masks import NEVER_SKIP, TilewrightMask, mask_by_rules
+from tilewright.transformers.masks import NEVER_SKIP, TilewrightMask, make_mask, mask_by_rules
 from tilewright.transformers.padding import Packing
 
 Tensor = Any
 
-DEFERRING = "sdpa", "eager", "tilewright"  # The masks of these attention implementations are deferred.
+_USUAL = {"sdpa": masking_utils.sdpa_mask, "eager": masking_utils.eager_mask, "tilewright": make_mask}
+
+
+def can_defer(implementation: str | None) -> bool:
+    """Says whether an attention implementation has masks that `MaskMaker` can stand in for."""
+    return (
+        implementation in _USUAL
+        and masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation] is _USUAL[implementation]
+    )
 
 
 class DeferredMask(Deferred):
@@ -25,22 +33,23 @@ class DeferredMask(Deferred):
     described: TilewrightMask
     packing: Packing | None
 
-    @functools.cached_property
+    @property
     def rules(self) -> TilewrightMask | None:
-        """None if the model had read the tensor, and so may have changed it, before the first layer asked."""
-        return self.described if self.computed is None else None
+        """None once something has written to the tensor. An inference tensor tells only that it has been read."""
+        if self.computed is None:
+            return self.described
+        with pytorch_private.without_subclass_functions():
+            is_edited = self.is_inference() or any(map(pytorch_private.version_of, (self, self.computed)))
+        return None if is_edited else self.described
 
     def for_model(self) -> Any:
-        """Returns what the model's own layers would have been given."""
-        return self.value() if self.rules is None else self._original
-
-    @functools.cached_property
-    def _original(self) -> Any:
-        return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[self.implementation](**self.keywords)
+        """Returns what the model's own layers take."""
+        rules = self.rules if self.implementation == "tilewright" else None
+        return self.value() if rules is None else rules
 
     def compute(self) -> Tensor:
         function = masking_utils.eager_mask if self.implementation == "eager" else masking_utils.sdpa_mask
-        return function(**self.keywords | NEVER_SKIP)
+        return function(**self.keywords | NEVER_SKIP).contiguous()
 
     def detach(self) -> "DeferredMask":
         """A reentrant checkpoint detaches its arguments, and must then repeat just what it did."""
@@ -64,7 +73,7 @@ class MaskMaker:
         self._known: tuple[Tensor, Packing | None] | None = None
 
     def __call__(self, **keywords: Any) -> Any:
-        original = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[self._implementation]
+        original = _USUAL[self._implementation]
         # A static cache counts its length in place.
         keywords = {k: x.clone() if k.endswith("offset") and torch.is_tensor(x) else x for k, x in keywords.items()}
         if self._ones is not None and torch.is_tensor(given := keywords.get("attention_mask")):
@@ -76,6 +85,8 @@ class MaskMaker:
             rules := mask_by_rules(*sizes, *offsets, function, padding, device)
         ):
             return original(**keywords)
+        if rules.window is not None and rules.window[0] >= keys:
+            rules = dataclasses.replace(rules, window=None)
         packing = None
         if rules.array is not None and not (rules.array.is_cuda and torch.cuda.is_current_stream_capturing()):
             seen = rules.array[:, 0, 0].cpu()

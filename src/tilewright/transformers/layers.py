@@ -199,6 +199,7 @@ class _Call:
         for step in layer.steps(dtype, self._packing is not None, attends, attends and self._cache is not None):
             inputs = [values[name] for name in step.inputs]
             if isinstance(step, Segment):
+                inputs += [tensors[name] for name in step.given]
                 inputs += [self._dropout_mask(width, probability) for _, width, probability in step.masks]
                 held = [tensors[name] for name in step.held]
                 results = run(Replayed((step, settings), functools.partial(step.build, settings), held), dtype, *inputs)

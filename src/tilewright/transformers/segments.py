@@ -22,6 +22,7 @@ from tilewright.transformers.structure import AttentionAt, Branch, MlpAt, Module
 
 # A call gives these tensors beside the layer's parameters.
 TABLES, MASKS, ROWS = ("cos", "sin"), ("mask", "boundaries"), ("indices", "inverse")
+_GIVEN = *TABLES, *MASKS, *ROWS
 
 
 class Form(NamedTuple):
@@ -57,7 +58,7 @@ class Settings(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """One stage. It holds the tensors that `held` names, and draws masks for the adapters of `linears`."""
+    """One stage. It is made from the tensors that `held` names, and from masks for the adapters of `linears`."""
 
     make: Callable[[Getter, Settings], Stage]
     inputs: Names
@@ -79,17 +80,20 @@ class Segment:
     """Consecutive stages, as one chain. Layers that are alike share it, and so their recorded passes.
 
     Attributes:
-        masks: The name, the width and the probability of each adapter's dropout. These follow the chain's inputs.
+        held: The paths of the parameters.
+        given: The names of the call's own tensors, which follow the chain's inputs.
+        masks: The name, the width and the probability of each adapter's dropout. These come last.
     """
 
     steps: Sequence[Fused]
     inputs: Names
     outputs: Names
     held: Names
+    given: Names
     masks: Sequence[tuple[str, int, float]]
 
     def build(self, settings: Settings, held: Tensors, inputs: Tensors) -> Stage:
-        names = *self.inputs, *(name for name, _, _ in self.masks)
+        names = *self.inputs, *self.given, *(name for name, _, _ in self.masks)
         get = (dict(zip(self.held, held, strict=True)) | dict(zip(names, inputs, strict=False))).get
         return Chain([Link(x.make(get, settings), x.inputs, x.outputs) for x in self.steps], names, self.outputs)
 
@@ -108,9 +112,11 @@ def segments_of(form: Form) -> list[Segment | Unfused]:
             found += steps
             continue
         steps.reverse()
-        held = tuple(dict.fromkeys(name for x in steps for name in x.held))
+        given = tuple(name for name in _GIVEN if any(name in x.held for x in steps))
         masks = [(x.mask, y.inputs, x.dropout) for step in steps for y in step.linears for x in y.adapters if x.dropout]
-        found.append(Segment(steps, tuple(sorted(needed)), tuple(sorted(made & before)), held, masks))
+        found.append(
+            Segment(steps, tuple(sorted(needed)), tuple(sorted(made & before)), _parameters(steps), given, masks)
+        )
     return found[::-1]
 
 
@@ -204,8 +210,11 @@ def _paths(*parts: NormAt | LinearAt | None) -> Names:
 
 def parameter_paths(branches: tuple[Branch, ...]) -> Names:
     """Returns the path of each tensor that a layer's stages read from its modules."""
-    held = [x.held for x in _steps(Form(branches, frozenset(), False, True, False)) if type(x) is Fused]
-    return tuple(dict.fromkeys(name for names in held for name in names if name not in (*TABLES, *MASKS)))
+    return _parameters([x for x in _steps(Form(branches, frozenset(), False, True, False)) if type(x) is Fused])
+
+
+def _parameters(steps: Sequence[Fused]) -> Names:
+    return tuple(dict.fromkeys(name for step in steps for name in step.held if name not in _GIVEN))
 
 
 def float8_obstacles(branches: tuple[Branch, ...], get: Getter) -> dict[LinearAt, str | None]:

@@ -13,7 +13,8 @@ import torch
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.torch.selecting import ORIGINAL
 from tilewright.transformers.deferred_masks import for_model
-from tilewright.transformers.modules import SITE, Guard, Module, original_class
+from tilewright.transformers.guard import Guard
+from tilewright.transformers.modules import SITE, Module, original_class
 from tilewright.transformers.proof import Block, Unproved
 
 

@@ -49,7 +49,7 @@ class Replayed:
     Args:
         key: All that the stage depends on, but for the layouts of the tensors. Layers that are alike share it.
         build: It makes the stage from `held` and the inputs. For the backward pass there are no inputs.
-        held: Every tensor that the stage holds.
+        held: The stage's parameters. Its other tensors are inputs, so that a graph lets go of them after use.
     """
 
     __slots__ = ("_build", "_held", "_key", "_places")

@@ -24,7 +24,8 @@ class MoveRows(NamedTuple):
         return ()
 
     def forward(self, tape: Tape, x: Tensor) -> tuple[Tensor, ...]:
+        tape.save(self, self.inverse)
         return (gathered(x, self.indices),)
 
     def backward(self, tape: Tape, gradient: Tensor) -> Tensors:
-        return [gathered(gradient, self.inverse)]
+        return [gathered(gradient, *tape.saved(self))]
