@@ -101,12 +101,51 @@ def test_padding_is_dropped_only_where_no_loss_reads_it(device, dropped):
     assert len(dropped) == 4
 
 
-def test_padding_stays_if_a_layer_may_mix_tokens(device, dropped):
+@pytest.mark.parametrize("path", ["model.layers.1.mlp", "model.layers.0", "model.norm", "loss_function"])
+def test_padding_stays_if_anything_may_mix_tokens(path, device, dropped):
     trio, seen = Trio(tiny_model("llama"), device), MASKS["right"].to(device)
     for model in trio:
-        layers_of(model)[1].mlp.register_forward_hook(lambda module, args, y: y + y.mean(1, keepdim=True))
+        if path == "loss_function":
+            model.loss_function = lambda logits, **_: logits.float().square().mean()
+        else:
+            model.get_submodule(path).register_forward_hook(lambda module, args, y: y + y.mean(1, keepdim=True))
     trio.compare(attention_mask=seen, labels=trio.tokens.masked_fill(~seen, -100))
     assert not dropped
+
+
+def test_a_further_loss_on_the_paddings_logits_is_refused_or_right(device):
+    trio, seen = Trio(tiny_model("llama"), device), MASKS["right"].to(device)
+
+    def with_z_loss(model, where=slice(None)):
+        output = model(trio.tokens, attention_mask=seen, labels=trio.tokens.masked_fill(~seen, -100))
+        return [output.loss + output.logits[where].float().logsumexp(-1).square().mean()]
+
+    trio.compare(lambda model: with_z_loss(model, seen))
+    with pytest.raises(RuntimeError, match=r'read the results at padding.*exclude="lm_head"'):
+        with_z_loss(trio.ours)[0].backward()
+    twt.optimize_(trio.ours, exclude="lm_head")
+    trio.compare(with_z_loss)
+
+
+def test_the_masks_buffer_may_be_refilled_before_the_backward_pass(device):
+    trio = Trio(tiny_model("llama"), device)
+
+    def refilling(model):
+        seen = MASKS["holes"].to(device, copy=True)
+        logits = model(trio.tokens, attention_mask=seen).logits
+        seen.fill_(True)
+        return [logits]
+
+    trio.compare(refilling)
+
+
+def test_a_cache_that_changes_what_it_is_given():
+    class Coarse(transformers.DynamicCache):
+        def update(self, k, v, *args, **keywords):
+            return super().update(k / 2, v / 2, *args, **keywords)
+
+    trio = Trio(tiny_model("llama"), "cpu")
+    trio.compare(lambda model: [model(trio.tokens, **{cache_keyword(model): Coarse()}).logits])
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
@@ -120,11 +159,12 @@ def test_other_positions_in_each_sample_and_far_ones(device):
     trio.compare(position_ids=(AT + torch.tensor([[0], [4100], [9000]])).to(device))
 
 
-def test_a_mask_of_the_users_own(device):
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_mask_of_the_users_own(implementation, device):
     seen = (torch.rand(3, 1, LENGTH, LENGTH, generator=torch.Generator().manual_seed(0)) < 0.5) | torch.eye(
         LENGTH
     ).bool()
-    Trio(tiny_model("llama"), device).compare(attention_mask=seen.to(device))
+    Trio(tiny_model("llama", implementation), device).compare(attention_mask=seen.to(device))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -1,5 +1,6 @@
 """An optimized model stays the user's: it can be changed, copied, saved and restored."""
 
+import contextlib
 import copy
 import gc
 import inspect
@@ -18,6 +19,7 @@ from transformers.models.llama import modeling_llama  # noqa: E402
 import tilewright as tw  # noqa: E402
 import tilewright.torch  # noqa: E402
 import tilewright.transformers as twt  # noqa: E402
+from tilewright.transformers import layers  # noqa: E402
 
 from support.tiny_models import Trio, fused_calls, layers_of, tiny_model  # noqa: E402
 
@@ -61,6 +63,13 @@ class Scaled(torch.nn.Module):
         return self.inner(x) * self.factor
 
 
+def _prune_heads(layer):
+    attention = layer.self_attn
+    for linear in (attention.q_proj, attention.k_proj, attention.v_proj):
+        linear.weight.data, linear.weight.grad = linear.weight.data[: len(linear.weight) // 2], None
+    attention.o_proj.weight = torch.nn.Parameter(attention.o_proj.weight.data[:, :32].clone())
+
+
 def _double_gradient(module, of_inputs, of_results):
     return (2 * of_inputs[0],)
 
@@ -73,6 +82,7 @@ CHANGES = {
     "a new weight": lambda layer: setattr(layer.mlp.up_proj, "weight", torch.nn.Parameter(torch.ones(32, 64) / 9)),
     "a new bias": lambda layer: setattr(layer.self_attn.v_proj, "bias", torch.nn.Parameter(torch.ones(32))),
     "tied weights": lambda layer: setattr(layer.mlp.up_proj, "weight", layer.mlp.gate_proj.weight),
+    "fewer heads": _prune_heads,
     "a frozen weight": lambda layer: layer.self_attn.k_proj.requires_grad_(False),
     "a wrapper": lambda layer: setattr(layer.self_attn, "q_proj", Scaled(layer.self_attn.q_proj)),
     "a forward of its own": lambda layer: setattr(layer.post_attention_layernorm, "forward", torch.tanh),
@@ -146,6 +156,60 @@ def test_a_loss_that_is_kept_holds_no_mask(trio):
     (loss := trio.ours(trio.tokens, attention_mask=mask, labels=trio.tokens).loss).backward()
     mask = weakref.ref(mask)
     assert mask() is None and loss.grad_fn is not None
+
+
+def test_states_that_alternate_are_proved_once_and_ever_new_ones_seldom(trio, monkeypatch):
+    proofs, prove, layer = [], layers.recognize_structure, layers_of(trio.ours)[0]
+    monkeypatch.setattr(layers, "recognize_structure", lambda *args: proofs.append(args[0]) or prove(*args))
+    for step in range(9):
+        with layer.mlp.register_forward_hook(lambda *_: None) if step % 3 else contextlib.nullcontext():
+            trio.ours.train(step % 3 == 1)(trio.tokens)
+    assert proofs.count(layer) == 2
+    for step in range(40):
+        layer.mlp.step = step
+        trio.ours(trio.tokens)
+    assert proofs.count(layer) < 20
+
+
+def test_a_checkpoint_repeats_the_choice_of_the_forward_pass(trio):
+    def with_a_passing_hook(model):
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        with layers_of(model)[0].self_attn.q_proj.register_forward_hook(lambda *_: None):
+            return [model(trio.tokens, use_cache=False).logits]
+
+    trio.compare(with_a_passing_hook)
+
+
+def test_a_proof_draws_no_random_numbers(trio):
+    layers_of(trio.ours)[0].mlp.act_fn = torch.nn.RReLU()
+    before = torch.get_rng_state()
+    assert "rrelu" in twt.optimize_(trio.ours.train()).skipped["model.layers.0.mlp"]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_layer_that_clamps_float16_runs_its_own_code_in_float16(trio, served, monkeypatch):
+    forward = modeling_llama.LlamaMLP.forward
+
+    def clamping(self, x):
+        return forward(self, x).clamp(max=0.01) if x.dtype == torch.float16 else forward(self, x)
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamping)
+    trio.compare()
+    assert layers_of(trio.ours)[0] in served
+    twt.optimize_(trio.ours.half(), include="model.layers")
+    assert torch.equal(trio.ours(trio.tokens).logits, trio.eager.half()(trio.tokens).logits)
+
+
+def test_a_resized_head_is_fused_too(trio, served):
+    trio.ours.resize_token_embeddings(56, mean_resizing=False)
+    trio.ours(trio.tokens, labels=trio.tokens)
+    assert trio.ours.lm_head in served
+
+
+def test_a_layer_that_is_compiled_gets_a_plain_mask(trio):
+    for layer in layers_of(trio.ours):
+        layer.compile(backend="eager", fullgraph=True)
+    trio.compare(attention_mask=torch.arange(12).expand(3, -1) < 9, use_cache=False)
 
 
 def test_a_global_hook_sees_every_module(trio):

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -45,6 +46,12 @@ class Attending:
             self.obstacle = '"sdpa" has no soft cap and no sinks; load the model with attn_implementation="eager"'
         elif not _is_usual(name, has_plain_eager):
             self.obstacle = f'the "{name}" implementation is not one that Tilewright can stand in for'
+
+    def takes(self, mask: Any) -> bool:
+        """Says whether a layer's mask is of the kind that the implementation expects. Eager attention adds any mask."""
+        if self.obstacle or type(mask) is not torch.Tensor:
+            return True
+        return bool(mask.dim() == 4 and (mask.is_floating_point() or self._implementation != "eager"))
 
     def as_stage(self, block: Module, mask: Any, x: Tensor, others: dict[str, Any]) -> AsStage | None:
         """Returns how a fused stage attends among the tokens of the (B, S, C) input, or None if none can."""

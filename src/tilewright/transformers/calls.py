@@ -3,28 +3,26 @@
 import contextvars
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from transformers import AttentionMaskInterface
 from transformers.models.auto import modeling_auto
 
+from tilewright.arrays.frameworks.pytorch_private import CHILDREN, COMPILED_CALL, COMPILED_CHILD
 from tilewright.transformers.deferred_masks import MaskMaker, can_defer
-from tilewright.transformers.layers import FusedLayer
 from tilewright.transformers.leaves import at
 from tilewright.transformers.modules import (
-    SITE,
     Module,
-    captured_output,
-    hooks_of,
     implementation_of,
     original_class,
-    wanted_outputs,
     with_implementation,
 )
-from tilewright.transformers.proof import Tensor
+from tilewright.transformers.proof import Block, Tensor
+from tilewright.transformers.reading import is_built_in, tokens_read
 from tilewright.transformers.recognition import CACHE_NAMES, parameter_names
-from tilewright.transformers.sites import Site, subclass_of
+from tilewright.transformers.sites import Site, install, is_plain_eager, subclass_of
 
 _IMPLEMENTATION = "tilewright_deferred"
 _OF_PLACES = "attention_mask", "position_ids", *CACHE_NAMES
@@ -55,14 +53,23 @@ def current_call() -> _Labelled | None:
 
 
 class ModelSite(NamedTuple):
-    """The site of a `PreTrainedModel`. `stacks` are the paths of its own lists of layers that have fused attention."""
+    """The site of a `PreTrainedModel`.
 
-    stacks: tuple[str, ...]
+    Attributes:
+        stacks: The paths of its own lists of layers that have fused attention.
+        recognize_head: It is given if the head was fused. Resizing the vocabulary makes a new head.
+    """
+
+    stacks: tuple[str, ...] = ()
+    recognize_head: Callable[[Module], Block] | None = None
 
     def __call__(self, model: Module, *args: Any, **keywords: Any) -> Any:
-        names = parameter_names(original_class(model))
-        if "labels" not in names:
+        if not is_plain_eager():
+            return NotImplemented
+        if "labels" not in (names := parameter_names(original_class(model))):
             return self._forward(model, args, keywords)
+        if self.recognize_head and type(head := model.get_output_embeddings()) is torch.nn.Linear:
+            install(head, Site(self.recognize_head))
         given = dict(zip(names, args, strict=False)) | keywords
         token = _labelled.set(_Labelled(model, given) if torch.is_tensor(given.get("labels")) else None)
         try:
@@ -72,7 +79,12 @@ class ModelSite(NamedTuple):
 
     def _forward(self, model: Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         kind: Any = original_class(model)
-        if not self.stacks or not can_defer(implementation := implementation_of(model.config)):
+        layers = [layer for path in self.stacks for layer in at(model, path)]
+        if (
+            not layers
+            or not can_defer(implementation := implementation_of(model.config))
+            or any(map(_is_compiled, layers))
+        ):
             return kind.forward(model, *args, **keywords)
         # Other models and threads may share the config, so a twin with the same attributes gets a copy of it.
         twin: Module = object.__new__(_twin_class(kind))
@@ -80,25 +92,24 @@ class ModelSite(NamedTuple):
         object.__setattr__(twin, "config", with_implementation(model.config, _IMPLEMENTATION))
         if (ones := _mask_of_ones(model, args, keywords)) is not None:
             keywords = keywords | {"attention_mask": ones}
-        token = _mask_maker.set(MaskMaker(implementation, functools.partial(self._tokens_read, model), ones))
+        token = _mask_maker.set(maker := MaskMaker(implementation, functools.partial(self._tokens_read, layers), ones))
         try:
-            return kind.forward(twin, *args, **keywords)
+            results = kind.forward(twin, *args, **keywords)
         finally:
             _mask_maker.reset(token)
+        if maker.packing is not None:
+            maker.packing.refuse_gradients(results[0])
+        return results
 
-    def _tokens_read(self, model: Module) -> Tensor | None:
-        """Returns the tokens whose results the loss may read, if nothing else can depend on the padding's."""
-        if (call := _labelled.get()) is None or wanted_outputs() or not _is_language_model(original_class(call.model)):
-            return None
-        if not all(_keeps_tokens_apart(layer) for path in self.stacks for layer in at(model, path)):
-            return None
-        ignored, shifted = call.arguments.get("ignore_index", -100), call.arguments.get("shift_labels")
-        has_label = call.arguments["labels"] != ignored
-        if has_label.dim() != 2 or (shifted is not None and shifted.shape != has_label.shape):
-            return None
-        # A causal model's token predicts the next label, and a masked model's its own.
-        read = has_label | torch.nn.functional.pad(has_label[:, 1:], (0, 1))
-        return read if shifted is None else read | (shifted != ignored).to(read.device)
+    def _tokens_read(self, layers: list[Module]) -> Tensor | None:
+        call = _labelled.get()
+        return None if call is None else tokens_read(call.model, call.arguments, layers)
+
+
+def _is_compiled(layer: Module) -> bool:
+    """Dynamo could not trace a deferred mask."""
+    attributes = vars(layer)
+    return attributes.get(COMPILED_CALL) is not None or COMPILED_CHILD in attributes[CHILDREN]
 
 
 def _mask_of_ones(model: Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor | None:
@@ -106,45 +117,21 @@ def _mask_of_ones(model: Module, args: tuple[Any, ...], keywords: dict[str, Any]
 
     Without one, transformers would wait for the GPU to learn that those positions are not of packed sequences.
     """
-    kind = original_class(model)
-    given = {
-        name: x for name, x in (*zip(parameter_names(kind), args, strict=False), *keywords.items()) if x is not None
-    }
+    kind, config = original_class(model), model.config
+    names = parameter_names(kind)
+    given = dict(zip(names, args, strict=False)) | keywords
     tokens: Any = given.get("input_ids")
-    if len(args) > 1 or not torch.is_tensor(tokens) or not given.keys().isdisjoint(_OF_PLACES) or tokens.dim() != 2:
+    if len(args) > 1 or "attention_mask" not in names or any(given.get(name) is not None for name in _OF_PLACES):
         return None
-    is_causal = (
-        model.config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not model.config.sub_configs
-    )
-    if not is_causal or not _is_built_in(kind) or "attention_mask" not in parameter_names(kind):
+    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.sub_configs
+    if not (is_causal and is_built_in(kind) and torch.is_tensor(tokens) and tokens.dim() == 2):
         return None
     return tokens.new_ones(tokens.shape, dtype=torch.bool)
-
-
-def _is_built_in(kind: Any) -> bool:
-    return bool(kind.forward.__module__.startswith("transformers.models."))
 
 
 @functools.cache
 def _twin_class(kind: type) -> type:
     return subclass_of(kind, {"__slots__": ("config",)})
-
-
-@functools.cache
-def _is_language_model(kind: type) -> bool:
-    """Says whether it is one of transformers' own, whose loss has one term for each labelled token."""
-    tables = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return _is_built_in(kind) and any(kind.__name__ in table.values() for table in tables)
-
-
-def _keeps_tokens_apart(layer: Module) -> bool:
-    """A hook of the user's might mix the tokens too."""
-    site = vars(layer).get(SITE)
-    block = site.block(layer) if type(site) is Site else None
-    if not isinstance(block, FusedLayer) or not block.keeps_tokens_apart(layer):
-        return False
-    hooks = [hook for hook in hooks_of(layer) if not captured_output(hook)]
-    return all(getattr(hook, "__module__", "").startswith("torch.distributed.") for hook in hooks)
 
 
 AttentionMaskInterface.register(_IMPLEMENTATION, lambda **keywords: _mask_maker.get()(**keywords))

@@ -74,10 +74,11 @@ class MaskMaker:
 
     def __call__(self, **keywords: Any) -> Any:
         original = _USUAL[self._implementation]
-        # A static cache counts its length in place.
-        keywords = {k: x.clone() if k.endswith("offset") and torch.is_tensor(x) else x for k, x in keywords.items()}
-        if self._ones is not None and torch.is_tensor(given := keywords.get("attention_mask")):
-            keywords["attention_mask"] = None if given.is_set_to(self._ones) else given
+        given = keywords.get("attention_mask", ())
+        if self._ones is not None and torch.is_tensor(given) and given.is_set_to(self._ones):
+            keywords["attention_mask"] = None
+        # A static cache counts its length in place, and the caller may refill the padding mask.
+        keywords = {name: x.clone() if torch.is_tensor(x) else x for name, x in keywords.items()}
         batch, queries, keys = sizes = keywords["batch_size"], keywords["q_length"], keywords["kv_length"]
         offsets = keywords.get("q_offset", 0), keywords.get("kv_offset", 0)
         padding, device, function = keywords.get("attention_mask"), keywords["device"], keywords["mask_function"]
@@ -107,6 +108,11 @@ class MaskMaker:
             packing,
         )
         return mask
+
+    @property
+    def packing(self) -> Packing | None:
+        """That of the masks so far."""
+        return self._known and self._known[1]
 
     def _packing(self, seen: Tensor, device: Any) -> Packing | None:
         """A model with sliding windows makes two masks, which share this."""

@@ -22,7 +22,7 @@ from tilewright.transformers.modules import Module, original_class, settings_of
 from tilewright.transformers.proof import Crashed, Tensor, Unproved, copy_of
 from tilewright.transformers.recognition import parameter_names
 from tilewright.transformers.rehearsal import Rehearsal, own_parameters, positional, rehearsing, rows_agree
-from tilewright.transformers.sites import Site, _is_plain_eager
+from tilewright.transformers.sites import Site, is_plain_eager
 from tilewright.transformers.tensors import are_usable, is_usable_input, operand_dtype
 
 _IMPLEMENTATION = "_experts_implementation_internal"
@@ -204,7 +204,7 @@ def _gates(module: Module, layout: Layout, sizes: tuple[int, ...]) -> Iterator[G
 
 def experts_forward(module: Module, *args: Any, **keywords: Any) -> Any:
     """The experts implementation. Whatever it cannot prove or take goes to transformers' "grouped_mm"."""
-    if not torch.compiler.is_compiling() and _is_plain_eager():
+    if not torch.compiler.is_compiling() and is_plain_eager():
         if (site := _sites.get(module)) is None:
             site = _sites[module] = Site(recognize_experts)
         if (block := site.block(module)) is None:

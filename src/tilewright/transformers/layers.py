@@ -109,7 +109,7 @@ class FusedLayer:
     def tensors(self, module: Module, x: Tensor, dtype: Any) -> dict[str, Any]:
         """Returns the parameters by their paths, if they suit the input `x` and matmuls in `dtype`."""
         tensors = self._read(module)
-        if not are_usable(tensors.values(), x):
+        if not are_usable(tensors.values(), x) or not self.structure.unproved_dtypes.isdisjoint((x.dtype, dtype)):
             raise _Declined
         if not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
             # Beside float16, peft's adapters compute in float32, and may need its range.
@@ -166,7 +166,7 @@ class _Call:
     def _read_attention_arguments(self, attending: Attending) -> None:
         x, others, structure = self._x, self.others, self._layer.structure
         self._mask = mask = others.pop("attention_mask", None)
-        if x.dim() != 3 or (type(mask) is torch.Tensor and mask.dim() != 4 and not attending.obstacle):
+        if x.dim() != 3 or not attending.takes(mask):
             raise _Declined
         for cache in [found for name in CACHE_NAMES if (found := others.pop(name, None)) is not None]:
             if structure.cache is None or not isinstance(cache, Cache) or isinstance(cache, EncoderDecoderCache):
@@ -188,9 +188,13 @@ class _Call:
         self._tensors.update(zip(segments.TABLES, tables, strict=False))
 
     def _is_alone(self) -> bool:
-        """Says whether attention sees no keys but this call's. A static cache has its length on the device."""
+        """Says whether attention sees just this call's keys: any cache is empty, and returns what it is given."""
         cache, use = self._cache, self._layer.structure.cache
-        return cache is None or use is None or not (cache.is_compileable or cache.get_seq_length(use.layer))
+        if cache is None or use is None:
+            return True
+        updaters = cache, *cache.layers[use.layer : use.layer + 1], cache.layer_class_to_replicate or cache
+        is_usual = all(x.update.__module__ == Cache.__module__ for x in updaters)
+        return is_usual and not cache.is_compileable and not cache.get_seq_length(use.layer)
 
     def result(self) -> Tensor:
         layer, x, dtype, tensors = self._layer, self._x, self._dtype, self._tensors

@@ -1,7 +1,6 @@
 """What a module is made of, as far as a proof about it depends on that."""
 
 import copy
-import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -38,11 +37,12 @@ def hooks_of(module: Module) -> Iterator[Callable[..., Any]]:
         yield from table.values()
 
 
-def captured_output(hook: Callable[..., Any]) -> str | None:
+def captured_output(hook: Any) -> str | None:
     """Returns the output, such as "attentions", that one of transformers' hooks collects. Other hooks have None."""
     if getattr(hook, "__module__", None) != _CAPTURING:
         return None
-    return inspect.getclosurevars(hook).nonlocals.get("key")
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return cells["key"].cell_contents if "key" in cells else None
 
 
 def wanted_outputs() -> Any:

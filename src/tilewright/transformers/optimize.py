@@ -81,7 +81,7 @@ class _Search:
             self.report.skipped[name] = "it is excluded"
             return
         if isinstance(module, PreTrainedModel):
-            self.sites[module], owner = ModelSite(()), name
+            self.sites[module], owner = ModelSite(), name
         children = dict(module.named_children())
         if name in self._included and (recognize := self._recognizer(name, module)) is not None:
             if (block := self._try(name, module, recognize)) is not None:
@@ -90,6 +90,9 @@ class _Search:
                     for linear, obstacle in block.float8.items():
                         if obstacle:
                             self.report.skipped[f"{name}.{linear.path} (in float8)"] = obstacle
+                elif module in self._heads and owner is not None:
+                    model = self._model.get_submodule(owner)
+                    self.sites[model] = self.sites[model]._replace(recognize_head=recognize_head)
                 children = {path: children[path] for path in getattr(block, "kept", ())}
         elif leaves.is_linear(module) or any(True for _ in module.parameters(recurse=False)):
             reason = f"no fused block stands for a lone {type(module).__name__}"
@@ -137,7 +140,7 @@ class _Search:
             model = self._model.get_submodule(owner)
             lists = [path for path, x in model.named_modules() if isinstance(x, torch.nn.ModuleList)]
             own = [x for x in lists if name.startswith(f"{owner}.{x}." if owner else f"{x}.")]
-            self.sites[model] = ModelSite(tuple({*self.sites[model].stacks, *own[:1]}))
+            self.sites[model] = self.sites[model]._replace(stacks=tuple({*self.sites[model].stacks, *own[:1]}))
 
 
 def _linears(module: Module) -> Iterator[Module]:

@@ -1,12 +1,16 @@
 """Drops a batch's padding, so that the fused layers do no work on it."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
 
+from tilewright.arrays.frameworks import pytorch_private as private
+from tilewright.base.errors import GradientError
 from tilewright.torch.blocks.rows import MoveRows, gathered
 from tilewright.torch.blocks.tape import Tensor, run
+from tilewright.transformers.kept_operands import REMEDY
 from tilewright.transformers.masks import TilewrightMask
 
 _ROUNDING = 128  # The number of rows is a multiple of this, so that most batches find their launches planned.
@@ -53,9 +57,35 @@ class Packing:
         """Takes the rows that are kept, and returns (B * S, C) with zeros for the padding."""
         return run(MoveRows(*self.rows[::-1]), x.dtype, x)[0]
 
+    def refuse_gradients(self, result: Tensor) -> None:
+        """Has a backward pass raise an error if a loss has read the (B, S, C) `result` at dropped padding."""
+        if torch.is_tensor(result) and result.requires_grad and result.shape[:-1] == self.shape:
+            result.register_hook(functools.partial(_check_later, self.rows[1]))
+
     def table(self, table: Tensor) -> Tensor:
         """Returns the rows of a rotary table for the tokens that are kept. All layers share the result."""
         if id(table) not in self._tables:
             rows = table.expand(*self.shape, -1).flatten(0, 1)
             self._tables[id(table)] = table, gathered(rows, self.rows[0])[None]
         return self._tables[id(table)][1]
+
+
+def _check_later(inverse: Tensor, gradient: Tensor | None) -> None:
+    """The answer is awaited only once the whole backward pass has been launched."""
+    if gradient is None:
+        return
+    is_read = torch.linalg.vector_norm(gradient, torch.inf, -1).flatten() > 0
+    answer, done = (is_read & (inverse < 0)).any().to("cpu", non_blocking=True), None
+    if gradient.is_cuda:
+        done = torch.cuda.current_stream(gradient.device).record_event()
+
+    def check() -> None:
+        if done is not None:
+            done.synchronize()
+        if answer:
+            raise GradientError(
+                "a loss has read the results at padding that has no label, which the model did not compute, so these "
+                f"gradients are wrong; mask those positions, or {REMEDY}"
+            )
+
+    private.after_backward(check)

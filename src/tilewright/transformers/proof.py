@@ -36,6 +36,7 @@ _POLYNOMIAL = {
     *("to", "type", "type_as", "float", "neg", "add", "add_", "sub", "mul", "mul_"),
     *("__neg__", "__add__", "__radd__", "__iadd__", "__sub__", "__mul__", "__rmul__", "__imul__"),
 }
+_CASTING = {"to", "type", "type_as", "float"}
 _ACTIVATING = {F.gelu, F.relu, F.silu}
 
 
@@ -50,7 +51,7 @@ class Crashed(Unproved):
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
     """Gives a proof the same conditions wherever it runs, and turns any error of the module's into `Crashed`."""
-    with torch.no_grad(), without_autocast(), torch.device("cpu"):
+    with torch.no_grad(), without_autocast(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
         try:
             yield
         except Unproved:
@@ -115,12 +116,17 @@ class Probe(TorchFunctionMode):  # type: ignore[misc]
 
     `F.dropout` is a stub of the kind "dropout", whose part is the probability. The functional forms of the usual
     activations are stubs of the kind "activation", whose part is `activation_of(function)`.
+
+    Attributes:
+        asked_dtype: Whether the code between the stubs has read a tensor's dtype, and so may branch on it.
+        pretended_dtype: If this is set, every float tensor claims to have it, and casts do nothing.
     """
 
     def __init__(self, activation_of: Callable[[Callable[..., Any]], Any]) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.held: dict[int, str] = {}  # This has the path of each of the copy's own tensors, by its id.
+        self.asked_dtype, self.pretended_dtype = False, None
         self._activation_of, self._is_watching = activation_of, False
         self._generator = torch.Generator().manual_seed(0)
 
@@ -197,6 +203,15 @@ class Probe(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if (
+            self._is_watching
+            and getattr(function, "__self__", None) is torch.Tensor.dtype
+            and args[0].is_floating_point()
+        ):
+            self.asked_dtype = True
+            return self.pretended_dtype or args[0].dtype
+        if self._is_watching and self.pretended_dtype and name in _CASTING and args[0].is_floating_point():
+            return args[0]
         if not self._is_watching or name in _DESCRIBING:
             return function(*args, **kwargs)
         if function is F.dropout:

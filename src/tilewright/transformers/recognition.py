@@ -21,6 +21,7 @@ _IMPLEMENTATION = "tilewright_probe"
 _BATCH, _LENGTH = 2, 3
 _NUMBERS = "dropout", "scaling", "softcap", "sliding_window", "is_causal"
 _PASSED_ON = "position_ids", "use_cache", "output_attentions"
+_OTHER_DTYPES = torch.float16, torch.bfloat16, torch.float64
 _TABLE_SHARES = 1, 1 / 2, 1 / 4, 3 / 4  # The rotary tables may have these shares of a head's elements.
 
 
@@ -120,17 +121,24 @@ class _Trial:
         if any(type(branch.body) is AttentionAt for branch in found.branches):
             if self._run(None, None) != found:
                 raise Unproved("what it does depends on whether there is a mask")
-            try:
-                with probing():
-                    use = cache.use if self._run(mask, cache := _Cache(self._probe)) == found else None
-            except Unproved:
-                pass
+            cache = _Cache(self._probe)
+            use = cache.use if self._does_the_same(found, mask, cache) else None
+        others = _OTHER_DTYPES if self._probe.asked_dtype else ()
         return found._replace(
+            unproved_dtypes=frozenset(x for x in others if not self._does_the_same(found, mask, None, x)),
             table_width=self._table_width,
             cache=use,
             has_plain_eager=self._has_plain_eager,
             captured=frozenset(self._captured - {None}),
         )
+
+    def _does_the_same(self, known: Structure, mask: Tensor, cache: _Cache | None, dtype: Any = None) -> bool:
+        self._probe.pretended_dtype = dtype
+        try:
+            with probing():
+                return self._run(mask, cache) == known
+        except Unproved:
+            return False
 
     def _run(self, mask: Tensor | None, cache: _Cache | None) -> Structure:
         probe, self._mask, self._cache = self._probe, mask, cache

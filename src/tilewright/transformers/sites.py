@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.torch.selecting import ORIGINAL
@@ -17,35 +18,55 @@ from tilewright.transformers.guard import Guard
 from tilewright.transformers.modules import SITE, Module, original_class
 from tilewright.transformers.proof import Block, Unproved
 
+_MOST_KNOWN = 8
+_MOST_PROOFS, _CALLS_FOR_A_PROOF = 16, 256  # A proof takes as long as very many calls save.
+
 
 class Site:
-    """Keeps a module's block, and proves it again whenever the module has changed.
+    """Keeps a module's block, and proves it again whenever the module is in a state that it has not lately had.
+
+    A module that keeps changing runs out of proofs, and then mostly runs its own code.
 
     Attributes:
-        reason: Why the module had no block when it was last asked for one.
+        reason: Why the last proof failed.
     """
 
     def __init__(self, recognize: Callable[[Module], Block]) -> None:
-        self._recognize, self.reason = recognize, ""
-        self._known: dict[bool, tuple[Guard, Block | None]] = {}  # Training and evaluation each have one.
+        self._recognize, self.reason, self._proofs = recognize, "", float(_MOST_PROOFS)
+        self._known: list[tuple[Guard, Block | None]] = []  # The latest comes first.
+        self._choices = WeakIdKeyDictionary()  # This has the block, or None, that served each living input.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._recognize,)
 
     def block(self, module: Module) -> Block | None:
-        if (known := self._known.get(module.training)) is not None and known[0].holds(module):
-            return known[1]
+        self._proofs, known = min(self._proofs + 1 / _CALLS_FOR_A_PROOF, _MOST_PROOFS), self._known
+        for i, (guard, block) in enumerate(known):
+            if guard.holds(module):
+                if i:
+                    self._known = [known[i], *known[:i], *known[i + 1 :]]
+                return block
+        if self._proofs < 1:
+            return None
+        self._proofs, guard, block = self._proofs - 1, Guard(module), None
         try:
-            guard, block = Guard(module), None
             block = self._recognize(module)
         except Unproved as reason:
             self.reason = str(reason)
-        self._known[module.training] = guard, block
+        self._known = [(guard, block), *known[: _MOST_KNOWN - 1]]
         return block
 
     def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
-        block = self.block(module)
-        return NotImplemented if block is None else block(module, *args, **keywords)
+        x = args[0] if args else next(iter(keywords.values()), None)
+        may_repeat = type(x) is torch.Tensor and torch.is_grad_enabled()
+        if may_repeat and private.backward_pass_id() >= 0 and x in self._choices:
+            block = self._choices[x]  # A checkpoint must save again just what it saved before.
+        else:
+            block = self.block(module) if is_plain_eager() else None
+        result = NotImplemented if block is None else block(module, *args, **keywords)
+        if may_repeat:
+            self._choices[x] = None if result is NotImplemented else block
+        return result
 
 
 def install(module: Module, site: Block) -> None:
@@ -74,11 +95,7 @@ def _subclass(kind: Any) -> type:
     def forward(self: Module, *args: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling():
             site = vars(self).get(SITE)
-            if (
-                site is not None
-                and _is_plain_eager()
-                and (result := site(self, *args, **keywords)) is not NotImplemented
-            ):
+            if site is not None and (result := site(self, *args, **keywords)) is not NotImplemented:
                 return result
         return kind.forward(self, *map(for_model, args), **{name: for_model(x) for name, x in keywords.items()})
 
@@ -95,7 +112,7 @@ def _new(kind: type) -> Module:
     return object.__new__(_subclass(kind))
 
 
-def _is_plain_eager() -> bool:
+def is_plain_eager() -> bool:
     """Tracers, transforms and global hooks must see the model's own operators and modules."""
     if private.dispatch_modes() or private.in_functorch() or private.is_jit_tracing():
         return False

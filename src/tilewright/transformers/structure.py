@@ -79,6 +79,7 @@ class Structure(NamedTuple):
         cache: None if it is not known to update a cache in the usual way.
         has_plain_eager: Whether the model's own eager attention function computes what ours does.
         captured: The outputs that transformers collects from modules which the fused layer skips.
+        unproved_dtypes: In these it does something else, such as clamping float16.
     """
 
     branches: tuple[Branch, ...]
@@ -87,6 +88,7 @@ class Structure(NamedTuple):
     cache: CacheUse | None = None
     has_plain_eager: bool = False
     captured: frozenset[str] = frozenset()
+    unproved_dtypes: frozenset[object] = frozenset()
 
     def __str__(self) -> str:
         bodies = " and ".join(str(branch.body) for branch in self.branches)

@@ -105,6 +105,7 @@ def has_forward_hooks(module: Any) -> bool:
 
 # These keys of an `nn.Module`'s attributes hold its children, its tensors, its hooks, and what `compile` made of it.
 CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buffers", "_compiled_call_impl"
+COMPILED_CHILD = "_orig_mod"  # What `torch.compile` returns for a module has that module under this name.
 HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 _OF_DYNAMO = {
@@ -183,6 +184,8 @@ NAMES = {
     "version_of": Name("Tensor._version", lambda tensor: 0, lambda member: member.__get__),  # A checksum remains.
     "without_subclass_functions": Name("_C.DisableTorchFunctionSubclass", DEFERRED_TENSORS),
     "without_subclass_dispatch": Name("_C._DisableTorchDispatch", DEFERRED_TENSORS),
+    "backward_pass_id": Name("_C._current_graph_task_id", FUSED_BLOCKS),  # It gives -1 outside any.
+    "after_backward": Name("autograd.Variable._execution_engine.queue_callback", FUSED_BLOCKS),
     "has_global_hooks": Name("nn.modules.module._has_any_global_hook", FUSED_BLOCKS),
     "addmm_activation": Name("_addmm_activation", _BENCHMARK),
     "grouped_mm": Name("_grouped_mm", _BENCHMARK),

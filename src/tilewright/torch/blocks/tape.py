@@ -120,7 +120,9 @@ class TilewrightBlock(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise GradientError("a fused block has no second derivative, so it refuses create_graph=True")
+            raise GradientError(
+                "a fused block has no second derivative; for create_graph=True, call restore_ on the model"
+            )
         if all(x is None for x in gradients):
             return (None,) * len(ctx.needs_input_grad)
         tape = ctx.tape
