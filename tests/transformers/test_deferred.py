@@ -11,7 +11,7 @@ import tilewright as tw
 
 pytest.importorskip("transformers")
 
-from tilewright.transformers.deferred import Deferred
+from tilewright.transformers.deferred.base import Deferred
 
 
 class Counting(Deferred):

@@ -13,8 +13,9 @@ import tilewright as tw
 
 pytest.importorskip("transformers")
 
-from tilewright.transformers import embedding, logits
-from tilewright.transformers.kept_operands import KeptOperands
+from tilewright.transformers.blocks import embedding
+from tilewright.transformers.deferred import logits
+from tilewright.transformers.deferred.kept_operands import KeptOperands
 
 from support.tiny_models import Trio, tiny_model
 

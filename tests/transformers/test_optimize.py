@@ -10,7 +10,8 @@ transformers = pytest.importorskip("transformers")
 import tilewright.transformers as twt  # noqa: E402
 from tilewright.runtime import builds  # noqa: E402
 from tilewright.torch.blocks import chain  # noqa: E402
-from tilewright.transformers import padding, segments  # noqa: E402
+from tilewright.transformers.blocks import segments  # noqa: E402
+from tilewright.transformers.deferred import padding  # noqa: E402
 
 from support.tiny_models import (  # noqa: E402
     DECODER,

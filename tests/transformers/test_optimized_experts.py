@@ -8,9 +8,9 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 import tilewright.transformers as twt  # noqa: E402
-from tilewright.transformers.experts import FusedExperts, Gate, has_experts, recognize_experts  # noqa: E402
-from tilewright.transformers.proof import Unproved  # noqa: E402
-from tilewright.transformers.routers import is_router, recognize_router  # noqa: E402
+from tilewright.transformers.blocks.experts import FusedExperts, Gate, has_experts, recognize_experts  # noqa: E402
+from tilewright.transformers.blocks.router import is_router, recognize_router  # noqa: E402
+from tilewright.transformers.proofs.probe import Unproved  # noqa: E402
 
 from support.attention import error  # noqa: E402
 from support.tiny_models import EXPERTS, Trio, fused_calls, layers_of, tiny_model  # noqa: E402

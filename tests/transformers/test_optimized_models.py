@@ -19,7 +19,7 @@ from transformers.models.llama import modeling_llama  # noqa: E402
 import tilewright as tw  # noqa: E402
 import tilewright.torch  # noqa: E402
 import tilewright.transformers as twt  # noqa: E402
-from tilewright.transformers import layers  # noqa: E402
+from tilewright.transformers.blocks import layer as layers  # noqa: E402
 
 from support.tiny_models import Trio, fused_calls, layers_of, tiny_model  # noqa: E402
 

@@ -11,7 +11,7 @@ except ImportError as error:
     ) from error
 
 from tilewright.transformers.attention import attention_forward
-from tilewright.transformers.experts import experts_forward
+from tilewright.transformers.blocks.experts import experts_forward
 from tilewright.transformers.masks import make_mask
 from tilewright.transformers.optimize import optimize_, restore_
 from tilewright.transformers.report import Report

@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from tilewright.base.errors import ArgumentError
 from tilewright.kernels.attention.checks import MAX_HEAD_SIZE
 from tilewright.ops.attention.attention import attention
-from tilewright.transformers.deferred_masks import DeferredMask
+from tilewright.transformers.deferred.masks import DeferredMask
 from tilewright.transformers.masks import TilewrightMask, restricted
 
 _USE_EAGER = 'use attn_implementation="eager"'

@@ -8,13 +8,12 @@ import torch
 from transformers import masking_utils
 
 from tilewright.base.errors import ArgumentTypeError
+from tilewright.transformers.tensors import is_being_captured
 
 Window = tuple[int, int]
 
-NEVER_SKIP = {
-    "allow_is_causal_skip": False,
-    "allow_is_bidirectional_skip": False,
-}  # A mask function then gives no None.
+# With these, a mask function of transformers' never returns None.
+NEVER_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 _NOT_A_TENSOR = (
     "this model uses the attention mask in its own code, and Tilewright's mask is not a tensor; "
@@ -199,7 +198,7 @@ class _Rules:
         """Their number is known only on the device. transformers has just waited for it, but a graph cannot."""
         if self.sequences is None or self.sequences.shape != (batch, length) or torch.compiler.is_compiling():
             return None
-        if self.sequences.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_being_captured(self.sequences):
             return None
         steps = self.sequences.diff()
         is_odd = steps < 0  # A sequence must be in one piece, and its positions must count up by one.

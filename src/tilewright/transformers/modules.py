@@ -1,6 +1,8 @@
-"""What a module is made of, as far as a proof about it depends on that."""
+"""Reads a module: its settings, its hooks, its arguments and its attention implementation."""
 
 import copy
+import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ Module = Any
 SITE = "_tilewright"  # An optimized module keeps its `Site` under this attribute.
 
 _CAPTURING = "transformers.utils.output_capturing"
-_IMPLEMENTATION = "_attn_implementation_internal"
+_ATTENTION_ATTRIBUTE = "_attn_implementation_internal"
 _NOT_SETTINGS = {*vars(torch.nn.Module()), SITE} - {"training"}
 hook_tables = operator.itemgetter(*HOOKS)
 
@@ -52,11 +54,23 @@ def wanted_outputs() -> Any:
 
 def implementation_of(config: Any) -> str:
     """Returns the name of a config's attention implementation."""
-    return vars(config).get(_IMPLEMENTATION) or "eager"
+    return vars(config).get(_ATTENTION_ATTRIBUTE) or "eager"
 
 
 def with_implementation(config: Any, name: str) -> Any:
     """Returns a copy of a config that names another attention implementation. Its sub-configs stay as they are."""
     config = copy.copy(config)
-    vars(config)[_IMPLEMENTATION] = name
+    vars(config)[_ATTENTION_ATTRIBUTE] = name
     return config
+
+
+@functools.cache
+def parameter_names(kind: Any) -> tuple[str, ...]:
+    """Returns the names of the arguments that a class's `forward` takes by position, without `self`."""
+    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+    return tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
+
+
+def named_arguments(module: Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of a call of the module by their names."""
+    return dict(zip(parameter_names(original_class(module)), args, strict=False)) | keywords

@@ -10,17 +10,17 @@ from transformers import PreTrainedModel
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.base.errors import ArgumentTypeError
 from tilewright.torch.selecting import Patterns, aligned, matching, require_module
-from tilewright.transformers import leaves
-from tilewright.transformers.calls import ModelSite
-from tilewright.transformers.embedding import recognize_embedding
-from tilewright.transformers.experts import has_experts, recognize_experts
-from tilewright.transformers.head import recognize_head
-from tilewright.transformers.layers import FusedLayer
+from tilewright.transformers.blocks.embedding import recognize_embedding
+from tilewright.transformers.blocks.experts import has_experts, recognize_experts
+from tilewright.transformers.blocks.head import recognize_head
+from tilewright.transformers.blocks.layer import FusedLayer
+from tilewright.transformers.blocks.norm import recognize_lone_norm
+from tilewright.transformers.blocks.router import is_router, recognize_router
+from tilewright.transformers.models import ModelSite
 from tilewright.transformers.modules import Module
-from tilewright.transformers.norms import recognize_lone_norm
-from tilewright.transformers.proof import Block
+from tilewright.transformers.proofs import leaves
+from tilewright.transformers.proofs.probe import Block
 from tilewright.transformers.report import Report
-from tilewright.transformers.routers import is_router, recognize_router
 from tilewright.transformers.sites import Site, install, uninstall
 
 Recognizer = Callable[[Module], Block]

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from transformers.models.auto import modeling_auto
 
-from tilewright.transformers.layers import FusedLayer
+from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.blocks.layer import FusedLayer
 from tilewright.transformers.modules import (
     SITE,
     Module,
@@ -15,7 +16,6 @@ from tilewright.transformers.modules import (
     original_class,
     wanted_outputs,
 )
-from tilewright.transformers.proof import Tensor
 from tilewright.transformers.sites import Site
 
 

@@ -13,10 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.torch.selecting import ORIGINAL
-from tilewright.transformers.deferred_masks import for_model
-from tilewright.transformers.guard import Guard
+from tilewright.transformers.deferred.masks import for_model
 from tilewright.transformers.modules import SITE, Module, original_class
-from tilewright.transformers.proof import Block, Unproved
+from tilewright.transformers.proofs.guard import Guard
+from tilewright.transformers.proofs.probe import Block, Unproved
 
 _MOST_KNOWN = 8
 _MOST_PROOFS, _CALLS_FOR_A_PROOF = 16, 256  # A proof takes as long as very many calls save.

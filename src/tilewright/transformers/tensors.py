@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
+from tilewright.torch.blocks.tape import Tensor
 from tilewright.torch.bridge.autograd import DIFFERENTIABLE
-
-Tensor = Any
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
@@ -30,3 +29,13 @@ def operand_dtype(x: Tensor) -> Any:
     device = x.device.type
     is_cast = x.dtype is not torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else x.dtype
+
+
+def is_being_captured(x: Tensor) -> bool:
+    """Says whether work on `x` now goes into a CUDA graph, so that nothing may wait for it."""
+    return bool(x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def lone_input(args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor | None:
+    """Returns a call's only argument, if it is usable."""
+    return args[0] if len(args) == 1 and not keywords and is_usable_input(args[0]) else None

@@ -23,8 +23,8 @@ from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import UNEXPORTED, Launched, Planner
 from tilewright.runtime.programs import ARENA_ALIGNMENT, packed
 from tilewright.runtime.replays import ALLOCATOR_ALIGNMENT, moved
+from tilewright.torch.blocks.tape import Tensor
 
-Tensor = Any
 Values = Sequence[Tensor]  # Any of them may be None.
 Pass = Callable[[Values], tuple[Values, Any]]  # It returns tensors and a note, and writes to none of its values.
 _Planner = Callable[[Values], plans.Plan]

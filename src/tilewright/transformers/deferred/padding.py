@@ -10,7 +10,7 @@ from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.base.errors import GradientError
 from tilewright.torch.blocks.rows import MoveRows, gathered
 from tilewright.torch.blocks.tape import Tensor, run
-from tilewright.transformers.kept_operands import REMEDY
+from tilewright.transformers.deferred.kept_operands import REMEDY
 from tilewright.transformers.masks import TilewrightMask
 
 _ROUNDING = 128  # The number of rows is a multiple of this, so that most batches find their launches planned.

@@ -16,16 +16,21 @@ from tilewright.arrays.frameworks.pytorch_private import PARAMETERS
 from tilewright.lang import math
 from tilewright.torch.blocks.activations import FUNCTIONS
 from tilewright.torch.blocks.experts import Experts, Stack, activation_inputs
-from tilewright.torch.blocks.tape import run
-from tilewright.transformers.leaves import ACTIVATIONS
-from tilewright.transformers.modules import Module, original_class, settings_of
-from tilewright.transformers.proof import Crashed, Tensor, Unproved, copy_of
-from tilewright.transformers.recognition import parameter_names
-from tilewright.transformers.rehearsal import Rehearsal, own_parameters, positional, rehearsing, rows_agree
+from tilewright.torch.blocks.tape import Tensor, run
+from tilewright.transformers.modules import Module, original_class, parameter_names, settings_of
+from tilewright.transformers.proofs.leaves import ACTIVATIONS
+from tilewright.transformers.proofs.probe import Crashed, Unproved, copy_of
+from tilewright.transformers.proofs.weighted import (
+    WeightedProbe,
+    own_parameters,
+    positional,
+    probing_gradients,
+    rows_agree,
+)
 from tilewright.transformers.sites import Site, is_plain_eager
 from tilewright.transformers.tensors import are_usable, is_usable_input, operand_dtype
 
-_IMPLEMENTATION = "_experts_implementation_internal"
+_EXPERTS_ATTRIBUTE = "_experts_implementation_internal"
 _IN_PYTORCH = "auto", "grouped_mm", "batched_mm"  # A probe can run these implementations on the host.
 _ARGUMENTS = 3  # These are the tokens, and their experts' indices and weights.
 _TOKENS, _TOP_K, _WIDTH, _INNER, _PROBED_EXPERTS = 32, 2, 32, 12, 4
@@ -145,7 +150,7 @@ def has_experts(module: Module) -> bool:
 def recognize_experts(module: Module) -> FusedExperts:
     """Tries each way to read the parameters' shapes."""
     parameters, reason = own_parameters(module), Unproved("it does not have two stacks of weights, with any biases")
-    implementation = getattr(getattr(module, "config", None), _IMPLEMENTATION, None)
+    implementation = getattr(getattr(module, "config", None), _EXPERTS_ATTRIBUTE, None)
     if implementation not in (None, "eager", "tilewright", *_IN_PYTORCH):
         raise Unproved(f"it uses the experts implementation {implementation!r}")
     weights, biases = ([name for name, x in parameters.items() if x.dim() == rank] for rank in (3, 2))
@@ -154,7 +159,7 @@ def recognize_experts(module: Module) -> FusedExperts:
         layout = Layout._make((*stacks, *added, is_transposed, inputs))
         if (sizes := layout.sizes(parameters)) is not None:
             try:
-                with rehearsing():
+                with probing_gradients():
                     return _prove(module, layout, sizes, implementation if implementation in _IN_PYTORCH else "eager")
             except Unproved as found:
                 reason = reason if type(found) is Crashed and type(reason) is _OtherFormula else found
@@ -167,12 +172,12 @@ class _OtherFormula(Unproved):
 
 def _prove(module: Module, layout: Layout, sizes: tuple[int, ...], implementation: str) -> FusedExperts:
     """The copy has all the experts, and narrow weights. The tokens range from tiny ones to ones that show any clamp."""
-    probe, twin, experts = Rehearsal(), copy_of(module), sizes[0]
+    probe, twin, experts = WeightedProbe(), copy_of(module), sizes[0]
     leaves = {name: probe.weight(*shape) for name, shape in layout.shapes(experts, _WIDTH, _INNER).items()}
     vars(twin)[PARAMETERS].update(leaves)
-    if hasattr(getattr(twin, "config", None), _IMPLEMENTATION):
+    if hasattr(getattr(twin, "config", None), _EXPERTS_ATTRIBUTE):
         twin.config = copy.copy(twin.config)
-        vars(twin.config)[_IMPLEMENTATION] = implementation
+        vars(twin.config)[_EXPERTS_ATTRIBUTE] = implementation
     x, weights = probe.rows(_TOKENS, _WIDTH, -6, 20).requires_grad_(), probe.weight(_TOKENS, _TOP_K)
     chosen = probe.random(_TOKENS, _PROBED_EXPERTS).topk(_TOP_K).indices * (experts - 1) // (_PROBED_EXPERTS - 1)
     found = probe.call(twin, x, chosen.clone(), weights.clone())

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilewright.transformers.leaves import LinearAt, NormAt
+from tilewright.transformers.proofs.leaves import LinearAt, NormAt
 
 
 class AttentionAt(NamedTuple):

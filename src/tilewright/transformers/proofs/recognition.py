@@ -9,27 +9,28 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedConfig
 
-from tilewright.transformers import leaves
-from tilewright.transformers.modules import Module, captured_output, hooks_of, original_class, with_implementation
-from tilewright.transformers.parsing import AttentionCall, Parser
-from tilewright.transformers.proof import Call, Crashed, Probe, Tensor, Unproved, copy_of, probing, require_plain
-from tilewright.transformers.structure import AttentionAt, CacheUse, Structure
+from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.modules import (
+    Module,
+    captured_output,
+    hooks_of,
+    original_class,
+    parameter_names,
+    with_implementation,
+)
+from tilewright.transformers.proofs import leaves
+from tilewright.transformers.proofs.parsing import AttentionCall, Parser
+from tilewright.transformers.proofs.probe import Call, Crashed, Probe, Unproved, copy_of, probing, require_plain
+from tilewright.transformers.proofs.structure import AttentionAt, CacheUse, Structure
 
 CACHE_NAMES = "cache", "past_key_values", "layer_past"
 
-_IMPLEMENTATION = "tilewright_probe"
+_PROBING = "tilewright_probe"  # This names an attention implementation, and the attribute of a copy that it calls.
 _BATCH, _LENGTH = 2, 3
 _NUMBERS = "dropout", "scaling", "softcap", "sliding_window", "is_causal"
 _PASSED_ON = "position_ids", "use_cache", "output_attentions"
 _OTHER_DTYPES = torch.float16, torch.bfloat16, torch.float64
 _TABLE_SHARES = 1, 1 / 2, 1 / 4, 3 / 4  # The rotary tables may have these shares of a head's elements.
-
-
-@functools.cache
-def parameter_names(kind: type) -> tuple[str, ...]:
-    """Returns the names of the arguments that a class's `forward` takes by position, without `self`."""
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]  # type: ignore[attr-defined]
-    return tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
 
 
 def eager_function(module: Module) -> Callable[..., Any] | None:
@@ -111,8 +112,8 @@ class _Trial:
         self._width = _input_width(module)
         for path, each in self._twin.named_modules():
             if isinstance(vars(each).get("config"), PreTrainedConfig):
-                each.config = with_implementation(each.config, _IMPLEMENTATION)
-                vars(each)[_IMPLEMENTATION] = functools.partial(self._attend, path)
+                each.config = with_implementation(each.config, _PROBING)
+                vars(each)[_PROBING] = functools.partial(self._attend, path)
 
     def structure(self) -> Structure:
         """A layer must do the same with a mask and without one. It may also be known to update a cache."""
@@ -220,7 +221,7 @@ def _has_plain_eager(module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tens
 
 
 def _attend(module: Module, *args: Any, **keywords: Any) -> Any:
-    return vars(module)[_IMPLEMENTATION](module, *args, **keywords)
+    return vars(module)[_PROBING](module, *args, **keywords)
 
 
-AttentionInterface.register(_IMPLEMENTATION, _attend)
+AttentionInterface.register(_PROBING, _attend)

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from tilewright.arrays.frameworks.pytorch_private import CHILDREN, PARAMETERS
-from tilewright.transformers.leaves import activation_of
-from tilewright.transformers.modules import Module, original_class
-from tilewright.transformers.proof import Probe, Tensor, Unproved, agree, probing
-from tilewright.transformers.recognition import parameter_names
+from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.modules import Module, original_class, parameter_names
+from tilewright.transformers.proofs.leaves import activation_of
+from tilewright.transformers.proofs.probe import Probe, Unproved, agree, probing
 
 _GRADIENT_SLACK = 100  # Gradients are longer sums than results, and may differ by this many times as much.
 
 
-class Rehearsal(Probe):
+class WeightedProbe(Probe):
     """Runs a copy of a module on real numbers. It may call any function, or only a polynomial's and the `allowed`.
 
     Attributes:
@@ -61,7 +61,7 @@ class Rehearsal(Probe):
 
 
 @contextlib.contextmanager
-def rehearsing() -> Iterator[None]:
+def probing_gradients() -> Iterator[None]:
     """Works as `probing`, with autograd on. A checkpoint or an offloader around the proof sees none of its tensors."""
     unseen = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
     with torch.inference_mode(False), probing(), torch.enable_grad(), unseen:

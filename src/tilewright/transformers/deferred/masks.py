@@ -8,11 +8,11 @@ import torch
 from transformers import masking_utils
 
 from tilewright.arrays.frameworks import pytorch_private
-from tilewright.transformers.deferred import Deferred
+from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.deferred.base import Deferred
+from tilewright.transformers.deferred.padding import Packing
 from tilewright.transformers.masks import NEVER_SKIP, TilewrightMask, make_mask, mask_by_rules
-from tilewright.transformers.padding import Packing
-
-Tensor = Any
+from tilewright.transformers.tensors import is_being_captured
 
 _USUAL = {"sdpa": masking_utils.sdpa_mask, "eager": masking_utils.eager_mask, "tilewright": make_mask}
 
@@ -89,7 +89,7 @@ class MaskMaker:
         if rules.window is not None and rules.window[0] >= keys:
             rules = dataclasses.replace(rules, window=None)
         packing = None
-        if rules.array is not None and not (rules.array.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if rules.array is not None and not is_being_captured(rules.array):
             seen = rules.array[:, 0, 0].cpu()
             if seen.all():
                 rules = dataclasses.replace(rules, array=None, padding=None)

@@ -9,12 +9,17 @@ from tilewright.arrays.frameworks.pytorch_private import PARAMETERS
 from tilewright.torch.blocks.projection import Linear, Projection
 from tilewright.torch.blocks.router import Router
 from tilewright.torch.blocks.stages import Entry
-from tilewright.torch.blocks.tape import run
-from tilewright.transformers.leaves import is_linear
-from tilewright.transformers.modules import Module, original_class
-from tilewright.transformers.proof import Tensor, Unproved, copy_of
-from tilewright.transformers.recognition import parameter_names
-from tilewright.transformers.rehearsal import Rehearsal, own_parameters, positional, rehearsing, rows_agree
+from tilewright.torch.blocks.tape import Tensor, run
+from tilewright.transformers.modules import Module, original_class, parameter_names
+from tilewright.transformers.proofs.leaves import is_linear
+from tilewright.transformers.proofs.probe import Unproved, copy_of
+from tilewright.transformers.proofs.weighted import (
+    WeightedProbe,
+    own_parameters,
+    positional,
+    probing_gradients,
+    rows_agree,
+)
 from tilewright.transformers.tensors import are_usable, is_usable_input, operand_dtype
 
 _ALLOWED = "linear", "softmax", "topk", "sum", "div", "truediv", "itruediv"
@@ -70,10 +75,10 @@ def is_router(module: Module) -> bool:
 
 def recognize_router(module: Module) -> FusedRouter:
     """The logits range from nearly equal ones to vast ones."""
-    parameters, probe = own_parameters(module), Rehearsal(_ALLOWED)
+    parameters, probe = own_parameters(module), WeightedProbe(_ALLOWED)
     if not is_router(module):
         raise Unproved("it does not have the parameters of one linear layer")
-    with rehearsing():
+    with probing_gradients():
         twin, leaves = copy_of(module), {name: probe.weight(*x.shape) for name, x in parameters.items()}
         vars(twin)[PARAMETERS].update(leaves)
         x = (probe.rows(_TOKENS, module.weight.shape[1], 0, 14) / module.weight.shape[1] ** 0.5).requires_grad_()
@@ -98,9 +103,9 @@ def recognize_router(module: Module) -> FusedRouter:
     return FusedRouter(top_k, renormalizes, order, _flattens(probe, twin, x, found))
 
 
-def _flattens(probe: Rehearsal, twin: Module, x: Tensor, found: tuple[Tensor, ...]) -> bool:
+def _flattens(probe: WeightedProbe, twin: Module, x: Tensor, found: tuple[Tensor, ...]) -> bool:
     try:
-        with rehearsing():
+        with probing_gradients():
             return all(map(torch.equal, probe.call(twin, x.unflatten(0, (2, -1))), found))
     except Unproved:
         return False

@@ -7,12 +7,12 @@ import torch
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.ops.matmul.dense import linear
 from tilewright.torch.bridge.calls import lowered
-from tilewright.transformers.calls import current_call
-from tilewright.transformers.kept_operands import KeptOperands
-from tilewright.transformers.logits import deferred_linear
+from tilewright.transformers.deferred.kept_operands import KeptOperands
+from tilewright.transformers.deferred.logits import deferred_linear
+from tilewright.transformers.labels import current_call
 from tilewright.transformers.modules import Module, hooks_of, original_class
-from tilewright.transformers.proof import Unproved
-from tilewright.transformers.tensors import are_usable, is_usable_input
+from tilewright.transformers.proofs.probe import Unproved
+from tilewright.transformers.tensors import are_usable, lone_input
 
 
 class FusedHead:
@@ -21,7 +21,7 @@ class FusedHead:
 
     def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
         weight, bias, call = module.weight, module.bias, current_call()
-        if len(args) != 1 or keywords or not is_usable_input(x := args[0]) or not are_usable([weight, bias], x):
+        if (x := lone_input(args, keywords)) is None or not are_usable([weight, bias], x):
             return NotImplemented
         if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or not weight.numel():
             return NotImplemented

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 
 from tilewright.arrays.frameworks.pytorch_private import is_zero_tensor
 from tilewright.ops.head.steps import add_rows
-from tilewright.transformers.calls import current_call
+from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.labels import current_call
 from tilewright.transformers.modules import Module, hooks_of, original_class
-from tilewright.transformers.proof import Tensor, Unproved
+from tilewright.transformers.proofs.probe import Unproved
 from tilewright.transformers.tensors import are_usable
 
 

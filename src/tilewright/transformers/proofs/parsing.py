@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.transformers.proof import Call, Probe, Tensor, Unproved, agree
-from tilewright.transformers.structure import AttentionAt, Branch, MlpAt, ModuleAt, Structure
+from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.proofs.probe import Call, Probe, Unproved, agree
+from tilewright.transformers.proofs.structure import AttentionAt, Branch, MlpAt, ModuleAt, Structure
 
 
 class AttentionCall(NamedTuple):
@@ -66,7 +67,8 @@ class Parser:
     def _mlp(self, inputs: list[Call], x: Tensor) -> tuple[MlpAt, Tensor]:
         for order in itertools.permutations(inputs) if len(inputs) <= 2 else ():
             whole = _joined(order, x)
-            for halves in ([whole], whole.chunk(2, -1))[len(order) - 1 :]:
+            plain, gated = [whole], whole.chunk(2, -1)
+            for halves in (plain, gated) if len(order) == 1 else (gated,):
                 activation, inner = self._probe.take("activation", halves[0])
                 if activation is not None and halves[0].shape == halves[-1].shape:
                     output, y = self._probe.take("linear", inner * halves[1] if len(halves) > 1 else inner)

@@ -22,9 +22,9 @@ from tilewright.arrays.frameworks.pytorch_private import (
     PARAMETERS,
     without_autocast,
 )
+from tilewright.torch.blocks.tape import Tensor
 from tilewright.transformers.modules import Module, captured_output, hooks_of, original_class, settings_of
 
-Tensor = Any
 Block = Callable[..., Any]  # It takes the module and its arguments, and may leave a call by returning NotImplemented.
 Stubber = Callable[[str, Module], Callable[..., Any] | None]
 
@@ -61,7 +61,7 @@ def probing() -> Iterator[None]:
 
 
 def copy_of(module: Module, stubber: Stubber = lambda *_: None, path: str = "") -> Module:
-    """Returns a copy of the module tree that can be changed freely. It has the same tensors, and no hooks.
+    """Returns a copy of the module tree, with attributes of its own and no hooks. It shares the tensors and configs.
 
     `stubber(path, descendant)` gives the forward function of a descendant, or None to have it copied in the same way.
     """

@@ -19,11 +19,11 @@ from tilewright.base.errors import GradientError
 from tilewright.ops.head.loss import linear_cross_entropy
 from tilewright.ops.matmul.dense import matmul
 from tilewright.runtime.dynamo import untraceable
+from tilewright.torch.blocks.tape import Tensor
 from tilewright.torch.bridge.autograd import DIFFERENTIABLE, in_memory
-from tilewright.transformers.deferred import Deferred
-from tilewright.transformers.kept_operands import REMEDY, KeptOperands
+from tilewright.transformers.deferred.base import Deferred
+from tilewright.transformers.deferred.kept_operands import REMEDY, KeptOperands
 
-Tensor = Any
 Step = Callable[[Tensor], Tensor]
 Operands = Callable[[], Any]  # It gives the head's input, weight and bias, or None once the model's call is over.
 

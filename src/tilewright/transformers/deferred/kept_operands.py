@@ -1,14 +1,12 @@
 """A head's operands as they were during one call, for logits that are computed later."""
 
-from typing import Any
-
 import torch
 
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.base.errors import Error
 from tilewright.ops.matmul.dense import linear
-
-Tensor = Any
+from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.tensors import is_being_captured
 
 REMEDY = 'pass exclude="lm_head", or whatever this model calls its head, to optimize_'
 _TRAINING_RATIO = 8  # Logits this much smaller than the weight take no longer to compute than it takes to copy.
@@ -27,7 +25,7 @@ class KeptOperands:
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, owns_weight: bool = False) -> None:
         """It `owns_weight` if nobody else can change that, as when autocast has made it."""
         self._x, self._bias = x.detach().clone(), None if bias is None else bias.detach().clone()
-        self._weight, self._is_captured = weight.detach(), _is_capturing(weight)
+        self._weight, self._is_captured = weight.detach(), is_being_captured(weight)
         self._version, self._is_own = _version(self._weight), owns_weight
         self._checksum: Tensor = None
         self._logits: Tensor = None
@@ -56,7 +54,7 @@ class KeptOperands:
 
     def logits(self) -> Tensor:
         """Returns them in a new tensor, or raises if the weight is lost."""
-        if self._is_captured and not _is_capturing(self._weight):
+        if self._is_captured and not is_being_captured(self._weight):
             raise StaleLogitsError(f"the CUDA graph computes the loss without the logits; to read them, {REMEDY}")
         if not self._is_intact():
             raise StaleLogitsError(
@@ -86,7 +84,3 @@ def _checksum(weight: Tensor) -> Tensor | None:
 
 def _version(weight: Tensor) -> int:
     return 0 if weight.is_inference() else int(private.version_of(weight))
-
-
-def _is_capturing(weight: Tensor) -> bool:
-    return bool(weight.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -17,12 +17,13 @@ from tilewright.torch.blocks.chain import Chain, Link, Names
 from tilewright.torch.blocks.heads import Heads, Rotary
 from tilewright.torch.blocks.rows import MoveRows
 from tilewright.torch.blocks.tape import Stage, Tensors
-from tilewright.transformers.leaves import Getter, LinearAt, NormAt
-from tilewright.transformers.structure import AttentionAt, Branch, MlpAt, ModuleAt
+from tilewright.transformers.proofs.leaves import Getter, LinearAt, NormAt
+from tilewright.transformers.proofs.structure import AttentionAt, Branch, MlpAt, ModuleAt
 
 # A call gives these tensors beside the layer's parameters.
 TABLES, MASKS, ROWS = ("cos", "sin"), ("mask", "boundaries"), ("indices", "inverse")
 _GIVEN = *TABLES, *MASKS, *ROWS
+_NOTHING = "nothing"  # No step gives a value of this name, so a stage that takes it gets None.
 
 
 class Form(NamedTuple):
@@ -107,7 +108,7 @@ def segments_of(form: Form) -> list[Segment | Unfused]:
         steps: list[Any] = list(group)
         made, needed, before = {name for x in steps for name in x.outputs}, set[str](), live
         for step in steps:
-            needed, live = (x - set(step.outputs) | set(step.inputs) - {""} for x in (needed, live))
+            needed, live = _live_before(step, needed), _live_before(step, live)
         if kind is Unfused:
             found += steps
             continue
@@ -118,6 +119,11 @@ def segments_of(form: Form) -> list[Segment | Unfused]:
             Segment(steps, tuple(sorted(needed)), tuple(sorted(made & before)), _parameters(steps), given, masks)
         )
     return found[::-1]
+
+
+def _live_before(step: Fused | Unfused, live: set[str]) -> set[str]:
+    """Takes the values that are still read after a step."""
+    return (live - set(step.outputs)) | (set(step.inputs) - {_NOTHING})
 
 
 def _steps(form: Form) -> Iterator[Fused | Unfused]:
@@ -182,7 +188,8 @@ def _attention(form: Form, norm: NormAt | None, body: AttentionAt, is_added: boo
         yield Fused(attend, ("q", "k", "v"), ("y",), (*MASKS, *filter(None, [body.sinks])))
     else:
         yield Unfused(body, ("q", "k", "v"), ("y",))
-    yield Fused(output, ("y", "x" * is_added), ("x" if is_added else "y",), body.output.paths, [body.output])
+    inputs, outputs = (("y", "x"), ("x",)) if is_added else (("y", _NOTHING), ("y",))
+    yield Fused(output, inputs, outputs, body.output.paths, [body.output])
 
 
 def _mlp(form: Form, norm: NormAt | None, body: MlpAt, is_added: bool) -> Fused:
@@ -215,18 +222,3 @@ def parameter_paths(branches: tuple[Branch, ...]) -> Names:
 
 def _parameters(steps: Sequence[Fused]) -> Names:
     return tuple(dict.fromkeys(name for step in steps for name in step.held if name not in _GIVEN))
-
-
-def float8_obstacles(branches: tuple[Branch, ...], get: Getter) -> dict[LinearAt, str | None]:
-    """Returns, by the first linear layer of each stage that has matmuls, why that stage cannot run in FP8, or None."""
-
-    def obstacle(linears: Sequence[LinearAt], is_gated: bool = False) -> str | None:
-        return float8.obstacle([linear.read(get) for linear in linears], is_gated)
-
-    found: dict[LinearAt, str | None] = {}
-    for body in (branch.body for branch in branches):
-        if isinstance(body, AttentionAt):
-            found |= {body.inputs[0]: obstacle(body.inputs), body.output: obstacle([body.output])}
-        elif isinstance(body, MlpAt):
-            found[body.inputs[0]] = obstacle(body.inputs, body.is_gated) or obstacle([body.output])
-    return found

@@ -7,9 +7,9 @@ import torch
 
 from tilewright.torch.blocks import stages
 from tilewright.torch.blocks.tape import run
-from tilewright.transformers.leaves import NormAt, at, recognize_norm
 from tilewright.transformers.modules import Module, original_class
-from tilewright.transformers.tensors import are_usable, is_usable_input
+from tilewright.transformers.proofs.leaves import NormAt, at, recognize_norm
+from tilewright.transformers.tensors import are_usable, lone_input
 
 
 class FusedNorm:
@@ -23,7 +23,7 @@ class FusedNorm:
         return "LayerNorm" if self._structure.centers else "RMSNorm"
 
     def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
-        if len(args) != 1 or keywords or not is_usable_input(x := args[0]):
+        if (x := lone_input(args, keywords)) is None:
             return NotImplemented
         norm = self._structure.read(functools.partial(getattr, module))
         if not are_usable(norm.parameters(), x) or x.shape[-1:] != module.weight.shape:

@@ -16,8 +16,9 @@ from transformers.pytorch_utils import Conv1D
 from tilewright.arrays.frameworks.pytorch_private import PARAMETERS
 from tilewright.torch.blocks.norm import Norm
 from tilewright.torch.blocks.projection import Adapter, Linear
+from tilewright.torch.blocks.tape import Tensor
 from tilewright.transformers.modules import Module, original_class, settings_of
-from tilewright.transformers.proof import Probe, Tensor, Unproved, agree, copy_of, probing, require_plain
+from tilewright.transformers.proofs.probe import Probe, Unproved, agree, copy_of, probing, require_plain
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -77,8 +78,8 @@ class LinearAt(NamedTuple):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Those of the (N, K) weight, the bias, and the adapters' weights."""
-        own = f"{self.path}.weight{'.T' * self.is_transposed}", f"{self.path}.bias"
+        """The paths of its weight as (N, K), of its bias, and of its adapters' weights."""
+        own = f"{self.path}.weight.T" if self.is_transposed else f"{self.path}.weight", f"{self.path}.bias"
         return *own, *(f"{path}.weight" for x in self.adapters for path in x[:2])
 
     def read(self, get: Getter) -> Linear:
@@ -150,7 +151,9 @@ class NormAt(NamedTuple):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return tuple(f"{self.path}.{name}".lstrip(".") for name in ("weight", "bias")[: 1 + self.has_bias])
+        return tuple(
+            f"{self.path}.{name}".lstrip(".") for name in (("weight", "bias") if self.has_bias else ("weight",))
+        )
 
     def read(self, get: Getter) -> Norm:
         weight, bias, *_ = *map(get, self.paths), None

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from tilewright.transformers.experts import has_experts, recognize_experts
-from tilewright.transformers.leaves import activation_of
+from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.blocks.experts import has_experts, recognize_experts
+from tilewright.transformers.blocks.router import is_router, recognize_router
 from tilewright.transformers.modules import Module
-from tilewright.transformers.proof import Probe, Tensor, Unproved, agree, copy_of, probing, require_plain
-from tilewright.transformers.routers import is_router, recognize_router
+from tilewright.transformers.proofs.leaves import activation_of
+from tilewright.transformers.proofs.probe import Probe, Unproved, agree, copy_of, probing, require_plain
 
 
 def routes_each_token_alone(module: Module) -> bool:

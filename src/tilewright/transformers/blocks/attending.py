@@ -10,19 +10,18 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.kernels.attention.checks import MAX_HEAD_SIZE
 from tilewright.ops.attention.base import AttentionSettings
+from tilewright.torch.blocks.tape import Tensor
 from tilewright.transformers.attention import attention_forward
-from tilewright.transformers.deferred_masks import DeferredMask, for_model
-from tilewright.transformers.leaves import at
+from tilewright.transformers.deferred.masks import DeferredMask, for_model
+from tilewright.transformers.deferred.padding import Packing
 from tilewright.transformers.masks import TilewrightMask
 from tilewright.transformers.modules import Module, implementation_of
-from tilewright.transformers.padding import Packing
-from tilewright.transformers.proof import Tensor
-from tilewright.transformers.recognition import eager_function
-from tilewright.transformers.structure import AttentionAt
+from tilewright.transformers.proofs.leaves import at
+from tilewright.transformers.proofs.recognition import eager_function
+from tilewright.transformers.proofs.structure import AttentionAt
 
-AsStage = tuple[
-    AttentionSettings, tuple[Tensor, Tensor], Packing | None
-]  # The tensors are the mask and the boundaries.
+# This has a stage's settings, its mask and its boundaries, and the packing of its tokens.
+AsStage = tuple[AttentionSettings, tuple[Tensor, Tensor], Packing | None]
 
 _CAUSAL, _FULL = TilewrightMask(causal=True), TilewrightMask()
 

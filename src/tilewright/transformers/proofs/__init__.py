@@ -1,0 +1,1 @@
+"""Finds out what a module computes, and notices when that may have changed."""
