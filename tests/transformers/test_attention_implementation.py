@@ -19,13 +19,8 @@ import tilewright.transformers  # noqa: E402
 from tilewright.transformers import attention as implementation  # noqa: E402
 from tilewright.transformers.masks import make_mask  # noqa: E402
 
-LENGTH, WINDOW = 12, 4
-SIZES = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-TEXT = SIZES | {"vocab_size": 50, "initializer_range": 0.1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 16}
-SLIDING = DECODER | {"sliding_window": WINDOW}
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager"}
-CAUSAL_LM, MASKED_LM = "AutoModelForCausalLM", "AutoModelForMaskedLM"
+from support.tiny_models import CAUSAL_LM, DECODER, EXPERTS, LENGTH, MASKED_LM, SIZES, SLIDING, TEXT, WINDOW  # noqa: E402
+
 MODELS = {
     "llama": (CAUSAL_LM, DECODER),
     "mistral": (CAUSAL_LM, SLIDING),
