@@ -81,9 +81,9 @@ class Epilogue(NamedTuple):
 
     def for_warp(self, warp: Index, warps: int) -> "Epilogue":
         """Allocates any shared memory that it needs, and returns the epilogue of one of the `warps`."""
-        staging, maps = self.store.staging(warp, warps), [x for x in self.extras if isinstance(x, lang.TensorMap)]
+        maps = [x for x in self.extras if isinstance(x, lang.TensorMap)]
         ring = LoadRing(self.loads, maps, warp, warps) if self.loads and maps else None
-        return self._replace(staging=staging, ring=ring)
+        return self._replace(staging=self.store.staging(warp, warps), ring=ring)
 
     def start(self, work: WorkTile, layout: FragmentLayout) -> "Epilogue":
         """Starts to load the extras that are tensor maps, and returns the epilogue that must `write` this work tile."""

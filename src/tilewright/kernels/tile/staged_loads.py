@@ -22,6 +22,7 @@ class StagedLoads:
 
     itemsizes: tuple[int, ...]
     columns: int
+    evict_first: bool = True  # They are read once, and should not push the operands out of the L2 cache.
 
     @property
     def depth(self) -> int:
@@ -46,8 +47,9 @@ class LoadRing:
 
     def __init__(self, loads: StagedLoads, maps: Sequence[lang.TensorMap], warp: Index, warps: int) -> None:
         self.maps, self.depth, self.fragments = maps, loads.depth, loads.columns // FRAGMENT_WIDTH
-        self._stages = [Stage(SwizzledLayout(), loads.box(x.dtype), warps * self.depth) for x in maps]
         self._full, self._first, self._phases = lang.mbarriers(warps * self.depth), warp * self.depth, lang.Variable(0)
+        self._stages = [Stage(SwizzledLayout(), loads.box(x.dtype), warps * self.depth) for x in maps]
+        self._evict_first = loads.evict_first
         self._initialize()
 
     @lang.function
@@ -63,7 +65,7 @@ class LoadRing:
         full = self._full[self._first + slot]
         full.arrive_expecting(sum(x.transfer_bytes for x in self.maps))
         for x, stage in zip(self.maps, self._stages, strict=True):
-            lang.tma_load(stage.at(self._first + slot, 0, 0), x, corner, full)
+            lang.tma_load(stage.at(self._first + slot, 0, 0), x, corner, full, evict_first=self._evict_first)
 
     def take(self, slot: Index, words: Sequence[lang.Tensor]) -> None:
         """Waits for a slot, and moves each box to its `words`, whose first axes are the fragment and the line."""

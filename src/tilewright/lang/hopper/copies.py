@@ -91,6 +91,14 @@ def _box(buffer: Tensor, tensor_map: TensorMap) -> Value:
     return address
 
 
+def _copy(opcode: str, arguments: str, evict_first: bool) -> str:
+    """Returns the PTX of a copy."""
+    if not evict_first:
+        return f"{opcode} {arguments};"
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+    return f"{{{policy} {opcode}.L2::cache_hint {arguments}, policy;}}"
+
+
 def tma_load(
     buffer: Tensor,
     tensor_map: TensorMap,
@@ -99,11 +107,13 @@ def tma_load(
     *,
     offsets: Sequence[Index] | None = None,
     multicast: Index | None = None,
+    evict_first: bool = False,
 ) -> None:
     """Starts copying the box at `coordinates` into `buffer`. `barrier` counts the bytes as they arrive.
 
     With an im2col map, `coordinates` are the column's first pixel and channel, and `offsets` are added to each pixel's
-    spatial position. `multicast` is a bit mask of cluster ranks, whose blocks each get the box and the count.
+    spatial position. `multicast` is a bit mask of cluster ranks, whose blocks each get the box and the count. With
+    `evict_first`, the L2 cache gives up the box before other data.
     """
     require_barrier(barrier, "tma_load")
     corner, position = _coordinates(tensor_map, coordinates, 3)
@@ -122,24 +132,33 @@ def tma_load(
     if multicast is not None:
         opcode, arguments = f"{opcode}.multicast::cluster", f"{arguments}, %{len(operands)}"
         operands.append(scalar(multicast, uint16, "the multicast mask"))
-    instruction("tma_load", f"{opcode} {arguments};", form, *operands)
+    instruction("tma_load", _copy(opcode, arguments, evict_first), form, *operands)
 
 
 def _store(
-    name: str, opcode: str, operation: str, tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor
+    name: str,
+    opcode: str,
+    operation: str,
+    tensor_map: TensorMap,
+    coordinates: Sequence[Index],
+    buffer: Tensor,
+    evict_first: bool = False,
 ) -> None:
     if _spec_of(tensor_map).kind != "tiled":
         raise CompileError(f"{name} takes a tiled map")
     corner, position = _coordinates(tensor_map, coordinates, 2)
     tensor_map.memory.written = True
-    text = f"{opcode.format(rank=len(position))}.bulk_group [%1, {corner}], [%0];"
+    text = _copy(f"{opcode.format(rank=len(position))}.bulk_group", f"[%1, {corner}], [%0]", evict_first)
     form = simulated(operation, *range(2 + len(position)))
     instruction(name, text, form, _box(buffer, tensor_map), tensor_map._address, *position)
 
 
-def tma_store(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:
+def tma_store(
+    tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor, *, evict_first: bool = False
+) -> None:
     """Starts copying `buffer` to the box at `coordinates`. What lies past the array is dropped, 16 bytes at a time."""
-    _store("tma_store", "cp.async.bulk.tensor.{rank}d.global.shared::cta", "TMA_STORE", tensor_map, coordinates, buffer)
+    opcode = "cp.async.bulk.tensor.{rank}d.global.shared::cta"
+    _store("tma_store", opcode, "TMA_STORE", tensor_map, coordinates, buffer, evict_first)
 
 
 def tma_reduce_add(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:
