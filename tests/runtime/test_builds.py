@@ -75,6 +75,15 @@ def test_a_failed_build_is_tried_again(empty_cache):
     assert build.result().image == b"code"
 
 
+def test_the_process_waits_for_a_build_that_a_daemon_has_started(empty_cache):
+    build = Build(lambda _: Binary(b"daemon" if threading.current_thread().daemon else b"joined", ""))
+    starter = threading.Thread(target=builds.only_compiling()(build.require), daemon=True)
+    starter.start()
+    starter.join()
+    builds.finish()
+    assert build.result().image == b"joined"
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_does_not_wait_for_its_parents_thread(empty_cache):
     parent, may_end = os.getpid(), threading.Event()

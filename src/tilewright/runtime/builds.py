@@ -65,7 +65,8 @@ class Build:
     def _start(self) -> None:
         if (job := self._job) is None or self._outcome is not None or self.is_running:
             return
-        thread = self._thread = threading.Thread(target=self._run, args=(job,), name="tilewright compiler")
+        # A thread of autograd's would start a daemon, and a process that ends during a compile aborts.
+        thread = self._thread = threading.Thread(target=self._run, args=(job,), name="tilewright", daemon=False)
         _running.add(thread)
         try:
             thread.start()
