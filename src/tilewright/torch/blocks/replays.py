@@ -24,6 +24,7 @@ from tilewright.runtime.dispatch import UNEXPORTED, Launched, Planner
 from tilewright.runtime.programs import ARENA_ALIGNMENT, packed
 from tilewright.runtime.replays import ALLOCATOR_ALIGNMENT, moved
 from tilewright.torch.blocks.tape import Tensor
+from tilewright.torch.bridge.rehearsal import on_meta
 
 Values = Sequence[Tensor]  # Any of them may be None.
 Pass = Callable[[Values], tuple[Values, Any]]  # It returns tensors and a note, and writes to none of its values.
@@ -36,6 +37,8 @@ _tables: Choices[Hashable, "_Table"] = Choices(2048)
 
 def replayed(key: Hashable, values: Values, run: Pass) -> tuple[Values, Any]:
     """Returns `run(values)`. `key` is all that the pass depends on but for the layouts of the values."""
+    if rehearsals.active.get() is not None:  # A call on parameters alone would be real, and wait for its kernel.
+        return run([on_meta(x) for x in values])
     key = key, FRAMEWORK.is_deterministic()
     if (table := _tables.get(key)) is None:
         _tables[key] = _Table()  # A pass that comes only once is not worth recording.
@@ -96,7 +99,7 @@ class _Table:
     def _record(self, values: Values, run: Pass) -> tuple[_Replay, _Planner] | None:
         """A pass that has been refused is tried again ever more rarely, since its kernels may have changed."""
         self._misses += 1
-        if self._misses < self._patience or builds.are_running() or rehearsals.active.get() is not None:
+        if self._misses < self._patience or builds.are_running():
             return None
         if not options.use_tvm_ffi or native.alignment > ALLOCATOR_ALIGNMENT:
             return None
