@@ -1,5 +1,7 @@
 """The stages of fused blocks in FP8, against the same roundings in PyTorch and against float64."""
 
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from tilewright.torch.blocks.projection import Linear
 from tilewright.torch.blocks.tape import run
 
 from support.blocks import ACTIVATIONS, Maker, normalized
+from support.catalog_kernels import named
 from support.quantizing import assert_stands_for, largest, spread
 
 
@@ -95,6 +98,19 @@ def test_the_first_matmul_quantizes_the_activation(hopper, name, widths):
     torch.testing.assert_close(torch.cat(kept, 1), hidden.bfloat16())
     first, *others = hidden.chunk(len(widths), 1)
     assert_stands_for(inner, ACTIVATIONS[name](first) * (others[0] if others else 1), slack=2**-8)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.exhaustive_on_host)])
+def test_a_residual_comes_through_tma(hopper, dtype):
+    make = Maker(hopper, torch.bfloat16)
+    x, weight = tw.quantize(make.constant(600, 144), BY_ROWS), tw.quantize(make.constant(272, 144), BY_TILES)
+    residual, name = make.constant(600, 272).to(dtype), f"hopper_cooperative_128x{512 // dtype.itemsize}_cluster2"
+    keywords = {"epilogue": operator.add, "epilogue_args": (residual,)}
+    arguments = tw.GemmArguments(x, weight.mT, out := torch.empty_like(residual), **keywords)
+    kernel = named(arguments, name)
+    assert kernel.composition._loads
+    kernel.run(arguments)
+    torch.testing.assert_close(out, (tw.linear(x, weight, out_dtype=torch.float32) + residual).to(dtype))
 
 
 def test_mlp_with_biases_and_transposed_weights(device):

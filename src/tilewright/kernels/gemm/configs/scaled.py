@@ -197,11 +197,12 @@ class HopperScaledGemm(ScaledGemm):
             return
         promotes = narrow and (dtype.is_float or any(x.block for x in codings))
         column_major = args.contiguous_axes[2] == -2 and fmt is None
-        out_16_bit = dense.has_16_bit_outputs(args)
+        out_16_bit, staged = dense.has_16_bit_outputs(args), tuple(args.staged_extras.values())
+        traffic = dense.Traffic(staged, len(args.outputs)) if staged and promotes and fmt is None else None
         for config in (_PROMOTING if promotes else dense.CONFIGS) if fmt is None else _QUANTIZING[promotes]:
             if config.sync_operands == 1 or (config.has_register_pressure and not out_16_bit):
                 continue
-            composition, swapped = dense.compose(config, dtype.itemsize, column_major, args.gating, out_16_bit)
+            composition, swapped = dense.compose(config, dtype.itemsize, column_major, args.gating, out_16_bit, traffic)
             name = config.name
             if fmt is not None:
                 kind = QuantizingStore if len(args.outputs) == 1 else QuantizingTmaStore
