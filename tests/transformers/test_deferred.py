@@ -27,7 +27,13 @@ def assign(x):
     return x
 
 
+def replace(x):
+    x.data = x.data[0].double() / 2
+    return x + 1
+
+
 USES = {
+    "data": replace,
     "operator": lambda x: x + x,
     "list": lambda x: torch.cat([x, x]),
     "keyword": lambda x: torch.add(torch.ones_like(x), other=x),
@@ -52,3 +58,8 @@ def test_it_acts_as_its_value(use, device):
     got, calls = use(x), x.calls
     expected = use(x.compute())
     assert calls == 1 and (torch.equal(got, expected) if torch.is_tensor(got) else got == expected)
+
+
+def test_native_code_gets_an_error_and_no_null_pointer():
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(Counting((1, 2, 3), torch.float32, "cpu"))

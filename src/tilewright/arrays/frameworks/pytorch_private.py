@@ -181,6 +181,7 @@ NAMES = {
         for name in ("_apply", "_load_from_state_dict", "_save_to_state_dict")
     },
     "make_wrapper": Name("Tensor._make_wrapper_subclass", DEFERRED_TENSORS),
+    "forbid_address": Name("_C._set_throw_on_mutable_data_ptr", DEFERRED_TENSORS),
     "version_of": Name("Tensor._version", lambda tensor: 0, lambda member: member.__get__),  # A checksum remains.
     "without_subclass_functions": Name("_C.DisableTorchFunctionSubclass", DEFERRED_TENSORS),
     "without_subclass_dispatch": Name("_C._DisableTorchDispatch", DEFERRED_TENSORS),

@@ -16,6 +16,7 @@ _READS_MEMORY = frozenset(
         *("apply_", "data_ptr", "is_shared", "numpy", "share_memory_", "storage", "tolist", "untyped_storage"),
     )
 )
+_SET_DATA = torch.Tensor.data.__set__
 
 
 class Deferred(torch.Tensor):  # type: ignore[misc]
@@ -39,6 +40,7 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         offset: int | None = None,
     ) -> Self:
         made: Self = pytorch_private.make_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
+        pytorch_private.forbid_address(made)  # Native code that asks for it would get a null pointer.
         return made
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -63,6 +65,8 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with pytorch_private.without_subclass_functions():
+            if func == _SET_DATA:
+                return _set_data(*args)
             if func in _READS_MEMORY and isinstance(tensor := args[0], Deferred):
                 args = tensor.value().detach().requires_grad_(tensor.requires_grad), *args[1:]
             return func(*args, **(kwargs or {}))
@@ -78,6 +82,17 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
             with pytorch_private.without_subclass_dispatch():
                 args[0].as_strided_(result.shape, result.stride(), result.storage_offset())
         return result
+
+
+def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """Carries out `tensor.data = data`, where either may be deferred."""
+    value = _values(data).detach()
+    if isinstance(tensor, Deferred):
+        tensor.value()  # A subclass then defers nothing more.
+        tensor.data = Deferred(value.shape, value.dtype, value.device, value.stride(), value.storage_offset())
+        tensor.computed = value
+    else:
+        tensor.data = value
 
 
 def _values(argument: Any) -> Any:
