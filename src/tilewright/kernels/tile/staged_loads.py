@@ -22,7 +22,6 @@ class StagedLoads:
 
     itemsizes: tuple[int, ...]
     columns: int
-    evict_first: bool = True  # They are read once, and should not push the operands out of the L2 cache.
 
     @property
     def depth(self) -> int:
@@ -49,7 +48,6 @@ class LoadRing:
         self.maps, self.depth, self.fragments = maps, loads.depth, loads.columns // FRAGMENT_WIDTH
         self._full, self._first, self._phases = lang.mbarriers(warps * self.depth), warp * self.depth, lang.Variable(0)
         self._stages = [Stage(SwizzledLayout(), loads.box(x.dtype), warps * self.depth) for x in maps]
-        self._evict_first = loads.evict_first
         self._initialize()
 
     @lang.function
@@ -61,11 +59,11 @@ class LoadRing:
         lang.sync_warp()
 
     def request(self, slot: Index, corner: Sequence[Index]) -> None:
-        """Has TMA fill a slot. One lane calls it."""
+        """Has TMA fill a slot. One lane calls it. A box is read once, so L2 should rather keep the operands."""
         full = self._full[self._first + slot]
         full.arrive_expecting(sum(x.transfer_bytes for x in self.maps))
         for x, stage in zip(self.maps, self._stages, strict=True):
-            lang.tma_load(stage.at(self._first + slot, 0, 0), x, corner, full, evict_first=self._evict_first)
+            lang.tma_load(stage.at(self._first + slot, 0, 0), x, corner, full, evict_first=True)
 
     def take(self, slot: Index, words: Sequence[lang.Tensor]) -> None:
         """Waits for a slot, and moves each box to its `words`, whose first axes are the fragment and the line."""

@@ -174,15 +174,10 @@ class TmaStore(StagedStore):
 
     aligned: bool = dataclasses.field(default=True, init=False)
     _tensors: tuple[lang.Tensor, ...] = dataclasses.field(default=(), repr=False, compare=False)
-    _evict_first: bool = dataclasses.field(default=False, kw_only=True, repr=False)
 
     def with_tensors(self, tensors: tuple[lang.Tensor, ...]) -> "TmaStore":
         """Returns the store that knows its outputs as tensors too, which `clipped` needs."""
         return dataclasses.replace(self, _tensors=tensors)
-
-    def streaming(self) -> "TmaStore":
-        """Returns the store whose results leave the L2 cache first, so that the operands stay there."""
-        return dataclasses.replace(self, _evict_first=True)
 
     def with_one_buffer(self) -> "TmaStore":
         """Returns the store that needs half the shared memory. A box leaves it while the next one is computed."""
@@ -208,7 +203,7 @@ class TmaStore(StagedStore):
         if tensor is not None and corner[-2] - lang.lane_index() // 4 + WARP_ROWS > tensor.shape[-2]:
             self._send_rows(tensor, corner, stage, buffer)
         elif lang.lane_index() == 0:
-            lang.tma_store(out, corner, stage.at(buffer, 0, 0), evict_first=self._evict_first)
+            lang.tma_store(out, corner, stage.at(buffer, 0, 0))
             lang.tma_store_commit()
 
     def drain(self) -> None:

@@ -136,29 +136,20 @@ def tma_load(
 
 
 def _store(
-    name: str,
-    opcode: str,
-    operation: str,
-    tensor_map: TensorMap,
-    coordinates: Sequence[Index],
-    buffer: Tensor,
-    evict_first: bool = False,
+    name: str, opcode: str, operation: str, tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor
 ) -> None:
     if _spec_of(tensor_map).kind != "tiled":
         raise CompileError(f"{name} takes a tiled map")
     corner, position = _coordinates(tensor_map, coordinates, 2)
     tensor_map.memory.written = True
-    text = _copy(f"{opcode.format(rank=len(position))}.bulk_group", f"[%1, {corner}], [%0]", evict_first)
+    text = f"{opcode.format(rank=len(position))}.bulk_group [%1, {corner}], [%0];"
     form = simulated(operation, *range(2 + len(position)))
     instruction(name, text, form, _box(buffer, tensor_map), tensor_map._address, *position)
 
 
-def tma_store(
-    tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor, *, evict_first: bool = False
-) -> None:
+def tma_store(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:
     """Starts copying `buffer` to the box at `coordinates`. What lies past the array is dropped, 16 bytes at a time."""
-    opcode = "cp.async.bulk.tensor.{rank}d.global.shared::cta"
-    _store("tma_store", opcode, "TMA_STORE", tensor_map, coordinates, buffer, evict_first)
+    _store("tma_store", "cp.async.bulk.tensor.{rank}d.global.shared::cta", "TMA_STORE", tensor_map, coordinates, buffer)
 
 
 def tma_reduce_add(tensor_map: TensorMap, coordinates: Sequence[Index], buffer: Tensor) -> None:

@@ -37,6 +37,7 @@ OUT_OF_BOUNDS_ROW_CYCLES, SYNC_ROW_CYCLES, _LATENCY_CYCLES, _BARRIER_CYCLES = 5,
 _NARROW_STORE_CYCLES, _WIDE_STORE_CYCLES = 0.155, 0.025  # They are per element. A wide store writes whole sectors.
 _EPILOGUE_LOAD_CYCLES = 0.15  # This is per byte. The loads wait for one another's stores, so their latency shows.
 _STAGED_CYCLES = 0.05  # This is per byte of a further output, or of a matrix that TMA loads.
+_HIDDEN_WITH_NARROW_BOXES = 0.85  # Ping-pong hides only this share of an epilogue that loads twice as many boxes.
 _ROW_WEIGHT_BY_ALIGNMENT = {128: 1.0, 64: 1.4, 32: 1.8} | dict.fromkeys((16, 8, 4, 2, 1), 2.4)
 _HIDDEN_SHARE = 0.03  # Work that the tensor cores hide still takes power from them, and costs this share of its time.
 _HIDDEN_SHARE_WHEN_HOT, _HOT_CYCLES = 0.35, 250_000  # A kernel this long is paced by the energy that it takes.
@@ -173,6 +174,8 @@ class DenseCostModel(GemmCostModel):
     def __init__(self, composition: Composition, operands: tuple[Operand, Operand], swapped: bool) -> None:
         super().__init__(composition, operands, swapped)
         self._staged_bytes = sum(composition._loads.itemsizes) if composition._loads else 0
+        if composition._loads and composition._loads.depth > 1:
+            self.hidden_epilogue *= _HIDDEN_WITH_NARROW_BOXES
         self._halves = isinstance(composition.schedule, HalvedTail)
         loaded = self.block[0] + self.block[1] / self.cluster
         self._deep_loss = min(

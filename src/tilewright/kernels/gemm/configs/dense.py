@@ -261,8 +261,8 @@ def compose(
     loads = None
     if traffic and columns >= 32 and column_major == swapped and not any_out:
         loads = StagedLoads(traffic.itemsizes, min(columns, WIDEST_SWIZZLE // max(traffic.itemsizes)))
-        if isinstance(store, TmaStore):
-            store = store.with_one_buffer() if traffic.outputs == 1 else store.streaming()
+        if traffic.outputs == 1 and isinstance(store, TmaStore):
+            store = store.with_one_buffer()
 
     # SMs get unequal shares of the memory bandwidth, which handing out streamed tiles one by one evens out.
     scheduler = SplitK if config.split else TilePerBlock if n <= 32 and not config.shallow else Persistent
