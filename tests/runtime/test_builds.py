@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import os
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -205,3 +207,19 @@ def test_a_package_that_has_changed_since_its_import_has_no_digest(monkeypatch):
     assert outlines._package_digest.__wrapped__() is not None
     monkeypatch.setattr(outlines, "_IMPORTED_NS", 0)
     assert outlines._package_digest.__wrapped__() is None
+
+
+def test_threads_that_ask_for_one_build_at_once_all_get_it():
+    def job(_):
+        time.sleep(0.001)
+        return Binary(b"code", "")
+
+    def ask(build, barrier):
+        barrier.wait()
+        with builds.side_by_side():
+            build.require()
+        return build.result().image
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(50):
+            assert list(pool.map(ask, [builds.Build(job)] * 4, [threading.Barrier(4)] * 4)) == [b"code"] * 4

@@ -11,6 +11,7 @@ import torch
 import tilewright as tw
 from tilewright.base.bounded import forget_choices
 from tilewright.catalog import selection
+from tilewright.runtime import rehearsals
 
 # A family has the start of its forward kernel's name, that of its backward kernel's, and a dtype.
 FAMILIES = {
@@ -33,7 +34,9 @@ def kernels(forward="", backward=""):
             if start.endswith("_fused") and (args.rules.is_deterministic or max(args.traits[:2]) > 128):
                 start = start.removesuffix("_fused")
             (wanted, *_) = tw.find_kernels(args, filter=lambda metadata: metadata.name.startswith(start))
-        names.append((kernel := select(args, wanted)).metadata.name)
+        kernel = select(args, wanted)
+        if rehearsals.active.get() is None:
+            names.append(kernel.metadata.name)
         return kernel
 
     forget_choices()

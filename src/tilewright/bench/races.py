@@ -6,6 +6,7 @@ Each contestant has a few processes, which share its cases. They compile side by
 import collections
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +42,7 @@ CASES = {
     "moe-train": Case(1.4, most_distance=1 / 3),  # A rounding can send a token to another expert.
     "lora-train": Case(1.4),
     "padded-train": Case(1.9),
-    f"llama-train{FLOAT8}": Case(1.2, most_distance=1 / 2),  # The two scale their operands in different blocks.
+    f"llama-train{FLOAT8}": Case(1.2),
     "llama-infer": Case(1.08, races_takeover=True),
     "gpt2-train": Case(1.08, races_takeover=True),
     "bert-train": Case(1.08, races_takeover=True),
@@ -50,6 +51,8 @@ CASES = {
     "qwen2-train": Case(None),
 }
 WARM_UP, ROUNDS, TURN = 3, 4, 4
+# The first gradients in FP8 may be so many times as far from bfloat16's as torchao's are, or without torchao so far.
+_FLOAT8_SLACK, _FLOAT8_DISTANCE = 1.25, 3 / 4
 
 # These are upper bounds on the GPU's memory for a process that compiles, and for one that takes whole steps.
 _COMPILING_BYTES, _STEPPING_BYTES = 9e9, 28e9
@@ -145,11 +148,16 @@ def _race(library: PyTorch, case: str, field: Field) -> Row:
         peaks[LIGER] = child.ask("peak_bytes")
         return child.ask("leave")
 
+    reference = _sample_in_16_bits(case, field[OURS]) if case.endswith(FLOAT8) and peer == TORCHAO else None
     starting = list(field.values())
     if LIGER in field and _room_for(library, _STEPPING_BYTES) < len(field):
         start(starting.pop())
     ours, theirs = ([library.torch.tensor(x)] for x in _side_by_side(start, starting)[:2])
-    apart = models.distance(library, case, ours, theirs, peer, CASES[case].most_distance)
+    most, judge = _FLOAT8_DISTANCE if case.endswith(FLOAT8) else CASES[case].most_distance, peer
+    if reference is not None:  # Two ways to round to FP8 are further from each other than either is from the truth.
+        peers, theirs, judge = theirs, [library.torch.tensor(reference)], "bfloat16"
+        most = _FLOAT8_SLACK * models.distance(library, f"{case} under {peer}", peers, theirs, judge, math.inf)
+    apart = models.distance(library, case, ours, theirs, judge, most)
     microseconds = timing.medians({name: functools.partial(x.ask, "turn", TURN) for name, x in timed.items()}, ROUNDS)
     if library.on_gpu:
         peaks = {name: child.ask("peak_bytes") for name, child in timed.items()} | peaks
@@ -157,6 +165,11 @@ def _race(library: PyTorch, case: str, field: Field) -> Row:
     summary = models.compared_losses(our_losses, losses) if len(losses) else None
     row = Row(case, microseconds, distance=apart, losses=summary, peak_bytes=peaks or None)
     return replace(row, target=target_of(row, library.on_gpu))
+
+
+def _sample_in_16_bits(case: str, ours: Child) -> Any:
+    ours.ask("enter", case.removesuffix(FLOAT8), OURS, bandwidth.BACKEND)
+    return ours.ask("start", 1)
 
 
 def _room_for(library: PyTorch, nbytes: float) -> int:

@@ -15,7 +15,9 @@ Job = Callable[[Callable[[str], None]], Binary]  # It is given the function to w
 
 _required: ContextVar[list["Build"] | None] = ContextVar("required builds", default=None)
 _only_compiling = ContextVar("only compiling", default=False)
-_running: set[threading.Thread] = set()
+XX
+    set()
+)  # Each is set when its build ends.
 
 is_only_compiling = _only_compiling.get
 
@@ -26,12 +28,12 @@ class Build:
     def __init__(self, work: Binary | Job) -> None:
         self._outcome: Binary | Exception | None = work if isinstance(work, Binary) else None
         self._job = None if isinstance(work, Binary) else work
-        self._thread: threading.Thread | None = None
+        self._ended: threading.Event | None = None
         self._warnings: list[str] = []
 
     @property
     def is_running(self) -> bool:
-        return self._thread in _running
+        return self._ended in _running
 
     def require(self) -> None:
         """Waits for the binary, or leaves that to the end of the `side_by_side` block that it is called in."""
@@ -49,8 +51,8 @@ class Build:
                 self._start()
                 if self.is_running:
                     rehearsals.rehearse()
-            if (thread := self._thread) is not None and thread in _running:
-                thread.join()
+            if (ended := self._ended) is not None and ended in _running:
+                ended.wait()
             if (outcome := self._outcome) is None:
                 outcome = self._outcome = job(warn)
             if isinstance(outcome, Exception):
@@ -66,21 +68,26 @@ class Build:
         if (job := self._job) is None or self._outcome is not None or self.is_running:
             return
         # A thread of autograd's would start a daemon, and a process that ends during a compile aborts.
-        thread = self._thread = threading.Thread(target=self._run, args=(job,), name="tilewright", daemon=False)
-        _running.add(thread)
+        _running.add(ended := threading.Event())
+        self._ended = ended
         try:
-            thread.start()
+            threading.Thread(target=self._run, args=(job, ended), name="tilewright", daemon=False).start()
         except RuntimeError:  # Python is ending, or has no thread to give. `result` then runs the job.
-            _running.discard(thread)
+            _end(ended)
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: Job, ended: threading.Event) -> None:
         try:
             with _cores():
                 self._outcome = job(self._warnings.append)
         except Exception as error:
             self._outcome = error
         finally:
-            _running.discard(threading.current_thread())
+            _end(ended)
+
+
+def _end(ended: threading.Event) -> None:
+    _running.discard(ended)
+    ended.set()
 
 
 @contextlib.contextmanager
@@ -117,8 +124,8 @@ def are_running() -> bool:
 
 def finish() -> None:
     """Waits for the kernels that are being compiled in threads."""
-    for thread in _running.copy():
-        thread.join()
+    for ended in _running.copy():
+        ended.wait()
 
 
 @functools.cache

@@ -109,7 +109,7 @@ def _spelled(x: Any) -> str:
         return f"{_path_of(kind)}.{x.name}"
     if dataclasses.is_dataclass(x):
         return _path_of(kind) + _spelled(tuple([getattr(x, field.name) for field in dataclasses.fields(x)]))
-    for name, member in vars(sys.modules.get(kind.__module__, sys)).items():
+    for name, member in vars(sys.modules.get(kind.__module__, sys)).copy().items():
         if member is x:  # It is a constant beside its class.
             return f"{_path_of(kind)} {name}"
     raise _Unnamed
