@@ -15,9 +15,7 @@ Job = Callable[[Callable[[str], None]], Binary]  # It is given the function to w
 
 _required: ContextVar[list["Build"] | None] = ContextVar("required builds", default=None)
 _only_compiling = ContextVar("only compiling", default=False)
-XX
-    set()
-)  # Each is set when its build ends.
+_running: set[threading.Event] = set()  # Each is set when its build ends.
 
 is_only_compiling = _only_compiling.get
 
