@@ -24,7 +24,7 @@ from tilewright.kernels.gemm.configs.dense import (
     hopper_kernels,
 )
 from tilewright.kernels.gemm.grouped.arguments import RaggedArguments
-from tilewright.kernels.gemm.grouped.kernel import clamped_end
+from tilewright.kernels.gemm.grouped.scheduler import clamped_end
 from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, sum_of_parts
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock, TileScheduler

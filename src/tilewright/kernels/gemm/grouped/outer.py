@@ -20,7 +20,8 @@ from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmC
 from tilewright.kernels.gemm.grouped.accumulators import ShorteningAccumulator
 from tilewright.kernels.gemm.grouped.arguments import OuterArguments
 from tilewright.kernels.gemm.grouped.gathering import GatheringReader
-from tilewright.kernels.gemm.grouped.kernel import RaggedGemm, clamped_end
+from tilewright.kernels.gemm.grouped.kernel import RaggedGemm
+from tilewright.kernels.gemm.grouped.scheduler import clamped_end
 from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, OperandSpec
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock, TileScheduler, WorkTile
