@@ -35,6 +35,15 @@ class Linear(NamedTuple):
     adapters: Sequence[Adapter] = ()
 
 
+class Operands(NamedTuple):
+    """A projection's parameters as its matmul takes them. All its adapters are one pair, whose `up` is block diagonal."""
+
+    weights: Sequence[Tensor]
+    bias: Tensor | None
+    down: Tensor | None = None
+    up: Tensor | None = None
+
+
 class Projection:
     """Its result has the columns of all the `linears`, side by side. Inputs and results are (tokens, features)."""
 
@@ -61,12 +70,17 @@ class Projection:
 
     def forward(self, tape: Tape, x: Tensor, finish: Finish = PLAIN) -> Any:
         """Takes `x` in the tape's dtype."""
+        weights, bias, down, up = self.operands(x.dtype)
+        low, *masks = (None,) if down is None else self._low(x, down)
+        tape.save(self, low, down, up, *masks, *weights)
+        return stacked_linear(x, weights, bias, None if down is None else (low, up), finish)
+
+    def operands(self, dtype: Any) -> Operands:
+        """Does the part of the forward pass that reads only parameters."""
         weights = [linear.weight for linear in self.linears]
-        if any(weight.dtype is not x.dtype for weight in weights):
-            weights = [self._converted(weights, x.dtype)]
-        low_rank, kept = self._adapt(x) if self.adapters else (None, (None,) * 3)
-        tape.save(self, *kept, *weights)
-        return stacked_linear(x, weights, self._bias(), low_rank, finish)
+        if any(weight.dtype is not dtype for weight in weights):
+            weights = [self._converted(weights, dtype)]
+        return Operands(weights, self._bias(), *self._factors(weights[0]) if self.adapters else ())
 
     def backward(self, tape: Tape, gradient: Tensor) -> "ProjectionGradient":
         """Takes the gradient of the result before its `finish`."""
@@ -89,26 +103,26 @@ class Projection:
             copy_(whole[columns], 0 if bias is None else bias)
         return whole
 
-    def _adapt(self, x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensors]:
-        """Returns the adapters as one low-rank term, whose second factor is block diagonal, and what to save."""
+    def _factors(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         rank = -(-self.rank // _RANK_ALIGNMENT) * _RANK_ALIGNMENT
-        down, up = x.new_empty((rank, x.shape[1])), x.new_empty((self.width, rank))
+        down, up = weight.new_empty((rank, weight.shape[1])), weight.new_empty((self.width, rank))
         if rank > self.rank:
             zero_(down)
         if rank > self.rank or len(self.linears) > 1:
             zero_(up)
         for adapter, columns, ranks in self.adapters:
             copy_(down[ranks], adapter.down)
-            _scaled(adapter.up, adapter.scale, out=up[columns, ranks], out_dtype=x.dtype)
-        masks = []
+            _scaled(adapter.up, adapter.scale, out=up[columns, ranks], out_dtype=up.dtype)
+        return down, up
+
+    def _low(self, x: Tensor, down: Tensor) -> Tensors:
+        """Returns the result of the adapters' first matmul, and then their masks if any has dropout."""
         if not any(adapter.dropout for adapter, _, _ in self.adapters):
-            low = _matmul(x, down.T)
-        else:
-            low = zero_(x.new_empty((len(x), rank)))
-            for adapter, _, ranks in self.adapters:
-                _matmul(_dropped(x, adapter.mask, adapter), down[ranks].T, low[:, ranks])
-                masks.append(adapter.mask)
-        return (low, up), (low, down, up, *masks)
+            return (_matmul(x, down.T),)
+        low = zero_(x.new_empty((len(x), len(down))))
+        for adapter, _, ranks in self.adapters:
+            _matmul(_dropped(x, adapter.mask, adapter), down[ranks].T, low[:, ranks])
+        return low, *(adapter.mask for adapter, _, _ in self.adapters)
 
 
 class ProjectionGradient:
