@@ -36,7 +36,7 @@ class Linear(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """A projection's parameters as its matmul takes them. All its adapters are one pair, whose `up` is block diagonal."""
+    """A projection's parameters as its matmul takes them. Its adapters are one pair, whose `up` is block diagonal."""
 
     weights: Sequence[Tensor]
     bias: Tensor | None
