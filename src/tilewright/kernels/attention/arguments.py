@@ -64,13 +64,25 @@ class BaseArguments(Arguments):
     traits: Traits
 
     @classmethod
-    def from_call(cls, call: Call, rules: Rules, functions: Fixed, input_count: int, outputs: Sequence[str]) -> Self:
-        """The arguments of an array function's call, whose values after the inputs are `outputs`, or one None."""
+    def from_call(
+        cls,
+        call: Call,
+        rules: Rules,
+        functions: Fixed,
+        input_count: int,
+        outputs: Sequence[str],
+        reads_lengths: bool = True,
+    ) -> Self:
+        """The arguments of an array function's call, whose values after the inputs are `outputs`, or one None.
+
+        If it `reads_lengths`, those in the host's memory are checked.
+        """
         self = object.__new__(cls)
         self._ask(rules, functions, input_count, outputs)
         self._bind(call)
         self._read(call, len(call.items))
-        self._require_values(call)
+        if reads_lengths:
+            self._require_values(call)
         return self
 
     @property
