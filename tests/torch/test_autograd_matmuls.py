@@ -196,6 +196,11 @@ def test_what_has_no_gradient_says_why(device):
             call()
     with refused(RuntimeError, "^matmul has no second derivative"):
         torch.autograd.grad(tw.matmul(a, b).sum(), a, create_graph=True)
+    y, batch = tw.matmul(a, b), torch.stack([a.detach()] * 2)
+    with refused(RuntimeError, "take one gradient at a time"):
+        torch.autograd.grad(y, a, batch, retain_graph=True, is_grads_batched=True)
+    with refused(RuntimeError, "take one gradient at a time"):
+        torch.vmap(lambda gradient: torch.autograd.grad(y, a, gradient))(batch)
     with forward_ad.dual_level(), refused(RuntimeError, "^b needs a gradient in forward mode"):
         tw.matmul(a, forward_ad.make_dual(b.detach(), b.detach()))
 

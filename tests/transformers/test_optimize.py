@@ -179,6 +179,24 @@ def test_generation(name, cache, device, served):
     assert served.count(layers_of(trio.ours)[0]) == 10
 
 
+@pytest.mark.parametrize("result", ["logits", "loss", "last_hidden_state"])
+def test_a_vectorized_jacobian_is_refused_by_name(result):
+    trio = Trio(tiny_model("llama"), "cpu", torch.float32)
+    embedded = trio.eager.get_input_embeddings()(trio.tokens[:1]).detach()
+
+    def jacobian(model, vectorize):
+        def function(x):
+            if result == "last_hidden_state":
+                return model.model(inputs_embeds=x)[result].flatten()[-2:]
+            return model(inputs_embeds=x, labels=trio.tokens[:1])[result].flatten()[-2:]
+
+        return torch.autograd.functional.jacobian(function, embedded, vectorize=vectorize)
+
+    with pytest.raises(RuntimeError, match=r"one gradient at a time, and vectorize=True.*restore_"):
+        jacobian(trio.ours, True)
+    torch.testing.assert_close(jacobian(trio.ours, False), jacobian(trio.eager, False))
+
+
 def test_gradients_pass_through_a_cache(device):
     trio = Trio(tiny_model("llama"), device)
 

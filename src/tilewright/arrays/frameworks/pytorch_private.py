@@ -137,6 +137,8 @@ NAMES = {
     "forward_ad_level": Name("autograd.forward_ad._current_level", lambda: 0, _level_reader),  # 0 has tangents checked
     "dispatch_modes": Name("_C._len_torch_dispatch_stack", lambda: has_mode("PROXY", "FAKE", "FUNCTIONAL")),
     "in_functorch": Name("_C._are_functorch_transforms_active", lambda: False),  # PyTorch then refuses the call itself
+    "is_batched": Name("_C._functorch.is_batchedtensor", lambda tensor: False),  # A kernel then refuses the tensor.
+    "is_legacy_batched": Name("_C._functorch.is_legacy_batchedtensor", lambda tensor: False),
     "is_zero_tensor": Name("Tensor._is_zerotensor", lambda tensor: True),  # The caller then copies every tensor.
     "eval_frame_callback": Name("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None),
     # These two are native, so nothing of `DYNAMO` is imported.

@@ -11,7 +11,9 @@ from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH
 from tilewright.arrays.frameworks.pytorch_private import (
     dispatch_modes,
+    is_batched,
     is_casting,
+    is_legacy_batched,
     is_profiling,
     is_zero_tensor,
     without_autocast,
@@ -105,7 +107,7 @@ class Record:
             )
         if not self.training:
             raise GradientError(f"{operator.name} was traced without gradients; trace it again with them on")
-        given = [None if x is None else in_memory(x) for x in gradients[: self.results]]
+        given = [None if x is None else in_memory(x, vjp is not None) for x in gradients[: self.results]]
         if given[0] is None and all(x is None for x in given):
             return (None,) * len(self.wanted)
         saved = ctx.saved_tensors  # A checkpoint recomputes here, under the autocast that it recorded.
@@ -189,8 +191,13 @@ def _gradient_of(operator: Operator[Any], x: torch.Tensor) -> Allocation:
     return Allocation(tuple(x.shape), FROM_TORCH[x.dtype], operator.gradient_order(x.stride()))
 
 
-def in_memory(gradient: torch.Tensor) -> torch.Tensor:
-    """Some of PyTorch's own gradients are sparse, lazily negated, or zeros with no memory."""
+def in_memory(gradient: torch.Tensor, may_be_batched: bool = False) -> torch.Tensor:
+    """Some of PyTorch's own gradients are sparse, lazily negated, or zeros with no memory. Kernels take no batches."""
+    if not may_be_batched and (is_legacy_batched(gradient) or is_batched(gradient)):
+        raise GradientError(
+            "Tilewright's backward passes take one gradient at a time, and vectorize=True, is_grads_batched=True or "
+            "vmap has given a batch of them; ask for each by itself, or call restore_ on an optimized model"
+        )
     if gradient.layout is not torch.strided:
         return gradient.to_dense()
     return gradient.clone() if gradient.is_neg() or is_zero_tensor(gradient) else gradient
