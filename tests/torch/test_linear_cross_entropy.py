@@ -20,10 +20,11 @@ from support.matmuls import exact, generator, options, refused
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated)")
 
 REDUCTIONS = "mean", "sum", "none"
+SLOW = pytest.mark.exhaustive_on_host
 
 
 def slow(*values):
-    return [pytest.param(x, marks=pytest.mark.exhaustive_on_host) for x in values]
+    return [pytest.param(x, marks=SLOW) for x in values]
 
 
 def ours(x, weight, target, bias=None, **keywords):
@@ -100,6 +101,42 @@ def test_a_frozen_weight_costs_no_matmul(chunking, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, *slow(torch.float16)])
 def test_it_is_as_accurate_as_pytorch(hopper, chunking, dtype, reduction):
     assert_accurate(problem(hopper, (200,), 131, 32, dtype), reduction=reduction)
+
+
+@pytest.fixture
+def redone(monkeypatch, request):
+    """Any vocabulary is then wide enough for the matmul to store exponentials. It lists each chunk's `redone`."""
+    found, original = [], steps.exponential_losses
+    monkeypatch.setattr(chunks, "LEAST_FUSED_CLASSES", 0)
+    monkeypatch.setattr(steps, "exponential_losses", lambda *x: found.append(original(*x)) or found[-1])
+    request.addfinalizer(forget_choices)
+    forget_choices()
+    return lambda: [int(x) for x in found if not x.is_meta]
+
+
+@pytest.mark.parametrize(("reduction", "bias"), [("mean", False), pytest.param("none", True, marks=SLOW)])
+def test_stored_exponentials_are_as_accurate_as_pytorch(hopper, chunking, redone, reduction, bias):
+    assert_accurate(problem(hopper, (200,), 328, 32, torch.bfloat16, bias=bias), reduction=reduction)
+    assert set(redone()) == {0}
+
+
+@pytest.mark.exhaustive_on_host
+@pytest.mark.parametrize("size", [1e-3, 1, 3])
+def test_stored_exponentials_suit_flat_and_confident_rows(everywhere, redone, size):
+    x, weight, target = problem(everywhere, (200,), 331, 64, torch.bfloat16, ignored=0)
+    assert_accurate((x.detach().mul(size).requires_grad_(), weight, target), reduction="sum")
+    assert_accurate(((weight[target] * 12 * size).detach().requires_grad_(), weight, target), reduction="none")
+    assert not any(redone())
+
+
+@pytest.mark.parametrize("chunking", ["chunks"], indirect=True)
+def test_a_chunk_with_a_vast_loss_is_done_again(hopper, chunking, redone):
+    x, weight, target = problem(hopper, (200,), 328, 32, torch.bfloat16, ignored=0)
+    x.detach()[70] *= 100
+    assert_accurate((x, weight, target))
+    assert redone() == [0, 64, 0, 0]
+    x.detach()[199] = math.nan
+    assert ours(x.detach(), weight.detach(), target, reduction="none").isnan().nonzero().tolist() == [[199]]
 
 
 @pytest.mark.exhaustive_on_host

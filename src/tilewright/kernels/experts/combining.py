@@ -1,24 +1,21 @@
 """The sums that take the experts' rows back to their tokens and slots. Each is added up in a fixed order."""
 
-import math
 import operator
-from typing import Any
 
 from tilewright import lang
 from tilewright.kernels.common import divide, pdl_sync
-from tilewright.kernels.head.compaction import NO_ROW
-from tilewright.kernels.reduce.reducers import pairwise, warp_reduce
-from tilewright.lang import Tensor, Value
+from tilewright.kernels.head.compaction import NO_ROW, lanes_of, partial_dot
+from tilewright.kernels.reduce.reducers import warp_reduce
+from tilewright.lang import Tensor
 from tilewright.lang.conversions import working
-from tilewright.lang.parameters import VECTOR_BYTES
-from tilewright.lang.values import multiple_of, where
+from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel
 
 
 @kernel
 def combine_rows(pdl: lang.Constant[bool], rows: Tensor, places: Tensor, weights: Tensor | None, out: Tensor) -> None:
     """Each token's row of `out` becomes the sum of the `rows` at its `places`, times any `weights`."""
-    lanes, dtype = _lanes(rows), working(rows.dtype)
+    lanes, dtype = lanes_of(rows), working(rows.dtype)
     lines, threads = rows.shape[1] // lanes, lang.grid_size() * lang.block_size()
     pdl_sync(pdl)
     for number in lang.loop(lang.global_index(), out.shape[0] * lines, threads, unroll=1):
@@ -47,22 +44,8 @@ def sum_slots(
     pdl_sync(pdl)
     row, total = places.load(index, mask=index[0] < out.shape[0], other=NO_ROW), lang.cast(0, dtype)
     if row != NO_ROW:
-        total = _partial_dot(thread, team, dtype, terms[row])
+        total = partial_dot(thread, team, dtype, terms[row])
         if gradient is not None and bias is not None:
-            total += _partial_dot(thread, team, dtype, gradient[index[0]], bias[chosen[index]])
+            total += partial_dot(thread, team, dtype, gradient[index[0]], bias[chosen[index]])
     total = warp_reduce(operator.add, total, team)
     out.store(index, total, mask=(index[0] < out.shape[0]) & (thread == 0))
-
-
-@lang.function
-def _partial_dot(thread: Value, team: int, dtype: Any, *vectors: Tensor) -> Value:
-    """Returns the part of the sum of the vectors' product that falls to one thread of a team."""
-    lanes = min(map(_lanes, vectors))
-    total = lang.line([0] * lanes, dtype)
-    for line in lang.loop(thread, vectors[0].shape[0] // lanes, team, unroll=4).known_to_fit():
-        total += pairwise(operator.mul, [x.load(line * lanes, lanes).to(dtype) for x in vectors])
-    return pairwise(operator.add, list(total)) if lanes > 1 else total
-
-
-def _lanes(x: Tensor) -> int:
-    return math.gcd(multiple_of(x.shape[-1]), VECTOR_BYTES // x.dtype.itemsize)

@@ -1,9 +1,12 @@
 """Kernels that list the rows that have a label, and that move rows to and from their places in that list."""
 
 import math
+import operator
+from typing import Any
 
 from tilewright import lang
 from tilewright.kernels.common import ceil_div, divide, pdl_sync, unravel
+from tilewright.kernels.reduce.reducers import pairwise
 from tilewright.kernels.reduce.row import as_index
 from tilewright.lang import Tensor, Value
 from tilewright.lang.conversions import working
@@ -83,9 +86,8 @@ def take_rows(pdl: lang.Constant[bool], source: Tensor, index: Tensor, scale: Te
 
     The rows of both arrays are counted across all their axes but the last.
     """
-    width = out.shape[-1]
-    lanes = math.gcd(multiple_of(width), VECTOR_BYTES // out.dtype.itemsize)
-    lines, threads = width // lanes, lang.grid_size() * THREADS
+    lanes = lanes_of(out)
+    lines, threads = out.shape[-1] // lanes, lang.grid_size() * THREADS
     pdl_sync(pdl)
     for number in lang.loop(lang.global_index(), index.shape[0] * lines, threads, unroll=1):
         row, line = divide(number, lines)
@@ -95,3 +97,18 @@ def take_rows(pdl: lang.Constant[bool], source: Tensor, index: Tensor, scale: Te
         if scale is not None:
             x = where(taken == NO_ROW, 0, x.to(working(x.dtype)) * scale[()])
         out.store((*unravel(row, out.shape[:-1]), line * lanes), x)
+
+
+@lang.function
+def partial_dot(thread: Value, team: int, dtype: Any, *vectors: Tensor) -> Value:
+    """Returns the part of the sum of the vectors' product that falls to one thread of a team."""
+    lanes = min(map(lanes_of, vectors))
+    total = lang.line([0] * lanes, dtype)
+    for line in lang.loop(thread, vectors[0].shape[0] // lanes, team, unroll=4).known_to_fit():
+        total += pairwise(operator.mul, [x.load(line * lanes, lanes).to(dtype) for x in vectors])
+    return pairwise(operator.add, list(total)) if lanes > 1 else total
+
+
+def lanes_of(x: Tensor) -> int:
+    """Returns the length of the longest lines that the rows are known to be made of."""
+    return math.gcd(multiple_of(x.shape[-1]), VECTOR_BYTES // x.dtype.itemsize)

@@ -6,8 +6,8 @@ the device also chooses into how many parts to split K.
 
 import copy
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self, cast
 
 from tilewright import lang
 from tilewright.arrays.view import View
@@ -18,15 +18,17 @@ from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.dense import (
     AmpereGemm,
     BuiltinGemm,
+    DenseHopperGemm,
     GemmConfig,
     HopperGemm,
     PortableGemm,
     hopper_kernels,
 )
 from tilewright.kernels.gemm.grouped.arguments import RaggedArguments
+from tilewright.kernels.gemm.grouped.row_sums import per_row, with_row_sums
 from tilewright.kernels.gemm.grouped.scheduler import clamped_end
 from tilewright.kernels.gemm.kernel import MAX_COORDINATE, ComposedGemm, sum_of_parts
-from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative
+from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
 from tilewright.kernels.gemm.schedulers import Problem, TilePerBlock, TileScheduler
 from tilewright.kernels.tile.mma.base import BlockShape
 from tilewright.lang.parameters import VECTOR_BYTES
@@ -35,6 +37,10 @@ from tilewright.runtime.call import Call
 from tilewright.runtime.kernel import kernel
 
 _ADAPTIVE = GemmConfig(Cooperative, 128, 256, cluster=2, split=True)
+_SUMMING = [
+    *(GemmConfig(PingPong, 128, n, cluster=2) for n in (192, 128)),
+    GemmConfig(Cooperative, 128, 128, unaligned=("a", "b", "out")),
+]
 _MOST_PARTS, _MOST_WORKSPACE_BYTES = 32, 1 << 28
 _PART_STEPS = 16  # Storing and summing a work tile's accumulators takes as long as this many steps along K.
 _ADAPTING = 0.95  # The costs are for all the rows. With fewer, a kernel that adapts leaves less of its last wave idle.
@@ -115,6 +121,10 @@ class LeadingRowsGemm(ComposedGemm[Any]):
 
     operation: ClassVar[Any] = LeadingRowsArguments
 
+    @classmethod
+    def generate_kernels(cls, args: Any) -> Iterator[Self]:
+        return iter(() if args.sums_rows else super().generate_kernels(args))
+
     def refusal(self, args: Any) -> str | None:
         return "the number of rows does not fit in 32 bits" if args.m > MAX_COORDINATE else super().refusal(args)
 
@@ -145,12 +155,34 @@ class LeadingRowsHopper(LeadingRowsGemm, HopperGemm):
 
 
 @register
+class RowSumming(LeadingRowsGemm, DenseHopperGemm[Any]):
+    """It adds up the epilogue's last result along each row. Ping-pong hides that work."""
+
+    @classmethod
+    def generate_kernels(cls, args: Any) -> Iterator[Self]:
+        return (x for x in hopper_kernels(cls, args, _SUMMING if args.sums_rows else []) if not x.swapped)
+
+    def _auxiliaries(self, args: Any) -> dict[str, Any]:
+        return super()._auxiliaries(args) | {"sums": args.sums}
+
+    def _extras(self, extras: Sequence[Any]) -> Sequence[Any]:
+        return per_row(extras)
+
+    def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
+        """Each tile must start where a sum does, so none is moved back from the edge."""
+        composition = super()._bound(auxiliaries)
+        rows = cast(_LeadingRows, composition.schedule)
+        rows = dataclasses.replace(rows, dense=dataclasses.replace(rows.dense, overlaps=False))
+        return with_row_sums(dataclasses.replace(composition, schedule=rows), auxiliaries["sums"])
+
+
+@register
 class AdaptiveSplit(LeadingRowsGemm, BuiltinGemm[Any]):
     """The workspace has room for as many parts as the device may choose, and then for the number that it chose."""
 
     @classmethod
     def generate_kernels(cls, args: Any) -> Iterator[Self]:
-        return hopper_kernels(cls, args, [_ADAPTIVE])
+        return hopper_kernels(cls, args, [] if args.sums_rows else [_ADAPTIVE])
 
     def refusal(self, args: Any) -> str | None:
         return super().refusal(args) if self._parts(args) else "K is too short, or the workspace would be too large"

@@ -80,9 +80,13 @@ class DirectStore(Component):
             if layout.in_registers or (indices[0][-2] < rows and indices[0][-1] < columns):
                 for out, lines in zip(outputs, results.lines(row, column), strict=True):
                     for index, line in zip(indices, lines, strict=True):
-                        _write_line(out, index, line)
+                        self._put(out, index, line)
 
         layout.for_each(visit)
+
+    def _put(self, out: lang.Tensor, index: tuple[Index, ...], line: lang.Value) -> None:
+        """Writes the elements of a line that lie inside the output."""
+        _write_line(out, index, line)
 
     def drain(self) -> None:
         """Waits for any stores that still read shared memory. A thread calls it after its last tile."""

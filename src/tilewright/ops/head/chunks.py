@@ -7,27 +7,33 @@ matmul reads that as its M or its K.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tilewright.arrays.dtypes import DType
+from tilewright.arrays.dtypes import DType, bfloat16, float32
 from tilewright.arrays.frameworks.base import Framework
+from tilewright.base.options import options
 from tilewright.kernels.common import ceil_div
 from tilewright.lang.conversions import working
 from tilewright.lang.parameters import VECTOR_BYTES
+from tilewright.lang.values import where
 from tilewright.ops.arrays import Array, Arrays, dtype_of
 from tilewright.ops.head import steps
 from tilewright.ops.head.steps import scaled, take_rows
-from tilewright.ops.matmul.ragged import grouped_outer
+from tilewright.ops.matmul.ragged import can_sum_rows, grouped_outer
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.pointwise.writes import copy_
-from tilewright.runtime.call import Allocation
+from tilewright.runtime.call import Allocation, Call
 
 CHUNK_BYTES = 1 << 30
 # Each chunk reads and writes the whole sum of dW. So it has at least this many bytes of logits for each class, which
 # keeps that pass to a twentieth of its time.
 LEAST_CLASS_BYTES = 8192
+LEAST_FUSED_CLASSES = 8192  # With fewer, a pass over the logits costs less than the launches that avoid it.
 
 _ROW_MULTIPLE = 256  # A chunk is whole tiles of the matmuls.
 _LINE_BYTES = 128  # Each row of logits starts on a cache line, whatever the vocabulary.
 _BIAS_COLUMNS = VECTOR_BYTES // 2  # The bias's gradient is a matmul by ones, whose rows TMA must be able to address.
+
+
+Numbers = tuple[float | None, float | None]  # These are the label smoothing and the soft cap.
 
 
 class Sizes(NamedTuple):
@@ -56,6 +62,10 @@ class Sizes(NamedTuple):
         whole_tiles = CHUNK_BYTES // self._row_bytes // _ROW_MULTIPLE * _ROW_MULTIPLE
         return max(whole_tiles, LEAST_CLASS_BYTES // self.dtype.itemsize)
 
+    def has_factors(self, numbers: Numbers) -> bool:
+        """Says whether the matmul may store exponentials, as `kernels/head/exponentials.py` describes."""
+        return self.dtype is bfloat16 and numbers == (None, None) and bool(self.classes >= LEAST_FUSED_CLASSES)
+
     def sums(self, needed: Sequence[Any], dx: DType, dw: DType) -> list[Allocation | None]:
         """Describes the totals of `Sums` that are needed, given the dtypes of the first two."""
         shapes = (self.rows, self.features), (self.classes, self.features), (self.classes, _BIAS_COLUMNS)
@@ -68,12 +78,16 @@ class Sizes(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Some of the listed rows of `x`, from `start` on, and their logits. The first `count[0]` have a label."""
+    """Some of the listed rows of `x`, from `start` on, and their logits. The first `count[0]` have a label.
+
+    With a column of `factors`, the logits' gradient is `logits * factors`, and `x` has been multiplied by them.
+    """
 
     start: int
     count: Array
     x: Array | None
     logits: Array
+    factors: Array | None
 
 
 class Head:
@@ -86,35 +100,37 @@ class Head:
         self, framework: Framework, inputs: Arrays, sizes: Sizes, ignore_index: int, sums_weight: bool
     ) -> None:
         self._framework, self._sizes, self._chunk_rows = framework, sizes, sizes.chunk_rows(sums_weight)
-        self._x, self._weight, self._bias, target = inputs
+        (self._x, self._weight, self._bias, target), self._sums_weight = inputs, sums_weight
         self.labels = steps.list_labelled(framework, target, ignore_index, self._chunk_rows)
         self.losses = framework.empty((sizes.rows,), working(sizes.dtype), target)
         height, widths = min(self._chunk_rows, sizes.rows), (sizes.features, sizes.padded_classes)
         self.listed_x, self.logits = (framework.empty((height, width), sizes.dtype, target) for width in widths)
 
-    def chunks(
-        self, numbers: tuple[float | None, float | None], differentiates: bool, weights: Array | None = None
-    ) -> Iterator[Chunk]:
+    def chunks(self, numbers: Numbers, differentiates: bool, weights: Array | None = None) -> Iterator[Chunk]:
         """Computes each chunk's losses. The arguments are those of `steps.row_losses`."""
-        sizes, labels = self._sizes, self.labels
+        framework, sizes, labels = self._framework, self._sizes, self.labels
         for number, start in enumerate(range(0, sizes.rows or 1, self._chunk_rows)):
             height = min(self._chunk_rows, sizes.rows - start)
             rows, count = slice(start, start + height), labels.ends[number : number + 1]
             x, logits = self.listed_x[:height], self.logits[:height, : sizes.classes]
             take_rows(x, self._x, labels.rows[rows])
-            steps.multiply_rows(logits, x, self._weight.mT, count, bias=self._bias)
-            own_weights = None if weights is None else weights[rows]
-            steps.row_losses(
-                self._framework,
-                self.losses[rows],
-                logits,
-                count,
-                labels.classes[rows],
-                numbers,
-                own_weights,
-                differentiates,
-            )
-            yield Chunk(start, count, x, logits)
+            losses, classes, own_weights = (y if y is None else y[rows] for y in (self.losses, labels.classes, weights))
+            factors, left = framework.empty((height, 1), float32, x) if sizes.has_factors(numbers) else None, count
+            if factors is not None and self._can_fuse():
+                outputs, operands = (logits, losses, factors[:, 0]), (x, self._weight, self._bias)
+                left = steps.exponential_losses(framework, outputs, operands, count, classes, own_weights)
+            steps.multiply_rows(logits, x, self._weight.mT, left, bias=self._bias)
+            steps.row_losses(framework, losses, logits, left, classes, numbers, own_weights, differentiates)
+            if factors is not None and differentiates:
+                _unless_redone(factors, left, out=factors)
+                if self._sums_weight and left is not count:
+                    _times(x, factors, out=x)
+            yield Chunk(start, count, x, logits, factors)
+
+    def _can_fuse(self) -> bool:
+        """One row can make its whole chunk be done again, with other bits."""
+        device = Call((self._x,), ["x"], None, None).device
+        return not options.batch_invariant and can_sum_rows(device, self._sizes.dtype)
 
 
 class Sums:
@@ -133,16 +149,17 @@ class Sums:
 
         `factors` is a column with a further factor for each row. It is applied to the smaller operands.
         """
-        start, count, x, gradient = chunk
+        start, count, x, gradient, stored = chunk
         rows, dtype = gradient.shape[0], dtype_of(gradient)
+        both = stored if factors is None else factors if stored is None else _times(factors, stored, out_dtype=float32)
         if (total := self._total(0, gradient)) is not None:
-            own = scale if factors is None else _times(factors, scale)
+            own = scale if both is None else _times(both, scale)
             steps.multiply_rows(total[start : start + rows], gradient, self._weight, count, scale=own)
         if (total := self._total(1, gradient)) is not None:
             _add_outer(total[None], chunk, x if factors is None else _times(x, factors, out_dtype=dtype), scale)
         if (total := self._total(2, gradient)) is not None:
             ones = self._framework.empty((rows, _BIAS_COLUMNS), dtype, gradient)
-            _add_outer(total[None], chunk, copy_(ones, 1 if factors is None else factors), scale)
+            _add_outer(total[None], chunk, copy_(ones, 1 if both is None else both), scale)
 
     def _total(self, slot: int, like: Array) -> Array | None:
         if self.totals[slot] is None and (described := self._described[slot]) is not None:
@@ -171,13 +188,12 @@ def _add_outer(total: Array, chunk: Chunk, other: Array, scale: Array) -> None:
     if chunk.start == 0:
         grouped_outer(chunk.logits, other, chunk.count, out=total, epilogue=scaled, epilogue_args=(scale,))
     else:
-        grouped_outer(
-            chunk.logits, other, chunk.count, out=total, epilogue=_added, epilogue_args=(scale, total), fills=False
-        )
+        steps.add_outer(total, chunk.logits, other, chunk.count, scale)
 
 
-def _added(accumulator: Any, scale: Any, total: Any) -> Any:
-    return accumulator * scale + total
+@elementwise
+def _unless_redone(factor: Any, redone: Any) -> Any:
+    return where(redone > 0, 1, factor)
 
 
 _times = elementwise(scaled)

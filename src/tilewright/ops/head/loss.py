@@ -14,7 +14,7 @@ from tilewright.lang.conversions import working
 from tilewright.lang.math import isfinite, maximum
 from tilewright.lang.values import where
 from tilewright.ops.arrays import Array, Arrays, dtype_of
-from tilewright.ops.head.chunks import Chunk, Head, Sizes, Sums, gradients_of
+from tilewright.ops.head.chunks import Chunk, Head, Numbers, Sizes, Sums, gradients_of
 from tilewright.ops.head.steps import take_rows
 from tilewright.ops.operator import Backward, Composite, Inputs, Size, UserFunction, register
 from tilewright.ops.pointwise.elementwise import elementwise
@@ -66,7 +66,7 @@ class HeadSettings(NamedTuple):
     needs_bias: bool
 
     @property
-    def numbers(self) -> tuple[float | None, float | None]:
+    def numbers(self) -> Numbers:
         return self.smoothing, self.softcap
 
     @property
@@ -82,6 +82,7 @@ class Prepared(NamedTuple):
     count: Any = None
     logits: Any = None  # These have become their gradient.
     listed_x: Any = None
+    factors: Any = None
     sum_x: Any = None
     sum_weight: Any = None
     sum_bias: Any = None
@@ -133,7 +134,7 @@ class LinearCrossEntropy(Composite[HeadSettings]):
         take_rows(loss[..., None], head.losses[:, None], places)
         if settings.reduction != "none":
             loss = over_rows(f"{settings.reduction}_loss", (loss, target, settings.ignore_index), None, keepdims=False)
-        prepared = Prepared(head.labels.rows, places, count, head.logits, head.listed_x, *sums.totals)
+        prepared = Prepared(head.labels.rows, places, count, head.logits, head.listed_x, chunk.factors, *sums.totals)
         return loss, *(x for x, is_kept in zip(prepared, described, strict=True) if is_kept)
 
     def save(self, needed: Sequence[bool], inputs: Inputs, outputs: Arrays, settings: HeadSettings) -> Arrays:
@@ -152,7 +153,7 @@ class LinearCrossEntropy(Composite[HeadSettings]):
             return *gradients_of(framework, prepared[-3:], wanted, prepared.places, gradient), None
         sizes = _sizes(logits, weight)
         sums = Sums(framework, sizes.sums(wanted, sizes.dtype, sizes.dtype), weight)
-        chunk = Chunk(0, prepared.count[None], prepared.listed_x, logits[:, : sizes.classes])
+        chunk = Chunk(0, prepared.count[None], prepared.listed_x, logits[:, : sizes.classes], prepared.factors)
         factors = None if prepared.rows is None else _listed(framework, gradient, prepared.rows)
         scale = _scale(gradient if factors is None else 1.0, prepared.count, sizes, settings)
         sums.add(chunk, scale, factors)
@@ -168,11 +169,12 @@ def _described(sizes: Sizes, settings: HeadSettings) -> Prepared:
     if (is_reduced or dtype is not float16) and sizes.fits_one_chunk(settings.needs_weight):
         logits, listed_x = (Allocation((sizes.rows, width), dtype) for width in (sizes.padded_classes, sizes.features))
         rows, count = None if is_reduced else indices, Allocation((), int32)
-        return Prepared(rows, indices, count, logits, listed_x if settings.needs_weight else None)
+        factors = Allocation((sizes.rows, 1), float32) if sizes.has_factors(settings.numbers) else None
+        return Prepared(rows, indices, count, logits, listed_x if settings.needs_weight else None, factors)
     if not is_reduced:
         return Prepared()
     dx = float32 if dtype is float16 else dtype  # Float16 would underflow before a loss scale could lift it.
-    return Prepared(None, indices, None, None, None, *sizes.sums(settings.needed, dx, working(dtype)))
+    return Prepared(None, indices, None, None, None, None, *sizes.sums(settings.needed, dx, working(dtype)))
 
 
 def _recomputed(

@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tilewright.arrays.dtypes import int32, int64
+from tilewright.arrays.dtypes import float32, int32, int64
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.kernels.common import ABSENT, ceil_div, supports_pdl
-from tilewright.kernels.head import compaction, embedding, loss
+from tilewright.kernels.gemm.grouped.arguments import OuterArguments
+from tilewright.kernels.gemm.grouped.row_sums import SUMMED_COLUMNS
+from tilewright.kernels.head import compaction, embedding, exponentials, loss
 from tilewright.kernels.head.compaction import THREADS
 from tilewright.kernels.head.matmul import LeadingRowsArguments
 from tilewright.lang.parameters import ANY, Fixed, Spec, TensorSpec
-from tilewright.ops.arrays import Array, dtype_of
+from tilewright.lang.threads import WARP_SIZE
+from tilewright.ops.arrays import Array, Arrays, dtype_of
 from tilewright.ops.matmul.ragged import RaggedMatmul
 from tilewright.ops.operator import Operator, Request
 from tilewright.ops.rows.base import RowOperator, RowSettings
@@ -88,6 +91,18 @@ _ADD_ROWS = Step(
 _READ_TARGETS = Step(loss.read_targets, ("logits", "count", "classes"), lambda views: views[0].shape[0])
 _WRITE_TARGETS = Step(loss.write_targets, ("values", "count", "classes"), lambda views: views[0].shape[0])
 _LEADING_ROWS = RaggedMatmul("leading_rows_matmul", LeadingRowsArguments, ("a", "b"))
+_SUMMING_ROWS = RaggedMatmul("leading_rows_matmul", LeadingRowsArguments, ("a", "b"), sums_rows=True)
+_ADDING_OUTER = RaggedMatmul("grouped_outer", OuterArguments, ("a", "b"), adds=True, tunable=False)
+_TARGET_OFFSETS = Step(
+    exponentials.target_offsets,
+    ("x", "weight", "bias", "count", "classes"),
+    lambda views: (views[0].shape[0] or 1) * WARP_SIZE,
+)
+_FINISH_LOSSES = Step(
+    exponentials.finish_losses,
+    ("sums", "offsets", "count", "classes", "weights"),
+    lambda views: views[0].shape[0] * exponentials.TEAM,
+)
 _LOSSES, _LOSSES_AND_GRADIENT = RowOperator(loss.LOSSES), RowOperator(loss.LOSSES_AND_GRADIENT)
 
 
@@ -118,6 +133,29 @@ def multiply_rows(
     inputs = a, b, *(x for x in (bias, scale) if x is not None), count
     settings = bias is not None, None, None, None, False
     _LEADING_ROWS.run(inputs, out, settings, None if scale is None else scaled, None, True)
+
+
+def add_outer(total: Array, a: Array, b: Array, count: Array, scale: Array) -> None:
+    """Adds `a.T @ b * scale`, of the first `count[0]` rows, to the one matrix of `total`."""
+    _ADDING_OUTER.run((a, b, scale, count), total, (False, None, None, None, False), scaled, None, True)
+
+
+def exponential_losses(
+    framework: Framework, outputs: Arrays, operands: Arrays, count: Array, classes: Array, weights: Array | None
+) -> Array:
+    """Writes the first `count[0]` rows of the exponentials, the losses and the factors. Returns `redone`.
+
+    `operands` are x, the weight and any bias. `kernels/head/exponentials.py` has the rest.
+    """
+    (x, weight, bias), (rows, width) = operands, outputs[0].shape
+    offsets, redone = framework.empty((rows,), float32, x), framework.empty((1,), int32, x)
+    sums = framework.empty((ceil_div(width, SUMMED_COLUMNS), rows), float32, x).mT  # A warp then writes whole sectors.
+    _TARGET_OFFSETS.evaluate((*operands, count, classes), (offsets, redone), NoSettings())
+    inputs = x, weight.mT, *([] if bias is None else [bias]), offsets[:, None], count
+    settings = bias is not None, None, None, None, False
+    _SUMMING_ROWS.run(inputs, (outputs[0], sums), settings, exponentials.exponential, None, True)
+    _FINISH_LOSSES.evaluate((sums, offsets, count, classes, weights), (*outputs, redone), NoSettings())
+    return redone
 
 
 def scaled(x: Any, scale: Any) -> Any:

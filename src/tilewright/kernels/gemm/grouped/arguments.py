@@ -36,6 +36,9 @@ class RaggedArguments(GemmArguments):
     gathered: str | None = None
     indices: View
     source: View
+    # If this is set, the epilogue's last result is added up along each row, and the last output holds those `sums`.
+    sums_rows = False
+    sums: View
     _given_ends: Any
     _rows: int
     _merges_batches = False
@@ -61,9 +64,21 @@ class RaggedArguments(GemmArguments):
         rows = self.source.restrided((*self.indices.shape, self.source.shape[1]), self.source.strides)
         return (rows, b) if self.gathered == "a" else (a, rows)
 
+    def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
+        if self.sums_rows:
+            count, self.sums = count - 1, array_at(call, count - 1)
+            check_output(call, self.sums, (shape[0], ceil_div(shape[1], SUMMED_COLUMNS)), ())
+        return super()._read_outputs(call, count, shape)
+
     def _describe(self, a: View, b: View, outputs: list[View]) -> None:
         super()._describe(a, b, outputs)
-        self.kind = self.kind, self.gathered
+        self.kind = self.kind, self.gathered, self.sums_rows
+        if self.sums_rows:
+            self.output_slots = *self.output_slots, self.sums.slot
+
+    def _signature(self, dtype: dtypes.DType | None = None) -> Signature:
+        found = super()._signature(dtype)
+        return found._replace(dtypes=found.dtypes[:-1]) if self.sums_rows else found
 
     def tuning_class(self) -> list[str]:
         return [*super().tuning_class(), *([f"gathering {self.gathered}"] if self.gathered else [])]
@@ -90,10 +105,6 @@ class GroupedArguments(RaggedArguments):
     Kernels see a batch of G matmuls, in which `a`, `outputs` and what else the groups share have a batch stride of 0.
     Matmul `g` is wanted only for the rows from `ends[g - 1]` to `ends[g]`, and the rows after the last are to be zero.
     """
-
-    # If this is set, the epilogue's last result is added up along each row, and the last output holds those `sums`.
-    sums_rows = False
-    sums: View
 
     _operand_names = "x", "w"
 
@@ -128,9 +139,6 @@ class GroupedArguments(RaggedArguments):
         super()._read_extras(call, shape)
 
     def _read_outputs(self, call: Call, count: int, shape: tuple[int, ...]) -> list[View]:
-        if self.sums_rows:
-            count, self.sums = count - 1, array_at(call, count - 1)
-            check_output(call, self.sums, (shape[1], ceil_div(shape[2], SUMMED_COLUMNS)), ())
         given, outputs = call.items[self.input_count] is not None, super()._read_outputs(call, count, shape[1:])
         for out in outputs if given and self._has_bias else ():  # A row of the bias is read for other rows.
             check_output(call, out, out.shape, range(3, self.input_count))
@@ -142,14 +150,8 @@ class GroupedArguments(RaggedArguments):
         # A tile may start at any row, so nothing may be loaded in lines along M.
         self.contiguous_axes = (-1 if self.contiguous_axes[0] == -1 else 0), *self.contiguous_axes[1:]
         self.rounded_m = self.m if self.m <= _FEW_ROWS else self.rounded_m
-        self.kind, self.size_class = (self.kind, "grouped", self.sums_rows), (self.size_class, self.rounded_m)
+        self.kind, self.size_class = (self.kind, "grouped"), (self.size_class, self.rounded_m)
         self.is_regular = False
-        if self.sums_rows:
-            self.output_slots = *self.output_slots, self.sums.slot
-
-    def _signature(self, dtype: dtypes.DType | None = None) -> Signature:
-        found = super()._signature(dtype)
-        return found._replace(dtypes=found.dtypes[:-1]) if self.sums_rows else found
 
     def tuning_class(self) -> list[str]:
         return ["grouped", *super().tuning_class()]
@@ -166,6 +168,7 @@ class OuterArguments(RaggedArguments):
     """
 
     fills = True  # If not, the result of an empty group stays as it is.
+    adds = False  # If so, the results are added to the output, which has at least 32 bits.
 
     def __init__(self, a: Any, b: Any, ends: Any, out: Any, **keywords: Any) -> None:
         self._given_ends = ends
@@ -188,7 +191,7 @@ class OuterArguments(RaggedArguments):
         # A group may start at any row, so nothing may be loaded in lines along K.
         axes = -2 * (a.strides[-2] == 1), -1 * (b.strides[-1] == 1)
         self.contiguous_axes = *axes, *self.contiguous_axes[2:]
-        self.kind, self.is_regular = (self.kind, "grouped along K", axes), False
+        self.kind, self.is_regular = (self.kind, "grouped along K", axes, self.adds), False
 
     def tuning_class(self) -> list[str]:
         return ["grouped along K", *super().tuning_class()]

@@ -7,20 +7,18 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
-from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch, register
 from tilewright.catalog.arguments.outputs import output_names
-from tilewright.kernels.common import ceil_div, is_constant
+from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import costs, dense
 from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmConfig, PortableGemm
 from tilewright.kernels.gemm.configs.scaled import AmpereScaledGemm, HopperScaledGemm, PortableScaledGemm, ScaledGemm
-from tilewright.kernels.gemm.epilogue import PerRow
 from tilewright.kernels.gemm.grouped.accumulators import HalvingAccumulator
 from tilewright.kernels.gemm.grouped.arguments import GroupedArguments, ScaledGroupedArguments
 from tilewright.kernels.gemm.grouped.gathering import GatheringReader, gathering
-from tilewright.kernels.gemm.grouped.row_sums import with_row_sums
+from tilewright.kernels.gemm.grouped.row_sums import per_row, with_row_sums
 from tilewright.kernels.gemm.grouped.scheduler import Grouped
 from tilewright.kernels.gemm.kernel import ComposedGemm
 from tilewright.kernels.gemm.mainloops.warp_specialized import Cooperative, PingPong
@@ -161,11 +159,7 @@ class GroupedGemm(RaggedGemm):
         return super()._auxiliary_spec(args, x)
 
     def _extras(self, extras: Sequence[Any]) -> Sequence[Any]:
-        """A column of numbers, such as the weights of a router, is read once for each row."""
-        return [
-            PerRow(x) if isinstance(x, lang.Tensor) and is_constant(x.strides[-1], 0) else x
-            for x in super()._extras(extras)
-        ]
+        return per_row(super()._extras(extras))
 
     def _bound(self, auxiliaries: dict[str, Any]) -> Composition:
         composition = super()._bound(auxiliaries)

@@ -13,7 +13,7 @@ from tilewright import lang
 from tilewright.arrays.view import View
 from tilewright.catalog import Launch, register
 from tilewright.catalog.providers.language import LanguageKernel, Step
-from tilewright.kernels.common import ceil_div, divide, pdl_sync
+from tilewright.kernels.common import ceil_div, divide, pdl_sync, supports_pdl
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs import dense
 from tilewright.kernels.gemm.configs.dense import AmpereGemm, BuiltinGemm, GemmConfig, PortableGemm
@@ -29,7 +29,8 @@ from tilewright.kernels.tile.clipping import CLIPPED_RANK, clippable, clipped_co
 from tilewright.kernels.tile.loaders import Loader, Reader, TileIterator, TmaReader
 from tilewright.kernels.tile.mma.base import BlockShape
 from tilewright.kernels.tile.mma.registers import RegisterTile
-from tilewright.kernels.tile.readers import StridedReader
+from tilewright.kernels.tile.readers import StridedReader, pieces_inside
+from tilewright.kernels.tile.stores import DirectStore
 from tilewright.lang.parameters import Fixed, Spec
 from tilewright.lang.values import Index, where
 from tilewright.runtime.kernel import kernel
@@ -156,10 +157,33 @@ class _Sorted(TilePerBlock):
         return OuterTileScheduler(problem, block, self.band, self.overlaps and may_overlap, self.table)
 
 
+@dataclasses.dataclass(frozen=True)
+class _AddingStore(DirectStore):
+    """Adds the results to the output. Hopper's L2 cache does that `in_memory`, so no thread waits for a load."""
+
+    in_memory: bool = False
+
+    @lang.function
+    def _put(self, out: lang.Tensor, index: tuple[Index, ...], line: lang.Value) -> None:
+        pieces = pieces_inside(out, index, line.lanes)
+        for (start, lanes, inside), x in zip(pieces, [line] if len(pieces) == 1 else line, strict=True):
+            if not (self.in_memory and self.aligned and lanes == 2 and out.dtype is lang.float32):
+                out.store(start, out.load(start, lanes, mask=inside) + x, mask=inside)
+            elif inside:
+                lang.ptx("red.global.add.v2.f32 [%0], {%1, %2};", out.at(*start).address, *x)
+
+
 class OuterGemm(RaggedGemm):
     """The groups lie along K."""
 
     operation: ClassVar[Any] = OuterArguments
+
+    def __init__(self, args: Any, composition: Composition, *others: Any, **keywords: Any) -> None:
+        if args.adds:  # No result may be added twice.
+            target, schedule = args.machine.target, dataclasses.replace(composition.schedule, overlaps=False)
+            store = _AddingStore(composition.store.aligned, target.kind == "cuda" and supports_pdl(target))
+            composition = dataclasses.replace(composition, schedule=schedule, store=store)
+        super().__init__(args, composition, *others, **keywords)
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

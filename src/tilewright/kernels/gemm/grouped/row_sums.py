@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import lang
-from tilewright.kernels.common import pinned
+from tilewright.kernels.common import is_constant, pinned
 from tilewright.kernels.gemm.composition import Composition
-from tilewright.kernels.gemm.epilogue import Fragments
+from tilewright.kernels.gemm.epilogue import Fragments, PerRow
 from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.reduce.reducers import warp_reduce
 from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, QUAD
@@ -25,7 +25,7 @@ class _RowSums:
 
     def __init__(self, accumulator: PlainAccumulator, sums: lang.Tensor) -> None:
         self._layout, self._work, self._sums = accumulator.layout, accumulator.work, sums
-        self._end: Any = accumulator.work.end
+        self._end: Any = sums.shape[0] if accumulator.work.end is None else accumulator.work.end
         self._columns = accumulator.params.epilogue.outputs[0].shape[-1]
         self._totals = lang.registers(lang.float32, self._layout.lines, 0)
 
@@ -51,6 +51,11 @@ class _Summing(Composition):
             return tuple(results)
 
         super().multiply_under(gating, a, b, outputs, summed, *others)
+
+
+def per_row(extras: Sequence[Any]) -> list[Any]:
+    """Returns an epilogue's arguments, such that a column of numbers is read once for each row."""
+    return [PerRow(x) if isinstance(x, lang.Tensor) and is_constant(x.strides[-1], 0) else x for x in extras]
 
 
 def with_row_sums(composition: Composition, sums: lang.Tensor) -> Composition:
