@@ -42,7 +42,7 @@ class Maker:
     def outcome(self, results):
         """Returns the results, and the leaves' gradients for a random weighting of them."""
         loss = sum((x * self.constant(*x.shape)).sum() for x in results)
-        return [*(x.detach() for x in results), *torch.autograd.grad(loss, self.leaves)]
+        return [*(x.detach() for x in results), *(torch.autograd.grad(loss, self.leaves) if self.leaves else ())]
 
 
 class OnCopy:

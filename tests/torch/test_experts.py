@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import tilewright as tw
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.ops.experts import choose_experts, sort_slots
+from tilewright.torch.blocks import experts
 from tilewright.torch.blocks.experts import Experts, Stack
 from tilewright.torch.blocks.projection import Projection
 from tilewright.torch.blocks.router import Router
@@ -43,7 +44,7 @@ def by_experts(x, chosen, weights, up, activation, down):
     return total
 
 
-def mixture(kind, tokens=150, width=64, inner=72, bias=False, transposed=False, frozen=(), autocast=None):
+def mixture(kind, tokens=150, width=64, inner=72, bias=False, transposed=False, frozen=(), autocast=None, adds=False):
     def build(make):
         def tensor(name, *shape, scale=1.0):
             return (make.constant if name in frozen else make.leaf)(*shape, scale=scale)
@@ -59,12 +60,13 @@ def mixture(kind, tokens=150, width=64, inner=72, bias=False, transposed=False, 
         )
         up, down = stack("up", width, inner * (1 if kind == "plain" else 2)), stack("down", inner, width)
         stage = Experts(up, KINDS[kind][0], down, kind == "interleaved")
+        residuals = [tensor("residual", tokens, width)] if adds else []
 
         @torch.autocast(make.device, autocast, enabled=autocast is not None)
         def theirs():
-            return [by_experts(x, chosen, weights, up, KINDS[kind][1], down)]
+            return [sum(residuals, by_experts(x, chosen, weights, up, KINDS[kind][1], down))]
 
-        return lambda: run(stage, autocast or x.dtype, x, chosen, weights), theirs
+        return lambda: run(stage, autocast or x.dtype, x, chosen, weights, *residuals), theirs
 
     return build
 
@@ -85,7 +87,7 @@ def test_the_sort_is_stable(everywhere, tokens, top_k, experts):
     ("kind", "keywords"),
     [
         ("halves", {}),
-        ("halves", {"tokens": 1}),
+        ("halves", {"tokens": 1, "adds": True}),
         ("halves", {"tokens": 0}),
         ("interleaved", {"bias": True, "transposed": True}),
         pytest.param("halves", {"tokens": 1500, "width": 512, "inner": 384}, marks=pytest.mark.exhaustive_on_host),
@@ -104,6 +106,21 @@ def test_the_sort_is_stable(everywhere, tokens, top_k, experts):
 )
 def test_experts(device, kind, keywords):
     assert_as_exact_as_pytorch(mixture(kind, **keywords), device, dtype_for(device))
+
+
+@pytest.mark.parametrize(
+    ("kind", "keywords"),
+    [
+        ("halves", {"adds": True}),
+        ("interleaved", {"bias": True, "width": 37, "inner": 21}),
+        pytest.param("plain", {"bias": True, "width": 2048, "inner": 776}, marks=pytest.mark.exhaustive_on_host),
+    ],
+)
+def test_few_tokens_are_not_sorted(hopper, monkeypatch, kind, keywords):
+    monkeypatch.setattr(experts, "_EXPERTS_PER_SLOT", 0)
+    monkeypatch.delattr(experts, "sort_slots")
+    frozen = "x", "weights", "up", "down", "bias", "residual"
+    assert_as_exact_as_pytorch(mixture(kind, tokens=5, frozen=frozen, **keywords), hopper, torch.bfloat16)
 
 
 @pytest.mark.exhaustive_on_host

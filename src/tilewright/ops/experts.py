@@ -1,17 +1,19 @@
 """The launches of a mixture of experts, apart from its grouped matmuls. Their caller has checked the arrays."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import int32
 from tilewright.arrays.frameworks.base import Framework
 from tilewright.arrays.view import View
 from tilewright.kernels.common import ceil_div
-from tilewright.kernels.experts import combining, routing, sorting
+from tilewright.kernels.experts import combining, few_tokens, routing, sorting
 from tilewright.kernels.head.compaction import THREADS
 from tilewright.lang.conversions import working
+from tilewright.lang.keys import key_of
 from tilewright.lang.parameters import Fixed
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.ops.arrays import Array, dtype_of
@@ -44,6 +46,24 @@ class _TeamStep(Step):
         return super().plan(call, request)
 
 
+class _ActivatingStep(Step):
+    """Its kernel is compiled for an activation of so many inputs."""
+
+    def __init__(self, activation: Callable[..., Any], inputs: int) -> None:
+        super().__init__(few_tokens.activate_slots, ("x", "chosen", "weight", "bias"), _blocks_of(few_tokens.WARPS))
+        self._constants = Fixed(activation, key_of(activation, "the activation")), Fixed(inputs, inputs)
+
+    def plan(self, call: Call, request: Request[NoSettings]) -> Plan:
+        call = copy.copy(call)
+        call.items = [*self._constants, *call.items]
+        return super().plan(call, request)
+
+
+def _blocks_of(columns: int) -> Callable[[Sequence[View]], int]:
+    """Counts the threads where a block has so many `columns` of one row of the result."""
+    return lambda views: math.prod(views[-1].shape[:-1]) * ceil_div(views[-1].shape[-1], columns) * THREADS
+
+
 def _tokens(views: Sequence[View]) -> int:
     return views[0].shape[0]
 
@@ -55,7 +75,11 @@ def _threads_for_result(views: Sequence[View]) -> int:
 _SORT_SLOTS = Step(
     sorting.sort_slots, ("chosen", "weights", "counting", "placing"), lambda views: views[4].shape[1] * THREADS
 )
-_COMBINE_ROWS = Step(combining.combine_rows, ("rows", "places", "weights"), _threads_for_result)
+_COMBINE_ROWS = Step(combining.combine_rows, ("rows", "places", "weights", "residual"), _threads_for_result)
+_activating_step = functools.cache(_ActivatingStep)
+_MIX_SLOTS = Step(
+    few_tokens.mix_slots, ("inner", "chosen", "weights", "weight", "bias", "residual"), _blocks_of(few_tokens.COLUMNS)
+)
 _SUM_SLOTS = _TeamStep(
     combining.sum_slots,
     ("terms", "places", "chosen", "gradient", "bias"),
@@ -92,9 +116,25 @@ def sort_slots(framework: Framework, chosen: Array, weights: Array, experts: int
     return found
 
 
-def combine_rows(out: Array, rows: Array, places: Array, weights: Array | None = None) -> Array:
-    """Writes the weighted sum of each token's rows, and returns `out`."""
-    return _COMBINE_ROWS.evaluate((rows, places, weights), out, _NO_SETTINGS)
+def combine_rows(
+    out: Array, rows: Array, places: Array, weights: Array | None = None, residual: Array | None = None
+) -> Array:
+    """Writes the weighted sum of each token's rows, plus any `residual`, and returns `out`."""
+    return _COMBINE_ROWS.evaluate((rows, places, weights, residual), out, _NO_SETTINGS)
+
+
+def activate_slots(
+    out: Array, activation: Callable[..., Any], x: Array, chosen: Array, weight: Array, bias: Array | None
+) -> Array:
+    """Writes each slot's activation, as `few_tokens.activate_slots` describes, and returns `out`."""
+    return _activating_step(activation, weight.shape[1]).evaluate((x, chosen, weight, bias), out, _NO_SETTINGS)
+
+
+def mix_slots(
+    out: Array, inner: Array, chosen: Array, weights: Array, stack: Sequence[Array | None], residual: Array | None
+) -> Array:
+    """Comes straight after `activate_slots`, and returns `out`. `stack` has the second layer's weight and any bias."""
+    return _MIX_SLOTS.evaluate((inner, chosen, weights, *stack, residual), out, _NO_SETTINGS)
 
 
 def sum_slots(

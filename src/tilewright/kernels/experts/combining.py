@@ -13,8 +13,10 @@ from tilewright.runtime.kernel import kernel
 
 
 @kernel
-def combine_rows(pdl: lang.Constant[bool], rows: Tensor, places: Tensor, weights: Tensor | None, out: Tensor) -> None:
-    """Each token's row of `out` becomes the sum of the `rows` at its `places`, times any `weights`."""
+def combine_rows(
+    pdl: lang.Constant[bool], rows: Tensor, places: Tensor, weights: Tensor | None, residual: Tensor | None, out: Tensor
+) -> None:
+    """Each token's row of `out` becomes the sum of the `rows` at its `places`, times any `weights`, and `residual`."""
     lanes, dtype = lanes_of(rows), working(rows.dtype)
     lines, threads = rows.shape[1] // lanes, lang.grid_size() * lang.block_size()
     pdl_sync(pdl)
@@ -24,7 +26,8 @@ def combine_rows(pdl: lang.Constant[bool], rows: Tensor, places: Tensor, weights
             row = places[token, slot]
             x = rows.load((row, line * lanes), lanes, mask=row != NO_ROW).to(dtype)
             total += x if weights is None else x * where(row != NO_ROW, weights[token, slot].to(dtype), 0)
-        out.store((token, line * lanes), total)
+        index = token, line * lanes
+        out.store(index, total if residual is None else total + residual.load(index, lanes))
 
 
 @kernel

@@ -20,7 +20,7 @@ from tilewright.ops.head.steps import scaled, take_rows
 from tilewright.ops.matmul.ragged import can_sum_rows, grouped_outer
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.pointwise.writes import copy_
-from tilewright.runtime.call import Allocation, Call
+from tilewright.runtime.call import Allocation
 
 CHUNK_BYTES = 1 << 30
 # Each chunk reads and writes the whole sum of dW. So it has at least this many bytes of logits for each class, which
@@ -129,8 +129,7 @@ class Head:
 
     def _can_fuse(self) -> bool:
         """One row can make its whole chunk be done again, with other bits."""
-        device = Call((self._x,), ["x"], None, None).device
-        return not options.batch_invariant and can_sum_rows(device, self._sizes.dtype)
+        return not options.batch_invariant and can_sum_rows(steps.device_of(self._x), self._sizes.dtype)
 
 
 class Sums:

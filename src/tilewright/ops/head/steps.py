@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import float32, int32, int64
 from tilewright.arrays.frameworks.base import Framework
+from tilewright.arrays.view import Device
 from tilewright.kernels.common import ABSENT, ceil_div, supports_pdl
 from tilewright.kernels.gemm.grouped.arguments import OuterArguments
 from tilewright.kernels.gemm.grouped.row_sums import SUMMED_COLUMNS
@@ -104,6 +105,11 @@ _FINISH_LOSSES = Step(
     lambda views: views[0].shape[0] * exponentials.TEAM,
 )
 _LOSSES, _LOSSES_AND_GRADIENT = RowOperator(loss.LOSSES), RowOperator(loss.LOSSES_AND_GRADIENT)
+
+
+def device_of(x: Array) -> Device:
+    """Returns the device whose kernels run on an array or on a stand-in. It may be the simulator's."""
+    return Call((x,), ["x"], None, None).device
 
 
 def list_labelled(framework: Framework, target: Array, ignore_index: int, chunk_rows: int) -> Labels:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tilewright.kernels.gemm.grouped.outer  # noqa: F401  (registers the kernels)
 from tilewright.arrays.dtypes import DType
-from tilewright.arrays.view import HOST, Device
+from tilewright.arrays.view import Device
 from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import plan_of
 from tilewright.kernels.gemm.configs.dense import HALF_DTYPES
@@ -19,7 +19,6 @@ from tilewright.lang.threads import HOPPER
 from tilewright.ops.arrays import DTypeLike
 from tilewright.ops.matmul.rules import GemmOperator
 from tilewright.ops.operator import Inputs, KernelChoice, Request, UserFunction
-from tilewright.runtime import simulation
 from tilewright.runtime.call import Call
 from tilewright.runtime.compiled import target_of
 from tilewright.runtime.plans import Plan
@@ -56,9 +55,8 @@ def grouped_inner(
 
 
 def can_sum_rows(device: Device, dtype: DType) -> bool:
-    """Says whether `grouped_inner` can add up rows for operands of this dtype."""
-    running = simulation.active.get() if device == HOST else None
-    return dtype in HALF_DTYPES and _is_hopper(device if running is None else running.device)
+    """Says whether the matmuls of a device, which may be the simulator's, can add up rows for these operands."""
+    return dtype in HALF_DTYPES and _is_hopper(device)
 
 
 @functools.cache

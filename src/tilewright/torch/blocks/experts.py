@@ -11,19 +11,24 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH
+from tilewright.base.options import options
 from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.epilogue import GATE, Keeping
 from tilewright.kernels.gemm.grouped.row_sums import SUMMED_COLUMNS
 from tilewright.lang.conversions import working
 from tilewright.lang.derivatives import pulled_back, with_tangents
 from tilewright.lang.keys import key_of
-from tilewright.ops.experts import Sorted, combine_rows, sort_slots, sum_slots
+from tilewright.ops.experts import Sorted, activate_slots, combine_rows, mix_slots, sort_slots, sum_slots
+from tilewright.ops.head.steps import device_of
 from tilewright.ops.matmul.ragged import can_sum_rows, grouped_inner, grouped_outer
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.pointwise.writes import copy_, fill_
+from tilewright.runtime.compiled import target_of
+from tilewright.targets.cpu import CPU
 from tilewright.torch.blocks.projection import as_operand
 from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
 
+_EXPERTS_PER_SLOT = 2  # With fewer, the slots would read an expert again too often.
 _ALIGNED_ROW = 8  # TMA needs rows of whole 16 bytes.
 _elementwise = functools.cache(elementwise)
 _key_of = functools.cache(functools.partial(key_of, name="the activation"))
@@ -39,6 +44,8 @@ class Stack(NamedTuple):
 class Experts(NamedTuple):
     """Takes `x`, and the (tokens, top_k) indices and weights of its experts. Returns their results' weighted sum.
 
+    That is added to a `residual`, if there is a fourth input.
+
     An expert is `down(activation(up(x)))`. If `up` has twice the width that `down` takes, the activation has two
     inputs: the halves of a row or, if they are `interleaved`, its even and odd elements. An index outside the experts
     names none, and adds nothing. The activation is a function of elements that reads nothing that can change.
@@ -52,21 +59,35 @@ class Experts(NamedTuple):
     def parameters(self) -> Tensors:
         return *self.up, *self.down
 
-    def forward(self, tape: Tape, x: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, tape: Tape, x: Tensor, chosen: Tensor, weights: Tensor, residual: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         up, down = (_converted(stack.weight, tape.dtype) for stack in (self.up, self.down))
+        operand, shape = as_operand(x, tape.dtype), (x.shape[0], down.shape[1])
+        dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        if not tape.is_recording and _has_few_tokens(chosen, up, down):
+            inner, first = (
+                operand.new_empty((*chosen.shape, self._inner_width)),
+                map(self._by_input, (up, self.up.bias)),
+            )
+            activate_slots(inner, self.activation, operand, chosen, *first)
+            return (
+                mix_slots(x.new_empty(shape, dtype=dtype), inner, chosen, weights, (down, self.down.bias), residual),
+            )
         order = sort_slots(FRAMEWORK, chosen, weights, up.shape[0])
-        inner, kept = self._activated(tape, operand := as_operand(x, tape.dtype), up, order)
+        inner, kept = self._activated(tape, operand, up, order)
         rows = _new_rows(tape, order, down.shape[1])
         grouped_inner(inner, down.mT, order.ends, rows, bias=self.down.bias)
         if tape.is_recording:
             likes = [each.new_empty(0) if each.requires_grad else None for each in (x, weights)]
+            likes.append(None if residual is None else residual.new_empty(0))
             tape.save(self, operand if tape.needs(self.up.weight) else None, chosen, kept, up, down, *likes, *order)
-        return (combine_rows(x.new_empty((x.shape[0], down.shape[1])), rows, order.places, weights),)
+        return (combine_rows(x.new_empty(shape, dtype=dtype), rows, order.places, weights, residual),)
 
     def backward(self, tape: Tape, gradient: Tensor) -> Tensors:
-        x, chosen, kept, up, down, like_x, like_weights, *lists = tape.saved(self)
+        x, chosen, kept, up, down, like_x, like_weights, like_residual, *lists = tape.saved(self)
         order, of_x, of_weights = Sorted(*lists), None, None
-        gradient = as_operand(gradient, tape.dtype)
+        of_residual, gradient = [] if like_residual is None else [gradient], as_operand(gradient, tape.dtype)
         of_kept, terms = self._through_down(tape, gradient, kept, down, order, like_weights is not None)
         if like_weights is not None:
             with_bias = (None, None) if self.down.bias is None else (gradient, self.down.bias)
@@ -77,7 +98,7 @@ class Experts(NamedTuple):
             of_x = combine_rows(like_x.new_empty((chosen.shape[0], up.shape[2])), rows, order.places)
             del rows
         _give(tape, self.up, (of_kept, x), (None, order.tokens), order, None)
-        return of_x, None, of_weights
+        return of_x, None, of_weights, *of_residual
 
     def _activated(self, tape: Tape, x: Tensor, up: Tensor, order: Sorted) -> tuple[Tensor, Tensor | None]:
         """Returns the activation's result, and the first matmul's if a backward pass may read it."""
@@ -97,7 +118,7 @@ class Experts(NamedTuple):
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the gradient of the first matmul's result, and rows whose sums are the routing weights' gradients."""
         of_kept, wanted = torch.empty_like(kept), tape.needs(self.down.weight)
-        sums_rows = has_terms and not self.interleaved and _can_sum_rows(self.down.weight, tape.dtype)
+        sums_rows = has_terms and not self.interleaved and can_sum_rows(device_of(kept), FROM_TORCH[tape.dtype])
         weighted = _new_rows(tape, order, self._inner_width) if wanted else None
         if sums_rows:
             terms = order.weights.new_empty((len(kept), ceil_div(self._inner_width, SUMMED_COLUMNS)))
@@ -118,6 +139,13 @@ class Experts(NamedTuple):
     @property
     def _inner_width(self) -> int:
         return int(self.down.weight.shape[2])
+
+    def _by_input(self, x: Tensor | None) -> Tensor | None:
+        """Gives the first layer's weight or bias an axis for the activation's inputs, after that for the experts."""
+        if x is None:
+            return None
+        width = self._inner_width
+        return x.unflatten(1, (width, -1)).transpose(1, 2) if self.interleaved else x.unflatten(1, (-1, width))
 
     def _inputs(self, rows: Tensor) -> tuple[Tensor, ...]:
         return activation_inputs(rows, self._inner_width, self.interleaved)
@@ -160,8 +188,12 @@ def _give(tape: Tape, stack: Stack, pair: Any, rows: Any, order: Sorted, scales:
         tape.give(bias, grouped_outer(column, pair[0], order.ends, out_dtype=bias.dtype, rows=(None, rows[0]))[:, 0])
 
 
-def _can_sum_rows(weight: Tensor, dtype: Any) -> bool:
-    return can_sum_rows(FRAMEWORK.device(weight, "the weight"), FROM_TORCH[dtype])
+def _has_few_tokens(chosen: Tensor, up: Tensor, down: Tensor) -> bool:
+    """Says whether a GPU is sooner done if each slot reads its own expert's weights, whose rows must be contiguous."""
+    is_few = len(chosen) == 1 or _EXPERTS_PER_SLOT * chosen.numel() <= len(up)
+    if not (is_few and up.stride(2) == down.stride(2) == 1 and up.numel()) or options.batch_invariant:
+        return False
+    return target_of(device_of(chosen)) is not CPU
 
 
 def _new_rows(tape: Tape, order: Sorted, width: int) -> Tensor:
