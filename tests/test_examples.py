@@ -1,5 +1,6 @@
 """Runs the examples."""
 
+import io
 import re
 import runpy
 import subprocess
@@ -67,6 +68,22 @@ def test_the_trainer_fine_tunes_smollm2_through_optimize():
     output = run(ROOT / "examples/fine_tune.py")
     assert "model.layers.* (30): layer of attention and gated MLP" in output
     assert "The answers are right." in output
+
+
+@pytest.mark.exhaustive
+def test_the_chat_streams_eagers_greedy_tokens_from_the_fast_loop(monkeypatch, capsys):
+    twt = pytest.importorskip("tilewright.transformers")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["chat.py", "--greedy"])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("What is the capital of France?\nAnd of Italy?\n"))
+    example = runpy.run_path(str(ROOT / "examples/chat.py"))
+    chat, output = example["chat"], capsys.readouterr().out
+    assert "Paris" in chat[1]["content"]
+    assert all(turn["content"] in output for turn in chat[1::2])
+    assert output.count("by the fast loop") == 2
+    ours = [example["reply_to"](chat[:turns]).tolist() for turns in (1, 3)]
+    twt.restore_(example["model"])
+    assert ours == [example["reply_to"](chat[:turns]).tolist() for turns in (1, 3)]
 
 
 @pytest.mark.parametrize("provider", ["language", "cuda", "triton"])

@@ -126,7 +126,7 @@ def test_cases_are_chosen_by_part_of_their_names(cli, no_gpu, tmp_path):
         in cli("bench", "steps", "--case", "gpt3").refusal()
     )
     able = cli("bench", "large", "--case", "4096").refusal().partition("these suites only: ")[2].strip().split(", ")
-    others = ["gated", "linear-cross-entropy", "jax", "bandwidth", "steps", "optimize", "first-step"]
+    others = ["gated", "linear-cross-entropy", "jax", "bandwidth", "steps", "optimize", "generate", "first-step"]
     assert [name for name in able if not name.startswith("attention")] == others
 
 
@@ -150,7 +150,7 @@ def test_a_models_steps(cli, no_gpu, tmp_path, family):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["llama-infer", "padded-train, optimize_"])
+@pytest.mark.parametrize("case", ["llama-infer", "padded-train, optimize_", "llama-generate, optimize_"])
 def test_a_models_first_step(cli, no_gpu, tmp_path, case):
     pytest.importorskip("transformers")
     outcome = cli("bench", "first-step", "--case", case, "--json", tmp_path / "run.json")
@@ -158,8 +158,8 @@ def test_a_models_first_step(cli, no_gpu, tmp_path, case):
     empty, filled, *later = json.loads((tmp_path / "run.json").read_text())["suites"]["first-step"]["rows"]
     assert (empty["case"], filled["case"]) == (f"{case}, empty cache", f"{case}, filled cache")
     assert [row["case"] for row in later] == [f"{case}, new length"] * ("optimize_" in case)
-    assert empty["calls"] == filled["calls"]
-    assert empty["calls"]["served"] > (0 if later else 40)
+    assert empty.get("calls") == filled.get("calls")
+    assert empty["distance"] == 0 if "generate" in case else empty["calls"]["served"] > (0 if later else 40)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import platform
 import tilewright
 from tilewright import driver
 from tilewright.base.options import options
-from tilewright.bench import accuracy, contest, first_call, host_cost, races, steps, timing
+from tilewright.bench import accuracy, contest, first_call, generation, generators, host_cost, races, steps, timing
 from tilewright.bench.libraries import Library, PyTorch
 from tilewright.bench.results import Gpu, Machine, Run
 from tilewright.driver import nvrtc
@@ -62,7 +62,10 @@ def _method(library: Library) -> dict[str, str]:
         "and taken over in rotating order",
         "optimize": f"the median of {races.ROUNDS} turns of {races.TURN} steps each, after {races.WARM_UP} steps, with "
         "the contestants in separate processes, in rotating order",
-        "first-step": "importing and enabling the takeover, any optimize_ and one step, less a warm eager step",
+        "generate": f"the median of {generation.ROUNDS} calls, after {generators.WARM_UP} calls, over the number of "
+        "new tokens, with the contestants in separate processes, in rotating order",
+        "first-step": "importing and enabling the takeover, any optimize_ and one step, less a warm eager step; for "
+        "generation optimize_ and the whole call",
         "accuracy": f"every element against float64; root-mean-square error at most {accuracy.RMS_LIMIT} times the "
         f"peer's, worst error at most {accuracy.WORST_LIMIT} times; of a matmul with more than "
         f"{contest.MOST_CHECKED} elements in A or in the result, about {contest.SAMPLED_ROWS} rows",

@@ -4,12 +4,13 @@ Each such process runs this module.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright.bench import models
@@ -121,31 +122,47 @@ class Contestant:
         return list(self._library.torch.cat([x.flatten()[::stride].float() for x in tensors]).tolist())
 
 
-class _Worker:
+class Worker:
     """Passes requests on to the contestant of the case that it has entered. A fault ends only that case."""
 
-    def __init__(self, device: str) -> None:
-        self._device, self._title = device, ""
-        self._contestant: Contestant | None = None
+    def __init__(self, make: Callable[..., Any]) -> None:
+        self._make, self._title = make, ""
+        self._contestant: Any = None
 
-    def enter(self, case: str, name: str, backend: str) -> None:
+    def enter(self, case: str, name: str, *others: Any) -> None:
+        """Leaves the present case, and makes the contestant of another."""
         self.leave()
-        self._title, self._contestant = f"{case}, {name}", Contestant(self._device, case, name, backend)
+        self._title = f"{case}, {name}"
+        with self._titled_errors():
+            self._contestant = self._make(case, name, *others)
+
+    def stay_in(self, case: str, name: str) -> None:
+        """Enters the case unless it is the present one."""
+        if self._contestant is None or self._title != f"{case}, {name}":
+            self.enter(case, name)
 
     def leave(self) -> None:
+        """Has the contestant free what it holds."""
         if self._contestant is not None:
             self._contestant.leave()
         self._contestant = None
 
     def __getattr__(self, method: str) -> Any:
         def call(*arguments: Any) -> Any:
-            try:
+            with self._titled_errors():
                 return getattr(self._contestant, method)(*arguments)
-            except Exception:
-                raise WrongResultError(f"{self._title}: {traceback.format_exc(limit=-6)}") from None
 
         return call
 
+    @contextlib.contextmanager
+    def _titled_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except WrongResultError:
+            raise
+        except Exception:
+            raise WrongResultError(f"{self._title}: {traceback.format_exc(limit=-6)}") from None
+
 
 if __name__ == "__main__":
-    serve(_Worker(sys.argv[1]))
+    serve(Worker(functools.partial(Contestant, sys.argv[1])))

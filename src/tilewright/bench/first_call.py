@@ -4,6 +4,7 @@ Each such process runs this module.
 """
 
 import contextlib
+import functools
 import importlib
 import os
 import statistics
@@ -15,7 +16,7 @@ from typing import Any
 from tilewright.base.errors import CompileError
 from tilewright.base.options import options
 from tilewright.base.scratch import temporary_folder
-from tilewright.bench import models
+from tilewright.bench import generators, models
 from tilewright.bench.accuracy import Errors, check
 from tilewright.bench.children import Child, reply, serve
 from tilewright.bench.libraries import Library, PyTorch, library_named
@@ -35,9 +36,11 @@ import tilewright
 print('{"value": {"seconds": %r}}' % (time.perf_counter() - start))
 """
 OPTIMIZED = ", optimize_"  # This ends the name of a case that has `optimize_` beside the takeover.
+_GENERATE = f"-generate{OPTIMIZED}"
 CASES = (
     *("gpt2-train", "bert-train", "llama-infer", "llama-train"),
     *(f"{family}-train{OPTIMIZED}" for family in ("llama", "qwen3", "moe", "lora", "padded", "gpt2")),
+    f"llama{_GENERATE}",
 )
 _NEW_LENGTH = 0.73  # A later batch has this share of the first one's length.
 
@@ -108,7 +111,8 @@ def _step_rows(library: Library, progress: Progress, cases: Sequence[str]) -> It
             answer = child.ask("first_step")
             microseconds = {OURS: answer["seconds"] * 1e6}
             target = Target(f"{limit / 1e6:g} s", microseconds[OURS] <= limit) if library.on_gpu else None
-            yield Row(name, microseconds, target=target, calls=Calls(**answer["calls"]), distance=answer["distance"])
+            calls = Calls(**answer["calls"]) if "calls" in answer else None
+            yield Row(name, microseconds, target=target, calls=calls, distance=answer["distance"])
             if OPTIMIZED in case and state == _CACHES[-1][0]:
                 seconds, compiles = child.ask("new_length")
                 target = Target("compiles nothing", not compiles) if library.on_gpu else None
@@ -145,14 +149,40 @@ class _NewProcess:
 
     def new_length(self) -> tuple[float, bool]:
         """Returns the time that a new length adds to a step, and whether the step needed the compiler."""
-        step, compiles = self._step, False
+        step = self._step
         step.batch = {name: x[:, : round(_NEW_LENGTH * x.shape[1])].clone() for name, x in step.batch.items()}
-        try:
-            seconds = _timed(self._library, step)[0]
-        except CompileError:
-            options.on_compile, compiles = "allow", True
-            seconds = _timed(self._library, step)[0]
-        return seconds - min(_timed(self._library, step)[0] for _ in range(2)), compiles
+        return _added_by_first(self._library, step)
+
+
+class _NewGeneratingProcess(_NewProcess):
+    """Its step is a whole call of `generate`, without the takeover. Eager is so much slower that none is subtracted."""
+
+    def first_step(self) -> dict[str, Any]:
+        generator = self._generator = generators.Generator(self._device, self._family, OURS)
+        call = self._call = generators.Case(self._family)
+        generator.generate(call, new_tokens=2)  # This pays for what PyTorch loads anyway.
+
+        def first() -> None:
+            generator.optimize()
+            generator.generate(call)
+
+        seconds = _timed(generator.library, first)[0]
+        builds.finish()  # The next process must find every kernel.
+        return {"seconds": seconds, "distance": generator.checked(self._case, call)}
+
+    def new_length(self) -> tuple[float, bool]:
+        call = self._call._replace(prompt=round(_NEW_LENGTH * self._call.prompt))
+        return _added_by_first(self._generator.library, functools.partial(self._generator.generate, call))
+
+
+def _added_by_first(library: Library, step: Callable[[], Any]) -> tuple[float, bool]:
+    """Returns how much longer the first step takes than a later one, and whether it needed the compiler."""
+    try:
+        seconds, compiles = _timed(library, step)[0], False
+    except CompileError:
+        options.on_compile = "allow"
+        seconds, compiles = _timed(library, step)[0], True
+    return seconds - min(_timed(library, step)[0] for _ in range(2)), compiles
 
 
 def _timed(library: Library, function: Callable[[], Any]) -> tuple[float, Any]:
@@ -165,6 +195,6 @@ def _timed(library: Library, function: Callable[[], Any]) -> tuple[float, Any]:
 
 if __name__ == "__main__":
     if sys.argv[1] == "step":
-        serve(_NewProcess(*sys.argv[2:]))
+        serve((_NewGeneratingProcess if _GENERATE in sys.argv[3] else _NewProcess)(*sys.argv[2:]))
     else:
         reply(_measure, *sys.argv[2:])

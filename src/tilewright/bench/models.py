@@ -91,6 +91,9 @@ FAMILIES = {
         "ViTForImageClassification", {"num_labels": 1000}, (256,), _sizes(32, 64, 1, 2, image_size=32), _images
     ),
     "llama": _LLAMA,
+    "llama8b": _LLAMA._replace(  # Llama 3.1 8B
+        settings=_LLAMA.settings | _sizes(4096, 14336, 32, 32, tie_word_embeddings=False)
+    ),
     "lora": _LLAMA._replace(shape=(2, 2048), lora_rank=16),
     "padded": _LLAMA._replace(batch=_padded_text),
     "qwen3": Family(  # Qwen3 0.6B
@@ -139,14 +142,14 @@ def can_build(family: str) -> bool:
     return not FAMILIES[family].lora_rank or importlib.util.find_spec("peft") is not None
 
 
-def build(library: PyTorch, name: str, shallow: bool = False) -> tuple[Any, Batch]:
+def build(library: PyTorch, name: str, shallow: bool = False, dtype: str | None = None) -> tuple[Any, Batch]:
     """Returns the model on the library's device, and a batch. A `shallow` model has only its distinct layers."""
     torch, made, family = library.torch, model_class(name), FAMILIES[name]
     depth = {"num_hidden_layers": family.distinct_layers} if shallow else {}
     config = made.config_class(**family.settings | (depth if library.on_gpu else family.toy))
     config.use_cache, usual = False, torch.get_default_dtype()
     torch.manual_seed(0)
-    torch.set_default_dtype(getattr(torch, family.dtype or library.dtype))
+    torch.set_default_dtype(getattr(torch, dtype or family.dtype or library.dtype))
     try:
         with torch.device(library.device):
             model = made(config)

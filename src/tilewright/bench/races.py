@@ -69,18 +69,61 @@ def races(library: PyTorch, progress: Progress, chosen: Container[str] = CASES) 
     library.torch.cuda.empty_cache()
     with contextlib.ExitStack() as stack:
         fields = _fields(library, cases, stack)
-        failures = _compile(fields, progress)
-        for case in (case for case in cases if case not in failures):
-            progress(case)
+        failures = prepare(fields, _compile, progress)
+        yield from rows(fields, functools.partial(_race_and_leave, library), failures, progress)
+    refuse(failures)
+
+
+def start_process(library: PyTorch, module: str, stack: contextlib.ExitStack, contestant: str) -> Child:
+    """Starts a process that runs this module, and that ends with the stack."""
+    return stack.enter_context(contextlib.closing(Child(contestant, ("-m", module, library.device), _VARIABLES)))
+
+
+def prepare(fields: Mapping[str, Field], job: Callable[[Child, str, str], bool], progress: Progress) -> dict[str, str]:
+    """Has the processes work through their cases side by side, and returns the error of each case that failed.
+
+    The job takes a process, a case and a contestant. If it returns false, that contestant drops out of the case.
+    """
+    failures, queues = {}, collections.defaultdict(list)
+    for case, field in fields.items():
+        for name, child in field.items():
+            queues[child].append((case, name))
+
+    def work_through(child: Child) -> None:
+        for case, name in queues[child]:
             try:
-                yield _race(library, case, fields[case])
+                if not job(child, case, name):
+                    del fields[case][name]
             except (WrongResultError, ChildError) as error:
                 failures[case] = str(error)
-            for child in fields[case].values():
-                with contextlib.suppress(ChildError):  # Its next case then fails too.
-                    child.ask("leave")
+            progress(f"compiled {case} for {name}")
+
+    progress(f"compiling in {len(queues)} processes")
+    _side_by_side(work_through, list(queues))
+    return failures
+
+
+def rows(
+    fields: Mapping[str, Field], race: Callable[[str, Field], Row], failures: dict[str, str], progress: Progress
+) -> Iterator[Row]:
+    """Races each case that has not failed yet, and adds to the failures."""
+    for case in (case for case in fields if case not in failures):
+        progress(case)
+        try:
+            yield race(case, fields[case])
+        except (WrongResultError, ChildError) as error:
+            failures[case] = str(error)
+
+
+def refuse(failures: Mapping[str, str]) -> None:
+    """Raises all the errors as one, if there are any."""
     if failures:
         raise WrongResultError("\n".join(failures.values()))
+
+
+def free_bytes(library: PyTorch) -> float:
+    """Returns the GPU's free memory. The host's models are too small for it to matter."""
+    return library.torch.cuda.mem_get_info()[0] if library.on_gpu else math.inf
 
 
 def target_of(row: Row, on_gpu: bool) -> Target | None:
@@ -103,36 +146,28 @@ def _fields(library: PyTorch, cases: Sequence[str], stack: contextlib.ExitStack)
     has_liger, has_torchao = (library.on_gpu and contestants.is_installed(name) for name in (LIGER, TORCHAO))
     entered = {OURS: cases, COMPILED: cases, LIGER: cases if has_liger else []}
     entered[TAKEOVER] = [case for case in cases if CASES[case].races_takeover]
-    room, arguments = _room_for(library, _COMPILING_BYTES), ("-m", contestants.__name__, library.device)
+    room = _room_for(library, _COMPILING_BYTES)
     for name, share in _SHARES.items():
         count = min(round(share * room) or 1, len(entered[name]))
         for first in range(count):
-            child = stack.enter_context(contextlib.closing(Child(name, arguments, _VARIABLES)))
+            child = start_process(library, contestants.__name__, stack, name)
             for case in entered[name][first::count]:
                 fields[case][TORCHAO if name == COMPILED and has_torchao and case.endswith(FLOAT8) else name] = child
     return fields
 
 
-def _compile(fields: Mapping[str, Field], progress: Progress) -> dict[str, str]:
-    """Drops the contestants that lack their model, and returns the error of each case that failed."""
-    failures, queues = {}, collections.defaultdict(list)
-    for case, field in fields.items():
-        for name, child in field.items():
-            queues[child].append((case, name))
+def _compile(child: Child, case: str, name: str) -> bool:
+    child.ask("enter", case, name, bandwidth.BACKEND)
+    return bool(child.ask("compile"))
 
-    def work_through(child: Child) -> None:
-        for case, name in queues[child]:
-            try:
-                child.ask("enter", case, name, bandwidth.BACKEND)
-                if not child.ask("compile"):
-                    del fields[case][name]
-            except (WrongResultError, ChildError) as error:
-                failures[case] = str(error)
-            progress(f"compiled {case} for {name}")
 
-    progress(f"compiling in {len(queues)} processes")
-    _side_by_side(work_through, list(queues))
-    return failures
+def _race_and_leave(library: PyTorch, case: str, field: Field) -> Row:
+    try:
+        return _race(library, case, field)
+    finally:
+        for child in field.values():
+            with contextlib.suppress(ChildError):  # Its next case then fails too.
+                child.ask("leave")
 
 
 def _race(library: PyTorch, case: str, field: Field) -> Row:
@@ -174,10 +209,7 @@ def _sample_in_16_bits(case: str, ours: Child) -> Any:
 
 def _room_for(library: PyTorch, nbytes: float) -> int:
     """Returns how many jobs can run at once, if each takes a core and this much of the GPU's free memory."""
-    count = len(os.sched_getaffinity(0))
-    if library.on_gpu:
-        count = min(count, int(library.torch.cuda.mem_get_info()[0] // nbytes))
-    return max(count, 1)
+    return max(int(min(len(os.sched_getaffinity(0)), free_bytes(library) / nbytes)), 1)
 
 
 def _side_by_side(job: Callable[[Child], Any], children: Sequence[Child]) -> list[Any]:

@@ -14,6 +14,8 @@ from tilewright.bench import (
     convolution,
     first_call,
     gated,
+    generation,
+    generators,
     grouped,
     head,
     host_cost,
@@ -146,6 +148,13 @@ SUITES = {
             "Hugging Face models under optimize_, beside each layer and the loss compiled",
             races.races,
             cases=tuple(races.CASES),
+            needs=models.NEEDS,
+        ),
+        Suite(
+            "generate",
+            "generate under optimize_, for each new token, prefill included; weights is the time to read them once",
+            generation.generation,
+            cases=tuple(generators.CASES),
             needs=models.NEEDS,
         ),
         Suite(
