@@ -100,7 +100,7 @@ class LanguageKernel(DeclaredKernel[A]):
         launch = self._launch_of(args, workspace)
         if launch.next_launch is None and artifact is None:
             arguments = _ready(launch, args)
-            artifact = self._compiled(args, self._class_key(args, arguments))
+            artifact = self._compiled(args, (self._class_key(args, arguments),))  # This is `_artifact_for`'s key.
             plan = _plan_one(artifact.live_form[0], launch, arguments, args, call)
         else:
             plan, artifact = self._plan_chain(args, call, artifact, _chain(launch))
