@@ -164,14 +164,15 @@ def _allocated(call: Call, x: Placeholder) -> View:
 def moved(plan: Plan, buffers: Sequence[Any], places: dict[Buffer, tuple[int, int]]) -> Plan:
     """Returns the plan of a step, whose values lay in `buffers`, for the arrays of the whole pass.
 
-    `places` has the slot and the address of each buffer there. The step's numbers stay as they were recorded.
+    `places` has the slot and the address of each buffer there. The step's numbers, and the addresses in any other
+    buffer, stay as they were recorded.
     """
     launches, start = [], plans.HEADER.size + plans.TAIL.size
     for launch in plans.launches_of(plan.encoded):
         parameters, count, *grid, _ = plans.TAIL.unpack_from(launch, plans.HEADER.size)
         end, patches = start + count * plans.PATCH.size, []
         for kind, offset, slot, address in plans.PATCH.iter_unpack(launch[start:end]):
-            if kind in (plans.POINTER, plans.TENSOR_MAP):
+            if kind in (plans.POINTER, plans.TENSOR_MAP) and buffers[slot] in places:
                 new_slot, base = places[buffer := buffers[slot]]
                 patches.append(plans.PATCH.pack(kind, offset, new_slot, base + address - buffer.address))
             elif kind == plans.DIRECTION:

@@ -66,7 +66,7 @@ class Replayed:
         def run(values: Tensors) -> tuple[Tensors, Any]:
             stage, inner = self._build(values[count:], values[:count]), _tape_for(tape, values[count:], needs)
             results = stage.forward(inner, *values[:count])
-            places = tuple([inner.places.get(id(part)) for part in _parts(stage)])
+            places = tuple([inner.places.get(id(part)) for part in parts_of(stage)])
             return (*results, *inner.tensors), (len(results), _Places(places, needs))
 
         key = self._key, tape.dtype, tape.is_recording, needs
@@ -80,7 +80,7 @@ class Replayed:
 
         def run(values: Tensors) -> tuple[Tensors, Any]:
             stage, inner = self._build(values[end:], ()), _tape_for(tape, values[end:], needs)
-            inner.places = {id(part): x for part, x in zip(_parts(stage), places, strict=True) if x is not None}
+            inner.places = {id(part): x for part, x in zip(parts_of(stage), places, strict=True) if x is not None}
             inner.tensors = list(values[count:end])
             return (*stage.backward(inner, *values[:count]), *map(inner.take, values[end:])), None
 
@@ -92,7 +92,7 @@ class Replayed:
 
 
 class _Places(NamedTuple):
-    """Where each of a stage's `_parts` has its saved tensors, and which held tensors need a gradient."""
+    """Where each of a stage's `parts_of` has its saved tensors, and which held tensors need a gradient."""
 
     places: tuple[tuple[int, int] | None, ...]
     needs: tuple[bool, ...]
@@ -104,10 +104,10 @@ def _tape_for(outer: Tape, held: Tensors, needs: Sequence[bool]) -> Tape:
     return tape
 
 
-def _parts(part: Any) -> Iterator[Any]:
+def parts_of(part: Any) -> Iterator[Any]:
     """Yields all that may save tensors, in an order that is the same each time that the stage is built."""
     if hasattr(part, "parameters"):
         yield part
     if isinstance(part, tuple | list):
         for each in part:
-            yield from _parts(each)
+            yield from parts_of(each)

@@ -1,7 +1,7 @@
 """Records a pass over PyTorch's tensors on meta tensors, and repeats all its launches with one native call.
 
-A layer makes some thirty launches, and Python would spend longer on them than the GPU does. The pass may call
-Tilewright's operators, take views and allocate. One that does anything else is refused, and then runs as it is written.
+A layer makes some thirty launches, and Python would spend longer on them than the GPU does. A pass that cannot be
+recorded runs as it is written.
 """
 
 import dataclasses
@@ -23,14 +23,13 @@ from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import UNEXPORTED, Launched, Planner
 from tilewright.runtime.programs import ARENA_ALIGNMENT, packed
 from tilewright.runtime.replays import ALLOCATOR_ALIGNMENT, moved
+from tilewright.torch.blocks.recording import Recorder, Unrecordable, can_record
 from tilewright.torch.blocks.tape import Tensor
 from tilewright.torch.bridge.rehearsal import on_meta
 
 Values = Sequence[Tensor]  # Any of them may be None.
 Pass = Callable[[Values], tuple[Values, Any]]  # It returns tensors and a note, and writes to none of its values.
 _Planner = Callable[[Values], plans.Plan]
-
-_ALLOCATING = {"empty", "empty_like", "empty_permuted", "new_empty"}
 
 _tables: Choices[Hashable, "_Table"] = Choices(2048)
 
@@ -99,12 +98,10 @@ class _Table:
     def _record(self, values: Values, run: Pass) -> tuple[_Replay, _Planner] | None:
         """A pass that has been refused is tried again ever more rarely, since its kernels may have changed."""
         self._misses += 1
-        if self._misses < self._patience or builds.are_running():
-            return None
-        if not options.use_tvm_ffi or native.alignment > ALLOCATOR_ALIGNMENT:
+        if self._misses < self._patience or builds.are_running() or not can_record():
             return None
         try:
-            return _Recorder(values).record(run)
+            return _recorded(values, run)
         except Exception:  # The pass itself then gives the error, or does what only real tensors allow.
             self._misses, self._patience = 0, 4 * self._patience
             return None
@@ -114,102 +111,36 @@ def _viewed(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
     return x.as_strided(shape, strides, x.storage_offset() + offset)
 
 
-class _Unrecordable(Exception):
-    """The pass has done something that is no launch."""
+def _recorded(given: Values, run: Pass) -> tuple[_Replay, _Planner]:
+    """Returns the replay, and what gives the plan for the values, the new arrays and then the arena."""
+    recorder = Recorder(next(x for x in given if x is not None))
+    values = [None if x is None else recorder.stand_in(x) for x in given]
+    for x, stand_in in zip(given, values, strict=True):
+        if x is not None:
+            recorder.note(stand_in, x.data_ptr() % ARENA_ALIGNMENT, True)
+    (results, note), steps = recorder.record(run, values)
 
+    # The results get arrays of their own. One that is all of its buffer is that array, and the others are views.
+    known, allocate = list(values), allocator(recorder.device)
+    slots = {recorder.buffer(x): slot for slot, x in enumerate(known) if x is not None}
+    for x in sorted((x for x in results if x is not None), key=lambda x: not _is_whole(x)):
+        if (buffer := recorder.buffer(x)) not in slots:
+            slots[buffer], size = len(known), x.untyped_storage().nbytes() // x.itemsize
+            known.append(x if _is_whole(x) else x.as_strided((size,), (1,), 0))
+    makers = [functools.partial(allocate, tuple(x.shape), x.stride(), x.dtype) for x in known[len(values) :]]
+    layouts = [None if x is None else _layout(x, slots[recorder.buffer(x)], known) for x in results]
 
-class _Recorder(rehearsals.Rehearsal, TorchFunctionMode):  # type: ignore[misc]
-    """Each value's stand-in has a storage of its own, whose made-up address is aligned as the value is."""
+    # All else lies in one more array.
+    starts, size = steps.arena(slots)
+    makers.append(functools.partial(allocate, (size,), (1,), torch.uint8))
 
-    takes_substitutes = False
+    def plan_for(arrays: Values) -> plans.Plan:
+        addresses = [0 if x is None else x.data_ptr() for x in arrays]
+        places: dict[Any, tuple[int, int]] = {buffer: (slot, addresses[slot]) for buffer, slot in slots.items()}
+        places |= {buffer: (len(arrays) - 1, addresses[-1] + start) for buffer, start in starts.items()}
+        return steps.plan(places)
 
-    def __init__(self, values: Values) -> None:
-        super().__init__()
-        leader = next(x for x in values if x is not None)
-        self._device, self.place = leader.device, FRAMEWORK.device(leader, "x") if leader.is_cuda else UNREAD_HOST
-        self._recording, self._buffers = Recording(self.place), dict[Any, Buffer]()
-        self._values: Values = [None if x is None else self._stand_in(x) for x in values]
-
-    def _stand_in(self, x: Tensor) -> Tensor:
-        if x.device != self._device:
-            raise _Unrecordable
-        stand_in = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-        self._note(stand_in, x.data_ptr() % ARENA_ALIGNMENT, True)
-        return stand_in
-
-    def _note(self, x: Tensor, offset: int = 0, readonly: bool = False) -> None:
-        size = x.untyped_storage().nbytes()
-        address = self._recording.array((size + offset,), uint8).buffer.address + offset
-        self._buffers[x.untyped_storage()] = Buffer(address, size, readonly)
-
-    def _buffer(self, x: Any) -> Buffer | None:
-        return self._buffers[x.untyped_storage()] if torch.is_tensor(x) else None
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__")):
-            raise _Unrecordable
-        if "out" in (kwargs or {}):
-            raise _Unrecordable
-        result = function(*args, **kwargs or {})
-        for x in result if isinstance(result, tuple | list) else (result,):
-            if torch.is_tensor(x) and x.untyped_storage() not in self._buffers:
-                if name not in _ALLOCATING or not x.is_meta:
-                    raise _Unrecordable
-                self._note(x)
-        return result
-
-    def run(self) -> None:
-        """The kernels have been compiled by now."""
-
-    def is_stand_in(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor)  # A real one has no buffer, which ends the recording.
-
-    def view(self, array: Any, name: str, stream: int) -> View:
-        buffer = self._buffers[array.untyped_storage()]
-        address, dtype = buffer.address + array.storage_offset() * array.itemsize, FROM_TORCH[array.dtype]
-        return View(address, tuple(array.shape), array.stride(), dtype, self.place, buffer.readonly, array)
-
-    def plan(self, planner: Planner, call: Call) -> None:
-        plan = planner(call)
-        if not plan.reusable:
-            raise _Unrecordable
-        if plan.encoded:
-            self._recording.steps.append((plan, list(map(self._buffer, call.values))))
-
-    def record(self, run: Pass) -> tuple[_Replay, _Planner]:
-        """Returns the replay, and what gives the plan for the values, the new arrays and then the arena."""
-        tokens = rehearsals.active.set(self), rehearsals.offer.set(None)
-        try:
-            with self:
-                results, note = run(self._values)
-        finally:
-            rehearsals.active.reset(tokens[0])
-            rehearsals.offer.reset(tokens[1])
-
-        # The results get arrays of their own. One that is all of its buffer is that array, and the others are views.
-        known, allocate = list(self._values), allocator(self._device)
-        slots = {self._buffer(x): slot for slot, x in enumerate(known) if x is not None}
-        for x in sorted((x for x in results if x is not None), key=lambda x: not _is_whole(x)):
-            if (buffer := self._buffer(x)) not in slots:
-                slots[buffer], size = len(known), x.untyped_storage().nbytes() // x.itemsize
-                known.append(x if _is_whole(x) else x.as_strided((size,), (1,), 0))
-        makers = [functools.partial(allocate, tuple(x.shape), x.stride(), x.dtype) for x in known[len(self._values) :]]
-        layouts = [None if x is None else _layout(x, slots[self._buffer(x)], known) for x in results]
-
-        # All else lies in one more array, where buffers that are not in use at the same time share memory.
-        steps = self._recording.steps
-        starts = packed([[x for x in buffers if x is not None and x not in slots] for _, buffers in steps])
-        size = max((start + buffer.nbytes for buffer, start in starts.items()), default=0)
-        makers.append(functools.partial(allocate, (size + 1,), (1,), torch.uint8))
-
-        def plan_for(arrays: Values) -> plans.Plan:
-            addresses = [0 if x is None else x.data_ptr() for x in arrays]
-            places: dict[Any, tuple[int, int]] = {buffer: (slot, addresses[slot]) for buffer, slot in slots.items()}
-            places |= {buffer: (len(arrays) - 1, addresses[-1] + start) for buffer, start in starts.items()}
-            return plans.in_sequence([plans.Plan(), *[moved(plan, buffers, places) for plan, buffers in steps]])
-
-        return _Replay(makers, layouts, note, [x for plan, _ in steps for x in plan.watches]), plan_for
+    return _Replay(makers, layouts, note, [x for plan, _ in steps for x in plan.watches]), plan_for
 
 
 def _is_whole(x: Tensor) -> bool:
@@ -219,5 +150,5 @@ def _is_whole(x: Tensor) -> bool:
 def _layout(x: Tensor, slot: int, known: Sequence[Tensor]) -> _Layout:
     base, view = known[slot], (tuple(x.shape), x.stride(), x.storage_offset())
     if x.dtype is not base.dtype:
-        raise _Unrecordable
+        raise Unrecordable
     return _Layout(slot, None if view == (tuple(base.shape), base.stride(), 0) else view)

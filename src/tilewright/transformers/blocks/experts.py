@@ -112,10 +112,10 @@ class FusedExperts:
         return f"experts with {'clamped ' * bool(self.gate.limit)}{'gated ' * (self.layout.inputs > 1)}{name}"
 
     def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
-        if len(args := positional(module, args, keywords)) != _ARGUMENTS or _gate_method(module) is not self.method:
+        if len(args := positional(module, args, keywords)) != _ARGUMENTS:
             return NotImplemented
-        (x, chosen, weights), layout, parameters = args, self.layout, vars(module)[PARAMETERS]
-        if not (is_usable_input(x) and is_usable_input(weights) and are_usable((weights, *parameters.values()), x)):
+        x, chosen, weights = args
+        if (stage := self.stage(module, x)) is None or not is_usable_input(weights) or weights.device != x.device:
             return NotImplemented
         if (
             type(chosen) is not torch.Tensor
@@ -123,18 +123,25 @@ class FusedExperts:
             or chosen.device != x.device
         ):
             return NotImplemented
-        if (sizes := layout.sizes(parameters)) is None or 0 in sizes or x.shape[1:] != sizes[1:2]:
-            return NotImplemented
         if chosen.dim() != 2 or chosen.shape != weights.shape or chosen.shape[0] != x.shape[0]:
             return NotImplemented
-        up, down, dtype = parameters[layout.up], parameters[layout.down], operand_dtype(x)
-        if up.dtype is not down.dtype or operand_dtype(up) is not dtype:
-            return NotImplemented
-        if chosen.numel() < up.shape[0] and not torch.is_grad_enabled():  # Autocast's copy would read every expert.
-            dtype = up.dtype
+        # For a few tokens, autocast's copy would read every expert.
+        keeps_dtype = chosen.numel() < len(stage.up.weight) and not torch.is_grad_enabled()
+        return run(stage, stage.up.weight.dtype if keeps_dtype else operand_dtype(x), *args)[0]
+
+    def stage(self, module: Module, x: Any) -> Experts | None:
+        """Returns the stage for such tokens, if there is one."""
+        layout, parameters = self.layout, vars(module)[PARAMETERS]
+        if _gate_method(module) is not self.method or not (is_usable_input(x) and are_usable(parameters.values(), x)):
+            return None
+        if (sizes := layout.sizes(parameters)) is None or 0 in sizes or x.shape[1:] != sizes[1:2]:
+            return None
+        up, down = parameters[layout.up], parameters[layout.down]
+        if up.dtype is not down.dtype or operand_dtype(up) is not operand_dtype(x):
+            return None
         up, down = (up.mT, down.mT) if layout.is_transposed else (up, down)
         up, down = Stack(up, parameters.get(layout.up_bias)), Stack(down, parameters.get(layout.down_bias))
-        return run(Experts(up, _in_kernels(self.gate), down, self.interleaved), dtype, *args)[0]
+        return Experts(up, _in_kernels(self.gate), down, self.interleaved)
 
 
 def _gate_method(module: Module) -> Any:

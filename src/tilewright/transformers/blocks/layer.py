@@ -12,7 +12,7 @@ from tilewright.torch.blocks.tape import Tensor
 from tilewright.transformers.blocks import segments
 from tilewright.transformers.blocks.attending import Attending
 from tilewright.transformers.blocks.layer_call import Declined, LayerCall
-from tilewright.transformers.blocks.mixture import routes_each_token_alone
+from tilewright.transformers.blocks.mixture import MixtureAt, mixture_of
 from tilewright.transformers.blocks.norm import FusedNorm
 from tilewright.transformers.blocks.segments import Form, Segment, Unfused
 from tilewright.transformers.modules import Module, named_arguments, original_class, parameter_names, wanted_outputs
@@ -57,7 +57,7 @@ class FusedLayer:
         self._norms = {x: FusedNorm(x) for branch in structure.branches for x in branch if type(x) is NormAt}
         self.float8 = _float8_obstacles(structure.branches, self._read(module).get) if float8 else {}
         self._segments: dict[tuple[bool, ...], list[Segment | Unfused]] = {}
-        self._keeps_tokens_apart: bool | None = None
+        self._mixtures: dict[str, MixtureAt | None] | None = None
         self._for_other_tables: dict[int, FusedLayer | None] = {}
 
     def __str__(self) -> str:
@@ -70,24 +70,29 @@ class FusedLayer:
         if structure.table_width:
             if not _are_tables(tables := given.get("position_embeddings", ())):
                 return NotImplemented
-            if (width := tables[0].shape[-1]) != structure.table_width:
-                other = self._for_tables(module, width)
+            if (other := self.for_tables(module, tables[0].shape[-1])) is not self:
                 return NotImplemented if other is None else other(module, *args, **keywords)
         try:
             call = LayerCall(self, module, given.pop(self._names[0], None), given)
         except Declined:
             return NotImplemented
-        if not all(name in _HARMLESS or self._is_default(name, x) for name, x in call.others.items()):
+        if not self.ignores(call.others):
             return NotImplemented
         result = call.result()
         return result if structure.extra_results is None else (result, *[None] * structure.extra_results)
+
+    def ignores(self, arguments: dict[str, Any]) -> bool:
+        """Says whether these arguments leave what the layer computes as it was proved."""
+        return all(name in _HARMLESS or self._is_default(name, x) for name, x in arguments.items())
 
     def _is_default(self, name: str, value: Any) -> bool:
         """A keyword that `forward` does not name is taken to be off if it is None or False."""
         return value is self._defaults[name] if name in self._defaults else value is None or value is False
 
-    def _for_tables(self, module: Module, width: int) -> "FusedLayer | None":
+    def for_tables(self, module: Module, width: int) -> "FusedLayer | None":
         """Only the model knows how much of a head it rotates, so the first proof may have been for other tables."""
+        if width == self.structure.table_width:
+            return self
         if width not in self._for_other_tables:
             try:
                 self._for_other_tables[width] = FusedLayer(module, *self._options, width)
@@ -97,9 +102,13 @@ class FusedLayer:
 
     def keeps_tokens_apart(self, module: Module) -> bool:
         """Says whether only its masked attention takes one token's values to another."""
-        if self._keeps_tokens_apart is None:
-            self._keeps_tokens_apart = all(routes_each_token_alone(at(module, path)) for path in self.kept)
-        return self._keeps_tokens_apart
+        return all(self.mixtures(module).values())
+
+    def mixtures(self, module: Module) -> dict[str, MixtureAt | None]:
+        """Returns the parts of each `kept` child, or None if it is no plain mixture of experts."""
+        if self._mixtures is None:
+            self._mixtures = {path: mixture_of(at(module, path)) for path in self.kept}
+        return self._mixtures
 
     def _read(self, module: Module) -> dict[str, Any]:
         return dict(zip(self._paths, self._getter(module), strict=False))

@@ -32,27 +32,32 @@ class FusedRouter:
     """`order` picks the module's results from the stage's. One that `flattens` takes any leading axes."""
 
     def __init__(self, top_k: int, renormalizes: bool, order: tuple[int, ...], flattens: bool) -> None:
-        self._top_k, self._renormalizes, self._order, self._flattens = top_k, renormalizes, order, flattens
+        self._top_k, self._renormalizes, self.order, self._flattens = top_k, renormalizes, order, flattens
         self._dtypes: dict[Any, tuple[Any, Any]] = {}
 
     def __str__(self) -> str:
         return f"router to the top {self._top_k} experts"
 
     def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
-        if len(args := positional(module, args, keywords)) != 1 or not is_usable_input(x := args[0]):
+        if len(args := positional(module, args, keywords)) != 1 or (stage := self.stage(module, x := args[0])) is None:
             return NotImplemented
+        results = run(stage, operand_dtype(x), x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
+        return tuple([results[i] for i in self.order])
+
+    def stage(self, module: Module, x: Any) -> Router | None:
+        """Returns the stage for such an input, if there is one."""
+        if not is_usable_input(x):
+            return None
         weight, bias = parameters = module.weight, getattr(module, "bias", None)
         if not are_usable(parameters, x) or x.shape[-1:] != weight.shape[1:] or weight.shape[0] < self._top_k:
-            return NotImplemented
+            return None
         dtype, has_other_bias = operand_dtype(x), bias is not None and bias.shape != weight.shape[:1]
         if (x.dim() != 2 and not self._flattens) or operand_dtype(weight) is not dtype or has_other_bias:
-            return NotImplemented
+            return None
         dtypes = self._result_dtypes(module, x, dtype)
         if dtypes[0] is not dtype and not x.dtype is weight.dtype is dtype:  # The module may turn autocast off.
-            return NotImplemented
-        stage = Router(Entry(None, Projection([Linear(weight, bias)])), self._top_k, self._renormalizes, *dtypes)
-        results = run(stage, dtype, x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
-        return tuple([results[i] for i in self._order])
+            return None
+        return Router(Entry(None, Projection([Linear(weight, bias)])), self._top_k, self._renormalizes, *dtypes)
 
     def _result_dtypes(self, module: Module, x: Tensor, dtype: Any) -> tuple[Any, Any]:
         """Models differ in which of the logits and the weights they widen, so the original is asked once."""
@@ -60,7 +65,7 @@ class FusedRouter:
         if key not in self._dtypes:
             with torch.no_grad():
                 found = original_class(module).forward(module, x.new_zeros((1, x.shape[-1])))
-            self._dtypes[key] = found[self._order.index(0)].dtype, found[self._order.index(1)].dtype
+            self._dtypes[key] = found[self.order.index(0)].dtype, found[self.order.index(1)].dtype
         return self._dtypes[key]
 
 

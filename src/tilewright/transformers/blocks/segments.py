@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.ops.attention.base import AttentionSettings
-from tilewright.torch.blocks import float8, stages
+from tilewright.torch.blocks import decoding, float8, stages
 from tilewright.torch.blocks.activations import activation_of
 from tilewright.torch.blocks.attend import Attend
+from tilewright.torch.blocks.cached import AttendCached
 from tilewright.torch.blocks.chain import Chain, Link, Names
 from tilewright.torch.blocks.heads import Heads, Rotary
 from tilewright.torch.blocks.rows import MoveRows
@@ -22,7 +23,8 @@ from tilewright.transformers.proofs.structure import AttentionAt, Branch, MlpAt,
 
 # A call gives these tensors beside the layer's parameters.
 TABLES, MASKS, ROWS = ("cos", "sin"), ("mask", "boundaries"), ("indices", "inverse")
-_GIVEN = *TABLES, *MASKS, *ROWS
+CACHE = "keys", "values", "positions"
+_GIVEN = *TABLES, *MASKS, *ROWS, *CACHE
 _NOTHING = "nothing"  # No step gives a value of this name, so a stage that takes it gets None.
 
 
@@ -34,6 +36,7 @@ class Form(NamedTuple):
         drops_padding: Whether the call has `ROWS`.
         attends: Whether attention is a fused stage, with `MASKS`.
         returns_heads: Whether "k" and "v" are results too, for a cache that is still empty.
+        decodes: Whether it is a decoding step, with a `CACHE` of our own.
     """
 
     branches: tuple[Branch, ...]
@@ -41,6 +44,7 @@ class Form(NamedTuple):
     drops_padding: bool
     attends: bool
     returns_heads: bool
+    decodes: bool = False
 
 
 class Settings(NamedTuple):
@@ -168,11 +172,18 @@ def _norm(norm: NormAt, name: str, outputs: Names) -> Fused:
 
 
 def _attention(form: Form, norm: NormAt | None, body: AttentionAt, is_added: bool) -> Iterator[Fused | Unfused]:
-    def qkv(get: Getter, settings: Settings) -> Stage:
+    def heads(get: Getter) -> Heads:
         q_norm, k_norm = (x and x.read(get) for x in (body.q_norm, body.k_norm))
         rotary = Rotary(get("cos"), get("sin"), body.rotated) if body.rotated else None
-        heads = Heads(*body.heads, q_norm, k_norm, rotary)
-        return stages.Qkv(_entry(form, get, norm, body.inputs), heads, settings.batch)
+        return Heads(*body.heads, q_norm, k_norm, rotary)
+
+    def qkv(get: Getter, settings: Settings) -> Stage:
+        entry = _entry(form, get, norm, body.inputs)
+        return stages.Output(entry) if form.decodes else stages.Qkv(entry, heads(get), settings.batch)
+
+    def attend_cached(get: Getter, _: Settings) -> Any:
+        scale, cap = map(dict(body.keywords).get, ("scaling", "softcap"))
+        return AttendCached(heads(get), scale, cap, get(body.sinks or ""), *map(get, CACHE))
 
     def attend(get: Getter, settings: Settings) -> Stage:
         assert settings.attention is not None
@@ -183,11 +194,13 @@ def _attention(form: Form, norm: NormAt | None, body: AttentionAt, is_added: boo
         return stages.Output(_entry(form, get, None, [body.output]))
 
     held = *_paths(norm, body.q_norm, body.k_norm, *body.inputs), *(TABLES if body.rotated else ())
-    yield Fused(qkv, ("x",), ("q", "k", "v", "x"), held, body.inputs)
-    if form.attends:
-        yield Fused(attend, ("q", "k", "v"), ("y",), (*MASKS, *filter(None, [body.sinks])))
+    sinks, split = tuple(filter(None, [body.sinks])), ("q", "k", "v")
+    if form.decodes:
+        yield Fused(qkv, ("x", _NOTHING), ("y",), held, body.inputs)
+        yield Fused(attend_cached, ("y",), ("y",), (*CACHE, *sinks))
     else:
-        yield Unfused(body, ("q", "k", "v"), ("y",))
+        yield Fused(qkv, ("x",), (*split, "x"), held, body.inputs)
+        yield Fused(attend, split, ("y",), (*MASKS, *sinks)) if form.attends else Unfused(body, split, ("y",))
     inputs, outputs = (("y", "x"), ("x",)) if is_added else (("y", _NOTHING), ("y",))
     yield Fused(output, inputs, outputs, body.output.paths, [body.output])
 
@@ -208,7 +221,7 @@ def _entry(form: Form, get: Getter, norm: NormAt | None, linears: Sequence[Linea
 
 
 def _kind(form: Form, linears: Sequence[LinearAt]) -> Any:
-    return float8 if linears[0] in form.in_float8 else stages
+    return decoding if form.decodes else float8 if linears[0] in form.in_float8 else stages
 
 
 def _paths(*parts: NormAt | LinearAt | None) -> Names:
