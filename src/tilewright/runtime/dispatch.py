@@ -30,7 +30,7 @@ UNREAD = Miss(None)
 _NO_TABLE: tuple[Callable[..., Any], Callable[..., Any]] = (lambda *_: None, lambda *_: None)
 UNEXPORTED = BufferError, RuntimeError, TypeError, ValueError  # A library that cannot export an array raises these.
 
-_framework_of_type, _simulation = frameworks.known.get, simulation.active.get
+_framework_of_type, _simulation, _rehearsal = frameworks.known.get, simulation.active.get, rehearsals.active.get
 
 # A planner checks a call and chooses its launch. It may depend on nothing but the dispatcher's settings and what the
 # table's key holds, and on integers for which it adds to the call's `ranges`. If it allocates results, they take the
@@ -76,7 +76,7 @@ class Dispatcher:
         """Launches with no view made in Python, and returns the new results or else the last value. Or a `Miss`."""
         leader, run, returned = values[self._leader], self.run, values[-1]
         framework = _framework_of_type(type(leader))
-        if framework is None or not framework.passes_directly(values) or _simulation() is not None:
+        if framework is None or not framework.passes_directly(values) or _simulation() or _rehearsal():
             return UNREAD
         try:
             outcome = run(*(stream,) + values)  # noqa: RUF005  (it is faster)

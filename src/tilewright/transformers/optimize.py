@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.base.errors import ArgumentTypeError
@@ -16,6 +16,7 @@ from tilewright.transformers.blocks.head import recognize_head
 from tilewright.transformers.blocks.layer import FusedLayer
 from tilewright.transformers.blocks.norm import recognize_lone_norm
 from tilewright.transformers.blocks.router import is_router, recognize_router
+from tilewright.transformers.generation.site import Generation
 from tilewright.transformers.models import ModelSite
 from tilewright.transformers.modules import Module
 from tilewright.transformers.proofs import leaves
@@ -81,7 +82,7 @@ class _Search:
             self.report.skipped[name] = "it is excluded"
             return
         if isinstance(module, PreTrainedModel):
-            self.sites[module], owner = ModelSite(), name
+            self.sites[module], owner = ModelSite(generation=self._generation(name, module)), name
         children = dict(module.named_children())
         if name in self._included and (recognize := self._recognizer(name, module)) is not None:
             if (block := self._try(name, module, recognize)) is not None:
@@ -100,6 +101,13 @@ class _Search:
             children = {} if leaves.is_linear(module) else children
         for path, child in children.items():
             self.visit(f"{name}.{path}" if name else path, child, owner)
+
+    def _generation(self, name: str, model: Module) -> Generation | None:
+        if not isinstance(model, GenerationMixin):
+            return None
+        modules = model.named_modules(prefix=name)
+        left = [x for x, each in modules if x in self._excluded or not (x in self._included or any(each.children()))]
+        return Generation(self.report, f"{left[0]} is to run its own code" if left else None)
 
     def _recognizer(self, name: str, module: Module) -> Recognizer | None:
         """Returns the proof for the kind of block that the module looks like."""

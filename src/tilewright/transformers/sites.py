@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerationMixin
 
 from tilewright.arrays.frameworks import pytorch_private as private
 from tilewright.torch.selecting import ORIGINAL
@@ -31,9 +32,9 @@ class Site:
         reason: Why the last proof failed.
     """
 
-    def __init__(self, recognize: Callable[[Module], Block]) -> None:
+    def __init__(self, recognize: Callable[[Module], Any]) -> None:
         self._recognize, self.reason, self._proofs = recognize, "", float(_MOST_PROOFS)
-        self._known: list[tuple[Guard, Block | None]] = []  # The latest comes first.
+        self._known: list[tuple[Guard, Block | None, str]] = []  # The latest comes first.
         self._choices = WeakIdKeyDictionary()  # This has the block, or None, that served each living input.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,19 +42,20 @@ class Site:
 
     def block(self, module: Module) -> Block | None:
         self._proofs, known = min(self._proofs + 1 / _CALLS_FOR_A_PROOF, _MOST_PROOFS), self._known
-        for i, (guard, block) in enumerate(known):
+        for i, (guard, block, reason) in enumerate(known):
             if guard.holds(module):
                 if i:
-                    self._known = [known[i], *known[:i], *known[i + 1 :]]
+                    self._known, self.reason = [known[i], *known[:i], *known[i + 1 :]], reason
                 return block
         if self._proofs < 1:
+            self.reason = "it keeps changing"
             return None
         self._proofs, guard, block = self._proofs - 1, Guard(module), None
         try:
             block = self._recognize(module)
         except Unproved as reason:
             self.reason = str(reason)
-        self._known = [(guard, block), *known[: _MOST_KNOWN - 1]]
+        self._known = [(guard, block, self.reason), *known[: _MOST_KNOWN - 1]]
         return block
 
     def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
@@ -104,8 +106,33 @@ def _subclass(kind: Any) -> type:
             return kind.__reduce_ex__(self, protocol)
         return _new, (kind,), self.__getstate__()
 
-    made = subclass_of(kind, {"forward": forward, "__reduce_ex__": reduce, ORIGINAL: kind})
+    members = {"forward": forward, "__reduce_ex__": reduce, ORIGINAL: kind}
+    made = subclass_of(kind, members | (_generating(kind) if issubclass(kind, GenerationMixin) else {}))
     return made
+
+
+def _generating(kind: Any) -> dict[str, Any]:
+    """Returns the methods through which a model's `Generation` sees each loop of `generate`, and each move."""
+
+    def generation_of(model: Module) -> Any:
+        return getattr(vars(model).get(SITE), "generation", None)
+
+    def wrapped(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(kind, name))
+        def loop(self: Module, *args: Any, **keywords: Any) -> Any:
+            generation = None if torch.compiler.is_compiling() else generation_of(self)
+            result = NotImplemented if generation is None else generation(self, name, *args, **keywords)
+            return getattr(kind, name)(self, *args, **keywords) if result is NotImplemented else result
+
+        return loop
+
+    def move(self: Module, *args: Any, **keywords: Any) -> Any:
+        if (generation := generation_of(self)) is not None:
+            generation.pool.clear()
+        return getattr(kind, private.APPLY)(self, *args, **keywords)
+
+    loops = {name: wrapped(name) for name in GENERATION_MODES_MAPPING.values() if hasattr(kind, name)}
+    return loops | {private.APPLY: move}
 
 
 def _new(kind: type) -> Module:

@@ -106,6 +106,7 @@ def has_forward_hooks(module: Any) -> bool:
 # These keys of an `nn.Module`'s attributes hold its children, its tensors, its hooks, and what `compile` made of it.
 CHILDREN, PARAMETERS, BUFFERS, COMPILED_CALL = "_modules", "_parameters", "_buffers", "_compiled_call_impl"
 COMPILED_CHILD = "_orig_mod"  # What `torch.compile` returns for a module has that module under this name.
+APPLY = "_apply"  # A module's `to`, `cpu`, `half` and the like all call this method.
 HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 _OF_DYNAMO = {

@@ -46,7 +46,7 @@ class Embedding(NamedTuple):
 
 
 class Chooser:
-    """The state of `batch` sequences, for so many `steps`.
+    """The state of `batch` sequences, for so many `steps`, under rules that have these `launches`.
 
     Attributes:
         x: The next step's input.
@@ -55,8 +55,8 @@ class Chooser:
         history: For each step, the tokens and then which sequences have finished.
     """
 
-    def __init__(self, rules: Rules, batch: int, vocabulary: int, steps: int, like: Tensor) -> None:
-        (self._adjusts, self._samples), make = rules.launches, like.new_zeros
+    def __init__(self, launches: tuple[bool, bool], batch: int, vocabulary: int, steps: int, like: Tensor) -> None:
+        (self._adjusts, self._samples), make = launches, like.new_zeros
         self.x, self.logits = make((batch, like.shape[1])), make((batch, vocabulary), dtype=torch.float32)
         self.scores = torch.zeros_like(self.logits) if self._adjusts else self.logits
         self.positions, self._steps = (make(batch, dtype=torch.int32) for _ in range(2))
@@ -79,10 +79,10 @@ class Chooser:
         if self._samples:
             self._uniform.copy_(self._uniforms[:steps].uniform_()[0])
 
-    def follow_prompt(self, logits: Tensor, lengths: Tensor, seen: Tensor | None) -> None:
+    def follow_prompt(self, logits: Tensor, lengths: list[int], seen: Tensor | None) -> None:
         """Takes the prompts' last logits, their lengths, and the tokens that a penalty is for."""
         self.logits.copy_(logits)
-        self.positions.copy_(lengths - 1)
+        self.positions.copy_(torch.tensor([x - 1 for x in lengths], device="cpu"))
         self._finished.zero_()
         if seen is not None:
             self._seen.copy_(seen)

@@ -10,19 +10,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from tilewright.arrays.dtypes import uint8
-from tilewright.arrays.frameworks.placeholders import UNREAD_HOST, Buffer, Recording
-from tilewright.arrays.frameworks.pytorch import FRAMEWORK, FROM_TORCH, allocator
-from tilewright.arrays.view import View
+from tilewright.arrays.frameworks.pytorch import FRAMEWORK, allocator
 from tilewright.base.bounded import Choices
-from tilewright.base.options import options
 from tilewright.runtime import builds, native, plans, rehearsals, simulation
-from tilewright.runtime.call import Call
-from tilewright.runtime.dispatch import UNEXPORTED, Launched, Planner
-from tilewright.runtime.programs import ARENA_ALIGNMENT, packed
-from tilewright.runtime.replays import ALLOCATOR_ALIGNMENT, moved
+from tilewright.runtime.dispatch import UNEXPORTED, Launched
+from tilewright.runtime.programs import ARENA_ALIGNMENT
 from tilewright.torch.blocks.recording import Recorder, Unrecordable, can_record
 from tilewright.torch.blocks.tape import Tensor
 from tilewright.torch.bridge.rehearsal import on_meta

@@ -69,8 +69,10 @@ def copy_of(module: Module, stubber: Stubber = lambda *_: None, path: str = "") 
     attributes, given = vars(twin), vars(module)
     attributes |= vars(torch.nn.Module()) | {k: x for k, x in given.items() if torch.is_tensor(x)} | settings_of(module)
     attributes |= {name: dict(given[name]) for name in (PARAMETERS, BUFFERS)} | {name: {} for name in HOOKS}
-    for name in ("forward", COMPILED_CALL, "gradient_checkpointing"):
+    for name in ("forward", COMPILED_CALL):
         attributes.pop(name, None)
+    if "gradient_checkpointing" in attributes:
+        twin.gradient_checkpointing = False
     for name, child in given[CHILDREN].items():
         if child is not None:
             where = f"{path}.{name}" if path else name

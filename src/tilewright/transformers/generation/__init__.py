@@ -1,0 +1,1 @@
+"""The loop that `generate` takes in an optimized model."""

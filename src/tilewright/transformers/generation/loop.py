@@ -1,0 +1,79 @@
+"""Our loop. The model's own `forward` reads the prompts, and a recorded step gives each further token."""
+
+from typing import Any
+
+import torch
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.generation.caches import extend_cache, fill_rings
+from tilewright.transformers.generation.decoder import Decoder
+from tilewright.transformers.generation.request import Request
+from tilewright.transformers.generation.sessions import Pool, Sessions
+from tilewright.transformers.generation.watching import Watcher
+from tilewright.transformers.modules import Module
+
+
+class Loop:
+    """The constructor may still refuse the call, and changes nothing that transformers' loop would need."""
+
+    def __init__(self, model: Module, decoder: Decoder, pool: Pool, request: Request) -> None:
+        decoder.check(model, request)
+        self._model, self._layers, self._request, self._longest = model, decoder.layers, request, max(request.lengths)
+        self._sessions = Sessions(model, decoder, pool, len(request.lengths), request.rules)
+        self._session, self._tables = self._sessions.open(self._longest, self._longest + request.steps)
+        self._outputs: dict[str, list[Tensor]] = {name: [] for name in ("scores", "logits") if request.wants(name)}
+        self._tokens: list[Tensor] = []  # Each session adds its own, as (B, steps).
+        self._count = 0
+
+    def run(self) -> Any:
+        """Returns what transformers' loop would."""
+        request = self._request
+        self._read_prompts()
+        while not self._fill_session():
+            old = self._session
+            self._session, self._tables = self._sessions.open(old.shape.capacity, self._longest + request.steps)
+            self._session.follow(old)
+            self._sessions.close(old)
+        if request.streamer is not None:
+            request.streamer.end()
+        result = torch.cat([request.tokens, *(x.to(request.tokens.device) for x in self._tokens)], 1)
+        if request.config.return_dict_in_generate:
+            extend_cache(request.cache, self._session.caches, self._layers, request.lengths, self._count - 1)
+            outputs = {name: tuple(x[: self._count]) for name, x in self._outputs.items()}
+            result = GenerateDecoderOnlyOutput(sequences=result, **outputs, **{request.cache_name: request.cache})
+        if self._session.chooser.x.is_cuda:  # The next call may be on another stream.
+            torch.cuda.current_stream(self._session.chooser.x.device).synchronize()
+        self._sessions.close(self._session)
+        return result
+
+    def _read_prompts(self) -> None:
+        request, session = self._request, self._session
+        logits = self._model._prefill(request.tokens, request.config, request.inputs).logits[:, -1]
+        fill_rings(session.caches, request.cache, self._layers, request.lengths)
+        session.chooser.follow_prompt(logits, request.lengths, request.seen(logits))
+        if not request.config.return_dict_in_generate:
+            request.cache.layers.clear()
+
+    def _fill_session(self) -> bool:
+        """Takes the steps that the session has room for, and says whether they were the last."""
+        request, session, done = self._request, self._session, self._count
+        steps = min(request.steps, session.shape.capacity - self._longest) - done
+        least = max(request.rules.least - done, 0)
+        session.start(self._tables, request.rules._replace(least=least), request.ends, steps)
+        returns_rings = request.config.return_dict_in_generate and any(x.place.window for x in self._layers)
+        watcher = Watcher(session.chooser.history, request.streamer, least if request.ends else steps, returns_rings)
+        for step in range(done, done + steps):
+            if step:
+                session.step()
+            else:
+                session.chooser.choose(self._sessions.embedding)
+            for name, found in self._outputs.items():
+                found.append(getattr(session.chooser, name).to(request.tokens.device, copy=True))
+            watcher.note_step()
+            if watcher.count:
+                break
+        watcher.finish()
+        self._count += watcher.count or steps
+        self._tokens.append(session.chooser.history[: self._count - done, 0].T.clone())
+        return bool(watcher.count) or self._count == request.steps
