@@ -202,7 +202,7 @@ class _Stopping(transformers.StoppingCriteria):
 
 OTHER_CALLS = {
     "beams": lambda _: {"num_beams": 2},
-    "drafts": lambda pair: {"prompt_lookup_num_tokens": 2, "tokens": pair.tokens[:1]},
+    "looks tokens up": lambda pair: {"prompt_lookup_num_tokens": 2, "tokens": pair.tokens[:1]},
     "_Favouring": lambda _: {"logits_processor": [_Favouring()]},
     "NoRepeatNGram": lambda _: {"no_repeat_ngram_size": 2},
     "_Stopping": lambda _: {"stopping_criteria": [_Stopping()]},

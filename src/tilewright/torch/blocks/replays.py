@@ -107,7 +107,7 @@ def _viewed(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
 def _recorded(given: Values, run: Pass) -> tuple[_Replay, _Planner]:
     """Returns the replay, and what gives the plan for the values, the new arrays and then the arena."""
     recorder = Recorder(next(x for x in given if x is not None))
-    values = [None if x is None else recorder.stand_in(x) for x in given]
+    values: list[Any] = [None if x is None else recorder.stand_in(x) for x in given]
     for x, stand_in in zip(given, values, strict=True):
         if x is not None:
             recorder.note(stand_in, x.data_ptr() % ARENA_ALIGNMENT, True)

@@ -1,7 +1,7 @@
 """A language model that is proved whole, and the checks of it that depend on the call."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import GenerationMixin, PreTrainedModel
@@ -56,15 +56,14 @@ class Decoder:
     def check(self, model: Module, request: Request) -> None:
         """Refuses a call in which the model would do more than the proof has seen."""
         require_plain(model, "the model")
-        longest = max(request.lengths)
-        last = longest + request.steps - 2  # This is the position of the last token that the model reads.
+        last = request.longest + request.steps - 2  # This is the position of the last token that the model reads.
         if self.structure.places and last >= len(at(model, self.structure.places).weight):
             raise Unproved("it may run out of position embeddings")
-        if any(_tables_change(model, x, longest - 1, last) for x in self._varying):
+        if any(_tables_change(model, x, request.longest - 1, last) for x in self._varying):
             raise Unproved("its rotary frequencies change within this length")
-        limit = getattr(model.config, "original_max_position_embeddings", None)  # There Phi-3 drops its cache.
-        has_limit = limit and getattr(type(model), _PREPARING) is not getattr(GenerationMixin, _PREPARING)
-        if has_limit and request.length <= limit < request.length + request.steps - 1:
+        limit = getattr(model.config, "original_max_position_embeddings", None) or 0  # There Phi-3 drops its cache.
+        prepares_itself = getattr(type(model), _PREPARING) is not getattr(GenerationMixin, _PREPARING)
+        if prepares_itself and request.length <= limit < request.length + request.steps - 1:
             raise Unproved("it computes its cache anew within this length")
         kept = request.cache.layers
         for layer in self.layers:
@@ -73,10 +72,13 @@ class Decoder:
             if type(found) is not kind or getattr(found, "sliding_window", None) != window or window == 1:
                 raise Unproved(f"the cache of {layer.place.path} does not keep what its mask shows")
 
-    def tables(self, model: Module, count: int) -> Tables:
-        """Returns the cosines and sines of the first `count` positions."""
+    def tables(self, model: Module, count: int, longest: int) -> Tables:
+        """Returns the cosines and sines of the first `count` positions, after prompts of up to `longest` tokens."""
+        twins = {x: copy_of(at(model, x.path)) for x in self._rotaries}
+        for x in self._varying:
+            _tables(model, x, twins[x], torch.tensor([longest - 1]))
         positions = torch.arange(count, device=self.embedding(model).device)
-        return {x: _tables(model, x, copy_of(at(model, x.path)), positions) for x in self._rotaries}
+        return {x: _tables(model, x, twin, positions) for x, twin in twins.items()}
 
     def embedding(self, model: Module) -> Tensor:
         return at(model, self.structure.embedding).weight
@@ -122,7 +124,7 @@ def _layer(model: Module, place: LayerAt, block: FusedLayer) -> Layer:
         raise Unproved(f"{path}.{block.kept[0]} is more than a router and its experts")
     bodies = [x.body for x in structure.branches if not isinstance(x.body, ModuleAt)]
     adapters = [x for body in bodies for linear in (*body.inputs, body.output) for x in linear.adapters]
-    if any(x.dropout for x in (*structure.branches, *adapters)):
+    if any(x.dropout for x in structure.branches) or any(x.dropout for x in adapters):
         raise Unproved(_DROPOUT)
     attention = next(x for x in bodies if isinstance(x, AttentionAt))
     has_its_window = dict(attention.keywords).get("sliding_window") in (None, place.window)
@@ -134,7 +136,7 @@ def _layer(model: Module, place: LayerAt, block: FusedLayer) -> Layer:
 def _tables(model: Module, place: TablesAt, twin: Module, positions: Tensor) -> list[Tensor]:
     """Some rotary embeddings remember their longest input, so this runs a copy."""
     like = model.get_input_embeddings().weight.new_empty((1, 1, 0))
-    given = {parameter_names(type(twin))[0]: like, "position_ids": positions.to(like.device)[None]}
+    given = {parameter_names(original_class(twin))[0]: like, "position_ids": positions.to(like.device)[None]}
     return [x[0] for x in twin.forward(**given, **dict(place.others))]
 
 

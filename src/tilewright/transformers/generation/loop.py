@@ -19,9 +19,9 @@ class Loop:
 
     def __init__(self, model: Module, decoder: Decoder, pool: Pool, request: Request) -> None:
         decoder.check(model, request)
-        self._model, self._layers, self._request, self._longest = model, decoder.layers, request, max(request.lengths)
-        self._sessions = Sessions(model, decoder, pool, len(request.lengths), request.rules)
-        self._session, self._tables = self._sessions.open(self._longest, self._longest + request.steps)
+        self._model, self._layers, self._request = model, decoder.layers, request
+        self._sessions = Sessions(model, decoder, pool, request)
+        self._session, self._tables = self._sessions.open(request.longest)
         self._outputs: dict[str, list[Tensor]] = {name: [] for name in ("scores", "logits") if request.wants(name)}
         self._tokens: list[Tensor] = []  # Each session adds its own, as (B, steps).
         self._count = 0
@@ -32,7 +32,7 @@ class Loop:
         self._read_prompts()
         while not self._fill_session():
             old = self._session
-            self._session, self._tables = self._sessions.open(old.shape.capacity, self._longest + request.steps)
+            self._session, self._tables = self._sessions.open(old.shape.capacity)
             self._session.follow(old)
             self._sessions.close(old)
         if request.streamer is not None:
@@ -49,7 +49,8 @@ class Loop:
 
     def _read_prompts(self) -> None:
         request, session = self._request, self._session
-        logits = self._model._prefill(request.tokens, request.config, request.inputs).logits[:, -1]
+        outputs = self._model._prefill(request.tokens, request.config, request.inputs)
+        logits, request.inputs[request.cache_name] = outputs.logits[:, -1], outputs[request.cache_name]
         fill_rings(session.caches, request.cache, self._layers, request.lengths)
         session.chooser.follow_prompt(logits, request.lengths, request.seen(logits))
         if not request.config.return_dict_in_generate:
@@ -58,7 +59,7 @@ class Loop:
     def _fill_session(self) -> bool:
         """Takes the steps that the session has room for, and says whether they were the last."""
         request, session, done = self._request, self._session, self._count
-        steps = min(request.steps, session.shape.capacity - self._longest) - done
+        steps = min(request.steps, session.shape.capacity - request.longest) - done
         least = max(request.rules.least - done, 0)
         session.start(self._tables, request.rules._replace(least=least), request.ends, steps)
         returns_rings = request.config.return_dict_in_generate and any(x.place.window for x in self._layers)

@@ -53,6 +53,10 @@ class Request(NamedTuple):
     def cache(self) -> Any:
         return self.inputs[self.cache_name]
 
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
     def wants(self, output: str) -> bool:
         """Takes "scores" or "logits"."""
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{output}"))
@@ -146,7 +150,7 @@ def _by_kind(processors: Any, samples: bool) -> dict[type, Any]:
     for processor in processors:
         keeps_one = getattr(processor, "min_tokens_to_keep", 1) == 1
         is_usual = keeps_one and getattr(processor, "filter_value", -math.inf) == -math.inf
-        if type(processor) not in kinds or not is_usual or getattr(processor, "min_p", 0):
+        if type(processor) not in kinds or not is_usual or vars(processor).get("min_p"):
             raise Unproved(f"it has the logits processor {type(processor).__name__}")
     return {type(processor): processor for processor in processors}
 

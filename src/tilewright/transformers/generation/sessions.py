@@ -11,6 +11,7 @@ from tilewright.kernels.common import ceil_div
 from tilewright.torch.blocks.choosing import Chooser, Embedding, Rules
 from tilewright.torch.blocks.programs import Program
 from tilewright.transformers.generation.decoder import Decoder, Tables, parameters_of
+from tilewright.transformers.generation.request import Request
 from tilewright.transformers.generation.step import Step
 from tilewright.transformers.modules import Module
 from tilewright.transformers.proofs.decoder import embedding_scale
@@ -100,8 +101,8 @@ class Pool:
 class Sessions:
     """The sessions of one call of `generate`."""
 
-    def __init__(self, model: Module, decoder: Decoder, pool: Pool, batch: int, rules: Rules) -> None:
-        self._model, self._decoder, self._pool, self._batch, self._rules = model, decoder, pool, batch, rules
+    def __init__(self, model: Module, decoder: Decoder, pool: Pool, request: Request) -> None:
+        self._model, self._decoder, self._pool, self._request = model, decoder, pool, request
         structure, weight = decoder.structure, decoder.embedding(model)
         scale = structure.scale * embedding_scale(at(model, structure.embedding), weight.dtype)
         self.embedding = Embedding(weight, scale, structure.places and at(model, structure.places).weight)
@@ -109,18 +110,19 @@ class Sessions:
         modes = operand_dtype(weight), torch.are_deterministic_algorithms_enabled(), _epoch.setdefault(None, object())
         self._state: Any = decoder, scale, modes, layouts
 
-    def open(self, length: int, most: int) -> tuple[Session, Tables]:
-        """Returns a session for sequences that have `length` tokens and may reach `most`, and its rotary tables.
+    def open(self, length: int) -> tuple[Session, Tables]:
+        """Returns a session with room past `length` tokens, and its rotary tables.
 
         A cache starts whole if that is cheap, and otherwise grows by half at a time.
         """
-        weight = self.embedding.weight
-        per_token = sum(map(torch.Size.numel, _cache_shapes(self._decoder, self._batch, 1))) * weight.itemsize
+        request, weight = self._request, self.embedding.weight
+        batch, most = len(request.lengths), request.longest + request.steps
+        per_token = sum(map(torch.Size.numel, _cache_shapes(self._decoder, batch, 1))) * weight.itemsize
         cheap = _idle_bytes(weight.device) // 2 // per_token
         wanted = min(most, max(cheap, length + max(length // 2, _LEAST_CAPACITY)))
         unit = max(_LEAST_CAPACITY, 1 << max(wanted.bit_length() - 3, 0))
-        shape = Shape(self._batch, ceil_div(wanted, unit) * unit, self._rules.launches)
-        tables = self._decoder.tables(self._model, min(shape.capacity, max(most - 1, 1)))
+        shape = Shape(batch, ceil_div(wanted, unit) * unit, request.rules.launches)
+        tables = self._decoder.tables(self._model, min(shape.capacity, most - 1), request.longest)
         if (session := self._pool.take(self._state, shape)) is None:
             with torch.inference_mode(False), torch.no_grad():  # A later call may be outside inference mode.
                 session = Session(self._model, self._decoder, shape, tables, self.embedding)

@@ -26,6 +26,7 @@ from tilewright.transformers.proofs.recognition import CACHE_NAMES
 _PROBING = "tilewright_decoder_probe"  # This names an attention implementation, whose mask function is the trial's.
 _BATCH, _PAST, _TOKENS = 2, 5, 7
 _VAST = 1e12
+_OF_MASKS = "batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "attention_mask", "device"
 
 _trial: contextvars.ContextVar["_Trial"] = contextvars.ContextVar("trial")
 
@@ -79,7 +80,7 @@ def _embedded(module: Module, weight: Tensor) -> Tensor:
     """Returns what the embedding gives for each token, if its weight were this one on the host."""
     twin = copy_of(module)
     twin.padding_idx, vars(twin)[PARAMETERS]["weight"] = None, weight
-    vars(twin)[BUFFERS] = {name: x.cpu() for name, x in module.named_buffers()}
+    vars(twin)[BUFFERS].update((name, x.cpu()) for name, x in module.named_buffers())
     return twin.forward(torch.arange(len(weight), device="cpu")[None])[0]
 
 
@@ -196,8 +197,7 @@ class _Trial:
 
     def mask(self, **keywords: Any) -> Tensor:
         """Stands for the mask function."""
-        sizes = (keywords[name] for name in ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset"))
-        rules = mask_by_rules(*sizes, keywords["mask_function"], keywords["attention_mask"], "cpu")
+        rules = mask_by_rules(*(keywords[name] for name in _OF_MASKS))
         if not (rules and rules.causal and rules.boundaries is rules.kv_lengths is None and rules.padding is not None):
             raise Unproved("its mask is not causal, with any sliding window")
         if not torch.equal(rules.padding.bool(), self._padding.bool()):
