@@ -73,7 +73,10 @@ class Fused(NamedTuple):
 
 
 class Unfused(NamedTuple):
-    """A step that autograd follows: attention, a child module, or dropout with this probability."""
+    """A step that autograd follows: attention, a child module, or dropout with this probability.
+
+    In a decoding step the child is a mixture of experts, whose second input is any residual.
+    """
 
     what: AttentionAt | ModuleAt | float
     inputs: Names
@@ -145,7 +148,8 @@ def _steps(form: Form) -> Iterator[Fused | Unfused]:
 def _branch(form: Form, branch: Branch) -> Iterator[Fused | Unfused]:
     body = branch.body
     # The last matmul's epilogue adds the residual, unless something comes between.
-    is_added = branch.adds_input and not (branch.after or branch.dropout or isinstance(body, ModuleAt))
+    is_called = isinstance(body, ModuleAt) and not form.decodes
+    is_added = branch.adds_input and not (branch.after or branch.dropout or is_called)
     if isinstance(body, AttentionAt):
         yield from _attention(form, branch.before, body, is_added)
     elif isinstance(body, MlpAt):
@@ -153,7 +157,8 @@ def _branch(form: Form, branch: Branch) -> Iterator[Fused | Unfused]:
     else:
         if branch.before:
             yield _norm(branch.before, "x", ("y", "x"))
-        yield Unfused(body, ("y" if branch.before else "x",), ("y",))
+        given = "y" if branch.before else "x"
+        yield Unfused(body, (given, "x"), ("x",)) if is_added else Unfused(body, (given,), ("y",))
     if branch.after:
         yield _norm(branch.after, "y", ("y", "_"))
     if branch.dropout:

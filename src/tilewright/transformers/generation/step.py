@@ -8,7 +8,7 @@ import torch
 from tilewright.lang import math
 from tilewright.ops.matmul.stacked import Finish
 from tilewright.torch.blocks import decoding, projection
-from tilewright.torch.blocks.chain import Link, parts_of
+from tilewright.torch.blocks.chain import Link, Names, parts_of
 from tilewright.torch.blocks.choosing import Chooser, Embedding
 from tilewright.torch.blocks.tape import Tape, Tensor
 from tilewright.transformers.blocks import segments
@@ -73,17 +73,17 @@ class Step:
                 self._links += [(Link(y.make(tensors.get, settings), y.inputs, y.outputs), dtype) for y in step.steps]
             else:
                 assert isinstance(step.what, ModuleAt)
-                self._add_mixture(module, block, step.what.path, *step.inputs, *step.outputs)
+                self._add_mixture(module, block, step.what.path, step.inputs, step.outputs)
 
-    def _add_mixture(self, module: Module, block: FusedLayer, path: str, given: str, result: str) -> None:
+    def _add_mixture(self, module: Module, block: FusedLayer, path: str, takes: Names, gives: Names) -> None:
         """The experts keep their dtype, since autocast's copy would read every one."""
         parts: Any = block.mixtures(module)[path]
         router, experts = (part.stage(at(module, f"{path}.{name}"), self._chooser.x) for name, part in parts)
         if router is None or experts is None:
             raise Declined
         router = router._replace(entry=decoding.Entry(None, decoding.Projection(router.entry.projection.linears)))
-        self._links.append((Link(router, (given,), ("_", "weights", "chosen")), self._dtype))
-        self._links.append((Link(experts, (given, "chosen", "weights"), (result,)), experts.up.weight.dtype))
+        self._links.append((Link(router, takes[:1], ("_", "weights", "chosen")), self._dtype))
+        self._links.append((Link(experts, (takes[0], "chosen", "weights", *takes[1:]), gives), experts.up.weight.dtype))
 
     def prepare(self, _: Tensor) -> None:
         """Makes the projections' operands, which serve every step until the parameters change."""
