@@ -68,7 +68,7 @@ def test_loss_gradients_and_generation(name, auto):
         trio.compare(attention_mask=seen.long(), labels=trio.tokens.masked_fill(~seen, -100))
 
     def generated(model):
-        settings = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        settings = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
         return model.generate(trio.tokens, attention_mask=RIGHT.flip(1).long(), **settings).logits
 
     try:

@@ -170,11 +170,11 @@ def test_a_mask_of_the_users_own(implementation, device):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", ["gemma3_text", pytest.param("gpt2", marks=SLOW), pytest.param("gpt_oss", marks=SLOW)])
-def test_generation(name, cache, device, served):
+def test_transformers_own_generation_loop(name, cache, device, served):
     trio = Trio(tiny_model(name), device, torch.float32)
     settings = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     for seen in (MASKS["left"], torch.ones(3, LENGTH)):
-        settings.update(attention_mask=seen.long().to(device), cache_implementation=cache)
+        settings.update(attention_mask=seen.long().to(device), cache_implementation=cache, max_time=1e6)
         trio.compare(lambda model: model.generate(trio.tokens, do_sample=False, **settings).logits)
     assert served.count(layers_of(trio.ours)[0]) == 10
 

@@ -86,10 +86,11 @@ def test_the_first_proof_of_training_runs_inside_a_checkpoint(reentrant, device)
     trio.compare()
 
 
-def test_generation(device, served):
+def test_transformers_own_generation_loop(device, served):
     trio = Trio(moe_model("qwen3_moe").train(), device, torch.float32)
+    settings = {"max_new_tokens": 3, "do_sample": False, "max_time": 1e6}
     with torch.inference_mode():
-        ours, theirs, _ = (x.eval().generate(trio.tokens[:1], max_new_tokens=3, do_sample=False) for x in trio)
+        ours, theirs, _ = (x.eval().generate(trio.tokens[:1], **settings) for x in trio)
     assert torch.equal(ours, theirs) and all(served.count(part) == 3 for part in parts_of(trio.ours))
 
 
