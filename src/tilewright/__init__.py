@@ -29,6 +29,7 @@ from tilewright.ops.rope import rope
 from tilewright.ops.rows.losses import cross_entropy
 from tilewright.ops.rows.norms import add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
 from tilewright.ops.rows.reductions import amax, amin, argmax, argmin, mean, sum, var
+from tilewright.ops.rows.selection import sample, topk
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.simulation import SimulationError, simulate
 from tilewright.tma import TensorMapDescriptor, im2col_map, im2col_wide_map, tensor_map
@@ -103,10 +104,12 @@ __all__ = [
     "quantize",
     "rms_norm",
     "rope",
+    "sample",
     "simulate",
     "softmax",
     "sum",
     "tensor_map",
+    "topk",
     "var",
     "zero_",
 ]

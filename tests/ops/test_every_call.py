@@ -70,11 +70,12 @@ DISGUISES = {
     "masked": ("numpy", np.ma.asarray, TypeError, "masked array"),
     "read-only": ("numpy", read_only, ValueError, "read-only"),
 }
+POSITIONS = "argmax", "argmin", "sample"
 
 
 @pytest.mark.parametrize(
     ("name", "disguise"),
-    [x for x in itertools.product(OPERATORS, DISGUISES) if x not in (("argmax", "gradient"), ("argmin", "gradient"))],
+    [x for x in itertools.product(OPERATORS, DISGUISES) if x[0] not in POSITIONS or x[1] != "gradient"],
 )
 def test_an_array_that_is_more_than_its_memory_is_refused_on_a_warm_call(name, disguise):
     """A position has no gradient to lose."""

@@ -93,7 +93,10 @@ def test_numpy_arrays(everywhere, name):
 @pytest.mark.parametrize("sizes", [(0, *SIZES[1:]), (SIZES[0], 0, SIZES[2]), (*SIZES[:2], 0), (0, 0, 0)], ids=str)
 @operators(simulator="exhaustive")
 def test_empty_arrays(everywhere, name, sizes):
-    if sizes[2] or name not in ("amax", "amin", "argmax", "argmin", "cross_entropy", "cross_entropy_each"):
+    if name == "sample" and not sizes[2]:
+        with refused(ValueError, "at least one token"):
+            tw.sample(torch.empty(sizes[0], 0, device=everywhere), torch.empty(sizes[0], device=everywhere))
+    elif sizes[2] or name not in ("amax", "amin", "argmax", "argmin", "cross_entropy", "cross_entropy_each"):
         Trial(name, everywhere, sizes).run()
     elif "cross_entropy" not in name:
         with refused(ValueError, "needs elements"):

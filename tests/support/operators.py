@@ -159,6 +159,30 @@ def _position(function, reference):
     return _reduction(function, reference, (-1, 0, -2, None), **wide)
 
 
+def _ranked(d):
+    named = _along(d)
+    size = named["x"].shape[named["axis"]]
+    return named | {"k": min(d.choice(3, 1, size), size)}
+
+
+def _largest(x, axis, k):
+    return tuple(y.narrow(axis, 0, k) for y in x.sort(dim=axis, descending=True, stable=True))
+
+
+def _draws(d):
+    """The uniform numbers lie far from any sum of a few equal probabilities."""
+    uniform = (2 * d.indices(4, *d.batch, d.m) + 1).to(d.dtype) / 8 + 2.0**-7
+    return {"logits": d.rows(), "uniform": uniform, "top_k": d.choice(3, 1, 1000)}
+
+
+def _drawn(logits, uniform, top_k):
+    kept = logits >= logits.topk(min(top_k, logits.shape[-1])).values[..., -1:]
+    p = logits.masked_fill(~kept, -math.inf).softmax(-1)
+    reached = (p > 0) & (p.cumsum(-1) - p <= uniform.nan_to_num(0).clamp(min=0)[..., None])
+    drawn = (reached * torch.arange(logits.shape[-1])).amax(-1)
+    return torch.where(logits.amax(-1).isfinite(), drawn, logits.argmax(-1))
+
+
 def _smooth(function, inputs, reference, **more):
     return Operator(function, inputs, reference, exact=False, differentiable=True, **more)
 
@@ -312,6 +336,10 @@ OPERATORS = {
     "amin": _reduction(tw.amin, lambda x, dim, keepdim: x.amin(() if dim is None else dim, keepdim)),
     "argmax": _position(tw.argmax, torch.argmax),
     "argmin": _position(tw.argmin, torch.argmin),
+    "topk": Operator(
+        tw.topk, _ranked, _largest, results=lambda dtype: (dtype, torch.int64), dtypes=ANY, differentiable=True
+    ),
+    "sample": Operator(tw.sample, _draws, _drawn, results=lambda _: (torch.int64,)),
     "softmax": _smooth(tw.softmax, _along, lambda x, axis: x.softmax(axis)),
     "log_softmax": _smooth(tw.log_softmax, _along, lambda x, axis: x.log_softmax(axis)),
     "rms_norm": _smooth(tw.rms_norm, lambda d: {"x": d.rows(), "weight": d.array(d.k), "eps": EPS}, _normed),

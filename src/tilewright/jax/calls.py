@@ -10,7 +10,7 @@ from tilewright.base.errors import ArgumentError, SetupError
 from tilewright.jax.inputs import closed_among
 from tilewright.ops.operator import Inputs, Operator, UserFunction
 
-_GIVE_INDICES = ("argmax", "argmin")
+_GIVE_INDICES = ("argmax", "argmin", "topk", "sample")
 _CAN_STAGE = jax.__version_info__ >= (0, 10, 2)  # Eager calls also work with older releases.
 
 

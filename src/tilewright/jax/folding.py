@@ -104,6 +104,15 @@ def _reduction(batch: Batch) -> Folded:
     return batch.inputs, batch.settings._replace(axis=axes)
 
 
+def _topk(batch: Batch) -> Folded:
+    return batch.inputs, batch.settings._replace(axis=batch.settings.axis % len(batch.shape(0)) + 1)
+
+
+def _sample(batch: Batch) -> Folded:
+    controls = (batch.aligned(slot, len(batch.shape(1))) for slot in range(2, len(batch.inputs)))
+    return (batch.stacked(0), batch.stacked(1), *controls), batch.settings
+
+
 def _norm(batch: Batch) -> Folded:
     terms = batch.task.operator.results  # `add_rms_norm` has two arrays of rows, and as many results.
     if max(batch.mapped) >= terms or not batch.shape(0):
@@ -162,5 +171,7 @@ _RULES: dict[str, Callable[[Batch], Folded]] = {
     "cross_entropy": _cross_entropy,
     "linear_cross_entropy": _linear_cross_entropy,
     "rope": _rope,
+    "topk": _topk,
+    "sample": _sample,
     "conv": _conv,
 }

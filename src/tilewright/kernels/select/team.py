@@ -1,0 +1,90 @@
+"""The threads that share a row, and how they combine values. On the host the team is one thread, which is its warp."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright import lang
+from tilewright.kernels.common import divide
+from tilewright.kernels.reduce.reducers import Operator, Values, pairwise, warp_reduce
+from tilewright.kernels.select.configs import SelectConfig
+from tilewright.lang import Value
+from tilewright.lang.threads import announce_block, await_blocks
+from tilewright.lang.values import where
+
+
+class Team:
+    """A *member* is a warp, numbered across the cluster. A kernel calls `meet` once, before its first `exchange`."""
+
+    def __init__(self, config: SelectConfig) -> None:
+        self.config, self.thread = config, lang.thread_index()
+        self.warp, self.lane = divide(self.thread, config.warp_size)
+        self.rank: Any = lang.cluster_rank() if config.cluster > 1 else 0
+        self.member, self.members = self.rank * config.warps + self.warp, config.cluster * config.warps
+        self._readers = min(self.members, config.warp_size)  # This many lanes share the values of an exchange.
+        self.lanes_per_block = self._readers // config.cluster
+        if config.cluster > 1:
+            announce_block()
+
+    def meet(self) -> None:
+        """Waits until the other blocks have started, so that their shared memory may be written."""
+        if self.config.cluster > 1:
+            await_blocks()
+
+    def of_block(self, shared: lang.Tensor, rank: Any) -> lang.Tensor:
+        return shared.in_block(rank) if self.config.cluster > 1 else shared
+
+    def in_warp(self, combine: Operator, x: Value) -> Value:
+        """Combines the values of a warp's threads."""
+        return warp_reduce(combine, x, self.config.warp_size)
+
+    def any_in_warp(self, test: Value) -> Value:
+        return lang.ballot(test) != 0 if self.config.warp_size > 1 else test
+
+    def from_lane(self, x: Value, lane: Any) -> Value:
+        return lang.shuffle(x, lane) if self.config.warp_size > 1 else x
+
+    def sums_before(self, values: Values) -> tuple[list[Value], Value]:
+        """Each lane has a run of `values`. Returns the sum of all that precede each in the warp, and the total."""
+        upto = own = pairwise(operator.add, values)
+        sums = [lang.cast(0, own.dtype)]
+        if self.config.warp_size > 1:
+            for power in range(self.config.warp_size.bit_length() - 1):
+                upto += where(self.lane >= 1 << power, lang.shuffle(upto, self.lane - (1 << power)), 0)
+            sums = [where(self.lane > 0, lang.shuffle(upto, self.lane - 1), 0)]
+        for x in values[:-1]:
+            sums.append(sums[-1] + x)
+        return sums, self.from_lane(upto, self.config.warp_size - 1)
+
+    def exchange(self, *values: Value) -> list[list[Value]]:
+        """Gives every warp each member's `values`, and is a barrier for the cluster. It may not be called in a loop.
+
+        Of each value, a lane gets those of a run of members. The runs repeat if there are fewer members than lanes.
+        """
+        config, run = self.config, self.members // self._readers
+        tables = [lang.shared(x.dtype, (self.members,)) for x in values]
+        for table, x in zip(tables, values, strict=True):
+            self.of_block(table, self.lane % config.cluster).store(self.member, x, mask=self.lane < config.cluster)
+        lang.sync_cluster()
+        return [list(table.load(self.lane % self._readers * run, run)) for table in tables]
+
+    def members_of(self, exchanged: Sequence[Value]) -> list[Value]:
+        """Numbers the members whose values this lane has. Where the runs repeat, the numbers go on past the last."""
+        return [self.lane * len(exchanged) + i for i in range(len(exchanged))]
+
+    def in_team(self, combine: Operator, exchanged: Values) -> Value:
+        """Combines the values of all members."""
+        return warp_reduce(combine, pairwise(combine, exchanged), self._readers)
+
+    def in_each_block(self, combine: Operator, exchanged: Values) -> Value:
+        """Combines the values of each block's members. Each block's result is in `lanes_per_block` lanes."""
+        return warp_reduce(combine, pairwise(combine, exchanged), self.lanes_per_block)
+
+    def across_blocks(self, combine: Operator, x: Value) -> Value:
+        """Combines the results of `in_each_block`."""
+        return warp_reduce(combine, x, self.config.cluster, self.lanes_per_block)
+
+    def before_member(self, exchanged: Values) -> Value:
+        """Adds up the values of the members before this one."""
+        pairs = zip(exchanged, self.members_of(exchanged), strict=True)
+        return self.in_warp(operator.add, pairwise(operator.add, [where(i < self.member, x, 0) for x, i in pairs]))
