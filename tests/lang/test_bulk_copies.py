@@ -46,6 +46,20 @@ def test_bulk_copies_move_a_run_time_number_of_bytes(hopper):
     assert target.tolist() == [*range(8, 20), *[0] * 52]
 
 
+def test_cache_hints_change_no_value(hopper):
+    def hinted(source, target):
+        buffer, barrier = lang.shared(source.dtype, 64), started_barrier(256)
+        lang.bulk_prefetch(source, 256)
+        lang.bulk_load(buffer, source, 256, barrier, evict_first=True)
+        barrier.wait(0)
+        lang.bulk_store(target, buffer, 256)
+        finish_stores()
+
+    source, target = torch.arange(64.0, device=hopper), torch.zeros(64, device=hopper)
+    launch(hinted, source, target)
+    assert torch.equal(source, target)
+
+
 def terms(dtype, device):
     """Returns two arrays whose sums round, and in float16 also overflow or are subnormal."""
     values = torch.randn(2, 64, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 1000

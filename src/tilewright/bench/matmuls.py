@@ -17,10 +17,11 @@ from tilewright.bench.timing import Contestant
 from tilewright.bench.user import with_gelu, with_gelu_tanh
 from tilewright.catalog.selection import select
 from tilewright.kernels.gemm.arguments import GemmArguments
-from tilewright.ops.matmul.dense import matmul
+from tilewright.ops.matmul.dense import linear, matmul
 
 Measure = Callable[[Library, Progress], Iterator[Row]]
 _FEW_ROWS = 128  # up to here, reading the operands sets the pace
+SWIGLU, RESIDUAL = "SwiGLU", "bias and residual"
 
 
 class GemmProblem(NamedTuple):
@@ -33,12 +34,12 @@ class GemmProblem(NamedTuple):
     name: str = ""
     batches: int = 1
     dtype: str | None = None
+    form: str = ""  # It may be `SWIGLU` or `RESIDUAL`.
 
     def __str__(self) -> str:
         sizes = (f"{self.batches} of " if self.batches > 1 else "") + f"{self.m} x {self.n} x {self.k}"
-        return ", ".join(
-            filter(None, (self.name, sizes, "" if self.layout == "nt" else self.layout.upper(), self.dtype))
-        )
+        layout = "" if self.layout == "nt" else self.layout.upper()
+        return ", ".join(filter(None, (self.name, sizes, layout, self.dtype, self.form)))
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -57,6 +58,9 @@ class GemmProblem(NamedTuple):
 
 def measure(library: Library, problem: GemmProblem, *, swiglu: bool = False, kernel: str | None = None) -> Row:
     """Checks and times the problem. `kernel` names one to use in place of the catalog's choice."""
+    if problem.form == RESIDUAL:
+        return _measure_with_residual(library.with_dtype(problem.dtype), problem)
+    swiglu = swiglu or problem.form == SWIGLU
     library, case, activation = library.with_dtype(problem.dtype), str(problem), "swiglu" if swiglu else None
     ours = functools.partial(matmul, activation=activation, kernel=kernel)
     peers = {EAGER: lambda a, b: library.swiglu(a @ b)} if swiglu else {library.blas_name: operator.matmul}
@@ -69,6 +73,17 @@ def measure(library: Library, problem: GemmProblem, *, swiglu: bool = False, ker
     nbytes = bytes_of(a, b, out) if min(problem.m, problem.n) <= _FEW_ROWS else None
     row = Row(case, microseconds, errors, extra_memory=memory, kernel=name)
     return row.rated(2 * problem.batches * problem.m * problem.n * problem.k, nbytes)
+
+
+def _measure_with_residual(library: Library, problem: GemmProblem) -> Row:
+    m, n, k = problem[:3]
+
+    def ours(x: Any, weight: Any, bias: Any, residual: Any) -> Any:
+        return linear(x, weight, bias, epilogue=operator.add, epilogue_args=(residual,))
+
+    peers = {EAGER: lambda x, weight, bias, residual: library.linear(x, weight, bias) + residual}
+    sets = input_sets(library, case := str(problem), lambda: (*library.layer(m, n, k), library.normal(m, n)))
+    return Row(case, *contest(library, case, ours, peers, sets)).rated(2 * m * n * k, bytes_of(*sets[0]))
 
 
 def _load_kernel(arguments: GemmArguments, wanted: str | None) -> str:
@@ -139,10 +154,18 @@ _MODELS = [
 ]
 _SMALL_MODELS = [GemmProblem(197, 768, 192, name="DeiT-Ti up"), GemmProblem(4, 2304, 768, name="GPT-2 QKV, decoding")]
 _MIDDLE = _sized((1024, 1024, 1024), (2048, 2048, 2048), (3000, 5000, 2008), (512, 4096, 4096))
-_DECODE = _sized((128, 4096, 14336), (16, 6144, 4096), (1, 28672, 4096))
+_DECODE = [
+    *_sized((128, 4096, 14336), (16, 6144, 4096), (1, 28672, 4096)),
+    *_sized((1, 28672, 4096), (16, 28672, 4096), form=SWIGLU),
+    *_sized((1, 4096, 14336), (16, 4096, 4096), form=RESIDUAL),
+]
+_SMALL_DECODE = [
+    *_sized((16, 768, 512), (1, 2048, 512)),
+    *(GemmProblem(1, 512, 256, form=x) for x in (SWIGLU, RESIDUAL)),
+]
 
 middle = _suite(_MIDDLE, _sized((192, 256, 256), (300, 500, 200)), 0.90)
-decode = _suite(_DECODE, _sized((16, 768, 512), (1, 2048, 512)), 0.95)
+decode = _suite(_DECODE, _SMALL_DECODE, 0.95)
 models = _suite(_MODELS, _SMALL_MODELS, 0.90)
 swiglu = _suite(_sized((4096, 28672, 4096)), _sized((256, 896, 256)), 1.08, lean=True, swiglu=True)
 batched = _suite(_sized((1024, 1024, 128), batches=64), _sized((192, 192, 64), batches=8), 0.95)

@@ -33,7 +33,7 @@ from tilewright.lang.atomics import (
 from tilewright.lang.flow import loop
 from tilewright.lang.functions import function
 from tilewright.lang.hopper.budgets import claim_registers, release_registers
-from tilewright.lang.hopper.bulk import bulk_load, bulk_reduce_add, bulk_store
+from tilewright.lang.hopper.bulk import bulk_load, bulk_prefetch, bulk_reduce_add, bulk_store
 from tilewright.lang.hopper.copies import (
     TensorMap,
     fence_proxy_async,
@@ -106,6 +106,7 @@ __all__ = [
     "block_size",
     "bool_",
     "bulk_load",
+    "bulk_prefetch",
     "bulk_reduce_add",
     "bulk_store",
     "cast",

@@ -13,6 +13,7 @@ from tilewright.kernels.gemm.quantized.scales import Scales
 from tilewright.kernels.gemm.quantized.weights import DequantizingAccumulator, DequantizingTile
 from tilewright.kernels.gemm.schedulers import Persistent, SplitK, TilePerBlock
 from tilewright.kernels.gemm.stacked import StackedGemm
+from tilewright.kernels.gemm.thin import configs as thin
 from tilewright.kernels.tile.loaders import Operand, Reader, Strategy, Tma, TmaReader
 from tilewright.kernels.tile.mma.mma_sync import MmaTile, StageReader
 from tilewright.kernels.tile.mma.registers import RegisterTile
@@ -74,5 +75,5 @@ __all__ = [
     "WgmmaTile",
 ]
 
-for _family in (*dense.FAMILIES, *scaled.FAMILIES, StackedGemm):
+for _family in (*dense.FAMILIES, *scaled.FAMILIES, *thin.FAMILIES, StackedGemm):
     register(_family)

@@ -6,7 +6,7 @@ A tensor or an element gives each side's first address. Both addresses and the s
 from tilewright.arrays.dtypes import int32
 from tilewright.base.errors import CompileError
 from tilewright.lang.hopper import instruction
-from tilewright.lang.hopper.copies import SUMS
+from tilewright.lang.hopper.copies import SUMS, copy_text
 from tilewright.lang.hopper.mbarrier import MBarrier, require_barrier
 from tilewright.lang.ir import simulated
 from tilewright.lang.tensor import Tensor, tensor_in
@@ -18,20 +18,34 @@ _CHUNK = 16
 def _operands(name: str, buffer: Tensor, array: Tensor, nbytes: Index) -> tuple[Value, Value, Value]:
     """Returns the shared address, the global address and the size."""
     address = tensor_in("shared", buffer, f"the buffer of {name}")._shared_address()
-    tensor_in("global", array, f"the array of {name}")._check_bounds(None)
     if isinstance(buffer.offset, int) and multiple_of(address) < _CHUNK:
         raise CompileError(f"{name} needs shared memory aligned to 16 bytes, and {buffer!r} is not")
+    return address, *_global_operands(name, array, nbytes)
+
+
+def _global_operands(name: str, array: Tensor, nbytes: Index) -> tuple[Value, Value]:
+    tensor_in("global", array, f"the array of {name}")._check_bounds(None)
     if isinstance(nbytes, int) and (nbytes <= 0 or nbytes % _CHUNK):
         raise CompileError(f"{name} copies a positive multiple of 16 bytes, not {nbytes}")
-    return address, array.address_to_read(), scalar(nbytes, int32, "a byte count")
+    return array.address_to_read(), scalar(nbytes, int32, "a byte count")
 
 
-def bulk_load(buffer: Tensor, source: Tensor, nbytes: Index, barrier: MBarrier) -> None:
-    """Starts copying `nbytes` from global to shared memory. `barrier` counts them as they arrive."""
+def bulk_load(buffer: Tensor, source: Tensor, nbytes: Index, barrier: MBarrier, *, evict_first: bool = False) -> None:
+    """Starts copying `nbytes` from global to shared memory. `barrier` counts them as they arrive.
+
+    With `evict_first`, the L2 cache gives them up before other data.
+    """
     require_barrier(barrier, "bulk_load")
-    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+    opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    text = copy_text(opcode, "[%0], [%1], %2, [%3]", evict_first)
     operands = _operands("bulk_load", buffer, source, nbytes)
     instruction("bulk_load", text, simulated("BULK_LOAD", 0, 1, 2, 3), *operands, barrier.address)
+
+
+def bulk_prefetch(source: Tensor, nbytes: Index) -> None:
+    """Asks for `nbytes` of global memory to be brought into the L2 cache."""
+    text = "cp.async.bulk.prefetch.L2.global [%0], %1;"
+    instruction("bulk_prefetch", text, ";", *_global_operands("bulk_prefetch", source, nbytes))
 
 
 def bulk_store(destination: Tensor, buffer: Tensor, nbytes: Index) -> None:

@@ -40,6 +40,13 @@ class Finish(NamedTuple):
     out: Any = None
     out_dtype: DTypeLike = None
 
+    def fused(self) -> tuple[Any, Any, Any]:
+        """Returns an operator's activation, its function and that function's key."""
+        if self.gate is None:
+            return None, self.epilogue, self.epilogue and _key_of(self.epilogue)
+        function = self.gate, self.epilogue
+        return _KEEPING_HALVES if self.keeps_halves else GATE, function, _key_of(function)
+
 
 LowRank = tuple[Array, Array]
 
@@ -71,10 +78,7 @@ def _run(
     finish: Finish,
     kernel: KernelChoice = None,
 ) -> Any:
-    gate, keeps_halves, epilogue, extras, out, out_dtype = finish
-    activation: Any = None if gate is None else _KEEPING_HALVES if keeps_halves else GATE
-    function = epilogue if gate is None else (gate, epilogue)
-    key = function and _key_of(function)
+    (activation, function, key), (extras, out, out_dtype) = finish.fused(), finish[3:]
     inputs = (x, weights[0], *extras) if bias is None else (x, weights[0], bias, *extras)
     settings = bias is not None, activation, out_dtype, kernel
     if low_rank is None and len(weights) == 1:
@@ -82,7 +86,7 @@ def _run(
     inputs += (*weights[1:], *(low_rank or ()))
     try:
         return _STACKED.run(inputs, out, (*settings, is_linear, len(weights), bool(low_rank)), function, key, True)
-    except _NoKernel:
+    except NoKernel:
         pass
     return _in_parts(is_linear, x, weights, bias, low_rank, finish)
 
@@ -106,7 +110,7 @@ class StackedSettings(NamedTuple):
         return count - operand_count(self.has_bias) - len(self.trailing_names)
 
 
-class _NoKernel(Exception):
+class NoKernel(Exception):
     """The arguments are right, but no one kernel takes them."""
 
 
@@ -121,7 +125,7 @@ class StackedMatmul(Operator[StackedSettings]):
 
     def run_cold(self, request: Request[StackedSettings], *others: Any) -> Any:
         if self._unserved and _class_of(request) in self._unserved:
-            raise _NoKernel
+            raise NoKernel
         return super().run_cold(request, *others)
 
     def input_names(self, settings: StackedSettings, count: int) -> Sequence[str]:
@@ -143,7 +147,7 @@ class StackedMatmul(Operator[StackedSettings]):
             if not (kernels := by_cost(args)):
                 self._unserved[_class_of(request)] = True
             if settings.weights > _MAX_WEIGHTS or all(x.operand_refusal(args) for x in kernels):
-                raise _NoKernel
+                raise NoKernel
         return plan_of(args, call, settings.kernel)
 
 

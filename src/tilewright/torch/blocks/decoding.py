@@ -4,13 +4,16 @@ No kernel of the step writes a parameter, so each may load its own while the ker
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+from tilewright.ops.matmul.decoding import InputNorm, decoding_linear
+from tilewright.ops.matmul.stacked import Finish
 from tilewright.torch.blocks import projection, stages
-from tilewright.torch.blocks.projection import Linear, Operands
-from tilewright.torch.blocks.tape import Tensor
+from tilewright.torch.blocks.norm import Norm
+from tilewright.torch.blocks.projection import PLAIN, Linear, Operands
+from tilewright.torch.blocks.tape import Tape, Tensor
 
-Entry, Mlp = stages.Entry, stages.Mlp
+Mlp = stages.Mlp
 
 
 class Projection(projection.Projection):
@@ -29,3 +32,26 @@ class Projection(projection.Projection):
 
     def operands(self, dtype: Any) -> Operands:
         return self.fixed
+
+    def forward(self, tape: Tape, x: Tensor, finish: Finish = PLAIN) -> Any:
+        found = self.in_one_launch(x, None, finish)
+        return super().forward(tape, x, finish) if found is None else found
+
+    def in_one_launch(self, x: Tensor, norm: Norm | None, finish: Finish) -> Any:
+        """Returns the projection of the norm of `x`, or None if the kernel for few rows does not take it."""
+        fixed = self.fixed
+        if self.adapters or x.dtype is not fixed.weights[0].dtype:
+            return None
+        fused = norm and InputNorm(norm.weight, norm.bias, norm.eps, float(norm.offset) or None, norm.centers)
+        return decoding_linear(x, fused, fixed.weights, fixed.bias, finish, self.following)
+
+
+class Entry(stages.Entry):
+    """Its norm runs in the matmul's kernel, where it can."""
+
+    __slots__ = ()
+
+    def forward(self, tape: Tape, x: Tensor, finish: Finish = PLAIN) -> Any:
+        takes_norm = self.norm is not None and isinstance(self.projection, Projection)
+        found = cast(Projection, self.projection).in_one_launch(x, self.norm, finish) if takes_norm else None
+        return super().forward(tape, x, finish) if found is None else found

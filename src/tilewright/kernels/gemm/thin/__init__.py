@@ -1,0 +1,1 @@
+"""Hopper's matmul of a few rows, whose time is that of reading its weights."""

@@ -1,0 +1,94 @@
+"""The matmul of a decoding step, which has few rows, any norm before it, and parameters that no kernel writes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright.catalog.arguments.outputs import as_dtypes
+from tilewright.catalog.selection import by_cost, plan_of
+from tilewright.kernels.gemm.arguments import extra_names
+from tilewright.kernels.gemm.epilogue import Keeping, fusion_of
+from tilewright.kernels.gemm.thin.arguments import NORM_INPUTS, DecodingGemmArguments
+from tilewright.kernels.gemm.thin.configs import MAX_ROWS
+from tilewright.kernels.gemm.thin.inputs import InputNorm
+from tilewright.ops.arrays import Array, Arrays, DTypeLike
+from tilewright.ops.matmul.rules import operand_count
+from tilewright.ops.matmul.stacked import Finish, NoKernel
+from tilewright.ops.operator import KernelChoice, Operator, Request
+from tilewright.runtime.call import Call
+from tilewright.runtime.plans import Plan
+
+
+def decoding_linear(
+    x: Array,
+    norm: InputNorm | None,
+    weights: Arrays,
+    bias: Array | None,
+    finish: Finish,
+    following: Arrays = (),
+    kernel: KernelChoice = None,
+    pace: Any = None,
+) -> Any:
+    """Returns `finish(norm(x) @ W.T + bias)` from one launch, or None if no kernel takes the arguments.
+
+    `W` is the stack of the (N_i, K) `weights`. They and the norm's parameters are read while the kernel before this one
+    runs, so that one must not write them. The `following` weights, which later kernels read, are only prefetched.
+    """
+    if x.shape[0] > MAX_ROWS:
+        return None
+    activation, function, key = finish.fused()
+    biases, of_norm = () if bias is None else (bias,), norm[: len(NORM_INPUTS)] if norm else ()
+    inputs = x, weights[0], *biases, *finish.epilogue_args, *weights[1:], *of_norm, *following
+    counts = len(weights), norm and norm.centers, len(following)
+    settings = bool(biases), activation, finish.out_dtype, kernel, *counts, pace
+    try:
+        return _DECODING.run(inputs, finish.out, settings, function, key, True)
+    except NoKernel:
+        return None
+
+
+class DecodingSettings(NamedTuple):
+    has_bias: bool
+    activation: str | Keeping | None
+    out_dtype: DTypeLike | Sequence[DTypeLike]
+    kernel: KernelChoice
+    weights: int
+    centers: bool | None
+    following: int
+    pace: Any
+
+    @property
+    def trailing_names(self) -> list[str]:
+        """These inputs follow the epilogue's arguments."""
+        weights, norm = [f"weights[{i}]" for i in range(1, self.weights)], () if self.centers is None else NORM_INPUTS
+        return [*weights, *norm, *(f"following[{i}]" for i in range(self.following))]
+
+    def extras(self, count: int) -> int:
+        """Returns how many of `count` inputs are the epilogue's arguments."""
+        return count - operand_count(self.has_bias) - len(self.trailing_names)
+
+
+class DecodingMatmul(Operator[DecodingSettings]):
+    Settings = DecodingSettings
+
+    def input_names(self, settings: DecodingSettings, count: int) -> Sequence[str]:
+        operands = ["x", "weights[0]", "bias"][: operand_count(settings.has_bias)]
+        return [*operands, *extra_names(settings.extras(count)), *settings.trailing_names]
+
+    def plan(self, call: Call, request: Request[DecodingSettings]) -> Plan:
+        inputs, _, settings, function, key = request
+        args = DecodingGemmArguments.from_call(
+            call,
+            fusion_of(settings.has_bias, settings.activation, function, key, settings.extras(len(inputs))),
+            len(inputs),
+            as_dtypes(settings.out_dtype),
+            weight_count=settings.weights,
+            centers=settings.centers,
+            pace=settings.pace,
+            trailing_inputs=len(settings.trailing_names),
+        )
+        if settings.kernel is None and all(x.operand_refusal(args) for x in by_cost(args)):
+            raise NoKernel
+        return plan_of(args, call, settings.kernel)
+
+
+_DECODING = DecodingMatmul("decoding_matmul")
