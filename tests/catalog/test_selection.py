@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.kernels.gemm.thin.configs import CONFIGS as THIN
 from tilewright.targets.cpu import Cpu
 from tilewright.targets.cuda import Cuda
 
@@ -104,7 +105,7 @@ def test_a_kernel_that_does_not_fuse_takes_only_its_own_function():
 def test_explain_accounts_for_every_kernel():
     explanation = tw.explain(args := gemm_args(n=100), cc=90)
     assert explanation.chosen is tw.find_kernels(args, cc=90)[0]
-    assert sorted([explanation.chosen.metadata.name, *explanation.reasons]) == EVERY_GPU_MATMUL
+    assert sorted([explanation.chosen.metadata.name, *explanation.reasons]) == sorted([*EVERY_GPU_MATMUL, *THIN])
     assert "not divisible by 8" in explanation.reasons[first_named("hopper_pingpong", without="any")]
     assert "times as long" in explanation.reasons[first_named("portable")]
     assert str(explanation).splitlines()[0] == f"{explanation.chosen.metadata.name}: chosen"

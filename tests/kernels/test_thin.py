@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional
 
 import tilewright as tw
-from tilewright.ops.matmul.decoding import InputNorm, decoding_linear
+from tilewright.kernels.gemm.thin.inputs import InputNorm
+from tilewright.ops.matmul.decoding import decoding_linear
 from tilewright.ops.matmul.stacked import Finish
 from tilewright.runtime import simulation
 from tilewright.torch.blocks import decoding, stages

@@ -64,6 +64,8 @@ def measure(library: Library, problem: GemmProblem, *, swiglu: bool = False, ker
     library, case, activation = library.with_dtype(problem.dtype), str(problem), "swiglu" if swiglu else None
     ours = functools.partial(matmul, activation=activation, kernel=kernel)
     peers = {EAGER: lambda a, b: library.swiglu(a @ b)} if swiglu else {library.blas_name: operator.matmul}
+    if problem.form:  # A fused form is also held to the library's bare matmul.
+        peers[library.blas_name] = operator.matmul
     sets = input_sets(library, case, lambda: problem.operands(library))
     (a, b), out = sets[0], library.unwritten(*problem.batch, problem.m, problem.n // 2 if swiglu else problem.n)
     name, memory = _load_kernel(GemmArguments(a, b, out, activation=activation), kernel), None
@@ -82,6 +84,7 @@ def _measure_with_residual(library: Library, problem: GemmProblem) -> Row:
         return linear(x, weight, bias, epilogue=operator.add, epilogue_args=(residual,))
 
     peers = {EAGER: lambda x, weight, bias, residual: library.linear(x, weight, bias) + residual}
+    peers[library.blas_name] = lambda x, weight, bias, residual: x @ weight.T
     sets = input_sets(library, case := str(problem), lambda: (*library.layer(m, n, k), library.normal(m, n)))
     return Row(case, *contest(library, case, ours, peers, sets)).rated(2 * m * n * k, bytes_of(*sets[0]))
 

@@ -6,7 +6,8 @@ No kernel of the step writes a parameter, so each may load its own while the ker
 from collections.abc import Sequence
 from typing import Any, cast
 
-from tilewright.ops.matmul.decoding import InputNorm, decoding_linear
+from tilewright.kernels.gemm.thin.inputs import InputNorm
+from tilewright.ops.matmul.decoding import decoding_linear
 from tilewright.ops.matmul.stacked import Finish
 from tilewright.torch.blocks import projection, stages
 from tilewright.torch.blocks.norm import Norm

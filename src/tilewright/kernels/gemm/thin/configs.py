@@ -1,8 +1,9 @@
 """The thin kernels of the catalog: what they take, what they cost and how they are launched."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from tilewright.arrays.view import View
 from tilewright.base.options import options
@@ -34,7 +35,7 @@ PACE = Pace(ahead=6)
 class ThinGemm(BuiltinKernel[A]):
     """The plain matmul of a few rows with 16-bit weights whose contiguous axis is K."""
 
-    operation: Any = GemmArguments
+    operation: ClassVar[type[GemmArguments]] = GemmArguments
     fuses = True
     costs_by_size_class = True
     _constant_weights = False
@@ -93,9 +94,10 @@ class ThinGemm(BuiltinKernel[A]):
     def _specs(self, args: A, arguments: Sequence[Any]) -> tuple[Spec, ...]:
         form, function, x, *others = arguments
         specs = [form, function, _aligned_spec(x)]
+        of_views: dict[str, Any] = {"outputs": _any_spec, "extras": functools.partial(self._spec, args)}
         for field, count in zip(ThinOperands._fields, form.value.counts, strict=True):
             values, others = others[:count], others[count:]
-            of_view = {"outputs": _any_spec, "extras": lambda x: self._spec(args, x)}.get(field, _aligned_spec)
+            of_view = of_views.get(field, _aligned_spec)
             specs += [of_view(x) if type(x) is View else spec_of(x) for x in values]
         return tuple(specs)
 

@@ -55,7 +55,8 @@ class Share:
 
     def __init__(self, weights: Sequence[lang.Tensor], columns: Index, width: int, group: int, chunk: int) -> None:
         self.weights, self.columns, self.width, self.group, self.chunk = weights, columns, width, group, chunk
-        self.k, self.dtype = weights[0].shape[1], weights[0].dtype
+        self.k: Any = weights[0].shape[1]
+        self.dtype = weights[0].dtype
         later = ceil_div(columns, SLAB_ROWS) - lang.block_index() - 1
         self.slabs = (divide(later, lang.grid_size())[0] + 1) * width
         self.steps = self.slabs * ceil_div(self.k, chunk)
