@@ -35,7 +35,7 @@ class SpannedRow:
         team, config = self.team, self.team.config
         return ((team.member * self._step_count + step) * config.warp_size + team.lane) * config.lanes
 
-    def line(self, step: Value) -> Value:
+    def line(self, step: Value) -> Any:
         if self._held is None:
             return self._converted(step, self._load(step))
         return self._held.load((step, self.team.thread, 0), self.team.config.lanes)

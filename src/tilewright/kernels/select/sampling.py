@@ -165,7 +165,7 @@ class _Sampler:
         return self._refine(True, *_in_fixed_point(weigh, mass, p), floor, high)
 
     @lang.function
-    def _refine(self, is_listed: Value | bool, weigh: Weigher, goal: Value, low: Value, high: Value) -> Value:
+    def _refine(self, is_listed: Value | bool, weigh: Weigher, goal: Value, low: Value, high: Value) -> Any:
         bounds = key_of_number(low), key_of_number(high)
         if is_listed:
             key = threshold(self._of_list, self._candidates, key_of_number, weigh, goal, *bounds)
