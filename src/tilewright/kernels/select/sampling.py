@@ -152,7 +152,7 @@ class _Sampler:
         return where(least <= most, self._refine(is_listed, units, goal - found.before, least, most), low)
 
     @lang.function
-    def floor_among_listed(self, weigh: Callable[[Value], Value], p: Value, floor: Value, high: Value) -> Value:
+    def floor_among_listed(self, weigh: Callable[[Value], Value], p: Value, floor: Value, high: Value) -> Any:
         """Works as `floor_of_top_p`, within each block, when the candidates include every logit from `floor` up."""
         team, total = self._team, lang.cast(0, lang.uint64)
         for step in self._candidates.steps():
