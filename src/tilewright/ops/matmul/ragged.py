@@ -15,6 +15,7 @@ from tilewright.kernels.gemm.grouped.arguments import (
     OuterArguments,
     RaggedArguments,
 )
+from tilewright.kernels.gemm.shortlist import shortlist
 from tilewright.lang.threads import HOPPER
 from tilewright.ops.arrays import DTypeLike
 from tilewright.ops.matmul.rules import GemmOperator
@@ -46,7 +47,7 @@ def grouped_inner(
     of `out` gets the sums of the epilogue's last result, over each `SUMMED_COLUMNS` of each row in a group.
     """
     inputs = (x, w, *epilogue_args, ends) if bias is None else (x, w, bias, *epilogue_args, ends)
-    settings = bias is not None, activation, None if type(out) is tuple else out.dtype, kernel, True
+    settings = bias is not None, activation, None if type(out) is tuple else out.dtype, kernel or shortlist(), True
     if rows is not None:
         return (_SUMMING_INNER if sums_rows else _GATHERING_INNER).run(
             (*inputs, rows), out, settings, epilogue, key, True

@@ -15,6 +15,7 @@ from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import by_cost, plan_of
 from tilewright.kernels.gemm.arguments import extra_names, sum_dtype
 from tilewright.kernels.gemm.epilogue import GATE, Keeping, fusion_of
+from tilewright.kernels.gemm.shortlist import Shortlist, shortlist
 from tilewright.kernels.gemm.stacked import StackedGemmArguments
 from tilewright.lang.keys import key_of
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of
@@ -80,7 +81,7 @@ def _run(
 ) -> Any:
     (activation, function, key), (extras, out, out_dtype) = finish.fused(), finish[3:]
     inputs = (x, weights[0], *extras) if bias is None else (x, weights[0], bias, *extras)
-    settings = bias is not None, activation, out_dtype, kernel
+    settings = bias is not None, activation, out_dtype, kernel or shortlist()
     if low_rank is None and len(weights) == 1:
         return (_LINEAR if is_linear else _MATMUL).run(inputs, out, settings, function, key, True)
     inputs += (*weights[1:], *(low_rank or ()))
@@ -143,7 +144,7 @@ class StackedMatmul(Operator[StackedSettings]):
             has_low_rank=settings.has_low_rank,
             trailing_inputs=len(settings.trailing_names),
         )
-        if settings.kernel is None and not args.is_empty:
+        if isinstance(settings.kernel, Shortlist | None) and not args.is_empty:
             if not (kernels := by_cost(args)):
                 self._unserved[_class_of(request)] = True
             if settings.weights > _MAX_WEIGHTS or all(x.operand_refusal(args) for x in kernels):
@@ -168,7 +169,7 @@ def _in_parts(
     ends = list(itertools.accumulate(weight.shape[0] for weight in weights))
     places = list(map(slice, [0, *ends], ends))
     shape, wide = (x.shape[0], ends[-1] if is_linear else weights[0].shape[1]), sum_dtype(dtype, x.shape[1])
-    if shape[0] * wide.itemsize > x.shape[1] * dtype.itemsize and not options.batch_invariant:
+    if shape[0] * wide.itemsize > x.shape[1] * dtype.itemsize and not (options.batch_invariant or shortlist()):
         axis, lefts, rights = int(is_linear), [x], [_joined(weights, 0)]
         if low_rank:
             lefts, rights = [x, low_rank[0]], [*rights, low_rank[1]]

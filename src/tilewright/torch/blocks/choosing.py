@@ -11,6 +11,7 @@ from tilewright.lang.values import where
 from tilewright.ops.head.steps import NoSettings, Step
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.rows.reductions import argmax
+from tilewright.ops.rows.selection import sample
 from tilewright.torch.blocks.tape import Tensor
 
 _ADVANCE = Step(
@@ -98,8 +99,6 @@ class Chooser:
         if self._adjusts:
             _adjusted(self.logits, self._seen, penalty, self._is_end, self._steps[:, None], least, out=self.scores)
         if self._samples:
-            from tilewright import sample
-
             chosen = sample(self.scores, self._uniform, temperature=temperature, top_k=top_k, top_p=top_p)
         else:
             chosen = argmax(self.scores, axis=-1)

@@ -13,6 +13,7 @@ import torch
 
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK, allocator
 from tilewright.base.bounded import Choices
+from tilewright.kernels.gemm.shortlist import shortlist
 from tilewright.runtime import builds, native, plans, rehearsals, simulation
 from tilewright.runtime.dispatch import UNEXPORTED, Launched
 from tilewright.runtime.programs import ARENA_ALIGNMENT
@@ -31,7 +32,7 @@ def replayed(key: Hashable, values: Values, run: Pass) -> tuple[Values, Any]:
     """Returns `run(values)`. `key` is all that the pass depends on but for the layouts of the values."""
     if rehearsals.active.get() is not None:  # A call on parameters alone would be real, and wait for its kernel.
         return run([on_meta(x) for x in values])
-    key = key, FRAMEWORK.is_deterministic()
+    key = key, FRAMEWORK.is_deterministic(), shortlist()
     if (table := _tables.get(key)) is None:
         _tables[key] = _Table()  # A pass that comes only once is not worth recording.
     elif FRAMEWORK.passes_directly(values) and simulation.active.get() is None and (found := table.run(values, run)):

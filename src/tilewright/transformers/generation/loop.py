@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from tilewright.kernels.gemm.shortlist import any_length
 from tilewright.torch.blocks.tape import Tensor
 from tilewright.transformers.generation.caches import extend_cache, fill_rings
 from tilewright.transformers.generation.decoder import Decoder
@@ -49,7 +50,8 @@ class Loop:
 
     def _read_prompts(self) -> None:
         request, session = self._request, self._session
-        outputs = self._model._prefill(request.tokens, request.config, request.inputs)
+        with any_length():
+            outputs = self._model._prefill(request.tokens, request.config, request.inputs)
         logits, request.inputs[request.cache_name] = outputs.logits[:, -1], outputs[request.cache_name]
         fill_rings(session.caches, request.cache, self._layers, request.lengths)
         session.chooser.follow_prompt(logits, request.lengths, request.seen(logits))

@@ -51,11 +51,11 @@ class Session:
 
     def start(self, tables: Tables, rules: Rules, ends: list[int], steps: int) -> None:
         """Readies it for at most so many steps, with the parameters' present values."""
+        self.program.launch(_PREPARE)  # It comes first, since a step reads its results before it waits.
         for name, pair in tables.items():
             for own, table in zip(self._tables[name], pair, strict=True):
                 own[: len(table)] = table
         self.chooser.start(rules, ends, steps)
-        self.program.launch(_PREPARE)
 
     def follow(self, other: "Session") -> None:
         """Takes over the sequences of a smaller session. A ring that has wrapped has the same size in both."""

@@ -1,0 +1,42 @@
+"""The shortlist of matmuls: under `any_length`, a model's first pass loads all that later lengths need."""
+
+import itertools
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.catalog.providers.language import LanguageKernel
+from tilewright.kernels.gemm.shortlist import SHORTLISTS, any_length
+from tilewright.runtime import builds
+
+
+def test_every_name_is_a_kernel():
+    found = set()
+    for dtype, cc in itertools.product((torch.bfloat16, torch.float32), (None, 80, 90)):
+        a, b, out = (torch.empty(256, 256, dtype=dtype) for _ in range(3))
+        found |= {kernel.metadata.name for kernel in tw.find_kernels(tw.GemmArguments(a, b.T, out), cc=cc)}
+    assert {name for names in SHORTLISTS for name in names} <= found
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.exhaustive_on_host)])
+def test_a_new_length_builds_no_kernel(device, name, monkeypatch):
+    twt = pytest.importorskip("tilewright.transformers")
+    from support.tiny_models import tiny_model
+
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    model, exact, eager = (tiny_model(name).to(device, x) for x in (dtype, torch.float32, dtype))
+    exact.load_state_dict(model.state_dict())
+    twt.optimize_(model)
+
+    def error(candidate, tokens):
+        with torch.no_grad(), any_length():
+            hidden, expected = (x.model(tokens).last_hidden_state for x in (candidate, exact))
+        return (hidden - expected).norm() / expected.norm()
+
+    error(model, torch.randint(50, (2, 12), device=device))
+    builds.finish()
+    monkeypatch.setattr(LanguageKernel, "_build", lambda kernel, *_: pytest.fail(f"it built {kernel.metadata.name}"))
+    for length in (2, 7, 33, 130, 300 if device == "cpu" else 5000):
+        tokens = torch.randint(50, (2, length), device=device)
+        assert error(model, tokens) <= max(2 * error(eager, tokens), 1e-5 if device == "cpu" else 0.1)
