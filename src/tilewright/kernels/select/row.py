@@ -27,7 +27,7 @@ class SpannedRow:
         self._step_count = ceil_div(self.size, config.elements_per_step)
         self._held = lang.shared(lowest.dtype, (config.held, config.threads, config.lanes)) if config.held else None
 
-    def steps(self, unroll: int = 2) -> Iterable[Value]:
+    def steps(self, unroll: int = 1) -> Iterable[Value]:
         return lang.loop(self._step_count, unroll=unroll if self.team.config.threads > 1 else 1).known_to_fit()
 
     def position(self, step: Any) -> Any:

@@ -22,6 +22,7 @@ from tilewright.kernels.select.team import Team
 from tilewright.lang import Tensor, Value
 from tilewright.lang.conversions import working
 from tilewright.lang.math import clamp, fma, isfinite, isnan, maximum, minimum
+from tilewright.lang.math import round as nearest
 from tilewright.lang.trace import current
 from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel
@@ -49,8 +50,11 @@ def sample_rows(
     row = SpannedRow(team, logits[index], upcast, lang.cast(-math.inf, dtype))
     sampler, current().resident_blocks = _Sampler(row, dtype), config.blocks_per_sm
     pdl_sync(pdl)
-    point, heat, k, p = (x[index] if isinstance(x, Tensor) else x for x in (uniform, temperature, top_k, top_p))
+    # One lane loads these. Were they known to be uniform, the compiler would wait for them before it read the row.
+    controls = uniform, temperature, top_k, top_p
+    loaded = [x.load(index, mask=team.lane == 0) if isinstance(x, Tensor) else x for x in controls]
     least, own_most = row.read(math.inf)
+    point, heat, k, p = (team.from_lane(x, 0) for x in loaded)
     heat, k, p = heat.to(dtype), clamp(as_index(k), 0, row.size).to(lang.int32), p.to(lang.float32)
     has_k, has_p = (k > 0) & (k < row.size), p < 1
     rate = clamp(math.log2(math.e) / heat, _TINY, dtype.largest)
@@ -91,7 +95,11 @@ def _weigher(most: Value, rate: Value) -> Callable[[Value], Value]:
 def _in_fixed_point(weigh: Callable[[Value], Value], mass: Value, p: Value) -> tuple[Weigher, Value]:
     """Returns the weigher of logits whose weights add up to `mass`, and the goal that stands for `p`."""
     scale = _WHOLE / mass
-    return lambda x: fma(weigh(x), scale, 0.5).to(lang.uint32), maximum((p * _WHOLE).to(lang.uint32), 1)
+
+    def rounded(x: Value) -> Any:  # A cast would also test for NaN.
+        return lang.ptx("cvt.rni.u32.f32 %0, %1;", x, returns=lang.uint32, host=lambda x: nearest(x).to(lang.uint32))
+
+    return lambda x: lang.line([rounded(y) for y in weigh(x) * scale]), maximum((p * _WHOLE).to(lang.uint32), 1)
 
 
 def _linear_bins(low: Value, high: Value) -> Callable[[Value], tuple[Value, Value]]:

@@ -13,6 +13,7 @@ from tilewright.kernels.reduce.reducers import pairwise
 from tilewright.kernels.select.team import Team
 from tilewright.lang import Value
 from tilewright.lang.math import maximum, minimum
+from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import where
 
 _BITS = 8
@@ -46,7 +47,7 @@ class Histogram:
 
     def __init__(self, team: Team, blocks: int) -> None:
         self._team, self._blocks, self._turn = team, blocks, lang.Variable(0)
-        self._bins, self._found = lang.shared(lang.uint32, (2, BINS)), lang.shared(lang.uint32, (4,))
+        self._bins, self._found = lang.shared(lang.uint32, (2, BINS + WARP_SIZE)), lang.shared(lang.uint32, (4,))
         self._clear()
 
     @lang.function
@@ -58,12 +59,12 @@ class Histogram:
             numbers, inside = bins_of(x)
             if pairwise(operator.or_, list(inside)):
                 weights: Any = [1] * x.lanes if weigh is None else weigh(x)
-                for number, is_inside, weight in zip(numbers, inside, weights, strict=True):
-                    if is_inside:
-                        if self._team.config.threads == 1:
-                            bins[number] += weight
-                        else:
-                            lang.atomic_add(bins, number, weight)
+                # An element outside goes to its lane's spare bin, which costs less than a branch.
+                for number, weight in zip(where(inside, numbers, BINS + self._team.lane), weights, strict=True):
+                    if self._team.config.threads == 1:
+                        bins[number] += weight
+                    else:
+                        lang.atomic_add(bins, number, weight)
 
     @lang.function
     def find(self, goal: Value) -> Found:
@@ -97,7 +98,9 @@ class Histogram:
     def _clear(self) -> None:
         team, zeros = self._team, lang.line([0] * _BINS_PER_LINE, lang.uint32)
         thread = team.config.threads - 1 - team.thread  # The first warp is busy.
-        for line in lang.loop(thread, BINS // _BINS_PER_LINE, team.config.threads, unroll=1).known_to_fit():
+        for line in lang.loop(
+            thread, (BINS + WARP_SIZE) // _BINS_PER_LINE, team.config.threads, unroll=1
+        ).known_to_fit():
             self._bins.store((self._turn.value, line * _BINS_PER_LINE), zeros)
 
 

@@ -1,16 +1,32 @@
 """The threads that share a row, and how they combine values. On the host the team is one thread, which is its warp."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from tilewright import lang
+from tilewright.arrays.dtypes import DType
 from tilewright.kernels.common import divide
 from tilewright.kernels.reduce.reducers import Operator, Values, pairwise, warp_reduce
 from tilewright.kernels.select.configs import SelectConfig
 from tilewright.lang import Value
+from tilewright.lang.math import maximum, minimum
 from tilewright.lang.threads import announce_block, await_blocks
 from tilewright.lang.values import where
+
+# With its lower 31 bits flipped where it is negative, a float32 orders as an int32 does. The flip undoes itself.
+_FLIP = "shr.s32 sign, bits, 31; and.b32 sign, sign, 0x7fffffff; xor.b32 bits, bits, sign;"
+_ON_FLOATS = (
+    f"{{.reg .b32 bits, sign; mov.b32 bits, %1; {_FLIP} redux.sync.OP.s32 bits, bits, -1; {_FLIP} mov.b32 %0, bits;}}"
+)
+_ON_INTEGERS = {lang.int32: "redux.sync.OP.s32 %0, %1, -1;", lang.uint32: "redux.sync.OP.u32 %0, %1, -1;"}
+# One instruction does these for a whole warp.
+_REDUX: dict[tuple[Any, DType], str] = {
+    (combine, dtype): text.replace("OP", name)
+    for combine, name in ((operator.add, "add"), (minimum, "min"), (maximum, "max"))
+    for dtype, text in (_ON_INTEGERS | ({} if name == "add" else {lang.float32: _ON_FLOATS})).items()
+}
 
 
 class Team:
@@ -35,8 +51,12 @@ class Team:
         return shared.in_block(rank) if self.config.cluster > 1 else shared
 
     def in_warp(self, combine: Operator, x: Value) -> Value:
-        """Combines the values of a warp's threads."""
-        return warp_reduce(combine, x, self.config.warp_size)
+        """Combines the values of a warp's threads. Of NaNs, only the one that `maximum` gives may take part."""
+        by_shuffles = functools.partial(warp_reduce, combine, threads=self.config.warp_size)
+        if self.config.warp_size == 1 or (text := _REDUX.get((combine, x.dtype))) is None:
+            return by_shuffles(x)
+        combined: Value = lang.ptx(text, x, returns=x.dtype, host=by_shuffles)
+        return combined
 
     def any_in_warp(self, test: Value) -> Value:
         return lang.ballot(test) != 0 if self.config.warp_size > 1 else test
@@ -74,7 +94,9 @@ class Team:
 
     def in_team(self, combine: Operator, exchanged: Values) -> Value:
         """Combines the values of all members."""
-        return warp_reduce(combine, pairwise(combine, exchanged), self._readers)
+        own = pairwise(combine, exchanged)
+        is_whole_warp = self._readers == self.config.warp_size
+        return self.in_warp(combine, own) if is_whole_warp else warp_reduce(combine, own, self._readers)
 
     def in_each_block(self, combine: Operator, exchanged: Values) -> Value:
         """Combines the values of each block's members. Each block's result is in `lanes_per_block` lanes."""
