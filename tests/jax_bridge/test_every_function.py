@@ -59,12 +59,13 @@ def test_gradients_match_float64(name):
             inputs[key] = x.dequantize(out_dtype="float64")
         elif isinstance(x, torch.Tensor) and key not in exact:
             inputs[key] = x.double() if x.is_floating_point() else x.long()
-    results = jax.tree.leaves(OPERATORS[name].reference(**inputs | exact))
+    results = [x for x in jax.tree.leaves(OPERATORS[name].reference(**inputs | exact)) if x.is_floating_point()]
     weights = [np.random.default_rng(i).standard_normal(tuple(x.shape)) for i, x in enumerate(results)]
     expected = torch.autograd.grad(results, list(exact.values()), list(map(torch.tensor, weights)))
 
     def loss(floats):
-        return sum((x * w).sum() for x, w in zip(jax.tree.leaves(function(arrays | floats)), weights, strict=True))
+        found = [x for x in jax.tree.leaves(function(arrays | floats)) if x.dtype == jnp.float32]
+        return sum((x * w).sum() for x, w in zip(found, weights, strict=True))
 
     assert_trees_close(jax.jit(jax.grad(loss))(floats), dict(zip(exact, expected, strict=True)))
 

@@ -24,6 +24,7 @@ from tilewright.bench import (
     models,
     quantized,
     races,
+    selection,
     steps,
     triton_launch,
 )
@@ -130,6 +131,8 @@ SUITES = {
             bandwidth.bandwidth,
             cases=tuple(bandwidth.CASES),
         ),
+        Suite("topk", "the largest of each row, in float32", selection.topk, needs=("torch",)),
+        Suite("sample", "a token from each row of float32 logits", selection.sample, needs=models.NEEDS),
         Suite("host", "the host's time for a call on small arrays that change", host_cost.host),
         Suite("catalogue", "the host's time to find a kernel and to run it, checks included", host_cost.catalog),
         Suite(
