@@ -68,10 +68,13 @@ def test_in_bfloat16_each_steps_logits_are_as_close_to_float32s_as_eagers(name, 
         assert error(logits, exact[:, step]) <= 2 * error(usual[:, step], exact[:, step]), step
 
 
-def test_multipliers_around_the_layers_are_followed(device):
-    pair = Pair("granite", device, **GRANITE)
-    ours, theirs = pair.same(output_logits=True, return_dict_in_generate=True)
-    torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("name", ["granite", "gemma3_text", "gpt2"])
+def test_what_is_done_to_embeddings_and_logits_is_followed(name, device):
+    pair = Pair(name, device, **GRANITE if name == "granite" else {})
+    embedded = pair.eager.get_input_embeddings()(pair.tokens).detach()
+    for prompts in ({}, {"tokens": None, "inputs_embeds": embedded, "attention_mask": LEFT.to(device)}):
+        ours, theirs = pair.same(output_logits=True, return_dict_in_generate=True, **prompts)
+        torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
 
 
 def test_sequences_end_at_any_end_token_and_are_padded(pair):
@@ -113,11 +116,14 @@ def test_a_streamer_gets_the_prompt_each_token_and_the_end(pair):
     assert streamers[0].calls[-1] == "end"
 
 
-def test_prompts_may_be_embeddings_int32_or_read_in_chunks(pair):
+def test_prompts_may_be_embeddings_int32_or_of_any_length(pair):
     pair.same(tokens=None, inputs_embeds=pair.eager.get_input_embeddings()(pair.tokens).detach())
     pair.same(tokens=pair.tokens.int())
     pair.same(tokens=pair.tokens[:, :1])
-    pair.same(prefill_chunk_size=5, attention_mask=LEFT.to(pair.device))
+    pair.same(
+        tokens=pair.tokens.repeat(1, 7), attention_mask=torch.nn.functional.pad(LEFT, (0, 72), value=1).to(pair.device)
+    )
+    pair.same(tokens=pair.tokens[1:2], attention_mask=LEFT[1:2].to(pair.device))
 
 
 def test_sampling_follows_the_seed(pair):
@@ -208,6 +214,7 @@ OTHER_CALLS = {
     "_Stopping": lambda _: {"stopping_criteria": [_Stopping()]},
     "given a cache": lambda pair: {cache_keyword(pair.eager): transformers.DynamicCache(config=pair.eager.config)},
     "cache_implementation": lambda _: {"cache_implementation": "static", "disable_compile": True},
+    "chunks": lambda _: {"prefill_chunk_size": 5},
     "use_cache": lambda _: {"use_cache": False},
     "padded on the left": lambda pair: {"attention_mask": LEFT.roll(1, 1).to(pair.device)},
     "position_ids": lambda pair: {"position_ids": torch.arange(0, 2 * LENGTH, 2, device=pair.device)[None]},

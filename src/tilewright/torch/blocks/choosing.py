@@ -80,9 +80,9 @@ class Chooser:
         if self._samples:
             self._uniform.copy_(self._uniforms[:steps].uniform_()[0])
 
-    def follow_prompt(self, logits: Tensor, lengths: list[int], seen: Tensor | None) -> None:
-        """Takes the prompts' last logits, their lengths, and the tokens that a penalty is for."""
-        self.logits.copy_(logits)
+    def follow_prompts(self, x: Tensor, lengths: list[int], seen: Tensor | None) -> None:
+        """Takes the prompts' last hidden states, their lengths, and the tokens that a penalty is for."""
+        self.x.copy_(x)
         self.positions.copy_(torch.tensor([x - 1 for x in lengths], device="cpu"))
         self._finished.zero_()
         if seen is not None:

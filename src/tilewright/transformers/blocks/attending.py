@@ -60,8 +60,7 @@ class Attending:
         if packing and packing.shape == x.shape[:2] and not (packing.has_holes and self._implementation == "eager"):
             rules = packing.mask(mask.rules)
         else:
-            # A lone token sees itself under either rule, so it takes the kernel that longer inputs do.
-            rules, packing = self._rules(block, mask, max(x.shape[1], 2), others), None
+            rules, packing = self._rules(block, mask, x.shape[1], others), None
         array, (boundaries, of_keys) = rules.array, rules.boundaries or (None, None)
         if rules.kv_lengths is not None or rules.keys not in (None, x.shape[1]) or boundaries is not of_keys:
             return None

@@ -1,13 +1,11 @@
 """One call of a fused layer: its mask, its cache, its rotary tables and its steps."""
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Cache, EncoderDecoderCache
 
-from tilewright.torch.blocks.chain import Replayed
-from tilewright.torch.blocks.tape import Tensor, run
+from tilewright.torch.blocks.tape import Tensor
 from tilewright.transformers.blocks import segments
 from tilewright.transformers.blocks.attending import Attending
 from tilewright.transformers.blocks.segments import Segment, Settings
@@ -23,6 +21,12 @@ if TYPE_CHECKING:
 
 class Declined(Exception):
     """The call is left to the module's own `forward`. Nothing has been computed."""
+
+
+def called(layer: Module, child: Any, x: Tensor) -> Tensor:
+    """Returns the result of a layer's `ModuleAt`, with a row for each token."""
+    found = at(layer, child.path)(x)
+    return (found[0] if type(found) is tuple else found).reshape(x.shape[:-1].numel(), -1)
 
 
 class LayerCall:
@@ -81,10 +85,8 @@ class LayerCall:
         for step in layer.steps(dtype, self._packing is not None, attends, returns_heads):
             inputs = [values[name] for name in step.inputs]
             if isinstance(step, Segment):
-                inputs += [tensors[name] for name in step.given]
-                inputs += [self._dropout_mask(width, probability) for _, width, probability in step.masks]
-                held = [tensors[name] for name in step.held]
-                results = run(Replayed((step, settings), functools.partial(step.build, settings), held), dtype, *inputs)
+                masks = [self._dropout_mask(width, probability) for _, width, probability in step.masks]
+                results = step.run(settings, dtype, tensors, inputs, masks)
             else:
                 results = (self._unfused(step.what, *inputs),)
             values.update(zip(step.outputs, results, strict=True))
@@ -100,8 +102,7 @@ class LayerCall:
         if isinstance(what, float):
             return torch.nn.functional.dropout(y, what)
         if isinstance(what, ModuleAt):
-            found = at(self._module, what.path)(y.view(*self._x.shape[:-1], -1) if self._packing is None else y[None])
-            return (found[0] if type(found) is tuple else found).reshape(len(y), -1)
+            return called(self._module, what, y.view(*self._x.shape[:-1], -1) if self._packing is None else y[None])
         assert self._layer.attending is not None
         k, v = keys_and_values if self._cache is None else self._update_cache(*keys_and_values)
         return self._layer.attending(self._module, y, k, v, self._mask, self.others).flatten(2).flatten(0, 1)

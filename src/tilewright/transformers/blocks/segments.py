@@ -14,10 +14,10 @@ from tilewright.torch.blocks import decoding, float8, stages
 from tilewright.torch.blocks.activations import activation_of
 from tilewright.torch.blocks.attend import Attend
 from tilewright.torch.blocks.cached import AttendCached
-from tilewright.torch.blocks.chain import Chain, Link, Names
+from tilewright.torch.blocks.chain import Chain, Link, Names, Replayed
 from tilewright.torch.blocks.heads import Heads, Rotary
 from tilewright.torch.blocks.rows import MoveRows
-from tilewright.torch.blocks.tape import Stage, Tensors
+from tilewright.torch.blocks.tape import Stage, Tensors, run
 from tilewright.transformers.proofs.leaves import Getter, LinearAt, NormAt
 from tilewright.transformers.proofs.structure import AttentionAt, Branch, MlpAt, ModuleAt
 
@@ -100,7 +100,14 @@ class Segment:
     given: Names
     masks: Sequence[tuple[str, int, float]]
 
-    def build(self, settings: Settings, held: Tensors, inputs: Tensors) -> Stage:
+    def run(
+        self, settings: Settings, dtype: Any, tensors: dict[str, Any], inputs: Tensors, masks: Tensors = ()
+    ) -> tuple[Any, ...]:
+        """Returns the `outputs`, with matmuls in `dtype`. `tensors` has those that are `held` or `given`."""
+        stage = Replayed((self, settings), functools.partial(self._build, settings), [tensors[x] for x in self.held])
+        return run(stage, dtype, *inputs, *[tensors[x] for x in self.given], *masks)
+
+    def _build(self, settings: Settings, held: Tensors, inputs: Tensors) -> Stage:
         names = *self.inputs, *self.given, *(name for name, _, _ in self.masks)
         get = (dict(zip(self.held, held, strict=True)) | dict(zip(names, inputs, strict=False))).get
         return Chain([Link(x.make(get, settings), x.inputs, x.outputs) for x in self.steps], names, self.outputs)

@@ -1,7 +1,7 @@
 """A language model that is proved whole, and the checks of it that depend on the call."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationMixin, PreTrainedModel
@@ -9,7 +9,9 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tilewright.arrays.frameworks.pytorch_private import CHILDREN, PARAMETERS
 from tilewright.torch.blocks.tape import Tensor
+from tilewright.transformers.blocks import segments
 from tilewright.transformers.blocks.layer import FusedLayer
+from tilewright.transformers.blocks.layer_call import Declined
 from tilewright.transformers.generation.request import Request
 from tilewright.transformers.modules import SITE, Module, original_class, parameter_names
 from tilewright.transformers.proofs.decoder import LayerAt, TablesAt, recognize_decoder
@@ -18,8 +20,9 @@ from tilewright.transformers.proofs.probe import Unproved, copy_of, require_plai
 from tilewright.transformers.proofs.structure import AttentionAt, ModuleAt
 from tilewright.transformers.reading import is_built_in
 from tilewright.transformers.sites import Site
+from tilewright.transformers.tensors import is_usable_input
 
-_OF_THE_LOOP = "_sample", "_update_model_kwargs_for_generation", "_has_unfinished_sequences"
+_OF_THE_LOOP = "_sample", "_prefill", "_update_model_kwargs_for_generation", "_has_unfinished_sequences"
 _PREPARING = "prepare_inputs_for_generation"
 _FARTHEST = 1 << 30
 _DROPOUT = "it has dropout; call model.eval()"
@@ -34,6 +37,14 @@ class Layer(NamedTuple):
     block: FusedLayer
     attention: AttentionAt
     number: int
+
+    def with_tables(self, module: Module, tables: Tables) -> tuple[FusedLayer, dict[str, Any]]:
+        """Returns the block for the layer's own among these tables, and those by their names in its stages."""
+        if self.place.tables is None or not self.block.structure.table_width:
+            return self.block, {}
+        if (block := self.block.for_tables(module, (pair := tables[self.place.tables])[0].shape[-1])) is None:
+            raise Declined
+        return block, dict(zip(segments.TABLES, pair, strict=True))
 
 
 class Decoder:
@@ -56,6 +67,11 @@ class Decoder:
     def check(self, model: Module, request: Request) -> None:
         """Refuses a call in which the model would do more than the proof has seen."""
         require_plain(model, "the model")
+        if (given := request.inputs.get("inputs_embeds")) is not None:
+            weight = self.embedding(model)
+            is_alike = is_usable_input(given) and (given.dtype, given.shape[2]) == (weight.dtype, weight.shape[1])
+            if not (is_alike and self.structure.takes_embeddings):
+                raise Unproved("it does not treat these inputs_embeds as it does its own embeddings")
         last = request.longest + request.steps - 2  # This is the position of the last token that the model reads.
         if self.structure.places and last >= len(at(model, self.structure.places).weight):
             raise Unproved("it may run out of position embeddings")
@@ -74,11 +90,10 @@ class Decoder:
 
     def tables(self, model: Module, count: int, longest: int) -> Tables:
         """Returns the cosines and sines of the first `count` positions, after prompts of up to `longest` tokens."""
-        twins = {x: copy_of(at(model, x.path)) for x in self._rotaries}
-        for x in self._varying:
-            _tables(model, x, twins[x], torch.tensor([longest - 1]))
+        for x in self._varying:  # It remembers its longest input, and forgets that at a short one.
+            _tables(model, x, at(model, x.path), torch.tensor([longest - 1]))
         positions = torch.arange(count, device=self.embedding(model).device)
-        return {x: _tables(model, x, twin, positions) for x, twin in twins.items()}
+        return {x: _tables(model, x, at(model, x.path), positions) for x in self._rotaries}
 
     def embedding(self, model: Module) -> Tensor:
         return at(model, self.structure.embedding).weight
@@ -133,11 +148,10 @@ def _layer(model: Module, place: LayerAt, block: FusedLayer) -> Layer:
     return Layer(place, block, attention, structure.cache.layer)
 
 
-def _tables(model: Module, place: TablesAt, twin: Module, positions: Tensor) -> list[Tensor]:
-    """Some rotary embeddings remember their longest input, so this runs a copy."""
+def _tables(model: Module, place: TablesAt, rotary: Module, positions: Tensor) -> list[Tensor]:
     like = model.get_input_embeddings().weight.new_empty((1, 1, 0))
-    given = {parameter_names(original_class(twin))[0]: like, "position_ids": positions.to(like.device)[None]}
-    return [x[0] for x in twin.forward(**given, **dict(place.others))]
+    given = {parameter_names(original_class(rotary))[0]: like, "position_ids": positions.to(like.device)[None]}
+    return [x[0] for x in rotary.forward(**given, **dict(place.others))]
 
 
 def _tables_change(model: Module, place: TablesAt, first: int, last: int) -> bool:

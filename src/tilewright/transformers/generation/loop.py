@@ -1,14 +1,14 @@
-"""Our loop. The model's own `forward` reads the prompts, and a recorded step gives each further token."""
+"""Our loop. It reads the prompts, and then queues a recorded step for each token."""
 
 from typing import Any
 
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from tilewright.kernels.gemm.shortlist import any_length
 from tilewright.torch.blocks.tape import Tensor
-from tilewright.transformers.generation.caches import extend_cache, fill_rings
+from tilewright.transformers.generation.caches import fill_cache
 from tilewright.transformers.generation.decoder import Decoder
+from tilewright.transformers.generation.prompts import read_prompts
 from tilewright.transformers.generation.request import Request
 from tilewright.transformers.generation.sessions import Pool, Sessions
 from tilewright.transformers.generation.watching import Watcher
@@ -20,7 +20,7 @@ class Loop:
 
     def __init__(self, model: Module, decoder: Decoder, pool: Pool, request: Request) -> None:
         decoder.check(model, request)
-        self._model, self._layers, self._request = model, decoder.layers, request
+        self._model, self._decoder, self._request = model, decoder, request
         self._sessions = Sessions(model, decoder, pool, request)
         self._session, self._tables = self._sessions.open(request.longest)
         self._outputs: dict[str, list[Tensor]] = {name: [] for name in ("scores", "logits") if request.wants(name)}
@@ -40,7 +40,8 @@ class Loop:
             request.streamer.end()
         result = torch.cat([request.tokens, *(x.to(request.tokens.device) for x in self._tokens)], 1)
         if request.config.return_dict_in_generate:
-            extend_cache(request.cache, self._session.caches, self._layers, request.lengths, self._count - 1)
+            lengths, width = [x + self._count - 1 for x in request.lengths], request.length + self._count - 1
+            fill_cache(request.cache, self._session.caches, self._decoder.layers, lengths, width)
             outputs = {name: tuple(x[: self._count]) for name, x in self._outputs.items()}
             result = GenerateDecoderOnlyOutput(sequences=result, **outputs, **{request.cache_name: request.cache})
         if self._session.chooser.x.is_cuda:  # The next call may be on another stream.
@@ -50,13 +51,8 @@ class Loop:
 
     def _read_prompts(self) -> None:
         request, session = self._request, self._session
-        with any_length():
-            outputs = self._model._prefill(request.tokens, request.config, request.inputs)
-        logits, request.inputs[request.cache_name] = outputs.logits[:, -1], outputs[request.cache_name]
-        fill_rings(session.caches, request.cache, self._layers, request.lengths)
-        session.chooser.follow_prompt(logits, request.lengths, request.seen(logits))
-        if not request.config.return_dict_in_generate:
-            request.cache.layers.clear()
+        x = read_prompts(self._model, self._decoder, request, self._sessions.embedding, self._tables, session.caches)
+        session.chooser.follow_prompts(x, request.lengths, request.seen(session.chooser.logits))
 
     def _fill_session(self) -> bool:
         """Takes the steps that the session has room for, and says whether they were the last."""
@@ -64,13 +60,10 @@ class Loop:
         steps = min(request.steps, session.shape.capacity - request.longest) - done
         least = max(request.rules.least - done, 0)
         session.start(self._tables, request.rules._replace(least=least), request.ends, steps)
-        returns_rings = request.config.return_dict_in_generate and any(x.place.window for x in self._layers)
+        returns_rings = request.config.return_dict_in_generate and any(x.place.window for x in self._decoder.layers)
         watcher = Watcher(session.chooser.history, request.streamer, least if request.ends else steps, returns_rings)
         for step in range(done, done + steps):
-            if step:
-                session.step()
-            else:
-                session.chooser.choose(self._sessions.embedding)
+            session.step(is_first=not step)
             for name, found in self._outputs.items():
                 found.append(getattr(session.chooser, name).to(request.tokens.device, copy=True))
             watcher.note_step()

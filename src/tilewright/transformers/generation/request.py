@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from transformers import DynamicCache
@@ -81,6 +82,8 @@ def read_request(
     config = generation_config
     if synced_gpus:
         raise Unproved("its processes take each step together (synced_gpus)")
+    if config.prefill_chunk_size is not None:
+        raise Unproved("it reads its prompts in chunks")
     if config.is_assistant:
         raise Unproved("it assists another model")
     for output in ("attentions", "hidden_states", *["scores"] * bool(config.do_sample)):
@@ -114,19 +117,16 @@ def _lengths(tokens: Tensor, inputs: dict[str, Any]) -> tuple[int, list[int]]:
     batch, length = (tokens if embedded is None else embedded).shape[:2]
     if not batch * length or (tokens if embedded is None else embedded[..., 0]).dim() != 2:
         raise Unproved("its prompts are empty, or are no batch of sequences")
-    lengths = [length] * batch
-    if mask is not None:
-        if mask.shape != (batch, length):
-            raise Unproved("its attention_mask does not have the prompts' shape")
-        seen = mask.cpu().bool()
-        if not seen[:, -1].all() or (seen[:, :-1] > seen[:, 1:]).any():
-            raise Unproved("its prompts are not padded on the left alone")
-        lengths = seen.sum(1).tolist()
+    if mask is not None and mask.shape != (batch, length):
+        raise Unproved("its attention_mask does not have the prompts' shape")
+    seen = np.ones((batch, length), bool) if mask is None else mask.bool().numpy(force=True)
+    if not seen[:, -1].all() or (seen[:, :-1] > seen[:, 1:]).any():
+        raise Unproved("its prompts are not padded on the left alone")
     if positions is None or positions.shape not in ((batch, length), (1, length)):
         raise Unproved("it has no position for each token")
-    if [x + 1 for x in positions[:, -1].tolist()] * (batch // len(positions)) != lengths:
+    if (positions.numpy(force=True) + 1 != seen.cumsum(1))[seen].any():
         raise Unproved("its position_ids do not count the tokens")
-    return length, lengths
+    return length, seen.sum(1).tolist()
 
 
 def _limits(criteria: Any) -> tuple[int, list[int]]:

@@ -21,7 +21,7 @@ from tilewright.transformers.tensors import operand_dtype
 _MOST_IDLE = 4
 _IDLE_SHARE, _IDLE_ON_HOST = 32, 1 << 28  # Idle sessions hold at most this part of a GPU, or so many bytes of a host.
 _LEAST_CAPACITY = 256
-_PREPARE, _STEP = range(2)
+_PREPARE, _CHOOSE, _STEP = range(3)
 
 _epoch: Choices[None, object] = Choices(1)  # A change to the options or the registered kernels empties it.
 
@@ -47,7 +47,7 @@ class Session:
         self.caches = [like.new_empty(x, dtype=operand_dtype(like)) for x in _cache_shapes(decoder, batch, capacity)]
         self._tables = {name: [x.new_zeros((capacity, x.shape[1])) for x in pair] for name, pair in tables.items()}
         step = Step(model, decoder, self.chooser, self.caches, self._tables, embedding)
-        self.program = Program([step.prepare, step], self.chooser.x, parameters_of(model))
+        self.program = Program([step.prepare, step.choose, step], self.chooser.x, parameters_of(model))
 
     def start(self, tables: Tables, rules: Rules, ends: list[int], steps: int) -> None:
         """Readies it for at most so many steps, with the parameters' present values."""
@@ -63,8 +63,9 @@ class Session:
         for own, cache in zip(self.caches, other.caches, strict=True):
             own[..., : cache.shape[3], :] = cache
 
-    def step(self) -> None:
-        self.program.launch(_STEP)
+    def step(self, is_first: bool) -> None:
+        """Chooses a token for each sequence. The first step has been through the layers with the prompts."""
+        self.program.launch(_CHOOSE if is_first else _STEP)
 
 
 class Pool:

@@ -26,7 +26,7 @@ _LOOKAHEAD = 2  # A projection is told of the weights of so many later ones.
 
 
 class Step:
-    """Has the two passes of a `Program`. `caches` has the keys and the values of each layer."""
+    """Has the three passes of a `Program`. `caches` has the keys and the values of each layer."""
 
     def __init__(
         self,
@@ -41,10 +41,8 @@ class Step:
         self._chooser, self._embedding, self._dtype = chooser, embedding, operand_dtype(x)
         self._links: list[tuple[Link, Any]] = []  # Each comes with the dtype of its matmuls.
         for layer, cache in zip(decoder.layers, caches, strict=True):
-            given = dict(zip(segments.CACHE, (*cache, chooser.positions), strict=True))
-            given |= zip(segments.TABLES, tables[layer.place.tables] if layer.place.tables else (), strict=False)
             try:
-                self._add_layer(at(model, layer.place.path), layer, given)
+                self._add_layer(at(model, layer.place.path), layer, cache, tables)
             except Declined:
                 raise Unproved(f"{layer.place.path} has tensors that no fused layer takes") from None
 
@@ -62,10 +60,9 @@ class Step:
         elif structure.multiplier != 1:
             self._finish = self._finish._replace(epilogue=_times, epilogue_args=(structure.multiplier,))
 
-    def _add_layer(self, module: Module, layer: Layer, given: dict[str, Tensor]) -> None:
-        x, dtype, block = self._chooser.x, self._dtype, layer.block
-        if block.structure.table_width and not (block := block.for_tables(module, given["cos"].shape[1])):  # type: ignore[assignment]
-            raise Declined
+    def _add_layer(self, module: Module, layer: Layer, cache: Tensor, tables: Tables) -> None:
+        x, dtype, (block, given) = self._chooser.x, self._dtype, layer.with_tables(module, tables)
+        given |= zip(segments.CACHE, (*cache, self._chooser.positions), strict=True)
         tensors = block.tensors(module, x, dtype) | given
         settings = Settings(x.shape[:1], len(x), None, block.norm_dtypes(module, x.dtype, dtype))
         for step in segments.segments_of(Form(block.structure.branches, frozenset(), False, True, False, True)):
@@ -98,7 +95,11 @@ class Step:
         values = {"x": x}
         for (stage, takes, gives), dtype in self._links:
             values.update(zip(gives, stage.forward(Tape(dtype), *map(values.get, takes)), strict=True))
-        self._head.forward(Tape(self._dtype), values["x"], self._finish)
+        self.choose(values["x"])
+
+    def choose(self, x: Tensor) -> None:
+        """Goes on from the last layer's result."""
+        self._head.forward(Tape(self._dtype), x, self._finish)
         self._chooser.choose(self._embedding)
 
 

@@ -1,5 +1,6 @@
-"""Proves what a language model does around its layers in one decoding step."""
+"""Proves what a language model does around its layers, for the prompts and in a decoding step."""
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable
@@ -50,7 +51,8 @@ class LayerAt(NamedTuple):
 class DecoderAt(NamedTuple):
     """The logits are `cap * tanh(multiplier * head(norm(x)) / cap)`, or have no cap.
 
-    The first layer's input is `scale` times the result of `embedding`, plus the position's row of any `places`.
+    The first layer's input is `scale` times the result of `embedding`, plus the position's row of any `places`. If
+    it `takes_embeddings`, the caller's `inputs_embeds` stand for that result.
     """
 
     embedding: str
@@ -61,12 +63,19 @@ class DecoderAt(NamedTuple):
     head: LinearAt
     multiplier: float
     cap: float | None
+    takes_embeddings: bool = False
 
 
 def recognize_decoder(model: Module, is_layer: Callable[[Module], bool]) -> DecoderAt:
     """The layers are stubs, which have proofs of their own."""
     with probing():
-        return _Trial(model, is_layer).decoder()
+        found = _Trial(model, is_layer, _PAST).decoder()
+        if _Trial(model, is_layer, 0).decoder() != found:
+            raise Unproved("it treats its prompts in another way than its later tokens")
+    with contextlib.suppress(Unproved), probing():
+        is_same = _Trial(model, is_layer, 0, is_embedded=True).decoder()._replace(embedding=found.embedding) == found
+        return found._replace(takes_embeddings=is_same)
+    return found
 
 
 def embedding_scale(module: Module, dtype: Any) -> float:
@@ -86,13 +95,14 @@ def _embedded(module: Module, weight: Tensor) -> Tensor:
 
 def _ratio(found: Tensor, given: Tensor) -> float:
     ratio = float(found.flatten()[0] / given.flatten()[0])
-    return 1.0 if abs(ratio - 1) < 1e-7 else ratio
+    return 1.0 if abs(ratio - 1) < 1e-7 else float(f"{ratio:.12g}")
 
 
 class _Trial:
-    """One step of a copy of the model, on a left-padded batch whose cache is not empty."""
+    """One call of a copy of the model, on a left-padded batch whose cache has `past` tokens."""
 
-    def __init__(self, model: Module, is_layer: Callable[[Module], bool]) -> None:
+    def __init__(self, model: Module, is_layer: Callable[[Module], bool], past: int, is_embedded: bool = False) -> None:
+        self._past, self._is_embedded = past, is_embedded
         self._model, self._is_layer, self._probe = model, is_layer, Probe(leaves.activation_of)
         self._width = model.get_input_embeddings().weight.shape[1]
         self._tokens = torch.arange(_BATCH * (_PAST + 1)).view(_BATCH, -1) % _TOKENS + 1
@@ -133,14 +143,17 @@ class _Trial:
         for each in twin.modules():
             if isinstance(vars(each).get("config"), PreTrainedConfig):
                 each.config = with_implementation(each.config, _PROBING)
-        for number in range(sum(map(self._is_layer, self._model.modules()))):
+        for number in range(sum(map(self._is_layer, self._model.modules())) if self._past else 0):
             self._cache.update(*torch.zeros(2, _BATCH, 1, _PAST, 1), number)
         names = parameter_names(original_class(twin))
         offered = {"attention_mask": self._padding, "position_ids": self._positions, "use_cache": True}
         offered[next(name for name in CACHE_NAMES if name in names)] = self._cache
+        offered |= {"next_sequence_length": 1 if self._past else None, "is_first_iteration": not self._past}
+        if self._is_embedded:
+            offered["inputs_embeds"] = self._note("embedding", "", self._tokens)
         token = _trial.set(self)
         try:
-            inputs = twin.prepare_inputs_for_generation(self._tokens, next_sequence_length=1, **offered)
+            inputs = twin.prepare_inputs_for_generation(self._tokens, **offered)
             return twin.forward(**{name: _on_host(x) for name, x in inputs.items()}, return_dict=True).logits
         finally:
             _trial.reset(token)
@@ -164,7 +177,7 @@ class _Trial:
         return None
 
     def _note(self, kind: str, part: Any, x: Tensor, result: Tensor | None = None) -> Tensor:
-        result = self._probe.random(_BATCH, 1, self._width).double() if result is None else result
+        result = self._probe.random(*x.shape[:2], self._width).double() if result is None else result
         self._calls.append((kind, part, x.clone(), result))
         return result.clone()
 
@@ -175,7 +188,7 @@ class _Trial:
             raise Unproved(f"{path} does not just look up its rows")
 
         def forward(indices: Tensor) -> Tensor:
-            if not torch.equal(indices, (self._tokens if is_of_tokens else self._positions)[:, -1:]):
+            if not torch.equal(indices, (self._tokens if is_of_tokens else self._positions)[:, self._past :]):
                 raise Unproved(f"{path} looks up neither the tokens nor their positions")
             return self._note("embedding" if is_of_tokens else "places", path, indices)
 
@@ -189,7 +202,7 @@ class _Trial:
     def _rotary(self, path: str, module: Module, *args: Any, **keywords: Any) -> tuple[Tensor, ...]:
         given = named_arguments(module, args, keywords)
         del given[parameter_names(original_class(module))[0]]
-        is_usual = torch.equal(given.pop("position_ids"), self._positions[:, -1:])
+        is_usual = torch.equal(given.pop("position_ids"), self._positions[:, self._past :])
         if not is_usual or not all(type(x) is str for x in given.values()):
             raise Unproved(f"{path} is given more than the tokens' positions")
         tables = tuple(self._probe.random(_BATCH, 1, 2) for _ in range(2))
