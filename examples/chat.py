@@ -38,7 +38,6 @@ while True:
         break
     start = time.perf_counter()
     tokens = reply_to(chat)
-    seconds, reason = time.perf_counter() - start, report.skipped.get("generate")
-    loop = "the fast loop" if reason is None else f"transformers' own loop, because {reason}"
-    print(f"[{len(tokens)} tokens in {seconds:.2f} s, by {loop}]\n")
+    seconds, loop = time.perf_counter() - start, report.skipped.get("generate", "it took the fast loop")
+    print(f"[{len(tokens)} tokens in {seconds:.2f} s; {loop}]\n")
     chat.append({"role": "assistant", "content": tokenizer.decode(tokens, skip_special_tokens=True)})

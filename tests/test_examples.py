@@ -80,7 +80,7 @@ def test_the_chat_streams_eagers_greedy_tokens_from_the_fast_loop(monkeypatch, c
     chat, output = example["chat"], capsys.readouterr().out
     assert "Paris" in chat[1]["content"]
     assert all(turn["content"] in output for turn in chat[1::2])
-    assert output.count("by the fast loop") == 2
+    assert output.count("it took the fast loop") == 2
     ours = [example["reply_to"](chat[:turns]).tolist() for turns in (1, 3)]
     twt.restore_(example["model"])
     assert ours == [example["reply_to"](chat[:turns]).tolist() for turns in (1, 3)]

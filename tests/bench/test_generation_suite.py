@@ -45,6 +45,14 @@ def test_eagers_own_tokens_pass_and_an_unlikely_one_does_not(case):
         generator.distance(case)
 
 
+def test_a_call_that_leaves_the_fast_loop_is_an_error():
+    generator = Generator("cpu", "llama", OURS)
+    generator.optimize()
+    generator._model.generation_config.no_repeat_ngram_size = 2
+    with pytest.raises(WrongResultError, match=r"the fast loop was not taken; .* NoRepeatNGramLogitsProcessor"):
+        generator.turn("llama-one-prompt")
+
+
 def test_a_step_reads_the_chosen_experts_and_no_untied_embedding():
     generator = Generator("cpu", "moe", STATIC)
     attention, norms, router, expert, head = 32 * (32 + 16 + 16 + 32), 3 * 32 + 2 * 16, 4 * 32, 3 * 32 * 32, 99 * 32

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 import tilewright as tw
 from tilewright.bench import generators, races, timing
 from tilewright.bench.children import Child
-from tilewright.bench.contest import runner_of
+from tilewright.bench.contest import input_sets, runner_of
 from tilewright.bench.generators import CASES, GREEDY, STATIC
 from tilewright.bench.libraries import PyTorch
 from tilewright.bench.results import OURS, Progress, Row, Target
@@ -76,11 +76,12 @@ def _warm_up(child: Child, case: str, name: str) -> bool:
 
 def _read_bandwidth(library: PyTorch) -> float:
     """Returns the bytes for each microsecond of a large matrix's row sums, by PyTorch's kernel or ours if faster."""
-    matrix = library.normal(*(_READ_SHAPE if library.on_gpu else _TOY_READ_SHAPE))
+    shape = _READ_SHAPE if library.on_gpu else _TOY_READ_SHAPE
+    sets = input_sets(library, WEIGHTS, lambda: (library.normal(*shape),))
     sums = {OURS: lambda x: tw.sum(x, axis=-1), library.name: lambda x: x.sum(-1)}
-    microseconds = timing.race({name: runner_of(library, function, [(matrix,)]) for name, function in sums.items()})
-    nbytes = int(matrix.nbytes)
-    del matrix
+    microseconds = timing.race({name: runner_of(library, function, sets) for name, function in sums.items()})
+    nbytes = int(sets[0][0].nbytes)
+    del sets
     library.torch.cuda.empty_cache()
     return nbytes / min(microseconds.values())
 

@@ -86,6 +86,8 @@ class Generator:
         """Makes the case's first calls, which compile."""
         if self._name == OURS and self._report is None:
             self.optimize()
+        if self._name == STATIC:  # A sliding cache counts in Python, for which dynamo would compile a second time.
+            self.library.torch.compiler.config.dynamic_sources = ".*cumulative_length_int"
         for call in {CASES[case], _greedy(CASES[case]) if CASES[case].peer == GREEDY else CASES[case]}:
             for _ in range(WARM_UP):
                 self.generate(call)
@@ -129,7 +131,7 @@ class Generator:
             keywords["cache_implementation"] = "static"
         self._latest[case] = self._model.generate(prompts, attention_mask=mask, **keywords), mask
         if self._report is not None and (reason := self._report.skipped.get("generate")):
-            raise WrongResultError(f"{case.family}: generate did not take the fast loop: {reason}")
+            raise WrongResultError(f"{case.family}: the fast loop was not taken; {reason}")
 
     def checked(self, title: str, case: Case) -> float:
         """Returns the root mean square of the latest tokens' shortfalls, and refuses more than rounding explains."""
