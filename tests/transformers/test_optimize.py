@@ -241,6 +241,31 @@ def test_autocast_over_float32_weights(name, device):
     trio.compare(under_autocast)
 
 
+@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize(
+    "name", ["qwen3", *(pytest.param(x, marks=SLOW) for x in ("llama", "gemma3_text", "phi3", "gpt2", "gpt_oss"))]
+)
+def test_a_cache_passes_between_the_models_under_autocast(name, is_static, device):
+    trio = Trio(tiny_model(name), device, torch.float32)
+
+    def outcome(first, second):
+        config = first.config
+        cache = transformers.StaticCache(config, LENGTH) if is_static else transformers.DynamicCache(config=config)
+        with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+            first(trio.tokens[:, :3], **{cache_keyword(first): cache})
+            dtypes = [(x.keys.dtype, x.values.dtype) for x in cache.layers]
+            return dtypes, second(trio.tokens[:, 3:4], **{cache_keyword(second): cache}).logits.float()
+
+    try:
+        dtypes, logits = outcome(trio.eager, trio.eager)
+    except RuntimeError as error:
+        assert is_static and "same dtype" in str(error)
+        pytest.skip("this release of transformers gives a static cache's keys and values one dtype")
+    for found in outcome(trio.ours, trio.eager), outcome(trio.eager, trio.ours):
+        assert found[0] == dtypes
+        assert (found[1] - logits).norm() < 0.05 * logits.norm()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_the_same_random_draws(reentrant, device, dropped):
     model, seen = tiny_model("gpt2", attn_pdrop=0.0).to(device).train(), MASKS["right"].to(device)

@@ -54,7 +54,9 @@ class FusedLayer:
         linears = [x for body in bodies if not isinstance(body, ModuleAt) for x in (*body.inputs, body.output)]
         self._weights = [x.paths[0] for x in linears]
         self._adapters = [path for x in linears for path in x.paths[2:]]
-        self._norms = {x: FusedNorm(x) for branch in structure.branches for x in branch if type(x) is NormAt}
+        self._key_norm = next((x.k_norm for x in bodies if type(x) is AttentionAt), None)
+        parts = self._key_norm, *(x for branch in structure.branches for x in branch)
+        self._norms = {x: FusedNorm(x) for x in parts if type(x) is NormAt}
         self.float8 = _float8_obstacles(structure.branches, self._read(module).get) if float8 else {}
         self._segments: dict[tuple[bool, ...], list[Segment | Unfused]] = {}
         self._mixtures: dict[str, MixtureAt | None] | None = None
@@ -140,6 +142,11 @@ class FusedLayer:
             if last:
                 stream = found[last] = self._norms[last].result_dtype(module, stream)
         return tuple(found.items())
+
+    def key_dtype(self, module: Module, operand: Any, table: Tensor | None) -> Any:
+        """Returns the dtype of the model's own keys under autocast, where their norm or rotation may widen them."""
+        dtype = self._norms[self._key_norm].result_dtype(module, operand) if self._key_norm else operand
+        return dtype if table is None else torch.promote_types(dtype, table.dtype)
 
     def steps(self, dtype: Any, drops_padding: bool, attends: bool, returns_heads: bool) -> list[Segment | Unfused]:
         """Returns the steps of a call that has this `Form`, with matmuls in `dtype`."""

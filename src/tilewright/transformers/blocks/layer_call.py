@@ -118,4 +118,6 @@ class LayerCall:
     def _update_cache(self, k: Tensor, v: Tensor) -> Any:
         use = self._layer.structure.cache
         assert use is not None
+        if self._dtype is not self._x.dtype:  # A static cache takes only the dtype that it has had before.
+            k = k.to(self._layer.key_dtype(self._module, k.dtype, self._tensors.get("cos")))
         return self._cache.update(k, v, use.layer, **({"kwargs": self.others} if use.passes_keywords else {}))
