@@ -19,6 +19,7 @@ from tilewright.runtime.builds import Build
 from tilewright.targets.cpu import CPU, Cpu
 from tilewright.targets.cuda import cuda_target
 from tilewright.targets.target import Binary
+from tilewright.torch.blocks.programs import Program
 from tilewright.torch.blocks.projection import _after_adding
 from tilewright.torch.blocks.tape import run
 from tilewright.torch.bridge import rehearsal
@@ -97,6 +98,22 @@ def test_a_forked_child_does_not_wait_for_its_parents_thread(empty_cache):
     status = os.waitpid(child, 0)[1]
     may_end.set()
     assert (status, build.result().image) == (0, b"parent")
+
+
+def test_a_program_waits_for_no_kernel_and_is_recorded_at_once_when_it_has_them(empty_cache, monkeypatch):
+    (factor, scale), x, may_build, build = new_scaling(), torch.ones(8), threading.Event(), Cpu.build
+    monkeypatch.setattr(Cpu, "build", lambda *arguments: may_build.wait(60) and build(*arguments))
+    first = Program([lambda x: scale(x, out=x)], x, ())
+    assert builds.are_running()
+    assert not first.is_recorded
+    may_build.set()
+    first.launch(0)
+    second = Program([lambda x: scale(x, out=x)], x, ())
+    assert first.is_recorded
+    assert second.is_recorded
+    assert x.tolist() == [factor] * 8
+    second.launch(0)
+    assert x.tolist() == [factor**2] * 8
 
 
 def test_both_passes_of_a_stage_compile_at_once(empty_cache, monkeypatch):

@@ -15,9 +15,14 @@ Job = Callable[[Callable[[str], None]], Binary]  # It is given the function to w
 
 _required: ContextVar[list["Build"] | None] = ContextVar("required builds", default=None)
 _only_compiling = ContextVar("only compiling", default=False)
+_may_wait = ContextVar("may wait", default=True)
 _running: set[threading.Event] = set()  # Each is set when its build ends.
 
 is_only_compiling = _only_compiling.get
+
+
+class StillCompiling(Exception):
+    """A binary was asked for inside `without_waiting`, and is not there yet."""
 
 
 class Build:
@@ -45,9 +50,11 @@ class Build:
     def result(self) -> Binary:
         """Returns the binary. While it waits, it rehearses the pass in progress, whose kernels then compile too."""
         while (job := self._job) is not None:
-            if rehearsals.offer.get() is not None:
+            if rehearsals.offer.get() is not None or not _may_wait.get():
                 self._start()
                 if self.is_running:
+                    if not _may_wait.get():
+                        raise StillCompiling
                     rehearsals.rehearse()
             if (ended := self._ended) is not None and ended in _running:
                 ended.wait()
@@ -113,6 +120,16 @@ def only_compiling() -> Iterator[None]:
     finally:
         _required.reset(tokens[0])
         _only_compiling.reset(tokens[1])
+
+
+@contextlib.contextmanager
+def without_waiting() -> Iterator[None]:
+    """Where the block would wait for a kernel, it raises `StillCompiling`. That kernel compiles in the background."""
+    token = _may_wait.set(False)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
 
 
 def are_running() -> bool:

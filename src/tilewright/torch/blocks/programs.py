@@ -22,9 +22,9 @@ Pass = Callable[[Tensor], object]
 class Program:
     """Runs passes, which take `x` and may read and write any other tensors of its device.
 
-    Their kernels start to compile at once, and the first launch records them all. From then on the program holds
-    neither the passes nor the `borrowed` tensors, so its owner must see that those are still there. Passes that cannot
-    be recorded run as they are written.
+    They are recorded at once if their kernels are there. Otherwise those start to compile, and the first launch
+    records. From then on the program holds neither the passes nor the `borrowed` tensors, so its owner must see that
+    those are still there. Passes that cannot be recorded run as they are written.
     """
 
     def __init__(self, passes: Sequence[Pass], x: Tensor, borrowed: Iterable[Tensor]) -> None:
@@ -33,8 +33,12 @@ class Program:
         self._kept: list[Any] = []
         self._may_record = can_record() and simulation.active.get() is None
         if self._may_record:
-            with contextlib.suppress(Exception):  # The pass itself gives the error.
-                _Compiler(x).record_all(passes)
+            try:
+                with builds.without_waiting():
+                    self._record()
+            except Exception:  # If the cause is no missing kernel, the first launch meets it again.
+                with contextlib.suppress(Exception):
+                    _Compiler(x).record_all(passes)
 
     @property
     def is_recorded(self) -> bool:
@@ -61,7 +65,7 @@ class Program:
         recorder = _FixedRecorder(self._x)
         self._launches = [_Launches(steps, recorder) for steps in recorder.record_all(self._passes)]
         self._kept = [*recorder.storages - self._borrowed, *(x.arena.untyped_storage() for x in self._launches)]
-        self._passes, self._borrowed = (), set()
+        self._passes, self._borrowed, self._may_record = (), set(), False
 
 
 class _FixedRecorder(Recorder):
