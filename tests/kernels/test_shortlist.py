@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.catalog.machine import imagined
 from tilewright.catalog.providers.language import LanguageKernel
 from tilewright.kernels.gemm.shortlist import SHORTLISTS, any_length
+from tilewright.kernels.reduce.many_rows import FOR_MANY_ROWS
 from tilewright.runtime import builds
 
 
@@ -17,6 +19,16 @@ def test_every_name_is_a_kernel():
         a, b, out = (torch.empty(256, 256, dtype=dtype) for _ in range(3))
         found |= {kernel.metadata.name for kernel in tw.find_kernels(tw.GemmArguments(a, b.T, out), cc=cc)}
     assert {name for names in SHORTLISTS for name in names} <= found
+
+
+def test_a_norm_has_one_kernel_where_the_best_depends_on_the_rows():
+    best, steady = set(), set()
+    for rows in (1, 16, 512, 8192):
+        x, out, weight = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((rows, 896), (rows, 896), 896))
+        args = tw.ReductionArguments("rms_norm", x, out, axis=1, weight=weight, eps=1e-6).on_machine(imagined((9, 0)))
+        best.add(tw.find_kernels(args, cc=90)[0])
+        steady.add(FOR_MANY_ROWS.kernel(args))
+    assert len(best) > len(steady) == 1
 
 
 @pytest.mark.parametrize("name", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.exhaustive_on_host)])

@@ -117,9 +117,12 @@ class RowKernel(BuiltinKernel[ReductionArguments]):
         return None
 
     def cost(self, args: ReductionArguments) -> float:
+        return self.cost_of_rows(args, MANY_ROWS if _is_batch_invariant(args) else args.rows)
+
+    def cost_of_rows(self, args: ReductionArguments, rows: int) -> float:
+        """Returns the cost if the arguments had so many rows."""
         if not self.config.loops and args.size > self.config.elements_per_step:
             return math.inf
-        rows = MANY_ROWS if _is_batch_invariant(args) else args.rows
         return cycles(self.config, args, rows, self._element_bytes)
 
     def workspace_bytes(self, args: ReductionArguments) -> int:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright.arrays.frameworks.pytorch import FROM_TORCH
+from tilewright.kernels.gemm.shortlist import shortlist
 from tilewright.kernels.reduce.arguments import SIGNATURES
+from tilewright.kernels.reduce.many_rows import FOR_MANY_ROWS
 from tilewright.ops.operator import Inputs
 from tilewright.ops.rows.base import over_rows
 from tilewright.ops.rows.norms import norm_gradients
@@ -12,7 +14,8 @@ from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
 
 
 def _normalize(function: str, inputs: Inputs, dtype: Any) -> Any:
-    return over_rows(function, inputs, -1, dtype=dtype, outputs=len(SIGNATURES[function].outputs))
+    kernel = FOR_MANY_ROWS if shortlist() else None
+    return over_rows(function, inputs, -1, dtype=dtype, outputs=len(SIGNATURES[function].outputs), kernel=kernel)
 
 
 class Norm(NamedTuple):
