@@ -16,6 +16,7 @@ from tilewright.kernels.rope.heads import HeadsConfig, Part, Treatment, transfor
 from tilewright.lang.conversions import working
 from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, Fixed, Spec, TensorSpec
 from tilewright.lang.threads import WARP_SIZE
+from tilewright.lang.tracing import Shape
 from tilewright.ops.operator import Operator, Request
 from tilewright.runtime.call import Call
 from tilewright.runtime.kernel import KernelFunction
@@ -25,7 +26,7 @@ from tilewright.targets.cpu import CPU
 
 # Each of these is the heads and the threads of a step, the blocks on an SM, and whether the blocks are persistent.
 _STREAMING, _NORM_BACKWARD, _ON_HOST = (1, 128, 8, False), (2, 512, 1, True), (1, WARP_SIZE, 1, True)
-_TABLES_AND_NORMS = "cos", "sin", "q's norm's weight", "q's norm's bias", "k's norm's weight", "k's norm's bias"
+TABLES_AND_NORMS = "cos", "sin", "q's norm's weight", "q's norm's bias", "k's norm's weight", "k's norm's bias"
 
 
 class HeadsSettings(NamedTuple):
@@ -47,12 +48,12 @@ class HeadsForward(Operator[HeadsSettings]):
     def plan(self, call: Call, request: Request[HeadsSettings]) -> Plan:
         qkv, *others, out = call.items
         settings = request.settings
-        sources, outputs = _split(qkv, settings), _split(out, settings)
+        sources, outputs = split_projection(qkv, settings), split_projection(out, settings)
         parts = [Part(sources[i], outputs[i], None, *others[2 + 2 * i : 4 + 2 * i]) for i in range(2)]
         return _plan(call, settings, False, others[:2], parts, ())
 
     def input_names(self, settings: HeadsSettings, count: int) -> Sequence[str]:
-        return "the projection", *_TABLES_AND_NORMS
+        return "the projection", *TABLES_AND_NORMS
 
 
 class HeadsBackward(Operator[HeadsSettings]):
@@ -67,13 +68,14 @@ class HeadsBackward(Operator[HeadsSettings]):
         settings, count = request.settings, len(request.inputs)
         dq, dk, dv, qkv, cos, sin, q_weight, _, k_weight, _ = call.items[:count]
         whole, *vectors = call.items[count:]
-        sources = [x.restrided(_swapped(x.shape), _swapped(x.strides)) for x in (dq, dk, dv)]
-        saved = [None if x.eps is None else _split(qkv, settings)[i] for i, x in enumerate(settings[-2:])]
-        parts = map(Part, sources, _split(whole, settings), [*saved, None], (q_weight, k_weight, None), [None] * 3)
+        sources = [swap_tokens_and_heads(x) for x in (dq, dk, dv)]
+        saved = [None if x.eps is None else split_projection(qkv, settings)[i] for i, x in enumerate(settings[-2:])]
+        outputs = split_projection(whole, settings)
+        parts = map(Part, sources, outputs, [*saved, None], (q_weight, k_weight, None), [None] * 3)
         return _plan(call, settings, True, (cos, sin), list(parts), vectors)
 
     def input_names(self, settings: HeadsSettings, count: int) -> Sequence[str]:
-        return "q's gradient", "k's gradient", "v's gradient", "the projection", *_TABLES_AND_NORMS
+        return "q's gradient", "k's gradient", "v's gradient", "the projection", *TABLES_AND_NORMS
 
 
 def _plan(
@@ -87,11 +89,11 @@ def _plan(
     """`vectors` get the parameters' gradients."""
     (batch, length, _, size), machine = parts[0].out.shape, machine_of(call.device)
     spread = [
-        x and _table(x, name, tables[0].shape, batch, length, settings)
+        x and spread_table(x, name, tables[0].shape, batch, length, settings)
         for name, x in zip(("cos", "sin"), tables, strict=True)
     ]
     for part in parts:
-        _check(part, size)
+        check_part(part, size)
     work = [
         (part, treatment)
         for part, treatment in zip(parts, (settings.q, settings.k, Treatment()), strict=False)
@@ -103,7 +105,7 @@ def _plan(
     only_rotates = all(x.eps is None and same_elements(part.source, part.out) for part, x in work)
     shape = size, settings.width if only_rotates else size, settings.width // 2
     is_full = bool(settings.width) and tables[0].shape[2] == settings.width
-    config = _config(machine, *shape, is_full, inverse, parts[0].out.dtype.itemsize, any(x.x for x in parts))
+    config = heads_config(machine, *shape, is_full, inverse, parts[0].out.dtype.itemsize, any(x.x for x in parts))
     tokens_per_block = _tokens_per_block(machine, config, batch * length, settings.keys)
     blocks, partials = ceil_div(batch * length, tokens_per_block), None
     if vectors:
@@ -113,16 +115,17 @@ def _plan(
     # The order of a sum must not depend on the launch before.
     numbers = Scalar(False, -1) if vectors else EITHER_WAY, Scalar(tokens_per_block, -1)
     arguments = Fixed(config, config), Fixed(treatments, treatments), *numbers, *spread, partials
-    plan = _launch(transform_heads, [*arguments, *(x for part in parts for x in part)], blocks, config.threads, call)
+    operands = [x for part in parts for x in part]
+    plan = launch(transform_heads, [*arguments, *operands], (blocks, 1, 1), config.threads, call)
     if not vectors:
         return plan
     final = RowConfig(1, 1, 4, across=True, mode=SCALAR) if machine.target is CPU else FINAL
     fixed = Fixed(config.pdl, config.pdl), Fixed(final, final)
-    adding = _launch(add_partials, [*fixed, partials, *vectors], final.row_tiles(size), final.threads, call)
+    adding = launch(add_partials, [*fixed, partials, *vectors], (final.row_tiles(size), 1, 1), final.threads, call)
     return chained(plan, adding)
 
 
-def _config(
+def heads_config(
     machine: Machine, size: int, width: int, pairs: int, is_full: bool, inverse: bool, itemsize: int, has_saved: bool
 ) -> HeadsConfig:
     problem = size, width, pairs, is_full, inverse
@@ -140,24 +143,31 @@ def _tokens_per_block(machine: Machine, config: HeadsConfig, tokens: int, keys: 
     return int(least)
 
 
-def _launch(function: KernelFunction, values: Sequence[Any], blocks: int, threads: int, call: Call) -> Plan:
+def launch(
+    function: KernelFunction, values: Sequence[Any], grid: Shape, threads: int, call: Call, cluster: int = 1
+) -> Plan:
+    """Plans a launch whose kernel no size changes."""
     arguments = [ABSENT if x is None else x for x in values]
     target = machine_of(call.device).target
-    compiled = function.specialized(tuple(map(_spec, arguments)), (threads, 1, 1), (1, 1, 1), target)
-    return compiled.plan(arguments, (blocks, 1, 1), call.device)
+    compiled = function.specialized(tuple(map(_spec, arguments)), (threads, 1, 1), (cluster, 1, 1), target)
+    return compiled.plan(arguments, grid, call.device)
+
+
+def has_aligned_rows(x: View) -> bool:
+    outer = [stride * x.dtype.itemsize for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1]
+    return x.strides[-1] == 1 and math.gcd(VECTOR_BYTES, x.address, *outer) == VECTOR_BYTES
 
 
 def _spec(x: Any) -> Spec:
     """An array either has aligned rows or may lie in any way, so no number of tokens compiles anew."""
     if type(x) is not View:
         return spec_of(x)
-    outer = [stride * x.dtype.itemsize for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1]
-    if x.strides[-1] == 1 and math.gcd(VECTOR_BYTES, x.address, *outer) == VECTOR_BYTES:
+    if has_aligned_rows(x):
         return TensorSpec(x.dtype, (*[ALIGNED] * (len(x.shape) - 1), UNIT), True, False, is_wide(x))
     return TensorSpec(x.dtype, (ANY,) * len(x.shape), False, False, is_wide(x))
 
 
-def _split(matrix: View, settings: HeadsSettings) -> list[View]:
+def split_projection(matrix: View, settings: HeadsSettings) -> list[View]:
     """Returns the (B, S, H, size) heads of q, k and v."""
     *outer, step = matrix.strides
     first, parts = 0, []
@@ -169,11 +179,11 @@ def _split(matrix: View, settings: HeadsSettings) -> list[View]:
     return parts
 
 
-def _swapped(axes: tuple[int, ...]) -> tuple[int, ...]:
-    return axes[0], axes[2], axes[1], axes[3]
+def swap_tokens_and_heads(x: View) -> View:
+    return x.restrided(*((axes[0], axes[2], axes[1], axes[3]) for axes in (x.shape, x.strides)))
 
 
-def _table(x: View, name: str, of_cos: tuple[int, ...], batch: int, length: int, settings: HeadsSettings) -> View:
+def spread_table(x: View, name: str, of_cos: tuple[int, ...], batch: int, length: int, settings: HeadsSettings) -> View:
     """Returns a table with a row for every token."""
     width = settings.width
     if width % 2 or not 0 < width <= settings.size:
@@ -186,7 +196,7 @@ def _table(x: View, name: str, of_cos: tuple[int, ...], batch: int, length: int,
     return spread
 
 
-def _check(part: Part, size: int) -> None:
+def check_part(part: Part, size: int) -> None:
     if part.source.shape != part.out.shape:
         raise ArgumentError(f"a gradient's tokens and heads have shape {part.source.shape}, and not {part.out.shape}")
     for x in part.weight, part.bias:

@@ -28,6 +28,7 @@ from tilewright.runtime.kernel import kernel
 Pair = tuple[Value, Value]
 Lines = tuple[Value, ...]  # It has a value for each of a thread's lines of one head.
 Angles = list[tuple[Pair, Pair]]  # It has the cosines and the sines of each pair of those lines.
+Parameters = tuple[list[Any], list[Any]]  # They are a norm's weight and bias for those lines, or Nones.
 
 
 class HeadsConfig(NamedTuple):
@@ -135,34 +136,44 @@ class HeadThread:
     def transform(self, part: Part, treatment: Treatment, tables: Sequence[Any], dtype: DType | None) -> Any:
         """Writes the part's heads, and gives the thread's sums, in `dtype`, for each parameter that gets a gradient."""
         config, heads = self._config, part.source.shape[2]
-        weights, biases = self._parameter(part.weight), self._parameter(part.bias)
-        inputs = [x for x in (part.source, part.x) if x is not None]
+        parameters, inputs = self.parameters(part), [x for x in (part.source, part.x) if x is not None]
         sums = tuple(tuple(splat(lang.cast(0, dtype), config.lanes) for _ in self.columns) for x in treatment.sums if x)
         for step in lang.loop(0, self._tokens * ceil_div(heads, config.heads), config.thread_rows, unroll=1):
             place = self._place(step, heads)
-            loaded = [[self._load(x, place.token, *head) for x in inputs] for head in place.heads]
-            angles = self._angles(tables, place.token)
+            loaded = [[self.load(x, (*place.token, head), exists) for x in inputs] for head, exists in place.heads]
+            angles = self.angles(tables, place.token)
             if config.is_persistent:
                 self._prefetch(inputs, self._place(step + config.thread_rows, heads))
             for (head, exists), (lines, *saved) in zip(place.heads, loaded, strict=True):
                 lines = tuple(map(upcast, lines))
                 if config.inverse:
                     lines = self._rotated(lines, angles)
+                else:
+                    lines = self.forward(lines, part, treatment, parameters, angles)
                 if saved:
                     normed, rstd = self._normalized(tuple(map(upcast, saved[0])), treatment, part, exists)
                     terms = [
                         x for x, wanted in zip((_times(lines, normed), lines), treatment.sums, strict=True) if wanted
                     ]
                     sums = tuple(tuple(map(operator.add, *pair)) for pair in zip(sums, terms, strict=True))
-                    lines = self._norm_backward(lines, normed, rstd, weights, treatment)
-                elif treatment.eps is not None:
-                    normed = self._normalized(lines, treatment, part, True)[0]
-                    lines = tuple(affine(*x, treatment.offset) for x in zip(normed, weights, biases, strict=True))
-                if not config.inverse:
-                    lines = self._rotated(lines, angles)
+                    lines = self._norm_backward(lines, normed, rstd, parameters[0], treatment)
                 for (column, inside), x in zip(self.columns, lines, strict=True):
                     part.out.store((*place.token, head, column), x, mask=exists & inside)
         return sums
+
+    def forward(self, lines: Lines, part: Part, treatment: Treatment, parameters: Parameters, angles: Angles) -> Lines:
+        """Applies a head's norm, and then its rotation."""
+        if treatment.eps is not None:
+            normed = self._normalized(lines, treatment, part, True)[0]
+            lines = tuple(affine(x, w, b, treatment.offset) for x, w, b in zip(normed, *parameters, strict=True))
+        return self._rotated(lines, angles)
+
+    def load(self, x: Tensor, head: Sequence[Value], exists: Any) -> Lines:
+        """Gives the thread's lines of the head at these indices."""
+        return tuple(x.load((*head, i), self._config.lanes, mask=exists & inside) for i, inside in self.columns)
+
+    def parameters(self, part: Part) -> Parameters:
+        return self._parameter(part.weight), self._parameter(part.bias)
 
     def _place(self, step: Value, heads: Index) -> Place:
         """A thread past the end gets the last token, and no heads."""
@@ -172,9 +183,6 @@ class HeadThread:
         coordinates = divide(self._first_token + minimum(token, self._tokens - 1), self._length)
         return Place(coordinates, [(x, (token < self._tokens) & (x < heads)) for x in own])
 
-    def _load(self, x: Tensor, token: Sequence[Value], head: Value, exists: Value) -> Lines:
-        return tuple(x.load((*token, head, i), self._config.lanes, mask=exists & inside) for i, inside in self.columns)
-
     def _parameter(self, x: Tensor | None) -> list[Any]:
         return [None if x is None else upcast(x.load(i, self._config.lanes, mask=inside)) for i, inside in self.columns]
 
@@ -182,7 +190,7 @@ class HeadThread:
         for x, (head, exists), (column, inside) in itertools.product(inputs, place.heads, self.columns):
             x.prefetch((*place.token, head, column), mask=exists & inside, cache="L2")
 
-    def _angles(self, tables: Sequence[Tensor], token: Sequence[Value]) -> Angles:
+    def angles(self, tables: Sequence[Tensor], token: Sequence[Value]) -> Angles:
         """The inverse is the transpose, in which the two sines change places and signs."""
         config, angles = self._config, []
         for i, rotates in enumerate(self._rotates if tables else ()):
