@@ -88,6 +88,31 @@ def test_vocabularies_follow_the_reference(everywhere, size):
 
 
 @pytest.mark.exhaustive_on_host
+def test_many_long_rows_follow_the_reference(hopper):
+    """Each then has one block, as on a GPU that has no clusters."""
+    logits = torch.cat([rows_of(kind, 2 * len(CONTROLS), 9001) for kind in KINDS])
+    check_draws(hopper, logits, CONTROLS * 2 * len(KINDS))
+
+
+@pytest.mark.gpu
+def test_a_captured_call_follows_its_controls():
+    logits, points = rows_of("flat", 4, 32000).cuda(), torch.rand(4, generator=generator(0)).cuda()
+    heat, k, p = torch.ones(1).cuda(), torch.zeros(1, dtype=torch.int32).cuda(), torch.ones(1).cuda()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        tokens = tw.sample(logits, points, temperature=heat, top_k=k, top_p=p)
+    for controls in CONTROLS:
+        for array, x in zip((heat, k, p), controls, strict=True):
+            array.fill_(x)
+        graph.replay()
+        first = tokens.tolist()
+        for token, row, point in zip(first, logits, points.tolist(), strict=True):
+            assert_drawn(token, row, point, *controls)
+        for _ in range(20):
+            graph.replay()
+            assert tokens.tolist() == first
+
+
+@pytest.mark.exhaustive_on_host
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 @pytest.mark.parametrize("size", [333, 32000])
 def test_other_dtypes_follow_the_reference(everywhere, dtype, size):
@@ -162,6 +187,8 @@ def test_extreme_numbers_draw_a_token_that_has_some_probability(everywhere):
         ([-inf, 9, 1, -inf], 0.6, inf, 0, 0.9, 2),
         ([1, 2, 2, 1.9999], LAST, 1e-42, 3, 0.9, 2),
         ([-vast, vast, vast, -vast], LAST, 1, 3, 0.9, 2),
+        ([-0.0, -0.0, -0.0, -1], 0.5, 1, 2, 0.9, 1),
+        ([0, 0, -0.0, -0.0], 0.3, 1, 0, 0.9, 1),
         ([0, 1e-44, 3e-45, -1e-45], LAST, 1, 2, 0.9, 2),
     ]
     logits, points, heats, k, p, expected = (torch.tensor(x, device=everywhere) for x in zip(*cases, strict=True))

@@ -1,6 +1,7 @@
 """`tw.topk`, against a stable sort."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from torch.autograd import gradcheck
 
 import tilewright as tw
 
-from support.gradients import leaves
+from support.gradients import assert_compiles_alike, leaves
 from support.matmuls import generator, options, refused
 
 
@@ -56,6 +57,12 @@ def test_every_config_gives_the_start_of_a_stable_sort(everywhere, size):
 
 
 @pytest.mark.exhaustive_on_host
+def test_many_long_rows_give_the_start_of_a_stable_sort(hopper):
+    for k in (50, 4500):
+        check_topk(hopper, rows_of(9001, torch.float32).repeat(16 if hopper == "cuda" else 2, 1), k)
+
+
+@pytest.mark.exhaustive_on_host
 @pytest.mark.parametrize("size", [100, 9000])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int8, torch.uint8, torch.int64, torch.bool])
 def test_every_dtype_gives_the_start_of_a_stable_sort(everywhere, dtype, size):
@@ -81,6 +88,18 @@ def test_the_gradient_goes_to_the_chosen_positions(device):
     values, indices = tw.topk(tied, 2)
     assert not indices.requires_grad
     assert torch.autograd.grad(values.sum(), tied)[0].tolist() == [1, 1, 0, 0, 0]
+
+
+def test_one_compiled_graph_serves_every_size_and_k(device):
+    def model(x, k):
+        values, _ = tw.topk(x, k)
+        return values * tw.sample(x, x.new_full(x.shape[:1], 0.5), top_k=k, top_p=0.9)[:, None]
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    for stance, size, k in (("default", 9, 4), ("fail_on_recompile", 20, 7)):
+        with torch.compiler.set_stance(stance):
+            assert_compiles_alike(partial(compiled, k=k), partial(model, k=k), leaves(device, (3, size)))
 
 
 @pytest.mark.parametrize(

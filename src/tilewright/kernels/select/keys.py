@@ -28,7 +28,21 @@ def key_of_number(x: Value) -> Any:
     return where(bits >= sign, sign - (bits ^ sign), bits ^ sign)
 
 
-def number_of(key: Value, dtype: DType) -> Any:
+def number_of(key: Value) -> Any:
     """Inverts `key_of_number`, for floats of 32 or 64 bits."""
-    sign = 1 << dtype.bits - 1
-    return where(key >= sign, key ^ sign, (sign - key) ^ sign).bitcast(dtype)
+    sign = 1 << key.dtype.bits - 1
+    return where(key >= sign, key ^ sign, (sign - key) ^ sign).bitcast(f"float{key.dtype.bits}")
+
+
+def bit_length(x: Value) -> Value:
+    """Counts the bits of an unsigned integer up to its highest set one."""
+
+    def by_halves(x: Value) -> Value:
+        zeros = lang.cast(x.dtype.bits, lang.int32)
+        for power in reversed(range(x.dtype.bits.bit_length() - 1)):
+            is_longer = x >> (1 << power) != 0
+            x, zeros = where(is_longer, x >> (1 << power), x), zeros - where(is_longer, 1 << power, 0)
+        return zeros - x.to(lang.int32)
+
+    zeros: Value = lang.ptx(f"clz.b{x.dtype.bits} %0, %1;", x, returns=lang.int32, host=by_halves)
+    return x.dtype.bits - zeros

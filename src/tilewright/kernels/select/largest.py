@@ -65,7 +65,6 @@ def largest_of_rows(pdl: lang.Constant[bool], config: SelectConfig, x: Tensor, v
     pdl_sync(pdl)
     least, most = row.read(dtype.largest)
     own = team.in_warp(maximum, most), team.in_warp(minimum, least), least_of_groups(team, most, k)
-    team.meet()
     maxima, minima, bounds = team.exchange(*own)
     low, high = kth_bound(team, bounds, k, team.in_team(minimum, minima)), team.in_team(maximum, maxima)
     _list_positions(

@@ -10,15 +10,12 @@ from typing import Any, NamedTuple, Protocol
 
 from tilewright import lang
 from tilewright.kernels.reduce.reducers import pairwise
+from tilewright.kernels.select.keys import bit_length, number_of
 from tilewright.kernels.select.team import Team
 from tilewright.lang import Value
 from tilewright.lang.math import maximum, minimum
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import where
-
-_BITS = 8
-BINS = 1 << _BITS
-_BINS_PER_LINE = 4
 
 Weigher = Callable[[Value], Value] | None  # None counts the elements.
 
@@ -46,8 +43,9 @@ class Histogram:
     """
 
     def __init__(self, team: Team, blocks: int) -> None:
-        self._team, self._blocks, self._turn = team, blocks, lang.Variable(0)
-        self._bins, self._found = lang.shared(lang.uint32, (2, BINS + WARP_SIZE)), lang.shared(lang.uint32, (4,))
+        self._team, self._blocks, self._turn, self.size = team, blocks, lang.Variable(0), team.config.bins
+        self._bins = lang.shared(lang.uint32, (2, self.size + WARP_SIZE))
+        self._of_warps, self._found = lang.shared(lang.uint32, (team.config.warps,)), lang.shared(lang.uint32, (4,))
         self._clear()
 
     @lang.function
@@ -60,7 +58,7 @@ class Histogram:
             if pairwise(operator.or_, list(inside)):
                 weights: Any = [1] * x.lanes if weigh is None else weigh(x)
                 # An element outside goes to its lane's spare bin, which costs less than a branch.
-                for number, weight in zip(where(inside, numbers, BINS + self._team.lane), weights, strict=True):
+                for number, weight in zip(where(inside, numbers, self.size + self._team.lane), weights, strict=True):
                     if self._team.config.threads == 1:
                         bins[number] += weight
                     else:
@@ -70,38 +68,43 @@ class Histogram:
     def find(self, goal: Value) -> Found:
         """Ends the round. If the sum never reaches `goal`, the bin is the last one."""
         team, bins = self._team, self._bins[self._turn.value]
-        (lang.sync_cluster if self._blocks > 1 else lang.sync_block)()
+        (team.sync if self._blocks > 1 else lang.sync_block)()
         self._turn.value = 1 - self._turn.value
-        if team.config.threads == 1:
-            number, before = lang.cast(0, lang.uint32), lang.cast(0, lang.uint32)
-            while number < BINS - 1 and before + bins[number] < goal:
-                number, before = number + 1, before + bins[number]
-            self._found.store(0, lang.line([number, before, bins[number], 0]))
-        elif team.warp == 0:
-            self._scan(bins, goal)
+        if team.config.threads > 1:
+            return self._scan(bins, goal)
+        number, before = lang.cast(0, lang.uint32), lang.cast(0, lang.uint32)
+        while number < self.size - 1 and before + bins[number] < goal:
+            number, before = number + 1, before + bins[number]
         self._clear()
-        lang.sync_block()
-        number, before, weight, _ = self._found.load(0, 4)
-        return Found(number, before, weight)
+        return Found(number, before, bins[number])
 
-    def _scan(self, bins: lang.Tensor, goal: Value) -> None:
-        team, run = self._team, BINS // self._team.config.warp_size
+    def _scan(self, bins: lang.Tensor, goal: Value) -> Found:
+        """Each thread takes a run of bins."""
+        team, run = self._team, self.size // self._team.config.threads
         parts = [bins.in_block(rank) for rank in range(self._blocks)] if self._blocks > 1 else [bins]
-        starts = [team.lane * run + i for i in range(0, run, _BINS_PER_LINE)]
-        weights = [y for i in starts for y in pairwise(operator.add, [x.load(i, _BINS_PER_LINE) for x in parts])]
-        for i, (before, weight) in enumerate(zip(team.sums_before(weights)[0], weights, strict=True)):
-            number = (team.lane * run + i).to(lang.uint32)
-            is_found = (before < goal) & ((before + weight >= goal) | (number == BINS - 1))
+        weights = list(pairwise(operator.add, [x.load(team.thread * run, run) for x in parts]))
+        self._clear()
+        sums, total = team.sums_before(weights)
+        self._of_warps.store(team.warp, total, mask=team.lane == 0)
+        lang.sync_block()
+        earlier = team.in_warp(operator.add, self._of_warps.load(team.lane, mask=team.lane < team.warp))
+        for i, (in_warp, weight) in enumerate(zip(sums, weights, strict=True)):
+            number, before = (team.thread * run + i).to(lang.uint32), earlier + in_warp
+            is_found = (before < goal) & ((before + weight >= goal) | (number == self.size - 1))
             self._found.store(0, lang.line([number, before, weight, 0]), mask=is_found)
+        lang.sync_block()
+        return Found(*list(self._found.load(0, 4))[:3])
 
     @lang.function
     def _clear(self) -> None:
-        team, zeros = self._team, lang.line([0] * _BINS_PER_LINE, lang.uint32)
-        thread = team.config.threads - 1 - team.thread  # The first warp is busy.
-        for line in lang.loop(
-            thread, (BINS + WARP_SIZE) // _BINS_PER_LINE, team.config.threads, unroll=1
-        ).known_to_fit():
-            self._bins.store((self._turn.value, line * _BINS_PER_LINE), zeros)
+        """Clears the next round's bins. Only the host reads the spare ones."""
+        team, bins = self._team, self._bins[self._turn.value]
+        if team.config.threads == 1:
+            for number in lang.loop(self.size + 1):
+                bins[number] = 0
+        else:
+            run = self.size // team.config.threads
+            bins.store(team.thread * run, lang.line([0] * run, lang.uint32))
 
 
 @lang.function
@@ -117,16 +120,18 @@ def threshold(
     """Returns a key from `low` to `high` that parts the fewest largest elements that weigh `goal`, and their ties.
 
     Those are the elements at or above it. Only the keys in that range count, and if they weigh less, it is `low`.
+    `weigh` takes floats, and must not give a larger one less.
     """
     while low < high:
-        shift = maximum(_bit_length(high - low) - _BITS, 0).to(low.dtype)
+        shift = maximum(bit_length(high - low) - (histogram.size.bit_length() - 1), 0).to(low.dtype)
         histogram.add(elements, _radix_bins(key_of, low, high, shift), weigh)
         found = histogram.find(goal)
         high -= minimum(found.bin.to(low.dtype) << shift, high - low)
         low = high - minimum((lang.cast(1, low.dtype) << shift) - 1, high - low)
         goal -= found.before
-        if weigh is None:
-            high = where(found.weight == goal, low, high)  # The whole bin is needed, so no finer key matters.
+        # If the bin falls short without even its lightest element, no finer key matters.
+        lightest = 1 if weigh is None else weigh(number_of(low))
+        high = where((found.weight >= goal) & (found.weight - goal < lightest), low, high)
     return low
 
 
@@ -138,15 +143,3 @@ def _radix_bins(
         return (distance >> (shift & (shift.dtype.bits - 1))).to(lang.int32), distance <= high - low
 
     return bins_of
-
-
-def _bit_length(x: Value) -> Value:
-    def by_halves(x: Value) -> Value:
-        zeros = lang.cast(x.dtype.bits, lang.int32)
-        for power in reversed(range(x.dtype.bits.bit_length() - 1)):
-            is_longer = x >> (1 << power) != 0
-            x, zeros = where(is_longer, x >> (1 << power), x), zeros - where(is_longer, 1 << power, 0)
-        return zeros - x.to(lang.int32)
-
-    zeros: Value = lang.ptx(f"clz.b{x.dtype.bits} %0, %1;", x, returns=lang.int32, host=by_halves)
-    return x.dtype.bits - zeros

@@ -1,8 +1,9 @@
 """The threads that share a row, and how they combine values. On the host the team is one thread, which is its warp."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tilewright import lang
@@ -29,32 +30,43 @@ _REDUX: dict[tuple[Any, DType], str] = {
 }
 
 
+# This barrier releases only the block's own shared memory, which spares it a fence for the whole device.
+_SYNC_SHARED = "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+
+
 class Team:
-    """A *member* is a warp, numbered across the cluster. A kernel calls `meet` once, before its first `exchange`."""
+    """A *member* is a warp, numbered across the cluster. Blocks read each other's shared memory, and never write it."""
 
     def __init__(self, config: SelectConfig) -> None:
         self.config, self.thread = config, lang.thread_index()
-        self.warp, self.lane = divide(self.thread, config.warp_size)
+        warp, self.lane = divide(self.thread, config.warp_size)
+        self.warp = self.from_lane(warp, 0)  # The compiler then knows that a branch on it does not diverge.
         self.rank: Any = lang.cluster_rank() if config.cluster > 1 else 0
         self.member, self.members = self.rank * config.warps + self.warp, config.cluster * config.warps
         self._readers = min(self.members, config.warp_size)  # This many lanes share the values of an exchange.
         self.lanes_per_block = self._readers // config.cluster
-        if config.cluster > 1:
-            announce_block()
 
-    def meet(self) -> None:
-        """Waits until the other blocks have started, so that their shared memory may be written."""
+    def sync(self) -> None:
+        """Waits for the whole team, whose blocks then see what each has written to its shared memory."""
+        if self.config.cluster > 1:
+            lang.ptx(_SYNC_SHARED, host=lang.sync_cluster)
+        else:
+            lang.sync_block()
+
+    @contextlib.contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Encloses what follows the last `exchange`. A block must not end while another may read its memory."""
+        if self.config.cluster > 1:
+            announce_block()
+        yield
         if self.config.cluster > 1:
             await_blocks()
-
-    def of_block(self, shared: lang.Tensor, rank: Any) -> lang.Tensor:
-        return shared.in_block(rank) if self.config.cluster > 1 else shared
 
     def in_warp(self, combine: Operator, x: Value) -> Value:
         """Combines the values of a warp's threads. Of NaNs, only the one that `maximum` gives may take part."""
         by_shuffles = functools.partial(warp_reduce, combine, threads=self.config.warp_size)
         if self.config.warp_size == 1 or (text := _REDUX.get((combine, x.dtype))) is None:
-            return by_shuffles(x)
+            return self.from_lane(by_shuffles(x), 0)
         combined: Value = lang.ptx(text, x, returns=x.dtype, host=by_shuffles)
         return combined
 
@@ -76,16 +88,23 @@ class Team:
             sums.append(sums[-1] + x)
         return sums, self.from_lane(upto, self.config.warp_size - 1)
 
+    @lang.function
     def exchange(self, *values: Value) -> list[list[Value]]:
-        """Gives every warp each member's `values`, and is a barrier for the cluster. It may not be called in a loop.
+        """Gives every warp each member's `values`, and includes a `sync`. It may not be called in a loop.
 
         Of each value, a lane gets those of a run of members. The runs repeat if there are fewer members than lanes.
         """
         config, run = self.config, self.members // self._readers
         tables = [lang.shared(x.dtype, (self.members,)) for x in values]
         for table, x in zip(tables, values, strict=True):
-            self.of_block(table, self.lane % config.cluster).store(self.member, x, mask=self.lane < config.cluster)
-        lang.sync_cluster()
+            table.store(self.member, x, mask=self.lane == 0)
+        self.sync()
+        if config.cluster > 1:
+            owner = self.thread // config.warps
+            if (self.thread < self.members) & (owner != self.rank):
+                for table, x in zip(tables, [x.in_block(owner)[self.thread] for x in tables], strict=True):
+                    table[self.thread] = x
+            lang.sync_block()
         return [list(table.load(self.lane % self._readers * run, run)) for table in tables]
 
     def members_of(self, exchanged: Sequence[Value]) -> list[Value]:
@@ -95,16 +114,11 @@ class Team:
     def in_team(self, combine: Operator, exchanged: Values) -> Value:
         """Combines the values of all members."""
         own = pairwise(combine, exchanged)
-        is_whole_warp = self._readers == self.config.warp_size
-        return self.in_warp(combine, own) if is_whole_warp else warp_reduce(combine, own, self._readers)
+        return self.in_warp(combine, where(self.lane < self._readers, own, 0) if combine is operator.add else own)
 
     def in_each_block(self, combine: Operator, exchanged: Values) -> Value:
         """Combines the values of each block's members. Each block's result is in `lanes_per_block` lanes."""
         return warp_reduce(combine, pairwise(combine, exchanged), self.lanes_per_block)
-
-    def across_blocks(self, combine: Operator, x: Value) -> Value:
-        """Combines the results of `in_each_block`."""
-        return warp_reduce(combine, x, self.config.cluster, self.lanes_per_block)
 
     def before_member(self, exchanged: Values) -> Value:
         """Adds up the values of the members before this one."""
