@@ -1,6 +1,7 @@
 """`generate` on an optimized model takes our loop where it can, and gives what transformers' loop does."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ transformers = pytest.importorskip("transformers")
 
 import tilewright as tw  # noqa: E402
 import tilewright.transformers as twt  # noqa: E402
+from tilewright.transformers.proofs.probe import probing  # noqa: E402
 
 from support.attention import error  # noqa: E402
 from support.generating import LEFT, Pair, Recorded, reason  # noqa: E402
@@ -101,9 +103,8 @@ def test_a_sliding_cache_is_returned_whole_after_an_early_end(device):
 @pytest.mark.parametrize("penalty", [1.7, 0.6])
 def test_the_repetition_penalty_and_the_scores_are_transformers(pair, penalty):
     settings = {"output_scores": True, "output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 3}
-    ours, theirs = pair.same(
-        attention_mask=LEFT.to(pair.device), repetition_penalty=penalty, eos_token_id=5, **settings
-    )
+    settings |= {"attention_mask": LEFT.to(pair.device), "repetition_penalty": penalty}
+    ours, theirs = pair.same(eos_token_id=int(pair.same(**settings)[0].sequences[0, LENGTH + 4]), **settings)
     torch.testing.assert_close((ours.scores, ours.logits), (theirs.scores, theirs.logits), atol=1e-4, rtol=1e-4)
 
 
@@ -214,6 +215,7 @@ OTHER_CALLS = {
     "_Stopping": lambda _: {"stopping_criteria": [_Stopping()]},
     "given a cache": lambda pair: {cache_keyword(pair.eager): transformers.DynamicCache(config=pair.eager.config)},
     "cache_implementation": lambda _: {"cache_implementation": "static", "disable_compile": True},
+    "is_causal": lambda _: {"is_causal": False},
     "chunks": lambda _: {"prefill_chunk_size": 5},
     "use_cache": lambda _: {"use_cache": False},
     "padded on the left": lambda pair: {"attention_mask": LEFT.roll(1, 1).to(pair.device)},
@@ -271,10 +273,80 @@ def test_what_else_a_model_does_in_a_step_is_never_skipped(monkeypatch):
     pair.same(cause="changes the hidden states")
 
 
+def test_attention_that_is_not_causal_and_a_call_of_ones_own_are_never_skipped():
+    pair = Pair("llama", "cpu")
+    for model in pair:
+        model.model.layers[0].self_attn.is_causal = False
+    pair.same(cause="model.layers.0 is not causal")
+
+    class Banning(transformers.LlamaForCausalLM):
+        def __call__(self, *args, **keywords):
+            found = super().__call__(*args, **keywords)
+            found.logits[..., :25] = -1e9
+            return found
+
+    Pair(Banning(pair.eager.config).eval(), "cpu").same(cause="__call__")
+
+
+def test_what_training_leaves_in_a_model_keeps_it_in_our_loop():
+    pair = Pair("mixtral", "cpu")
+    pair.ours.gradient_checkpointing_enable()
+    pair.ours.config.output_router_logits = pair.ours.config.output_hidden_states = True
+    for number in range(20):
+        pair.ours.generation_config = transformers.GenerationConfig(max_new_tokens=number + 1)
+        pair.ours.generate(pair.tokens, max_new_tokens=1, tokenizer=object())
+    pair.same()
+    for model in pair:
+        model.get_input_embeddings().register_forward_hook(_shift)
+    pair.same(cause="embed_tokens has a hook")
+
+
+def test_float16_adapters_with_autocast_and_then_without():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny_model("llama").half(), peft.LoraConfig(task_type="CAUSAL_LM")).eval()
+    report, tokens = twt.optimize_(model), torch.ones(1, 3, dtype=torch.long)
+    with torch.autocast("cpu", torch.float16):
+        model.generate(input_ids=tokens, max_new_tokens=2)
+    assert reason(report) is None
+    model.generate(input_ids=tokens, max_new_tokens=2)
+    assert "has tensors" in reason(report)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_sampling_from_nan_is_an_error(pair, streams):
+    pair.ours.model.norm.weight.data[0], streamer = torch.nan, Recorded()
+    with pytest.raises(RuntimeError, match="logits have NaN"):
+        pair.ours.generate(pair.tokens, max_new_tokens=4, do_sample=True, streamer=streamer if streams else None)
+    assert len(streamer.calls) == streams
+
+
+def test_a_proof_rewinds_only_the_random_numbers_that_it_draws():
+    torch.manual_seed(0)
+    expected = torch.rand(2)
+    torch.manual_seed(0)
+    with probing(), ThreadPoolExecutor(1) as thread:
+        first = thread.submit(torch.rand, 1).result()
+        torch.rand(5)
+    assert torch.equal(torch.cat([first, torch.rand(1)]), expected)
+
+
+def test_a_narrow_default_dtype_rounds_no_setting(pair):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        ours, theirs = pair.same(repetition_penalty=1.003, output_scores=True, return_dict_in_generate=True)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(ours.scores, theirs.scores, atol=1e-4, rtol=1e-4)
+
+
 def test_a_module_that_is_excluded_runs_in_every_step():
     pair = Pair("llama", "cpu")
     pair.report = twt.optimize_(pair.ours, exclude="model.norm")
     pair.same(cause="model.norm is to run its own code")
+    pair.report = twt.optimize_(pair.ours)
+    pair.same()
+    twt.restore_(pair.ours.model)
+    pair.same(cause="has been restored")
 
 
 def test_dropout_is_not_skipped():

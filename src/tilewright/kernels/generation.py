@@ -12,11 +12,14 @@ from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.lang.values import multiple_of, where
 from tilewright.runtime.kernel import kernel
 
+FINISHED, FAILED = 1, 2
+
 
 @kernel
 def advance_sequences(
     pdl: lang.Constant[bool],
     chosen: Tensor,
+    scores: Tensor | None,
     is_end: Tensor,
     pad: Tensor,
     uniforms: Tensor,
@@ -33,8 +36,9 @@ def advance_sequences(
 ) -> None:
     """Each block has one sequence, which gets `pad` in place of its `chosen` token once it has `finished`.
 
-    `history[step]` gets the tokens, and then which sequences have finished. `x` gets the token's row of `embedding`
-    times `scale`, plus its position's row of any `places`.
+    `history[step]` gets the tokens, and then the sequences' states. One has `FAILED` if its token was sampled from
+    `scores` that give no distribution. `x` gets the token's row of `embedding` times `scale`, plus its position's row
+    of any `places`. `scores` and `uniforms` are flat, so that no size of theirs compiles the kernel anew.
     """
     row, dtype = lang.block_index(), working(x.dtype)
     lanes = math.gcd(multiple_of(x.shape[1]), VECTOR_BYTES // x.dtype.itemsize)
@@ -45,9 +49,13 @@ def advance_sequences(
 
     if lang.thread_index() == 0:
         has_finished = had_finished | is_end[choice]
-        history[step, 0, row], history[step, 1, row] = token, has_finished
-        steps[row], positions[row], finished[row], seen[row, choice] = step + 1, position, has_finished, True
-        uniform[row] = uniforms[step + 1, row]
+        state, (batch, vocabulary) = where(has_finished, FINISHED, 0), seen.shape
+        if scores is not None:
+            state = where(had_finished | (abs(scores[row * vocabulary + choice]) < math.inf), state, FAILED)
+        history[step, 0, row], history[step, 1, row] = token, state
+        steps[row], positions[row], finished[row] = step + 1, position, has_finished
+        seen.store((row, token), True, mask=(token >= 0) & (token < vocabulary))
+        uniform[row] = uniforms[(step + 1) * batch + row]
 
     # No step reads the result for the very last position, and none that counts reads the padding's.
     token = clamp(token, 0, embedding.shape[0] - 1)

@@ -19,7 +19,7 @@ SITE = "_tilewright"  # An optimized module keeps its `Site` under this attribut
 
 _CAPTURING = "transformers.utils.output_capturing"
 _ATTENTION_ATTRIBUTE = "_attn_implementation_internal"
-_NOT_SETTINGS = {*vars(torch.nn.Module()), SITE} - {"training"}
+_NOT_SETTINGS = {*vars(torch.nn.Module()), SITE, "generation_config"} - {"training"}
 hook_tables = operator.itemgetter(*HOOKS)
 
 
@@ -45,6 +45,12 @@ def captured_output(hook: Any) -> str | None:
         return None
     cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
     return cells["key"].cell_contents if "key" in cells else None
+
+
+def only_asks_for_gradients(hook: Any) -> bool:
+    """Says whether it is the hook that gradient checkpointing leaves on an embedding, which changes no value."""
+    names = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    return names == ("transformers.modeling_utils", "make_inputs_require_grads")
 
 
 def wanted_outputs() -> Any:

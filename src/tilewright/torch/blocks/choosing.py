@@ -16,7 +16,7 @@ from tilewright.torch.blocks.tape import Tensor
 
 _ADVANCE = Step(
     advance_sequences,
-    ("chosen", "is_end", "pad", "uniforms", "embedding", "scale", "places"),
+    ("chosen", "scores", "is_end", "pad", "uniforms", "embedding", "scale", "places"),
     lambda views: views[0].shape[0] * THREADS,
 )
 
@@ -53,7 +53,7 @@ class Chooser:
         x: The next step's input.
         positions: The position of that token in each sequence.
         logits, scores: The last step's, before and after the penalty and the least length.
-        history: For each step, the tokens and then which sequences have finished.
+        history: For each step, the tokens and then each sequence's state: 0, `FINISHED` or `FAILED`.
     """
 
     def __init__(self, launches: tuple[bool, bool], batch: int, vocabulary: int, steps: int, like: Tensor) -> None:
@@ -72,7 +72,7 @@ class Chooser:
         """Readies it for at most `steps` more tokens. Random numbers come from PyTorch's generator."""
         if self._known != (rules, ends):
             self._known = None
-            self._reals.copy_(torch.tensor(rules[1:4], device="cpu"))
+            self._reals.copy_(torch.tensor(rules[1:4], dtype=torch.float32, device="cpu"))
             self._integers.copy_(torch.tensor([min(x, 2**31 - 1) for x in rules[4:]], device="cpu"))
             self._is_end.zero_()[[x for x in ends if 0 <= x < len(self._is_end)]] = True
             self._known = rules, ends
@@ -80,10 +80,10 @@ class Chooser:
         if self._samples:
             self._uniform.copy_(self._uniforms[:steps].uniform_()[0])
 
-    def follow_prompts(self, x: Tensor, lengths: list[int], seen: Tensor | None) -> None:
+    def follow_prompts(self, x: Tensor, lengths: Tensor, seen: Tensor | None) -> None:
         """Takes the prompts' last hidden states, their lengths, and the tokens that a penalty is for."""
         self.x.copy_(x)
-        self.positions.copy_(torch.tensor([x - 1 for x in lengths], device="cpu"))
+        torch.sub(lengths, 1, out=self.positions)
         self._finished.zero_()
         if seen is not None:
             self._seen.copy_(seen)
@@ -102,8 +102,11 @@ class Chooser:
             chosen = sample(self.scores, self._uniform, temperature=temperature, top_k=top_k, top_p=top_p)
         else:
             chosen = argmax(self.scores, axis=-1)
+        scores = self.scores.flatten() if self._samples else None
         state = self._steps, self.positions, self._finished, self.history, self._seen, self._uniform, self.x
-        _ADVANCE.evaluate((chosen, self._is_end, pad, self._uniforms, *embedding), state, NoSettings())
+        _ADVANCE.evaluate(
+            (chosen, scores, self._is_end, pad, self._uniforms.flatten(), *embedding), state, NoSettings()
+        )
 
 
 @elementwise

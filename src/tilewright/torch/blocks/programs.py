@@ -9,7 +9,7 @@ import torch
 from tilewright.arrays.frameworks.placeholders import Buffer
 from tilewright.arrays.frameworks.pytorch import FRAMEWORK
 from tilewright.arrays.frameworks.pytorch_private import without_autocast
-from tilewright.driver import Graph
+from tilewright.driver import DriverError, Graph
 from tilewright.runtime import builds, native, simulation
 from tilewright.runtime.call import Call
 from tilewright.runtime.dispatch import Launched, Planner
@@ -127,13 +127,15 @@ class _Launches:
             run, add = native.make_table()
             _check(add(self._plan.encoded, Launched((), self._plan.code), None, self.arena))
             self._run = run
-        elif not self.arena.is_cuda:
-            _check(self._run(None, self.arena))
-        else:
-            if self._graph is None:
+            return
+        if self._graph is None and self.arena.is_cuda:
+            with contextlib.suppress(DriverError):  # Another thread that waits for the whole device spoils a capture.
                 with (graph := Graph(self._place.ordinal)).capture() as stream:
                     _check(self._run(stream.handle, self.arena))
                 self._graph = graph
+        if self._graph is None:
+            _check(self._run(None, self.arena))
+        else:
             self._graph.launch(FRAMEWORK.stream(self._place))
 
 

@@ -97,9 +97,13 @@ class Attending:
             mask = mask.rules if is_enough else mask.for_model()
         if mask is not None:
             return mask if isinstance(mask, TilewrightMask) else TilewrightMask(array=mask)
+        return _CAUSAL if self._implementation == "sdpa" and queries > 1 and self.is_causal(block, others) else _FULL
+
+    def is_causal(self, block: Module, others: dict[str, Any]) -> bool:
+        """Says what SDPA is told when there is no mask."""
         if (is_causal := self._keywords.get("is_causal", others.get("is_causal"))) is None:
             is_causal = getattr(at(block, self._structure.path), "is_causal", True)
-        return _CAUSAL if self._implementation == "sdpa" and is_causal and queries > 1 else _FULL
+        return bool(is_causal)
 
 
 def _is_usual(name: str, has_plain_eager: bool) -> bool:

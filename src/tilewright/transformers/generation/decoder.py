@@ -13,7 +13,14 @@ from tilewright.transformers.blocks import segments
 from tilewright.transformers.blocks.layer import FusedLayer
 from tilewright.transformers.blocks.layer_call import Declined
 from tilewright.transformers.generation.request import Request
-from tilewright.transformers.modules import SITE, Module, original_class, parameter_names
+from tilewright.transformers.modules import (
+    SITE,
+    Module,
+    hooks_of,
+    only_asks_for_gradients,
+    original_class,
+    parameter_names,
+)
 from tilewright.transformers.proofs.decoder import LayerAt, TablesAt, recognize_decoder
 from tilewright.transformers.proofs.leaves import at
 from tilewright.transformers.proofs.probe import Unproved, copy_of, require_plain
@@ -61,12 +68,18 @@ class Decoder:
         self.layers = [_layer(model, x, blocks[at(model, x.path)]) for x in structure.layers]
         if len({x.number for x in self.layers}) < len(self.layers):
             raise Unproved("some of its layers share their part of the cache")
+        self._sites = {x.path: vars(at(model, x.path))[SITE] for x in structure.layers}
         self._rotaries = list(dict.fromkeys(x.tables for x in structure.layers if x.tables))
         self._varying = [x for x in self._rotaries if _tables_change(model, x, 1, _FARTHEST)]
 
     def check(self, model: Module, request: Request) -> None:
         """Refuses a call in which the model would do more than the proof has seen."""
         require_plain(model, "the model")
+        if not all(map(only_asks_for_gradients, hooks_of(at(model, self.structure.embedding)))):
+            raise Unproved(f"{self.structure.embedding} has a hook")
+        for path, site in self._sites.items():
+            if vars(at(model, path)).get(SITE) is not site:
+                raise Unproved(f"{path} has been restored or optimized by itself")
         if (given := request.inputs.get("inputs_embeds")) is not None:
             weight = self.embedding(model)
             is_alike = is_usable_input(given) and (given.dtype, given.shape[2]) == (weight.dtype, weight.shape[1])
@@ -112,6 +125,8 @@ def _require_usual_methods(model: Module) -> None:
     for each in model.modules():
         if isinstance(each, PreTrainedModel) and not is_built_in(original_class(each)):
             raise Unproved(f"{type(each).__name__} has a forward that is not transformers' own")
+        if isinstance(each, PreTrainedModel) and type(each).__call__ is not torch.nn.Module.__call__:
+            raise Unproved(f"{type(each).__name__} has a __call__ of its own")
         if each.training and getattr(each, "gradient_checkpointing", False):
             raise Unproved("it is training with gradient checkpointing")
     kind = original_class(model)
@@ -123,9 +138,10 @@ def _require_usual_methods(model: Module) -> None:
 
 
 def _block_of(module: Module, path: str) -> FusedLayer:
-    site = vars(module).get(SITE)
-    if not isinstance(block := site.block(module) if type(site) is Site else None, FusedLayer):
+    if type(site := vars(module).get(SITE)) is not Site:
         raise Unproved(f"{path} is not fused")
+    if not isinstance(block := site.block(module), FusedLayer):
+        raise Unproved(f"{path} is not fused: {site.reason or 'it is no layer'}")
     return block
 
 
@@ -135,6 +151,8 @@ def _layer(model: Module, place: LayerAt, block: FusedLayer) -> Layer:
         raise Unproved(f"{path} does not attend to a cache in the usual way")
     if block.attending.obstacle:
         raise Unproved(f"{path} calls the model's attention function, since {block.attending.obstacle}")
+    if not block.attending.is_causal(at(model, path), place.others):
+        raise Unproved(f"{path} is not causal")
     if not block.keeps_tokens_apart(at(model, path)):
         raise Unproved(f"{path}.{block.kept[0]} is more than a router and its experts")
     bodies = [x.body for x in structure.branches if not isinstance(x.body, ModuleAt)]

@@ -29,6 +29,13 @@ class Loop:
 
     def run(self) -> Any:
         """Returns what transformers' loop would."""
+        try:
+            return self._run()
+        except BaseException:
+            self._sessions.wait()
+            raise
+
+    def _run(self) -> Any:
         request = self._request
         self._read_prompts()
         while not self._fill_session():
@@ -44,15 +51,13 @@ class Loop:
             fill_cache(request.cache, self._session.caches, self._decoder.layers, lengths, width)
             outputs = {name: tuple(x[: self._count]) for name, x in self._outputs.items()}
             result = GenerateDecoderOnlyOutput(sequences=result, **outputs, **{request.cache_name: request.cache})
-        if self._session.chooser.x.is_cuda:  # The next call may be on another stream.
-            torch.cuda.current_stream(self._session.chooser.x.device).synchronize()
         self._sessions.close(self._session)
         return result
 
     def _read_prompts(self) -> None:
         request, session = self._request, self._session
-        x = read_prompts(self._model, self._decoder, request, self._sessions.embedding, self._tables, session.caches)
-        session.chooser.follow_prompts(x, request.lengths, request.seen(session.chooser.logits))
+        ends = read_prompts(self._model, self._decoder, request, self._sessions.embedding, self._tables, session.caches)
+        session.chooser.follow_prompts(*ends, request.seen(session.chooser.logits))
 
     def _fill_session(self) -> bool:
         """Takes the steps that the session has room for, and says whether they were the last."""

@@ -27,8 +27,8 @@ _FEW_ROWS, _ROWS = 16, 64  # The row is rounded up to such a multiple, so that a
 
 def read_prompts(
     model: Module, decoder: Decoder, request: Request, embedding: Embedding, tables: Tables, rings: Sequence[Tensor]
-) -> Tensor:
-    """Fills the layers' `rings`, and returns the last layer's result for each prompt's last token."""
+) -> tuple[Tensor, Tensor]:
+    """Fills the layers' `rings`. Returns the last layer's result for each prompt's last token, and their lengths."""
     lengths, device = request.lengths, embedding.weight.device
     unit = _FEW_ROWS if sum(lengths) <= _ROWS else _ROWS
     count, starts = ceil_div(sum(lengths), unit) * unit, [0, *itertools.accumulate(lengths)]
@@ -48,7 +48,7 @@ def read_prompts(
         for layer, ring in zip(decoder.layers, rings, strict=True):
             x, *heads = _through_layer(at(model, layer.place.path), layer, x, given, boundaries)
             filler.fill(ring, heads)
-    return x.index_select(0, boundaries[1:] - 1)
+    return x.index_select(0, boundaries[1:] - 1), boundaries.diff()
 
 
 def _embedded(request: Request, embedding: Embedding, scale: float, columns: Tensor, positions: Tensor) -> Tensor:

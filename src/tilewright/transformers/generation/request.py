@@ -23,7 +23,7 @@ _PENALTY, _MIN_LENGTH, _MIN_NEW, _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P = _PROCESS
     transformers.TopPLogitsWarper,
     transformers.MinPLogitsWarper,
 )
-_KNOWN_INPUTS = "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", *CACHE_NAMES
+_KNOWN_INPUTS = "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer"
 
 
 class Request(NamedTuple):
@@ -90,7 +90,8 @@ def read_request(
         if config.return_dict_in_generate and getattr(config, f"output_{output}"):
             raise Unproved(f"it was asked for output_{output}{' while sampling' * (output == 'scores')}")
     for name, value in inputs.items():
-        if name not in _KNOWN_INPUTS and value is not None and value is not False:
+        is_off = value is None or (value is False and name.startswith("output_"))
+        if not (is_off or name in _KNOWN_INPUTS or name in CACHE_NAMES):
             raise Unproved(f"it was given {name}")
     cache_name = _cache_name(inputs)
     length, lengths = _lengths(input_ids, inputs)

@@ -108,7 +108,8 @@ class Sessions:
         scale = structure.scale * embedding_scale(at(model, structure.embedding), weight.dtype)
         self.embedding = Embedding(weight, scale, structure.places and at(model, structure.places).weight)
         layouts = [(type(x), x.dtype, x.device, x.data_ptr(), x.stride()) for x in parameters_of(model)]
-        modes = operand_dtype(weight), torch.are_deterministic_algorithms_enabled(), _epoch.setdefault(None, object())
+        casts = operand_dtype(weight), torch.is_autocast_enabled(weight.device.type)
+        modes = casts, torch.are_deterministic_algorithms_enabled(), _epoch.setdefault(None, object())
         self._state: Any = decoder, scale, modes, layouts
 
     def open(self, length: int) -> tuple[Session, Tables]:
@@ -130,7 +131,14 @@ class Sessions:
         return session, tables
 
     def close(self, session: Session) -> None:
+        """Gives the session back to the pool, where the next call may be on another stream."""
+        self.wait()
         self._pool.put(self._state, session)
+
+    def wait(self) -> None:
+        """Waits for the queued work, after which a session's memory may be freed."""
+        if self.embedding.weight.is_cuda:
+            torch.cuda.current_stream(self.embedding.weight.device).synchronize()
 
 
 def _cache_shapes(decoder: Decoder, batch: int, capacity: int) -> list[torch.Size]:

@@ -5,10 +5,16 @@ from typing import Any
 
 import torch
 
+from tilewright.base.errors import Error
+from tilewright.kernels.generation import FAILED
 from tilewright.torch.blocks.tape import Tensor
 
 _LEAD = 2  # So many steps are queued behind the one that the host reads. They are wasted if that one was the last.
 _STRIDE = 16  # While no step can be the last, the host only keeps the queue short enough for an interrupt.
+
+
+class LogitsError(Error, RuntimeError):
+    """The logits give no distribution to sample from."""
 
 
 class Watcher:
@@ -28,7 +34,8 @@ class Watcher:
         self._pending: collections.deque[tuple[int, Any]] = collections.deque()
         self.count: int | None = None
         if history.is_cuda:
-            self._stream, self._aside = torch.cuda.current_stream(history.device), torch.cuda.Stream(history.device)
+            self._stream = torch.cuda.current_stream(history.device)
+            self._aside = torch.cuda.Stream(history.device, priority=-1)
 
     def note_step(self) -> None:
         """Call it after each step has been queued."""
@@ -42,8 +49,7 @@ class Watcher:
     def finish(self) -> None:
         """Waits for all the steps."""
         self._catch_up(0)
-        if self._history.is_cuda:
-            self._stream.synchronize()
+        _require_distributions(self._history[: self.count or self._queued, 1].cpu())
 
     def _catch_up(self, lead: int) -> None:
         while self._pending and self.count is None and (len(self._pending) > lead or self._pending[0][1].query()):
@@ -56,10 +62,16 @@ class Watcher:
             return
         if self._history.is_cuda:
             with torch.cuda.stream(self._aside):  # On the steps' own stream the copy would wait for the later ones.
-                tokens, finished = self._history[step].cpu()
+                tokens, states = self._history[step].cpu()
         else:
-            tokens, finished = self._history[step].clone()
+            tokens, states = self._history[step].clone()
+        _require_distributions(states)
         if self._streamer is not None:
             self._streamer.put(tokens)
-        if finished.all():
+        if states.all():
             self.count = step + 1
+
+
+def _require_distributions(states: Tensor) -> None:
+    if (states.numpy() == FAILED).any():
+        raise LogitsError("no token can be sampled, since the model's logits have NaN or +inf, or are all -inf")

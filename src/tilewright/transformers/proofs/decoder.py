@@ -27,6 +27,7 @@ from tilewright.transformers.proofs.recognition import CACHE_NAMES
 _PROBING = "tilewright_decoder_probe"  # This names an attention implementation, whose mask function is the trial's.
 _BATCH, _PAST, _TOKENS = 2, 5, 7
 _VAST = 1e12
+_FURTHER_OUTPUTS = {"output_hidden_states", "output_router_logits", "output_attentions", "_output_attentions"}
 _OF_MASKS = "batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "attention_mask", "device"
 
 _trial: contextvars.ContextVar["_Trial"] = contextvars.ContextVar("trial")
@@ -143,6 +144,7 @@ class _Trial:
         for each in twin.modules():
             if isinstance(vars(each).get("config"), PreTrainedConfig):
                 each.config = with_implementation(each.config, _PROBING)
+                vars(each.config).update(dict.fromkeys(vars(each.config).keys() & _FURTHER_OUTPUTS, False))
         for number in range(sum(map(self._is_layer, self._model.modules())) if self._past else 0):
             self._cache.update(*torch.zeros(2, _BATCH, 1, _PAST, 1), number)
         names = parameter_names(original_class(twin))
@@ -159,7 +161,8 @@ class _Trial:
             _trial.reset(token)
 
     def _stub(self, path: str, module: Module) -> Callable[..., Any] | None:
-        require_plain(module, path)
+        if module is not self._model.get_input_embeddings() or "forward" in vars(module):
+            require_plain(module, path)  # A guard does not tell one hook from another, so each call looks at those.
         if isinstance(module, PreTrainedModel):
             return None
         if self._is_layer(module):

@@ -7,6 +7,7 @@ agrees with it at one random point agrees everywhere. No weight is read, so the 
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -39,6 +40,8 @@ _POLYNOMIAL = {
 _CASTING = {"to", "type", "type_as", "float"}
 _ACTIVATING = {F.gelu, F.relu, F.silu}
 
+_may_draw = functools.cache(re.compile("rand|bernoulli|dropout|normal|uniform|nomial|gumbel|rrelu|exponential").search)
+
 
 class Unproved(Exception):
     """A module is not known to be some kind of block. The message is the reason that the report gives."""
@@ -48,10 +51,20 @@ class Crashed(Unproved):
     """The module did not take the probe's arguments."""
 
 
+class _Undrawing(TorchFunctionMode):  # type: ignore[misc]
+    """Puts back the random numbers that a module draws. Other threads share the generator, so no more is rewound."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _may_draw(getattr(function, "__name__", "")) or (kwargs or {}).get("generator") is not None:
+            return function(*args, **kwargs or {})
+        with torch.random.fork_rng(devices=[]):
+            return function(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
     """Gives a proof the same conditions wherever it runs, and turns any error of the module's into `Crashed`."""
-    with torch.no_grad(), without_autocast(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), without_autocast(), torch.device("cpu"), _Undrawing():
         try:
             yield
         except Unproved:
