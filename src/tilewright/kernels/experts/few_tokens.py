@@ -20,6 +20,7 @@ from tilewright.runtime.kernel import kernel
 
 WARPS = THREADS // WARP_SIZE
 COLUMNS = 4  # A block of `mix_slots` has this many of a token's results.
+_PREFETCHED = 4  # Its threads ask for the weights of this many steps at once.
 
 
 @kernel
@@ -74,8 +75,8 @@ def mix_slots(
 
     # The kernel before has waited for the choices, so the first weights may start to load while it runs.
     columns = [min(group * COLUMNS + i, out.shape[1] - 1) for i in range(COLUMNS)]
-    slot, line = divide(thread, lines)
-    if pdl:
+    for step in range(_PREFETCHED if pdl else 0):
+        slot, line = divide(step * THREADS + thread, lines)
         expert, exists = expert_of(slot)
         for column in columns:
             weight.prefetch((expert, column, line * lanes), mask=exists, cache="L2")

@@ -6,10 +6,11 @@ from tilewright import lang
 from tilewright.kernels.common import ceil_div, divide, pdl_sync
 from tilewright.kernels.head.compaction import NO_ROW, THREADS, _scan
 from tilewright.lang import Tensor, Value
+from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel
 
-_COMPARED = 4  # A thread reads the experts of this many slots at once.
+_WARPS, _ALL = THREADS // WARP_SIZE, 0xFFFFFFFF
 
 
 @kernel
@@ -35,7 +36,7 @@ def sort_slots(
     slots, top_k = tokens.shape[0], chosen.shape[1]
     run = ceil_div(slots, lang.grid_size() * THREADS) * THREADS
     own_slots = block * run, min((block + 1) * run, slots)
-    counts, starts, peers = tables[0], tables[1, block], lang.shared(lang.int32, THREADS)
+    counts, starts = tables[0], tables[1, block]
     pdl_sync(pdl)
 
     def bucket_of(slot: Value) -> Any:
@@ -49,13 +50,10 @@ def sort_slots(
             counts[block, bucket] = 0
         for first in lang.loop(*own_slots, THREADS, unroll=1):
             slot = first + thread
-            bucket = peers[thread] = where(slot < slots, bucket_of(slot), -1)
-            lang.sync_block()
-            rank = count = counts.load((block, bucket), mask=slot < slots)
-            for line in lang.loop(ceil_div(min(slots - first, THREADS), _COMPARED), unroll=4):
-                for lane, other in enumerate(peers.load(line * _COMPARED, _COMPARED)):
-                    rank += (other == bucket) & (line * _COMPARED + lane < thread)
-                    count += other == bucket
+            bucket = where(slot < slots, bucket_of(slot), experts + 1)
+            earlier, equal = _count_equal(bucket, experts + 1)
+            count = counts.load((block, bucket), mask=slot < slots)
+            rank, count = count + earlier, count + equal
             lang.sync_block()
             if slot < slots:
                 places[divide(slot, top_k)] = rank
@@ -81,3 +79,26 @@ def sort_slots(
             row = starts[bucket] + places[index]
             places[index], tokens[row] = where(bucket < experts, row, NO_ROW), where(bucket < experts, index[0], NO_ROW)
             row_weights[row] = weights[index]
+
+
+@lang.function
+def _count_equal(number: Value, largest: Value) -> tuple[Value, Value]:
+    """Counts the block's threads that have the same number: those before this one, and all of them.
+
+    Each warp votes on each bit, so a thread compares its own with 32 others at once.
+    """
+    votes, warp, bits = lang.shared(lang.uint32, (31, _WARPS)), lang.warp_index(), 0
+    while largest >> bits > 0:
+        votes.store((bits, warp), lang.ballot(number >> bits & 1 == 1), mask=lang.lane_index() == 0)
+        bits += 1
+    lang.sync_block()
+    same = lang.line([_ALL] * _WARPS, lang.uint32)
+    for bit in lang.loop(bits, unroll=2):
+        same &= votes.load((bit, 0), _WARPS) ^ where(number >> bit & 1 == 1, 0, lang.cast(_ALL, lang.uint32))
+    below = (lang.cast(1, lang.uint32) << lang.lane_index().to(lang.uint32)) - 1
+    earlier = [where(i < warp, x, where(i == warp, x & below, 0)) for i, x in enumerate(same)]
+    return sum(map(_set_bits, earlier)), sum(map(_set_bits, same))
+
+
+def _set_bits(word: Value) -> Any:
+    return lang.ptx("popc.b32 %0, %1;", word, returns=lang.int32, host=lambda x: sum(x >> i & 1 for i in range(32)))

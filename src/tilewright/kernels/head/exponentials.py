@@ -21,7 +21,7 @@ from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import where
 from tilewright.runtime.kernel import kernel
 
-TEAM = 16  # This many threads add up a row's sums.
+TEAM = 32  # This many threads add up a row's sums.
 _RANGE = 48  # A row's total lies between 2 ** -_RANGE, which is the target's exponential, and 2 ** _RANGE.
 _LOG2_E = math.log2(math.e)
 

@@ -65,7 +65,7 @@ from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
-_RUN_STEPS = 32
+RUN_STEPS = 32
 
 
 class Step(NamedTuple):
@@ -180,7 +180,7 @@ class Producer:
             start = visible(start, steps.start - 1)[0]
             if start < steps.start:
                 break
-            stop = maximum(start - _RUN_STEPS, steps.start - 1)
+            stop = maximum(start - RUN_STEPS, steps.start - 1)
             for head in lang.loop(*heads, unroll=1):
                 step = start
                 for _step in until_break():

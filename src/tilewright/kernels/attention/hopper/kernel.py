@@ -16,7 +16,7 @@ from tilewright.kernels.attention.arguments import (
     BaseArguments,
     constant,
 )
-from tilewright.kernels.attention.hopper.backward import attend_backward
+from tilewright.kernels.attention.hopper.backward import RUN_STEPS, attend_backward
 from tilewright.kernels.attention.hopper.configs import backward_configs, forward_configs
 from tilewright.kernels.attention.hopper.forward import attend
 from tilewright.kernels.attention.hopper.gradients import (
@@ -50,6 +50,7 @@ _SMALLEST_PAGE = 16
 _MAX_SPLITS = 64
 _LEAST_GAIN = 1.1  # The cost overrates a split of a full GPU's keys by about this, since it ignores the memory's limit.
 _LEAST_WAVES = 1.9  # With fewer work tiles for each multiprocessor, the longest would set the time.
+_PART_BYTES, _LEAST_HEADS = 8 << 20, 3  # With fewer heads, adding up the parts would cost more than the cache saves.
 
 # These cycles were fitted on an H200: what a step, a work tile and the merging of splits each cost beyond the MMAs, and
 # as how many more columns the softmax counts.
@@ -224,10 +225,22 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
         return rows * columns * work / (args.machine.units * _PRODUCTS_PER_CYCLE)
 
     def _parts(self, args: AttentionBackwardArguments) -> int:
-        """Returns into how many parts a group of query heads is cut, where whole groups give too few work tiles."""
+        """Returns into how many parts a group of query heads is cut, where whole groups give too few work tiles.
+
+        Short and long work tiles drift apart as they go through their heads, so a part's must fit in the L2 cache too.
+        """
         tiles, group = self.config.tiling.slots(args) * args.kv_heads, args.heads // args.kv_heads
-        enough = 0 if options.batch_invariant else _LEAST_WAVES * args.machine.units
-        return next((x for x in range(1, group) if group % x == 0 and tiles * x >= enough), group)
+        if options.batch_invariant:
+            return 1
+        head_bytes = min(args.queries, RUN_STEPS * self.config.queries) * self._row_bytes(args)
+        counts = [x for x in range(1, group + 1) if group % x == 0]
+        cached = (x for x in counts if x * _LEAST_HEADS <= group and group // x * head_bytes <= _PART_BYTES)
+        enough = (x for x in counts if tiles * x >= _LEAST_WAVES * args.machine.units)
+        return max(next(cached, 1) if self.config.adds_dq else 1, next(enough, group))
+
+    def _row_bytes(self, args: AttentionBackwardArguments) -> int:
+        """Returns the bytes of Q, dO and any sum of dQ for each query and head."""
+        return 2 * (args.traits.dim + args.traits.value_dim) + 4 * self.config.width
 
     def _steps(self, args: AttentionBackwardArguments) -> list[Step]:
         main: Step = attend_backward, (1 + WARPGROUPS) * WARPGROUP_SIZE, 1
@@ -253,8 +266,7 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
         config, arrays, is_packed = self.config, args.operands, "cu_seqlens_q" in args.operands
         parts, fixed, problem = self._parts(args), Fixed(config, config), args.problem()
         wholes, in_parts = [arrays["dk"], arrays["dv"]], [scratch["dk_parts"], scratch["dv_parts"]]
-        heads = args.kv_heads * parts
-        row_bytes = 2 * (args.traits.dim + args.traits.value_dim) + 4 * config.width
+        heads, row_bytes = args.kv_heads * parts, self._row_bytes(args)
         launches, schedule = self.scheduler.launches(
             args, scratch, heads, args.heads // args.kv_heads * row_bytes, True
         )
