@@ -258,13 +258,14 @@ def test_a_frozen_head_has_no_gradient(device, computed):
     assert trio.ours.lm_head.weight.grad is None and not computed
 
 
-def test_a_tied_embedding_adds_to_the_heads_gradient(device, monkeypatch):
-    trio, calls, add_rows = trio_of(device), [], embedding.add_rows
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_an_embedding_adds_its_rows_to_any_gradient_of_the_heads(device, monkeypatch, is_tied):
+    trio, calls, add_rows = trio_of(device, tie_word_embeddings=is_tied), [], embedding.add_rows
     monkeypatch.setattr(embedding, "add_rows", lambda *arguments: calls.append(1) or add_rows(*arguments))
     for tokens in (trio.tokens, trio.tokens % 3, torch.ones_like(trio.tokens)):  # Token 0 is the padding.
         trio.compare(input_ids=tokens)
     trio.compare(lambda model: [output_of(trio, model, output_hidden_states=True).hidden_states[-1][..., :9]])
-    assert len(calls) == 3
+    assert len(calls) == 4
 
 
 def test_without_labels_the_logits_are_plain(device):

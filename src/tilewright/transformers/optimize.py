@@ -74,7 +74,7 @@ class _Search:
         self._model, self._float8, self._included, self._excluded = model, float8, included, excluded
         models = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
         self._heads = {head for x in models if (head := x.get_output_embeddings()) is not None}
-        self._tied = {id(getattr(head, "weight", head)) for head in self._heads}
+        self._vocabularies = {x.shape for head in self._heads for x in head.parameters(recurse=False)}
 
     def visit(self, name: str, module: Module, owner: str | None) -> None:
         """`owner` is the name of the nearest `PreTrainedModel` above the module."""
@@ -113,7 +113,7 @@ class _Search:
         """Returns the proof for the kind of block that the module looks like."""
         if module in self._heads:
             return recognize_head
-        if isinstance(module, torch.nn.Embedding) and id(module.weight) in self._tied:
+        if isinstance(module, torch.nn.Embedding) and module.weight.shape in self._vocabularies:
             return recognize_embedding
         if leaves.is_norm(module):
             return recognize_lone_norm

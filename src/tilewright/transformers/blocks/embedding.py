@@ -1,4 +1,4 @@
-"""An embedding whose weight the head shares.
+"""The embedding of a language model's tokens, whose weight the head may share.
 
 Autograd would give each of the two a gradient of the weight's size, and add them. Here the head's gradient passes
 through the embedding's node, which adds its own few rows to it in place.
@@ -18,9 +18,9 @@ from tilewright.transformers.proofs.probe import Unproved
 from tilewright.transformers.tensors import are_usable
 
 
-class TiedEmbedding:
+class TokenEmbedding:
     def __str__(self) -> str:
-        return "embedding tied to the head"
+        return "embedding of tokens"
 
     def __call__(self, module: Module, *args: Any, **keywords: Any) -> Any:
         call, weight = current_call(), module.weight
@@ -35,12 +35,12 @@ class TiedEmbedding:
         return embedded
 
 
-def recognize_embedding(module: Module) -> TiedEmbedding:
+def recognize_embedding(module: Module) -> TokenEmbedding:
     if original_class(module).forward is not torch.nn.Embedding.forward:
         raise Unproved(f"it is a {type(module).__name__}, and not a plain embedding")
     if module.max_norm is not None or module.scale_grad_by_freq or module.sparse:
         raise Unproved("it has max_norm, scale_grad_by_freq or sparse")
-    return TiedEmbedding()
+    return TokenEmbedding()
 
 
 class TilewrightEmbedding(torch.autograd.Function):  # type: ignore[misc]
@@ -60,9 +60,11 @@ class TilewrightEmbedding(torch.autograd.Function):  # type: ignore[misc]
             return total, None, None
         (tokens,) = ctx.saved_tensors
         is_plain = type(gradient) is torch.Tensor and gradient.layout is torch.strided and not is_zero_tensor(gradient)
-        if total is None or torch.is_grad_enabled() or not is_plain:
+        if torch.is_grad_enabled() or not is_plain:
             own = torch.ops.aten.embedding_dense_backward(gradient, tokens, ctx.count, ctx.padding, False)
             return own if total is None else own + total, None, None
+        if total is None:
+            total = gradient.new_zeros((ctx.count, gradient.shape[-1]))
         tokens, order = tokens.flatten().int().sort(stable=True)
         ends = torch.searchsorted(tokens, tokens, right=True, out_int32=True)
         rows = gradient.resolve_neg().reshape(len(tokens), total.shape[1])
