@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+from tilewright.base.bounded import forget_choices
+from tilewright.kernels.attention.hopper import kernel as hopper_attention
 from tilewright.ops.attention.base import AttentionSettings
 from tilewright.torch.blocks import stages
 from tilewright.torch.blocks.activations import activation_of
 from tilewright.torch.blocks.attend import Attend
+from tilewright.torch.blocks.chain import Chain, Link
 from tilewright.torch.blocks.heads import Heads, Rotary
 from tilewright.torch.blocks.norm import Norm
 from tilewright.torch.blocks.projection import Projection
@@ -202,6 +205,37 @@ def test_attentions_gradients_need_no_gathering(device, has_norms, width):
 
     assert_as_exact_as_pytorch(build, device, dtype_for(device))
     assert addresses[0] == addresses[1]
+
+
+@pytest.mark.parametrize(
+    ("size", "has_norms", "width"),
+    [
+        (128, True, 128),
+        *[pytest.param(*x, marks=pytest.mark.exhaustive_on_host) for x in ((64, False, 64), (72, False, 12))],
+    ],
+)
+def test_heads_read_the_float32_sums_of_dq(hopper, monkeypatch, request, size, has_norms, width):
+    monkeypatch.setattr(hopper_attention, "_FUSED_KEYS", 0)  # So few keys would get dQ from a kernel of its own.
+    monkeypatch.delattr(hopper_attention, "finish_dq")
+    request.addfinalizer(forget_choices)
+    forget_choices()
+
+    def build(make):
+        qkv, norms = make.leaf(2, 150, 8 * size), [make.norm(size) if has_norms else None for _ in "qk"]
+        rotary = Rotary(make.constant(1, 150, width), make.constant(1, 150, width), width)
+        attend = Attend(AttentionSettings(True, None, 0.03, None, ("out",), None), (None,) * 6, True)
+        heads = OnCopy(Heads(4, 2, size, *norms, rotary))
+        links = Link(heads, ("x",), tuple("qkv")), Link(attend, tuple("qkv"), ("x",))
+
+        def theirs():
+            q, k, v = qkv.view(2, 150, 8, size).transpose(1, 2).split([4, 2, 2], 1)
+            q, k = rotated(normalized(q, norms[0]), rotary), rotated(normalized(k, norms[1]), rotary)
+            scores = q @ k.repeat_interleave(2, 1).mT * 0.03 + q.new_full((150, 150), -torch.inf).triu(1)
+            return [(scores.softmax(-1) @ v.repeat_interleave(2, 1)).transpose(1, 2).reshape(300, -1)]
+
+        return lambda: run(Chain(links, ("x",), ("x",)), qkv.dtype, qkv), theirs
+
+    assert_as_exact_as_pytorch(build, hopper, torch.bfloat16)
 
 
 def test_output(device):

@@ -9,6 +9,7 @@ from tilewright.arrays.overlap import same_elements
 from tilewright.arrays.view import View, contiguous_strides
 from tilewright.base.errors import ArgumentError
 from tilewright.catalog.machine import Machine, machine_of
+from tilewright.kernels.attention import dq_sums
 from tilewright.kernels.common import ABSENT, ceil_div, supports_pdl
 from tilewright.kernels.reduce.configs import SCALAR, RowConfig
 from tilewright.kernels.reduce.norm_gradients import FINAL, add_partials
@@ -69,6 +70,7 @@ class HeadsBackward(Operator[HeadsSettings]):
         dq, dk, dv, qkv, cos, sin, q_weight, _, k_weight, _ = call.items[:count]
         whole, *vectors = call.items[count:]
         sources = [swap_tokens_and_heads(x) for x in (dq, dk, dv)]
+        sources[0] = sources[0] if settings.q.scale is None else dq
         saved = [None if x.eps is None else split_projection(qkv, settings)[i] for i, x in enumerate(settings[-2:])]
         outputs = split_projection(whole, settings)
         parts = map(Part, sources, outputs, [*saved, None], (q_weight, k_weight, None), [None] * 3)
@@ -106,6 +108,8 @@ def _plan(
     shape = size, settings.width if only_rotates else size, settings.width // 2
     is_full = bool(settings.width) and tables[0].shape[2] == settings.width
     config = heads_config(machine, *shape, is_full, inverse, parts[0].out.dtype.itemsize, any(x.x for x in parts))
+    if settings.q.scale is not None:  # Two heads of float32 sums would not fit in a thread's registers.
+        config = config._replace(heads=1)
     tokens_per_block = _tokens_per_block(machine, config, batch * length, settings.keys)
     blocks, partials = ceil_div(batch * length, tokens_per_block), None
     if vectors:
@@ -197,7 +201,7 @@ def spread_table(x: View, name: str, of_cos: tuple[int, ...], batch: int, length
 
 
 def check_part(part: Part, size: int) -> None:
-    if part.source.shape != part.out.shape:
+    if part.source.shape not in (part.out.shape, dq_sums.shape_of(swap_tokens_and_heads(part.out).shape)):
         raise ArgumentError(f"a gradient's tokens and heads have shape {part.source.shape}, and not {part.out.shape}")
     for x in part.weight, part.bias:
         if x is not None and x.shape != (size,):

@@ -12,7 +12,7 @@ from tilewright.base.bounded import BoundedDict
 from tilewright.base.errors import ArgumentError, ArgumentTypeError
 from tilewright.catalog.arguments.base import Arguments, Stated
 from tilewright.catalog.arguments.outputs import check_output, require_outputs
-from tilewright.kernels.attention import checks
+from tilewright.kernels.attention import checks, dq_sums
 from tilewright.kernels.attention.checks import Rules
 from tilewright.kernels.attention.problem import UNBOUNDED, Functions, Logits, Problem, Traits
 from tilewright.kernels.attention.score_gradients import modified
@@ -244,6 +244,7 @@ class AttentionBackwardArguments(BaseArguments):
     """The gradients `dq`, `dk` and `dv`, from the forward pass's `out` and `stats`, and the gradients of its results.
 
     `d_sinks` is optional, and so are the outputs of `sum_names`, which must hold zeros in the working dtype.
+    `dq_sums` is a new array that takes the place of `dq`, for a kernel that `leaves_dq`.
     """
 
     name = "attention_backward"
@@ -253,6 +254,8 @@ class AttentionBackwardArguments(BaseArguments):
     def _output_forms(self) -> dict[str, Allocation]:
         given = {name: self.operands.get(of) for name, of in GRADIENTS.items()}
         forms = {name: Allocation(x.shape, x.dtype) for name, x in given.items() if x is not None}
+        if "dq_sums" in self._outputs:
+            forms["dq_sums"] = Allocation(dq_sums.shape_of(forms["dq"].shape), dtypes.float32)
         summed = zip(sum_names(1 + len(self.score_args)), (self.call.items[_MASK], *self.score_args), strict=True)
         return forms | {name: Allocation(x.shape, self.working_dtype) for name, x in summed if type(x) is View}
 

@@ -31,7 +31,13 @@ class AttentionKernel(BuiltinKernel[A]):
 
     fuses = True
 
+    def leaves_dq(self, args: A) -> bool:
+        """Says whether it can give the output `dq_sums`, and then leave `dq` unwritten."""
+        return False
+
     def refusal(self, args: A) -> str | None:
+        if "dq_sums" in args.operands and not self.leaves_dq(args):
+            return "it does not add up dQ in float32"
         return None if args.kind == self._kind else "it is for other head sizes, dtypes or rules"
 
     def workspace_bytes(self, args: A) -> int:

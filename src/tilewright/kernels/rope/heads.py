@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.arrays.dtypes import DType
+from tilewright.kernels.attention import dq_sums
 from tilewright.kernels.common import ceil_div, cluster_number, divide, pdl_sync
 from tilewright.kernels.reduce.layouts import each_lane, splat
 from tilewright.kernels.reduce.norm_gradients import store_partials
@@ -60,7 +61,8 @@ class HeadsConfig(NamedTuple):
 class Treatment(NamedTuple):
     """What happens to q, k or v. It has a norm if it has an `eps`.
 
-    `sums` says whether that norm's weight and its bias get a gradient.
+    `sums` says whether that norm's weight and its bias get a gradient. With a `scale`, the source is the sums that
+    attention's backward pass has left of dq.
     """
 
     rotates: bool = False
@@ -68,6 +70,7 @@ class Treatment(NamedTuple):
     centers: bool = False
     offset: float | None = None
     sums: tuple[bool, bool] = (False, False)
+    scale: float | None = None
 
 
 class Part(NamedTuple):
@@ -104,6 +107,8 @@ def transform_heads(
     """
     fields = len(Part._fields)
     parts = [Part(*operands[first : first + fields]) for first in range(0, len(operands), fields)]
+    if (scale := treatments[0].scale) is not None:
+        parts[0] = parts[0]._replace(source=dq_sums.Reader(parts[0].source, parts[0].out.shape, config.size, scale))
     thread = HeadThread(config, parts[0].source.shape, cluster_number(backwards), tokens_per_block)
     current().resident_blocks = config.blocks_per_sm
     pdl_sync(config.pdl)

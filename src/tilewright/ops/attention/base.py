@@ -36,13 +36,15 @@ class Pass(Operator[AttentionSettings]):
         return super().run_cold(request, *others)
 
     def plan(self, call: Call, request: Request[AttentionSettings]) -> Plan:
-        *rules, outputs, kernel = request.settings
-        checked = checks.rules_of(*rules)._replace(is_deterministic=self.is_deterministic)
-        fixed = functions_of(request.function, request.key)
-        args = self.arguments.from_call(call, checked, fixed, len(request.inputs), outputs)
-        plan = plan_of(args, call, kernel)
+        plan = plan_of(args := self.arguments_of(call, request), call, request.settings.kernel)
         # Lengths in the host's memory are checked on each call.
         return plan._replace(reusable=False) if call.place.kind == "cpu" and checks.has_lengths(args.operands) else plan
+
+    def arguments_of(self, call: Call, request: Request[AttentionSettings]) -> BaseArguments:
+        *rules, outputs, _ = request.settings
+        checked = checks.rules_of(*rules)._replace(is_deterministic=self.is_deterministic)
+        fixed = functions_of(request.function, request.key)
+        return self.arguments.from_call(call, checked, fixed, len(request.inputs), outputs)
 
     def input_names(self, settings: AttentionSettings, count: int) -> Sequence[str]:
         return input_names(self.arguments.fixed_inputs, count)

@@ -17,10 +17,14 @@ _SINKS = INPUTS.index("sinks")
 
 
 class Attend(NamedTuple):
-    """Takes what `Heads` returns, and gives a row for each token. `others` are the operator's further inputs."""
+    """Takes what `Heads` returns, and gives a row for each token. `others` are the operator's further inputs.
+
+    If it `may_sum`, it is in one chain with `Heads`, which then also turns the float32 sums of dq into its gradient.
+    """
 
     settings: AttentionSettings
     others: tuple[Tensor | None, ...]
+    may_sum: bool = False
 
     def parameters(self) -> Tensors:
         return [self.others[_SINKS - 3]]
@@ -37,9 +41,11 @@ class Attend(NamedTuple):
         (batch, queries, length, size), keys = inputs[0].shape, inputs[1].shape[1]
         whole = inputs[0].new_empty((batch, length, (queries + 2 * keys) * size))
         heads = split_heads(whole, (queries, keys, keys), size)
+        wanted[0] = Allocation(tuple(inputs[0].shape), FROM_TORCH[inputs[0].dtype])
         if sinks is not None and tape.needs(sinks):
             wanted[_SINKS] = Allocation(tuple(sinks.shape), FROM_TORCH[sinks.dtype])
         gradient = gradient.reshape(batch, length, queries, size).transpose(1, 2)
         backward = Backward(wanted, (gradient,), saved, (), self.settings, FRAMEWORK)
-        tape.give(sinks, gradients(backward, inputs, None, None, heads)[_SINKS])
-        return heads
+        found = gradients(backward, inputs, None, None, heads, self.may_sum)
+        tape.give(sinks, found[_SINKS])
+        return found[0], *heads[1:]

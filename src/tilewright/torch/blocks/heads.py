@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.kernels.rope.heads import Treatment
+from tilewright.ops.attention.gradient import SummedQueries
 from tilewright.ops.heads import HEADS_BACKWARD, HEADS_FORWARD
 from tilewright.torch.blocks.norm import Norm
 from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
@@ -49,21 +50,24 @@ class Heads(NamedTuple):
         tape.save(self, qkv if has_norms else None, *operands)
         return q, k, v
 
-    def backward(self, tape: Tape, *gradients: Tensor) -> Tensor:
+    def backward(self, tape: Tape, dq: Tensor | SummedQueries, dk: Tensor, dv: Tensor) -> Tensor:
         """Takes the gradients of q, k and v, and returns that of the projection.
 
         If they are the heads of one matrix, as `Attend` leaves them, that matrix is overwritten and returned.
         """
         is_plain = self.q_norm is None and self.k_norm is None and self.rotary is None
-        if (whole := self._matrix_of(*gradients)) is None:
-            batch, _, length, _ = gradients[0].shape
-            whole = gradients[0].new_empty((batch, length, (self.queries + 2 * self.keys) * self.size))
-        elif is_plain:
+        dq, source, scale = dq if isinstance(dq, SummedQueries) else (dq, dq, None)
+        if (whole := self._matrix_of(dq, dk, dv)) is None:
+            batch, _, length, _ = dq.shape
+            whole = dq.new_empty((batch, length, (self.queries + 2 * self.keys) * self.size))
+        elif is_plain and scale is None:
             return whole
         saved = (None,) * 7 if is_plain else tape.saved(self)
         needed = list(filter(tape.needs, self.parameters()))
         found = list(map(torch.empty_like, needed))
-        HEADS_BACKWARD.run((*gradients, *saved), (whole, *found), self._settings(tape), None, None, True)
+        *sizes, q, k = self._settings(tape)
+        settings = *sizes, q._replace(scale=scale), k
+        HEADS_BACKWARD.run((source, dk, dv, *saved), (whole, *found), settings, None, None, True)
         for parameter, gradient in zip(needed, found, strict=True):
             tape.give(parameter, gradient)
         return whole

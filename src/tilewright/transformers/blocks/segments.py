@@ -200,7 +200,8 @@ def _attention(form: Form, norm: NormAt | None, body: AttentionAt, is_added: boo
     def attend(get: Getter, settings: Settings) -> Stage:
         assert settings.attention is not None
         mask, boundaries = map(get, MASKS)
-        return Attend(settings.attention, (mask, get(body.sinks or ""), boundaries, boundaries, None, None))
+        others = mask, get(body.sinks or ""), boundaries, boundaries, None, None
+        return Attend(settings.attention, others, bool(body.rotated or body.q_norm))
 
     def output(get: Getter, _: Settings) -> Stage:
         return stages.Output(_entry(form, get, None, [body.output]))

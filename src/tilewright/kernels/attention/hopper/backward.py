@@ -27,6 +27,7 @@ from tilewright.kernels.attention.hopper.gradients import (
     BackwardConfig,
     RowNumbers,
     Sums,
+    places_in_piece,
     to_score_gradients,
 )
 from tilewright.kernels.attention.hopper.rings import Ring, Work, WorkRing, until_break
@@ -358,13 +359,14 @@ class Consumer:
 
     @lang.function
     def _add(self, dq: lang.Tensor, tile: Index, behind: int) -> None:
-        """Has TMA add the warp's rows of dQ to global memory, in the order of its registers."""
+        """Has TMA add the warp's rows of dQ to global memory."""
         assert self.sums.dq is not None
         self.shared.d_scores_ring.release(behind)
         staging = self.shared.output.borrowed(lang.float32)
         self.shared.output.drain()
         for n in frag.unrolled(len(dq)):
-            staging.store((n * WARP_SIZE + lang.lane_index()) * 4, dq.load((n, 0), 4))
+            for half, place in enumerate(places_in_piece(n)):
+                staging.store(place, dq.load((n, 2 * half), 2))
         lang.fence_proxy_async()
         lang.sync_warp()
         if lang.elect_one():

@@ -5,18 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from tilewright import lang
-from tilewright.kernels.attention import sinks
-from tilewright.kernels.attention.hopper.rows import PANEL, RowMap, RowStore
-from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, fragments, unrolled, update
+from tilewright.kernels.attention import dq_sums, sinks
+from tilewright.kernels.attention.hopper.rows import PANEL, RowMap, RowStore, warp_rows
+from tilewright.kernels.attention.hopper.scores import LARGE_EXPONENT, first_column, fragments, unrolled, update
 from tilewright.kernels.attention.hopper.softmax import SLACK
 from tilewright.kernels.attention.problem import Problem
 from tilewright.kernels.attention.tiling import OuterTile, Tiling
 from tilewright.kernels.common import ceil_div, divide, pdl_sync, unravel
-from tilewright.kernels.tile.mma.base import WARP_ROWS, do_nothing
+from tilewright.kernels.tile.mma.base import FRAGMENT_WIDTH, WARP_ROWS, do_nothing
 from tilewright.kernels.tile.mma.wgmma import WGMMA_ROWS, wait_wgmma
 from tilewright.kernels.tile.pipeline import WARPGROUP_WARPS, uniform_warp_index
 from tilewright.lang.math import fma, log2, maximum, minimum
-from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, Value, where
 from tilewright.runtime.kernel import kernel
 
@@ -76,11 +75,17 @@ class Sums(NamedTuple):
 
     Attributes:
         rows: (heads, slots, 3, queries).
-        dq: (slots x heads, `WARPS`, `PIECE`): dQ in float32, in the order of the registers, if the config adds it.
+        dq: (slots x heads, `WARPS`, `PIECE`): dQ in float32, as `dq_sums.py` has it, if the config adds it.
     """
 
     rows: lang.Tensor
     dq: lang.Tensor | None
+
+
+def places_in_piece(n: Index) -> list[Index]:
+    """Returns where a thread's two lines of the `n`th fragment lie in its warp's piece of dQ."""
+    rows = warp_rows(0)
+    return [row * PANEL + dq_sums.swizzled(rows[0], n * FRAGMENT_WIDTH) + first_column() for row in rows]
 
 
 class RowNumbers(NamedTuple):
@@ -204,7 +209,8 @@ def finish_dq(config: BackwardConfig, sums: lang.Tensor, *arguments: Any) -> Non
     pdl_sync(True)
     head, _, tile = _tile_of_block(config, problem)
     for n in unrolled(len(acc)):
-        acc.store((n, 0), sums.load((lang.block_index(), warp, (n * WARP_SIZE + lang.lane_index()) * 4), 4))
+        for half, place in enumerate(places_in_piece(n)):
+            acc.store((n, 2 * half), sums.load((lang.block_index(), warp, place), 2))
     (top, left), row = config.piece_corner(warp // WARPGROUP_WARPS), warp % WARPGROUP_WARPS * WARP_ROWS
     output.store(dq, (tile.segment.batch, head, tile.top + top + row), tile.rows, acc, [problem.scale] * 2, left)
     output.drain()

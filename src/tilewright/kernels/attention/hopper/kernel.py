@@ -214,6 +214,10 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
             family.append(cls(args, *configs, family))
         return family
 
+    def leaves_dq(self, args: AttentionBackwardArguments) -> bool:
+        is_plain = "cu_seqlens_q" not in args.operands and args.traits.dim == args.traits.value_dim
+        return self.config.adds_dq and is_plain
+
     def cost(self, args: AttentionBackwardArguments) -> float:
         """Adding up dQ in memory costs the same for any query, and a kernel of its own costs more for each key seen."""
         before, after, keys = args.rules.before, args.rules.after, args.keys
@@ -247,7 +251,7 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
         steps = [*self.scheduler.steps(args), (prepare_rows, ROW_THREADS, 1), main, (sum_parts, ROW_THREADS, 1)]
         steps += sinks.steps(args)
         if self.dq_config is None or self.dq_scheduler is None:
-            return [*steps, (finish_dq, ROW_THREADS, 1)]
+            return steps if "dq_sums" in args.operands else [*steps, (finish_dq, ROW_THREADS, 1)]
         return [*steps, *self.dq_scheduler.steps(args), (query_gradient, self.dq_config.threads, 1)]
 
     def _scratch(self, args: AttentionBackwardArguments) -> Scratch:
@@ -259,7 +263,8 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
             whole = args.operands[name]
             arrays[f"{name}_parts"] = (args.batch, heads, *whole.shape[2:]), whole.dtype
         if self.dq_scheduler is None:
-            return {**arrays, "dq": ((math.prod(tiles), WARPS, PIECE), dtypes.float32)}
+            count = 0 if "dq_sums" in args.operands else math.prod(tiles)
+            return {**arrays, "dq": ((count, WARPS, PIECE), dtypes.float32)}
         return {**arrays, **self.dq_scheduler.scratch(args)}
 
     def _launches(self, args: AttentionBackwardArguments, scratch: Mapping[str, View]) -> Sequence[Launch]:
@@ -275,12 +280,16 @@ class HopperBackward(HopperKernel[AttentionBackwardArguments]):
         dk, dv = (RowMap.of(x, WARP_ROWS, is_packed) for x in (in_parts if parts > 1 else wholes))
         rows = [arrays.get(x, scratch.get(x, ABSENT)) for x in ("out", "d_out", "stats", "d_lse", "sink_terms")]
         sums, tiles = [scratch.get(name, ABSENT) for name in Sums._fields], math.prod(scratch["rows"].shape[:2])
+        if "dq_sums" in arrays:
+            sums[1] = arrays["dq_sums"].restrided((tiles, WARPS, PIECE), (WARPS * PIECE, PIECE, 1))
         grid = min(config.tiling.slots(args) * heads, args.machine.units)
         launches.append(Launch(fixed, *rows, *sums, *problem, grid=tiles))
         launches.append(Launch(fixed, *q, *k, *v, *d_out, *dk, *dv, *sums, *schedule, grid=grid))
         lines = max(math.prod(x.shape) for x in wholes) // LANES if parts > 1 else 0
         launches.append(Launch(*wholes, *in_parts, constant(parts), grid=ceil_div(lines, ROW_THREADS)))
         launches += sinks.launches(args, scratch)
+        if "dq_sums" in arrays:
+            return launches
         if config.adds_dq:
             dq = RowMap.of(arrays["dq"], WARP_ROWS, is_packed)
             return [*launches, Launch(fixed, scratch["dq"], *dq, *problem, grid=tiles)]
