@@ -39,6 +39,8 @@ from tilewright.runtime.kernel import kernel
 _ADAPTIVE = GemmConfig(Cooperative, 128, 256, cluster=2, split=True)
 _SUMMING = [
     *(GemmConfig(PingPong, 128, n, cluster=2) for n in (192, 128)),
+    GemmConfig(PingPong, 64, 128),
+    GemmConfig(PingPong, 128, 128, unaligned=("out",)),
     GemmConfig(Cooperative, 128, 128, unaligned=("a", "b", "out")),
 ]
 _MOST_PARTS, _MOST_WORKSPACE_BYTES = 32, 1 << 28
