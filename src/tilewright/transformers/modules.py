@@ -5,12 +5,12 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tilewright.arrays.frameworks.pytorch_private import HOOKS
+from tilewright.arrays.frameworks.pytorch_private import CHILDREN, HOOKS, PARAMETERS
 from tilewright.torch.selecting import original_class as original_class
 
 Module = Any
@@ -31,6 +31,17 @@ def settings_of(module: Module) -> dict[str, Any]:
 def with_copies(attributes: dict[str, Any]) -> dict[str, Any]:
     """Returns attributes that a later change to a list, a dict or a set leaves as they are."""
     return {k: copy.copy(x) if isinstance(x, list | dict | set) else x for k, x in attributes.items()}
+
+
+def attribute_at(module: Module, names: Sequence[str]) -> Any:
+    """Follows a path to a parameter without `Module.__getattr__`, which takes a microsecond at each step."""
+    try:
+        owner = module
+        for name in names[:-1]:
+            owner = owner.__dict__[CHILDREN][name]
+        return owner.__dict__[PARAMETERS][names[-1]]
+    except KeyError:
+        return functools.reduce(getattr, names, module)
 
 
 def hooks_of(module: Module) -> Iterator[Callable[..., Any]]:

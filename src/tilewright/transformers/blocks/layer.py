@@ -1,7 +1,6 @@
 """The block of a proved layer, attention or MLP. It decides which calls it takes."""
 
 import inspect
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,7 +14,14 @@ from tilewright.transformers.blocks.layer_call import Declined, LayerCall
 from tilewright.transformers.blocks.mixture import MixtureAt, mixture_of
 from tilewright.transformers.blocks.norm import FusedNorm
 from tilewright.transformers.blocks.segments import Form, Segment, Unfused
-from tilewright.transformers.modules import Module, named_arguments, original_class, parameter_names, wanted_outputs
+from tilewright.transformers.modules import (
+    Module,
+    attribute_at,
+    named_arguments,
+    original_class,
+    parameter_names,
+    wanted_outputs,
+)
 from tilewright.transformers.proofs.leaves import Getter, LinearAt, NormAt, at
 from tilewright.transformers.proofs.probe import Unproved
 from tilewright.transformers.proofs.recognition import recognize_structure
@@ -49,8 +55,7 @@ class FusedLayer:
         if len(attentions) > 1:
             raise Unproved("it has more than one attention")
         self.attending, self.kept = next(iter(attentions), None), [x.path for x in bodies if type(x) is ModuleAt]
-        self._paths = segments.parameter_paths(structure.branches)
-        self._getter = operator.attrgetter(*self._paths, "training")  # With two names or more it returns a tuple.
+        self._paths = {path: path.split(".") for path in segments.parameter_paths(structure.branches)}
         linears = [x for body in bodies if not isinstance(body, ModuleAt) for x in (*body.inputs, body.output)]
         self._weights = [x.paths[0] for x in linears]
         self._adapters = [path for x in linears for path in x.paths[2:]]
@@ -113,7 +118,7 @@ class FusedLayer:
         return self._mixtures
 
     def _read(self, module: Module) -> dict[str, Any]:
-        return dict(zip(self._paths, self._getter(module), strict=False))
+        return {path: attribute_at(module, names) for path, names in self._paths.items()}
 
     def tensors(self, module: Module, x: Tensor, dtype: Any) -> dict[str, Any]:
         """Returns the parameters by their paths, if they suit the input `x` and matmuls in `dtype`."""
