@@ -297,6 +297,7 @@ def test_what_training_leaves_in_a_model_keeps_it_in_our_loop():
         pair.ours.generate(pair.tokens, max_new_tokens=1, tokenizer=object())
     pair.same()
     for model in pair:
+        model.config.output_router_logits = False
         model.get_input_embeddings().register_forward_hook(_shift)
     pair.same(cause="embed_tokens has a hook")
 

@@ -368,8 +368,8 @@ def test_later_steps_replay_each_pass_and_give_the_same_bits(name, monkeypatch):
         expected = step()
     builds.finish()
     step(), step()
-    build = segments.Segment.build
-    monkeypatch.setattr(segments.Segment, "build", lambda *args: built.append(args) or build(*args))
+    build = segments.Segment._build
+    monkeypatch.setattr(segments.Segment, "_build", lambda *args: built.append(args) or build(*args))
     torch.testing.assert_close(step(), expected, rtol=0, atol=0)
     assert not built
 
