@@ -110,7 +110,7 @@ def programs(device):
     yield tw.grouped_matmul, (x, experts, torch.tensor([1, 4], dtype=torch.int32, device=device))
     yield lambda x, w, bias: tw.linear(x, tw.quantize(w, groups), bias), (x, w.detach(), bias)
     yield lambda x, w: quantizing_linear(x, tw.quantize(w, rows), None, rows), (x, w.detach())
-    yield lambda x: tw.topk(x, 3), (x,)
+    yield lambda x: tw.topk(x, 3)[0], (x,)
     x, w, image = (each.detach() for each in (x, w, image))
     yield lambda x: (tw.argmax(x, 1), tw.argmin(x)), (x,)
     yield lambda x, u: tw.sample(x, u, temperature=u, top_k=3, top_p=0.9), (x, torch.full((4,), 0.5, device=device))
