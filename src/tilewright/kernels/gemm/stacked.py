@@ -7,8 +7,8 @@ side by side. The readers choose a tensor map for each box, so the mainloop is t
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 from tilewright import lang
 from tilewright.arrays.view import View
@@ -18,7 +18,9 @@ from tilewright.kernels.gemm.arguments import GemmArguments, plain_operands
 from tilewright.kernels.gemm.composition import Composition
 from tilewright.kernels.gemm.configs.dense import DENSE_CONFIGS, DenseHopperGemm, hopper_kernels
 from tilewright.kernels.gemm.kernel import OperandSpec
+from tilewright.kernels.gemm.mainloops.base import PlainAccumulator
 from tilewright.kernels.tile.loaders import Reader, TmaReader
+from tilewright.kernels.tile.mma.base import DEPTH_BYTES, Step
 from tilewright.kernels.tile.stages import WIDEST_SWIZZLE
 from tilewright.lang.values import Index, where
 from tilewright.runtime.call import Call, array_at
@@ -38,7 +40,8 @@ class StackedGemmArguments(GemmArguments):
     """The inputs are those of a matmul with the first weight, then the other weights, and then any `t` and `u`.
 
     If the call `is_linear`, it is `x @ W.T + t @ u.T`, and otherwise `x @ W + t @ u`. `W` is the weights' stack.
-    `a` and `b` stand for the whole operands, and only the `terms` may be read.
+    `a` and `b` stand for the whole operands, and only the `terms` may be read. `rank` is R, rounded up to the depth of
+    whole MMA instructions.
     """
 
     tunable = False
@@ -46,6 +49,7 @@ class StackedGemmArguments(GemmArguments):
     is_linear: bool
     has_low_rank: bool
     terms: list[Term]
+    rank: int
 
     def _read_operands(self, call: Call) -> tuple[View, View]:
         plain_operands(call)
@@ -79,7 +83,9 @@ class StackedGemmArguments(GemmArguments):
         self.a, (self.unsplit_b, *_) = self.terms[0]  # The launch passes these as its operands.
         depth = WIDEST_SWIZZLE // a.dtype.itemsize
         self.k = sum(ceil_div(term.a.shape[1], depth) * depth for term in self.terms)
-        self.kind = "stacked", tuple(len(term.pieces) for term in self.terms), self.kind
+        grain = max(DEPTH_BYTES // a.dtype.itemsize, 1)
+        self.rank = ceil_div(self.terms[-1].a.shape[1], grain) * grain if self.has_low_rank else 0
+        self.kind = "stacked", tuple(len(term.pieces) for term in self.terms), self.rank, self.kind
         self.size_class, self.is_regular = (self.size_class, self.k), False
 
 
@@ -123,6 +129,25 @@ def _find(position: Index, sizes: Sequence[Index], choices: Sequence[tuple[Any, 
     return found
 
 
+class ShortEndAccumulator(PlainAccumulator):
+    """Its last step multiplies only the first `depth` of K, since the rest of a low-rank term's tiles is zeros."""
+
+    depth: ClassVar[int]
+
+    @lang.function
+    def issue(self, step: Step, k: Index, release: Callable[[], None]) -> None:
+        params = self.params
+        if k + params.block.k < params.a.reader.k:
+            params.mma.multiply(params.block, self.warp, step, self.acc)
+        else:
+            params.mma.multiply(params.block._replace(k=self.depth), self.warp, step, self.acc)
+
+
+@functools.cache
+def _ending_after(depth: int) -> type[ShortEndAccumulator]:
+    return type(f"ShortEndAccumulator{depth}", (ShortEndAccumulator,), {"depth": depth, "__module__": __name__})
+
+
 class StackedGemm(DenseHopperGemm[StackedGemmArguments]):
     """The dense Hopper configs whose operands both go through TMA."""
 
@@ -138,6 +163,8 @@ class StackedGemm(DenseHopperGemm[StackedGemmArguments]):
             tma = getattr(composition, name)
             narrower = tma.in_boxes(width // math.gcd(width // tma.multicast, _BOX_COLUMNS))
             composition = dataclasses.replace(composition, **{name: narrower})
+        if depth := args.rank % composition.block[2]:
+            composition = dataclasses.replace(composition, accumulator=_ending_after(depth))
         super().__init__(args, composition, *others, swapped=swapped, **keywords)
 
     @classmethod
