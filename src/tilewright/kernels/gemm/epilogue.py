@@ -4,6 +4,7 @@ A `Gating` says which accumulators make one result, and `fusion_of` joins a call
 activation and own epilogue into that function.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -47,6 +48,16 @@ class Keeping(NamedTuple):
     """In place of an activation, this asks for its inputs as further results. The backward pass reads them."""
 
     activation: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class GateOfSeveral:
+    """A gate of our own that gives a value for each output, and so takes no epilogue."""
+
+    function: Callable[[Any, Any], tuple[Any, ...]]
+
+    def __call__(self, gate: Any, up: Any) -> tuple[Any, ...]:
+        return self.function(gate, up)
 
 
 class Fragments(NamedTuple):
@@ -372,6 +383,8 @@ def _joined(
         parts = gating.parts(accumulator)
         if has_bias:
             parts, extras = [_biased(x, bias) for x, bias in zip(parts, extras, strict=False)], extras[len(parts) :]
+        if type(gate) is GateOfSeveral:
+            return gate(*parts)
         if gate is not None:
             x = as_value(one_number(call_checked(gate, tuple(parts), "the gate", "the two halves"), gate, "the gate"))
         else:

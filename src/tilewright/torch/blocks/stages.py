@@ -139,7 +139,10 @@ class Output(NamedTuple):
 
 
 class Mlp(NamedTuple):
-    """Returns the MLP of `x`, plus `x` if it `adds_input`, and `x`. A gate's result is not kept."""
+    """Returns the MLP of `x`, plus `x` if it `adds_input`, and `x`.
+
+    A gate keeps two of its three matrices: its inputs, or else its result and that one's partner.
+    """
 
     entry: Entry
     activation: Activation
@@ -162,11 +165,23 @@ class Mlp(NamedTuple):
 
     def _through_activation(self, tape: Tape, x: Tensor) -> Any:
         """Returns the second matmul's input."""
+        if self._keeps_partner(tape):
+            inner, partner = self.entry.forward(tape, x, Finish(self.activation.with_partner))
+            tape.save(self, inner, partner)
+            return inner
         inner = self.entry.forward(tape, x, self._activating(tape))
         if tape.is_recording:
             inner, *inputs = inner
             tape.save(self, inner if not self.activation.is_gated and self.down.reads_input(tape) else None, *inputs)
         return inner
+
+    def _keeps_partner(self, tape: Tape) -> bool:
+        """Says whether the gate's result is kept, which spares each pass the writing of one matrix.
+
+        Beside the matmul for a weight's gradient that gains nothing.
+        """
+        is_frozen = not any(tape.needs(linear.weight) for linear in self.down.linears)
+        return self.activation.is_gated and tape.is_recording and tape.dtype is torch.bfloat16 and is_frozen
 
     def _activating(self, tape: Tape) -> Finish:
         """Applies the activation, and keeps its inputs for any backward pass."""
@@ -179,6 +194,11 @@ class Mlp(NamedTuple):
         """Returns the gradient of the first matmul's result."""
         inner, *inputs = tape.saved(self)
         whole = inputs[0].new_empty((len(inputs[0]), self.entry.projection.width))
+        if self._keeps_partner(tape):
+            backward.give_parameters(inner)  # What `of_input` writes is then still in the L2 cache when it is read.
+            function = self.activation.backward_from_partner
+            backward.of_input(Finish(epilogue=function, epilogue_args=(inner, *inputs), out=whole.chunk(2, 1)))
+            return whole
         outputs, function = whole.chunk(len(inputs), 1), self.activation.backward
         if inner is None and self.down.reads_input(tape):
             outputs, function = (*outputs, inner := torch.empty_like(inputs[0])), self.activation.backward_with_result
