@@ -181,6 +181,7 @@ class Tma(Strategy):
     multicast: int = 1
     l2_promotion: str = "256B"
     _min_boxes: int = 1  # The tile's rows are cut into at least this many boxes.
+    _evicts_first: bool = False  # The L2 cache gives up these boxes before other data.
 
     def in_boxes(self, count: int) -> "Tma":
         """Returns the strategy that cuts a tile's rows into at least `count` boxes."""
@@ -324,7 +325,10 @@ class TileIterator:
                 raise CompileError(f"the tensor map must have the box {wanted.box_dim} and swizzle {wanted.swizzle}")
             multicast = (1 << blocks) - 1 if blocks > 1 else None
             destination, offsets = self._loader.stage.at(buffer, line.outer, line.k), rest[0] if rest else None
-            lang.tma_load(destination, source, coordinates, barrier, offsets=offsets, multicast=multicast)
+            evicts = self._strategy._evicts_first
+            lang.tma_load(
+                destination, source, coordinates, barrier, offsets=offsets, multicast=multicast, evict_first=evicts
+            )
 
     def start(self, buffer: Index, k: Index, tasks: slice = _ALL) -> list[Any]:
         """Starts the thread's loads of the tile at `k`, and returns what `finish` takes. Only cp.async writes yet."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tilewright.torch.blocks.projection import pack_adapters
 from tilewright.torch.blocks.replays import replayed
 from tilewright.torch.blocks.tape import Stage, Tape, Tensor, Tensors
 
@@ -29,6 +30,7 @@ class Chain(NamedTuple):
 
     def forward(self, tape: Tape, *inputs: Tensor) -> tuple[Tensor, ...]:
         values = dict(zip(self.inputs, inputs, strict=True))
+        pack_adapters(tape, parts_of(self.links))
         for stage, takes, gives in self.links:
             values.update(zip(gives, stage.forward(tape, *map(values.get, takes)), strict=True))
         return tuple([values[name] for name in self.outputs])

@@ -1,10 +1,12 @@
 """Linear layers that share their input, with any LoRA adapters, as one matmul each way."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.ops.matmul.low_rank import RANK_ALIGNMENT, Block, Padded, pad, thin_matmuls
 from tilewright.ops.matmul.stacked import Finish, stacked_linear, stacked_matmul
 from tilewright.ops.pointwise.elementwise import elementwise
 from tilewright.ops.pointwise.writes import copy_, zero_
@@ -12,9 +14,6 @@ from tilewright.ops.rows.base import over_rows
 from tilewright.torch.blocks.tape import Tape, Tensor, Tensors
 
 PLAIN = Finish()
-
-_RANK_ALIGNMENT = 8  # TMA needs rows of whole 16 bytes.
-_scaled = elementwise(lambda x, scale: x * scale)
 
 
 class Adapter(NamedTuple):
@@ -70,17 +69,23 @@ class Projection:
 
     def forward(self, tape: Tape, x: Tensor, finish: Finish = PLAIN) -> Any:
         """Takes `x` in the tape's dtype."""
-        weights, bias, down, up = self.operands(x.dtype)
+        factors = tape.prepared.pop(id(self), None)
+        weights, bias, down, up = self.operands(x.dtype) if factors is None else self._operands_with(x.dtype, factors)
         low, *masks = (None,) if down is None else self._low(x, down)
         tape.save(self, low, down, up, *masks, *weights)
         return stacked_linear(x, weights, bias, None if down is None else (low, up), finish)
 
     def operands(self, dtype: Any) -> Operands:
         """Does the part of the forward pass that reads only parameters."""
+        factors, jobs = self.unpacked_factors(dtype) if self.adapters else ((), ())
+        pad(jobs)
+        return self._operands_with(dtype, factors)
+
+    def _operands_with(self, dtype: Any, factors: Sequence[Tensor]) -> Operands:
         weights = [linear.weight for linear in self.linears]
         if any(weight.dtype is not dtype for weight in weights):
             weights = [self._converted(weights, dtype)]
-        return Operands(weights, self._bias(), *self._factors(weights[0]) if self.adapters else ())
+        return Operands(weights, self._bias(), *factors)
 
     def backward(self, tape: Tape, gradient: Tensor) -> "ProjectionGradient":
         """Takes the gradient of the result before its `finish`."""
@@ -103,17 +108,15 @@ class Projection:
             copy_(whole[columns], 0 if bias is None else bias)
         return whole
 
-    def _factors(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        rank = -(-self.rank // _RANK_ALIGNMENT) * _RANK_ALIGNMENT
-        down, up = weight.new_empty((rank, weight.shape[1])), weight.new_empty((self.width, rank))
-        if rank > self.rank:
-            zero_(down)
-        if rank > self.rank or len(self.linears) > 1:
-            zero_(up)
+    def unpacked_factors(self, dtype: Any) -> tuple[Sequence[Tensor], Sequence[Padded]]:
+        """Returns the operands `down` and `up`, which are still empty, and the jobs that fill them."""
+        weight, rank = self.linears[0].weight, -(-self.rank // RANK_ALIGNMENT) * RANK_ALIGNMENT
+        down, up = (weight.new_empty(shape, dtype=dtype) for shape in ((rank, weight.shape[1]), (self.width, rank)))
+        jobs: list[Padded] = []
         for adapter, columns, ranks in self.adapters:
-            copy_(down[ranks], adapter.down)
-            _scaled(adapter.up, adapter.scale, out=up[columns, ranks], out_dtype=up.dtype)
-        return down, up
+            places = slice(ranks.start, rank if ranks.stop == self.rank else ranks.stop)  # The last takes the padding.
+            jobs += Padded(down[places], adapter.down), Padded(up[:, places], adapter.up, columns.start, adapter.scale)
+        return (down, up), jobs
 
     def _low(self, x: Tensor, down: Tensor) -> Tensors:
         """Returns the result of the adapters' first matmul, and then their masks if any has dropout."""
@@ -125,6 +128,16 @@ class Projection:
         return low, *(adapter.mask for adapter, _, _ in self.adapters)
 
 
+def pack_adapters(tape: Tape, parts: Iterable[object]) -> None:
+    """Packs the adapters of all the projections among `parts` in one launch. A subclass may have its own operands."""
+    jobs: list[Padded] = []
+    for part in parts:
+        if type(part) is Projection and part.adapters:
+            tape.prepared[id(part)], own = part.unpacked_factors(tape.dtype)
+            jobs += own
+    pad(jobs)
+
+
 class ProjectionGradient:
     """One backward pass. The input's gradient comes first, since its kernel may also compute the input again."""
 
@@ -133,7 +146,21 @@ class ProjectionGradient:
         self._low, self._down, up, *rest = tape.saved(projection)
         count = len(projection.adapters) if any(x.dropout for x, _, _ in projection.adapters) else 0
         self._masks, self._weights = rest[:count], rest[count:]
-        self._of_low: Any = None if up is None else _matmul(gradient, up)
+        self._of_low: Any = None if up is None else self._through_up(up)
+
+    def _through_up(self, up: Tensor) -> Tensor:
+        """Returns the gradient of the adapters' first matmul's result, and gives the tape those of their `up`."""
+        adapters, tape, gradient, low = self._projection.adapters, self._tape, self._gradient, self._low
+        blocks = [Block(columns, ranks, x.scale, x.up.new_empty(x.up.shape)) for x, columns, ranks in adapters]
+        needs, of_low = [tape.needs(adapter.up) for adapter, _, _ in adapters], low.new_empty(low.shape)
+        if not (any(needs) and thin_matmuls(gradient, low, blocks, up, of_low)):
+            _matmul(gradient, up, of_low)
+            for columns, ranks, scale, out in itertools.compress(blocks, needs):
+                scaling = Finish(epilogue=_times, epilogue_args=(scale,), out=out, out_dtype=out.dtype)
+                stacked_matmul(gradient[:, columns].T, [low[:, ranks]], None, scaling)
+        for (adapter, _, _), block in zip(adapters, blocks, strict=True):
+            tape.give(adapter.up, block.out)
+        return of_low
 
     def of_input(self, finish: Finish = PLAIN) -> Any:
         """Returns `finish` of the input's gradient."""
@@ -157,14 +184,10 @@ class ProjectionGradient:
             sums = self._sum_over_tokens(_widest(needed))
             for bias, columns in zip(biases, projection.columns, strict=True):
                 tape.give(bias, sums[columns])
-        for adapter, columns, ranks in projection.adapters:
-            if tape.needs(adapter.up):
-                scaling = Finish(epilogue=_times, epilogue_args=(adapter.scale,), out_dtype=adapter.up.dtype)
-                tape.give(adapter.up, stacked_matmul(gradient[:, columns].T, [self._low[:, ranks]], None, scaling))
         if self._masks:
             for (adapter, _, ranks), mask in zip(projection.adapters, self._masks, strict=True):
                 if tape.needs(adapter.down):
-                    self._give_rows([adapter.down], [slice(None)], self._of_low[:, ranks], _dropped(x, mask, adapter))
+                    self._give_rows([adapter.down], [ranks], self._of_low, _dropped(x, mask, adapter))
         elif projection.adapters:
             adapters, _, places = zip(*projection.adapters, strict=True)
             self._give_rows([adapter.down for adapter in adapters], places, self._of_low, x)
@@ -174,7 +197,7 @@ class ProjectionGradient:
         tape = self._tape
         if len(weights) > 1 and all(map(tape.needs, weights)):
             whole = weights[0].new_empty((gradient.shape[1], weights[0].shape[1]), dtype=_widest(weights))
-            self._outer(gradient, slice(None), x, whole)
+            self._outer(gradient, slice(0, len(whole)), x, whole)
             for weight, rows in zip(weights, places, strict=True):
                 tape.give(weight, whole[rows])
             return
@@ -184,6 +207,8 @@ class ProjectionGradient:
 
     def _outer(self, gradient: Any, rows: slice, x: Any, out: Tensor) -> Tensor:
         """Writes some rows of `gradient.T @ x` to `out`."""
+        if gradient is self._of_low and thin_matmuls(x, gradient, [Block(slice(0, x.shape[1]), rows, 1.0, out.T)]):
+            return out
         if out.stride(1) == 1:
             return _matmul(gradient[:, rows].T, x, out)
         _matmul(x.T, gradient[:, rows], out.T)

@@ -23,15 +23,17 @@ class Tape:
         dtype: The dtype of the matmuls' operands, which is autocast's if that is on.
         is_recording: Whether a backward pass may follow.
         tensors, places: All that has been saved, and where each part's tensors start and end, by the part's id.
+        prepared: What has been computed for a part ahead of its forward pass, by the part's id.
     """
 
-    __slots__ = ("_gradients", "_needed", "dtype", "is_recording", "places", "tensors")
+    __slots__ = ("_gradients", "_needed", "dtype", "is_recording", "places", "prepared", "tensors")
 
     def __init__(self, dtype: Any, needed: Iterable[Tensor] = ()) -> None:
         self.dtype, self._needed = dtype, set(map(id, needed))
         self.is_recording = bool(self._needed)
         self.tensors: list[Tensor | None] = []
         self.places: dict[int, tuple[int, int]] = {}
+        self.prepared: dict[int, Sequence[Tensor]] = {}
         self._gradients: dict[int, Tensor] = {}
 
     def needs(self, parameter: Tensor | None) -> bool:
@@ -98,7 +100,7 @@ def _rehearse(stage: Stage, real: Tape, backward: bool, *tensors: Any) -> None:
         tape.tensors = [on_meta(x) for x in real.tensors]
         stage.backward(tape, *tensors)
         return
-    tape.tensors, tape.places = [], {}
+    tape.tensors, tape.places, tape.prepared = [], {}, {}
     results = stage.forward(tape, *tensors)
     if tape.is_recording:
         stage.backward(tape, *gradients_like(results))
