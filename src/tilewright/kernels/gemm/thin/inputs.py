@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
-from tilewright.kernels.common import pinned
 from tilewright.kernels.gemm.thin.weights import LINE, QUAD, THREADS, WARPS, line_starts, multiply
 from tilewright.lang import math
 from tilewright.lang.threads import WARP_SIZE
@@ -64,7 +63,8 @@ class _Rows:
         self._norm: Any = norm
         self._defers = norm is not None and not norm.centers and x.dtype is lang.bfloat16
         if norm is not None:
-            self._eps, self._inverse = pinned(lang.cast(norm.eps, lang.float32)), pinned(1 / x.shape[1])
+            self._eps = lang.cast(norm.eps, lang.float32)
+            self._inverse = lang.fast_reciprocal(lang.cast(x.shape[1], lang.float32))
         if self._defers:
             self._squares = lang.shared(lang.float32, (rows, WARPS))
 
