@@ -11,13 +11,13 @@ NORM_INPUTS = "norm.weight", "norm.bias", "norm.eps", "norm.offset"
 
 
 class Pace(NamedTuple):
-    """When a block does what, in steps of its weights. `ThinOperands` explains them."""
-
+    window: int = 4
+    launch_lead: int = 6
     ahead: int = 0
-    launch_lead: int = 8
-    prefetch_lead: int = 6
+    gap: int = 0
+    waits: int = 0
     shares: tuple[tuple[float, float], ...] = ()
-    even: bool = True
+    grid: int = 0
 
 
 class DecodingGemmArguments(GemmArguments):

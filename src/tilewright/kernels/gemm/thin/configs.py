@@ -15,7 +15,7 @@ from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.configs.dense import HALF_DTYPES
 from tilewright.kernels.gemm.thin.arguments import DecodingGemmArguments, Pace
 from tilewright.kernels.gemm.thin.kernel import Form, ThinConfig, ThinOperands, thin_gemm
-from tilewright.kernels.gemm.thin.weights import LINE, SLAB_ROWS, THREADS
+from tilewright.kernels.gemm.thin.ring import LINE, PANEL, SLAB_ROWS, THREADS, mapped
 from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, Fixed, Spec, TensorSpec
 from tilewright.lang.threads import HOPPER
 from tilewright.runtime.specs import Scalar, is_wide, spec_of
@@ -24,12 +24,13 @@ A = TypeVar("A", bound=GemmArguments)
 
 CONFIGS = {
     "hopper_thin_1": ThinConfig(1, 4096),
-    "hopper_thin_1_long": ThinConfig(1, 14336),
-    "hopper_thin_8": ThinConfig(8),
-    "hopper_thin_16": ThinConfig(16),
+    "hopper_thin_1_long": ThinConfig(1, 8192, 2),
+    "hopper_thin_1_longest": ThinConfig(1, 16384),
+    "hopper_thin_8": ThinConfig(8, group=8),
+    "hopper_thin_16": ThinConfig(16, group=8),
 }
 MAX_ROWS = 16
-PACE = Pace(ahead=6)
+PACE = Pace(ahead=4, window=5)
 
 
 class ThinGemm(BuiltinKernel[A]):
@@ -61,8 +62,8 @@ class ThinGemm(BuiltinKernel[A]):
             return "it was found for a matmul with another gating"
         if args.m > self.config.rows:
             return f"M is {args.m}, and it takes at most {self.config.rows}"
-        if args.k % LINE or not args.k:
-            return f"K is {args.k}, which is not a positive multiple of {LINE}"
+        if args.k % PANEL or not args.k:
+            return f"K is {args.k}, which is not a positive multiple of {PANEL}"
         if 0 < self.config.capacity < args.k:
             return f"K is {args.k}, and it takes at most {self.config.capacity}"
         if not all(map(_has_aligned_rows, self._weights(args))):
@@ -75,17 +76,23 @@ class ThinGemm(BuiltinKernel[A]):
     def launch(self, args: A, workspace: View | None) -> Launch:
         operands = self._operands(args)
         form = Form(self.config, args.gating, self._constant_weights, tuple(map(len, operands)))
-        slabs = ceil_div(args.n, SLAB_ROWS)
-        grid = ceil_div(slabs, ceil_div(slabs, args.machine.units) or 1)  # The blocks get even shares.
-        if not (getattr(args, "pace", None) or PACE).even:
-            grid = min(slabs, args.machine.units)
+        grid = self._grid(args)
         return Launch(Fixed(form, form), args.fixed_function, args.a, *itertools.chain(*operands), grid=grid)
+
+    def _grid(self, args: A) -> int:
+        slabs, wanted = ceil_div(args.n, SLAB_ROWS), (getattr(args, "pace", None) or PACE).grid
+        return min(wanted, slabs) or int(ceil_div(slabs, ceil_div(slabs, args.machine.units) or 1))
 
     def _weights(self, args: A) -> Sequence[View]:
         return [args.unsplit_b.transposed()]
 
     def _operands(self, args: A) -> ThinOperands:
-        return ThinOperands(self._weights(args), args.outputs, args.extras, (), _numbers(PACE[:3]), ())
+        x_map, *weights = (mapped(x, self.config.chunk) for x in (args.a, *self._weights(args)))
+        x_maps = [x_map] if self.config.rows > 1 else []
+        return ThinOperands(x_maps, weights, args.outputs, args.extras, (), self._pace(PACE), ())
+
+    def _pace(self, pace: Pace) -> list[Scalar]:
+        return _numbers([min(pace.window, self.config.stages), *pace[1:5]])
 
     def _steps(self, args: A) -> list[Step]:
         args.require_results()
@@ -111,6 +118,8 @@ class DecodingGemm(ThinGemm[DecodingGemmArguments]):
     def refusal(self, args: DecodingGemmArguments) -> str | None:
         if any(x.dtype is not args.a.dtype or x.shape[1:] != (args.k,) for x in args.weights):
             return "the weights differ in dtype or in K"
+        if len(args.weights) > 1 and any(x % SLAB_ROWS for x in (args.n, *(x.shape[0] for x in args.weights))):
+            return f"the widths of several weights are not multiples of {SLAB_ROWS}"
         vectors = [x for x in args.norm[:2] if x is not None]
         if not all(x.shape == (args.k,) and x.dtype.is_float and _has_aligned_rows(x) for x in vectors):
             return "the norm's parameters are not aligned vectors of K floats"
@@ -124,9 +133,9 @@ class DecodingGemm(ThinGemm[DecodingGemmArguments]):
         norm += [Fixed(args.centers, args.centers)] if norm else []
         pace, following = args.pace or Pace(), []
         for weight, (start, stop) in zip(args.following, pace.shares, strict=False):
-            start, stop = (int(x * SLAB_ROWS * weight.shape[1] * 2) // 128 * 128 for x in (start, stop))
-            following += [weight, *_numbers((start, stop - start))]
-        return ThinOperands(args.weights, args.outputs, args.extras, norm, _numbers(pace[:3]), following)
+            pitch = weight.shape[0] * weight.shape[1] * 2 // self._grid(args) // 128 * 128
+            following += [weight, *_numbers((pitch, *(int(x * pitch) // 128 * 128 for x in (start, stop))))]
+        return super()._operands(args)._replace(norm=norm, pace=self._pace(pace), following=following)
 
 
 def _numbers(values: Sequence[int]) -> list[Scalar]:

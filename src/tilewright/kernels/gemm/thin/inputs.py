@@ -1,20 +1,19 @@
 """The two ways in which the rows of x reach the MMAs, through any norm.
 
-`start` runs after the wait for the previous kernel. `lines(k)` returns a thread's lines of the chunk at `k`, for its
-row among each eight.
+`start` runs after the wait for the previous kernel. `fragments` returns a warp's part of a chunk, `multiply` adds its
+product with a slab's to an accumulator, and `store` writes that as (rows, `SLAB_ROWS`) sums.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
-from tilewright.kernels.gemm.thin.weights import LINE, QUAD, THREADS, WARPS, line_starts, multiply
+from tilewright.kernels.gemm.thin.ring import CONSUMERS, LINE, SLAB_ROWS, WARPS, Ring, sync_consumers
 from tilewright.lang import math
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, where
 
-MMA_ROWS = 8  # A fragment of x has this many rows.
+QUAD = 4  # This many lanes share a row of an MMA's fragments.
 _LINES_IN_FLIGHT = 8
 _SECTOR = 16  # One prefetch brings in at least this many elements.
 
@@ -47,9 +46,10 @@ def _times(a: lang.Value, b: lang.Value) -> lang.Value:
     def on_host(a: lang.Value, b: lang.Value) -> Any:
         return (a.bitcast(lang.bfloat16) * b.bitcast(lang.bfloat16)).bitcast(lang.uint32)
 
-    pairs = zip(a.bitcast(lang.uint32), b.bitcast(lang.uint32), strict=True)
-    words = [lang.ptx("mul.rn.bf16x2 %0, %1, %2;", *pair, returns=lang.uint32, host=on_host) for pair in pairs]
-    return lang.line(words).bitcast(lang.bfloat16)
+    words = a.bitcast(lang.uint32), b.bitcast(lang.uint32)
+    pairs = zip(*words, strict=True) if a.lanes > 2 else [words]
+    products = [lang.ptx("mul.rn.bf16x2 %0, %1, %2;", *pair, returns=lang.uint32, host=on_host) for pair in pairs]
+    return (lang.line(products) if a.lanes > 2 else products[0]).bitcast(lang.bfloat16)
 
 
 class _Rows:
@@ -59,7 +59,7 @@ class _Rows:
     """
 
     def __init__(self, x: lang.Tensor, norm: InputNorm | None, warp: Index, chunk: int, rows: int) -> None:
-        self._x, self._warp, self._chunk, self._starts = x, warp, chunk, line_starts(warp, chunk)
+        self._x, self._warp, self._depth = x, warp, chunk // WARPS
         self._norm: Any = norm
         self._defers = norm is not None and not norm.centers and x.dtype is lang.bfloat16
         if norm is not None:
@@ -69,7 +69,7 @@ class _Rows:
             self._squares = lang.shared(lang.float32, (rows, WARPS))
 
     def scaled(self, accumulators: list[Any], row: Index) -> list[Any]:
-        """Applies any deferred scale. A barrier must lie between `end_group` and this."""
+        """Applies any deferred scale. A barrier must lie between the first group's MMAs and this."""
         if not self._defers:
             return accumulators
         scale = self._scale(tree_sum(list(self._squares.load((row, 0), WARPS))))
@@ -86,9 +86,9 @@ class _Rows:
         means = [x * self._inverse for x in sums_of(lambda x, _: x)]
         return list(zip(means, map(self._scale, sums_of(lambda x, i: (x - means[i]) * (x - means[i]))), strict=True))
 
-    def _parameters(self, k: Index) -> list[Any]:
+    def _parameters(self, k: Index, lanes: int = LINE) -> list[Any]:
         """Loads a line of the norm's weight and of its bias."""
-        return [None if x is None else x.load(k, LINE, mask=k < self._x.shape[1]) for x in self._norm[:2]]
+        return [None if x is None else x.load(k, lanes, mask=k < self._x.shape[1]) for x in self._norm[:2]]
 
     def _normalized(self, x: lang.Value, statistics: Any, weight: Any, bias: Any) -> lang.Value:
         norm = self._norm
@@ -109,7 +109,7 @@ class OneRow(_Rows):
     def __init__(self, x: lang.Tensor, norm: InputNorm | None, warp: Index, chunk: int, capacity: int) -> None:
         super().__init__(x, norm, warp, chunk, 1)
         self._row = lang.shared(x.dtype, capacity)
-        self._own = [first + lang.thread_index() * LINE for first in range(0, capacity, THREADS * LINE)]
+        self._own = [first + lang.thread_index() * LINE for first in range(0, capacity, CONSUMERS * LINE)]
         self._loaded = list(map(self._parameters, self._own)) if norm else []
 
     def start(self) -> None:
@@ -121,13 +121,21 @@ class OneRow(_Rows):
             self._row.store(k, line)
         if self._defers:
             self._leave_sum(raw, lambda x, _: x * x, self._squares[0])
-        lang.sync_block()
+        sync_consumers()
 
-    def lines(self, k: Index) -> list[list[lang.Value]]:
-        return [[self._row.load(k + start, LINE) for start in self._starts]]
+    def fragments(self, ring: Ring, k: Index, is_first_group: Any) -> list[Any]:
+        lane = lang.lane_index()
+        first = k + self._warp * self._depth + (lane // SLAB_ROWS * 2 + lane % 2) * LINE
+        return [lang.ldmatrix(self._row.at(first + i)) for i in range(0, self._depth, 8 * LINE)]
 
-    def end_group(self) -> None:
-        pass
+    def multiply(self, accumulator: lang.Tensor, x: list[Any], weights: list[Any]) -> None:
+        """The upper rows of A are a slab's even lines and the lower its odd ones. B has them in alternate columns."""
+        for i, a in enumerate(weights):
+            lang.mma(accumulator, a, x[i // 2][i % 2 * 2 :][:2], self._x.dtype)
+
+    def store(self, sums: lang.Tensor, accumulator: lang.Tensor) -> None:
+        lane = lang.lane_index()
+        sums.store((0, lane // QUAD), accumulator[0] + accumulator[3], mask=lane % QUAD == 0)
 
     def _leave_sum(self, lines: list[lang.Value], function: Callable[[Any, int], Any], of_warps: lang.Tensor) -> None:
         sums = [tree_sum(list(function(x.to(lang.float32), 0))) for x in lines]
@@ -136,45 +144,60 @@ class OneRow(_Rows):
 
     def _sum(self, lines: list[lang.Value], function: Callable[[Any, int], Any]) -> Any:
         self._leave_sum(lines, function, of_warps := lang.shared(lang.float32, WARPS))
-        lang.sync_block()
+        sync_consumers()
         return tree_sum(list(of_warps.load(0, WARPS)))
 
 
 class SeveralRows(_Rows):
-    """Loads up to `rows` rows straight into registers, one chunk ahead, and again for each group of slabs."""
+    """Takes up to `rows` rows from the ring, again for each group of slabs. They are the MMA's A."""
 
     def __init__(self, x: lang.Tensor, norm: InputNorm | None, warp: Index, chunk: int, rows: int) -> None:
         super().__init__(x, norm, warp, chunk, rows)
-        self._rows = [first + lang.lane_index() // QUAD for first in range(0, rows, MMA_ROWS)]
+        self._rows = [first + lang.lane_index() // QUAD for first in range(0, rows, SLAB_ROWS)]
         self._found: list[Any] = [None] * len(self._rows)
         self._partial_squares = lang.registers(lang.float32, len(self._rows), 0)
         self._prefetch_parameters("L2")
 
     def start(self) -> None:
+        self._prefetch_parameters("L1")
         if self._norm and not self._defers:
             self._find_statistics()
-        self._ahead = [[lang.Variable(x.bitcast(lang.uint32)) for x in lines] for lines in self._load(0)]
-        self._prefetch_parameters("L1")
 
-    def lines(self, k: Index) -> list[list[lang.Value]]:
-        rows = [[x.value.bitcast(self._x.dtype) for x in row] for row in self._ahead]
-        if self._norm:
-            parameters = [self._parameters(k + start) for start in self._starts]
-            for i, lines in enumerate(rows):
-                if self._defers:  # The squares are the diagonal of the rows' product with themselves.
-                    first, second = multiply(lines, lines)
-                    self._partial_squares[i] += where(self._rows[0] % 2 == 0, first, second)
-                rows[i] = [self._normalized(x, self._found[i], *y) for x, y in zip(lines, parameters, strict=True)]
-        following = self._load(where(k + self._chunk < self._x.shape[1], k // self._chunk + 1, 0) * self._chunk)
-        for variable, value in zip(itertools.chain(*self._ahead), itertools.chain(*following), strict=True):
-            variable.value = value.bitcast(lang.uint32)
-        return rows
+    @lang.function
+    def fragments(self, ring: Ring, k: Index, is_first_group: Any) -> list[Any]:
+        first, count = k + self._warp * self._depth + lang.lane_index() % QUAD * 2, len(self._rows)
+        parameters = [self._parameters(first + i, 2) for i in range(0, self._depth, LINE) if self._norm]
+        buffers = [ring.take() for _ in self._rows]
+        steps = ring.fragments(where(lang.lane_index() // SLAB_ROWS % 2 == 0, buffers[0], buffers[-1]), 2)
+        for buffer in buffers:
+            ring.release(buffer)
+        if self._defers and is_first_group:
+            self._add_squares(steps)
+        if not self._norm:
+            return steps
 
-    def end_group(self) -> None:
-        for i, row in enumerate(self._rows if self._defers else ()):
-            on_diagonal = lang.lane_index() % QUAD == self._rows[0] // 2
+        def normalized(step: int, i: int) -> lang.Value:
+            return self._normalized(steps[step][i], self._found[i % 2 % count], *parameters[2 * step + i // 2])
+
+        return [[normalized(step, i if count == 2 else i // 2 * 2) for i in range(4)] for step in range(len(steps))]
+
+    def multiply(self, accumulator: lang.Tensor, x: list[Any], weights: list[Any]) -> None:
+        for i, a in enumerate(x):
+            lang.mma(accumulator, a, weights[i // 2][i % 2 * 2 :][:2], self._x.dtype)
+
+    def store(self, sums: lang.Tensor, accumulator: lang.Tensor) -> None:
+        for i, row in enumerate(self._rows):
+            sums.store((row, lang.lane_index() % QUAD * 2), accumulator.load(2 * i, 2))
+
+    def _add_squares(self, steps: list[Any]) -> None:
+        """They are the diagonal of the rows' product with themselves."""
+        on_diagonal = lang.lane_index() % QUAD == self._rows[0] // 2
+        for i, row in enumerate(self._rows):
+            products = lang.registers(lang.float32, 4, 0)
+            for a in steps:
+                lang.mma(products, a, a[i::2], self._x.dtype)
+            self._partial_squares[i] += where(row % 2 == 0, products[2 * i], products[2 * i + 1])
             self._squares.store((row, self._warp), self._partial_squares[i], mask=on_diagonal)
-            self._partial_squares[i] = 0
 
     def _prefetch_parameters(self, cache: str) -> None:
         k = lang.thread_index() * _SECTOR
@@ -182,18 +205,15 @@ class SeveralRows(_Rows):
             if parameter is not None:
                 parameter.prefetch(k, mask=k < self._x.shape[1], cache=cache)
 
-    def _load(self, k: Index) -> list[list[lang.Value]]:
-        return [[self._line(row, k + start) for start in self._starts] for row in self._rows]
-
     def _line(self, row: Index, k: Index) -> lang.Value:
         return self._x.load((row, k), LINE, mask=(row < self._x.shape[0]) & (k < self._x.shape[1]))
 
     def _find_statistics(self) -> None:
         """Each warp finds those of one row among each eight."""
-        found = lang.shared(lang.float32, (len(self._rows), MMA_ROWS, 2))
+        found = lang.shared(lang.float32, (len(self._rows), SLAB_ROWS, 2))
         for i, pair in enumerate(self._statistics(self._sums)):
             found.store((i, self._warp, 0), lang.line(pair, lang.float32), mask=lang.lane_index() == 0)
-        lang.sync_block()
+        sync_consumers()
         self._found = [found.load((i, self._rows[0], 0), 2) for i in range(len(self._rows))]
 
     @lang.function
@@ -202,7 +222,7 @@ class SeveralRows(_Rows):
         sums = lang.registers(lang.float32, count, 0)
         for first in lang.loop(lang.lane_index() * LINE, self._x.shape[1], step * _LINES_IN_FLIGHT, unroll=1):
             places = [(i, first + j * step) for i in range(count) for j in range(_LINES_IN_FLIGHT)]
-            lines = [self._line(i * MMA_ROWS + self._warp, k) for i, k in places]
+            lines = [self._line(i * SLAB_ROWS + self._warp, k) for i, k in places]
             for (i, k), x in zip(places, lines, strict=True):
                 sums[i] += where(k < self._x.shape[1], tree_sum(list(function(x.to(lang.float32), i))), 0)
         return [_warp_sum(x) for x in sums]

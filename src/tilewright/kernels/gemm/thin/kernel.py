@@ -4,21 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
-from tilewright.kernels.common import ceil_div
 from tilewright.kernels.gemm.epilogue import UNGATED, Epilogue, Fragments, Gating
 from tilewright.kernels.gemm.schedulers import WorkTile
-from tilewright.kernels.gemm.thin.inputs import MMA_ROWS, InputNorm, OneRow, SeveralRows, tree_sum
-from tilewright.kernels.gemm.thin.weights import (
-    QUAD,
-    SLAB_ROWS,
-    THREADS,
-    WARPS,
-    Ring,
-    Share,
-    multiply,
-    prefetch_slabs,
-    slab_bytes,
-)
+from tilewright.kernels.gemm.thin.inputs import InputNorm, OneRow, SeveralRows, tree_sum
+from tilewright.kernels.gemm.thin.ring import CONSUMERS, SLAB_ROWS, WARPS, Pace, Producer, Ring, Share, sync_consumers
 from tilewright.kernels.tile.mma.base import FragmentLayout
 from tilewright.kernels.tile.pipeline import uniform_warp_index
 from tilewright.kernels.tile.readers import read_line
@@ -28,8 +17,9 @@ from tilewright.lang.trace import current
 from tilewright.lang.values import Index
 from tilewright.runtime.kernel import kernel
 
-_SHARED_BYTES = 112 * 1024 - 256  # The next kernel's block must fit beside this one. The rest is for small things.
+_SHARED_BYTES = 113 * 1024 - 128  # The next kernel's block must fit beside this one. The rest is for small things.
 _ONE_ELEMENT = FragmentLayout(1, 1, 1, 1, lambda *_: (0, 0))
+_MOST_SUMS = 512  # The warps exchange their sums of at most this many accumulators at once.
 
 
 class ThinConfig(NamedTuple):
@@ -39,13 +29,17 @@ class ThinConfig(NamedTuple):
     capacity: int = 0
     group: int = 4
     chunk: int = 1024
-    evict_first: bool = True
     max_stages: int = 99
 
     @property
+    def exchanged(self) -> int:
+        """The warps add up so many slabs at once."""
+        return min(self.group, _MOST_SUMS // (self.rows * SLAB_ROWS))
+
+    @property
     def stages(self) -> int:
-        sums = WARPS * self.rows * (self.group * SLAB_ROWS + 1) * lang.float32.itemsize
-        return min((_SHARED_BYTES - sums - 2 * self.capacity) // slab_bytes(self.chunk), self.max_stages)
+        sums = WARPS * self.rows * (self.exchanged * SLAB_ROWS + 1) * lang.float32.itemsize
+        return min((_SHARED_BYTES - sums - 2 * self.capacity) // (2 * SLAB_ROWS * self.chunk), self.max_stages)
 
 
 class Form(NamedTuple):
@@ -61,13 +55,14 @@ class ThinOperands(NamedTuple):
     """The run-time arguments beside x.
 
     Attributes:
-        weights: The (N_i, K) matrices, which act as their stack.
+        x_map: The tensor map of x, unless it is a lone row.
+        weights: Those of the (N_i, K) matrices, which act as their stack.
         norm: The fields of an `InputNorm`, or nothing.
-        pace: How many steps of its own weights a block asks into the L2 cache before the wait; how many steps before
-            its end it lets the next kernel start; and how many before its end it asks for the `following`.
-        following: The arguments of `prefetch_slabs` for each weight of later kernels, three at a time.
+        pace: The fields of a `Pace`.
+        following: For each weight of later kernels: it, the bytes of a block's part, and the range of them to prefetch.
     """
 
+    x_map: Sequence[Any]
     weights: Sequence[Any]
     outputs: Sequence[Any]
     extras: Sequence[Any]
@@ -81,53 +76,50 @@ def thin_gemm(form: Form, function: Callable[..., Any], x: lang.Tensor, *others:
     """`others` are the `ThinOperands`, one after another."""
     values, config, warp = iter(others), form.config, uniform_warp_index()
     operands = ThinOperands(*[[next(values) for _ in range(count)] for count in form.counts])
-    ahead, launch_lead, prefetch_lead = (lang.cast(each, lang.int32) for each in operands.pace)
+    pace, x_slabs = Pace(*[lang.cast(each, lang.int32) for each in operands.pace]), config.rows // SLAB_ROWS
+    share = Share(operands.outputs[0].shape[1], x.shape[1], form.gating.width, config.group, config.chunk, x_slabs)
+    ring = Ring(x.dtype, config.stages, config.chunk, warp)
     current().resident_blocks = 2
-    share = Share(operands.weights, operands.outputs[0].shape[1], form.gating.width, config.group, config.chunk)
-    ring = Ring(share, warp, config.stages, config.evict_first)
-    results = _Results(form, function, operands, share, warp)
+    if lang.thread_index() == 0:
+        ring.pipeline.initialize()
+    lang.sync_block()
+    if warp == WARPS:
+        if lang.elect_one():
+            Producer(ring, share, operands.x_map, operands.weights, pace, form.constant_weights).run(operands.following)
+        return
 
-    # Do all that need not wait for the previous kernel. A prefetch cannot see stale data.
-    ring.initialize()
-    if form.constant_weights:
-        ring.fill()
     norm = InputNorm(*operands.norm) if operands.norm else None
-    rows = (OneRow if config.rows == 1 else SeveralRows)(x, norm, warp, config.chunk, config.capacity or config.rows)
+    rows = (SeveralRows if x_slabs else OneRow)(x, norm, warp, config.chunk, config.capacity or config.rows)
+    results = _Results(form, function, operands, share, warp)
     results.prefetch()
-    ring.cursor.prefetch(ahead)
     lang.wait_for_previous_kernel()
-    if share.steps <= launch_lead:
+    if share.steps <= pace.launch_lead:
         lang.allow_next_kernel()
-    if not form.constant_weights:
-        ring.fill()
     results.load_extras(0)
     rows.start()
 
     steps_left = share.steps
     for first in lang.loop(0, share.slabs, config.group, unroll=1):
-        accumulators = lang.registers(lang.float32, (config.group, ceil_div(config.rows, MMA_ROWS), 2), 0)
+        accumulators = lang.registers(lang.float32, (config.group, 4), 0)
         for k in lang.loop(0, share.k, config.chunk, unroll=1):
-            lines, offsets = rows.lines(k), ring.offsets(k)
+            fragments = rows.fragments(ring, k, first == 0)
+            steps_left -= x_slabs
             for slab in range(config.group):
-                if first + slab < share.slabs:
-                    weights = ring.read(offsets)
-                    for half, of_x in enumerate(lines):
-                        for i, product in enumerate(multiply(of_x, weights)):
-                            accumulators[slab, half, i] += product
-                    ring.release()
-            # The next kernel's loads are to begin as this one's end, so that DRAM stays busy between the two.
-            before, steps_left = steps_left, steps_left - min(config.group, share.slabs - first)
-            if steps_left <= launch_lead < before:
-                lang.allow_next_kernel()
-            if operands.following and steps_left <= prefetch_lead and (before > prefetch_lead or before == share.steps):
-                for i in range(0, len(operands.following), 3):
-                    weight, start, nbytes = operands.following[i : i + 3]
-                    prefetch_slabs(weight, start.to(lang.int32), nbytes.to(lang.int32), warp)
-        rows.end_group()
-        results.write(first, accumulators, rows.scaled)
-        if steps_left > 0:
-            results.load_extras(first + config.group)
-            lang.sync_block()
+                if slab == 0 or first + slab < share.slabs:
+                    buffer = ring.take()
+                    weights = ring.fragments(buffer, 4)
+                    ring.release(buffer)
+                    rows.multiply(accumulators[slab], fragments, weights)
+                    # The next kernel's loads are to begin as this one's end, so that DRAM stays busy between the two.
+                    steps_left -= 1
+                    if steps_left <= pace.launch_lead:
+                        lang.allow_next_kernel()
+        for slab in range(0, config.group, config.exchanged):
+            if slab == 0 or first + slab < share.slabs:
+                results.write(first + slab, accumulators[slab : slab + config.exchanged], rows)
+                if first + slab + config.exchanged < share.slabs:
+                    results.load_extras(first + slab + config.exchanged)
+                    sync_consumers()
 
 
 class _Results:
@@ -137,9 +129,9 @@ class _Results:
         self, form: Form, function: Callable[..., Any], operands: ThinOperands, share: Share, warp: Index
     ) -> None:
         self._gating, self._function, self._operands, self._share = form.gating, function, operands, share
-        self._warp, self._rows, self._columns = warp, form.config.rows, share.group // share.width * SLAB_ROWS
-        self._sums = lang.shared(lang.float32, (WARPS, share.group, self._rows, SLAB_ROWS))
-        numbers = [i * THREADS + lang.thread_index() for i in range(ceil_div(self._rows * self._columns, THREADS))]
+        self._warp, self._rows, self._columns = warp, form.config.rows, form.config.exchanged // share.width * SLAB_ROWS
+        self._sums = lang.shared(lang.float32, (WARPS, form.config.exchanged, self._rows, SLAB_ROWS))
+        numbers = [i + lang.thread_index() for i in range(0, self._rows * self._columns, CONSUMERS)]
         self._places = [(x // self._columns, x % self._columns // SLAB_ROWS, x % SLAB_ROWS) for x in numbers]
         self._arrays = {i: x for i, x in enumerate(operands.extras) if isinstance(x, lang.Tensor)}
         self._loaded = [{i: lang.Variable(lang.cast(0, x.dtype)) for i, x in self._arrays.items()} for _ in numbers]
@@ -149,10 +141,10 @@ class _Results:
         return [(row, share.first_column(first + unit * share.width) + column) for row, unit, column in self._places]
 
     def prefetch(self) -> None:
-        """Asks for the first row of the first group's extras, which brings in a bias."""
+        """Asks for the first row of the first extras and results. It brings in a bias, and warms the TLB."""
         row, column = self._indices(0)[0]
-        for extra in self._arrays.values():
-            extra.prefetch((0, column), mask=(row == 0) & (column < self._share.columns), cache="L2")
+        for array in (*self._arrays.values(), *self._operands.outputs):
+            array.prefetch((0, column), mask=(row == 0) & (column < self._share.columns), cache="L2")
 
     def load_extras(self, first: Index) -> None:
         for index, loaded in zip(self._indices(first), self._loaded, strict=True):
@@ -160,18 +152,16 @@ class _Results:
                 variable.value = read_line(self._arrays[i], index, 1)
 
     @lang.function
-    def write(self, first: Index, accumulators: lang.Tensor, scaled: Callable[[list[Any], Index], list[Any]]) -> None:
-        share, outputs, lane = self._share, self._operands.outputs, lang.lane_index()
-        for slab in range(share.group):
-            for half in range(ceil_div(self._rows, MMA_ROWS)):
-                row, pair = half * MMA_ROWS + lane // QUAD, accumulators.load((slab, half, 0), 2)
-                self._sums.store((self._warp, slab, row, lane % QUAD * 2), pair, mask=row < self._rows)
-        lang.sync_block()
+    def write(self, first: Index, accumulators: lang.Tensor, rows: OneRow | SeveralRows) -> None:
+        share, outputs = self._share, self._operands.outputs
+        for slab, accumulator in enumerate(accumulators):
+            rows.store(self._sums[self._warp, slab], accumulator)
+        sync_consumers()
         for (row, unit, column), index, loaded in zip(self._places, self._indices(first), self._loaded, strict=True):
-            if row < outputs[0].shape[0] and index[1] < share.columns:
+            if row < outputs[0].shape[0] and index[1] < share.columns and first + unit * share.width < share.slabs:
                 slabs = [unit * share.width + half for half in range(share.width)]
                 parts = [tree_sum([self._sums[warp, slab, row, column] for warp in range(WARPS)]) for slab in slabs]
-                self._finish(index, self._gating.joined(scaled(parts, row)), loaded)
+                self._finish(index, self._gating.joined(rows.scaled(parts, row)), loaded)
 
     def _finish(self, index: tuple[Any, Any], accumulator: Any, loaded: dict[int, lang.Variable]) -> None:
         outputs, extras = self._operands.outputs, list(self._operands.extras)
