@@ -23,14 +23,26 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 # These give each kernel with some rows, and a K that ends inside a chunk.
 KERNELS = [
     ("hopper_thin_1", 1, 2112),
-    ("hopper_thin_1_long", 1, 4992),
-    ("hopper_thin_8", 5, 64),
-    ("hopper_thin_16", 13, 2112),
+    ("hopper_thin_16_wide", 13, 1088),
+    *(
+        pytest.param(*case, marks=pytest.mark.exhaustive_on_host)
+        for case in [
+            ("hopper_thin_1_long", 1, 4992),
+            ("hopper_thin_1_longest", 1, 16384),
+            ("hopper_thin_8", 5, 64),
+            ("hopper_thin_8_wide", 1, 2112),
+            ("hopper_thin_16", 16, 2112),
+        ]
+    ),
 ]
 
 
 def gate(g, u):
     return g * 2 - u
+
+
+def sign(acc):
+    return (acc > 0) * 1.0
 
 
 def add(acc, skip):
@@ -52,7 +64,7 @@ def test_a_linear_layer_with_a_bias_and_a_residual_in_place(hopper, name, m, k):
         assert_wrote(tw.linear(x, weight, bias, epilogue=add, epilogue_args=(out,), out=out, kernel=name), expected)
 
 
-@pytest.mark.parametrize(("name", "m", "k"), KERNELS[::3])
+@pytest.mark.parametrize(("name", "m", "k"), KERNELS[:2])
 def test_a_gate_with_several_outputs(hopper, name, m, k):
     kind, n = Kind(hopper, F16), widened(hopper, 43)
     x, weight, bias, rows = kind.integers(m, k), kind.integers(2 * n, k), kind.integers(2 * n), kind.integers(m, 1)
@@ -69,6 +81,41 @@ def test_an_infinity_stays_in_its_row_and_its_column(hopper):
     x, weight = kind.ones(5, 64), kind.ones(20, 64)
     x[1, 63] = weight[19, 2] = torch.inf
     assert_equal(tw.linear(x, weight, kernel="hopper_thin_8"), exact(x) @ exact(weight).T)
+
+
+def test_a_long_matmul_runs_in_waves_of_blocks(hopper):
+    kind = Kind(hopper, BF16)
+    x, weight = kind.integers(1, 64), kind.integers(widened(hopper, 3301), 64)
+    assert_equal(tw.linear(x, weight, kernel="hopper_thin_1"), exact(x) @ exact(weight).T)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("m", [1, 16])
+def test_it_reads_the_weights_that_the_kernel_before_it_wrote(m):
+    kind = Kind("cuda", BF16)
+    x, a, b = kind.integers(m, 1024), kind.integers(512, 8192), kind.integers(8192, 1024)
+    weight, expected = kind.out(512, 1024), exact(x) @ exact(tw.matmul(a, b, epilogue=sign)).T
+    for _ in range(5):
+        weight.zero_()
+        tw.matmul(a, b, epilogue=sign, out=weight)
+        assert_equal(tw.linear(x, weight, kernel=f"hopper_thin_{m}"), expected)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "name"),
+    [(1, 4096, 14336, "hopper_thin_1"), (16, 4096, 14336, "hopper_thin_16_wide"), (1, 65536, 32, "_split_shallow")],
+)
+def test_it_is_chosen_where_its_blocks_fill_the_device(m, k, n, name):
+    assert tw.find_kernels(spec_args(m, k, n, activation="swiglu"), cc=90)[0].metadata.name.endswith(name)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("m", [1, 16])
+def test_it_compiles_for_64_bit_offsets(m):
+    out = tw.ArraySpec((m, 2**24), "bfloat16", (1, 256))
+    args = tw.GemmArguments(tw.ArraySpec((m, 1024), "bfloat16"), tw.ArraySpec((2**24, 1024), "bfloat16").T, out)
+    (compiled,) = named(args, f"hopper_thin_{m}", cc=90).compile(args).live_form
+    assert compiled.wide and compiled.binary.image
 
 
 def spec_args(m, k=4096, n=4096, **keywords):
@@ -107,8 +154,11 @@ def test_a_step_stacks_weights(hopper, m):
     kind, widths = Kind(hopper, BF16), [widened(hopper, n) for n in (48, 8, 40)]
     for _ in range(2):  # The second call is warm, and has other addresses.
         x, weights = kind.integers(m, 1088), [kind.integers(n, 1088, layout="pitched") for n in widths]
-        bias, following = kind.integers(sum(widths), dtype=F32), [kind.ones(64, 128), kind.ones(128, 64).T]
-        found = decoding_linear(x, None, weights, bias, Finish(gate, out_dtype=F32), following)
+        bias, following = (
+            kind.integers(sum(widths), dtype=F32),
+            [kind.ones(128, 64).T, kind.ones(3, 8), kind.ones(64, 128)],
+        )
+        found = decoding_linear(x, None, weights, bias, Finish(gate, out_dtype=F32), following, idles=True)
         assert_equal(found, gate(*(exact(x) @ exact(torch.cat(weights)).T + exact(bias)).chunk(2, 1)))
 
 

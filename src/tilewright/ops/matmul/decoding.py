@@ -25,13 +25,14 @@ def decoding_linear(
     bias: Array | None,
     finish: Finish,
     following: Arrays = (),
+    idles: bool = False,
     kernel: KernelChoice = None,
-    pace: Any = None,
 ) -> Any:
     """Returns `finish(norm(x) @ W.T + bias)` from one launch, or None if no kernel takes the arguments.
 
     `W` is the stack of the (N_i, K) `weights`. They and the norm's parameters are read while the kernel before this one
     runs, so that one must not write them. The `following` weights, which later kernels read, are only prefetched.
+    More is prefetched if the kernel before this one `idles` the memory, as attention does.
     """
     if x.shape[0] > MAX_ROWS:
         return None
@@ -39,7 +40,7 @@ def decoding_linear(
     biases, of_norm = () if bias is None else (bias,), norm[: len(NORM_INPUTS)] if norm else ()
     inputs = x, weights[0], *biases, *finish.epilogue_args, *weights[1:], *of_norm, *following
     counts = len(weights), norm and norm.centers, len(following)
-    settings = bool(biases), activation, finish.out_dtype, kernel, *counts, pace
+    settings = bool(biases), activation, finish.out_dtype, kernel, *counts, idles
     try:
         return _DECODING.run(inputs, finish.out, settings, function, key, True)
     except NoKernel:
@@ -54,7 +55,7 @@ class DecodingSettings(NamedTuple):
     weights: int
     centers: bool | None
     following: int
-    pace: Any
+    idles: bool
 
     @property
     def trailing_names(self) -> list[str]:
@@ -83,7 +84,7 @@ class DecodingMatmul(Operator[DecodingSettings]):
             as_dtypes(settings.out_dtype),
             weight_count=settings.weights,
             centers=settings.centers,
-            pace=settings.pace,
+            idles=settings.idles,
             trailing_inputs=len(settings.trailing_names),
         )
         if settings.kernel is None and all(x.operand_refusal(args) for x in by_cost(args)):

@@ -4,7 +4,7 @@ No kernel of the step writes a parameter, so each may load its own while the ker
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from tilewright.kernels.gemm.thin.inputs import InputNorm
 from tilewright.ops.matmul.decoding import decoding_linear
@@ -35,24 +35,26 @@ class Projection(projection.Projection):
         return self.fixed
 
     def forward(self, tape: Tape, x: Tensor, finish: Finish = PLAIN) -> Any:
-        found = self.in_one_launch(x, None, finish)
+        found = self.in_one_launch(x, None, finish, ())
         return super().forward(tape, x, finish) if found is None else found
 
-    def in_one_launch(self, x: Tensor, norm: Norm | None, finish: Finish) -> Any:
+    def in_one_launch(self, x: Tensor, norm: Norm | None, finish: Finish, following: Sequence[Tensor]) -> Any:
         """Returns the projection of the norm of `x`, or None if the kernel for few rows does not take it."""
         fixed = self.fixed
         if self.adapters or x.dtype is not fixed.weights[0].dtype:
             return None
         fused = norm and InputNorm(norm.weight, norm.bias, norm.eps, float(norm.offset) or None, norm.centers)
-        return decoding_linear(x, fused, fixed.weights, fixed.bias, finish, self.following)
+        return decoding_linear(
+            x, fused, fixed.weights, fixed.bias, finish, following, idles=norm is None and bool(following)
+        )
 
 
 class Entry(stages.Entry):
-    """Its norm runs in the matmul's kernel, where it can."""
+    """Its norm runs in the matmul's kernel, where it can. One with no norm is taken to come after attention."""
 
     __slots__ = ()
 
     def forward(self, tape: Tape, x: Tensor, finish: Finish = PLAIN) -> Any:
-        takes_norm = self.norm is not None and isinstance(self.projection, Projection)
-        found = cast(Projection, self.projection).in_one_launch(x, self.norm, finish) if takes_norm else None
+        own = self.projection
+        found = own.in_one_launch(x, self.norm, finish, own.following) if isinstance(own, Projection) else None
         return super().forward(tape, x, finish) if found is None else found

@@ -1,23 +1,13 @@
 """The arguments of a matmul in a decoding step."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright.arrays.view import View
 from tilewright.kernels.gemm.arguments import GemmArguments, plain_operands
 from tilewright.runtime.call import Call, array_at
 
 NORM_INPUTS = "norm.weight", "norm.bias", "norm.eps", "norm.offset"
-
-
-class Pace(NamedTuple):
-    window: int = 4
-    launch_lead: int = 6
-    ahead: int = 0
-    gap: int = 0
-    waits: int = 0
-    shares: tuple[tuple[float, float], ...] = ()
-    grid: int = 0
 
 
 class DecodingGemmArguments(GemmArguments):
@@ -31,7 +21,7 @@ class DecodingGemmArguments(GemmArguments):
 
     weight_count: int
     centers: bool | None  # It is None if there is no norm.
-    pace: Pace | None
+    idles: bool  # Whether the kernel before this one leaves memory idle for some microseconds.
     weights: Sequence[View]
     norm: Sequence[Any]
     following: Sequence[View]

@@ -5,32 +5,54 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
+from tilewright import driver
 from tilewright.arrays.view import View
 from tilewright.base.options import options
 from tilewright.catalog import KernelDesign, KernelMetadata, Launch, TensorAttributes
+from tilewright.catalog.machine import Machine
 from tilewright.catalog.providers.builtin import BuiltinKernel
 from tilewright.catalog.providers.language import Step
 from tilewright.kernels.common import ABSENT, ceil_div
 from tilewright.kernels.gemm.arguments import GemmArguments
 from tilewright.kernels.gemm.configs.dense import HALF_DTYPES
-from tilewright.kernels.gemm.thin.arguments import DecodingGemmArguments, Pace
+from tilewright.kernels.gemm.kernel import MAX_COORDINATE
+from tilewright.kernels.gemm.thin.arguments import DecodingGemmArguments
 from tilewright.kernels.gemm.thin.kernel import Form, ThinConfig, ThinOperands, thin_gemm
-from tilewright.kernels.gemm.thin.ring import LINE, PANEL, SLAB_ROWS, THREADS, mapped
+from tilewright.kernels.gemm.thin.ring import (
+    CHUNK,
+    LINE,
+    PANEL,
+    SLAB_ROWS,
+    STEP_BYTES,
+    THREADS,
+    Pace,
+    count_steps,
+    mapped,
+)
 from tilewright.lang.parameters import ALIGNED, ANY, UNIT, VECTOR_BYTES, Fixed, Spec, TensorSpec
 from tilewright.lang.threads import HOPPER
 from tilewright.runtime.specs import Scalar, is_wide, spec_of
+from tilewright.tma.rules import STRIDE_LIMIT
 
 A = TypeVar("A", bound=GemmArguments)
 
 CONFIGS = {
-    "hopper_thin_1": ThinConfig(1, 4096),
-    "hopper_thin_1_long": ThinConfig(1, 8192, 2),
-    "hopper_thin_1_longest": ThinConfig(1, 16384),
-    "hopper_thin_8": ThinConfig(8, group=8),
-    "hopper_thin_16": ThinConfig(16, group=8),
+    "hopper_thin_1": ThinConfig(1, capacity=4096),
+    "hopper_thin_1_long": ThinConfig(1, capacity=8192, group=2),
+    "hopper_thin_1_longest": ThinConfig(1, capacity=16384),
+    "hopper_thin_8": ThinConfig(8),
+    "hopper_thin_8_wide": ThinConfig(8, group=8),
+    "hopper_thin_16": ThinConfig(16),
+    "hopper_thin_16_wide": ThinConfig(16, group=8),
 }
 MAX_ROWS = 16
-PACE = Pace(ahead=4, window=5)
+
+# These are fitted to timings on an H100 and an H200.
+_LAUNCH_CYCLES, _STEP_CYCLES, _DRAM_BYTES_PER_CYCLE = 2000, 450, 2400
+_LATENCY_SECONDS = 1.3e-6  # Memory is busy if so long a time's worth of bytes is in flight.
+_MOST_STEPS, _STEPS_IN_WAVES = 200, 32  # SMs get unequal shares of the bandwidth, which waves of short blocks even out.
+_AT_ONCE = 2**20  # With this lead, the next kernel may start as soon as the previous one has ended.
+_LEAD, _AHEAD, _AHEAD_WHEN_IDLE, _GAP_CYCLES = 4, 2, 4, 700
 
 
 class ThinGemm(BuiltinKernel[A]):
@@ -46,7 +68,7 @@ class ThinGemm(BuiltinKernel[A]):
         operands = {name: TensorAttributes(x.dtype, (0, 0)) for name, x in args.operands.items()}
         operands["a"] = TensorAttributes(args.a.dtype, (0, 1), LINE)
         operands |= {name: TensorAttributes(args.a.dtype, (1, 0), LINE) for name in ("b", "up") if name in operands}
-        design = KernelDesign((config.rows, SLAB_ROWS * config.group, config.chunk), 1, config.stages)
+        design = KernelDesign((config.rows, SLAB_ROWS * config.group, CHUNK), 1, config.stages)
         targets = "sm_90a", "simulator"
         super().__init__(KernelMetadata(name, type(self), operands, design=design, targets=targets, min_cc=HOPPER))
 
@@ -66,33 +88,47 @@ class ThinGemm(BuiltinKernel[A]):
             return f"K is {args.k}, which is not a positive multiple of {PANEL}"
         if 0 < self.config.capacity < args.k:
             return f"K is {args.k}, and it takes at most {self.config.capacity}"
-        if not all(map(_has_aligned_rows, self._weights(args))):
-            return f"the rows of the weights are not contiguous from multiples of {VECTOR_BYTES} bytes"
+        if not all(map(_has_aligned_rows, (args.a, *self._weights(args)))):
+            return f"the rows of an operand are not contiguous, in order, and aligned to {VECTOR_BYTES} bytes"
+        if max(args.b_columns, args.k) > MAX_COORDINATE:
+            return "a size does not fit TMA's 32-bit coordinates"
         return None
 
     def cost(self, args: A) -> float:
-        return 1e12 + self.config.rows + self.config.capacity / 1e5
+        """Each step of x counts for a little, and so does a larger config, so that the leanest that fits is first."""
+        grid, config = self._grid(args), self.config
+        steps = self._block_steps(args, grid) * ceil_div(grid, args.machine.units)
+        reading = args.b_columns * args.k * args.a.dtype.itemsize / _DRAM_BYTES_PER_CYCLE
+        size = config.rows + config.capacity / 4096 + config.group / 8
+        return float(_LAUNCH_CYCLES + max(reading, steps * _STEP_CYCLES) + steps + size)
 
     def launch(self, args: A, workspace: View | None) -> Launch:
-        operands = self._operands(args)
+        operands = self._operands(args, grid := self._grid(args))
         form = Form(self.config, args.gating, self._constant_weights, tuple(map(len, operands)))
-        grid = self._grid(args)
         return Launch(Fixed(form, form), args.fixed_function, args.a, *itertools.chain(*operands), grid=grid)
 
     def _grid(self, args: A) -> int:
-        slabs, wanted = ceil_div(args.n, SLAB_ROWS), (getattr(args, "pace", None) or PACE).grid
-        return min(wanted, slabs) or int(ceil_div(slabs, ceil_div(slabs, args.machine.units) or 1))
+        """The blocks get even shares."""
+        slabs, width = ceil_div(args.n, SLAB_ROWS) or 1, args.gating.width
+        each = ceil_div(slabs, args.machine.units)
+        if self._block_steps(args, args.machine.units) > _MOST_STEPS:
+            groups = ceil_div(_STEPS_IN_WAVES, self.config.group * ceil_div(args.k, CHUNK))
+            each = min(each, groups * self.config.group // width)
+        return int(ceil_div(slabs, each))
+
+    def _block_steps(self, args: A, grid: int) -> int:
+        slabs = ceil_div(ceil_div(args.n, SLAB_ROWS), grid) * args.gating.width
+        return int(count_steps(slabs, args.k, self.config.group, self.config.rows // SLAB_ROWS))
 
     def _weights(self, args: A) -> Sequence[View]:
         return [args.unsplit_b.transposed()]
 
-    def _operands(self, args: A) -> ThinOperands:
-        x_map, *weights = (mapped(x, self.config.chunk) for x in (args.a, *self._weights(args)))
-        x_maps = [x_map] if self.config.rows > 1 else []
-        return ThinOperands(x_maps, weights, args.outputs, args.extras, (), self._pace(PACE), ())
+    def _operands(self, args: A, grid: int) -> ThinOperands:
+        x_map, weights = [mapped(args.a)] if self.config.rows > 1 else [], list(map(mapped, self._weights(args)))
+        return ThinOperands(x_map, weights, args.outputs, args.extras, (), _numbers(self._pace(args)), ())
 
-    def _pace(self, pace: Pace) -> list[Scalar]:
-        return _numbers([min(pace.window, self.config.stages), *pace[1:5]])
+    def _pace(self, args: A) -> Pace:
+        return Pace(window=self.config.stages, launch_lead=_AT_ONCE, ahead=3, gap=0)
 
     def _steps(self, args: A) -> list[Step]:
         args.require_results()
@@ -128,14 +164,44 @@ class DecodingGemm(ThinGemm[DecodingGemmArguments]):
     def _weights(self, args: DecodingGemmArguments) -> Sequence[View]:
         return args.weights
 
-    def _operands(self, args: DecodingGemmArguments) -> ThinOperands:
+    def _pace(self, args: DecodingGemmArguments) -> Pace:
+        """Several rows come through the producer, which prefetches would keep from loading them."""
+        window = min(_window(args.machine), self.config.stages)
+        ahead = 0 if self.config.rows > 1 else _AHEAD_WHEN_IDLE if args.idles else _AHEAD
+        return Pace(window, window + _LEAD, ahead, _GAP_CYCLES)
+
+    def _operands(self, args: DecodingGemmArguments, grid: int) -> ThinOperands:
         norm = [ABSENT if x is None else x for x in args.norm]
         norm += [Fixed(args.centers, args.centers)] if norm else []
-        pace, following = args.pace or Pace(), []
-        for weight, (start, stop) in zip(args.following, pace.shares, strict=False):
-            pitch = weight.shape[0] * weight.shape[1] * 2 // self._grid(args) // 128 * 128
-            following += [weight, *_numbers((pitch, *(int(x * pitch) // 128 * 128 for x in (start, stop))))]
-        return super()._operands(args)._replace(norm=norm, pace=self._pace(pace), following=following)
+        return super()._operands(args, grid)._replace(norm=norm, following=self._following(args, grid))
+
+    def _following(self, args: DecodingGemmArguments, grid: int) -> list[Any]:
+        """What its own weights leave of the steps `ahead` goes to the start of each block's part of later ones."""
+        own = max(self._block_steps(args, grid) - self.config.stages, 0)
+        spare, found = (self._pace(args).ahead - own) * STEP_BYTES, []
+        for weight in args.following:
+            if (
+                spare > 0
+                and len(weight.shape) == 2
+                and weight.strides[0] == weight.shape[1]
+                and _has_aligned_rows(weight)
+            ):
+                pitch = weight.shape[0] * weight.shape[1] * weight.dtype.itemsize // grid // VECTOR_BYTES * VECTOR_BYTES
+                found += [weight, *_numbers((pitch, 0, min(spare, pitch)))]
+                spare -= pitch
+        return found
+
+
+@functools.lru_cache(64)
+def _window(machine: Machine) -> int:
+    """Returns how many steps each SM must have in flight."""
+    if machine.device is None or machine.device.kind != "cuda":
+        return 2
+    device = driver.Device(machine.device.ordinal)
+    bytes_per_second = (
+        device.attribute("MEMORY_CLOCK_RATE") * 1000 * 2 * device.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    )
+    return max(round(bytes_per_second * _LATENCY_SECONDS / machine.units / STEP_BYTES), 2)
 
 
 def _numbers(values: Sequence[int]) -> list[Scalar]:
@@ -145,7 +211,11 @@ def _numbers(values: Sequence[int]) -> list[Scalar]:
 def _has_aligned_rows(x: View) -> bool:
     *pitches, step = x.strides
     offsets = [pitch * x.dtype.itemsize for pitch in pitches if x.shape[0] > 1]
-    return step == 1 and not any(offset % VECTOR_BYTES for offset in (x.address, *offsets))
+    return (
+        step == 1
+        and x.address % VECTOR_BYTES == 0
+        and all(0 < y < STRIDE_LIMIT and y % VECTOR_BYTES == 0 for y in offsets)
+    )
 
 
 def _aligned_spec(x: View) -> TensorSpec:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang
-from tilewright.kernels.gemm.thin.ring import CONSUMERS, LINE, SLAB_ROWS, WARPS, Ring, sync_consumers
+from tilewright.kernels.gemm.thin.ring import CONSUMERS, DEPTH, LINE, SLAB_ROWS, WARPS, Ring, sync_consumers
 from tilewright.lang import math
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, where
@@ -58,8 +58,8 @@ class _Rows:
     float16 has too little range for that.
     """
 
-    def __init__(self, x: lang.Tensor, norm: InputNorm | None, warp: Index, chunk: int, rows: int) -> None:
-        self._x, self._warp, self._depth = x, warp, chunk // WARPS
+    def __init__(self, x: lang.Tensor, norm: InputNorm | None, warp: Index, rows: int) -> None:
+        self._x, self._warp = x, warp
         self._norm: Any = norm
         self._defers = norm is not None and not norm.centers and x.dtype is lang.bfloat16
         if norm is not None:
@@ -106,8 +106,8 @@ class _Rows:
 class OneRow(_Rows):
     """Keeps a lone row of up to `capacity` elements in shared memory. It is read and normalized once."""
 
-    def __init__(self, x: lang.Tensor, norm: InputNorm | None, warp: Index, chunk: int, capacity: int) -> None:
-        super().__init__(x, norm, warp, chunk, 1)
+    def __init__(self, x: lang.Tensor, norm: InputNorm | None, warp: Index, capacity: int) -> None:
+        super().__init__(x, norm, warp, 1)
         self._row = lang.shared(x.dtype, capacity)
         self._own = [first + lang.thread_index() * LINE for first in range(0, capacity, CONSUMERS * LINE)]
         self._loaded = list(map(self._parameters, self._own)) if norm else []
@@ -125,8 +125,8 @@ class OneRow(_Rows):
 
     def fragments(self, ring: Ring, k: Index, is_first_group: Any) -> list[Any]:
         lane = lang.lane_index()
-        first = k + self._warp * self._depth + (lane // SLAB_ROWS * 2 + lane % 2) * LINE
-        return [lang.ldmatrix(self._row.at(first + i)) for i in range(0, self._depth, 8 * LINE)]
+        first = k + self._warp * DEPTH + (lane // SLAB_ROWS * 2 + lane % 2) * LINE
+        return [lang.ldmatrix(self._row.at(first + i)) for i in range(0, DEPTH, 8 * LINE)]
 
     def multiply(self, accumulator: lang.Tensor, x: list[Any], weights: list[Any]) -> None:
         """The upper rows of A are a slab's even lines and the lower its odd ones. B has them in alternate columns."""
@@ -151,8 +151,8 @@ class OneRow(_Rows):
 class SeveralRows(_Rows):
     """Takes up to `rows` rows from the ring, again for each group of slabs. They are the MMA's A."""
 
-    def __init__(self, x: lang.Tensor, norm: InputNorm | None, warp: Index, chunk: int, rows: int) -> None:
-        super().__init__(x, norm, warp, chunk, rows)
+    def __init__(self, x: lang.Tensor, norm: InputNorm | None, warp: Index, rows: int) -> None:
+        super().__init__(x, norm, warp, rows)
         self._rows = [first + lang.lane_index() // QUAD for first in range(0, rows, SLAB_ROWS)]
         self._found: list[Any] = [None] * len(self._rows)
         self._partial_squares = lang.registers(lang.float32, len(self._rows), 0)
@@ -165,8 +165,8 @@ class SeveralRows(_Rows):
 
     @lang.function
     def fragments(self, ring: Ring, k: Index, is_first_group: Any) -> list[Any]:
-        first, count = k + self._warp * self._depth + lang.lane_index() % QUAD * 2, len(self._rows)
-        parameters = [self._parameters(first + i, 2) for i in range(0, self._depth, LINE) if self._norm]
+        first, count = k + self._warp * DEPTH + lang.lane_index() % QUAD * 2, len(self._rows)
+        parameters = [self._parameters(first + i, 2) for i in range(0, DEPTH, LINE) if self._norm]
         buffers = [ring.take() for _ in self._rows]
         steps = ring.fragments(where(lang.lane_index() // SLAB_ROWS % 2 == 0, buffers[0], buffers[-1]), 2)
         for buffer in buffers:

@@ -7,7 +7,18 @@ from tilewright import lang
 from tilewright.kernels.gemm.epilogue import UNGATED, Epilogue, Fragments, Gating
 from tilewright.kernels.gemm.schedulers import WorkTile
 from tilewright.kernels.gemm.thin.inputs import InputNorm, OneRow, SeveralRows, tree_sum
-from tilewright.kernels.gemm.thin.ring import CONSUMERS, SLAB_ROWS, WARPS, Pace, Producer, Ring, Share, sync_consumers
+from tilewright.kernels.gemm.thin.ring import (
+    CHUNK,
+    CONSUMERS,
+    SLAB_ROWS,
+    STEP_BYTES,
+    WARPS,
+    Pace,
+    Producer,
+    Ring,
+    Share,
+    sync_consumers,
+)
 from tilewright.kernels.tile.mma.base import FragmentLayout
 from tilewright.kernels.tile.pipeline import uniform_warp_index
 from tilewright.kernels.tile.readers import read_line
@@ -28,8 +39,6 @@ class ThinConfig(NamedTuple):
     rows: int
     capacity: int = 0
     group: int = 4
-    chunk: int = 1024
-    max_stages: int = 99
 
     @property
     def exchanged(self) -> int:
@@ -39,7 +48,7 @@ class ThinConfig(NamedTuple):
     @property
     def stages(self) -> int:
         sums = WARPS * self.rows * (self.exchanged * SLAB_ROWS + 1) * lang.float32.itemsize
-        return min((_SHARED_BYTES - sums - 2 * self.capacity) // (2 * SLAB_ROWS * self.chunk), self.max_stages)
+        return (_SHARED_BYTES - sums - 2 * self.capacity) // STEP_BYTES
 
 
 class Form(NamedTuple):
@@ -77,8 +86,8 @@ def thin_gemm(form: Form, function: Callable[..., Any], x: lang.Tensor, *others:
     values, config, warp = iter(others), form.config, uniform_warp_index()
     operands = ThinOperands(*[[next(values) for _ in range(count)] for count in form.counts])
     pace, x_slabs = Pace(*[lang.cast(each, lang.int32) for each in operands.pace]), config.rows // SLAB_ROWS
-    share = Share(operands.outputs[0].shape[1], x.shape[1], form.gating.width, config.group, config.chunk, x_slabs)
-    ring = Ring(x.dtype, config.stages, config.chunk, warp)
+    share = Share(operands.outputs[0].shape[1], x.shape[1], form.gating.width, config.group, x_slabs)
+    ring = Ring(x.dtype, config.stages, warp)
     current().resident_blocks = 2
     if lang.thread_index() == 0:
         ring.pipeline.initialize()
@@ -89,7 +98,7 @@ def thin_gemm(form: Form, function: Callable[..., Any], x: lang.Tensor, *others:
         return
 
     norm = InputNorm(*operands.norm) if operands.norm else None
-    rows = (SeveralRows if x_slabs else OneRow)(x, norm, warp, config.chunk, config.capacity or config.rows)
+    rows = (SeveralRows if x_slabs else OneRow)(x, norm, warp, config.capacity or config.rows)
     results = _Results(form, function, operands, share, warp)
     results.prefetch()
     lang.wait_for_previous_kernel()
@@ -101,7 +110,7 @@ def thin_gemm(form: Form, function: Callable[..., Any], x: lang.Tensor, *others:
     steps_left = share.steps
     for first in lang.loop(0, share.slabs, config.group, unroll=1):
         accumulators = lang.registers(lang.float32, (config.group, 4), 0)
-        for k in lang.loop(0, share.k, config.chunk, unroll=1):
+        for k in lang.loop(0, share.k, CHUNK, unroll=1):
             fragments = rows.fragments(ring, k, first == 0)
             steps_left -= x_slabs
             for slab in range(config.group):

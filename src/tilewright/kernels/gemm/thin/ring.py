@@ -27,14 +27,21 @@ CONSUMERS = WARPS * WARP_SIZE
 THREADS = CONSUMERS + WARP_SIZE
 LINE = 8  # This many elements are 16 bytes, and a row of one of ldmatrix's matrices.
 PANEL = 64  # This many are as wide as the swizzle.
-_PREFETCH_BYTES = 16384
+CHUNK = 1024
+DEPTH = CHUNK // WARPS  # A warp takes this much of each chunk.
+STEP_BYTES = SLAB_ROWS * CHUNK * 2
 
 
-def mapped(matrix: View, chunk: int) -> Mapped:
+def mapped(matrix: View) -> Mapped:
     """Returns a matrix as a tensor map of (panels, rows, `PANEL`), whose box is a step."""
     (rows, k), pitch = matrix.shape, matrix.strides[0]
     panels = matrix.restrided((k // PANEL, rows, PANEL), (PANEL, pitch if rows > 1 else k, 1))
-    return Mapped(panels, MapSpec(matrix.dtype, 3, (chunk // PANEL, SLAB_ROWS, PANEL), "128B", "128B"))
+    return Mapped(panels, MapSpec(matrix.dtype, 3, (CHUNK // PANEL, SLAB_ROWS, PANEL), "128B", "128B"))
+
+
+def count_steps(slabs: Index, k: Index, group: int, x_slabs: int) -> Any:
+    """Returns the steps of a block that has so many slabs of the weights."""
+    return (slabs + x_slabs * ceil_div(slabs, group)) * ceil_div(k, CHUNK)
 
 
 def sync_consumers() -> None:
@@ -45,12 +52,12 @@ class Share:
     """The block's run of the result's `columns`, each of which takes `width` rows of the weights."""
 
     @lang.function
-    def __init__(self, columns: Index, k: Any, width: int, group: int, chunk: int, x_slabs: int) -> None:
-        self.columns, self.k, self.width, self.group, self.chunk, self.x_slabs = columns, k, width, group, chunk, x_slabs
+    def __init__(self, columns: Index, k: Any, width: int, group: int, x_slabs: int) -> None:
+        self.columns, self.k, self.width, self.group, self.x_slabs = columns, k, width, group, x_slabs
         least, longer = divide(ceil_div(columns, SLAB_ROWS), lang.grid_size())
         self._first = lang.block_index() * least + min(lang.block_index(), longer)
         self.slabs = (least + (lang.block_index() < longer)) * width
-        self.steps = (self.slabs + x_slabs * ceil_div(self.slabs, group)) * ceil_div(k, chunk)
+        self.steps = count_steps(self.slabs, k, group, x_slabs)
 
     def first_column(self, slab: Index) -> Any:
         """Returns the first of a slab's columns of the result."""
@@ -60,10 +67,10 @@ class Share:
 class Ring:
     """The buffers, and the consumers' side of them."""
 
-    def __init__(self, dtype: DType, stages: int, chunk: int, warp: Index) -> None:
-        self.buffers = lang.shared(dtype, (stages, SLAB_ROWS * chunk), alignment=1024)
+    def __init__(self, dtype: DType, stages: int, warp: Index) -> None:
+        self.buffers = lang.shared(dtype, (stages, SLAB_ROWS * CHUNK), alignment=1024)
         self.pipeline = Pipeline(stages, 1, WARPS, WARP_SIZE)
-        self._state, self._warp, self._depth = (lang.Variable(0), lang.Variable(0)), warp, chunk // WARPS
+        self._state, self._warp = (lang.Variable(0), lang.Variable(0)), warp
 
     def take(self) -> Index:
         """Waits for the next buffer, and returns its number."""
@@ -80,9 +87,11 @@ class Ring:
         """
         lane, found = lang.lane_index(), []
         row, own = lane % SLAB_ROWS, lane // (WARP_SIZE // lines)
-        for k in range(0, self._depth, lines * LINE):
-            panel, line = self._warp * (self._depth // PANEL) + k // PANEL, k % PANEL // LINE + own
-            found.append(lang.ldmatrix(self.buffers.at(buffer, (panel * SLAB_ROWS + row) * PANEL + (line ^ row) * LINE)))
+        for k in range(0, DEPTH, lines * LINE):
+            panel, line = self._warp * (DEPTH // PANEL) + k // PANEL, k % PANEL // LINE + own
+            found.append(
+                lang.ldmatrix(self.buffers.at(buffer, (panel * SLAB_ROWS + row) * PANEL + (line ^ row) * LINE))
+            )
         return found
 
     def release(self, buffer: Index) -> None:
@@ -96,7 +105,6 @@ class Pace(NamedTuple):
     launch_lead: Any  # The next kernel may start this many steps before the end.
     ahead: Any  # Before the wait, this many steps beyond those that are loaded are asked into the L2 cache.
     gap: Any  # This many cycles pass between two prefetches.
-    waits: Any  # Whether the prefetches for later kernels come after the wait.
 
 
 class Producer:
@@ -121,7 +129,8 @@ class Producer:
             lang.tma_prefetch_map(tensor_map)
 
         # Before the wait. A prefetch cannot see stale data.
-        cursor, loaded = _Cursor(0, -share.x_slabs, 0), 0  # It has a bit for each buffer.
+        cursor = _Cursor(0, -share.x_slabs, 0)
+        loaded: Any = 0  # It has a bit for each buffer.
         for step in lang.loop(min(share.steps, stages * self._constant + pace.ahead), unroll=1):
             if cursor.slab >= cursor.first:
                 if self._constant and step < stages:
@@ -152,9 +161,6 @@ class Producer:
                 landed = pipeline.advance(landed)
             cursor, state = self._advance(cursor), pipeline.advance(state)
 
-        if following and pace.waits:
-            lang.wait_for_previous_kernel()
-            lang.allow_next_kernel()
         for i in range(0, len(following), 4):
             self._prefetch(following[i], *(x.to(lang.int32) for x in following[i + 1 : i + 4]))
 
@@ -162,8 +168,8 @@ class Producer:
     def _advance(self, cursor: "_Cursor") -> "_Cursor":
         share, (first, slab, k) = self._share, (cursor.first, cursor.slab + 1, cursor.k)
         ends_chunk = slab == min(first + share.group, share.slabs)
-        ends_group = ends_chunk & (k + share.chunk >= share.k)
-        first, k = where(ends_group, slab, first), where(ends_group, 0, where(ends_chunk, k + share.chunk, k))
+        ends_group = ends_chunk & (k + CHUNK >= share.k)
+        first, k = where(ends_group, slab, first), where(ends_group, 0, where(ends_chunk, k + CHUNK, k))
         return _Cursor(first, where(ends_chunk, first - share.x_slabs, slab), k)
 
     def _box(self, cursor: "_Cursor") -> tuple[lang.TensorMap, tuple[Index, ...]]:
@@ -184,9 +190,9 @@ class Producer:
     def _prefetch(self, weight: lang.Tensor, pitch: Any, start: Any, stop: Any) -> None:
         """Asks for the bytes from `start` to `stop` of the block's part of a later kernel's weight."""
         part = at_address(weight.address_to_read() + (lang.block_index() * pitch).to(lang.uint64), lang.uint8, stop, 16)
-        for offset in lang.loop(start, stop, _PREFETCH_BYTES, unroll=1):
+        for offset in lang.loop(start, stop, STEP_BYTES, unroll=1):
             _pause(self._pace.gap)
-            lang.bulk_prefetch(part.at(offset), min(stop - offset, _PREFETCH_BYTES))
+            lang.bulk_prefetch(part.at(offset), min(stop - offset, STEP_BYTES))
 
 
 class _Cursor(NamedTuple):
