@@ -46,11 +46,11 @@ def test_bulk_copies_move_a_run_time_number_of_bytes(hopper):
     assert target.tolist() == [*range(8, 20), *[0] * 52]
 
 
-def test_cache_hints_change_no_value(hopper):
+def test_a_prefetch_changes_no_value(hopper):
     def hinted(source, target):
         buffer, barrier = lang.shared(source.dtype, 64), started_barrier(256)
         lang.bulk_prefetch(source, 256)
-        lang.bulk_load(buffer, source, 256, barrier, evict_first=True)
+        lang.bulk_load(buffer, source, 256, barrier)
         barrier.wait(0)
         lang.bulk_store(target, buffer, 256)
         finish_stores()

@@ -6,7 +6,7 @@ A tensor or an element gives each side's first address. Both addresses and the s
 from tilewright.arrays.dtypes import int32
 from tilewright.base.errors import CompileError
 from tilewright.lang.hopper import instruction
-from tilewright.lang.hopper.copies import SUMS, copy_text
+from tilewright.lang.hopper.copies import SUMS
 from tilewright.lang.hopper.mbarrier import MBarrier, require_barrier
 from tilewright.lang.ir import simulated
 from tilewright.lang.tensor import Tensor, tensor_in
@@ -30,14 +30,10 @@ def _global_operands(name: str, array: Tensor, nbytes: Index) -> tuple[Value, Va
     return array.address_to_read(), scalar(nbytes, int32, "a byte count")
 
 
-def bulk_load(buffer: Tensor, source: Tensor, nbytes: Index, barrier: MBarrier, *, evict_first: bool = False) -> None:
-    """Starts copying `nbytes` from global to shared memory. `barrier` counts them as they arrive.
-
-    With `evict_first`, the L2 cache gives them up before other data.
-    """
+def bulk_load(buffer: Tensor, source: Tensor, nbytes: Index, barrier: MBarrier) -> None:
+    """Starts copying `nbytes` from global to shared memory. `barrier` counts them as they arrive."""
     require_barrier(barrier, "bulk_load")
-    opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-    text = copy_text(opcode, "[%0], [%1], %2, [%3]", evict_first)
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
     operands = _operands("bulk_load", buffer, source, nbytes)
     instruction("bulk_load", text, simulated("BULK_LOAD", 0, 1, 2, 3), *operands, barrier.address)
 

@@ -91,7 +91,7 @@ def _box(buffer: Tensor, tensor_map: TensorMap) -> Value:
     return address
 
 
-def copy_text(opcode: str, arguments: str, evict_first: bool) -> str:
+def _copy(opcode: str, arguments: str, evict_first: bool) -> str:
     """Returns the PTX of a copy."""
     if not evict_first:
         return f"{opcode} {arguments};"
@@ -132,7 +132,7 @@ def tma_load(
     if multicast is not None:
         opcode, arguments = f"{opcode}.multicast::cluster", f"{arguments}, %{len(operands)}"
         operands.append(scalar(multicast, uint16, "the multicast mask"))
-    instruction("tma_load", copy_text(opcode, arguments, evict_first), form, *operands)
+    instruction("tma_load", _copy(opcode, arguments, evict_first), form, *operands)
 
 
 def _store(
