@@ -175,7 +175,7 @@ def normalized(x, norm):
         (1, BF16, False, BF16, None, 1e10),
         (11, BF16, False, F32, 1.0, 1e-3),
         (1, F16, True, F16, None, 100),
-        (11, F16, False, F16, None, 4992),  # The product of x and the weight would overflow.
+        (11, F16, False, F16, None, 5000),  # The product of x and the weight would overflow.
         pytest.param(16, BF16, False, BF16, None, 1, marks=pytest.mark.exhaustive_on_host),
         pytest.param(3, BF16, True, BF16, 1.0, 1, marks=pytest.mark.exhaustive_on_host),
         pytest.param(1, BF16, True, None, None, 1, marks=pytest.mark.exhaustive_on_host),

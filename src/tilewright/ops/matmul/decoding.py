@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import by_cost, plan_of
-from tilewright.kernels.gemm.arguments import extra_names
-from tilewright.kernels.gemm.epilogue import Keeping, fusion_of
+from tilewright.kernels.gemm.epilogue import Keeping
 from tilewright.kernels.gemm.thin.arguments import NORM_INPUTS, DecodingGemmArguments
 from tilewright.kernels.gemm.thin.configs import MAX_ROWS
 from tilewright.kernels.gemm.thin.inputs import InputNorm
 from tilewright.ops.arrays import Array, Arrays, DTypeLike
-from tilewright.ops.matmul.rules import operand_count
-from tilewright.ops.matmul.stacked import Finish, NoKernel
-from tilewright.ops.operator import KernelChoice, Operator, Request
+from tilewright.ops.matmul.stacked import Finish, NoKernel, SeveralWeights
+from tilewright.ops.operator import KernelChoice, Request
 from tilewright.runtime.call import Call
 from tilewright.runtime.plans import Plan
 
@@ -63,30 +60,14 @@ class DecodingSettings(NamedTuple):
         weights, norm = [f"weights[{i}]" for i in range(1, self.weights)], () if self.centers is None else NORM_INPUTS
         return [*weights, *norm, *(f"following[{i}]" for i in range(self.following))]
 
-    def extras(self, count: int) -> int:
-        """Returns how many of `count` inputs are the epilogue's arguments."""
-        return count - operand_count(self.has_bias) - len(self.trailing_names)
 
-
-class DecodingMatmul(Operator[DecodingSettings]):
+class DecodingMatmul(SeveralWeights[DecodingSettings]):
     Settings = DecodingSettings
 
-    def input_names(self, settings: DecodingSettings, count: int) -> Sequence[str]:
-        operands = ["x", "weights[0]", "bias"][: operand_count(settings.has_bias)]
-        return [*operands, *extra_names(settings.extras(count)), *settings.trailing_names]
-
     def plan(self, call: Call, request: Request[DecodingSettings]) -> Plan:
-        inputs, _, settings, function, key = request
-        args = DecodingGemmArguments.from_call(
-            call,
-            fusion_of(settings.has_bias, settings.activation, function, key, settings.extras(len(inputs))),
-            len(inputs),
-            as_dtypes(settings.out_dtype),
-            weight_count=settings.weights,
-            centers=settings.centers,
-            idles=settings.idles,
-            trailing_inputs=len(settings.trailing_names),
-        )
+        settings = request.settings
+        attributes = {"weight_count": settings.weights, "centers": settings.centers, "idles": settings.idles}
+        args = self.arguments(DecodingGemmArguments, call, request, **attributes)
         if settings.kernel is None and all(x.operand_refusal(args) for x in by_cost(args)):
             raise NoKernel
         return plan_of(args, call, settings.kernel)

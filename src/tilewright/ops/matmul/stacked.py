@@ -15,13 +15,14 @@ from tilewright.catalog.arguments.outputs import as_dtypes
 from tilewright.catalog.selection import by_cost, plan_of
 from tilewright.kernels.gemm.arguments import extra_names, sum_dtype
 from tilewright.kernels.gemm.epilogue import GATE, Keeping, fusion_of
+from tilewright.kernels.gemm.kernel import A
 from tilewright.kernels.gemm.shortlist import Shortlist, shortlist
 from tilewright.kernels.gemm.stacked import StackedGemmArguments
 from tilewright.lang.keys import key_of
 from tilewright.ops.arrays import Array, Arrays, DTypeLike, dtype_of
 from tilewright.ops.matmul.dense import _LINEAR, _MATMUL
 from tilewright.ops.matmul.rules import operand_count
-from tilewright.ops.operator import KernelChoice, Operator, Request
+from tilewright.ops.operator import KernelChoice, Operator, Request, S
 from tilewright.ops.pointwise.writes import copy_
 from tilewright.runtime import simulation
 from tilewright.runtime.call import Call
@@ -106,16 +107,31 @@ class StackedSettings(NamedTuple):
         """These inputs follow the epilogue's arguments."""
         return [*(f"weights[{i}]" for i in range(1, self.weights)), *("tu" if self.has_low_rank else "")]
 
-    def extras(self, count: int) -> int:
-        """Returns how many of `count` inputs are the epilogue's arguments."""
-        return count - operand_count(self.has_bias) - len(self.trailing_names)
-
 
 class NoKernel(Exception):
     """The arguments are right, but no one kernel takes them."""
 
 
-class StackedMatmul(Operator[StackedSettings]):
+class SeveralWeights(Operator[S]):
+    """Its inputs are those of `linear` with the first weight, and then its settings' `trailing_names`."""
+
+    def input_names(self, settings: Any, count: int) -> Sequence[str]:
+        operands = ["x", "weights[0]", "bias"][: operand_count(settings.has_bias)]
+        return [*operands, *extra_names(_extra_count(settings, count)), *settings.trailing_names]
+
+    def arguments(self, kind: type[A], call: Call, request: Request[Any], **attributes: Any) -> A:
+        """Reads the call as arguments of that kind."""
+        inputs, _, settings, function, key = request
+        fusion = fusion_of(settings.has_bias, settings.activation, function, key, _extra_count(settings, len(inputs)))
+        attributes["trailing_inputs"] = len(settings.trailing_names)
+        return kind.from_call(call, fusion, len(inputs), as_dtypes(settings.out_dtype), **attributes)
+
+
+def _extra_count(settings: Any, inputs: int) -> int:
+    return inputs - operand_count(settings.has_bias) - len(settings.trailing_names)
+
+
+class StackedMatmul(SeveralWeights[StackedSettings]):
     """The one launch for several weights, or for a low-rank term."""
 
     Settings = StackedSettings
@@ -129,20 +145,10 @@ class StackedMatmul(Operator[StackedSettings]):
             raise NoKernel
         return super().run_cold(request, *others)
 
-    def input_names(self, settings: StackedSettings, count: int) -> Sequence[str]:
-        operands = ["x", "weights[0]", "bias"][: operand_count(settings.has_bias)]
-        return [*operands, *extra_names(settings.extras(count)), *settings.trailing_names]
-
     def plan(self, call: Call, request: Request[StackedSettings]) -> Plan:
-        inputs, _, settings, function, key = request
-        args = StackedGemmArguments.from_call(
-            call,
-            fusion_of(settings.has_bias, settings.activation, function, key, settings.extras(len(inputs))),
-            len(inputs),
-            as_dtypes(settings.out_dtype),
-            is_linear=settings.is_linear,
-            has_low_rank=settings.has_low_rank,
-            trailing_inputs=len(settings.trailing_names),
+        settings = request.settings
+        args = self.arguments(
+            StackedGemmArguments, call, request, is_linear=settings.is_linear, has_low_rank=settings.has_low_rank
         )
         if isinstance(settings.kernel, Shortlist | None) and not args.is_empty:
             if not (kernels := by_cost(args)):
