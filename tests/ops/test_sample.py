@@ -75,7 +75,7 @@ def test_short_rows_follow_the_reference(everywhere, size):
         check_draws(everywhere, rows_of(kind, len(CONTROLS), size, seed), CONTROLS, seed)
 
 
-@pytest.mark.parametrize("kind", ["flat", "tied", "outlier"])
+@pytest.mark.parametrize("kind", ["flat", "tied"])
 def test_a_cluster_follows_the_reference(hopper, kind):
     check_draws(hopper, rows_of(kind, 4, 20000), CONTROLS[1:5])
 
@@ -88,10 +88,13 @@ def test_vocabularies_follow_the_reference(everywhere, size):
 
 
 @pytest.mark.exhaustive_on_host
-def test_many_long_rows_follow_the_reference(hopper):
-    """Each then has one block, as on a GPU that has no clusters."""
-    logits = torch.cat([rows_of(kind, 2 * len(CONTROLS), 9001) for kind in KINDS])
-    check_draws(hopper, logits, CONTROLS * 2 * len(KINDS))
+@pytest.mark.parametrize(
+    ("rows", "size"), [(16, 9001), (16, 100000), (36, 9001), (36, 100000), (70, 9001), (70, 30000)]
+)
+def test_many_long_rows_follow_the_reference(hopper, rows, size):
+    """Each then has a smaller cluster, or one block as on a GPU that has no clusters."""
+    logits = torch.cat([rows_of(KINDS[i % len(KINDS)], 1, size, i) for i in range(rows)])
+    check_draws(hopper, logits, [CONTROLS[(i + i // len(KINDS)) % len(CONTROLS)] for i in range(rows)])
 
 
 @pytest.mark.gpu

@@ -57,9 +57,10 @@ def test_every_config_gives_the_start_of_a_stable_sort(everywhere, size):
 
 
 @pytest.mark.exhaustive_on_host
-def test_many_long_rows_give_the_start_of_a_stable_sort(hopper):
+@pytest.mark.parametrize("repeats", [3, 7, 14])
+def test_many_long_rows_give_the_start_of_a_stable_sort(hopper, repeats):
     for k in (50, 4500):
-        check_topk(hopper, rows_of(9001, torch.float32).repeat(16 if hopper == "cuda" else 2, 1), k)
+        check_topk(hopper, rows_of(9001, torch.float32).repeat(repeats, 1), k)
 
 
 @pytest.mark.exhaustive_on_host

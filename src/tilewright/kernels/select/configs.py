@@ -3,19 +3,21 @@
 from typing import NamedTuple
 
 from tilewright.arrays.dtypes import DType
+from tilewright.catalog.machine import Machine
 from tilewright.lang.parameters import VECTOR_BYTES
 from tilewright.lang.threads import HOPPER, WARP_SIZE
 from tilewright.targets.cpu import CPU
-from tilewright.targets.target import Target
 
 _VECTORS_PER_LINE = 2  # With one, a pass waits on the latency of its instructions.
 _LEAST_BINS, _MOST_BINS = 256, 512
 _HOST_LIST = 1 << 13
 _HOST_LANES = 4  # Longer lines take the host's compiler several times as long.
 
-# Each of these is the threads of a block, the blocks of a cluster, and the lines that a thread holds. With up to 5
-# lines, two blocks of 512 threads fit on a multiprocessor.
-_HELD = [(32, 1, 4), (256, 1, 4), (512, 8, 5), (512, 8, 8)]
+_SHORT_HELD = 4
+_LONG_THREADS, _LONG_HELD = 512, (5, 10)  # With 5 lines for each thread, two blocks fit on a multiprocessor.
+# A cluster lies within one GPC, so clusters of each size may leave this many multiprocessors unused.
+_UNUSED_UNITS = {8: 20, 4: 20, 2: 4}
+_LEAST_UNITS = 100  # A small simulated GPU makes the choices of a real one.
 
 
 class SelectConfig(NamedTuple):
@@ -60,14 +62,17 @@ class SelectConfig(NamedTuple):
         return _HOST_LIST if self.threads == 1 else self.threads * self.lanes
 
 
-def config_for(target: Target, dtype: DType, size: int, has_few_rows: bool) -> SelectConfig:
-    """Chooses the config for rows of `size` elements of `dtype`, which are held in at least 32 bits."""
-    if target is CPU:
+def config_for(machine: Machine, dtype: DType, rows: int, size: int) -> SelectConfig:
+    """Chooses the config for rows of `size` elements of `dtype`, which are held in at least 32 bits.
+
+    A long row gets the largest cluster under which every block has a multiprocessor to itself.
+    """
+    if machine.target is CPU:
         return SelectConfig(1, 1, 0, _HOST_LANES)
-    lanes = _VECTORS_PER_LINE * VECTOR_BYTES // max(dtype.itemsize, 4)
-    wants_cluster = has_few_rows and (target.capability or HOPPER) >= HOPPER
-    for shape in _HELD:
-        config = SelectConfig(*shape, lanes)
-        if size <= config.held * config.elements_per_step and (wants_cluster or config.cluster == 1):
-            return config
-    return SelectConfig(512, 8 if wants_cluster else 1, 0, lanes)
+    lanes, units = _VECTORS_PER_LINE * VECTOR_BYTES // max(dtype.itemsize, 4), max(machine.units, _LEAST_UNITS)
+    configs, cluster = [SelectConfig(threads, 1, _SHORT_HELD, lanes) for threads in (WARP_SIZE, 256)], 1
+    if (machine.target.capability or HOPPER) >= HOPPER:
+        cluster = next((x for x, unused in _UNUSED_UNITS.items() if rows * x + unused <= units), 1)
+        configs += [SelectConfig(_LONG_THREADS, cluster, held, lanes) for held in _LONG_HELD[: 2 if cluster > 1 else 1]]
+    unheld = SelectConfig(_LONG_THREADS, cluster, 0, lanes)
+    return next((x for x in configs if size <= x.held * x.elements_per_step), unheld)

@@ -9,7 +9,7 @@ from tilewright.base.options import options
 from tilewright.catalog.arguments.axes import merge_axes
 from tilewright.catalog.machine import machine_of
 from tilewright.kernels.common import ceil_div, supports_pdl
-from tilewright.kernels.select.configs import config_for
+from tilewright.kernels.select.configs import SelectConfig, config_for
 from tilewright.kernels.select.largest import ShortRows, largest_of_rows, largest_of_short_rows, scatter_rows
 from tilewright.kernels.select.sampling import sample_rows
 from tilewright.lang.conversions import working
@@ -24,15 +24,14 @@ from tilewright.targets.cpu import CPU
 LONGEST_ROW = 1 << 29  # Positions, and the sort's runs past the end, stay within int32.
 
 _THREADS = 128
-_FEW_ROWS = 8
 _SHORT = [ShortRows(1, 8), ShortRows(4, 8), ShortRows(16, 8), ShortRows(32, 8), ShortRows(32, 32)]
 _MOST_SHORT_WORK = 320  # Up to this product of `k` and a thread's elements, taking one at a time is the faster.
 
 
 def plan_sample(call: Call, logits: View, per_row: Sequence[View | Scalar], out: View) -> Plan:
     """`per_row` has the uniform numbers, the temperature, top-k and top-p, as numbers or in the shape of `out`."""
-    has_few_rows = bool(options.batch_invariant) or _are_few(call, math.prod(out.shape))  # The sums follow the config.
-    config = config_for(target_of(call.device), working(logits.dtype), logits.shape[-1], has_few_rows)
+    rows = 1 if options.batch_invariant else math.prod(out.shape)  # The order of the sums follows the config.
+    config = config_for(machine_of(call.device), working(logits.dtype), rows, logits.shape[-1])
     operands = _with_rows_merged([logits, *per_row, out], len(out.shape))
     grid = math.prod(out.shape) * config.cluster
     return _plan(call, sample_rows, [config], operands, grid, config.threads, config.cluster)
@@ -46,18 +45,13 @@ def plan_topk(call: Call, x: View, values: View, indices: View) -> Plan:
         if suits and size <= short.threads * short.elements and k * short.elements <= _MOST_SHORT_WORK:
             grid = ceil_div(rows * short.threads, _THREADS)
             return _plan(call, largest_of_short_rows, [short], operands, grid, _THREADS)
-    config = config_for(target, x.dtype, size, _are_few(call, rows))
+    config = config_for(machine_of(call.device), x.dtype, rows, size)
     return _plan(call, largest_of_rows, [config], operands, rows * config.cluster, config.threads, config.cluster)
 
 
 def plan_scatter(call: Call, source: View, indices: View, out: View) -> Plan:
     operands = _with_rows_merged([source, indices, out], len(source.shape) - 1)
     return _plan(call, scatter_rows, [], operands, ceil_div(math.prod(source.shape), _THREADS), _THREADS)
-
-
-def _are_few(call: Call, rows: int) -> bool:
-    """Says whether a cluster for each row is faster than a block. Clusters would take more than two waves otherwise."""
-    return rows <= max(machine_of(call.device).units // 2, _FEW_ROWS)
 
 
 def _with_rows_merged(operands: Sequence[View | Scalar], count: int) -> list[View | Scalar]:
@@ -83,8 +77,8 @@ def _plan(
 ) -> Plan:
     target = target_of(call.device)
     fixed = [Fixed(x, x) for x in (supports_pdl(target), *constants)]
-    lanes, wide = getattr(constants[0], "lanes", 0) if constants else 0, grid * threads >= NARROW_LIMIT
-    specs = (*fixed, _spec(operands[0], wide, lanes > 0), *(_spec(x, wide, False) for x in operands[1:]))
+    in_lines, wide = SelectConfig in map(type, constants), grid * threads >= NARROW_LIMIT
+    specs = (*fixed, _spec(operands[0], wide, in_lines), *(_spec(x, wide, False) for x in operands[1:]))
     compiled = function.specialized(specs, (threads, 1, 1), (cluster, 1, 1), target)
     return compiled.plan([*fixed, *operands], (grid, 1, 1), call.device)
 

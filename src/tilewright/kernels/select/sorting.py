@@ -12,7 +12,7 @@ from tilewright.lang.values import where
 _LEAST_TILE, _TILE_PER_THREAD = 512, 4
 
 
-def precedes(key: Value, position: Value, other_key: Value, other_position: Value) -> Value:
+def _precedes(key: Value, position: Value, other_key: Value, other_position: Value) -> Value:
     """Says whether an element comes before another: the larger does, and of equals the earlier."""
     return (key > other_key) | ((key == other_key) & (position < other_position))
 
@@ -20,7 +20,7 @@ def precedes(key: Value, position: Value, other_key: Value, other_position: Valu
 class Sorter:
     """Every comparison of this network puts the winner first, so it sorts any count as if losers filled it up.
 
-    A block does the stages that stay within a *tile* in shared memory, and the cluster does the others in `indices`.
+    A block does the stages that stay within a *tile* in shared memory, and the cluster does the others in the result.
     """
 
     def __init__(self, team: Team, x: Tensor, values: Tensor, indices: Tensor) -> None:
@@ -47,15 +47,17 @@ class Sorter:
 
     @lang.function
     def _compare_in_result(self, run: Value, stride: Value) -> None:
-        team, indices = self._team, self._indices
+        team, values, indices = self._team, self._values, self._indices
         thread, threads = team.rank * team.config.threads + team.thread, team.config.cluster * team.config.threads
         for number in lang.loop(thread, _pair_count(self._count, stride), 4 * threads, unroll=1).known_to_fit():
             pairs = [_pair(number + i * threads, run, stride) for i in range(4)]
-            found = [[indices.load(x, mask=pair[1] < self._count).to(lang.int32) for x in pair] for pair in pairs]
-            keys = [[key_of(self._x[x]) for x in positions] for positions in found]
-            for (first, second), (a, b), (key_a, key_b) in zip(pairs, found, keys, strict=True):
-                if precedes(key_b, b, key_a, a):
-                    indices[first], indices[second] = b, a
+            found = [
+                [[array.load(i, mask=pair[1] < self._count) for array in (values, indices)] for i in pair]
+                for pair in pairs
+            ]
+            for (i, j), (a, b) in zip(pairs, found, strict=True):
+                if _precedes(key_of(b[0]), b[1], key_of(a[0]), a[1]):
+                    (values[i], indices[i]), (values[j], indices[j]) = b, a
 
     @lang.function
     def _finish_tile(self, start: Value, run: Value, last_run: Value) -> None:
@@ -75,7 +77,7 @@ class Sorter:
                     i, j = _pair(number, run, stride)
                     if j < count:
                         a, b = (keys[i], positions[i]), (keys[j], positions[j])
-                        if precedes(*b, *a):
+                        if _precedes(*b, *a):
                             (keys[i], positions[i]), (keys[j], positions[j]) = b, a
                 stride >>= 1
             run <<= 1
