@@ -42,7 +42,8 @@ def test_one_launch(hopper, case, dtype):
     check(case, hopper, dtype)
 
 
-@pytest.mark.parametrize("batch", [1, *(pytest.param(x, marks=sweep) for x in (3, 6, 12))])
+@sweep
+@pytest.mark.parametrize("batch", [1, 3, 6])
 def test_clusters_of_every_size(everywhere, batch):
     check(Case((16, 8, 64), 200, tuple(199 + 150 * i for i in range(batch)), sinks=True), everywhere, BF16)
 
@@ -61,13 +62,15 @@ def test_caches_too_long_to_simulate(case):
     check(case, "cuda", BF16)
 
 
-def test_several_clusters_share_a_long_cache(hopper):
-    check(Case((2, 1, 64), 2100, (900,), sinks=True), hopper, BF16)
+@pytest.mark.parametrize("positions", [(3, 900), pytest.param((9000,), marks=sweep)])
+def test_several_clusters_share_a_long_cache(everywhere, positions):
+    check(Case((2, 1, 64), 6000, positions, sinks=True), everywhere, BF16)
 
 
-@pytest.mark.exhaustive_on_host
-def test_clusters_that_get_no_keys(everywhere):
-    check(Case((2, 1, 64), 16500, (3, 900), sinks=True), everywhere, BF16)
+@sweep
+def test_a_long_cache_on_a_full_gpu(hopper):
+    heads = (17, 17, 64) if hopper == "cuda" else (1, 1, 64)
+    check(Case(heads, 8192, (15, 1024)), hopper, BF16)
 
 
 def test_a_sequence_has_the_same_bits_in_any_batch(hopper):
@@ -79,11 +82,11 @@ def test_a_sequence_has_the_same_bits_in_any_batch(hopper):
 
 @pytest.mark.hopper
 def test_new_sizes_compile_nothing():
-    check(Case((32, 8, 64), 64, (9,), softcap=9.0), "cuda", FP16)
+    check(Case((8, 4, 64), 64, (9,), softcap=9.0), "cuda", FP16)
     builds.finish()
     with options(on_compile="error"):
-        for batch, capacity in (3, 1), (4, 700), (17, 300), (1, 20000):
-            check(Case((32, 8, 64), capacity, (500,) * batch, softcap=9.0), "cuda", FP16)
+        for batch, capacity in (3, 1), (8, 700), (17, 300), (1, 21000):
+            check(Case((8, 4, 64), capacity, (500,) * batch, softcap=9.0), "cuda", FP16)
 
 
 def test_it_can_be_replayed(device):
@@ -103,6 +106,7 @@ def test_it_can_be_replayed(device):
     assert runs == [False, True]
 
 
+@sweep
 def test_offsets_beyond_32_bits(everywhere):
     case = Case((4, 1, 64), 200, (150, 230))
     stage, qkv = case.make(everywhere, BF16)

@@ -13,7 +13,10 @@ CLUSTER_SIZES = 8, 4, 1
 # Each head size has its warps, their buffers and the most query heads. The buffers take 96 KB, so that the block shares
 # a multiprocessor with a matmul.
 _BLOCKS = {64: (8, 6, 8), 128: (8, 3, 8), 256: (6, 2, 4)}
-_LEAST_ELEMENTS = 1 << 16  # A block must have this much of K to repay the launch that merges clusters.
+
+_SATURATING_BLOCKS = 72  # A multiprocessor reads 66 GB/s, so about this many reach an H200's bandwidth.
+_MERGE_BYTES = 144 << 10  # The launch that merges clusters takes as long as one block does to read these.
+_LEAST_GAIN = 1 / 9  # Lone blocks spread over the GPU more evenly than clusters do, and so gain at least this.
 _LONGEST_PART = 4096  # Only the device knows the lengths, so a longer sequence is split even on a full GPU.
 _MOST_WAVES = 16
 
@@ -51,7 +54,10 @@ def fused_config(group: int, heads: HeadsConfig, q: Treatment, k: Treatment) -> 
 def split_keys(work: int, capacity: int, size: int, units: int) -> tuple[int, int]:
     """Returns the blocks in a cluster, and the clusters that share the keys, where `work` clusters would do."""
     blocks = next((x for x in CLUSTER_SIZES if x * work <= units), 1)
-    keys = capacity // blocks
-    filling = min(units // (blocks * work), keys * size // _LEAST_ELEMENTS)
-    balancing = min(keys // _LONGEST_PART, _MOST_WAVES * units // (blocks * work))
-    return blocks, max(filling, balancing, 1)
+    if blocks > 1:
+        gain = max(1 - blocks * work / _SATURATING_BLOCKS, _LEAST_GAIN)
+        is_long = 4 * size * capacity // blocks * gain >= _MERGE_BYTES
+        return (1, max(units // work, CLUSTER_SIZES[0])) if is_long else (blocks, 1)
+    has_thin_wave = 0 < work % units < _SATURATING_BLOCKS and capacity > _LONGEST_PART // 2
+    least = max(units // work, 2) if has_thin_wave else 1
+    return 1, max(min(capacity // _LONGEST_PART, _MOST_WAVES * units // work), least)
