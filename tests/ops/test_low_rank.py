@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tilewright.ops.matmul.low_rank import Block, Padded, pad, thin_matmuls
+from tilewright.ops.matmul.low_rank import Block, Padded, ThinMatmuls, pad, thin_matmuls
 
 from support.matmuls import Kind, assert_wrote, exact
 
@@ -90,3 +90,11 @@ def test_padding(device, count):
         expected = torch.zeros(out.shape, dtype=torch.float64)
         expected[first : first + len(source), :5] = scale * exact(source)
         assert_wrote(out, expected)
+
+
+@pytest.mark.parametrize("rank", [8, 64])
+def test_a_call_that_is_left_is_not_planned_again(rank, monkeypatch):
+    kind = Kind("cpu", torch.bfloat16)
+    check(kind, 20, 72, [(0, 72, rank)], is_served=False)
+    monkeypatch.delattr(ThinMatmuls, "plan")
+    check(kind, 30, 72, [(0, 72, rank)], is_served=False)

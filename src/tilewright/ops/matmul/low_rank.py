@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import float32
 from tilewright.arrays.view import View, contiguous_strides
+from tilewright.base.bounded import Choices
 from tilewright.catalog.machine import machine_of
 from tilewright.kernels.common import ABSENT, ceil_div
 from tilewright.kernels.gemm import low_rank
@@ -18,6 +19,7 @@ from tilewright.lang.threads import HOPPER
 from tilewright.ops.arrays import Array
 from tilewright.ops.head.steps import NoSettings, Step
 from tilewright.ops.operator import Operator, Request
+from tilewright.runtime import simulation
 from tilewright.runtime.call import Call
 from tilewright.runtime.kernel import KernelFunction
 from tilewright.runtime.plans import Plan, chained
@@ -79,12 +81,17 @@ def thin_matmuls(x: Array, left: Array, blocks: Sequence[Block], right: Array = 
     `right` must be zero outside the blocks, whose ranks then follow one another from 0. It returns False, having
     written nothing, if the device, the layouts or the ranks call for plain matmuls.
     """
-    if 2 * len(blocks) > _MOST_JOBS:
-        return False
     starts = tuple([(block.columns.start, block.ranks.start) for block in blocks])
+    ends = [block.ranks.stop for block in blocks]
+    if right is not None:
+        ends[-1] = right.shape[1]  # The last block takes any padding, which becomes zero.
+    window = max([end - rank + rank % RANK_ALIGNMENT for (_, rank), end in zip(starts, ends, strict=True)])
+    widest = _WIDEST_WINDOW if right is None else _WIDEST_WINDOW_OF_TWO
+    if not 0 < window <= widest or 2 * len(blocks) > _MOST_JOBS or _kind_of(x) in _unserved:
+        return False
     inputs, outputs = (x, left, right, *[float(block.scale) for block in blocks]), [block.out for block in blocks]
     try:
-        _THIN.evaluate(inputs, outputs if right is None else [*outputs, out], ThinSettings(starts))
+        _THIN.evaluate(inputs, outputs if right is None else [*outputs, out], ThinSettings(starts, tuple(ends), window))
     except _NoKernel:
         return False
     return True
@@ -92,10 +99,19 @@ def thin_matmuls(x: Array, left: Array, blocks: Sequence[Block], right: Array = 
 
 class ThinSettings(NamedTuple):
     starts: tuple[tuple[int, int], ...]  # These are each block's first column and first rank.
+    ends: tuple[int, ...]  # Each block's ranks end here.
+    window: int  # No block's ranks end further than this from the aligned place before them.
 
 
 class _NoKernel(Exception):
     """The call is left to plain matmuls."""
+
+
+_unserved: Choices[Any, bool] = Choices(64)  # No layout of these kinds of array has a kernel, so none is planned again.
+
+
+def _kind_of(x: Array) -> Any:
+    return x.device, x.dtype, simulation.active.get() is None
 
 
 class ThinMatmuls(Operator[ThinSettings]):
@@ -107,18 +123,16 @@ class ThinMatmuls(Operator[ThinSettings]):
         return "x", "left", "right", *["a scale"] * len(settings.starts)
 
     def plan(self, call: Call, request: Request[ThinSettings]) -> Plan:
-        columns, ranks = zip(*request.settings.starts, strict=True)
+        starts, ends, window = request.settings
+        columns, ranks = zip(*starts, strict=True)
         operands, scales, outputs = call.items[:3], call.items[3 : 3 + len(ranks)], call.items[3 + len(ranks) :]
         (x, _, right), machine = operands, machine_of(call.device)
         widths, windows = [out.shape[0] for out in outputs[: len(ranks)]], [r - r % RANK_ALIGNMENT for r in ranks]
-        ends = [rank + out.shape[1] for rank, out in zip(ranks, outputs, strict=False)]
-        if right is not None:
-            ends[-1] = right.shape[1]  # The last block takes any padding, which becomes zero.
-        window = max(end - start for end, start in zip(ends, windows, strict=True))
-        if machine.target.capability != HOPPER or x.dtype not in HALF_DTYPES or 0 in widths:
+        if machine.target.capability != HOPPER or x.dtype not in HALF_DTYPES:
+            if call.rehearsal is None:  # A stand-in does not tell its device.
+                _unserved[_kind_of(request.inputs[0])] = True
             raise _NoKernel
-        widest = _WIDEST_WINDOW if right is None else _WIDEST_WINDOW_OF_TWO
-        if not 0 < window <= widest or any(column % RANK_ALIGNMENT for column in columns):
+        if 0 in widths or any(column % RANK_ALIGNMENT for column in columns):
             raise _NoKernel
         config = _config(x, max(widths), window, right is not None)
         maps = [view and _mapped(view, config, i) for i, view in enumerate(operands)]
