@@ -156,10 +156,17 @@ def test_a_step_stacks_weights(hopper, m):
         x, weights = kind.integers(m, 1088), [kind.integers(n, 1088, layout="pitched") for n in widths]
         bias, following = (
             kind.integers(sum(widths), dtype=F32),
-            [kind.ones(128, 64).T, kind.ones(3, 8), kind.ones(64, 128)],
+            [kind.ones(128, 64).T, kind.ones(64, 128)],
         )
         found = decoding_linear(x, None, weights, bias, Finish(gate, out_dtype=F32), following, idles=True)
         assert_equal(found, gate(*(exact(x) @ exact(torch.cat(weights)).T + exact(bias)).chunk(2, 1)))
+
+
+def test_a_step_prefetches_while_memory_is_idle(hopper):
+    kind = Kind(hopper, BF16)
+    x, weight = kind.integers(1, 128), kind.integers(widened(hopper, 40), 128)
+    for following in (kind.ones(widened(hopper, 300), 256), kind.ones(1, 8)):
+        assert_equal(decoding_linear(x, None, [weight], None, Finish(), [following], True), exact(x) @ exact(weight).T)
 
 
 def normalized(x, norm):
@@ -192,6 +199,15 @@ def test_a_norm_in_the_prologue(hopper, m, dtype, centers, weight_dtype, offset,
     theirs = functional.linear(normalized(x.float(), norm).to(dtype), weight, bias)
     assert_as_accurate(found, theirs, normalized(exact(x), norm) @ exact(weight).T + exact(bias))
     assert torch.equal(found, decoding_linear(x, norm, [weight], bias, Finish()))
+
+
+@pytest.mark.parametrize("m", [1, pytest.param(3, marks=pytest.mark.exhaustive_on_host)])
+def test_the_layer_norm_of_a_constant_row_is_zero(hopper, m):
+    kind = Kind(hopper, F16)
+    found = decoding_linear(
+        kind.ones(m, 448) * 300, InputNorm(None, None, 1e-5, None, True), [kind.ones(8, 448)], None, Finish()
+    )
+    assert_equal(found, torch.zeros(m, 8))
 
 
 def fixed(linears, dtype):

@@ -28,8 +28,8 @@ def decoding_linear(
     """Returns `finish(norm(x) @ W.T + bias)` from one launch, or None if no kernel takes the arguments.
 
     `W` is the stack of the (N_i, K) `weights`. They and the norm's parameters are read while the kernel before this one
-    runs, so that one must not write them. The `following` weights, which later kernels read, are only prefetched.
-    More is prefetched if the kernel before this one `idles` the memory, as attention does.
+    runs, so that one must not write them. Later kernels read the `following` weights, which set the pace. Some are
+    prefetched if the kernel before this one `idles` the memory, as attention does.
     """
     if x.shape[0] > MAX_ROWS:
         return None

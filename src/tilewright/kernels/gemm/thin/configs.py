@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -52,7 +53,8 @@ _LAUNCH_CYCLES, _STEP_CYCLES, _DRAM_BYTES_PER_CYCLE = 2000, 450, 2400
 _LATENCY_SECONDS = 1.3e-6  # Memory is busy if so long a time's worth of bytes is in flight.
 _MOST_STEPS, _STEPS_IN_WAVES = 200, 32  # SMs get unequal shares of the bandwidth, which waves of short blocks even out.
 _AT_ONCE = 2**20  # With this lead, the next kernel may start as soon as the previous one has ended.
-_LEAD, _AHEAD, _AHEAD_WHEN_IDLE, _GAP_CYCLES = 4, 2, 4, 700
+_SHORT_STEPS = 32  # The blocks of a kernel with no more steps end close together.
+_LEAST_WINDOW, _LEAST_LEAD, _GAP_CYCLES, _FOLLOWING_BYTES = 2, 4, 700, 2 * STEP_BYTES
 
 
 class ThinGemm(BuiltinKernel[A]):
@@ -165,10 +167,20 @@ class DecodingGemm(ThinGemm[DecodingGemmArguments]):
         return args.weights
 
     def _pace(self, args: DecodingGemmArguments) -> Pace:
-        """Several rows come through the producer, which prefetches would keep from loading them."""
-        window = min(_window(args.machine), self.config.stages)
-        ahead = 0 if self.config.rows > 1 else _AHEAD_WHEN_IDLE if args.idles else _AHEAD
-        return Pace(window, window + _LEAD, ahead, _GAP_CYCLES)
+        """Between short kernels, the next one starts so late that its first loads bridge the gap between the two.
+
+        It must start before any block of this one has ended. An empty SM would get two of its blocks, which then take
+        twice as long. So the lead grows with the steps, and beside a long kernel the next one starts at once.
+        """
+        config, window = self.config, min(_window(args.machine), self.config.stages)
+        steps = self._block_steps(args, min(self._grid(args), args.machine.units))
+        sizes = [args.b_columns * args.k, *(math.prod(x.shape) for x in args.following)]
+        is_short = max(sizes) * args.a.dtype.itemsize <= _SHORT_STEPS * STEP_BYTES * args.machine.units
+        if config.rows > 1 or not is_short:
+            return Pace(window if is_short and args.norm else config.stages, _AT_ONCE, 0, _GAP_CYCLES)
+        if steps <= config.stages:  # These loads compete with the previous kernel's, which has few if this is gated.
+            return Pace(config.stages if args.gating.moves_columns else _LEAST_WINDOW, _AT_ONCE, 0, _GAP_CYCLES)
+        return Pace(window, window + max(steps // 8 + 2, _LEAST_LEAD), 1, _GAP_CYCLES)
 
     def _operands(self, args: DecodingGemmArguments, grid: int) -> ThinOperands:
         norm = [ABSENT if x is None else x for x in args.norm]
@@ -176,32 +188,26 @@ class DecodingGemm(ThinGemm[DecodingGemmArguments]):
         return super()._operands(args, grid)._replace(norm=norm, following=self._following(args, grid))
 
     def _following(self, args: DecodingGemmArguments, grid: int) -> list[Any]:
-        """What its own weights leave of the steps `ahead` goes to the start of each block's part of later ones."""
-        own = max(self._block_steps(args, grid) - self.config.stages, 0)
-        spare, found = (self._pace(args).ahead - own) * STEP_BYTES, []
-        for weight in args.following:
-            if (
-                spare > 0
-                and len(weight.shape) == 2
-                and weight.strides[0] == weight.shape[1]
-                and _has_aligned_rows(weight)
-            ):
-                pitch = weight.shape[0] * weight.shape[1] * weight.dtype.itemsize // grid // VECTOR_BYTES * VECTOR_BYTES
-                found += [weight, *_numbers((pitch, 0, min(spare, pitch)))]
-                spare -= pitch
-        return found
+        """If memory is idle once the ring holds all of a block's share, it asks for the start of its next one."""
+        if not args.idles or self.config.rows > 1 or self._block_steps(args, grid) > self.config.stages:
+            return []
+        for weight in args.following[:1]:
+            if weight.strides == (weight.shape[-1], 1) and _has_aligned_rows(weight):
+                pitch = math.prod(weight.shape) * weight.dtype.itemsize // grid // VECTOR_BYTES * VECTOR_BYTES
+                return [weight, *_numbers((pitch, min(_FOLLOWING_BYTES, pitch)))]
+        return []
 
 
 @functools.lru_cache(64)
 def _window(machine: Machine) -> int:
     """Returns how many steps each SM must have in flight."""
     if machine.device is None or machine.device.kind != "cuda":
-        return 2
+        return _LEAST_WINDOW
     device = driver.Device(machine.device.ordinal)
     bytes_per_second = (
         device.attribute("MEMORY_CLOCK_RATE") * 1000 * 2 * device.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
     )
-    return max(round(bytes_per_second * _LATENCY_SECONDS / machine.units / STEP_BYTES), 2)
+    return max(round(bytes_per_second * _LATENCY_SECONDS / machine.units / STEP_BYTES), _LEAST_WINDOW)
 
 
 def _numbers(values: Sequence[int]) -> list[Scalar]:

@@ -83,20 +83,21 @@ class _Rows:
         """Returns some rows' means and scales. `sums_of` adds up a function of a float32 line and its row's number."""
         if not self._norm.centers:
             return [(0.0, self._scale(x)) for x in sums_of(lambda x, _: x * x)]
-        means = [x * self._inverse for x in sums_of(lambda x, _: x)]
+        means = [x / self._x.shape[1] for x in sums_of(lambda x, _: x)]
         return list(zip(means, map(self._scale, sums_of(lambda x, i: (x - means[i]) * (x - means[i]))), strict=True))
 
     def _parameters(self, k: Index, lanes: int = LINE) -> list[Any]:
-        """Loads a line of the norm's weight and of its bias."""
-        return [None if x is None else x.load(k, lanes, mask=k < self._x.shape[1]) for x in self._norm[:2]]
+        """Returns a line of the norm's weight and of its bias, and whether it lies inside the row."""
+        inside = k < self._x.shape[1]
+        return [*(None if x is None else x.load(k, lanes, mask=inside) for x in self._norm[:2]), inside]
 
-    def _normalized(self, x: lang.Value, statistics: Any, weight: Any, bias: Any) -> lang.Value:
+    def _normalized(self, x: lang.Value, statistics: Any, weight: Any, bias: Any, inside: Any) -> lang.Value:
         norm = self._norm
         if self._defers and norm.offset is None and weight is not None and weight.dtype is x.dtype:
             return _times(x, weight)
         y = x.to(lang.float32)
         if not self._defers:
-            y = (y - statistics[0] if norm.centers else y) * statistics[1]
+            y = (y - where(inside, statistics[0], 0) if norm.centers else y) * statistics[1]
         if weight is not None:
             weight = weight.to(lang.float32)
             y *= weight if norm.offset is None else weight + lang.cast(norm.offset, lang.float32)

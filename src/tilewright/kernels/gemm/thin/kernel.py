@@ -68,7 +68,7 @@ class ThinOperands(NamedTuple):
         weights: Those of the (N_i, K) matrices, which act as their stack.
         norm: The fields of an `InputNorm`, or nothing.
         pace: The fields of a `Pace`.
-        following: For each weight of later kernels: it, the bytes of a block's part, and the range of them to prefetch.
+        following: A later kernel's weight, the bytes of a block's part, and how many of them to prefetch; or nothing.
     """
 
     x_map: Sequence[Any]

@@ -161,8 +161,8 @@ class Producer:
                 landed = pipeline.advance(landed)
             cursor, state = self._advance(cursor), pipeline.advance(state)
 
-        for i in range(0, len(following), 4):
-            self._prefetch(following[i], *(x.to(lang.int32) for x in following[i + 1 : i + 4]))
+        if following:
+            self._prefetch(following[0], *(x.to(lang.int32) for x in following[1:]))
 
     @lang.function
     def _advance(self, cursor: "_Cursor") -> "_Cursor":
@@ -187,10 +187,10 @@ class Producer:
         lang.tma_load(self._ring.buffers[state.buffer], source, corner, full, evict_first=evict_first)
 
     @lang.function
-    def _prefetch(self, weight: lang.Tensor, pitch: Any, start: Any, stop: Any) -> None:
-        """Asks for the bytes from `start` to `stop` of the block's part of a later kernel's weight."""
+    def _prefetch(self, weight: lang.Tensor, pitch: Any, stop: Any) -> None:
+        """Asks for the first `stop` bytes of the block's part of a later kernel's weight."""
         part = at_address(weight.address_to_read() + (lang.block_index() * pitch).to(lang.uint64), lang.uint8, stop, 16)
-        for offset in lang.loop(start, stop, STEP_BYTES, unroll=1):
+        for offset in lang.loop(0, stop, STEP_BYTES, unroll=1):
             _pause(self._pace.gap)
             lang.bulk_prefetch(part.at(offset), min(stop - offset, STEP_BYTES))
 
