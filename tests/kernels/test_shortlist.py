@@ -1,5 +1,6 @@
 """The shortlist of matmuls: under `any_length`, a model's first pass loads all that later lengths need."""
 
+import importlib
 import itertools
 
 import pytest
@@ -7,7 +8,6 @@ import torch
 
 import tilewright as tw
 from tilewright.catalog.machine import imagined
-from tilewright.catalog.providers.language import LanguageKernel
 from tilewright.kernels.gemm.shortlist import SHORTLISTS, any_length
 from tilewright.kernels.reduce.many_rows import FOR_MANY_ROWS
 from tilewright.runtime import builds
@@ -48,7 +48,8 @@ def test_a_new_length_builds_no_kernel(device, name, monkeypatch):
 
     error(model, torch.randint(50, (2, 12), device=device))
     builds.finish()
-    monkeypatch.setattr(LanguageKernel, "_build", lambda kernel, *_: pytest.fail(f"it built {kernel.metadata.name}"))
+    module = importlib.import_module("tilewright.runtime.kernel")
+    monkeypatch.setattr(module, "compile_kernel", lambda x, *_: pytest.fail(f"it needs a new {x.function.__name__}"))
     for length in (2, 7, 33, 130, 300 if device == "cpu" else 5000):
         tokens = torch.randint(50, (2, length), device=device)
         assert error(model, tokens) <= max(2 * error(eager, tokens), 1e-5 if device == "cpu" else 0.1)

@@ -23,6 +23,7 @@ SHORTLISTS = (
         "hopper_pingpong_128x128_cluster2",
         "hopper_cooperative_128x256_cluster2",
     ),
+    ("hopper_pingpong_128x96",),  # It takes stacked weights whose rows are only multiples of 32.
     ("hopper_pingpong_128x128_any_out",),
     ("hopper_cooperative_128x128_any_a_b_out",),
     ("ampere_64x64_split", "ampere_64x64", "ampere_128x128"),
