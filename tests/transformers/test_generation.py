@@ -14,7 +14,17 @@ from tilewright.transformers.proofs.probe import probing  # noqa: E402
 
 from support.attention import error  # noqa: E402
 from support.generating import LEFT, Pair, Recorded, reason  # noqa: E402
-from support.tiny_models import CAUSAL_LM, LENGTH, MODELS, Trio, cache_keyword, fused_calls, tiny_model  # noqa: E402
+from support.tiny_models import (  # noqa: E402
+    CAUSAL_LM,
+    LENGTH,
+    MODELS,
+    SIZES,
+    Trio,
+    cache_keyword,
+    fused_calls,
+    perturbed,
+    tiny_model,
+)
 
 DECODERS = [name for name, (auto, _) in MODELS.items() if auto == CAUSAL_LM]
 GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 4.0, "residual_multiplier": 1.0}
@@ -77,6 +87,19 @@ def test_what_is_done_to_embeddings_and_logits_is_followed(name, device):
     for prompts in ({}, {"tokens": None, "inputs_embeds": embedded, "attention_mask": LEFT.to(device)}):
         ours, theirs = pair.same(output_logits=True, return_dict_in_generate=True, **prompts)
         torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("image_token", "cause"), [(49, None), (50, "looks up neither")])
+def test_a_multimodal_model_that_is_given_only_text(image_token, cause):
+    """Gemma 3 replaces an image token that lies outside its vocabulary."""
+    torch.manual_seed(0)
+    vision = SIZES | {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=MODELS["gemma3_text"][1], vision_config=vision, mm_tokens_per_image=1, image_token_index=image_token
+    )
+    pair = Pair(perturbed(transformers.Gemma3ForConditionalGeneration(config)).eval(), "cpu")
+    ours, theirs = pair.same(attention_mask=LEFT, cause=cause, output_logits=True, return_dict_in_generate=True)
+    torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
 
 
 def test_sequences_end_at_any_end_token_and_are_padded(pair):

@@ -59,9 +59,9 @@ class Decoder:
 
     def __init__(self, model: Module) -> None:
         _require_usual_methods(model)
-        lists = [(path, x) for path, x in model.named_modules() if isinstance(x, torch.nn.ModuleList)]
-        stack, layers = lists[0] if lists else ("", ())
-        blocks = {x: _block_of(x, f"{stack}.{i}") for i, x in enumerate(layers)}
+        stacks = [x for x in model.get_decoder().modules() if isinstance(x, torch.nn.ModuleList)]
+        paths = {x: path for path, x in model.named_modules()}
+        blocks = {x: _block_of(x, paths[x]) for stack in stacks[:1] for x in stack}
         self.structure = structure = recognize_decoder(model, blocks.__contains__)
         if any(x.dropout for x in structure.head.adapters):
             raise Unproved(_DROPOUT)

@@ -90,7 +90,7 @@ def read_request(
         if config.return_dict_in_generate and getattr(config, f"output_{output}"):
             raise Unproved(f"it was asked for output_{output}{' while sampling' * (output == 'scores')}")
     for name, value in inputs.items():
-        is_off = value is None or (value is False and name.startswith("output_"))
+        is_off = value is None or (value is False and name.startswith("output_")) or (type(value) is dict and not value)
         if not (is_off or name in _KNOWN_INPUTS or name in CACHE_NAMES):
             raise Unproved(f"it was given {name}")
     cache_name = _cache_name(inputs)

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from transformers import AttentionMaskInterface, DynamicCache, PreTrainedConfig, PreTrainedModel
@@ -27,6 +27,7 @@ from tilewright.transformers.proofs.recognition import CACHE_NAMES
 _PROBING = "tilewright_decoder_probe"  # This names an attention implementation, whose mask function is the trial's.
 _BATCH, _PAST, _TOKENS = 2, 5, 7
 _VAST = 1e12
+_OF_TOKENS = "_token_id", "_token_index"
 _FURTHER_OUTPUTS = {"output_hidden_states", "output_router_logits", "output_attentions", "_output_attentions"}
 _OF_MASKS = "batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "attention_mask", "device"
 
@@ -106,7 +107,10 @@ class _Trial:
         self._past, self._is_embedded = past, is_embedded
         self._model, self._is_layer, self._probe = model, is_layer, Probe(leaves.activation_of)
         self._width = model.get_input_embeddings().weight.shape[1]
-        self._tokens = torch.arange(_BATCH * (_PAST + 1)).view(_BATCH, -1) % _TOKENS + 1
+        # The last tokens are those that a model may treat in a way of its own, such as the one for an image.
+        special = [x for name, x in vars(model.config).items() if type(x) is int and name.endswith(_OF_TOKENS)]
+        count = _BATCH * (_PAST + 1)
+        self._tokens = torch.tensor([*range(1, count + 1), *special][-count:]).view(-1, _BATCH).T.contiguous()
         self._padding = (torch.arange(_PAST + 1) >= torch.arange(_BATCH)[:, None]).long()
         self._positions = (self._padding.cumsum(1) - 1).clamp(min=0)
         self._cache = DynamicCache()
@@ -140,11 +144,10 @@ class _Trial:
         return DecoderAt(found["embedding"][0], scale, places, layers, norm, chain[-1][1], multiplier, cap)
 
     def _run(self) -> Tensor:
-        twin = copy_of(self._model, self._stub)
+        twin = copy_of(self._model, self._stub_or_refusal)
         for each in twin.modules():
             if isinstance(vars(each).get("config"), PreTrainedConfig):
-                each.config = with_implementation(each.config, _PROBING)
-                vars(each.config).update(dict.fromkeys(vars(each.config).keys() & _FURTHER_OUTPUTS, False))
+                each.config = _for_probe(each.config)
         for number in range(sum(map(self._is_layer, self._model.modules())) if self._past else 0):
             self._cache.update(*torch.zeros(2, _BATCH, 1, _PAST, 1), number)
         names = parameter_names(original_class(twin))
@@ -159,6 +162,13 @@ class _Trial:
             return twin.forward(**{name: _on_host(x) for name, x in inputs.items()}, return_dict=True).logits
         finally:
             _trial.reset(token)
+
+    def _stub_or_refusal(self, path: str, module: Module) -> Callable[..., Any] | None:
+        """A part that the trial never calls, such as a vision tower, is no obstacle."""
+        try:
+            return self._stub(path, module)
+        except Unproved as reason:
+            return functools.partial(_refuse, str(reason))
 
     def _stub(self, path: str, module: Module) -> Callable[..., Any] | None:
         if module is not self._model.get_input_embeddings() or "forward" in vars(module):
@@ -240,6 +250,17 @@ class _Trial:
             raise Unproved("it mixes its rotary tables")
         others = {name: each for name, each in given.items() if name != "position_ids"}
         return self._note("layer", LayerAt(path, tables[0][0] if tables else None, window, others), x)
+
+
+def _refuse(reason: str, *_: Any, **__: Any) -> NoReturn:
+    raise Unproved(reason)
+
+
+def _for_probe(config: Any) -> Any:
+    attributes = vars(config := with_implementation(config, _PROBING))
+    attributes.update(dict.fromkeys(attributes.keys() & _FURTHER_OUTPUTS, False))
+    attributes.update({name: _for_probe(x) for name, x in attributes.items() if isinstance(x, PreTrainedConfig)})
+    return config
 
 
 def _on_host(x: Any) -> Any:
