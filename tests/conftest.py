@@ -34,6 +34,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if needs_hopper and driver.Device(0).compute_capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
+    if (torch := sys.modules.get("torch")) and hasattr(torch.compiler.config, "force_cudagraph_gc"):
+        torch.compiler.config.force_cudagraph_gc = True  # A dead graph that is collected during a capture breaks it.
 
 
 def pytest_runtest_teardown():

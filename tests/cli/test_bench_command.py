@@ -33,7 +33,7 @@ def test_every_suite_on_the_host(cli, no_gpu, monkeypatch, tmp_path):
     assert results["versions"]["tilewright"] == tw.__version__
     assert results["method"]["peer"] == "PyTorch"
     assert list(results["suites"]) == list(SUITES)
-    counts = {"large": 2, "middle": 2, "decode": 2, "fused": 2, "bandwidth": 31, "host": 5, "catalogue": 5}
+    counts = {"large": 2, "middle": 2, "decode": 4, "fused": 2, "bandwidth": 31, "host": 5, "catalogue": 5}
     counts |= {"tensor-map": 1, "first-call": 3, "large-nn": 2, "large-tn": 2, "models": 2, "head": 3, "swiglu": 1}
     counts |= {"batched": 1, "float32": 0, "ampere": 0, "cpu": 1, "takeover": 3, "steps": 0, "first-step": 0}
     assert "Skipped: the suite steps needs transformers; run: pip install transformers" in outcome.out

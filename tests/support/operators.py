@@ -179,7 +179,7 @@ def _drawn(logits, uniform, top_k):
     kept = logits >= logits.topk(min(top_k, logits.shape[-1])).values[..., -1:]
     p = logits.masked_fill(~kept, -math.inf).softmax(-1)
     reached = (p > 0) & (p.cumsum(-1) - p <= uniform.nan_to_num(0).clamp(min=0)[..., None])
-    drawn = (reached * torch.arange(logits.shape[-1])).amax(-1)
+    drawn = (reached * torch.arange(logits.shape[-1], device=logits.device)).amax(-1)
     return torch.where(logits.amax(-1).isfinite(), drawn, logits.argmax(-1))
 
 

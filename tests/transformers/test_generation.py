@@ -80,6 +80,22 @@ def test_in_bfloat16_each_steps_logits_are_as_close_to_float32s_as_eagers(name, 
         assert error(logits, exact[:, step]) <= 2 * error(usual[:, step], exact[:, step]), step
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("batch", [1, 8, 16, 17])
+def test_steps_that_fill_the_gpu_are_right(batch):
+    """At Llama 1B's width, each matmul shares its multiprocessors with the loads of the kernel after it."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    with torch.device("cuda"):
+        trio = Trio(tiny_model("llama", head_dim=64, vocab_size=32000, initializer_range=0.02, **sizes), "cuda")
+    tokens = torch.randint(3, 32000, (batch, 512), generator=torch.Generator().manual_seed(0)).cuda()
+    found = trio.ours.generate(tokens, max_new_tokens=100, output_logits=True, return_dict_in_generate=True)
+    assert reason(trio.report) is None
+    with torch.no_grad():
+        usual, exact = (x(found.sequences[:, :-1], logits_to_keep=100).logits for x in (trio.eager, trio.exact))
+    ours, theirs = ((x - exact).norm(dim=2) for x in (torch.stack(found.logits, 1), usual))
+    assert (ours > 2 * theirs).nonzero().tolist() == []  # Each is a sequence and a step. Step 0 is the prompt's.
+
+
 @pytest.mark.parametrize("name", ["granite", "gemma3_text", "gpt2"])
 def test_what_is_done_to_embeddings_and_logits_is_followed(name, device):
     pair = Pair(name, device, **GRANITE if name == "granite" else {})

@@ -23,6 +23,7 @@ _PENALTY, _MIN_LENGTH, _MIN_NEW, _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P = _PROCESS
     transformers.TopPLogitsWarper,
     transformers.MinPLogitsWarper,
 )
+_PAD = "_pad_token_tensor"  # Here `generate` leaves the pad token, which is the first end token if none was given.
 _KNOWN_INPUTS = "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer"
 
 
@@ -162,7 +163,7 @@ def _rules(processors: dict[type, Any], config: Any, length: int, ends: list[int
         if set((x := processors[kind]).eos_token_id.flatten().tolist()) != set(ends):
             raise Unproved("its least length is for other tokens than those that end a sequence")
         least.append((x.min_length if kind is _MIN_LENGTH else x.prompt_length_to_skip + x.min_new_tokens) - length)
-    pad = config._pad_token_tensor
+    pad = vars(config).get(_PAD)
     if ends and (pad is None or pad.numel() != 1):
         raise Unproved("it has end tokens, but not one token to pad with")
     fields = {"temperature": _TEMPERATURE, "top_p": _TOP_P, "penalty": _PENALTY, "top_k": _TOP_K}

@@ -170,8 +170,7 @@ class SeveralRows(_Rows):
         parameters = [self._parameters(first + i, 2) for i in range(0, DEPTH, LINE) if self._norm]
         buffers = [ring.take() for _ in self._rows]
         steps = ring.fragments(where(lang.lane_index() // SLAB_ROWS % 2 == 0, buffers[0], buffers[-1]), 2)
-        for buffer in buffers:
-            ring.release(buffer)
+        ring.release(*buffers)
         if self._defers and is_first_group:
             self._add_squares(steps)
         if not self._norm:

@@ -116,9 +116,8 @@ def thin_gemm(form: Form, function: Callable[..., Any], x: lang.Tensor, *others:
             for slab in range(config.group):
                 if slab == 0 or first + slab < share.slabs:
                     buffer = ring.take()
-                    weights = ring.fragments(buffer, 4)
+                    rows.multiply(accumulators[slab], fragments, ring.fragments(buffer, 4))
                     ring.release(buffer)
-                    rows.multiply(accumulators[slab], fragments, weights)
                     # The next kernel's loads are to begin as this one's end, so that DRAM stays busy between the two.
                     steps_left -= 1
                     if steps_left <= pace.launch_lead:

@@ -94,8 +94,11 @@ class Ring:
             )
         return found
 
-    def release(self, buffer: Index) -> None:
-        self.pipeline.release(buffer, lang.lane_index())
+    def release(self, *buffers: Index) -> None:
+        """Without the fence, a refill can land while an ldmatrix still queues behind another kernel's loads."""
+        lang.fence_proxy_async()
+        for buffer in buffers:
+            self.pipeline.release(buffer, lang.lane_index())
 
 
 class Pace(NamedTuple):
