@@ -67,6 +67,7 @@ class Consumer(QueryRows):
                 row = matrix_row(stream.kept[0], stream.q_ring.buffer, self.warp, i)
                 for j, fragment in enumerate(lang.ldmatrix(row)):
                     self.query[i, j] = fragment.bitcast(lang.uint32)
+            lang.fence_proxy_async()  # Otherwise the next tile's Q can arrive before this one has been read.
             stream.q_ring.release()
         scores, masks = self._scores(with_values=ends_previous)
         finished = self.softmax.state() if ends_previous else ()
