@@ -66,7 +66,7 @@ class Attending:
             return None
         if array is not None and (array.requires_grad or (boundaries is not None and packing is None)):
             return None
-        scale, cap = map(self._keywords.get, ("scaling", "softcap"))
+        scale, cap = self._structure.scale_and_cap
         settings = AttentionSettings._make((rules.causal, rules.window, scale, cap, ("out",), None))
         return settings, (array, boundaries), packing
 

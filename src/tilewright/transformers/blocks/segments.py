@@ -194,8 +194,7 @@ def _attention(form: Form, norm: NormAt | None, body: AttentionAt, is_added: boo
         return stages.Output(entry) if form.decodes else stages.Qkv(entry, heads(get), settings.batch)
 
     def attend_cached(get: Getter, _: Settings) -> Any:
-        scale, cap = map(dict(body.keywords).get, ("scaling", "softcap"))
-        return AttendCached(heads(get), scale, cap, get(body.sinks or ""), *map(get, CACHE))
+        return AttendCached(heads(get), *body.scale_and_cap, get(body.sinks or ""), *map(get, CACHE))
 
     def attend(get: Getter, settings: Settings) -> Stage:
         assert settings.attention is not None

@@ -66,7 +66,7 @@ def _through_layer(module: Module, layer: Layer, x: Tensor, tables: Tables, boun
     """Returns the layer's result, its keys and its values."""
     (block, given), dtype, window = layer.with_tables(module, tables), operand_dtype(x), layer.place.window
     tensors = block.tensors(module, x, dtype) | given | dict(zip(segments.MASKS, (None, boundaries), strict=True))
-    scale, cap = map(dict(layer.attention.keywords).get, ("scaling", "softcap"))
+    scale, cap = layer.attention.scale_and_cap
     attention = AttentionSettings._make((True, window and (window - 1, 0), scale, cap, ("out",), None))
     settings = Settings(x.shape[:1], 1, attention, block.norm_dtypes(module, x.dtype, dtype))
     values: dict[str, Any] = {"x": x}

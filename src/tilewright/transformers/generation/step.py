@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tilewright.lang import math
+from tilewright.ops.head.steps import scaled
 from tilewright.ops.matmul.stacked import Finish
 from tilewright.torch.blocks import decoding, projection
 from tilewright.torch.blocks.chain import Link, Names, parts_of
@@ -58,7 +59,7 @@ class Step:
             numbers = structure.multiplier / structure.cap, structure.cap
             self._finish = self._finish._replace(epilogue=_capped, epilogue_args=numbers)
         elif structure.multiplier != 1:
-            self._finish = self._finish._replace(epilogue=_times, epilogue_args=(structure.multiplier,))
+            self._finish = self._finish._replace(epilogue=scaled, epilogue_args=(structure.multiplier,))
 
     def _add_layer(self, module: Module, layer: Layer, cache: Tensor, tables: Tables) -> None:
         x, dtype, (block, given) = self._chooser.x, self._dtype, layer.with_tables(module, tables)
@@ -105,7 +106,3 @@ class Step:
 
 def _capped(x: Any, scale: Any, cap: Any) -> Any:
     return cap * math.tanh(x * scale)
-
-
-def _times(x: Any, scale: Any) -> Any:
-    return x * scale

@@ -27,6 +27,11 @@ class AttentionAt(NamedTuple):
     sinks: str | None
     output: LinearAt
 
+    @property
+    def scale_and_cap(self) -> tuple[float | None, float | None]:
+        keywords = dict(self.keywords)
+        return keywords.get("scaling"), keywords.get("softcap")
+
     def __str__(self) -> str:
         return "attention"
 

@@ -4,11 +4,14 @@
 product with a slab's to an accumulator, and `store` writes that as (rows, `SLAB_ROWS`) sums.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright import lang
 from tilewright.kernels.gemm.thin.ring import CONSUMERS, DEPTH, LINE, SLAB_ROWS, WARPS, Ring, sync_consumers
+from tilewright.kernels.reduce.reducers import pairwise, warp_reduce
 from tilewright.lang import math
 from tilewright.lang.threads import WARP_SIZE
 from tilewright.lang.values import Index, where
@@ -28,16 +31,8 @@ class InputNorm(NamedTuple):
     centers: Any
 
 
-def tree_sum(terms: Sequence[Any]) -> Any:
-    """Adds in pairs, which shortens the chain of dependent instructions."""
-    half = len(terms) // 2
-    return tree_sum(terms[:half]) + tree_sum(terms[half:]) if half else terms[0]
-
-
-def _warp_sum(x: Any) -> Any:
-    for distance in (16, 8, 4, 2, 1):
-        x += lang.shuffle_xor(x, distance)
-    return x
+tree_sum = functools.partial(pairwise, operator.add)
+_warp_sum = functools.partial(warp_reduce, operator.add, threads=WARP_SIZE)
 
 
 def _times(a: lang.Value, b: lang.Value) -> lang.Value:
